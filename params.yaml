@@ -12,9 +12,9 @@ prepare:
   test_share: 0.15              # Share held out for test, besides the data's own test split.
   near_duplicate: 0.8           # Word-set overlap with a held-out problem at which a training problem is dropped.
   limit:
-    train: 56                   # Most training problems, and most with imported labels; null keeps all.
-    validation: 32              # Most validation problems; null keeps all.
-    test: 16                    # Most test problems; null keeps all.
+    train: 40                   # Most training problems, and most with imported labels; null keeps all.
+    validation: 28              # Most validation problems; null keeps all.
+    test: 12                    # Most test problems; null keeps all.
     extra: null                 # Most problems of each set in `data/held_out`; null keeps all.
 
 # The model that writes solutions, and how it is sampled.
@@ -124,7 +124,7 @@ evaluate:
 search:
   method: beam                  # `beam`, `dvts`, `mcts`, `hgs`, `best_of_n`, `none`, or an import path.
   split: test                   # The split to search on.
-  problems: 6                   # Most problems to search on; null takes the whole split.
+  problems: 4                   # Most problems to search on; null takes the whole split.
   beams: 2                      # Partial solutions that `beam` keeps at each depth, or the trees of `dvts`.
   candidates: 4                 # Next steps sampled per node (the bandwidth of `hgs`), or the solutions of `best_of_n`.
   max_steps: 5                  # Depth limit.

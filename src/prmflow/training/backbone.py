@@ -12,6 +12,7 @@ from prmflow.errors import InputError
 from prmflow.models.source import backbone_source, check_backbone
 
 CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
+EAGER_TOKENS = 1024
 
 
 def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = False) -> Any:
@@ -19,15 +20,18 @@ def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = F
     check_backbone(params)
     source = backbone_source(params)
     torch.manual_seed(params.seed)
+    # On a CPU the fused kernel's backward pass is slow, and short rows leave room for the whole attention matrix.
+    is_eager = not torch.cuda.is_available() and max(params.max_length, params.micro_batch_tokens) <= EAGER_TOKENS
+    options = {"dtype": dtype, "attn_implementation": "eager" if is_eager else None}
     if as_language_model:
-        network = source.load(AutoModelForCausalLM, dtype=dtype)
+        network = source.load(AutoModelForCausalLM, **options)
     else:
         config = source.load(AutoConfig)
         # With no bias the head also loads as a sequence classifier, and in vLLM.
         config.update({"num_labels": 1, "classifier_dropout": 0.0, "token_classification_bias": False})
         if params.loss == "three_class":
             config.update({"id2label": CLASSES, "label2id": {name: number for number, name in CLASSES.items()}})
-        network = source.load(AutoModelForTokenClassification, config=config, dtype=dtype)
+        network = source.load(AutoModelForTokenClassification, config=config, **options)
         # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
         for parameter in head_parameters(network):
             parameter.detach().zero_()
