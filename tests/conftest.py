@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,20 @@ def public_data():
     if not os.environ.get("PRMFLOW_TEST_DATA"):
         pytest.skip("PRMFLOW_TEST_DATA does not name a folder of public data sets")
     return Path(os.environ["PRMFLOW_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    if shutil.which("bwrap") is None:
+        pytest.skip("bubblewrap is not installed")
+
+
+@pytest.fixture(scope="session")
+def sandbox(bubblewrap):
+    from prmflow.config.code import Code
+    from prmflow.programs.sandbox import Sandbox
+
+    return Sandbox(Code())
 
 
 @pytest.fixture(scope="session")

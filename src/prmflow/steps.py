@@ -14,17 +14,22 @@ WORD = re.compile(r"\S+(?:[ \t]*\n)*")
 def split_after(text: str, separator: str) -> list[str]:
     """Steps keep the line breaks after them: a prefix cut inside such a token would be tokenised another way."""
     text = text.rstrip(" \t")
-    return _cut(text, [match.end() for match in re.finditer(rf"{separator}(?:[ \t]*\n)*", text)])
+    return cut(text, [match.end() for match in re.finditer(rf"{separator}(?:[ \t]*\n)*", text)])
 
 
 def split_before(text: str, pattern: str) -> list[str]:
     text = text.rstrip(" \t")
-    return _cut(text, [match.start() for match in re.finditer(pattern, text)])
+    return cut(text, [match.start() for match in re.finditer(pattern, text)])
 
 
 def split_into_spans(text: str, words: int) -> list[str]:
     """A span begins with the space before its first word, as that word's token does."""
-    return _cut(text, [word.end() for word in WORD.finditer(text)][words - 1 :: words])
+    return cut(text, [word.end() for word in WORD.finditer(text)][words - 1 :: words])
+
+
+def bare(step: str) -> str:
+    """Without the blank lines around it. Its indentation stays, which in code has a meaning."""
+    return step[step.rfind("\n", 0, len(step) - len(step.lstrip())) + 1 :].rstrip()
 
 
 def is_thinking(text: str) -> bool:
@@ -51,7 +56,7 @@ def fold_thinking(steps: Sequence[str]) -> list[str]:
     return ["".join(steps[: first + 1]), *steps[first + 1 :]] if steps else []
 
 
-def _cut(text: str, places: list[int]) -> list[str]:
+def cut(text: str, places: list[int]) -> list[str]:
     """A piece that is only white space goes to the step after it, or at the end to the one before."""
     steps, blank = [], ""
     for start, end in pairwise([0, *places, len(text)]):

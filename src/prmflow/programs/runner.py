@@ -1,0 +1,111 @@
+"""What runs inside the sandbox: it limits itself, runs one program and its tests, and reports how that went.
+
+It is passed as source and starts thousands of times a run, so it imports nothing of prmflow and little else.
+"""
+
+import marshal
+import os
+import resource
+import sys
+import time
+
+STARTED = "started\n"
+LONGEST_REASON = 300
+OPEN_FILES = 64
+PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER, SIGKILL = 1, 22, 38, 2, 9
+
+
+def main() -> None:
+    program, tests, token, seconds, memory, output, tasks, syscall_filter = marshal.loads(sys.stdin.buffer.read())
+    report, write, leave, clock = os.dup(1), os.write, os._exit, time.process_time
+    os.dup2(2, 1)
+
+    def end(message: str) -> None:
+        write(report, message[:LONGEST_REASON].encode(errors="replace"))
+        leave(0)
+
+    import signal
+
+    forbid(syscall_filter)
+    signal.signal(signal.SIGPROF, lambda *_: end("ran past its time limit"))
+    signal.signal(signal.SIGXFSZ, lambda *_: end("wrote past its output limit"))
+    limits = {
+        resource.RLIMIT_CPU: int(seconds) + 2,  # The timer below is exact, and this one cannot be turned off.
+        resource.RLIMIT_AS: memory,
+        resource.RLIMIT_FSIZE: output,
+        resource.RLIMIT_NPROC: tasks,
+        resource.RLIMIT_NOFILE: OPEN_FILES,
+        resource.RLIMIT_CORE: 0,
+    }
+    for name, limit in limits.items():
+        _, allowed = resource.getrlimit(name)
+        resource.setrlimit(name, (limit if allowed == resource.RLIM_INFINITY else min(limit, allowed),) * 2)
+    write(report, STARTED.encode())
+
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        run(program, tests)
+    except SystemExit:
+        end("exited before its tests were through")
+    except MemoryError:
+        end("ran past its memory limit")
+    except BaseException as error:
+        end(f"{type(error).__name__}: {error}".removesuffix(": "))
+    end(f"{token} {clock()}")
+
+
+def forbid(syscall_filter: bytes) -> None:
+    import ctypes
+
+    class Filter(ctypes.Structure):
+        _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
+
+    program, prctl = Filter(len(syscall_filter) // 8, syscall_filter), ctypes.CDLL(None, use_errno=True).prctl
+    for call in (
+        (PR_SET_PDEATHSIG, SIGKILL, 0),
+        (PR_SET_NO_NEW_PRIVS, 1, 0),
+        (PR_SET_SECCOMP, SECCOMP_MODE_FILTER, ctypes.addressof(program)),
+    ):
+        if prctl(*map(ctypes.c_ulong, (*call, 0, 0))):
+            raise OSError(ctypes.get_errno(), "the kernel refused the filter of system calls")
+
+
+def run(program: str, tests: str) -> None:
+    if "random" in program or "random" in tests:
+        import random
+
+        random.seed(0)
+    # The program is as if imported, so its main block stays idle. The tests are the script.
+    module = sys.modules["solution"] = type(sys)("solution")
+    names = vars(module)
+    exec(compile(program, "solution.py", "exec"), names)
+    sys.modules["__main__"], names["__name__"], before = module, "__main__", dict(names)
+    if "unittest" in tests:
+        import unittest
+
+        vars(unittest)["main"] = lambda *_, **__: None  # It would exit, which never counts as passing.
+    exec(compile(tests, "tests.py", "exec"), names)
+
+    for name, value in [(name, value) for name, value in names.items() if before.get(name) is not value]:
+        if isinstance(value, type):
+            if value.__module__ == "__main__":
+                run_class(value)
+        elif name.startswith("test") and hasattr(value, "__code__") and not value.__code__.co_argcount:
+            value()
+
+
+def run_class(cases: type) -> None:
+    unittest = sys.modules.get("unittest")
+    if unittest and issubclass(cases, unittest.TestCase):
+        result = unittest.TestResult()
+        unittest.defaultTestLoader.loadTestsFromTestCase(cases).run(result)
+        for case, trace in (*result.errors, *result.failures):
+            raise AssertionError(f"{case}: {trace.strip().splitlines()[-1]}")
+    elif cases.__name__.startswith("Test"):
+        for name in dir(cases):
+            if name.startswith("test"):
+                getattr(cases(), name)()
+
+
+if __name__ == "__main__":
+    main()
