@@ -19,7 +19,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
 """(layer, queries, keys, values, scale) to outputs. Each tensor is [heads, tokens, head size]."""
 
 ATTENTION = "prmflow"
-CACHE_BYTES = 1 << 30
+CACHE_BYTES = 2 << 30
 TOKENS_PER_PASS = 1024
 
 
@@ -46,7 +46,7 @@ def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Reading:
     """What the model made of a sequence. The tensors begin at token `start`; the preamble holds those before."""
 
@@ -71,7 +71,8 @@ class PrefixReader:
         self.model = model
         self.tokens_read = 0
         self.preamble: Reading | None = None
-        self._recent: OrderedDict[Hashable, list[Reading]] = OrderedDict()
+        self._recent: dict[Hashable, list[Reading]] = {}
+        self._families: OrderedDict[Reading, Hashable] = OrderedDict()
         self._bytes = 0
         if preamble:
             [self.preamble] = self._extend([Plan(preamble, 0, None, 0)])
@@ -127,13 +128,19 @@ class PrefixReader:
         ]
 
     def _remember(self, family: Hashable, reading: Reading) -> None:
-        kept = [reading]
-        self._bytes += reading.kv.nbytes
-        for earlier in self._recent.pop(family, []):
+        """The oldest readings go first, and not the oldest family: a deep search leaves many dropped steps behind."""
+        for earlier in list(self._recent.get(family, [])):
             if reading.tokens[: len(earlier.tokens)] == earlier.tokens:
-                self._bytes -= earlier.kv.nbytes
-            else:
-                kept.append(earlier)
-        self._recent[family] = kept
+                self._forget(earlier)
+        self._recent.setdefault(family, []).append(reading)
+        self._families[reading] = family
+        self._bytes += reading.kv.nbytes
         while self._bytes > CACHE_BYTES:
-            self._bytes -= sum(oldest.kv.nbytes for oldest in self._recent.popitem(last=False)[1])
+            self._forget(next(iter(self._families)))
+
+    def _forget(self, reading: Reading) -> None:
+        family = self._families.pop(reading)
+        self._recent[family].remove(reading)
+        self._bytes -= reading.kv.nbytes
+        if not self._recent[family]:
+            del self._recent[family]
