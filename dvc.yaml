@@ -6,6 +6,7 @@ stages:
     deps:
       - ${prepare.data}
       - src/prmflow/config/annotation.py
+      - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
@@ -18,6 +19,7 @@ stages:
       - src/prmflow/data/labels
       - src/prmflow/domains/__init__.py
       - src/prmflow/domains/answers.py
+      - src/prmflow/domains/code.py
       - src/prmflow/domains/domain.py
       - src/prmflow/domains/exact.py
       - src/prmflow/domains/math.py
@@ -27,12 +29,19 @@ stages:
       - src/prmflow/plugins.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
+      - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/runner.py
+      - src/prmflow/programs/sandbox.py
+      - src/prmflow/programs/source.py
+      - src/prmflow/programs/suites.py
+      - src/prmflow/programs/syscalls.py
       - src/prmflow/progress.py
+      - src/prmflow/steps.py
       - src/prmflow/tree.py
       - src/prmflow/workspace/layout.py
       - stages/entry.py
       - stages/prepare.py
-    params: [domain, prepare, algorithms.prepare]
+    params: [domain, code, prepare, algorithms.prepare]
     outs:
       - outputs/problems/train.jsonl
       - outputs/problems/validation.jsonl
@@ -52,6 +61,7 @@ stages:
       deps:
         - outputs/problems/${item}.jsonl
         - src/prmflow/config/annotation.py
+        - src/prmflow/config/code.py
         - src/prmflow/config/conflicts.py
         - src/prmflow/config/document.py
         - src/prmflow/config/evaluation.py
@@ -66,6 +76,7 @@ stages:
         - src/prmflow/models
         - src/prmflow/plugins.py
         - src/prmflow/policy/census.py
+        - src/prmflow/policy/code.py
         - src/prmflow/policy/concurrency.py
         - src/prmflow/policy/decoder.py
         - src/prmflow/policy/embedded.py
@@ -80,6 +91,11 @@ stages:
         - src/prmflow/policy/writers.py
         - src/prmflow/problem.py
         - src/prmflow/processes.py
+        - src/prmflow/programs/bubblewrap.py
+        - src/prmflow/programs/runner.py
+        - src/prmflow/programs/sandbox.py
+        - src/prmflow/programs/source.py
+        - src/prmflow/programs/syscalls.py
         - src/prmflow/progress.py
         - src/prmflow/steps.py
         - src/prmflow/tree.py
@@ -88,7 +104,7 @@ stages:
         - src/prmflow/workspace/supply.py
         - stages/entry.py
         - stages/generate.py
-      params: [domain, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
+      params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
       outs:
         - outputs/samples/${item}.jsonl
       metrics:
@@ -100,6 +116,7 @@ stages:
       - outputs/samples/train.jsonl
       - src/prmflow/annotate
       - src/prmflow/config/annotation.py
+      - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
@@ -113,6 +130,7 @@ stages:
       - src/prmflow/files.py
       - src/prmflow/models
       - src/prmflow/plugins.py
+      - src/prmflow/policy/code.py
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/decoder.py
       - src/prmflow/policy/embedded.py
@@ -127,6 +145,12 @@ stages:
       - src/prmflow/policy/writers.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
+      - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/mutants.py
+      - src/prmflow/programs/runner.py
+      - src/prmflow/programs/sandbox.py
+      - src/prmflow/programs/source.py
+      - src/prmflow/programs/syscalls.py
       - src/prmflow/progress.py
       - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
@@ -145,7 +169,7 @@ stages:
       - src/prmflow/workspace/supply.py
       - stages/annotate.py
       - stages/entry.py
-    params: [domain, policy, annotate, algorithms.annotate]
+    params: [domain, code, policy, annotate, algorithms.annotate]
     outs: [outputs/labels.jsonl]
     metrics: [metrics/annotate.json]
 
@@ -155,6 +179,7 @@ stages:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
       - src/prmflow/config/annotation.py
+      - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
@@ -182,7 +207,7 @@ stages:
       - src/prmflow/workspace/supply.py
       - stages/entry.py
       - stages/train.py
-    params: [train, policy.thinking, algorithms.train]
+    params: [domain, train, policy.thinking, algorithms.train]
     outs: [outputs/model, metrics/plots/loss.json]
     metrics: [metrics/train.json]
 
@@ -196,7 +221,10 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
+      - src/prmflow/annotate/annotation.py
+      - src/prmflow/annotate/mutation.py
       - src/prmflow/config/annotation.py
+      - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
@@ -208,11 +236,13 @@ stages:
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/domains/__init__.py
       - src/prmflow/domains/answers.py
+      - src/prmflow/domains/code.py
       - src/prmflow/domains/domain.py
       - src/prmflow/domains/exact.py
       - src/prmflow/domains/math.py
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
+      - src/prmflow/evaluation/classes.py
       - src/prmflow/evaluation/diagnostics.py
       - src/prmflow/evaluation/first_errors.py
       - src/prmflow/evaluation/intervals.py
@@ -225,8 +255,16 @@ stages:
       - src/prmflow/models/prefixes.py
       - src/prmflow/models/source.py
       - src/prmflow/plugins.py
+      - src/prmflow/policy/concurrency.py
+      - src/prmflow/policy/protocol.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
+      - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/mutants.py
+      - src/prmflow/programs/runner.py
+      - src/prmflow/programs/sandbox.py
+      - src/prmflow/programs/source.py
+      - src/prmflow/programs/syscalls.py
       - src/prmflow/progress.py
       - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
@@ -241,7 +279,7 @@ stages:
       - src/prmflow/workspace/layout.py
       - stages/entry.py
       - stages/evaluate.py
-    params: [domain, evaluate, algorithms.evaluate]
+    params: [domain, code, annotate.mutation, evaluate, algorithms.evaluate]
     outs:
       - outputs/tuning.json
       - outputs/scores/validation.jsonl
@@ -256,6 +294,7 @@ stages:
       - outputs/model
       - outputs/samples/${search.split}.jsonl
       - src/prmflow/config/annotation.py
+      - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
@@ -274,6 +313,7 @@ stages:
       - src/prmflow/files.py
       - src/prmflow/models
       - src/prmflow/plugins.py
+      - src/prmflow/policy/code.py
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/decoder.py
       - src/prmflow/policy/embedded.py
@@ -287,6 +327,11 @@ stages:
       - src/prmflow/policy/writers.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
+      - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/runner.py
+      - src/prmflow/programs/sandbox.py
+      - src/prmflow/programs/source.py
+      - src/prmflow/programs/syscalls.py
       - src/prmflow/progress.py
       - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
@@ -304,7 +349,7 @@ stages:
       - src/prmflow/workspace/layout.py
       - stages/entry.py
       - stages/search.py
-    params: [domain, policy, search, algorithms.search]
+    params: [domain, code, policy, search, algorithms.search]
     outs: [metrics/plots/search.json]
     metrics: [metrics/search.json]
 

@@ -1,5 +1,12 @@
 format: 1                       # Format version of this file.
-domain: math                    # How problems are prompted and graded: `math`, or an import path.
+domain: math                    # How problems are prompted and graded: `math`, `code`, or an import path.
+
+# With `domain: code`: what a program may use while its tests run. One that needs more fails.
+code:
+  seconds: 10.0                 # Processor time.
+  memory_mb: 1024               # Memory, in MiB.
+  output_mb: 8                  # What it may print, and what it may keep in its folder, in MiB each.
+  packages: []                  # Folders of packages that it may import, besides the standard library.
 
 # Where problems come from, and how they are split.
 prepare:
@@ -49,7 +56,7 @@ generate:
 
 # How steps are labelled.
 annotate:
-  method: omegaprm              # `omegaprm`, `every_step`, `mcts`, `outcome`, `teacher`, `judge`, `consensus`, or an import path.
+  method: omegaprm              # `omegaprm`, `every_step`, `mcts`, `outcome`, `teacher`, `judge`, `consensus`, `mutation`, or an import path.
   budget: 8                     # Most new rollouts per problem; a single sampled step counts as one.
   rollouts_per_probe: 4         # Rollouts that estimate the value of one prefix.
   filter: auto                  # `mixed` labels only problems with right and wrong samples; `auto` is that for `omegaprm` and `mcts`.
@@ -67,6 +74,9 @@ annotate:
     candidates: 6               # Next steps sampled per expansion.
     max_depth: 8                # Steps below which the tree is not expanded.
     exploration: 1.0            # Weight of exploration in UCT.
+  mutation:
+    mutants_per_line: 2         # Most mutants of one line of a reference.
+    seconds: 1.0                # Processor time after which a mutant has failed, or three times its reference's if that is more.
   teacher:
     model: null                 # Hub name or folder of a reward model.
     revision: main              # Hub commit. For a folder, change it whenever the folder's content changes.
@@ -123,8 +133,10 @@ evaluate:
 # Live search under the reward model.
 search:
   method: beam                  # `beam`, `dvts`, `mcts`, `hgs`, `best_of_n`, `none`, or an import path.
-  split: test                   # The split to search on.
-  problems: 4                   # Most problems to search on; null takes the whole split.
+  also: []                      # Further methods, measured beside `method` on the same problems.
+  greedy: false                 # Measure greedy decoding too, and each search's gain over it.
+  split: test                   # The split to search on; `extra` is each set in `data/held_out`, and HumanEval.
+  problems: 4                   # Most problems of a set to search on; null takes all.
   beams: 2                      # Partial solutions that `beam` keeps at each depth, or the trees of `dvts`.
   candidates: 4                 # Next steps sampled per node (the bandwidth of `hgs`), or the solutions of `best_of_n`.
   max_steps: 5                  # Depth limit.
@@ -155,6 +167,7 @@ runtime:
   concurrency: 128              # Problems in progress at once.
   embedded_batch: 128           # Rollouts that the embedded engine decodes at once.
   processes: null               # Training processes; null is one per GPU, or one on a CPU.
+  sandbox: bubblewrap           # What confines generated code. `limits_only` leaves your files and the network in its reach.
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.
 algorithms:

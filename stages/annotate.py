@@ -6,6 +6,7 @@ from prmflow.annotate.annotation import Models
 from prmflow.annotate.methods import annotate_tree, passes_filter
 from prmflow.config.annotation import PinnedModel
 from prmflow.config.params import Params
+from prmflow.domains import CodeDomain
 from prmflow.errors import InputError
 from prmflow.files import write_json
 from prmflow.models.source import pinned_source
@@ -36,7 +37,7 @@ async def annotate(workspace: Workspace, params: Params) -> None:
     selector = await _load(settings.select, "select") if chosen and settings.select.method == "active" else None
 
     async def label(tree: Tree) -> Tree:
-        annotation = await annotate_tree(tree, Models(policy, teacher, selector, judge), settings)
+        annotation = await annotate_tree(tree, Models(policy, teacher, selector, judge, sandbox), settings)
         counts.update(annotation.counts)
         if settings.needs_rollouts:
             progress.total -= annotation.budget * passes_filter(tree, settings)
@@ -45,6 +46,7 @@ async def annotate(workspace: Workspace, params: Params) -> None:
         return annotation.tree
 
     async with open_policy(params, workspace.store) as policy, open_judge(params, workspace.store) as judge:
+        sandbox = policy.domain.sandbox if isinstance(policy.domain, CodeDomain) else None
         refill(policy.store, workspace, workspace.labels)
         work = (chosen * settings.budget, "rollouts") if settings.needs_rollouts else (chosen, "problems")
         with tree_writer(workspace.labels) as write, Progress("annotate", *work) as progress:

@@ -1,27 +1,39 @@
 """The model, held-out samples and held-out step labels in; how well it picks answers and finds errors out."""
 
-from collections import defaultdict
-from collections.abc import Callable
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
+from prmflow.annotate.mutation import mutation_labels
 from prmflow.config.params import Params
-from prmflow.domains import get_domain
-from prmflow.evaluation.first_errors import measure_first_errors, score_cases
+from prmflow.domains import CodeDomain, get_domain
+from prmflow.evaluation.classes import measure_steps
+from prmflow.evaluation.first_errors import score_cases
 from prmflow.evaluation.measures import measure_reranking
-from prmflow.evaluation.samples import score_trees, write_samples
+from prmflow.evaluation.samples import score_trees, sets_of, write_samples
 from prmflow.evaluation.tuning import tune, tuning_ids
 from prmflow.files import write_json
-from prmflow.problem import HELD_OUT_SET
+from prmflow.policy.concurrency import for_each
+from prmflow.problem import Problem
+from prmflow.programs.sandbox import Sandbox
+from prmflow.progress import Progress
 from prmflow.reward.loading import load_folder
 from prmflow.tree import Tree, read_trees
 from prmflow.workspace.layout import Workspace
 
 from .entry import run_stage
 
+HELD_OUT = ("validation", "test", "extra")
+
 
 def evaluate(workspace: Workspace, params: Params) -> None:
-    model, domain, settings = load_folder(workspace.model), get_domain(params.domain), params.evaluate
+    model, domain, settings = load_folder(workspace.model), get_domain(params), params.evaluate
     sampled, labelled = _sets(workspace.samples), _sets(workspace.imported)
+    if isinstance(domain, CodeDomain):
+        for split in ("validation", "test"):
+            mutated = _mutated(read_trees(workspace.samples(split)), domain.sandbox, params, f"mutate {split}")
+            labelled[split] = [*labelled.get(split, []), *asyncio.run(mutated)]
     scored = {name: list(score_trees(trees, domain, model, f"evaluate on {name}")) for name, trees in sampled.items()}
     cases = {name: score_cases(trees, model, f"find errors in {name}") for name, trees in labelled.items()}
 
@@ -43,17 +55,26 @@ def evaluate(workspace: Workspace, params: Params) -> None:
         write_json(workspace.plot(split), {"points": reranking[split][1]})
 
     cases["validation"] = [case for case in cases.get("validation", []) if case.id not in case_ids]
-    first_errors = {name: measure_first_errors(own, tuning.card) for name, own in cases.items() if own}
+    first_errors = {name: measure_steps(own, tuning.card) for name, own in cases.items() if own}
     write_json(workspace.metrics("steps"), first_errors)
 
 
 def _sets(path_of: Callable[[str], Path]) -> dict[str, list[Tree]]:
-    sets = defaultdict(list)
-    for split in ("validation", "test", "extra"):
-        for tree in read_trees(path_of(split)):
-            if tree.rollouts or tree.labels:
-                sets[f"held_out/{tree.problem.extra[HELD_OUT_SET]}" if split == "extra" else split].append(tree)
-    return sets
+    return {name: trees for split in HELD_OUT for name, trees in sets_of(split, read_trees(path_of(split))).items()}
+
+
+async def _mutated(trees: Iterable[Tree], sandbox: Sandbox, params: Params, title: str) -> list[Tree]:
+    """Held-out references give step labels at no cost in sampling, whichever annotator made those for training."""
+    problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
+
+    async def label(problem: Problem) -> Tree:
+        labels = await mutation_labels(problem, sandbox, params.annotate.mutation, Counter())
+        progress.advance()
+        return Tree(problem, labels=labels)
+
+    with Progress(title, len(problems), "tasks") as progress:
+        await for_each(problems, label, labelled.append, params.runtime.concurrency)
+    return labelled
 
 
 if __name__ == "__main__":

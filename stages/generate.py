@@ -31,7 +31,7 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
     census, total = Census(), logged if takes_logged else len(problems) * samples
 
     async def first_solutions(problem: Problem) -> Tree:
-        tree = await (logged_tree(problem, params) if takes_logged else sampled_tree(problem, policy, samples))
+        tree = await (logged_tree(problem, policy) if takes_logged else sampled_tree(problem, policy, samples))
         census.add(tree)
         if split == "train" and not takes_logged and samples and params.annotate.needs_right_solutions:
             census.require_some_right(finished=census.problems == len(problems))

@@ -23,7 +23,7 @@ def prepare(workspace: Workspace, params: Params) -> None:
         problem_files(workspace.home / params.prepare.data)
     ):
         raise InputError(f"DVC left untracked files out of this experiment. Run `git add {params.prepare.data}` first.")
-    collection = collect(params.prepare, get_domain(params.domain))
+    collection = collect(params.prepare, get_domain(params))
     splits = split(collection, params.prepare)
 
     for name, problems in splits.problems.items():
@@ -64,6 +64,7 @@ def _supply(splits: Splits) -> Supply:
         neutral_labels=sum(label.neutral for tree in trees for label in tree.labels),
         widest_pair_gap=max((max(each) - min(each) for each in values), default=0),
         worked_solutions=len(problems),
+        extra_problems=len(splits.problems["extra"]),
     )
 
 

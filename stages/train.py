@@ -2,6 +2,7 @@
 
 from prmflow.config.params import Params
 from prmflow.files import write_json
+from prmflow.reward.card import Card
 from prmflow.training.launch import train_model
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.supply import check_supply
@@ -12,7 +13,9 @@ from .entry import run_stage
 def train(workspace: Workspace, params: Params) -> None:
     check_supply(workspace, params)
     trees = [workspace.labels, workspace.imported("train")]
-    report = train_model(params.train, trees, workspace.model, params.runtime.processes, params.policy.thinking)
+    view, neutral, thinking = params.train.view, params.train.neutral, params.policy.thinking
+    card = Card(view, neutral=neutral, thinking=thinking, keeps_indentation=params.domain == "code")
+    report = train_model(params.train, trees, workspace.model, params.runtime.processes, card)
     write_json(workspace.metrics("train"), report["metrics"])
     write_json(workspace.plot("loss"), {"points": report["curve"]})
 

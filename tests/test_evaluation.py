@@ -4,11 +4,11 @@ import pytest
 
 from prmflow.config.evaluation import Evaluate
 from prmflow.data.builtin import builtin_problems
-from prmflow.domains import get_domain
+from prmflow.domains.math import MathDomain
 from prmflow.evaluation.diagnostics import calibration, length_bias
 from prmflow.evaluation.gate import Contender, decide
 from prmflow.evaluation.intervals import compare
-from prmflow.evaluation.measures import measure_reranking, measure_search
+from prmflow.evaluation.measures import measure_reranking, measure_searches
 from prmflow.evaluation.samples import ProblemSamples, Sample, collect_samples
 from prmflow.evaluation.tuning import tune, tuning_ids
 from prmflow.evaluation.votes import accuracy, ranking
@@ -89,7 +89,7 @@ def test_ranking_counts_pairs_and_gives_ties_half():
 def test_equivalent_answers_vote_together():
     answers = ["0.5", "\\frac{1}{2}", "2", None]
     tree = Tree(Problem("?", "2"), [Rollout((), ("x",), "finished", 1, "p", 0, each, each == "2") for each in answers])
-    assert [sample.vote for sample in collect_samples(tree, get_domain("math")).samples] == [0, 0, 1, None]
+    assert [sample.vote for sample in collect_samples(tree, MathDomain()).samples] == [0, 0, 1, None]
 
 
 @pytest.mark.parametrize(
@@ -102,9 +102,9 @@ def test_equivalent_answers_vote_together():
     ],
 )
 def test_the_shortcut_for_votes_parts_no_equal_answers_and_spares_the_algebra_of_others(a, b, monkeypatch):
-    assert get_domain("math").same(a, b)
+    assert MathDomain().same(a, b)
     monkeypatch.delattr("prmflow.domains.math.compare_symbolically")
-    assert not get_domain("math").same(a, "\\sum_{k=1}^\\infty \\frac{p}{k^3}")
+    assert not MathDomain().same(a, "\\sum_{k=1}^\\infty \\frac{p}{k^3}")
 
 
 def test_intervals_are_paired():
@@ -130,7 +130,7 @@ def test_the_curve_doubles_n_and_counts_tokens():
 
 @pytest.mark.parametrize(("tokens", "samples"), [(21, 3), (30, 3), (900, 7)])
 def test_a_search_is_set_beside_voting_that_costs_as_much(tokens, samples):
-    assert measure_search([WORKED], "beam_search", [True], tokens)["samples"] == samples
+    assert measure_searches([WORKED], {"beam_search": [(True, tokens)]})["samples"] == samples
 
 
 def test_tuning_finds_the_aggregation_and_threshold_that_work():

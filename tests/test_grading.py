@@ -3,9 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from prmflow.domains import get_domain, symbolic
+from prmflow.domains import symbolic
+from prmflow.domains.math import MathDomain
 
-MATH = get_domain("math")
+MATH = MathDomain()
 
 
 def is_right(gold, response):

@@ -9,7 +9,7 @@ from prmflow.data.labels.shepherd import TAG
 from prmflow.data.labels.solutions import solutions_of
 from prmflow.data.rows import Row, read_file
 from prmflow.problem import Problem
-from prmflow.tree import Tree, tree_writer
+from prmflow.tree import TEACHER_OUTCOME, Label, Tree, tree_writer
 from support.simulated import rollout
 
 
@@ -175,6 +175,15 @@ def test_public_files_come_back_as_they_were(public_data, tmp_path, name, to):
     assert [row.fields for row in read_file(tmp_path / "out.jsonl")] == [
         row.fields for row in read_file(public_data / name)
     ]
+
+
+def test_a_verdict_on_a_whole_solution_blames_no_step(tmp_path):
+    tree = Tree(Problem("Why?", ""), labels=[Label(("One.", "Two."), 0.0, 0, TEACHER_OUTCOME)])
+    with tree_writer(tmp_path / "labels.jsonl") as write:
+        write(tree)
+    assert solutions_of(tree) == []
+    with pytest.raises(InputError, match="verdicts on whole solutions"):
+        convert(tmp_path / "labels.jsonl", tmp_path / "out.jsonl", "trl", "positive")
 
 
 def test_free_steps_survive_math_shepherds_layout(public_data, tmp_path):

@@ -15,6 +15,7 @@ from prmflow.files import read_json
 from prmflow.tree import read_trees
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.layout import Workspace
+from support.coding import CodingStandIn, humaneval_rows, mbpp_rows
 from support.commands import dvc, prmflow
 from support.server import serving
 from support.simulated import MISTAKE, continue_solution, planted_error
@@ -178,6 +179,28 @@ def test_math_with_logged_solutions_a_judge_and_a_policy_that_only_chats(scaled_
     }
     assert 0 < metrics["evaluate"]["test"]["pass_at_1"]["accuracy"] < 1
     assert all("messages" in request for request in server.requests)
+
+
+@pytest.mark.usefixtures("bubblewrap")
+def test_code_learns_from_mutants_and_searches_humaneval_by_lines(scaled_down, backbone):
+    files = {"problems.jsonl": mbpp_rows(40), "benchmark.jsonl": humaneval_rows(6)}
+    rates = {"train__learning_rate": 3e-3, "train__head_learning_rate": 2e-2, "train__epochs": 12}
+    sizes = {"prepare__limit__train": 24, "prepare__near_duplicate": 1, "search__problems": 6}
+    with serving(backbone, CodingStandIn) as server:
+        workspace = scaled_down("code", files, runtime__urls=[server.url], **rates, **sizes)
+        metrics = reproduced(workspace)
+    assert metrics["generate-train"]["solutions"] == 0
+    assert min(metrics["annotate"][name] for name in ("positive", "neutral", "negative")) > 0
+    assert read_json(workspace.model / "prmflow.json")["keeps_indentation"]
+    classes = metrics["steps"]["test"]["classes"]
+    assert (classes["gain_low"] > 0, classes["sibling_ranking_low"] > 0.5) == (True, True)
+    searches = metrics["search"]["held_out/HumanEval"]
+    assert 0 < searches["pass_at_1"]["accuracy"] < 1
+    assert searches["greedy_decoding"]["accuracy"] == 1
+    for name in ("hgs_search", "beam_search", "best_of_n_search"):
+        assert searches[name]["over_greedy"] == pytest.approx(searches[name]["accuracy"] - 1)
+    assert searches["beam_search"]["over_sampling"] > 0
+    assert not any("assert" in request["prompt"] for request in server.requests)
 
 
 def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_down, server):

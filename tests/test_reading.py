@@ -8,7 +8,7 @@ import pytest
 from prmflow.config.preparation import Prepare
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import collect
-from prmflow.domains import get_domain
+from prmflow.domains.math import MathDomain
 from prmflow.errors import InputError
 from prmflow.problem import LOGGED
 
@@ -16,7 +16,7 @@ ROWS = [{"question": "One, two?", "answer": "025", "topic": "a"}, {"question": "
 
 
 def read(path, **params):
-    return collect(Prepare(data=str(path), **params), get_domain("math"))
+    return collect(Prepare(data=str(path), **params), MathDomain())
 
 
 def write_rows(path, rows):

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import replace
 from itertools import islice
 
-from prmflow.domains import get_domain
+from prmflow.domains.math import MathDomain
 from prmflow.evaluation.samples import ProblemSamples, collect_samples
 from prmflow.evaluation.votes import accuracy
 from prmflow.problem import Problem
@@ -14,7 +14,7 @@ from prmflow.reward.card import Card
 from prmflow.tree import Rollout, Tree
 
 METHODS = {"maj": "majority_vote", "naive": "best_of_n", "weighted": "weighted_vote"}
-DOMAIN = get_domain("math")
+DOMAIN = MathDomain()
 
 
 def or_last_number(text):

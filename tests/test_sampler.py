@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from prmflow.config.sampling import Policy
-from prmflow.domains import get_domain
+from prmflow.domains.math import MathDomain
 from prmflow.policy.concurrency import for_each
 from prmflow.policy.prompt import Prompt
 from prmflow.policy.protocol import Completion
@@ -22,7 +22,7 @@ from support.scripted import Scripted
     ],
 )
 def test_steps_keep_their_separators(steps, text, expected):
-    assert Prompt(Policy(steps=steps), get_domain("math")).split(text) == expected
+    assert Prompt(Policy(steps=steps), MathDomain()).split(text) == expected
 
 
 def test_a_few_shot_rollout_continues_the_half_written_answer():

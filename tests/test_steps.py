@@ -3,7 +3,7 @@
 import pytest
 
 from prmflow.config.sampling import Policy
-from prmflow.domains import get_domain
+from prmflow.domains.math import MathDomain
 from prmflow.policy.prompt import Prompt
 from prmflow.policy.protocol import Completion
 from prmflow.problem import Problem
@@ -40,7 +40,7 @@ def line(text, finish="stop_string"):
     ],
 )
 def test_ways_to_split(policy, text, expected):
-    assert Prompt(Policy(**policy), get_domain("math")).steps_of(text) == expected
+    assert Prompt(Policy(**policy), MathDomain()).steps_of(text) == expected
 
 
 def test_spans_join_to_the_text_and_keep_line_breaks_with_the_word_before():

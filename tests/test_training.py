@@ -114,7 +114,7 @@ def test_lora_is_merged_into_a_stock_checkpoint(steps_taken, backbone):
 def test_a_tiny_model_learns_a_planted_signal(tmp_path, backbone, options):
     trees = labelled_trees(builtin_problems(120))
     params = Train(backbone=backbone, epochs=3, learning_rate=3e-3, head_learning_rate=1e-2, **options)
-    report = train_model(params, [saved(trees[:100], tmp_path / "trees.jsonl")], tmp_path / "model", None)
+    report = train_model(params, [saved(trees[:100], tmp_path / "trees.jsonl")], tmp_path / "model", None, Card())
 
     unseen = [(tree.problem.question, each.path) for tree in trees[100:] for each in tree.rollouts]
     scored = RewardModel.load(tmp_path / "model").score_many(unseen)

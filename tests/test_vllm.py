@@ -10,7 +10,7 @@ from prmflow.annotate.annotation import Models
 from prmflow.annotate.methods import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.config.params import Params
-from prmflow.domains import get_domain
+from prmflow.domains.math import MathDomain
 from prmflow.policy.judge import open_judge
 from prmflow.policy.prompt import Prompt
 from prmflow.policy.sampler import open_policy, start_engine
@@ -40,7 +40,7 @@ def seen():
 
     async def run():
         managed = params({"engine": "vllm", "vllm_command": os.environ["PRMFLOW_TEST_VLLM"]})
-        engine = await start_engine(managed, Prompt(managed.policy, get_domain("math")))
+        engine = await start_engine(managed, Prompt(managed.policy, MathDomain()))
         try:
             given = {"urls": [engine._servers[0][0]]}
             seen = {

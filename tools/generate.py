@@ -24,7 +24,7 @@ PARAMETERS_INTRODUCTION = """\
 then writes it to the file. Values are YAML, so a list is `--set 'runtime.urls=[http://127.0.0.1:8000]'`. Relative
 paths start at the workspace.
 
-A stage goes stale when its own section changes. `domain` and `policy` belong to each stage that uses them, and
+A stage goes stale when its own section changes. `domain`, `code` and `policy` belong to each stage that uses them, and
 `registry` and `runtime` to none. Keep the keys that `prmflow init` writes: DVC cannot see a default.
 
 The tables give the defaults, and each preset's value where it differs.

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prmflow.files import digest, read_records, record_writer
+from prmflow.steps import bare
 
 SPLITS = ("train", "validation", "test")
 
@@ -19,7 +20,7 @@ LOGGED, HELD_OUT_SET = "prmflow.logged", "prmflow.set"
 class Problem:
     question: str
     answer: str
-    """The gold answer, or empty where none is known."""
+    """The gold answer, or empty where none is known. For code, the tests."""
     extra: dict[str, Any] = field(default_factory=dict, hash=False)
     """The source's other columns."""
 
@@ -38,8 +39,8 @@ class Problem:
         """The source's reference solution, or empty."""
         steps, solution = self.extra.get("steps"), self.extra.get("solution")
         if isinstance(steps, list) and steps:
-            return "\n".join(map(str, steps)).strip()
-        return solution.strip() if isinstance(solution, str) else ""
+            return bare("\n".join(map(str, steps)))
+        return bare(solution) if isinstance(solution, str) else ""
 
     def place(self, purpose: str) -> float:
         """A fixed, evenly spread point in [0, 1), which problems of one group or one wording have in common."""

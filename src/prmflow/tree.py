@@ -18,6 +18,9 @@ ROOT: Node = ()
 End = Literal["finished", "cut", "step"]
 """Why sampling ended: the solution was complete, the token limit came first, or only one step was asked for."""
 
+TEACHER_OUTCOME = "teacher_outcome"
+"""The source of a label that judges a whole solution, and does not say which step is wrong."""
+
 ROLLOUT_FIELDS = ("end", "tokens", "policy", "visit", "answer", "correct", "one_step")
 LABEL_FIELDS = ("value", "visits", "source", "neutral")
 

@@ -46,9 +46,11 @@ class StandIn:
         body = await request.json()
         self.requests.append(body)
         self.keys.append(request.headers.get("Authorization"))
-        question, written = _read_prompt(body["prompt"])
-        choices = [self._choice(self._write(question, written, body["seed"] + n), body, n) for n in range(body["n"])]
+        choices = [self._choice(self.answer(body, body["seed"] + n), body, n) for n in range(body["n"])]
         return web.json_response({"choices": choices})
+
+    def answer(self, body, seed):
+        return self._write(*_read_prompt(body["prompt"]), seed)
 
     async def _chat(self, request):
         body = await request.json()
@@ -96,9 +98,9 @@ def _read_prompt(prompt):
 
 
 @contextmanager
-def serving(model, **options):
+def serving(model, kind=StandIn, **options):
     """Runs a stand-in on a loopback port, on a thread of its own."""
-    server, loop = StandIn(model, **options), asyncio.new_event_loop()
+    server, loop = kind(model, **options), asyncio.new_event_loop()
     runner = web.AppRunner(server.app())
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0).start())

@@ -9,6 +9,7 @@ from typing import Protocol
 from prmflow.config.annotation import Annotate
 from prmflow.policy.protocol import Policy
 from prmflow.problem import Problem
+from prmflow.programs.sandbox import Sandbox
 from prmflow.reward.protocol import Scorer
 from prmflow.steps import split_into_spans
 from prmflow.tree import ROOT, Label, Node, Rollout, Tree
@@ -25,6 +26,7 @@ class Models:
     teacher: Scorer | None = None
     selector: Scorer | None = None
     judge: Judge | None = None
+    sandbox: Sandbox | None = None
 
 
 class Annotation:
@@ -36,7 +38,7 @@ class Annotation:
         """The rollouts that are left."""
         self.counts: Counter[str] = Counter()
         """Added up over all problems, in the stage's metrics."""
-        self.teacher, self.judge = models.teacher, models.judge
+        self.teacher, self.judge, self.sandbox = models.teacher, models.judge, models.sandbox
         self._policy, self._cut_is_wrong = models.policy, params.cut_rollouts == "wrong"
         self._span = _span_words(tree, params.spans)
         self._drawn = Counter((rollout.start, rollout.one_step) for rollout in tree.rollouts)

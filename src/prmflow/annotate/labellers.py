@@ -4,20 +4,21 @@ import asyncio
 
 from prmflow.annotate.annotation import Annotation, labels_up_to
 from prmflow.annotate.rollouts import value_steps
+from prmflow.annotate.selection import finished
 from prmflow.config.annotation import Annotate
-from prmflow.tree import Label, Rollout
+from prmflow.tree import TEACHER_OUTCOME, Label, Rollout
 
 
 async def teacher(annotation: Annotation, params: Annotate) -> list[Label]:
     """The synthetic labeller of Lightman et al. (2023)."""
     assert annotation.teacher is not None
-    question, solutions, labels = annotation.tree.problem.question, _finished(annotation), []
+    question, solutions, labels = annotation.tree.problem.question, finished(annotation.solutions), []
     readings = await asyncio.gather(*(annotation.teacher.score(question, each.path) for each in solutions))
     for solution, scored in zip(solutions, readings, strict=True):
         error = next((index for index, score in enumerate(scored.scores) if 1 - score > params.teacher.threshold), -1)
         annotation.counts["first_errors"] += error >= 0
         if params.teacher.labels == "outcome":
-            labels.append(Label(solution.path, float(error < 0), 0, "teacher"))
+            labels.append(Label(solution.path, float(error < 0), 0, TEACHER_OUTCOME))
         else:
             labels += labels_up_to(solution.path, error, "teacher")
     return labels
@@ -48,14 +49,9 @@ async def consensus(annotation: Annotation, params: Annotate) -> list[Label]:
 
 async def _verdicts(annotation: Annotation) -> list[tuple[Rollout, int]]:
     assert annotation.judge is not None
-    solutions = _finished(annotation)
+    solutions = finished(annotation.solutions)
     errors = await asyncio.gather(
         *(annotation.judge.first_error(annotation.tree.problem, each.path) for each in solutions)
     )
     annotation.counts["solutions_without_verdict"] += errors.count(None)
     return [(solution, error) for solution, error in zip(solutions, errors, strict=True) if error is not None]
-
-
-def _finished(annotation: Annotation) -> list[Rollout]:
-    """Each once. A solution that was cut ends in half a step, which a labeller would blame."""
-    return list({each.path: each for each in annotation.solutions if each.end == "finished"}.values())

@@ -3,6 +3,7 @@
 from prmflow.annotate.annotation import Annotation, Annotator, Models
 from prmflow.annotate.labellers import consensus, judge, teacher
 from prmflow.annotate.mcts import mcts
+from prmflow.annotate.mutation import mutation
 from prmflow.annotate.omegaprm import omegaprm
 from prmflow.annotate.rollouts import every_step, outcome
 from prmflow.annotate.selection import select
@@ -11,11 +12,13 @@ from prmflow.plugins import load_plugin
 from prmflow.tree import Tree
 
 ANNOTATORS: dict[str, Annotator] = {
-    each.__name__: each for each in (omegaprm, every_step, mcts, outcome, teacher, judge, consensus)
+    each.__name__: each for each in (omegaprm, every_step, mcts, outcome, teacher, judge, consensus, mutation)
 }
 
 
 def passes_filter(tree: Tree, params: Annotate) -> bool:
+    if params.method == "mutation" and not params.needs_mixed_samples:
+        return bool(tree.problem.worked_solution)
     if not params.needs_mixed_samples:
         # Rollouts say nothing without a gold answer.
         return bool(tree.rollouts) and bool(tree.problem.answer or not params.needs_rollouts)

@@ -13,7 +13,7 @@ async def select(problem: Problem, solutions: list[Rollout], selector: Scorer | 
     """`active` is the mix of Lightman et al. (2023): the most convincing wrong answers, then the best of the rest."""
     if params.method == "all":
         return solutions
-    distinct = list({each.path: each for each in solutions if each.end == "finished"}.values())
+    distinct = finished(solutions)
     if params.method == "uniform":
         return random.Random(problem.id).sample(distinct, min(params.solutions, len(distinct)))
     assert selector is not None
@@ -21,3 +21,8 @@ async def select(problem: Problem, solutions: list[Rollout], selector: Scorer | 
     ranked = [each for _, each in sorted(zip(readings, distinct, strict=True), key=lambda pair: -pair[0].score)]
     wrong = [each for each in ranked if each.correct is False][: round(params.wrong_share * params.solutions)]
     return wrong + [each for each in ranked if each not in wrong][: params.solutions - len(wrong)]
+
+
+def finished(solutions: list[Rollout]) -> list[Rollout]:
+    """Each once. A solution that was cut ends in half a step, which a labeller would blame."""
+    return list({each.path: each for each in solutions if each.end == "finished"}.values())

@@ -129,6 +129,26 @@ def evaluate(
 
 
 @app.command()
+def grade(
+    file: Annotated[Path, typer.Argument(help="JSON Lines with `response`, and `gold` or for code `tests`.")],
+    domain: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="math, code or an import path. Default: the workspace's, or math."),
+    ] = None,
+    sandbox: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND", help="limits_only runs code with no bubblewrap, in reach of your files and network."
+        ),
+    ] = None,
+) -> None:
+    """Say whether each response is right."""
+    from prmflow.cli import grading
+
+    grading.grade(file, domain, sandbox)
+
+
+@app.command()
 def sweep(
     grid: Annotated[list[str], typer.Option(metavar="KEY=A,B", help="A parameter and its values. Repeatable.")],
 ) -> None:

@@ -9,6 +9,7 @@ from prmflow.data.labels.solutions import solutions_of
 from prmflow.data.rows import read_file
 from prmflow.errors import InputError
 from prmflow.progress import note
+from prmflow.tree import TEACHER_OUTCOME
 
 
 def convert(source: Path, target: Path, to: str, neutral: str) -> None:
@@ -29,6 +30,11 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
     report_skipped(skipped)
     if not trees:
         raise InputError(f"{source} looks like {kind.name}, and has no usable label. Give a file that has some.")
+    if any(label.source == TEACHER_OUTCOME for tree in trees for label in tree.labels):
+        raise InputError(
+            f"{source} holds a teacher's verdicts on whole solutions, and {to} must say which step is wrong. Annotate "
+            "with annotate.teacher.labels set to step."
+        )
     count = write_labels(target, (WRITERS[to](each, neutral) for tree in trees for each in solutions_of(tree)))
     labels = sum(len(tree.labels) for tree in trees)
     print(f"Read {labels} labels as {kind.name}, and wrote {count} solutions to {target} as {to}.")

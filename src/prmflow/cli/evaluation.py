@@ -15,7 +15,8 @@ from prmflow.data.collection import Collection, read_sources
 from prmflow.data.rows import read_file
 from prmflow.domains import get_domain
 from prmflow.errors import InputError
-from prmflow.evaluation.first_errors import first_error_threshold, measure_first_errors, score_cases
+from prmflow.evaluation.classes import measure_steps
+from prmflow.evaluation.first_errors import first_error_threshold, score_cases
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.samples import score_trees
 from prmflow.policy.concurrency import for_each
@@ -26,7 +27,7 @@ from prmflow.progress import Progress, note
 from prmflow.reward.card import Card
 from prmflow.reward.protocol import BatchScorer
 from prmflow.tree import Tree
-from prmflow.workspace.layout import Workspace
+from prmflow.workspace.layout import Workspace, params_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def evaluate(file: Path, choice: ModelChoice, options: Options) -> None:
     if options.tune_on and options.threshold is not None:
         raise InputError("--threshold and --tune-on both set the threshold. Give one.")
     workspace = Workspace.find()
-    params = workspace.params() if workspace else Params()
+    params = params_of(workspace)
     whole = _read(file, params)
     ids = {
         each.id
@@ -59,19 +60,19 @@ def evaluate(file: Path, choice: ModelChoice, options: Options) -> None:
 
     if whole.labelled:
         cases = score_cases([tree for tree in whole.labelled if tree.problem.id in kept], network, "evaluate")
-        figures = measure_first_errors(cases, card)
+        figures = measure_steps(cases, card)
         lines = ["In percent, with a 95% interval", *error_table(f"First errors in {file.name}", figures)]
     else:
         problems = [problem for problem in whole.problems if problem.id in kept]
         with chdir(workspace.root if workspace else "."):
             trees = asyncio.run(_solutions(problems, options.samples, params, workspace))
-        figures, _ = measure_reranking(list(score_trees(trees, get_domain(params.domain), network, "evaluate")), card)
+        figures, _ = measure_reranking(list(score_trees(trees, get_domain(params), network, "evaluate")), card)
         lines = [HEADER, *table(f"Reranking on {file.name}", figures)]
     print(json.dumps(figures, indent=2) if options.as_json else "\n".join(lines))
 
 
 def _read(file: Path, params: Params) -> Collection:
-    collection = read_sources([read_file(file)], Prepare(), get_domain(params.domain), file)
+    collection = read_sources([read_file(file)], Prepare(), get_domain(params), file)
     report_skipped(collection.skipped)
     return collection
 
@@ -95,11 +96,11 @@ def _tuned(model: BatchScorer, card: Card, trees: list[Tree]) -> Card:
 async def _solutions(
     problems: list[Problem], samples: int | None, params: Params, workspace: Workspace | None
 ) -> list[Tree]:
-    if samples is None and (logged := [problem for problem in problems if LOGGED in problem.extra]):
-        note(f"Using the file's own solutions, which {len(logged)} of {len(problems)} problems have.")
-        return [await logged_tree(problem, params) for problem in logged]
     count, trees = samples or params.generate.samples.test, list[Tree]()
     async with open_policy(params, workspace.store if workspace else None) as policy:
+        if samples is None and (logged := [problem for problem in problems if LOGGED in problem.extra]):
+            note(f"Using the file's own solutions, which {len(logged)} of {len(problems)} problems have.")
+            return [await logged_tree(problem, policy) for problem in logged]
         with Progress(f"sample {params.policy.model}", count * len(problems), "solutions") as progress:
             policy.on_rollouts = progress.advance
             await for_each(

@@ -16,7 +16,8 @@ from prmflow.policy.sampler import open_policy
 from prmflow.problem import Problem
 from prmflow.progress import Progress, clear_line, note
 from prmflow.search.methods import Found, run_search
-from prmflow.workspace.layout import Workspace
+from prmflow.steps import bare
+from prmflow.workspace.layout import Workspace, params_of
 
 if TYPE_CHECKING:
     from prmflow.reward.network import Network
@@ -39,7 +40,7 @@ class ModelChoice:
         from prmflow.registry.connection import CHAMPION, open_registry
 
         workspace = Workspace.find()
-        model = self.model or f"models:/{(workspace.params() if workspace else Params()).registry.name}@{CHAMPION}"
+        model = self.model or f"models:/{params_of(workspace).registry.name}@{CHAMPION}"
         if not (uri := REGISTERED.fullmatch(model)):
             raise InputError(f"{model} names no version. Write models:/NAME@ALIAS or models:/NAME/VERSION.")
         with (
@@ -72,15 +73,18 @@ def solve(question: str, choice: ModelChoice) -> None:
     if not question.strip():
         raise InputError("The question is empty. Give it in quotes, as one argument.")
     workspace, network = Workspace.find(), choice.load()
-    params = workspace.params() if workspace else Params()
+    params = params_of(workspace)
     note(f"Searching with the policy {params.policy.model}")
     with chdir(workspace.root if workspace else "."):
         best = asyncio.run(_search(Problem(question.strip(), answer=""), network, params)).best
     if best is None:
         raise RunError("The policy wrote no usable step. Raise policy.max_tokens or search.candidates.")
     for step, step_score in zip(best.steps, best.scored.scores, strict=True):
-        print(f"{step_score:.2f}  {step.strip()}".replace("\n", "\n      "))
-    print(f"Answer: {best.answer}" if best.answer else "No answer within the limits under `search` in params.yaml.")
+        print(f"{step_score:.2f}  {bare(step)}".replace("\n", "\n      "))
+    if not best.answer:
+        print("No answer within the limits under `search` in params.yaml.")
+    elif params.domain != "code":
+        print(f"Answer: {best.answer}")
 
 
 async def _search(problem: Problem, network: "Network", params: Params) -> Found:

@@ -18,6 +18,8 @@ TITLES = {
     "best_of_n": "best of {samples}",
     "weighted_vote": "weighted vote",
     "filtered_vote": "filtered vote",
+    "best_of_n_search": "best of N search",
+    "hgs_search": "HGS",
     "pass_at_n": "pass@{samples} (ceiling)",
 }
 STEP_TITLES = {
@@ -27,14 +29,21 @@ STEP_TITLES = {
     "majority_class_accuracy": "step accuracy of the majority class",
     "calibration_error": "calibration error",
 }
+CLASS_TITLES = {
+    "accuracy": "accuracy over the three classes",
+    "majority_class": "the same for the majority class",
+    "sibling_ranking": "positive step over a negative sibling",
+}
 HEADER = f"{'In percent, with 95% intervals':<44}{'accuracy':>19}{'gain over majority':>24}{'tokens':>8}"
 EXAMPLE_QUESTION = "Mia has 3 bags with 5 apples in each. She eats 2 apples. How many apples does she have left?"
+EXAMPLE_TASK = "Write a function count_vowels(text) that counts the vowels in a string."
 
 
 def print_summary(workspace: Workspace, name: str, version: str, is_new: bool, decision: "Decision") -> None:
     reranking, picker = read_json(workspace.metrics("evaluate")), read_json(workspace.tuning)["picker"]
     tables = [(f"Reranking on {split}", figures) for split, figures in reranking.items()]
-    tables += [(f"Search on {split}", figures) for split, figures in read_json(workspace.metrics("search")).items()]
+    searches = read_json(workspace.metrics("search"))
+    tables += [(f"Search on {split}", figures) for split, figures in searches.items()]
     print(f"\n{HEADER}")
     for title, figures in tables:
         print("\n".join(table(title, figures)))
@@ -43,6 +52,11 @@ def print_summary(workspace: Workspace, name: str, version: str, is_new: bool, d
 
     print(f"\nValidation leaves out the problems that tuning used. It chose {_title(picker, reranking['test'])}.")
     print("\n".join(verdict(split, reranking[split], picker) for split in ("validation", "test")))
+    for split, figures in searches.items():
+        for method, row in figures.items():
+            if isinstance(row, dict) and "over_greedy" in row:
+                result = _comparison(row, "over_greedy", "greedy decoding", figures)
+                print(f"On {split}, {_title(method, figures)} {result}")
     unused = read_json(workspace.metrics("prepare"))["left_out"]["over_limit"]
     if unused and reranking["test"][picker]["gain_low"] <= 0:
         print(
@@ -55,7 +69,8 @@ def print_summary(workspace: Workspace, name: str, version: str, is_new: bool, d
     )
     print(f"{'Promoted to champion' if decision.promoted else 'Not promoted'}: {decision.reason}")
     model = f"models:/{name}@{'champion' if decision.promoted else 'challenger'}"
-    print(f"\nNext:\n  {own_command()} solve {shlex.quote(EXAMPLE_QUESTION)} --model {model}")
+    example = EXAMPLE_TASK if workspace.params().domain == "code" else EXAMPLE_QUESTION
+    print(f"\nNext:\n  {own_command()} solve {shlex.quote(example)} --model {model}")
 
 
 def table(title: str, figures: Record) -> list[str]:
@@ -73,17 +88,31 @@ def error_table(title: str, figures: Record) -> list[str]:
     lines = [title + ": {solutions} solutions, {with_error} with an error, threshold {threshold:.3f}".format(**figures)]
     if "f1" in figures:
         lines.append(f"  {'F1':<40}{interval(figures, 'f1'):>21}")
-    return lines + [f"  {name:<40}{100 * figures[key]:>21.1f}" for key, name in STEP_TITLES.items() if key in figures]
+    lines += [f"  {name:<40}{100 * figures[key]:>21.1f}" for key, name in STEP_TITLES.items() if key in figures]
+    return lines + (_class_table(figures["classes"]) if "classes" in figures else [])
 
 
 def verdict(split: str, figures: Record, picker: str) -> str:
-    row, subject = figures[picker], f"On {split}, {_title(picker, figures)}"
-    points = f"{interval(row, 'gain', '+')} points on {figures['problems']} problems"
-    if row["gain_low"] > 0:
-        return f"{subject} beats majority vote: {points}."
-    if row["gain_high"] < 0:
-        return f"{subject} is worse than majority vote: {points}."
-    return f"{subject} shows no gain over majority vote: {points} is within noise."
+    return f"On {split}, {_title(picker, figures)} {_comparison(figures[picker], 'gain', 'majority vote', figures)}"
+
+
+def _class_table(classes: Record) -> list[str]:
+    rows = {
+        f"{name} steps ({row['steps']}) named so": interval(row, "accuracy")
+        for name, row in classes.items()
+        if isinstance(row, dict)
+    }
+    rows |= {title: interval(classes, key) for key, title in CLASS_TITLES.items() if key in classes}
+    return [f"  {title:<40}{figure:>21}" for title, figure in rows.items()]
+
+
+def _comparison(row: Record, gain: str, baseline: str, figures: Record) -> str:
+    points = f"{interval(row, gain, '+')} points on {figures['problems']} problems"
+    if row[f"{gain}_low"] > 0:
+        return f"beats {baseline}: {points}."
+    if row[f"{gain}_high"] < 0:
+        return f"is worse than {baseline}: {points}."
+    return f"shows no gain over {baseline}: {points} is within noise."
 
 
 def own_command() -> str:

@@ -3,16 +3,15 @@
 import json
 from datetime import UTC, datetime
 
-from prmflow.config.params import Params
 from prmflow.files import Record
 from prmflow.registry.connection import open_registry
 from prmflow.registry.promotion import DECISION_TAG
-from prmflow.workspace.layout import Workspace
+from prmflow.workspace.layout import Workspace, params_of
 
 
 def print_versions(as_json: bool) -> None:
     workspace = Workspace.find()
-    name = (workspace.params() if workspace else Params()).registry.name
+    name = params_of(workspace).registry.name
     rows: list[Record] = []
     with open_registry(workspace, name) as registry:
         aliases = registry.aliases()

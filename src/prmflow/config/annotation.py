@@ -4,9 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from prmflow.config.code import Seconds
 from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
 
-ANNOTATORS = ("omegaprm", "every_step", "mcts", "outcome", "teacher", "judge", "consensus")
+ANNOTATORS = ("omegaprm", "every_step", "mcts", "outcome", "teacher", "judge", "consensus", "mutation")
 
 
 class OmegaPrm(Section):
@@ -31,6 +32,13 @@ class Mcts(Section):
     """Steps below which the tree is not expanded."""
     exploration: NonNegative = 1.0
     """Weight of exploration in UCT."""
+
+
+class Mutation(Section):
+    mutants_per_line: PositiveInt = 2
+    """Most mutants of one line of a reference."""
+    seconds: Seconds = 1.0
+    """Processor time after which a mutant has failed, or three times its reference's if that is more."""
 
 
 class PinnedModel(Section):
@@ -69,7 +77,7 @@ class Annotate(Section):
     """How steps are labelled."""
 
     method: Annotated[str, or_import_path(*ANNOTATORS)] = "omegaprm"
-    """`omegaprm`, `every_step`, `mcts`, `outcome`, `teacher`, `judge`, `consensus`, or an import path."""
+    """`omegaprm`, `every_step`, `mcts`, `outcome`, `teacher`, `judge`, `consensus`, `mutation`, or an import path."""
     budget: NonNegativeInt = 64
     """Most new rollouts per problem; a single sampled step counts as one."""
     rollouts_per_probe: PositiveInt = 8
@@ -84,6 +92,7 @@ class Annotate(Section):
     """Free settings for an annotator of your own."""
     omegaprm: OmegaPrm = OmegaPrm()
     mcts: Mcts = Mcts()
+    mutation: Mutation = Mutation()
     teacher: Teacher = Teacher()
     judge: Judge = Judge()
     select: Select = Select()

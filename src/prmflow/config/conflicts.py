@@ -17,11 +17,13 @@ class Supply:
     widest_pair_gap: float
     """The most that two imported sibling labels differ by."""
     worked_solutions: int
+    extra_problems: int = 0
 
 
 def conflicts(params: Params) -> Iterator[str]:
     """Those that the parameters alone show."""
     yield from _sampling_conflicts(params)
+    yield from _code_conflicts(params)
     if params.has_own_labels:
         yield from _annotation_conflicts(params)
     if params.train.loss == "outcome":
@@ -35,9 +37,9 @@ def shortages(params: Params, supply: Supply) -> Iterator[str]:
     is_plugin = params.has_own_labels and method not in ANNOTATORS
     if not params.has_own_labels and not supply.imported_labels:
         yield f"generate.samples.train is 0, and no imported label is left for training. {import_some}, or raise it."
-    elif train.loss == "three_class" and not (supply.neutral_labels or is_plugin):
+    elif train.loss == "three_class" and not (supply.neutral_labels or is_plugin or method == "mutation"):
         yield f"train.loss is three_class, and no training label is neutral. {import_some}, or use the hard loss."
-    has_own_pairs = is_plugin or (params.has_own_labels and method in ("omegaprm", "every_step", "mcts"))
+    has_own_pairs = is_plugin or (params.has_own_labels and method in ("omegaprm", "every_step", "mcts", "mutation"))
     if train.loss == "pairwise" and not has_own_pairs and supply.widest_pair_gap <= train.pair_gap:
         yield (
             "train.loss is pairwise, and nothing gives pairs: no imported sibling steps differ by more than "
@@ -49,6 +51,24 @@ def shortages(params: Params, supply: Supply) -> Iterator[str]:
             f"train.tune_epochs is {train.tune_epochs}, and no training problem has a worked solution. Add a "
             "`solution` column, or set it to 0."
         )
+    if method == "mutation" and not supply.worked_solutions:
+        yield (
+            "annotate.method is mutation, and no training task has a reference to mutate. Add a `solution` column, or "
+            "set it to omegaprm and raise generate.samples.train."
+        )
+    if params.search.methods and params.search.split == "extra" and not supply.extra_problems:
+        yield "search.split is extra, and there is no such set. Put problems into data/held_out, or set it to test."
+
+
+def _code_conflicts(params: Params) -> Iterator[str]:
+    if params.domain != "code":
+        if params.annotate.method == "mutation":
+            yield "annotate.method is mutation, which changes programs. Set domain to code, or use another method."
+        return
+    if params.policy.steps != "line" or params.annotate.spans:
+        yield "A step of code is a statement. Set policy.steps to line, and annotate.spans to null."
+    if params.train.view != "full":
+        yield f"train.view is {params.train.view}, which shows only a step's math. Set it to full for code."
 
 
 def _sampling_conflicts(params: Params) -> Iterator[str]:
@@ -62,7 +82,7 @@ def _sampling_conflicts(params: Params) -> Iterator[str]:
         yield f"{cannot} as policy.steps: thought_expression needs. Use line, paragraph or pattern."
     if params.has_own_labels and params.annotate.needs_rollouts:
         yield f"{cannot} as {params.annotate.method} needs. Set annotate.method to outcome, teacher or judge."
-    if params.search.method not in ("best_of_n", "none"):
+    if set(params.search.methods) - {"best_of_n"}:
         yield f"{cannot} as a search by steps needs. Set search.method to best_of_n or none."
 
 
@@ -72,11 +92,10 @@ def _annotation_conflicts(params: Params) -> Iterator[str]:
         yield "annotate.filter needs a right and a wrong sample of a problem. Set generate.samples.train to 2 or more."
     if method in ("every_step", "consensus") and annotate.budget < annotate.rollouts_per_probe:
         yield f"annotate.budget does not pay for one probe of {annotate.rollouts_per_probe} rollouts. Raise it."
-    if method == "mcts":
-        if annotate.budget < annotate.mcts.candidates + 2:
-            yield "annotate.budget does not pay for one expansion and two rollouts of mcts. Raise it."
-        if annotate.select.method != "all":
-            yield "mcts writes its own solutions, so none can be chosen for it. Set annotate.select.method to all."
+    if method == "mcts" and annotate.budget < annotate.mcts.candidates + 2:
+        yield "annotate.budget does not pay for one expansion and two rollouts of mcts. Raise it."
+    if method in ("mcts", "mutation") and annotate.select.method != "all":
+        yield f"{method} writes its own solutions, so none can be chosen for it. Set annotate.select.method to all."
     if annotate.spans and (method == "mcts" or params.policy.steps == "thought_expression"):
         yield "annotate.spans cuts inside steps, and mcts and thought_expression sample whole ones. Set it to null."
     if annotate.needs_judge and not (annotate.judge.model and params.runtime.judge_url):
@@ -100,7 +119,7 @@ def _unpinned(key: str, pinned: PinnedModel) -> Iterator[str]:
 def _outcome_conflicts(params: Params) -> Iterator[str]:
     annotate, baseline = params.annotate, "train.loss is outcome, which learns from whole solutions"
     stops_early = annotate.needs_judge or (annotate.method == "teacher" and annotate.teacher.labels == "step")
-    if not params.has_own_labels or stops_early or annotate.method == "mcts":
+    if not params.has_own_labels or stops_early or annotate.method in ("mcts", "mutation"):
         yield (
             f"{baseline}, and none gets an outcome label. Sample training solutions, and set annotate.method to "
             "outcome, or to teacher with annotate.teacher.labels: outcome."

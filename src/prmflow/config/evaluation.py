@@ -27,10 +27,14 @@ class Search(Section):
 
     method: Annotated[str, or_import_path(*SEARCHES, "none")] = "beam"
     """`beam`, `dvts`, `mcts`, `hgs`, `best_of_n`, `none`, or an import path."""
-    split: Literal["validation", "test"] = "test"
-    """The split to search on."""
+    also: list[Annotated[str, or_import_path(*SEARCHES)]] = []
+    """Further methods, measured beside `method` on the same problems."""
+    greedy: bool = False
+    """Measure greedy decoding too, and each search's gain over it."""
+    split: Literal["validation", "test", "extra"] = "test"
+    """The split to search on; `extra` is each set in `data/held_out`, and HumanEval."""
     problems: PositiveInt | None = None
-    """Most problems to search on; null takes the whole split."""
+    """Most problems of a set to search on; null takes all."""
     beams: PositiveInt = 2
     """Partial solutions that `beam` keeps at each depth, or the trees of `dvts`."""
     candidates: PositiveInt = 4
@@ -55,6 +59,10 @@ class Search(Section):
     """In place of `policy.expression_temperature`; null keeps that."""
     options: dict[str, Any] = {}
     """Free settings for a search of your own."""
+
+    @property
+    def methods(self) -> list[str]:
+        return [] if self.method == "none" else list(dict.fromkeys([self.method, *self.also]))
 
 
 class Registry(Section):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveInt
 
 from prmflow.config.annotation import Annotate
+from prmflow.config.code import Code
 from prmflow.config.evaluation import Evaluate, Registry, Search
 from prmflow.config.preparation import Prepare
 from prmflow.config.sampling import Generate, Policy
@@ -37,6 +38,8 @@ class Runtime(Section):
     """Rollouts that the embedded engine decodes at once."""
     processes: PositiveInt | None = None
     """Training processes; null is one per GPU, or one on a CPU."""
+    sandbox: Literal["bubblewrap", "limits_only"] = "bubblewrap"
+    """What confines generated code. `limits_only` leaves your files and the network in its reach."""
 
 
 class Algorithms(Section):
@@ -53,8 +56,9 @@ class Algorithms(Section):
 class Params(Section):
     format: Literal[1] = 1
     """Format version of this file."""
-    domain: Annotated[str, or_import_path("math")] = "math"
-    """How problems are prompted and graded: `math`, or an import path."""
+    domain: Annotated[str, or_import_path("math", "code")] = "math"
+    """How problems are prompted and graded: `math`, `code`, or an import path."""
+    code: Code = Code()
     prepare: Prepare = Prepare()
     policy: Policy = Policy()
     generate: Generate = Generate()
@@ -68,9 +72,13 @@ class Params(Section):
 
     @property
     def has_own_labels(self) -> bool:
-        return self.generate.logged.train or self.generate.samples.train > 0
+        return self.generate.logged.train or self.generate.samples.train > 0 or self.annotate.method == "mutation"
 
     def for_search(self) -> "Params":
         """With the policy as a search samples it."""
-        changes = self.search.model_dump(include={"temperature", "expression_temperature"}, exclude_none=True)
+        return self.with_policy(
+            **self.search.model_dump(include={"temperature", "expression_temperature"}, exclude_none=True)
+        )
+
+    def with_policy(self, **changes: object) -> "Params":
         return self.model_copy(update={"policy": self.policy.model_copy(update=changes)})

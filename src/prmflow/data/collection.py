@@ -12,8 +12,9 @@ from prmflow.data.builtin import builtin_problems
 from prmflow.data.columns import to_problem
 from prmflow.data.labels.formats import detect, read_labels
 from prmflow.data.labels.solutions import merged
-from prmflow.data.rows import Row, UnusableRowError, problem_files, read_file, read_hub
-from prmflow.domains import Domain
+from prmflow.data.rows import Row, UnusableRowError, problem_files, read_file, read_hub, unzipped
+from prmflow.data.tasks import HUMANEVAL, faults, is_humaneval, to_task
+from prmflow.domains import CodeDomain, Domain
 from prmflow.errors import InputError
 from prmflow.problem import HELD_OUT_SET, LOGGED, Problem
 from prmflow.tree import Tree
@@ -41,15 +42,17 @@ def collect(params: Prepare, domain: Domain) -> Collection:
     files, folder = problem_files(Path(params.data)), Path(params.data) / HELD_OUT_FOLDER
     sources = [*(read_file(file) for file in files if folder not in file.parents), *map(read_hub, params.hub)]
     collection = read_sources(sources, params, domain, params.data) if sources else Collection()
-    if not collection.problems:
+    if isinstance(domain, CodeDomain):
+        _set_humaneval_aside(collection, params)
+    elif not collection.problems:
         # Labels alone give nothing to rerank, so their own problems are evaluated on, where they have answers.
         known = [tree.problem for tree in merged(collection.labelled) if tree.problem.answer]
         collection.problems = known or builtin_problems(params.builtin)
 
     for file in (file for file in files if folder in file.parents):
-        name = re.sub(r"[^\w.-]+", "_", str(file.relative_to(folder).with_suffix("")))
+        name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))
         if name in collection.held_out:
-            raise InputError(f"Two files in {folder} would both be the set {name}. Rename {file.name}.")
+            raise InputError(f"There would be two held-out sets named {name}. Rename {file}.")
         own = read_sources([read_file(file)], Prepare(), domain, file)
         own.problems = [_in_set(problem, name) for problem in own.problems if problem.answer]
         own.labelled = [Tree(_in_set(tree.problem, name), tree.rollouts, tree.labels) for tree in own.labelled]
@@ -60,7 +63,7 @@ def collect(params: Prepare, domain: Domain) -> Collection:
 
 def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Domain, name: object) -> Collection:
     """A source's first row tells whether it holds problems or step labels."""
-    collection, copies = Collection(), defaultdict(list)
+    collection, found = Collection(), []
     for source in sources:
         if (first := next(source, None)) is None:
             continue
@@ -72,11 +75,20 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
             continue
         for row in chain([first], source):
             try:
-                problem = to_problem(row, params, domain)
+                found.append(
+                    (to_task(row, params) if isinstance(domain, CodeDomain) else to_problem(row, params, domain), row)
+                )
             except UnusableRowError as reason:
                 collection.skipped.append({"where": row.where, "reason": str(reason)})
-            else:
-                copies[tuple(TOKEN.findall(problem.question.casefold()))].append((problem, row))
+    if isinstance(domain, CodeDomain):
+        reasons = list(faults([task for task, _ in found], domain.sandbox))
+        collection.skipped += [
+            {"where": row.where, "reason": why} for (_, row), why in zip(found, reasons, strict=True) if why
+        ]
+        found = [each for each, why in zip(found, reasons, strict=True) if not why]
+    copies = defaultdict(list)
+    for problem, row in found:
+        copies[tuple(TOKEN.findall(problem.question.casefold()))].append((problem, row))
     for group in copies.values():
         _add_once(group, collection, domain)
 
@@ -89,7 +101,10 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
 def _add_once(copies: list[tuple[Problem, Row]], collection: Collection, domain: Domain) -> None:
     answered = [problem for problem, _ in copies if problem.answer]
     problem = (answered or [copies[0][0]])[0]
-    if not all(domain.grade(problem.answer, other.answer) for other in answered[1:]):
+    # Two sets of tests for one task can both be right, so the first is kept.
+    if not isinstance(domain, CodeDomain) and not all(
+        domain.grade(problem.answer, other.answer) for other in answered[1:]
+    ):
         collection.skipped += [{"where": row.where, "reason": "one question with two answers"} for _, row in copies]
         return
     if logged := [text for each, _ in copies for text in each.extra.get(LOGGED, [])]:
@@ -98,6 +113,18 @@ def _add_once(copies: list[tuple[Problem, Row]], collection: Collection, domain:
     collection.duplicates += max(sum(LOGGED not in each.extra for each, _ in copies) - 1, 0)
     if problem.extra.get("split") == "test" or any(row.in_test_split for _, row in copies):
         collection.test_ids.add(problem.id)
+
+
+def _set_humaneval_aside(collection: Collection, params: Prepare) -> None:
+    """It is a benchmark with no training split, so it is a held-out set wherever its file lies."""
+    if benchmark := [_in_set(task, HUMANEVAL) for task in collection.problems if is_humaneval(task.extra)]:
+        collection.held_out[HUMANEVAL] = Collection(benchmark)
+    collection.problems = [task for task in collection.problems if not is_humaneval(task.extra)]
+    if not collection.problems:
+        raise InputError(
+            f"There is no code task to train on{', since HumanEval is only evaluated on' if benchmark else ''}. Put "
+            f"MBPP or tasks of your own into {params.data}, or name a data set in prepare.hub."
+        )
 
 
 def _in_set(problem: Problem, name: str) -> Problem:

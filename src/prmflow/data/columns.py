@@ -1,6 +1,7 @@
 """Which of a row's columns are the question and the answer."""
 
 import re
+from typing import Any
 
 from prmflow.config.preparation import Prepare
 from prmflow.data.choices import answer_letter, choice_texts, with_choices
@@ -16,17 +17,20 @@ RESPONSE_NAMES = ("response", "responses", "completion", "completions")
 
 def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
     """Those of the question, the answer and logged solutions. The last two may be empty, but not both."""
-    question, present = _find(row, "question", params.question_column, QUESTION_NAMES), set(map(_plain, row.fields))
+    present = set(map(_plain, row.fields))
+    if not params.answer_column and not present.isdisjoint(("test_list", "entry_point")):
+        raise InputError(f"{row.where} is a code task. Start from `prmflow init --preset code`, or set domain to code.")
+    question = find_column(row, "question", params.question_column, QUESTION_NAMES)
     others = present - {_plain(params.answer_column or "")}
     response = next((name for name in RESPONSE_NAMES if name in others), "")
     # Logged solutions need no answer: another file may give it, and a judge does without.
     if response and not params.answer_column and present.isdisjoint(ANSWER_NAMES):
         return question, "", response
-    return question, _find(row, "answer", params.answer_column, ANSWER_NAMES), response
+    return question, find_column(row, "answer", params.answer_column, ANSWER_NAMES), response
 
 
 def to_problem(row: Row, params: Prepare, domain: Domain) -> Problem:
-    fields = {_plain(name): value for name, value in row.fields.items()}
+    fields = plain_fields(row)
     question_column, answer_column, response_column = find_columns(row, params)
     question = _text(fields.pop(question_column))
     if response_column and (responses := _texts(fields.pop(response_column))):
@@ -56,7 +60,11 @@ def to_problem(row: Row, params: Prepare, domain: Domain) -> Problem:
     return Problem(question, answer, fields)
 
 
-def _find(row: Row, role: str, chosen: str | None, usual: tuple[str, ...]) -> str:
+def plain_fields(row: Row) -> dict[str, Any]:
+    return {_plain(name): value for name, value in row.fields.items()}
+
+
+def find_column(row: Row, role: str, chosen: str | None, usual: tuple[str, ...]) -> str:
     present = set(map(_plain, row.fields))
     wanted = [_plain(chosen)] if chosen else usual
     for name in wanted:

@@ -1,9 +1,11 @@
 """Rows from files and Hub data sets, each with its place for error messages."""
 
 import csv
+import gzip
 import io
 import json
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +15,7 @@ from prmflow.errors import InputError
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,\d+")
+GZIP_MARK = b"\x1f\x8b"
 SPACE = re.compile(r"\s*")
 
 
@@ -45,13 +48,15 @@ def problem_files(path: Path) -> list[Path]:
 
 def is_test_file(path: Path) -> bool:
     """`test.jsonl`, `gsm8k_test.csv` or `test-00000-of-00001.parquet`."""
-    return re.search(r"(^|[-_.])test(-\d+-of-\d+)?$", path.stem.lower()) is not None
+    return re.search(r"(^|[-_.])test(-\d+-of-\d+)?$", unzipped(path).stem.lower()) is not None
+
+
+def unzipped(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 def read_file(path: Path) -> Iterator[Row]:
-    suffix = path.suffix.lower()
-    if not path.is_file():
-        raise InputError(f"{path} is not a file. Check the path.")
+    suffix = unzipped(_existing(path)).suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not of a kind that prmflow reads. Save it as one of: {', '.join(SUFFIXES)}.")
     if suffix == ".parquet":
@@ -126,9 +131,17 @@ def _parquet(path: Path) -> Iterator[Row]:
 
 
 def _text(path: Path) -> str:
+    content = _existing(path).read_bytes()
     try:
-        return path.read_text(encoding="utf-8-sig")
+        content = gzip.decompress(content) if content.startswith(GZIP_MARK) else content
+        return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    except (FileNotFoundError, IsADirectoryError):
-        raise InputError(f"{path} is not a file. Check the path.") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}). Fetch it again.") from None
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists() or path.is_dir():
+        raise InputError(f"{path} is not a file. Check the path.")
+    return path

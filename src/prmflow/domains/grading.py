@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 
+from prmflow.domains.code import CodeDomain
 from prmflow.domains.domain import Domain
 from prmflow.problem import Problem
+from prmflow.programs.source import whole_program
 from prmflow.steps import after_thinking
 from prmflow.tree import Rollout
 
@@ -22,8 +24,9 @@ def graded(problem: Problem, rollout: Rollout, domain: Domain) -> Rollout:
     """May block."""
     if rollout.end != "finished":
         return rollout
-    answer = stated_answer(rollout.path, domain)
-    if answer is not None and (choices := problem.extra.get("choices")):
+    if isinstance(domain, CodeDomain):
+        answer = (code := domain.extract("".join(rollout.path))) and whole_program(problem.question, code)
+    elif (answer := stated_answer(rollout.path, domain)) and (choices := problem.extra.get("choices")):
         answer = _as_letter(answer, choices, domain)
     correct = answer is not None and domain.grade(problem.answer, answer) if problem.answer else None
     return replace(rollout, answer=answer, correct=correct)

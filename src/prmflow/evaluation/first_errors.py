@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,14 +20,22 @@ from prmflow.reward.protocol import BatchScorer
 from prmflow.tree import Tree
 
 
+class LabelledStep(NamedTuple):
+    place: int
+    rating: int
+    """-1, 0 for neutral, or 1."""
+    fork: str
+    """What it has in common with its siblings."""
+
+
 @dataclass(frozen=True)
 class Case:
     id: str
     """Of its problem."""
     chances: Chances
     first_error: int
-    labelled: dict[str, tuple[int, bool]]
-    """The labelled steps up to the first error: their place and verdict, under a key that solutions share."""
+    labelled: dict[str, LabelledStep]
+    """The labelled steps up to the first error, each under a key that solutions share."""
 
 
 def score_cases(trees: Sequence[Tree], model: BatchScorer, title: str) -> list[Case]:
@@ -41,7 +50,13 @@ def score_cases(trees: Sequence[Tree], model: BatchScorer, title: str) -> list[C
             ):
                 error = each.first_error()
                 labels = enumerate(each.labels[: error + 1] if error >= 0 else each.labels)
-                labelled = {digest(problem, label.node): (place, place != error) for place, label in labels if label}
+                labelled = {
+                    digest(problem, label.node): LabelledStep(
+                        place, -1 if place == error else int(not label.neutral), digest(label.node[:-1])
+                    )
+                    for place, label in labels
+                    if label
+                }
                 cases.append(Case(problem, chances, error, labelled))
             progress.advance(len(own))
     return cases
@@ -55,7 +70,7 @@ def measure_first_errors(cases: Sequence[Case], card: Card) -> Record:
     for case in cases:
         scores = card.step_scores(case.chances)
         tallies[case.id][int(case.first_error < 0)] += 1, card.first_error(scores) == case.first_error
-        steps |= {key: (scores[place], right) for key, (place, right) in case.labelled.items()}
+        steps |= {key: (scores[step.place], step.rating >= 0) for key, step in case.labelled.items()}
 
     counts = np.array(list(tallies.values()))
     (wrong, found), (sound, cleared) = counts.sum(0).tolist()

@@ -24,10 +24,24 @@ def named_interval(name: str, values: Sequence[float], lowest: float = 0.0) -> d
     return dict(zip((name, f"{name}_low", f"{name}_high"), mean_interval(values, lowest), strict=True))
 
 
+def share_interval(name: str, groups: Sequence[Sequence[float]], lowest: float = 0.0) -> dict[str, float]:
+    """The mean of all values, which come in a group for each problem."""
+    totals = np.array([(sum(group), len(group)) for group in groups if group], dtype=float)
+    if np.ptp(means := totals[:, 0] / totals[:, 1]) == 0:
+        return named_interval(name, means.tolist(), lowest)
+    rng = np.random.default_rng(0)
+    sums, sizes = np.array([totals[rng.integers(len(totals), size=len(totals))].sum(0) for _ in range(RESAMPLES)]).T
+    low, high = np.percentile(sums / sizes, [2.5, 97.5]).tolist()
+    return {name: float(np.divide(*totals.sum(0))), f"{name}_low": low, f"{name}_high": high}
+
+
+def paired_gain(name: str, outcomes: Sequence[float], baseline: Sequence[float]) -> dict[str, float]:
+    return named_interval(name, [own - other for own, other in zip(outcomes, baseline, strict=True)], lowest=-1.0)
+
+
 def compare(outcomes: Sequence[float], majority: Sequence[float]) -> dict[str, float]:
     """A method's accuracy, and its gain over majority vote on the same problems."""
-    gains = [own - other for own, other in zip(outcomes, majority, strict=True)]
-    gain = named_interval("gain", gains, lowest=-1.0)
+    gain = paired_gain("gain", outcomes, majority)
     return named_interval("accuracy", outcomes) | (dict.fromkeys(gain, 0.0) if outcomes is majority else gain)
 
 

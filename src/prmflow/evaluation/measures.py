@@ -1,14 +1,19 @@
 """The figures in metrics/: each beside majority vote at the same budget, and the pass@N ceiling."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 from prmflow.evaluation.diagnostics import calibration, length_bias
-from prmflow.evaluation.intervals import compare, named_interval
+from prmflow.evaluation.intervals import compare, named_interval, paired_gain
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.votes import METHODS, accuracy, ranking
 from prmflow.files import Record
 from prmflow.reward.card import Card
+
+GREEDY = "greedy_decoding"
+
+Attempt = tuple[bool, int]
+"""Whether one problem was solved, and the tokens that it cost."""
 
 
 def sample_counts(problems: Sequence[ProblemSamples]) -> list[int]:
@@ -37,16 +42,24 @@ def measure_reranking(problems: Sequence[ProblemSamples], card: Card) -> tuple[R
     return figures | length_bias(problems, card), [_point(n, rows) for n, rows in by_count.items()]
 
 
-def measure_search(problems: Sequence[ProblemSamples], name: str, correct: Sequence[bool], tokens: float) -> Record:
-    """Sets a search beside voting on the fewest samples that cost at least as much, or on all if none do."""
+def measure_searches(problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[Attempt]]) -> Record:
+    """Sets searches beside one sample, any greedy decoding, and voting on the fewest samples that cost as much as
+    the dearest search, or on all if none do."""
+    correct = {name: [right for right, _ in own] for name, own in attempts.items()}
+    tokens = {name: fmean(spent for _, spent in own) for name, own in attempts.items()}
     counts = range(1, sample_counts(problems)[-1] + 1)
-    n = next((n for n in counts if n * _tokens_per_sample(problems) >= tokens), counts[-1])
-    majority = [accuracy(problem, "majority_vote", n, Card()) for problem in problems]
-    return (
-        {"problems": len(problems), "samples": n}
-        | measure(problems, n, Card(), ("majority_vote", "pass_at_n"))
-        | {name: compare(correct, majority) | {"tokens": tokens}}
+    n = next((n for n in counts if n * _tokens_per_sample(problems) >= max(tokens.values())), counts[-1])
+    majority, single = (
+        [accuracy(each, name, n, Card()) for each in problems] for name in ("majority_vote", "pass_at_1")
     )
+    figures: Record = {"problems": len(problems), "samples": n} | measure(
+        problems, n, Card(), ("pass_at_1", "majority_vote", "pass_at_n")
+    )
+    for name, own in correct.items():
+        figures[name] = compare(own, majority) | {"tokens": tokens[name]} | paired_gain("over_sampling", own, single)
+        if GREEDY in correct and name != GREEDY:
+            figures[name] |= paired_gain("over_greedy", own, correct[GREEDY])
+    return figures
 
 
 def _point(n: int, rows: Record) -> Record:

@@ -1,11 +1,13 @@
 """Held-out samples with their step scores: all that reranking and the gate need."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from prmflow.domains import Domain
 from prmflow.files import read_records, record_writer
+from prmflow.problem import HELD_OUT_SET
 from prmflow.progress import Progress
 from prmflow.reward.card import Card, Chances
 from prmflow.reward.protocol import BatchScorer
@@ -33,6 +35,15 @@ class Sample:
 class ProblemSamples:
     id: str
     samples: list[Sample]
+
+
+def sets_of(split: str, trees: Iterable[Tree]) -> dict[str, list[Tree]]:
+    """The trees that hold anything, under the names that their figures get: the split's, or each extra set's."""
+    sets = defaultdict(list)
+    for tree in trees:
+        if tree.rollouts or tree.labels:
+            sets[f"held_out/{tree.problem.extra[HELD_OUT_SET]}" if split == "extra" else split].append(tree)
+    return sets
 
 
 def collect_samples(tree: Tree, domain: Domain, model: BatchScorer | None = None) -> ProblemSamples:

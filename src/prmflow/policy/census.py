@@ -31,7 +31,9 @@ class Census:
             self.cut += rollout.end == "cut"
             self.without_answer += rollout.end == "finished" and rollout.answer is None
             self.grader_timeouts += rollout.end == "finished" and rollout.correct is None and tree.problem.answer != ""
-            self.example = f"Where {tree.problem.answer!r} was expected, it wrote {''.join(rollout.path)[-200:]!r}."
+        if tree.rollouts:
+            ending = "".join(tree.rollouts[-1].path)[-200:]
+            self.example = f"Where {tree.problem.answer[:100]!r} was expected, it wrote {ending!r}."
 
     def require_some_right(self, finished: bool) -> None:
         """Gives up early: labels need right solutions, and sampling the rest of a large split would be wasted."""

@@ -12,7 +12,7 @@ from prmflow.policy.protocol import Engine, Request
 from prmflow.policy.sampler import LazyEngine
 from prmflow.policy.store import SampleStore
 from prmflow.problem import Problem
-from prmflow.steps import after_thinking
+from prmflow.steps import after_thinking, bare
 from prmflow.tree import End, Node, Rollout
 
 PROMPT = """\
@@ -56,7 +56,7 @@ class ChatJudge:
         return read_verdict(reply.steps[0], len(steps)) if reply.end == "finished" else None
 
     def _request(self, problem: Problem, steps: Sequence[str]) -> Request:
-        numbered = "\n".join(f"<step {number}> {step.strip()}" for number, step in enumerate(steps, start=1))
+        numbered = "\n".join(f"<step {number}> {bare(step)}" for number, step in enumerate(steps, start=1))
         return Request(
             prompt=PROMPT.format(question=problem.question, steps=numbered),
             add_special_tokens=False,

@@ -8,10 +8,11 @@ from itertools import groupby
 from pathlib import Path
 
 from prmflow.config.params import Params
-from prmflow.domains import get_domain
+from prmflow.domains import CodeDomain, Domain, get_domain
 from prmflow.domains.grading import graded
 from prmflow.files import digest
 from prmflow.models.source import policy_source
+from prmflow.policy.code import CodePrompt, CodeWriter
 from prmflow.policy.prompt import Prompt
 from prmflow.policy.protocol import Completion, Engine, Request
 from prmflow.policy.store import SampleStore
@@ -29,6 +30,10 @@ def policy_identity(params: Params) -> str:
     # Without the defaults, so that a new parameter leaves the identity of stored samples as it is.
     settings = digest(params.policy.model_dump(exclude_defaults=True), params.domain, SAMPLING_VERSION)
     return f"{params.policy.model}@{params.policy.revision}#{settings[:12]}"
+
+
+def make_prompt(params: Params, domain: Domain) -> Prompt:
+    return (CodePrompt if isinstance(domain, CodeDomain) else Prompt)(params.policy, domain)
 
 
 async def start_engine(params: Params, prompt: Prompt) -> Engine:
@@ -61,15 +66,24 @@ class LazyEngine:
 
 
 class Sampler:
-    def __init__(self, params: Params, store: SampleStore, start: StartEngine) -> None:
-        self.store = store
+    def __init__(self, params: Params, store: Path | None, start: StartEngine) -> None:
+        self.store = SampleStore(store, policy_identity(params))
         self.on_rollouts: Callable[[int], object] = lambda count: None
         """For showing progress."""
-        self._domain = get_domain(params.domain)
-        self._prompt = Prompt(params.policy, self._domain)
-        self.engine = LazyEngine(lambda: start(params, self._prompt))
+        self.domain = get_domain(params)
+        self._params, self._root, self.prompt = params, store, make_prompt(params, self.domain)
+        self.engine = LazyEngine(lambda: start(params, self.prompt))
         writer = ThoughtWriter if params.policy.steps == "thought_expression" else FreeWriter
-        self._writer = writer(params.policy, self._prompt, self.engine.complete)
+        writer = CodeWriter if isinstance(self.domain, CodeDomain) else writer
+        self._writer = writer(params.policy, self.prompt, self.engine.complete)
+
+    def greedy(self) -> "Sampler":
+        """The same policy at temperature 0, on this one's engine."""
+
+        async def own_engine(*_: object) -> Engine:
+            return self.engine
+
+        return Sampler(self._params.with_policy(temperature=0.0, expression_temperature=0.0), self._root, own_engine)
 
     async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
         found = {visit: self.store.get(problem, (start, visit, one_step)) for visit in visits}
@@ -88,13 +102,13 @@ class Sampler:
 
     def _finish(self, problem: Problem, rollout: Rollout) -> Rollout:
         # Split anew, since a journal that was refilled from annotated trees may hold spans.
-        return graded(problem, replace(rollout, steps=self._prompt.steps_of("".join(rollout.steps))), self._domain)
+        return graded(problem, replace(rollout, steps=self.prompt.steps_of("".join(rollout.steps))), self.domain)
 
 
 @asynccontextmanager
 async def open_policy(params: Params, store: Path | None, start: StartEngine = start_engine) -> AsyncIterator[Sampler]:
     """On leaving, a server that was started is stopped, so that the GPUs are free for training."""
-    sampler = Sampler(params, SampleStore(store, policy_identity(params)), start)
+    sampler = Sampler(params, store, start)
     try:
         yield sampler
     finally:

@@ -3,11 +3,9 @@
 import asyncio
 from dataclasses import replace
 
-from prmflow.config.params import Params
-from prmflow.domains import get_domain
 from prmflow.domains.grading import graded
-from prmflow.policy.prompt import Prompt
 from prmflow.policy.protocol import Policy
+from prmflow.policy.sampler import Sampler
 from prmflow.problem import LOGGED, Problem
 from prmflow.tree import ROOT, Rollout, Tree
 
@@ -16,11 +14,9 @@ async def sampled_tree(problem: Problem, policy: Policy, samples: int) -> Tree:
     return Tree(_bare(problem), await policy.sample(problem, ROOT, range(samples)))
 
 
-async def logged_tree(problem: Problem, params: Params) -> Tree:
+async def logged_tree(problem: Problem, policy: Sampler) -> Tree:
     """Logged solutions cost no tokens here, and are taken to be complete."""
-    domain = get_domain(params.domain)
-    split = Prompt(params.policy, domain).steps_of
-    texts = problem.extra.get(LOGGED, [])
+    domain, split, texts = policy.domain, policy.prompt.steps_of, problem.extra.get(LOGGED, [])
     rollouts = [Rollout(ROOT, split(text), "finished", 0, "logged", visit) for visit, text in enumerate(texts)]
     return Tree(_bare(problem), await asyncio.to_thread(lambda: [graded(problem, each, domain) for each in rollouts]))
 

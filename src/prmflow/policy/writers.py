@@ -43,7 +43,7 @@ class FreeWriter:
             add_special_tokens=not self._prompt.is_chat,  # A chat template has written its own.
             n=len(visits),
             # Sample i gets seed + i, so a visit's seed is the same however the visits are grouped into requests.
-            seed=_seed(self._policy.seed, problem.id, start, one_step) + visits.start,
+            seed=seed_of(self._policy.seed, problem.id, start, one_step) + visits.start,
             max_tokens=self._policy.max_tokens,
             temperature=self._policy.temperature,
             top_p=self._policy.top_p,
@@ -78,7 +78,7 @@ class FreeWriter:
                 return Written(steps, "cut", tokens)
             more = replace(request, prompt=request.prompt + text, max_tokens=request.max_tokens - tokens)
             [last] = await self._complete(
-                replace(more, seed=_seed(request.seed, text), stop=self._step_stop(opening + text))
+                replace(more, seed=seed_of(request.seed, text), stop=self._step_stop(opening + text))
             )
             text, tokens = text + last.text, tokens + last.tokens
 
@@ -106,7 +106,7 @@ class ThoughtWriter(FreeWriter):
                     replace(
                         request,
                         prompt=prompt,
-                        seed=_seed(request.seed, len(steps), role),
+                        seed=seed_of(request.seed, len(steps), role),
                         max_tokens=request.max_tokens - tokens,
                         temperature=temperature,
                         stop=("\n",),
@@ -126,5 +126,5 @@ class ThoughtWriter(FreeWriter):
         return [("thought", THOUGHT, policy.temperature), ("expression", EXPRESSION, policy.expression_temperature)]
 
 
-def _seed(*parts: object) -> int:
+def seed_of(*parts: object) -> int:
     return int(digest(*parts), 16) >> 2

@@ -60,5 +60,5 @@ def _rescore(
     ids = challenger.rankings()
     trees = [tree for tree in read_trees(workspace.samples("validation")) if tree.problem.id in ids]
     with registry.checkpoint(version) as folder:
-        scored = score_trees(trees, get_domain(params.domain), load_folder(folder), "score the champion")
-        return Contender(list(scored), Card.load(folder))
+        champion = load_folder(folder)
+        return Contender(list(score_trees(trees, get_domain(params), champion, "score the champion")), champion.card)

@@ -48,6 +48,7 @@ class Card:
     threshold: float = 0.5
     neutral: str = "positive"
     thinking: str = "scored"
+    keeps_indentation: bool = False
 
     def step_scores(self, chances: Chances) -> list[float]:
         if self.neutral == "negative" or not chances.neutral:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from prmflow.reward.card import Card
 from prmflow.reward.views import shown
-from prmflow.steps import without_thinking
+from prmflow.steps import bare, without_thinking
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,4 +62,5 @@ class Encoder:
         return Encoded(tuple(tokens), ends)
 
     def _encode_line(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text.strip() + "\n", add_special_tokens=False, split_special_tokens=True))
+        line = bare(text) if self._card.keeps_indentation else text.strip()
+        return list(self._tokenizer.encode(line + "\n", add_special_tokens=False, split_special_tokens=True))

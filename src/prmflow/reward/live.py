@@ -11,6 +11,7 @@ import torch
 
 from prmflow.models.hardware import compute, has_plain_attention
 from prmflow.models.prefixes import PrefixReader, shared_length
+from prmflow.models.prepacking import prepack
 from prmflow.models.source import ModelSource
 from prmflow.reward.card import Chances, Scored
 from prmflow.reward.loading import load_network
@@ -29,8 +30,9 @@ class LiveScorer:
         self._loop: asyncio.Task[None] | None = None
 
     @classmethod
-    async def start(cls, source: ModelSource, neutral: str | None = None) -> Self:
-        network = await compute(lambda: load_network(source))
+    async def start(cls, source: ModelSource, neutral: str | None = None, *, fast: bool = False) -> Self:
+        network = await compute(lambda: load_network(source, fast=fast))
+        await compute(lambda: prepack(network.module))
         return cls(replace(network, card=replace(network.card, neutral=neutral or network.card.neutral)))
 
     async def score(self, question: str, steps: Sequence[str]) -> Scored:

@@ -29,9 +29,11 @@ BY_ARCHITECTURE = {
 }
 
 
-def load_network(source: ModelSource, layout: str | None = None, step_tag: str | None = None) -> Network:
-    # In bf16, scores shift in the second decimal with the batch. That price is paid only on a GPU.
-    dtype = torch.bfloat16 if device().type == "cuda" and has_bf16() else torch.float32
+def load_network(
+    source: ModelSource, layout: str | None = None, step_tag: str | None = None, *, fast: bool = False
+) -> Network:
+    # In bf16, scores shift in the second decimal with the batch. That price is paid on a GPU, and if `fast`.
+    dtype = torch.bfloat16 if (fast or device().type == "cuda") and has_bf16() else torch.float32
     if layout not in (None, *LAYOUTS):
         raise InputError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
     source.check()

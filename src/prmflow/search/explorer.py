@@ -10,6 +10,7 @@ from prmflow.policy.protocol import Policy
 from prmflow.problem import Problem
 from prmflow.reward.card import AGGREGATIONS, Scored
 from prmflow.reward.protocol import Scorer
+from prmflow.steps import bare
 from prmflow.tree import Node
 
 
@@ -58,10 +59,11 @@ class Explorer:
         self._drawn[start, one_step] += count
         drawn = await self._policy.sample(self._problem, start, range(first, first + count), one_step=one_step)
         self.tokens += sum(rollout.tokens for rollout in drawn)
+        # A program may end with no further step.
         whole = [
-            each for each in drawn if "".join(each.steps).strip() and (each.end == "step" or each.answer is not None)
+            each for each in drawn if each.answer is not None or (each.end == "step" and "".join(each.steps).strip())
         ]
-        usable = list({"".join(each.steps).strip(): each for each in whole}.values())
+        usable = list({bare("".join(each.steps)): each for each in whole}.values())
         readings = await asyncio.gather(*(self._scorer.score(self.question, each.path) for each in usable))
         aggregate = AGGREGATIONS[self._params.aggregation]
         found = [

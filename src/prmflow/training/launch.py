@@ -14,6 +14,7 @@ from prmflow.config.training import Train
 from prmflow.errors import InputError, RunError
 from prmflow.files import Record, read_json, staged
 from prmflow.processes import supervised
+from prmflow.reward.card import Card
 
 
 class Job(BaseModel):
@@ -21,14 +22,12 @@ class Job(BaseModel):
     trees: list[Path]
     model: Path
     report: Path
-    thinking: str = "scored"
+    card: Card
     as_language_model: bool = False
 
 
-def train_model(
-    params: Train, trees: list[Path], folder: Path, processes: int | None, thinking: str = "scored"
-) -> Record:
-    """Trains on `trees`, and returns the run's `metrics` and its loss `curve`."""
+def train_model(params: Train, trees: list[Path], folder: Path, processes: int | None, card: Card) -> Record:
+    """Trains on `trees` as `card` lays them out, and returns the run's `metrics` and its loss `curve`."""
     # Beside the model, since the system's temporary folder may have no room for a tuned backbone.
     with staged(folder) as draft, tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
         report, tuned, tuning = Path(scratch) / "report.json", Path(scratch) / "tuned", {}
@@ -37,10 +36,17 @@ def train_model(
             own = params.model_copy(
                 update={"epochs": params.tune_epochs, "learning_rate": rate, "head_learning_rate": rate}
             )
-            job = Job(params=own, trees=trees, model=tuned, report=report, as_language_model=True)
+            job = Job(
+                params=own,
+                trees=trees,
+                model=tuned,
+                report=report,
+                card=Card(keeps_indentation=card.keeps_indentation),
+                as_language_model=True,
+            )
             tuning = {"tuning": _run(job, processes)["metrics"]}
             params = params.model_copy(update={"backbone": str(tuned)})
-        result = _run(Job(params=params, trees=trees, model=draft, report=report, thinking=thinking), processes)
+        result = _run(Job(params=params, trees=trees, model=draft, report=report, card=card), processes)
         return result | {"metrics": result["metrics"] | tuning}
 
 

@@ -21,7 +21,6 @@ from prmflow.files import write_json
 from prmflow.models.hardware import fastest_dtype, has_plain_attention, keep_freed_memory
 from prmflow.models.source import backbone_source
 from prmflow.progress import Progress, note
-from prmflow.reward.card import Card
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle
 from prmflow.training.backbone import load_backbone
@@ -53,10 +52,9 @@ def train(job: Job) -> None:
         load_backbone(params, dtype, job.as_language_model),
         backbone_source(params).load(AutoTokenizer),
     )
-    card = Card(view=params.view, neutral=params.neutral, thinking=job.thinking)
-    trees = chain.from_iterable(map(read_trees, job.trees))
+    card, trees = job.card, chain.from_iterable(map(read_trees, job.trees))
     if job.as_language_model:
-        examples = worked_examples(trees, Encoder(tokenizer, Card()), params)
+        examples = worked_examples(trees, Encoder(tokenizer, card), params)
     else:
         branching = has_plain_attention(network.config, params.max_length)
         examples = build_examples(trees, Encoder(tokenizer, card), params, branching)

@@ -14,6 +14,7 @@ from prmflow.data.collection import HELD_OUT_FOLDER
 from prmflow.data.columns import find_columns
 from prmflow.data.labels.formats import detect
 from prmflow.data.rows import is_test_file, problem_files, read_file
+from prmflow.data.tasks import find_task_columns, is_humaneval
 from prmflow.errors import InputError, RunError
 from prmflow.files import write_text
 from prmflow.progress import note
@@ -34,6 +35,8 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
         document["prepare"].pop("test_share", None)  # The preset's problems may have brought their own test split.
     if any(_is_test_split(name, source) for name, source in copies.items()):
         document["prepare"]["test_share"] = 0
+    if data and document.get("search", {}).get("split") == "extra" and not any(map(_is_extra, copies, copies.values())):
+        document["search"]["split"] = "test"
     params = validate(document)
     for source in copies.values():
         _warn_of_columns(source, params)
@@ -59,13 +62,17 @@ def _warn_of_columns(source: Path, params: Params) -> None:
     """No error, since the remedy may be a parameter of the workspace that is being made."""
     if detect(first := next(read_file(source))) is None:
         try:
-            find_columns(first, params.prepare)
+            (find_task_columns if params.domain == "code" else find_columns)(first, params.prepare)
         except InputError as error:
             note(f"warning: {error}")
 
 
 def _is_test_split(name: Path, source: Path) -> bool:
     return is_test_file(name) and name.parts[0] != HELD_OUT_FOLDER and detect(next(read_file(source))) is None
+
+
+def _is_extra(name: Path, source: Path) -> bool:
+    return name.parts[0] == HELD_OUT_FOLDER or is_humaneval(next(read_file(source)).fields)
 
 
 def _copies(data: Sequence[Path]) -> dict[Path, Path]:

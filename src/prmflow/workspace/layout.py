@@ -75,3 +75,8 @@ class Workspace:
             raise RunError(f"Another run is going on in {self.root}. Wait for it to end, or stop it.") from None
         with lock:
             yield
+
+
+def params_of(workspace: Workspace | None) -> Params:
+    """Outside a workspace, commands go by the defaults."""
+    return workspace.params() if workspace else Params()

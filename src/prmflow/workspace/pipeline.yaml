@@ -4,7 +4,7 @@ stages:
     cmd: python -m prmflow.stages.prepare
     deps:
       - ${prepare.data}
-    params: [domain, prepare, algorithms.prepare]
+    params: [domain, code, prepare, algorithms.prepare]
     outs:
       - outputs/problems/train.jsonl
       - outputs/problems/validation.jsonl
@@ -23,7 +23,7 @@ stages:
       cmd: python -m prmflow.stages.generate ${item}
       deps:
         - outputs/problems/${item}.jsonl
-      params: [domain, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
+      params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
       outs:
         - outputs/samples/${item}.jsonl
       metrics:
@@ -33,7 +33,7 @@ stages:
     cmd: python -m prmflow.stages.annotate
     deps:
       - outputs/samples/train.jsonl
-    params: [domain, policy, annotate, algorithms.annotate]
+    params: [domain, code, policy, annotate, algorithms.annotate]
     outs: [outputs/labels.jsonl]
     metrics: [metrics/annotate.json]
 
@@ -42,7 +42,7 @@ stages:
     deps:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
-    params: [train, policy.thinking, algorithms.train]
+    params: [domain, train, policy.thinking, algorithms.train]
     outs: [outputs/model, metrics/plots/loss.json]
     metrics: [metrics/train.json]
 
@@ -56,7 +56,7 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-    params: [domain, evaluate, algorithms.evaluate]
+    params: [domain, code, annotate.mutation, evaluate, algorithms.evaluate]
     outs:
       - outputs/tuning.json
       - outputs/scores/validation.jsonl
@@ -70,7 +70,7 @@ stages:
     deps:
       - outputs/model
       - outputs/samples/${search.split}.jsonl
-    params: [domain, policy, search, algorithms.search]
+    params: [domain, code, policy, search, algorithms.search]
     outs: [metrics/plots/search.json]
     metrics: [metrics/search.json]
 

@@ -7,6 +7,7 @@ from prmflow.config.document import assign, read_document, validate, write_docum
 from prmflow.config.params import Algorithms, Params
 from prmflow.config.section import IMPORT_PATH
 from prmflow.data.rows import problem_files
+from prmflow.domains import get_domain
 from prmflow.models.source import check_backbone, pinned_source, policy_source
 from prmflow.plugins import load_plugin
 from prmflow.workspace.layout import Workspace
@@ -34,7 +35,7 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
 
 
 def check_models(workspace: Workspace, params: Params) -> None:
-    """A misspelt backbone or import path should not come to light after hours of sampling."""
+    """A misspelt backbone or import path, or a missing sandbox, should not come to light after hours of sampling."""
     annotate, logged = params.annotate, params.generate.logged
     with chdir(workspace.root):
         if not params.runtime.urls and not (logged.train and logged.validation and logged.test):
@@ -44,7 +45,8 @@ def check_models(workspace: Workspace, params: Params) -> None:
             pinned_source(annotate.teacher, "teacher").check()
         if params.has_own_labels and annotate.select.method == "active":
             pinned_source(annotate.select, "select").check()
-        choices = {"domain": params.domain, "annotate.method": annotate.method, "search.method": params.search.method}
-        for parameter, choice in choices.items():
+        get_domain(params)
+        searches = (("search.method", method) for method in params.search.methods)
+        for parameter, choice in (("annotate.method", annotate.method), *searches):
             if IMPORT_PATH.fullmatch(choice):
                 load_plugin(choice, parameter)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from prmflow.problem import Problem
-from prmflow.tree import ROOT, Label, Node, Rollout, Tree
+from prmflow.tree import ROOT, TEACHER_OUTCOME, Label, Node, Rollout, Tree
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,13 @@ class LabelledSolution:
 
 
 def solutions_of(tree: Tree) -> list[LabelledSolution]:
-    """One for each labelled step that has no label below it."""
+    """One for each labelled step that has no label below it. A solution that is wrong at an unknown step is none."""
     labels = {label.node: label for label in reversed(tree.labels)}
     inner = {node[:depth] for node in labels for depth in range(len(node))}
     solutions = []
     for leaf in dict.fromkeys(label.node for label in tree.labels if label.node not in inner):
+        if labels[leaf].source == TEACHER_OUTCOME and labels[leaf].value == 0:
+            continue
         # What follows an error needs no label. What follows a right step would pass for right as well.
         rollouts = (each for each in tree.rollouts if each.end == "finished" and each.path[: len(leaf)] == leaf)
         whole = next((each for each in rollouts if each.path == leaf or labels[leaf].value == 0), None)

@@ -8,6 +8,7 @@ from prmflow.data.labels.solutions import LabelledSolution, chain, whole_solutio
 from prmflow.data.rows import UnusableRowError
 from prmflow.files import Record, digest
 from prmflow.problem import Problem
+from prmflow.steps import bare
 from prmflow.tree import Tree
 
 
@@ -36,7 +37,7 @@ def read_trl(fields: Record) -> Tree:
 
 def write_trl(solution: LabelledSolution, neutral: str) -> Record:
     verdicts = solution.verdicts(neutral)
-    steps = [step.strip() for step in solution.steps[: len(verdicts)]]
+    steps = [bare(step) for step in solution.steps[: len(verdicts)]]
     return {"prompt": solution.problem.question, "completions": steps, "labels": verdicts}
 
 

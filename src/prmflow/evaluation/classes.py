@@ -1,0 +1,50 @@
+"""How well a model tells negative, neutral and positive steps apart."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import product
+from statistics import fmean
+
+from prmflow.evaluation.first_errors import Case, measure_first_errors
+from prmflow.evaluation.intervals import named_interval, share_interval
+from prmflow.files import Record
+from prmflow.reward.card import Card
+
+CLASSES = {-1: "negative", 0: "neutral", 1: "positive"}
+
+
+def measure_steps(cases: Sequence[Case], card: Card) -> Record:
+    """The first-error figures, and those of each class where some step is labelled neutral."""
+    has_neutral = any(step.rating == 0 for case in cases for step in case.labelled.values())
+    return measure_first_errors(cases, card) | ({"classes": measure_classes(cases, card)} if has_neutral else {})
+
+
+def measure_classes(cases: Sequence[Case], card: Card) -> Record:
+    """Beside always naming the commonest class. A step that several solutions share counts once."""
+    problems: dict[str, dict[str, tuple[int, int, float, str]]] = defaultdict(dict)
+    for case in cases:
+        read = card.read(case.chances)
+        for key, step in case.labelled.items():
+            problems[case.id][key] = (step.rating, read.ratings[step.place], read.scores[step.place], step.fork)
+    verdicts = [[(truth, said) for truth, said, *_ in steps.values()] for steps in problems.values()]
+
+    figures: Record = {}
+    for rating, name in CLASSES.items():
+        hits = [[said == truth for truth, said in own if truth == rating] for own in verdicts]
+        if steps := sum(map(len, hits)):
+            figures[name] = {"steps": steps, **share_interval("accuracy", hits)}
+    commonest = max(CLASSES, key=lambda rating: figures.get(CLASSES[rating], {}).get("steps", 0))
+    figures |= share_interval("accuracy", [[said == truth for truth, said in own] for own in verdicts])
+    figures |= share_interval("majority_class", [[truth == commonest for truth, _ in own] for own in verdicts])
+    gains = [[(said == truth) - (truth == commonest) for truth, said in own] for own in verdicts]
+    figures |= share_interval("gain", gains, lowest=-1.0)
+    ranks = [fmean(wins) for steps in problems.values() if (wins := _sibling_wins(list(steps.values())))]
+    return figures | (named_interval("sibling_ranking", ranks) if ranks else {})
+
+
+def _sibling_wins(steps: list[tuple[int, int, float, str]]) -> list[float]:
+    """A model can score well by knowing which lines have no operator to mutate. Between siblings that is no help."""
+    forks: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for truth, _, score, fork in steps:
+        forks[fork][truth].append(score)
+    return [0.5 if a == b else float(a > b) for scores in forks.values() for a, b in product(scores[1], scores[-1])]
