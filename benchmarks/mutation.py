@@ -1,0 +1,55 @@
+"""How long it takes to label MBPP by mutation: `python benchmarks/mutation.py mbpp.jsonl`.
+
+The time covers reading the file, checking each task's tests, and running every mutant in a sandbox of its own. `ratio`
+is the ten minutes that this may take, over that time.
+"""
+
+import argparse
+import asyncio
+import json
+import time
+from collections import Counter
+
+from prmflow.annotate.mutation import mutation_labels
+from prmflow.config.annotation import Mutation
+from prmflow.config.params import Params
+from prmflow.config.preparation import Prepare
+from prmflow.data.collection import collect
+from prmflow.domains import CodeDomain
+from prmflow.errors import exit_on_error
+from prmflow.policy.concurrency import for_each
+from prmflow.programs.sandbox import CORES, Sandbox
+from prmflow.progress import Progress
+
+ALLOWED_SECONDS = 600
+
+
+def main() -> None:
+    parser, params = argparse.ArgumentParser(description=__doc__), Params()
+    parser.add_argument("file")
+    parser.add_argument("--mutants-per-line", type=int, default=params.annotate.mutation.mutants_per_line)
+    parser.add_argument("--seconds", type=float, default=params.annotate.mutation.seconds)
+    arguments = parser.parse_args()
+    settings = Mutation(mutants_per_line=arguments.mutants_per_line, seconds=arguments.seconds)
+
+    started, sandbox, counts = time.monotonic(), Sandbox(params.code), Counter[str]()
+    collection = collect(Prepare(data=arguments.file), CodeDomain(sandbox))
+    tasks, checked = collection.problems, time.monotonic()
+    with Progress("mutate", len(tasks), "tasks") as progress:
+        labelling = for_each(
+            tasks,
+            lambda task: mutation_labels(task, sandbox, settings, counts),
+            lambda _: progress.advance(),
+            params.runtime.concurrency,
+        )
+        asyncio.run(labelling)
+    seconds = time.monotonic() - started
+
+    sizes = {"tasks": len(tasks), "duplicates": collection.duplicates, "left_out": collection.skipped, **counts}
+    times = {"cores": CORES, "checking_seconds": round(checked - started), "seconds": round(seconds)}
+    print(json.dumps(sizes | times | {"ratio": round(ALLOWED_SECONDS / seconds, 2)}))
+
+
+if __name__ == "__main__":
+    with exit_on_error():
+        main()
