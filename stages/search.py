@@ -18,11 +18,13 @@ from prmflow.reward.protocol import Scorer
 from prmflow.search.methods import metric_name, run_search
 from prmflow.tree import ROOT, Tree, read_trees
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.supply import check_supply
 
 from .entry import run_stage
 
 
 async def search(workspace: Workspace, params: Params) -> None:
+    check_supply(workspace, params)
     settings, figures = params.search, {}
     if settings.methods:
         from prmflow.reward.live import LiveScorer

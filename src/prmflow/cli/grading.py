@@ -10,7 +10,7 @@ from pathlib import Path
 from prmflow.config.document import validate
 from prmflow.data.columns import plain_fields
 from prmflow.data.rows import Row, UnusableRowError, read_json_objects
-from prmflow.data.tasks import TEST_NAMES, source_text, take_reference, take_tests
+from prmflow.data.tasks import TEST_NAMES, TEXT_NAMES, source_text, take_reference, take_tests
 from prmflow.domains import CodeDomain, Domain, get_domain
 from prmflow.domains.grading import stated_answer
 from prmflow.errors import InputError
@@ -70,7 +70,7 @@ def _code_check(row: Row, sandbox: Sandbox) -> Check:
     if (column := next((name for name in TEST_NAMES if name in fields), None)) is None:
         raise InputError(f"{row.where}: found no `tests` among {list(fields)!s:.200}. Give them as Python source.")
     try:
-        tests, prompt = take_tests(fields, column), source_text(fields.get("prompt"))
+        tests = take_tests(fields, column)
         response = fields.get("response", fields.get("completion", take_reference(fields) or None))
     except UnusableRowError as reason:
         raise InputError(
@@ -78,7 +78,8 @@ def _code_check(row: Row, sandbox: Sandbox) -> Check:
         ) from None
     if not isinstance(response, str):
         raise InputError(f"{row.where}: `response` must be the program, as text. Found: {response!r:.60}")
-    return partial(_run, sandbox, whole_program(prompt, code_in(response)), tests)
+    question = next((fields[name] for name in TEXT_NAMES if isinstance(fields.get(name), str)), "")
+    return partial(_run, sandbox, whole_program(source_text(question), code_in(response)), tests)
 
 
 def _run(sandbox: Sandbox, program: str, tests: str) -> Record:

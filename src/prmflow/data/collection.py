@@ -63,7 +63,7 @@ def collect(params: Prepare, domain: Domain) -> Collection:
 
 def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Domain, name: object) -> Collection:
     """A source's first row tells whether it holds problems or step labels."""
-    collection, found = Collection(), []
+    collection, copies = Collection(), defaultdict(list)
     for source in sources:
         if (first := next(source, None)) is None:
             continue
@@ -73,22 +73,8 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
                 collection.labelled += trees
                 collection.test_ids.update(tree.problem.id for tree in trees if in_test_split)
             continue
-        for row in chain([first], source):
-            try:
-                found.append(
-                    (to_task(row, params) if isinstance(domain, CodeDomain) else to_problem(row, params, domain), row)
-                )
-            except UnusableRowError as reason:
-                collection.skipped.append({"where": row.where, "reason": str(reason)})
-    if isinstance(domain, CodeDomain):
-        reasons = list(faults([task for task, _ in found], domain.sandbox))
-        collection.skipped += [
-            {"where": row.where, "reason": why} for (_, row), why in zip(found, reasons, strict=True) if why
-        ]
-        found = [each for each, why in zip(found, reasons, strict=True) if not why]
-    copies = defaultdict(list)
-    for problem, row in found:
-        copies[tuple(TOKEN.findall(problem.question.casefold()))].append((problem, row))
+        for problem, row in _usable(chain([first], source), params, domain, collection.skipped):
+            copies[tuple(TOKEN.findall(problem.question.casefold()))].append((problem, row))
     for group in copies.values():
         _add_once(group, collection, domain)
 
@@ -98,13 +84,28 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
     return collection
 
 
+def _usable(
+    rows: Iterable[Row], params: Prepare, domain: Domain, skipped: list[dict[str, str]]
+) -> list[tuple[Problem, Row]]:
+    is_code, found = isinstance(domain, CodeDomain), []
+    for row in rows:
+        try:
+            found.append((to_task(row, params) if is_code else to_problem(row, params, domain), row))
+        except UnusableRowError as reason:
+            skipped.append({"where": row.where, "reason": str(reason)})
+    if not isinstance(domain, CodeDomain):
+        return found
+    checked = list(zip(found, faults([task for task, _ in found], domain.sandbox), strict=True))
+    skipped += [{"where": row.where, "reason": fault} for (_, row), fault in checked if fault]
+    return [each for each, fault in checked if not fault]
+
+
 def _add_once(copies: list[tuple[Problem, Row]], collection: Collection, domain: Domain) -> None:
     answered = [problem for problem, _ in copies if problem.answer]
     problem = (answered or [copies[0][0]])[0]
     # Two sets of tests for one task can both be right, so the first is kept.
-    if not isinstance(domain, CodeDomain) and not all(
-        domain.grade(problem.answer, other.answer) for other in answered[1:]
-    ):
+    rivals = [] if isinstance(domain, CodeDomain) else answered[1:]
+    if not all(domain.grade(problem.answer, other.answer) for other in rivals):
         collection.skipped += [{"where": row.where, "reason": "one question with two answers"} for _, row in copies]
         return
     if logged := [text for each, _ in copies for text in each.extra.get(LOGGED, [])]:

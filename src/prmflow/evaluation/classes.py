@@ -1,9 +1,10 @@
 """How well a model tells negative, neutral and positive steps apart."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import product
 from statistics import fmean
+from typing import NamedTuple
 
 from prmflow.evaluation.first_errors import Case, measure_first_errors
 from prmflow.evaluation.intervals import named_interval, share_interval
@@ -11,6 +12,13 @@ from prmflow.files import Record
 from prmflow.reward.card import Card
 
 CLASSES = {-1: "negative", 0: "neutral", 1: "positive"}
+
+
+class _Step(NamedTuple):
+    truth: int
+    said: int
+    score: float
+    fork: str
 
 
 def measure_steps(cases: Sequence[Case], card: Card) -> Record:
@@ -21,12 +29,12 @@ def measure_steps(cases: Sequence[Case], card: Card) -> Record:
 
 def measure_classes(cases: Sequence[Case], card: Card) -> Record:
     """Beside always naming the commonest class. A step that several solutions share counts once."""
-    problems: dict[str, dict[str, tuple[int, int, float, str]]] = defaultdict(dict)
+    problems: dict[str, dict[str, _Step]] = defaultdict(dict)
     for case in cases:
         read = card.read(case.chances)
         for key, step in case.labelled.items():
-            problems[case.id][key] = (step.rating, read.ratings[step.place], read.scores[step.place], step.fork)
-    verdicts = [[(truth, said) for truth, said, *_ in steps.values()] for steps in problems.values()]
+            problems[case.id][key] = _Step(step.rating, read.ratings[step.place], read.scores[step.place], step.fork)
+    verdicts = [[(step.truth, step.said) for step in steps.values()] for steps in problems.values()]
 
     figures: Record = {}
     for rating, name in CLASSES.items():
@@ -38,13 +46,13 @@ def measure_classes(cases: Sequence[Case], card: Card) -> Record:
     figures |= share_interval("majority_class", [[truth == commonest for truth, _ in own] for own in verdicts])
     gains = [[(said == truth) - (truth == commonest) for truth, said in own] for own in verdicts]
     figures |= share_interval("gain", gains, lowest=-1.0)
-    ranks = [fmean(wins) for steps in problems.values() if (wins := _sibling_wins(list(steps.values())))]
+    ranks = [fmean(wins) for steps in problems.values() if (wins := _sibling_wins(steps.values()))]
     return figures | (named_interval("sibling_ranking", ranks) if ranks else {})
 
 
-def _sibling_wins(steps: list[tuple[int, int, float, str]]) -> list[float]:
+def _sibling_wins(steps: Iterable[_Step]) -> list[float]:
     """A model can score well by knowing which lines have no operator to mutate. Between siblings that is no help."""
     forks: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for truth, _, score, fork in steps:
-        forks[fork][truth].append(score)
+    for step in steps:
+        forks[step.fork][step.truth].append(step.score)
     return [0.5 if a == b else float(a > b) for scores in forks.values() for a, b in product(scores[1], scores[-1])]

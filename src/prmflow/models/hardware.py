@@ -45,6 +45,10 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def is_causal(model: Any) -> bool:
+    return any(getattr(module, "is_causal", False) for module in model.modules())
+
+
 def has_plain_attention(config: Any, length: int) -> bool:
     """Whether every layer attends to all of `length` tokens, and knows their order from `position_ids` alone.
 

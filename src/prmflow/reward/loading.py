@@ -8,7 +8,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer, PreTrainedConfig
 
 from prmflow.errors import InputError
-from prmflow.models.hardware import device, has_bf16
+from prmflow.models.hardware import device, has_bf16, is_causal
 from prmflow.models.source import ModelSource
 from prmflow.progress import note
 from prmflow.reward.card import CARD_FILE, Card
@@ -55,7 +55,7 @@ def load_network(
         module = _whole(source, AutoModelForTokenClassification, dtype)
     else:
         module = _keep_signs(_whole(source, AutoModelForCausalLM, dtype), encoder)
-    if module.config.num_labels > 3 or not any(getattr(each, "is_causal", False) for each in module.modules()):
+    if module.config.num_labels > 3 or not is_causal(module):
         raise InputError(f"{source.name} is not a decoder with at most three labels. Give a process reward model.")
     return Network(module, encoder, Card(aggregation="min"))
 

@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClas
 
 from prmflow.config.training import Train
 from prmflow.errors import InputError
+from prmflow.models.hardware import is_causal
 from prmflow.models.source import backbone_source, check_backbone
 
 CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
@@ -35,7 +36,7 @@ def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = F
         # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
         for parameter in head_parameters(network):
             parameter.detach().zero_()
-    if not any(getattr(module, "is_causal", False) for module in network.modules()):
+    if not is_causal(network):
         raise InputError(f"{params.backbone} would see the steps ahead. Set train.backbone to a decoder-only model.")
 
     network.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
