@@ -347,6 +347,7 @@ stages:
       - src/prmflow/tree.py
       - src/prmflow/uct.py
       - src/prmflow/workspace/layout.py
+      - src/prmflow/workspace/supply.py
       - stages/entry.py
       - stages/search.py
     params: [domain, code, policy, search, algorithms.search]

@@ -12,6 +12,7 @@ from prmflow.data.rows import read_file
 from prmflow.data.tasks import faults, to_task
 from prmflow.domains import CodeDomain, get_domain
 from prmflow.errors import InputError
+from prmflow.programs.suites import flaw
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.layout import Workspace
 from support.coding import humaneval_rows, mbpp_rows
@@ -54,12 +55,26 @@ def test_tasks_whose_tests_cannot_be_trusted_are_reported_and_left_out(tmp_path,
     collection = collect(Prepare(data=str(write_rows(tmp_path / "tasks.jsonl", rows))), CodeDomain(sandbox))
     assert len(collection.problems) == 1
     assert {row["where"][-1]: row["reason"] for row in collection.skipped} == {
-        "2": "a reference that fails its own tests (AssertionError)",
+        "2": "a reference that fails its own tests (AssertionError, at: assert bar(3) == 6)",
         "3": "tests that pass with no solution",
         "4": "no tests",
         "5": "tests that are not valid Python",
-        "6": "tests that define a check and never call it",
+        "6": "tests that define `check` and never call it (an `entry_point` column would)",
     }
+
+
+@pytest.mark.parametrize(
+    ("unseen", "reason"),
+    [
+        ("def test_it(tmp_path): assert f()", "needs arguments"),
+        ("def check(candidate): assert candidate()", "never call it"),
+        ("f() == 8", "no `assert`"),
+        ("print(f() == 8)", "no `assert`"),
+    ],
+)
+def test_a_check_that_would_not_run_is_refused_also_beside_one_that_would(unseen, reason):
+    assert reason in flaw(f"assert f()\n{unseen}")
+    assert flaw("def test_it(x): assert f(x)\ntest_it(1)") is None
 
 
 def test_data_of_the_wrong_kind_is_named_as_such(tmp_path, sandbox):
@@ -68,6 +83,12 @@ def test_data_of_the_wrong_kind_is_named_as_such(tmp_path, sandbox):
         collect(benchmark, CodeDomain(sandbox))
     with pytest.raises(InputError, match=r"is a code task.*--preset code"):
         collect(benchmark, get_domain(Params()))
+
+
+def test_own_tasks_in_a_math_workspace_are_named_as_such(tmp_path):
+    path = write_rows(tmp_path / "tasks.jsonl", [{"question": "Write f.", "solution": "f = int", "tests": "assert f"}])
+    with pytest.raises(InputError, match="is a code task"):
+        collect(Prepare(data=str(path)), get_domain(Params()))
 
 
 def test_with_no_held_out_set_the_code_preset_searches_on_test(tmp_path):
@@ -95,7 +116,7 @@ def test_grade_runs_code_and_stops_at_a_bad_row_before_any_verdict(tmp_path):
     rows = [{"tests": "assert f() == 1", "response": text} for text in ("```python\nf = lambda: 1\n```", "f = int", "")]
     verdicts = grade(write_rows(tmp_path / "rows.jsonl", rows), "--domain", "code")
     assert [each["correct"] for each in verdicts] == [True, False, False]
-    assert verdicts[1]["reason"] == "AssertionError"
+    assert verdicts[1]["reason"] == "AssertionError, at: assert f() == 1"
     write_rows(tmp_path / "rows.jsonl", [*rows, {"tests": "assert f()"}])
     result = prmflow("grade", "rows.jsonl", "--domain", "code", cwd=tmp_path, status=2)
     assert (result.stdout, "line 4: `response` must be" in result.stderr) == ("", True)

@@ -123,3 +123,17 @@ def test_the_program_is_taken_from_a_reply_and_a_program_is_left_as_it_is():
     program = 'def f():\n    """\n```\nf()\n```\n"""\n'
     assert code_in(program) == program
     assert code_in("So:\r\n```python\r\ndef f(): pass\r\n```\r\nUse:\n```python\nf()\n```") == "def f(): pass\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "program"),
+    [
+        ("```bash\npip install x\n```\nThen:\n```python\ndef f(): pass\n```", "def f(): pass\n"),
+        ("```py\ndef f(): pass\n```\n```python\nimport pytest\ndef test_f(): f()\n```", "def f(): pass\n"),
+        ("```\nimport re\n```\nand\n```python\ndef f(): pass\n```", "import re\ndef f(): pass\n"),
+        ("1. Write:\n   ```python\n   def f():\n       pass\n   ```", "def f():\n    pass\n"),
+        ("The body:\n```python\n    return 1\n```", "    return 1\n"),
+    ],
+)
+def test_a_replys_blocks_are_sorted_out(reply, program):
+    assert code_in(reply) == program

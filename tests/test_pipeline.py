@@ -100,6 +100,7 @@ def test_dvc_shows_the_metrics_and_plots(first_run, tmp_path):
 
 def test_a_second_run_reruns_nothing_and_registers_nothing(first_run):
     before, requests = results(first_run.root), len(first_run.server.requests)
+    (first_run.root / ".dvc/tmp/rwlock").write_text("")  # As a run that was stopped may leave it.
     second = prmflow("run", "--set", f"runtime.urls=[{first_run.server.url}/v1]", cwd=first_run.root)
     assert (stages_run(second), len(first_run.server.requests)) == ([], requests)
     assert "No new model" in second.stdout

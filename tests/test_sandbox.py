@@ -111,7 +111,7 @@ def test_threads_output_and_named_packages_are_allowed(tmp_path):
     )
     assert marked(Code(packages=[str(tmp_path)])).run(program, TESTS).passed
     assert not marked(Code(packages=[str(tmp_path)])).run(f"open({str(tmp_path / 'mine.py')!r}, 'w')", "pass").passed
-    assert marked().run(program, TESTS).reason == "ModuleNotFoundError: No module named 'mine'"
+    assert marked().run(program, TESTS).reason.startswith("ModuleNotFoundError: No module named 'mine'; code.packages")
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,8 @@ def test_threads_output_and_named_packages_are_allowed(tmp_path):
     [
         "if __name__ == '__main__':\n    assert double(2) == 4",
         "from solution import double as f\ndef test_it():\n    assert f(2) == 4",
-        "class TestIt:\n    def test_it(self):\n        assert double(2) == 4",
+        "async def test_it(x=2):\n    assert double(x) == 4",
+        "class TestIt:\n    def setup_method(self): self.x = 2\n    def test_it(self): assert double(self.x) == 4",
         "import unittest\nclass It(unittest.TestCase):\n    def test_it(self):\n"
         "        self.assertEqual(double(2), 4)\nunittest.main()",
     ],

@@ -40,7 +40,8 @@ EXAMPLE_TASK = "Write a function count_vowels(text) that counts the vowels in a 
 
 
 def print_summary(workspace: Workspace, name: str, version: str, is_new: bool, decision: "Decision") -> None:
-    reranking, picker = read_json(workspace.metrics("evaluate")), read_json(workspace.tuning)["picker"]
+    reranking, tuning = read_json(workspace.metrics("evaluate")), read_json(workspace.tuning)
+    picker = tuning["picker"]
     tables = [(f"Reranking on {split}", figures) for split, figures in reranking.items()]
     searches = read_json(workspace.metrics("search"))
     tables += [(f"Search on {split}", figures) for split, figures in searches.items()]
@@ -50,7 +51,10 @@ def print_summary(workspace: Workspace, name: str, version: str, is_new: bool, d
     for split, figures in read_json(workspace.metrics("steps")).items():
         print("\n".join(error_table(f"First errors in {split}", figures)))
 
-    print(f"\nValidation leaves out the problems that tuning used. It chose {_title(picker, reranking['test'])}.")
+    if tuning["problem_ids"]:
+        print(f"\nValidation leaves out the problems that tuning used. It chose {_title(picker, reranking['test'])}.")
+    else:
+        print("\nValidation is too small to tune on, so the model has the default way of picking answers.")
     print("\n".join(verdict(split, reranking[split], picker) for split in ("validation", "test")))
     for split, figures in searches.items():
         for method, row in figures.items():

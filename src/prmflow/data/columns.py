@@ -18,7 +18,8 @@ RESPONSE_NAMES = ("response", "responses", "completion", "completions")
 def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
     """Those of the question, the answer and logged solutions. The last two may be empty, but not both."""
     present = set(map(_plain, row.fields))
-    if not params.answer_column and not present.isdisjoint(("test_list", "entry_point")):
+    has_tests = "tests" in present and "assert" in str(plain_fields(row)["tests"])
+    if not params.answer_column and (has_tests or not present.isdisjoint(("test_list", "entry_point"))):
         raise InputError(f"{row.where} is a code task. Start from `prmflow init --preset code`, or set domain to code.")
     question = find_column(row, "question", params.question_column, QUESTION_NAMES)
     others = present - {_plain(params.answer_column or "")}

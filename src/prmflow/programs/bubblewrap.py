@@ -15,7 +15,7 @@ PYTHON_LIBRARIES = Path(sys.base_prefix, sys.platlibdir).resolve()
 SYSTEM_LIBRARIES = ("/usr/lib", "/usr/lib64", "/lib", "/lib64", "/etc/ld.so.cache")
 
 OPT_OUT = (
-    "To run it under limits on time and memory alone, with your files and network in its reach, set runtime.sandbox "
+    "To run it under limits alone, with your files and network in its reach, set runtime.sandbox "
     "to limits_only (`prmflow grade` takes --sandbox limits_only)."
 )
 

@@ -9,6 +9,11 @@ import resource
 import sys
 import time
 
+TYPE_CHECKING = False  # Importing typing for it would slow every start.
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
 STARTED = "started\n"
 LONGEST_REASON = 300
 OPEN_FILES = 64
@@ -50,8 +55,18 @@ def main() -> None:
     except MemoryError:
         end("ran past its memory limit")
     except BaseException as error:
-        end(f"{type(error).__name__}: {error}".removesuffix(": "))
+        end(explain(error, tests))
     end(f"{token} {clock()}")
+
+
+def explain(error: BaseException, tests: str) -> str:
+    reason, trace, line = f"{type(error).__name__}: {error}".removesuffix(": "), error.__traceback__, 0
+    if isinstance(error, ModuleNotFoundError):
+        return f"{reason}; code.packages adds to the standard library"
+    while trace:
+        line = trace.tb_lineno if trace.tb_frame.f_code.co_filename == "tests.py" else line
+        trace = trace.tb_next
+    return f"{reason}, at: " + tests.split("\n")[line - 1].strip() if line else reason
 
 
 def forbid(syscall_filter: bytes) -> None:
@@ -90,8 +105,19 @@ def run(program: str, tests: str) -> None:
         if isinstance(value, type):
             if value.__module__ == "__main__":
                 run_class(value)
-        elif name.startswith("test") and hasattr(value, "__code__") and not value.__code__.co_argcount:
-            value()
+        elif name.startswith("test") and takes_no_argument(value):  # Any other is a helper that the script calls.
+            call(value)
+
+
+def takes_no_argument(value: "Any") -> bool:
+    return hasattr(value, "__code__") and value.__code__.co_argcount == len(value.__defaults__ or ())
+
+
+def call(test: "Callable[[], Any]") -> None:
+    if hasattr(result := test(), "__await__"):
+        import asyncio
+
+        asyncio.run(result)
 
 
 def run_class(cases: type) -> None:
@@ -104,7 +130,10 @@ def run_class(cases: type) -> None:
     elif cases.__name__.startswith("Test"):
         for name in dir(cases):
             if name.startswith("test"):
-                getattr(cases(), name)()
+                test = getattr(instance := cases(), name)
+                if set_up := getattr(instance, "setup_method", None):
+                    set_up(*[test] * (set_up.__code__.co_argcount - 1))
+                call(test)
 
 
 if __name__ == "__main__":

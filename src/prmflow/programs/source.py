@@ -10,8 +10,9 @@ from prmflow.steps import cut
 
 FENCE = "```"
 EMPTY_BODY = " " * 16 + "pass\n"
-FENCED = re.compile(rf"^{FENCE}[ \t]*(?:py(?:thon3?)?)?[ \t]*\n(.*?)(?:^{FENCE}|\Z)", re.MULTILINE | re.DOTALL | re.I)
-DEFINITION = re.compile(r"^(?:async def|def|class) ", re.MULTILINE)
+FENCED = re.compile(rf"^([ \t]*){FENCE}[ \t]*(\S*)[^\n]*\n(.*?)(?:^\1{FENCE}|\Z)", re.MULTILINE | re.DOTALL)
+PYTHON_NAMES = ("", "py", "python", "python3")
+DEFINITION = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
 PIECE = re.compile(
     r"""(?P<comment>\#[^\n]*)
       | (?P<long>\"{3}|'{3})(?:\\.|.)*?(?:(?P=long)|\Z)
@@ -40,11 +41,24 @@ def with_plain_line_ends(text: str) -> str:
 
 
 def code_in(reply: str) -> str:
-    """Of a reply with fenced blocks, the last that defines something: the others show its use."""
+    """Of a reply with fenced blocks, those that define or import something. The others show its use, or test it."""
     reply = with_plain_line_ends(reply)
-    if not (blocks := FENCED.findall(reply)) or parse(reply) or parse(f"if 1:\n{reply}"):
+    blocks = [
+        re.sub(f"(?m)^{indentation}", "", block)
+        for indentation, language, block in FENCED.findall(reply)
+        if language.lower() in PYTHON_NAMES and block.strip()
+    ]
+    if not blocks or parse(reply) or parse(f"if 1:\n{reply}"):
         return reply
-    return str(next(filter(DEFINITION.search, reversed(blocks)), blocks[0]))
+    return "".join(filter(_is_part_of_program, blocks)) or blocks[0]
+
+
+def _is_part_of_program(block: str) -> bool:
+    if (module := parse(block)) is None:
+        return False
+    if names := DEFINITION.findall(block):
+        return not all(name.lower().startswith("test") for name in names)
+    return all(isinstance(each, ast.Import | ast.ImportFrom) for each in module.body)
 
 
 def statement_ends(text: str) -> list[int]:

@@ -4,8 +4,6 @@ import ast
 
 from prmflow.programs.source import parse
 
-DECLARATIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom)
-
 
 def with_call(tests: str, entry_point: str) -> str:
     """HumanEval's tests are a function `check`, which its harness calls with the function under test."""
@@ -20,20 +18,30 @@ def names_in(tests: str) -> set[str]:
 
 
 def flaw(tests: str) -> str | None:
-    """What would make every program fail these tests, or pass them unseen."""
+    """What would make every program fail these tests, or pass some of them unseen."""
     if (module := parse(tests)) is None:
         return "tests that are not valid Python"
+    used = names_in(tests)
+    for statement in module.body:
+        match statement:
+            case ast.FunctionDef(name="check") if "check" not in used:
+                return "tests that define `check` and never call it (an `entry_point` column would)"
+            case ast.FunctionDef(name=name, args=given) | ast.AsyncFunctionDef(name=name, args=given):
+                if name.startswith("test") and name not in used and len(given.args) > len(given.defaults):
+                    return f"a test that needs arguments, which nothing gives it ({name})"
+            case ast.Expr(ast.Compare() | ast.Call(ast.Name("print"), [ast.Compare()])):
+                return f"a comparison with no `assert` (line {statement.lineno} of its tests)"
     if not module.body:
         return "no tests"
-    return None if any(map(_is_run, module.body)) else "tests that define a check and never call it"
+    return None if any(map(_is_run, module.body)) else "tests of which nothing runs"
 
 
 def _is_run(statement: ast.stmt) -> bool:
     match statement:
-        case ast.FunctionDef(name=name, args=arguments):
-            return name.startswith("test") and not arguments.args
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+            return name.startswith("test")
         case ast.ClassDef(name=name, bases=bases):
             return name.startswith("Test") or any("TestCase" in ast.unparse(base) for base in bases)
         case ast.Assign() | ast.AnnAssign() | ast.Expr():
             return any(isinstance(node, ast.Call) for node in ast.walk(statement))
-    return not isinstance(statement, DECLARATIONS)
+    return not isinstance(statement, ast.Import | ast.ImportFrom)

@@ -29,6 +29,9 @@ DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
 
 
 def is_stale(workspace: Workspace) -> bool:
+    # Stopped while it rewrites this file, DVC leaves it empty, and then refuses every command.
+    if (locks := workspace.root / ".dvc/tmp/rwlock").exists() and not locks.stat().st_size:
+        locks.unlink()
     status = subprocess.run([*DVC, "status", "--json"], cwd=workspace.root, capture_output=True, text=True)
     if status.returncode:
         raise InputError(

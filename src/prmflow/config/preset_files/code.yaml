@@ -1,4 +1,4 @@
-# Python on 2 CPU cores in under an hour: three classes from MBPP's mutants, and line-by-line search on HumanEval.
+# Python on 2 CPU cores, in an hour or two: three classes from MBPP's mutants, and line-by-line search on HumanEval.
 domain: code
 prepare:
   hub: ["google-research-datasets/mbpp:full", "openai/openai_humaneval"]
