@@ -38,7 +38,7 @@ class Decoder:
     def __init__(self, model: Any, tokenizer: Any, preamble: Tokens, batch: int) -> None:
         self.reader = PrefixReader(model, preamble)
         assert self.reader.preamble is not None
-        self._slots = Slots(model, self.reader.preamble, batch)
+        self._slots = Slots(model, self.reader.preamble)
         self._model, self._tokenizer, self._batch = model, tokenizer, batch
         self._waiting: deque[Draft] = deque()
         self._active: list[Draft] = []

@@ -10,13 +10,14 @@ from prmflow.models.prefixes import Reading, forward
 
 # Lengths are rounded up to this, since the CPU's matrix kernels are compiled anew for each shape.
 LENGTH_STEP = 16
+SLOTS_STEP = 16
 
 
 class Slots:
-    def __init__(self, model: Any, preamble: Reading, count: int) -> None:
+    def __init__(self, model: Any, preamble: Reading) -> None:
         self._model, self._preamble = model, preamble.kv
         layers, _, heads, _, head_size = preamble.kv.shape
-        self._kv = [preamble.kv.new_zeros(2, count, heads, 0, head_size) for _ in range(layers)]
+        self._kv = [preamble.kv.new_zeros(2, 0, heads, 0, head_size) for _ in range(layers)]
         self._buffers = [kv.flatten() for kv in self._kv]
         self._starts: list[int] = []
         """How many of the preamble's tokens each rollout begins with."""
@@ -70,13 +71,15 @@ class Slots:
         The memory itself is kept, since touching fresh pages costs more than the copy.
         """
         _, count, heads, old, size = self._kv[0].shape
-        width = (length // LENGTH_STEP + 1) * LENGTH_STEP
-        if width != old:
-            elements, rows, kept = 2 * count * heads * width * size, len(self._lengths), min(width, old)
+        width, rows = (length // LENGTH_STEP + 1) * LENGTH_STEP, len(self._lengths)
+        if width != old or rows >= count:
+            # Only for the rollouts there are: a whole batch as wide as one long straggler would fill the memory.
+            count = (rows // SLOTS_STEP + 1) * SLOTS_STEP
+            elements, kept = 2 * count * heads * width * size, min(width, old)
             for layer, kv in enumerate(self._kv):
                 in_use = kv[:, :rows, :, :kept].clone()
                 if len(self._buffers[layer]) < elements:
-                    self._buffers[layer] = kv.new_zeros(2 * elements)
+                    self._buffers[layer] = kv.new_zeros(3 * elements // 2)
                 self._kv[layer] = self._buffers[layer][:elements].view(2, count, heads, width, size)
                 self._kv[layer][:, :rows, :, :kept] = in_use
         return width
