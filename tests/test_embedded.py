@@ -65,6 +65,12 @@ def test_tokens_are_drawn_from_the_models_distribution(tokenizer, temperature, t
     assert max(abs(seen[text] / 2000 - expected[text]) for text in seen | expected) < 0.035
 
 
+def test_memory_follows_the_rollouts_and_not_the_batch_size(tokenizer):
+    engines = [complete(tiny_language_model(), tokenizer, [REQUEST], batch=batch)[1] for batch in (4, 512)]
+    small, large = (sum(each.nbytes for each in engine.decoder._slots._buffers) for engine in engines)
+    assert 0 < large == small
+
+
 def test_shared_prefixes_are_read_once(tokenizer):
     longer = replace(REQUEST, prompt=REQUEST.prompt + " She has 9.\n", n=4)
     _, engine = complete(tiny_language_model(), tokenizer, [replace(REQUEST, n=4), longer], batch=4)
