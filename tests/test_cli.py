@@ -31,7 +31,8 @@ def test_help_imports_none_of_the_heavy_tools():
 
 def test_presets_are_listed_name_first(tmp_path):
     lines = prmflow("init", "--list", cwd=tmp_path).stdout.splitlines()
-    assert [line.split()[0] for line in lines] == ["demo", "gsm8k", "hgs", "math", "omegaprm", "step-reward", "verify"]
+    names = ["code", "demo", "gsm8k", "hgs", "math", "omegaprm", "step-reward", "verify"]
+    assert [line.split()[0] for line in lines] == names
 
 
 def test_data_replaces_the_presets_problems(workspace):
@@ -61,7 +62,7 @@ def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["init", "new", "--preset", "gsm"], "Choose one of: demo, gsm8k, hgs"),
+        (["init", "new", "--preset", "gsm"], "Choose one of: code, demo, gsm8k"),
         (["init", "new", "--data", "absent.csv"], "absent.csv does not exist"),
         (["init", "new", "--data", "params.yaml"], "not of a kind that prmflow reads"),
         (["init", "."], "not an empty folder"),
@@ -100,7 +101,8 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path, capsys):
     }
     for name, content in metrics.items():
         write_json(workspace.metrics(name), content)
-    write_json(workspace.tuning, {"picker": "weighted_vote"})
+    write_json(workspace.tuning, {"picker": "weighted_vote", "problem_ids": ["a"]})
+    shutil.copy(fixtures / "params.yaml", workspace.params_file)
     print_summary(workspace, "mine", "3", True, Decision(False, "no."))
     output = capsys.readouterr().out
     for words in (
