@@ -35,8 +35,9 @@ async def search(workspace: Workspace, params: Params) -> None:
             for name, trees in sets_of(settings.split, read_trees(workspace.samples(settings.split))).items():
                 figures[name] = await _measure(trees[: settings.problems], policy, scorer, params)
     write_json(workspace.metrics("search"), figures)
-    points = [
-        {"method": method if len(figures) == 1 else f"{name}: {method}", **row}
+    points = [  # DVC draws only points that all have the same fields.
+        {"method": method if len(figures) == 1 else f"{name}: {method}"}
+        | {field: value for field, value in row.items() if not field.startswith("over_")}
         for name, own in figures.items()
         for method, row in own.items()
         if isinstance(row, dict)
