@@ -9,7 +9,8 @@ from prmflow.config.params import Params
 from prmflow.domains import CodeDomain
 from prmflow.errors import InputError
 from prmflow.files import write_json
-from prmflow.models.source import pinned_source
+from prmflow.models.pins import pinned
+from prmflow.models.source import labeller_source
 from prmflow.policy.concurrency import for_each
 from prmflow.policy.judge import open_judge
 from prmflow.policy.sampler import open_policy
@@ -65,11 +66,13 @@ async def annotate(workspace: Workspace, params: Params) -> None:
         note(f"annotate: {listed(counts)}.")
 
 
-async def _load(pinned: PinnedModel, role: str) -> Scorer:
+async def _load(model: PinnedModel, role: str) -> Scorer:
     from prmflow.reward.live import LiveScorer
 
     # A teacher is asked for the chance that a step is wrong, and a neutral step is not.
-    return await LiveScorer.start(pinned_source(pinned, role), neutral="positive" if role == "teacher" else None)
+    return await LiveScorer.start(
+        pinned(labeller_source(model, role)), neutral="positive" if role == "teacher" else None
+    )
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from prmflow.config.params import Algorithms
 from prmflow.errors import InputError, exit_on_error
+from prmflow.models.pins import start_lock
 from prmflow.processes import clean_up_on_sigterm
 from prmflow.workspace.layout import Workspace
 
@@ -26,6 +27,7 @@ def run_stage(stage: Callable[..., object]) -> None:
                 "params.yaml is from another release of prmflow. Run `prmflow run`, or set its `algorithms` to "
                 f"{Algorithms().model_dump()}."
             )
+        start_lock(workspace.root)
         result = stage(workspace, params, *sys.argv[1:])
         if inspect.iscoroutine(result):
             asyncio.run(result)

@@ -14,6 +14,7 @@ from prmflow.problem import LOGGED, write_problems
 from prmflow.progress import listed, note
 from prmflow.tree import tree_writer
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.sources import copying_sources
 
 from .entry import run_stage
 
@@ -23,6 +24,11 @@ def prepare(workspace: Workspace, params: Params) -> None:
         problem_files(workspace.home / params.prepare.data)
     ):
         raise InputError(f"DVC left untracked files out of this experiment. Run `git add {params.prepare.data}` first.")
+    with copying_sources(workspace.root / params.prepare.data, workspace.sources):
+        _prepare(workspace, params)
+
+
+def _prepare(workspace: Workspace, params: Params) -> None:
     collection = collect(params.prepare, get_domain(params))
     splits = split(collection, params.prepare)
 

@@ -15,7 +15,7 @@ def train(workspace: Workspace, params: Params) -> None:
     trees = [workspace.labels, workspace.imported("train")]
     view, neutral, thinking = params.train.view, params.train.neutral, params.policy.thinking
     card = Card(view, neutral=neutral, thinking=thinking, keeps_indentation=params.domain == "code")
-    report = train_model(params.train, trees, workspace.model, params.runtime.processes, card)
+    report = train_model(params.train, trees, workspace.model, card, params.runtime, workspace.checkpoints)
     write_json(workspace.metrics("train"), report["metrics"])
     write_json(workspace.plot("loss"), {"points": report["curve"]})
 

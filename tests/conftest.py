@@ -6,6 +6,8 @@ import pytest
 
 from prmflow.processes import quiet_tools
 
+STARTED_IN = Path.cwd()
+
 quiet_tools()
 # Only the tests against a real vLLM download a model, or have one large enough to gain from threads.
 if "PRMFLOW_TEST_VLLM" not in os.environ:
@@ -31,6 +33,7 @@ def own_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_HOME", "PREFECT_PROFILE"):
             patch.delenv(name, raising=False)
+        patch.chdir(tmp_path_factory.mktemp("cwd"))  # The checkout is a workspace, with a models.lock of its own.
         patch.setenv("DVC_SITE_CACHE_DIR", str(tmp_path_factory.mktemp("dvc-site")))
         yield
 
@@ -39,7 +42,7 @@ def own_environment(tmp_path_factory):
 def public_data():
     if not os.environ.get("PRMFLOW_TEST_DATA"):
         pytest.skip("PRMFLOW_TEST_DATA does not name a folder of public data sets")
-    return Path(os.environ["PRMFLOW_TEST_DATA"]).resolve()
+    return STARTED_IN / os.environ["PRMFLOW_TEST_DATA"]
 
 
 @pytest.fixture(scope="session")

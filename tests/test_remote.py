@@ -5,11 +5,12 @@ import sys
 import psutil
 import pytest
 
-from prmflow.config.params import Params, Runtime
-from prmflow.config.sampling import Policy
+from prmflow.config.params import Params
 from prmflow.data.builtin import builtin_problems
 from prmflow.errors import InputError, RunError
-from prmflow.policy import remote
+from prmflow.models.pins import start_lock
+from prmflow.models.source import ModelSource
+from prmflow.policy import fleet
 from prmflow.policy.sampler import open_policy
 from prmflow.policy.server import server_command
 from prmflow.tree import ROOT
@@ -22,7 +23,7 @@ PYTHON = shlex.quote(sys.executable)
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0, 0))
+    monkeypatch.setattr(fleet, "FIRST_PAUSE", 0.01)
 
 
 @pytest.fixture
@@ -66,19 +67,54 @@ def test_each_problem_stays_on_one_of_several_servers(server):
     assert not first & second
 
 
-def test_passing_failures_are_retried_and_lasting_ones_are_not_wrong_answers(server):
+def test_passing_failures_are_retried_and_lasting_ones_are_not_wrong_answers(server, monkeypatch):
     expected = sample(urls=[server.url])
-    server.failures = [500, 429]
-    assert sample(urls=[server.url]) == expected
-    server.failures = [503] * 4
-    with pytest.raises(RunError, match="keeps failing"):
-        sample(urls=[server.url])
+    server.failures = [500, 429, "abort", "silence"]
+    assert sample(urls=[server.url], request_seconds=1) == expected
+    assert server.failures == []
+    server.failures = [503] * 1000
+    monkeypatch.setenv("POLICY_KEY", "secret")
+    with pytest.raises(RunError, match=r"keeps failing \(status 503, planted failure for Bearer \.\.\.\)"):
+        sample(urls=[server.url], retry_seconds=0.2, api_key_variable="POLICY_KEY")
+
+
+def across_an_outage(server, others=(), back_as=None):
+    """Samples one problem, loses `server`, and samples all. With `back_as`, it returns with that model behind it."""
+
+    async def run():
+        urls = [each.url for each in (server, *others)]
+        async with open_policy(Params(policy={"model": "policy"}, runtime={"urls": urls}), None) as sampler:
+            await sampler.sample(PROBLEMS[0], ROOT, range(4))
+            server.is_down = True
+            if back_as:
+                asyncio.get_running_loop().call_later(0.2, lambda: vars(server).update(is_down=False, root=back_as))
+            return await asyncio.gather(*(sampler.sample(each, ROOT, range(4)) for each in PROBLEMS))
+
+    return [rollout for group in asyncio.run(run()) for rollout in group]
+
+
+def test_sampling_survives_the_loss_of_one_server_and_a_restart_of_the_only_one(server):
+    expected = sample(PROBLEMS, urls=[server.url])
+    assert across_an_outage(server, back_as="policy") == expected
+    with serving("policy") as other:
+        assert across_an_outage(server, [other]) == expected
+        assert sample(PROBLEMS, urls=[server.url, other.url]) == expected
+
+
+def test_a_server_that_comes_back_with_other_weights_is_refused(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    start_lock(tmp_path)
+    with pytest.raises(InputError, match=r"served from: policy, now /newer.*policy\.revision"):
+        across_an_outage(server, back_as="/newer")
+    assert len(server.requests) == 1
+    assert sample(policy={"revision": "newer"}, urls=[server.url])[0].policy.startswith("policy@newer")
 
 
 def test_a_refused_key_stops_at_once(server):
-    server.failures = [401]
+    server.failures = [401, 401]
     with pytest.raises(InputError, match="api_key_variable"):
         sample(urls=[server.url])
+    assert server.failures == [401]
 
 
 def test_a_server_with_another_model_is_refused(server):
@@ -86,20 +122,22 @@ def test_a_server_with_another_model_is_refused(server):
         sample(policy={"model": "other"}, urls=[server.url])
 
 
-def test_a_server_is_started_for_the_work_and_stopped_after_it():
-    rollouts = sample(engine="vllm", vllm_command=f"{PYTHON} {shlex.quote(stand_in.__file__)} serve")
+def test_a_server_is_started_for_the_work_and_stopped_after_it(backbone):
+    rollouts = sample(
+        policy={"model": backbone}, engine="vllm", vllm_command=f"{PYTHON} {shlex.quote(stand_in.__file__)} serve"
+    )
     assert len(rollouts) == 4
     assert stand_ins() == []
 
 
-def test_a_server_that_dies_at_start_shows_its_last_words():
+def test_a_server_that_dies_at_start_shows_its_last_words(backbone):
     with pytest.raises(RunError, match=r"(?s)exited with status 1.*says:\nNO MEMORY"):
-        sample(engine="vllm", vllm_command=f"""{PYTHON} -c 'exit("no memory".upper())'""")
+        sample(policy={"model": backbone}, engine="vllm", vllm_command=f"""{PYTHON} -c 'exit("no memory".upper())'""")
 
 
-def test_a_missing_vllm_names_the_remedies():
+def test_a_missing_vllm_names_the_remedies(backbone):
     with pytest.raises(InputError, match=r"not found.*runtime\.engine"):
-        sample(engine="vllm", vllm_command="no-such-vllm serve")
+        sample(policy={"model": backbone}, engine="vllm", vllm_command="no-such-vllm serve")
 
 
 @pytest.mark.parametrize(
@@ -110,6 +148,6 @@ def test_a_missing_vllm_names_the_remedies():
     ],
 )
 def test_the_model_goes_where_the_command_wants_it(command, expected):
-    words = server_command(Policy(model="m"), Runtime(vllm_command=command), 1234)
+    words = server_command(command, ModelSource("m", "main", "policy.model"))
     assert " ".join(words).startswith(expected)
-    assert " ".join(words).endswith("--revision main --host 127.0.0.1 --port 1234")
+    assert " ".join(words).endswith("--revision main")

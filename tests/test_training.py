@@ -1,4 +1,3 @@
-import random
 import sys
 from itertools import permutations
 from pathlib import Path
@@ -10,32 +9,18 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoConfig, AutoModelForTokenClassification
 
 from prmflow import InputError, RewardModel
+from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
 from prmflow.data.builtin import builtin_problems
 from prmflow.reward.card import Card
 from prmflow.reward.encoder import Encoder
 from prmflow.training.examples import build_examples
 from prmflow.training.launch import run_ranks, train_model
-from prmflow.tree import Label, Tree, tree_writer
-from support.simulated import MISTAKE, continue_solution, rollout
+from prmflow.tree import Label, Tree
+from support.labelled import labelled_trees, saved
+from support.simulated import MISTAKE
 
 RANK_PROGRAM = str(Path(__file__).parent / "support/gradient_rank.py")
-
-
-def labelled_trees(problems):
-    trees, rng = [], random.Random(0)
-    for problem in problems:
-        solutions = [continue_solution(problem.extra["steps"][:-1], problem.answer, [], rng) for _ in range(5)]
-        trees.append(Tree(problem, [rollout("", steps, MISTAKE not in "".join(steps)) for steps in solutions]))
-        trees[-1].labels = trees[-1].rollout_labels()
-    return trees
-
-
-def saved(trees, path):
-    with tree_writer(path) as write:
-        for tree in trees:
-            write(tree)
-    return path
 
 
 TREES = labelled_trees(builtin_problems(3))
@@ -114,7 +99,8 @@ def test_lora_is_merged_into_a_stock_checkpoint(steps_taken, backbone):
 def test_a_tiny_model_learns_a_planted_signal(tmp_path, backbone, options):
     trees = labelled_trees(builtin_problems(120))
     params = Train(backbone=backbone, epochs=3, learning_rate=3e-3, head_learning_rate=1e-2, **options)
-    report = train_model(params, [saved(trees[:100], tmp_path / "trees.jsonl")], tmp_path / "model", None, Card())
+    files = [saved(trees[:100], tmp_path / "trees.jsonl")]
+    report = train_model(params, files, tmp_path / "model", Card(), Runtime(), tmp_path / "checkpoints")
 
     unseen = [(tree.problem.question, each.path) for tree in trees[100:] for each in tree.rollouts]
     scored = RewardModel.load(tmp_path / "model").score_many(unseen)

@@ -42,7 +42,7 @@ def seen():
         managed = params({"engine": "vllm", "vllm_command": os.environ["PRMFLOW_TEST_VLLM"]})
         engine = await start_engine(managed, Prompt(managed.policy, MathDomain()))
         try:
-            given = {"urls": [engine._servers[0][0]]}
+            given = {"urls": [engine._fleet._servers[0].url]}
             seen = {
                 "processes": [each for each in psutil.Process().children(recursive=True) if each not in earlier],
                 "solutions": await sample(given, visits=range(24)),

@@ -39,9 +39,17 @@ def staged(path: Path) -> Iterator[Path]:
             shutil.rmtree(path)
         draft.replace(path)
     finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
+
+
+def size_of(path: Path) -> int:
+    return sum(file.lstat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 
 
 def write_text(path: Path, text: str) -> None:
@@ -55,7 +63,10 @@ def write_json(path: Path, content: Mapping[str, Any], version: int = 1) -> None
 
 def read_json(path: Path, version: int = 1) -> Record:
     """The content of a file from `write_json`, less its format version."""
-    content: Record = json.loads(path.read_text(encoding="utf-8"))
+    try:
+        content: Record = dict(json.loads(path.read_text(encoding="utf-8")))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Mend it, or restore it from Git or DVC.") from None
     check_format(path, content.pop("format", None), version)
     return content
 

@@ -1,17 +1,18 @@
 """Child processes that do not outlive their purpose, and the environment that they start in."""
 
 import os
+import shlex
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-GRACE_SECONDS = 15
+from prmflow.errors import InputError
 
 QUIET = {
     "DO_NOT_TRACK": "true",
@@ -21,6 +22,7 @@ QUIET = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "VLLM_NO_USAGE_STATS": "1",
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "TRANSFORMERS_VERBOSITY": "error",
 }
@@ -41,24 +43,30 @@ def with_own_python() -> dict[str, str]:
     return os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])}
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def command_words(command: str, parameter: str, remedy: str) -> list[str]:
+    """A command line from the parameters, whose program exists."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"{parameter} cannot be read: {error}. Check its quotes.") from None
+    if not words or shutil.which(words[0], path=with_own_python()["PATH"]) is None:
+        raise InputError(f"The program in {parameter} ({words[0] if words else ''!r}) was not found. {remedy}")
+    return words
+
+
 @contextmanager
 def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """Starts a process, and ends it and all its descendants when the block is left."""
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options)
-    try:
-        yield process
-    finally:
-        if process.poll() is None:
-            _stop_family(process.pid)
-            process.wait()
-
-
-def _stop_family(pid: int) -> None:
-    # Listed before any signal: once a parent is gone, its children can no longer be traced to it.
-    parent = psutil.Process(pid)
-    alive = [parent, *parent.children(recursive=True)]
-    for stop in (psutil.Process.terminate, psutil.Process.kill):
-        for member in alive:
-            with suppress(psutil.NoSuchProcess):
-                stop(member)
-        _, alive = psutil.wait_procs(alive, timeout=GRACE_SECONDS)
+    """Starts a process. It and all its descendants end when the block is left, or this process is killed."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "prmflow.keeper", *command], stdin=subprocess.PIPE, **options
+    ) as keeper:
+        try:
+            yield keeper
+        finally:
+            keeper.terminate()
+            keeper.wait()

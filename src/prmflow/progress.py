@@ -1,9 +1,11 @@
 """Progress and notes, on standard error."""
 
+import os
 import sys
 import threading
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from typing import Self
 
@@ -11,6 +13,14 @@ SECONDS_BETWEEN_LOG_LINES = 20
 # The first results of a batch say little about the pace.
 ENOUGH_TO_ESTIMATE = 50
 CLEAR_LINE = "\r\x1b[K"
+
+HEARTBEAT_VARIABLE = "PRMFLOW_HEARTBEAT_FILE"
+"""A parent process that watches for a stall names a file here, which is touched whenever work gets done."""
+
+
+def beat() -> None:
+    with suppress(KeyError, OSError):
+        os.utime(os.environ[HEARTBEAT_VARIABLE])
 
 
 def clear_line() -> None:
@@ -49,6 +59,7 @@ class Progress:
         self._ticker = threading.Thread(target=self._tick, daemon=True)
 
     def __enter__(self) -> Self:
+        beat()
         if self.total:
             note(f"{self.title}: {self.total} {self.unit}")
         self._ticker.start()
@@ -62,6 +73,7 @@ class Progress:
             note(f"{self.title}: {self._done} {self.unit} in {clock(time.monotonic() - self._started)}")
 
     def advance(self, amount: int = 1, detail: str = "") -> None:
+        beat()
         self._done += amount
         self._detail, self._latest = detail, time.monotonic()
         if self._first is None and amount:

@@ -22,7 +22,8 @@ class StandIn:
         self.model, self.slip = model, slip
         self.requests, self.keys = [], []
         self.failures = []
-        """Statuses to answer the next requests with."""
+        """What the next requests get: a status, "silence", or "abort" for samples that end early."""
+        self.root, self.delay, self.is_down = model, 0, False
         self._problems = {problem.question: problem for problem in builtin_problems(1000)}
 
     def app(self):
@@ -38,16 +39,28 @@ class StandIn:
         return app
 
     async def _models(self, request):
-        return web.json_response({"data": [{"id": self.model, "root": self.model}]})
+        return web.json_response({"data": [{"id": self.model, "root": self.root}]}, status=503 if self.is_down else 200)
 
     async def _complete(self, request):
-        if self.failures:
-            return web.Response(status=self.failures.pop(0), text="planted failure")
         body = await request.json()
+        if self.is_down:
+            request.transport.abort()
+            return web.Response()
+        if self.failures:
+            return await self._fail(self.failures.pop(0), request, body)
         self.requests.append(body)
         self.keys.append(request.headers.get("Authorization"))
         choices = [self._choice(self.answer(body, body["seed"] + n), body, n) for n in range(body["n"])]
+        await asyncio.sleep(self.delay)
         return web.json_response({"choices": choices})
+
+    async def _fail(self, failure, request, body):
+        if failure == "silence":
+            await asyncio.sleep(1.5)
+        if isinstance(failure, int):
+            return web.Response(status=failure, text=f"planted failure for {request.headers.get('Authorization')}")
+        cut_short = {"text": "The answer is 0.", "token_ids": [0], "finish_reason": "abort"}
+        return web.json_response({"choices": [cut_short | {"index": index} for index in range(body["n"])]})
 
     def answer(self, body, seed):
         return self._write(*_read_prompt(body["prompt"]), seed)

@@ -45,7 +45,7 @@ class PinnedModel(Section):
     model: Name | None = None
     """Hub name or folder of a reward model."""
     revision: Name = "main"
-    """Hub commit. For a folder, change it whenever the folder's content changes."""
+    """Hub branch, tag or commit. For a folder, any name for its present content."""
 
 
 class Teacher(PinnedModel):

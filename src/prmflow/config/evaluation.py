@@ -1,4 +1,4 @@
-"""The parameters of all that judges a trained model: reranking, search and the gate."""
+"""The parameters of what measures a trained model: reranking and search."""
 
 from typing import Annotated, Any, Literal
 
@@ -63,12 +63,3 @@ class Search(Section):
     @property
     def methods(self) -> list[str]:
         return [] if self.method == "none" else list(dict.fromkeys([self.method, *self.also]))
-
-
-class Registry(Section):
-    """Registration, and the gate to `champion`."""
-
-    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "prm"
-    """Name of the registered model and of the MLflow experiment."""
-    min_problems: Annotated[int, Field(ge=2)] = 30
-    """Fewest validation problems with both right and wrong samples that the gate decides on."""

@@ -14,7 +14,7 @@ class Policy(Section):
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     """Hub name or folder."""
     revision: Name = "main"
-    """Hub branch, tag or commit. With `model`, it is the policy's identity."""
+    """Hub branch, tag or commit; for a folder or a server, any name for its present weights. Samples are kept by it."""
     prompt: Literal["few_shot", "chat", "chat_api"] = "few_shot"
     """Three worked examples as plain text, the model's chat template, or a server that can only chat."""
     instruction: Name | None = None

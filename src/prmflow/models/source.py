@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from prmflow.config.annotation import PinnedModel
+from prmflow.config.annotation import Judge, PinnedModel
 from prmflow.config.sampling import Policy
 from prmflow.config.training import Train
 from prmflow.errors import InputError
@@ -84,5 +84,5 @@ def check_backbone(params: Train) -> None:
         raise InputError(f"{params.backbone} reads at most {context} tokens. Lower train.max_length to that.")
 
 
-def pinned_source(params: PinnedModel, role: str) -> ModelSource:
+def labeller_source(params: PinnedModel | Judge, role: str) -> ModelSource:
     return ModelSource(str(params.model), params.revision, f"annotate.{role}.model")

@@ -15,6 +15,7 @@ from prmflow.models.source import ModelSource
 from prmflow.policy.decoder import Decoder, Job
 from prmflow.policy.prompt import Prompt
 from prmflow.policy.protocol import Completion, Request
+from prmflow.progress import beat
 
 USE_VLLM = "Set runtime.engine to vllm, or give a server in runtime.urls."
 
@@ -64,6 +65,7 @@ class EmbeddedEngine:
                 jobs, self._new = self._new, []
                 for job in await compute(partial(self.decoder.step, jobs)):
                     self._open.pop(job).set_result(None)
+                    beat()
         except Exception as error:
             while self._open:
                 self._open.popitem()[1].set_exception(error)

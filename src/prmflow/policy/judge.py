@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from prmflow.config.annotation import Judge
 from prmflow.config.params import Params
-from prmflow.config.sampling import Policy
 from prmflow.files import digest
+from prmflow.models.source import labeller_source
 from prmflow.policy.protocol import Engine, Request
 from prmflow.policy.sampler import LazyEngine
 from prmflow.policy.store import SampleStore
@@ -71,6 +72,10 @@ class ChatJudge:
         )
 
 
+def judge_identity(judge: Judge) -> str:
+    return f"{judge.model}@{judge.revision}#{digest(PROMPT, judge.max_tokens)[:12]}"
+
+
 @asynccontextmanager
 async def open_judge(params: Params, store: Path | None) -> AsyncIterator[ChatJudge | None]:
     judge, url = params.annotate.judge, params.runtime.judge_url
@@ -78,17 +83,18 @@ async def open_judge(params: Params, store: Path | None) -> AsyncIterator[ChatJu
         yield None
         return
 
-    async def connect(model: str = judge.model) -> Engine:
-        from prmflow.policy.remote import Keys, RemoteEngine
+    async def connect() -> Engine:
+        from prmflow.policy.fleet import Keys
+        from prmflow.policy.remote import RemoteEngine
 
         runtime = params.runtime.model_copy(
             update={"urls": [url], "api_key_variable": params.runtime.judge_key_variable}
         )
-        keys = Keys("annotate.judge.model", "runtime.judge_url", "runtime.judge_key_variable")
-        return await RemoteEngine.start(Policy(model=model), runtime, keys)
+        keys = Keys("runtime.judge_url", "runtime.judge_key_variable")
+        return await RemoteEngine.start(labeller_source(judge, "judge"), runtime, keys)
 
-    engine, identity = LazyEngine(connect), f"{judge.model}@{judge.revision}#{digest(PROMPT, judge.max_tokens)[:12]}"
+    engine = LazyEngine(connect)
     try:
-        yield ChatJudge(engine, SampleStore(store, identity), judge.max_tokens)
+        yield ChatJudge(engine, SampleStore(store, judge_identity(judge)), judge.max_tokens)
     finally:
         await engine.close()

@@ -10,6 +10,7 @@ from prmflow.config.sampling import Policy
 from prmflow.domains import Domain
 from prmflow.domains.grading import stated_answer
 from prmflow.errors import InputError
+from prmflow.models.pins import pinned
 from prmflow.models.source import policy_source
 from prmflow.steps import EXPRESSION, THINK, THOUGHT, fold_thinking, split_after, split_before
 from prmflow.tree import ROOT, Node
@@ -99,7 +100,7 @@ class Prompt:
     def _chat(self) -> str:
         from transformers import AutoTokenizer
 
-        tokenizer = policy_source(self._policy).load(AutoTokenizer)
+        tokenizer = pinned(policy_source(self._policy)).load(AutoTokenizer)
         if not tokenizer.chat_template:
             raise InputError(f"{self._policy.model} has no chat template. Set policy.prompt to few_shot.")
         turn = {"role": "user", "content": self._message()}

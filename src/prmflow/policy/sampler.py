@@ -11,6 +11,7 @@ from prmflow.config.params import Params
 from prmflow.domains import CodeDomain, Domain, get_domain
 from prmflow.domains.grading import graded
 from prmflow.files import digest
+from prmflow.models.pins import pinned
 from prmflow.models.source import policy_source
 from prmflow.policy.code import CodePrompt, CodeWriter
 from prmflow.policy.prompt import Prompt
@@ -40,10 +41,10 @@ async def start_engine(params: Params, prompt: Prompt) -> Engine:
     if params.runtime.urls or params.runtime.engine == "vllm":
         from prmflow.policy.remote import RemoteEngine
 
-        return await RemoteEngine.start(params.policy, params.runtime)
+        return await RemoteEngine.start(policy_source(params.policy), params.runtime)
     from prmflow.policy.embedded import EmbeddedEngine
 
-    return await EmbeddedEngine.start(policy_source(params.policy), prompt, params.runtime.embedded_batch)
+    return await EmbeddedEngine.start(pinned(policy_source(params.policy)), prompt, params.runtime.embedded_batch)
 
 
 class LazyEngine:
@@ -83,7 +84,7 @@ class Sampler:
         async def own_engine(*_: object) -> Engine:
             return self.engine
 
-        return Sampler(self._params.with_policy(temperature=0.0, expression_temperature=0.0), self._root, own_engine)
+        return Sampler(self._params.greedy(), self._root, own_engine)
 
     async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
         found = {visit: self.store.get(problem, (start, visit, one_step)) for visit in visits}

@@ -1,10 +1,8 @@
-"""A vLLM server that lives as long as one stage needs it."""
+"""A vLLM server that lives as long as it is needed."""
 
 import asyncio
 import re
-import shlex
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -14,46 +12,35 @@ from pathlib import Path
 
 import aiohttp
 
-from prmflow.config.params import Runtime
-from prmflow.config.sampling import Policy
-from prmflow.errors import InputError, RunError
-from prmflow.processes import supervised
-from prmflow.progress import clock, note
+from prmflow.errors import RunError
+from prmflow.models.source import ModelSource
+from prmflow.processes import command_words, free_port, supervised, with_own_python
+from prmflow.progress import beat, clock, note
 
 LOG_LINES = 10
 
 
-def server_command(policy: Policy, runtime: Runtime, port: int) -> list[str]:
-    try:
-        words = shlex.split(runtime.vllm_command)
-    except ValueError as error:
-        raise InputError(f"runtime.vllm_command cannot be read: {error}. Check its quotes.") from None
-    if not words or shutil.which(words[0]) is None:
-        raise InputError(
-            f"The program in runtime.vllm_command ({runtime.vllm_command!r}) was not found. Install vLLM, give the "
-            "full path of one in another environment, or set runtime.engine to embedded."
-        )
+def server_command(vllm_command: str, model: ModelSource) -> list[str]:
+    remedy = "Install vLLM, give the full path of one in another environment, or set runtime.engine to embedded."
+    words = command_words(vllm_command, "runtime.vllm_command", remedy)
     # `vllm serve` takes the model as its argument, and the bare API server as a flag.
     if "serve" not in words and "--model" not in words:
         words.append("--model")
-    words.insert(words.index("serve" if "serve" in words else "--model") + 1, policy.model)
+    words.insert(words.index("serve" if "serve" in words else "--model") + 1, model.name)
     # On a CPU, vLLM 0.32 crashes when the prompt of a seeded request is split over two batches.
-    if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))) and "chunked-prefill" not in runtime.vllm_command:
+    if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))) and "chunked-prefill" not in vllm_command:
         words.append("--no-enable-chunked-prefill")
-    if not Path(policy.model).is_dir():
-        words += ["--revision", policy.revision]
-    return [*words, "--host", "127.0.0.1", "--port", str(port)]
+    return words if Path(model.name).is_dir() else [*words, "--revision", model.revision]
 
 
 @asynccontextmanager
-async def vllm_server(policy: Policy, runtime: Runtime, session: aiohttp.ClientSession) -> AsyncIterator[str]:
+async def vllm_server(words: list[str], startup_seconds: int, session: aiohttp.ClientSession) -> AsyncIterator[str]:
     """Yields the server's URL once it is healthy."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command, url, started = server_command(policy, runtime, port), f"http://127.0.0.1:{port}", time.monotonic()
+    port, started = free_port(), time.monotonic()
+    command, url = [*words, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}"
     with (
         tempfile.NamedTemporaryFile(prefix="prmflow-vllm-", suffix=".log", delete=False) as log,
-        supervised(command, stdout=log, stderr=subprocess.STDOUT) as process,
+        supervised(command, env=with_own_python(), stdout=log, stderr=subprocess.STDOUT) as process,
     ):
         note(f"Starting vLLM, with its log in {log.name}")
 
@@ -63,8 +50,9 @@ async def vllm_server(policy: Policy, runtime: Runtime, session: aiohttp.ClientS
         while not await _is_healthy(session, url):
             if process.poll() is not None:
                 raise failure(f"exited with status {process.returncode}; check runtime.vllm_command")
-            if time.monotonic() - started > runtime.startup_seconds:
-                raise failure(f"was not healthy after {runtime.startup_seconds} s; raise runtime.startup_seconds")
+            if time.monotonic() - started > startup_seconds:
+                raise failure(f"was not healthy after {startup_seconds} s; raise runtime.startup_seconds")
+            beat()
             await asyncio.sleep(0.5)
         note(f"vLLM was healthy after {clock(time.monotonic() - started)}")
         yield url

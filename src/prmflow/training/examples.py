@@ -10,6 +10,7 @@ from itertools import groupby
 from prmflow.config.training import Train
 from prmflow.errors import InputError
 from prmflow.models.prefixes import Tokens, shared_length
+from prmflow.progress import beat
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle, Mark, pack
 from prmflow.steps import split_after
@@ -48,6 +49,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
     examples = Examples(loss, arity=2 if params.loss == "pairwise" else 1)
     counts, unit = examples.counts, "pairs" if params.loss == "pairwise" else "labels"
     for tree in trees:
+        beat()
         groups = []
         for _, terms in groupby(tree_terms(tree, params, counts), key=lambda term: term.nodes[0][:-1]):
             marked = [_mark(term, tree.problem.question, encoder, params, examples) for term in terms]

@@ -6,14 +6,21 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
+from string import Template
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
+from prmflow.config.params import Algorithms
+from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
-from prmflow.errors import InputError, RunError
-from prmflow.files import Record, read_json, staged
-from prmflow.processes import supervised
+from prmflow.errors import InputError, RunError, reported_error
+from prmflow.files import Record, digest, file_digest, read_json, remove, staged, write_text
+from prmflow.models.pins import pinned
+from prmflow.models.source import backbone_source
+from prmflow.processes import command_words, supervised, with_own_python
 from prmflow.reward.card import Card
 
 
@@ -21,50 +28,87 @@ class Job(BaseModel):
     params: Train
     trees: list[Path]
     model: Path
-    report: Path
     card: Card
+    folder: Path
+    """For its checkpoints and its report."""
+    checkpoint_seconds: float
     as_language_model: bool = False
+    cwd: Path = Field(default_factory=Path.cwd)
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.json"
+
+    def failure(self, rank: int | str) -> Path:
+        return self.folder / f"failure-{rank}"
 
 
-def train_model(params: Train, trees: list[Path], folder: Path, processes: int | None, card: Card) -> Record:
-    """Trains on `trees` as `card` lays them out, and returns the run's `metrics` and its loss `curve`."""
-    # Beside the model, since the system's temporary folder may have no room for a tuned backbone.
-    with staged(folder) as draft, tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
-        report, tuned, tuning = Path(scratch) / "report.json", Path(scratch) / "tuned", {}
+def train_model(params: Train, trees: list[Path], folder: Path, card: Card, runtime: Runtime, state: Path) -> Record:
+    """Trains on `trees` as `card` lays them out, and returns the run's `metrics` and its loss `curve`.
+
+    Until it is done, `state` holds what the same training can resume from, and no other.
+    """
+    source = pinned(backbone_source(params))
+    params = params.model_copy(update={"revision": source.revision})
+    key = digest(params.model_dump(), asdict(card), file_digest(*trees), Algorithms().train, version("deepspeed"))
+    with staged(folder) as draft:
+        job = Job(
+            params=params,
+            trees=trees,
+            model=draft,
+            card=card,
+            folder=state / key,
+            checkpoint_seconds=runtime.checkpoint_seconds,
+        )
+        tuning = {}
         if params.tune_epochs:
-            rate = params.tune_learning_rate
-            own = params.model_copy(
-                update={"epochs": params.tune_epochs, "learning_rate": rate, "head_learning_rate": rate}
-            )
-            job = Job(
-                params=own,
-                trees=trees,
-                model=tuned,
-                report=report,
-                card=Card(keeps_indentation=card.keeps_indentation),
-                as_language_model=True,
-            )
-            tuning = {"tuning": _run(job, processes)["metrics"]}
-            params = params.model_copy(update={"backbone": str(tuned)})
-        result = _run(Job(params=params, trees=trees, model=draft, report=report, card=card), processes)
-        return result | {"metrics": result["metrics"] | tuning}
+            first = _tuning_job(job)
+            tuning = {"tuning": (read_json(first.report) if first.report.exists() else _run(first, runtime))["metrics"]}
+            job.params = params.model_copy(update={"backbone": str(first.model)})
+        result = _run(job, runtime)
+    remove(job.folder)
+    return result | {"metrics": result["metrics"] | tuning}
 
 
-def _run(job: Job, processes: int | None) -> Record:
-    status = run_ranks([sys.executable, "-m", "prmflow.training.rank", job.model_dump_json()], processes)
-    report = read_json(job.report) if job.report.exists() else {}
-    if "error" in report:
-        raise InputError(report["error"])
+def _tuning_job(job: Job) -> Job:
+    rate, folder = job.params.tune_learning_rate, job.folder / "tuning"
+    rates = {"epochs": job.params.tune_epochs, "learning_rate": rate, "head_learning_rate": rate}
+    own = {"params": job.params.model_copy(update=rates), "card": Card(keeps_indentation=job.card.keeps_indentation)}
+    return job.model_copy(update=own | {"model": folder / "model", "folder": folder, "as_language_model": True})
+
+
+def _run(job: Job, runtime: Runtime) -> Record:
+    for left_over in [job.report, *job.folder.glob(job.failure("*").name)]:
+        remove(left_over)
+    write_text(job_file := job.folder / "job.json", job.model_dump_json())
+    program = ["-m", "prmflow.training.rank", str(job_file)]
+    if runtime.launcher:
+        with supervised([*launcher_words(runtime.launcher), *program], env=with_own_python(), stdout=2) as launcher:
+            status = launcher.wait()
+    else:
+        status = run_ranks([sys.executable, *program], runtime.processes)
+    for error in filter(None, map(reported_error, sorted(job.folder.glob(job.failure("*").name)))):
+        raise error
     if status != 0:
         raise RunError(
             f"A training process ended with status {status}; its output is above. If memory ran out, lower "
             "train.micro_batch_tokens, turn on train.gradient_checkpointing or raise train.zero_stage."
         )
-    return report
+    if not job.report.exists():
+        raise InputError(f"runtime.launcher left no result in {job.folder}. Its nodes must share that folder.")
+    return read_json(job.report)
+
+
+def launcher_words(launcher: str) -> list[str]:
+    try:
+        launcher = Template(launcher).substitute(os.environ)
+    except (KeyError, ValueError) as error:
+        raise InputError(f"runtime.launcher needs a variable that is not set: {error}. Export it.") from None
+    return command_words(launcher, "runtime.launcher", "Give its full path, or set it to null for one machine.")
 
 
 def run_ranks(command: Sequence[str], processes: int | None) -> int:
-    """Runs `command` once for each rank. Returns 0, or the status of the first to fail, which ends the others.
+    """Runs `command` once for each rank on this machine. Returns 0, or the status of the first to fail.
 
     The ranks meet through a file: torchrun's rendezvous would listen on every network interface.
     """

@@ -1,4 +1,4 @@
-"""The program that each training process runs: `python -m prmflow.training.rank JOB`."""
+"""The program that each training process runs: `python -m prmflow.training.rank JOB_FILE`."""
 
 import math
 import os
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from statistics import fmean
 
 import deepspeed
@@ -16,14 +17,15 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from prmflow.config.training import Train
-from prmflow.errors import InputError
-from prmflow.files import write_json
+from prmflow.errors import FAILURE_FILE_VARIABLE, InputError, exit_on_error
+from prmflow.files import digest, write_json
 from prmflow.models.hardware import fastest_dtype, has_plain_attention, keep_freed_memory
 from prmflow.models.source import backbone_source
 from prmflow.progress import Progress, note
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle
 from prmflow.training.backbone import load_backbone
+from prmflow.training.checkpoints import Checkpoints
 from prmflow.training.examples import Examples, build_examples, worked_examples
 from prmflow.training.launch import Job
 from prmflow.training.trainer import Trainer
@@ -39,7 +41,8 @@ def process_group() -> Iterator[None]:
         # Otherwise DeepSpeed compiles a shared-memory extension, which takes most of a minute and needs a compiler.
         deepspeed.ops.__compatible_ops__ = {}
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("nccl" if on_gpu else "gloo", os.environ["PRMFLOW_RENDEZVOUS"], rank=rank, world_size=ranks)
+    rendezvous = os.environ.get("PRMFLOW_RENDEZVOUS", "env://")  # The latter is torchrun's.
+    dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, rank=rank, world_size=ranks)
     yield
     dist.barrier()
     dist.destroy_process_group()
@@ -63,14 +66,18 @@ def train(job: Job) -> None:
 
     steps = list(_steps(examples, params))
     trainer = Trainer(network, params, len(steps))
-    curve: list[dict[str, float]] = []
+    checkpoints = Checkpoints(trainer.engine, job.folder, job.checkpoint_seconds)
+    if (losses := checkpoints.resume()) and leads:
+        note(f"{title}: resuming after step {len(losses)} of {len(steps)}")
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(title, len(steps), "steps")) if leads else None
-        for bundles in steps:
-            loss = trainer.step(bundles, examples)
+        progress = stack.enter_context(Progress(title, len(steps) - len(losses), "steps")) if leads else None
+        for bundles in steps[len(losses) :]:
+            # Each step has its own seed, so that dropout is the same after a resume.
+            torch.manual_seed(int(digest(params.seed, len(losses), dist.get_rank()), 16))
+            losses.append(loss := trainer.step(bundles, examples))
             if not math.isfinite(loss):
-                raise InputError(f"The loss is {loss} at step {len(curve) + 1}. Lower the learning rates under train.")
-            curve.append({"step": len(curve) + 1, "loss": loss})
+                raise InputError(f"The loss is {loss} at step {len(losses)}. Lower the learning rates under train.")
+            checkpoints.save_if_due(losses)
             if progress:
                 progress.advance(detail=f"loss {loss:.3f}")
 
@@ -82,8 +89,8 @@ def train(job: Job) -> None:
             card = replace(card, threshold=fmean(examples.targets, examples.weights) / 2)
         if not job.as_language_model:
             card.save(job.model)
-        last_epoch = [point["loss"] for point in curve[-len(steps) // params.epochs :]]
-        summary = {"steps": len(steps), "last_epoch_loss": fmean(last_epoch)}
+        summary = {"steps": len(steps), "last_epoch_loss": fmean(losses[-len(steps) // params.epochs :])}
+        curve = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
         write_json(job.report, {"metrics": dict(sorted(examples.counts.items())) | summary, "curve": curve})
 
 
@@ -97,10 +104,8 @@ def _steps(examples: Examples, params: Train) -> Iterator[list[Bundle]]:
 
 if __name__ == "__main__":
     keep_freed_memory()
-    with process_group():
-        job = Job.model_validate_json(sys.argv[1])
-        try:
-            train(job)
-        except InputError as error:
-            write_json(job.report, {"error": str(error)})
-            sys.exit(2)
+    job = Job.model_validate_json(Path(sys.argv[1]).read_bytes())
+    os.chdir(job.cwd)
+    os.environ[FAILURE_FILE_VARIABLE] = str(job.failure(os.environ["RANK"]))
+    with exit_on_error(), process_group():
+        train(job)
