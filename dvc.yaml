@@ -12,6 +12,8 @@ stages:
       - src/prmflow/config/evaluation.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
+      - src/prmflow/config/registry.py
+      - src/prmflow/config/runtime.py
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
@@ -26,6 +28,8 @@ stages:
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
+      - src/prmflow/models/pins.py
+      - src/prmflow/models/source.py
       - src/prmflow/plugins.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
@@ -39,10 +43,12 @@ stages:
       - src/prmflow/steps.py
       - src/prmflow/tree.py
       - src/prmflow/workspace/layout.py
+      - src/prmflow/workspace/sources.py
       - stages/entry.py
       - stages/prepare.py
     params: [domain, code, prepare, algorithms.prepare]
     outs:
+      - outputs/sources
       - outputs/problems/train.jsonl
       - outputs/problems/validation.jsonl
       - outputs/problems/test.jsonl
@@ -67,6 +73,8 @@ stages:
         - src/prmflow/config/evaluation.py
         - src/prmflow/config/params.py
         - src/prmflow/config/preparation.py
+        - src/prmflow/config/registry.py
+        - src/prmflow/config/runtime.py
         - src/prmflow/config/sampling.py
         - src/prmflow/config/section.py
         - src/prmflow/config/training.py
@@ -80,6 +88,7 @@ stages:
         - src/prmflow/policy/concurrency.py
         - src/prmflow/policy/decoder.py
         - src/prmflow/policy/embedded.py
+        - src/prmflow/policy/fleet.py
         - src/prmflow/policy/prompt.py
         - src/prmflow/policy/protocol.py
         - src/prmflow/policy/remote.py
@@ -122,6 +131,8 @@ stages:
       - src/prmflow/config/evaluation.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
+      - src/prmflow/config/registry.py
+      - src/prmflow/config/runtime.py
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
@@ -134,6 +145,7 @@ stages:
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/decoder.py
       - src/prmflow/policy/embedded.py
+      - src/prmflow/policy/fleet.py
       - src/prmflow/policy/judge.py
       - src/prmflow/policy/prompt.py
       - src/prmflow/policy/protocol.py
@@ -185,12 +197,15 @@ stages:
       - src/prmflow/config/evaluation.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
+      - src/prmflow/config/registry.py
+      - src/prmflow/config/runtime.py
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
       - src/prmflow/models/hardware.py
+      - src/prmflow/models/pins.py
       - src/prmflow/models/prefixes.py
       - src/prmflow/models/source.py
       - src/prmflow/problem.py
@@ -230,6 +245,8 @@ stages:
       - src/prmflow/config/evaluation.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
+      - src/prmflow/config/registry.py
+      - src/prmflow/config/runtime.py
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
@@ -252,6 +269,7 @@ stages:
       - src/prmflow/evaluation/votes.py
       - src/prmflow/files.py
       - src/prmflow/models/hardware.py
+      - src/prmflow/models/pins.py
       - src/prmflow/models/prefixes.py
       - src/prmflow/models/source.py
       - src/prmflow/plugins.py
@@ -300,6 +318,8 @@ stages:
       - src/prmflow/config/evaluation.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
+      - src/prmflow/config/registry.py
+      - src/prmflow/config/runtime.py
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
@@ -317,6 +337,7 @@ stages:
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/decoder.py
       - src/prmflow/policy/embedded.py
+      - src/prmflow/policy/fleet.py
       - src/prmflow/policy/prompt.py
       - src/prmflow/policy/protocol.py
       - src/prmflow/policy/remote.py

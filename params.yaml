@@ -27,7 +27,7 @@ prepare:
 # The model that writes solutions, and how it is sampled.
 policy:
   model: HuggingFaceTB/SmolLM2-360M-Instruct  # Hub name or folder.
-  revision: main                # Hub branch, tag or commit. With `model`, it is the policy's identity.
+  revision: main                # Hub branch, tag or commit; for a folder or a server, any name for its present weights. Samples are kept by it.
   prompt: few_shot              # Three worked examples as plain text, the model's chat template, or a server that can only chat.
   instruction: null             # Follows the question in a chat prompt; null is the domain's own.
   steps: line                   # What counts as one step.
@@ -79,7 +79,7 @@ annotate:
     seconds: 1.0                # Processor time after which a mutant has failed, or three times its reference's if that is more.
   teacher:
     model: null                 # Hub name or folder of a reward model.
-    revision: main              # Hub commit. For a folder, change it whenever the folder's content changes.
+    revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
     threshold: 0.2              # A step is wrong when the teacher gives that a higher chance than this.
     labels: step                # Label each step up to the first wrong one, or only the whole solution.
   judge:
@@ -88,7 +88,7 @@ annotate:
     max_tokens: 1024            # Token limit of one verdict.
   select:
     model: null                 # Hub name or folder of a reward model.
-    revision: main              # Hub commit. For a folder, change it whenever the folder's content changes.
+    revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
     method: all                 # Which solutions are labelled. `active` needs a selector in `model`.
     solutions: 4                # Solutions chosen per problem.
     wrong_share: 0.8            # With `active`: the share that goes to the wrong solutions with the highest scores.
@@ -153,7 +153,15 @@ search:
 # Registration, and the gate to `champion`.
 registry:
   name: prm                     # Name of the registered model and of the MLflow experiment.
+  approval: automatic           # With `manual`, a model that passes stays `challenger` until `prmflow models promote`.
+  metric: ranking               # What is compared with the champion: how often a right solution outranks a wrong one, or an accuracy.
+  margin: 0.0                   # The lead must measurably exceed this fraction. A negative one asks for "no worse".
   min_problems: 12              # Fewest validation problems with both right and wrong samples that the gate decides on.
+  guards:
+    labels: null                # File of step labels for the two F1 guards; null takes the imported labels in validation, if there are enough.
+    min_f1: null                # Lowest first-error F1 of a champion; null is no limit.
+    max_f1_drop: 0.05           # Most that first-error F1 may lie under the champion's; null is no limit.
+    max_latency_ms: null        # Longest median time to score one solution, on the machine that promotes; null is no limit.
 
 # Where the work runs. No stage goes stale when these change.
 runtime:
@@ -164,9 +172,16 @@ runtime:
   judge_key_variable: null      # Name of the environment variable that holds that server's key.
   vllm_command: vllm serve      # Starts the server, with any flags of your own. prmflow adds the model, revision, host and port.
   startup_seconds: 900          # How long a server may take to become healthy.
+  request_seconds: 1200         # How long a server may stay silent on a request, its wait behind the others included.
+  retry_seconds: 600.0          # How long a request is retried before the stage fails.
   concurrency: 128              # Problems in progress at once.
   embedded_batch: 128           # Rollouts that the embedded engine decodes at once.
-  processes: null               # Training processes; null is one per GPU, or one on a CPU.
+  processes: null               # Training processes on this machine; null is one per GPU, or one on a CPU.
+  launcher: null                # Starts training on several nodes: a command that ends in `torchrun` and its flags. `$NAME` is expanded.
+  checkpoint_seconds: 600.0     # Time between the checkpoints that an interrupted training resumes from.
+  stall_seconds: 3600           # A stage that gets no work done for this long is stopped; null waits for ever.
+  stage_retries: 1              # Further tries of a stage that failed, unless for bad input.
+  notify: []                    # Prefect notification blocks, each as `TYPE/NAME`, that are told of failures and promotions.
   sandbox: bubblewrap           # What confines generated code. `limits_only` leaves your files and the network in its reach.
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.

@@ -1,66 +1,119 @@
 """The retraining flow: each DVC stage, then registration and the gate."""
 
-from dataclasses import dataclass
+from contextlib import chdir, suppress
 from pathlib import Path
+from typing import Any
 
 from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
 
 from prmflow.config.params import Params
+from prmflow.errors import DiskFullError, InputError, naming_a_full_disk
 from prmflow.evaluation.gate import Decision
 from prmflow.progress import note
 from prmflow.registry.connection import open_registry
+from prmflow.registry.contenders import guard_labels
 from prmflow.registry.promotion import promote
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
-from prmflow.workspace import pipeline
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.preflight import check_models, update_params
+from prmflow.report import summary
+from prmflow.workspace import pipeline, remote
+from prmflow.workspace.layout import BusyError, Workspace
+from prmflow.workspace.preflight import check_models, pin_models, update_params
+from prmflow.workspace.recovery import recover
 
+from .announcements import leave_artifact, notify
 
-@dataclass(frozen=True)
-class Outcome:
-    name: str
-    version: str
-    is_new: bool
-    decision: Decision
+RETRY_DELAY_SECONDS = 10
+NOTHING_NEW = "Nothing is new: the data, the parameters and the models are as they were in the last run."
 
 
 # Prefect's cache knows nothing of files, so no task uses it.
 @task(cache_policy=NO_CACHE)
 def run_stage(workspace: Workspace, stage: str, anything_stale: bool) -> None:
+    if anything_stale:
+        note(f"Starting {stage}")
     changed = anything_stale and pipeline.reproduce(workspace, stage)
     _log(f"{stage}: {'done' if changed else 'up to date'}")
 
 
+@task(name="push", cache_policy=NO_CACHE)
+def push_outputs(workspace: Workspace) -> None:
+    if pointers := remote.data_pointers(workspace):
+        pipeline.reproduce(workspace, *pointers)
+    remote.push(workspace)
+    _log("push: the DVC remote has all outputs")
+
+
 @task(name="register", cache_policy=NO_CACHE)
 def register_model(workspace: Workspace, params: Params) -> tuple[str, bool]:
+    note("Registering the model")
     with open_registry(workspace, params.registry.name) as registry:
         return register(registry, workspace, params, log_run(registry, workspace, params))
 
 
 @task(name="promote", cache_policy=NO_CACHE)
-def promote_model(workspace: Workspace, params: Params, version: str) -> Decision:
+def promote_model(workspace: Workspace, params: Params, version: str) -> tuple[Decision, bool]:
+    note(f"Putting version {version} through the gate")
     with open_registry(workspace, params.registry.name) as registry:
-        decision = promote(registry, workspace, params, version)
-    get_run_logger().info(
-        "Version %s is %sthe champion: %s", version, "" if decision.promoted else "not ", decision.reason
-    )
-    return decision
+        return promote(registry, workspace, params, version)
 
 
 @flow(name="prmflow-retrain")
-def retrain(root: Path) -> Outcome:
+def retrain(root: Path) -> None:
     """A challenger that is refused is a normal outcome, and so is a run with nothing to do."""
     workspace = Workspace(root)
-    with workspace.locked():
-        params = update_params(workspace)
-        if stale := pipeline.is_stale(workspace):
-            check_models(workspace, params)
-        for stage in pipeline.STAGES:
-            run_stage.with_options(name=stage)(workspace, stage, stale)
-        version, is_new = register_model(workspace, params)
-        return Outcome(params.registry.name, version, is_new, promote_model(workspace, params, version))
+    try:
+        with naming_a_full_disk(workspace.root), chdir(workspace.root), workspace.locked():
+            _retrain(workspace)
+    except Exception as error:
+        if not isinstance(error, BusyError):
+            notify(workspace, "the run failed", str(error))
+        with suppress(Exception):  # The run's own error is the one to report.
+            leave_artifact(workspace, ["The run failed.", str(error)])
+        raise
+
+
+def _retrain(workspace: Workspace) -> None:
+    recover(workspace)
+    params = update_params(workspace)
+    stale = bool(pipeline.stale_stages(workspace))
+    (check_models if stale else pin_models)(workspace, params)
+    if labels := params.registry.guards.labels:
+        guard_labels(workspace.root / labels)
+
+    retries: dict[str, Any] = {
+        "retries": params.runtime.stage_retries,
+        "retry_delay_seconds": RETRY_DELAY_SECONDS,
+        "retry_condition_fn": _may_pass,
+    }
+    for stage in pipeline.STAGES:
+        run_stage.with_options(name=stage, **retries)(workspace, stage, stale)
+    if remote.default_remote(workspace):
+        push_outputs.with_options(**retries)(workspace)
+    version, is_new = register_model.with_options(**retries)(workspace, params)
+    decision, is_news = promote_model.with_options(**retries)(workspace, params, version)
+
+    name, tables = params.registry.name, summary.results(workspace)
+    ruling = [NOTHING_NEW] * (not stale and not is_new and not is_news) + summary.ruling(
+        name, version, is_new, decision
+    )
+    get_run_logger().info(" ".join(ruling))
+    leave_artifact(workspace, ruling, tables)
+    if is_news and (decision.promoted or decision.awaits_approval):
+        state = "is the champion" if decision.promoted else "awaits approval"
+        notify(workspace, f"{name} version {version} {state}", "\n".join(ruling))
+    next_command = summary.next_command(params.domain, name, decision.promoted)
+    print("\n".join(["", *tables, *ruling, "", "Next:", f"  {next_command}"]), flush=True)
+
+
+def _may_pass(_task: object, _run: object, state: State[Any]) -> bool:
+    """Whether a failure is of a kind that a second try can get past."""
+    error = state.data
+    if may_pass := not isinstance(error, InputError | DiskFullError):
+        note(f"warning: {error}")
+    return may_pass
 
 
 def _log(message: str) -> None:

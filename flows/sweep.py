@@ -14,6 +14,7 @@ from prmflow.registry.tracking import log_comparison, log_run
 from prmflow.workspace import pipeline
 from prmflow.workspace.grid import Grid, Trial, side_workspace, trials
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.recovery import recover
 
 
 @task(cache_policy=NO_CACHE)
@@ -29,6 +30,7 @@ def sweep(root: Path, grid: Grid) -> tuple[list[Record], str]:
     """Returns the table's rows, and the MLflow run that holds it. A trial that fails does not end the others."""
     workspace, rows = Workspace(root), []
     with workspace.locked(), side_workspace(workspace) as side:
+        recover(workspace)
         for trial in trials(workspace, grid):
             note("sweep: " + ", ".join(f"{key}={value}" for key, value in trial.values.items()))
             try:

@@ -1,12 +1,9 @@
-import random
-
 import pytest
 
 from prmflow.config.evaluation import Evaluate
 from prmflow.data.builtin import builtin_problems
 from prmflow.domains.math import MathDomain
 from prmflow.evaluation.diagnostics import calibration, length_bias
-from prmflow.evaluation.gate import Contender, decide
 from prmflow.evaluation.intervals import compare
 from prmflow.evaluation.measures import measure_reranking, measure_searches
 from prmflow.evaluation.samples import ProblemSamples, Sample, collect_samples
@@ -20,14 +17,6 @@ from prmflow.tree import Rollout, Tree
 def problem(*samples, name="p"):
     """Each sample is its vote and its step scores. Vote 0 is the right answer."""
     return ProblemSamples(name, [Sample(vote, vote == 0, 10, scores) for vote, *scores in samples])
-
-
-def contender(skill, seed, problems=60):
-    """Scores of one fixed set of samples, by a model that adds `skill` to the right ones."""
-    truth, noise = random.Random(0), random.Random(seed)
-    votes = [[truth.choice([0, 0, 1, 2, 3]) for _ in range(8)] for _ in range(problems)]
-    scored = [[(vote, (noise.random() + skill * (vote == 0)) / 2) for vote in row] for row in votes]
-    return Contender([problem(*row, name=str(number)) for number, row in enumerate(scored)], Card())
 
 
 WORKED = problem((0, 0.6), (1, 0.7), (0, 0.3), (None,), (2, 0.1), (2, 0.1), (2, 0.1))
@@ -151,33 +140,3 @@ def test_a_problem_keeps_its_part_of_validation_as_data_grows():
     problems = builtin_problems(200)
     assert tuning_ids(problems[:100], 0.3) == tuning_ids(problems, 0.3) & {each.id for each in problems[:100]}
     assert len(tuning_ids(problems[:2], 0.999)) == 1
-
-
-@pytest.mark.parametrize(
-    ("skill", "champion_skill", "promoted"),
-    [(0.4, None, True), (0, None, False), (0.6, 0.2, True), (0.4, 0.4, False), (0.3, 0.6, False)],
-)
-def test_the_gate(skill, champion_skill, promoted):
-    champion = None if champion_skill is None else contender(champion_skill, seed=2)
-    decision = decide(contender(skill, seed=1), champion, "weighted_vote", 30)
-    assert decision.promoted == promoted
-    assert ("for the champion" if champion else "for chance") in decision.reason
-
-
-def test_a_model_with_no_skill_rarely_passes():
-    passed = [decide(contender(0, seed, 20), None, "best_of_n", 15).promoted for seed in range(200)]
-    assert sum(passed) <= 10
-
-
-def test_too_few_problems_is_a_refusal():
-    decision = decide(contender(1, seed=1, problems=10), None, "weighted_vote", 30)
-    assert not decision.promoted
-    assert "registry.min_problems" in decision.reason
-
-
-def test_a_model_that_ranks_well_but_picks_worse_than_majority_is_refused():
-    problems = [problem(*[(0, 0.5)] * 4, (1, 0.9), (2, 0.1), (3, 0.1), (4, 0.1), name=str(n)) for n in range(40)]
-    decision = decide(Contender(problems, Card()), None, "best_of_n", 30)
-    assert decision.figures["ranking"] == 0.75
-    assert not decision.promoted
-    assert "worse than majority vote" in decision.reason

@@ -7,17 +7,19 @@ from pathlib import Path
 import pytest
 
 from prmflow import InputError
-from prmflow.cli.summary import error_table, table
 from prmflow.cli.versions import print_versions
 from prmflow.config.document import read_document, validate
 from prmflow.evaluation.samples import Sample, read_samples
 from prmflow.evaluation.tuning import Tuning
 from prmflow.files import read_json
+from prmflow.models.pins import pinned
+from prmflow.models.source import ModelSource
 from prmflow.policy.sampler import policy_identity
 from prmflow.policy.store import SampleStore
 from prmflow.problem import Problem, read_problems
 from prmflow.registry.connection import open_registry
-from prmflow.registry.promotion import promote
+from prmflow.registry.history import History
+from prmflow.report.summary import error_table, table
 from prmflow.reward.card import Card
 from prmflow.reward.encoder import Encoder
 from prmflow.tree import ROOT, Label, Rollout, read_trees
@@ -69,26 +71,36 @@ def test_metrics():
     assert " ".join(lines[1].split()) == "F1 60.0 [25.0, 87.5]"
 
 
-def test_a_registered_version_is_listed_and_can_face_the_gate_again(tmp_path, monkeypatch, capsys):
+def test_a_registered_version_with_its_history(tmp_path, monkeypatch, capsys):
     workspace = Workspace(tmp_path)
     (tmp_path / "dvc.yaml").touch()
-    workspace.scores("validation").parent.mkdir(parents=True)
-    places = {"params.yaml": workspace.params_file, "scores.jsonl": workspace.scores("validation")}
-    for name, place in places.items():
-        shutil.copy(FOLDER / name, place)
-    Tuning(Card(), "best_of_n", []).save(workspace.tuning)
+    shutil.copy(FOLDER / "params.yaml", workspace.params_file)
     monkeypatch.chdir(tmp_path)
     with open_registry(workspace, "prm") as registry:
-        registry.client.create_registered_model("prm")
-        tags = json.loads((FOLDER / "version-tags.json").read_text())
-        registry.client.create_model_version("prm", str(tmp_path), tags=tags)
+        client, history = registry.client, json.loads((FOLDER / "history.json").read_text())
+        run_id = client.create_run(registry.experiment(), tags=history["tags"]).info.run_id
+        for name, value in history["params"].items():
+            client.log_param(run_id, name, value)
+        client.create_registered_model("prm", tags={"prmflow.history": run_id})
+        for _ in range(2):
+            client.create_model_version(
+                "prm", str(tmp_path), tags=json.loads((FOLDER / "version-tags.json").read_text())
+            )
+        history = History.settled(registry)
+        assert (history.succession, history.rejected, registry.aliases()) == (["1"], {"2"}, {"champion": "1"})
 
     print_versions(as_json=True)
-    [listed] = json.loads(capsys.readouterr().out)
+    listed = json.loads(capsys.readouterr().out)[0]
     assert (listed["version"], listed["promoted"], listed["reason"]) == (1, False, "too few problems.")
-    with open_registry(workspace, "prm") as registry:
-        assert promote(registry, workspace, workspace.params(), "1").reason.startswith("only 0 validation problems")
-        assert registry.aliases() == {"challenger": "1"}
+
+
+def test_pins(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(FOLDER / "models.lock", tmp_path)
+    (tmp_path / "policy").mkdir()
+    (tmp_path / "policy/config.json").write_text("{}")
+    assert pinned(ModelSource("policy", "main", "policy.model")).revision == "main"
+    assert (tmp_path / "models.lock").read_bytes() == (FOLDER / "models.lock").read_bytes()
 
 
 def test_a_models_input_is_laid_out_as_when_it_was_trained(tokenizer):

@@ -103,11 +103,13 @@ def test_a_second_run_reruns_nothing_and_registers_nothing(first_run):
     (first_run.root / ".dvc/tmp/rwlock").write_text("")  # As a run that was stopped may leave it.
     second = prmflow("run", "--set", f"runtime.urls=[{first_run.server.url}/v1]", cwd=first_run.root)
     assert (stages_run(second), len(first_run.server.requests)) == ([], requests)
+    assert "Nothing is new" in second.stdout
     assert "No new model" in second.stdout
     assert results(first_run.root) == before
     client = mlflow.MlflowClient(f"sqlite:///{first_run.root / 'mlflow.db'}")
     assert len(client.search_model_versions()) == 1
-    assert len(client.search_runs([client.get_experiment_by_name("prm").experiment_id])) == 1
+    experiment = client.get_experiment_by_name("prm").experiment_id
+    assert len(client.search_runs([experiment], "tags.`prmflow.logged` = 'true'")) == 1
 
 
 def test_evaluate_finds_first_errors_and_reranks_a_file(first_run, tmp_path):

@@ -23,6 +23,7 @@ def test_a_training_parameter_reruns_train_and_what_follows_and_a_worse_model_is
     assert "for the champion" in result.stdout
     assert result.stdout.endswith("--model models:/prm@challenger\n")
     assert versions(clone) == {1: ["champion"], 2: ["challenger"]}
+    assert len(list((clone / "mlartifacts").rglob("model.safetensors"))) == 2, "a copy keeps its models to itself"
 
 
 def test_plain_dvc_repro_in_a_clone_samples_only_what_is_new(first_run, clone):

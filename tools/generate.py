@@ -13,6 +13,7 @@ from prmflow.config.document import validate
 from prmflow.config.params import Params
 from prmflow.config.presets import list_presets, load_preset, render
 from prmflow.files import write_text
+from prmflow.workspace.creation import DEPLOYMENT
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by `make generated` from {source}."
@@ -86,5 +87,6 @@ def _code(value: object) -> str:
 
 if __name__ == "__main__":
     write_text(ROOT / "dvc.yaml", checkout_pipeline())
+    write_text(ROOT / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
     write_text(ROOT / "docs/parameters.md", parameters_page())
     write_text(ROOT / "params.yaml", render(validate(load_preset("demo"))))

@@ -40,7 +40,7 @@ class _Pool:
         return self._all[split][: getattr(self._params.limit, split)]
 
     def drop_twins(self, split: str, of: Sequence[Problem]) -> None:
-        distinct = _without_twins(self._all[split], of, self._params.near_duplicate)
+        distinct = without_twins(self._all[split], of, self._params.near_duplicate)
         self.twins += len(self._all[split]) - len(distinct)
         self._all[split] = distinct
 
@@ -110,7 +110,7 @@ def _split_of(problem: Problem, params: Prepare) -> str:
     return "test" if place >= 1 - params.test_share else "train"
 
 
-def _without_twins(candidates: list[Problem], held_out: Sequence[Problem], threshold: float) -> list[Problem]:
+def without_twins(candidates: list[Problem], held_out: Sequence[Problem], threshold: float) -> list[Problem]:
     """Drops candidates whose set of words overlaps a held-out problem's by `threshold` or more (Jaccard)."""
     from scipy.sparse import csr_array
 

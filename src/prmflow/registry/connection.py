@@ -1,19 +1,25 @@
 """Reading the model registry."""
 
 import os
+import sqlite3
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import mlflow
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
+from sqlalchemy.exc import SQLAlchemyError
 
-from prmflow.errors import InputError, RunError
+from prmflow.errors import InputError, RunError, without_credentials
+from prmflow.files import check_format
+from prmflow.registry.embedded import artifact_root, embedded_uri
+from prmflow.registry.lineage import FORMAT, FORMAT_TAG
 from prmflow.workspace.layout import Workspace
 
 CHAMPION, CHALLENGER = "champion", "challenger"
+FREED_TAG = "prmflow.freed"
 CHECKPOINT = "checkpoint"
 """The folder, among a logged model's artifacts, that holds the Hugging Face checkpoint."""
 
@@ -50,31 +56,65 @@ class Registry:
         remedy = f"Use {others}." if others else "Train one with `prmflow run`, or give a folder with --model."
         raise InputError(f"The registry has no {alias} of the model {self.name!r}. {remedy}")
 
+    def version(self, number: str) -> ModelVersion:
+        found = next((each for each in self.versions() if str(each.version) == number), None)
+        if found is None:
+            raise InputError(f"The registry has no version {number} of {self.name!r}. See `prmflow models list`.")
+        return found
+
+    def own_version(self, number: str) -> ModelVersion:
+        """One that prmflow registered, in a format that this release reads."""
+        found = self.version(number)
+        if FORMAT_TAG not in found.tags:
+            raise InputError(f"prmflow did not register version {number} of {self.name}. Choose another version.")
+        check_format(f"Version {number} of {self.name}", found.tags[FORMAT_TAG], FORMAT)
+        return found
+
+    def experiment(self) -> str:
+        found = self.client.get_experiment_by_name(self.name)
+        return str(found.experiment_id if found else self.client.create_experiment(self.name, self.artifact_location))
+
     @contextmanager
     def checkpoint(self, version: str) -> Iterator[Path]:
         """A version's checkpoint as a local folder. The code that was logged with it is not run."""
-        if version not in [str(each.version) for each in self.versions()]:
-            raise InputError(f"The registry has no version {version} of {self.name!r}. See `prmflow models list`.")
+        if FREED_TAG in self.version(version).tags:
+            raise InputError(
+                f"`prmflow gc` has freed the weights of version {version}. `prmflow reproduce {version}` rebuilds them."
+            )
         source = f"{self.client.get_model_version_download_uri(self.name, version)}/artifacts/{CHECKPOINT}"
-        with tempfile.TemporaryDirectory() as scratch:
-            is_local = source.startswith(("file:", "/"))
-            yield Path(mlflow.artifacts.download_artifacts(source, dst_path=None if is_local else scratch))
+        with _fetched(source) as folder:
+            yield folder
+
+    def record(self, version: ModelVersion, name: str) -> AbstractContextManager[Path]:
+        """A file or folder that was stored beside a version, at a local path."""
+        return _fetched(f"{self.client.get_run(str(version.run_id)).info.artifact_uri}/{name}")
 
 
 @contextmanager
 def open_registry(workspace: Workspace | None, name: str) -> Iterator[Registry]:
-    """The server in MLFLOW_TRACKING_URI, or else the workspace's own database."""
-    uri, artifacts = os.environ.get("MLFLOW_TRACKING_URI"), None
-    if not uri:
-        root = (workspace or Workspace.current()).root
-        # The file is where MLflow looks by default, so its own commands work in the workspace with no set-up.
-        uri, artifacts = f"sqlite:///{root / 'mlflow.db'}", (root / "mlartifacts").as_uri()
-    # Set for the whole process: registering looks up the logged model there, whatever the client was given.
-    mlflow.set_tracking_uri(uri)
+    """The server or database in MLFLOW_TRACKING_URI, or else the workspace's own."""
+    given = os.environ.get("MLFLOW_TRACKING_URI")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, where its default is four minutes.
     try:
-        yield Registry(name, artifacts)
-    except MlflowException as error:
-        raise RunError(f"MLflow failed. Check MLFLOW_TRACKING_URI and run again. {error.message}") from error
+        uri = given or embedded_uri(workspace := workspace or Workspace.current())
+        # Set for the whole process: registering looks up the logged model there, whatever the client was given.
+        mlflow.set_tracking_uri(uri)
+        # A server chooses where artifacts go. With a bare database, MLflow would choose the current folder.
+        yield Registry(
+            name, artifact_root(workspace) if workspace and not uri.startswith(("http", "databricks")) else None
+        )
+    except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
+        cause = without_credentials(str(error))[:600]
+        raise RunError(f"MLflow failed. Check MLFLOW_TRACKING_URI and run again. {cause}") from None
     finally:
-        if artifacts:  # MLflow has exported the URI, which would lead the next workspace to this database.
-            mlflow.set_tracking_uri(None)  # type: ignore[arg-type]
+        # MLflow has kept and exported the URI, which would lead the next workspace to this registry.
+        mlflow.set_tracking_uri(None)  # type: ignore[arg-type]
+        if given:
+            os.environ["MLFLOW_TRACKING_URI"] = given
+
+
+@contextmanager
+def _fetched(source: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as scratch:
+        is_local = source.startswith(("file:", "/"))
+        yield Path(mlflow.artifacts.download_artifacts(source, dst_path=None if is_local else scratch))

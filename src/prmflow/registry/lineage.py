@@ -2,6 +2,7 @@
 
 import json
 from importlib.metadata import version
+from pathlib import Path
 
 from prmflow.config.params import Params
 from prmflow.files import Record, digest, file_digest
@@ -18,8 +19,8 @@ def recorded_params(params: Params) -> Record:
     return params.model_dump(exclude={"runtime"})
 
 
-def weights_hash(workspace: Workspace) -> str:
-    return file_digest(*sorted(workspace.model.glob("*.safetensors")))
+def weights_hash(checkpoint: Path) -> str:
+    return file_digest(*sorted(checkpoint.glob("*.safetensors")))
 
 
 def results_hash(workspace: Workspace, params: Params) -> str:

@@ -1,64 +1,110 @@
-"""Putting a version through the gate, and moving the aliases."""
+"""Moving the aliases: through the gate, by hand, and back."""
 
-import json
-from dataclasses import asdict
+from dataclasses import replace
+
+from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.params import Params
-from prmflow.domains import get_domain
-from prmflow.errors import RunError
-from prmflow.evaluation.gate import Contender, Decision, decide
-from prmflow.evaluation.samples import read_samples, score_trees
-from prmflow.evaluation.tuning import Tuning
-from prmflow.files import check_format, digest, file_digest
-from prmflow.registry.connection import CHALLENGER, CHAMPION, Registry
-from prmflow.registry.lineage import FORMAT, FORMAT_TAG
-from prmflow.registry.registration import CARD_TAG, PICKER_TAG
-from prmflow.reward.card import Card
-from prmflow.tree import read_trees
+from prmflow.errors import InputError, RunError
+from prmflow.evaluation.gate import Decision, decide, with_latency
+from prmflow.files import digest, file_digest
+from prmflow.registry.connection import CHALLENGER, Registry
+from prmflow.registry.contenders import contenders
+from prmflow.registry.decisions import decisions_on, record_decision
+from prmflow.registry.history import History
+from prmflow.registry.lineage import WEIGHTS_TAG
+from prmflow.registry.loading import UnfitError, check_loading
+from prmflow.registry.registration import PICKER_TAG
 from prmflow.workspace.layout import Workspace
 
-DECISION_TAG = "prmflow.decision"
+MOST_RIVALS = 5
 
 
-def promote(registry: Registry, workspace: Workspace, params: Params, version: str) -> Decision:
-    """Makes `version` the challenger, and the champion if it passes. The same question is never decided twice."""
-    client, champion = registry.client, registry.aliases().get(CHAMPION)
-    tags = client.get_model_version(registry.name, version).tags
-    check_format(f"Version {version} of {registry.name}", tags.get(FORMAT_TAG), FORMAT)
-    client.set_registered_model_alias(registry.name, CHALLENGER, version)
-    if version == champion:
-        return Decision(True, "this version was promoted earlier.")
+def promote(registry: Registry, workspace: Workspace, params: Params, number: str) -> tuple[Decision, bool]:
+    """Makes the workspace's model the challenger, and the champion if it passes. Also says whether that is news."""
+    version = registry.own_version(number)
+    registry.client.set_registered_model_alias(registry.name, CHALLENGER, number)
+    for _ in range(MOST_RIVALS):
+        history = History.settled(registry)
+        if (champion := history.champion) == number:
+            if not any(each["promoted"] for each in decisions_on(version)):  # A run was killed just after the move.
+                record_decision(registry, number, Decision(True, "it holds the alias."), by="gate")
+            return Decision(True, "this version was promoted earlier."), False
+        weights = {each.tags.get(WEIGHTS_TAG) for each in registry.versions() if str(each.version) in history.rejected}
+        if version.tags[WEIGHTS_TAG] in weights:
+            reason = (
+                f"this model was rolled back, or replaced by hand. Only `prmflow models promote {number}` restores it."
+            )
+            return Decision(False, reason), False
 
-    case = digest(champion, file_digest(workspace.scores("validation"), workspace.tuning), params.registry.model_dump())
-    earlier = json.loads(tags.get(DECISION_TAG, "{}"))
-    if earlier.get("case") == case:
-        decision = Decision(earlier["promoted"], earlier["reason"], earlier["figures"])
-    else:
-        tuning = Tuning.load(workspace.tuning)
-        # Judged as registered: a version keeps the card that it was given then.
-        card = Card(**json.loads(tags[CARD_TAG]))
-        challenger = Contender(tuning.untouched(read_samples(workspace.scores("validation"))), card)
-        rival = _rescore(registry, champion, challenger, workspace, params) if champion else None
-        decision = decide(challenger, rival, tags[PICKER_TAG], params.registry.min_problems)
-        record = asdict(decision) | {"champion": champion, "case": case}
-        client.set_model_version_tag(registry.name, version, DECISION_TAG, json.dumps(record))
+        context = {"by": "gate", "champion": champion, "case": _case(workspace, params, champion)}
+        earlier = next((each for each in decisions_on(version) if each.get("case") == context["case"]), None)
+        if earlier and not earlier["promoted"]:  # The same question is never decided twice.
+            return Decision(False, earlier["reason"], earlier["figures"], earlier.get("awaits_approval", False)), False
+        decision = _judge(registry, workspace, params, version, champion)
+        # If another model has become the champion meanwhile, that is the one to beat.
+        if not decision.promoted or (History.settled(registry).moves == history.moves and history.move("gate", number)):
+            record_decision(registry, number, decision, **context)
+            return decision, True
+    raise RunError("The champion kept changing during the comparison. Run again.")
 
+
+def promote_by_hand(registry: Registry, number: str, reason: str) -> str | None:
+    """Overrules the gate, but not the check that the model loads. Returns the champion before."""
+    registry.own_version(number)
+    if History.settled(registry).champion == number:
+        return number
+    check_loading(registry, number)
+    while (before := (history := History.settled(registry)).champion) != number:
+        if history.move("promote", number):
+            record_decision(registry, number, Decision(True, reason), by="hand", champion=before)
+            break
+    return before
+
+
+def roll_back(registry: Registry, reason: str) -> tuple[str, str]:
+    """Returns the version that was the champion, and the one that is now."""
+    history = History.settled(registry) if registry.versions() else History.read(registry)
+    if len(line := history.succession) < 2 or history.champion is None:
+        raise InputError(
+            f"{registry.name} has had no champion before the present one, or has none. `prmflow models promote "
+            "VERSION` makes any version the champion."
+        )
+    restored, dropped = line[-2:]
+    check_loading(registry, restored)
+    if not history.move("rollback", restored):
+        raise RunError("The champion changed meanwhile, so nothing was rolled back. See `prmflow models list`.")
+    record_decision(registry, dropped, Decision(False, reason), by="rollback", champion=dropped)
+    restoring = Decision(True, f"version {dropped} was rolled back.")
+    record_decision(registry, restored, restoring, by="rollback", champion=dropped)
+    return dropped, restored
+
+
+def _case(workspace: Workspace, params: Params, champion: str | None) -> str:
+    """All that a decision depends on, besides the challenger."""
+    labels = params.registry.guards.labels
+    evidence = [workspace.root / labels if labels else workspace.imported("validation"), workspace.tuning]
+    return digest(champion, file_digest(workspace.scores("validation"), *evidence), params.registry.model_dump())
+
+
+def _judge(
+    registry: Registry, workspace: Workspace, params: Params, version: ModelVersion, rival: str | None
+) -> Decision:
+    number, settings = str(version.version), params.registry
+    ours, theirs, seen = contenders(
+        registry, workspace, params, version, registry.own_version(rival) if rival else None
+    )
+    decision = decide(ours, theirs, version.tags[PICKER_TAG], settings)
     if decision.promoted:
-        # MLflow has no compare-and-swap. Looking again narrows the race from minutes to milliseconds.
-        if registry.aliases().get(CHAMPION) != champion:
-            raise RunError("The champion changed during the comparison. Run again to compare with the new one.")
-        client.set_registered_model_alias(registry.name, CHAMPION, version)
+        try:
+            decision = with_latency(decision, check_loading(registry, number), settings.guards)
+        except UnfitError as error:
+            record_decision(registry, number, Decision(False, str(error), decision.figures), by="gate", champion=rival)
+            raise
+    if seen:
+        reason = f"{decision.reason} {seen} problems were left out, since a model was trained on them or their twins."
+        decision = Decision(decision.promoted, reason, decision.figures | {"problems_trained_on": seen})
+    if decision.promoted and settings.approval == "manual":
+        reason = f"it passed the gate, and waits for `prmflow models promote {number}`: {decision.reason}"
+        return replace(decision, promoted=False, reason=reason, awaits_approval=True)
     return decision
-
-
-def _rescore(
-    registry: Registry, version: str, challenger: Contender, workspace: Workspace, params: Params
-) -> Contender:
-    """The champion on the challenger's very samples: its recorded figures may be from other data."""
-    from prmflow.reward.loading import load_folder
-
-    ids = challenger.rankings()
-    trees = [tree for tree in read_trees(workspace.samples("validation")) if tree.problem.id in ids]
-    with registry.checkpoint(version) as folder:
-        champion = load_folder(folder)
-        return Contender(list(score_trees(trees, get_domain(params), champion, "score the champion")), champion.card)

@@ -15,8 +15,10 @@ from mlflow.types.schema import Array, ColSpec, DataType, Schema
 import prmflow
 from prmflow.config.params import Params
 from prmflow.evaluation.tuning import Tuning
-from prmflow.registry.connection import CHECKPOINT, Registry
+from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
+from prmflow.registry.history import History
 from prmflow.registry.lineage import WEIGHTS_TAG, lineage_tags, weights_hash
+from prmflow.registry.records import store_records
 from prmflow.workspace.layout import Workspace
 
 CARD_TAG, PICKER_TAG = "prmflow.card", "prmflow.picker"
@@ -32,18 +34,22 @@ SIGNATURE = ModelSignature(
         ]
     ),
 )
+SCRATCH = "registering-"
 SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "pydantic", "torch", "transformers")
 
 
 def register(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> tuple[str, bool]:
     """Returns the version that holds these weights, and whether it is new."""
-    weights = weights_hash(workspace)
+    weights = weights_hash(workspace.model)
     for known in registry.versions():
-        if known.tags.get(WEIGHTS_TAG) == weights:
+        if known.tags.get(WEIGHTS_TAG) == weights and FREED_TAG not in known.tags:
             return str(known.version), False
 
     tuning = Tuning.load(workspace.tuning)
-    with tempfile.TemporaryDirectory(dir=workspace.state) as scratch:
+    store_records(registry, workspace, params, run_id)
+    for old in workspace.state.glob(f"{SCRATCH}*"):  # From a registration that was killed.
+        shutil.rmtree(old)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=workspace.state) as scratch:
         # The trained checkpoint, with the aggregation and threshold that validation chose.
         checkpoint = shutil.copytree(workspace.model, Path(scratch) / CHECKPOINT)
         tuning.card.save(checkpoint)
@@ -61,8 +67,7 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
     tags = {WEIGHTS_TAG: weights, CARD_TAG: json.dumps(asdict(tuning.card)), PICKER_TAG: tuning.picker}
     # The tags go into the creating call, so that no crash can leave a version that the search above would miss.
     tags |= lineage_tags(workspace, params)
-    if not registry.client.search_registered_models(f"name = '{registry.name}'"):
-        registry.client.create_registered_model(registry.name)
+    History.start(registry)
     created = registry.client.create_model_version(
         registry.name, logged.model_uri, run_id, tags=tags, model_id=logged.model_id
     )

@@ -8,20 +8,25 @@ from mlflow.entities import Metric, Param
 
 from prmflow.config.params import Params
 from prmflow.files import Record, read_json
+from prmflow.models.pins import LOCK
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import lineage_tags, recorded_params, results_hash
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.pipeline import STAGES
 
-RESULTS_TAG = "prmflow.results"
+RESULTS_TAG, LOGGED_TAG = "prmflow.results", "prmflow.logged"
 
 
 def log_run(registry: Registry, workspace: Workspace, params: Params) -> str:
     """Returns the id of the run that holds these results, and makes one only if there is none."""
     client, results = registry.client, results_hash(workspace, params)
-    experiment = _experiment(registry)
-    for run in client.search_runs([experiment], f"tags.`{RESULTS_TAG}` = '{results}' AND status = 'FINISHED'"):
-        return str(run.info.run_id)
+    experiment = registry.experiment()
+    for run in client.search_runs([experiment], f"tags.`{RESULTS_TAG}` = '{results}'"):
+        if LOGGED_TAG in run.data.tags:
+            if run.info.status != "FINISHED":
+                client.set_terminated(run.info.run_id)
+            return str(run.info.run_id)
+        client.delete_run(run.info.run_id)  # It was cut short.
 
     run_id: str = client.create_run(
         experiment, tags=lineage_tags(workspace, params) | {RESULTS_TAG: results}
@@ -33,9 +38,10 @@ def log_run(registry: Registry, workspace: Workspace, params: Params) -> str:
         metrics=[Metric(name, value, now, step) for name, value, step in _metrics(workspace)],
     )
     client.log_dict(run_id, recorded_params(params), "params.yaml")
-    for name in ("dvc.yaml", "dvc.lock"):
+    for name in ("dvc.yaml", "dvc.lock", LOCK.name):
         client.log_artifact(run_id, str(workspace.root / name))
     client.log_artifacts(run_id, str(workspace.root / "metrics"), "metrics")
+    client.set_tag(run_id, LOGGED_TAG, "true")
     client.set_terminated(run_id)
     return run_id
 
@@ -43,17 +49,11 @@ def log_run(registry: Registry, workspace: Workspace, params: Params) -> str:
 def log_comparison(registry: Registry, grid: Mapping[str, object], rows: list[Record]) -> str:
     """A run for a whole sweep, with its table. Each row names the run of its own results."""
     client, columns = registry.client, dict.fromkeys(name for row in rows for name in row)
-    run_id: str = client.create_run(_experiment(registry), run_name=f"sweep of {', '.join(grid)}").info.run_id
+    run_id: str = client.create_run(registry.experiment(), run_name=f"sweep of {', '.join(grid)}").info.run_id
     client.log_batch(run_id, params=[Param(name, str(values)) for name, values in grid.items()])
     client.log_table(run_id, {name: [row.get(name) for row in rows] for name in columns}, "comparison.json")
     client.set_terminated(run_id)
     return run_id
-
-
-def _experiment(registry: Registry) -> str:
-    client, name = registry.client, registry.name
-    found = client.get_experiment_by_name(name)
-    return str(found.experiment_id if found else client.create_experiment(name, registry.artifact_location))
 
 
 def _metrics(workspace: Workspace) -> Iterator[tuple[str, float, int]]:

@@ -22,7 +22,8 @@ from prmflow.workspace.git import git
 
 # Under the name dvc.yaml, DVC would take it for a second pipeline of the checkout.
 TEMPLATE = files("prmflow.workspace") / "pipeline.yaml"
-IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n"
+DEPLOYMENT = files("prmflow.workspace") / "prefect.yaml"
+IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n/reproduced/\n"
 DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 
 
@@ -45,6 +46,7 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
     try:
         write_text(root / "params.yaml", render(params))
         write_text(root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
+        write_text(root / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
         write_text(root / ".gitignore", IGNORED)
         write_text(root / "data" / ".gitkeep", "")
         for name, source in copies.items():
@@ -110,5 +112,5 @@ def _start_version_control(root: Path) -> None:
     elif has_git:
         nameless = git(root, "config", "user.email") is None
         identity = ["-c", "user.name=prmflow", "-c", "user.email=prmflow@localhost"] if nameless else []
-        git(root, "add", "params.yaml", "dvc.yaml", ".gitignore", ".dvc", ".dvcignore", "data/.gitkeep")
+        git(root, "add", "params.yaml", "dvc.yaml", "prefect.yaml", ".gitignore", ".dvc", ".dvcignore", "data/.gitkeep")
         git(root, *identity, "commit", "--message", "Create a prmflow workspace")

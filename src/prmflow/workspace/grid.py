@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -21,11 +19,12 @@ from prmflow.files import write_text
 from prmflow.workspace.creation import DVC_CONFIG
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.preflight import check_models
+from prmflow.workspace.remote import cache_folder
 
 Grid = dict[str, list[str]]
 """Each parameter's values, as YAML."""
 
-NOT_SHARED = {"params.yaml", "dvc.yaml", "dvc.lock", "outputs", "metrics", "mlflow.db", "mlartifacts"}
+NOT_SHARED = {"params.yaml", "dvc.yaml", "dvc.lock", "outputs", "metrics", "mlflow.db", "mlartifacts", "reproduced"}
 
 
 @dataclass(frozen=True)
@@ -73,8 +72,7 @@ def side_workspace(workspace: Workspace) -> Iterator[Workspace]:
 
     DVC's run cache is part of that cache, so a stage that has ever run with the same inputs is not run again.
     """
-    command = [sys.executable, "-m", "dvc", "cache", "dir"]
-    cache = subprocess.run(command, cwd=workspace.root, capture_output=True, text=True, check=True).stdout.strip()
+    cache = cache_folder(workspace)
     workspace.store.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="sweep-", dir=workspace.state) as folder:
         side = Workspace(Path(folder))

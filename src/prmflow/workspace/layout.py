@@ -12,13 +12,20 @@ from prmflow.config.params import Params
 from prmflow.errors import InputError, RunError
 
 
+class BusyError(RunError):
+    pass
+
+
 class Workspace:
     def __init__(self, root: Path, home: Path | None = None) -> None:
         """`home` is the workspace that this is a temporary copy of. The two share their samples."""
         self.root = root.resolve()
         self.home = (home or root).resolve()
         self.params_file = self.root / "params.yaml"
+        self.lock_file = self.root / "dvc.lock"
         self.outputs = self.root / "outputs"
+        self.sources = self.outputs / "sources"
+        """The data as prepare read it."""
         self.skipped = self.outputs / "problems" / "skipped.jsonl"
         self.labels = self.outputs / "labels.jsonl"
         self.model = self.outputs / "model"
@@ -26,6 +33,7 @@ class Workspace:
         self.state = self.root / ".prmflow"
         """What DVC and Git do not track."""
         self.store = self.home / ".prmflow" / "samples"
+        self.checkpoints = self.home / ".prmflow" / "checkpoints"
 
     @classmethod
     def find(cls) -> Self | None:
@@ -72,7 +80,7 @@ class Workspace:
         try:
             lock = FileLock(self.state / "run.lock").acquire(timeout=0)
         except Timeout:
-            raise RunError(f"Another run is going on in {self.root}. Wait for it to end, or stop it.") from None
+            raise BusyError(f"Another run is going on in {self.root}. Wait for it to end, or stop it.") from None
         with lock:
             yield
 

@@ -6,6 +6,7 @@ stages:
       - ${prepare.data}
     params: [domain, code, prepare, algorithms.prepare]
     outs:
+      - outputs/sources
       - outputs/problems/train.jsonl
       - outputs/problems/validation.jsonl
       - outputs/problems/test.jsonl

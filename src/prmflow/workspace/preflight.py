@@ -1,6 +1,6 @@
 """What is checked and updated before a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import chdir
 
 from prmflow.config.document import assign, read_document, validate, write_document
@@ -8,8 +8,10 @@ from prmflow.config.params import Algorithms, Params
 from prmflow.config.section import IMPORT_PATH
 from prmflow.data.rows import problem_files
 from prmflow.domains import get_domain
-from prmflow.models.source import check_backbone, pinned_source, policy_source
+from prmflow.models.pins import pinned, start_lock
+from prmflow.models.source import ModelSource, backbone_source, check_backbone, labeller_source, policy_source
 from prmflow.plugins import load_plugin
+from prmflow.training.launch import launcher_words
 from prmflow.workspace.layout import Workspace
 
 
@@ -36,17 +38,38 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
 
 def check_models(workspace: Workspace, params: Params) -> None:
     """A misspelt backbone or import path, or a missing sandbox, should not come to light after hours of sampling."""
-    annotate, logged = params.annotate, params.generate.logged
+    pin_models(workspace, params)
     with chdir(workspace.root):
-        if not params.runtime.urls and not (logged.train and logged.validation and logged.test):
-            policy_source(params.policy).check()
-        check_backbone(params.train)
-        if params.has_own_labels and annotate.method == "teacher":
-            pinned_source(annotate.teacher, "teacher").check()
-        if params.has_own_labels and annotate.select.method == "active":
-            pinned_source(annotate.select, "select").check()
+        check_backbone(params.train.model_copy(update={"revision": pinned(backbone_source(params.train)).revision}))
         get_domain(params)
-        searches = (("search.method", method) for method in params.search.methods)
-        for parameter, choice in (("annotate.method", annotate.method), *searches):
-            if IMPORT_PATH.fullmatch(choice):
-                load_plugin(choice, parameter)
+        for parameter, path in plugin_paths(params):
+            load_plugin(path, parameter)
+        if params.runtime.launcher:
+            launcher_words(params.runtime.launcher)
+
+
+def pin_models(workspace: Workspace, params: Params) -> None:
+    """Also where nothing is stale: DVC cannot see that a model's folder has changed."""
+    start_lock(workspace.root)
+    with chdir(workspace.root):
+        for source in local_models(params):
+            pinned(source)
+
+
+def local_models(params: Params) -> Iterator[ModelSource]:
+    """Those that the stages load, and do not reach through a URL."""
+    annotate, logged = params.annotate, params.generate.logged
+    if not params.runtime.urls and not (logged.train and logged.validation and logged.test):
+        yield policy_source(params.policy)
+    yield backbone_source(params.train)
+    if params.has_own_labels and annotate.method == "teacher":
+        yield labeller_source(annotate.teacher, "teacher")
+    if params.has_own_labels and annotate.select.method == "active":
+        yield labeller_source(annotate.select, "select")
+
+
+def plugin_paths(params: Params) -> list[tuple[str, str]]:
+    """Each with its parameter."""
+    choices = [("domain", params.domain), ("annotate.method", params.annotate.method)]
+    choices += [("search.method", method) for method in params.search.methods]
+    return [(parameter, choice) for parameter, choice in choices if IMPORT_PATH.fullmatch(choice)]

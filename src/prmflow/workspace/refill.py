@@ -12,7 +12,7 @@ from prmflow.workspace.layout import Workspace
 
 def refill(store: SampleStore, workspace: Workspace, output: Path) -> None:
     """DVC has just deleted `output`, so it is read from DVC's cache."""
-    lock, name = workspace.root / "dvc.lock", output.relative_to(workspace.root).as_posix()
+    lock, name = workspace.lock_file, output.relative_to(workspace.root).as_posix()
     if not lock.exists() or name not in lock.read_text(encoding="utf-8"):
         return
     from dvc.api import DVCFileSystem

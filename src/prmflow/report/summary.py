@@ -1,4 +1,4 @@
-"""What a run prints at its end."""
+"""A run's results and decision, as lines of text."""
 
 import shlex
 import shutil
@@ -39,42 +39,50 @@ EXAMPLE_QUESTION = "Mia has 3 bags with 5 apples in each. She eats 2 apples. How
 EXAMPLE_TASK = "Write a function count_vowels(text) that counts the vowels in a string."
 
 
-def print_summary(workspace: Workspace, name: str, version: str, is_new: bool, decision: "Decision") -> None:
+def results(workspace: Workspace) -> list[str]:
+    """The tables, and what they show."""
     reranking, tuning = read_json(workspace.metrics("evaluate")), read_json(workspace.tuning)
-    picker = tuning["picker"]
-    tables = [(f"Reranking on {split}", figures) for split, figures in reranking.items()]
-    searches = read_json(workspace.metrics("search"))
-    tables += [(f"Search on {split}", figures) for split, figures in searches.items()]
-    print(f"\n{HEADER}")
-    for title, figures in tables:
-        print("\n".join(table(title, figures)))
+    picker, searches, lines = tuning["picker"], read_json(workspace.metrics("search")), [HEADER]
+    for kind, splits in (("Reranking", reranking), ("Search", searches)):
+        for split, figures in splits.items():
+            lines += table(f"{kind} on {split}", figures)
     for split, figures in read_json(workspace.metrics("steps")).items():
-        print("\n".join(error_table(f"First errors in {split}", figures)))
+        lines += error_table(f"First errors in {split}", figures)
 
     if tuning["problem_ids"]:
-        print(f"\nValidation leaves out the problems that tuning used. It chose {_title(picker, reranking['test'])}.")
+        lines += [
+            "",
+            f"Validation leaves out the problems that tuning used. It chose {_title(picker, reranking['test'])}.",
+        ]
     else:
-        print("\nValidation is too small to tune on, so the model has the default way of picking answers.")
-    print("\n".join(verdict(split, reranking[split], picker) for split in ("validation", "test")))
-    for split, figures in searches.items():
-        for method, row in figures.items():
-            if isinstance(row, dict) and "over_greedy" in row:
-                result = _comparison(row, "over_greedy", "greedy decoding", figures)
-                print(f"On {split}, {_title(method, figures)} {result}")
+        lines += ["", "Validation is too small to tune on, so the model has the default way of picking answers."]
+    lines += [verdict(split, reranking[split], picker) for split in ("validation", "test")]
+    lines += [
+        f"On {split}, {_title(method, figures)} {_comparison(row, 'over_greedy', 'greedy decoding', figures)}"
+        for split, figures in searches.items()
+        for method, row in figures.items()
+        if isinstance(row, dict) and "over_greedy" in row
+    ]
     unused = read_json(workspace.metrics("prepare"))["left_out"]["over_limit"]
     if unused and reranking["test"][picker]["gain_low"] <= 0:
-        print(
+        lines.append(
             f"prepare.limit kept this run small, and left out {unused} problems. Raise it to train and measure on more."
         )
-    print(
+    return lines
+
+
+def ruling(name: str, version: str, is_new: bool, decision: "Decision") -> list[str]:
+    return [
         f"Registered {name} version {version}."
         if is_new
-        else f"No new model: these weights are {name} version {version}."
-    )
-    print(f"{'Promoted to champion' if decision.promoted else 'Not promoted'}: {decision.reason}")
-    model = f"models:/{name}@{'champion' if decision.promoted else 'challenger'}"
-    example = EXAMPLE_TASK if workspace.params().domain == "code" else EXAMPLE_QUESTION
-    print(f"\nNext:\n  {own_command()} solve {shlex.quote(example)} --model {model}")
+        else f"No new model: these weights are {name} version {version}.",
+        f"{'Promoted to champion' if decision.promoted else 'Not promoted'}: {decision.reason}",
+    ]
+
+
+def next_command(domain: str, name: str, is_champion: bool) -> str:
+    example = shlex.quote(EXAMPLE_TASK if domain == "code" else EXAMPLE_QUESTION)
+    return f"{own_command()} solve {example} --model models:/{name}@{'champion' if is_champion else 'challenger'}"
 
 
 def table(title: str, figures: Record) -> list[str]:

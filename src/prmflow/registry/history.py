@@ -1,0 +1,139 @@
+"""Every move of the `champion` alias, in one order that all machines agree on.
+
+MLflow's aliases have no history and no compare-and-swap. A run's parameter can be set only once, though. So move n is
+claimed by setting parameter n of a run that is kept for this, and the alias follows the last move.
+"""
+
+import json
+import uuid
+from dataclasses import asdict, dataclass, field
+from datetime import UTC, datetime
+from typing import Literal, Self
+
+from mlflow.exceptions import MlflowException
+
+from prmflow.errors import RunError
+from prmflow.files import check_format
+from prmflow.registry.connection import CHAMPION, Registry
+from prmflow.registry.lineage import FORMAT, FORMAT_TAG
+
+HISTORY_TAG = "prmflow.history"
+
+Action = Literal["gate", "promote", "rollback", "outside"]
+"""The last is a move that was made in MLflow itself, and noticed later."""
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@dataclass(frozen=True)
+class Move:
+    action: Action
+    before: str | None
+    after: str | None
+    time: str = field(default_factory=now)
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    """Setting a parameter to the value that it has is no error, so no two claims may be alike."""
+
+
+class History:
+    def __init__(self, registry: Registry, run_id: str) -> None:
+        self._registry, self._run_id = registry, run_id
+        self.moves: list[Move] = []
+        self._is_applied = True
+
+    @classmethod
+    def start(cls, registry: Registry) -> None:
+        """Makes the registered model and its history, where they are missing."""
+        client, name = registry.client, registry.name
+        found = client.search_registered_models(f"name = '{name}'")
+        if found and HISTORY_TAG in found[0].tags:
+            return
+        run_name = f"history of {name}@{CHAMPION}: do not delete"
+        run_id = client.create_run(registry.experiment(), tags={FORMAT_TAG: FORMAT}, run_name=run_name).info.run_id
+        client.set_terminated(run_id)
+        if found:
+            client.set_registered_model_tag(name, HISTORY_TAG, run_id)
+        else:
+            client.create_registered_model(name, tags={HISTORY_TAG: run_id})
+
+    @classmethod
+    def read(cls, registry: Registry) -> Self:
+        """As it is recorded, with nothing written."""
+        found = registry.client.search_registered_models(f"name = '{registry.name}'")
+        history = cls(registry, found[0].tags.get(HISTORY_TAG, "") if found else "")
+        if history._run_id:
+            history._reload()
+        return history
+
+    @classmethod
+    def settled(cls, registry: Registry) -> Self:
+        """In step with the alias: finishes a move that was cut short, and takes in one that was made outside."""
+        cls.start(registry)
+        history = cls.read(registry)
+        history._apply()
+        while (alias := registry.aliases().get(CHAMPION)) != history.champion:
+            history.move("outside", alias)
+        return history
+
+    @property
+    def champion(self) -> str | None:
+        return self.moves[-1].after if self.moves else None
+
+    @property
+    def succession(self) -> list[str]:
+        """The champion last, after the versions that one rollback after another would restore."""
+        line: list[str] = []
+        for move in self.moves:
+            if move.after in line and move.action in ("rollback", "outside"):
+                line = line[: line.index(move.after) + 1]
+            elif move.after:
+                line = [*(each for each in line if each != move.after), move.after]
+        return line
+
+    @property
+    def rejected(self) -> set[str]:
+        """Versions that a person took the alias from, and has not given it back to."""
+        rejected: set[str] = set()
+        for move in self.moves:
+            if move.before and move.action != "gate":
+                rejected.add(move.before)
+            rejected -= {move.after}
+        return rejected
+
+    def move(self, action: Action, version: str | None) -> bool:
+        """False if another move came first. This history then holds that one."""
+        place, move = len(self.moves), Move(action, self.champion, version)
+        try:
+            self._registry.client.log_param(self._run_id, _key(place), json.dumps(asdict(move)))
+        except MlflowException:
+            self._reload()
+            if len(self.moves) == place:
+                raise
+        self._reload()
+        self._apply()
+        return self.moves[place] == move
+
+    def _apply(self) -> None:
+        """A slow writer may overwrite a later move's alias. It then sees that move, and puts the alias right."""
+        client, name = self._registry.client, self._registry.name
+        while not self._is_applied:
+            count = len(self.moves)
+            if self.champion:
+                client.set_registered_model_alias(name, CHAMPION, self.champion)
+            client.set_tag(self._run_id, f"applied.{_key(count - 1)}", "true")
+            self._reload()
+            self._is_applied = len(self.moves) == count
+
+    def _reload(self) -> None:
+        run = self._registry.client.get_run(self._run_id)
+        if run.info.lifecycle_stage != "active":
+            raise RunError(f"The MLflow run {self._run_id} holds the champion's history, and was deleted. Restore it.")
+        check_format(f"The history of {self._registry.name}", run.data.tags.get(FORMAT_TAG), FORMAT)
+        self.moves = [Move(**json.loads(run.data.params[_key(place)])) for place in range(len(run.data.params))]
+        self._is_applied = not self.moves or f"applied.{_key(len(self.moves) - 1)}" in run.data.tags
+
+
+def _key(place: int) -> str:
+    return f"move.{place + 1:06}"

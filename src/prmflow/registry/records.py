@@ -1,0 +1,50 @@
+"""What is stored beside a version, so that it can be checked, compared and rebuilt without its workspace."""
+
+import tempfile
+from collections.abc import Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from prmflow.config.params import Params
+from prmflow.evaluation.samples import read_samples
+from prmflow.evaluation.tuning import Tuning
+from prmflow.files import Record, write_json
+from prmflow.problem import Problem, write_problems
+from prmflow.registry.connection import Registry
+from prmflow.tree import read_trees
+from prmflow.workspace.layout import Workspace
+from prmflow.workspace.preflight import plugin_paths
+from prmflow.workspace.remote import default_remote, public_part
+
+TRAINED_ON, TUNING, PROBE, REMOTE = "trained_on.jsonl", "tuning.json", "probe.json", "remote.json"
+DATA, PLUGINS = "data", "plugins"
+PROBE_SOLUTIONS = 8
+
+
+def store_records(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> None:
+    trees = chain(read_trees(workspace.labels), read_trees(workspace.imported("train")))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_problems(folder / TRAINED_ON, (Problem(tree.problem.question, "") for tree in trees))
+        Tuning.load(workspace.tuning).save(folder / TUNING)
+        write_json(folder / PROBE, {"solutions": list(islice(_scored_solutions(workspace), PROBE_SOLUTIONS))})
+        write_json(folder / REMOTE, public_part(default_remote(workspace)))
+        registry.client.log_artifacts(run_id, scratch)
+    registry.client.log_artifacts(run_id, str(workspace.sources), DATA)
+    for _, path in plugin_paths(params):
+        package = workspace.root / path.partition(":")[0].partition(".")[0]
+        for file in filter(Path.is_file, [package.with_suffix(".py"), *package.rglob("*.py")]):
+            registry.client.log_artifact(
+                run_id, str(file), (PLUGINS / file.parent.relative_to(workspace.root)).as_posix()
+            )
+
+
+def _scored_solutions(workspace: Workspace) -> Iterator[Record]:
+    """One solution for each validation problem, with the step scores that the evaluate stage gave it."""
+    card = Tuning.load(workspace.tuning).card
+    scored = {each.id: each.samples for each in read_samples(workspace.scores("validation"))}
+    for tree in read_trees(workspace.samples("validation")):
+        for rollout, sample in zip(tree.rollouts, scored.get(tree.problem.id, []), strict=False):
+            if sample.scores:
+                yield {"problem": tree.problem.question, "steps": rollout.path, "scores": sample.step_scores(card)}
+                break

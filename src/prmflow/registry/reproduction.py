@@ -1,0 +1,135 @@
+"""Rebuilding a registered version in a workspace of its own."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from mlflow.entities.model_registry import ModelVersion
+
+from prmflow.config.document import Document, assign, validate, write_document
+from prmflow.config.params import Params
+from prmflow.config.presets import render
+from prmflow.errors import InputError
+from prmflow.files import Record, read_json, staged, write_json, write_text
+from prmflow.models.pins import LOCK
+from prmflow.progress import note
+from prmflow.registry.connection import Registry
+from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.registry.records import DATA, PLUGINS, REMOTE
+from prmflow.workspace import pipeline, remote
+from prmflow.workspace.creation import DVC_CONFIG, TEMPLATE
+from prmflow.workspace.layout import Workspace
+from prmflow.workspace.preflight import update_params
+from prmflow.workspace.recovery import recover
+from prmflow.workspace.sources import restore_sources
+
+
+@dataclass(frozen=True)
+class StageResult:
+    stage: str
+    was_recomputed: bool
+    differences: list[str]
+    """The outputs that are not the recorded ones, byte for byte."""
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    stages: list[StageResult]
+    weights_match: bool
+    recorded_figures: Record
+
+
+def reproduce(
+    registry: Registry,
+    number: str,
+    target: Workspace,
+    home: Workspace | None,
+    redo: Sequence[str],
+    settings: Sequence[str],
+) -> Reproduction:
+    """Stages in `redo` are computed anew. The others are restored, where the cache of `home` or a remote has them."""
+    version, marker = registry.own_version(number), target.state / "reproduction.json"
+    plan = {"weights": version.tags[WEIGHTS_TAG], "redo": list(redo)}
+    with registry.record(version, "dvc.lock") as file:
+        recorded = pipeline.stages_in(file.read_text(encoding="utf-8"))
+    kept = {name: stage for name, stage in recorded.items() if name not in redo}
+    if marker.exists() and read_json(marker) == plan:
+        note(f"Going on with the reproduction in {target.root}")
+    elif target.root.exists() and not (target.root.is_dir() and not any(target.root.iterdir())):
+        raise InputError(f"{target.root} exists and is not an empty folder. Remove it, or name another with --into.")
+    else:
+        with staged(target.root) as draft:
+            _restore_inputs(registry, version, Workspace(draft), home, settings)
+            write_document(draft / "dvc.lock", {"schema": "2.0", "stages": kept})
+            write_json(draft / marker.relative_to(target.root), plan)
+
+    with target.locked():
+        recover(target)
+        update_params(target)
+        for source in _stores(registry, version, home) if kept else []:
+            if missing := pipeline.stale_stages(target, *kept):
+                remote.pull(target, source, missing)
+        stages = [_stage(target, name, name in redo, recorded[name]) for name in pipeline.STAGES]
+    with registry.record(version, "metrics/evaluate.json") as file:
+        return Reproduction(stages, weights_hash(target.model) == version.tags[WEIGHTS_TAG], read_json(file))
+
+
+def _restore_inputs(
+    registry: Registry, version: ModelVersion, new: Workspace, home: Workspace | None, settings: Sequence[str]
+) -> None:
+    document: Document = json.loads(version.tags["prmflow.params"])
+    document["runtime"] = home.params().runtime.model_dump() if home else {}
+    for setting in settings:
+        if not setting.strip().startswith("runtime."):
+            raise InputError(f"--set {setting} would make another model. Here it takes only settings under runtime.")
+        assign(document, setting)
+    if not _is_inside(document["prepare"]["data"]):
+        document["prepare"]["data"] = DATA
+    params = validate(document)
+    write_text(new.params_file, render(params))
+    write_text(new.root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
+    write_text(new.root / ".dvcignore", "__pycache__/\n")
+    write_text(new.root / ".dvc/config", f"{DVC_CONFIG}    no_scm = true\n")
+    with registry.record(version, DATA) as data, registry.record(version, LOCK.name) as pins:
+        restore_sources(data, new.root / params.prepare.data)
+        shutil.copyfile(pins, new.root / LOCK)
+    if registry.client.list_artifacts(str(version.run_id), PLUGINS):
+        with registry.record(version, PLUGINS) as plugins:
+            shutil.copytree(plugins, new.root, dirs_exist_ok=True)
+    for name in _folder_names(params):
+        if home and _is_inside(name) and (home.root / name).is_dir() and not (new.root / name).exists():
+            (new.root / name).parent.mkdir(parents=True, exist_ok=True)
+            (new.root / name).symlink_to(home.root / name)
+
+
+def _folder_names(params: Params) -> list[str]:
+    """The parameters that may name a folder in the workspace. models.lock tells whether a model's is still the same."""
+    models = [params.policy.model, params.train.backbone, params.annotate.teacher.model, params.annotate.select.model]
+    return [*filter(None, models), *params.code.packages]
+
+
+def _is_inside(path: str) -> bool:
+    return not PurePath(path).is_absolute() and ".." not in PurePath(path).parts
+
+
+def _stores(registry: Registry, version: ModelVersion, home: Workspace | None) -> Iterator[Record]:
+    """The nearest first. A DVC cache has the layout of a remote."""
+    own = remote.default_remote(home) if home else {}
+    if home and remote.cache_folder(home).is_dir():
+        yield {"url": str(remote.cache_folder(home))}
+    if own:
+        yield own
+    with registry.record(version, REMOTE) as file:
+        recorded = read_json(file)
+    if recorded and recorded != remote.public_part(own):
+        yield recorded
+
+
+def _stage(workspace: Workspace, name: str, is_redone: bool, recorded: Record) -> StageResult:
+    if is_stale := bool(pipeline.stale_stages(workspace, name)):
+        pipeline.reproduce(workspace, name)
+    found = {out["path"]: out["md5"] for out in pipeline.locked_stages(workspace)[name]["outs"]}
+    differences = [out["path"] for out in recorded["outs"] if found.get(out["path"]) != out["md5"]]
+    return StageResult(name, is_stale or is_redone, differences)

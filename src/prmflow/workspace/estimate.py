@@ -1,0 +1,129 @@
+"""What the next run will cost. Rollouts are counted, and times are rough."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from prmflow.config.params import Params
+from prmflow.data.splits import Splits
+from prmflow.models.hardware import device, has_bf16
+from prmflow.models.pins import pinned
+from prmflow.models.source import ModelSource, backbone_source
+from prmflow.policy.sampler import policy_identity
+from prmflow.policy.store import SampleStore
+from prmflow.problem import Problem
+from prmflow.tree import ROOT
+from prmflow.workspace.layout import Workspace
+
+CHARACTERS_PER_TOKEN = 3.5
+MIXED_SHARE = 0.6
+"""Of problems that pass the question filter, when nothing is known of the policy."""
+SAMPLING_EFFICIENCY, DENSE_EFFICIENCY = 0.3, 0.5
+"""The shares of a bare matrix product's speed that decoding, and training or scoring, reach."""
+CHECKPOINT_BYTES_PER_WEIGHT = 2 * 16  # With Adam's state, and two of them while the next is written.
+STORED_BYTES_PER_TOKEN = 40
+
+
+@dataclass(frozen=True)
+class Work:
+    solutions: int
+    stored_solutions: int
+    most_probes: int
+    sampled_tokens: float
+    trained_tokens: float
+    scored_tokens: float
+
+
+def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Collection[str]) -> Work:
+    store, annotate = SampleStore(workspace.store, policy_identity(params)), params.annotate
+    wanted = {name: 0 if getattr(params.generate.logged, name) else count for name, count in params.generate.samples}
+    draws = {
+        name: [[store.get(each, (ROOT, visit, False)) for visit in range(wanted[name])] for each in problems]
+        for name, problems in splits.problems.items()
+    }
+    stored = [rollout.tokens for rows in draws.values() for row in rows for rollout in row if rollout]
+    missing = {name: sum(row.count(None) for row in rows) for name, rows in draws.items()}
+    length = fmean(stored) if stored else params.policy.max_tokens / 2
+
+    to_annotate = len(draws["train"]) if "annotate" in stale else sum(None in row for row in draws["train"])
+    probes = to_annotate * annotate.budget * annotate.needs_rollouts
+    labelled_share = MIXED_SHARE if annotate.needs_mixed_samples else 1
+    search = params.search
+    searched = (
+        len(splits.problems[search.split][: search.problems]) * len(search.methods) * search.beams * search.candidates
+    )
+    # A probe starts halfway down a solution, on average.
+    sampled = length * (sum(missing.values()) + probes * labelled_share / 2 + searched)
+
+    per_tree = length * (wanted["train"] + annotate.budget * annotate.needs_rollouts / 2)
+    own = sum(_tokens(each) + per_tree + _mutated(each, params) for each in splits.problems["train"]) * labelled_share
+    imported = sum(
+        _tokens(tree.problem, [label.node[-1] for label in tree.labels]) for tree in splits.labelled["train"]
+    )
+    held_out = _held_out_tokens(splits.problems, wanted, length)
+    return Work(
+        sum(missing.values()),
+        len(stored),
+        probes,
+        sampled,
+        (own + imported) * params.train.epochs,
+        held_out + searched * length,
+    )
+
+
+def local_sampling_speed(source: ModelSource) -> float:
+    """Tokens a second. A token costs two operations for each weight."""
+    return SAMPLING_EFFICIENCY * _operations_a_second(has_bf16()) / (2 * _weights(source))
+
+
+def model_seconds(work: Work, params: Params) -> tuple[float, float]:
+    """For training, and for scoring."""
+    weights, ranks = _weights(backbone_source(params.train)), params.runtime.processes or torch.cuda.device_count()
+    in_bf16, on_gpu = has_bf16() and params.train.precision != "fp32", device().type == "cuda"
+    training = 6 * weights * work.trained_tokens / _operations_a_second(in_bf16) / (ranks if on_gpu else 1)
+    scoring = 2 * weights * work.scored_tokens / _operations_a_second(on_gpu and has_bf16())
+    return training / DENSE_EFFICIENCY, scoring / DENSE_EFFICIENCY
+
+
+def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
+    """What stays, and what training needs besides. The weights lie in outputs, DVC's cache and the registry."""
+    weights = _weights(backbone_source(params.train))
+    stays = 3 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
+    passing = weights * (2 * 4 if params.train.lora_rank else CHECKPOINT_BYTES_PER_WEIGHT)
+    return round(stays + STORED_BYTES_PER_TOKEN * work.sampled_tokens), passing
+
+
+def _tokens(problem: Problem, steps: Sequence[str] = ()) -> float:
+    return sum(map(len, [problem.question, *steps])) / CHARACTERS_PER_TOKEN
+
+
+def _mutated(problem: Problem, params: Params) -> float:
+    copies = (1 + params.annotate.mutation.mutants_per_line) * (params.annotate.method == "mutation")
+    return copies * len(problem.worked_solution) / CHARACTERS_PER_TOKEN
+
+
+def _held_out_tokens(problems: Mapping[str, list[Problem]], samples: Mapping[str, int], length: float) -> float:
+    return sum(
+        _tokens(each) + length * samples[name] for name in problems if name != "train" for each in problems[name]
+    )
+
+
+def _weights(source: ModelSource) -> int:
+    config = pinned(source).load(AutoConfig)
+    with torch.device("meta"):
+        return int(AutoModelForCausalLM.from_config(config).num_parameters())
+
+
+def _operations_a_second(in_bf16: bool) -> float:
+    size = 8192 if device().type == "cuda" else 1024
+    matrix = torch.rand(size, size, device=device(), dtype=torch.bfloat16 if in_bf16 else torch.float32)
+    seconds = []
+    for _ in range(10):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()  # Reading a result waits for a GPU.
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
