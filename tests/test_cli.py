@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from prmflow.cli.summary import print_summary, verdict
 from prmflow.evaluation.gate import Decision
 from prmflow.files import read_json, write_json
+from prmflow.report.summary import next_command, results, ruling, verdict
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.pipeline import STAGES
 from support.commands import dvc, prmflow
@@ -67,6 +67,7 @@ def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
         (["init", "new", "--data", "params.yaml"], "not of a kind that prmflow reads"),
         (["init", "."], "not an empty folder"),
         (["run", "--set", "train.epoch=1"], "Did you mean train.epochs?"),
+        (["schedule", "--cron", "0 25 * * *"], "no cron expression"),
         (["score", "absent.jsonl"], "absent.jsonl is not a file"),
         (["score", "data/test.jsonl"], "line 1: `problem` must be"),
         (["solve", "1 + 1?"], "has no champion"),
@@ -90,7 +91,7 @@ def test_two_runs_do_not_overlap(workspace):
         assert "Another run" in prmflow("run", cwd=workspace.root, status=1).stderr
 
 
-def test_the_summary_has_every_table_and_names_the_model(tmp_path, capsys):
+def test_the_summary_has_every_table_and_names_the_model(tmp_path):
     fixtures, workspace = Path(__file__).parent / "fixtures/format-1", Workspace(tmp_path)
     figures = read_json(fixtures / "evaluate.json")["test"]
     metrics = {
@@ -102,9 +103,8 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path, capsys):
     for name, content in metrics.items():
         write_json(workspace.metrics(name), content)
     write_json(workspace.tuning, {"picker": "weighted_vote", "problem_ids": ["a"]})
-    shutil.copy(fixtures / "params.yaml", workspace.params_file)
-    print_summary(workspace, "mine", "3", True, Decision(False, "no."))
-    output = capsys.readouterr().out
+    decision = Decision(False, "no.")
+    output = "\n".join([*results(workspace), *ruling("mine", "3", True, decision), next_command("math", "mine", False)])
     for words in (
         "Reranking on held_out/quiz",
         "First errors in test",

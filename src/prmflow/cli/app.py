@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from prmflow.cli.operations import models, operations
+from prmflow.cli.options import AsJson, Layout, Model, StepTag
 from prmflow.errors import InputError, exit_on_error
 from prmflow.processes import clean_up_on_sigterm, quiet_tools
 
@@ -16,27 +18,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-models = typer.Typer(help="The model registry.", no_args_is_help=True)
+app.add_typer(operations)
 app.add_typer(models, name="models")
 data_files = typer.Typer(help="Data files.", no_args_is_help=True)
 app.add_typer(data_files, name="data")
-
-Model = Annotated[
-    str | None,
-    typer.Option(
-        metavar="M", help="A folder, a Hub name, models:/NAME@ALIAS or models:/NAME/VERSION. Default: the champion."
-    ),
-]
-Layout = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME",
-        help="For a model that prmflow did not train: token_classifier, plus_minus, chat_plus_minus or qwen. "
-        "Default: by its architecture.",
-    ),
-]
-StepTag = Annotated[str | None, typer.Option(metavar="TEXT", help="What ends a step in that layout.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @app.command()
@@ -171,14 +156,6 @@ def convert(
     from prmflow.cli import conversion
 
     conversion.convert(source, target, to, neutral)
-
-
-@models.command("list")
-def list_models(as_json: AsJson = False) -> None:
-    """List the registered versions, with their aliases and the gate's decisions."""
-    from prmflow.cli import versions
-
-    versions.print_versions(as_json)
 
 
 def main() -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from prmflow.cli.summary import interval
 from prmflow.files import Record
+from prmflow.report.summary import interval
 
 COLUMNS = {
     "problems": "problems",

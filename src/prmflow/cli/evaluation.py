@@ -8,7 +8,6 @@ from pathlib import Path
 
 from prmflow.cli.conversion import report_skipped
 from prmflow.cli.scoring import ModelChoice
-from prmflow.cli.summary import HEADER, error_table, table
 from prmflow.config.params import Params
 from prmflow.config.preparation import Prepare
 from prmflow.data.collection import Collection, read_sources
@@ -24,6 +23,7 @@ from prmflow.policy.sampler import open_policy
 from prmflow.policy.solutions import logged_tree, sampled_tree
 from prmflow.problem import LOGGED, Problem
 from prmflow.progress import Progress, note
+from prmflow.report.summary import HEADER, error_table, table
 from prmflow.reward.card import Card
 from prmflow.reward.protocol import BatchScorer
 from prmflow.tree import Tree

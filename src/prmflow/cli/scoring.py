@@ -6,7 +6,7 @@ import re
 from contextlib import chdir
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from prmflow.config.params import Params
 from prmflow.data.rows import Row, read_json_objects
@@ -26,26 +26,38 @@ SOLUTIONS_AT_ONCE = 32
 REGISTERED = re.compile(r"models:/(?P<name>[\w.-]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
 
 
+class Registered(NamedTuple):
+    name: str
+    alias: str
+    version: str
+    """One of the last two is empty."""
+
+
 @dataclass(frozen=True)
 class ModelChoice:
     model: str | None
     layout: str | None
     step_tag: str | None
 
-    def load(self) -> "Network":
+    def registered(self) -> Registered | None:
+        """None for a folder or a Hub name."""
         if self.model and "@" in self.model and not self.model.startswith("models:") and not Path(self.model).exists():
             raise InputError(f"{self.model} is not a folder. For a registered model, write models:/{self.model}.")
         if self.model is not None and not self.model.startswith("models:"):
-            return self._load(self.model)
-        from prmflow.registry.connection import CHAMPION, open_registry
-
-        workspace = Workspace.find()
-        model = self.model or f"models:/{params_of(workspace).registry.name}@{CHAMPION}"
+            return None
+        model = self.model or f"models:/{params_of(Workspace.find()).registry.name}@champion"
         if not (uri := REGISTERED.fullmatch(model)):
             raise InputError(f"{model} names no version. Write models:/NAME@ALIAS or models:/NAME/VERSION.")
+        return Registered(**uri.groupdict(""))
+
+    def load(self) -> "Network":
+        if (model := self.registered()) is None:
+            return self._load(str(self.model))
+        from prmflow.registry.connection import open_registry
+
         with (
-            open_registry(workspace, uri["name"]) as registry,
-            registry.checkpoint(uri["version"] or registry.resolve(uri["alias"])) as folder,
+            open_registry(Workspace.find(), model.name) as registry,
+            registry.checkpoint(model.version or registry.resolve(model.alias)) as folder,
         ):
             return self._load(str(folder))
 

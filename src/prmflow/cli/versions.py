@@ -1,40 +1,90 @@
-"""`prmflow models list`."""
+"""`prmflow models`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 
 from prmflow.files import Record
-from prmflow.registry.connection import open_registry
-from prmflow.registry.promotion import DECISION_TAG
+from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
+from prmflow.registry.decisions import decisions_on, outcome
+from prmflow.registry.history import History
+from prmflow.registry.promotion import promote_by_hand, roll_back
 from prmflow.workspace.layout import Workspace, params_of
 
+ACTIONS = {"gate": "passed the gate", "promote": "by hand", "rollback": "rollback", "outside": "moved outside prmflow"}
 
-def print_versions(as_json: bool) -> None:
+
+@contextmanager
+def current_registry(name: str | None) -> Iterator[Registry]:
     workspace = Workspace.find()
-    name = params_of(workspace).registry.name
+    with open_registry(workspace, name or params_of(workspace).registry.name) as registry:
+        yield registry
+
+
+def print_versions(as_json: bool, name: str | None = None) -> None:
     rows: list[Record] = []
-    with open_registry(workspace, name) as registry:
+    with current_registry(name) as registry:
         aliases = registry.aliases()
         for version in registry.versions():
-            decision = json.loads(version.tags.get(DECISION_TAG, "{}"))
+            decisions = decisions_on(version)
             created = datetime.fromtimestamp(version.creation_timestamp / 1000, UTC)
             rows.append(
                 {
-                    "name": name,
+                    "name": registry.name,
                     "version": int(version.version),
                     "aliases": sorted(alias for alias, number in aliases.items() if number == str(version.version)),
                     "created": created.isoformat(timespec="seconds"),
-                    "promoted": decision.get("promoted"),
-                    "reason": decision.get("reason"),
+                    "promoted": decisions[-1]["promoted"] if decisions else None,
+                    "reason": decisions[-1]["reason"] if decisions else None,
+                    "decisions": decisions,
+                    "freed": FREED_TAG in version.tags,
                 }
             )
 
     if as_json:
         print(json.dumps(rows, indent=2))
     elif not rows:
-        print(f"No version of {name} is registered. Train one with `prmflow run`.")
-    else:
-        for row in rows:
-            print(f"{name} version {row['version']}  {row['created']}  {', '.join(row['aliases'])}".rstrip())
-            if row["reason"]:
-                print(f"  {'Promoted' if row['promoted'] else 'Not promoted'}: {row['reason']}")
+        print(f"No version of {registry.name} is registered. Train one with `prmflow run`.")
+    for row in [] if as_json else rows:
+        marks = ", ".join([*row["aliases"], *["weights freed"] * row["freed"]])
+        print(f"{registry.name} version {row['version']}  {row['created']}  {marks}".rstrip())
+        if row["decisions"]:
+            print(f"  {outcome(row['decisions'][-1])}")
+
+
+def print_history(as_json: bool, name: str | None) -> None:
+    with current_registry(name) as registry:
+        moves = History.read(registry).moves
+    if as_json:
+        numbers = [
+            {key: value and int(value) for key, value in (("before", m.before), ("after", m.after))} for m in moves
+        ]
+        print(
+            json.dumps(
+                [{"time": m.time, "action": m.action} | own for m, own in zip(moves, numbers, strict=True)], indent=2
+            )
+        )
+    elif not moves:
+        print(f"{registry.name} has had no champion.")
+    for move in [] if as_json else moves:
+        print(f"{move.time}  {move.before or 'none'} -> {move.after or 'none'}  {ACTIONS[move.action]}")
+
+
+def promote(version: int | None, reason: str | None, name: str | None) -> None:
+    with current_registry(name) as registry:
+        number = str(version or registry.resolve(CHALLENGER))
+        gate = [each for each in decisions_on(registry.own_version(number)) if each.get("by") == "gate"]
+        before = promote_by_hand(registry, number, f"by hand{f': {reason}' if reason else '.'}")
+    if before == number:
+        print(f"{registry.name} version {number} is the champion already.")
+        return
+    if gate and not (gate[-1]["promoted"] or gate[-1]["awaits_approval"]):
+        print(f"The gate had refused it: {gate[-1]['reason']}")
+    print(f"{registry.name} version {number} is the champion{f', in place of version {before}' if before else ''}.")
+
+
+def rollback(reason: str | None, name: str | None) -> None:
+    with current_registry(name) as registry:
+        dropped, restored = roll_back(registry, f"by hand{f': {reason}' if reason else '.'}")
+    print(f"{registry.name} version {restored} is the champion again. No run will promote version {dropped} by itself.")

@@ -1,19 +1,23 @@
-"""`prmflow init` and `prmflow run`."""
+"""`prmflow init`, and the commands that run a flow."""
 
-import os
 import shlex
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from cronsim import CronSim, CronSimError
 
 from prmflow.cli.comparison import comparison
-from prmflow.cli.summary import own_command, print_summary
 from prmflow.config.presets import list_presets
-from prmflow.errors import RunError
+from prmflow.errors import InputError, RunError
 from prmflow.progress import note
+from prmflow.report.summary import own_command
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.grid import read_grid, trials
 from prmflow.workspace.layout import Workspace
-from prmflow.workspace.preflight import update_params
+from prmflow.workspace.orchestrator import connect_prefect, is_configured
+from prmflow.workspace.preflight import check_models, update_params
 
 
 def print_presets() -> None:
@@ -33,11 +37,25 @@ def run(assignments: Sequence[str]) -> None:
     with workspace.locked():
         update_params(workspace, assignments)
     note(f"Starting the flow in {workspace.root}")
-    _configure_prefect(workspace)
+    await_server = connect_prefect(workspace)
     from prmflow.flows.retrain import retrain
 
-    outcome = retrain(workspace.root)
-    print_summary(workspace, outcome.name, outcome.version, outcome.is_new, outcome.decision)
+    await_server()
+    retrain(workspace.root)
+
+
+def schedule(cron: str, timezone: str, port: int) -> None:
+    workspace, first = Workspace.current(), _first_firing(cron, timezone)
+    check_models(workspace, workspace.params())
+    is_local = not is_configured()
+    await_server = connect_prefect(workspace, port)
+    from prmflow.flows.schedule import serve
+
+    await_server()
+    if is_local:
+        note(f"Prefect's server and its web page are at http://127.0.0.1:{port}")
+    note(f"Retraining {workspace.root} on `{cron}`, first at {first:%Y-%m-%d %H:%M %Z}. Ctrl-C stops that.")
+    serve(workspace.root, cron, timezone)
 
 
 def sweep(assignments: Sequence[str]) -> None:
@@ -46,9 +64,10 @@ def sweep(assignments: Sequence[str]) -> None:
         update_params(workspace)
     grid = read_grid(assignments)
     trials(workspace, grid)  # Refuses a bad combination before Prefect starts.
-    _configure_prefect(workspace)
+    await_server = connect_prefect(workspace)
     from prmflow.flows.sweep import sweep as sweep_flow
 
+    await_server()
     rows, run_id = sweep_flow(workspace.root, grid)
     print("\n" + "\n".join(comparison(rows, list(grid))))
     print(f"\nMLflow has this table as comparison.json of the run {run_id}. No model was registered.")
@@ -56,15 +75,16 @@ def sweep(assignments: Sequence[str]) -> None:
         raise RunError("Some combinations failed; the table says why.")
 
 
-def _configure_prefect(workspace: Workspace) -> None:
-    """With no PREFECT_API_URL, Prefect runs a temporary server on loopback, with its database in the workspace."""
-    defaults = {
-        # The stages report their own progress and errors. Prefect's log still goes to its server.
-        "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL": "CRITICAL",
-        "PREFECT_SERVER_EPHEMERAL_ENABLED": "true",
-        "PREFECT_SERVER_EPHEMERAL_STARTUP_TIMEOUT_SECONDS": "180",
-    }
-    if "PREFECT_API_URL" not in os.environ and "PREFECT_PROFILE" not in os.environ:
-        defaults["PREFECT_HOME"] = str(workspace.state / "prefect")
-    for name, value in defaults.items():
-        os.environ.setdefault(name, value)
+def _first_firing(cron: str, timezone: str) -> datetime:
+    try:
+        now = datetime.now(ZoneInfo(timezone))
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InputError(f"There is no time zone {timezone!r}. Give one such as UTC or Europe/Paris.") from None
+    try:
+        if len(cron.split()) != 5:
+            raise CronSimError("it does not have five fields")
+        return next(CronSim(cron, now))
+    except (CronSimError, StopIteration) as error:
+        raise InputError(
+            f"{cron!r} is no cron expression that ever fires ({error}). Mondays at 02:00 are --cron '0 2 * * 1'."
+        ) from None

@@ -1,0 +1,125 @@
+"""What `prmflow doctor` checks. Each check returns what it found, or raises an error with the remedy."""
+
+import asyncio
+import os
+import time
+
+import psutil
+from rich.filesize import decimal
+
+from prmflow.config.params import Params
+from prmflow.data.collection import collect
+from prmflow.data.splits import Splits, split
+from prmflow.domains import get_domain
+from prmflow.errors import InputError, without_credentials
+from prmflow.models.source import policy_source
+from prmflow.policy.judge import open_judge
+from prmflow.policy.sampler import open_policy
+from prmflow.policy.server import server_command
+from prmflow.problem import Problem
+from prmflow.progress import listed
+from prmflow.tree import ROOT
+from prmflow.workspace import orchestrator, remote
+from prmflow.workspace.layout import Workspace
+from prmflow.workspace.preflight import check_models, local_models
+
+TRIAL_SECONDS = 120
+
+
+class Doctor:
+    def __init__(self, workspace: Workspace, params: Params) -> None:
+        self._workspace, self._params = workspace, params
+        self.splits: Splits | None = None
+        self.server_speed: float | None = None
+        """Tokens a second, where the policy is behind URLs."""
+
+    def hardware(self) -> str:
+        import torch
+
+        from prmflow.models.hardware import has_bf16
+
+        gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+        machine = f"{len(os.sched_getaffinity(0))} cores, {decimal(psutil.virtual_memory().total)} of memory"
+        precision = "BF16" if has_bf16() else "no BF16, so models run in fp32, and slower"
+        return f"{machine}, {f'{len(gpus)} x {gpus[0]}' if gpus else 'no GPU'}, {precision}"
+
+    def data(self) -> str:
+        collection = collect(self._params.prepare, get_domain(self._params))
+        self.splits = split(collection, self._params.prepare)
+        labels = sum(len(tree.labels) for trees in self.splits.labelled.values() for tree in trees)
+        others = listed({"imported_labels": labels, "unusable_rows": len(collection.skipped)})
+        return (
+            f"{listed({name: len(own) for name, own in self.splits.problems.items()})} problems"
+            + f"; {others}" * bool(others)
+        )
+
+    def models(self) -> str:
+        check_models(self._workspace, self._params)
+        return ", ".join(f"{source.parameter} {source.name}" for source in local_models(self._params))
+
+    def policy(self) -> str:
+        runtime = self._params.runtime
+        if runtime.urls:
+            return asyncio.run(self._trial())
+        if runtime.engine == "vllm":
+            return (
+                f"each stage will start {server_command(runtime.vllm_command, policy_source(self._params.policy))[0]}"
+            )
+        return "the embedded engine"
+
+    def judge(self) -> str | None:
+        async def ask() -> None:
+            async with open_judge(self._params, None) as judge:
+                assert judge is not None
+                await judge.first_error(Problem("What is 2 + 3?", "5"), ("2 + 3 = 5.",))
+
+        if not self._params.annotate.needs_judge:
+            return None
+        asyncio.run(ask())
+        return f"{self._params.annotate.judge.model} answers"
+
+    def mlflow(self) -> str:
+        from prmflow.registry.connection import CHAMPION, open_registry
+
+        with open_registry(self._workspace, self._params.registry.name) as registry:
+            champion = registry.aliases().get(CHAMPION)
+        place = without_credentials(os.environ.get("MLFLOW_TRACKING_URI") or "in the workspace")
+        return f"{place}; {registry.name} has {f'version {champion} as its' if champion else 'no'} champion"
+
+    def prefect(self) -> str:
+        blocks, is_configured = self._params.runtime.notify, orchestrator.is_configured()
+        if is_configured or blocks:
+            orchestrator.connect_prefect(self._workspace)()
+        for slug in blocks:
+            from prefect.blocks.core import Block
+
+            try:
+                Block.load(slug)
+            except ValueError:
+                raise InputError(
+                    f"Prefect has no block {slug}. Create it there, or take it out of runtime.notify."
+                ) from None
+        place = "the configured server answers" if is_configured else "a server of the workspace's own"
+        return place + f"; notifies {', '.join(blocks)}" * bool(blocks)
+
+    def remote(self) -> str:
+        if not (options := remote.default_remote(self._workspace)):
+            return "none, so outputs stay in the local cache"
+        remote.check_reachable(self._workspace)
+        return str(remote.public_part(options)["url"])
+
+    async def _trial(self) -> str:
+        """A burst of real requests, as large as a run would keep in progress. Nothing of it is stored."""
+        runtime = self._params.runtime.model_copy(update={"retry_seconds": 3.0, "request_seconds": TRIAL_SECONDS})
+        problems = (
+            self.splits.problems["validation"][: runtime.concurrency] if self.splits else [Problem("2 + 3?", "5")]
+        )
+        async with open_policy(self._params.model_copy(update={"runtime": runtime}), None) as policy:
+            await policy.sample(problems[0], ROOT, range(1, 2))
+            started = time.monotonic()
+            drawn = [
+                each for [each] in await asyncio.gather(*(policy.sample(each, ROOT, range(1)) for each in problems))
+            ]
+            self.server_speed = sum(each.tokens for each in drawn) / (time.monotonic() - started)
+        right, cut = sum(bool(each.correct) for each in drawn), sum(each.end == "cut" for each in drawn)
+        return f"{right} of {len(drawn)} trial solutions are right and {cut} cut; {self.server_speed:.0f} tokens/s"

@@ -1,0 +1,74 @@
+"""`prmflow doctor`."""
+
+import os
+import shutil
+from contextlib import chdir
+
+from rich.filesize import decimal
+
+from prmflow.cli.checks import Doctor
+from prmflow.config.params import Params
+from prmflow.data.splits import Splits
+from prmflow.errors import InputError, RunError
+from prmflow.models.source import policy_source
+from prmflow.progress import clear_line
+from prmflow.workspace import estimate, pipeline
+from prmflow.workspace.layout import Workspace
+
+STARTUP_SECONDS = 120
+
+
+def doctor() -> None:
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+    workspace, failures = Workspace.current(), list[RunError]()
+    params = workspace.params()
+    checks = Doctor(workspace, params)
+    with chdir(workspace.root):
+        for check in (
+            checks.hardware,
+            checks.data,
+            checks.models,
+            checks.policy,
+            checks.judge,
+            checks.mlflow,
+            checks.prefect,
+            checks.remote,
+        ):
+            try:
+                state, finding = "ok", check()
+            except RunError as error:
+                state, finding = "FAIL", str(error)
+                failures.append(error)
+            if finding:
+                clear_line()
+                print(f"{state:<6}{check.__name__:<10}{finding}", flush=True)
+        if failures or checks.splits is None:
+            kind = InputError if all(isinstance(error, InputError) for error in failures) else RunError
+            raise kind("A run would fail. Mend what is marked FAIL, and check again.")
+        if stale := pipeline.stale_stages(workspace):
+            _print_cost(workspace, params, checks.splits, stale, checks.server_speed)
+        else:
+            print("\nNo stage is stale, so the next run has nothing to compute.")
+
+
+def _print_cost(workspace: Workspace, params: Params, splits: Splits, stale: list[str], speed: float | None) -> None:
+    work = estimate.count_work(workspace, params, splits, stale)
+    sampling = work.sampled_tokens / (speed or estimate.local_sampling_speed(policy_source(params.policy)))
+    training, scoring = estimate.model_seconds(work, params)
+    stays, passing = estimate.disk_bytes(work, params)
+    if not set(stale) & set(pipeline.STAGES[: pipeline.STAGES.index("train") + 1]):
+        training, stays, passing = 0, 0, 0
+    free, total = shutil.disk_usage(workspace.root).free, STARTUP_SECONDS + sampling + training + scoring
+    costs = {
+        "rollouts": f"{work.solutions} new ({work.stored_solutions} are stored), up to {work.most_probes} to annotate",
+        "tokens": f"{work.sampled_tokens:,.0f} sampled, {work.trained_tokens * bool(training):,.0f} trained on",
+        "time": f"{_span(total)}: sampling {_span(sampling)}, training {_span(training)}, scoring {_span(scoring)}",
+        "disk": f"{decimal(stays)}, and up to {decimal(passing)} more while training; {decimal(free)} are free",
+    }
+    print("\n".join(["", "The next run, roughly:", *(f"  {name:<10}{cost}" for name, cost in costs.items())]))
+    if stays + passing > free:
+        print("warning: the disk may run out. Free some space, as with `prmflow gc`.")
+
+
+def _span(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"

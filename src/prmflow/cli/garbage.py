@@ -1,0 +1,41 @@
+"""`prmflow gc`."""
+
+import json
+
+from rich.filesize import decimal
+
+from prmflow.config.params import Params
+from prmflow.registry.connection import open_registry
+from prmflow.registry.garbage import old_weights, spared_versions
+from prmflow.workspace.garbage import old_checkpoints, old_outputs, old_samples
+from prmflow.workspace.layout import Workspace
+from prmflow.workspace.pipeline import stages_in
+from prmflow.workspace.recovery import recover
+
+
+def collect_garbage(dry_run: bool, rollbacks: int | None) -> None:
+    workspace = Workspace.current()
+    params = workspace.params()
+    with workspace.locked(), open_registry(workspace, params.registry.name) as registry:
+        if not dry_run:
+            recover(workspace)
+        spared, locks = spared_versions(registry, rollbacks), []
+        for version in spared:
+            with registry.record(version, "dvc.lock") as file:
+                locks.append(stages_in(file.read_text(encoding="utf-8")))
+        in_use = [params, *(Params(**json.loads(version.tags["prmflow.params"])) for version in spared)]
+        garbage = [
+            *old_checkpoints(workspace),
+            *old_samples(workspace, in_use),
+            *old_outputs(workspace, locks),
+            *old_weights(registry, rollbacks),
+        ]
+        for each in garbage:
+            if not dry_run:
+                each.free()
+            print(f"{decimal(each.size):>10}  {each.what}")
+
+    total = decimal(sum(each.size for each in garbage))
+    print("Nothing to free." if not garbage else f"This would free {total}." if dry_run else f"Freed {total}.")
+    if kept := ", ".join(f"version {each.version}" for each in spared):
+        print(f"Kept, with their samples and labels: {registry.name} {kept}.")

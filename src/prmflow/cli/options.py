@@ -1,0 +1,22 @@
+"""The options that several commands have."""
+
+from typing import Annotated
+
+import typer
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="M", help="A folder, a Hub name, models:/NAME@ALIAS or models:/NAME/VERSION. Default: the champion."
+    ),
+]
+Layout = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="For a model that prmflow did not train: token_classifier, plus_minus, chat_plus_minus or qwen. "
+        "Default: by its architecture.",
+    ),
+]
+StepTag = Annotated[str | None, typer.Option(metavar="TEXT", help="What ends a step in that layout.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,87 @@
+"""The HTTP routes."""
+
+import hmac
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from prmflow.errors import InputError, RunError
+from prmflow.reward.protocol import Solution
+from prmflow.serving.host import Host, OverloadedError, Reply
+from prmflow.serving.schemas import Health, Ranked, RerankReply, RerankRequest, ScoreReply, ScoreRequest
+
+
+def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
+    app = FastAPI(title="prmflow", summary="Scores the steps of solutions.", version=version("prmflow"), redoc_url=None)
+    app.add_middleware(_BodyLimit, max_bytes=max_bytes)
+
+    def authorize(given: Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]) -> None:
+        if not (given and key and hmac.compare_digest(given.credentials.encode(), key.encode())):
+            raise HTTPException(401, "Send the key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"})
+
+    async def scored(solutions: Sequence[Solution]) -> Reply:
+        try:
+            return await host.score(solutions)
+        except InputError as error:
+            raise HTTPException(413, str(error)) from None
+        except (OverloadedError, RunError):
+            raise HTTPException(503, "The model cannot take this now. Try again.", {"Retry-After": "1"}) from None
+
+    routes = APIRouter(prefix="/v1", dependencies=[Depends(authorize)] if key else [])
+
+    @routes.post("/score")
+    async def score(body: ScoreRequest) -> ScoreReply:
+        """Scores each step of one solution."""
+        model, [reading] = await scored([(body.problem, body.steps)])
+        return ScoreReply(model=model.name, version=model.version, **asdict(reading))
+
+    @routes.post("/rerank")
+    async def rerank(body: RerankRequest) -> RerankReply:
+        """Orders solutions of one problem by their scores. Ties keep their order."""
+        model, readings = await scored([(body.problem, steps) for steps in body.candidates])
+        ranking = [Ranked(index=index, **asdict(each)) for index, each in enumerate(readings)]
+        ranking.sort(key=lambda each: -each.score)
+        return RerankReply(model=model.name, version=model.version, best=ranking[0].index, ranking=ranking)
+
+    @app.get("/health")
+    async def health(response: Response) -> Health:
+        """Needs no key."""
+        response.status_code, model = 200 if await host.is_healthy() else 503, host.model
+        status = "ok" if response.status_code == 200 else "failing"
+        return Health(model=model.name, version=model.version, status=status, batches=host.batches)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse(_: Request, error: RequestValidationError) -> Response:
+        """Without FastAPI's copy of the input, which may be large, or not valid text."""
+        return JSONResponse(
+            {"detail": [{key: each[key] for key in ("loc", "msg", "type")} for each in error.errors()]}, 422
+        )
+
+    app.include_router(routes)
+    return app
+
+
+class _BodyLimit:
+    """Counts bytes as they come, since a chunked request states no length."""
+
+    def __init__(self, app: ASGIApp, max_bytes: int) -> None:
+        self._app, self._max_bytes = app, max_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        size = 0
+
+        async def counted() -> Message:
+            nonlocal size
+            message = await receive()
+            if (size := size + len(message.get("body", b""))) > self._max_bytes:
+                raise HTTPException(413, f"The body is over {self._max_bytes} bytes. Send fewer candidates at once.")
+            return message
+
+        await self._app(scope, counted, send)

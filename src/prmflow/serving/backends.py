@@ -1,0 +1,93 @@
+"""What computes a served model's scores: transformers in this process, or a vLLM server of its own."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import aiohttp
+import torch
+from transformers import AutoConfig, AutoTokenizer
+
+from prmflow.config.runtime import Runtime
+from prmflow.errors import InputError
+from prmflow.models.hardware import compute, device
+from prmflow.models.source import ModelSource
+from prmflow.policy.fleet import Fleet, Keys
+from prmflow.policy.server import server_command, vllm_server
+from prmflow.reward.card import CARD_FILE, Card, Chances
+from prmflow.reward.encoder import Encoded, Encoder, Layout
+from prmflow.reward.loading import load_network
+from prmflow.reward.network import Network, to_chances
+from prmflow.reward.protocol import Solution
+
+POOLING = ["--runner", "pooling", "--pooler-config.task", "token_classify"]
+# The next champion's server starts beside the last one's, so each may take under half of the GPU.
+GPU_SHARE = ["--gpu-memory-utilization", "0.4"]
+
+
+class Backend(Protocol):
+    card: Card
+    layout: Layout
+    context: int | None
+
+    async def chances(self, solutions: Sequence[Solution]) -> list[Chances]: ...
+
+
+OpenBackend = Callable[[str], AbstractAsyncContextManager[Backend]]
+
+
+class _Embedded:
+    def __init__(self, network: Network) -> None:
+        self._network, self.card, self.layout = network, network.card, network.layout
+        self.context = _context(network.module.config)
+
+    async def chances(self, solutions: Sequence[Solution]) -> list[Chances]:
+        return await compute(lambda: self._network.chances(solutions))
+
+
+@dataclass
+class _Vllm:
+    fleet: Fleet
+    card: Card
+    layout: Layout
+    context: int | None
+
+    async def chances(self, solutions: Sequence[Solution]) -> list[Chances]:
+        return await asyncio.gather(*(self._solution(*each) for each in solutions))
+
+    async def _solution(self, question: str, steps: Sequence[str]) -> Chances:
+        sequences = self.layout.encode(question, steps)
+        rows = [row for own in await asyncio.gather(*map(self._logits, sequences)) for row in own]
+        return to_chances(torch.tensor(rows) if rows else torch.zeros(0, 1), sequences, len(steps))
+
+    async def _logits(self, sequence: Encoded) -> list[list[float]]:
+        body = {"input": sequence.tokens, "task": "token_classify", "use_activation": False}
+        [answer] = (await self.fleet.post("/pooling", body))["data"]
+        return [answer["data"][end] for end in sequence.ends.values()]
+
+
+@asynccontextmanager
+async def embedded(layout: str | None, step_tag: str | None, model: str) -> AsyncIterator[Backend]:
+    # On the scoring thread, so requests wait meanwhile: loading changes torch's default dtype for the whole process.
+    yield _Embedded(await compute(lambda: load_network(ModelSource(model, "main", "--model"), layout, step_tag)))
+
+
+@asynccontextmanager
+async def on_vllm(runtime: Runtime, model: str) -> AsyncIterator[Backend]:
+    source = ModelSource(model, "main", "--model")
+    if (card_file := source.file(CARD_FILE)) is None:
+        raise InputError(f"prmflow did not train {model}, so it cannot run on vLLM here. Leave out --engine.")
+    card, command = Card.load(Path(card_file).parent), server_command(runtime.vllm_command, source)
+    needs_share = device().type == "cuda" and GPU_SHARE[0] not in runtime.vllm_command
+    command += POOLING + GPU_SHARE * needs_share
+    async with aiohttp.ClientSession() as session, vllm_server(command, runtime.startup_seconds, session) as url:
+        fleet = Fleet(session, source, Runtime(retry_seconds=5), Keys("runtime.vllm_command"))
+        await fleet.connect([url])
+        yield _Vllm(fleet, card, Encoder(source.load(AutoTokenizer), card), _context(source.load(AutoConfig)))
+
+
+def _context(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
