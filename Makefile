@@ -10,16 +10,20 @@ unexport PYTHONDONTWRITEBYTECODE
 WARM_UP := prmflow.training.rank, prmflow.flows.retrain, transformers.models.llama.modeling_llama, \
 	prefect.server.api.server, mlflow.store.tracking.sqlalchemy_store, dvc.cli.parser, dvc.repo.reproduce, scipy.stats
 
-.PHONY: demo test test-presets test-vllm lint install generated
+.PHONY: demo test test-operations test-presets test-vllm lint install generated
 
 demo: install  ## The whole flow in this checkout, with real models
 	$(BIN)/prmflow run
 
 test: install
-	$(BIN)/pytest -m "not presets and not vllm" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not operations and not presets and not vllm" --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-presets: install  ## Each preset, scaled down, through `dvc repro`
 	$(BIN)/pytest -m presets --numprocesses 2 --dist worksteal
+
+test-operations: install .services/.installed .venv-vllm/.installed  ## Schedules, promotion, serving and crashes
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" \
+		PATH="$(CURDIR)/.services/bin:$$PATH" $(BIN)/pytest -m operations --numprocesses 2 --dist loadfile
 
 test-vllm: install .venv-vllm/.installed  ## Against a real vLLM server on the CPU
 	PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" $(BIN)/pytest -m vllm
@@ -45,4 +49,11 @@ install: .venv/.installed
 
 .venv-vllm/.installed: .ci/install-vllm
 	PYTHON=$(PYTHON) .ci/install-vllm .venv-vllm
+	touch $@
+
+.services/.installed: .venv/.installed
+	@command -v micromamba > /dev/null || { echo "These tests take their servers from conda-forge: install micromamba."; exit 1; }
+	test -d .services || micromamba create --yes --quiet --prefix $(CURDIR)/.services --override-channels \
+		--channel conda-forge postgresql minio-server bubblewrap
+	$(PIP_INSTALL) --editable ".[postgres,s3]"
 	touch $@

@@ -1,0 +1,41 @@
+"""`prmflow serve --engine vllm`, on the real vLLM that PRMFLOW_TEST_VLLM starts."""
+
+import os
+
+import httpx
+import pytest
+
+from prmflow import RewardModel
+from prmflow.processes import free_port
+from prmflow.reward.card import Card
+from support import services
+from support.small import family, small_workspace, started
+from support.tiny import tiny_classifier
+from support.waiting import has_ended, wait_for
+
+PROBLEM, CANDIDATES = "What is 2 + 3?", [["2 + 3 = 5.", "The answer is 5."], ["2 + 3 = 6.", "So 6.", "Done."]]
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, tokenizer, classes):
+    if "PRMFLOW_TEST_VLLM" not in os.environ:
+        pytest.skip("PRMFLOW_TEST_VLLM is not set; `make test-operations` sets it")
+    command = f"{os.environ['PRMFLOW_TEST_VLLM']} --dtype float32"
+    workspace, folder = small_workspace(tmp_path / "w", backbone, policy, runtime__vllm_command=command), tmp_path / "m"
+    sizes = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}  # vLLM has no kernel for smaller heads.
+    tiny_classifier(num_labels=classes, token_classification_bias=False, **sizes).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    Card().save(folder)
+
+    url, options = f"http://127.0.0.1:{(port := free_port())}", ["--model", folder, "--engine", "vllm"]
+    with started("serve", *options, "--port", port, cwd=workspace.root, log=tmp_path / "log") as server:
+        wait_for(lambda: server.poll() is not None or services.answers(f"{url}/health"), pause=1)
+        assert server.poll() is None, (tmp_path / "log").read_text()
+        reply = httpx.post(f"{url}/v1/rerank", json={"problem": PROBLEM, "candidates": CANDIDATES}, timeout=60).json()
+        processes = family(server)
+    expected = RewardModel.load(folder).score_many((PROBLEM, steps) for steps in CANDIDATES)
+    for each in reply["ranking"]:
+        assert each["scores"] == pytest.approx(expected[each["index"]].scores, abs=1e-4)
+    assert max(expected[1].scores) - min(expected[1].scores) > 0.01
+    assert processes
+    assert all(map(has_ended, processes))

@@ -1,0 +1,63 @@
+"""A small workspace on a tiny backbone and a simulated policy's server."""
+
+import json
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from prmflow.config.document import assign, read_document, write_document
+from prmflow.data.builtin import builtin_problems
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.layout import Workspace
+
+PROBLEMS = builtin_problems(400)
+
+
+def write_problems(path, problems):
+    path.write_text("".join(json.dumps({"question": each.question, "answer": each.answer}) + "\n" for each in problems))
+
+
+def configure(workspace, **changes):
+    document = read_document(workspace.params_file)
+    for key, value in changes.items():
+        assign(document, f"{key.replace('__', '.')}={'null' if value is None else value}")
+    write_document(workspace.params_file, document)
+
+
+def small_workspace(root, backbone, server, problems=PROBLEMS[:300], **changes):
+    create_workspace(root, "demo", [])
+    workspace = Workspace(root)
+    write_problems(root / "data/problems.jsonl", problems)
+    settings = {f"prepare__limit__{split}": None for split in ("train", "validation", "test")} | {
+        "prepare__near_duplicate": 1,
+        "policy__model": server.model,
+        "runtime__urls": [server.url],
+        "train__backbone": backbone,
+        "train__precision": "fp32",
+        "train__learning_rate": 3e-3,
+        "train__head_learning_rate": 1e-2,
+        "search__method": "none",
+    }
+    configure(workspace, **settings | changes)
+    return workspace
+
+
+@contextmanager
+def started(*arguments, cwd, log):
+    """A command in the background, in a process group of its own."""
+    command = [sys.executable, "-m", "prmflow", *map(str, arguments)]
+    with log.open("wb") as output:
+        process = subprocess.Popen(command, cwd=cwd, stdout=output, stderr=output, start_new_session=True)
+    try:
+        yield process
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def family(process):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process.pid).children(recursive=True)
+    return []
