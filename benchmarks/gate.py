@@ -90,4 +90,6 @@ if __name__ == "__main__":
     by_size = {problems: figures(problems, arguments.trials) for problems in arguments.problems}
     # The ratio is of the chances that a model better by 5 points and an equal one are promoted, on the largest set.
     largest = by_size[max(by_size)]
-    print(json.dumps({"promoted": by_size, "ratio": largest["better_by_5"] / max(largest["equal"], 1 / arguments.trials)}))
+    print(
+        json.dumps({"promoted": by_size, "ratio": largest["better_by_5"] / max(largest["equal"], 1 / arguments.trials)})
+    )

@@ -7,6 +7,7 @@ from typing import Any
 from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
+from prefect.runtime import deployment
 
 from prmflow.config.params import Params
 from prmflow.errors import DiskFullError, InputError, naming_a_full_disk
@@ -68,6 +69,8 @@ def retrain(root: Path) -> None:
         with naming_a_full_disk(workspace.root), chdir(workspace.root), workspace.locked():
             _retrain(workspace)
     except Exception as error:
+        if deployment.id:  # No command is there to print it.
+            note(f"error: {error}")
         if not isinstance(error, BusyError):
             notify(workspace, "the run failed", str(error))
         with suppress(Exception):  # The run's own error is the one to report.

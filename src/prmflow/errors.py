@@ -32,6 +32,10 @@ class DiskFullError(RunError):
         )
 
 
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < ALMOST_NO_BYTES
+
+
 @contextmanager
 def naming_a_full_disk(folder: Path) -> Iterator[None]:
     """Each library reports a full disk in its own way, and some not at all."""
@@ -40,7 +44,7 @@ def naming_a_full_disk(folder: Path) -> Iterator[None]:
     except (InputError, DiskFullError):
         raise
     except Exception as error:
-        if NO_SPACE.search(str(error)) or shutil.disk_usage(folder).free < ALMOST_NO_BYTES:
+        if NO_SPACE.search(str(error)) or is_full(folder):
             raise DiskFullError(folder.resolve()) from error
         raise
 

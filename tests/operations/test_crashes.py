@@ -17,7 +17,7 @@ from support import server as stand_in
 from support.commands import prmflow
 from support.first_run import versions
 from support.server import serving
-from support.small import PROBLEMS, configure, family, small_workspace, started
+from support.small import PROBLEMS, configure, family, running, small_workspace, started
 from support.waiting import has_ended, wait_for
 
 SETTINGS = {"runtime__concurrency": 4, "runtime__checkpoint_seconds": 0.5, "search__method": "beam"}
@@ -132,11 +132,8 @@ def test_a_cancelled_run_leaves_no_process(tmp_path, backbone, policy, program, 
     }
     workspace = small_workspace(tmp_path / "w", backbone, policy, PROBLEMS[:40], runtime__processes=2, **own_server)
 
-    def is_at_work(process):
-        return not has_ended(process) and program in process.cmdline() and "prmflow.keeper" not in process.cmdline()
-
     with started("run", cwd=workspace.root, log=tmp_path / "log") as run:
-        wait_for(lambda: any(map(is_at_work, family(run))))
+        wait_for(lambda: running(program, run))
         others = family(run)
         run.send_signal(stop)
         assert run.wait() != 0

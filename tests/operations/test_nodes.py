@@ -16,6 +16,7 @@ from prmflow.errors import RunError
 from prmflow.reward.card import Card
 from prmflow.training.launch import train_model
 from support.labelled import labelled_trees, saved
+from support.small import running
 from support.tiny import tiny_language_model
 from support.waiting import wait_for
 
@@ -43,10 +44,7 @@ def train(tmp_path, backbone):
 
 def kill_a_rank_after_a_checkpoint(training, folder, pattern):
     wait_for(lambda: training.done() or any(folder.glob(pattern)))
-    for child in psutil.Process().children(recursive=True):
-        if "prmflow.training.rank" in child.cmdline() and "prmflow.keeper" not in child.cmdline():
-            child.kill()
-            break
+    running("prmflow.training.rank", psutil.Process())[0].kill()
     with pytest.raises(RunError, match="A training process ended"):
         training.result()
 

@@ -17,7 +17,7 @@ from support import services
 from support.commands import run_module
 from support.first_run import versions
 from support.server import StandIn, serving
-from support.small import PROBLEMS, configure, family, small_workspace, started, write_problems
+from support.small import PROBLEMS, configure, family, running, small_workspace, started, write_problems
 from support.waiting import has_ended, wait_for
 
 OLD, NEW = PROBLEMS[:300], PROBLEMS[300:]
@@ -49,7 +49,8 @@ def ended_runs(api):
 
 
 def artifact(api, run):
-    [only] = httpx.post(f"{api}/artifacts/filter", json={"artifacts": {"flow_run_id": {"any_": [run["id"]]}}}).json()
+    wanted = {"flow_run_id": {"any_": [run["id"]]}, "type": {"any_": ["markdown"]}}
+    [only] = httpx.post(f"{api}/artifacts/filter", json={"artifacts": wanted}).json()
     return only["data"]
 
 
@@ -133,7 +134,7 @@ def test_a_schedule_picks_up_changes_at_their_own_cost(tmp_path, backbone, polic
         [training] = httpx.post(
             f"{api}/flow_runs/filter", json={"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
         ).json()
-        ranks = [each for each in family(schedule) if "prmflow.training.rank" in each.cmdline()]
+        ranks = running("prmflow.training.rank", schedule)
         httpx.post(f"{api}/flow_runs/{training['id']}/set_state", json={"state": {"type": "CANCELLING"}})
         wait_for(lambda: ranks and all(map(has_ended, ranks)))
         others = family(schedule)

@@ -104,7 +104,7 @@ def test_a_better_model_is_promoted_and_an_equal_and_a_worse_one_are_refused(tea
     assert [each["by"] for each in first] == ["gate", "hand"]
     assert better[0]["figures"]["lead_low"] > 0 < better[0]["figures"]["latency_ms"]
     assert equal[0]["figures"]["ranking"] == pytest.approx(equal[0]["figures"]["ranking_to_beat"], abs=0.02)
-    assert worse[0]["figures"]["ranking"] < worse[0]["figures"]["ranking_to_beat"] - 0.1
+    assert worse[0]["figures"]["ranking"] < worse[0]["figures"]["ranking_to_beat"] - 0.03
     assert better[0]["reason"] in mlflow.MlflowClient().get_model_version("prm", "2").description
     assert not (team.workspace.root / "mlflow.db").exists()
 

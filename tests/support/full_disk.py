@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-FREE_KIB = (0, 200, 800, 2000, None)
+FREE_KIB = (0, 1100, 2000, None)
 
 
 def prmflow(*arguments):

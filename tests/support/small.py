@@ -49,6 +49,8 @@ def started(*arguments, cwd, log):
     """A command in the background, in a process group of its own."""
     command = [sys.executable, "-m", "prmflow", *map(str, arguments)]
     with log.open("wb") as output:
+        # A shell has its background jobs ignore Ctrl-C, and these tests may be one.
+        command = ["env", "--default-signal=INT", *command]
         process = subprocess.Popen(command, cwd=cwd, stdout=output, stderr=output, start_new_session=True)
     try:
         yield process
@@ -61,3 +63,12 @@ def family(process):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(process.pid).children(recursive=True)
     return []
+
+
+def running(program, process):
+    """The descendants of `process` that run `program`, and not their keepers."""
+    found = []
+    for each in family(process):
+        with suppress(psutil.NoSuchProcess):
+            found += [each] * (program in each.cmdline() and "prmflow.keeper" not in each.cmdline())
+    return found

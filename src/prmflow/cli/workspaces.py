@@ -10,7 +10,7 @@ from cronsim import CronSim, CronSimError
 
 from prmflow.cli.comparison import comparison
 from prmflow.config.presets import list_presets
-from prmflow.errors import InputError, RunError
+from prmflow.errors import DiskFullError, InputError, RunError, is_full
 from prmflow.progress import note
 from prmflow.report.summary import own_command
 from prmflow.workspace.creation import create_workspace
@@ -34,6 +34,8 @@ def init(folder: Path, preset: str, data: Sequence[Path]) -> None:
 def run(assignments: Sequence[str]) -> None:
     workspace = Workspace.current()
     # Before Prefect starts, so that a mistake is reported at once.
+    if is_full(workspace.root):
+        raise DiskFullError(workspace.root)
     with workspace.locked():
         update_params(workspace, assignments)
     note(f"Starting the flow in {workspace.root}")

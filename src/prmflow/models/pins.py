@@ -25,9 +25,8 @@ def start_lock(root: Path) -> None:
 
 
 def pinned(source: ModelSource) -> ModelSource:
-    """The model as it was first used, which must exist."""
+    """The model as it was first used."""
     if Path(source.name).is_dir():
-        source.check()
         hold(source, "files", _fingerprint(Path(source.name)))
         return source
     commit = _pins(source).get("commit")

@@ -4,6 +4,7 @@ import math
 import os
 import random
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -104,6 +105,8 @@ def _steps(examples: Examples, params: Train) -> Iterator[list[Bundle]]:
 
 if __name__ == "__main__":
     keep_freed_memory()
+    # DeepSpeed calls collectives by names that torch has deprecated, and ZeRO would warn of that at every step.
+    warnings.filterwarnings("ignore", "`torch.distributed.", FutureWarning)
     job = Job.model_validate_json(Path(sys.argv[1]).read_bytes())
     os.chdir(job.cwd)
     os.environ[FAILURE_FILE_VARIABLE] = str(job.failure(os.environ["RANK"]))

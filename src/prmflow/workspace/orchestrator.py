@@ -2,6 +2,7 @@
 
 import atexit
 import http.client
+import logging
 import os
 import socket
 import subprocess
@@ -31,6 +32,7 @@ def connect_prefect(workspace: Workspace, lasting_port: int | None = None) -> Ca
     """
     # The stages report their own progress and errors. Prefect's log still goes to its server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    logging.raiseExceptions = False  # Else each batch of its log that the server does not take is printed as an error.
     if is_configured():
         return _require_answer
     home, port = workspace.state / "prefect", _unused(lasting_port) if lasting_port else free_port()

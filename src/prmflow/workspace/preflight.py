@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import chdir
+from pathlib import Path
 
 from prmflow.config.document import assign, read_document, validate, write_document
 from prmflow.config.params import Algorithms, Params
@@ -53,6 +54,8 @@ def pin_models(workspace: Workspace, params: Params) -> None:
     start_lock(workspace.root)
     with chdir(workspace.root):
         for source in local_models(params):
+            if Path(source.name).is_dir():  # Before it is pinned, so that mending it is no change of model.
+                source.check()
             pinned(source)
 
 
