@@ -60,7 +60,9 @@ async def annotate(workspace: Workspace, params: Params) -> None:
                     "problems have answers and that any judge can finish a verdict in annotate.judge.max_tokens."
                 )
 
-    counts.update(rollouts=0, tokens=0, judge_tokens=judge.tokens if judge else 0)
+    counts.update(
+        rollouts=0, tokens=0, judge_tokens=judge.tokens if judge else 0, grader_timeouts=policy.timeouts.count
+    )
     write_json(workspace.metrics("annotate"), dict(sorted(counts.items())))
     if chosen:
         note(f"annotate: {listed(counts)}.")

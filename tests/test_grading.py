@@ -3,8 +3,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from prmflow import InputError
 from prmflow.domains import symbolic
 from prmflow.domains.math import MathDomain
+from prmflow.evaluation.samples import collect_samples
+from prmflow.problem import Problem
+from prmflow.tree import Rollout, Tree
+from support.answer_kinds import KINDS
+from support.commands import in_process
+from support.scripted import Scripted
 
 MATH = MathDomain()
 
@@ -25,43 +32,56 @@ def is_right(gold, response):
         ("We get 3 + 4 = 7, so", None),
         ("It is \\boxed{4", None),
         ("The answer is", None),
+        ("The roots are $\\boxed{2}$ and $\\boxed{-1}$.", "2, -1"),
+        ("So \\boxed{3}. No, I slipped: the answer is 5.", "5"),
+        ("So \\boxed{3}. That answer is correct.", "3"),
+        ("The answer is 5, because 2 + 3 = 5. This answer is reasonable.", "5"),
+        ("If the answer is 6, then", None),
+        ("The answer is not 6", None),
+        ("Put it in \\boxed{}.\n**Final Answer**\n$$\n\\frac{1}{2}\n$$", "\\frac{1}{2}"),
+        ("<answer>x**2</answer>", "x^2"),
+        ("The answer is 4:30 p.m. on Monday.", "4:30 p.m"),
+        ("A: 3\nB: 4", None),
+        ("So she has 9. #### 9", "9"),
     ],
 )
 def test_extraction(text, answer):
     assert MATH.extract(text) == answer
 
 
-@pytest.mark.parametrize(
-    ("gold", "answer", "expected"),
-    [
-        ("3400", "$3,400.00", True),
-        ("6.0", "6 boxes", True),
-        ("6", "6 million", False),
-        ("2", "21", False),
-        ("7", "3 + 4 = 7", True),
-        ("0.25", "\\tfrac{1}{4}", True),
-        ("2.5", "2 1/2", True),
-        ("21/2", "2 1/2", False),
-        ("0.1428571429", "1/7", True),
-        ("0.14", "1/7", False),
-        ("0.30000000000000004", "0.3", True),
-        ("0.00000004", "0.00000005", False),
-        ("5", "5/0", False),
-        ("3\\sqrt{2}", "\\sqrt{18}", True),
-        ("2^{-70}", "2^{-71}", False),
-        ("(4,5)", "(5,4)", False),
-        ("\\text{odd}", "Odd", True),
-    ],
-)
-def test_equivalence_from_any_thread(gold, answer, expected):
+@pytest.mark.parametrize(("gold", "same", "different"), KINDS, ids=[gold for gold, *_ in KINDS])
+def test_equivalence_from_any_thread(gold, same, different):
     with ThreadPoolExecutor(1) as thread:
-        assert thread.submit(MATH.grade, gold, answer).result() is expected
+        verdicts = {answer: thread.submit(MATH.grade, gold, answer).result() for answer in (*same, *different)}
+    assert verdicts == dict.fromkeys(same, True) | dict.fromkeys(different, False)
+
+
+def test_equal_answers_vote_together():
+    answers = ["0.5", "\\frac{1}{2}", "2", "it is 1/2 cup", "\\frac{\\sqrt{4}}{4}", "2, 3", "3 and 2", "50%"]
+    rollouts = [Rollout((), (each,), "finished", 1, "", 0, each, False) for each in answers]
+    votes = [sample.vote for sample in collect_samples(Tree(Problem("?", "1"), rollouts), MATH).samples]
+    assert votes == [0, 0, 1, 0, 0, 2, 2, 0]
+
+
+def test_too_many_time_outs_stop_the_sampling(monkeypatch):
+    monkeypatch.setattr(MathDomain, "grade", lambda *_: None)
+    assert [each.correct for each in Scripted().sample(range(10))] == [None] * 10
+    with pytest.raises(InputError, match=r"timed out on 11 of 11 solutions.*runtime\.grader_timeouts"):
+        Scripted().sample(range(11))
+
+
+def test_the_command_gets_the_hard_cases_right(public_data, monkeypatch):
+    monkeypatch.setattr(symbolic, "TIMEOUT_SECONDS", 2)
+    if not (file := public_data.parent / "cases/grading.jsonl").exists():
+        pytest.skip("there is no cases/grading.jsonl beside PRMFLOW_TEST_DATA")
+    verdicts = [json.loads(line)["correct"] for line in in_process("grade", file, cwd=".").splitlines()]
+    assert verdicts == [json.loads(line)["correct"] for line in file.read_text().splitlines()]
 
 
 def test_a_time_out_is_not_a_wrong_answer_and_the_grader_goes_on(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(symbolic, "TIMEOUT_SECONDS", 0.5)
-        assert MATH.grade("2", "8^{8^{8^{8}}}") is None
+        assert MATH.grade("2", "\\sum_{k=1}^{10^9} \\sin(k^2)") is None
     assert MATH.grade("2y", "y + y") is True
 
 

@@ -46,4 +46,4 @@ def test_votes_agree_but_for_ties_and_for_solutions_that_state_no_answer(public_
                 chances = (chances_of_agreeing(row, extract) for extract in (DOMAIN.extract, or_last_number))
                 for ours, with_stray_numbers in zip(*chances, strict=True):
                     found["same" if ours == 1 else "tie" if ours else "stray" if with_stray_numbers else "other"] += 1
-    assert found == {"same": 135, "tie": 26, "stray": 10}
+    assert found == {"same": 135, "tie": 25, "stray": 11}

@@ -8,6 +8,9 @@ THINK, END_THINK = "<think>", "</think>"
 THOUGHT, EXPRESSION = "Thought:", "Math:"
 """What the two lines of a thought-and-expression step begin with."""
 
+MOST_STEPS = 1024
+"""Of a solution that a user gives. A tree holds each step's whole path, so its size grows with their square."""
+
 WORD = re.compile(r"\S+(?:[ \t]*\n)*")
 
 

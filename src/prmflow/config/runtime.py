@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
-from prmflow.config.section import Name, NonNegative, Section
+from prmflow.config.section import Name, NonNegative, Section, Share
 from prmflow.errors import without_credentials
 
 
@@ -52,6 +52,8 @@ class Runtime(Section):
     """A stage that gets no work done for this long is stopped; null waits for ever."""
     stage_retries: NonNegativeInt = 1
     """Further tries of a stage that failed, unless for bad input."""
+    grader_timeouts: Share = 0.05
+    """A stage stops when the grader has timed out on over this share of its solutions, and on over 10."""
     notify: list[Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = []
     """Prefect notification blocks, each as `TYPE/NAME`, that are told of failures and promotions."""
     sandbox: Literal["bubblewrap", "limits_only"] = "bubblewrap"

@@ -1,79 +1,59 @@
 """Comparisons that need no algebra. They settle nearly every word problem in microseconds."""
 
 import re
-from fractions import Fraction
 
-REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        ("\N{MINUS SIGN}", "-"),
-        (r"\\[dt]frac", r"\\frac"),
-        (r"\{,\}|,\\!\s*", ","),
-        (r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*)\}", r" \1 "),
-        # Decoration: currency, percent, degrees, math delimiters and spacing. A row break (\\) is kept.
-        (r"(\\\\)|\\?[$%€£]|\^\{?\\circ\}?|°|\\[()\[\]!,; ]|\\(?:left|right)\b", r"\1"),
-        (r"\s+", " "),
-    ]
-]
-DECIMAL = r"(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:e[-+]?\d{1,3})?|\.\d+"
-# Words after a number are its unit, unless they change its value or begin another one.
-UNIT = r"(?: (?!(?:and|or|pi|hundred|thousand|[mb]illion|squared|cubed|[ap]m)\b)[a-z]{2}[a-z' /]*(?:\^\{?[23]\}?)?)?"
-NUMBER = re.compile(
-    rf"(?P<sign>[-+]?) ?(?:(?P<decimal>{DECIMAL})"
-    r"|(?P<whole>\d+ |\d+(?=\\))?"
-    rf"(?:(?P<top>\d+)/(?P<bottom>\d+)|\\frac\{{(?P<over>\d+)\}}\{{(?P<under>\d+)\}})){UNIT}",
-    re.IGNORECASE,
+from prmflow.domains.quantities import quantity, stated_quantity
+
+WORDS = re.compile(r"\(?([^\W\d_]{4}[^\d(){}^=+*/\\,<>|]*|yes|no|odd|red|[a-z])\)?", re.IGNORECASE)
+ANY_WORDS = re.compile(r"\(?((?:[^\W\d_]|[ '-])+)\)?")
+CHOICE = re.compile(
+    r"(?i:(?:option|choice) )?\(?([A-Za-z])(?:\)|[.:](?!\S)|$)(?!.*(?:\b(?:and|or)\b|,) ?\(?[A-J]\b)(?![-+^*/]).*"
 )
-WORDS = re.compile(r"\(?([a-z]|[a-z]{4}[a-z ]*)\)?", re.IGNORECASE)
-CLOCK = re.compile(r"\d{1,2}:\d\d")
-ARITHMETIC = re.compile(r"(?:[a-zA-Z]|[\d\s+\-*/().,]+) ?=")
-LONGEST_NUMBER = 200
-ROUNDED_DIGITS = 6
-
-
-def tidy(answer: str) -> str:
-    for pattern, replacement in REWRITES:
-        answer = pattern.sub(replacement, answer)
-    return answer.strip().removesuffix(".")
+CLOCK = re.compile(r"(?i)(?P<hour>\d{1,2})(?::(?P<minute>[0-5]\d))? ?(?:(?P<half>[ap])\.? ?m\.?|(?P<full>o'clock))?")
 
 
 def compare_exactly(gold: str, answer: str) -> bool | None:
     """Compares two tidied answers. None leaves the question to algebra."""
     if not gold or not answer:
         return False
-    if gold.replace(" ", "") == answer.replace(" ", "") and _number(gold) == _number(answer):
+    if gold == answer:
         return True
-    if (gold_number := _number(gold)) is not None:
-        if working := ARITHMETIC.match(answer):
-            answer = answer[working.end() :].strip()
-        if (number := _number(answer)) is not None:
-            return abs(gold_number - number) <= max(_rounding(gold, gold_number), _rounding(answer, number))
-    if (gold_words := WORDS.fullmatch(gold)) and (words := WORDS.fullmatch(answer)):
-        return gold_words[1].casefold() == words[1].casefold()
-    if CLOCK.fullmatch(gold) and CLOCK.fullmatch(answer):
-        return gold.lstrip("0") == answer.lstrip("0")
+    expected = quantity(gold)
+    if expected and (given := stated_quantity(answer)):
+        return expected.equals(given)
+    if not expected and not quantity(answer) and gold.replace(" ", "") == answer.replace(" ", ""):
+        return True
+    if (times := _compare_times(gold, answer)) is not None:
+        return times
+    if re.fullmatch(r"\(?[A-J]\)?", gold) and (choice := CHOICE.fullmatch(answer)):
+        return gold.strip("()") == choice[1].upper()
+    if (WORDS.fullmatch(gold) or WORDS.fullmatch(answer)) and (words := _both_words(gold, answer)):
+        return words[0] == words[1]
     return None
 
 
-def _number(text: str) -> Fraction | None:
-    match = NUMBER.fullmatch(text) if len(text) <= LONGEST_NUMBER else None
-    if match is None:
-        return None
-    if match["decimal"]:
-        value = Fraction(match["decimal"].replace(",", ""))
-    elif denominator := int(match["bottom"] or match["under"]):
-        value = int(match["whole"] or 0) + Fraction(int(match["top"] or match["over"]), denominator)
-    else:
-        return None
-    return -value if match["sign"] == "-" else value
+def _both_words(*answers: str) -> list[str] | None:
+    """As products of letters, "east" and "seat" would be equal."""
+    matches = [
+        match for answer in answers if (match := ANY_WORDS.fullmatch(answer)) and not re.search(r"\b\w-|-\w\b", answer)
+    ]
+    words = [re.sub(r"^(?:the|an?) (?=\w\w)", "", match[1].casefold()).replace("-", " ") for match in matches]
+    return words if len(words) == len(answers) else None
 
 
-def _rounding(text: str, value: Fraction) -> Fraction:
-    """How far off a long decimal may be: 0.6666666667 stands for 2/3, while 0.3 does not stand for 1/3."""
-    decimals = re.search(r"\.(\d+)(?![\de])", text)
-    if decimals is None or len(decimals[1].rstrip("0")) < ROUNDED_DIGITS:
-        return Fraction(0)
-    last_place = Fraction(1, 10 ** len(decimals[1]))
-    if abs(value) < last_place * 10 ** (ROUNDED_DIGITS - 1):
-        return Fraction(0)
-    return max(last_place, abs(value) / 10**12)
+def _compare_times(gold: str, answer: str) -> bool | None:
+    """As ratios, 1:10 and 2:20 would be equal."""
+    ours, theirs = CLOCK.fullmatch(gold), CLOCK.fullmatch(answer)
+    if not (ours and theirs) or max(int(ours["hour"]), int(theirs["hour"])) > 24:
+        return None
+    if not any(time["half"] or time["full"] for time in (ours, theirs)):
+        return gold.lstrip("0") == answer.lstrip("0")
+    return int(ours["minute"] or 0) == int(theirs["minute"] or 0) and not _hours(ours).isdisjoint(_hours(theirs))
+
+
+def _hours(time: re.Match[str]) -> set[int]:
+    """A time with no a.m. or p.m. may be either."""
+    hour = int(time["hour"])
+    if time["half"]:
+        return {hour % 12 + 12 * (time["half"].lower() == "p")}
+    return {hour % 24} if hour > 12 or hour == 0 else {hour % 12, hour % 12 + 12}

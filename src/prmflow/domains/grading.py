@@ -1,17 +1,19 @@
 """From a rollout's text to its verdict."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 
 from prmflow.domains.code import CodeDomain
 from prmflow.domains.domain import Domain
+from prmflow.errors import InputError
 from prmflow.problem import Problem
 from prmflow.programs.source import whole_program
 from prmflow.steps import after_thinking
 from prmflow.tree import Rollout
 
+FEW_TIMEOUTS = 10
 LETTER = re.compile(r"(?:\\text\w*\{)?(?i:option |choice )?\(?([A-Z])(?:[).:](?:\s.*)?)?\}?", re.DOTALL)
 
 
@@ -39,3 +41,26 @@ def _as_letter(answer: str, choices: Sequence[str], domain: Domain) -> str:
         return letter[1]
     matching = [letter for letter, choice in by_letter.items() if domain.grade(choice, answer)]
     return matching[0] if len(matching) == 1 else answer
+
+
+class Timeouts:
+    """A time-out is no verdict. Many of them would leave only the easy answers labelled."""
+
+    def __init__(self, most_share: float) -> None:
+        self._most_share, self._graded, self.count = most_share, 0, 0
+
+    def watch(self, problem: Problem, rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            self._graded += rollout.end == "finished"
+            if timed_out(problem, rollout):
+                self.count += 1
+                if self.count > max(FEW_TIMEOUTS, self._most_share * self._graded):
+                    raise InputError(
+                        f"The grader timed out on {self.count} of {self._graded} solutions, last on "
+                        f"{rollout.answer!r:.80} against {problem.answer!r:.80}. Check such answers and the machine's "
+                        "load, or raise runtime.grader_timeouts."
+                    )
+
+
+def timed_out(problem: Problem, rollout: Rollout) -> bool:
+    return rollout.end == "finished" and rollout.correct is None and problem.answer != ""

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from prmflow.domains.answers import extract_answer
-from prmflow.domains.exact import compare_exactly, tidy
-from prmflow.domains.symbolic import compare_symbolically, plainly_differ
+from prmflow.domains.equivalence import compare, vote_together
 
 # One example for each way of combining two numbers, so that a small policy copies the layout and not an operation.
 EXAMPLES = [
@@ -40,12 +39,7 @@ class MathDomain:
         return extract_answer(text)
 
     def grade(self, gold: str, answer: str) -> bool | None:
-        gold, answer = tidy(gold), tidy(answer)
-        verdict = compare_exactly(gold, answer)
-        return compare_symbolically(gold, answer) if verdict is None else verdict
+        return compare(gold, answer)
 
     def same(self, a: str, b: str) -> bool:
-        if compare_exactly(tidy(a), tidy(b)) is None and plainly_differ(tidy(a), tidy(b)):
-            return False
-        # The grader is not symmetric, so both directions must agree.
-        return bool(self.grade(a, b) and self.grade(b, a))
+        return vote_together(a, b)

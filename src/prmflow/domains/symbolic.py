@@ -6,19 +6,14 @@ killed, and its clock starts when it takes the job, so waiting in the queue neve
 
 import atexit
 import cmath
-import logging
-import math
 import multiprocessing
 import os
 import threading
-import zlib
-from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import Any
 
 from pebble import ProcessExpired, ProcessPool
-
-T = TypeVar("T")
 
 TIMEOUT_SECONDS = 5
 _starting = threading.Lock()
@@ -27,7 +22,8 @@ _starting = threading.Lock()
 @lru_cache(maxsize=100_000)
 def compare_symbolically(gold: str, answer: str) -> bool | None:
     """None is a time-out. The order matters: math-verify is not symmetric."""
-    return _in_worker(_verify, gold, answer)
+    verdict: bool | None = _in_worker("are_equal", gold, answer)
+    return verdict
 
 
 def plainly_differ(a: str, b: str) -> bool:
@@ -44,70 +40,28 @@ def plainly_differ(a: str, b: str) -> bool:
 
 @lru_cache(maxsize=100_000)
 def _fingerprint(answer: str) -> list[complex] | None:
-    return _in_worker(_values, answer)
+    values: list[complex] | None = _in_worker("fingerprint", answer)
+    return values
 
 
-def _in_worker(work: Callable[..., T], *texts: str) -> T | None:
+def _in_worker(work: str, *texts: str) -> Any:
     with _starting:
         pool = _pool()
     try:
-        return pool.schedule(work, list(texts), timeout=TIMEOUT_SECONDS).result()
-    except (TimeoutError, ProcessExpired):
+        return pool.schedule(_run, [work, *texts], timeout=TIMEOUT_SECONDS).result()
+    except (TimeoutError, ProcessExpired, MemoryError, RecursionError):
         return None
 
 
 @cache
 def _pool() -> ProcessPool:
     workers = min(8, max(1, (os.cpu_count() or 1) // 2))
-    pool = ProcessPool(workers, initializer=_warm_up, context=multiprocessing.get_context("spawn"))
+    pool = ProcessPool(workers, initializer=_run, initargs=["warm_up"], context=multiprocessing.get_context("spawn"))
     atexit.register(pool.join)
     atexit.register(pool.stop)
     return pool
 
 
-def _warm_up() -> None:
-    logging.disable(logging.WARNING)
-    _verify("x + 1", "1 + x")
-
-
-def _parse(text: str) -> Any:
-    from math_verify import parse
-
-    # Bare LaTeX parses to a fragment, or to nothing.
-    return parse(f"$\\boxed{{{text}}}$", parsing_timeout=None)
-
-
-def _values(text: str) -> list[complex] | None:
-    """The numbers in an expression, tuple, set or interval, with a fixed number for each letter, sum and integral."""
-    import sympy
-
-    def point(name: str) -> Any:
-        return sympy.Float(math.e if name == "e" else 1 + zlib.crc32(name.encode()) / 2**32)
-
-    try:
-        parsed = _parse(text)[0]
-        parsed = parsed.rhs if isinstance(parsed, sympy.Equality) else parsed
-        if isinstance(parsed, sympy.Interval):
-            parsed = sympy.Tuple(parsed.start, parsed.end)
-        values = []
-        for part in parsed.args if isinstance(parsed, sympy.Tuple | sympy.FiniteSet) else [parsed]:
-            opaque = part.atoms(sympy.Sum, sympy.Integral, sympy.core.function.AppliedUndef)
-            part = part.xreplace({each: point(str(each)) for each in opaque})
-            letters = {each: math.prod(map(point, str(each).lower())) for each in part.atoms(sympy.Symbol)}
-            values.append(complex(sympy.N(part.xreplace(letters))))
-    except Exception:  # sympy has no one type for what is not a number.
-        return None
-    return None if any(map(cmath.isnan, values)) else values
-
-
-def _verify(gold: str, answer: str) -> bool:
-    from math_verify import verify
-
-    expected, given = _parse(gold), _parse(answer)
-    if not verify(expected, given, timeout_seconds=None):
-        return False
-    # It rounds to six places, under which all tiny numbers are equal.
-    if all(getattr(side[0], "is_number", False) and side[0].is_finite for side in (expected, given)):
-        a, b = expected[0].evalf(), given[0].evalf()
-        return bool(abs(a - b) <= 1e-5 * max(abs(a), abs(b)))
-    return True
+def _run(name: str, *texts: str) -> Any:
+    """By name, so that only the workers import sympy."""
+    return getattr(import_module("prmflow.domains.algebra"), name)(*texts)

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 
+from prmflow.domains.grading import timed_out
 from prmflow.errors import InputError
 from prmflow.files import Record
 from prmflow.tree import ROOT, Tree
@@ -30,7 +31,7 @@ class Census:
             self.right += rollout.correct is True
             self.cut += rollout.end == "cut"
             self.without_answer += rollout.end == "finished" and rollout.answer is None
-            self.grader_timeouts += rollout.end == "finished" and rollout.correct is None and tree.problem.answer != ""
+            self.grader_timeouts += timed_out(tree.problem, rollout)
         if tree.rollouts:
             ending = "".join(tree.rollouts[-1].path)[-200:]
             self.example = f"Where {tree.problem.answer[:100]!r} was expected, it wrote {ending!r}."

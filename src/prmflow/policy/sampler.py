@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prmflow.config.params import Params
 from prmflow.domains import CodeDomain, Domain, get_domain
-from prmflow.domains.grading import graded
+from prmflow.domains.grading import Timeouts, graded
 from prmflow.files import digest
 from prmflow.models.pins import pinned
 from prmflow.models.source import policy_source
@@ -71,7 +71,7 @@ class Sampler:
         self.store = SampleStore(store, policy_identity(params))
         self.on_rollouts: Callable[[int], object] = lambda count: None
         """For showing progress."""
-        self.domain = get_domain(params)
+        self.domain, self.timeouts = get_domain(params), Timeouts(params.runtime.grader_timeouts)
         self._params, self._root, self.prompt = params, store, make_prompt(params, self.domain)
         self.engine = LazyEngine(lambda: start(params, self.prompt))
         writer = ThoughtWriter if params.policy.steps == "thought_expression" else FreeWriter
@@ -99,11 +99,14 @@ class Sampler:
                 self.store.add(problem, drawn)
                 found.update(zip(run, drawn, strict=True))
         self.on_rollouts(len(visits))
-        return await asyncio.to_thread(lambda: [self._finish(problem, each) for each in found.values() if each])
-
-    def _finish(self, problem: Problem, rollout: Rollout) -> Rollout:
         # Split anew, since a journal that was refilled from annotated trees may hold spans.
-        return graded(problem, replace(rollout, steps=self.prompt.steps_of("".join(rollout.steps))), self.domain)
+        split = [replace(each, steps=self.prompt.steps_of("".join(each.steps))) for each in found.values() if each]
+        return await self.grade(problem, split)
+
+    async def grade(self, problem: Problem, rollouts: list[Rollout]) -> list[Rollout]:
+        rollouts = await asyncio.to_thread(lambda: [graded(problem, each, self.domain) for each in rollouts])
+        self.timeouts.watch(problem, rollouts)
+        return rollouts
 
 
 @asynccontextmanager

@@ -1,12 +1,12 @@
 """A problem's first solutions: sampled now, or logged by the user."""
 
-import asyncio
 from dataclasses import replace
 
-from prmflow.domains.grading import graded
+from prmflow.errors import InputError
 from prmflow.policy.protocol import Policy
 from prmflow.policy.sampler import Sampler
 from prmflow.problem import LOGGED, Problem
+from prmflow.steps import MOST_STEPS
 from prmflow.tree import ROOT, Rollout, Tree
 
 
@@ -16,9 +16,14 @@ async def sampled_tree(problem: Problem, policy: Policy, samples: int) -> Tree:
 
 async def logged_tree(problem: Problem, policy: Sampler) -> Tree:
     """Logged solutions cost no tokens here, and are taken to be complete."""
-    domain, split, texts = policy.domain, policy.prompt.steps_of, problem.extra.get(LOGGED, [])
+    split, texts = policy.prompt.steps_of, problem.extra.get(LOGGED, [])
     rollouts = [Rollout(ROOT, split(text), "finished", 0, "logged", visit) for visit, text in enumerate(texts)]
-    return Tree(_bare(problem), await asyncio.to_thread(lambda: [graded(problem, each, domain) for each in rollouts]))
+    if (longest := max((len(each.steps) for each in rollouts), default=0)) > MOST_STEPS:
+        raise InputError(
+            f"A logged solution to {problem.question!r:.60} has {longest} steps, and the limit is {MOST_STEPS}. Remove "
+            "it, or set policy.steps to paragraph."
+        )
+    return Tree(_bare(problem), await policy.grade(problem, rollouts))
 
 
 def _bare(problem: Problem) -> Problem:

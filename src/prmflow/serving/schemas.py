@@ -4,7 +4,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-MOST_STEPS, MOST_CANDIDATES = 1024, 256
+from prmflow.steps import MOST_STEPS
+
+MOST_CANDIDATES = 256
 
 
 def _is_text(text: str) -> str:

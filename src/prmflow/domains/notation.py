@@ -1,0 +1,79 @@
+"""One spelling for the many that an answer can have."""
+
+import re
+import unicodedata
+
+SYMBOLS = str.maketrans(
+    dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{NON-BREAKING HYPHEN}", "-")
+    | dict.fromkeys("\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}", r"\times ")
+    | {"\N{DIVISION SIGN}": "/", "±": r"\pm ", "π": r"\pi ", "∞": r"\infty ", "≥": r"\geq ", "≤": r"\leq "}
+    | {"≠": r"\neq ", "∈": r"\in ", "\N{UNION}": r"\cup ", "√": r"\sqrt ", "\N{MASCULINE ORDINAL INDICATOR}": "°"}
+)
+SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
+VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+GROUP = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
+REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
+        (r"\{,\}|,\\!\s*", ","),
+        (r"\\(?:displaystyle|left|right|[bB]igg?[lr]?|rm|bf)(?![a-zA-Z])", ""),
+        (r"\\math(?:rm|it|bf)\{\s*([a-zA-Z])\s*\}", r"{\1}"),  # An upright e or i is no unit.
+        *[(rf"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boxed|underline)\s*{GROUP}", r" \1 ")] * 2,
+        (r"\\%|(?i:\bper ?cent\b)", "%"),
+        (r"\^\s*\{?\s*\\circ\s*\}?|\\degree|°", " degrees "),
+        (r"\\q?quad|~|(?<!\\)\\ ", " "),
+        # Decoration: currency, math delimiters and spacing. A row break (\\) is kept.
+        (r"(\\\\)|\\?[$€£¥₹¢]|\b(?:USD|EUR|GBP|Rs)\b\.?|\\[()\[\]!,;:]", r"\1"),
+        (r"\+/-|^\s*\+-", r"\\pm "),
+        (r"(?<![\\a-zA-Z])(sqrt|pi)(?![a-zA-Z])", r"\\\1"),
+        (r"\\sqrt\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+        (r"\\sqrt +(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
+        (r"\\frac\s*(\d)", r"\\frac{\1}"),
+        (r"(\\frac\{\d+\})\s*([\da-z])", r"\1{\2}"),
+        (r"^\s*\{?\s*(-?\w+)\s*\\over\s*(\w+)\s*\}?\s*$", r"\\frac{\1}{\2}"),
+        (r"^\s*(?:\\approx|≈|=)|^\s*\{([^{}]*)\}\s*$", r"\1"),
+        (r"\s+", " "),
+    ]
+]
+SEPARATOR = re.compile(r"\\.|[(\[{]|[)\]}]|[,;]? \b(?:and|or)\b |[,;]")
+OPENING, CLOSING = ("(", "[", "{", r"\{"), (")", "]", "}", r"\}")
+
+
+def tidy(answer: str) -> str:
+    answer = SUPERSCRIPT.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
+    answer = VULGAR_FRACTION.sub(_spelt_out, answer)
+    answer = unicodedata.normalize("NFKC", answer.translate(SYMBOLS)).translate(SYMBOLS)
+    for pattern, replacement in REWRITES:
+        answer = pattern.sub(replacement, answer)
+    return answer.strip().removesuffix(".").strip()
+
+
+def values_in(answer: str) -> list[str]:
+    """The values that a tidied answer lists, in no order: `2, 3`, `8 and 27`, `x = 1 or x = 2`, `\\pm 3`, or a set."""
+    parts, depth, start = [], 0, 0
+    if (
+        answer.startswith(r"\{")
+        and answer.endswith(r"\}")
+        and answer.count(r"\{") == 1
+        and not re.search(r"[|:]|\\mid", answer)
+    ):
+        answer = answer[2:-2]
+    for mark in SEPARATOR.finditer(answer):
+        depth += (mark[0] in OPENING) - (mark[0] in CLOSING)
+        if depth == 0 and mark[0] not in CLOSING and not mark[0].startswith("\\"):
+            parts.append(answer[start : mark.start()])
+            start = mark.end()
+    parts = [part.strip() for part in (*parts, answer[start:]) if part.strip()]
+    return [each for part in parts for each in _both_signs(part)]
+
+
+def _both_signs(value: str) -> list[str]:
+    if value.count(r"\pm") != 1 or r"\pmatrix" in value or r"\pmod" in value:
+        return [value]
+    return [re.sub(r"(^|= ?)\+ ?", r"\1", value.replace(r"\pm", sign)) for sign in "+-"]
+
+
+def _spelt_out(fraction: re.Match[str]) -> str:
+    top, bottom = unicodedata.normalize("NFKC", fraction[0]).split("\N{FRACTION SLASH}")
+    return rf"\frac{{{top}}}{{{bottom}}}"

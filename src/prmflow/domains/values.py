@@ -1,0 +1,62 @@
+"""The values of parsed answers, with a fixed number in place of each letter."""
+
+import zlib
+from typing import Any
+
+import sympy
+
+DIGITS = 60
+EXACT, SHORT_DECIMAL, ROUNDED = map(sympy.Float, ("1e-45", "1e-14", "1e-5"))
+SLOW = (sympy.Sum, sympy.Integral, sympy.Product, sympy.Limit, sympy.Derivative)
+
+
+def agree(expected: Any, given: Any, scale: int = 1) -> bool | None:
+    """None where either has no values to compare."""
+    ours, theirs = values_of(expected, scale), values_of(given, scale)
+    # A percentage is left unevaluated, and may stand for either of two numbers.
+    if not ours or not theirs or len(ours) != len(theirs) or any(map(_has_percent, (expected, given))):
+        return None
+    decimals = [str(each).rstrip("0") for side in (expected, given) for each in side.atoms(sympy.Float)]
+    is_rounded = any(len(each.partition(".")[2].lstrip("0")) >= 6 for each in decimals)
+    tolerance = ROUNDED if is_rounded else SHORT_DECIMAL if decimals else EXACT
+
+    def is_close(x: Any, y: Any) -> bool:
+        return bool(x == y or (x.is_finite and y.is_finite and abs(x - y) <= tolerance * max(abs(x), abs(y))))
+
+    return all(any(is_close(x, y) for y in theirs) for x in ours)
+
+
+def values_of(parsed: Any, scale: int = 1) -> list[Any] | None:
+    """Of an expression, tuple, set, interval or matrix. Each letter lies between `scale` and twice that."""
+
+    def letter(name: str) -> Any:
+        return {"e": sympy.E, "i": sympy.I}.get(name) or scale * point(name)
+
+    def symbol(name: str) -> Any:
+        """`pq` may be parsed as one symbol."""
+        return sympy.prod(map(letter, name)) if name.isalpha() and len(name) <= 3 else letter(name)
+
+    try:
+        if any(part.has(*SLOW) for part in _parts(parsed)):
+            return None
+        letters = {each: symbol(str(each).lower()) for each in parsed.free_symbols}
+        values = [part.xreplace(letters).evalf(DIGITS, strict=True) for part in _parts(parsed)]
+    except Exception:  # sympy has no one type for what is not a number.
+        return None
+    return values if all(value.is_number and not value.has(sympy.nan, sympy.zoo) for value in values) else None
+
+
+def point(name: str) -> Any:
+    return 1 + sympy.Rational(zlib.crc32(name.encode()), 2**32)
+
+
+def _parts(parsed: Any) -> list[Any]:
+    if isinstance(parsed, sympy.Interval):
+        return [parsed.start, parsed.end]
+    if isinstance(parsed, sympy.Tuple | sympy.FiniteSet):
+        return list(parsed.args)
+    return list(parsed) if parsed.is_Matrix else [parsed]
+
+
+def _has_percent(parsed: Any) -> bool:
+    return bool(parsed.has(sympy.UnevaluatedExpr))
