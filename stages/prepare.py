@@ -5,7 +5,7 @@ from dataclasses import asdict
 from prmflow.config.conflicts import Supply
 from prmflow.config.params import Params
 from prmflow.data.collection import collect
-from prmflow.data.rows import problem_files
+from prmflow.data.sources import problem_files
 from prmflow.data.splits import Splits, split
 from prmflow.domains import get_domain
 from prmflow.errors import InputError

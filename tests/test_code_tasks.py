@@ -8,7 +8,7 @@ import pytest
 from prmflow.config.params import Params
 from prmflow.config.preparation import Prepare
 from prmflow.data.collection import collect
-from prmflow.data.rows import read_file
+from prmflow.data.sources import read_file
 from prmflow.data.tasks import faults, to_task
 from prmflow.domains import CodeDomain, get_domain
 from prmflow.errors import InputError

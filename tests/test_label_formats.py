@@ -7,7 +7,8 @@ from prmflow.cli.conversion import convert
 from prmflow.data.labels.formats import WRITERS, detect, read_labels
 from prmflow.data.labels.shepherd import TAG
 from prmflow.data.labels.solutions import solutions_of
-from prmflow.data.rows import Row, read_file
+from prmflow.data.rows import Row
+from prmflow.data.sources import read_file
 from prmflow.problem import Problem
 from prmflow.tree import TEACHER_OUTCOME, Label, Tree, tree_writer
 from support.simulated import rollout

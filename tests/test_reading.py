@@ -1,6 +1,9 @@
+import datetime
+import gzip
 import json
 import re
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,6 +14,7 @@ from prmflow.data.collection import collect
 from prmflow.domains.math import MathDomain
 from prmflow.errors import InputError
 from prmflow.problem import LOGGED
+from support.commands import prmflow
 
 ROWS = [{"question": "One, two?", "answer": "025", "topic": "a"}, {"question": "Half?", "answer": "1/2", "topic": "b"}]
 
@@ -29,6 +33,13 @@ WRITERS = {
     "array.json": lambda path: path.write_text(json.dumps(ROWS, indent=2)),
     "table.csv": lambda path: path.write_text('question,answer,topic\n"One, two?",025,a\n\nHalf?,1/2,b\n'),
     "excel.csv": lambda path: path.write_bytes(b"\xef\xbb\xbfProblem; Target ;Topic\r\nOne, two?;025;a\r\nHalf?;1/2;b"),
+    "wrapped.json": lambda path: path.write_text(json.dumps({"version": 2, "data": ROWS})),
+    "pretty.json.gz": lambda path: path.write_bytes(
+        gzip.compress("".join(json.dumps(row, indent=1) for row in ROWS).encode())
+    ),
+    "titled.txt": lambda path: path.write_text(
+        'Quiz "one\n\nProblem Text\tFinal Answer\ttopic\nOne, two?\t025\ta\n\t\t\nHalf?\t1/2\tb\n', "utf-16"
+    ),
     "table.parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path),
 }
 
@@ -65,6 +76,64 @@ def test_duplicates_and_unusable_rows_are_counted(tmp_path):
     ]
 
 
+def test_show_prints_each_row_as_it_was_understood_and_lists_the_rest(tmp_path):
+    rows = [*ROWS, ROWS[0], {"question": "No key"}, {"question": "Open", "answer": "\\frac{1}{"}]
+    result = prmflow("data", "show", write_rows(tmp_path / "a.jsonl", rows).name, "--json", cwd=tmp_path)
+    shown = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [(each["answer"], each.get("duplicate_of")) for each in shown] == [
+        ("025", None),
+        ("1/2", None),
+        ("025", "a.jsonl, line 1"),
+    ]
+    assert "line 4: no answer" in result.stderr
+    assert "line 5: an answer that does not match itself" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "given", "params", "expected"),
+    [
+        (";", ["2,5", "7", "1.250", "1.234,56"], {}, ["2.5", "7", "1250", "1234.56"]),
+        (";", ["3,4", "2.5"], {}, None),
+        (";", ["3,4", "1/2"], {"decimal_comma": False}, None),
+        (";", ["3,4", "1/2", "025"], {"decimal_comma": True}, ["3.4", "1/2", "025"]),
+        ("\t", ["3,4", "025", "1,250", "1,0"], {}, None),
+        ("\t", ["0,125", "2,5"], {}, ["0.125", "2.5"]),
+    ],
+)
+def test_decimal_commas(tmp_path, delimiter, given, params, expected):
+    lines = [f"question{delimiter}answer", *(f"Number {number}?{delimiter}{cell}" for number, cell in enumerate(given))]
+    (tmp_path / "a.csv").write_text("\n".join(lines))
+    assert [each.answer for each in read(tmp_path / "a.csv", **params).problems] == (expected or given)
+
+
+def test_json_numbers_keep_their_spelling(tmp_path):
+    answers = ["2.50", "1e-7", "12345678901234567890.5", "0"]
+    (tmp_path / "a.json").write_text("".join(f'{{"question": "Is it {each}?", "answer": {each}}}' for each in answers))
+    assert [each.answer for each in read(tmp_path / "a.json").problems] == answers
+
+
+def test_a_workbook_is_read_as_its_author_sees_it(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes on this file"])
+    sheet = book.create_sheet("Test")
+    cells = [(25, "000"), (0.4, "0%"), (0.1 + 0.2, "0.0"), (datetime.time(4, 30), "h:mm"), ("#DIV/0!", "@")]
+    for row in (["Week 3"], [], [None, "Question", "Answer"]):
+        sheet.append(row)
+    for number, (value, layout) in enumerate([*cells, (datetime.date(2025, 1, 2), "d/m")]):
+        sheet.append([None, f"Number {number}?", value])
+        sheet.cell(sheet.max_row, 3).number_format = layout
+    book.save(tmp_path / "a.xlsx")
+    collection = read(tmp_path / "a.xlsx")
+    assert ([each.answer for each in collection.problems], len(collection.test_ids)) == (
+        ["025", "40%", "0.3", "4:30"],
+        4,
+    )
+    assert [(row["where"][-5:], row["reason"][:6]) for row in collection.skipped] == [
+        ("row 8", "no ans"),
+        ("row 9", "a date"),
+    ]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -73,13 +142,24 @@ def test_duplicates_and_unusable_rows_are_counted(tmp_path):
         ("a.jsonl", "[1, 2]", "item 1: expected an object"),
         ("a.jsonl", "", "there are no rows"),
         ("a.csv", "question,answer\nOne, two?,3", "line 2: more cells"),
-        ("a.csv", "question;answer\nHalf of 5?;2,5", "line 2: 2,5 may be one number or two"),
+        ("a.csv", "question;answer\nA pair?;3,4\nHalf?;1/2", r"line 2: 3,4 may be a decimal.*prepare\.decimal_comma"),
+        ("a.csv", "question;answer\nMany?;1,250", "line 2: 1,250 may be a decimal, or have a thousands mark"),
+        ("a.csv", "question,answer,Answer\nq,1,2", "line 2: two columns are called"),
+        ("a.csv", 'question,answer\n"Open,1\nNext,2', "line 2: .*Check the quotes"),
+        ("a.csv", "question,answer\nСколько?,1".encode("cp1251"), r"line 2: .*prepare\.encoding"),  # noqa: RUF001
+        ("a.csv", "question,A,B,C,answer\nq,7,8,9,2", r"line 2: .*prepare\.choice_answer"),
+        ("a.json", '[{"question": "q", "answer": 1},', "ends inside its array"),
+        pytest.param("a.json", '{"question": "' + "a" * 2**25, "line 1: a record of over", id="long string"),
+        pytest.param("a.csv", "question,answer\n" + "a" * 2**25, "line 2: a record of over", id="long line"),
+        pytest.param("a.json", '{"a":' * 201 + "1" + "}" * 201, "nested over 200", id="deep"),
+        pytest.param("a.json", "[" * 10**6, "nested over 200", id="very deep"),
+        ("a.xlsx", "text", "not a readable xlsx"),
         ("a.parquet", "text", "not a readable Parquet"),
         ("a.docx", "text", "Save it as one of"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=message):
         read(tmp_path / name)
 
@@ -97,6 +177,8 @@ def test_columns_can_be_named(tmp_path):
         ("mawps/cv_fold0_dev.csv", 373, "56 books in each of his 9 bookshelves , how many books", "504.0"),
         ("gsm8k/test.jsonl", 1319, "at the farmers' market?", "18"),
         ("svamp/SVAMP.json", 1000, "on each pack. How much", "51.0"),
+        ("math_train/train.parquet", 7493, "without lifting your pencil", "0"),
+        ("math_train/extracted_problems_and_answers.json", 7496, "", "\\frac{1}{4}"),
         ("math500/test.jsonl", 500, "polar coordinates", "\\left( 3, \\frac{\\pi}{2} \\right)"),
     ],
 )
@@ -111,6 +193,8 @@ def test_public_problem_sets(public_data, name, count, ending, answer):
     [
         {"choices": ["7", "vitamin D. 2"], "answer": 1},
         {"choices": ["A. 7", "B. vitamin D. 2"], "answer": "vitamin D. 2"},
+        {"A": "7", "B": "vitamin D. 2", "C": None, "answer": "B) vitamin D. 2"},
+        {"choices": "['7', 'vitamin D. 2']", "answer": "2"},
         {"options": "A) 7 B) vitamin D. 2", "Answer": "b"},
         {"choices": {"label": ["A", "B"], "text": ["7", "vitamin D. 2"]}, "answer": "B"},
     ],

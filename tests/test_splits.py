@@ -1,6 +1,7 @@
 import pytest
 
 from prmflow.config.preparation import Prepare
+from prmflow.data import twins
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import Collection
 from prmflow.data.labels.solutions import chain
@@ -78,3 +79,13 @@ def test_a_problem_with_no_answer_is_never_held_out():
     unanswered = [Problem(f"Logged {'x' * number}", "") for number in range(30)]
     found = places(PROBLEMS + unanswered)
     assert {found[problem.id] for problem in unanswered} == {"train"}
+
+
+def test_minhash_finds_nearly_all_twins_and_no_others(monkeypatch):
+    problems = builtin_problems(3000)
+    exact = set(twins.without_twins(problems[1000:], problems[:1000], 0.7))
+    monkeypatch.setattr(twins, "MOST_PAIRS", 0)
+    proposed = set(twins.without_twins(problems[1000:], problems[:1000], 0.7))
+    assert 200 < len(exact) < 1800
+    assert exact <= proposed
+    assert len(proposed - exact) <= 0.01 * (2000 - len(exact))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from prmflow.data.labels.formats import WRITERS, read_labels, require_format, write_labels
 from prmflow.data.labels.solutions import solutions_of
-from prmflow.data.rows import read_file
+from prmflow.data.sources import read_file
 from prmflow.errors import InputError
 from prmflow.progress import note
 from prmflow.tree import TEACHER_OUTCOME

@@ -9,9 +9,8 @@ from pathlib import Path
 from prmflow.cli.conversion import report_skipped
 from prmflow.cli.scoring import ModelChoice
 from prmflow.config.params import Params
-from prmflow.config.preparation import Prepare
 from prmflow.data.collection import Collection, read_sources
-from prmflow.data.rows import read_file
+from prmflow.data.sources import read_file
 from prmflow.domains import get_domain
 from prmflow.errors import InputError
 from prmflow.evaluation.classes import measure_steps
@@ -72,7 +71,8 @@ def evaluate(file: Path, choice: ModelChoice, options: Options) -> None:
 
 
 def _read(file: Path, params: Params) -> Collection:
-    collection = read_sources([read_file(file)], Prepare(), get_domain(params), file)
+    reading = params.prepare.for_other_files()
+    collection = read_sources([read_file(file, reading)], reading, get_domain(params), file)
     report_skipped(collection.skipped)
     return collection
 

@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from prmflow.config.document import validate
-from prmflow.data.columns import plain_fields
-from prmflow.data.rows import Row, UnusableRowError, read_json_objects
+from prmflow.data.rows import Row, UnusableRowError, plain_fields
+from prmflow.data.sources import read_json_objects
 from prmflow.data.tasks import TEST_NAMES, TEXT_NAMES, source_text, take_reference, take_tests
 from prmflow.domains import CodeDomain, Domain, get_domain
 from prmflow.domains.grading import stated_answer
@@ -37,14 +37,15 @@ def grade(file: Path, domain_name: str | None, sandbox: str | None) -> None:
         _code_check(row, domain.sandbox) if isinstance(domain, CodeDomain) else _check(row, domain) for row in rows
     ]
 
-    right = 0
+    right = timeouts = 0
     with Progress("grade", len(checks), "responses") as progress, ThreadPoolExecutor(CORES) as pool:
         for verdict in pool.map(lambda check: check(), checks):
             clear_line()
             print(json.dumps(verdict), flush=True)
             right += verdict["correct"]
+            timeouts += bool(verdict.get("timed_out"))
             progress.advance()
-    note(f"grade: {right} of {len(checks)} are right.")
+    note(f"grade: {right} of {len(checks)} are right." + f" On {timeouts} the grader timed out." * bool(timeouts))
 
 
 def _check(row: Row, domain: Domain) -> Check:

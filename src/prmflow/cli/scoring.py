@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from prmflow.config.params import Params
-from prmflow.data.rows import Row, read_json_objects
+from prmflow.data.rows import Row
+from prmflow.data.sources import read_json_objects
 from prmflow.errors import InputError, RunError
 from prmflow.models.source import ModelSource
 from prmflow.policy.sampler import open_policy
 from prmflow.problem import Problem
 from prmflow.progress import Progress, clear_line, note
 from prmflow.search.methods import Found, run_search
-from prmflow.steps import bare
+from prmflow.steps import MOST_STEPS, bare
 from prmflow.workspace.layout import Workspace, params_of
 
 if TYPE_CHECKING:
@@ -114,4 +115,6 @@ def _solution(row: Row) -> tuple[str, list[str]]:
         raise InputError(f"{row.where}: `problem` must be the question, as a string. Found: {problem!r:.60}")
     if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
         raise InputError(f"{row.where}: `steps` must be a list of strings, one for each step. Found: {steps!r:.60}")
+    if len(steps) > MOST_STEPS:
+        raise InputError(f"{row.where}: {len(steps)} steps, and the limit is {MOST_STEPS}. Join or remove some.")
     return problem, steps

@@ -1,10 +1,18 @@
 """The parameters of the prepare stage."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, PositiveInt, model_validator
 
 from prmflow.config.section import Name, Section, Share
+
+
+def _is_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is no encoding; give one such as utf-8, cp1251 or shift_jis") from None
+    return name
 
 
 class Limits(Section):
@@ -31,6 +39,12 @@ class Prepare(Section):
     """Column that holds the question; null looks for the usual names."""
     answer_column: str | None = None
     """Column that holds the answer; null looks for the usual names."""
+    encoding: Annotated[Name, AfterValidator(_is_encoding)] | None = None
+    """Of text files, such as `cp1251`; null tells UTF-8, UTF-16 and Windows-1252 apart."""
+    decimal_comma: bool | None = None
+    """Whether `2,5` in a table's answers is 2.5; null goes by the delimiter and the other answers."""
+    choice_answer: Literal["auto", "index_from_0", "index_from_1", "text"] = "auto"
+    """What a number means as the answer to a multiple choice; `auto` takes what fits the file."""
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
     """Share of problems held out for tuning and promotion."""
     test_share: Share = 0.15
@@ -38,6 +52,10 @@ class Prepare(Section):
     near_duplicate: Annotated[float, Field(gt=0, le=1)] = 0.8
     """Word-set overlap with a held-out problem at which a training problem is dropped."""
     limit: Limits = Limits()
+
+    def for_other_files(self) -> "Prepare":
+        """Held-out sets are saved as the data is, and have columns of their own."""
+        return Prepare(**self.model_dump(include={"encoding", "decimal_comma", "choice_answer"}))
 
     @model_validator(mode="after")
     def leaves_training_problems(self) -> Self:

@@ -1,17 +1,41 @@
 """Multiple choice: the options go into the question, and the answer becomes a letter."""
 
+import ast
 import re
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import takewhile
 from string import ascii_uppercase
+from typing import Any
 
 from prmflow.data.rows import UnusableRowError
+from prmflow.errors import InputError
 
 LETTERED = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[).:]\s*")
+COLUMN_PREFIXES = ("", "option_", "choice_")
+CONVENTIONS = ("index_from_0", "index_from_1", "text")
+LONGEST_LIST = 100_000
 
 
-def choice_texts(value: object) -> list[str]:
-    """From a list, a mapping of letters, or one text such as `A) 3 B) 4`."""
+def take_choices(fields: dict[str, Any]) -> list[str]:
+    """From one column, or from the columns A, B and so on. Empty for any other problem."""
+    if given := fields.pop("choices", None) or fields.pop("options", None):
+        return _choice_texts(given)
+    for prefix in COLUMN_PREFIXES:
+        names = list(takewhile(fields.__contains__, (prefix + letter for letter in ascii_uppercase.lower())))
+        if len(names) > (1 if prefix else 2):
+            texts = ["" if (cell := fields.pop(name)) is None else str(cell).strip() for name in names]
+            return _choice_texts(list(takewhile(bool, texts))) if any(texts) else []
+    return []
+
+
+def _choice_texts(value: object) -> list[str]:
+    """From a list, a mapping of letters, either one printed into a cell, or one text such as `A) 3 B) 4`."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and len(value) < LONGEST_LIST:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(value.strip())
     if isinstance(value, dict):
-        value = value["text"] if "text" in value else list(value.values())
+        value = value["text"] if "text" in value else [value[key] for key in sorted(value, key=str)]
     if isinstance(value, str):
         value = _split(value)
     if not isinstance(value, list) or not 2 <= len(value) <= len(ascii_uppercase):
@@ -28,16 +52,48 @@ def with_choices(question: str, choices: list[str]) -> str:
     return "\n".join([question, *lines, "Answer with a letter."])
 
 
-def answer_letter(answer: object, choices: list[str]) -> str:
-    """A whole number is an index from 0. A text is a letter, or else one of the choices."""
-    letters, text = list(ascii_uppercase[: len(choices)]), str(answer).strip()
-    if isinstance(answer, int) and 0 <= answer < len(choices):
-        return letters[answer]
-    if text.strip("().").upper() in letters:
-        return text.strip("().").upper()
-    if text in choices:
-        return letters[choices.index(text)]
-    raise UnusableRowError("an answer that is none of its choices")
+def answer_letter(answer: str, choices: list[str], convention: str) -> str:
+    """`answer` is a letter, one of the choices, or a number under the file's convention."""
+    letters, marked = list(ascii_uppercase[: len(choices)]), LETTERED.match(answer)
+    if answer.strip("().").upper() in letters:
+        return answer.strip("().").upper()
+    place = _place(answer, choices, convention if is_index(answer) else "text")
+    if place is None and marked and _place(answer[marked.end() :], choices, "text") == ord(marked[1]) - ord("A"):
+        return marked[1]
+    if place is None:
+        raise UnusableRowError("an answer that is none of its choices")
+    return letters[place]
+
+
+def is_index(answer: object) -> bool:
+    return re.fullmatch(r"[0-9]{1,2}(?:\.0)?", str(answer).strip()) is not None
+
+
+def convention_of(cases: Iterable[tuple[str, object, list[str]]]) -> str:
+    """From each row's place, answer and choices: the reading of numbers that fits most rows, if only one does."""
+    cases = [(where, answer, choices) for where, answer, choices in cases if is_index(answer)]
+    places = {
+        name: [_place(str(answer).strip(), choices, name) for _, answer, choices in cases] for name in CONVENTIONS
+    }
+    fewest_misses = min(own.count(None) for own in places.values())
+    best, *rivals = (name for name in CONVENTIONS if places[name].count(None) == fewest_misses)
+    if best == "index_from_0" and all(isinstance(answer, int) for _, answer, _ in cases):
+        return best  # As in MMLU and on the Hub.
+    for rival in rivals:
+        for (where, answer, _), ours, theirs in zip(cases, places[best], places[rival], strict=True):
+            if ours != theirs:
+                raise InputError(
+                    f"{where}: the answer {answer} names different choices as {best} and as {rival}. Set "
+                    "prepare.choice_answer to one of them, or give letters."
+                )
+    return best
+
+
+def _place(answer: str, choices: list[str], convention: str) -> int | None:
+    if convention == "text":
+        return choices.index(answer) if answer in choices else None
+    place = int(float(answer)) - (convention == "index_from_1")
+    return place if 0 <= place < len(choices) else None
 
 
 def _split(text: str) -> list[str]:

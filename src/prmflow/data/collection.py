@@ -4,16 +4,18 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, groupby
+from itertools import chain, count, groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from prmflow.config.preparation import Prepare
 from prmflow.data.builtin import builtin_problems
-from prmflow.data.columns import to_problem
 from prmflow.data.labels.formats import detect, read_labels
 from prmflow.data.labels.solutions import merged
-from prmflow.data.rows import Row, UnusableRowError, problem_files, read_file, read_hub, unzipped
-from prmflow.data.tasks import HUMANEVAL, faults, is_humaneval, to_task
+from prmflow.data.problems import usable_problems
+from prmflow.data.rows import Row
+from prmflow.data.sources import problem_files, read_file, read_hub, unzipped
+from prmflow.data.tasks import HUMANEVAL, is_humaneval
 from prmflow.domains import CodeDomain, Domain
 from prmflow.errors import InputError
 from prmflow.problem import HELD_OUT_SET, LOGGED, Problem
@@ -23,6 +25,16 @@ HELD_OUT_FOLDER = "held_out"
 
 # Numbers and symbols tell problems apart; case, spacing and sentence marks do not.
 TOKEN = re.compile(r"\d+(?:\.\d+)?|\w+|[^\w\s.,?]")
+
+
+class Copy(NamedTuple):
+    """One row's problem."""
+
+    problem: Problem
+    where: str
+    place: int
+    """Among all usable rows."""
+    in_test_split: bool
 
 
 @dataclass
@@ -35,12 +47,14 @@ class Collection:
     held_out: dict[str, "Collection"] = field(default_factory=dict)
     """The extra evaluation sets, by name."""
     duplicates: int = 0
+    copies: list[list[Copy]] = field(default_factory=list)
+    """For each problem, the rows that gave it."""
     skipped: list[dict[str, str]] = field(default_factory=list)
 
 
 def collect(params: Prepare, domain: Domain) -> Collection:
     files, folder = problem_files(Path(params.data)), Path(params.data) / HELD_OUT_FOLDER
-    sources = [*(read_file(file) for file in files if folder not in file.parents), *map(read_hub, params.hub)]
+    sources = [*(read_file(file, params) for file in files if folder not in file.parents), *map(read_hub, params.hub)]
     collection = read_sources(sources, params, domain, params.data) if sources else Collection()
     if isinstance(domain, CodeDomain):
         _set_humaneval_aside(collection, params)
@@ -53,7 +67,9 @@ def collect(params: Prepare, domain: Domain) -> Collection:
         name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))
         if name in collection.held_out:
             raise InputError(f"There would be two held-out sets named {name}. Rename {file}.")
-        own = read_sources([read_file(file)], Prepare(), domain, file)
+        own = read_sources([read_file(file, params.for_other_files())], params.for_other_files(), domain, file)
+        unanswered = (copies for problem, copies in zip(own.problems, own.copies, strict=True) if not problem.answer)
+        own.skipped += [{"where": each.where, "reason": "no answer"} for copies in unanswered for each in copies]
         own.problems = [_in_set(problem, name) for problem in own.problems if problem.answer]
         own.labelled = [Tree(_in_set(tree.problem, name), tree.rollouts, tree.labels) for tree in own.labelled]
         collection.held_out[name] = own
@@ -63,7 +79,7 @@ def collect(params: Prepare, domain: Domain) -> Collection:
 
 def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Domain, name: object) -> Collection:
     """A source's first row tells whether it holds problems or step labels."""
-    collection, copies = Collection(), defaultdict(list)
+    collection, copies, places = Collection(), defaultdict(list), count()
     for source in sources:
         if (first := next(source, None)) is None:
             continue
@@ -73,8 +89,10 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
                 collection.labelled += trees
                 collection.test_ids.update(tree.problem.id for tree in trees if in_test_split)
             continue
-        for problem, row in _usable(chain([first], source), params, domain, collection.skipped):
-            copies[tuple(TOKEN.findall(problem.question.casefold()))].append((problem, row))
+        for problem, row in usable_problems(chain([first], source), params, domain, collection.skipped):
+            copies[" ".join(TOKEN.findall(problem.question.casefold()))].append(
+                Copy(problem, row.where, next(places), row.in_test_split)
+            )
     for group in copies.values():
         _add_once(group, collection, domain)
 
@@ -84,35 +102,21 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
     return collection
 
 
-def _usable(
-    rows: Iterable[Row], params: Prepare, domain: Domain, skipped: list[dict[str, str]]
-) -> list[tuple[Problem, Row]]:
-    is_code, found = isinstance(domain, CodeDomain), []
-    for row in rows:
-        try:
-            found.append((to_task(row, params) if is_code else to_problem(row, params, domain), row))
-        except UnusableRowError as reason:
-            skipped.append({"where": row.where, "reason": str(reason)})
-    if not isinstance(domain, CodeDomain):
-        return found
-    checked = list(zip(found, faults([task for task, _ in found], domain.sandbox), strict=True))
-    skipped += [{"where": row.where, "reason": fault} for (_, row), fault in checked if fault]
-    return [each for each, fault in checked if not fault]
-
-
-def _add_once(copies: list[tuple[Problem, Row]], collection: Collection, domain: Domain) -> None:
-    answered = [problem for problem, _ in copies if problem.answer]
-    problem = (answered or [copies[0][0]])[0]
+def _add_once(copies: list[Copy], collection: Collection, domain: Domain) -> None:
+    problems = [each.problem for each in copies]
+    answered = [each for each in problems if each.answer]
+    problem = (answered or problems)[0]
     # Two sets of tests for one task can both be right, so the first is kept.
     rivals = [] if isinstance(domain, CodeDomain) else answered[1:]
     if not all(domain.grade(problem.answer, other.answer) for other in rivals):
-        collection.skipped += [{"where": row.where, "reason": "one question with two answers"} for _, row in copies]
+        collection.skipped += [{"where": each.where, "reason": "one question with two answers"} for each in copies]
         return
-    if logged := [text for each, _ in copies for text in each.extra.get(LOGGED, [])]:
+    if logged := [text for each in problems for text in each.extra.get(LOGGED, [])]:
         problem = replace(problem, extra=problem.extra | {LOGGED: logged})
     collection.problems.append(problem)
-    collection.duplicates += max(sum(LOGGED not in each.extra for each, _ in copies) - 1, 0)
-    if problem.extra.get("split") == "test" or any(row.in_test_split for _, row in copies):
+    collection.copies.append(copies)
+    collection.duplicates += max(sum(LOGGED not in each.extra for each in problems) - 1, 0)
+    if any(each.in_test_split or str(each.problem.extra.get("split")).strip().lower() == "test" for each in copies):
         collection.test_ids.add(problem.id)
 
 

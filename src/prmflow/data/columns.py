@@ -1,90 +1,148 @@
 """Which of a row's columns are the question and the answer."""
 
+import datetime
 import re
 from typing import Any
 
 from prmflow.config.preparation import Prepare
-from prmflow.data.choices import answer_letter, choice_texts, with_choices
-from prmflow.data.rows import Row, UnusableRowError
+from prmflow.data.choices import answer_letter, take_choices, with_choices
+from prmflow.data.rows import ANSWER_NAMES, QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError, plain, plain_fields
 from prmflow.domains import Domain
+from prmflow.domains.answers import has_balanced_braces
+from prmflow.domains.math import MathDomain
 from prmflow.errors import InputError
 from prmflow.problem import LOGGED, Problem
 
-QUESTION_NAMES = ("question", "problem", "input", "prompt", "query")
-ANSWER_NAMES = ("answer", "final_answer", "target", "gold", "ground_truth", "solution")
-RESPONSE_NAMES = ("response", "responses", "completion", "completions")
+NO_VALUE = re.compile(r"(?i)nan|null|n/a|tbd|todo|[-?\N{EN DASH}\N{EM DASH}]+|#[A-Z/0]+[!?]|#N/A")
+
+
+class MissingColumnError(InputError):
+    """A fault of the row if other rows have the column, and else of the file."""
+
+    def __init__(self, message: str, role: str) -> None:
+        super().__init__(message)
+        self.role = role
+
+
+def flat_row(row: Row) -> Row:
+    """verl keeps the answer in `reward_model.ground_truth`, and may keep the bare question beside it."""
+    fields = plain_fields(row)
+    if isinstance(reward := fields.get("reward_model"), dict) and "ground_truth" in reward:
+        truth, info = fields.pop("reward_model")["ground_truth"], fields.get("extra_info")
+        inner = truth if isinstance(truth, dict) else {"target": truth}
+        if isinstance(info, dict):
+            inner = {name: info[name] for name in ("question", "split") if name in info} | inner
+        fields = inner | fields
+        if "question" in inner:
+            fields.pop("prompt", None)
+    if "messages" in fields and fields.keys().isdisjoint(QUESTION_NAMES):
+        fields["prompt"] = fields.pop("messages")
+    return Row(fields, row.where, row.in_test_split)
 
 
 def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
     """Those of the question, the answer and logged solutions. The last two may be empty, but not both."""
-    present = set(map(_plain, row.fields))
+    present = set(map(plain, row.fields))
     has_tests = "tests" in present and "assert" in str(plain_fields(row)["tests"])
     if not params.answer_column and (has_tests or not present.isdisjoint(("test_list", "entry_point"))):
         raise InputError(f"{row.where} is a code task. Start from `prmflow init --preset code`, or set domain to code.")
     question = find_column(row, "question", params.question_column, QUESTION_NAMES)
-    others = present - {_plain(params.answer_column or "")}
+    others = present - {plain(params.answer_column or "")}
     response = next((name for name in RESPONSE_NAMES if name in others), "")
+    answers = ANSWER_NAMES[:-1] if "b" in present else ANSWER_NAMES  # Beside `b`, `a` is a choice.
     # Logged solutions need no answer: another file may give it, and a judge does without.
-    if response and not params.answer_column and present.isdisjoint(ANSWER_NAMES):
+    if response and not params.answer_column and present.isdisjoint(answers):
         return question, "", response
-    return question, find_column(row, "answer", params.answer_column, ANSWER_NAMES), response
+    return question, find_column(row, "answer", params.answer_column, answers), response
 
 
 def to_problem(row: Row, params: Prepare, domain: Domain) -> Problem:
-    fields = plain_fields(row)
+    """`row` is flat, and `params.choice_answer` is settled."""
+    fields = dict(row.fields)
     question_column, answer_column, response_column = find_columns(row, params)
-    question = _text(fields.pop(question_column))
+    question = _question(fields, question_column)
     if response_column and (responses := _texts(fields.pop(response_column))):
         fields[LOGGED] = responses
-    given = fields.pop(answer_column, None) if answer_column else None
-    if not question or not ((answer := _text(given)) or LOGGED in fields):
+    if (choices := take_choices(fields)) and isinstance(fields.get(answer_column), list):
+        raise UnusableRowError("several answers to one multiple choice")
+    answer = _answer(fields.pop(answer_column, None))
+    if not question or not (answer or LOGGED in fields):
         raise UnusableRowError("no answer" if question else "no question")
+    if plain(question[:100]) == question_column and plain(answer[:100]) == answer_column:
+        raise UnusableRowError("the header over again")
+    if plain(question[:100]) in ("total", "grand_total", "sum"):
+        raise UnusableRowError("a spreadsheet's total")
 
-    # SVAMP keeps the story apart from the question, and some MAWPS files keep the numbers apart from the text.
-    if (body := _text(fields.get("body"))) and not question.startswith(body[:20]):
-        question = f"{body}{'.' if body[-1].isalnum() else ''} {question}"
-    if numbers := _text(fields.get("numbers")).split():
-        values = {f"number{index}": number.removesuffix(".0") for index, number in enumerate(numbers)}
-        question = re.sub(r"\bnumber\d+\b", lambda mask: values.get(mask[0], mask[0]), question)
-
-    if options := fields.pop("choices", None) or fields.pop("options", None):
-        fields["choices"] = choice_texts(options)
-        return Problem(
-            with_choices(question, fields["choices"]), answer and answer_letter(given, fields["choices"]), fields
-        )
+    if choices:
+        letter = answer and answer_letter(answer, choices, params.choice_answer)
+        return Problem(with_choices(question, choices), letter, fields | {"choices": choices})
     if stated := domain.extract(answer):
         fields["solution"], answer = answer, stated
-    elif answer_column == "solution" and len(answer.split()) > 3:
+    elif (
+        "\\boxed" in answer or "####" in answer or (answer_column in ("solution", "output") and len(answer.split()) > 3)
+    ):
         raise UnusableRowError("a solution that states no final answer")
-    if answer and not domain.grade(answer, answer):
+    is_whole = not isinstance(domain, MathDomain) or (
+        has_balanced_braces(answer) and not re.search(r"\d[-+/^]$", answer)
+    )
+    if answer and not (is_whole and domain.grade(answer, answer)):
         raise UnusableRowError("an answer that does not match itself")
     return Problem(question, answer, fields)
 
 
-def plain_fields(row: Row) -> dict[str, Any]:
-    return {_plain(name): value for name, value in row.fields.items()}
-
-
 def find_column(row: Row, role: str, chosen: str | None, usual: tuple[str, ...]) -> str:
-    present = set(map(_plain, row.fields))
-    wanted = [_plain(chosen)] if chosen else usual
+    present = set(map(plain, row.fields))
+    wanted = [plain(chosen)] if chosen else usual
     for name in wanted:
         if name in present:
             return name
-    raise InputError(
-        f"{row.where}: found no {role} column ({', '.join(wanted)}) among {list(row.fields)!s:.200}. "
-        f"Rename the column, or name it in prepare.{role}_column."
+    raise MissingColumnError(
+        f"{row.where}: found no {role} column ({', '.join(wanted[:4])}{', ...' * (not chosen)}) among "
+        f"{list(row.fields)!s:.200}. Rename the column, or name it in prepare.{role}_column.",
+        role,
     )
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+def _question(fields: dict[str, Any], column: str) -> str:
+    given = fields.pop(column)
+    if isinstance(given, list) and given and all(isinstance(turn, dict) for turn in given):
+        asked = [turn.get("content") for turn in given if turn.get("role") == "user"]
+        if len(asked) != 1:
+            raise UnusableRowError("a conversation that has not exactly one user's turn")
+        [given] = asked
+    question = _text(given)
+    if column == "input" and "instruction" in fields:  # Alpaca's layout, whose input is mostly empty.
+        question = "\n".join(filter(None, [_text(fields.pop("instruction")), question]))
+    # SVAMP keeps the story apart from the question, and some MAWPS files keep the numbers apart from the text.
+    if question and (body := _text(fields.get("body"))) and not question.startswith(body[:20]):
+        question = f"{body}{'.' if body[-1].isalnum() else ''} {question}"
+    if "numbers" in fields and (masks := set(re.findall(r"\bnumber\d+\b", question))):
+        numbers = _texts(fields["numbers"]) if isinstance(fields["numbers"], list) else _text(fields["numbers"]).split()
+        values = {f"number{index}": number.removesuffix(".0") for index, number in enumerate(numbers)}
+        if masks - values.keys():
+            raise UnusableRowError("more masks than numbers")
+        question = re.sub(r"\bnumber\d+\b", lambda mask: values[mask[0]], question)
+    return question
+
+
+def _answer(value: object) -> str:
+    if isinstance(value, datetime.date | datetime.timedelta):
+        raise UnusableRowError("a date for an answer, as a spreadsheet makes of 1/2 in a cell that is not text")
+    if isinstance(value, list) and len(value) > 1:
+        raise UnusableRowError("a list of answers, which may be alternatives or parts")
+    answer = "".join(_texts(value))
+    return "" if NO_VALUE.fullmatch(answer) else answer
 
 
 def _text(value: object) -> str:
     if isinstance(value, dict | list):
         raise UnusableRowError("a list or object in place of text")
-    return "" if value is None or value != value else str(value).strip()
+    try:
+        text = value.decode() if isinstance(value, bytes) else "" if value is None or value != value else str(value)
+        text.encode()
+    except UnicodeError:
+        raise UnusableRowError("characters that are not valid text") from None
+    return text.replace("\r\n", "\n").strip()
 
 
 def _texts(value: object) -> list[str]:

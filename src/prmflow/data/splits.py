@@ -3,18 +3,16 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from prmflow.config.preparation import Prepare
 from prmflow.data.collection import Collection
 from prmflow.data.labels.solutions import merged
+from prmflow.data.twins import without_twins
 from prmflow.errors import InputError
 from prmflow.problem import SPLITS, Problem
 from prmflow.tree import Tree
 
 FEWEST = {"train": 1, "validation": 2, "test": 1}
 """Validation is used in two parts."""
-OVERLAP_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -108,22 +106,3 @@ def _split_of(problem: Problem, params: Prepare) -> str:
     if place < params.validation_share:
         return "validation"
     return "test" if place >= 1 - params.test_share else "train"
-
-
-def without_twins(candidates: list[Problem], held_out: Sequence[Problem], threshold: float) -> list[Problem]:
-    """Drops candidates whose set of words overlaps a held-out problem's by `threshold` or more (Jaccard)."""
-    from scipy.sparse import csr_array
-
-    if not candidates or not held_out:
-        return candidates
-    vocabulary: dict[str, int] = {}
-    word_sets = [{vocabulary.setdefault(word, len(vocabulary)) for word in p.wording} for p in (*held_out, *candidates)]
-    sizes = np.array([len(words) for words in word_sets])
-    columns = [word for words in word_sets for word in words]
-    matrix = csr_array((np.ones(len(columns), np.int32), columns, np.r_[0, sizes.cumsum()]))
-    held, is_twin = matrix[: len(held_out)].T, []
-    for start in range(len(held_out), len(word_sets), OVERLAP_BLOCK):
-        shared = (matrix[start : start + OVERLAP_BLOCK] @ held).toarray()
-        either = sizes[start : start + OVERLAP_BLOCK, None] + sizes[: len(held_out)] - shared
-        is_twin += (shared / np.maximum(either, 1) >= threshold).any(axis=1).tolist()
-    return [problem for problem, twin in zip(candidates, is_twin, strict=True) if not twin]

@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from prmflow.config.preparation import Prepare
-from prmflow.data.columns import QUESTION_NAMES, RESPONSE_NAMES, find_column, plain_fields
-from prmflow.data.rows import Row, UnusableRowError
+from prmflow.data.columns import find_column
+from prmflow.data.rows import QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError, plain_fields
 from prmflow.problem import LOGGED, Problem
 from prmflow.programs.sandbox import CORES, Sandbox
 from prmflow.programs.source import code_in, parse, starter, whole_program, with_plain_line_ends
 from prmflow.programs.suites import flaw, names_in, with_call
 from prmflow.progress import Progress
 
-TEXT_NAMES = (*QUESTION_NAMES, "text", "description", "instruction", "task")
+TEXT_NAMES = (*QUESTION_NAMES, "text", "description", "task")
 TEST_NAMES = ("tests", "test_list", "test", "unit_tests")
 SETUP_NAMES = ("test_imports", "test_setup_code")
 REFERENCE_NAMES = ("solution", "canonical_solution", "code", "reference")

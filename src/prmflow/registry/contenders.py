@@ -8,8 +8,8 @@ from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.params import Params
 from prmflow.data.labels.formats import read_labels, require_format
-from prmflow.data.rows import read_file
-from prmflow.data.splits import without_twins
+from prmflow.data.sources import read_file
+from prmflow.data.twins import without_twins
 from prmflow.domains import get_domain
 from prmflow.evaluation.first_errors import score_cases
 from prmflow.evaluation.gate import Contender

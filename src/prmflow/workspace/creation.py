@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -11,9 +12,10 @@ from prmflow.config.document import validate
 from prmflow.config.params import Params
 from prmflow.config.presets import load_preset, render
 from prmflow.data.collection import HELD_OUT_FOLDER
-from prmflow.data.columns import find_columns
+from prmflow.data.columns import find_columns, flat_row
 from prmflow.data.labels.formats import detect
-from prmflow.data.rows import is_test_file, problem_files, read_file
+from prmflow.data.rows import Row
+from prmflow.data.sources import is_test_file, problem_files, read_file
 from prmflow.data.tasks import find_task_columns, is_humaneval
 from prmflow.errors import InputError, RunError
 from prmflow.files import write_text
@@ -31,16 +33,17 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
     if root.exists() and not (root.is_dir() and not any(root.iterdir())):
         raise InputError(f"{root} exists and is not an empty folder. Choose another name.")
     document, copies = load_preset(preset), _copies(data)
+    firsts = {name: _first_row(source) for name, source in copies.items()}
     if data:
         document["prepare"]["hub"] = []
         document["prepare"].pop("test_share", None)  # The preset's problems may have brought their own test split.
-    if any(_is_test_split(name, source) for name, source in copies.items()):
+    if any(_is_test_split(name, first) for name, first in firsts.items()):
         document["prepare"]["test_share"] = 0
-    if data and document.get("search", {}).get("split") == "extra" and not any(map(_is_extra, copies, copies.values())):
+    if data and document.get("search", {}).get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
         document["search"]["split"] = "test"
     params = validate(document)
-    for source in copies.values():
-        _warn_of_columns(source, params)
+    for first in firsts.values():
+        _warn_of_columns(first, params)
 
     existed = root.exists()
     try:
@@ -60,21 +63,37 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
         raise
 
 
-def _warn_of_columns(source: Path, params: Params) -> None:
+def _first_row(source: Path) -> Row:
+    """Empty where only a parameter of the new workspace can say how to read the file."""
+    try:
+        rows = read_file(source)
+        first = next(rows, None)
+        deque(rows, maxlen=0)
+    except InputError as error:
+        if "prepare." not in str(error):
+            raise
+        note(f"warning: {error}")
+        return Row({}, str(source))
+    if first is None:
+        raise InputError(f"{source} has no rows. Give a file with a question and an answer in each row.")
+    return first
+
+
+def _warn_of_columns(first: Row, params: Params) -> None:
     """No error, since the remedy may be a parameter of the workspace that is being made."""
-    if detect(first := next(read_file(source))) is None:
+    if first.fields and detect(first) is None:
         try:
-            (find_task_columns if params.domain == "code" else find_columns)(first, params.prepare)
+            (find_task_columns if params.domain == "code" else find_columns)(flat_row(first), params.prepare)
         except InputError as error:
             note(f"warning: {error}")
 
 
-def _is_test_split(name: Path, source: Path) -> bool:
-    return is_test_file(name) and name.parts[0] != HELD_OUT_FOLDER and detect(next(read_file(source))) is None
+def _is_test_split(name: Path, first: Row) -> bool:
+    return is_test_file(name) and name.parts[0] != HELD_OUT_FOLDER and detect(first) is None
 
 
-def _is_extra(name: Path, source: Path) -> bool:
-    return name.parts[0] == HELD_OUT_FOLDER or is_humaneval(next(read_file(source)).fields)
+def _is_extra(name: Path, first: Row) -> bool:
+    return name.parts[0] == HELD_OUT_FOLDER or is_humaneval(first.fields)
 
 
 def _copies(data: Sequence[Path]) -> dict[Path, Path]:
@@ -84,8 +103,6 @@ def _copies(data: Sequence[Path]) -> dict[Path, Path]:
         if not (found := problem_files(path)):
             raise InputError(f"{path} holds no problem file. Give a file, or a folder that has some.")
         for file in found:
-            if not sum(1 for _ in read_file(file)):
-                raise InputError(f"{file} has no rows. Give a file with a question and an answer in each row.")
             name = file.relative_to(path) if path.is_dir() else Path(file.name)
             if name in copies:
                 name = file.resolve().parent.name / name

@@ -7,7 +7,7 @@ from pathlib import Path
 from prmflow.config.document import assign, read_document, validate, write_document
 from prmflow.config.params import Algorithms, Params
 from prmflow.config.section import IMPORT_PATH
-from prmflow.data.rows import problem_files
+from prmflow.data.sources import problem_files
 from prmflow.domains import get_domain
 from prmflow.models.pins import pinned, start_lock
 from prmflow.models.source import ModelSource, backbone_source, check_backbone, labeller_source, policy_source

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from prmflow.data.rows import problem_files
+from prmflow.data.sources import problem_files
 from prmflow.errors import RunError
 from prmflow.files import staged
 

@@ -13,6 +13,7 @@ from prmflow.data.labels.solutions import LabelledSolution, merged
 from prmflow.data.rows import Row, UnusableRowError
 from prmflow.errors import InputError
 from prmflow.files import Record, check_format, staged
+from prmflow.steps import MOST_STEPS
 from prmflow.tree import Tree
 
 
@@ -95,6 +96,8 @@ def write_labels(path: Path, records: Iterable[Record]) -> int:
 def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[Tree]:
     for row in rows:
         try:
+            if _steps_in(row.fields) > MOST_STEPS:
+                raise UnusableRowError(f"over {MOST_STEPS} steps, which is the limit")
             tree = kind.read(row.fields)
             if tree is not None and not (tree.labels and tree.problem.question):
                 raise UnusableRowError("no question" if tree.labels else "no labelled step")
@@ -103,7 +106,15 @@ def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> 
         except ValidationError as error:
             first = error.errors()[0]
             skipped.append({"where": row.where, "reason": f"a bad {'.'.join(map(str, first['loc']))} ({first['msg']})"})
-        except (LookupError, TypeError, ValueError):
+        except (LookupError, TypeError, ValueError, AttributeError):
             skipped.append({"where": row.where, "reason": "a reference to a step or field that it does not have"})
         else:
             yield from [tree] if tree else []
+
+
+def _steps_in(fields: Record) -> int:
+    """Before any tree is built, and so from where each format keeps its steps."""
+    label = fields.get("label")
+    lists = [fields.get(name) for name in ("steps", "completions", "responses")]
+    lists.append(label.get("steps") if isinstance(label, dict) else None)
+    return max([str(fields.get("input")).count(shepherd.TAG), *(len(each) for each in lists if isinstance(each, list))])

@@ -1,0 +1,59 @@
+"""`prmflow data show`."""
+
+import json
+from collections.abc import Sequence
+from contextlib import chdir
+from pathlib import Path
+
+from prmflow.cli.conversion import report_skipped
+from prmflow.config.document import assign, validate
+from prmflow.data.collection import Collection, read_sources
+from prmflow.data.sources import problem_files, read_file
+from prmflow.domains import get_domain
+from prmflow.files import Record
+from prmflow.problem import LOGGED
+from prmflow.progress import note
+from prmflow.workspace.layout import Workspace, params_of
+
+SHOWN, LISTED = 5, 50
+
+
+def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
+    workspace = Workspace.find()
+    document = params_of(workspace).model_dump(include={"domain", "code", "prepare"})
+    for assignment in assignments:
+        assign(document, assignment)
+    with chdir(workspace.root if workspace else "."):
+        domain = get_domain(params := validate(document))
+    sources = [read_file(file, params.prepare) for file in problem_files(path)]
+    collection = read_sources(sources, params.prepare, domain, path)
+
+    rows = _rows(collection)
+    for row in rows if as_json else rows[:SHOWN]:
+        print(json.dumps(row) if as_json else _described(row))
+    for skipped in collection.skipped[: None if as_json else LISTED]:
+        note("Left out {where}: {reason}.".format(**skipped))
+    report_skipped(collection.skipped if len(collection.skipped) > SHOWN else [])
+    more = "" if as_json or len(rows) <= SHOWN else " --json prints all."
+    counts = f"{len(collection.problems) + len(collection.labelled)} problems, {collection.duplicates} duplicates"
+    note(f"{counts}, {len(collection.skipped)} unusable rows.{more}")
+
+
+def _rows(collection: Collection) -> list[Record]:
+    """In the order of their files. A duplicate, which prepare leaves out, names the row that it repeats."""
+    rows = []
+    for copies in collection.copies:
+        for number, (problem, where, place, _) in enumerate(copies):
+            row: Record = {"question": problem.question, "answer": problem.answer, "where": where}
+            row |= {"logged_solutions": len(problem.extra[LOGGED])} if LOGGED in problem.extra else {}
+            rows.append((place, row | ({"duplicate_of": copies[0].where} if number else {})))
+    labelled = [
+        {"question": tree.problem.question, "answer": tree.problem.answer, "step_labels": len(tree.labels)}
+        for tree in collection.labelled
+    ]
+    return [row for _, row in sorted(rows, key=lambda entry: entry[0])] + labelled
+
+
+def _described(row: Record) -> str:
+    lines = [f"{name + ':':<10} {value}".replace("\n", "\n" + " " * 11) for name, value in row.items()]
+    return "\n".join(lines).encode(errors="replace").decode() + "\n"

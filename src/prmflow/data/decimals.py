@@ -1,0 +1,60 @@
+"""Whether a comma in a table's answers is a decimal mark. `3,4` may be a pair, and `1,250` a thousand and more."""
+
+import re
+from collections.abc import Sequence
+
+from prmflow.config.preparation import Prepare
+from prmflow.data.rows import ANSWER_NAMES, Row, plain
+from prmflow.errors import InputError
+from prmflow.progress import note
+
+SIGN, UNIT = r"[-+\N{MINUS SIGN}]?", r"(?:\s?[%€$])?"
+GROUPED = r"[1-9]\d{0,2}(?:[.\s']\d{3})+"
+WITH_COMMA = re.compile(rf"{SIGN}(?:{GROUPED}|\d+),\d+(?:[eE][-+]?\d+)?{UNIT}")
+WHOLE = re.compile(rf"{SIGN}(?:{GROUPED}|[1-9]\d*|0){UNIT}")
+THOUSANDS = re.compile(rf"{SIGN}[1-9]\d{{0,2}},\d{{3}}{UNIT}")
+# Nobody writes a pair or a thousand so.
+UNMISTAKABLE = re.compile(rf"{SIGN}(?:{GROUPED},\d+|\d+,0\d?|0,\d{{3,}}|\d{{1,3}},\d{{5,}}){UNIT}(?<!\d,0)")
+WITH_POINT = re.compile(rf"{SIGN}(?:\d+(?:,\d{{3}})*\.\d+|\d+(?:,\d+){{2,}}){UNIT}")
+
+
+def with_decimal_points(rows: list[Row], delimiter: str, params: Prepare) -> list[Row]:
+    names = {plain(name): name for name in (rows[0].fields if rows else ())}
+    wanted = [plain(params.answer_column)] if params.answer_column else ANSWER_NAMES
+    if (column := next((names[name] for name in wanted if name in names), None)) is None:
+        return rows
+    cells = [(row.where, cell.strip()) for row in rows if isinstance(cell := row.fields[column], str) and cell.strip()]
+    if _has_decimal_commas(cells, delimiter) if params.decimal_comma is None else params.decimal_comma:
+        for row in rows:
+            row.fields[column] = _with_point(row.fields[column])
+            # Masked numbers are text to a spreadsheet, unless there is only one.
+            if "numbers" in names and re.fullmatch(r"\d+,\d+", str(numbers := row.fields[names["numbers"]])):
+                row.fields[names["numbers"]] = _with_point(numbers)
+    return rows
+
+
+def _with_point(cell: object) -> object:
+    if isinstance(cell, str) and (WITH_COMMA.fullmatch(cell.strip()) or WHOLE.fullmatch(cell.strip())):
+        return re.sub(r"[.\s']", "", cell).replace(",", ".")
+    return cell
+
+
+def _has_decimal_commas(cells: Sequence[tuple[str, str]], delimiter: str) -> bool:
+    """A spreadsheet that writes decimal commas writes them for all its numbers, and parts its cells with semicolons."""
+    with_comma = [(where, cell) for where, cell in cells if WITH_COMMA.fullmatch(cell)]
+    if not with_comma or any(WITH_POINT.fullmatch(cell) and not WHOLE.fullmatch(cell) for _, cell in cells):
+        return False
+    telling = [(where, cell) for where, cell in with_comma if not THOUSANDS.fullmatch(cell)]
+    all_numbers = all(WITH_COMMA.fullmatch(cell) or WHOLE.fullmatch(cell) or cell.isalpha() for _, cell in cells)
+    where, cell = (telling or with_comma)[0]
+    if any(UNMISTAKABLE.fullmatch(cell) for _, cell in telling) or (delimiter == ";" and telling and all_numbers):
+        note(
+            f"{where}: {cell} and its like are read as decimals. prepare.decimal_comma: false would keep them as text."
+        )
+        return True
+    if delimiter == ";":
+        other = "have a thousands mark" if THOUSANDS.fullmatch(cell) else "be two numbers"
+        raise InputError(f"{where}: {cell} may be a decimal, or {other}. Set prepare.decimal_comma to true or false.")
+    if telling and all_numbers:
+        note(f"{where}: {cell} and its like are kept as text. prepare.decimal_comma: true would read them as decimals.")
+    return False

@@ -1,0 +1,139 @@
+"""JSON Lines, an array, or objects one after another, read a record at a time."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from prmflow.data.rows import MOST_CHARACTERS, MOST_NESTING, QUESTION_NAMES, Row, plain, too_deep, too_large
+from prmflow.errors import InputError
+
+CHUNK = 2**18
+SPACE = re.compile(r"[\s\ufeff\x1a]*")
+"""With the marks that joining files leaves between them."""
+
+
+class WrittenFloat(float):
+    """Prints as the file has it, so that the answer 2.50 stays 2.50, and a long one keeps its digits."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _written(text: str) -> float:
+    number = WrittenFloat(text)
+    number.text = text
+    return number
+
+
+DECODER = json.JSONDecoder(parse_float=_written, strict=False)
+
+
+def json_rows(file: IO[str], path: Path) -> Iterator[Row]:
+    stream, items = _Stream(file, path), 0
+    while mark := stream.next_mark():
+        if mark != "[":
+            where = stream.where()
+            yield from _unwrapped(stream.value(), where)
+            if stream.next_mark() == ",":
+                stream.skip()
+            continue
+        stream.skip()
+        while (mark := stream.next_mark()) != "]":
+            if not mark:
+                raise InputError(f"{stream.where()}: the file ends inside its array. It may have been cut short.")
+            items += 1
+            where = f"{stream.where()}, item {items}"
+            yield _row(stream.value(), where)
+            if stream.next_mark() == ",":
+                stream.skip()
+        stream.skip()
+
+
+def depth_of(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
+def _row(value: object, where: str) -> Row:
+    if not isinstance(value, dict):
+        raise InputError(f"{where}: expected an object with named fields, and found {value!r:.60}.")
+    return Row(value, where)
+
+
+def _unwrapped(value: object, where: str) -> Iterator[Row]:
+    """`{"data": [...]}` holds its problems in one list."""
+    row = _row(value, where)
+    lists = [each for each in row.fields.values() if isinstance(each, list) and each and _is_problem(each[0])]
+    if len(lists) != 1 or any(
+        isinstance(each, str) and plain(name) in QUESTION_NAMES for name, each in row.fields.items()
+    ):
+        yield row
+    else:
+        yield from (_row(each, f"{where}, item {number}") for number, each in enumerate(lists[0], start=1))
+
+
+def _is_problem(value: object) -> bool:
+    return isinstance(value, dict) and any(plain(name) in QUESTION_NAMES for name in value)
+
+
+class _Stream:
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._path = file, path
+        self._text, self._place, self._line = "", 0, 1
+
+    def where(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+    def next_mark(self) -> str:
+        """The next character that is no space, or nothing at the file's end."""
+        while True:
+            self._move(next(SPACE.finditer(self._text, self._place)).end())
+            if self._place < len(self._text) or not self._read_more():
+                return self._text[self._place : self._place + 1]
+
+    def skip(self) -> None:
+        self._move(self._place + 1)
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = DECODER.raw_decode(self._text, self._place)
+                break
+            except RecursionError:
+                raise too_deep(self.where()) from None
+            except ValueError as error:
+                # An error near the end of what was read, or in a string that is still open, may only be that end.
+                place = getattr(error, "pos", self._place)
+                may_go_on = place > len(self._text) - 16 or "Unterminated" in str(error)
+                if may_go_on and len(self._text) - self._place > MOST_CHARACTERS:
+                    raise too_large(self.where()) from None
+                if not (may_go_on and self._read_more()):
+                    cause = getattr(error, "msg", str(error)[:60]).removesuffix(" starting at").removesuffix(" at")
+                    near = f"near {self._text[max(place - 20, self._place) : place + 20]!r}"
+                    raise InputError(
+                        f"{self.where()}: not valid JSON ({cause}, {near}). Mend or remove that record."
+                    ) from None
+        if end - self._place > MOST_CHARACTERS:
+            raise too_large(self.where())
+        brackets = self._text.count("{", self._place, end) + self._text.count("[", self._place, end)
+        if brackets > MOST_NESTING and depth_of(value) > MOST_NESTING:
+            raise too_deep(self.where())
+        self._move(end)
+        return value
+
+    def _move(self, place: int) -> None:
+        self._line += self._text.count("\n", self._place, place)
+        self._place = place
+
+    def _read_more(self) -> bool:
+        """As much again as is left, so that a large record is parsed a few times and not once a chunk."""
+        if more := self._file.read(max(CHUNK, len(self._text) - self._place)):
+            self._text, self._place = self._text[self._place :] + more, 0
+        return bool(more)

@@ -1,0 +1,116 @@
+"""Rows from files and Hub data sets, each with its place for error messages."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from prmflow.config.preparation import Prepare
+from prmflow.data.objects import depth_of, json_rows
+from prmflow.data.rows import MOST_CHARACTERS, MOST_NESTING, Row, too_deep, too_large
+from prmflow.data.tables import delimited_rows, workbook_rows
+from prmflow.data.text import open_text
+from prmflow.errors import InputError
+
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
+NOT_DATA = ("README", "LICENSE", "LICENCE", "~$", "THUMBS.DB", "DESKTOP.INI")
+DEFAULTS = Prepare()
+
+
+def problem_files(path: Path) -> list[Path]:
+    """The file itself, or all that a folder holds apart from hidden files and notes."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Give the path of a problem file, or of a folder of them.")
+    if not path.is_dir():
+        return [path]
+    return [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.is_file()
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+        and file.suffix not in (".md", ".dvc")
+        and not file.name.upper().startswith(NOT_DATA)
+    ]
+
+
+def is_test_file(path: Path) -> bool:
+    """`test.jsonl`, `gsm8k_test.csv` or `test-00000-of-00001.parquet`."""
+    return re.search(r"(^|[-_.])test(-\d+-of-\d+)?$", unzipped(path).stem.lower()) is not None
+
+
+def unzipped(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+def read_file(path: Path, params: Prepare = DEFAULTS) -> Iterator[Row]:
+    suffix = unzipped(_existing(path)).suffix.lower()
+    if suffix not in SUFFIXES:
+        raise InputError(f"{path} is not of a kind that prmflow reads. Save it as one of: {', '.join(SUFFIXES)}.")
+    rows = (
+        _parquet(path)
+        if suffix == ".parquet"
+        else workbook_rows(path, params)
+        if suffix == ".xlsx"
+        else _text(path, suffix, params)
+    )
+    in_test_split = is_test_file(path)
+    return (Row(row.fields, row.where, in_test_split or row.in_test_split) for row in rows)
+
+
+def read_json_objects(path: Path) -> Iterator[Row]:
+    """Whatever the file is called."""
+    return _text(_existing(path), ".json", DEFAULTS)
+
+
+def read_hub(spec: str) -> Iterator[Row]:
+    import datasets
+
+    name, _, revision = spec.partition("@")
+    name, _, config = name.partition(":")
+    try:
+        splits = datasets.load_dataset(name, config or None, revision=revision or None)
+    except Exception as error:  # It has no one type for a wrong name, a missing config and a failed download.
+        raise InputError(f"The Hub data set {spec!r} could not be loaded. Check prepare.hub. {error}") from error
+    for split, rows in splits.items():
+        for number, fields in enumerate(rows, start=1):
+            yield _within_limits(Row(fields, f"{spec}, {split} row {number}", split == "test"))
+
+
+def _text(path: Path, suffix: str, params: Prepare) -> Iterator[Row]:
+    with open_text(path, params.encoding) as file:
+        is_json = suffix in JSON_SUFFIXES
+        if suffix == ".txt":
+            is_json = file.read(1000).lstrip().startswith(("{", "["))
+            file.seek(0)
+        yield from json_rows(file, path) if is_json else delimited_rows(file, path, params)
+
+
+def _parquet(path: Path) -> Iterator[Row]:
+    import pyarrow
+    import pyarrow.parquet
+
+    number = 0
+    try:
+        for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
+            # As a Python float, the 32-bit 0.1 would be 0.10000000149.
+            fields = [
+                each.with_type(pyarrow.string()) if each.type == pyarrow.float32() else each for each in batch.schema
+            ]
+            for row in batch.cast(pyarrow.schema(fields)).to_pylist():
+                yield _within_limits(Row(row, f"{path}, row {(number := number + 1)}"))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(f"{path} is not a readable Parquet file ({error}). Export it again.") from None
+
+
+def _within_limits(row: Row) -> Row:
+    if depth_of(row.fields) > MOST_NESTING:
+        raise too_deep(row.where)
+    if len(str(row.fields)) > MOST_CHARACTERS:
+        raise too_large(row.where)
+    return row
+
+
+def _existing(path: Path) -> Path:
+    if not path.exists() or path.is_dir():
+        raise InputError(f"{path} is not a file. Check the path.")
+    return path

@@ -1,0 +1,142 @@
+"""CSV, TSV and xlsx: finding the header among what people put around it."""
+
+import csv
+import datetime
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import islice, product
+from pathlib import Path
+from typing import IO, Any
+
+from prmflow.config.preparation import Prepare
+from prmflow.data.decimals import with_decimal_points
+from prmflow.data.rows import ANSWER_NAMES, MOST_CHARACTERS, QUESTION_NAMES, Row, plain, too_large, twice_named
+from prmflow.errors import InputError
+from prmflow.progress import note
+
+HEADER_WITHIN = 50
+NAMES_A_QUESTION = 2
+CODE_NAMES = ("text", "task", "description")
+
+Line = tuple[str, Sequence[Any]]
+"""A place, and its cells."""
+
+
+def delimited_rows(file: IO[str], path: Path, params: Prepare) -> list[Row]:
+    csv.field_size_limit(MOST_CHARACTERS)
+    lines = []
+    while line := file.readline(MOST_CHARACTERS + 1):
+        if len(line) > MOST_CHARACTERS:
+            raise too_large(f"{path}, line {len(lines) + 1}")
+        lines.append(line)
+    first, delimiter = _header_line(lines, params)
+    try:
+        table = _split(lines, first, delimiter, csv.QUOTE_MINIMAL, path)
+    except InputError:
+        if delimiter != "\t":
+            raise
+        table = _split(lines, first, delimiter, csv.QUOTE_NONE, path)  # Many programs write TSV with no quoting.
+    return with_decimal_points(_rows(table, f"Quote cells that hold {delimiter!r}."), delimiter, params)
+
+
+def workbook_rows(path: Path, params: Prepare) -> Iterator[Row]:
+    """Each visible sheet that has a question column. A sheet that is called `test` is a test split."""
+    sheets = {name: table for name, table in _sheets(path).items() if any(any(cells) for _, cells in table)}
+    likenesses = {
+        name: [_likeness(cells, params) for _, cells in table[:HEADER_WITHIN]] for name, table in sheets.items()
+    }
+    enough = min(max(map(max, likenesses.values()), default=0), NAMES_A_QUESTION)
+    for name, own in likenesses.items():
+        if max(own) < enough:
+            note(f"{path}: the sheet {name!r} has no question column, and is not read.")
+            continue
+        for row in with_decimal_points(_rows(sheets[name][own.index(max(own)) :], None), ",", params):
+            yield Row(row.fields, row.where, name.strip().lower() == "test")
+
+
+def _header_line(lines: list[str], params: Prepare) -> tuple[int, str]:
+    """The first that looks most like one, and its delimiter. Each is read alone, as a title may open a quote."""
+
+    def merit(option: tuple[int, str]) -> tuple[int, int, int]:
+        number, delimiter = option
+        cells = next(csv.reader([lines[number]], delimiter=delimiter, skipinitialspace=True), [])
+        return _likeness(cells, params), -number, len(cells)
+
+    return max(product(range(min(len(lines), HEADER_WITHIN)), ",;\t|"), key=merit, default=(0, ","))
+
+
+def _likeness(cells: Sequence[Any], params: Prepare) -> int:
+    """To a header: 1 for several texts, 2 if one names a question, and 3 if another names an answer."""
+    names = {plain(cell) for cell in cells if isinstance(cell, str) and 0 < len(cell.strip()) < 100}
+    questions = [plain(params.question_column)] if params.question_column else [*QUESTION_NAMES, *CODE_NAMES]
+    answers = [plain(params.answer_column)] if params.answer_column else ANSWER_NAMES
+    if len(names) < 2 or names.isdisjoint(questions):
+        return int(len(names) >= 2)
+    return NAMES_A_QUESTION + (not names.isdisjoint(answers))
+
+
+def _split(lines: list[str], first: int, delimiter: str, quoting: Any, path: Path) -> list[Line]:
+    reader = csv.reader(
+        islice(lines, first, None), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True
+    )
+    table: list[Line] = []
+    while True:
+        where = f"{path}, line {first + reader.line_num + 1}"
+        try:
+            table.append((where, next(reader)))
+        except StopIteration:
+            return table
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_large(where) from None
+            raise InputError(f"{where}: {error}. Check the quotes from that line on.") from None
+
+
+def _rows(table: Sequence[Line], remedy_for_extra_cells: str | None) -> list[Row]:
+    header, rows = [str(name).strip() for name in table[0][1]] if table else [], []
+    while header and not header[-1]:
+        header.pop()
+    for where, cells in islice(table, 1, None):
+        if remedy_for_extra_cells and any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(f"{where}: more cells than the header has. {remedy_for_extra_cells}")
+        if not any(str(cell).strip(" \t\n\x1a") for cell in cells):
+            continue
+        fields: dict[str, Any] = {}
+        for name, cell in zip(header, [*cells, *[""] * len(header)], strict=False):
+            if name and fields.setdefault(name, cell) != cell and plain(name) in (*QUESTION_NAMES, *ANSWER_NAMES):
+                raise twice_named(where, name)
+        rows.append(Row(fields, where))
+    return rows
+
+
+def _sheets(path: Path) -> dict[str, list[Line]]:
+    import openpyxl
+
+    sheets = {}
+    try:
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                if sheet.sheet_state == "visible":
+                    sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
+                    rows = enumerate(sheet.iter_rows(), start=1)
+                    sheets[sheet.title] = [
+                        (f"{path}, sheet {sheet.title}, row {n}", list(map(_shown, row))) for n, row in rows
+                    ]
+    except Exception as error:  # A damaged workbook fails as a zip file, as XML, or inside openpyxl.
+        raise InputError(f"{path} is not a readable xlsx file ({error}). Save it again, with no password.") from None
+    return sheets
+
+
+def _shown(cell: Any) -> Any:
+    """A cell as text, as its author sees it, but not rounded. A date stays one: it may once have been `1/2`."""
+    value, layout = cell.value, cell.number_format or ""
+    if isinstance(value, datetime.time):
+        return f"{value.hour}:{value:%M}" + f":{value:%S}" * bool(value.second)
+    if isinstance(value, datetime.date | datetime.timedelta):
+        return value
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return "" if value is None else re.sub("(?:_x000D_|\r)\n?", "\n", str(value))
+    if layout.endswith("%"):
+        return f"{100 * value:.15g}%"
+    return f"{value:.15g}".zfill(len(layout) if re.fullmatch("0+", layout) else 0)

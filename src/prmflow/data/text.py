@@ -1,0 +1,57 @@
+"""A file as text, with plain line ends."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from prmflow.errors import InputError
+
+GZIP_MARK = b"\x1f\x8b"
+SAMPLE_BYTES = 2**24
+# Any bytes decode as Windows-1252. These show another script's code page, or UTF-8 with a few bad bytes.
+NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
+
+
+@contextmanager
+def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+    try:
+        with _open_bytes(path) as file:
+            encoding = encoding or _encoding_of(file.read(SAMPLE_BYTES), path)
+            file.seek(0)
+            yield io.TextIOWrapper(file, "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
+    except UnicodeError as error:
+        raise _unreadable(str(path), f"it is not all {encoding} ({error})") from None
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged gzip file ({error}). Fetch it again.") from None
+
+
+@contextmanager
+def _open_bytes(path: Path) -> Iterator[Any]:
+    with path.open("rb") as file:
+        whole = file if file.seekable() else io.BytesIO(file.read())  # A pipe can be read only once.
+        is_zipped = whole.read(2) == GZIP_MARK
+        whole.seek(0)
+        yield gzip.GzipFile(fileobj=whole) if is_zipped else whole
+
+
+def _encoding_of(sample: bytes, path: Path) -> str:
+    encoding = json.detect_encoding(sample)
+    try:
+        codecs.getincrementaldecoder(encoding)().decode(sample)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8" or NOT_WESTERN.search(sample):
+            line = sample.count(b"\n", 0, error.start) + 1
+            raise _unreadable(f"{path}, line {line}", f"this is neither {encoding} nor Windows-1252") from None
+        return "cp1252"
+    return encoding
+
+
+def _unreadable(where: str, cause: str) -> InputError:
+    return InputError(f"{where}: {cause}. Save the file as UTF-8, or name its encoding in prepare.encoding.")
