@@ -23,8 +23,11 @@ stages:
       - src/prmflow/domains/answers.py
       - src/prmflow/domains/code.py
       - src/prmflow/domains/domain.py
+      - src/prmflow/domains/equivalence.py
       - src/prmflow/domains/exact.py
       - src/prmflow/domains/math.py
+      - src/prmflow/domains/notation.py
+      - src/prmflow/domains/quantities.py
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
@@ -78,7 +81,17 @@ stages:
         - src/prmflow/config/sampling.py
         - src/prmflow/config/section.py
         - src/prmflow/config/training.py
-        - src/prmflow/domains
+        - src/prmflow/domains/__init__.py
+        - src/prmflow/domains/answers.py
+        - src/prmflow/domains/code.py
+        - src/prmflow/domains/domain.py
+        - src/prmflow/domains/equivalence.py
+        - src/prmflow/domains/exact.py
+        - src/prmflow/domains/grading.py
+        - src/prmflow/domains/math.py
+        - src/prmflow/domains/notation.py
+        - src/prmflow/domains/quantities.py
+        - src/prmflow/domains/symbolic.py
         - src/prmflow/errors.py
         - src/prmflow/files.py
         - src/prmflow/models
@@ -136,7 +149,17 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
-      - src/prmflow/domains
+      - src/prmflow/domains/__init__.py
+      - src/prmflow/domains/answers.py
+      - src/prmflow/domains/code.py
+      - src/prmflow/domains/domain.py
+      - src/prmflow/domains/equivalence.py
+      - src/prmflow/domains/exact.py
+      - src/prmflow/domains/grading.py
+      - src/prmflow/domains/math.py
+      - src/prmflow/domains/notation.py
+      - src/prmflow/domains/quantities.py
+      - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
       - src/prmflow/models
@@ -255,8 +278,11 @@ stages:
       - src/prmflow/domains/answers.py
       - src/prmflow/domains/code.py
       - src/prmflow/domains/domain.py
+      - src/prmflow/domains/equivalence.py
       - src/prmflow/domains/exact.py
       - src/prmflow/domains/math.py
+      - src/prmflow/domains/notation.py
+      - src/prmflow/domains/quantities.py
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/evaluation/classes.py
@@ -323,7 +349,17 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
-      - src/prmflow/domains
+      - src/prmflow/domains/__init__.py
+      - src/prmflow/domains/answers.py
+      - src/prmflow/domains/code.py
+      - src/prmflow/domains/domain.py
+      - src/prmflow/domains/equivalence.py
+      - src/prmflow/domains/exact.py
+      - src/prmflow/domains/grading.py
+      - src/prmflow/domains/math.py
+      - src/prmflow/domains/notation.py
+      - src/prmflow/domains/quantities.py
+      - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/evaluation/diagnostics.py
       - src/prmflow/evaluation/intervals.py

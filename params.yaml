@@ -15,6 +15,9 @@ prepare:
   builtin: 1000                 # Problems to generate when there is no file and no Hub data set.
   question_column: null         # Column that holds the question; null looks for the usual names.
   answer_column: null           # Column that holds the answer; null looks for the usual names.
+  encoding: null                # Of text files, such as `cp1251`; null tells UTF-8, UTF-16 and Windows-1252 apart.
+  decimal_comma: null           # Whether `2,5` in a table's answers is 2.5; null goes by the delimiter and the other answers.
+  choice_answer: auto           # What a number means as the answer to a multiple choice; `auto` takes what fits the file.
   validation_share: 0.25        # Share of problems held out for tuning and promotion.
   test_share: 0.15              # Share held out for test, besides the data's own test split.
   near_duplicate: 0.8           # Word-set overlap with a held-out problem at which a training problem is dropped.
@@ -181,6 +184,7 @@ runtime:
   checkpoint_seconds: 600.0     # Time between the checkpoints that an interrupted training resumes from.
   stall_seconds: 3600           # A stage that gets no work done for this long is stopped; null waits for ever.
   stage_retries: 1              # Further tries of a stage that failed, unless for bad input.
+  grader_timeouts: 0.05         # A stage stops when the grader has timed out on over this share of its solutions, and on over 10.
   notify: []                    # Prefect notification blocks, each as `TYPE/NAME`, that are told of failures and promotions.
   sandbox: bubblewrap           # What confines generated code. `limits_only` leaves your files and the network in its reach.
 

@@ -25,7 +25,7 @@ Line = tuple[str, Sequence[Any]]
 
 def delimited_rows(file: IO[str], path: Path, params: Prepare) -> list[Row]:
     csv.field_size_limit(MOST_CHARACTERS)
-    lines = []
+    lines: list[str] = []
     while line := file.readline(MOST_CHARACTERS + 1):
         if len(line) > MOST_CHARACTERS:
             raise too_large(f"{path}, line {len(lines) + 1}")
@@ -113,7 +113,7 @@ def _rows(table: Sequence[Line], remedy_for_extra_cells: str | None) -> list[Row
 def _sheets(path: Path) -> dict[str, list[Line]]:
     import openpyxl
 
-    sheets = {}
+    sheets: dict[str, list[Line]] = {}
     try:
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
