@@ -1,5 +1,6 @@
 """Running the chosen annotator on one tree."""
 
+from prmflow.annotate.adaptive import adaptive
 from prmflow.annotate.annotation import Annotation, Annotator, Models
 from prmflow.annotate.labellers import consensus, judge, teacher
 from prmflow.annotate.mcts import mcts
@@ -12,7 +13,7 @@ from prmflow.plugins import load_plugin
 from prmflow.tree import Tree
 
 ANNOTATORS: dict[str, Annotator] = {
-    each.__name__: each for each in (omegaprm, every_step, mcts, outcome, teacher, judge, consensus, mutation)
+    each.__name__: each for each in (omegaprm, adaptive, every_step, mcts, outcome, teacher, judge, consensus, mutation)
 }
 
 

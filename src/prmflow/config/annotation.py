@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from prmflow.config.code import Seconds
 from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
 
-ANNOTATORS = ("omegaprm", "every_step", "mcts", "outcome", "teacher", "judge", "consensus", "mutation")
+ANNOTATORS = ("omegaprm", "adaptive", "every_step", "mcts", "outcome", "teacher", "judge", "consensus", "mutation")
 
 
 class OmegaPrm(Section):
@@ -21,6 +21,13 @@ class OmegaPrm(Section):
     """Tokens over which Q falls by a factor of `beta` (the paper's L)."""
     c_puct: NonNegative = 0.125
     """Weight of exploration."""
+
+
+class Adaptive(Section):
+    confidence: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """A search stops when one step is the first error with this chance."""
+    max_rollouts: PositiveInt = 48
+    """Most rollouts for one solution."""
 
 
 class Mcts(Section):
@@ -77,13 +84,13 @@ class Annotate(Section):
     """How steps are labelled."""
 
     method: Annotated[str, or_import_path(*ANNOTATORS)] = "omegaprm"
-    """`omegaprm`, `every_step`, `mcts`, `outcome`, `teacher`, `judge`, `consensus`, `mutation`, or an import path."""
+    """omegaprm, adaptive, every_step, mcts, outcome, teacher, judge, consensus, mutation, or an import path."""
     budget: NonNegativeInt = 64
     """Most new rollouts per problem; a single sampled step counts as one."""
     rollouts_per_probe: PositiveInt = 8
     """Rollouts that estimate the value of one prefix."""
     filter: Literal["auto", "mixed", "none"] = "auto"
-    """`mixed` labels only problems with right and wrong samples; `auto` is that for `omegaprm` and `mcts`."""
+    """`mixed` labels only problems with right and wrong samples; `auto` is that for omegaprm, adaptive and mcts."""
     spans: Annotated[int, Field(ge=2)] | None = None
     """Cut solutions into equal spans, this many to a mean solution, in place of the policy's steps."""
     cut_rollouts: Literal["unknown", "wrong"] = "unknown"
@@ -91,6 +98,7 @@ class Annotate(Section):
     options: dict[str, Any] = {}
     """Free settings for an annotator of your own."""
     omegaprm: OmegaPrm = OmegaPrm()
+    adaptive: Adaptive = Adaptive()
     mcts: Mcts = Mcts()
     mutation: Mutation = Mutation()
     teacher: Teacher = Teacher()
@@ -99,11 +107,11 @@ class Annotate(Section):
 
     @property
     def needs_mixed_samples(self) -> bool:
-        return self.filter == "mixed" or (self.filter == "auto" and self.method in ("omegaprm", "mcts"))
+        return self.filter == "mixed" or (self.filter == "auto" and self.method in ("omegaprm", "adaptive", "mcts"))
 
     @property
     def needs_rollouts(self) -> bool:
-        return self.method in ("omegaprm", "every_step", "mcts", "consensus")
+        return self.method in ("omegaprm", "adaptive", "every_step", "mcts", "consensus")
 
     @property
     def needs_right_solutions(self) -> bool:

@@ -7,6 +7,8 @@ from pathlib import PurePath
 from prmflow.config.annotation import ANNOTATORS, PinnedModel
 from prmflow.config.params import Params
 
+GIVE_PAIRS = ("omegaprm", "adaptive", "every_step", "mcts", "mutation")
+
 
 @dataclass(frozen=True)
 class Supply:
@@ -39,7 +41,7 @@ def shortages(params: Params, supply: Supply) -> Iterator[str]:
         yield f"generate.samples.train is 0, and no imported label is left for training. {import_some}, or raise it."
     elif train.loss == "three_class" and not (supply.neutral_labels or is_plugin or method == "mutation"):
         yield f"train.loss is three_class, and no training label is neutral. {import_some}, or use the hard loss."
-    has_own_pairs = is_plugin or (params.has_own_labels and method in ("omegaprm", "every_step", "mcts", "mutation"))
+    has_own_pairs = is_plugin or (params.has_own_labels and method in GIVE_PAIRS)
     if train.loss == "pairwise" and not has_own_pairs and supply.widest_pair_gap <= train.pair_gap:
         yield (
             "train.loss is pairwise, and nothing gives pairs: no imported sibling steps differ by more than "

@@ -1,0 +1,53 @@
+"""Where a wrong solution's first error is, given how rollouts from its prefixes have ended.
+
+A prefix that holds the error still ends right at some small rate. A sound one does so at a rate that starts at the
+root's, and stays, rises or falls from there. None of those is known, so the belief is over all of them together.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import entr
+
+Array = NDArray[np.float64]
+
+ROOT_RATES = np.linspace(0.05, 0.95, 10)
+RISES = {-0.5: 0.1, 0.0: 0.25, 0.5: 0.3, 1.0: 0.35}
+"""With their chances. At 1, every step is as risky as the next, so the rate reaches 1 at the end."""
+LUCKY_RATES = {0.005: 0.4, 0.03: 0.4, 0.1: 0.2}
+
+
+class Posterior:
+    def __init__(self, steps: int) -> None:
+        # The axes are the first wrong step, the root's rate, its rise, the lucky rate, and a prefix's length.
+        depths = np.arange(steps)
+        self._sound_rates = ROOT_RATES[:, None, None] ** (1 - np.multiply.outer(list(RISES), depths / steps))
+        holds_error = np.less.outer(depths, depths)[:, None, None, None, :]
+        lucky = np.array(list(LUCKY_RATES))[:, None]
+        self._rates: Array = np.where(holds_error, lucky, self._sound_rates[:, :, None, :])
+        prior = np.multiply.outer(list(RISES.values()), list(LUCKY_RATES.values()))
+        self._belief: Array = np.broadcast_to(prior, self._rates.shape[:-1]) / steps / len(ROOT_RATES)
+
+    def observe(self, depth: int, is_right: bool) -> None:
+        belief = self._belief * (self._rates[..., depth] if is_right else 1 - self._rates[..., depth])
+        self._belief = belief / belief.sum()
+
+    def likeliest(self) -> tuple[int, float]:
+        """The first wrong step, from 0, and the chance that it is."""
+        chances = self._belief.sum((1, 2, 3))
+        return int(chances.argmax()), float(chances.max())
+
+    def information(self) -> Array:
+        """For each prefix, what one more rollout from it would tell of the error's place, in nats."""
+        chances = self._belief.sum((1, 2, 3))
+        right_and_place = np.einsum("erkl,erkld->ed", self._belief, self._rates)
+        given_place = _entropy(right_and_place / np.maximum(chances, 1e-300)[:, None])
+        return np.asarray(_entropy(right_and_place.sum(0)) - chances @ given_place)
+
+    def sound_rates(self) -> Array:
+        """For each prefix, its expected rate if the likeliest step is the first wrong one."""
+        belief = self._belief[self.likeliest()[0]].sum(-1)
+        return np.asarray(np.einsum("rk,rkd->d", belief / belief.sum(), self._sound_rates))
+
+
+def _entropy(chance: Array) -> Array:
+    return np.asarray(entr(chance) + entr(np.maximum(1 - chance, 0)))
