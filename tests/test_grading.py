@@ -42,6 +42,11 @@ def is_right(gold, response):
         ("<answer>x**2</answer>", "x^2"),
         ("The answer is 4:30 p.m. on Monday.", "4:30 p.m"),
         ("A: 3\nB: 4", None),
+        ("\\boxed{42}\n\n#### 3. Check\nIt works.", "42"),
+        ("\\[\\boxed{2}\\]\nand\n\\[\\boxed{3}\\]", "2, 3"),
+        ("\\boxed{3}. Wait, that is wrong. The answer is 5 apples.", "5 apples"),
+        ("**Answer:** After 3 days, Tom has **42** apples.", "42"),
+        ("The correct option is B.<|im_end|>", "B"),
         ("So she has 9. #### 9", "9"),
     ],
 )

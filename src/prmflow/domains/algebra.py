@@ -15,7 +15,7 @@ import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 from prmflow.domains.quantities import is_unit
-from prmflow.domains.values import SLOW, agree, point, values_of
+from prmflow.domains.values import SLOW, agree, differ_slightly, point, values_of
 
 MEMORY_BYTES = 4 * 2**30
 WORDS_AT_END = re.compile(r"(?<=[\d})a-z])(?: [a-z]{2,}(?:\s*\^\{?[23]\}?)?)+$")
@@ -39,7 +39,7 @@ def are_equal(gold: str, answer: str) -> bool:
         # Points that lie far apart tell |x - 5| from 5 - x.
         agreement = [agree(expected[0], given[0], scale) for scale in (1, -1000, 1000)]
         if agreement[0] is False or all(agreement):
-            return all(agreement)
+            return all(agreement) and not differ_slightly(expected[0], given[0])
     if not _verified(expected, given):
         return False
     return agree(expected[0], given[0]) is not False or _is_relation(expected[0]) or _is_relation(given[0])
@@ -60,6 +60,10 @@ def fingerprint(text: str) -> list[complex] | None:
 
 @lru_cache(maxsize=4096)
 def _parse(text: str) -> Any:
+    if len(cases := text.split(" or ")) > 1:
+        with suppress(Exception):  # Each must be an inequality in one letter.
+            return [sympy.Union(*(_parse(case)[0].as_set() for case in cases))]
+    text = re.sub(r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\times 10^{\2\3}", text)
     text = text.replace(" degrees", "").replace("%", r"\%")
     text = WORDS_AT_END.sub(lambda words: "" if is_unit(words[0].replace(" ^", "^")) else words[0], text)
     # Bare LaTeX parses to a fragment, or to nothing.

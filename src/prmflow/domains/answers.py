@@ -9,22 +9,24 @@ BETWEEN_BOXES = re.compile(
     r"(?:[\s$,;]|\\[()\[\], ]|\\q?quad|\\text\{[\sandor,]*\}|\b(?:and|or)\b|\b[a-z](?:_\w)? ?=)*"
 )
 MARKER = re.compile(
-    r"""\#\#\#\#(?![ \t]*[A-Za-z]{3}|\#)(?<!\#{5})       # GSM8K's mark, but not a Markdown heading
+    r"""\#\#\#\#(?![ \t]*(?:\d+\.[ ]\**)?[A-Za-z]{3}|\#)(?<!\#{5})  # GSM8K's mark, but not a Markdown heading
       | ^[ \t]*A:(?![^\n]*\n[ \t]*B:)                     # and not the first of a list of choices
       | (?i:^[\#*]{1,4}[ ]?(?:final[ ])?answer\**[ ]*$ | <answer>)
-      | (?i:(?<!if[ ]the[ ])(?<!whether[ ]the[ ])\banswer
+      | (?i:(?<!if[ ]the[ ])(?<!whether[ ]the[ ])\b(?:answer|correct[ ](?:option|choice))
             (?:(?:[ ](?:to|for)[ ](?:the|this)[ ]\w+)?[ ](?:is|(?:would|must|will|should)[ ]be)\b\**[ ]?:?
               | \**[ ]?[:=]))""",
     re.MULTILINE | re.VERBOSE,
 )
 BEFORE_ANSWER = re.compile(r"(?:[*\s]|\$\$|\\\[|(?:therefore|thus|then|simply|exactly|indeed)\b,?)*")
 ANSWER_END = re.compile(
-    r"(?<!\b(?i:mr|dr|rs|sq))(?<!\b[A-Z]\.[A-Z])\.\**(?:\s|$)|\$\$|\\\]|</answer>|\n|$"
-    r"|[,;]? \(?(?:because|since|which|as shown|i\.e)\b|, (?:so|as|not)\b"
+    r"(?<!\b(?i:mr|dr|rs|sq))(?<!\b[A-Z]\.[A-Z])\.\**(?:\s|$|<)|\$\$|\\\]|</?[|a-z_]+>|\n|$"
+    r"|[,;]? \(?(?:because|since|which|as shown|i\.e)\b|, (?:so|as|not|who|it|or (?:about|approximately|roughly))\b"
 )
 REMARK = re.compile(
     r"(?i)(?:not|(?:in)?correct|right$|wrong|reasonable|consistent|verified|valid|as follows|below)\b(?! [a-z]+$)"
 )
+RETRACTION = re.compile(r"(?i)\b(?:wait|actually|wrong|mistake|incorrect|correction)\b")
+BOLD_NUMBER = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
 PLAIN_NUMBER = re.compile(r"\$?-?\d[\d,./]*\$?")
 LONGEST_ANSWER, MOST_MARKERS = 10_000, 20
 
@@ -37,15 +39,16 @@ def extract_answer(text: str) -> str | None:
     answer, end = _content(text, boxes[-1])
     if answer is None:
         return None
-    # A solution may take its box back. Only a bare number does that, since words after a box mostly repeat it.
+    # A solution may take its box back. Other words after a box mostly repeat it.
     later = _marked(text[end:])
-    if later and PLAIN_NUMBER.fullmatch(later) and PLAIN_NUMBER.fullmatch(answer):
+    if later and (RETRACTION.search(text, end) or all(map(PLAIN_NUMBER.fullmatch, (later, answer)))):
         return later
     values = [answer]
     for box, following in zip(boxes[-2::-1], boxes[::-1], strict=False):
         value, end = _content(text[: following.start()], box)
         between = text[end : following.start()]
-        if value is None or "\n" in between or not BETWEEN_BOXES.fullmatch(between):
+        is_new_line = "\n" in between and not re.search("and|or|,", between)
+        if value is None or is_new_line or not BETWEEN_BOXES.fullmatch(between):
             break
         values.insert(0, value)
     return ", ".join(dict.fromkeys(values))
@@ -59,7 +62,12 @@ def _marked(text: str) -> str | None:
     for marker in reversed(deque(MARKER.finditer(text), MOST_MARKERS)):
         rest = text[marker.end() : marker.end() + LONGEST_ANSWER]
         rest = rest[next(BEFORE_ANSWER.finditer(rest)).end() :]
-        answer = rest[: next(ANSWER_END.finditer(rest)).start()].replace("**", "^" if _is_power(rest) else "")
+        answer = rest[: next(ANSWER_END.finditer(rest)).start()]
+        if _is_power(answer):
+            answer = answer.replace("**", "^")
+        elif answer[:1].isalpha() and len(stressed := BOLD_NUMBER.findall(answer)) == 1:
+            [answer] = stressed
+        answer = answer.replace("**", "")
         if (answer := answer.strip("*`\"' \t\r")) and not REMARK.match(answer):
             return answer
     return None

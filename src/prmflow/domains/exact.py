@@ -10,6 +10,8 @@ CHOICE = re.compile(
     r"(?i:(?:option|choice) )?\(?([A-Za-z])(?:\)|[.:](?!\S)|$)(?!.*(?:\b(?:and|or)\b|,) ?\(?[A-J]\b)(?![-+^*/]).*"
 )
 CLOCK = re.compile(r"(?i)(?P<hour>\d{1,2})(?::(?P<minute>[0-5]\d))? ?(?:(?P<half>[ap])\.? ?m\.?|(?P<full>o'clock))?")
+NAMED_TIMES = {"noon": "12 pm", "midnight": "12 am"}
+DAY = re.compile(r" on \w+day$")
 
 
 def compare_exactly(gold: str, answer: str) -> bool | None:
@@ -43,6 +45,7 @@ def _both_words(*answers: str) -> list[str] | None:
 
 def _compare_times(gold: str, answer: str) -> bool | None:
     """As ratios, 1:10 and 2:20 would be equal."""
+    gold, answer = (DAY.sub("", NAMED_TIMES.get(each.lower(), each)) for each in (gold, answer))
     ours, theirs = CLOCK.fullmatch(gold), CLOCK.fullmatch(answer)
     if not (ours and theirs) or max(int(ours["hour"]), int(theirs["hour"])) > 24:
         return None

@@ -11,11 +11,17 @@ SYMBOLS = str.maketrans(
 )
 SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
 VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+REPEATING = re.compile(r"(?<!\d)(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
 GROUP = r"\{((?:[^{}]|\{[^{}]*\})*)\}"
 REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
+        (r"\\(?:text)?color\{\w+\}\s*(?:\{([^{}]*)\})?|[\u2705\u2713\u2714\ufe0f\U0001f300-\U0001faff]", r"\1"),
+        (r"\\langle", "("),
+        (r"\\rangle", ")"),
+        (r"(?<=\d) ?x ?(?=10\^)", r"\\times "),
+        (r"\^(-\d+)", r"^{\1}"),
         (r"\{,\}|,\\!\s*", ","),
         (r"\\(?:displaystyle|left|right|[bB]igg?[lr]?|rm|bf)(?![a-zA-Z])", ""),
         (r"\\math(?:rm|it|bf)\{\s*([a-zA-Z])\s*\}", r"{\1}"),  # An upright e or i is no unit.
@@ -33,6 +39,7 @@ REWRITES = [
         (r"(\\frac\{\d+\})\s*([\da-z])", r"\1{\2}"),
         (r"^\s*\{?\s*(-?\w+)\s*\\over\s*(\w+)\s*\}?\s*$", r"\\frac{\1}{\2}"),
         (r"^\s*(?:\\approx|≈|=)|^\s*\{([^{}]*)\}\s*$", r"\1"),
+        (r"^\s*\\\{\s*[a-z]\s*(?:\\mid|\||:)(.*)\\\}\s*$", r"\1"),  # A set by its condition.
         (r"\s+", " "),
     ]
 ]
@@ -43,6 +50,7 @@ OPENING, CLOSING = ("(", "[", "{", r"\{"), (")", "]", "}", r"\}")
 def tidy(answer: str) -> str:
     answer = SUPERSCRIPT.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
     answer = VULGAR_FRACTION.sub(_spelt_out, answer)
+    answer = REPEATING.sub(_as_fraction, answer)
     answer = unicodedata.normalize("NFKC", answer.translate(SYMBOLS)).translate(SYMBOLS)
     for pattern, replacement in REWRITES:
         answer = pattern.sub(replacement, answer)
@@ -77,3 +85,9 @@ def _both_signs(value: str) -> list[str]:
 def _spelt_out(fraction: re.Match[str]) -> str:
     top, bottom = unicodedata.normalize("NFKC", fraction[0]).split("\N{FRACTION SLASH}")
     return rf"\frac{{{top}}}{{{bottom}}}"
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    whole, fixed, period = decimal.groups()
+    top = int(f"{whole}{fixed}{period}") - int(f"0{whole}{fixed}")
+    return rf"\frac{{{top}}}{{{'9' * len(period)}{'0' * len(fixed)}}}"

@@ -14,7 +14,7 @@ NUMBER = re.compile(
     rf"|(?P<decimal>{DECIMAL}))(?:st|nd|rd|th)?(?P<rest>.*)",
     re.ASCII,
 )
-ASIDE = re.compile(r" \([^()]*\)$")
+ASIDE = re.compile(r" \((?!or |\\)[^()]*\)$| (?:for|after|per) \d[\d.]* [a-z ]+$")
 WORKING = re.compile(r"[a-zA-Z]|[a-zA-Z ]{4,}|(?:[\d\s+\-*/().]|(?<=\d),(?=\d{3})|\\times|\\div|\\cdot)+")
 SENTENCE = re.compile(r"([A-Za-z][A-Za-z', ]* )(-?\d.*)")
 SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
@@ -30,7 +30,8 @@ SPELT_NUMBER = re.compile(
     rf"(?i)(?:^|(?<=^negative )|(?<=^minus ))(?:({TENS.replace(' ', '|')})[ -])?({'|'.join(SPELT)})\b"
 )
 CHANGES_VALUE = re.compile(
-    r"(?i)\b(?:or|not|no|plus|minus|over|than|least|most|under|above|below|between|squared|cubed|factorial|root"
+    r"(?i)\b(?:or|not|no|plus|minus|over|than(?! [a-z]{2})|least|most|under|above|below|between"
+    r"|squared|cubed|factorial|root"
     r"|half|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?$|sin|cos|tan|log|ln|abc|xyz|[ap]\.?m"
     rf"|o'clock|{'|'.join([*SPELT, *SCALES])})\b"
 )
@@ -104,15 +105,15 @@ def stated_quantity(text: str) -> Quantity | None:
         return None
     if found := quantity(text):
         return found
-    if re.search(r"[a-z]{3}", ASIDE.sub("", text)) and (found := quantity(ASIDE.sub("", text))):
+    if re.search(r"[a-z]{3}", text) and (found := quantity(ASIDE.sub("", text))):
         return found
     *working, result = map(str.strip, text.split("="))
     if working:
         return quantity(result) if all(map(WORKING.fullmatch, working)) else None
     sentence = SENTENCE.fullmatch(text)
-    if sentence is None or CHANGES_VALUE.search(sentence[1]) or "n't" in sentence[1]:
+    if sentence is None or CHANGES_VALUE.search(sentence[1]) or re.search("n't|than", sentence[1]):
         return None
-    return quantity(sentence[2]) if re.search(r"[A-Za-z]{3}|\bis ", sentence[1]) else None
+    return quantity(sentence[2]) if re.search(r"[A-Za-z]{3}|\bis |^an? $", sentence[1]) else None
 
 
 def _value(match: re.Match[str]) -> Fraction | None:

@@ -26,6 +26,17 @@ def agree(expected: Any, given: Any, scale: int = 1) -> bool | None:
     return all(any(is_close(x, y) for y in theirs) for x in ours)
 
 
+def differ_slightly(expected: Any, given: Any) -> bool:
+    """2^{2024} and 2^{2024} - 1 agree in their first 600 digits."""
+    if any(side.free_symbols or side.has(sympy.Float) for side in (expected, given)):
+        return False
+    difference = expected.doit() - given.doit()
+    try:
+        return bool(difference.evalf(strict=True, maxn=5000) != 0)
+    except sympy.PrecisionExhausted:  # It cannot be told from zero.
+        return False
+
+
 def values_of(parsed: Any, scale: int = 1) -> list[Any] | None:
     """Of an expression, tuple, set, interval or matrix. Each letter lies between `scale` and twice that."""
 
