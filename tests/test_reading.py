@@ -4,6 +4,7 @@ import json
 import re
 
 import openpyxl
+import pandas
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -40,6 +41,7 @@ WRITERS = {
     "titled.txt": lambda path: path.write_text(
         'Quiz "one\n\nProblem Text\tFinal Answer\ttopic\nOne, two?\t025\ta\n\t\t\nHalf?\t1/2\tb\n', "utf-16"
     ),
+    "pandas.json": lambda path: pandas.DataFrame(ROWS).to_json(path),
     "table.parquet": lambda path: pq.write_table(pa.Table.from_pylist(ROWS), path),
 }
 
@@ -153,6 +155,8 @@ def test_a_workbook_is_read_as_its_author_sees_it(tmp_path):
         pytest.param("a.csv", "question,answer\n" + "a" * 2**25, "line 2: a record of over", id="long line"),
         pytest.param("a.json", '{"a":' * 201 + "1" + "}" * 201, "nested over 200", id="deep"),
         pytest.param("a.json", "[" * 10**6, "nested over 200", id="very deep"),
+        ("a.csv", 'question,answer\nRoots?,"3,4"\nRate?,"0,125"\nHalf?,1/2', "line 3: 0,125 may be a decimal"),
+        ("a.jsonl", '{"question": "Half?", "answer": "\\frac{1}{2}"}', "backslashes were not doubled"),
         ("a.xlsx", "text", "not a readable xlsx"),
         ("a.parquet", "text", "not a readable Parquet"),
         ("a.docx", "text", "Save it as one of"),
@@ -162,6 +166,11 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, name, content,
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     with pytest.raises(InputError, match=message):
         read(tmp_path / name)
+
+
+def test_a_story_goes_before_its_question_and_a_column_of_row_numbers_is_no_question(tmp_path):
+    row = {"Question": 1, "Context": "Tom has 3.", "Problem": "How many?", "Answer": 3}
+    assert read(write_rows(tmp_path / "a.jsonl", [row])).problems[0].question == "Tom has 3. How many?"
 
 
 def test_columns_can_be_named(tmp_path):
@@ -195,6 +204,8 @@ def test_public_problem_sets(public_data, name, count, ending, answer):
         {"choices": ["A. 7", "B. vitamin D. 2"], "answer": "vitamin D. 2"},
         {"A": "7", "B": "vitamin D. 2", "C": None, "answer": "B) vitamin D. 2"},
         {"choices": "['7', 'vitamin D. 2']", "answer": "2"},
+        {"option1": "7", "option2": "vitamin D. 2", "answer": "2"},
+        {"choices": "['7' 'vitamin D. 2']", "answer": "B"},
         {"options": "A) 7 B) vitamin D. 2", "Answer": "b"},
         {"choices": {"label": ["A", "B"], "text": ["7", "vitamin D. 2"]}, "answer": "B"},
     ],

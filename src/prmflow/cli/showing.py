@@ -32,11 +32,11 @@ def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
     for row in rows if as_json else rows[:SHOWN]:
         print(json.dumps(row) if as_json else _described(row))
     for skipped in collection.skipped[: None if as_json else LISTED]:
-        note("Left out {where}: {reason}.".format(**skipped))
+        note(f"Left out {skipped['where']}: {', '.join(filter(None, [skipped['reason'], skipped.get('answers')]))}.")
     report_skipped(collection.skipped if len(collection.skipped) > SHOWN else [])
     more = "" if as_json or len(rows) <= SHOWN else " --json prints all."
-    counts = f"{len(collection.problems) + len(collection.labelled)} problems, {collection.duplicates} duplicates"
-    note(f"{counts}, {len(collection.skipped)} unusable rows.{more}")
+    problems = len(collection.problems) + len(collection.labelled)
+    note(f"Problems: {problems}. Duplicates: {collection.duplicates}. Unusable rows: {len(collection.skipped)}.{more}")
 
 
 def _rows(collection: Collection) -> list[Record]:

@@ -10,9 +10,14 @@ from typing import Any
 
 from prmflow.data.rows import UnusableRowError
 from prmflow.errors import InputError
+from prmflow.progress import note
 
 LETTERED = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[).:]\s*")
-COLUMN_PREFIXES = ("", "option_", "choice_")
+COLUMN_SERIES = [
+    [prefix + mark for mark in marks]
+    for prefix in ("option", "option_", "choice", "choice_")
+    for marks in (ascii_uppercase.lower(), "123456789")
+] + [list(ascii_uppercase.lower())]
 CONVENTIONS = ("index_from_0", "index_from_1", "text")
 LONGEST_LIST = 100_000
 
@@ -21,9 +26,9 @@ def take_choices(fields: dict[str, Any]) -> list[str]:
     """From one column, or from the columns A, B and so on. Empty for any other problem."""
     if given := fields.pop("choices", None) or fields.pop("options", None):
         return _choice_texts(given)
-    for prefix in COLUMN_PREFIXES:
-        names = list(takewhile(fields.__contains__, (prefix + letter for letter in ascii_uppercase.lower())))
-        if len(names) > (1 if prefix else 2):
+    for series in (each for each in COLUMN_SERIES if each[0] in fields):
+        names = list(takewhile(fields.__contains__, series))
+        if len(names) > (2 if names[0] == "a" else 1):
             texts = ["" if (cell := fields.pop(name)) is None else str(cell).strip() for name in names]
             return _choice_texts(list(takewhile(bool, texts))) if any(texts) else []
     return []
@@ -33,7 +38,7 @@ def _choice_texts(value: object) -> list[str]:
     """From a list, a mapping of letters, either one printed into a cell, or one text such as `A) 3 B) 4`."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and len(value) < LONGEST_LIST:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = ast.literal_eval(value.strip())
+            value = ast.literal_eval(re.sub(r"(?<=[^\s,:\[])'\s+'", "', '", value.strip()))  # NumPy prints no commas.
     if isinstance(value, dict):
         value = value["text"] if "text" in value else [value[key] for key in sorted(value, key=str)]
     if isinstance(value, str):
@@ -78,6 +83,8 @@ def convention_of(cases: Iterable[tuple[str, object, list[str]]]) -> str:
     fewest_misses = min(own.count(None) for own in places.values())
     best, *rivals = (name for name in CONVENTIONS if places[name].count(None) == fewest_misses)
     if best == "index_from_0" and all(isinstance(answer, int) for _, answer, _ in cases):
+        if cases and "text" in rivals:
+            note(f"{cases[0][0]}: answers are read as indexes from 0, and not as choices. See prepare.choice_answer.")
         return best  # As in MMLU and on the Hub.
     for rival in rivals:
         for (where, answer, _), ours, theirs in zip(cases, places[best], places[rival], strict=True):

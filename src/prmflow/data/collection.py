@@ -109,7 +109,9 @@ def _add_once(copies: list[Copy], collection: Collection, domain: Domain) -> Non
     # Two sets of tests for one task can both be right, so the first is kept.
     rivals = [] if isinstance(domain, CodeDomain) else answered[1:]
     if not all(domain.grade(problem.answer, other.answer) for other in rivals):
-        collection.skipped += [{"where": each.where, "reason": "one question with two answers"} for each in copies]
+        answers = " and ".join(dict.fromkeys(repr(each.answer[:40]) for each in answered))
+        conflict = {"reason": "one question with two answers", "answers": answers}
+        collection.skipped += [{"where": each.where} | conflict for each in copies]
         return
     if logged := [text for each in problems for text in each.extra.get(LOGGED, [])]:
         problem = replace(problem, extra=problem.extra | {LOGGED: logged})

@@ -13,6 +13,9 @@ from prmflow.domains.math import MathDomain
 from prmflow.errors import InputError
 from prmflow.problem import LOGGED, Problem
 
+STORY_NAMES = ("body", "context", "passage")
+# In JSON, `\frac` with one backslash is a form feed and `rac`.
+LOST_BACKSLASH = re.compile(r"[\b\f][a-z]{2}|\t(?:imes|ext|heta|frac)\b|\right\b")
 NO_VALUE = re.compile(r"(?i)nan|null|n/a|tbd|todo|[-?\N{EN DASH}\N{EM DASH}]+|#[A-Z/0]+[!?]|#N/A")
 
 
@@ -47,6 +50,8 @@ def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
     if not params.answer_column and (has_tests or not present.isdisjoint(("test_list", "entry_point"))):
         raise InputError(f"{row.where} is a code task. Start from `prmflow init --preset code`, or set domain to code.")
     question = find_column(row, "question", params.question_column, QUESTION_NAMES)
+    if not params.question_column and str(plain_fields(row)[question]).strip().isdigit():  # It numbers the rows.
+        question = next((name for name in QUESTION_NAMES if name in present - {question}), question)
     others = present - {plain(params.answer_column or "")}
     response = next((name for name in RESPONSE_NAMES if name in others), "")
     answers = ANSWER_NAMES[:-1] if "b" in present else ANSWER_NAMES  # Beside `b`, `a` is a choice.
@@ -70,6 +75,8 @@ def to_problem(row: Row, params: Prepare, domain: Domain) -> Problem:
         raise UnusableRowError("no answer" if question else "no question")
     if plain(question[:100]) == question_column and plain(answer[:100]) == answer_column:
         raise UnusableRowError("the header over again")
+    if question.isdigit() and not params.question_column:
+        raise UnusableRowError("a bare number for a question; prepare.question_column names another column")
     if plain(question[:100]) in ("total", "grand_total", "sum"):
         raise UnusableRowError("a spreadsheet's total")
 
@@ -114,7 +121,7 @@ def _question(fields: dict[str, Any], column: str) -> str:
     if column == "input" and "instruction" in fields:  # Alpaca's layout, whose input is mostly empty.
         question = "\n".join(filter(None, [_text(fields.pop("instruction")), question]))
     # SVAMP keeps the story apart from the question, and some MAWPS files keep the numbers apart from the text.
-    if question and (body := _text(fields.get("body"))) and not question.startswith(body[:20]):
+    if question and (body := _story(fields)) and not question.startswith(body[:20]):
         question = f"{body}{'.' if body[-1].isalnum() else ''} {question}"
     if "numbers" in fields and (masks := set(re.findall(r"\bnumber\d+\b", question))):
         numbers = _texts(fields["numbers"]) if isinstance(fields["numbers"], list) else _text(fields["numbers"]).split()
@@ -125,9 +132,13 @@ def _question(fields: dict[str, Any], column: str) -> str:
     return question
 
 
+def _story(fields: dict[str, Any]) -> str:
+    return next((_text(fields[name]) for name in STORY_NAMES if isinstance(fields.get(name), str)), "")
+
+
 def _answer(value: object) -> str:
     if isinstance(value, datetime.date | datetime.timedelta):
-        raise UnusableRowError("a date for an answer, as a spreadsheet makes of 1/2 in a cell that is not text")
+        raise UnusableRowError("a date or duration for an answer, as a spreadsheet makes of 1/2 outside a text cell")
     if isinstance(value, list) and len(value) > 1:
         raise UnusableRowError("a list of answers, which may be alternatives or parts")
     answer = "".join(_texts(value))
@@ -142,6 +153,8 @@ def _text(value: object) -> str:
         text.encode()
     except UnicodeError:
         raise UnusableRowError("characters that are not valid text") from None
+    if LOST_BACKSLASH.search(text):
+        raise UnusableRowError("LaTeX whose backslashes were not doubled, as JSON needs")
     return text.replace("\r\n", "\n").strip()
 
 

@@ -46,13 +46,14 @@ def _has_decimal_commas(cells: Sequence[tuple[str, str]], delimiter: str) -> boo
         return False
     telling = [(where, cell) for where, cell in with_comma if not THOUSANDS.fullmatch(cell)]
     all_numbers = all(WITH_COMMA.fullmatch(cell) or WHOLE.fullmatch(cell) or cell.isalpha() for _, cell in cells)
-    where, cell = (telling or with_comma)[0]
-    if any(UNMISTAKABLE.fullmatch(cell) for _, cell in telling) or (delimiter == ";" and telling and all_numbers):
+    sure = [(where, cell) for where, cell in telling if UNMISTAKABLE.fullmatch(cell)]
+    where, cell = (sure or telling or with_comma)[0]
+    if all_numbers and telling and (delimiter == ";" or len(sure) > len(with_comma) / 4):
         note(
-            f"{where}: {cell} and its like are read as decimals. prepare.decimal_comma: false would keep them as text."
+            f"{where}: by {cell}, commas in answers are decimal marks. prepare.decimal_comma: false keeps them as text."
         )
         return True
-    if delimiter == ";":
+    if delimiter == ";" or sure:
         other = "have a thousands mark" if THOUSANDS.fullmatch(cell) else "be two numbers"
         raise InputError(f"{where}: {cell} may be a decimal, or {other}. Set prepare.decimal_comma to true or false.")
     if telling and all_numbers:

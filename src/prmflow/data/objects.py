@@ -68,8 +68,13 @@ def _row(value: object, where: str) -> Row:
 
 
 def _unwrapped(value: object, where: str) -> Iterator[Row]:
-    """`{"data": [...]}` holds its problems in one list."""
+    """`{"data": [...]}` holds its problems in one list, and pandas writes an object for each column."""
     row = _row(value, where)
+    columns = row.fields
+    if _is_problem(columns) and all(isinstance(each, dict) and "0" in each for each in columns.values()):
+        for index in dict.fromkeys(index for each in columns.values() for index in each):
+            yield Row({name: each.get(index) for name, each in columns.items()}, f"{where}, index {index}")
+        return
     lists = [each for each in row.fields.values() if isinstance(each, list) and each and _is_problem(each[0])]
     if len(lists) != 1 or any(
         isinstance(each, str) and plain(name) in QUESTION_NAMES for name, each in row.fields.items()

@@ -55,8 +55,8 @@ def _warn_of_contradictions(found: list[tuple[Problem, Row]], domain: Domain) ->
     ]
     if odd:
         note(
-            f"warning: {odd[0]}. So differ {len(odd)} of {len(sample)} rows that were checked. To take the solutions' "
-            "answers, set prepare.answer_column to solution."
+            f"warning: {odd[0]}. The two differ in {len(odd)} of {len(sample)} rows that were checked. To take the "
+            "solutions' answers, set prepare.answer_column to solution."
         )
 
 
