@@ -59,10 +59,10 @@ generate:
 
 # How steps are labelled.
 annotate:
-  method: omegaprm              # `omegaprm`, `every_step`, `mcts`, `outcome`, `teacher`, `judge`, `consensus`, `mutation`, or an import path.
+  method: omegaprm              # omegaprm, adaptive, every_step, mcts, outcome, teacher, judge, consensus, mutation, or an import path.
   budget: 8                     # Most new rollouts per problem; a single sampled step counts as one.
   rollouts_per_probe: 4         # Rollouts that estimate the value of one prefix.
-  filter: auto                  # `mixed` labels only problems with right and wrong samples; `auto` is that for `omegaprm` and `mcts`.
+  filter: auto                  # `mixed` labels only problems with right and wrong samples; `auto` is that for omegaprm, adaptive and mcts.
   spans: null                   # Cut solutions into equal spans, this many to a mean solution, in place of the policy's steps.
   cut_rollouts: unknown         # How a rollout cut by the token limit counts.
   options: {}                   # Free settings for an annotator of your own.
@@ -72,6 +72,9 @@ annotate:
     beta: 0.9                   # Lower prefers short rollouts.
     length_scale: 500           # Tokens over which Q falls by a factor of `beta` (the paper's L).
     c_puct: 0.125               # Weight of exploration.
+  adaptive:
+    confidence: 0.75            # A search stops when one step is the first error with this chance.
+    max_rollouts: 48            # Most rollouts for one solution.
   mcts:
     iterations: 500             # Most walks from the root per problem.
     candidates: 6               # Next steps sampled per expansion.
