@@ -92,7 +92,7 @@ def test_equivalent_answers_vote_together():
 )
 def test_the_shortcut_for_votes_parts_no_equal_answers_and_spares_the_algebra_of_others(a, b, monkeypatch):
     assert MathDomain().same(a, b)
-    monkeypatch.delattr("prmflow.domains.math.compare_symbolically")
+    monkeypatch.delattr("prmflow.domains.equivalence.compare_symbolically")
     assert not MathDomain().same(a, "\\sum_{k=1}^\\infty \\frac{p}{k^3}")
 
 
