@@ -92,4 +92,4 @@ def read_records(path: Path, kind: str, version: int = 1) -> Iterator[Record]:
 
 def check_format(where: object, found: object, known: object) -> None:
     if found != known:
-        raise InputError(f"{where} has format {found}, and this prmflow reads format {known}. Upgrade prmflow.")
+        raise InputError(f"{where} has format {found!r}, and this prmflow reads format {known!r}. Upgrade prmflow.")

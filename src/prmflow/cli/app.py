@@ -1,5 +1,7 @@
 """The commands and their options. Each imports its work only when it runs, so that `--help` answers at once."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -174,6 +176,8 @@ def convert(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A problem may hold characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     quiet_tools()
     clean_up_on_sigterm()
     with exit_on_error():

@@ -56,4 +56,4 @@ def _rows(collection: Collection) -> list[Record]:
 
 def _described(row: Record) -> str:
     lines = [f"{name + ':':<10} {value}".replace("\n", "\n" + " " * 11) for name, value in row.items()]
-    return "\n".join(lines).encode(errors="replace").decode() + "\n"
+    return "\n".join(lines) + "\n"
