@@ -35,8 +35,7 @@ NOTHING_NEW = "Nothing is new: the data, the parameters and the models are as th
 def run_stage(workspace: Workspace, stage: str, anything_stale: bool) -> None:
     if anything_stale:
         note(f"Starting {stage}")
-    changed = anything_stale and pipeline.reproduce(workspace, stage)
-    _log(f"{stage}: {'done' if changed else 'up to date'}")
+        _log(f"{stage}: {'done' if pipeline.reproduce(workspace, stage) else 'up to date'}")
 
 
 @task(name="push", cache_policy=NO_CACHE)
@@ -83,6 +82,8 @@ def _retrain(workspace: Workspace) -> None:
     params = update_params(workspace)
     stale = bool(pipeline.stale_stages(workspace))
     (check_models if stale else pin_models)(workspace, params)
+    if not stale:
+        _log("Every stage is up to date.")
     if labels := params.registry.guards.labels:
         guard_labels(workspace.root / labels)
 
@@ -107,8 +108,11 @@ def _retrain(workspace: Workspace) -> None:
     if is_news and (decision.promoted or decision.awaits_approval):
         state = "is the champion" if decision.promoted else "awaits approval"
         notify(workspace, f"{name} version {version} {state}", "\n".join(ruling))
-    next_command = summary.next_command(params.domain, name, decision.promoted)
-    print("\n".join(["", *tables, *ruling, "", "Next:", f"  {next_command}"]), flush=True)
+    if deployment.id:  # A schedule's log is read for what is new.
+        print("\n".join([*tables * is_new, *ruling]), flush=True)
+    else:
+        next_command = summary.next_command(params.domain, name, decision.promoted)
+        print("\n".join(["", *tables, *ruling, "", "Next:", f"  {next_command}"]), flush=True)
 
 
 def _may_pass(_task: object, _run: object, state: State[Any]) -> bool:

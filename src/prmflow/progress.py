@@ -88,7 +88,9 @@ class Progress:
         since, before = self._first or (now, self._done)
         if self._done - before > min(self.total / 10, ENOUGH_TO_ESTIMATE):
             pace = (self._latest - since) / (self._done - before)
-            parts.append(f"about {clock(pace * max(self.total - self._done, 0))} left")
+            left = pace * max(self.total - self._done, 0)
+            if left >= now - self._latest:  # Else the pace was that of one burst, or of work that was stored.
+                parts.append(f"about {clock(left)} left")
         return ", ".join(filter(None, parts))
 
     def _tick(self) -> None:

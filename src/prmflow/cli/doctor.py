@@ -58,14 +58,24 @@ def _print_cost(workspace: Workspace, params: Params, splits: Splits, stale: lis
     stays, passing = estimate.disk_bytes(work, params)
     if not set(stale) & set(pipeline.STAGES[: pipeline.STAGES.index("train") + 1]):
         training, stays, passing = 0, 0, 0
-    free, total = shutil.disk_usage(workspace.root).free, STARTUP_SECONDS + sampling + training + scoring
+    free = shutil.disk_usage(workspace.root).free
+    times = {
+        "sampling": sampling,
+        "training": training,
+        "scoring": scoring,
+        "starting and registering": STARTUP_SECONDS,
+    }
     costs = {
         "rollouts": f"{work.solutions} new ({work.stored_solutions} are stored), up to {work.most_probes} to annotate",
         "tokens": f"{work.sampled_tokens:,.0f} sampled, {work.trained_tokens * bool(training):,.0f} trained on",
-        "time": f"{_span(total)}: sampling {_span(sampling)}, training {_span(training)}, scoring {_span(scoring)}",
+        "time": f"{_span(sum(times.values()))}: " + ", ".join(f"{name} {_span(each)}" for name, each in times.items()),
         "disk": f"{decimal(stays)}, and up to {decimal(passing)} more while training; {decimal(free)} are free",
     }
     print("\n".join(["", "The next run, roughly:", *(f"  {name:<10}{cost}" for name, cost in costs.items())]))
+    if (count := len(splits.problems["validation"])) * (
+        1 - params.evaluate.tuning_share
+    ) < params.registry.min_problems:
+        print(f"warning: {count} validation problems are too few for registry.min_problems, so the gate will refuse.")
     if stays + passing > free:
         print("warning: the disk may run out. Free some space, as with `prmflow gc`.")
 

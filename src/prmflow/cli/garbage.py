@@ -5,6 +5,7 @@ import json
 from rich.filesize import decimal
 
 from prmflow.config.params import Params
+from prmflow.files import size_of
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights, spared_versions
 from prmflow.workspace.garbage import old_checkpoints, old_outputs, old_samples
@@ -39,3 +40,5 @@ def collect_garbage(dry_run: bool, rollbacks: int | None) -> None:
     print("Nothing to free." if not garbage else f"This would free {total}." if dry_run else f"Freed {total}.")
     if kept := ", ".join(f"version {each.version}" for each in spared):
         print(f"Kept, with their samples and labels: {registry.name} {kept}.")
+    if size := size_of(workspace.root / "reproduced"):
+        print(f"reproduced/ holds {decimal(size)}, and is yours to delete.")

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from prmflow.files import Record
 from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
 from prmflow.registry.decisions import decisions_on, outcome
-from prmflow.registry.history import History
+from prmflow.registry.history import History, Move
 from prmflow.registry.promotion import promote_by_hand, roll_back
 from prmflow.workspace.layout import Workspace, params_of
 
@@ -57,25 +57,19 @@ def print_history(as_json: bool, name: str | None) -> None:
     with current_registry(name) as registry:
         moves = History.read(registry).moves
     if as_json:
-        numbers = [
-            {key: value and int(value) for key, value in (("before", m.before), ("after", m.after))} for m in moves
-        ]
-        print(
-            json.dumps(
-                [{"time": m.time, "action": m.action} | own for m, own in zip(moves, numbers, strict=True)], indent=2
-            )
-        )
+        print(json.dumps(list(map(_as_record, moves)), indent=2))
     elif not moves:
         print(f"{registry.name} has had no champion.")
     for move in [] if as_json else moves:
-        print(f"{move.time}  {move.before or 'none'} -> {move.after or 'none'}  {ACTIONS[move.action]}")
+        why = ": ".join(filter(None, [ACTIONS[move.action], move.reason]))
+        print(f"{move.time}  {move.before or 'none'} -> {move.after or 'none'}  {why}")
 
 
 def promote(version: int | None, reason: str | None, name: str | None) -> None:
     with current_registry(name) as registry:
         number = str(version or registry.resolve(CHALLENGER))
         gate = [each for each in decisions_on(registry.own_version(number)) if each.get("by") == "gate"]
-        before = promote_by_hand(registry, number, f"by hand{f': {reason}' if reason else '.'}")
+        before = promote_by_hand(registry, number, reason or "")
     if before == number:
         print(f"{registry.name} version {number} is the champion already.")
         return
@@ -86,5 +80,10 @@ def promote(version: int | None, reason: str | None, name: str | None) -> None:
 
 def rollback(reason: str | None, name: str | None) -> None:
     with current_registry(name) as registry:
-        dropped, restored = roll_back(registry, f"by hand{f': {reason}' if reason else '.'}")
+        dropped, restored = roll_back(registry, reason or "")
     print(f"{registry.name} version {restored} is the champion again. No run will promote version {dropped} by itself.")
+
+
+def _as_record(move: Move) -> Record:
+    before, after = (number and int(number) for number in (move.before, move.after))
+    return {"time": move.time, "action": move.action, "before": before, "after": after, "reason": move.reason}

@@ -56,7 +56,7 @@ def schedule(cron: str, timezone: str, port: int) -> None:
     await_server()
     if is_local:
         note(f"Prefect's server and its web page are at http://127.0.0.1:{port}")
-    note(f"Retraining {workspace.root} on `{cron}`, first at {first:%Y-%m-%d %H:%M %Z}. Ctrl-C stops that.")
+    note(f"Retraining {workspace.root} on `{cron}`, first at {first:%Y-%m-%d %H:%M %Z}. Ctrl-C pauses that.")
     serve(workspace.root, cron, timezone)
 
 

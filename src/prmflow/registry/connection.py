@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import cast
 
 import mlflow
 from mlflow.entities.model_registry import ModelVersion
@@ -79,7 +80,8 @@ class Registry:
         """A version's checkpoint as a local folder. The code that was logged with it is not run."""
         if FREED_TAG in self.version(version).tags:
             raise InputError(
-                f"`prmflow gc` has freed the weights of version {version}. `prmflow reproduce {version}` rebuilds them."
+                f"`prmflow gc` has freed the weights of version {version}. `prmflow reproduce {version}` rebuilds them "
+                "in a new workspace, whose outputs/model can be scored with and served."
             )
         source = f"{self.client.get_model_version_download_uri(self.name, version)}/artifacts/{CHECKPOINT}"
         with _fetched(source) as folder:
@@ -95,8 +97,12 @@ def open_registry(workspace: Workspace | None, name: str) -> Iterator[Registry]:
     """The server or database in MLFLOW_TRACKING_URI, or else the workspace's own."""
     given = os.environ.get("MLFLOW_TRACKING_URI")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, where its default is four minutes.
+    if not given and workspace is None:
+        raise InputError(
+            f"{Path.cwd()} is not in a workspace. Change to one, or name a registry in MLFLOW_TRACKING_URI."
+        )
     try:
-        uri = given or embedded_uri(workspace := workspace or Workspace.current())
+        uri = given or embedded_uri(cast(Workspace, workspace))
         # Set for the whole process: registering looks up the logged model there, whatever the client was given.
         mlflow.set_tracking_uri(uri)
         # A server chooses where artifacts go. With a bare database, MLflow would choose the current folder.

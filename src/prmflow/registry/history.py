@@ -18,6 +18,8 @@ from prmflow.registry.connection import CHAMPION, Registry
 from prmflow.registry.lineage import FORMAT, FORMAT_TAG
 
 HISTORY_TAG = "prmflow.history"
+LONGEST_REASON = 400
+"""A parameter holds 6,000 characters, and JSON spells one with up to 12."""
 
 Action = Literal["gate", "promote", "rollback", "outside"]
 """The last is a move that was made in MLflow itself, and noticed later."""
@@ -32,6 +34,7 @@ class Move:
     action: Action
     before: str | None
     after: str | None
+    reason: str = ""
     time: str = field(default_factory=now)
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     """Setting a parameter to the value that it has is no error, so no two claims may be alike."""
@@ -102,9 +105,9 @@ class History:
             rejected -= {move.after}
         return rejected
 
-    def move(self, action: Action, version: str | None) -> bool:
+    def move(self, action: Action, version: str | None, reason: str = "") -> bool:
         """False if another move came first. This history then holds that one."""
-        place, move = len(self.moves), Move(action, self.champion, version)
+        place, move = len(self.moves), Move(action, self.champion, version, reason[:LONGEST_REASON])
         try:
             self._registry.client.log_param(self._run_id, _key(place), json.dumps(asdict(move)))
         except MlflowException:

@@ -56,8 +56,8 @@ def promote_by_hand(registry: Registry, number: str, reason: str) -> str | None:
         return number
     check_loading(registry, number)
     while (before := (history := History.settled(registry)).champion) != number:
-        if history.move("promote", number):
-            record_decision(registry, number, Decision(True, reason), by="hand", champion=before)
+        if history.move("promote", number, reason):
+            record_decision(registry, number, Decision(True, _by_hand(reason)), by="hand", champion=before)
             break
     return before
 
@@ -66,18 +66,20 @@ def roll_back(registry: Registry, reason: str) -> tuple[str, str]:
     """Returns the version that was the champion, and the one that is now."""
     history = History.settled(registry) if registry.versions() else History.read(registry)
     if len(line := history.succession) < 2 or history.champion is None:
-        raise InputError(
-            f"{registry.name} has had no champion before the present one, or has none. `prmflow models promote "
-            "VERSION` makes any version the champion."
-        )
+        state = f"has had no champion before version {history.champion}" if history.champion else "has no champion"
+        raise InputError(f"{registry.name} {state}. `prmflow models promote VERSION` makes any version the champion.")
     restored, dropped = line[-2:]
     check_loading(registry, restored)
-    if not history.move("rollback", restored):
+    if not history.move("rollback", restored, reason):
         raise RunError("The champion changed meanwhile, so nothing was rolled back. See `prmflow models list`.")
-    record_decision(registry, dropped, Decision(False, reason), by="rollback", champion=dropped)
+    record_decision(registry, dropped, Decision(False, _by_hand(reason)), by="rollback", champion=dropped)
     restoring = Decision(True, f"version {dropped} was rolled back.")
     record_decision(registry, restored, restoring, by="rollback", champion=dropped)
     return dropped, restored
+
+
+def _by_hand(reason: str) -> str:
+    return f"by hand: {reason}" if reason else "by hand."
 
 
 def _case(workspace: Workspace, params: Params, champion: str | None) -> str:
