@@ -35,7 +35,7 @@ def extract_answer(text: str) -> str | None:
     """The last box, or else what follows the last marker such as "The answer is"."""
     boxes = [box for box in BOX.finditer(text) if not text.startswith("}", box.end()) or box[1]]
     if not boxes:
-        return _marked(text)
+        return _marked(text, text.rstrip().rfind("\n") + 1) or _marked(text)  # It is nearly always on the last line.
     answer, end = _content(text, boxes[-1])
     if answer is None:
         return None
@@ -58,8 +58,8 @@ def has_balanced_braces(answer: str) -> bool:
     return _closing_brace(answer + " }", 0) == len(answer) + 1
 
 
-def _marked(text: str) -> str | None:
-    for marker in reversed(deque(MARKER.finditer(text), MOST_MARKERS)):
+def _marked(text: str, start: int = 0) -> str | None:
+    for marker in reversed(deque(MARKER.finditer(text, start), MOST_MARKERS)):
         rest = text[marker.end() : marker.end() + LONGEST_ANSWER]
         rest = rest[next(BEFORE_ANSWER.finditer(rest)).end() :]
         answer = rest[: next(ANSWER_END.finditer(rest)).start()]

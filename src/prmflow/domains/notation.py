@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 SYMBOLS = str.maketrans(
     dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{NON-BREAKING HYPHEN}", "-")
@@ -47,6 +48,7 @@ SEPARATOR = re.compile(r"\\.|[(\[{]|[)\]}]|[,;]? \b(?:and|or)\b |[,;]")
 OPENING, CLOSING = ("(", "[", "{", r"\{"), (")", "]", "}", r"\}")
 
 
+@lru_cache(maxsize=4096)
 def tidy(answer: str) -> str:
     answer = SUPERSCRIPT.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
     answer = VULGAR_FRACTION.sub(_spelt_out, answer)
