@@ -7,8 +7,10 @@ VLLM_COMMAND := env VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=0-1 VLLM_
 
 # Compiling all that pip installs takes a minute and a half, so only what gets imported is compiled.
 unexport PYTHONDONTWRITEBYTECODE
-WARM_UP := prmflow.training.rank, prmflow.flows.retrain, transformers.models.llama.modeling_llama, \
-	prefect.server.api.server, mlflow.store.tracking.sqlalchemy_store, dvc.cli.parser, dvc.repo.reproduce, scipy.stats
+WARM_UP := $(BIN)/python -W ignore -c
+MODELS := prmflow.training.rank, transformers.models.llama.modeling_llama
+TOOLS := prmflow.flows.retrain, prefect.server.api.server, mlflow.store.tracking.sqlalchemy_store, dvc.cli.parser, \
+	dvc.repo.reproduce
 
 .PHONY: demo test test-operations test-presets test-vllm lint install generated
 
@@ -44,7 +46,7 @@ install: .venv/.installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP_INSTALL) torch==2.13.0
 	$(PIP_INSTALL) --editable ".[dev]"
-	$(BIN)/python -W ignore -c "import $(WARM_UP)" > /dev/null
+	$(WARM_UP) "import $(MODELS)" > /dev/null & $(WARM_UP) "import $(TOOLS)" && wait $$!
 	touch $@
 
 .venv-vllm/.installed: .ci/install-vllm
