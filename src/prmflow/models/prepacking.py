@@ -1,4 +1,4 @@
-"""Weights laid out once for the CPU's bf16 matrix kernels.
+"""Weights laid out once for the CPU's matrix kernels.
 
 A plain linear layer does that on every call, which on the small batches of decoding costs as much as the product.
 """
@@ -20,8 +20,7 @@ class PrepackedLinear(nn.Module):
 
 
 def prepack(model: nn.Module) -> None:
-    weight = next(model.parameters())
-    if weight.is_cpu and weight.dtype == torch.bfloat16 and torch.backends.mkldnn.is_available():
+    if next(model.parameters()).is_cpu and torch.backends.mkldnn.is_available():
         for name, module in list(model.named_modules()):
             if type(module) is nn.Linear:
                 model.set_submodule(name, PrepackedLinear(module))
