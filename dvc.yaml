@@ -94,7 +94,12 @@ stages:
         - src/prmflow/domains/symbolic.py
         - src/prmflow/errors.py
         - src/prmflow/files.py
-        - src/prmflow/models
+        - src/prmflow/models/attention.py
+        - src/prmflow/models/hardware.py
+        - src/prmflow/models/pins.py
+        - src/prmflow/models/prefixes.py
+        - src/prmflow/models/prepacking.py
+        - src/prmflow/models/source.py
         - src/prmflow/plugins.py
         - src/prmflow/policy/census.py
         - src/prmflow/policy/code.py
@@ -194,6 +199,7 @@ stages:
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
+      - src/prmflow/reward/passes.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
       - src/prmflow/steps.py
@@ -227,16 +233,19 @@ stages:
       - src/prmflow/config/training.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
+      - src/prmflow/models/attention.py
       - src/prmflow/models/hardware.py
       - src/prmflow/models/pins.py
       - src/prmflow/models/prefixes.py
       - src/prmflow/models/source.py
+      - src/prmflow/models/tree_attention.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
       - src/prmflow/progress.py
       - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/packing.py
+      - src/prmflow/reward/passes.py
       - src/prmflow/reward/views.py
       - src/prmflow/steps.py
       - src/prmflow/training
@@ -294,10 +303,12 @@ stages:
       - src/prmflow/evaluation/tuning.py
       - src/prmflow/evaluation/votes.py
       - src/prmflow/files.py
+      - src/prmflow/models/attention.py
       - src/prmflow/models/hardware.py
       - src/prmflow/models/pins.py
       - src/prmflow/models/prefixes.py
       - src/prmflow/models/source.py
+      - src/prmflow/models/tree_attention.py
       - src/prmflow/plugins.py
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/protocol.py
@@ -316,6 +327,7 @@ stages:
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
+      - src/prmflow/reward/passes.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
       - src/prmflow/steps.py
@@ -397,6 +409,7 @@ stages:
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
+      - src/prmflow/reward/passes.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
       - src/prmflow/search

@@ -92,7 +92,7 @@ def test_an_outcome_model_learns_at_every_token_of_a_solution(tokenizer):
 
 
 def test_tuning_predicts_each_token_of_the_worked_solution_and_none_of_the_question(tokenizer):
-    examples = worked_examples([TREE, TREE, Tree(Problem("None?", "1"))], Encoder(tokenizer, Card()), Train())
+    examples = worked_examples([TREE, TREE, Tree(Problem("None?", "1"))], Encoder(tokenizer, Card()), Train(), False)
     [[[row]]] = examples.problems
     assert tokenizer.decode([int(each) for each in examples.targets]) == "One.\nTwo.\n"
     assert [row.tokens[place + 1] for place, _ in row.marks] == list(examples.targets)

@@ -50,7 +50,7 @@ def path_by_path(network, tokenizer, solutions, **card):
 @pytest.mark.parametrize("row_tokens", [1, 300, 10_000])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_packed_scores_equal_path_by_path_scores_in_any_batch(tokenizer, monkeypatch, name, row_tokens):
-    monkeypatch.setattr(network_module, "ROW_TOKENS", row_tokens)
+    monkeypatch.setattr(network_module, "BATCH_TOKENS", row_tokens)
     network = NETWORKS[name]()
     model = RewardModel(network_of(network, tokenizer))
     for size in (1, 5, len(SOLUTIONS)):

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from prmflow.config.training import Train
 from prmflow.reward.card import Card
 from prmflow.reward.encoder import Encoder
-from prmflow.reward.packing import marked_logits
+from prmflow.reward.passes import marked_logits
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import build_examples
 from prmflow.training.rank import process_group
@@ -55,7 +55,7 @@ def take_step(backbone, trees, out, stage, dtype, **options):
     # With one row, a second rank has nothing to do, and must not leave the first waiting.
     trainer.step(bundles[:1], examples)
     with torch.no_grad():
-        logits, numbers = marked_logits(trainer.engine, [row for rows in bundles for row in rows], dtype)
+        logits, numbers = marked_logits(network, [row for rows in bundles for row in rows], True, trainer.engine)
     trainer.save(out)
     if dist.get_rank() == 0:
         tokenizer.save_pretrained(out)

@@ -52,8 +52,8 @@ def is_causal(model: Any) -> bool:
 def has_plain_attention(config: Any, length: int) -> bool:
     """Whether every layer attends to all of `length` tokens, and knows their order from `position_ids` alone.
 
-    Only then can branches share a sequence. Recurrent layers would mix them, a custom mask overrides a sliding
-    window, and ALiBi takes distances from the place in the row.
+    Only then can branches share a sequence. Recurrent layers would mix them, ALiBi takes distances from the place
+    in the row, and prmflow's own attention does only what torch's does: no sliding window, and no sinks.
     """
     from transformers import MODEL_MAPPING
 
@@ -63,7 +63,8 @@ def has_plain_attention(config: Any, length: int) -> bool:
     layers = getattr(config, "layer_types", None) or ["sliding_attention"]
     model_class = MODEL_MAPPING.get(type(config), None)
     is_recurrent = getattr(model_class, "_is_stateful", False)
-    return set(layers) <= allowed and not is_recurrent and getattr(model_class, "_supports_attention_backend", False)
+    is_replaceable = all(getattr(model_class, f"_supports_{each}", False) for each in ("attention_backend", "sdpa"))
+    return set(layers) <= allowed and is_replaceable and not is_recurrent
 
 
 async def compute(work: Callable[[], T]) -> T:

@@ -1,43 +1,30 @@
 """Reading token sequences without reading any prefix twice.
 
-The model is transformers' own. Only its attention is replaced, through the library's attention interface, so that
-sequences with different pasts go through the linear layers as one batch with no padding.
+The model is transformers' own. Only its attention is replaced, so that sequences with different pasts go through
+the linear layers as one batch with no padding.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+
+from prmflow.models.attention import Attend, attending
 
 Tokens = tuple[int, ...]
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None], Tensor]
-"""(layer, queries, keys, values, scale) to outputs. Each tensor is [heads, tokens, head size]."""
 
-ATTENTION = "prmflow"
 CACHE_BYTES = 2 << 30
 TOKENS_PER_PASS = 1024
-
-
-def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, attend: Attend, **options: Any) -> Any:
-    return attend(module.layer_idx, q[0], k[0], v[0], options.get("scaling")).transpose(0, 1)[None], None
-
-
-AttentionInterface.register(ATTENTION, _attention)
 
 
 def forward(model: Any, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
     """The last hidden states, [tokens, hidden size], under the given attention."""
     ids, position_ids = torch.tensor([[tokens], [positions]], device=model.device)
-    stock, model.config._attn_implementation = model.config._attn_implementation, ATTENTION
-    try:
-        output = model.base_model(input_ids=ids, position_ids=position_ids, use_cache=False, attend=attend)
-    finally:
-        model.config._attn_implementation = stock
+    output = model.base_model(input_ids=ids, position_ids=position_ids, **attending(model, attend))
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
 

@@ -12,11 +12,10 @@ from prmflow.errors import InputError
 from prmflow.models.hardware import has_plain_attention
 from prmflow.reward.card import Card, Chances
 from prmflow.reward.encoder import Encoded, Layout
-from prmflow.reward.packing import batches, marked_logits, pack
+from prmflow.reward.packing import pack
+from prmflow.reward.passes import batches, marked_logits
 from prmflow.reward.protocol import Solution
 
-# Attention under a tree mask costs the square of a row's length, so rows are kept short.
-ROW_TOKENS = 768
 BATCH_TOKENS = 2048
 
 
@@ -45,10 +44,11 @@ class Network:
             )
             marks += len(sequence.ends)
         longest = max((len(tokens) for tokens, _ in paths), default=0)
-        rows = pack(paths, max(ROW_TOKENS, 2 * longest), has_plain_attention(self.module.config, longest))
+        branching = has_plain_attention(self.module.config, longest)
+        rows = pack(paths, max(BATCH_TOKENS, 2 * longest), branching)
         logits = torch.zeros(marks, self.module.config.num_labels)
-        for batch in batches([[row] for row in rows], BATCH_TOKENS):
-            own, numbers = marked_logits(self.module, batch, self.module.dtype)
+        for batch in batches([[row] for row in rows], BATCH_TOKENS, branching):
+            own, numbers = marked_logits(self.module, batch, branching)
             logits[numbers] = own.cpu()
         bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in sequences) for sequences in encoded)])
         return [

@@ -1,13 +1,10 @@
 """A token trie laid out as one sequence, so that a prefix shared by many solutions is computed once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from prmflow.models.prefixes import Tokens, shared_length
 
@@ -76,40 +73,3 @@ def pack(paths: Iterable[tuple[Tokens, Sequence[Mark]]], capacity: int, branchin
         trie.add(path, shared, marks)
         previous = path
     return [*rows, trie.row()] if trie.tokens else rows
-
-
-def batches(bundles: Iterable[Bundle], capacity: int) -> Iterator[list[Row]]:
-    """Groups bundles of like width, with up to `capacity` tokens to a group and at most a tenth of them padding."""
-    batch: list[Row] = []
-    for bundle in sorted(bundles, key=lambda rows: max(map(len, rows)), reverse=True):
-        padded = max(map(len, batch)) * (len(batch) + len(bundle)) if batch else 0
-        if padded > capacity or sum(map(len, (*batch, *bundle))) < 0.9 * padded:
-            yield batch
-            batch = []
-        batch += bundle
-    if batch:
-        yield batch
-
-
-def marked_logits(model: Any, rows: Sequence[Row], dtype: torch.dtype) -> tuple[Tensor, NDArray[np.int64]]:
-    """The fp32 logits at the rows' marks, [marks, classes], and those marks' numbers."""
-    width = max(map(len, rows))
-    # Padding goes on the right, where no real token looks, and attends to itself alone.
-    grid = np.zeros((3, len(rows), width), np.int64)
-    grid[2] = np.arange(1, width + 1)
-    for index, row in enumerate(rows):
-        grid[:, index, : len(row)] = row.tokens, row.depths, row.reach
-    tokens, depths, reach = torch.from_numpy(grid).to(model.device)
-
-    inputs = {"input_ids": tokens, "use_cache": False}
-    if any(row.depths[-1] != len(row) - 1 for row in rows):
-        place = torch.arange(width, device=tokens.device)
-        blocked = (place[None, :] > place[:, None]) | (place[:, None] >= reach[:, None, :])
-        # Additive, because eager attention would silently misread a boolean mask.
-        mask = torch.zeros_like(blocked, dtype=dtype).masked_fill_(blocked, torch.finfo(dtype).min)
-        inputs |= {"position_ids": depths, "attention_mask": mask[:, None]}
-    logits = model(**inputs).logits
-
-    marks = np.concatenate([row.marks for row in rows])
-    owners = np.repeat(np.arange(len(rows)), [len(row.marks) for row in rows])
-    return logits[torch.from_numpy(owners), torch.from_numpy(marks[:, 0])].float(), marks[:, 1]

@@ -13,7 +13,6 @@ from prmflow.models.hardware import is_causal
 from prmflow.models.source import backbone_source, check_backbone
 
 CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
-EAGER_TOKENS = 1024
 
 
 def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = False) -> Any:
@@ -21,18 +20,15 @@ def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = F
     check_backbone(params)
     source = backbone_source(params)
     torch.manual_seed(params.seed)
-    # On a CPU the fused kernel's backward pass is slow, and short rows leave room for the whole attention matrix.
-    is_eager = not torch.cuda.is_available() and max(params.max_length, params.micro_batch_tokens) <= EAGER_TOKENS
-    options = {"dtype": dtype, "attn_implementation": "eager" if is_eager else None}
     if as_language_model:
-        network = source.load(AutoModelForCausalLM, **options)
+        network = source.load(AutoModelForCausalLM, dtype=dtype)
     else:
         config = source.load(AutoConfig)
         # With no bias the head also loads as a sequence classifier, and in vLLM.
         config.update({"num_labels": 1, "classifier_dropout": 0.0, "token_classification_bias": False})
         if params.loss == "three_class":
             config.update({"id2label": CLASSES, "label2id": {name: number for number, name in CLASSES.items()}})
-        network = source.load(AutoModelForTokenClassification, config=config, **options)
+        network = source.load(AutoModelForTokenClassification, config=config, dtype=dtype)
         # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
         for parameter in head_parameters(network):
             parameter.detach().zero_()
@@ -56,18 +52,19 @@ def export(network: Any, weights: dict[str, Tensor], params: Train, folder: Path
     """Writes a stock checkpoint. `network` may be sharded, so only `weights` is read."""
     # ZeRO makes the parameters views of one buffer, which safetensors would take for tied weights.
     weights = {name: each.to("cpu", copy=True) for name, each in weights.items()}
-    if not params.lora_rank:
-        network.save_pretrained(folder, state_dict=weights)
-        return
+    network.save_pretrained(folder, state_dict=_merge_lora(network, weights) if params.lora_rank else weights)
+
+
+def _merge_lora(network: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """peft merges only inside a whole network, and under ZeRO-3 that would mean loading a second one."""
     from peft.tuners.lora import LoraLayer
 
-    whole = load_backbone(params, network.dtype, as_language_model=network.can_generate())
-    whole.load_state_dict(weights)
-    for name, layer in list(whole.named_modules()):
+    for name, layer in network.named_modules():
         if isinstance(layer, LoraLayer):
-            layer.merge()
-            whole.set_submodule(name, layer.get_base_layer())
-    whole.save_pretrained(folder)
+            down, up = (weights.pop(f"{name}.lora_{part}.default.weight").float() for part in "AB")
+            change, base = layer.scaling["default"] * up @ down, weights[f"{name}.base_layer.weight"]
+            base.copy_(base + (change.T if layer.fan_in_fan_out else change))
+    return {name.replace(".base_layer.", "."): each for name, each in weights.items()}
 
 
 def _add_lora(network: Any, rank: int, alpha: int) -> None:

@@ -27,6 +27,8 @@ class Examples:
 
     loss: Loss
     arity: int = 1
+    branching: bool = False
+    """Whether a row may hold a whole trie, and not only one path."""
     problems: list[list[Bundle]] = field(default_factory=list)
     targets: "array[float]" = field(default_factory=lambda: array("f"))
     weights: "array[float]" = field(default_factory=lambda: array("f"))
@@ -46,7 +48,7 @@ class Examples:
 
 def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
     loss = {"pairwise": bradley_terry, "three_class": categorical}.get(params.loss, binary)
-    examples = Examples(loss, arity=2 if params.loss == "pairwise" else 1)
+    examples = Examples(loss, arity=2 if params.loss == "pairwise" else 1, branching=branching)
     counts, unit = examples.counts, "pairs" if params.loss == "pairwise" else "labels"
     for tree in trees:
         beat()
@@ -76,9 +78,9 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
     return examples
 
 
-def worked_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Examples:
+def worked_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
     """For tuning the backbone as a language model: each token of a worked solution, and none of its question."""
-    examples = Examples(categorical)
+    examples = Examples(categorical, branching=branching)
     for problem in {tree.problem.id: tree.problem for tree in trees if tree.problem.worked_solution}.values():
         [encoded] = encoder.encode(problem.question, split_after(problem.worked_solution, "\n"))
         if len(tokens := encoded.tokens) > params.max_length:

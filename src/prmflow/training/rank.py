@@ -57,11 +57,8 @@ def train(job: Job) -> None:
         backbone_source(params).load(AutoTokenizer),
     )
     card, trees = job.card, chain.from_iterable(map(read_trees, job.trees))
-    if job.as_language_model:
-        examples = worked_examples(trees, Encoder(tokenizer, card), params)
-    else:
-        branching = has_plain_attention(network.config, params.max_length)
-        examples = build_examples(trees, Encoder(tokenizer, card), params, branching)
+    build = worked_examples if job.as_language_model else build_examples
+    examples = build(trees, Encoder(tokenizer, card), params, has_plain_attention(network.config, params.max_length))
     if leads and (lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]):
         note(f"{title}: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
 

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
 
 from prmflow.config.training import Train
-from prmflow.reward.packing import Bundle, batches, marked_logits, pack
+from prmflow.reward.packing import Bundle, pack
+from prmflow.reward.passes import batches, marked_logits
 from prmflow.training.backbone import export, head_parameters
 from prmflow.training.examples import Examples
 
@@ -24,7 +25,7 @@ BUCKET_ELEMENTS = 20_000_000
 
 class Trainer:
     def __init__(self, network: Any, params: Train, total_steps: int) -> None:
-        self._network, self._params, self._dtype = network, params, network.dtype
+        self._network, self._params = network, params
         body = [each for each in network.base_model.parameters() if each.requires_grad]
         groups = [{"params": body, "lr": params.learning_rate}]
         if head := head_parameters(network):  # A language model's head may be its embeddings.
@@ -45,11 +46,12 @@ class Trainer:
         targets, weights = np.asarray(examples.targets), np.asarray(examples.weights)
         weight = sum(float(weights[row.marks[:, 1] // arity].sum()) for rows in bundles for row in rows) / arity
         by_size = sorted(bundles, key=lambda rows: sum(map(len, rows)))
-        shares = [list(batches(by_size[each::ranks], self._params.micro_batch_tokens)) for each in range(ranks)]
+        capacity, branching = self._params.micro_batch_tokens, examples.branching
+        shares = [list(batches(by_size[each::ranks], capacity, branching)) for each in range(ranks)]
         total = torch.zeros((), device=self.engine.device)
         for index in range(max(map(len, shares))):
             batch = shares[rank][index] if index < len(shares[rank]) else [IDLE_ROW]
-            logits, numbers = marked_logits(self.engine, batch, self._dtype)
+            logits, numbers = marked_logits(self._network, batch, branching, self.engine)
             order = numbers.argsort().reshape(-1, arity)
             terms = numbers[order[:, 0]] // arity
             wanted, weighed = (torch.from_numpy(each[terms]).to(logits.device) for each in (targets, weights))
@@ -74,7 +76,7 @@ class Trainer:
             "train_micro_batch_size_per_gpu": 1,
             "managed_gradient_accumulation": False,
             "gradient_clipping": self._params.max_grad_norm,
-            "bf16": {"enabled": self._dtype == torch.bfloat16},
+            "bf16": {"enabled": self._network.dtype == torch.bfloat16},
             "zero_optimization": {
                 "stage": self._params.zero_stage,
                 "overlap_comm": False,

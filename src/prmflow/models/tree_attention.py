@@ -1,0 +1,49 @@
+"""Attention over tries in depth-first order, which never computes a masked block.
+
+A run of consecutive tokens sees only itself and the ancestors of its first token. So each run attends to those keys
+alone, and the cost grows with the tries' size times their depth, where a full mask would cost its square.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+# A longer run wastes more work on its own masked pairs, and launches fewer kernels.
+RUN_TOKENS = {"cpu": 128, "cuda": 1024}
+
+
+class TreeAttention:
+    def __init__(self, reach: NDArray[Any], device: torch.device, dtype: torch.dtype) -> None:
+        """Token j attends to token i when i <= j < reach[i]."""
+        self._run = RUN_TOKENS[device.type]
+        self._masks, seen = [], []
+        ends = torch.from_numpy(reach).to(device)
+        for start in range(0, len(reach), self._run):
+            end = min(start + self._run, len(reach))
+            seen.append(keys := torch.from_numpy(np.flatnonzero(reach[:end] > start)).to(device))
+            queries = torch.arange(start, end, device=device)[:, None]
+            blocked = (keys > queries) | (ends[keys] <= queries)
+            self._masks.append(torch.zeros_like(blocked, dtype=dtype).masked_fill_(blocked, -torch.inf))
+        self._seen = torch.cat(seen)
+        self.widths = [len(keys) for keys in seen]
+        """How many keys each run attends to."""
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        # One gather for all runs, since the backward pass of each gather fills a whole tensor.
+        keys, values = (each.index_select(1, self._seen).split(self.widths, 1) for each in (k, v))
+        runs = zip(q.split(self._run, 1), keys, values, self._masks, strict=True)
+        return torch.cat([_attend(*run, scale or q.shape[2] ** -0.5) for run in runs], 1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    # Query heads are stacked under their key head, so that no key is repeated.
+    stacked, mask = q.reshape(len(k), -1, q.shape[2]), mask.repeat(len(q) // len(k), 1)
+    if q.is_cpu and q.requires_grad:  # There the fused kernel's backward pass is slow.
+        output = torch.baddbmm(mask, stacked, k.mT, alpha=scale).softmax(2) @ v
+    else:
+        output = scaled_dot_product_attention(stacked[None], k[None], v[None], mask, scale=scale)[0]
+    return output.reshape(len(q), -1, v.shape[2])

@@ -1,0 +1,57 @@
+"""Packed rows through a network: which rows share a pass, and the logits at their marks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prmflow.models.attention import attending
+from prmflow.models.tree_attention import TreeAttention
+from prmflow.reward.packing import Bundle, Row
+
+
+def batches(bundles: Iterable[Bundle], capacity: int, branching: bool) -> Iterator[list[Row]]:
+    """Groups bundles, with up to `capacity` tokens to a group. Rows that need padding get at most a tenth of it."""
+    batch: list[Row] = []
+    for bundle in sorted(bundles, key=lambda rows: max(map(len, rows)), reverse=True):
+        sizes = [len(row) for row in (*batch, *bundle)]
+        padded = sum(sizes) if branching else max(sizes) * len(sizes)
+        if batch and (padded > capacity or sum(sizes) < 0.9 * padded):
+            yield batch
+            batch = []
+        batch += bundle
+    if batch:
+        yield batch
+
+
+def marked_logits(
+    network: Any, rows: Sequence[Row], branching: bool, engine: Any = None
+) -> tuple[Tensor, NDArray[np.int64]]:
+    """The fp32 logits at the rows' marks, [marks, classes], and those marks' numbers. `engine` may wrap `network`."""
+    inputs, starts = (_end_to_end if branching else _padded)(network, rows)
+    logits = (engine or network)(**inputs).logits.flatten(0, 1)
+    places = np.concatenate([start + row.marks[:, 0] for start, row in zip(starts, rows, strict=True)])
+    return logits[torch.from_numpy(places)].float(), np.concatenate([row.marks[:, 1] for row in rows])
+
+
+def _end_to_end(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list[int]]:
+    """The inputs of one sequence, and where in it each row starts."""
+    starts = np.cumsum([0, *map(len, rows[:-1])]).tolist()
+    parts = [(row.tokens, row.depths, start + row.reach) for start, row in zip(starts, rows, strict=True)]
+    table = np.concatenate(parts, axis=1, dtype=np.int64)
+    tokens, depths = torch.from_numpy(table[:2, None]).to(network.device)
+    attend = TreeAttention(table[2], network.device, network.dtype)
+    return {"input_ids": tokens, "position_ids": depths} | attending(network, attend), starts
+
+
+def _padded(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list[int]]:
+    """The padding goes on the right, where no real token looks."""
+    width = max(map(len, rows))
+    grid = np.zeros((len(rows), width), np.int64)
+    for index, row in enumerate(rows):
+        grid[index, : len(row)] = row.tokens
+    inputs = {"input_ids": torch.from_numpy(grid).to(network.device), "use_cache": False}
+    return inputs, list(range(0, grid.size, width))
