@@ -101,11 +101,13 @@ def test_without_bf16_the_work_runs_in_fp32_and_says_so(monkeypatch, capsys):
     assert "no BF16, so sampling runs in fp32" in capsys.readouterr().err
 
 
-@pytest.mark.skipif(not hardware.has_bf16(), reason="needs a processor with BF16")
-def test_prepacked_weights_give_the_same_logits():
-    model, ids = tiny_language_model("qwen2").bfloat16(), torch.arange(20)[None]
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_prepacked_weights_give_the_same_logits(dtype, tolerance):
+    if dtype == torch.bfloat16 and not hardware.has_bf16():
+        pytest.skip("needs a processor with BF16")
+    model, ids = tiny_language_model("qwen2").to(dtype), torch.arange(20)[None]
     with torch.inference_mode():
         plain = model(ids).logits
         prepack(model)
         assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
-        torch.testing.assert_close(model(ids).logits, plain, atol=0.1, rtol=0.05)
+        torch.testing.assert_close(model(ids).logits, plain, atol=tolerance, rtol=tolerance / 2)

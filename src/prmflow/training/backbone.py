@@ -57,10 +57,10 @@ def export(network: Any, weights: dict[str, Tensor], params: Train, folder: Path
 
 def _merge_lora(network: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """peft merges only inside a whole network, and under ZeRO-3 that would mean loading a second one."""
-    from peft.tuners.lora import LoraLayer
+    from peft.tuners.lora import Linear
 
     for name, layer in network.named_modules():
-        if isinstance(layer, LoraLayer):
+        if isinstance(layer, Linear):
             down, up = (weights.pop(f"{name}.lora_{part}.default.weight").float() for part in "AB")
             change, base = layer.scaling["default"] * up @ down, weights[f"{name}.base_layer.weight"]
             base.copy_(base + (change.T if layer.fan_in_fan_out else change))
