@@ -1,4 +1,4 @@
-"""The retraining flow: each DVC stage, then registration and the gate."""
+"""The retraining flow: each DVC stage, then registration, the gate and the report."""
 
 from contextlib import chdir, suppress
 from pathlib import Path
@@ -18,7 +18,7 @@ from prmflow.registry.contenders import guard_labels
 from prmflow.registry.promotion import promote
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
-from prmflow.report import summary
+from prmflow.report import summary, verdict
 from prmflow.workspace import pipeline, remote
 from prmflow.workspace.layout import BusyError, Workspace
 from prmflow.workspace.preflight import check_models, pin_models, update_params
@@ -58,6 +58,19 @@ def promote_model(workspace: Workspace, params: Params, version: str) -> tuple[D
     note(f"Putting version {version} through the gate")
     with open_registry(workspace, params.registry.name) as registry:
         return promote(registry, workspace, params, version)
+
+
+@task(name="report", cache_policy=NO_CACHE)
+def publish_report(workspace: Workspace, params: Params, anything_stale: bool) -> str:
+    """Returns the link to MLflow's copy."""
+    with open_registry(workspace, params.registry.name) as registry:
+        run_id, ruling = log_run(registry, workspace, params), verdict.read_verdict(registry, workspace)
+        if anything_stale or not workspace.report.exists() or not verdict.is_logged(registry, run_id, ruling):
+            from prmflow.report.page import write_report  # A run with nothing new need not wait for matplotlib.
+
+            write_report(workspace, ruling)
+            verdict.log_report(registry, run_id, ruling, workspace.report)
+        return verdict.report_link(registry, run_id, workspace.report)
 
 
 @flow(name="prmflow-retrain")
@@ -104,15 +117,17 @@ def _retrain(workspace: Workspace) -> None:
         name, version, is_new, decision
     )
     get_run_logger().info(" ".join(ruling))
-    leave_artifact(workspace, ruling, tables)
     if is_news and (decision.promoted or decision.awaits_approval):
         state = "is the champion" if decision.promoted else "awaits approval"
         notify(workspace, f"{name} version {version} {state}", "\n".join(ruling))
+    link = publish_report.with_options(**retries)(workspace, params, stale)
+    leave_artifact(workspace, [*ruling, f"[The report](<{link}>)"], tables)
     if deployment.id:  # A schedule's log is read for what is new.
         print("\n".join([*tables * is_new, *ruling]), flush=True)
     else:
         next_command = summary.next_command(params.domain, name, decision.promoted)
-        print("\n".join(["", *tables, *ruling, "", "Next:", f"  {next_command}"]), flush=True)
+        ending = [f"The report is {workspace.report}", "", "Next:", f"  {next_command}"]
+        print("\n".join(["", *tables, *ruling, *ending]), flush=True)
 
 
 def _may_pass(_task: object, _run: object, state: State[Any]) -> bool:

@@ -1,14 +1,16 @@
-"""What every stage does before its own work."""
+"""What every stage does around its own work."""
 
 import asyncio
 import inspect
 import os
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from prmflow.config.params import Algorithms
 from prmflow.errors import InputError, exit_on_error
+from prmflow.files import write_json
 from prmflow.models.pins import start_lock
 from prmflow.processes import clean_up_on_sigterm
 from prmflow.workspace.layout import Workspace
@@ -28,6 +30,9 @@ def run_stage(stage: Callable[..., object]) -> None:
                 f"{Algorithms().model_dump()}."
             )
         start_lock(workspace.root)
+        started = time.monotonic()
         result = stage(workspace, params, *sys.argv[1:])
         if inspect.iscoroutine(result):
             asyncio.run(result)
+        name = "@".join([stage.__name__, *sys.argv[1:]])
+        write_json(workspace.timing(name), {"seconds": time.monotonic() - started})

@@ -42,6 +42,14 @@ def schedule(
 
 
 @operations.command()
+def report() -> None:
+    """Write the last run's verdict, charts, solutions and trees to report.html."""
+    from prmflow.cli import reporting
+
+    reporting.report()
+
+
+@operations.command()
 def serve(
     model: Model = None,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",

@@ -52,13 +52,13 @@ def results(workspace: Workspace) -> list[str]:
     if tuning["problem_ids"]:
         lines += [
             "",
-            f"Validation leaves out the problems that tuning used. It chose {_title(picker, reranking['test'])}.",
+            f"Validation leaves out the problems that tuning used. It chose {method_title(picker, reranking['test'])}.",
         ]
     else:
         lines += ["", "Validation is too small to tune on, so the model has the default way of picking answers."]
     lines += [verdict(split, reranking[split], picker) for split in ("validation", "test")]
     lines += [
-        f"On {split}, {_title(method, figures)} {_comparison(row, 'over_greedy', 'greedy decoding', figures)}"
+        f"On {split}, {method_title(method, figures)} {_comparison(row, 'over_greedy', 'greedy decoding', figures)}"
         for split, figures in searches.items()
         for method, row in figures.items()
         if isinstance(row, dict) and "over_greedy" in row
@@ -91,7 +91,7 @@ def table(title: str, figures: Record) -> list[str]:
         if isinstance(row, dict):
             gain = "" if method == "majority_vote" else interval(row, "gain", "+")
             lines.append(
-                f"  {_title(method, figures):<40}{interval(row, 'accuracy'):>21}{gain:>24}{row['tokens']:>8.0f}"
+                f"  {method_title(method, figures):<40}{interval(row, 'accuracy'):>21}{gain:>24}{row['tokens']:>8.0f}"
             )
     return lines
 
@@ -105,7 +105,9 @@ def error_table(title: str, figures: Record) -> list[str]:
 
 
 def verdict(split: str, figures: Record, picker: str) -> str:
-    return f"On {split}, {_title(picker, figures)} {_comparison(figures[picker], 'gain', 'majority vote', figures)}"
+    return (
+        f"On {split}, {method_title(picker, figures)} {_comparison(figures[picker], 'gain', 'majority vote', figures)}"
+    )
 
 
 def _class_table(classes: Record) -> list[str]:
@@ -140,5 +142,5 @@ def interval(row: Record, name: str, sign: str = "") -> str:
     return f"{value} [{low}, {high}]"
 
 
-def _title(method: str, figures: Record) -> str:
+def method_title(method: str, figures: Record) -> str:
     return TITLES.get(method, method.replace("_", " ")).format(**figures)

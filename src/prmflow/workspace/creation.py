@@ -25,7 +25,7 @@ from prmflow.workspace.git import git
 # Under the name dvc.yaml, DVC would take it for a second pipeline of the checkout.
 TEMPLATE = files("prmflow.workspace") / "pipeline.yaml"
 DEPLOYMENT = files("prmflow.workspace") / "prefect.yaml"
-IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n/reproduced/\n"
+IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n/reproduced/\n/report.html\n"
 DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 
 

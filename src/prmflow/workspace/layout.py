@@ -30,6 +30,7 @@ class Workspace:
         self.labels = self.outputs / "labels.jsonl"
         self.model = self.outputs / "model"
         self.tuning = self.outputs / "tuning.json"
+        self.report = self.root / "report.html"
         self.state = self.root / ".prmflow"
         """What DVC and Git do not track."""
         self.store = self.home / ".prmflow" / "samples"
@@ -72,6 +73,10 @@ class Workspace:
 
     def plot(self, name: str) -> Path:
         return self.root / "metrics" / "plots" / f"{name}.json"
+
+    def timing(self, stage: str) -> Path:
+        """No DVC output, since those are the same on every run."""
+        return self.state / "timings" / f"{stage}.json"
 
     @contextmanager
     def locked(self) -> Iterator[None]:

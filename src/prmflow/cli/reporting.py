@@ -1,0 +1,24 @@
+"""`prmflow report`."""
+
+from prmflow.errors import InputError
+from prmflow.registry.connection import open_registry
+from prmflow.report.page import write_report
+from prmflow.report.verdict import read_verdict
+from prmflow.workspace.layout import Workspace
+from prmflow.workspace.pipeline import STAGES, stale_stages
+
+
+def report() -> None:
+    workspace = Workspace.current()
+    params = workspace.params()
+    with workspace.locked():
+        needed = [*(workspace.metrics(stage.replace("@", "-")) for stage in STAGES), workspace.model, workspace.tuning]
+        if missing := next((file for file in needed if not file.exists()), None):
+            raise InputError(
+                f"There is no whole run to report on: {missing} is missing. Make one with `prmflow run`, or fetch it "
+                "with `dvc pull`."
+            )
+        with open_registry(workspace, params.registry.name) as registry:
+            verdict = read_verdict(registry, workspace)
+        write_report(workspace, verdict, stale_stages(workspace))
+    print(workspace.report)

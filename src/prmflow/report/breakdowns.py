@@ -1,0 +1,84 @@
+"""Held-out results cut by score and by difficulty, and what each stage cost."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from prmflow.evaluation.diagnostics import BINS
+from prmflow.evaluation.intervals import named_interval, share_interval
+from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.tuning import Tuning
+from prmflow.evaluation.votes import accuracy
+from prmflow.files import Record, read_json
+from prmflow.progress import clock
+from prmflow.workspace.layout import Workspace
+from prmflow.workspace.pipeline import STAGES
+
+BANDS = {"none": 0.0, "to 25%": 0.25, "to 50%": 0.5, "to 75%": 0.75, "over 75%": 1.0}
+
+
+class Cost(NamedTuple):
+    stage: str
+    time: str
+    work: str
+    tokens: int | None
+
+
+def score_bins(problems: Sequence[ProblemSamples], tuning: Tuning) -> list[Record]:
+    bins: dict[int, dict[str, list[tuple[float, bool]]]] = defaultdict(lambda: defaultdict(list))
+    for problem in problems:
+        for score, right in ((each.score(tuning.card), each.correct) for each in problem.samples if each.scores):
+            bins[min(int(score * BINS), BINS - 1)][problem.id].append((score, right))
+    return [
+        {"score": fmean(score for own in groups.values() for score, _ in own)}
+        | share_interval("accuracy", [[right for _, right in own] for own in groups.values()])
+        for _, groups in sorted(bins.items())
+    ]
+
+
+def difficulty_bands(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict[str, Record]:
+    bands: dict[str, list[ProblemSamples]] = {name: [] for name in BANDS}
+    for problem in problems:
+        share = fmean(sample.correct for sample in problem.samples)
+        bands[next(name for name, top in BANDS.items() if share <= top)].append(problem)
+    return {
+        name: {"problems": len(own)}
+        | {
+            method: named_interval("accuracy", [accuracy(each, method, len(each.samples), tuning.card) for each in own])
+            for method in ("majority_vote", tuning.picker)
+        }
+        for name, own in bands.items()
+        if own
+    }
+
+
+def costs(workspace: Workspace) -> Iterator[Cost]:
+    for stage in STAGES:
+        timing = workspace.timing(stage)
+        time = clock(read_json(timing)["seconds"]) if timing.exists() else "not run here"
+        work, tokens = _work(stage.partition("@")[0], read_json(workspace.metrics(stage.replace("@", "-"))))
+        if work:
+            yield Cost(stage, time, work, tokens)
+
+
+def _work(stage: str, metrics: Record) -> tuple[str, int | None]:
+    match stage:
+        case "prepare":
+            return f"{sum(metrics['problems'].values()):,} problems", None
+        case "generate":
+            return f"{metrics['solutions']:,} solutions" * bool(metrics["solutions"]), metrics["tokens"]
+        case "annotate":
+            work = f"{metrics['rollouts']:,} rollouts, {metrics.get('labels', 0):,} labels"
+            return work, metrics["tokens"] + metrics["judge_tokens"]
+        case "train":
+            return f"{metrics['steps']:,} steps, {metrics['tokens_per_epoch']:,} tokens an epoch", None
+        case "evaluate":
+            return f"{sum(each['problems'] for each in metrics.values()):,} problems reported on", None
+    rows = [
+        (figures["problems"], row["tokens"])
+        for figures in metrics.values()
+        for row in figures.values()
+        if isinstance(row, dict) and "over_sampling" in row
+    ]
+    return f"{sum(count for count, _ in rows):,} searches" * bool(rows), round(sum(a * b for a, b in rows))

@@ -1,0 +1,125 @@
+"""The report's charts, as SVG. Series differ in marker as well as in colour, and no two are red against green."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from prmflow.files import Record
+from prmflow.report.summary import method_title
+
+GREY, BLUE, ORANGE, SKY = "#555555", "#0072b2", "#e69f00", "#56b4e9"
+LOOKS: dict[str, dict[str, Any]] = {
+    "majority_vote": {"color": "black", "marker": "s"},
+    "weighted_vote": {"color": BLUE, "marker": "o"},
+    "best_of_n": {"color": ORANGE, "marker": "^"},
+    "filtered_vote": {"color": SKY, "marker": "D"},
+    "pass_at_n": {"color": GREY, "linestyle": ":"},
+}
+STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "prmflow",
+    "text.parse_math": False,
+    "font.size": 9,
+    "lines.markersize": 4,
+    "errorbar.capsize": 2,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#eeeeee",
+}
+MOST_POINTS = 200
+
+
+@dataclass
+class Chart:
+    title: str
+    caption: str
+    source: str = ""
+
+
+def by_samples(split: str, points: Sequence[Record]) -> Chart:
+    chart = Chart(f"Accuracy against samples, on {split}", "Bars are 95% intervals over problems.")
+    with _drawing(chart, "samples a problem", "accuracy") as axes:
+        _curves(axes, points, "samples")
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(counts := [point["samples"] for point in points], list(map(str, counts)))
+    return chart
+
+
+def by_tokens(split: str, points: Sequence[Record], searches: Record) -> Chart:
+    rows = {name: row for name, row in searches.items() if isinstance(row, dict) and "over_sampling" in row}
+    caption = f"Searches ran on {searches['problems']} problems of this split." if rows else "Tokens are the policy's."
+    chart = Chart(f"Accuracy against tokens, on {split}", caption)
+    with _drawing(chart, "generated tokens a problem", "accuracy") as axes:
+        _curves(axes, points, "tokens")
+        for (name, row), marker in zip(rows.items(), "X*Pvh<>" * len(rows), strict=False):
+            _series(axes, [row["tokens"]], [row], method_title(name, searches), color=GREY, marker=marker, ms=8, ls="")
+    return chart
+
+
+def loss(points: Sequence[Record]) -> Chart:
+    chart = Chart("Training loss", "The line is a running mean.")
+    table = np.array([(point["step"], point["loss"]) for point in points], float)
+    parts: list[Any] = np.array_split(table, min(len(table), MOST_POINTS))
+    steps, losses = np.array([part.mean(0) for part in parts]).T
+    window = np.ones(max(len(steps) // 8, 1))
+    with _drawing(chart, "optimizer step", "loss") as axes:
+        axes.plot(steps, losses, ".", color=SKY)
+        axes.plot(steps, np.convolve(losses, window, "same") / np.convolve(np.ones(len(steps)), window, "same"), BLUE)
+    return chart
+
+
+def calibration(bins: Sequence[Record]) -> Chart:
+    chart = Chart("Calibration", "Held-out solutions in bins by their score, with 95% intervals over problems.")
+    with _drawing(chart, "score", "right solutions") as axes:
+        axes.plot([0, 1], [0, 1], ":", color=GREY, label="calibrated")
+        _series(axes, [each["score"] for each in bins], bins, "this model", **LOOKS["weighted_vote"])
+    return chart
+
+
+def by_difficulty(bands: Mapping[str, Record], picker: str) -> Chart:
+    chart = Chart("Accuracy by difficulty", "Held-out problems, by how many of their samples are right.")
+    with _drawing(chart, "right samples (problems)", "accuracy") as axes:
+        for shift, method in ((-0.08, "majority_vote"), (0.08, picker)):
+            rows = [band[method] for band in bands.values()]
+            _series(axes, np.arange(len(rows)) + shift, rows, _name(method), **LOOKS[method], ls="")
+        axes.set_xticks(range(len(bands)), [f"{name}\n({band['problems']})" for name, band in bands.items()])
+    return chart
+
+
+def _curves(axes: Any, points: Sequence[Record], across: str) -> None:
+    for index, (method, look) in enumerate(LOOKS.items()):
+        ends = {"accuracy": method} | {f"accuracy_{end}": f"{method}_accuracy_{end}" for end in ("low", "high")}
+        rows = [{name: point[key] for name, key in ends.items()} for point in points]
+        # A little apart, so that no bar hides another.
+        _series(axes, [point[across] * 1.015 ** (index - 2) for point in points], rows, _name(method), **look)
+
+
+def _series(axes: Any, places: Any, rows: Sequence[Record], label: str, **look: Any) -> None:
+    values, lows, highs = (np.array([row[f"accuracy{end}"] for row in rows]) for end in ("", "_low", "_high"))
+    axes.errorbar(places, values, np.abs([values - lows, highs - values]), label=label, elinewidth=0.6, **look)
+    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def _name(method: str) -> str:
+    return method_title(method, {"samples": "N"})
+
+
+@contextmanager
+def _drawing(chart: Chart, across: str, up: str) -> Iterator[Any]:
+    with matplotlib.rc_context(STYLE), io.BytesIO() as svg:
+        figure = Figure(figsize=(5.2, 3.4), layout="constrained")
+        yield (axes := figure.add_subplot(xlabel=across, ylabel=up))
+        if axes.get_legend_handles_labels()[1]:
+            figure.legend(loc="outside upper center", ncols=3, frameon=False)
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type", "Format"]))
+        chart.source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

@@ -1,0 +1,58 @@
+"""Text from problems and models as HTML: its formulas become MathML, and all else stays text."""
+
+import html
+import re
+from xml.etree.ElementTree import Element
+
+from latex2mathml.converter import convert_to_element
+from markupsafe import Markup, escape
+
+MOST_CHARACTERS = 2000
+FORMULA = re.compile(
+    r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)"
+    # A dollar sign opens a formula only if another closes it: "$5 and $6" are prices.
+    r"|(?<!\\)\$(?!\s)((?:\\\$|[^$\n])+)(?<![\s(=\\])\$(?!\d)"
+    r"|(\\boxed\{[^\n]*\})",
+    re.DOTALL,
+)
+ENTITY = re.compile(r"&#x[0-9A-Fa-f]{1,6};")
+
+# LaTeX can ask for links, styles and colours. None of those is let through.
+TAGS = frozenset(
+    {"math", "mi", "mn", "mo", "mtext", "mspace", "mrow", "mstyle", "mpadded", "mphantom", "menclose", "mfrac", "msqrt"}
+    | {"mroot", "msub", "msup", "msubsup", "munder", "mover", "munderover", "mtable", "mtr", "mtd"}
+)
+ATTRIBUTES = frozenset(["accent", "displaystyle", "fence", "form", "linethickness", "mathvariant", "stretchy"])
+
+
+def shortened(text: str) -> str:
+    text = text.strip("\n")
+    return (
+        text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]} [and {len(text) - MOST_CHARACTERS} more]"
+    )
+
+
+def with_formulas(text: str) -> Markup:
+    text, parts, end = shortened(text), [], 0
+    for match in FORMULA.finditer(text):
+        parts += [escape(text[end : match.start()]), _formula(match[match.lastindex or 0]) or escape(match[0])]
+        end = match.end()
+    return Markup().join([*parts, text[end:]])
+
+
+def _formula(latex: str) -> Markup | None:
+    """None for broken LaTeX, which is shown as it was written."""
+    try:
+        formula = convert_to_element(latex)
+        return _markup(formula) if all(len(each) == 2 for each in formula.iter("mfrac")) else None
+    except Exception:  # Its errors have no common type.
+        return None
+
+
+def _markup(element: Element) -> Markup:
+    """The converter's own output is not escaped, so `\\text{<script>}` would come out as a tag."""
+    tag = element.tag if element.tag in TAGS else "mrow"
+    attributes = [Markup(' {}="{}"').format(*each) for each in element.attrib.items() if each[0] in ATTRIBUTES]
+    text = ENTITY.sub(lambda entity: html.unescape(entity[0]), element.text or "")
+    content = Markup().join([text, *map(_markup, element)])
+    return Markup("<{0}{1}>{2}</{0}>").format(tag, Markup().join(attributes), content)

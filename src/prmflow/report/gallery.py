@@ -1,0 +1,100 @@
+"""The held-out problems that are worth reading, each with its rival answers."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
+
+import numpy as np
+
+from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.tuning import Tuning
+from prmflow.evaluation.votes import accuracy
+from prmflow.problem import Problem
+from prmflow.reward.card import Card
+from prmflow.tree import Tree, read_trees
+from prmflow.workspace.layout import Workspace
+
+KINDS = {"fixed": "Fixed by the PRM", "broken": "Broken by the PRM", "confident": "Confidently wrong"}
+MOST_OF_A_KIND = 30
+CONFIDENT_QUANTILE = 0.75
+"""A wrong solution that outscores this share of all right ones is confidently wrong."""
+
+
+class Answer(NamedTuple):
+    """The samples that vote together, and the one of them with the best score."""
+
+    text: str
+    correct: bool
+    votes: int
+    weight: float
+    score: float
+    steps: list[tuple[str, float]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    split: str
+    problem: Problem
+    kinds: list[str]
+    answers: list[Answer]
+
+
+def sort_out(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict[str, list[str]]:
+    """The ids of the problems of each kind. The most confident mistakes come first."""
+
+    def scores(problem: ProblemSamples, correct: bool) -> list[float]:
+        return [each.score(tuning.card) for each in problem.samples if each.scores and each.correct == correct]
+
+    def outcome(problem: ProblemSamples, method: str) -> float:
+        return accuracy(problem, method, len(problem.samples), tuning.card)
+
+    gains = {each.id: outcome(each, tuning.picker) - outcome(each, "majority_vote") for each in problems}
+    bar = np.quantile([score for each in problems for score in scores(each, True)] or [0.5], CONFIDENT_QUANTILE)
+    worst = {each.id: max(scores(each, False), default=0) for each in problems}
+    return {
+        "fixed": sorted((key for key, gain in gains.items() if gain > 0), key=lambda key: -gains[key]),
+        "broken": sorted((key for key, gain in gains.items() if gain < 0), key=lambda key: gains[key]),
+        "confident": sorted((key for key, score in worst.items() if score > bar), key=lambda key: -worst[key]),
+    }
+
+
+def entries(
+    workspace: Workspace, scored: Mapping[str, Sequence[ProblemSamples]], kinds: Mapping[str, list[str]], card: Card
+) -> Iterator[Entry]:
+    """The kinds take turns, so that each gets its share of a page that fills up. Other problems take a turn too."""
+    samples = {problem.id: problem for own in scored.values() for problem in own}
+    sorted_out = {key for ids in kinds.values() for key in ids}
+    queues = [ids[:MOST_OF_A_KIND] for ids in (*kinds.values(), [key for key in samples if key not in sorted_out])]
+    wanted = dict.fromkeys(key for turn in zip_longest(*queues) for key in turn if key)
+    trees = ((split, tree) for split in scored for tree in read_trees(workspace.samples(split)))
+    found = {tree.problem.id: (split, tree) for split, tree in trees if tree.problem.id in wanted}
+    for key in filter(found.__contains__, wanted):
+        split, tree = found[key]
+        if _belong_together(tree, samples[key]):
+            own = [kind for kind, ids in kinds.items() if key in ids]
+            yield Entry(split, tree.problem, own, _answers(tree, samples[key], card))
+
+
+def _belong_together(tree: Tree, problem: ProblemSamples) -> bool:
+    """They may not, after a run that failed between sampling and scoring."""
+    sampled = [(each.tokens, len(each.path) * (each.answer is not None)) for each in tree.rollouts]
+    return sampled == [(each.tokens, len(each.scores)) for each in problem.samples]
+
+
+def _answers(tree: Tree, problem: ProblemSamples, card: Card) -> list[Answer]:
+    """The favourites of the majority, of the weights and of the scores, and the best right and wrong answers."""
+    groups = defaultdict(list)
+    for rollout, sample in zip(tree.rollouts, problem.samples, strict=True):
+        if sample.scores:
+            groups[sample.vote].append((sample.score(card), rollout, sample))
+    answers = []
+    for group in groups.values():
+        score, rollout, sample = max(group, key=lambda each: each[0])
+        steps, weight = list(zip(rollout.path, sample.step_scores(card), strict=True)), sum(s for s, _, _ in group)
+        answers.append(Answer(str(rollout.answer), sample.correct, len(group), weight, score, steps))
+    answers.sort(key=lambda each: -each.score)
+    shown = [max(answers, key=lambda each: getattr(each, name)) for name in ("votes", "weight") if answers]
+    shown += [each for correct in (True, False) for each in [a for a in answers if a.correct == correct][:1]]
+    return sorted((each for each in answers if each in shown), key=lambda each: -each.weight)

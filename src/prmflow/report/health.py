@@ -1,0 +1,66 @@
+"""What is worth knowing about a run's data, and when it is a warning."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from prmflow.evaluation.samples import ProblemSamples
+from prmflow.files import read_json
+from prmflow.tree import ROOT, Tree
+from prmflow.workspace.layout import Workspace
+
+
+class Check(NamedTuple):
+    title: str
+    cases: int
+    total: int
+    limit: float
+    """A larger share is a warning."""
+    remedy: str
+
+    @property
+    def is_warning(self) -> bool:
+        return self.cases > self.limit * self.total
+
+
+def count_training(tree: Tree, counts: Counter[str]) -> None:
+    root, values = tree.tally(ROOT), [label.value for label in tree.labels]
+    if any(rollout.tokens for rollout in tree.rollouts) and root.visits:
+        counts.update(problems=1, never=int(not root.wins), always=int(root.wins == root.visits))
+    counts.update(labels=len(values), wrong=values.count(0), once=sum(label.visits == 1 for label in tree.labels))
+
+
+def checks(workspace: Workspace, training: Counter[str], held_out: Sequence[ProblemSamples]) -> list[Check]:
+    """Warnings first."""
+    found = [*_problems(training, held_out), *_samples(workspace), *_labels(training)]
+    return sorted((each for each in found if each.total), key=lambda each: not each.is_warning)
+
+
+def _problems(training: Counter[str], held_out: Sequence[ProblemSamples]) -> Iterator[Check]:
+    verdicts = [{sample.correct for sample in problem.samples} for problem in held_out]
+    counts = Counter(problems=len(verdicts), never=verdicts.count({False}), always=verdicts.count({True}))
+    for name, own, loss in (("Training", training, "give no first errors"), ("Held-out", counts, "show no gain")):
+        remedy = f"They {loss}. Check their answers, draw more samples, or use a stronger policy."
+        yield Check(f"{name} problems never solved", own["never"], own["problems"], 0.4, remedy)
+        remedy = f"They {loss}. Use harder problems, or raise policy.temperature."
+        yield Check(f"{name} problems always solved", own["always"], own["problems"], 0.4, remedy)
+
+
+def _samples(workspace: Workspace) -> Iterator[Check]:
+    counts = Counter[str]()
+    for split in ("train", "validation", "test", "extra"):
+        counts.update(read_json(workspace.metrics(f"generate-{split}")))
+    yield Check("Samples cut by the token limit", counts["cut"], counts["solutions"], 0.05, "Raise policy.max_tokens.")
+    remedy = "Try the other policy.prompt."
+    yield Check("Samples that state no answer", counts["without_answer"], counts["solutions"], 0.1, remedy)
+    probes = read_json(workspace.metrics("annotate"))
+    timeouts, total = counts["grader_timeouts"] + probes["grader_timeouts"], counts["solutions"] + probes["rollouts"]
+    yield Check("Grader time-outs", timeouts, total, 0.01, "Check the answers' form, and the machine's load.")
+
+
+def _labels(counts: Counter[str]) -> Iterator[Check]:
+    total, remedy = counts["labels"], "The model can do well by always saying so. Use problems of mixed difficulty."
+    yield Check("Labels that say a step is wrong", counts["wrong"], total, 0.9, remedy)
+    yield Check("Labels that say a step can end right", total - counts["wrong"], total, 0.9, remedy)
+    remedy = "They hold only that rollout's outcome. Raise annotate.budget, or leave them out with train.min_visits."
+    yield Check("Labels that rest on one rollout", counts["once"], total, 0.9, remedy)

@@ -1,0 +1,51 @@
+"""An annotation tree, cut down to what a page can show."""
+
+from dataclasses import dataclass, field
+
+from prmflow.tree import ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
+
+MOST_NODES, MOST_DEPTH = 300, 60
+
+
+@dataclass
+class Branch:
+    text: str
+    tally: Tally
+    label: Label | None = None
+    is_first_error: bool = False
+    is_open: bool = False
+    """It lies on the way to a first error."""
+    children: list["Branch"] = field(default_factory=list)
+    left_out: int = 0
+    """The steps below it that are not shown."""
+
+
+def first_errors(tree: Tree) -> list[Node]:
+    """The wrong steps that follow a sound one. Where a single rollout passed, the error may lie further on."""
+    values = {label.node: label.value for label in tree.labels}
+    parents = {label.node[:-1] for label in tree.labels}
+    return [
+        label.node
+        for label in tree.labels
+        if label.value == 0
+        and label.source != TEACHER_OUTCOME
+        and values.get(label.node[:-1]) != 0
+        and (label.visits != 1 or label.node not in parents)
+    ]
+
+
+def outline(tree: Tree) -> Branch:
+    labels, errors = {label.node: label for label in tree.labels}, first_errors(tree)
+    paths = [*errors, *labels, *(rollout.path for rollout in tree.rollouts)]
+    on_the_way = {error[:depth] for error in errors for depth in range(len(error))}
+    branches = {ROOT: Branch(tree.problem.question, tree.tally(ROOT), is_open=True)}
+    nearest_shown = dict(branches)
+    for node in dict.fromkeys(path[: depth + 1] for path in paths for depth in range(len(path))):
+        parent = nearest_shown[node] = nearest_shown[node[:-1]]
+        if len(branches) >= MOST_NODES or len(node) > MOST_DEPTH:
+            parent.left_out += 1
+            continue
+        branch = Branch(node[-1], tree.tally(node), labels.get(node), node in errors, node in on_the_way)
+        parent.children.append(branch)
+        branches[node] = nearest_shown[node] = branch
+    return branches[ROOT]

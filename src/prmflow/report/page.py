@@ -1,0 +1,103 @@
+"""The report: one HTML file, with no script and nothing to fetch."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from prmflow.evaluation.samples import ProblemSamples, read_samples
+from prmflow.evaluation.tuning import Tuning
+from prmflow.files import read_json, write_text
+from prmflow.report import breakdowns, charts, gallery, health, summary
+from prmflow.report.formulas import shortened, with_formulas
+from prmflow.report.outline import first_errors, outline
+from prmflow.report.verdict import Verdict
+from prmflow.tree import Tree, read_trees
+from prmflow.workspace.layout import Workspace
+
+SPLITS = ("validation", "test")
+MOST_TREES = 5
+# All else is of bounded size, so that these keep the file under 10 MB.
+SOLUTION_BYTES, TREE_BYTES = 5_000_000, 3_000_000
+
+
+def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[str] = ()) -> None:
+    params, tuning = workspace.params(), Tuning.load(workspace.tuning)
+    scored = {split: tuning.untouched(read_samples(workspace.scores(split))) for split in SPLITS}
+    held_out = [problem for own in scored.values() for problem in own]
+    kinds, (counts, trees) = gallery.sort_out(held_out, tuning), _survey(workspace)
+
+    templates = _templates(is_code=params.domain == "code")
+    entries = gallery.entries(workspace, scored, kinds, tuning.card)
+    entry, tree = (templates.get_template(f"{name}.html") for name in ("entry", "tree"))
+    page = templates.get_template("report.html").render(
+        workspace=workspace.root.name,
+        params=params,
+        verdict=verdict,
+        stale_stages=stale_stages,
+        tuning=tuning,
+        reranking=read_json(workspace.metrics("evaluate")),
+        searches=read_json(workspace.metrics("search")),
+        first_errors=read_json(workspace.metrics("steps")),
+        charts=_charts(workspace, held_out, tuning),
+        costs=list(breakdowns.costs(workspace)),
+        checks=health.checks(workspace, counts, held_out),
+        held_out=len(held_out),
+        counts={kind: len(ids) for kind, ids in kinds.items()},
+        entries=_fitting((entry.render(entry=each, card=tuning.card) for each in entries), SOLUTION_BYTES),
+        trees=_fitting((tree.render(root=outline(each), problem=each.problem) for each in trees), TREE_BYTES),
+    )
+    # A model can write half of a surrogate pair, which UTF-8 cannot hold.
+    write_text(workspace.report, page.encode(errors="replace").decode())
+
+
+def _survey(workspace: Workspace) -> tuple[Counter[str], list[Tree]]:
+    """The training trees' counts, and a few of the trees: those with a first error, if there are any."""
+    counts, chosen = Counter[str](), list[tuple[bool, Tree]]()
+    for tree in chain(read_trees(workspace.labels), read_trees(workspace.imported("train"))):
+        health.count_training(tree, counts)
+        if tree.labels and sum(has_error for has_error, _ in chosen) < MOST_TREES:
+            chosen = sorted([*chosen, (bool(first_errors(tree)), tree)], key=lambda each: not each[0])[:MOST_TREES]
+    return counts, [tree for _, tree in chosen]
+
+
+def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], tuning: Tuning) -> list[charts.Chart]:
+    drawn, searches = [], read_json(workspace.metrics("search"))
+    for split in SPLITS:
+        points = read_json(workspace.plot(split))["points"]
+        drawn += [charts.by_samples(split, points), charts.by_tokens(split, points, searches.get(split, {}))]
+    return [
+        *drawn,
+        charts.by_difficulty(breakdowns.difficulty_bands(held_out, tuning), tuning.picker),
+        charts.calibration(breakdowns.score_bins(held_out, tuning)),
+        charts.loss(read_json(workspace.plot("loss"))["points"]),
+    ]
+
+
+def _fitting(pieces: Iterable[str], room: int) -> list[Markup]:
+    kept = []
+    for piece in pieces:
+        if (size := len(piece.encode(errors="replace"))) <= room:
+            kept.append(Markup(piece))
+            room -= size
+    return kept
+
+
+def _templates(is_code: bool) -> Environment:
+    loader = PackageLoader("prmflow.report")
+    templates = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    filters: dict[str, Any] = {"text": shortened if is_code else with_formulas, "shortened": shortened, "shade": _shade}
+    templates.filters |= filters | {"interval": summary.interval, "method_title": summary.method_title}
+    templates.globals |= {"is_code": is_code, "kinds": gallery.KINDS, "sentence": summary.verdict}
+    return templates
+
+
+def _shade(score: float) -> str:
+    """From orange at 0, through white, to blue at 1."""
+    end, strength = (86, 170, 240) if score > 0.5 else (250, 170, 60), abs(2 * score - 1)
+    return "#" + "".join(f"{round(255 + strength * (part - 255)):02x}" for part in end)

@@ -1,0 +1,68 @@
+"""What the registry says of the workspace's model, and the report's place there."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from prmflow.errors import without_credentials
+from prmflow.registry.connection import CHAMPION, Registry
+from prmflow.registry.decisions import decisions_on
+from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.workspace.layout import Workspace
+
+REPORTED_TAG = "prmflow.reported"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    reason: str
+    is_promoted: bool = False
+    lead: str = ""
+    """By how much, where the gate measured that."""
+    time: str = ""
+
+
+def read_verdict(registry: Registry, workspace: Workspace) -> Verdict:
+    weights = weights_hash(workspace.model)
+    versions = [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == weights]
+    if not versions or not (decisions := decisions_on(versions[-1])):
+        return Verdict("Not decided", "This model has not been through the gate. `prmflow run` puts it through.")
+    number, last = str(versions[-1].version), decisions[-1]
+    champion, reason = registry.aliases().get(CHAMPION), last["reason"][:1].upper() + last["reason"][1:]
+    state = "Promoted" if last["promoted"] else "Not promoted"
+    if last.get("awaits_approval"):
+        state = "Awaits approval"
+    elif last.get("by") == "rollback":
+        state = "Restored" if last["promoted"] else "Rolled back"
+    if champion != number:
+        reason += f" The champion is version {champion}." if champion else " There is no champion."
+    return Verdict(
+        f"{state}: {registry.name} version {number}", reason, last["promoted"], _lead(last), last.get("time", "")
+    )
+
+
+def is_logged(registry: Registry, run_id: str, verdict: Verdict) -> bool:
+    return bool(registry.client.get_run(run_id).data.tags.get(REPORTED_TAG) == f"{verdict.headline} {verdict.time}")
+
+
+def log_report(registry: Registry, run_id: str, verdict: Verdict, file: Path) -> None:
+    registry.client.log_artifact(run_id, str(file))
+    registry.client.set_tag(run_id, REPORTED_TAG, f"{verdict.headline} {verdict.time}")
+
+
+def report_link(registry: Registry, run_id: str, file: Path) -> str:
+    """To the run's own copy, which later runs leave alone."""
+    run, server = registry.client.get_run(run_id).info, without_credentials(str(registry.client.tracking_uri))
+    if server.startswith("http"):
+        return f"{server.rstrip('/')}/#/experiments/{run.experiment_id}/runs/{run_id}/artifacts/{file.name}"
+    place = without_credentials(f"{run.artifact_uri}/{file.name}")
+    return Path(place).as_uri() if place.startswith("/") else place
+
+
+def _lead(decision: dict[str, dict[str, float]]) -> str:
+    figures = decision["figures"]
+    if (metric := next((name for name in figures if f"{name}_to_beat" in figures), None)) is None:
+        return ""
+    rival = f"version {decision['champion']}" if decision.get("champion") else "chance"
+    lead = figures[metric] - figures[f"{metric}_to_beat"]
+    return f"{100 * lead:+z.1f} points of {metric.replace('_', ' ')} against {rival}"
