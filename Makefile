@@ -12,7 +12,7 @@ MODELS := prmflow.training.rank, transformers.models.llama.modeling_llama
 TOOLS := prmflow.flows.retrain, prefect.server.api.server, mlflow.store.tracking.sqlalchemy_store, dvc.cli.parser, \
 	dvc.repo.reproduce
 
-.PHONY: demo test test-operations test-presets test-vllm lint install generated
+.PHONY: demo test test-operations test-presets test-vllm lint install generated peers
 
 demo: install  ## The whole flow in this checkout, with real models
 	$(BIN)/prmflow run
@@ -30,6 +30,11 @@ test-operations: install .services/.installed .venv-vllm/.installed  ## Schedule
 test-vllm: install .venv-vllm/.installed  ## Against a real vLLM server on the CPU
 	PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" $(BIN)/pytest -m vllm
 
+benchmark-%: peers  ## benchmarks/NAME.py, as in `make benchmark-scoring ARGS="--device cuda"`
+	PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" $(BIN)/python benchmarks/$*.py $(ARGS)
+
+benchmark-annotation benchmark-sampling benchmark-search: .venv-vllm/.installed
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,12 +46,18 @@ generated: install  ## dvc.yaml, params.yaml and docs/parameters.md, from the co
 
 install: .venv/.installed
 
+peers: .venv/.peers
+
 # torch goes first, so that DeepSpeed's build finds it and no other package picks a build of its own.
 .venv/.installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP_INSTALL) torch==2.13.0
 	$(PIP_INSTALL) --editable ".[dev]"
 	$(WARM_UP) "import $(MODELS)" > /dev/null & $(WARM_UP) "import $(TOOLS)" && wait $$!
+	touch $@
+
+.venv/.peers: .venv/.installed
+	$(PIP_INSTALL) --editable ".[peers]"
 	touch $@
 
 .venv-vllm/.installed: .ci/install-vllm

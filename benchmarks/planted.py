@@ -1,0 +1,80 @@
+"""`adaptive` against bisection with the real 360M policy, on built-in problems with one planted wrong step.
+
+Both start from the same samples and are charged for what they draw after that. `ratio` is that of the generated
+tokens for each planted error found.
+"""
+
+import argparse
+import asyncio
+import operator
+import random
+import re
+
+import harness
+from policies import PARAMS, sampled_trees
+
+from prmflow.annotate.adaptive import locate
+from prmflow.annotate.annotation import Annotation, Models
+from prmflow.annotate.omegaprm import find_first_errors
+from prmflow.config.annotation import Annotate, OmegaPrm
+from prmflow.data.builtin import builtin_problems
+from prmflow.evaluation.intervals import named_interval, paired_gain
+from prmflow.files import Record
+from prmflow.policy.protocol import Policy
+from prmflow.policy.sampler import open_policy
+from prmflow.problem import Problem
+from prmflow.tree import ROOT, Rollout, Tree
+
+SAMPLES, SETTINGS = 4, Annotate(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
+EQUATION = re.compile(r"(\d+) ([-+*/]) (\d+) = (\d+)")
+OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
+
+
+def plant(problem: Problem) -> tuple[Rollout, int]:
+    """One step's result is too large, and the steps after it go on from that. Returns the step's place too."""
+    rng, worked = random.Random(problem.id), problem.extra["steps"][:-1]
+    place, steps, total = rng.randrange(len(worked)), [], 0
+    for index, step in enumerate(worked):
+        [(first, sign, second, _)] = EQUATION.findall(step)
+        first = total if index > place else int(first)
+        total = OPERATIONS[sign](first, int(second)) + (index == place) * rng.randint(1, 9)
+        steps.append(EQUATION.sub(f"{first} {sign} {second} = {total}", step) + "\n")
+    path = (*steps, f"The answer is {total}.\n")
+    return Rollout(ROOT, path, "finished", 0, "planted", SAMPLES, str(total), str(total) == problem.answer), place
+
+
+async def search(method: str, tree: Tree, policy: Policy) -> tuple[bool, int]:
+    solution, place = plant(tree.problem)
+    annotation = Annotation(Tree(tree.problem, [*tree.rollouts, solution]), Models(policy), SETTINGS)
+    annotation.solutions = annotation.solutions[-1:]
+    if method == "omegaprm":
+        found = [len(node) - 1 for node in await find_first_errors(annotation, SETTINGS)]
+    else:
+        rates = await locate(annotation, annotation.solutions[0], SETTINGS)
+        found = [] if rates is None else [len(rates)]
+    return found == [place], annotation.counts["tokens"]
+
+
+async def compare(arguments: argparse.Namespace) -> Record:
+    # A wrong total would not divide evenly, which is a second error.
+    problems = [each for each in builtin_problems(2 * arguments.problems) if " / " not in each.worked_solution]
+    hits, figures = {}, {}
+    async with open_policy(PARAMS, None) as policy:
+        trees = await sampled_trees(problems[: arguments.problems], policy, SAMPLES)
+        trees = [tree for tree in trees if tree.tally(ROOT).wins]  # The question filter.
+        harness.require(bool(trees), "The policy solved no problem (raise --problems)")
+        for method in ("omegaprm", "adaptive"):
+            with harness.timed(method):
+                results = await asyncio.gather(*(search(method, tree, policy) for tree in trees))
+            hits[method], tokens = [float(hit) for hit, _ in results], sum(spent for _, spent in results)
+            cost = tokens / max(sum(hits[method]), 1)
+            figures[method] = named_interval("accuracy", hits[method]) | {"tokens_per_error_found": cost}
+    ratio = figures["omegaprm"]["tokens_per_error_found"] / figures["adaptive"]["tokens_per_error_found"]
+    gain = paired_gain("accuracy_gain", hits["adaptive"], hits["omegaprm"])
+    return {"solutions": len(trees), **figures, **gain, "ratio": ratio}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", type=harness.positive, default=56)
+    harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

@@ -1,0 +1,55 @@
+"""The real policy of the benchmarks, its vLLM server, and its problems."""
+
+import argparse
+import asyncio
+import os
+import random
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+import aiohttp
+from public import public_file
+
+from prmflow.config.params import Params
+from prmflow.config.preparation import Prepare
+from prmflow.config.runtime import Runtime
+from prmflow.data.collection import read_sources
+from prmflow.data.sources import read_file
+from prmflow.domains.math import MathDomain
+from prmflow.models.source import policy_source
+from prmflow.policy.protocol import Policy
+from prmflow.policy.server import server_command, vllm_server
+from prmflow.policy.solutions import sampled_tree
+from prmflow.problem import Problem
+from prmflow.tree import Tree
+
+PARAMS = Params().with_policy(max_tokens=96)
+WARM_UP = Problem("What is 2 + 3?", "5")
+
+
+def mawps(count: int) -> list[Problem]:
+    files = [public_file(f"mawps/{name}.jsonl") for name in ("addsub", "multiarith", "singleeq", "singleop")]
+    problems = read_sources(map(read_file, files), Prepare(), MathDomain(), "MAWPS").problems
+    random.Random(0).shuffle(problems)
+    return problems[:count]
+
+
+def add_server_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help=f"A running vLLM server that offers {PARAMS.policy.model}.")
+    command = os.environ.get("PRMFLOW_TEST_VLLM", Runtime().vllm_command)
+    parser.add_argument("--vllm-command", default=command, help="Starts one, as runtime.vllm_command does.")
+
+
+@asynccontextmanager
+async def served(arguments: argparse.Namespace) -> AsyncIterator[Params]:
+    """The parameters under which the policy is one vLLM server."""
+    if arguments.url:
+        yield PARAMS.model_copy(update={"runtime": Runtime(urls=[arguments.url])})
+        return
+    command = server_command(arguments.vllm_command, policy_source(PARAMS.policy))
+    async with aiohttp.ClientSession() as session, vllm_server(command, PARAMS.runtime.startup_seconds, session) as url:
+        yield PARAMS.model_copy(update={"runtime": Runtime(urls=[url])})
+
+
+async def sampled_trees(problems: Sequence[Problem], policy: Policy, samples: int) -> list[Tree]:
+    return await asyncio.gather(*(sampled_tree(problem, policy, samples) for problem in problems))

@@ -1,0 +1,104 @@
+"""Generated tokens a second on MAWPS: the embedded engine, against transformers' `generate` on one problem's 8 samples
+at a time, with vLLM beside them. All have the same prompts, stop strings, temperature and precision."""
+
+import argparse
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import harness
+import torch
+from policies import PARAMS, WARM_UP, add_server_options, mawps, sampled_trees, served
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from prmflow.config.params import Params
+from prmflow.files import Record
+from prmflow.models.hardware import compute, device
+from prmflow.models.source import policy_source
+from prmflow.policy.protocol import Completion, Engine, Request
+from prmflow.policy.sampler import StartEngine, open_policy, start_engine
+from prmflow.problem import Problem
+from prmflow.tree import ROOT
+
+SAMPLES = 8
+
+
+class Generate:
+    def __init__(self) -> None:
+        source = policy_source(PARAMS.policy)
+        self._tokenizer = source.load(AutoTokenizer)
+        self._model = source.load(AutoModelForCausalLM, dtype=harness.precision()).to(device())
+
+    @classmethod
+    async def start(cls, *_: object) -> Engine:
+        return await compute(cls)
+
+    async def complete(self, request: Request) -> list[Completion]:
+        return await compute(lambda: self._generate(request))
+
+    async def close(self) -> None:
+        del self._model
+
+    def _generate(self, request: Request) -> list[Completion]:
+        prompt = self._tokenizer(request.prompt, return_tensors="pt").to(device())
+        torch.manual_seed(request.seed)
+        rows = self._model.generate(
+            **prompt,
+            do_sample=True,
+            num_return_sequences=request.n,
+            temperature=request.temperature,
+            top_k=0,
+            max_new_tokens=request.max_tokens,
+            stop_strings=list(request.stop),
+            tokenizer=self._tokenizer,
+            pad_token_id=self._tokenizer.eos_token_id,
+        )
+        return [self._completion(row[prompt.input_ids.shape[1] :], request) for row in rows]
+
+    def _completion(self, row: Any, request: Request) -> Completion:
+        tokens = row[row != self._tokenizer.eos_token_id]
+        text = self._tokenizer.decode(tokens)
+        if any(stop in text for stop in request.stop):
+            return Completion(text, len(tokens), "stop_string")
+        if len(tokens) < request.max_tokens:
+            return Completion(text, len(tokens) + 1, "end_token")
+        return Completion(text, len(tokens), "length")
+
+
+async def measure(name: str, problems: Sequence[Problem], params: Params, start: StartEngine = start_engine) -> Record:
+    async with open_policy(params, None, start) as policy:
+        await policy.sample(WARM_UP, ROOT, range(1))
+        with harness.timed(name) as timing:
+            trees = await sampled_trees(problems, policy, SAMPLES)
+    tokens = sum(rollout.tokens for tree in trees for rollout in tree.rollouts)
+    right = [tree.tally(ROOT).wins / SAMPLES for tree in trees]
+    return {"right": right, "tokens": tokens, "seconds": timing.seconds, "tokens_per_second": tokens / timing.seconds}
+
+
+async def compare(arguments: argparse.Namespace) -> Record:
+    problems = mawps(arguments.problems)
+    ours = await measure("the embedded engine", problems, PARAMS)
+    theirs = await measure("generate", problems, PARAMS, Generate.start)
+    harness.require_as_good(ours["right"], theirs["right"], "solving the problems")
+    sides, ratios = {"prmflow": ours, "generate": theirs}, {}
+    if not arguments.no_vllm:
+        torch.cuda.empty_cache()
+        async with served(arguments) as params:
+            sides["vllm"] = await measure("vLLM", problems, params)
+        ratios["ratio_to_vllm"] = ours["tokens_per_second"] / sides["vllm"]["tokens_per_second"]
+    for side in sides.values():
+        side["pass_at_1"] = sum(side.pop("right")) / len(problems)
+    return {
+        "problems": len(problems),
+        **sides,
+        **ratios,
+        "ratio": ours["tokens_per_second"] / theirs["tokens_per_second"],
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", type=harness.positive, default=8)
+    parser.add_argument("--no-vllm", action="store_true", help="Leave vLLM out.")
+    add_server_options(parser)
+    harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

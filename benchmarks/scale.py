@@ -1,0 +1,113 @@
+"""Time and memory at the OmegaPRM paper's 1.5 million labels, and at a tenth of that.
+
+The annotate stage grows trees against a server that answers at once. Then the prepare stage imports those labels, and
+the trainer's loader tokenises and packs them. Each runs in a process of its own, on one core, and is timed with its
+start. `ratio` is annotate's rollouts a second over 1,000. `growth` is 1 where time grows linearly.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from prmflow.config.document import assign, read_document, write_document
+from prmflow.config.params import Params
+from prmflow.files import Record, read_json
+from prmflow.processes import free_port, quiet_tools, supervised
+from prmflow.tree import read_trees
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.layout import Workspace
+
+LABELS_A_PROBLEM = 150
+"""A little under what the settings below give."""
+SETTINGS = ["generate.samples.train=8", "annotate.budget=24", "annotate.rollouts_per_probe=8", "policy.max_tokens=512"]
+ALL_FOR_TRAINING = ["prepare.limit.train=null", "prepare.validation_share=0.01", "prepare.test_share=0.01"]
+
+
+def new_workspace(root: Path, url: str) -> Workspace:
+    create_workspace(root, "demo", [])
+    document = read_document((workspace := Workspace(root)).params_file)
+    for assignment in (*SETTINGS, *ALL_FOR_TRAINING, "annotate.method=omegaprm", f"runtime.urls=[{url}]"):
+        assign(document, assignment)
+    write_document(workspace.params_file, document)
+    return workspace
+
+
+def write_problems(file: Path, count: int) -> None:
+    rng = random.Random(0)
+    words = ["".join(rng.choices("aeioubdklmnprst", k=4)) for _ in range(5000)]
+    rows = ({"question": f"How many is {' '.join(rng.sample(words, 20))}?", "answer": "1"} for _ in range(count))
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def measure(workspace: Workspace, *program: str) -> Record:
+    started = time.perf_counter()
+    process = subprocess.Popen([sys.executable, *program], cwd=workspace.root, stdout=sys.stderr)
+    os.sched_setaffinity(process.pid, {min(os.sched_getaffinity(0))})
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{' '.join(program)} failed.")
+    return {"seconds": time.perf_counter() - started, "peak_mib": usage.ru_maxrss / 1024}
+
+
+def load(file: Path) -> None:
+    """What a training process does before its first step."""
+    from transformers import AutoTokenizer
+
+    from prmflow.models.source import backbone_source
+    from prmflow.reward.card import Card
+    from prmflow.reward.encoder import Encoder
+    from prmflow.training.examples import build_examples
+
+    params = Params().train
+    examples = build_examples(
+        read_trees(file), Encoder(backbone_source(params).load(AutoTokenizer), Card()), params, True
+    )
+    file.with_suffix(".count").write_text(str(examples.counts["labels"]))
+
+
+def at_size(labels: int, url: str) -> Record:
+    with tempfile.TemporaryDirectory() as folder:
+        workspace = new_workspace(Path(folder), url)
+        write_problems(problems := workspace.root / "data/problems.jsonl", labels // LABELS_A_PROBLEM)
+        measure(workspace, "-m", "prmflow.stages.prepare")
+        measure(workspace, "-m", "prmflow.stages.generate", "train")
+        stages = {"annotate": measure(workspace, "-m", "prmflow.stages.annotate")}
+        counts = read_json(workspace.metrics("annotate"))
+        stages["loader"] = measure(workspace, str(Path(__file__).resolve()), "--load", str(workspace.labels))
+        workspace.labels.replace(problems)
+        stages["prepare"] = measure(workspace, "-m", "prmflow.stages.prepare")
+        imported = sum(read_json(workspace.metrics("prepare"))["imported_labels"].values())
+        loaded = int(workspace.labels.with_suffix(".count").read_text())
+    if not counts["labels"] == imported == loaded:
+        raise SystemExit(f"Of {counts['labels']} labels, prepare kept {imported} and the loader {loaded}.")
+    speed = counts["rollouts"] / stages["annotate"]["seconds"]
+    return {"labels": counts["labels"], "rollouts": counts["rollouts"], "rollouts_per_second": speed, **stages}
+
+
+def compare(labels: int) -> Record:
+    port, server = free_port(), Path(__file__).with_name("instant_server.py")
+    with supervised([sys.executable, str(server), Params().policy.model, str(port)]):
+        small, large = (at_size(size, f"http://127.0.0.1:{port}") for size in (labels // 10, labels))
+    growth = {
+        stage: (large[stage]["seconds"] / large["labels"]) / (small[stage]["seconds"] / small["labels"])
+        for stage in ("annotate", "prepare", "loader")
+    }
+    return {"small": small, "large": large, "growth": growth, "ratio": large["rollouts_per_second"] / 1000}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--labels", type=int, default=1_500_000)
+    parser.add_argument("--load", type=Path, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    quiet_tools()
+    if arguments.load:
+        load(arguments.load)
+    else:
+        print(json.dumps(compare(arguments.labels)))

@@ -1,0 +1,66 @@
+"""Scoring 4 candidates at each step of ProcessBench's GSM8K solutions: prmflow's scorer, which keeps each prefix,
+against reading every candidate from its start, in batches of like length.
+
+The candidates are a solution's own next step and three steps of other solutions. The search goes on from the first.
+"""
+
+import argparse
+import asyncio
+import random
+from collections.abc import Iterator
+from itertools import count
+
+import harness
+from public import public_file
+from rereading import Rereader, add_model_option, reward_model
+
+from prmflow.data.sources import read_file
+from prmflow.files import Record
+from prmflow.reward.live import LiveScorer
+from prmflow.reward.protocol import Solution
+
+CANDIDATES = 4
+WARM_UP: Solution = ("What is 2 + 3?", ["It is 5."])
+
+
+def depths(solutions: int) -> Iterator[list[Solution]]:
+    """The candidates of all solutions, one depth after another."""
+    rows, rng = [row.fields for row in read_file(public_file("processbench/gsm8k.json"))], random.Random(0)
+    others = [step for row in rows for step in row["steps"]]
+    rng.shuffle(rows)
+    for depth in count():
+        if not (going := [row for row in rows[:solutions] if depth < len(row["steps"])]):
+            return
+        yield [
+            (row["problem"], [*row["steps"][:depth], step])
+            for row in going
+            for step in (row["steps"][depth], *rng.sample(others, CANDIDATES - 1))
+        ]
+
+
+async def compare(arguments: argparse.Namespace) -> Record:
+    levels = list(depths(arguments.solutions))
+    with reward_model(arguments.model) as source:
+        scorer, rereader = await LiveScorer.start(source, fast=True), await Rereader.start(source)
+        await asyncio.gather(scorer.score(*WARM_UP), rereader.last_scores([WARM_UP]))
+        with harness.timed("prmflow's scorer") as ours:
+            kept = [await asyncio.gather(*(scorer.score(*each) for each in level)) for level in levels]
+        with harness.timed("re-reading") as theirs:
+            reread = [score for level in levels for score in await rereader.last_scores(level)]
+    scores = [scored.scores[-1] for level in kept for scored in level]
+    gap = max(abs(a - b) for a, b in zip(scores, reread, strict=True))
+    harness.require(gap <= harness.tolerance(), f"Two scores of one step differ by {gap}")
+    return {
+        "candidates": len(scores),
+        "largest_difference": gap,
+        "prmflow": {"tokens": scorer.reader.tokens_read, "seconds": ours.seconds},
+        "rereading": {"tokens": rereader.tokens_read, "seconds": theirs.seconds},
+        "ratio": theirs.seconds / ours.seconds,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--solutions", type=harness.positive, default=12)
+    add_model_option(parser)
+    harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

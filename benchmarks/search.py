@@ -1,0 +1,103 @@
+"""Wall time of beam search on MAWPS against its-hub's, with one vLLM server, one reward model and one budget.
+
+Each side keeps 2 beams and samples 8 steps a depth. its-hub goes through the problems in turn, as its own benchmark
+does. `--together` also times it with all its searches started at once.
+"""
+
+import argparse
+import asyncio
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+import harness
+from policies import WARM_UP, add_server_options, mawps, served
+from rereading import Rereader, add_model_option, reward_model
+
+from prmflow.config.evaluation import Search
+from prmflow.config.params import Params
+from prmflow.files import Record
+from prmflow.policy.concurrency import for_each
+from prmflow.policy.protocol import Request
+from prmflow.policy.sampler import Sampler, open_policy
+from prmflow.problem import Problem
+from prmflow.reward.live import LiveScorer
+from prmflow.search.methods import run_search
+from prmflow.tree import ROOT
+
+SETTINGS = Search(method="beam", beams=2, candidates=4, max_steps=6)
+
+
+class Models:
+    """its-hub's language model and reward model. Its own client speaks only chat, which would be another prompt."""
+
+    def __init__(self, policy: Sampler, params: Params, rereader: Rereader) -> None:
+        self._policy, self._settings, self._rereader, self._seeds = policy, params.policy, rereader, count()
+        self.tokens = 0
+
+    async def agenerate(self, chats: list[list[Any]], stop: str, **_: object) -> list[dict[str, str]]:
+        return await asyncio.gather(*(self._step(*(turn.content for turn in chat), stop=stop) for chat in chats))
+
+    async def ascore(self, question: str, solutions: list[str]) -> list[float]:
+        return await self._rereader.last_scores([(question, each.split("\n")) for each in solutions])
+
+    async def _step(self, question: str, written: str = "", *, stop: str) -> dict[str, str]:
+        prompt, settings = self._policy.prompt.render(question, (written,)), self._settings
+        request = Request(prompt, True, 1, next(self._seeds), settings.max_tokens, settings.temperature, 1, (stop,), "")
+        [step] = await self._policy.engine.complete(request)
+        self.tokens += step.tokens
+        return {"role": "assistant", "content": step.text.removesuffix(stop)}
+
+
+async def with_prmflow(problems: Sequence[Problem], policy: Sampler, scorer: LiveScorer) -> Record:
+    with harness.timed("prmflow's beam search") as timing:
+        found = await asyncio.gather(*(run_search(problem, policy, scorer, SETTINGS) for problem in problems))
+    answers = [each.best.answer if each.best else None for each in found]
+    return {"answers": answers, "tokens": sum(each.tokens for each in found), "seconds": timing.seconds}
+
+
+async def with_its_hub(problems: Sequence[Problem], policy: Sampler, models: Models, at_once: int) -> Record:
+    from its_hub.core.algorithms.beam_search import BeamSearch
+    from its_hub.core.lms.step_generation import StepGeneration
+
+    steps = StepGeneration(SETTINGS.max_steps - 1, step_token="\n", stop_token="The answer is")
+    search, budget = BeamSearch(steps, models, SETTINGS.beams), SETTINGS.beams * SETTINGS.candidates
+    replies: list[Record] = []
+    with harness.timed(f"its-hub's beam search, {at_once} at a time") as timing:
+        await for_each(problems, lambda each: search.ainfer(models, each.question, budget), replies.append, at_once)
+    answers = [policy.domain.extract(reply["content"]) for reply in replies]
+    return {"answers": answers, "tokens": models.tokens, "seconds": timing.seconds}
+
+
+async def compare(arguments: argparse.Namespace) -> Record:
+    harness.require_peer("its_hub")
+    problems, ratios = mawps(arguments.problems), {}
+    with reward_model(arguments.model) as source:
+        async with served(arguments) as params, open_policy(params, None) as policy:
+            scorer, rereader = await LiveScorer.start(source, fast=True), await Rereader.start(source)
+            [trial] = await policy.sample(WARM_UP, ROOT, range(1))
+            [reread] = await rereader.last_scores([(WARM_UP.question, trial.path)])
+            gap = abs((await scorer.score(WARM_UP.question, trial.path)).scores[-1] - reread)
+            harness.require(gap <= harness.tolerance(), f"Two scores of one step differ by {gap}")
+
+            sides = {"prmflow": await with_prmflow(problems, policy, scorer)}
+            for suffix, at_once in [("", 1), *[("_together", len(problems))] * arguments.together]:
+                theirs = await with_its_hub(problems, policy, Models(policy, params, rereader), at_once)
+                sides[f"its_hub{suffix}"] = theirs
+                ratios[f"ratio{suffix}"] = theirs["seconds"] / sides["prmflow"]["seconds"]
+    right = {}
+    for name, side in sides.items():
+        pairs = zip(problems, side.pop("answers"), strict=True)
+        right[name] = [float(bool(answer and policy.domain.grade(each.answer, answer))) for each, answer in pairs]
+        side["solved"] = int(sum(right[name]))
+    harness.require_as_good(right["prmflow"], right["its_hub"], "solving the problems")
+    return {"problems": len(problems), **sides, **ratios}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--problems", type=harness.positive, default=12)
+    parser.add_argument("--together", action="store_true")
+    add_model_option(parser)
+    add_server_options(parser)
+    harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))
