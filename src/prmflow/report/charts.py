@@ -79,7 +79,7 @@ def loss(points: Sequence[Record]) -> Chart:
 
 
 def calibration(bins: Sequence[Record]) -> Chart:
-    chart = Chart("Calibration", "Held-out solutions in bins by their score, with 95% intervals over problems.")
+    chart = Chart("Calibration", "Held-out solutions, in bins by their score.")
     with _drawing(chart, "score", "right solutions") as axes:
         axes.plot([0, 1], [0, 1], ":", color=GREY, label="calibrated")
         _series(axes, [each["score"] for each in bins], bins, "this model", **LOOKS["weighted_vote"])

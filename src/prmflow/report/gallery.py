@@ -19,7 +19,7 @@ from prmflow.workspace.layout import Workspace
 KINDS = {"fixed": "Fixed by the PRM", "broken": "Broken by the PRM", "confident": "Confidently wrong"}
 MOST_OF_A_KIND = 30
 CONFIDENT_QUANTILE = 0.75
-"""A wrong solution that outscores this share of all right ones is confidently wrong."""
+"""A wrong solution that scores over a half, and outscores this share of all right ones, is confidently wrong."""
 
 
 class Answer(NamedTuple):
@@ -56,7 +56,9 @@ def sort_out(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict[str, li
     return {
         "fixed": sorted((key for key, gain in gains.items() if gain > 0), key=lambda key: -gains[key]),
         "broken": sorted((key for key, gain in gains.items() if gain < 0), key=lambda key: gains[key]),
-        "confident": sorted((key for key, score in worst.items() if score > bar), key=lambda key: -worst[key]),
+        "confident": sorted(
+            (key for key, score in worst.items() if score > max(bar, 0.5)), key=lambda key: -worst[key]
+        ),
     }
 
 
