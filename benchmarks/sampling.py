@@ -31,7 +31,7 @@ class Generate:
 
     @classmethod
     async def start(cls, *_: object) -> Engine:
-        return await compute(cls)
+        return await compute(lambda: cls())
 
     async def complete(self, request: Request) -> list[Completion]:
         return await compute(lambda: self._generate(request))

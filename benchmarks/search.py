@@ -1,7 +1,7 @@
 """Wall time of beam search on MAWPS against its-hub's, with one vLLM server, one reward model and one budget.
 
-Each side keeps 2 beams and samples 8 steps a depth. its-hub goes through the problems in turn, as its own benchmark
-does. `--together` also times it with all its searches started at once.
+Each side keeps 2 beams and samples 8 steps a depth, but for its-hub's 4 at the first. its-hub goes through the problems
+in turn, as its own benchmark does. `--together` also times it with all its searches started at once.
 """
 
 import argparse
@@ -17,12 +17,14 @@ from rereading import Rereader, add_model_option, reward_model
 from prmflow.config.evaluation import Search
 from prmflow.config.params import Params
 from prmflow.files import Record
+from prmflow.models.hardware import device
 from prmflow.policy.concurrency import for_each
 from prmflow.policy.protocol import Request
 from prmflow.policy.sampler import Sampler, open_policy
 from prmflow.problem import Problem
 from prmflow.reward.live import LiveScorer
 from prmflow.search.methods import run_search
+from prmflow.search.turns import coordinated
 from prmflow.tree import ROOT
 
 SETTINGS = Search(method="beam", beams=2, candidates=4, max_steps=6)
@@ -49,9 +51,10 @@ class Models:
         return {"role": "assistant", "content": step.text.removesuffix(stop)}
 
 
-async def with_prmflow(problems: Sequence[Problem], policy: Sampler, scorer: LiveScorer) -> Record:
+async def with_prmflow(problems: Sequence[Problem], policy: Sampler, scorer: LiveScorer, params: Params) -> Record:
+    models = coordinated(policy, scorer, params.runtime, device().type)
     with harness.timed("prmflow's beam search") as timing:
-        found = await asyncio.gather(*(run_search(problem, policy, scorer, SETTINGS) for problem in problems))
+        found = await asyncio.gather(*(run_search(problem, *models, SETTINGS) for problem in problems))
     answers = [each.best.answer if each.best else None for each in found]
     return {"answers": answers, "tokens": sum(each.tokens for each in found), "seconds": timing.seconds}
 
@@ -80,7 +83,7 @@ async def compare(arguments: argparse.Namespace) -> Record:
             gap = abs((await scorer.score(WARM_UP.question, trial.path)).scores[-1] - reread)
             harness.require(gap <= harness.tolerance(), f"Two scores of one step differ by {gap}")
 
-            sides = {"prmflow": await with_prmflow(problems, policy, scorer)}
+            sides = {"prmflow": await with_prmflow(problems, policy, scorer, params)}
             for suffix, at_once in [("", 1), *[("_together", len(problems))] * arguments.together]:
                 theirs = await with_its_hub(problems, policy, Models(policy, params, rereader), at_once)
                 sides[f"its_hub{suffix}"] = theirs

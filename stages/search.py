@@ -16,6 +16,7 @@ from prmflow.problem import Problem
 from prmflow.progress import Progress
 from prmflow.reward.protocol import Scorer
 from prmflow.search.methods import metric_name, run_search
+from prmflow.search.turns import coordinated
 from prmflow.tree import ROOT, Tree, read_trees
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.supply import check_supply
@@ -46,8 +47,12 @@ async def search(workspace: Workspace, params: Params) -> None:
 
 
 async def _measure(trees: Sequence[Tree], policy: Sampler, scorer: Scorer, params: Params) -> Record:
+    from prmflow.models.hardware import device
+
+    models = coordinated(policy, scorer, params.runtime, device().type)
+
     async def searched(method: str, problem: Problem) -> Attempt:
-        found = await run_search(problem, policy, scorer, params.search.model_copy(update={"method": method}))
+        found = await run_search(problem, *models, params.search.model_copy(update={"method": method}))
         answer = found.best.answer if found.best else None
         return bool(answer and await asyncio.to_thread(policy.domain.grade, problem.answer, answer)), found.tokens
 

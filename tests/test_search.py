@@ -4,9 +4,11 @@ from dataclasses import replace
 import pytest
 
 from prmflow.config.evaluation import SEARCHES, Search
+from prmflow.config.runtime import Runtime
 from prmflow.problem import Problem
 from prmflow.reward.card import Card, Chances
 from prmflow.search.methods import run_search
+from prmflow.search.turns import coordinated
 from prmflow.tree import Rollout
 from support.simulated import GOLD, Oracle, SimulatedPolicy
 
@@ -152,3 +154,39 @@ def test_hgs_takes_a_middling_score_for_neutral():
             len(policy.calls),
         )
     assert calls == {0.5: (4, 4), 0.95: (4, 16)}
+
+
+@each_search
+@pytest.mark.parametrize(
+    ("runtime", "device", "overlaps"),
+    [
+        (Runtime(engine="vllm"), "cpu", False),
+        (Runtime(urls=["http://localhost:8000"]), "cpu", False),
+        (Runtime(urls=["http://policy.invalid"]), "cpu", True),
+        (Runtime(engine="vllm"), "cuda", True),
+    ],
+)
+def test_a_server_and_a_scorer_on_the_same_cores_take_turns_with_the_same_results(method, runtime, device, overlaps):
+    at_work, seen = [], set()
+
+    class Slow:
+        async def sample(self, problem, *arguments, **options):
+            return await self.work("sample", problem.question, SimulatedPolicy().sample(problem, *arguments, **options))
+
+        async def score(self, question, steps):
+            return await self.work("score", question, Oracle().score(question, steps))
+
+        async def work(self, kind, question, result):
+            at_work.append(kind)
+            seen.add(len(set(at_work)))
+            for _ in range(5 * int(question[-1])):
+                await asyncio.sleep(0)
+            at_work.remove(kind)
+            return await result
+
+    async def together():
+        models = coordinated(Slow(), Slow(), runtime, device)
+        return await asyncio.gather(*(run_search(each, *models, Search(method=method)) for each in PROBLEMS[:6]))
+
+    assert asyncio.run(together()) == [search(method, SimulatedPolicy(), problem=each) for each in PROBLEMS[:6]]
+    assert (2 in seen) == overlaps

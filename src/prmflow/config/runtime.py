@@ -1,6 +1,7 @@
 """The settings that shape no result."""
 
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
@@ -58,3 +59,9 @@ class Runtime(Section):
     """Prefect notification blocks, each as `TYPE/NAME`, that are told of failures and promotions."""
     sandbox: Literal["bubblewrap", "limits_only"] = "bubblewrap"
     """What confines generated code. `limits_only` leaves your files and the network in its reach."""
+
+    @property
+    def has_local_server(self) -> bool:
+        """Whether a server on this machine samples the policy."""
+        hosts = {urlsplit(url).hostname for url in self.urls}
+        return bool(hosts & {"localhost", "127.0.0.1", "::1"}) if hosts else self.engine == "vllm"

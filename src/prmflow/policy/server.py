@@ -18,6 +18,12 @@ from prmflow.processes import command_words, free_port, supervised, with_own_pyt
 from prmflow.progress import beat, clock, note
 
 LOG_LINES = 10
+CPU_FLAGS = {
+    # vLLM 0.32 crashes when the prompt of a seeded request is split over two batches.
+    "chunked-prefill": "--no-enable-chunked-prefill",
+    # Each sample reads its prompt's last block again, and on a CPU a block is 128 tokens by default.
+    "block-size": "--block-size=32",
+}
 
 
 def server_command(vllm_command: str, model: ModelSource) -> list[str]:
@@ -27,9 +33,8 @@ def server_command(vllm_command: str, model: ModelSource) -> list[str]:
     if "serve" not in words and "--model" not in words:
         words.append("--model")
     words.insert(words.index("serve" if "serve" in words else "--model") + 1, model.name)
-    # On a CPU, vLLM 0.32 crashes when the prompt of a seeded request is split over two batches.
-    if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))) and "chunked-prefill" not in vllm_command:
-        words.append("--no-enable-chunked-prefill")
+    if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):
+        words += [flag for option, flag in CPU_FLAGS.items() if option not in vllm_command.replace("_", "-")]
     return words if Path(model.name).is_dir() else [*words, "--revision", model.revision]
 
 

@@ -1,0 +1,52 @@
+"""A policy server and a scorer that share processor cores, one at work at a time.
+
+Each runs a thread on every core, and those threads wait for each other after every operation. Side by side, both take
+several times as long.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from prmflow.config.runtime import Runtime
+from prmflow.policy.protocol import Policy
+from prmflow.problem import Problem
+from prmflow.reward.card import Scored
+from prmflow.reward.protocol import Scorer
+from prmflow.tree import Node, Rollout
+
+
+def coordinated(policy: Policy, scorer: Scorer, runtime: Runtime, device: str) -> tuple[Policy, Scorer]:
+    """The pair to search with. They take turns only if they share the cores."""
+    if device == "cpu" and runtime.has_local_server:
+        return (turns := Turns(policy, scorer)), turns
+    return policy, scorer
+
+
+class Turns:
+    """A turn lasts while any call of its kind is under way. It ends, since a search soon needs the other kind."""
+
+    def __init__(self, policy: Policy, scorer: Scorer) -> None:
+        self._policy, self._scorer = policy, scorer
+        self._kind, self._calls, self._free = "", 0, asyncio.Event()
+
+    async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
+        async with self._turn("sampling"):
+            return await self._policy.sample(problem, start, visits, one_step=one_step)
+
+    async def score(self, question: str, steps: Sequence[str]) -> Scored:
+        async with self._turn("scoring"):
+            return await self._scorer.score(question, steps)
+
+    @asynccontextmanager
+    async def _turn(self, kind: str) -> AsyncIterator[None]:
+        while self._calls and self._kind != kind:
+            await self._free.wait()
+        self._kind, self._calls = kind, self._calls + 1
+        self._free.clear()
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._free.set()
