@@ -23,10 +23,10 @@ from prmflow.tree import read_trees
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.layout import Workspace
 
-LABELS_A_PROBLEM = 150
+LABELS_A_PROBLEM = 200
 """A little under what the settings below give."""
 SETTINGS = ["generate.samples.train=8", "annotate.budget=24", "annotate.rollouts_per_probe=8", "policy.max_tokens=512"]
-ALL_FOR_TRAINING = ["prepare.limit.train=null", "prepare.validation_share=0.01", "prepare.test_share=0.01"]
+ALL_FOR_TRAINING = ["prepare.limit.train=null", "prepare.validation_share=0.02", "prepare.test_share=0.02"]
 
 
 def new_workspace(root: Path, url: str) -> Workspace:
@@ -80,7 +80,7 @@ def at_size(labels: int, url: str) -> Record:
         stages = {"annotate": measure(workspace, "-m", "prmflow.stages.annotate")}
         counts = read_json(workspace.metrics("annotate"))
         stages["loader"] = measure(workspace, str(Path(__file__).resolve()), "--load", str(workspace.labels))
-        workspace.labels.replace(problems)
+        workspace.labels.replace(problems.with_name("labels.jsonl"))
         stages["prepare"] = measure(workspace, "-m", "prmflow.stages.prepare")
         imported = sum(read_json(workspace.metrics("prepare"))["imported_labels"].values())
         loaded = int(workspace.labels.with_suffix(".count").read_text())

@@ -159,6 +159,6 @@ def compare(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=harness.positive, default=16000, help="Timed on PRM800K; half on own trees.")
+    parser.add_argument("--tokens", type=harness.positive, default=12000, help="Timed on PRM800K; half on own trees.")
     parser.add_argument("--own-problems", type=harness.positive, default=40, help="Of the demo's 40.")
     harness.run(parser, compare)
