@@ -31,7 +31,8 @@ test-vllm: install .venv-vllm/.installed  ## Against a real vLLM server on the C
 	PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" $(BIN)/pytest -m vllm
 
 benchmark-%: peers  ## benchmarks/NAME.py, as in `make benchmark-scoring ARGS="--device cuda"`
-	PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" $(BIN)/python benchmarks/$*.py $(ARGS)
+	@test -f benchmarks/$*.py || { echo "There is no benchmarks/$*.py. docs/performance.md lists the benchmarks."; exit 2; }
+	@PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" $(BIN)/python benchmarks/$*.py $(ARGS)
 
 benchmark-annotation benchmark-sampling benchmark-search: .venv-vllm/.installed
 

@@ -52,6 +52,6 @@ async def compare(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", type=harness.positive, default=32)
+    parser.add_argument("--problems", type=harness.positive, default=32, help="Default: %(default)s.")
     add_server_options(parser)
     harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

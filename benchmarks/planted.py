@@ -76,5 +76,5 @@ async def compare(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", type=harness.positive, default=56)
+    parser.add_argument("--problems", type=harness.positive, default=56, help="Default: %(default)s.")
     harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

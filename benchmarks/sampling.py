@@ -98,7 +98,7 @@ async def compare(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", type=harness.positive, default=8)
+    parser.add_argument("--problems", type=harness.positive, default=8, help="Default: %(default)s.")
     parser.add_argument("--no-vllm", action="store_true", help="Leave vLLM out.")
     add_server_options(parser)
     harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

@@ -61,6 +61,6 @@ async def compare(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--solutions", type=harness.positive, default=12)
+    parser.add_argument("--solutions", type=harness.positive, default=12, help="Default: %(default)s.")
     add_model_option(parser)
     harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

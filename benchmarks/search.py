@@ -99,7 +99,7 @@ async def compare(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", type=harness.positive, default=12)
+    parser.add_argument("--problems", type=harness.positive, default=12, help="Default: %(default)s.")
     parser.add_argument("--together", action="store_true")
     add_model_option(parser)
     add_server_options(parser)

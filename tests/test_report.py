@@ -9,11 +9,12 @@ import pytest
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
 from prmflow.evaluation.tuning import Tuning
 from prmflow.problem import Problem
+from prmflow.registry.connection import open_registry
 from prmflow.report import breakdowns, gallery
 from prmflow.report.formulas import with_formulas
 from prmflow.report.outline import MOST_NODES, first_errors, outline
 from prmflow.report.page import write_report
-from prmflow.report.verdict import Verdict
+from prmflow.report.verdict import Verdict, read_verdict
 from prmflow.reward.card import Card
 from prmflow.tree import ROOT, Rollout, Tree, tree_writer
 from prmflow.workspace.layout import Workspace
@@ -85,6 +86,7 @@ def test_problems_are_sorted_by_what_the_model_did_to_the_vote():
         scored("confident", (0, 0.6), (0, 0.6), (1, 0.95)),
         scored("plain", (0, 0.6), (0, 0.6), (1, 0.1)),
     ]
+    assert gallery.sort_out([scored("timid", (0, 0.1), (1, 0.2))], TUNING)["confident"] == []
     assert gallery.sort_out(problems, TUNING) == {name: [name] for name in gallery.KINDS}
     bands = breakdowns.difficulty_bands(problems, TUNING)
     assert {name: band["problems"] for name, band in bands.items()} == {"to 50%": 1, "to 75%": 3}
@@ -175,3 +177,8 @@ def test_a_workspace_with_no_run_is_told_to_make_one(first_run, tmp_path):
     for name in ("params.yaml", "dvc.yaml"):
         shutil.copy(first_run.snapshot / name, tmp_path)
     assert "prmflow run" in prmflow("report", cwd=tmp_path, status=2).stderr
+
+
+def test_a_model_that_the_registry_does_not_hold_gets_no_verdict(workspace):
+    with open_registry(workspace, "prm") as registry:
+        assert read_verdict(registry, workspace).headline == "Not in this registry"

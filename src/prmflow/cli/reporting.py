@@ -1,6 +1,7 @@
 """`prmflow report`."""
 
 from prmflow.errors import InputError
+from prmflow.progress import note
 from prmflow.registry.connection import open_registry
 from prmflow.report.page import write_report
 from prmflow.report.verdict import read_verdict
@@ -20,5 +21,8 @@ def report() -> None:
             )
         with open_registry(workspace, params.registry.name) as registry:
             verdict = read_verdict(registry, workspace)
-        write_report(workspace, verdict, stale_stages(workspace))
+        write_report(workspace, verdict, stale := stale_stages(workspace))
+    note(f"{verdict.headline}. {verdict.reason}")
+    if stale:
+        note(f"warning: these results are out of date from {stale[0]} on. `prmflow run` renews them.")
     print(workspace.report)

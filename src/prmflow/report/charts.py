@@ -49,7 +49,7 @@ class Chart:
 def by_samples(split: str, points: Sequence[Record]) -> Chart:
     chart = Chart(f"Accuracy against samples, on {split}", "Bars are 95% intervals over problems.")
     with _drawing(chart, "samples a problem", "accuracy") as axes:
-        _curves(axes, points, "samples")
+        _curves(axes, points, "samples", apart=1.015)  # So that no bar hides another.
         axes.set_xscale("log", base=2)
         axes.set_xticks(counts := [point["samples"] for point in points], list(map(str, counts)))
     return chart
@@ -96,12 +96,11 @@ def by_difficulty(bands: Mapping[str, Record], picker: str) -> Chart:
     return chart
 
 
-def _curves(axes: Any, points: Sequence[Record], across: str) -> None:
+def _curves(axes: Any, points: Sequence[Record], across: str, apart: float = 1) -> None:
     for index, (method, look) in enumerate(LOOKS.items()):
         ends = {"accuracy": method} | {f"accuracy_{end}": f"{method}_accuracy_{end}" for end in ("low", "high")}
         rows = [{name: point[key] for name, key in ends.items()} for point in points]
-        # A little apart, so that no bar hides another.
-        _series(axes, [point[across] * 1.015 ** (index - 2) for point in points], rows, _name(method), **look)
+        _series(axes, [point[across] * apart ** (index - 2) for point in points], rows, _name(method), **look)
 
 
 def _series(axes: Any, places: Any, rows: Sequence[Record], label: str, **look: Any) -> None:

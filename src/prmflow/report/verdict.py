@@ -25,7 +25,10 @@ class Verdict:
 def read_verdict(registry: Registry, workspace: Workspace) -> Verdict:
     weights = weights_hash(workspace.model)
     versions = [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == weights]
-    if not versions or not (decisions := decisions_on(versions[-1])):
+    if not versions:
+        remedy = "If another registry does, name it in MLFLOW_TRACKING_URI. `prmflow run` registers them in this one."
+        return Verdict("Not in this registry", f"No version of {registry.name} holds these weights. {remedy}")
+    if not (decisions := decisions_on(versions[-1])):
         return Verdict("Not decided", "This model has not been through the gate. `prmflow run` puts it through.")
     number, last = str(versions[-1].version), decisions[-1]
     champion, reason = registry.aliases().get(CHAMPION), last["reason"][:1].upper() + last["reason"][1:]
