@@ -13,7 +13,7 @@ def report() -> None:
     workspace = Workspace.current()
     params = workspace.params()
     with workspace.locked():
-        needed = [*(workspace.metrics(stage.replace("@", "-")) for stage in STAGES), workspace.model, workspace.tuning]
+        needed = [*map(workspace.metrics, STAGES), workspace.model, workspace.tuning]
         if missing := next((file for file in needed if not file.exists()), None):
             raise InputError(
                 f"There is no whole run to report on: {missing} is missing. Make one with `prmflow run`, or fetch it "

@@ -12,6 +12,7 @@ from prmflow.evaluation.tuning import Tuning
 from prmflow.evaluation.votes import accuracy
 from prmflow.files import Record, read_json
 from prmflow.progress import clock
+from prmflow.report.summary import search_rows
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.pipeline import STAGES
 
@@ -57,7 +58,7 @@ def costs(workspace: Workspace) -> Iterator[Cost]:
     for stage in STAGES:
         timing = workspace.timing(stage)
         time = clock(read_json(timing)["seconds"]) if timing.exists() else "not run here"
-        work, tokens = _work(stage.partition("@")[0], read_json(workspace.metrics(stage.replace("@", "-"))))
+        work, tokens = _work(stage.partition("@")[0], read_json(workspace.metrics(stage)))
         if work:
             yield Cost(stage, time, work, tokens)
 
@@ -76,9 +77,6 @@ def _work(stage: str, metrics: Record) -> tuple[str, int | None]:
         case "evaluate":
             return f"{sum(each['problems'] for each in metrics.values()):,} problems reported on", None
     rows = [
-        (figures["problems"], row["tokens"])
-        for figures in metrics.values()
-        for row in figures.values()
-        if isinstance(row, dict) and "over_sampling" in row
+        (figures["problems"], row["tokens"]) for figures in metrics.values() for row in search_rows(figures).values()
     ]
     return f"{sum(count for count, _ in rows):,} searches" * bool(rows), round(sum(a * b for a, b in rows))

@@ -144,3 +144,8 @@ def interval(row: Record, name: str, sign: str = "") -> str:
 
 def method_title(method: str, figures: Record) -> str:
     return TITLES.get(method, method.replace("_", " ")).format(**figures)
+
+
+def search_rows(figures: Record) -> dict[str, Record]:
+    """A set's searches, without the baselines that stand beside them."""
+    return {name: row for name, row in figures.items() if isinstance(row, dict) and "over_sampling" in row}

@@ -21,6 +21,11 @@ class Verdict:
     """By how much, where the gate measured that."""
     time: str = ""
 
+    @property
+    def stamp(self) -> str:
+        """Tells one verdict on a run from the next."""
+        return f"{self.headline} {self.time}"
+
 
 def read_verdict(registry: Registry, workspace: Workspace) -> Verdict:
     weights = weights_hash(workspace.model)
@@ -45,12 +50,12 @@ def read_verdict(registry: Registry, workspace: Workspace) -> Verdict:
 
 
 def is_logged(registry: Registry, run_id: str, verdict: Verdict) -> bool:
-    return bool(registry.client.get_run(run_id).data.tags.get(REPORTED_TAG) == f"{verdict.headline} {verdict.time}")
+    return bool(registry.client.get_run(run_id).data.tags.get(REPORTED_TAG) == verdict.stamp)
 
 
 def log_report(registry: Registry, run_id: str, verdict: Verdict, file: Path) -> None:
     registry.client.log_artifact(run_id, str(file))
-    registry.client.set_tag(run_id, REPORTED_TAG, f"{verdict.headline} {verdict.time}")
+    registry.client.set_tag(run_id, REPORTED_TAG, verdict.stamp)
 
 
 def report_link(registry: Registry, run_id: str, file: Path) -> str:

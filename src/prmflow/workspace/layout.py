@@ -69,7 +69,8 @@ class Workspace:
         return self.outputs / "scores" / f"{split}.jsonl"
 
     def metrics(self, name: str) -> Path:
-        return self.root / "metrics" / f"{name}.json"
+        """`name` may be a stage's, such as generate@train."""
+        return self.root / "metrics" / f"{name.replace('@', '-')}.json"
 
     def plot(self, name: str) -> Path:
         return self.root / "metrics" / "plots" / f"{name}.json"
