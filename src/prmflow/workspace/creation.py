@@ -36,7 +36,8 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
     firsts = {name: _first_row(source) for name, source in copies.items()}
     if data:
         document["prepare"]["hub"] = []
-        document["prepare"].pop("test_share", None)  # The preset's problems may have brought their own test split.
+        if document["prepare"].get("test_share") == 0:  # The preset's problems brought their own test split.
+            del document["prepare"]["test_share"]
     if any(_is_test_split(name, first) for name, first in firsts.items()):
         document["prepare"]["test_share"] = 0
     if data and document.get("search", {}).get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
