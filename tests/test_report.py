@@ -116,7 +116,7 @@ def test_prices_and_broken_formulas_stay_as_written(text):
 
 
 def test_the_flow_logs_the_report_and_links_it_from_prefect(first_run):
-    client = mlflow.MlflowClient(f"sqlite:///{first_run.root / 'mlflow.db'}")
+    client = mlflow.MlflowClient(f"sqlite:///{first_run.snapshot / 'mlflow.db'}")
     run_id = client.get_model_version("prm", "1").run_id
     assert "report.html" in [each.path for each in client.list_artifacts(run_id)]
     [database] = first_run.snapshot.rglob("prefect.db")
@@ -124,9 +124,11 @@ def test_the_flow_logs_the_report_and_links_it_from_prefect(first_run):
     assert f"{run_id}/artifacts/report.html>)" in json.loads(artifact)
 
 
-def test_the_report_works_in_a_browser(first_run, browser):
-    assert in_process("report", cwd=first_run.root).strip() == str(first_run.root / "report.html")
-    page = opened(browser, first_run.root / "report.html")
+def test_the_report_works_in_a_browser(first_run, browser, tmp_path):
+    root = shutil.copytree(first_run.snapshot, tmp_path / "copy")
+    (root / "report.html").unlink()
+    assert in_process("report", cwd=root).strip() == str(root / "report.html")
+    page = opened(browser, root / "report.html")
     assert page.locator("body > :first-child h1").inner_text() == "Promoted: prm version 1"
     assert "points of ranking against chance" in page.locator("#verdict").inner_text()
     assert page.locator("img").evaluate_all("all => all.map(each => each.naturalWidth > 0)") == [True] * 7
