@@ -6,45 +6,27 @@ tokens for each planted error found.
 
 import argparse
 import asyncio
-import operator
-import random
-import re
 
 import harness
+from mistakes import plant, plantable_problems
 from policies import PARAMS, sampled_trees
 
 from prmflow.annotate.adaptive import locate
 from prmflow.annotate.annotation import Annotation, Models
 from prmflow.annotate.omegaprm import find_first_errors
 from prmflow.config.annotation import Annotate, OmegaPrm
-from prmflow.data.builtin import builtin_problems
 from prmflow.evaluation.intervals import named_interval, paired_gain
 from prmflow.files import Record
 from prmflow.policy.protocol import Policy
 from prmflow.policy.sampler import open_policy
-from prmflow.problem import Problem
 from prmflow.tree import ROOT, Rollout, Tree
 
 SAMPLES, SETTINGS = 4, Annotate(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
-EQUATION = re.compile(r"(\d+) ([-+*/]) (\d+) = (\d+)")
-OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
-
-
-def plant(problem: Problem) -> tuple[Rollout, int]:
-    """One step's result is too large, and the steps after it go on from that. Returns the step's place too."""
-    rng, worked = random.Random(problem.id), problem.extra["steps"][:-1]
-    place, steps, total = rng.randrange(len(worked)), [], 0
-    for index, step in enumerate(worked):
-        [(first, sign, second, _)] = EQUATION.findall(step)
-        first = total if index > place else int(first)
-        total = OPERATIONS[sign](first, int(second)) + (index == place) * rng.randint(1, 9)
-        steps.append(EQUATION.sub(f"{first} {sign} {second} = {total}", step) + "\n")
-    path = (*steps, f"The answer is {total}.\n")
-    return Rollout(ROOT, path, "finished", 0, "planted", SAMPLES, str(total), str(total) == problem.answer), place
 
 
 async def search(method: str, tree: Tree, policy: Policy) -> tuple[bool, int]:
-    solution, place = plant(tree.problem)
+    path, place, answer = plant(tree.problem, "result")
+    solution = Rollout(ROOT, path, "finished", 0, "planted", SAMPLES, answer, answer == tree.problem.answer)
     annotation = Annotation(Tree(tree.problem, [*tree.rollouts, solution]), Models(policy), SETTINGS)
     annotation.solutions = annotation.solutions[-1:]
     if method == "omegaprm":
@@ -56,11 +38,9 @@ async def search(method: str, tree: Tree, policy: Policy) -> tuple[bool, int]:
 
 
 async def compare(arguments: argparse.Namespace) -> Record:
-    # A wrong total would not divide evenly, which is a second error.
-    problems = [each for each in builtin_problems(2 * arguments.problems) if " / " not in each.worked_solution]
     hits, figures = {}, {}
     async with open_policy(PARAMS, None) as policy:
-        trees = await sampled_trees(problems[: arguments.problems], policy, SAMPLES)
+        trees = await sampled_trees(plantable_problems(arguments.problems), policy, SAMPLES)
         trees = [tree for tree in trees if tree.tally(ROOT).wins]  # The question filter.
         harness.require(bool(trees), "The policy solved no problem (raise --problems)")
         for method in ("omegaprm", "adaptive"):

@@ -1,0 +1,72 @@
+"""First-error F1 on built-in problems, each once with its worked solution and once with a planted wrong step.
+
+Each model's threshold is tuned on a quarter of the problems, and F1 is measured on the rest. `f1_lead` is its paired
+difference from the first model.
+"""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import harness
+import numpy as np
+from mistakes import KINDS, plant, plantable_problems
+from numpy.typing import NDArray
+
+from prmflow.annotate.annotation import labels_up_to
+from prmflow.evaluation.first_errors import Case, first_error_threshold, measure_first_errors, score_cases
+from prmflow.evaluation.intervals import RESAMPLES
+from prmflow.files import Record
+from prmflow.problem import Problem
+from prmflow.reward.card import Card
+from prmflow.reward.loading import load_folder
+from prmflow.tree import Tree
+
+SHOWN = ("problems", "threshold", "error_accuracy", "correct_accuracy", "f1", "f1_low", "f1_high")
+
+
+def labelled(problems: Sequence[Problem], kind: str) -> list[Tree]:
+    return [
+        Tree(problem, labels=labels_up_to(steps, place, "planted"))
+        for problem in problems
+        for steps, place in ((tuple(problem.extra["steps"]), -1), plant(problem, kind)[:2])
+    ]
+
+
+def resampled_f1(cases: Sequence[Case], card: Card) -> NDArray[np.float64]:
+    """Every model gets the same resamples of the problems, which pairs them."""
+    ordered = sorted(cases, key=lambda case: (case.id, case.first_error))
+    hits = np.reshape(
+        [card.first_error(card.step_scores(each.chances)) == each.first_error for each in ordered], (-1, 2)
+    )
+    cleared, found = hits[np.random.default_rng(0).integers(len(hits), size=(RESAMPLES, len(hits)))].mean(1).T
+    return np.asarray(2 * cleared * found / np.maximum(cleared + found, 1e-12))
+
+
+def compare(arguments: argparse.Namespace) -> Record:
+    problems = plantable_problems(arguments.problems)
+    first: dict[str, tuple[float, NDArray[np.float64]]] = {}
+    tuned_on = {problem.id for problem in problems[: len(problems) // 4]}
+    figures: Record = {kind: {} for kind in KINDS}
+    for folder in arguments.models:
+        model = load_folder(folder, fast=True)
+        for kind in KINDS:
+            cases = score_cases(labelled(problems, kind), model, f"{folder}, wrong {kind}")
+            threshold = first_error_threshold([case for case in cases if case.id in tuned_on], model.card)
+            card = replace(model.card, threshold=threshold or model.card.threshold)
+            cases = [case for case in cases if case.id not in tuned_on]
+            row = {name: value for name, value in measure_first_errors(cases, card).items() if name in SHOWN}
+            resampled = resampled_f1(cases, card)
+            first_f1, first_resampled = first.setdefault(kind, (row["f1"], resampled))
+            low, high = np.percentile(resampled - first_resampled, [2.5, 97.5]).tolist()
+            lead = {"f1_lead": row["f1"] - first_f1, "f1_lead_low": low, "f1_lead_high": high}
+            figures[kind][str(folder)] = row | lead
+    return figures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", type=Path, nargs="+", metavar="FOLDER", help="Trained models, the baseline first.")
+    parser.add_argument("--problems", type=harness.positive, default=200, help="Default: %(default)s.")
+    harness.run(parser, compare)
