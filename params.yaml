@@ -49,8 +49,8 @@ generate:
   samples:
     train: 4                    # Solutions per training problem. With 0, training has the imported labels alone.
     validation: 8               # Solutions per validation problem.
-    test: 8                     # Solutions per test problem.
-    extra: 8                    # Solutions per problem in `data/held_out`.
+    test: 8                     # Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune.
+    extra: 8                    # Solutions per problem in `data/held_out`; 0 leaves them unseen too.
   logged:
     train: false                # Take the training problems' logged solutions in place of samples.
     validation: false           # The same for validation.
@@ -135,6 +135,7 @@ evaluate:
   neutral: auto                 # How a three-class model's chance of neutral counts in a step's score.
   threshold: null               # A step that scores under this is an error, and `filtered_vote` drops its solution; null picks it.
   tuning_share: 0.25            # Share of validation used for tuning. The rest is reported, and decides promotion.
+  bf16: false                   # Score in bf16 on a CPU that has it, as a GPU always does. It is faster; scores shift in the second decimal.
 
 # Live search under the reward model.
 search:

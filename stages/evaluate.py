@@ -28,7 +28,8 @@ HELD_OUT = ("validation", "test", "extra")
 
 
 def evaluate(workspace: Workspace, params: Params) -> None:
-    model, domain, settings = load_folder(workspace.model), get_domain(params), params.evaluate
+    domain, settings = get_domain(params), params.evaluate
+    model = load_folder(workspace.model, fast=settings.bf16)
     sampled, labelled = _sets(workspace.samples), _sets(workspace.imported)
     if isinstance(domain, CodeDomain):
         for split in ("validation", "test"):
@@ -51,8 +52,8 @@ def evaluate(workspace: Workspace, params: Params) -> None:
     reranking = {name: measure_reranking(problems, tuning.card) for name, problems in reported.items()}
     write_json(workspace.metrics("evaluate"), {name: figures for name, (figures, _) in reranking.items()})
     for split in ("validation", "test"):
-        write_samples(workspace.scores(split), scored[split])
-        write_json(workspace.plot(split), {"points": reranking[split][1]})
+        write_samples(workspace.scores(split), scored.get(split, []))
+        write_json(workspace.plot(split), {"points": reranking[split][1] if split in reranking else []})
 
     cases["validation"] = [case for case in cases.get("validation", []) if case.id not in case_ids]
     first_errors = {name: measure_steps(own, tuning.card) for name, own in cases.items() if own}

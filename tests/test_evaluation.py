@@ -5,6 +5,7 @@ from prmflow.data.builtin import builtin_problems
 from prmflow.domains.math import MathDomain
 from prmflow.evaluation.diagnostics import calibration, length_bias
 from prmflow.evaluation.intervals import compare
+from prmflow.evaluation.leads import leads, outcomes
 from prmflow.evaluation.measures import measure_reranking, measure_searches
 from prmflow.evaluation.samples import ProblemSamples, Sample, collect_samples
 from prmflow.evaluation.tuning import tune, tuning_ids
@@ -140,3 +141,13 @@ def test_a_problem_keeps_its_part_of_validation_as_data_grows():
     problems = builtin_problems(200)
     assert tuning_ids(problems[:100], 0.3) == tuning_ids(problems, 0.3) & {each.id for each in problems[:100]}
     assert len(tuning_ids(problems[:2], 0.999)) == 1
+
+
+def test_a_lead_is_paired_on_the_problems_that_both_models_have():
+    def model(right_score, names):
+        return outcomes([problem((0, right_score), (1, 0.5), name=name) for name in names], Card())
+
+    found = leads(model(0.9, "abcdefgh"), model(0.1, "cdefghij"))
+    assert (found["ranking_lead"], found["weighted_vote_lead"]) == (1, 1)
+    assert found["ranking_lead_low"] == pytest.approx(0.025 ** (1 / 6))
+    assert leads(model(0.9, "ab"), model(0.1, "cd")) == {}

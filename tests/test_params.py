@@ -74,6 +74,7 @@ def test_a_bad_file_is_explained(workspace, text, message):
         ({"policy": {"prompt": "chat_api"}}, "needs a server(.|\n)*as omegaprm needs(.|\n)*a search by steps"),
         ({"policy": {"prompt": "chat_api", "steps": "thought_expression"}}, "thought_expression needs"),
         ({"generate": {"samples": {"train": 1}}}, "a right and a wrong sample"),
+        ({"generate": {"samples": {"test": 0}}}, "measured against those samples"),
         ({"annotate": {"method": "every_step", "budget": 4}}, "does not pay for one probe"),
         ({"annotate": {"method": "mcts", "budget": 4}}, "does not pay for one expansion"),
         ({"annotate": {"method": "mcts", "spans": 16}}, "cuts inside steps"),

@@ -8,6 +8,7 @@ from prmflow.report.summary import interval
 COLUMNS = {
     "problems": "problems",
     "ranking": "right over wrong",
+    "ranking_lead": "lead over first row",
     "majority_vote": "majority",
     "weighted_vote_gain": "weighted vote, gain",
     "best_of_n_gain": "best of N, gain",
@@ -34,5 +35,5 @@ def _cell(row: Record, name: str) -> str:
     if name not in row:
         return ""
     if f"{name}_low" in row:
-        return interval(row, name, "+" if name.endswith("gain") else "")
+        return interval(row, name, "+" if name.endswith(("gain", "lead")) else "")
     return f"{100 * row[name]:.1f}" if name == "majority_vote" else f"{row[name]:.0f}"

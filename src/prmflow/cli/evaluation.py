@@ -96,7 +96,7 @@ def _tuned(model: BatchScorer, card: Card, trees: list[Tree]) -> Card:
 async def _solutions(
     problems: list[Problem], samples: int | None, params: Params, workspace: Workspace | None
 ) -> list[Tree]:
-    count, trees = samples or params.generate.samples.test, list[Tree]()
+    count, trees = samples or params.generate.samples.test or params.generate.samples.validation, list[Tree]()
     async with open_policy(params, workspace.store if workspace else None) as policy:
         if samples is None and (logged := [problem for problem in problems if LOGGED in problem.extra]):
             note(f"Using the file's own solutions, which {len(logged)} of {len(problems)} problems have.")

@@ -34,8 +34,9 @@ def reproduce(version: str, into: Path | None, recompute: bool, retrain: bool, s
     if result.weights_match:
         print(f"It matches {model.name} version {number}: the weights are bit-identical.")
         return
-    recorded, new = result.recorded_figures["test"], read_json(target.metrics("evaluate"))["test"]
-    print("\n".join([HEADER, *table("Recorded, on test", recorded), *table("Reproduced, on test", new)]))
+    split = "test" if "test" in result.recorded_figures else "validation"
+    recorded, new = result.recorded_figures[split], read_json(target.metrics("evaluate"))[split]
+    print("\n".join([HEADER, *table(f"Recorded, on {split}", recorded), *table(f"Reproduced, on {split}", new)]))
     first = next(each.stage for each in result.stages if each.differences)
     raise RunError(
         f"It does not match {model.name} version {number}: the weights differ, and the first stage to differ is "

@@ -30,6 +30,12 @@ def conflicts(params: Params) -> Iterator[str]:
         yield from _annotation_conflicts(params)
     if params.train.loss == "outcome":
         yield from _outcome_conflicts(params)
+    split, generate = params.search.split, params.generate
+    if params.search.methods and not (getattr(generate.samples, split) or getattr(generate.logged, split)):
+        yield (
+            f"generate.samples.{split} is 0, and a search on {split} is measured against those samples. Set "
+            "search.split to validation, or search.method to none."
+        )
 
 
 def shortages(params: Params, supply: Supply) -> Iterator[str]:

@@ -20,6 +20,8 @@ class Evaluate(Section):
     """A step that scores under this is an error, and `filtered_vote` drops its solution; null picks it."""
     tuning_share: Annotated[float, Field(gt=0, lt=1)] = 0.3
     """Share of validation used for tuning. The rest is reported, and decides promotion."""
+    bf16: bool = False
+    """Score in bf16 on a CPU that has it, as a GPU always does. It is faster; scores shift in the second decimal."""
 
 
 class Search(Section):

@@ -54,10 +54,10 @@ class Samples(Section):
     """Solutions per training problem. With 0, training has the imported labels alone."""
     validation: Annotated[int, Field(ge=2)] = 8
     """Solutions per validation problem."""
-    test: PositiveInt = 8
-    """Solutions per test problem."""
-    extra: PositiveInt = 8
-    """Solutions per problem in `data/held_out`."""
+    test: NonNegativeInt = 8
+    """Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune."""
+    extra: NonNegativeInt = 8
+    """Solutions per problem in `data/held_out`; 0 leaves them unseen too."""
 
 
 class Logged(Section):

@@ -48,7 +48,7 @@ def contenders(
         labelled = []
     ids = {tree.problem.id for tree in trees}
     samples = [each for each in read_samples(workspace.scores("validation")) if each.id in ids]
-    cases = score_cases(labelled, _load(workspace.model), "find errors with the challenger") if labelled else []
+    cases = score_cases(labelled, _load(workspace.model, params), "find errors with the challenger") if labelled else []
     # Each is judged as registered: a version keeps the card that it was given then.
     ours, theirs = Contender(samples, _card(challenger), cases), None
     if champion:
@@ -56,7 +56,7 @@ def contenders(
         mixed = ours.results("ranking")
         trees_to_score = [tree for tree in trees if tree.problem.id in mixed]
         with registry.checkpoint(str(champion.version)) as folder:
-            model = _load(folder)
+            model = _load(folder, params)
             samples = list(score_trees(trees_to_score, get_domain(params), model, "score the champion"))
             theirs = Contender(samples, _card(champion), score_cases(labelled, model, "find errors with the champion"))
     return ours, theirs, len(untuned) - len(trees)
@@ -79,7 +79,7 @@ def _card(version: ModelVersion) -> Card:
     return Card(**json.loads(version.tags[CARD_TAG]))
 
 
-def _load(folder: Path) -> BatchScorer:
+def _load(folder: Path, params: Params) -> BatchScorer:
     from prmflow.reward.loading import load_folder
 
-    return load_folder(folder)
+    return load_folder(folder, fast=params.evaluate.bf16)

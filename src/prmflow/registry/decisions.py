@@ -81,7 +81,9 @@ def write_card(registry: Registry, version: ModelVersion) -> None:
         picker=picker,
         commit=version.tags["prmflow.commit"][:12],
         release=version.tags["prmflow.release"],
-        results="\n".join(map(result, ("validation", "test"))),
+        results="\n".join(
+            result(each) for each in ("validation", "test") if f"evaluate.{each}.problems" in run.metrics
+        ),
         decisions="\n".join(f"- {each['time']}. {outcome(each)}" for each in reversed(decisions_on(version))),
         **json.loads(version.tags[CARD_TAG]),
     )

@@ -13,7 +13,7 @@ from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.records import PROBE
 
-# On a GPU scores are computed in bf16, and shift in the second decimal with the batch.
+# Scores that are computed in bf16 shift in the second decimal with the batch.
 TOLERANCE = 0.05
 TIMEOUT_SECONDS = 3600
 

@@ -67,8 +67,8 @@ def _survey(workspace: Workspace) -> tuple[Counter[str], list[Tree]]:
 def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], tuning: Tuning) -> list[charts.Chart]:
     drawn, searches = [], read_json(workspace.metrics("search"))
     for split in SPLITS:
-        points = read_json(workspace.plot(split))["points"]
-        drawn += [charts.by_samples(split, points), charts.by_tokens(split, points, searches.get(split, {}))]
+        if points := read_json(workspace.plot(split))["points"]:
+            drawn += [charts.by_samples(split, points), charts.by_tokens(split, points, searches.get(split, {}))]
     return [
         *drawn,
         charts.by_difficulty(breakdowns.difficulty_bands(held_out, tuning), tuning.picker),

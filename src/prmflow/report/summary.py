@@ -50,13 +50,11 @@ def results(workspace: Workspace) -> list[str]:
         lines += error_table(f"First errors in {split}", figures)
 
     if tuning["problem_ids"]:
-        lines += [
-            "",
-            f"Validation leaves out the problems that tuning used. It chose {method_title(picker, reranking['test'])}.",
-        ]
+        chosen = method_title(picker, reranking["validation"])
+        lines += ["", f"Validation leaves out the problems that tuning used. It chose {chosen}."]
     else:
         lines += ["", "Validation is too small to tune on, so the model has the default way of picking answers."]
-    lines += [verdict(split, reranking[split], picker) for split in ("validation", "test")]
+    lines += [verdict(split, figures, picker) for split, figures in reranking.items()]
     lines += [
         f"On {split}, {method_title(method, figures)} {_comparison(row, 'over_greedy', 'greedy decoding', figures)}"
         for split, figures in searches.items()
@@ -64,7 +62,7 @@ def results(workspace: Workspace) -> list[str]:
         if isinstance(row, dict) and "over_greedy" in row
     ]
     unused = read_json(workspace.metrics("prepare"))["left_out"]["over_limit"]
-    if unused and reranking["test"][picker]["gain_low"] <= 0:
+    if unused and reranking["test" if "test" in reranking else "validation"][picker]["gain_low"] <= 0:
         lines.append(
             f"prepare.limit kept this run small, and left out {unused} problems. Raise it to train and measure on more."
         )

@@ -101,5 +101,5 @@ def _qwen_class() -> Any:
     return TwoLayerHead
 
 
-def load_folder(folder: Path) -> Network:
-    return load_network(ModelSource(str(folder), "main", "the model"))
+def load_folder(folder: Path, *, fast: bool = False) -> Network:
+    return load_network(ModelSource(str(folder), "main", "the model"), fast=fast)

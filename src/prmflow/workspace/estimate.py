@@ -85,7 +85,8 @@ def model_seconds(work: Work, params: Params) -> tuple[float, float]:
     weights, ranks = _weights(backbone_source(params.train)), params.runtime.processes or torch.cuda.device_count()
     in_bf16, on_gpu = has_bf16() and params.train.precision != "fp32", device().type == "cuda"
     training = 6 * weights * work.trained_tokens / _operations_a_second(in_bf16) / (ranks if on_gpu else 1)
-    scoring = 2 * weights * work.scored_tokens / _operations_a_second(on_gpu and has_bf16())
+    scores_in_bf16 = on_gpu or params.evaluate.bf16
+    scoring = 2 * weights * work.scored_tokens / _operations_a_second(has_bf16() and scores_in_bf16)
     return training / DENSE_EFFICIENCY, scoring / DENSE_EFFICIENCY
 
 

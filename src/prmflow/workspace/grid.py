@@ -25,6 +25,8 @@ Grid = dict[str, list[str]]
 """Each parameter's values, as YAML."""
 
 NOT_SHARED = {"params.yaml", "dvc.yaml", "dvc.lock", "outputs", "metrics", "mlflow.db", "mlartifacts", "reproduced"}
+# Choosing between runs is tuning.
+TEST_UNSEEN = ("generate.samples.test=0", "generate.samples.extra=0")
 
 
 @dataclass(frozen=True)
@@ -50,13 +52,13 @@ def read_grid(assignments: Sequence[str]) -> Grid:
 
 def trials(workspace: Workspace, grid: Grid) -> list[Trial]:
     """Every combination, checked."""
-    # Choosing between runs is tuning, so a search never sees test here. One that does not vary is not worth its cost.
-    fixed = "search.split=validation" if any(key.startswith("search.") for key in grid) else "search.method=none"
+    # A search that does not vary is not worth its cost.
+    search = "search.split=validation" if any(key.startswith("search.") for key in grid) else "search.method=none"
     found = []
     for combination in product(*grid.values()):
         values, document = dict(zip(grid, combination, strict=True)), read_document(workspace.params_file)
         assignments = [f"{key}={value}" for key, value in values.items()]
-        for assignment in (*assignments, fixed):
+        for assignment in (*assignments, search, *TEST_UNSEEN):
             assign(document, assignment)
         try:
             check_models(workspace, params := validate(document))

@@ -1,0 +1,29 @@
+"""Running one set of parameters beside a workspace, and reading how it did on validation."""
+
+from prmflow.config.document import write_document
+from prmflow.evaluation.leads import Outcomes, outcomes
+from prmflow.evaluation.samples import read_samples
+from prmflow.evaluation.tuning import Tuning
+from prmflow.files import Record, read_json
+from prmflow.workspace import pipeline
+from prmflow.workspace.grid import Trial
+from prmflow.workspace.layout import Workspace
+
+
+def run_trial(side: Workspace, trial: Trial) -> tuple[Record, Outcomes]:
+    write_document(side.params_file, trial.document)
+    pipeline.reproduce(side, *pipeline.STAGES)
+    tuning = Tuning.load(side.tuning)
+    return _figures(side), outcomes(tuning.untouched(read_samples(side.scores("validation"))), tuning.card)
+
+
+def _figures(side: Workspace) -> Record:
+    reranking, steps, search = (
+        read_json(side.metrics(name)).get("validation", {}) for name in ("evaluate", "steps", "search")
+    )
+    row = {name: value for name, value in (steps | reranking).items() if name.startswith(("problems", "ranking", "f1"))}
+    row["majority_vote"] = reranking["majority_vote"]["accuracy"]
+    row["label_tokens"] = sum(read_json(side.metrics(name))["tokens"] for name in ("generate-train", "annotate"))
+    methods = {name: reranking[name] for name in ("weighted_vote", "best_of_n")}
+    methods["search"] = next((own for name, own in search.items() if name.endswith("_search")), {})
+    return row | {f"{method}_{name}": value for method, own in methods.items() for name, value in own.items()}
