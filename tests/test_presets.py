@@ -17,6 +17,7 @@ from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.layout import Workspace
 from support.coding import CodingStandIn, humaneval_rows, mbpp_rows
 from support.commands import dvc, prmflow
+from support.first_run import stages_run
 from support.server import serving
 from support.simulated import MISTAKE, continue_solution, planted_error
 from support.tiny import tiny_classifier
@@ -203,6 +204,19 @@ def test_code_learns_from_mutants_and_searches_humaneval_by_lines(scaled_down, b
     assert not any("assert" in request["prompt"] for request in server.requests)
 
 
+def test_cpu_is_tuned_with_test_unseen_and_then_scores_test_without_training_again(scaled_down):
+    workspace = scaled_down("cpu", generate__samples__test=0)
+    assert workspace.params().prepare.test_share == 0.2
+    tuning = prmflow("run", cwd=workspace.root).stdout
+    assert ("On validation" in tuning, "On test" in tuning + workspace.report.read_text()) == (True, False)
+    assert list(read_json(workspace.metrics("evaluate"))) == ["validation"]
+
+    testing = prmflow("run", "--set", "generate.samples.test=4", cwd=workspace.root)
+    assert stages_run(testing) == ["generate@test", "evaluate"]
+    assert "On test" in testing.stdout
+    assert "No new model" in testing.stdout
+
+
 def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_down, server):
     workspace = scaled_down("demo", search__method="none")
     metrics, requests = reproduced(workspace), len(server.requests)
@@ -220,6 +234,8 @@ def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     assert [client.get_run(row["run_id"]).data.params["train.loss"] for row in rows[:2]] == ["soft", "hard"]
     assert rows[0]["best_of_n_gain"] == pytest.approx(metrics["evaluate"]["validation"]["best_of_n"]["gain"])
+    assert rows[1]["ranking_lead"] == pytest.approx(rows[1]["ranking"] - rows[0]["ranking"])
+    assert not [name for name in client.get_run(rows[0]["run_id"]).data.metrics if name.startswith("evaluate.test")]
 
 
 def test_a_pairwise_loss_with_no_pairs_is_refused_before_any_sampling(scaled_down, server):
