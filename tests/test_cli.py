@@ -31,7 +31,7 @@ def test_help_imports_none_of_the_heavy_tools():
 
 def test_presets_are_listed_name_first(tmp_path):
     lines = prmflow("init", "--list", cwd=tmp_path).stdout.splitlines()
-    names = ["code", "demo", "gsm8k", "hgs", "math", "omegaprm", "step-reward", "verify"]
+    names = ["code", "cpu", "demo", "gsm8k", "hgs", "math", "omegaprm", "step-reward", "verify"]
     assert [line.split()[0] for line in lines] == names
 
 
@@ -62,7 +62,7 @@ def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["init", "new", "--preset", "gsm"], "Choose one of: code, demo, gsm8k"),
+        (["init", "new", "--preset", "gsm"], "Choose one of: code, cpu, demo, gsm8k"),
         (["init", "new", "--data", "absent.csv"], "absent.csv does not exist"),
         (["init", "new", "--data", "params.yaml"], "not of a kind that prmflow reads"),
         (["init", "."], "not an empty folder"),
