@@ -212,7 +212,7 @@ def test_cpu_is_tuned_with_test_unseen_and_then_scores_test_without_training_aga
     assert list(read_json(workspace.metrics("evaluate"))) == ["validation"]
 
     testing = prmflow("run", "--set", "generate.samples.test=4", cwd=workspace.root)
-    assert stages_run(testing) == ["generate@test", "evaluate"]
+    assert stages_run(testing) == ["generate@test", "evaluate", "search"]
     assert "On test" in testing.stdout
     assert "No new model" in testing.stdout
 
