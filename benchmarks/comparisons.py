@@ -1,0 +1,109 @@
+"""Labels, losses, views and selection, each changed alone, on the validation problems of a `cpu` workspace.
+
+The rows share the workspace's samples, and one that has run before comes from DVC's cache. Each model is kept in the
+workspace's folder `comparisons`. A `_lead` is the paired difference from the row named in `against`.
+"""
+
+import argparse
+import shutil
+from pathlib import Path
+
+import harness
+
+from prmflow.evaluation.leads import Outcomes, leads
+from prmflow.files import Record, file_digest, read_json, staged
+from prmflow.progress import note
+from prmflow.workspace.grid import read_grid, side_workspace, trials
+from prmflow.workspace.layout import Workspace
+from prmflow.workspace.trials import run_trial
+
+FOLDER = "comparisons"
+SMALL_RUN = {
+    "generate.samples.train": 4,
+    "annotate.method": "omegaprm",
+    "annotate.budget": 8,
+    "annotate.rollouts_per_probe": 4,
+    "train.backbone": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "train.view": "math",
+    "train.loss": "soft",
+    "train.epochs": 1,
+    "train.batch_size": 2,
+    "train.learning_rate": 1e-4,
+}
+
+
+class Comparison:
+    def __init__(self, workspace: Workspace, side: Workspace, problems: int) -> None:
+        self._workspace, self._side, self._base = workspace, side, SMALL_RUN | {"prepare.limit.train": problems}
+        self._outcomes: dict[str, Outcomes] = {}
+        self.rows: dict[str, Record] = {}
+
+    def add(self, name: str, changes: Record, against: str | None = "process") -> None:
+        note(f"Comparing: {name}")
+        grid = read_grid([f"{key}={value}" for key, value in (self._base | changes).items()])
+        [trial] = trials(self._workspace, grid)
+        row, self._outcomes[name] = run_trial(self._side, trial)
+        if against:
+            row |= {"against": against} | leads(self._outcomes[name], self._outcomes[against])
+        with staged(self._workspace.root / FOLDER / name) as draft:
+            shutil.copytree(self._side.model, draft)
+        self.rows[name] = row | {
+            "training_problems": trial.params.prepare.limit.train,
+            "sample_tokens": read_json(self._side.metrics("generate-train"))["tokens"],
+            "aggregation": read_json(self._side.tuning)["card"]["aggregation"],
+        }
+        note(f"{name}: {self.rows[name]}")
+
+    def weights(self, name: str) -> str:
+        return "weights-" + file_digest(*(self._workspace.root / FOLDER / name).glob("*.safetensors"))
+
+
+def labels(comparison: Comparison) -> None:
+    """Outcome labels spend on more problems what annotation cost."""
+    process = comparison.rows["process"]
+    problems = round(process["training_problems"] * process["label_tokens"] / process["sample_tokens"])
+    outcome = {"annotate.method": "outcome", "prepare.limit.train": problems}
+    comparison.add("outcome_only", outcome | {"train.loss": "outcome"})
+    comparison.add("outcome", outcome)
+
+
+def losses(comparison: Comparison) -> None:
+    for loss in ("hard", "pairwise"):
+        comparison.add(loss, {"train.loss": loss})
+
+
+def views(comparison: Comparison) -> None:
+    for view in ("full", "last_expression", "next_thought"):
+        comparison.add(view, {"train.view": view})
+
+
+def selection(comparison: Comparison) -> None:
+    """Half of each problem's samples are labelled. The model of the uniform half is the selector."""
+    half = {"annotate.method": "outcome", "annotate.select.solutions": 2, "annotate.select.wrong_share": 0.5}
+    comparison.add("uniform", half | {"annotate.select.method": "uniform"})
+    # A workspace knows a folder by its revision, and another size of run leaves other weights there.
+    selector = {"annotate.select.model": f"{FOLDER}/uniform", "annotate.select.revision": comparison.weights("uniform")}
+    comparison.add("active", half | selector | {"annotate.select.method": "active"}, against="uniform")
+
+
+QUESTIONS = {each.__name__: each for each in (labels, losses, views, selection)}
+
+
+def compare(arguments: argparse.Namespace) -> Record:
+    workspace = Workspace(arguments.workspace)
+    workspace.params()  # Refuses a folder that is no workspace, before anything is made in it.
+    (workspace.root / FOLDER).mkdir(exist_ok=True)
+    with workspace.locked(), side_workspace(workspace) as side:
+        comparison = Comparison(workspace, side, arguments.problems)
+        comparison.add("process", {}, against=None)
+        for question in arguments.only:
+            QUESTIONS[question](comparison)
+    return comparison.rows
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workspace", type=Path, help="Made by `prmflow init DIR --preset cpu --data MAWPS`.")
+    parser.add_argument("--problems", type=harness.positive, default=200, help="To train on. Default: %(default)s.")
+    parser.add_argument("--only", nargs="+", choices=QUESTIONS, default=list(QUESTIONS), help="Default: all.")
+    harness.run(parser, compare)
