@@ -15,7 +15,13 @@ from mistakes import KINDS, plant, plantable_problems
 from numpy.typing import NDArray
 
 from prmflow.annotate.annotation import labels_up_to
-from prmflow.evaluation.first_errors import Case, first_error_threshold, measure_first_errors, score_cases
+from prmflow.evaluation.first_errors import (
+    Case,
+    first_error_threshold,
+    harmonic_mean,
+    measure_first_errors,
+    score_cases,
+)
 from prmflow.evaluation.intervals import RESAMPLES
 from prmflow.files import Record
 from prmflow.problem import Problem
@@ -41,7 +47,7 @@ def resampled_f1(cases: Sequence[Case], card: Card) -> NDArray[np.float64]:
         [card.first_error(card.step_scores(each.chances)) == each.first_error for each in ordered], (-1, 2)
     )
     cleared, found = hits[np.random.default_rng(0).integers(len(hits), size=(RESAMPLES, len(hits)))].mean(1).T
-    return np.asarray(2 * cleared * found / np.maximum(cleared + found, 1e-12))
+    return harmonic_mean(found, cleared)
 
 
 def compare(arguments: argparse.Namespace) -> Record:

@@ -83,8 +83,8 @@ def measure_first_errors(cases: Sequence[Case], card: Card) -> Record:
         rng = np.random.default_rng(0)
         resampled = np.array([counts[rng.integers(len(counts), size=len(counts))].sum(0) for _ in range(RESAMPLES)])
         shares = resampled[..., 1] / np.maximum(resampled[..., 0], 1)
-        low, high = np.percentile(_harmonic_mean(*shares.T), [2.5, 97.5]).tolist()
-        figures |= {"f1": float(_harmonic_mean(found / wrong, cleared / sound)), "f1_low": low, "f1_high": high}
+        low, high = np.percentile(harmonic_mean(*shares.T), [2.5, 97.5]).tolist()
+        figures |= {"f1": float(harmonic_mean(found / wrong, cleared / sound)), "f1_low": low, "f1_high": high}
 
     scores, truths = ([step[part] for step in steps.values()] for part in (0, 1))
     figures["steps"] = len(steps)
@@ -113,8 +113,8 @@ def best_threshold(errors: Sequence[tuple[float, float]], sound: Sequence[float]
     cuts = (levels[:-1] + levels[1:]) / 2
     lows, highs = np.sort([low for low, _ in errors]), np.sort([max(low, high) for low, high in errors])
     found = (lows.searchsorted(cuts) - highs.searchsorted(cuts)) / len(errors)
-    return float(cuts[np.argmax(_harmonic_mean(found, 1 - np.sort(sound).searchsorted(cuts) / len(sound)))])
+    return float(cuts[np.argmax(harmonic_mean(found, 1 - np.sort(sound).searchsorted(cuts) / len(sound)))])
 
 
-def _harmonic_mean(a: NDArray[np.float64] | float, b: NDArray[np.float64] | float) -> NDArray[np.float64]:
+def harmonic_mean(a: NDArray[np.float64] | float, b: NDArray[np.float64] | float) -> NDArray[np.float64]:
     return np.asarray(2 * a * b / np.maximum(a + b, 1e-12))
