@@ -33,8 +33,8 @@ SMALL_RUN = {
 
 
 class Comparison:
-    def __init__(self, workspace: Workspace, side: Workspace, problems: int) -> None:
-        self._workspace, self._side, self._base = workspace, side, SMALL_RUN | {"prepare.limit.train": problems}
+    def __init__(self, workspace: Workspace, side: Workspace, base: Record) -> None:
+        self._workspace, self._side, self._base = workspace, side, base
         self._outcomes: dict[str, Outcomes] = {}
         self.rows: dict[str, Record] = {}
 
@@ -58,13 +58,19 @@ class Comparison:
         return "weights-" + file_digest(*(self._workspace.root / FOLDER / name).glob("*.safetensors"))
 
 
-def labels(comparison: Comparison) -> None:
+def at_equal_tokens(comparison: Comparison) -> Record:
     """Outcome labels spend on more problems what annotation cost."""
     process = comparison.rows["process"]
     problems = round(process["training_problems"] * process["label_tokens"] / process["sample_tokens"])
-    outcome = {"annotate.method": "outcome", "prepare.limit.train": problems}
-    comparison.add("outcome_only", outcome | {"train.loss": "outcome"})
-    comparison.add("outcome", outcome)
+    return {"annotate.method": "outcome", "prepare.limit.train": problems}
+
+
+def outcome_only(comparison: Comparison) -> None:
+    comparison.add("outcome_only", at_equal_tokens(comparison) | {"train.loss": "outcome"})
+
+
+def outcome(comparison: Comparison) -> None:
+    comparison.add("outcome", at_equal_tokens(comparison))
 
 
 def losses(comparison: Comparison) -> None:
@@ -86,24 +92,31 @@ def selection(comparison: Comparison) -> None:
     comparison.add("active", half | selector | {"annotate.select.method": "active"}, against="uniform")
 
 
-QUESTIONS = {each.__name__: each for each in (labels, losses, views, selection)}
+QUESTIONS = {each.__name__: each for each in (outcome_only, outcome, losses, views, selection)}
 
 
 def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
     workspace.params()  # Refuses a folder that is no workspace, before anything is made in it.
+    base = SMALL_RUN | {"prepare.limit.train": arguments.problems} | dict(arguments.set)
     (workspace.root / FOLDER).mkdir(exist_ok=True)
     with workspace.locked(), side_workspace(workspace) as side:
-        comparison = Comparison(workspace, side, arguments.problems)
+        comparison = Comparison(workspace, side, base)
         comparison.add("process", {}, against=None)
         for question in arguments.only:
             QUESTIONS[question](comparison)
     return comparison.rows
 
 
+def setting(text: str) -> tuple[str, str]:
+    key, value = text.split("=", 1)
+    return key, value
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workspace", type=Path, help="Made by `prmflow init DIR --preset cpu --data MAWPS`.")
-    parser.add_argument("--problems", type=harness.positive, default=200, help="To train on. Default: %(default)s.")
+    parser.add_argument("workspace", type=Path, help="Made by `prmflow init DIR --preset cpu`.")
+    parser.add_argument("--problems", type=harness.positive, default=300, help="To train on. Default: %(default)s.")
     parser.add_argument("--only", nargs="+", choices=QUESTIONS, default=list(QUESTIONS), help="Default: all.")
+    parser.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="For every row.")
     harness.run(parser, compare)

@@ -1,7 +1,7 @@
 """First-error F1 on built-in problems, each once with its worked solution and once with a planted wrong step.
 
 Each model's threshold is tuned on a quarter of the problems, and F1 is measured on the rest. `f1_lead` is its paired
-difference from the first model.
+difference from the first model, and `chance_f1` is what guessing gets.
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import harness
 import numpy as np
-from mistakes import KINDS, plant, plantable_problems
+from mistakes import KINDS, plant, plantable_problems, unseen_problems
 from numpy.typing import NDArray
 
 from prmflow.annotate.annotation import labels_up_to
@@ -50,8 +50,15 @@ def resampled_f1(cases: Sequence[Case], card: Card) -> NDArray[np.float64]:
     return harmonic_mean(found, cleared)
 
 
+def chance_f1(problems: Sequence[Problem]) -> float:
+    """Of blaming a random working step, in the share of the solutions that gives the best F1."""
+    lucky = np.mean([1 / len(problem.extra["steps"][:-1]) for problem in problems])
+    blamed = np.linspace(0, 1, 1001)
+    return float(harmonic_mean(blamed * lucky, 1 - blamed).max())
+
+
 def compare(arguments: argparse.Namespace) -> Record:
-    problems = plantable_problems(arguments.problems)
+    problems = (unseen_problems if arguments.unseen else plantable_problems)(arguments.problems)
     first: dict[str, tuple[float, NDArray[np.float64]]] = {}
     tuned_on = {problem.id for problem in problems[: len(problems) // 4]}
     figures: Record = {kind: {} for kind in KINDS}
@@ -68,11 +75,12 @@ def compare(arguments: argparse.Namespace) -> Record:
             low, high = np.percentile(resampled - first_resampled, [2.5, 97.5]).tolist()
             lead = {"f1_lead": row["f1"] - first_f1, "f1_lead_low": low, "f1_lead_high": high}
             figures[kind][str(folder)] = row | lead
-    return figures
+    return figures | {"chance_f1": chance_f1([problem for problem in problems if problem.id not in tuned_on])}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", type=Path, nargs="+", metavar="FOLDER", help="Trained models, the baseline first.")
     parser.add_argument("--problems", type=harness.positive, default=200, help="Default: %(default)s.")
+    parser.add_argument("--unseen", action="store_true", help="For models that were trained on built-in problems.")
     harness.run(parser, compare)

@@ -4,7 +4,9 @@ import operator
 import random
 import re
 
+from prmflow.config.preparation import Prepare
 from prmflow.data.builtin import builtin_problems
+from prmflow.data.twins import without_twins
 from prmflow.problem import Problem
 from prmflow.tree import Node
 
@@ -16,8 +18,20 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 def plantable_problems(count: int) -> list[Problem]:
+    return _plantable(builtin_problems(2 * count))[:count]
+
+
+def unseen_problems(count: int) -> list[Problem]:
+    """None of them is, or nearly repeats, a problem that a workspace with no data has by default."""
+    defaults = Prepare()
+    problems = builtin_problems(defaults.builtin + 4 * count)
+    seen, later = problems[: defaults.builtin], problems[defaults.builtin :]
+    return without_twins(_plantable(later), seen, defaults.near_duplicate)[:count]
+
+
+def _plantable(problems: list[Problem]) -> list[Problem]:
     """A wrong total would not divide evenly, which is a second error."""
-    return [each for each in builtin_problems(2 * count) if " / " not in each.worked_solution][:count]
+    return [each for each in problems if " / " not in each.worked_solution]
 
 
 def plant(problem: Problem, kind: str) -> tuple[Node, int, str]:
