@@ -12,6 +12,7 @@ from prefect.runtime import deployment
 from prmflow.config.params import Params
 from prmflow.errors import DiskFullError, InputError, naming_a_full_disk
 from prmflow.evaluation.gate import Decision
+from prmflow.files import read_json
 from prmflow.progress import note
 from prmflow.registry.connection import open_registry
 from prmflow.registry.contenders import guard_labels
@@ -23,6 +24,7 @@ from prmflow.workspace import pipeline, remote
 from prmflow.workspace.layout import BusyError, Workspace
 from prmflow.workspace.preflight import check_models, pin_models, update_params
 from prmflow.workspace.recovery import recover
+from prmflow.workspace.supply import warn_of_few
 
 from .announcements import leave_artifact, notify
 
@@ -107,6 +109,8 @@ def _retrain(workspace: Workspace) -> None:
     }
     for stage in pipeline.STAGES:
         run_stage.with_options(name=stage, **retries)(workspace, stage, stale)
+        if stale and stage == "prepare":
+            warn_of_few(read_json(workspace.metrics(stage))["problems"]["validation"], params)
     if remote.default_remote(workspace):
         push_outputs.with_options(**retries)(workspace)
     version, is_new = register_model.with_options(**retries)(workspace, params)

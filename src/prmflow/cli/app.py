@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from prmflow.cli.operations import models, operations
-from prmflow.cli.options import AsJson, Layout, Model, StepTag
+from prmflow.cli.options import AsJson, Assignments, Layout, Model, StepTag
 from prmflow.errors import InputError, exit_on_error
 from prmflow.processes import clean_up_on_sigterm, quiet_tools
 
@@ -48,12 +48,7 @@ def init(
 
 
 @app.command()
-def run(
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Write a parameter to params.yaml first. Repeatable."),
-    ] = None,
-) -> None:
+def run(assignments: Assignments = None) -> None:
     """Run what is stale, register the model, promote it if it passes."""
     from prmflow.cli import workspaces
 

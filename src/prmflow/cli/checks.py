@@ -51,6 +51,7 @@ class Doctor:
         return (
             f"{listed({name: len(own) for name, own in self.splits.problems.items()})} problems"
             + f"; {others}" * bool(others)
+            + ", which `prmflow data show FILE` lists" * bool(collection.skipped)
         )
 
     def models(self) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Sequence
 from contextlib import chdir
 
 from rich.filesize import decimal
@@ -14,13 +15,18 @@ from prmflow.models.source import policy_source
 from prmflow.progress import clear_line
 from prmflow.workspace import estimate, pipeline
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.preflight import update_params
+from prmflow.workspace.supply import warn_of_few
 
 STARTUP_SECONDS = 120
 
 
-def doctor() -> None:
+def doctor(assignments: Sequence[str]) -> None:
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     workspace, failures = Workspace.current(), list[RunError]()
+    if assignments:
+        with workspace.locked():
+            update_params(workspace, assignments)
     params = workspace.params()
     checks = Doctor(workspace, params)
     with chdir(workspace.root):
@@ -49,6 +55,7 @@ def doctor() -> None:
             _print_cost(workspace, params, checks.splits, stale, checks.server_speed)
         else:
             print("\nNo stage is stale, so the next run has nothing to compute.")
+        warn_of_few(len(checks.splits.problems["validation"]), params)
 
 
 def _print_cost(workspace: Workspace, params: Params, splits: Splits, stale: list[str], speed: float | None) -> None:
@@ -72,13 +79,9 @@ def _print_cost(workspace: Workspace, params: Params, splits: Splits, stale: lis
         "disk": f"{decimal(stays)}, and up to {decimal(passing)} more while training; {decimal(free)} are free",
     }
     print("\n".join(["", "The next run, roughly:", *(f"  {name:<10}{cost}" for name, cost in costs.items())]))
-    if (count := len(splits.problems["validation"])) * (
-        1 - params.evaluate.tuning_share
-    ) < params.registry.min_problems:
-        print(f"warning: {count} validation problems are too few for registry.min_problems, so the gate will refuse.")
     if stays + passing > free:
         print("warning: the disk may run out. Free some space, as with `prmflow gc`.")
 
 
 def _span(seconds: float) -> str:
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

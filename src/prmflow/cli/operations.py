@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from prmflow.cli.options import AsJson, Layout, Model, StepTag
+from prmflow.cli.options import AsJson, Assignments, Layout, Model, StepTag
 
 operations = typer.Typer()
 models = typer.Typer(help="The model registry.", no_args_is_help=True)
@@ -17,11 +17,11 @@ Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Recorded on th
 
 
 @operations.command()
-def doctor() -> None:
+def doctor(assignments: Assignments = None) -> None:
     """Check the set-up, and estimate the next run's cost."""
     from prmflow.cli import doctor
 
-    doctor.doctor()
+    doctor.doctor(assignments or [])
 
 
 @operations.command()

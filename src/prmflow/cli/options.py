@@ -20,3 +20,7 @@ Layout = Annotated[
 ]
 StepTag = Annotated[str | None, typer.Option(metavar="TEXT", help="What ends a step in that layout.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Write a parameter to params.yaml first. Repeatable."),
+]

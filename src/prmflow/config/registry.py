@@ -6,6 +6,9 @@ from pydantic import Field, PositiveFloat
 
 from prmflow.config.section import Name, Section, Share
 
+MORE_VALIDATION = "Raise prepare.limit.validation or prepare.validation_share, or add problems."
+"""The remedy when there are fewer than `min_problems`."""
+
 
 class Guards(Section):
     labels: Name | None = None

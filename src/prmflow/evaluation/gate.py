@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from prmflow.config.registry import Guards, Registry
+from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
 from prmflow.evaluation.first_errors import Case, measure_first_errors
 from prmflow.evaluation.intervals import lower_bound
 from prmflow.evaluation.measures import measure
@@ -51,7 +51,7 @@ def decide(challenger: Contender, champion: Contender | None, picker: str, param
         return Decision(
             False,
             f"only {len(ours)} validation problems have both right and wrong samples, and registry.min_problems is "
-            f"{params.min_problems}. Add validation problems, or raise generate.samples.validation.",
+            f"{params.min_problems}. {MORE_VALIDATION} A higher generate.samples.validation helps too.",
             {"problems": len(ours)},
         )
 
@@ -74,7 +74,7 @@ def decide(challenger: Contender, champion: Contender | None, picker: str, param
 
     feat = "it ranks a right solution over a wrong one" if metric == "ranking" else f"its {metric} is right"
     evidence = (
-        f"{feat} {figures[metric]:.1%} of the time on {len(ours)} problems, "
+        f"{feat} {figures[metric]:.1%} of the time on the {len(ours)} problems with right and wrong samples, "
         f"against {figures[f'{metric}_to_beat']:.1%} for {'the champion' if champion else 'chance'}"
     )
     lead = f"allowing for noise, the difference may be as low as {100 * bound:+.1f} points"

@@ -22,6 +22,8 @@ from prmflow.workspace.layout import Workspace
 CHARACTERS_PER_TOKEN = 3.5
 MIXED_SHARE = 0.6
 """Of problems that pass the question filter, when nothing is known of the policy."""
+MATH_SHARE = 0.6
+"""Of a solution's tokens, in the views that leave out its words. Measured on word problems."""
 SAMPLING_EFFICIENCY, DENSE_EFFICIENCY = 0.3, 0.5
 """The shares of a bare matrix product's speed that decoding, and training or scoring, reach."""
 CHECKPOINT_BYTES_PER_WEIGHT = 2 * 16  # With Adam's state, and two of them while the next is written.
@@ -59,19 +61,20 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     # A probe starts halfway down a solution, on average.
     sampled = length * (sum(missing.values()) + probes * labelled_share / 2 + searched)
 
-    per_tree = length * (wanted["train"] + annotate.budget * annotate.needs_rollouts / 2)
+    shown = length * (MATH_SHARE if params.train.view in ("math", "last_expression") else 1)
+    per_tree = shown * (wanted["train"] + annotate.budget * annotate.needs_rollouts / 2)
     own = sum(_tokens(each) + per_tree + _mutated(each, params) for each in splits.problems["train"]) * labelled_share
     imported = sum(
         _tokens(tree.problem, [label.node[-1] for label in tree.labels]) for tree in splits.labelled["train"]
     )
-    held_out = _held_out_tokens(splits.problems, wanted, length)
+    held_out = _held_out_tokens(splits.problems, wanted, shown)
     return Work(
         sum(missing.values()),
         len(stored),
         probes,
         sampled,
         (own + imported) * params.train.epochs,
-        held_out + searched * length,
+        held_out + searched * shown,
     )
 
 
