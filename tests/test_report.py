@@ -130,14 +130,18 @@ def test_the_report_works_in_a_browser(first_run, browser, tmp_path):
     assert in_process("report", cwd=root).strip() == str(root / "report.html")
     page = opened(browser, root / "report.html")
     assert page.locator("body > :first-child h1").inner_text() == "Promoted: prm version 1"
-    assert "points of ranking against chance" in page.locator("#verdict").inner_text()
+    assert "points of ranking against chance, and at least +" in page.locator("#verdict").inner_text()
+    assert "do not rely" not in page.locator("#solutions").inner_text()
     assert page.locator("img").evaluate_all("all => all.map(each => each.naturalWidth > 0)") == [True] * 7
     assert "not run here" not in page.locator("#cost").inner_text()
 
     everything = page.locator("article:visible").count()
     for kind, title in gallery.KINDS.items():
-        page.get_by_label(title).check()
-        assert page.locator("article:visible").count() == page.locator(f"article.{kind}").count() < everything
+        if shown := page.locator(f"article.{kind}").count():
+            page.get_by_label(title).check()
+            assert page.locator("article:visible").count() == shown < everything
+        else:
+            assert page.get_by_label(title).is_disabled()
     assert page.locator("article.fixed").count() > 0
 
     steps, error = page.locator(".tree .step:visible"), page.locator("summary.first-error").first
@@ -145,6 +149,9 @@ def test_the_report_works_in_a_browser(first_run, browser, tmp_path):
     before = steps.count()
     error.click()
     assert steps.count() > before
+
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
 
 
 def test_text_stays_text_and_formulas_are_rendered(workspace, browser):

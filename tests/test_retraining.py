@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from prmflow.workspace.layout import Workspace
 from support.commands import dvc, prmflow, set_options
 from support.first_run import results, stages_run, versions
 from support.server import serving
@@ -18,11 +19,13 @@ def clone(first_run, tmp_path):
 
 def test_a_training_parameter_reruns_train_and_what_follows_and_a_worse_model_is_refused(clone):
     result = prmflow("run", *set_options({"train.learning_rate": "1e-9", "train.epochs": 1}), cwd=clone)
+    assert "expect the gate to refuse" not in result.stderr
     assert stages_run(result) == ["train", "evaluate", "search"]
     assert "Not promoted" in result.stdout
     assert "for the champion" in result.stdout
     assert result.stdout.endswith("--model models:/prm@challenger\n")
     assert versions(clone) == {1: ["champion"], 2: ["challenger"]}
+    assert "Not shown to be better: -" in (clone / "report.html").read_text()
     assert len(list((clone / "mlartifacts").rglob("model.safetensors"))) == 2, "a copy keeps its models to itself"
 
 
@@ -42,7 +45,14 @@ def test_plain_dvc_repro_in_a_clone_samples_only_what_is_new(first_run, clone):
 def test_a_policy_that_is_never_right_stops_the_run_and_harms_no_result(clone):
     before = results(clone)
     with serving("hopeless", slip=1) as server:
-        settings = {"policy.model": "hopeless", "runtime.urls": [server.url]}
+        settings = {"policy.model": "hopeless", "runtime.urls": [server.url], "registry.min_problems": 999}
         result = prmflow("run", *set_options(settings), cwd=clone, status=2)
     assert "error: The policy is never right" in result.stderr
+    assert "expect the gate to refuse" in result.stderr, "that is said before the sampling"
     assert results(clone) == before
+
+
+def test_the_doctor_stores_a_setting_and_foresees_that_the_gate_will_refuse(clone):
+    result = prmflow("doctor", "--set", "registry.min_problems=999", cwd=clone)
+    assert "expect the gate to refuse. Raise prepare.limit.validation" in result.stderr
+    assert Workspace(clone).params().registry.min_problems == 999

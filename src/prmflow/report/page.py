@@ -94,6 +94,7 @@ def _templates(is_code: bool) -> Environment:
     filters: dict[str, Any] = {"text": shortened if is_code else with_formulas, "shortened": shortened, "shade": _shade}
     templates.filters |= filters | {"interval": summary.interval, "method_title": summary.method_title}
     templates.globals |= {"is_code": is_code, "kinds": gallery.KINDS, "sentence": summary.verdict}
+    templates.globals["caution"] = summary.caution
     return templates
 
 

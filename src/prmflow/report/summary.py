@@ -61,6 +61,7 @@ def results(workspace: Workspace) -> list[str]:
         for method, row in figures.items()
         if isinstance(row, dict) and "over_greedy" in row
     ]
+    lines += caution(reranking["validation"])
     unused = read_json(workspace.metrics("prepare"))["left_out"]["over_limit"]
     if unused and reranking["test" if "test" in reranking else "validation"][picker]["gain_low"] <= 0:
         lines.append(
@@ -106,6 +107,13 @@ def verdict(split: str, figures: Record, picker: str) -> str:
     return (
         f"On {split}, {method_title(picker, figures)} {_comparison(figures[picker], 'gain', 'majority vote', figures)}"
     )
+
+
+def caution(figures: Record) -> list[str]:
+    """A line, if the model may rank no better than chance."""
+    if figures.get("ranking_low", 0) > 0.5:
+        return []
+    return ["This model is not shown to tell right solutions from wrong ones, so do not rely on its scores."]
 
 
 def _class_table(classes: Record) -> list[str]:

@@ -73,4 +73,7 @@ def _lead(decision: dict[str, dict[str, float]]) -> str:
         return ""
     rival = f"version {decision['champion']}" if decision.get("champion") else "chance"
     lead = figures[metric] - figures[f"{metric}_to_beat"]
-    return f"{100 * lead:+z.1f} points of {metric.replace('_', ' ')} against {rival}"
+    points = f"{100 * lead:+z.1f} points of {metric.replace('_', ' ')} against {rival}"
+    if figures["lead_low"] > 0:
+        return f"{points}, and at least {100 * figures['lead_low']:+z.1f} allowing for noise"
+    return f"Not shown to be better: {points}" + ", which is within noise" * (lead > 0)
