@@ -44,6 +44,7 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
             tree_writer(workspace.samples(split)) as write,
             Progress(f"generate@{split}", total, "solutions") as progress,
         ):
+            progress.advance(0, "the first batch is under way")
             await for_each(problems, first_solutions, write, params.runtime.concurrency)
 
     write_json(workspace.metrics(f"generate-{split}"), census.metrics())

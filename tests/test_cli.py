@@ -7,7 +7,7 @@ import pytest
 
 from prmflow.evaluation.gate import Decision
 from prmflow.files import read_json, write_json
-from prmflow.report.summary import next_command, results, ruling, verdict
+from prmflow.report.summary import caution, next_command, results, ruling, verdict
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.pipeline import STAGES
 from support.commands import dvc, prmflow
@@ -72,6 +72,9 @@ def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
         (["score", "data/test.jsonl"], "line 1: `problem` must be"),
         (["solve", "1 + 1?"], "has no champion"),
         (["solve", "1 + 1?", "--model", "models:/prm/7"], "no version 7"),
+        (["solve", "1 + 1?", "--model", "challenger"], "write models:/prm@challenger"),
+        (["solve", "1 + 1?", "--model", "mine@best"], "write models:/mine@best"),
+        (["doctor", "--set", "train.epoch=1"], "Did you mean train.epochs?"),
         (["solve", "1 + 1?", "--model", "data"], "has no config.json"),
     ],
 )
@@ -120,3 +123,9 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path):
 def test_the_verdict_follows_the_interval(low, high, words):
     row = {"gain": (low + high) / 2, "gain_low": low, "gain_high": high}
     assert words in verdict("test", {"problems": 9, "samples": 8, "weighted_vote": row}, "weighted_vote")
+
+
+def test_scores_come_with_a_caution_unless_they_rank_above_chance():
+    assert not caution({"ranking_low": 0.51})
+    assert "do not rely" in caution({"ranking_low": 0.5})[0]
+    assert caution({}), "no problem had both a right and a wrong solution"

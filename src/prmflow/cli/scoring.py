@@ -42,11 +42,12 @@ class ModelChoice:
 
     def registered(self) -> Registered | None:
         """None for a folder or a Hub name."""
-        if self.model and "@" in self.model and not self.model.startswith("models:") and not Path(self.model).exists():
-            raise InputError(f"{self.model} is not a folder. For a registered model, write models:/{self.model}.")
         if self.model is not None and not self.model.startswith("models:"):
+            if not Path(self.model).exists() and ("@" in self.model or self.model in ("champion", "challenger")):
+                meant = self.model if "@" in self.model else f"{_own_name()}@{self.model}"
+                raise InputError(f"{self.model} is not a folder. For a registered model, write models:/{meant}.")
             return None
-        model = self.model or f"models:/{params_of(Workspace.find()).registry.name}@champion"
+        model = self.model or f"models:/{_own_name()}@champion"
         if not (uri := REGISTERED.fullmatch(model)):
             raise InputError(f"{model} names no version. Write models:/NAME@ALIAS or models:/NAME/VERSION.")
         return Registered(**uri.groupdict(""))
@@ -107,6 +108,10 @@ async def _search(problem: Problem, network: "Network", params: Params) -> Found
     search = params.search.model_copy(update={"method": "best_of_n"} if params.search.method == "none" else {})
     async with open_policy(params.for_search(), store=None) as policy:
         return await run_search(problem, policy, LiveScorer(network), search)
+
+
+def _own_name() -> str:
+    return params_of(Workspace.find()).registry.name
 
 
 def _solution(row: Row) -> tuple[str, list[str]]:
