@@ -79,7 +79,7 @@ def losses(comparison: Comparison) -> None:
 
 
 def views(comparison: Comparison) -> None:
-    for view in ("full", "last_expression", "next_thought"):
+    for view in ("last_expression", "next_thought", "full"):
         comparison.add(view, {"train.view": view})
 
 
