@@ -270,6 +270,7 @@ stages:
       - outputs/imported/extra.jsonl
       - src/prmflow/annotate/annotation.py
       - src/prmflow/annotate/mutation.py
+      - src/prmflow/annotate/slips.py
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
@@ -335,7 +336,7 @@ stages:
       - src/prmflow/workspace/layout.py
       - stages/entry.py
       - stages/evaluate.py
-    params: [domain, code, annotate.mutation, evaluate, algorithms.evaluate]
+    params: [domain, code, annotate.method, annotate.mutation, evaluate, algorithms.evaluate]
     outs:
       - outputs/tuning.json
       - outputs/scores/validation.jsonl

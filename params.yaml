@@ -82,7 +82,7 @@ annotate:
     exploration: 1.0            # Weight of exploration in UCT.
   mutation:
     mutants_per_line: 2         # Most mutants of one line of a reference.
-    seconds: 1.0                # Processor time after which a mutant has failed, or three times its reference's if that is more.
+    seconds: 1.0                # For code: processor time after which a mutant has failed, or three times its reference's if that is more.
   teacher:
     model: null                 # Hub name or folder of a reward model.
     revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.

@@ -23,6 +23,15 @@ from prmflow.workspace.supply import check_supply
 
 from .entry import run_stage
 
+NOTHING_LABELLED = (
+    "Raise annotate.budget, or check that the problems have answers and that any judge can finish a verdict in "
+    "annotate.judge.max_tokens."
+)
+NOTHING_MUTATED = (
+    "It needs solutions with equations such as `4 * 9 = 36`, or for code, references that pass their tests. Check the "
+    "`solution` column, or set annotate.method to omegaprm."
+)
+
 
 async def annotate(workspace: Workspace, params: Params) -> None:
     check_supply(workspace, params)
@@ -55,10 +64,8 @@ async def annotate(workspace: Workspace, params: Params) -> None:
                 policy.on_rollouts = progress.advance
             await for_each(read_trees(source), label, write, params.runtime.concurrency)
             if chosen and not counts["labels"]:
-                raise InputError(
-                    f"{settings.method} labelled no step ({listed(counts)}). Raise annotate.budget, or check that the "
-                    "problems have answers and that any judge can finish a verdict in annotate.judge.max_tokens."
-                )
+                remedy = NOTHING_MUTATED if settings.method == "mutation" else NOTHING_LABELLED
+                raise InputError(f"{settings.method} labelled no step ({listed(counts)}). {remedy}")
 
     counts.update(
         rollouts=0, tokens=0, judge_tokens=judge.tokens if judge else 0, grader_timeouts=policy.timeouts.count

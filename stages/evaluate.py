@@ -31,9 +31,10 @@ def evaluate(workspace: Workspace, params: Params) -> None:
     domain, settings = get_domain(params), params.evaluate
     model = load_folder(workspace.model, fast=settings.bf16)
     sampled, labelled = _sets(workspace.samples), _sets(workspace.imported)
-    if isinstance(domain, CodeDomain):
+    sandbox = domain.sandbox if isinstance(domain, CodeDomain) else None
+    if sandbox or params.annotate.method == "mutation":
         for split in ("validation", "test"):
-            mutated = _mutated(read_trees(workspace.samples(split)), domain.sandbox, params, f"mutate {split}")
+            mutated = _mutated(read_trees(workspace.samples(split)), sandbox, params, f"mutate {split}")
             labelled[split] = [*labelled.get(split, []), *asyncio.run(mutated)]
     scored = {name: list(score_trees(trees, domain, model, f"evaluate on {name}")) for name, trees in sampled.items()}
     cases = {name: score_cases(trees, model, f"find errors in {name}") for name, trees in labelled.items()}
@@ -64,8 +65,8 @@ def _sets(path_of: Callable[[str], Path]) -> dict[str, list[Tree]]:
     return {name: trees for split in HELD_OUT for name, trees in sets_of(split, read_trees(path_of(split))).items()}
 
 
-async def _mutated(trees: Iterable[Tree], sandbox: Sandbox, params: Params, title: str) -> list[Tree]:
-    """Held-out references give step labels at no cost in sampling, whichever annotator made those for training."""
+async def _mutated(trees: Iterable[Tree], sandbox: Sandbox | None, params: Params, title: str) -> list[Tree]:
+    """Held-out references give step labels at no cost in sampling."""
     problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
 
     async def label(problem: Problem) -> Tree:
@@ -73,9 +74,9 @@ async def _mutated(trees: Iterable[Tree], sandbox: Sandbox, params: Params, titl
         progress.advance()
         return Tree(problem, labels=labels)
 
-    with Progress(title, len(problems), "tasks") as progress:
+    with Progress(title, len(problems), "references") as progress:
         await for_each(problems, label, labelled.append, params.runtime.concurrency)
-    return labelled
+    return [tree for tree in labelled if tree.labels]
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ THOUGHT, EXPRESSION = "Thought:", "Math:"
 MOST_STEPS = 1024
 """Of a solution that a user gives. A tree holds each step's whole path, so its size grows with their square."""
 
+CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
+"""As in GSM8K's `48/2 = <<48/2=24>>24`."""
+
 WORD = re.compile(r"\S+(?:[ \t]*\n)*")
 
 

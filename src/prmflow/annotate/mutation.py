@@ -1,15 +1,17 @@
-"""Labels for code with no sampling (HGS-PRM, Ma et al., 2023): a reference's lines, and their mutants under test."""
+"""Labels with no sampling (HGS-PRM, Ma et al., 2023): a reference's lines, and their mutants."""
 
 import asyncio
 from collections import Counter
 
 from prmflow.annotate.annotation import Annotation
+from prmflow.annotate.slips import slips
 from prmflow.config.annotation import Annotate, Mutation
 from prmflow.problem import Problem
 from prmflow.programs.mutants import mutants
 from prmflow.programs.sandbox import Sandbox
 from prmflow.programs.source import statements, whole_program
-from prmflow.tree import Label
+from prmflow.steps import CALCULATOR_NOTE, split_after
+from prmflow.tree import Label, Node
 
 SOURCE = "mutation"
 # A mutant of a slow reference has not failed just by being as slow.
@@ -17,14 +19,32 @@ SLOWDOWN_ALLOWED = 3
 
 
 async def mutation(annotation: Annotation, params: Annotate) -> list[Label]:
-    assert annotation.sandbox is not None
     return await mutation_labels(annotation.tree.problem, annotation.sandbox, params.mutation, annotation.counts)
 
 
-async def mutation_labels(problem: Problem, sandbox: Sandbox, params: Mutation, counts: Counter[str]) -> list[Label]:
-    """Each line of the reference is positive. Its mutants are its siblings: neutral if they pass, else negative."""
+async def mutation_labels(
+    problem: Problem, sandbox: Sandbox | None, params: Mutation, counts: Counter[str]
+) -> list[Label]:
+    """Each line of the reference is positive, and its mutants are its siblings. Only code comes with a sandbox."""
     if not problem.worked_solution:
         return []
+    return await _of_code(problem, sandbox, params, counts) if sandbox else _of_arithmetic(problem, params, counts)
+
+
+def _of_arithmetic(problem: Problem, params: Mutation, counts: Counter[str]) -> list[Label]:
+    # A note would keep the right result beside a wrong one.
+    steps = tuple(split_after(CALCULATOR_NOTE.sub("", problem.worked_solution) + "\n", "\n"))
+    changed = enumerate(slips(problem.question, steps, problem.answer, params.mutants_per_line))
+    labels = [Label((*steps[:index], slip), 0.0, 0, SOURCE) for index, own in changed for slip in own]
+    if not labels:
+        counts["references_without_arithmetic"] += 1
+        return []
+    counts["negative"] += len(labels)
+    return _positive(steps, counts) + labels
+
+
+async def _of_code(problem: Problem, sandbox: Sandbox, params: Mutation, counts: Counter[str]) -> list[Label]:
+    """A mutant is neutral if the tests still pass, and else negative."""
     steps = tuple(statements(problem.worked_solution + "\n"))
     program = whole_program(problem.question, "".join(steps))
     head = program.removesuffix("".join(steps))
@@ -44,5 +64,9 @@ async def mutation_labels(problem: Problem, sandbox: Sandbox, params: Mutation, 
 
     changed = enumerate(mutants(head, steps, params.mutants_per_line, problem.id))
     labels = await asyncio.gather(*(label(index, mutant) for index, own in changed for mutant in own))
+    return _positive(steps, counts) + labels
+
+
+def _positive(steps: Node, counts: Counter[str]) -> list[Label]:
     counts["positive"] += len(steps)
-    return [Label(steps[:depth], 1.0, 0, SOURCE) for depth in range(1, len(steps) + 1)] + labels
+    return [Label(steps[:depth], 1.0, 0, SOURCE) for depth in range(1, len(steps) + 1)]

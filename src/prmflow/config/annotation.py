@@ -45,7 +45,7 @@ class Mutation(Section):
     mutants_per_line: PositiveInt = 2
     """Most mutants of one line of a reference."""
     seconds: Seconds = 1.0
-    """Processor time after which a mutant has failed, or three times its reference's if that is more."""
+    """For code: processor time after which a mutant has failed, or three times its reference's if that is more."""
 
 
 class PinnedModel(Section):

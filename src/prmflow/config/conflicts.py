@@ -43,9 +43,10 @@ def shortages(params: Params, supply: Supply) -> Iterator[str]:
     train, method = params.train, params.annotate.method
     import_some = "Put a file of step labels, such as PRM800K, into the data folder"
     is_plugin = params.has_own_labels and method not in ANNOTATORS
+    mutates_code = method == "mutation" and params.domain == "code"
     if not params.has_own_labels and not supply.imported_labels:
         yield f"generate.samples.train is 0, and no imported label is left for training. {import_some}, or raise it."
-    elif train.loss == "three_class" and not (supply.neutral_labels or is_plugin or method == "mutation"):
+    elif train.loss == "three_class" and not (supply.neutral_labels or is_plugin or mutates_code):
         yield f"train.loss is three_class, and no training label is neutral. {import_some}, or use the hard loss."
     has_own_pairs = is_plugin or (params.has_own_labels and method in GIVE_PAIRS)
     if train.loss == "pairwise" and not has_own_pairs and supply.widest_pair_gap <= train.pair_gap:
@@ -61,8 +62,8 @@ def shortages(params: Params, supply: Supply) -> Iterator[str]:
         )
     if method == "mutation" and not supply.worked_solutions:
         yield (
-            "annotate.method is mutation, and no training task has a reference to mutate. Add a `solution` column, or "
-            "set it to omegaprm and raise generate.samples.train."
+            "annotate.method is mutation, and no training problem has a solution to mutate. Add a `solution` column, "
+            "or set it to omegaprm and raise generate.samples.train."
         )
     if params.search.methods and params.search.split == "extra" and not supply.extra_problems:
         yield "search.split is extra, and there is no such set. Put problems into data/held_out, or set it to test."
@@ -70,8 +71,6 @@ def shortages(params: Params, supply: Supply) -> Iterator[str]:
 
 def _code_conflicts(params: Params) -> Iterator[str]:
     if params.domain != "code":
-        if params.annotate.method == "mutation":
-            yield "annotate.method is mutation, which changes programs. Set domain to code, or use another method."
         return
     if params.policy.steps != "line" or params.annotate.spans:
         yield "A step of code is a statement. Set policy.steps to line, and annotate.spans to null."
@@ -106,6 +105,8 @@ def _annotation_conflicts(params: Params) -> Iterator[str]:
         yield f"{method} writes its own solutions, so none can be chosen for it. Set annotate.select.method to all."
     if annotate.spans and (method == "mcts" or params.policy.steps == "thought_expression"):
         yield "annotate.spans cuts inside steps, and mcts and thought_expression sample whole ones. Set it to null."
+    if method == "mutation" and params.domain != "code" and (annotate.spans or params.policy.steps != "line"):
+        yield "annotate.method is mutation, which labels lines. Set policy.steps to line, and annotate.spans to null."
     if annotate.needs_judge and not (annotate.judge.model and params.runtime.judge_url):
         yield f"annotate.method is {method}, which needs a judge. Set annotate.judge.model and runtime.judge_url."
     if method == "teacher":

@@ -2,7 +2,7 @@
 
 import re
 
-from prmflow.steps import EXPRESSION, THOUGHT
+from prmflow.steps import CALCULATOR_NOTE, EXPRESSION, THOUGHT
 
 OPERAND = r"[($]*+-?(?:\d++(?:,\d{3})*+(?:\.\d+)?+[a-z]?\b|\b[b-z]\b)[%)]*+"
 UNIT = r"(?: [a-z]{2,}+){0,2}"
@@ -23,7 +23,6 @@ MATH = re.compile(
     ),
     re.DOTALL,
 )
-CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 TWO_ROLES = re.compile(rf"\s*{THOUGHT}(?P<thought>[^\n]*)(?:\n{EXPRESSION}(?P<expression>.*))?\s*", re.DOTALL)
 
 

@@ -57,7 +57,7 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-    params: [domain, code, annotate.mutation, evaluate, algorithms.evaluate]
+    params: [domain, code, annotate.method, annotate.mutation, evaluate, algorithms.evaluate]
     outs:
       - outputs/tuning.json
       - outputs/scores/validation.jsonl
