@@ -87,7 +87,7 @@ def test_a_bad_file_is_explained(workspace, text, message):
         ({"train": {"loss": "outcome", "view": "last_expression"}}, "never shows one"),
         ({"train": {"loss": "outcome", "min_visits": 2}}, "each seen once"),
         ({"train": {"loss": "outcome"}, "evaluate": {"aggregation": "min"}}, "read at their end"),
-        ({"annotate": {"method": "mutation"}}, "Set domain to code"),
+        ({"annotate": {"method": "mutation"}, "policy": {"steps": "paragraph"}}, "labels lines"),
         ({"domain": "code", "policy": {"steps": "paragraph"}}, "A step of code is a statement"),
         ({"domain": "code", "train": {"view": "math"}}, "Set it to full for code"),
     ],
@@ -104,7 +104,7 @@ def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(document, 
         ({"train": {"loss": "three_class"}}, "no training label is neutral"),
         ({"train": {"loss": "pairwise"}, "annotate": {"method": "outcome"}}, "nothing gives pairs"),
         ({"train": {"tune_epochs": 1}}, "has a worked solution"),
-        ({"domain": "code", "annotate": {"method": "mutation"}, "train": {"loss": "three_class"}}, "no training task"),
+        ({"domain": "code", "annotate": {"method": "mutation"}, "train": {"loss": "three_class"}}, "to mutate"),
         ({"search": {"split": "extra"}}, "there is no such set"),
     ],
 )
@@ -112,6 +112,12 @@ def test_some_combinations_depend_on_the_data(document, reason):
     [found] = shortages(validate(document), Supply(0, 0, 0, 0))
     assert reason in found
     assert list(shortages(validate(document), Supply(9, 9, 1, 9, 9))) == []
+
+
+def test_slips_of_arithmetic_give_no_neutral_labels():
+    params = validate({"annotate": {"method": "mutation"}, "train": {"loss": "three_class"}})
+    [found] = shortages(params, Supply(0, 0, 0, 9))
+    assert "no training label is neutral" in found
 
 
 def test_algorithm_versions_are_kept_current(workspace):

@@ -238,6 +238,17 @@ def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_
     assert not [name for name in client.get_run(rows[0]["run_id"]).data.metrics if name.startswith("evaluate.test")]
 
 
+def test_mutation_of_arithmetic_samples_no_training_problem_and_measures_first_errors(scaled_down, server):
+    workspace = scaled_down("demo", annotate__method="mutation", generate__samples__train=0, search__method="none")
+    metrics = reproduced(workspace)
+    assert metrics["train"]["labels_from.mutation"] == metrics["annotate"]["positive"] + metrics["annotate"]["negative"]
+    trained_on = [tree.problem.question for tree in read_trees(workspace.labels)]
+    assert not [each for each in server.requests if any(question in each["prompt"] for question in trained_on)]
+    test = metrics["steps"]["test"]
+    assert test["solutions"] - test["with_error"] == test["problems"] == metrics["evaluate"]["test"]["problems"]
+    assert test["with_error"] > test["problems"]
+
+
 def test_a_pairwise_loss_with_no_pairs_is_refused_before_any_sampling(scaled_down, server):
     workspace = scaled_down("demo", annotate__method="outcome", train__loss="pairwise")
     assert "nothing gives pairs" in dvc("repro", cwd=workspace.root, status=255).stderr
