@@ -18,7 +18,7 @@ OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
 
 def plantable_problems(count: int) -> list[Problem]:
-    return _plantable(builtin_problems(2 * count))[:count]
+    return list(filter(is_plantable, builtin_problems(2 * count)))[:count]
 
 
 def unseen_problems(count: int) -> list[Problem]:
@@ -26,12 +26,12 @@ def unseen_problems(count: int) -> list[Problem]:
     defaults = Prepare()
     problems = builtin_problems(defaults.builtin + 4 * count)
     seen, later = problems[: defaults.builtin], problems[defaults.builtin :]
-    return without_twins(_plantable(later), seen, defaults.near_duplicate)[:count]
+    return without_twins(list(filter(is_plantable, later)), seen, defaults.near_duplicate)[:count]
 
 
-def _plantable(problems: list[Problem]) -> list[Problem]:
+def is_plantable(problem: Problem) -> bool:
     """A wrong total would not divide evenly, which is a second error."""
-    return [each for each in problems if " / " not in each.worked_solution]
+    return " / " not in problem.worked_solution
 
 
 def plant(problem: Problem, kind: str) -> tuple[Node, int, str]:
