@@ -34,7 +34,9 @@ def evaluate(workspace: Workspace, params: Params) -> None:
     sandbox = domain.sandbox if isinstance(domain, CodeDomain) else None
     if sandbox or params.annotate.method == "mutation":
         for split in ("validation", "test"):
-            mutated = _mutated(read_trees(workspace.samples(split)), sandbox, params, f"mutate {split}")
+            # Math that was given no samples is to stay unseen.
+            trees = (tree for tree in read_trees(workspace.samples(split)) if sandbox or tree.rollouts)
+            mutated = _mutated(trees, sandbox, params, f"mutate {split}")
             labelled[split] = [*labelled.get(split, []), *asyncio.run(mutated)]
     scored = {name: list(score_trees(trees, domain, model, f"evaluate on {name}")) for name, trees in sampled.items()}
     cases = {name: score_cases(trees, model, f"find errors in {name}") for name, trees in labelled.items()}

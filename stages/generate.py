@@ -28,6 +28,8 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
         )
     if logged and not takes_logged:
         note(f"generate@{split}: {logged} logged solutions are not used. generate.logged.{split} would take them.")
+    if split == "train" and samples and params.annotate.method == "mutation" and params.annotate.filter != "mixed":
+        note("warning: mutation does not use the training samples. generate.samples.train: 0 would save their time.")
     census, total = Census(), logged if takes_logged else len(problems) * samples
 
     async def first_solutions(problem: Problem) -> Tree:

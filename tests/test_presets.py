@@ -248,6 +248,10 @@ def test_mutation_of_arithmetic_samples_no_training_problem_and_measures_first_e
     assert test["solutions"] - test["with_error"] == test["problems"] == metrics["evaluate"]["test"]["problems"]
     assert test["with_error"] > test["problems"]
 
+    again = prmflow("run", "--set", "generate.samples.test=0", "--set", "generate.samples.train=2", cwd=workspace.root)
+    assert "mutation does not use the training samples" in again.stderr
+    assert list(read_json(workspace.metrics("steps"))) == ["validation"]
+
 
 def test_a_pairwise_loss_with_no_pairs_is_refused_before_any_sampling(scaled_down, server):
     workspace = scaled_down("demo", annotate__method="outcome", train__loss="pairwise")

@@ -58,8 +58,9 @@ def test_a_line_with_no_true_equation_has_no_slips(line):
 
 
 def test_only_the_last_line_gets_a_wrong_answer():
-    early, last = slips("Of 30", ["She has 1,000.\n", "So the 2 of them have 1,000.\n"], "1000", 999)
-    wrong = {f"{number:,}" for number in (30, *range(990, 1011)) if number != 1000}
+    steps = ["500 + 500 = 1,000\n", "She has 1,000.\n", "So the 2 of them have 1,000.\n"]
+    _, early, last = slips("Of 30", steps, "1000", 999)
+    wrong = {f"{number:,}" for number in (30, 500, *range(990, 1011)) if number != 1000}
     assert (early, set(last)) == ([], {f"So the 2 of them have {number}.\n" for number in wrong})
 
 
@@ -85,8 +86,9 @@ def test_slips_are_wrong_siblings_of_the_references_lines_with_no_calculator_not
     assert counts == {"positive": 3, "negative": 4}
 
 
-def test_a_reference_with_nothing_to_change_gives_no_labels_and_is_counted():
-    assert labels_of(Problem("Why?", "x", {"solution": "By symmetry."})) == ([], {"references_without_arithmetic": 1})
+def test_a_reference_with_no_equation_gives_no_labels_and_is_counted():
+    problem = Problem("How many of 9?", "4", {"solution": "By symmetry.\nThe answer is 4."})
+    assert labels_of(problem) == ([], {"references_without_arithmetic": 1})
 
 
 def test_most_lines_of_gsm8k_get_a_slip(public_data):

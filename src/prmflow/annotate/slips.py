@@ -59,7 +59,7 @@ class Equation:
 
 def slips(question: str, steps: Sequence[str], answer: str, most: int) -> list[list[str]]:
     """For each step, up to `most` wrong versions, of different kinds before any kind comes twice."""
-    rng, known, found = random.Random(question), NUMBER.findall(question), []
+    rng, known, found = random.Random(question), NUMBER.findall(question), list[list[str]]()
     for index, step in enumerate(steps):
         equations = list(_equations(step))
         kinds = [
@@ -67,10 +67,12 @@ def slips(question: str, steps: Sequence[str], answer: str, most: int) -> list[l
             [line for each in equations for line in each.wrong_operations()],
             [line for each in equations for line in each.wrong_operands(known)],
         ]
-        if not equations and index == len(steps) - 1:
+        # With no wrong working step beside it, a wrong answer would teach nothing about steps.
+        if not equations and index == len(steps) - 1 and any(found):
             kinds = _wrong_answers(step, answer, known)
-        for choices in (kinds, *kinds):
-            rng.shuffle(choices)
+        rng.shuffle(kinds)
+        for lines in kinds:
+            rng.shuffle(lines)
         in_turns = (line for turn in zip_longest(*kinds) for line in turn if line)
         found.append(list(dict.fromkeys(in_turns))[:most])
         known = list(dict.fromkeys([*known, *NUMBER.findall(step)]))
