@@ -70,10 +70,10 @@ def slips(question: str, steps: Sequence[str], answer: str, most: int) -> list[l
         # With no wrong working step beside it, a wrong answer would teach nothing about steps.
         if not equations and index == len(steps) - 1 and any(found):
             kinds = _wrong_answers(step, answer, known)
-        rng.shuffle(kinds)
+        rng.shuffle(order := kinds.copy())
         for lines in kinds:
             rng.shuffle(lines)
-        in_turns = (line for turn in zip_longest(*kinds) for line in turn if line)
+        in_turns = (line for turn in zip_longest(*order) for line in turn if line)
         found.append(list(dict.fromkeys(in_turns))[:most])
         known = list(dict.fromkeys([*known, *NUMBER.findall(step)]))
     return found
