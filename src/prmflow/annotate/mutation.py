@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from prmflow.annotate.annotation import Annotation
+from prmflow.annotate.annotation import Annotation, labels_up_to
 from prmflow.annotate.slips import slips
 from prmflow.config.annotation import Annotate, Mutation
 from prmflow.problem import Problem
@@ -11,7 +11,7 @@ from prmflow.programs.mutants import mutants
 from prmflow.programs.sandbox import Sandbox
 from prmflow.programs.source import statements, whole_program
 from prmflow.steps import CALCULATOR_NOTE, split_after
-from prmflow.tree import Label, Node
+from prmflow.tree import Label
 
 SOURCE = "mutation"
 # A mutant of a slow reference has not failed just by being as slow.
@@ -39,8 +39,8 @@ def _of_arithmetic(problem: Problem, params: Mutation, counts: Counter[str]) -> 
     if not labels:
         counts["references_without_arithmetic"] += 1
         return []
-    counts["negative"] += len(labels)
-    return _positive(steps, counts) + labels
+    counts.update(negative=len(labels), positive=len(steps))
+    return labels_up_to(steps, -1, SOURCE) + labels
 
 
 async def _of_code(problem: Problem, sandbox: Sandbox, params: Mutation, counts: Counter[str]) -> list[Label]:
@@ -64,9 +64,5 @@ async def _of_code(problem: Problem, sandbox: Sandbox, params: Mutation, counts:
 
     changed = enumerate(mutants(head, steps, params.mutants_per_line, problem.id))
     labels = await asyncio.gather(*(label(index, mutant) for index, own in changed for mutant in own))
-    return _positive(steps, counts) + labels
-
-
-def _positive(steps: Node, counts: Counter[str]) -> list[Label]:
     counts["positive"] += len(steps)
-    return [Label(steps[:depth], 1.0, 0, SOURCE) for depth in range(1, len(steps) + 1)]
+    return labels_up_to(steps, -1, SOURCE) + labels

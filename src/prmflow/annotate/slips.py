@@ -52,8 +52,8 @@ class Equation:
 
     def _reworked(self, place: slice, text: str) -> Iterator[str]:
         """With one part replaced and worked out rightly, if that gives another result of the same form."""
-        value = self.value(place, text)
-        if value is not None and value != self.value() and (result := _written(value, self._line[self._result])):
+        value, stated = self.value(place, text), self._line[self._result]
+        if value is not None and value != _number(stated) and (result := _written(value, stated)):
             yield _replaced(_replaced(self._line, self._result, result), place, text)
 
 
