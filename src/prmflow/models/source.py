@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,8 +50,17 @@ class ModelSource:
 
         if not sys.stderr.isatty():  # On a terminal, a long download should show.
             logging.disable_progress_bar()
+        if auto_class.__name__.startswith("AutoModel"):
+            self._fetch_shards()
         with self.loading():
             return auto_class.from_pretrained(self.name, revision=self.revision, **options)
+
+    def _fetch_shards(self) -> None:
+        """By name. transformers would ask for a listing of the repository, which some mirrors of the Hub lack."""
+        with suppress(InputError):  # Loading will say what is wrong, if anything is.
+            if index := self.file("model.safetensors.index.json"):
+                for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+                    self.file(shard)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
