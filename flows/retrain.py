@@ -20,6 +20,8 @@ from prmflow.registry.promotion import promote
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
 from prmflow.report import summary, verdict
+from prmflow.report.example import marked_example
+from prmflow.tree import read_trees
 from prmflow.workspace import pipeline, remote
 from prmflow.workspace.layout import BusyError, Workspace
 from prmflow.workspace.preflight import check_models, pin_models, update_params
@@ -110,7 +112,8 @@ def _retrain(workspace: Workspace) -> None:
     for stage in pipeline.STAGES:
         run_stage.with_options(name=stage, **retries)(workspace, stage, stale)
         if stale and stage == "prepare":
-            warn_of_few(read_json(workspace.metrics(stage))["problems"]["validation"], params)
+            problems = read_json(workspace.metrics(stage))["problems"]["validation"]
+            warn_of_few(problems, read_trees(workspace.imported("validation")), params)
     if remote.default_remote(workspace):
         push_outputs.with_options(**retries)(workspace)
     version, is_new = register_model.with_options(**retries)(workspace, params)
@@ -129,8 +132,8 @@ def _retrain(workspace: Workspace) -> None:
     if deployment.id:  # A schedule's log is read for what is new.
         print("\n".join([*tables * is_new, *ruling]), flush=True)
     else:
-        next_command = summary.next_command(params.domain, name, decision.promoted)
-        ending = [f"The report is {workspace.report}", "", "Next:", f"  {next_command}"]
+        next_command = summary.next_command(workspace, params, decision.promoted)
+        ending = [f"The report is {workspace.report}", *marked_example(workspace), "", "Next:", f"  {next_command}"]
         print("\n".join(["", *tables, *ruling, *ending]), flush=True)
 
 

@@ -37,7 +37,8 @@ async def annotate(workspace: Workspace, params: Params) -> None:
     check_supply(workspace, params)
     source, settings, counts = workspace.samples("train"), params.annotate, Counter[str]()
     chosen = sum(passes_filter(tree, settings) for tree in read_trees(source))
-    if params.has_own_labels and not chosen:
+    has_trees = next(read_trees(source), None) is not None
+    if params.has_own_labels and has_trees and not chosen and settings.method != "mutation":
         raise InputError(
             "No training problem has both a right and a wrong solution, or a gold answer to tell them by, so no step "
             "can be labelled. Raise generate.samples.train or policy.temperature, or use problems that the policy "

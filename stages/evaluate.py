@@ -8,8 +8,9 @@ from pathlib import Path
 from prmflow.annotate.mutation import mutation_labels
 from prmflow.config.params import Params
 from prmflow.domains import CodeDomain, get_domain
+from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_steps
-from prmflow.evaluation.first_errors import score_cases
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.samples import score_trees, sets_of, write_samples
 from prmflow.evaluation.tuning import tune, tuning_ids
@@ -18,9 +19,10 @@ from prmflow.policy.concurrency import for_each
 from prmflow.problem import Problem
 from prmflow.programs.sandbox import Sandbox
 from prmflow.progress import Progress
-from prmflow.reward.loading import load_folder
+from prmflow.reward.card import Card
 from prmflow.tree import Tree, read_trees
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.scorer import own_scorer
 
 from .entry import run_stage
 
@@ -29,7 +31,7 @@ HELD_OUT = ("validation", "test", "extra")
 
 def evaluate(workspace: Workspace, params: Params) -> None:
     domain, settings = get_domain(params), params.evaluate
-    model = load_folder(workspace.model, fast=settings.bf16)
+    model = own_scorer(workspace, params)
     sampled, labelled = _sets(workspace.samples), _sets(workspace.imported)
     sandbox = domain.sandbox if isinstance(domain, CodeDomain) else None
     if sandbox or params.annotate.method == "mutation":
@@ -47,11 +49,12 @@ def evaluate(workspace: Workspace, params: Params) -> None:
     )
     if params.train.loss == "outcome":
         settings = settings.model_copy(update={"aggregation": "last"})
-    tuned_on = [problem for problem in scored["validation"] if problem.id in ids]
-    tuning = tune(tuned_on, [case for case in cases.get("validation", []) if case.id in case_ids], model.card, settings)
+    tuned_on = [problem for problem in scored.get("validation", []) if problem.id in ids]
+    tuning_cases = [case for case in cases.get("validation", []) if case.id in case_ids]
+    tuning = tune(tuned_on, tuning_cases, Card.load(workspace.model), settings)
     tuning.save(workspace.tuning)
 
-    reported = scored | {"validation": tuning.untouched(scored["validation"])}
+    reported = {name: tuning.untouched(own) if name == "validation" else own for name, own in scored.items()}
     reranking = {name: measure_reranking(problems, tuning.card) for name, problems in reported.items()}
     write_json(workspace.metrics("evaluate"), {name: figures for name, (figures, _) in reranking.items()})
     for split in ("validation", "test"):
@@ -59,7 +62,12 @@ def evaluate(workspace: Workspace, params: Params) -> None:
         write_json(workspace.plot(split), {"points": reranking[split][1] if split in reranking else []})
 
     cases["validation"] = [case for case in cases.get("validation", []) if case.id not in case_ids]
-    first_errors = {name: measure_steps(own, tuning.card) for name, own in cases.items() if own}
+    labelled["validation"] = [tree for tree in labelled.get("validation", []) if tree.problem.id not in case_ids]
+    first_errors = {
+        name: measure_steps(own, tuning.card, word_baseline(labelled[name], workspace.training_trees()))
+        for name, own in cases.items()
+        if own
+    }
     write_json(workspace.metrics("steps"), first_errors)
 
 

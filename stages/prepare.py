@@ -53,6 +53,11 @@ def _prepare(workspace: Workspace, params: Params) -> None:
     for title, figures in counts.items():
         if any(figures.values()):
             note(f"prepare: {title.replace('_', ' ')}: {listed(figures)}.")
+    if not collection.problems:
+        note(
+            "prepare: the data holds only step labels, so nothing is sampled, and the model is judged on held-out "
+            "labels. prepare.builtin_with_labels would add built-in problems."
+        )
     if collection.skipped:
         note("prepare: {where} has {reason}. ".format(**collection.skipped[0]) + f"{workspace.skipped} lists all.")
 

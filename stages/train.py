@@ -2,6 +2,7 @@
 
 from prmflow.config.params import Params
 from prmflow.files import write_json
+from prmflow.progress import note
 from prmflow.reward.card import Card
 from prmflow.training.launch import train_model
 from prmflow.workspace.layout import Workspace
@@ -12,10 +13,12 @@ from .entry import run_stage
 
 def train(workspace: Workspace, params: Params) -> None:
     check_supply(workspace, params)
-    trees = [workspace.labels, workspace.imported("train")]
+    if unused := params.train.unused:
+        note(f"warning: a frozen backbone has no use for {', '.join(unused)}. Set train.mode to fine_tune to use that.")
     view, neutral, thinking = params.train.view, params.train.neutral, params.policy.thinking
     card = Card(view, neutral=neutral, thinking=thinking, keeps_indentation=params.domain == "code")
-    report = train_model(params.train, trees, workspace.model, card, params.runtime, workspace.checkpoints)
+    trees, model = workspace.training_files, workspace.model
+    report = train_model(params.train, trees, model, card, params.runtime, workspace.checkpoints, workspace.features)
     write_json(workspace.metrics("train"), report["metrics"])
     write_json(workspace.plot("loss"), {"points": report["curve"]})
 

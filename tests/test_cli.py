@@ -31,7 +31,7 @@ def test_help_imports_none_of_the_heavy_tools():
 
 def test_presets_are_listed_name_first(tmp_path):
     lines = prmflow("init", "--list", cwd=tmp_path).stdout.splitlines()
-    names = ["code", "cpu", "demo", "gsm8k", "hgs", "math", "omegaprm", "step-reward", "verify"]
+    names = ["code", "cpu", "demo", "gsm8k", "hgs", "math", "omegaprm", "step-reward", "verifier", "verify"]
     assert [line.split()[0] for line in lines] == names
 
 

@@ -10,8 +10,8 @@ from prmflow.annotate.methods import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.config.evaluation import Search
 from prmflow.config.params import Params
+from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_classes
-from prmflow.evaluation.first_errors import score_cases
 from prmflow.policy.protocol import Completion
 from prmflow.policy.sampler import open_policy
 from prmflow.policy.solutions import sampled_tree

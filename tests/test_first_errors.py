@@ -4,7 +4,8 @@ import pytest
 
 from prmflow.config.evaluation import Evaluate
 from prmflow.data.labels.solutions import chain
-from prmflow.evaluation.first_errors import first_error_threshold, measure_first_errors, score_cases
+from prmflow.evaluation.cases import score_cases
+from prmflow.evaluation.first_errors import first_error_threshold, measure_first_errors
 from prmflow.evaluation.tuning import tune
 from prmflow.problem import Problem
 from prmflow.reward.card import Card, Chances
@@ -58,7 +59,7 @@ def test_f1_is_zero_when_nothing_is_right_and_absent_without_both_kinds():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_threshold_has_a_better_f1_than_the_tuned_one(seed, monkeypatch):
-    monkeypatch.setattr("prmflow.evaluation.first_errors.RESAMPLES", 1)
+    monkeypatch.setattr("prmflow.evaluation.step_metrics.RESAMPLES", 1)
     rng = random.Random(seed)
     own = cases(*((*(rng.randint(1, 19) / 20 for _ in range(3)), rng.randint(-1, 2)) for _ in range(60)))
     best = max(measure_first_errors(own, Card(threshold=cut / 40))["f1"] for cut in range(41))

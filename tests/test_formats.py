@@ -20,7 +20,7 @@ from prmflow.problem import Problem, read_problems
 from prmflow.registry.connection import open_registry
 from prmflow.registry.history import History
 from prmflow.report.summary import error_table, table
-from prmflow.reward.card import Card
+from prmflow.reward.card import Card, Prompt
 from prmflow.reward.encoder import Encoder
 from prmflow.tree import ROOT, Label, Rollout, read_trees
 from prmflow.workspace.layout import Workspace
@@ -109,6 +109,18 @@ def test_a_models_input_is_laid_out_as_when_it_was_trained(tokenizer):
         "<s>Why?\nOne.\n",
         "<s>Why?\nOne.\nTwo.\n",
     ]
+
+
+def test_the_card_and_tuning_of_a_head_on_a_frozen_backbone(tmp_path):
+    folder, prompt = FOLDER.with_name("format-2"), Prompt("Problem: ", "\nSolution:\n", "\nRight?")
+    card = Card("full", "min", 0.25, readout="both", prompt=prompt, precision="auto")
+    assert (Card.load(folder), Tuning.load(folder / "tuning.json")) == (card, Tuning(card, "best_of_n", []))
+    for own, fixtures in ((card, folder), (Card.load(FOLDER), FOLDER)):
+        own.save(tmp_path)
+        assert (
+            json.loads((tmp_path / "prmflow.json").read_text()).items()
+            >= json.loads((fixtures / "prmflow.json").read_text()).items()
+        )
 
 
 def test_a_later_format_is_refused(tmp_path):

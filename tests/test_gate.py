@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from prmflow.config.registry import Guards, Registry
-from prmflow.evaluation.first_errors import Case, LabelledStep
+from prmflow.evaluation.cases import Case, LabelledStep
 from prmflow.evaluation.gate import Contender, Decision, decide, with_latency
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.reward.card import Card, Chances

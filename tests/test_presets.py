@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import subprocess
 
 import mlflow
 import pytest
@@ -16,11 +17,11 @@ from prmflow.tree import read_trees
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.layout import Workspace
 from support.coding import CodingStandIn, humaneval_rows, mbpp_rows
-from support.commands import dvc, prmflow
+from support.commands import dvc, prmflow, set_options
 from support.first_run import stages_run
 from support.server import serving
 from support.simulated import MISTAKE, continue_solution, planted_error
-from support.tiny import tiny_classifier
+from support.tiny import tiny_classifier, tiny_language_model
 
 pytestmark = pytest.mark.presets
 
@@ -225,7 +226,8 @@ def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_
     header, soft, hard, three_class = result.stdout.splitlines()[2:6]
     assert [line.split()[0] for line in (header, soft, hard)] == ["train.loss", "soft", "hard"]
     assert "failed: train.loss is three_class, and no training label is neutral" in three_class
-    assert (len(re.findall(r"train: \d+ steps in", result.stderr)), "annotate:" in result.stderr) == (1, False)
+    assert (result.stderr.count("train: the head reads"), "annotate:" in result.stderr) == (1, False)
+    assert not re.search(r"train: \d+ tokens", result.stderr), "another loss needs no pass of the backbone"
     assert (len(server.requests), {file: file.read_bytes() for file in kept}) == (requests, kept)
 
     client = mlflow.MlflowClient(f"sqlite:///{workspace.root / 'mlflow.db'}")
@@ -236,6 +238,38 @@ def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_
     assert rows[0]["best_of_n_gain"] == pytest.approx(metrics["evaluate"]["validation"]["best_of_n"]["gain"])
     assert rows[1]["ranking_lead"] == pytest.approx(rows[1]["ranking"] - rows[0]["ranking"])
     assert not [name for name in client.get_run(rows[0]["run_id"]).data.metrics if name.startswith("evaluate.test")]
+
+
+def test_verifier_needs_no_policy_and_is_gated_on_its_own_held_out_labels(tmp_path, tokenizer):
+    tiny_language_model(hidden_size=256, initializer_range=0.02).save_pretrained(tmp_path / "backbone")
+    tokenizer.save_pretrained(tmp_path / "backbone")
+    write_rows(tmp_path / "labels.jsonl", rows_whose_label_needs_the_question())
+    prmflow("init", "w", "--preset", "verifier", "--data", "labels.jsonl", cwd=tmp_path)
+    workspace = Workspace(tmp_path / "w")
+    settings = {"train.backbone": tmp_path / "backbone", "train.max_length": 512, "prepare.validation_share": 0.3}
+    settings |= {"prepare.near_duplicate": 1, "policy.model": "no/such-model"}
+    first = prmflow("run", *set_options(settings), cwd=workspace.root)
+    assert "Promoted to champion: its first-error F1" in first.stdout
+    assert "first-error F1 beats position and words alone" in workspace.report.read_text()
+    assert (read_json(workspace.metrics("evaluate")), list(workspace.store.rglob("*.jsonl"))) == ({}, [])
+    steps = read_json(workspace.metrics("steps"))["validation"]
+    assert steps["step_auc_low"] > steps["baseline_step_auc_high"]
+
+    suggested = subprocess.run(first.stdout.splitlines()[-1], shell=True, cwd=workspace.root, capture_output=True)
+    assert len(json.loads(suggested.stdout)["scores"]) == 3
+    second = prmflow("run", "--set", "train.loss=soft", "--set", "train.seed=1", cwd=workspace.root)
+    assert stages_run(second)[:2] == ["train", "evaluate"]
+    assert not re.search(r"train: \d+ tokens", second.stderr)
+    assert re.search("Not promoted: its first-error F1 .* for the champion", second.stdout)
+
+
+def rows_whose_label_needs_the_question():
+    """The steps are the same in all rows, so position and words can tell nothing."""
+    rng = random.Random(0)
+    for number in range(200):
+        is_wrong, filler = number % 2, "".join(rng.choices("abcdefgh", k=6))
+        prompt = f"{filler} " + ("marbles " if is_wrong else "stamps ") * 8
+        yield {"prompt": prompt, "completions": ["So it is."], "labels": [not is_wrong]}
 
 
 def test_mutation_of_arithmetic_samples_no_training_problem_and_measures_first_errors(scaled_down, server):
@@ -254,6 +288,8 @@ def test_mutation_of_arithmetic_samples_no_training_problem_and_measures_first_e
 
 
 def test_a_pairwise_loss_with_no_pairs_is_refused_before_any_sampling(scaled_down, server):
-    workspace = scaled_down("demo", annotate__method="outcome", train__loss="pairwise")
+    workspace = scaled_down(
+        "demo", annotate__method="outcome", annotate__mutation__right_solutions=0, train__loss="pairwise"
+    )
     assert "nothing gives pairs" in dvc("repro", cwd=workspace.root, status=255).stderr
     assert server.requests == []

@@ -11,6 +11,7 @@ from prmflow.evaluation.tuning import Tuning
 from prmflow.problem import Problem
 from prmflow.registry.connection import open_registry
 from prmflow.report import breakdowns, gallery
+from prmflow.report.example import marked_example
 from prmflow.report.formulas import with_formulas
 from prmflow.report.outline import MOST_NODES, first_errors, outline
 from prmflow.report.page import write_report
@@ -191,3 +192,24 @@ def test_a_workspace_with_no_run_is_told_to_make_one(first_run, tmp_path):
 def test_a_model_that_the_registry_does_not_hold_gets_no_verdict(workspace):
     with open_registry(workspace, "prm") as registry:
         assert read_verdict(registry, workspace).headline == "Not in this registry"
+
+
+def test_a_run_ends_with_the_clearest_wrong_step_as_text(tmp_path):
+    workspace, problem = Workspace(tmp_path), Problem("What is 2 + 3?", "5")
+    solutions = {
+        ("2 + 3 = 5.\n", "It is 5."): ([0.9, 0.1], True),
+        ("Add.\n", "2 + 3 = 7.\n", "It is 7."): ([0.6, 0.4, 0.1], False),
+        ("Add\x1b[2J.\n", "2 + 3 = 6.\n", "It is 6."): ([0.9, 0.2, 0.1], False),
+    }
+    rollouts = [Rollout((), steps, "finished", 9, "p", 0, "", right) for steps, (_, right) in solutions.items()]
+    with tree_writer(workspace.samples("validation")) as write:
+        write(Tree(problem, rollouts))
+    samples = [Sample(0, right, 9, scores) for scores, right in solutions.values()]
+    write_samples(workspace.scores("validation"), [ProblemSamples(problem.id, samples)])
+    TUNING.save(workspace.tuning)
+    assert marked_example(workspace)[2:] == [
+        "  What is 2 + 3?",
+        "  0.90  Add [2J.",
+        "  0.20  2 + 3 = 6.    <- first wrong step",
+        "  0.10  It is 6.",
+    ]

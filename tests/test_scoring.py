@@ -7,7 +7,7 @@ import torch
 from prmflow import InputError, RewardModel
 from prmflow.data.builtin import builtin_problems
 from prmflow.reward import network as network_module
-from prmflow.reward.card import Card, Chances
+from prmflow.reward.card import Card, Chances, Prompt
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.live import LiveScorer
 from prmflow.reward.packing import pack
@@ -94,6 +94,21 @@ def test_live_scores_equal_path_by_path_scores(tokenizer, name, view):
     )
     assert [each.scores for each in asyncio.run(run())[-1]] == expected
     assert [each.positive for each in network_of(network, tokenizer, view=view).chances(SOLUTIONS)] == expected
+
+
+@pytest.mark.parametrize("readout", ["mean", "question", "both"])
+def test_live_scores_of_a_frozen_backbone_equal_its_packed_scores(tokenizer, readout):
+    async def run():
+        return [
+            await asyncio.gather(*(scorer.score(q, steps[:depth]) for q, steps in SOLUTIONS)) for depth in (1, 2, 9)
+        ]
+
+    network = network_of(tiny_classifier(), tokenizer, readout=readout, prompt=Prompt("Problem: ", "\n", "Right?"))
+    scorer, expected = (
+        LiveScorer(network),
+        [pytest.approx(each.positive, abs=1e-5) for each in network.chances(SOLUTIONS)],
+    )
+    assert [each.scores for each in asyncio.run(run())[-1]] == expected
 
 
 def test_live_scoring_pays_only_for_the_new_step(tokenizer):

@@ -5,11 +5,14 @@ from collections import Counter
 
 import pytest
 
+from prmflow.annotate.annotation import Models
+from prmflow.annotate.methods import annotate_tree
 from prmflow.annotate.mutation import mutation_labels
 from prmflow.annotate.slips import slips
-from prmflow.config.annotation import Mutation
+from prmflow.config.annotation import Annotate, Mutation
 from prmflow.data.builtin import builtin_problems
 from prmflow.problem import Problem
+from prmflow.tree import ROOT, Rollout, Tree
 
 
 def slips_of(line, question="", answer=""):
@@ -99,3 +102,15 @@ def test_most_lines_of_gsm8k_get_a_slip(public_data):
         lines += counts["positive"]
         changed += len({label.node[:-1] for label in labels if not label.value})
     assert changed / lines > 0.8
+
+
+@pytest.mark.parametrize(("right_solutions", "mutated"), [(0, set()), (1, {"So"}), (2, {"So", "It"})])
+def test_right_samples_and_then_the_worked_solution_are_mutated_beside_another_method(right_solutions, mutated):
+    problem = Problem("What is 2 and 3?", "5", {"solution": "It is 2 + 3 = 5."})
+    samples = [
+        Rollout(ROOT, (text,), "finished", 9, "p", 0, "5", "5" in text) for text in ("No 2 * 3 = 6.", "So 3 + 2 = 5.")
+    ]
+    settings = Annotate(method="outcome", mutation={"right_solutions": right_solutions})
+    labels = asyncio.run(annotate_tree(Tree(problem, samples), Models(None), settings)).tree.labels
+    assert {each.node[0][:2] for each in labels if each.source == "mutation" and not each.value} == mutated
+    assert len({each.node for each in labels}) == len(labels)

@@ -1,11 +1,15 @@
+import json
+from collections import Counter
+
 import pytest
 
 from prmflow.config.preparation import Prepare
 from prmflow.data import twins
 from prmflow.data.builtin import builtin_problems
-from prmflow.data.collection import Collection
+from prmflow.data.collection import Collection, collect
 from prmflow.data.labels.solutions import chain
 from prmflow.data.splits import split
+from prmflow.domains.math import MathDomain
 from prmflow.errors import InputError
 from prmflow.problem import Problem
 
@@ -89,3 +93,33 @@ def test_minhash_finds_nearly_all_twins_and_no_others(monkeypatch):
     assert 200 < len(exact) < 1800
     assert exact <= proposed
     assert len(proposed - exact) <= 0.01 * (2000 - len(exact))
+
+
+def labelled(problems, source, steps):
+    return [
+        chain(Problem(each.question, "", {"source": source}), "abcd"[:steps], [1] * steps, "trl") for each in problems
+    ]
+
+
+def test_each_source_gets_the_same_number_of_steps():
+    collection = Collection(labelled=labelled(PROBLEMS[:500], "long", 4) + labelled(PROBLEMS[500:], "short", 1))
+    trees = split(collection, Prepare(near_duplicate=1, limit={"train": 3, "steps_per_source": 20})).labelled["train"]
+    assert Counter(tree.source for tree in trees) == {"long": 5, "short": 20}
+
+
+def test_step_labels_alone_need_no_problems_but_some_to_hold_out():
+    splits = split(Collection(labelled=labelled(PROBLEMS[:50], "x", 2)), Prepare(test_share=0))
+    assert not any(splits.problems.values())
+    assert [bool(splits.labelled[name]) for name in ("train", "validation", "test")] == [True, True, False]
+    with pytest.raises(InputError, match="The validation split has 0 of the 2 problems"):
+        split(Collection(labelled=labelled(PROBLEMS[:2], "x", 2)), Prepare(validation_share=0.001, test_share=0))
+
+
+def test_step_labels_alone_bring_built_in_problems_only_when_asked(tmp_path):
+    row = {"prompt": "Why?", "completions": ["So."], "labels": [True], "source": "ours"}
+    (tmp_path / "labels.jsonl").write_text(json.dumps(row))
+    alone, asked = (
+        collect(Prepare(data=str(tmp_path), builtin=7, builtin_with_labels=each), MathDomain())
+        for each in (False, True)
+    )
+    assert (len(alone.problems), len(asked.problems), alone.labelled[0].source) == (0, 7, "ours")

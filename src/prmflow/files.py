@@ -62,7 +62,7 @@ def write_json(path: Path, content: Mapping[str, Any], version: int = 1) -> None
 
 
 def read_json(path: Path, version: int = 1) -> Record:
-    """The content of a file from `write_json`, less its format version."""
+    """The content of a file from `write_json`, less its format version, which may be any up to `version`."""
     try:
         content: Record = dict(json.loads(path.read_text(encoding="utf-8")))
     except (ValueError, TypeError) as error:
@@ -90,6 +90,7 @@ def read_records(path: Path, kind: str, version: int = 1) -> Iterator[Record]:
         yield from map(json.loads, file)
 
 
-def check_format(where: object, found: object, known: object) -> None:
-    if found != known:
-        raise InputError(f"{where} has format {found!r}, and this prmflow reads format {known!r}. Upgrade prmflow.")
+def check_format(where: object, found: object, known: int | str) -> None:
+    """Each format up to the `known` one is read."""
+    if str(found) not in map(str, range(1, int(known) + 1)):
+        raise InputError(f"{where} has format {found!r}, and this prmflow reads up to format {known}. Upgrade prmflow.")

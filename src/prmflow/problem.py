@@ -14,6 +14,8 @@ SPLITS = ("train", "validation", "test")
 
 LOGGED, HELD_OUT_SET = "prmflow.logged", "prmflow.set"
 """Keys in `Problem.extra`: the solutions that the user logged, and the extra held-out set that it belongs to."""
+SOURCE = "source"
+"""The column that says where a row of step labels is from."""
 
 
 @dataclass(frozen=True)

@@ -48,8 +48,8 @@ class Progress:
     A clock drives it, and not the work, which arrives in bursts when a whole batch ends.
     """
 
-    def __init__(self, title: str, total: int, unit: str) -> None:
-        self.title, self.total, self.unit = title, total, unit
+    def __init__(self, title: str, total: int, unit: str, quiet: bool = False) -> None:
+        self.title, self.total, self.unit, self._quiet = title, total, unit, quiet
         self._done, self._detail = 0, ""
         self._started = time.monotonic()
         self._first: tuple[float, int] | None = None
@@ -60,12 +60,16 @@ class Progress:
 
     def __enter__(self) -> Self:
         beat()
+        if self._quiet:
+            return self
         if self.total:
             note(f"{self.title}: {self.total} {self.unit}")
         self._ticker.start()
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self._quiet:
+            return
         self._over.set()
         self._ticker.join()
         clear_line()

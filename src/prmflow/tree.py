@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from prmflow.files import Record, read_records, record_writer
-from prmflow.problem import Problem
+from prmflow.problem import SOURCE, Problem
 
 Node = tuple[str, ...]
 """The steps from the question down to a node. Each keeps its separator, so joining them gives the sampled text."""
@@ -74,6 +74,13 @@ class Tree:
         self.labels = list(labels)
         self._tallies: dict[Node, Tally] = defaultdict(Tally)
         self.add(rollouts)
+
+    @property
+    def source(self) -> str:
+        """Where its labels are from: what the data says, or else their format, or prmflow's own sampling."""
+        if self.rollouts and self.rollouts[0].tokens:
+            return "sampling"
+        return str(self.problem.extra.get(SOURCE) or (self.labels[0].source if self.labels else ""))
 
     def add(self, rollouts: Iterable[Rollout]) -> None:
         """Counts each rollout at its start and below, never above.

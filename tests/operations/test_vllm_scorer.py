@@ -7,7 +7,7 @@ import pytest
 
 from prmflow import RewardModel
 from prmflow.processes import free_port
-from prmflow.reward.card import Card
+from prmflow.reward.card import Card, Prompt
 from support import services
 from support.small import family, small_workspace, started
 from support.tiny import tiny_classifier
@@ -16,16 +16,21 @@ from support.waiting import has_ended, wait_for
 PROBLEM, CANDIDATES = "What is 2 + 3?", [["2 + 3 = 5.", "The answer is 5."], ["2 + 3 = 6.", "So 6.", "Done."]]
 
 
-@pytest.mark.parametrize("classes", [1, 3])
-def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, tokenizer, classes):
+FROZEN = Card(readout="both", prompt=Prompt("Problem: ", "\nSolution:\n", "\nRight?"), precision="fp32")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "classes", "card"), [("llama", 1, Card()), ("llama", 3, Card()), ("smollm3", 1, FROZEN)]
+)
+def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, tokenizer, model_type, classes, card):
     if "PRMFLOW_TEST_VLLM" not in os.environ:
         pytest.skip("PRMFLOW_TEST_VLLM is not set; `make test-operations` sets it")
     command = f"{os.environ['PRMFLOW_TEST_VLLM']} --dtype float32"
     workspace, folder = small_workspace(tmp_path / "w", backbone, policy, runtime__vllm_command=command), tmp_path / "m"
     sizes = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}  # vLLM has no kernel for smaller heads.
-    tiny_classifier(num_labels=classes, token_classification_bias=False, **sizes).save_pretrained(folder)
+    tiny_classifier(model_type, num_labels=classes, token_classification_bias=False, **sizes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    Card().save(folder)
+    card.save(folder)
 
     url, options = f"http://127.0.0.1:{(port := free_port())}", ["--model", folder, "--engine", "vllm"]
     with started("serve", *options, "--port", port, cwd=workspace.root, log=tmp_path / "log") as server:

@@ -4,7 +4,7 @@ from prmflow.annotate.adaptive import adaptive
 from prmflow.annotate.annotation import Annotation, Annotator, Models
 from prmflow.annotate.labellers import consensus, judge, teacher
 from prmflow.annotate.mcts import mcts
-from prmflow.annotate.mutation import mutation
+from prmflow.annotate.mutation import mutants_of_right_solutions, mutation
 from prmflow.annotate.omegaprm import omegaprm
 from prmflow.annotate.rollouts import every_step, outcome
 from prmflow.annotate.selection import select
@@ -37,6 +37,8 @@ async def annotate_tree(tree: Tree, models: Models, params: Annotate) -> Annotat
         annotation.solutions = await select(tree.problem, annotation.solutions, models.selector, params.select)
         # Solutions that share a prefix give its label more than once.
         annotation.tree.labels = list(dict.fromkeys(await annotator(annotation, params)))
+    if params.mutation.right_solutions and params.method != "mutation" and not models.sandbox:
+        annotation.tree.labels += mutants_of_right_solutions(annotation, params.mutation)
     labels = annotation.tree.labels
     annotation.counts.update(
         problems=1,

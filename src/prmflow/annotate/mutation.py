@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from itertools import islice
 
 from prmflow.annotate.annotation import Annotation, labels_up_to
 from prmflow.annotate.slips import slips
@@ -11,7 +12,7 @@ from prmflow.programs.mutants import mutants
 from prmflow.programs.sandbox import Sandbox
 from prmflow.programs.source import statements, whole_program
 from prmflow.steps import CALCULATOR_NOTE, split_after
-from prmflow.tree import Label
+from prmflow.tree import ROOT, Label, Node
 
 SOURCE = "mutation"
 # A mutant of a slow reference has not failed just by being as slow.
@@ -31,16 +32,35 @@ async def mutation_labels(
     return await _of_code(problem, sandbox, params, counts) if sandbox else _of_arithmetic(problem, params, counts)
 
 
+def mutants_of_right_solutions(annotation: Annotation, params: Mutation) -> list[Label]:
+    """Beside another method's labels. A small policy seldom miscalculates, so its own errors do not teach that."""
+    problem, labelled = annotation.tree.problem, {label.node for label in annotation.tree.labels}
+    right = [each.path for each in annotation.tree.started_at(ROOT) if each.correct]
+    if problem.worked_solution:
+        right.append(_worked_steps(problem))
+    mutated = filter(None, (_with_slips(problem, steps, params) for steps in dict.fromkeys(right)))
+    labels = {label.node: label for own in islice(mutated, params.right_solutions) for label in own}
+    new = [label for node, label in labels.items() if node not in labelled]
+    annotation.counts["mutants"] += sum(not label.value for label in new)
+    return new
+
+
 def _of_arithmetic(problem: Problem, params: Mutation, counts: Counter[str]) -> list[Label]:
+    labels = _with_slips(problem, _worked_steps(problem), params)
+    counts.update(["positive" if label.value else "negative" for label in labels] or ["references_without_arithmetic"])
+    return labels
+
+
+def _worked_steps(problem: Problem) -> Node:
     # A note would keep the right result beside a wrong one.
-    steps = tuple(split_after(CALCULATOR_NOTE.sub("", problem.worked_solution) + "\n", "\n"))
+    return tuple(split_after(CALCULATOR_NOTE.sub("", problem.worked_solution) + "\n", "\n"))
+
+
+def _with_slips(problem: Problem, steps: Node, params: Mutation) -> list[Label]:
+    """Nothing, if no line can be made wrong."""
     changed = enumerate(slips(problem.question, steps, problem.answer, params.mutants_per_line))
-    labels = [Label((*steps[:index], slip), 0.0, 0, SOURCE) for index, own in changed for slip in own]
-    if not labels:
-        counts["references_without_arithmetic"] += 1
-        return []
-    counts.update(negative=len(labels), positive=len(steps))
-    return labels_up_to(steps, -1, SOURCE) + labels
+    wrong = [Label((*steps[:index], slip), 0.0, 0, SOURCE) for index, own in changed for slip in own]
+    return labels_up_to(steps, -1, SOURCE) + wrong if wrong else []
 
 
 async def _of_code(problem: Problem, sandbox: Sandbox, params: Mutation, counts: Counter[str]) -> list[Label]:

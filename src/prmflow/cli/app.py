@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from prmflow.cli.operations import models, operations
-from prmflow.cli.options import AsJson, Assignments, Layout, Model, StepTag
+from prmflow.cli.options import AsJson, Assignments, Layout, Model, Precision, StepTag
 from prmflow.errors import InputError, exit_on_error
 from prmflow.processes import clean_up_on_sigterm, quiet_tools
 
@@ -61,11 +61,12 @@ def score(
     model: Model = None,
     layout: Layout = None,
     step_tag: StepTag = None,
+    precision: Precision = None,
 ) -> None:
     """Score each step of given solutions."""
     from prmflow.cli import scoring
 
-    scoring.score(file, scoring.ModelChoice(model, layout, step_tag))
+    scoring.score(file, scoring.ModelChoice(model, layout, step_tag, precision))
 
 
 @app.command()
@@ -74,11 +75,12 @@ def solve(
     model: Model = None,
     layout: Layout = None,
     step_tag: StepTag = None,
+    precision: Precision = None,
 ) -> None:
     """Search for a solution, and show each step's score."""
     from prmflow.cli import scoring
 
-    scoring.solve(question, scoring.ModelChoice(model, layout, step_tag))
+    scoring.solve(question, scoring.ModelChoice(model, layout, step_tag, precision))
 
 
 @app.command()
@@ -87,6 +89,7 @@ def evaluate(
     model: Model = None,
     layout: Layout = None,
     step_tag: StepTag = None,
+    precision: Precision = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Most problems to use.")] = None,
     samples: Annotated[
         int | None,
@@ -107,7 +110,7 @@ def evaluate(
     from prmflow.cli import evaluation, scoring
 
     options = evaluation.Options(limit, samples, threshold, tune_on, as_json)
-    evaluation.evaluate(file, scoring.ModelChoice(model, layout, step_tag), options)
+    evaluation.evaluate(file, scoring.ModelChoice(model, layout, step_tag, precision), options)
 
 
 @app.command()

@@ -40,7 +40,7 @@ class Doctor:
 
         gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
         machine = f"{len(os.sched_getaffinity(0))} cores, {decimal(psutil.virtual_memory().total)} of memory"
-        precision = "BF16" if has_bf16() else "no BF16, so models run in fp32, and slower"
+        precision = "BF16" if has_bf16() else "no BF16, so models run in fp32 or int8, and slower"
         return f"{machine}, {f'{len(gpus)} x {gpus[0]}' if gpus else 'no GPU'}, {precision}"
 
     def data(self) -> str:
@@ -49,7 +49,7 @@ class Doctor:
         labels = sum(len(tree.labels) for trees in self.splits.labelled.values() for tree in trees)
         others = listed({"imported_labels": labels, "unusable_rows": len(collection.skipped)})
         return (
-            f"{listed({name: len(own) for name, own in self.splits.problems.items()})} problems"
+            f"{listed({name: len(own) for name, own in self.splits.problems.items()}) or 'no'} problems"
             + f"; {others}" * bool(others)
             + ", which `prmflow data show FILE` lists" * bool(collection.skipped)
         )
@@ -60,6 +60,8 @@ class Doctor:
 
     def policy(self) -> str:
         runtime = self._params.runtime
+        if not self._params.needs_policy:
+            return "none is needed"
         if runtime.urls:
             return asyncio.run(self._trial())
         if runtime.engine == "vllm":

@@ -13,6 +13,7 @@ COLUMNS = {
     "weighted_vote_gain": "weighted vote, gain",
     "best_of_n_gain": "best of N, gain",
     "f1": "first-error F1",
+    "step_auc": "step AUC",
     "label_tokens": "label tokens",
     "search_gain": "search, gain",
     "search_tokens": "search tokens",

@@ -55,12 +55,14 @@ def doctor(assignments: Sequence[str]) -> None:
             _print_cost(workspace, params, checks.splits, stale, checks.server_speed)
         else:
             print("\nNo stage is stale, so the next run has nothing to compute.")
-        warn_of_few(len(checks.splits.problems["validation"]), params)
+        warn_of_few(len(checks.splits.problems["validation"]), checks.splits.labelled["validation"], params)
 
 
 def _print_cost(workspace: Workspace, params: Params, splits: Splits, stale: list[str], speed: float | None) -> None:
     work = estimate.count_work(workspace, params, splits, stale)
-    sampling = work.sampled_tokens / (speed or estimate.local_sampling_speed(policy_source(params.policy)))
+    sampling = 0.0
+    if work.sampled_tokens:
+        sampling = work.sampled_tokens / (speed or estimate.local_sampling_speed(policy_source(params.policy)))
     training, scoring = estimate.model_seconds(work, params)
     stays, passing = estimate.disk_bytes(work, params)
     if not set(stale) & set(pipeline.STAGES[: pipeline.STAGES.index("train") + 1]):

@@ -9,12 +9,15 @@ from pathlib import Path
 from prmflow.cli.conversion import report_skipped
 from prmflow.cli.scoring import ModelChoice
 from prmflow.config.params import Params
+from prmflow.config.sampling import Samples
 from prmflow.data.collection import Collection, read_sources
 from prmflow.data.sources import read_file
 from prmflow.domains import get_domain
 from prmflow.errors import InputError
+from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_steps
-from prmflow.evaluation.first_errors import first_error_threshold, score_cases
+from prmflow.evaluation.first_errors import first_error_threshold
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.samples import score_trees
 from prmflow.policy.concurrency import for_each
@@ -22,7 +25,7 @@ from prmflow.policy.sampler import open_policy
 from prmflow.policy.solutions import logged_tree, sampled_tree
 from prmflow.problem import LOGGED, Problem
 from prmflow.progress import Progress, note
-from prmflow.report.summary import HEADER, error_table, table
+from prmflow.report.summary import HEADER, STEPS_HEADER, error_table, table
 from prmflow.reward.card import Card
 from prmflow.reward.protocol import BatchScorer
 from prmflow.tree import Tree
@@ -58,9 +61,10 @@ def evaluate(file: Path, choice: ModelChoice, options: Options) -> None:
     card = card if options.threshold is None else replace(card, threshold=options.threshold)
 
     if whole.labelled:
-        cases = score_cases([tree for tree in whole.labelled if tree.problem.id in kept], network, "evaluate")
-        figures = measure_steps(cases, card)
-        lines = ["In percent, with a 95% interval", *error_table(f"First errors in {file.name}", figures)]
+        labelled = [tree for tree in whole.labelled if tree.problem.id in kept]
+        others = [tree for tree in whole.labelled if tree.problem.id not in kept]
+        figures = measure_steps(score_cases(labelled, network, "evaluate"), card, word_baseline(labelled, others))
+        lines = [STEPS_HEADER, *error_table(f"First errors in {file.name}", figures)]
     else:
         problems = [problem for problem in whole.problems if problem.id in kept]
         with chdir(workspace.root if workspace else "."):
@@ -96,7 +100,8 @@ def _tuned(model: BatchScorer, card: Card, trees: list[Tree]) -> Card:
 async def _solutions(
     problems: list[Problem], samples: int | None, params: Params, workspace: Workspace | None
 ) -> list[Tree]:
-    count, trees = samples or params.generate.samples.test or params.generate.samples.validation, list[Tree]()
+    own = params.generate.samples
+    count, trees = samples or own.test or own.validation or Samples().test, list[Tree]()
     async with open_policy(params, workspace.store if workspace else None) as policy:
         if samples is None and (logged := [problem for problem in problems if LOGGED in problem.extra]):
             note(f"Using the file's own solutions, which {len(logged)} of {len(problems)} problems have.")

@@ -8,7 +8,7 @@ from prmflow.config.params import Params
 from prmflow.files import size_of
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights, spared_versions
-from prmflow.workspace.garbage import old_checkpoints, old_outputs, old_samples
+from prmflow.workspace.garbage import old_checkpoints, old_features, old_outputs, old_samples
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.pipeline import stages_in
 from prmflow.workspace.recovery import recover
@@ -28,6 +28,7 @@ def collect_garbage(dry_run: bool, rollbacks: int | None) -> None:
         garbage = [
             *old_checkpoints(workspace),
             *old_samples(workspace, in_use),
+            *old_features(workspace, params),
             *old_outputs(workspace, locks),
             *old_weights(registry, rollbacks),
         ]

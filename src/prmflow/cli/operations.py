@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from prmflow.cli.options import AsJson, Assignments, Layout, Model, StepTag
+from prmflow.cli.options import AsJson, Assignments, Layout, Model, Precision, StepTag
 
 operations = typer.Typer()
 models = typer.Typer(help="The model registry.", no_args_is_help=True)
@@ -65,12 +65,13 @@ def serve(
     max_tokens: Annotated[int, typer.Option(min=16, metavar="N", help="Longest solution, with its problem.")] = 4096,
     layout: Layout = None,
     step_tag: StepTag = None,
+    precision: Precision = None,
 ) -> None:
     """Score and rerank over HTTP. An alias is followed, and a version stays."""
     from prmflow.cli import scoring, serving
 
     options = serving.Options(host, port, api_key_variable, engine, poll, max_bytes, max_tokens)
-    serving.serve(scoring.ModelChoice(model, layout, step_tag), options)
+    serving.serve(scoring.ModelChoice(model, layout, step_tag, precision), options)
 
 
 @operations.command()

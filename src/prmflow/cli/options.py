@@ -19,6 +19,10 @@ Layout = Annotated[
     ),
 ]
 StepTag = Annotated[str | None, typer.Option(metavar="TEXT", help="What ends a step in that layout.")]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="KIND", help="fp32, bf16, int8, or auto for the fastest here. Default: the model's own."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Assignments = Annotated[
     list[str] | None,

@@ -39,6 +39,7 @@ class ModelChoice:
     model: str | None
     layout: str | None
     step_tag: str | None
+    precision: str | None = None
 
     def registered(self) -> Registered | None:
         """None for a folder or a Hub name."""
@@ -67,7 +68,7 @@ class ModelChoice:
         (source := ModelSource(name, "main", "--model")).check()
         from prmflow.reward.loading import load_network
 
-        return load_network(source, self.layout, self.step_tag)
+        return load_network(source, self.layout, self.step_tag, precision=self.precision)
 
 
 def score(file: Path, choice: ModelChoice) -> None:

@@ -37,6 +37,8 @@ class Options:
 def serve(choice: ModelChoice, options: Options) -> None:
     if options.engine not in ("embedded", "vllm"):
         raise InputError(f"--engine is embedded or vllm, and got {options.engine!r}.")
+    if options.engine == "vllm" and choice.precision:
+        raise InputError("--precision is for the embedded engine. Give vLLM its --dtype in runtime.vllm_command.")
     key = key_in(options.key_variable, "--api-key-variable")
     with _listener(options) as listener:
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -46,7 +48,7 @@ def serve(choice: ModelChoice, options: Options) -> None:
 
 async def _serve(choice: ModelChoice, options: Options, key: str | None, listener: socket.socket) -> None:
     workspace, registered = Workspace.find(), choice.registered()
-    open_backend: backends.OpenBackend = partial(backends.embedded, choice.layout, choice.step_tag)
+    open_backend: backends.OpenBackend = partial(backends.embedded, choice.layout, choice.step_tag, choice.precision)
     if options.engine == "vllm":
         open_backend = partial(backends.on_vllm, params_of(workspace).runtime)
     with ExitStack() as stack:

@@ -44,6 +44,8 @@ class Mcts(Section):
 class Mutation(Section):
     mutants_per_line: PositiveInt = 2
     """Most mutants of one line of a reference."""
+    right_solutions: NonNegativeInt = 0
+    """With another method, on math: right solutions of each problem that are mutated too. Samples come first."""
     seconds: Seconds = 1.0
     """For code: processor time after which a mutant has failed, or three times its reference's if that is more."""
 

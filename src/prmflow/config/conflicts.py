@@ -26,6 +26,8 @@ def conflicts(params: Params) -> Iterator[str]:
     """Those that the parameters alone show."""
     yield from _sampling_conflicts(params)
     yield from _code_conflicts(params)
+    if params.train.mode == "fine_tune" and params.train.precision == "int8":
+        yield "train.precision is int8, which cannot be fine-tuned. Set it to auto, or train.mode to frozen."
     if params.has_own_labels:
         yield from _annotation_conflicts(params)
     if params.train.loss == "outcome":
@@ -34,7 +36,7 @@ def conflicts(params: Params) -> Iterator[str]:
     if params.search.methods and not (getattr(generate.samples, split) or getattr(generate.logged, split)):
         yield (
             f"generate.samples.{split} is 0, and a search on {split} is measured against those samples. Set "
-            "search.split to validation, or search.method to none."
+            "search.split to a split that has samples, or search.method to none."
         )
 
 
@@ -48,19 +50,20 @@ def shortages(params: Params, supply: Supply) -> Iterator[str]:
         yield f"generate.samples.train is 0, and no imported label is left for training. {import_some}, or raise it."
     elif train.loss == "three_class" and not (supply.neutral_labels or is_plugin or mutates_code):
         yield f"train.loss is three_class, and no training label is neutral. {import_some}, or use the hard loss."
-    has_own_pairs = is_plugin or (params.has_own_labels and method in GIVE_PAIRS)
+    gives_pairs = method in GIVE_PAIRS or params.annotate.mutation.right_solutions
+    has_own_pairs = is_plugin or (params.has_own_labels and gives_pairs)
     if train.loss == "pairwise" and not has_own_pairs and supply.widest_pair_gap <= train.pair_gap:
         yield (
             "train.loss is pairwise, and nothing gives pairs: no imported sibling steps differ by more than "
             "train.pair_gap, and no annotator values alternatives to a step. Set annotate.method to mcts or omegaprm, "
             "or use another loss."
         )
-    if train.tune_epochs and not supply.worked_solutions:
+    if train.tune_epochs and train.mode == "fine_tune" and not supply.worked_solutions:
         yield (
             f"train.tune_epochs is {train.tune_epochs}, and no training problem has a worked solution. Add a "
             "`solution` column, or set it to 0."
         )
-    if method == "mutation" and not supply.worked_solutions:
+    if method == "mutation" and not supply.worked_solutions and not supply.imported_labels:
         yield (
             "annotate.method is mutation, and no training problem has a solution to mutate. Add a `solution` column, "
             "or set it to omegaprm and raise generate.samples.train."

@@ -16,11 +16,11 @@ from prmflow.config.training import Train
 class Algorithms(Section):
     """The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current."""
 
-    prepare: int = 1
+    prepare: int = 2
     generate: int = 1
     annotate: int = 1
     train: int = 1
-    evaluate: int = 1
+    evaluate: int = 2
     search: int = 1
 
 
@@ -44,6 +44,12 @@ class Params(Section):
     @property
     def has_own_labels(self) -> bool:
         return self.generate.logged.train or self.generate.samples.train > 0 or self.annotate.method == "mutation"
+
+    @property
+    def needs_policy(self) -> bool:
+        logged = self.generate.logged
+        draws = any(count and not getattr(logged, split) for split, count in self.generate.samples if split != "extra")
+        return draws or bool(self.search.methods) or (self.has_own_labels and self.annotate.needs_rollouts)
 
     def for_search(self) -> "Params":
         """With the policy as a search samples it."""

@@ -24,6 +24,8 @@ class Limits(Section):
     """Most test problems; null keeps all."""
     extra: PositiveInt | None = None
     """Most problems of each set in `data/held_out`; null keeps all."""
+    steps_per_source: PositiveInt | None = None
+    """Most imported steps to train on from each `source`, in place of `train` for those; null has no such limit."""
 
 
 class Prepare(Section):
@@ -35,6 +37,8 @@ class Prepare(Section):
     """Hub data sets, each as `NAME[:CONFIG][@REVISION]`."""
     builtin: PositiveInt = 1000
     """Problems to generate when there is no file and no Hub data set."""
+    builtin_with_labels: bool = False
+    """Also generate them when the data holds only step labels, with no answers."""
     question_column: str | None = None
     """Column that holds the question; null looks for the usual names."""
     answer_column: str | None = None

@@ -28,10 +28,14 @@ class Registry(Section):
     """Name of the registered model and of the MLflow experiment."""
     approval: Literal["automatic", "manual"] = "automatic"
     """With `manual`, a model that passes stays `challenger` until `prmflow models promote`."""
-    metric: Literal["ranking", "weighted_vote", "best_of_n", "filtered_vote"] = "ranking"
-    """What is compared with the champion: how often a right solution outranks a wrong one, or an accuracy."""
+    metric: Literal["ranking", "weighted_vote", "best_of_n", "filtered_vote", "f1", "step_auc"] = "ranking"
+    """What the gate compares. `f1` and `step_auc` are of step labels, and with no samples it is `f1`."""
     margin: Annotated[float, Field(gt=-1, lt=1)] = 0.0
     """The lead must measurably exceed this fraction. A negative one asks for "no worse"."""
     min_problems: Annotated[int, Field(ge=2)] = 30
-    """Fewest validation problems with both right and wrong samples that the gate decides on."""
+    """Fewest validation problems that the gate decides on: with right and wrong samples, or with step labels."""
     guards: Guards = Guards()
+
+    @property
+    def judges_steps(self) -> bool:
+        return self.metric in ("f1", "step_auc")

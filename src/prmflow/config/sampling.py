@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
 from prmflow.config.section import Name, NonNegative, Section
 
@@ -49,11 +49,17 @@ class Policy(Section):
         return self
 
 
+def _is_not_one(samples: int) -> int:
+    if samples == 1:
+        raise ValueError("one sample cannot be ranked; give 2 or more, or 0 to judge the model on step labels")
+    return samples
+
+
 class Samples(Section):
     train: NonNegativeInt = 8
     """Solutions per training problem. With 0, training has the imported labels alone."""
-    validation: Annotated[int, Field(ge=2)] = 8
-    """Solutions per validation problem."""
+    validation: Annotated[NonNegativeInt, AfterValidator(_is_not_one)] = 8
+    """Solutions per validation problem. With 0, the model is judged on held-out step labels."""
     test: NonNegativeInt = 8
     """Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune."""
     extra: NonNegativeInt = 8

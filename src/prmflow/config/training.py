@@ -6,10 +6,25 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from prmflow.config.section import Name, NonNegative, Section, Share
 
+FINE_TUNING_ONLY = (
+    *("epochs", "batch_size", "learning_rate", "head_learning_rate", "warmup", "weight_decay", "max_grad_norm"),
+    *("lora_rank", "lora_alpha", "tune_epochs", "tune_learning_rate", "freeze_embeddings", "micro_batch_tokens"),
+    *("gradient_checkpointing", "zero_stage"),
+)
+
+
+class Frozen(Section):
+    depths: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)] = [0.5, 0.6, 0.7]
+    """The layers to choose among, as shares of all. The deepest sets what a pass costs."""
+    question: Name | None = "Is the last step correct?"
+    """Asked after each step, on a branch that later steps do not see; null reads only the steps, which is faster."""
+
 
 class Train(Section):
     """The reward model and its training."""
 
+    mode: Literal["fine_tune", "frozen"] = "fine_tune"
+    """Fine-tune the backbone with DeepSpeed, or fit a linear head on its stored features, which suits a CPU."""
     backbone: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """Hub name or folder of the language model to start from."""
     revision: Name = "main"
@@ -60,7 +75,14 @@ class Train(Section):
     """Recompute activations to save memory."""
     zero_stage: Literal[0, 1, 2, 3] = 0
     """DeepSpeed ZeRO stage."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """`auto` is bf16 where the hardware has it."""
+    precision: Literal["auto", "bf16", "fp32", "int8"] = "auto"
+    """`auto` is bf16 where the hardware has it, and elsewhere int8 for a frozen backbone and fp32 to fine-tune."""
     seed: NonNegativeInt = 0
-    """Seeds the order of problems, and any dropout."""
+    """Seeds the order of problems, and any dropout; or the folds of a frozen backbone's head."""
+    frozen: Frozen = Frozen()
+
+    @property
+    def unused(self) -> list[str]:
+        """The settings that were changed, and mean nothing to a frozen backbone."""
+        changed = self.model_dump(exclude_defaults=True)
+        return [f"train.{name}" for name in FINE_TUNING_ONLY if name in changed and self.mode == "frozen"]

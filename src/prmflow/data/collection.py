@@ -61,7 +61,8 @@ def collect(params: Prepare, domain: Domain) -> Collection:
     elif not collection.problems:
         # Labels alone give nothing to rerank, so their own problems are evaluated on, where they have answers.
         known = [tree.problem for tree in merged(collection.labelled) if tree.problem.answer]
-        collection.problems = known or builtin_problems(params.builtin)
+        wants_builtin = params.builtin_with_labels or not collection.labelled
+        collection.problems = known or (builtin_problems(params.builtin) if wants_builtin else [])
 
     for file in (file for file in files if folder in file.parents):
         name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))

@@ -1,5 +1,6 @@
 """Train, validation and test. A problem's split depends on that problem alone, so adding data never moves one."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -29,13 +30,22 @@ class _Pool:
     def __init__(self, problems: Iterable[Problem], split_of: Callable[[Problem], str], params: Prepare) -> None:
         self._params = params
         self._all: dict[str, list[Problem]] = {name: [] for name in SPLITS}
+        self._kept: dict[str, list[Problem]] = {}
         self.twins = 0
         for problem in _by_id(problems):
             self._all[split_of(problem)].append(problem)
         self.total = sum(map(len, self._all.values()))
 
     def __getitem__(self, split: str) -> list[Problem]:
-        return self._all[split][: getattr(self._params.limit, split)]
+        return self._kept.get(split, self._all[split][: getattr(self._params.limit, split)])
+
+    def limit_steps(self, trees: Iterable[Tree], most: int) -> None:
+        """Sources differ in size and in length, and the largest would otherwise use up the training time."""
+        steps, self._kept["train"] = Counter[str](), []
+        for tree in sorted(merged(_of(trees, self._all["train"])), key=lambda tree: tree.problem.id):
+            if steps[tree.source] < most:
+                steps[tree.source] += len(tree.labels)
+                self._kept["train"].append(tree.problem)
 
     def drop_twins(self, split: str, of: Sequence[Problem]) -> None:
         distinct = without_twins(self._all[split], of, self._params.near_duplicate)
@@ -68,7 +78,9 @@ def split(collection: Collection, params: Prepare) -> Splits:
     imported.drop_twins("validation", of=tested)
     for pool in (own, imported):
         pool.drop_twins("train", of=[*tested, *own["validation"], *imported["validation"]])
-    _require_enough(own, bool(imported["train"]), len(collection.test_ids))
+    if params.limit.steps_per_source:
+        imported.limit_steps(collection.labelled, params.limit.steps_per_source)
+    _require_enough(own, imported, len(collection.test_ids))
 
     problems = {name: own[name] for name in SPLITS} | problems
     labelled = {name: _of(collection.labelled, imported[name]) for name in SPLITS} | labelled
@@ -76,17 +88,22 @@ def split(collection: Collection, params: Prepare) -> Splits:
     return Splits(problems, labelled, own.left_out("") | imported.left_out("imported_"))
 
 
-def _require_enough(own: _Pool, has_imported: bool, own_test_split: int) -> None:
+def _require_enough(own: _Pool, imported: _Pool, own_test_split: int) -> None:
+    """Step labels can stand in for problems, to train on and to be judged on."""
+    if imported["train"] and len(imported["validation"]) >= FEWEST["validation"]:
+        return
+    pool = own if own.total else imported
     for name, fewest in FEWEST.items():
-        if len(own[name]) < fewest and not (name == "train" and has_imported):
+        if len(pool[name]) < fewest and not (name == "train" and imported["train"]):
             remedy = f"raise prepare.{name}_share or prepare.limit.{name}"
             if name == "train":
-                remedy = f"lower the held-out shares ({own.twins} nearly repeated a held-out problem)"
+                remedy = f"lower the held-out shares ({pool.twins} nearly repeated a held-out problem)"
             if name != "test" and own_test_split:
                 remedy += f". {own_test_split} problems are test problems by their `split` or their file's name"
             raise InputError(
-                f"The {name} split has {len(own[name])} of the {own.total} problems, and needs at least {fewest}. "
-                f"Problems that differ only in their numbers stay together. Add problems with answers, or {remedy}."
+                f"The {name} split has {len(pool[name])} of the {pool.total} problems, and needs at least {fewest}. "
+                f"Problems that differ only in their numbers stay together. Add problems with answers or step labels, "
+                f"or {remedy}."
             )
 
 

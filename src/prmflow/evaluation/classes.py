@@ -6,7 +6,9 @@ from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
-from prmflow.evaluation.first_errors import Case, measure_first_errors
+from prmflow.evaluation.baseline import Baseline, beside_baseline
+from prmflow.evaluation.cases import Case
+from prmflow.evaluation.first_errors import measure_first_errors
 from prmflow.evaluation.intervals import named_interval, share_interval
 from prmflow.files import Record
 from prmflow.reward.card import Card
@@ -21,10 +23,11 @@ class _Step(NamedTuple):
     fork: str
 
 
-def measure_steps(cases: Sequence[Case], card: Card) -> Record:
-    """The first-error figures, and those of each class where some step is labelled neutral."""
+def measure_steps(cases: Sequence[Case], card: Card, baseline: Baseline) -> Record:
+    """The first-error figures beside the baseline's, and those of each class where some step is labelled neutral."""
     has_neutral = any(step.rating == 0 for case in cases for step in case.labelled.values())
-    return measure_first_errors(cases, card) | ({"classes": measure_classes(cases, card)} if has_neutral else {})
+    figures = measure_first_errors(cases, card) | beside_baseline(cases, card, baseline)
+    return figures | ({"classes": measure_classes(cases, card)} if has_neutral else {})
 
 
 def measure_classes(cases: Sequence[Case], card: Card) -> Record:

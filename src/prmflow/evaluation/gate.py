@@ -5,14 +5,17 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
-from prmflow.evaluation.first_errors import Case, measure_first_errors
+from prmflow.evaluation.cases import Case
 from prmflow.evaluation.intervals import lower_bound
 from prmflow.evaluation.measures import measure
 from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.step_metrics import STEP_METRICS, first_error_f1
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.reward.card import Card
 
 CHANCE = 0.5
+STEP_TITLES = {"f1": "first-error F1", "step_auc": "step AUC"}
+BASELINE = "a baseline that knows only a step's position and words"
 
 
 @dataclass(frozen=True)
@@ -31,9 +34,6 @@ class Contender:
             if (rank := ranking(each, self.card)) is not None
         }
 
-    def f1(self) -> float | None:
-        return measure_first_errors(self.cases, self.card).get("f1") if self.cases else None
-
 
 @dataclass(frozen=True)
 class Decision:
@@ -43,40 +43,33 @@ class Decision:
     awaits_approval: bool = False
 
 
-def decide(challenger: Contender, champion: Contender | None, picker: str, params: Registry) -> Decision:
-    """A first model must rank better than chance, whatever the metric: a vote does well on random scores too."""
-    metric, margin = (params.metric, params.margin) if champion else ("ranking", max(params.margin, 0))
-    ours = challenger.results(metric)
-    if len(ours) < params.min_problems:
-        return Decision(
-            False,
-            f"only {len(ours)} validation problems have both right and wrong samples, and registry.min_problems is "
-            f"{params.min_problems}. {MORE_VALIDATION} A higher generate.samples.validation helps too.",
-            {"problems": len(ours)},
-        )
+@dataclass(frozen=True)
+class _Comparison:
+    metric: str
+    margin: float
+    problems: int
+    ours: float
+    theirs: float
+    bound: float
+    """The least that the lead may be."""
+    evidence: str
 
-    theirs = champion.results(metric) if champion else dict.fromkeys(ours, CHANCE)
-    bound = lower_bound([ours[problem] - theirs[problem] for problem in ours])
-    samples = max(len(each.samples) for each in challenger.problems)
-    picking = measure(challenger.problems, samples, challenger.card, ("majority_vote", picker))[picker]
-    figures = {
-        "problems": len(ours),
-        metric: fmean(ours.values()),
-        f"{metric}_to_beat": fmean(theirs.values()),
-        "lead_low": bound,
-        "margin": margin,
-        "picker_gain": picking["gain"],
-        "picker_gain_high": picking["gain_high"],
-    }
-    for name, contender in (("f1", challenger), ("f1_to_match", champion)):
-        if contender and (f1 := contender.f1()) is not None:
-            figures[name] = f1
 
-    feat = "it ranks a right solution over a wrong one" if metric == "ranking" else f"its {metric} is right"
-    evidence = (
-        f"{feat} {figures[metric]:.1%} of the time on the {len(ours)} problems with right and wrong samples, "
-        f"against {figures[f'{metric}_to_beat']:.1%} for {'the champion' if champion else 'chance'}"
-    )
+def decide(
+    challenger: Contender, champion: Contender | None, picker: str, params: Registry, baseline: Contender | None = None
+) -> Decision:
+    """Where step labels decide, a first model must beat `baseline`."""
+    if params.judges_steps:
+        compared = _on_steps(challenger, champion, baseline, params)
+    else:
+        compared = _on_samples(challenger, champion, params)
+    if isinstance(compared, Decision):
+        return compared
+
+    bound, margin, evidence = compared.bound, compared.margin, compared.evidence
+    figures = {"problems": compared.problems, compared.metric: compared.ours}
+    figures |= {f"{compared.metric}_to_beat": compared.theirs, "lead_low": bound, "margin": margin}
+    figures |= _guarded_figures(challenger, champion, picker)
     lead = f"allowing for noise, the difference may be as low as {100 * bound:+.1f} points"
     if margin:
         lead += f", and registry.margin asks for more than {100 * margin:+.1f}"
@@ -86,6 +79,62 @@ def decide(challenger: Contender, champion: Contender | None, picker: str, param
     if objection := _objection(figures, picker, params.guards):
         return Decision(False, f"{evidence}, but {objection}.", figures)
     return Decision(True, f"{evidence} ({lead}).", figures)
+
+
+def _on_samples(challenger: Contender, champion: Contender | None, params: Registry) -> _Comparison | Decision:
+    """A first model must rank better than chance, whatever the metric: a vote does well on random scores too."""
+    metric, margin = (params.metric, params.margin) if champion else ("ranking", max(params.margin, 0))
+    ours = challenger.results(metric)
+    if len(ours) < params.min_problems:
+        remedy = f"{MORE_VALIDATION} A higher generate.samples.validation helps too."
+        return _too_few(len(ours), "both right and wrong samples", params, remedy)
+    theirs = champion.results(metric) if champion else dict.fromkeys(ours, CHANCE)
+    bound = lower_bound([ours[problem] - theirs[problem] for problem in ours])
+    own, other = fmean(ours.values()), fmean(theirs.values())
+    feat = "it ranks a right solution over a wrong one" if metric == "ranking" else f"its {metric} is right"
+    evidence = (
+        f"{feat} {own:.1%} of the time on the {len(ours)} problems with right and wrong samples, "
+        f"against {other:.1%} for {'the champion' if champion else 'chance'}"
+    )
+    return _Comparison(metric, margin, len(ours), own, other, bound, evidence)
+
+
+def _on_steps(
+    challenger: Contender, champion: Contender | None, baseline: Contender | None, params: Registry
+) -> _Comparison | Decision:
+    metric, rival = params.metric, champion or baseline
+    problems = len({case.id for case in challenger.cases})
+    if problems < params.min_problems or rival is None:
+        return _too_few(problems, "step labels", params, MORE_VALIDATION)
+    ours, theirs = (STEP_METRICS[metric](each.cases, each.card) for each in (challenger, rival))
+    if ours is None or theirs is None:
+        reason = (
+            f"its {STEP_TITLES[metric]} cannot be measured. Add solutions with a wrong step and solutions with none."
+        )
+        return Decision(False, reason, {"problems": problems})
+    evidence = (
+        f"its {STEP_TITLES[metric]} is {ours.value:.1%} on the {problems} problems with step labels, "
+        f"against {theirs.value:.1%} for {'the champion' if champion else BASELINE}"
+    )
+    margin = params.margin if champion else max(params.margin, 0)
+    return _Comparison(metric, margin, problems, ours.value, theirs.value, (ours - theirs).lower_bound(), evidence)
+
+
+def _too_few(problems: int, having: str, params: Registry, remedy: str) -> Decision:
+    reason = f"only {problems} validation problems have {having}, and registry.min_problems is {params.min_problems}."
+    return Decision(False, f"{reason} {remedy}", {"problems": problems})
+
+
+def _guarded_figures(challenger: Contender, champion: Contender | None, picker: str) -> dict[str, float]:
+    figures = {}
+    if challenger.problems:
+        samples = max(len(each.samples) for each in challenger.problems)
+        picking = measure(challenger.problems, samples, challenger.card, ("majority_vote", picker))[picker]
+        figures |= {"picker_gain": picking["gain"], "picker_gain_high": picking["gain_high"]}
+    for name, contender in (("f1", challenger), ("f1_to_match", champion)):
+        if contender and (f1 := first_error_f1(contender.cases, contender.card)):
+            figures[name] = f1.value
+    return figures
 
 
 def with_latency(decision: Decision, milliseconds: float | None, guards: Guards) -> Decision:
@@ -102,7 +151,7 @@ def with_latency(decision: Decision, milliseconds: float | None, guards: Guards)
 
 
 def _objection(figures: dict[str, float], picker: str, guards: Guards) -> str | None:
-    if figures["picker_gain_high"] < 0:
+    if figures.get("picker_gain_high", 0) < 0:
         return f"{picker} is measurably worse than majority vote ({100 * figures['picker_gain']:+.1f} points)"
     if "f1" not in figures:
         if guards.labels or guards.min_f1 is not None:

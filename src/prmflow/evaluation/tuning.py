@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from prmflow.config.evaluation import Evaluate
-from prmflow.evaluation.first_errors import Case, best_threshold, first_error_threshold
+from prmflow.evaluation.cases import Case
+from prmflow.evaluation.first_errors import best_threshold, first_error_threshold
 from prmflow.evaluation.intervals import lower_bound
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.files import read_json, write_json
 from prmflow.problem import Problem
-from prmflow.reward.card import AGGREGATIONS, Card
+from prmflow.reward.card import AGGREGATIONS, CARD_FORMAT, Card
 
 Option = TypeVar("Option")
 
@@ -31,12 +32,12 @@ class Tuning:
         return [problem for problem in problems if problem.id not in used]
 
     def save(self, path: Path) -> None:
-        write_json(path, asdict(self))
+        write_json(path, asdict(self) | {"card": self.card.to_record()}, self.card.format)
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        fields = read_json(path)
-        return cls(Card(**fields["card"]), fields["picker"], fields["problem_ids"])
+        fields = read_json(path, CARD_FORMAT)
+        return cls(Card.from_record(fields["card"]), fields["picker"], fields["problem_ids"])
 
 
 def tuning_ids(problems: Sequence[Problem], share: float) -> set[str]:
@@ -50,9 +51,12 @@ def tune(problems: Sequence[ProblemSamples], cases: Sequence[Case], card: Card, 
     aggregations = list(AGGREGATIONS) if params.aggregation == "auto" else [params.aggregation]
     neutrals = dict.fromkeys([card.neutral, "positive", "negative"] if params.neutral == "auto" else [params.neutral])
     cards = [replace(card, aggregation=name, neutral=neutral) for neutral in neutrals for name in aggregations]
+    trained = card
     card = _choose({card: [rank for each in problems if (rank := ranking(each, card)) is not None] for card in cards})
 
     threshold = params.threshold
+    if threshold is None and card.readout and card.neutral == trained.neutral:
+        threshold = card.threshold  # It was cross-validated on all training problems, which are more than these.
     if threshold is None:
         threshold = first_error_threshold(cases, card) or _outcome_threshold(problems, card) or card.threshold
     card = replace(card, threshold=threshold)

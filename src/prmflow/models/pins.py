@@ -8,9 +8,10 @@ import hashlib
 from dataclasses import replace
 from pathlib import Path
 
+from prmflow.config.training import Train
 from prmflow.errors import InputError
 from prmflow.files import read_json, write_json
-from prmflow.models.source import ModelSource
+from prmflow.models.source import ModelSource, backbone_source
 
 LOCK = Path("models.lock")
 """In the current folder, as are relative model folders. Outside a workspace there is none, and nothing is pinned."""
@@ -36,6 +37,10 @@ def pinned(source: ModelSource) -> ModelSource:
     commit = Path(str(source_at_commit.file("config.json"))).parent.name
     hold(source, "commit", commit)
     return replace(source, revision=commit)
+
+
+def pinned_backbone(params: Train) -> Train:
+    return params.model_copy(update={"revision": pinned(backbone_source(params)).revision})
 
 
 def hold(source: ModelSource, kind: str, found: str) -> None:

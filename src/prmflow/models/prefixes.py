@@ -5,7 +5,7 @@ the linear layers as one batch with no padding.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +31,12 @@ def forward(model: Any, tokens: Sequence[int], positions: Sequence[int], attend:
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def trie_size(sequences: Iterable[Tokens]) -> int:
+    """The tokens of all sequences, with each shared prefix counted once."""
+    ordered = sorted(set(sequences))
+    return sum(len(path) - shared_length(before, path) for before, path in zip([(), *ordered], ordered, strict=False))
 
 
 @dataclass(frozen=True, eq=False)

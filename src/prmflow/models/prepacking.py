@@ -3,6 +3,9 @@
 A plain linear layer does that on every call, which on the small batches of decoding costs as much as the product.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +24,10 @@ class PrepackedLinear(nn.Module):
 
 def prepack(model: nn.Module) -> None:
     if next(model.parameters()).is_cpu and torch.backends.mkldnn.is_available():
-        for name, module in list(model.named_modules()):
-            if type(module) is nn.Linear:
-                model.set_submodule(name, PrepackedLinear(module))
+        replace_linear_layers(model, PrepackedLinear)
+
+
+def replace_linear_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
+    """One at a time, so that each old weight is freed before the next is copied."""
+    for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
+        model.set_submodule(name, replacement(model.get_submodule(name)))

@@ -16,7 +16,8 @@ from sqlalchemy.exc import SQLAlchemyError
 from prmflow.errors import InputError, RunError, without_credentials
 from prmflow.files import check_format
 from prmflow.registry.embedded import artifact_root, embedded_uri
-from prmflow.registry.lineage import FORMAT, FORMAT_TAG
+from prmflow.registry.lineage import FORMAT_TAG
+from prmflow.reward.card import CARD_FORMAT
 from prmflow.workspace.layout import Workspace
 
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -68,7 +69,7 @@ class Registry:
         found = self.version(number)
         if FORMAT_TAG not in found.tags:
             raise InputError(f"prmflow did not register version {number} of {self.name}. Choose another version.")
-        check_format(f"Version {number} of {self.name}", found.tags[FORMAT_TAG], FORMAT)
+        check_format(f"Version {number} of {self.name}", found.tags[FORMAT_TAG], CARD_FORMAT)
         return found
 
     def experiment(self) -> str:

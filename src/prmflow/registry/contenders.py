@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.params import Params
+from prmflow.config.registry import Registry as RegistryParams
 from prmflow.data.labels.formats import read_labels, require_format
 from prmflow.data.sources import read_file
 from prmflow.data.twins import without_twins
 from prmflow.domains import get_domain
-from prmflow.evaluation.first_errors import score_cases
+from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.gate import Contender
 from prmflow.evaluation.samples import read_samples, score_trees
 from prmflow.evaluation.tuning import Tuning, tuning_ids
@@ -23,12 +26,24 @@ from prmflow.reward.card import Card
 from prmflow.reward.protocol import BatchScorer
 from prmflow.tree import Tree, read_trees
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.scorer import own_scorer
 
 
-def contenders(
+@dataclass(frozen=True)
+class Contest:
+    challenger: Contender
+    champion: Contender | None
+    baseline: Contender | None
+    """What a first model must beat, where step labels decide."""
+    rules: RegistryParams
+    left_out: int
+    """The validation problems that a model was trained on."""
+
+
+def contest(
     registry: Registry, workspace: Workspace, params: Params, challenger: ModelVersion, champion: ModelVersion | None
-) -> tuple[Contender, Contender | None, int]:
-    """The challenger is the workspace's model. Also counts the validation problems left out for being trained on."""
+) -> Contest:
+    """The challenger is the workspace's model."""
     trained: list[Problem] = []
     tuned = set(Tuning.load(workspace.tuning).problem_ids)
     for version in filter(None, (challenger, champion)):
@@ -42,24 +57,32 @@ def contenders(
         ids = {problem.id for problem in fresh}
         return [tree for tree in trees if tree.problem.id in ids]
 
-    untuned = [tree for tree in read_trees(workspace.samples("validation")) if tree.problem.id not in tuned]
-    trees, labelled = unseen(untuned), unseen(_labelled(workspace, params))
-    if not params.registry.guards.labels and len({tree.problem.id for tree in labelled}) < params.registry.min_problems:
+    sampled = [tree for tree in read_trees(workspace.samples("validation")) if tree.rollouts]
+    # With no samples, step labels are all the evidence that there is.
+    rules = params.registry if sampled or params.registry.judges_steps else _by_f1(params.registry)
+    untuned, held_out = [tree for tree in sampled if tree.problem.id not in tuned], _labelled(workspace, params)
+    trees, labelled = unseen(untuned), unseen(held_out)
+    left_out = _count(held_out) - _count(labelled) if rules.judges_steps else len(untuned) - len(trees)
+    if not (rules.judges_steps or rules.guards.labels) and _count(labelled) < rules.min_problems:
         labelled = []
+
     ids = {tree.problem.id for tree in trees}
     samples = [each for each in read_samples(workspace.scores("validation")) if each.id in ids]
-    cases = score_cases(labelled, _load(workspace.model, params), "find errors with the challenger") if labelled else []
+    cases = score_cases(labelled, own_scorer(workspace, params), "find errors with the challenger") if labelled else []
     # Each is judged as registered: a version keeps the card that it was given then.
-    ours, theirs = Contender(samples, _card(challenger), cases), None
+    ours, theirs, baseline = Contender(samples, _card(challenger), cases), None, None
     if champion:
         # The champion's recorded figures may be from other data, so it scores these very samples.
-        mixed = ours.results("ranking")
+        mixed = {} if rules.judges_steps else ours.results("ranking")
         trees_to_score = [tree for tree in trees if tree.problem.id in mixed]
         with registry.checkpoint(str(champion.version)) as folder:
             model = _load(folder, params)
             samples = list(score_trees(trees_to_score, get_domain(params), model, "score the champion"))
             theirs = Contender(samples, _card(champion), score_cases(labelled, model, "find errors with the champion"))
-    return ours, theirs, len(untuned) - len(trees)
+    elif rules.judges_steps and labelled:
+        by_words = word_baseline(labelled, workspace.training_trees())
+        baseline = Contender([], by_words.card, by_words.cases)
+    return Contest(ours, theirs, baseline, rules, left_out)
 
 
 def guard_labels(file: Path) -> list[Tree]:
@@ -75,8 +98,16 @@ def _labelled(workspace: Workspace, params: Params) -> list[Tree]:
     return [tree for tree in trees if tree.problem.id not in tuned]
 
 
+def _by_f1(rules: RegistryParams) -> RegistryParams:
+    return rules.model_copy(update={"metric": "f1"})
+
+
+def _count(trees: Sequence[Tree]) -> int:
+    return len({tree.problem.id for tree in trees})
+
+
 def _card(version: ModelVersion) -> Card:
-    return Card(**json.loads(version.tags[CARD_TAG]))
+    return Card.from_record(json.loads(version.tags[CARD_TAG]))
 
 
 def _load(folder: Path, params: Params) -> BatchScorer:

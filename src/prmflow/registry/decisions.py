@@ -1,6 +1,7 @@
 """The decisions on a version, and the model card that tells them."""
 
 import json
+import re
 import time
 from dataclasses import asdict
 
@@ -20,7 +21,7 @@ CARD = """\
 # {name} version {version}
 
 A process reward model: it scores each step of a solution. Its step labels are model-labelled, apart from any that were
-imported. It was measured on this policy's solutions to these problems, and may do worse on others.
+imported. It was measured on held-out solutions to these problems, and may do worse on others.
 
 | | |
 |---|---|
@@ -30,8 +31,6 @@ imported. It was measured on this policy's solutions to these problems, and may 
 | Reading | aggregation {aggregation}, first-error threshold {threshold:.3f}, answers picked by {picker} |
 | Lineage | commit {commit}, prmflow {release}; `prmflow reproduce {version}` rebuilds it |
 
-| Split | Problems | Majority vote | {picker} | Gain, with its 95% interval | pass@N |
-|---|---|---|---|---|---|
 {results}
 
 ## Decisions, the latest first
@@ -57,19 +56,13 @@ def write_card(registry: Registry, version: ModelVersion) -> None:
     """As the version's description, and whole as an artifact of its run."""
     run = registry.client.get_run(str(version.run_id)).data
     params, picker = run.params, version.tags[PICKER_TAG]
-
-    def result(split: str) -> str:
-        figures = {name.removeprefix(f"evaluate.{split}."): value for name, value in run.metrics.items()}
-        gain, low, high = (100 * figures[f"{picker}.gain{end}"] for end in ("", "_low", "_high"))
-        majority, ours, ceiling = (figures[f"{name}.accuracy"] for name in ("majority_vote", picker, "pass_at_n"))
-        cells = f"{majority:.1%} | {ours:.1%} | {gain:+.1f} [{low:+.1f}, {high:+.1f}] | {ceiling:.1%}"
-        return f"| {split} | {figures['problems']:.0f} | {cells} |"
-
+    tables = filter(None, (_reranking_table(run.metrics, picker), _steps_table(run.metrics)))
+    has_sampled = any(value for name, value in run.metrics.items() if re.fullmatch(r"generate-\w+\.tokens", name))
     card = CARD.format(
         name=registry.name,
         version=version.version,
         backbone=f"{params['train.backbone']}@{params['train.revision']}",
-        policy=f"{params['policy.model']}@{params['policy.revision']}",
+        policy=f"{params['policy.model']}@{params['policy.revision']}" if has_sampled else "none",
         labels=" and ".join(
             f"{run.metrics[f'train.{unit}']:.0f} {unit}"
             for unit in ("labels", "pairs")
@@ -81,14 +74,43 @@ def write_card(registry: Registry, version: ModelVersion) -> None:
         picker=picker,
         commit=version.tags["prmflow.commit"][:12],
         release=version.tags["prmflow.release"],
-        results="\n".join(
-            result(each) for each in ("validation", "test") if f"evaluate.{each}.problems" in run.metrics
-        ),
+        results="\n\n".join(tables),
         decisions="\n".join(f"- {each['time']}. {outcome(each)}" for each in reversed(decisions_on(version))),
         **json.loads(version.tags[CARD_TAG]),
     )
     registry.client.log_text(str(version.run_id), card, "model_card.md")
     registry.client.update_model_version(registry.name, version.version, card[:LONGEST_DESCRIPTION])
+
+
+def _reranking_table(metrics: dict[str, float], picker: str) -> str:
+    rows = []
+    for split, figures in _by_split(metrics, "evaluate").items():
+        gain, low, high = (100 * figures[f"{picker}.gain{end}"] for end in ("", "_low", "_high"))
+        majority, ours, ceiling = (figures[f"{name}.accuracy"] for name in ("majority_vote", picker, "pass_at_n"))
+        cells = f"{majority:.1%} | {ours:.1%} | {gain:+.1f} [{low:+.1f}, {high:+.1f}] | {ceiling:.1%}"
+        rows.append(f"{split} | {figures['problems']:.0f} | {cells}")
+    return _table(f"Split | Problems | Majority vote | {picker} | Gain, with its 95% interval | pass@N", rows)
+
+
+def _steps_table(metrics: dict[str, float]) -> str:
+    rows, names = [], ("f1", "baseline_f1", "step_auc", "baseline_step_auc")
+    for split, figures in _by_split(metrics, "steps").items():
+        cells = " | ".join(f"{figures[name]:.1%}" if name in figures else "" for name in names)
+        rows.append(f"{split} | {figures['problems']:.0f} | {cells}")
+    return _table("Split | Problems | First-error F1 | By position and words | Step AUC | By position and words", rows)
+
+
+def _by_split(metrics: dict[str, float], stage: str) -> dict[str, dict[str, float]]:
+    return {
+        split: {name.removeprefix(f"{stage}.{split}."): value for name, value in metrics.items()}
+        for split in ("validation", "test")
+        if f"{stage}.{split}.problems" in metrics
+    }
+
+
+def _table(header: str, rows: list[str]) -> str:
+    rule = " | ".join("---" for _ in header.split("|"))
+    return "\n".join(f"| {line} |" for line in (header, rule, *rows)) if rows else ""
 
 
 def outcome(decision: Record) -> str:

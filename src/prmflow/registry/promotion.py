@@ -9,7 +9,7 @@ from prmflow.errors import InputError, RunError
 from prmflow.evaluation.gate import Decision, decide, with_latency
 from prmflow.files import digest, file_digest
 from prmflow.registry.connection import CHALLENGER, Registry
-from prmflow.registry.contenders import contenders
+from prmflow.registry.contenders import contest
 from prmflow.registry.decisions import decisions_on, record_decision
 from prmflow.registry.history import History
 from prmflow.registry.lineage import WEIGHTS_TAG
@@ -93,17 +93,15 @@ def _judge(
     registry: Registry, workspace: Workspace, params: Params, version: ModelVersion, rival: str | None
 ) -> Decision:
     number, settings = str(version.version), params.registry
-    ours, theirs, seen = contenders(
-        registry, workspace, params, version, registry.own_version(rival) if rival else None
-    )
-    decision = decide(ours, theirs, version.tags[PICKER_TAG], settings)
+    held = contest(registry, workspace, params, version, registry.own_version(rival) if rival else None)
+    decision = decide(held.challenger, held.champion, version.tags[PICKER_TAG], held.rules, held.baseline)
     if decision.promoted:
         try:
             decision = with_latency(decision, check_loading(registry, number), settings.guards)
         except UnfitError as error:
             record_decision(registry, number, Decision(False, str(error), decision.figures), by="gate", champion=rival)
             raise
-    if seen:
+    if seen := held.left_out:
         reason = f"{decision.reason} {seen} problems were left out, since a model was trained on them or their twins."
         decision = Decision(decision.promoted, reason, decision.figures | {"problems_trained_on": seen})
     if decision.promoted and settings.approval == "manual":

@@ -2,10 +2,11 @@
 
 import tempfile
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 from prmflow.config.params import Params
+from prmflow.evaluation.cases import labelled_solutions, up_to_first_error
 from prmflow.evaluation.samples import read_samples
 from prmflow.evaluation.tuning import Tuning
 from prmflow.files import Record, write_json
@@ -15,6 +16,7 @@ from prmflow.tree import read_trees
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.preflight import plugin_paths
 from prmflow.workspace.remote import default_remote, public_part
+from prmflow.workspace.scorer import own_scorer
 
 TRAINED_ON, TUNING, PROBE, REMOTE = "trained_on.jsonl", "tuning.json", "probe.json", "remote.json"
 DATA, PLUGINS = "data", "plugins"
@@ -22,12 +24,13 @@ PROBE_SOLUTIONS = 8
 
 
 def store_records(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> None:
-    trees = chain(read_trees(workspace.labels), read_trees(workspace.imported("train")))
+    trees = workspace.training_trees()
+    probes = list(islice(_scored_solutions(workspace), PROBE_SOLUTIONS)) or _scored_cases(workspace, params)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_problems(folder / TRAINED_ON, (Problem(tree.problem.question, "") for tree in trees))
         Tuning.load(workspace.tuning).save(folder / TUNING)
-        write_json(folder / PROBE, {"solutions": list(islice(_scored_solutions(workspace), PROBE_SOLUTIONS))})
+        write_json(folder / PROBE, {"solutions": probes})
         write_json(folder / REMOTE, public_part(default_remote(workspace)))
         registry.client.log_artifacts(run_id, scratch)
     registry.client.log_artifacts(run_id, str(workspace.sources), DATA)
@@ -48,3 +51,16 @@ def _scored_solutions(workspace: Workspace) -> Iterator[Record]:
             if sample.scores:
                 yield {"problem": tree.problem.question, "steps": rollout.path, "scores": sample.step_scores(card)}
                 break
+
+
+def _scored_cases(workspace: Workspace, params: Params) -> list[Record]:
+    """Where nothing was sampled: solutions from validation's step labels."""
+    card, labelled = (
+        Tuning.load(workspace.tuning).card,
+        labelled_solutions(read_trees(workspace.imported("validation"))),
+    )
+    solutions = [up_to_first_error(each) for each in labelled[:PROBE_SOLUTIONS]]
+    return [
+        {"problem": question, "steps": steps, "scores": card.step_scores(chances)}
+        for (question, steps), chances in zip(solutions, own_scorer(workspace, params).chances(solutions), strict=True)
+    ]

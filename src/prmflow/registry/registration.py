@@ -4,7 +4,6 @@ import json
 import shutil
 import tempfile
 import warnings
-from dataclasses import asdict
 from importlib.metadata import version as installed
 from pathlib import Path
 
@@ -64,7 +63,7 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
                 code_paths=[str(Path(prmflow.__file__).parent)],
                 pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in SCORING_PACKAGES],
             )
-    tags = {WEIGHTS_TAG: weights, CARD_TAG: json.dumps(asdict(tuning.card)), PICKER_TAG: tuning.picker}
+    tags = {WEIGHTS_TAG: weights, CARD_TAG: json.dumps(tuning.card.to_record()), PICKER_TAG: tuning.picker}
     # The tags go into the creating call, so that no crash can leave a version that the search above would miss.
     tags |= lineage_tags(workspace, params)
     History.start(registry)

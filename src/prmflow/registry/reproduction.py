@@ -10,7 +10,6 @@ from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.document import Document, assign, validate, write_document
 from prmflow.config.params import Params
-from prmflow.config.presets import render
 from prmflow.errors import InputError
 from prmflow.files import Record, read_json, staged, write_json, write_text
 from prmflow.models.pins import LOCK
@@ -88,7 +87,8 @@ def _restore_inputs(
     if not _is_inside(document["prepare"]["data"]):
         document["prepare"]["data"] = DATA
     params = validate(document)
-    write_text(new.params_file, render(params))
+    # As recorded: with the keys of a later release added, DVC would take the stages for stale.
+    write_document(new.params_file, document)
     write_text(new.root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
     write_text(new.root / ".dvcignore", "__pycache__/\n")
     write_text(new.root / ".dvc/config", f"{DVC_CONFIG}    no_scm = true\n")

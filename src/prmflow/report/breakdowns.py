@@ -66,16 +66,19 @@ def costs(workspace: Workspace) -> Iterator[Cost]:
 def _work(stage: str, metrics: Record) -> tuple[str, int | None]:
     match stage:
         case "prepare":
-            return f"{sum(metrics['problems'].values()):,} problems", None
+            counts = {"problems": metrics["problems"], "imported labels": metrics["imported_labels"]}
+            return ", ".join(f"{total:,} {name}" for name, own in counts.items() if (total := sum(own.values()))), None
         case "generate":
             return f"{metrics['solutions']:,} solutions" * bool(metrics["solutions"]), metrics["tokens"]
         case "annotate":
             work = f"{metrics['rollouts']:,} rollouts, {metrics.get('labels', 0):,} labels"
             return work, metrics["tokens"] + metrics["judge_tokens"]
+        case "train" if "layer" in metrics:
+            return f"{metrics['tokens_per_epoch']:,} tokens, for a head on layer {metrics['layer']}", None
         case "train":
             return f"{metrics['steps']:,} steps, {metrics['tokens_per_epoch']:,} tokens an epoch", None
         case "evaluate":
-            return f"{sum(each['problems'] for each in metrics.values()):,} problems reported on", None
+            return f"{sum(each['problems'] for each in metrics.values()):,} problems reported on" * bool(metrics), None
     rows = [
         (figures["problems"], row["tokens"]) for figures in metrics.values() for row in search_rows(figures).values()
     ]

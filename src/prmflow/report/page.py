@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -15,7 +14,7 @@ from prmflow.report import breakdowns, charts, gallery, health, summary
 from prmflow.report.formulas import shortened, with_formulas
 from prmflow.report.outline import first_errors, outline
 from prmflow.report.verdict import Verdict
-from prmflow.tree import Tree, read_trees
+from prmflow.tree import Tree
 from prmflow.workspace.layout import Workspace
 
 SPLITS = ("validation", "test")
@@ -57,7 +56,7 @@ def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[
 def _survey(workspace: Workspace) -> tuple[Counter[str], list[Tree]]:
     """The training trees' counts, and a few of the trees: those with a first error, if there are any."""
     counts, chosen = Counter[str](), list[tuple[bool, Tree]]()
-    for tree in chain(read_trees(workspace.labels), read_trees(workspace.imported("train"))):
+    for tree in workspace.training_trees():
         health.count_training(tree, counts)
         if tree.labels and sum(has_error for has_error, _ in chosen) < MOST_TREES:
             chosen = sorted([*chosen, (bool(first_errors(tree)), tree)], key=lambda each: not each[0])[:MOST_TREES]
@@ -69,12 +68,10 @@ def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], tuning: Tu
     for split in SPLITS:
         if points := read_json(workspace.plot(split))["points"]:
             drawn += [charts.by_samples(split, points), charts.by_tokens(split, points, searches.get(split, {}))]
-    return [
-        *drawn,
-        charts.by_difficulty(breakdowns.difficulty_bands(held_out, tuning), tuning.picker),
-        charts.calibration(breakdowns.score_bins(held_out, tuning)),
-        charts.loss(read_json(workspace.plot("loss"))["points"]),
-    ]
+    if held_out:
+        drawn.append(charts.by_difficulty(breakdowns.difficulty_bands(held_out, tuning), tuning.picker))
+        drawn.append(charts.calibration(breakdowns.score_bins(held_out, tuning)))
+    return [*drawn, charts.loss(read_json(workspace.plot("loss"))["points"])]
 
 
 def _fitting(pieces: Iterable[str], room: int) -> list[Markup]:
@@ -94,7 +91,8 @@ def _templates(is_code: bool) -> Environment:
     filters: dict[str, Any] = {"text": shortened if is_code else with_formulas, "shortened": shortened, "shade": _shade}
     templates.filters |= filters | {"interval": summary.interval, "method_title": summary.method_title}
     templates.globals |= {"is_code": is_code, "kinds": gallery.KINDS, "sentence": summary.verdict}
-    templates.globals["caution"] = summary.caution
+    templates.globals |= {"caution": summary.caution, "step_sentence": summary.step_verdict}
+    templates.globals["step_estimates"] = summary.STEP_ESTIMATES
     return templates
 
 

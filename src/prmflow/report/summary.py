@@ -1,12 +1,15 @@
 """A run's results and decision, as lines of text."""
 
+import json
 import shlex
 import shutil
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from prmflow.config.params import Params
 from prmflow.files import Record, read_json
+from prmflow.reward.card import CARD_FORMAT
 from prmflow.workspace.layout import Workspace
 
 if TYPE_CHECKING:
@@ -22,6 +25,12 @@ TITLES = {
     "hgs_search": "HGS",
     "pass_at_n": "pass@{samples} (ceiling)",
 }
+STEP_ESTIMATES = {
+    "f1": "F1",
+    "baseline_f1": "F1 by position and words alone",
+    "step_auc": "step AUC",
+    "baseline_step_auc": "step AUC by position and words alone",
+}
 STEP_TITLES = {
     "error_accuracy": "first error found",
     "correct_accuracy": "solutions with none, cleared",
@@ -34,21 +43,32 @@ CLASS_TITLES = {
     "majority_class": "the same for the majority class",
     "sibling_ranking": "positive step over a negative sibling",
 }
-HEADER = f"{'In percent, with 95% intervals':<44}{'accuracy':>19}{'gain over majority':>24}{'tokens':>8}"
+STEPS_HEADER = "In percent, with 95% intervals"
+HEADER = f"{STEPS_HEADER:<44}{'accuracy':>19}{'gain over majority':>24}{'tokens':>8}"
 EXAMPLE_QUESTION = "Mia has 3 bags with 5 apples in each. She eats 2 apples. How many apples does she have left?"
+EXAMPLE_SOLUTION = {
+    "problem": EXAMPLE_QUESTION,
+    "steps": ["Mia has 3 * 5 = 15 apples.", "She has 15 + 2 = 17 apples left.", "The answer is 17."],
+}
 EXAMPLE_TASK = "Write a function count_vowels(text) that counts the vowels in a string."
 
 
 def results(workspace: Workspace) -> list[str]:
     """The tables, and what they show."""
-    reranking, tuning = read_json(workspace.metrics("evaluate")), read_json(workspace.tuning)
-    picker, searches, lines = tuning["picker"], read_json(workspace.metrics("search")), [HEADER]
+    reranking, searches, steps = (read_json(workspace.metrics(name)) for name in ("evaluate", "search", "steps"))
+    lines = [HEADER if reranking else STEPS_HEADER]
     for kind, splits in (("Reranking", reranking), ("Search", searches)):
         for split, figures in splits.items():
             lines += table(f"{kind} on {split}", figures)
-    for split, figures in read_json(workspace.metrics("steps")).items():
+    for split, figures in steps.items():
         lines += error_table(f"First errors in {split}", figures)
+    lines += _on_picking(workspace, reranking, searches) if "validation" in reranking else [""]
+    return lines + [step_verdict(split, figures) for split, figures in steps.items() if "f1_lead" in figures]
 
+
+def _on_picking(workspace: Workspace, reranking: Record, searches: Record) -> list[str]:
+    tuning = read_json(workspace.tuning, CARD_FORMAT)
+    picker, lines = tuning["picker"], []
     if tuning["problem_ids"]:
         chosen = method_title(picker, reranking["validation"])
         lines += ["", f"Validation leaves out the problems that tuning used. It chose {chosen}."]
@@ -79,9 +99,14 @@ def ruling(name: str, version: str, is_new: bool, decision: "Decision") -> list[
     ]
 
 
-def next_command(domain: str, name: str, is_champion: bool) -> str:
-    example = shlex.quote(EXAMPLE_TASK if domain == "code" else EXAMPLE_QUESTION)
-    return f"{own_command()} solve {example} --model models:/{name}@{'champion' if is_champion else 'challenger'}"
+def next_command(workspace: Workspace, params: Params, is_champion: bool) -> str:
+    model = f"--model models:/{params.registry.name}@{'champion' if is_champion else 'challenger'}"
+    if not read_json(workspace.metrics("evaluate")):  # Nothing was sampled, so there may be no policy to solve with.
+        return (
+            f"echo {shlex.quote(json.dumps(EXAMPLE_SOLUTION))} > try.jsonl && {own_command()} score try.jsonl {model}"
+        )
+    example = shlex.quote(EXAMPLE_TASK if params.domain == "code" else EXAMPLE_QUESTION)
+    return f"{own_command()} solve {example} {model}"
 
 
 def table(title: str, figures: Record) -> list[str]:
@@ -97,8 +122,7 @@ def table(title: str, figures: Record) -> list[str]:
 
 def error_table(title: str, figures: Record) -> list[str]:
     lines = [title + ": {solutions} solutions, {with_error} with an error, threshold {threshold:.3f}".format(**figures)]
-    if "f1" in figures:
-        lines.append(f"  {'F1':<40}{interval(figures, 'f1'):>21}")
+    lines += [f"  {name:<40}{interval(figures, key):>21}" for key, name in STEP_ESTIMATES.items() if key in figures]
     lines += [f"  {name:<40}{100 * figures[key]:>21.1f}" for key, name in STEP_TITLES.items() if key in figures]
     return lines + (_class_table(figures["classes"]) if "classes" in figures else [])
 
@@ -107,6 +131,10 @@ def verdict(split: str, figures: Record, picker: str) -> str:
     return (
         f"On {split}, {method_title(picker, figures)} {_comparison(figures[picker], 'gain', 'majority vote', figures)}"
     )
+
+
+def step_verdict(split: str, figures: Record) -> str:
+    return f"On {split}, first-error F1 {_comparison(figures, 'f1_lead', 'position and words alone', figures)}"
 
 
 def caution(figures: Record) -> list[str]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prmflow.errors import without_credentials
+from prmflow.evaluation.gate import STEP_TITLES
 from prmflow.registry.connection import CHAMPION, Registry
 from prmflow.registry.decisions import decisions_on
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
@@ -71,9 +72,10 @@ def _lead(decision: dict[str, dict[str, float]]) -> str:
     figures = decision["figures"]
     if (metric := next((name for name in figures if f"{name}_to_beat" in figures), None)) is None:
         return ""
-    rival = f"version {decision['champion']}" if decision.get("champion") else "chance"
+    first_rival = "position and words alone" if metric in STEP_TITLES else "chance"
+    rival = f"version {decision['champion']}" if decision.get("champion") else first_rival
     lead = figures[metric] - figures[f"{metric}_to_beat"]
-    points = f"{100 * lead:+z.1f} points of {metric.replace('_', ' ')} against {rival}"
+    points = f"{100 * lead:+z.1f} points of {STEP_TITLES.get(metric, metric.replace('_', ' '))} against {rival}"
     if figures["lead_low"] > 0:
         return f"{points}, and at least {100 * figures['lead_low']:+z.1f} allowing for noise"
     return f"Not shown to be better: {points}" + ", which is within noise" * (lead > 0)

@@ -7,9 +7,11 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from prmflow.files import read_json, write_json
+from prmflow.files import Record, read_json, write_json
 
 CARD_FILE = "prmflow.json"
+CARD_FORMAT = 2
+SINCE_FORMAT_2 = ("readout", "prompt", "precision")
 
 AGGREGATIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "last": lambda scores: scores[-1],
@@ -42,6 +44,16 @@ class Scored:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    """The text around a problem and its steps. It may hold special tokens."""
+
+    opening: str
+    before_steps: str
+    question: str
+    """Follows one step, on a branch of its own."""
+
+
+@dataclass(frozen=True)
 class Card:
     view: str = "full"
     aggregation: str = "last"
@@ -49,6 +61,11 @@ class Card:
     neutral: str = "positive"
     thinking: str = "scored"
     keeps_indentation: bool = False
+    readout: str | None = None
+    """Only a head on a frozen backbone has one: the tokens whose logits are averaged. Others read a step's last."""
+    prompt: Prompt | None = None
+    precision: str | None = None
+    """What the model is scored in, unless the caller says."""
 
     def step_scores(self, chances: Chances) -> list[float]:
         if self.neutral == "negative" or not chances.neutral:
@@ -69,9 +86,21 @@ class Card:
             ratings = [-1 if score < self.threshold else 1 for score in scores]
         return Scored(scores, self.aggregate(scores), self.first_error(scores), ratings)
 
+    @property
+    def format(self) -> int:
+        """The oldest that can hold it, so that earlier releases still read a fine-tuned model."""
+        return CARD_FORMAT if any(getattr(self, name) for name in SINCE_FORMAT_2) else 1
+
+    def to_record(self) -> Record:
+        return {name: value for name, value in asdict(self).items() if self.format > 1 or name not in SINCE_FORMAT_2}
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        return cls(**record | {"prompt": Prompt(**record["prompt"]) if record.get("prompt") else None})
+
     def save(self, folder: Path) -> None:
-        write_json(folder / CARD_FILE, asdict(self))
+        write_json(folder / CARD_FILE, self.to_record(), self.format)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(**read_json(folder / CARD_FILE))
+        return cls.from_record(read_json(folder / CARD_FILE, CARD_FORMAT))

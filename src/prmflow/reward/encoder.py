@@ -1,7 +1,7 @@
 """Steps to tokens, for training and scoring alike."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -15,6 +15,15 @@ class Encoded:
     tokens: tuple[int, ...]
     ends: dict[int, int]
     """For each step that this sequence scores, the token at which its score is read."""
+    pooled: dict[int, tuple[range, ...]] = field(default_factory=dict)
+    """For a step that is read at more than that token: spans, whose mean logits are averaged."""
+
+    def spans(self, step: int) -> tuple[range, ...]:
+        return self.pooled.get(step) or (range(self.ends[step], self.ends[step] + 1),)
+
+    def only(self, step: int) -> "Encoded":
+        """As much as it takes to score one step."""
+        return Encoded(self.tokens[: self.ends[step] + 1], {step: self.ends[step]}, {step: self.spans(step)})
 
 
 class Layout(Protocol):
@@ -30,11 +39,34 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, card: Card) -> None:
         self._tokenizer, self._card = tokenizer, card
-        self._start = () if tokenizer.bos_token_id is None else (tokenizer.bos_token_id,)
+        texts = astuple(card.prompt) if card.prompt else ("", "", "")
+        self._start, self._before_steps, self._asking = (
+            tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts
+        )
+        if tokenizer.bos_token_id not in (None, *self._start[:1]):
+            self._start = (tokenizer.bos_token_id, *self._start)
         self._line = lru_cache(maxsize=4096)(self._encode_line)
         self._shown = lru_cache(maxsize=4096)(shown)
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
+        sequences = self._sequences(question, steps)
+        if self._card.readout not in ("question", "both"):
+            return sequences
+        return [self._alone(sequence, step) for sequence in sequences for step in sequence.ends]
+
+    def question(self, question: str) -> tuple[int, ...]:
+        return (*self._start, *self._line(question), *self._before_steps)
+
+    def last_step(self, question: str, steps: Sequence[str]) -> Encoded | None:
+        """The sequence that scores the last step alone. None if that step is hidden."""
+        sequences, last = self._sequences(question, steps), len(steps) - 1
+        return self._alone(sequences[-1], last) if sequences and last in sequences[-1].ends else None
+
+    def up_to_last_step(self, question: str, steps: Sequence[str]) -> tuple[int, ...] | None:
+        encoded = self.last_step(question, steps)
+        return encoded.tokens if encoded else None
+
+    def _sequences(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         visible = dict(enumerate(steps))
         if self._card.thinking == "hidden":
             rests = enumerate(without_thinking(steps))
@@ -43,23 +75,26 @@ class Encoder:
             return [self._sequence(question, {index: step}) for index, step in visible.items()]
         return [self._sequence(question, visible)] if visible else []
 
-    def question(self, question: str) -> tuple[int, ...]:
-        return (*self._start, *self._line(question))
-
-    def up_to_last_step(self, question: str, steps: Sequence[str]) -> tuple[int, ...] | None:
-        """The tokens at whose end the last step is scored. None if that step is hidden."""
-        sequences, last = self.encode(question, steps), len(steps) - 1
-        return sequences[-1].tokens if sequences and last in sequences[-1].ends else None
-
     def _sequence(self, question: str, steps: dict[int, str]) -> Encoded:
-        tokens, ends, held_back = list(self.question(question)), {}, None
+        tokens, spans, held_back = list(self.question(question)), {}, None
         for index, step in steps.items():
             if held_back is not None:
                 tokens += self._line(held_back)
             scored, held_back = self._shown(step, self._card.view)
+            start = len(tokens)
             tokens += self._line(scored)
-            ends[index] = len(tokens) - 1
-        return Encoded(tuple(tokens), ends)
+            spans[index] = range(min(start, len(tokens) - 1), len(tokens))  # Some tokenisers drop a blank step.
+        pooled = {} if self._card.readout in (None, "last") else {index: (span,) for index, span in spans.items()}
+        return Encoded(tuple(tokens), {index: span[-1] for index, span in spans.items()}, pooled)
+
+    def _alone(self, sequence: Encoded, step: int) -> Encoded:
+        """With the question after it, if that is read. Packed, all the branches share one pass."""
+        own = sequence.only(step)
+        if self._card.readout not in ("question", "both"):
+            return own
+        asked = range(len(own.tokens), len(own.tokens) + len(self._asking))
+        spans = (*own.spans(step), asked) if self._card.readout == "both" else (asked,)
+        return Encoded(own.tokens + self._asking, {step: asked[-1]}, {step: spans})
 
     def _encode_line(self, text: str) -> list[int]:
         line = bare(text) if self._card.keeps_indentation else text.strip()

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, 
 
 from prmflow.errors import InputError
 from prmflow.models.hardware import device, has_bf16, is_causal
+from prmflow.models.precision import loading_dtype, resolved, speed_up
 from prmflow.models.source import ModelSource
 from prmflow.progress import note
 from prmflow.reward.card import CARD_FILE, Card
@@ -30,17 +31,38 @@ BY_ARCHITECTURE = {
 
 
 def load_network(
-    source: ModelSource, layout: str | None = None, step_tag: str | None = None, *, fast: bool = False
+    source: ModelSource,
+    layout: str | None = None,
+    step_tag: str | None = None,
+    *,
+    fast: bool = False,
+    precision: str | None = None,
 ) -> Network:
+    """With no `precision` it is the model's own, if it has one."""
+    source.check()
+    card_file = source.file(CARD_FILE)
+    card = Card.load(card_file.parent) if card_file else None
+    if chosen := precision or (card.precision if card else None):
+        network = _load(source, card, layout, step_tag, loading_dtype(chosen := resolved(chosen)))
+        speed_up(network.module.base_model, chosen)
+        _in_fp32(network.head)
+        return network
     # In bf16, scores shift in the second decimal with the batch. That price is paid on a GPU, and if `fast`.
     dtype = torch.bfloat16 if (fast or device().type == "cuda") and has_bf16() else torch.float32
+    return _load(source, card, layout, step_tag, dtype)
+
+
+def _in_fp32(head: nn.Module) -> None:
+    """Logits in bf16 are coarse enough to tie."""
+    head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+
+
+def _load(source: ModelSource, card: Card | None, layout: str | None, step_tag: str | None, dtype: Any) -> Network:
     if layout not in (None, *LAYOUTS):
         raise InputError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
-    source.check()
-    if card_file := source.file(CARD_FILE):
+    if card:
         if layout or step_tag:
             raise InputError(f"{source.name} was trained by prmflow, and knows its layout. Give no layout or step tag.")
-        card = Card.load(card_file.parent)
         module = _whole(source, AutoModelForTokenClassification, dtype)
         return Network(module, Encoder(source.load(AutoTokenizer), card), card)
 

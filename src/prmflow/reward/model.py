@@ -18,10 +18,19 @@ class RewardModel:
 
     @classmethod
     def load(
-        cls, model: str | Path, *, revision: str = "main", layout: str | None = None, step_tag: str | None = None
+        cls,
+        model: str | Path,
+        *,
+        revision: str = "main",
+        layout: str | None = None,
+        step_tag: str | None = None,
+        precision: str | None = None,
     ) -> Self:
-        """Loads a folder or a Hub name. `layout` and `step_tag` are for models that prmflow did not train."""
-        return cls(load_network(ModelSource(str(model), revision, "the model"), layout, step_tag))
+        """Loads a folder or a Hub name. `layout` and `step_tag` are for models that prmflow did not train.
+
+        `precision` is fp32, bf16, int8, or auto for the fastest here. Without it the model has its own.
+        """
+        return cls(load_network(ModelSource(str(model), revision, "the model"), layout, step_tag, precision=precision))
 
     def score(self, problem: str, steps: Sequence[str]) -> Scored:
         return self.score_many([(problem, steps)])[0]

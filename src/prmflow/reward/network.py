@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from prmflow.errors import InputError
-from prmflow.models.hardware import has_plain_attention
 from prmflow.reward.card import Card, Chances
 from prmflow.reward.encoder import Encoded, Layout
-from prmflow.reward.packing import pack
-from prmflow.reward.passes import batches, marked_logits
+from prmflow.reward.pooling import span_means
 from prmflow.reward.protocol import Solution
 
 BATCH_TOKENS = 2048
@@ -37,37 +35,39 @@ class Network:
         """What several solutions have in common is computed once."""
         solutions = list(solutions)
         encoded = [self.encode(*solution) for solution in solutions]
-        paths, marks = [], 0
-        for sequence in (sequence for sequences in encoded for sequence in sequences):
-            paths.append(
-                (sequence.tokens, [(end, marks + number) for number, end in enumerate(sequence.ends.values())])
-            )
-            marks += len(sequence.ends)
-        longest = max((len(tokens) for tokens, _ in paths), default=0)
-        branching = has_plain_attention(self.module.config, longest)
-        rows = pack(paths, max(BATCH_TOKENS, 2 * longest), branching)
-        logits = torch.zeros(marks, self.module.config.num_labels)
-        for batch in batches([[row] for row in rows], BATCH_TOKENS, branching):
-            own, numbers = marked_logits(self.module, batch, branching)
-            logits[numbers] = own.cpu()
+        sequences = [each for own in encoded for each in own]
+        logits = torch.zeros(0, self.module.config.num_labels)
+        if sequences:
+            spans = [(each.tokens, [span for step in each.ends for span in each.spans(step)]) for each in sequences]
+            means = span_means(self.module, spans, self._token_logits, BATCH_TOKENS)
+            counts = [len(each.spans(step)) for each in sequences for step in each.ends]
+            logits = torch.stack([own.mean(0) for own in means.split(counts)])
         bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in sequences) for sequences in encoded)])
         return [
             to_chances(logits[start:end], sequences, len(steps))
             for (start, end), sequences, (_, steps) in zip(bounds, encoded, solutions, strict=True)
         ]
 
+    def _token_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
+        logits: Tensor = self.module(**inputs).logits.flatten(0, 1)[places]
+        return logits
+
     def encode(self, problem: str, steps: Sequence[str]) -> list[Encoded]:
-        if not isinstance(problem, str) or isinstance(steps, str) or not all(isinstance(s, str) for s in steps):
-            raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
-        sequences = self.layout.encode(problem, steps)
-        length = max((len(each.tokens) for each in sequences), default=0)
-        limit = getattr(self.module.config.get_text_config(), "max_position_embeddings", None)
-        if limit and length > limit:
-            raise InputError(
-                f"The solution to {problem[:40]!r} has {length} tokens, and the reward model reads at most {limit}. "
-                "Shorten it, or train on a backbone with a longer context."
-            )
-        return sequences
+        context = getattr(self.module.config.get_text_config(), "max_position_embeddings", None)
+        return checked_sequences(self.layout, problem, steps, context)
+
+
+def checked_sequences(layout: Layout, problem: str, steps: Sequence[str], context: int | None) -> list[Encoded]:
+    if not isinstance(problem, str) or isinstance(steps, str) or not all(isinstance(s, str) for s in steps):
+        raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
+    sequences = layout.encode(problem, steps)
+    length = max((len(each.tokens) for each in sequences), default=0)
+    if context and length > context:
+        raise InputError(
+            f"The solution to {problem[:40]!r} has {length} tokens, and the reward model reads at most {context}. "
+            "Shorten it, or train on a backbone with a longer context."
+        )
+    return sequences
 
 
 def to_chances(logits: Tensor, sequences: Sequence[Encoded], steps: int) -> Chances:

@@ -31,10 +31,15 @@ def marked_logits(
     network: Any, rows: Sequence[Row], branching: bool, engine: Any = None
 ) -> tuple[Tensor, NDArray[np.int64]]:
     """The fp32 logits at the rows' marks, [marks, classes], and those marks' numbers. `engine` may wrap `network`."""
+    inputs, places, numbers = laid_out(network, rows, branching)
+    return (engine or network)(**inputs).logits.flatten(0, 1)[places].float(), numbers
+
+
+def laid_out(network: Any, rows: Sequence[Row], branching: bool) -> tuple[dict[str, Any], Tensor, NDArray[np.int64]]:
+    """The inputs of one pass, where among its tokens the marks are, and those marks' numbers."""
     inputs, starts = (_end_to_end if branching else _padded)(network, rows)
-    logits = (engine or network)(**inputs).logits.flatten(0, 1)
     places = np.concatenate([start + row.marks[:, 0] for start, row in zip(starts, rows, strict=True)])
-    return logits[torch.from_numpy(places)].float(), np.concatenate([row.marks[:, 1] for row in rows])
+    return inputs, torch.from_numpy(places), np.concatenate([row.marks[:, 1] for row in rows])
 
 
 def _end_to_end(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list[int]]:

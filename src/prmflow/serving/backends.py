@@ -21,6 +21,7 @@ from prmflow.reward.card import CARD_FILE, Card, Chances
 from prmflow.reward.encoder import Encoded, Encoder, Layout
 from prmflow.reward.loading import load_network
 from prmflow.reward.network import Network, to_chances
+from prmflow.reward.pooling import at_steps
 from prmflow.reward.protocol import Solution
 
 POOLING = ["--runner", "pooling", "--pooler-config.task", "token_classify"]
@@ -60,19 +61,22 @@ class _Vllm:
 
     async def _solution(self, question: str, steps: Sequence[str]) -> Chances:
         sequences = self.layout.encode(question, steps)
-        rows = [row for own in await asyncio.gather(*map(self._logits, sequences)) for row in own]
-        return to_chances(torch.tensor(rows) if rows else torch.zeros(0, 1), sequences, len(steps))
+        logits = await asyncio.gather(*map(self._logits, sequences))
+        return to_chances(torch.cat(logits) if logits else torch.zeros(0, 1), sequences, len(steps))
 
-    async def _logits(self, sequence: Encoded) -> list[list[float]]:
+    async def _logits(self, sequence: Encoded) -> torch.Tensor:
         body = {"input": sequence.tokens, "task": "token_classify", "use_activation": False}
         [answer] = (await self.fleet.post("/pooling", body))["data"]
-        return [answer["data"][end] for end in sequence.ends.values()]
+        return at_steps(sequence, torch.tensor(answer["data"]))
 
 
 @asynccontextmanager
-async def embedded(layout: str | None, step_tag: str | None, model: str) -> AsyncIterator[Backend]:
+async def embedded(
+    layout: str | None, step_tag: str | None, precision: str | None, model: str
+) -> AsyncIterator[Backend]:
     # On the scoring thread, so requests wait meanwhile: loading changes torch's default dtype for the whole process.
-    yield _Embedded(await compute(lambda: load_network(ModelSource(model, "main", "--model"), layout, step_tag)))
+    source = ModelSource(model, "main", "--model")
+    yield _Embedded(await compute(lambda: load_network(source, layout, step_tag, precision=precision)))
 
 
 @asynccontextmanager

@@ -1,1 +1,1 @@
-"""Training the reward model with DeepSpeed."""
+"""Training the reward model."""

@@ -1,11 +1,14 @@
 """The network that training starts from, and the checkpoint that it ends in."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClassification
+from transformers.utils import logging
 
 from prmflow.config.training import Train
 from prmflow.errors import InputError
@@ -16,31 +19,66 @@ CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
 
 
 def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = False) -> Any:
-    """The backbone under its own head, or under a new one as a stock token classifier."""
+    """For fine-tuning: under its own head, or under a new one."""
     check_backbone(params)
-    source = backbone_source(params)
     torch.manual_seed(params.seed)
     if as_language_model:
-        network = source.load(AutoModelForCausalLM, dtype=dtype)
+        network = _require_causal(backbone_source(params).load(AutoModelForCausalLM, dtype=dtype), params)
     else:
-        config = source.load(AutoConfig)
-        # With no bias the head also loads as a sequence classifier, and in vLLM.
-        config.update({"num_labels": 1, "classifier_dropout": 0.0, "token_classification_bias": False})
-        if params.loss == "three_class":
-            config.update({"id2label": CLASSES, "label2id": {name: number for number, name in CLASSES.items()}})
-        network = source.load(AutoModelForTokenClassification, config=config, dtype=dtype)
-        # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
-        for parameter in head_parameters(network):
-            parameter.detach().zero_()
-    if not is_causal(network):
-        raise InputError(f"{params.backbone} would see the steps ahead. Set train.backbone to a decoder-only model.")
-
+        network = load_classifier(params, dtype)
     network.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
     if params.lora_rank:
         _add_lora(network, params.lora_rank, params.lora_alpha)
     if params.gradient_checkpointing:
         network.gradient_checkpointing_enable({"use_reentrant": False})
     return network.train()
+
+
+def load_classifier(params: Train, dtype: Any, layers: int | None = None) -> Any:
+    """The backbone, or its first `layers`, as a stock token classifier."""
+    source = backbone_source(params)
+    config = source.load(AutoConfig)
+    # With no bias the head also loads as a sequence classifier, and in vLLM.
+    config.update({"num_labels": 1, "classifier_dropout": 0.0, "token_classification_bias": False})
+    if params.loss == "three_class":
+        config.update({"id2label": CLASSES, "label2id": {name: number for number, name in CLASSES.items()}})
+    if layers:
+        _cut(config.get_text_config(), layers)
+    with _without_load_report():
+        network, report = source.load(
+            AutoModelForTokenClassification, config=config, dtype=dtype, output_loading_info=True
+        )
+    if missing := sorted(name for name in report["missing_keys"] if name.startswith(network.base_model_prefix)):
+        raise InputError(f"{params.backbone} lacks the weights {', '.join(missing[:3])}. Check train.backbone.")
+    # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
+    for parameter in head_parameters(network):
+        parameter.detach().zero_()
+    return _require_causal(network, params)
+
+
+def _cut(config: Any, layers: int) -> None:
+    whole = config.num_hidden_layers
+    for name, value in config.to_dict().items():
+        if isinstance(value, list) and len(value) == whole and "layer" in name:  # Such as `layer_types`.
+            setattr(config, name, value[:layers])
+    config.num_hidden_layers = layers
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """It would warn of the new head and of each layer that was cut, which are both meant."""
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(before)
+
+
+def _require_causal(network: Any, params: Train) -> Any:
+    if not is_causal(network):
+        raise InputError(f"{params.backbone} would see the steps ahead. Set train.backbone to a decoder-only model.")
+    return network
 
 
 def head_parameters(network: Any) -> list[torch.nn.Parameter]:

@@ -9,13 +9,13 @@ from itertools import groupby
 
 from prmflow.config.training import Train
 from prmflow.errors import InputError
-from prmflow.models.prefixes import Tokens, shared_length
+from prmflow.models.prefixes import Tokens, trie_size
 from prmflow.progress import beat
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle, Mark, pack
 from prmflow.steps import split_after
-from prmflow.training.losses import Loss, binary, bradley_terry, categorical
-from prmflow.training.terms import Term, tree_terms
+from prmflow.training.losses import Loss, categorical, loss_named
+from prmflow.training.terms import Term, nothing_to_learn, tree_terms
 from prmflow.tree import Tree
 
 Marked = tuple[Tokens, list[Mark]]
@@ -47,8 +47,7 @@ class Examples:
 
 
 def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
-    loss = {"pairwise": bradley_terry, "three_class": categorical}.get(params.loss, binary)
-    examples = Examples(loss, arity=2 if params.loss == "pairwise" else 1, branching=branching)
+    examples = Examples(loss_named(params.loss), arity=2 if params.loss == "pairwise" else 1, branching=branching)
     counts, unit = examples.counts, "pairs" if params.loss == "pairwise" else "labels"
     for tree in trees:
         beat()
@@ -65,16 +64,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
 
     counts.update(labels_past_max_length=0, labels_hidden=0)
     if not examples.targets:
-        remedy = "Loosen those limits."
-        if unit == "pairs":
-            remedy = (
-                f"No two siblings differ by more than train.pair_gap ({params.pair_gap}). Lower it, or annotate more."
-            )
-        raise InputError(
-            f"No {unit} are left to train on: {counts['labels_past_max_length']} lie past train.max_length "
-            f"({params.max_length}), and {counts['labels_under_min_visits']} labels have fewer than train.min_visits "
-            f"({params.min_visits}). {remedy}"
-        )
+        raise nothing_to_learn(params, counts)
     return examples
 
 
@@ -111,13 +101,8 @@ def _keeping_together(groups: Sequence[list[Marked]], capacity: int, branching: 
     """A pair's loss needs both its steps in one pass, so siblings are never parted, even to fit `capacity`."""
     bundles: list[list[Marked]] = []
     for group in sorted(filter(None, groups), key=lambda group: group[0][0]):
-        if bundles and branching and _trie_size([*bundles[-1], *group]) <= capacity:
+        if bundles and branching and trie_size(tokens for tokens, _ in (*bundles[-1], *group)) <= capacity:
             bundles[-1] += group
         else:
             bundles.append(list(group))
     return [pack(paths, sys.maxsize, branching) for paths in bundles]
-
-
-def _trie_size(paths: list[Marked]) -> int:
-    ordered = sorted({tokens for tokens, _ in paths})
-    return sum(len(path) - shared_length(before, path) for before, path in zip([(), *ordered], ordered, strict=False))

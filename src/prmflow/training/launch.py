@@ -6,7 +6,6 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from string import Template
@@ -18,8 +17,7 @@ from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
 from prmflow.errors import InputError, RunError, reported_error
 from prmflow.files import Record, digest, file_digest, read_json, remove, staged, write_text
-from prmflow.models.pins import pinned
-from prmflow.models.source import backbone_source
+from prmflow.models.pins import pinned_backbone
 from prmflow.processes import command_words, supervised, with_own_python
 from prmflow.reward.card import Card
 
@@ -32,6 +30,8 @@ class Job(BaseModel):
     folder: Path
     """For its checkpoints and its report."""
     checkpoint_seconds: float
+    features: Path
+    """Where a frozen backbone's features are stored."""
     as_language_model: bool = False
     cwd: Path = Field(default_factory=Path.cwd)
 
@@ -43,14 +43,29 @@ class Job(BaseModel):
         return self.folder / f"failure-{rank}"
 
 
-def train_model(params: Train, trees: list[Path], folder: Path, card: Card, runtime: Runtime, state: Path) -> Record:
+def train_model(
+    params: Train,
+    trees: list[Path],
+    folder: Path,
+    card: Card,
+    runtime: Runtime,
+    state: Path,
+    features: Path | None = None,
+) -> Record:
     """Trains on `trees` as `card` lays them out, and returns the run's `metrics` and its loss `curve`.
 
-    Until it is done, `state` holds what the same training can resume from, and no other.
+    Until it is done, `state` holds what the same training can resume from, and no other. Features go there
+    too, unless `features` names a place where they stay.
     """
-    source = pinned(backbone_source(params))
-    params = params.model_copy(update={"revision": source.revision})
-    key = digest(params.model_dump(), asdict(card), file_digest(*trees), Algorithms().train, version("deepspeed"))
+    params = pinned_backbone(params)
+    # Without the defaults, so that a new parameter strands no checkpoint.
+    key = digest(
+        params.model_dump(exclude_defaults=True),
+        card.to_record(),
+        file_digest(*trees),
+        Algorithms().train,
+        version("deepspeed"),
+    )
     with staged(folder) as draft:
         job = Job(
             params=params,
@@ -58,10 +73,11 @@ def train_model(params: Train, trees: list[Path], folder: Path, card: Card, runt
             model=draft,
             card=card,
             folder=state / key,
+            features=features or state / key / "features",
             checkpoint_seconds=runtime.checkpoint_seconds,
         )
         tuning = {}
-        if params.tune_epochs:
+        if params.tune_epochs and params.mode == "fine_tune":
             first = _tuning_job(job)
             tuning = {"tuning": (read_json(first.report) if first.report.exists() else _run(first, runtime))["metrics"]}
             job.params = params.model_copy(update={"backbone": str(first.model)})

@@ -20,3 +20,7 @@ def bradley_terry(logits: Tensor, targets: Tensor) -> Tensor:
 def categorical(logits: Tensor, targets: Tensor) -> Tensor:
     """The target is a class, or the next token."""
     return cross_entropy(logits[:, 0], targets.long(), reduction="none")
+
+
+def loss_named(name: str) -> Loss:
+    return {"pairwise": bradley_terry, "three_class": categorical}.get(name, binary)

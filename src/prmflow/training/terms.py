@@ -6,6 +6,7 @@ from itertools import combinations
 from typing import NamedTuple
 
 from prmflow.config.training import Train
+from prmflow.errors import InputError
 from prmflow.tree import ROOT, Label, Node, Tree
 
 NEGATIVE, NEUTRAL, POSITIVE = range(3)
@@ -28,6 +29,18 @@ def tree_terms(tree: Tree, params: Train, counts: Counter[str]) -> list[Term]:
         values = {label.node: label.value for label in labels}
         return [Term((each.path,), values[each.path]) for each in tree.started_at(ROOT) if each.path in values]
     return [_single(label, params) for label in labels]
+
+
+def nothing_to_learn(params: Train, counts: Counter[str]) -> InputError:
+    unit, remedy = "labels", "Loosen those limits."
+    if params.loss == "pairwise":
+        unit = "pairs"
+        remedy = f"No two siblings differ by more than train.pair_gap ({params.pair_gap}). Lower it, or annotate more."
+    return InputError(
+        f"No {unit} are left to train on: {counts['labels_past_max_length']} lie past train.max_length "
+        f"({params.max_length}), and {counts['labels_under_min_visits']} labels have fewer than train.min_visits "
+        f"({params.min_visits}). {remedy}"
+    )
 
 
 def _usable(labels: list[Label], params: Train, counts: Counter[str]) -> list[Label]:

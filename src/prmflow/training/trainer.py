@@ -26,6 +26,9 @@ BUCKET_ELEMENTS = 20_000_000
 class Trainer:
     def __init__(self, network: Any, params: Train, total_steps: int) -> None:
         self._network, self._params = network, params
+        if not torch.cuda.is_available():
+            # Otherwise DeepSpeed compiles a shared-memory extension, which takes most of a minute and needs a compiler.
+            deepspeed.ops.__compatible_ops__ = {}
         body = [each for each in network.base_model.parameters() if each.requires_grad]
         groups = [{"params": body, "lr": params.learning_rate}]
         if head := head_parameters(network):  # A language model's head may be its embeddings.

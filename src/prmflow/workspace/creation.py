@@ -34,7 +34,7 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
         raise InputError(f"{root} exists and is not an empty folder. Choose another name.")
     document, copies = load_preset(preset), _copies(data)
     firsts = {name: _first_row(source) for name, source in copies.items()}
-    if data:
+    if data and document["prepare"].get("hub"):
         document["prepare"]["hub"] = []
         if document["prepare"].get("test_share") == 0:  # The preset's problems brought their own test split.
             del document["prepare"]["test_share"]
@@ -45,6 +45,10 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
     params = validate(document)
     for first in firsts.values():
         _warn_of_columns(first, params)
+    if preset == "demo" and firsts and all(map(detect, firsts.values())):
+        note(
+            "The data holds only step labels, and the demo preset uses few of them. --preset verifier is made for that."
+        )
 
     existed = root.exists()
     try:

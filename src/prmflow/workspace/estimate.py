@@ -9,6 +9,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from prmflow.config.params import Params
+from prmflow.config.training import Train
+from prmflow.data.labels.solutions import merged
 from prmflow.data.splits import Splits
 from prmflow.models.hardware import device, has_bf16
 from prmflow.models.pins import pinned
@@ -16,7 +18,7 @@ from prmflow.models.source import ModelSource, backbone_source
 from prmflow.policy.sampler import policy_identity
 from prmflow.policy.store import SampleStore
 from prmflow.problem import Problem
-from prmflow.tree import ROOT
+from prmflow.tree import ROOT, Tree
 from prmflow.workspace.layout import Workspace
 
 CHARACTERS_PER_TOKEN = 3.5
@@ -24,10 +26,13 @@ MIXED_SHARE = 0.6
 """Of problems that pass the question filter, when nothing is known of the policy."""
 MATH_SHARE = 0.6
 """Of a solution's tokens, in the views that leave out its words. Measured on word problems."""
+QUESTION_FACTOR = 1.3
+"""By which the questions after the steps lengthen a frozen backbone's input."""
 SAMPLING_EFFICIENCY, DENSE_EFFICIENCY = 0.3, 0.5
 """The shares of a bare matrix product's speed that decoding, and training or scoring, reach."""
 CHECKPOINT_BYTES_PER_WEIGHT = 2 * 16  # With Adam's state, and two of them while the next is written.
 STORED_BYTES_PER_TOKEN = 40
+FEATURE_BYTES_PER_TOKEN = 800
 
 
 @dataclass(frozen=True)
@@ -64,17 +69,18 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     shown = length * (MATH_SHARE if params.train.view in ("math", "last_expression") else 1)
     per_tree = shown * (wanted["train"] + annotate.budget * annotate.needs_rollouts / 2)
     own = sum(_tokens(each) + per_tree + _mutated(each, params) for each in splits.problems["train"]) * labelled_share
-    imported = sum(
-        _tokens(tree.problem, [label.node[-1] for label in tree.labels]) for tree in splits.labelled["train"]
-    )
+    imported = _labelled_tokens(splits.labelled["train"])
+    labelled = sum(_labelled_tokens(merged(trees)) for name, trees in splits.labelled.items() if name != "train")
     held_out = _held_out_tokens(splits.problems, wanted, shown)
+    is_frozen = params.train.mode == "frozen"
+    asked = QUESTION_FACTOR if is_frozen and params.train.frozen.question else 1
     return Work(
         sum(missing.values()),
         len(stored),
         probes,
         sampled,
-        (own + imported) * params.train.epochs,
-        held_out + searched * shown,
+        (own + imported) * asked * (1 if is_frozen else params.train.epochs),
+        (held_out + labelled + searched * shown) * asked,
     )
 
 
@@ -85,17 +91,22 @@ def local_sampling_speed(source: ModelSource) -> float:
 
 def model_seconds(work: Work, params: Params) -> tuple[float, float]:
     """For training, and for scoring."""
-    weights, ranks = _weights(backbone_source(params.train)), params.runtime.processes or torch.cuda.device_count()
+    weights, ranks = _kept_weights(params.train), params.runtime.processes or torch.cuda.device_count()
     in_bf16, on_gpu = has_bf16() and params.train.precision != "fp32", device().type == "cuda"
-    training = 6 * weights * work.trained_tokens / _operations_a_second(in_bf16) / (ranks if on_gpu else 1)
-    scores_in_bf16 = on_gpu or params.evaluate.bf16
+    is_frozen = params.train.mode == "frozen"
+    operations = (2 if is_frozen else 6) * weights * work.trained_tokens
+    training = operations / _operations_a_second(in_bf16) / (ranks if on_gpu else 1)
+    scores_in_bf16 = in_bf16 if is_frozen else on_gpu or params.evaluate.bf16
     scoring = 2 * weights * work.scored_tokens / _operations_a_second(has_bf16() and scores_in_bf16)
     return training / DENSE_EFFICIENCY, scoring / DENSE_EFFICIENCY
 
 
 def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
     """What stays, and what training needs besides. The weights lie in outputs, DVC's cache and the registry."""
-    weights = _weights(backbone_source(params.train))
+    weights = round(_kept_weights(params.train))
+    if params.train.mode == "frozen":
+        features = FEATURE_BYTES_PER_TOKEN * (work.trained_tokens + work.scored_tokens)
+        return round(3 * weights * 2 + features + STORED_BYTES_PER_TOKEN * work.sampled_tokens), weights * 2
     stays = 3 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
     passing = weights * (2 * 4 if params.train.lora_rank else CHECKPOINT_BYTES_PER_WEIGHT)
     return round(stays + STORED_BYTES_PER_TOKEN * work.sampled_tokens), passing
@@ -103,6 +114,15 @@ def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
 
 def _tokens(problem: Problem, steps: Sequence[str] = ()) -> float:
     return sum(map(len, [problem.question, *steps])) / CHARACTERS_PER_TOKEN
+
+
+def _labelled_tokens(trees: Sequence[Tree]) -> float:
+    return sum(_tokens(tree.problem, [label.node[-1] for label in tree.labels]) for tree in trees)
+
+
+def _kept_weights(params: Train) -> float:
+    """Of a frozen backbone, only those up to its deepest layer in use."""
+    return _weights(backbone_source(params)) * (max(params.frozen.depths) if params.mode == "frozen" else 1)
 
 
 def _mutated(problem: Problem, params: Params) -> float:

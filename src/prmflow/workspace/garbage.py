@@ -1,4 +1,4 @@
-"""What a workspace can do without: training checkpoints, samples, and old outputs in DVC's cache."""
+"""What a workspace can do without: training checkpoints, samples, features, and old outputs in DVC's cache."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -53,6 +53,14 @@ def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]
     return garbage + files_as_garbage(
         f"samples of problems that are in no split ({len({file.stem for file in gone})})", gone
     )
+
+
+def old_features(workspace: Workspace, params: Params) -> list[Garbage]:
+    """Spares those that were used last, while the backbone is frozen."""
+    folders = sorted(workspace.features.glob("*"), key=lambda folder: folder.stat().st_mtime)
+    if folders and params.train.mode == "frozen":
+        folders.pop()
+    return files_as_garbage(f"features of earlier backbones and layers ({len(folders)})", folders)
 
 
 def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Garbage]:

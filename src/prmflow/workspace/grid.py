@@ -70,12 +70,12 @@ def trials(workspace: Workspace, grid: Grid) -> list[Trial]:
 
 @contextmanager
 def side_workspace(workspace: Workspace) -> Iterator[Workspace]:
-    """Shares the workspace's files, samples and DVC cache, and leaves its parameters and results as they are.
+    """Shares the workspace's files, samples, features and DVC cache, and leaves its parameters and results as they are.
 
     DVC's run cache is part of that cache, so a stage that has ever run with the same inputs is not run again.
     """
     cache = cache_folder(workspace)
-    workspace.store.mkdir(parents=True, exist_ok=True)
+    workspace.state.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="sweep-", dir=workspace.state) as folder:
         side = Workspace(Path(folder))
         for entry in workspace.root.iterdir():
@@ -85,5 +85,7 @@ def side_workspace(workspace: Workspace) -> Iterator[Workspace]:
         write_text(side.root / ".dvcignore", "__pycache__/\n")
         write_text(side.root / ".dvc" / "config", f'{DVC_CONFIG}    no_scm = true\n[cache]\n    dir = "{cache}"\n')
         side.state.mkdir()
-        side.store.symlink_to(workspace.store)
+        for own, shared in ((side.store, workspace.store), (side.features, workspace.features)):
+            shared.mkdir(exist_ok=True)
+            own.symlink_to(shared)
         yield side

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +11,7 @@ from filelock import FileLock, Timeout
 from prmflow.config.document import read_document, validate
 from prmflow.config.params import Params
 from prmflow.errors import InputError, RunError
+from prmflow.tree import Tree, read_trees
 
 
 class BusyError(RunError):
@@ -18,7 +20,7 @@ class BusyError(RunError):
 
 class Workspace:
     def __init__(self, root: Path, home: Path | None = None) -> None:
-        """`home` is the workspace that this is a temporary copy of. The two share their samples."""
+        """`home` is the workspace that this is a temporary copy of. The two share their samples and features."""
         self.root = root.resolve()
         self.home = (home or root).resolve()
         self.params_file = self.root / "params.yaml"
@@ -35,6 +37,7 @@ class Workspace:
         """What DVC and Git do not track."""
         self.store = self.home / ".prmflow" / "samples"
         self.checkpoints = self.home / ".prmflow" / "checkpoints"
+        self.features = self.home / ".prmflow" / "features"
 
     @classmethod
     def find(cls) -> Self | None:
@@ -61,6 +64,13 @@ class Workspace:
 
     def imported(self, split: str) -> Path:
         return self.outputs / "imported" / f"{split}.jsonl"
+
+    @property
+    def training_files(self) -> list[Path]:
+        return [self.labels, self.imported("train")]
+
+    def training_trees(self) -> Iterator[Tree]:
+        return chain.from_iterable(map(read_trees, self.training_files))
 
     def samples(self, split: str) -> Path:
         return self.outputs / "samples" / f"{split}.jsonl"

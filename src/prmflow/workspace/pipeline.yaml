@@ -51,13 +51,15 @@ stages:
     cmd: python -m prmflow.stages.evaluate
     deps:
       - outputs/model
+      - outputs/labels.jsonl
+      - outputs/imported/train.jsonl
       - outputs/samples/validation.jsonl
       - outputs/samples/test.jsonl
       - outputs/samples/extra.jsonl
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-    params: [domain, code, annotate.method, annotate.mutation, evaluate, algorithms.evaluate]
+    params: [domain, code, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
     outs:
       - outputs/tuning.json
       - outputs/scores/validation.jsonl

@@ -9,7 +9,7 @@ from prmflow.config.params import Algorithms, Params
 from prmflow.config.section import IMPORT_PATH
 from prmflow.data.sources import problem_files
 from prmflow.domains import get_domain
-from prmflow.models.pins import pinned, start_lock
+from prmflow.models.pins import pinned, pinned_backbone, start_lock
 from prmflow.models.source import ModelSource, backbone_source, check_backbone, labeller_source, policy_source
 from prmflow.plugins import load_plugin
 from prmflow.training.launch import launcher_words
@@ -41,7 +41,7 @@ def check_models(workspace: Workspace, params: Params) -> None:
     """A misspelt backbone or import path, or a missing sandbox, should not come to light after hours of sampling."""
     pin_models(workspace, params)
     with chdir(workspace.root):
-        check_backbone(params.train.model_copy(update={"revision": pinned(backbone_source(params.train)).revision}))
+        check_backbone(pinned_backbone(params.train))
         get_domain(params)
         for parameter, path in plugin_paths(params):
             load_plugin(path, parameter)
@@ -61,8 +61,8 @@ def pin_models(workspace: Workspace, params: Params) -> None:
 
 def local_models(params: Params) -> Iterator[ModelSource]:
     """Those that the stages load, and do not reach through a URL."""
-    annotate, logged = params.annotate, params.generate.logged
-    if not params.runtime.urls and not (logged.train and logged.validation and logged.test):
+    annotate = params.annotate
+    if params.needs_policy and not params.runtime.urls:
         yield policy_source(params.policy)
     yield backbone_source(params.train)
     if params.has_own_labels and annotate.method == "teacher":

@@ -1,26 +1,44 @@
 """The checks between reading the data and sampling. They shape no output, so they make no stage stale."""
 
+from collections.abc import Iterable
+
 from prmflow.config.conflicts import Supply, shortages
 from prmflow.config.params import Params
 from prmflow.config.registry import MORE_VALIDATION
 from prmflow.errors import InputError
 from prmflow.files import read_json
 from prmflow.progress import note
+from prmflow.tree import Tree
 from prmflow.workspace.layout import Workspace
 
 
 def check_supply(workspace: Workspace, params: Params) -> None:
-    """Refuses a way of training that the prepared data cannot feed."""
-    if workspace.metrics("prepare").exists():
-        supply = Supply(**read_json(workspace.metrics("prepare"))["for_training"])
-        if reasons := list(shortages(params, supply)):
-            raise InputError("\n".join(reasons))
+    """Refuses a way of training, or of judging, that the prepared data cannot feed."""
+    if not workspace.metrics("prepare").exists():
+        return
+    prepared = read_json(workspace.metrics("prepare"))
+    reasons = list(shortages(params, Supply(**prepared["for_training"])))
+    if not _has_samples(prepared["problems"]["validation"], params) and not prepared["imported_labels"]["validation"]:
+        reasons.append(
+            "Validation has no samples and no step labels, so the model could not be judged. Put a file of step labels "
+            "into the data folder, or raise generate.samples.validation."
+        )
+    if reasons:
+        raise InputError("\n".join(reasons))
 
 
-def warn_of_few(validation_problems: int, params: Params) -> None:
-    """Says before the sampling what the gate would say after the training."""
-    if validation_problems * (1 - params.evaluate.tuning_share) < params.registry.min_problems:
+def warn_of_few(problems: int, labelled: Iterable[Tree], params: Params) -> None:
+    """Says before the sampling what the gate would say after the training. Both arguments are of validation."""
+    if params.registry.judges_steps or not _has_samples(problems, params):
+        if params.registry.guards.labels:
+            return
+        problems = len({tree.problem.id for tree in labelled})
+    if problems * (1 - params.evaluate.tuning_share) < params.registry.min_problems:
         note(
-            f"warning: {validation_problems} validation problems, less those for tuning, are under "
+            f"warning: {problems} validation problems, less those for tuning, are under "
             f"registry.min_problems ({params.registry.min_problems}), so expect the gate to refuse. {MORE_VALIDATION}"
         )
+
+
+def _has_samples(problems: int, params: Params) -> bool:
+    return bool(problems and (params.generate.samples.validation or params.generate.logged.validation))

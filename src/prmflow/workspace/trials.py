@@ -21,7 +21,10 @@ def _figures(side: Workspace) -> Record:
     reranking, steps, search = (
         read_json(side.metrics(name)).get("validation", {}) for name in ("evaluate", "steps", "search")
     )
-    row = {name: value for name, value in (steps | reranking).items() if name.startswith(("problems", "ranking", "f1"))}
+    shown = ("problems", "ranking", "f1", "step_auc")
+    row = {name: value for name, value in (steps | reranking).items() if name.startswith(shown)}
+    if not reranking:
+        return row
     row["majority_vote"] = reranking["majority_vote"]["accuracy"]
     row["label_tokens"] = sum(read_json(side.metrics(name))["tokens"] for name in ("generate-train", "annotate"))
     methods = {name: reranking[name] for name in ("weighted_vote", "best_of_n")}

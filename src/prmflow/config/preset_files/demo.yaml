@@ -1,11 +1,19 @@
-# A whole run on 2 CPU cores in minutes: a 360M policy, a 135M reward model, built-in problems.
+# A whole run on 2 CPU cores in minutes: a 360M policy, a linear head on a frozen 1.7B model, built-in problems.
 prepare:
   validation_share: 0.25
-  limit: {train: 40, validation: 28, test: 12}
+  limit: {train: 40, validation: 32, test: 12}
 policy: {max_tokens: 96}
 generate:
   samples: {train: 4, validation: 8, test: 8}
-annotate: {budget: 8, rollouts_per_probe: 4}
+annotate:
+  budget: 8
+  rollouts_per_probe: 4
+  mutation: {mutants_per_line: 3, right_solutions: 1}
+train:
+  mode: frozen
+  backbone: HuggingFaceTB/SmolLM2-1.7B-Instruct
+  loss: hard
+  frozen: {question: null}
 evaluate: {tuning_share: 0.25}
 search: {problems: 4, max_steps: 5}
 registry: {min_problems: 12}

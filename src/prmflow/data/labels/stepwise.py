@@ -1,13 +1,13 @@
 """The two formats with a list of steps a row: TRL's stepwise supervision, and ProcessBench (Zheng et al., 2024)."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
 from prmflow.data.labels.solutions import LabelledSolution, chain, whole_solution
 from prmflow.data.rows import UnusableRowError
 from prmflow.files import Record, digest
-from prmflow.problem import Problem
+from prmflow.problem import SOURCE, Problem
 from prmflow.steps import bare
 from prmflow.tree import Tree
 
@@ -17,6 +17,7 @@ class TrlRow(BaseModel):
     completions: list[str]
     labels: list[Annotated[float, Field(ge=0, le=1)]]
     """True and false, or soft labels, which stay soft."""
+    source: Any = None
 
 
 class ProcessBenchRow(BaseModel):
@@ -32,7 +33,8 @@ def read_trl(fields: Record) -> Tree:
     row = TrlRow.model_validate(fields)
     if len(row.labels) != len(row.completions):
         raise UnusableRowError(f"{len(row.labels)} labels for {len(row.completions)} steps")
-    return chain(Problem(row.prompt.strip(), ""), row.completions, row.labels, "trl")
+    extra = {SOURCE: row.source} if isinstance(row.source, str) and row.source else {}
+    return chain(Problem(row.prompt.strip(), "", extra), row.completions, row.labels, "trl")
 
 
 def write_trl(solution: LabelledSolution, neutral: str) -> Record:

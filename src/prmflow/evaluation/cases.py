@@ -1,0 +1,67 @@
+"""Solutions with step labels, and a model's scores for them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from prmflow.data.labels.solutions import LabelledSolution, solutions_of
+from prmflow.files import digest
+from prmflow.progress import Progress
+from prmflow.reward.card import Chances
+from prmflow.reward.protocol import BatchScorer, Solution
+from prmflow.tree import Tree
+
+PROBLEMS_AT_ONCE = 8
+
+
+class LabelledStep(NamedTuple):
+    place: int
+    rating: int
+    """-1, 0 for neutral, or 1."""
+    fork: str
+    """What it has in common with its siblings."""
+
+
+@dataclass(frozen=True)
+class Case:
+    id: str
+    """Of its problem."""
+    chances: Chances
+    first_error: int
+    labelled: dict[str, LabelledStep]
+    """The labelled steps up to the first error, each under a key that solutions share."""
+
+
+def labelled_solutions(trees: Iterable[Tree]) -> list[LabelledSolution]:
+    return sorted((each for tree in trees for each in solutions_of(tree)), key=lambda each: each.problem.id)
+
+
+def up_to_first_error(solution: LabelledSolution) -> Solution:
+    """No measure looks past the first error, so the rest need not be read."""
+    error = solution.first_error()
+    return solution.problem.question, solution.steps[: error + 1] if error >= 0 else solution.steps
+
+
+def as_case(solution: LabelledSolution, chances: Chances) -> Case:
+    """A neutral step is not an error."""
+    problem, error = solution.problem.id, solution.first_error()
+    labelled = {
+        digest(problem, label.node): LabelledStep(
+            place, -1 if place == error else int(not label.neutral), digest(label.node[:-1])
+        )
+        for place, label in enumerate(solution.labels[: error + 1] if error >= 0 else solution.labels)
+        if label
+    }
+    return Case(problem, chances, error, labelled)
+
+
+def score_cases(trees: Sequence[Tree], model: BatchScorer, title: str) -> list[Case]:
+    cases, solutions = list[Case](), labelled_solutions(trees)
+    problems = [list(own) for _, own in groupby(solutions, key=lambda each: each.problem.id)]
+    with Progress(title, len(solutions), "solutions") as progress:
+        for first in range(0, len(problems), PROBLEMS_AT_ONCE):
+            batch = [each for own in problems[first : first + PROBLEMS_AT_ONCE] for each in own]
+            cases += map(as_case, batch, model.chances(map(up_to_first_error, batch)))
+            progress.advance(len(batch))
+    return cases

@@ -1,0 +1,99 @@
+"""First-error F1 and step AUC, as functions of how often each problem is drawn, which is what a bootstrap varies."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+from prmflow.evaluation.cases import Case
+from prmflow.evaluation.intervals import RESAMPLES
+from prmflow.reward.card import Card
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Statistic:
+    problems: int
+    of_draws: Callable[[Floats], float]
+
+    @property
+    def value(self) -> float:
+        return self.of_draws(np.ones(self.problems))
+
+    def resampled(self) -> Floats:
+        """Every statistic gets the same resamples, which pairs two models on the same cases."""
+        rng, count = np.random.default_rng(0), self.problems
+        draws = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
+        return np.array([self.of_draws(each.astype(float)) for each in draws])
+
+    def interval(self, name: str) -> dict[str, float]:
+        low, high = np.percentile(self.resampled(), [2.5, 97.5]).tolist()
+        return {name: self.value, f"{name}_low": low, f"{name}_high": high}
+
+    def lower_bound(self) -> float:
+        """One-sided at 2.5%, by Student's t: on few problems the percentiles are too close."""
+        return self.value - float(stats.t.ppf(0.975, self.problems - 1) * self.resampled().std(ddof=1))
+
+    def __sub__(self, other: "Statistic") -> "Statistic":
+        return Statistic(self.problems, lambda draws: self.of_draws(draws) - other.of_draws(draws))
+
+
+def hits(cases: Sequence[Case], card: Card) -> Floats:
+    """For each problem: its cases with an error, and those found; its cases with none, and those cleared."""
+    numbers = _problem_numbers(cases)
+    counts = np.zeros((len(numbers), 2, 2))
+    for case in cases:
+        is_hit = card.first_error(card.step_scores(case.chances)) == case.first_error
+        counts[numbers[case.id], int(case.first_error < 0)] += 1, is_hit
+    return counts
+
+
+def first_error_f1(cases: Sequence[Case], card: Card) -> Statistic | None:
+    """The harmonic mean of the accuracies on solutions with an error and on those with none. None without both."""
+    counts = hits(cases, card)
+
+    def of_draws(draws: Floats) -> float:
+        totals, right = (draws @ counts.reshape(-1, 4)).reshape(2, 2).T
+        return float(harmonic_mean(*right / np.maximum(totals, 1)))
+
+    return Statistic(len(counts), of_draws) if counts[..., 0].sum(0).all() else None
+
+
+def step_auc(cases: Sequence[Case], card: Card) -> Statistic | None:
+    """How often a right step outscores a wrong one, of any problem. It needs no threshold. None without both."""
+    numbers, steps = _problem_numbers(cases), scored_steps(cases, card)
+    if len({is_right for _, _, is_right in steps}) < 2:
+        return None
+    problems = np.array([numbers[problem] for problem, _, _ in steps])
+    _, ranks = np.unique([score for _, score, _ in steps], return_inverse=True)
+    truths = np.array([is_right for _, _, is_right in steps])
+
+    def of_draws(draws: Floats) -> float:
+        right, wrong = (np.bincount(ranks, draws[problems] * kind) for kind in (truths, ~truths))
+        pairs = right.sum() * wrong.sum()
+        return float(right @ (wrong.cumsum() - wrong / 2) / pairs) if pairs else 0.5
+
+    return Statistic(len(numbers), of_draws)
+
+
+STEP_METRICS = {"f1": first_error_f1, "step_auc": step_auc}
+
+
+def scored_steps(cases: Sequence[Case], card: Card) -> list[tuple[str, float, bool]]:
+    """Each labelled step once: its problem, its score, and whether it is right."""
+    steps = {}
+    for case in cases:
+        scores = card.step_scores(case.chances)
+        steps |= {key: (case.id, scores[step.place], step.rating >= 0) for key, step in case.labelled.items()}
+    return list(steps.values())
+
+
+def harmonic_mean(a: Floats | float, b: Floats | float) -> Floats:
+    return np.asarray(2 * a * b / np.maximum(a + b, 1e-12))
+
+
+def _problem_numbers(cases: Sequence[Case]) -> dict[str, int]:
+    return {problem: number for number, problem in enumerate(sorted({case.id for case in cases}))}

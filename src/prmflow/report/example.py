@@ -1,0 +1,48 @@
+"""One held-out solution with its wrong step marked, for the end of a run."""
+
+import textwrap
+
+from prmflow.evaluation.samples import read_samples
+from prmflow.evaluation.tuning import Tuning
+from prmflow.steps import bare
+from prmflow.tree import read_trees
+from prmflow.workspace.layout import Workspace
+
+MOST_STEPS, WIDTH = 8, 100
+
+
+def marked_example(workspace: Workspace) -> list[str]:
+    """Of the short solutions that end wrong, the one in which the first error falls furthest below the steps before."""
+    tuning = Tuning.load(workspace.tuning)
+    scored = {each.id: each.samples for each in tuning.untouched(read_samples(workspace.scores("validation")))}
+    found = []
+    for tree in read_trees(workspace.samples("validation")):
+        for rollout, sample in zip(tree.rollouts, scored.get(tree.problem.id, []), strict=False):
+            scores = sample.step_scores(tuning.card)
+            error = tuning.card.first_error(scores)
+            if rollout.correct is False and error > 0 and len(scores) <= MOST_STEPS:
+                found.append((min(scores[:error]) - scores[error], tree.problem, rollout.path, scores, error))
+    if not found:
+        return []
+    _, problem, steps, scores, error = max(found, key=lambda each: each[0])
+    lines = [
+        f"  {score:.2f}  {_shortened(step)}{'    <- first wrong step' if place == error else ''}"
+        for place, (step, score) in enumerate(zip(steps, scores, strict=True))
+    ]
+    question = textwrap.wrap(_printable(problem.question), WIDTH, max_lines=4, placeholder=" ...")
+    return [
+        "",
+        "The model's clearest find in a held-out solution that ends wrong:",
+        *(f"  {line}" for line in question),
+        *lines,
+    ]
+
+
+def _shortened(step: str) -> str:
+    line = _printable(bare(step))
+    return line if len(line) <= WIDTH else f"{line[:WIDTH]} ..."
+
+
+def _printable(text: str) -> str:
+    """A terminal would obey control characters."""
+    return "".join(each if each.isprintable() else " " for each in text)

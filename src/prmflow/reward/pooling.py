@@ -1,0 +1,51 @@
+"""A network's outputs, averaged over spans of tokens. Scoring and a frozen backbone's features both come from here."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prmflow.models.hardware import has_plain_attention
+from prmflow.models.prefixes import Tokens
+from prmflow.reward.encoder import Encoded
+from prmflow.reward.packing import pack
+from prmflow.reward.passes import batches, laid_out
+
+Outputs = Callable[[dict[str, Any], Tensor], Tensor]
+"""From the inputs of a pass and places among its tokens, to a row for each place."""
+
+
+def span_means(
+    network: Any, sequences: Sequence[tuple[Tokens, Sequence[range]]], outputs: Outputs, batch_tokens: int
+) -> Tensor:
+    """A row in fp32 for each span of each sequence, in order. What sequences have in common is computed once."""
+    numbers = count()
+    paths = [
+        (tokens, [(place, number) for span, number in zip(spans, numbers, strict=False) for place in span])
+        for tokens, spans in sequences
+    ]
+    sizes = torch.tensor([len(span) for _, spans in sequences for span in spans])
+    longest = max(len(tokens) for tokens, _ in paths)
+    branching = has_plain_attention(network.config, longest)
+    rows = pack(paths, max(batch_tokens, 2 * longest), branching)
+    sums = None
+    for batch in batches([[row] for row in rows], batch_tokens, branching):
+        inputs, places, marks = laid_out(network, batch, branching)
+        own = outputs(inputs, places).float().cpu()
+        if sums is None:
+            sums = torch.zeros(len(sizes), own.shape[1])
+        sums.index_add_(0, torch.from_numpy(marks), own)
+    assert sums is not None
+    return sums / sizes[:, None]
+
+
+def at_steps(sequence: Encoded, outputs: Tensor) -> Tensor:
+    """From a row for each token of one sequence, to a row for each step that it scores."""
+    return torch.stack(
+        [
+            torch.stack([outputs[span.start : span.stop].mean(0) for span in sequence.spans(step)]).mean(0)
+            for step in sequence.ends
+        ]
+    )

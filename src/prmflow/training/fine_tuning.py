@@ -1,0 +1,79 @@
+"""One rank's part in fine-tuning a backbone with DeepSpeed."""
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
+from statistics import fmean
+
+import torch
+import torch.distributed as dist
+from transformers import AutoTokenizer
+
+from prmflow.config.training import Train
+from prmflow.errors import InputError
+from prmflow.files import digest, write_json
+from prmflow.models.hardware import fastest_dtype, has_plain_attention
+from prmflow.models.source import backbone_source
+from prmflow.progress import Progress, note
+from prmflow.reward.encoder import Encoder
+from prmflow.reward.packing import Bundle
+from prmflow.training.backbone import load_backbone
+from prmflow.training.checkpoints import Checkpoints
+from prmflow.training.examples import Examples, build_examples, worked_examples
+from prmflow.training.launch import Job
+from prmflow.training.trainer import Trainer
+from prmflow.tree import read_trees
+
+
+def fine_tune(job: Job) -> None:
+    params, leads, title = job.params, dist.get_rank() == 0, "tune" if job.as_language_model else "train"
+    dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(params.precision) or fastest_dtype("training")
+    network, tokenizer = (
+        load_backbone(params, dtype, job.as_language_model),
+        backbone_source(params).load(AutoTokenizer),
+    )
+    card, trees = job.card, chain.from_iterable(map(read_trees, job.trees))
+    build = worked_examples if job.as_language_model else build_examples
+    examples = build(trees, Encoder(tokenizer, card), params, has_plain_attention(network.config, params.max_length))
+    if leads and (lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]):
+        note(f"{title}: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
+
+    steps = list(_steps(examples, params))
+    trainer = Trainer(network, params, len(steps))
+    checkpoints = Checkpoints(trainer.engine, job.folder, job.checkpoint_seconds)
+    if (losses := checkpoints.resume()) and leads:
+        note(f"{title}: resuming after step {len(losses)} of {len(steps)}")
+    with ExitStack() as stack:
+        progress = stack.enter_context(Progress(title, len(steps) - len(losses), "steps")) if leads else None
+        for bundles in steps[len(losses) :]:
+            # Each step has its own seed, so that dropout is the same after a resume.
+            torch.manual_seed(int(digest(params.seed, len(losses), dist.get_rank()), 16))
+            losses.append(loss := trainer.step(bundles, examples))
+            if not math.isfinite(loss):
+                raise InputError(f"The loss is {loss} at step {len(losses)}. Lower the learning rates under train.")
+            checkpoints.save_if_due(losses)
+            if progress:
+                progress.advance(detail=f"loss {loss:.3f}")
+
+    trainer.save(job.model)
+    if leads:
+        tokenizer.save_pretrained(job.model)
+        if params.loss in ("soft", "visit_weighted", "outcome"):
+            # Such a score is a chance of ending right, so "low" is relative to how often the policy does.
+            card = replace(card, threshold=fmean(examples.targets, examples.weights) / 2)
+        if not job.as_language_model:
+            card.save(job.model)
+        summary = {"steps": len(steps), "last_epoch_loss": fmean(losses[-len(steps) // params.epochs :])}
+        curve = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
+        write_json(job.report, {"metrics": dict(sorted(examples.counts.items())) | summary, "curve": curve})
+
+
+def _steps(examples: Examples, params: Train) -> Iterator[list[Bundle]]:
+    rng, problems = random.Random(params.seed), list(examples.problems)
+    for _ in range(params.epochs):
+        rng.shuffle(problems)
+        for first in range(0, len(problems), params.batch_size):
+            yield [bundle for bundles in problems[first : first + params.batch_size] for bundle in bundles]

@@ -1,0 +1,113 @@
+"""Labelled trees as rows of features: the terms of the loss, and the solutions that judge a head."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from prmflow.config.training import Train
+from prmflow.data.labels.solutions import LabelledSolution, solutions_of
+from prmflow.models.prefixes import trie_size
+from prmflow.progress import beat
+from prmflow.reward.encoder import Encoded, Encoder
+from prmflow.training.terms import Term, nothing_to_learn, tree_terms
+from prmflow.tree import Node, Tree
+
+FOLDS = 5
+
+Step = tuple[str, Node]
+"""A problem's id, and the path to one of its steps."""
+
+
+class Judged(NamedTuple):
+    """A labelled solution, up to its first error."""
+
+    rows: list[int]
+    has_error: bool
+    is_located: bool
+    """Whether the error is known to be in the last row. One wrong ending says only that it is in some row."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    steps: dict[str, list[Encoded]]
+    """A row for each, in this order."""
+    folds: Tensor  # [rows]
+    sources: Tensor  # [rows]
+    terms: Tensor  # [terms, steps in a term], of rows
+    targets: Tensor  # [terms]
+    weights: Tensor  # [terms]
+    solutions: list[Judged]
+    counts: Counter[str]
+
+
+def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Examples:
+    counts, unit = (
+        Counter(labels_past_max_length=0, labels_hidden=0),
+        "pairs" if params.loss == "pairwise" else "labels",
+    )
+    encoded: dict[str, dict[Node, Encoded]] = defaultdict(dict)
+    origins: dict[str, tuple[int, str]] = {}
+    terms: list[tuple[str, Term]] = []
+    solutions: list[tuple[list[Step], bool, bool]] = []
+
+    def add(tree: Tree, nodes: Iterable[Node]) -> str | None:
+        """Adds all the steps, or none and says why."""
+        known = encoded.get(tree.problem.id, {})
+        new = {node: known.get(node) or encoder.last_step(tree.problem.question, node) for node in nodes}
+        if not all(new.values()):
+            return "labels_hidden"
+        if any(each and len(each.tokens) > params.max_length for each in new.values()):
+            return "labels_past_max_length"
+        encoded[tree.problem.id] |= {node: each for node, each in new.items() if each}
+        origins.setdefault(tree.problem.id, (int(tree.problem.place(f"fold {params.seed}") * FOLDS), tree.source))
+        return None
+
+    for tree in trees:
+        beat()
+        for term in tree_terms(tree, params, counts):
+            reason = add(tree, term.nodes)
+            counts[reason or unit] += 1
+            terms += [
+                (tree.problem.id, each) for each in _spread(term, params) if not (reason or add(tree, each.nodes))
+            ]
+        for solution in solutions_of(tree) if tree.problem.id in encoded else []:
+            nodes, is_located = _judged_nodes(solution)
+            if not add(tree, nodes):
+                solutions.append(([(tree.problem.id, node) for node in nodes], solution.first_error() >= 0, is_located))
+    if not terms:
+        raise nothing_to_learn(params, counts)
+
+    rows = {step: row for row, step in enumerate((problem, node) for problem, own in encoded.items() for node in own)}
+    names = sorted({source for _, source in origins.values()})
+    tokens = sum(trie_size(each.tokens for each in own.values()) for own in encoded.values())
+    counts.update(problems=len(encoded), tokens_per_epoch=tokens)
+    return Examples(
+        steps={problem: list(own.values()) for problem, own in encoded.items()},
+        folds=torch.tensor([origins[problem][0] for problem, _ in rows]),
+        sources=torch.tensor([names.index(origins[problem][1]) for problem, _ in rows]),
+        terms=torch.tensor([[rows[problem, node] for node in term.nodes] for problem, term in terms]),
+        targets=torch.tensor([float(term.target) for _, term in terms]),
+        weights=torch.tensor([float(term.weight) for _, term in terms]),
+        solutions=[Judged([rows[step] for step in steps], *verdict) for steps, *verdict in solutions],
+        counts=counts,
+    )
+
+
+def _spread(term: Term, params: Train) -> list[Term]:
+    """Under the outcome loss every step of a solution learns its outcome, and together they weigh as one label."""
+    if params.loss != "outcome":
+        return [term]
+    [path] = term.nodes
+    return [Term((path[:depth],), term.target, 1 / len(path)) for depth in range(1, len(path) + 1)]
+
+
+def _judged_nodes(solution: LabelledSolution) -> tuple[list[Node], bool]:
+    error = solution.first_error()
+    label = solution.labels[error] if error >= 0 else None
+    is_located = label is not None and label.visits != 1
+    length = error + 1 if is_located else len(solution.labels)
+    return [solution.steps[:depth] for depth in range(1, length + 1)], is_located

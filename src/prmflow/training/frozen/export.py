@@ -1,0 +1,23 @@
+"""A head and its backbone as one stock checkpoint, cut at the head's layer."""
+
+from pathlib import Path
+
+from transformers import AutoModelForTokenClassification
+
+from prmflow.config.training import Train
+from prmflow.models.source import ModelSource
+from prmflow.reward.card import Card
+from prmflow.training.backbone import head_parameters, load_classifier
+from prmflow.training.frozen.scorer import Head
+
+
+def export(head: Head, params: Train, folder: Path) -> None:
+    network = load_classifier(params, "auto", head.layer)
+    head_parameters(network)[0].detach().copy_(head.weights)
+    network.save_pretrained(folder)
+
+
+def load_head(folder: Path) -> Head:
+    network = ModelSource(str(folder), "main", "the model").load(AutoModelForTokenClassification, dtype="auto")
+    layer, readout = network.config.get_text_config().num_hidden_layers, str(Card.load(folder).readout)
+    return Head(layer, readout, head_parameters(network)[0].detach().float().clone())

@@ -1,0 +1,46 @@
+"""Scores from stored features: those of the exported checkpoint, with no second pass for any step."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from prmflow.problem import Problem
+from prmflow.reward.card import Chances
+from prmflow.reward.encoder import Encoded
+from prmflow.reward.network import checked_sequences, to_chances
+from prmflow.reward.protocol import Solution
+from prmflow.training.frozen.store import FeatureStore, read_out
+
+
+@dataclass(frozen=True)
+class Head:
+    layer: int
+    readout: str
+    weights: Tensor  # [classes, hidden size]
+
+
+@dataclass(frozen=True)
+class StoredScorer:
+    store: FeatureStore
+    head: Head
+
+    def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
+        steps: dict[str, list[Encoded]] = defaultdict(list)
+        placed = []
+        for question, own in solutions:
+            sequences = checked_sequences(self.store.encoder, question, own, self.store.context)
+            problem = Problem(question, "").id
+            start = len(steps[problem])
+            steps[problem] += [each.only(step) for each in sequences for step in each.ends]
+            placed.append((problem, slice(start, len(steps[problem])), sequences, len(own)))
+        logits = dict(zip(steps, self._logits(steps).split([len(own) for own in steps.values()]), strict=False))
+        return [to_chances(logits[problem][rows], sequences, count) for problem, rows, sequences, count in placed]
+
+    def _logits(self, steps: dict[str, list[Encoded]]) -> Tensor:
+        if not any(steps.values()):
+            return torch.zeros(0, len(self.head.weights))
+        layer = self.store.layers.index(self.head.layer)
+        return read_out(self.store.features(steps), self.head.readout, layer) @ self.head.weights.T

@@ -1,0 +1,111 @@
+"""Choosing a head's layer, readout, penalty and threshold, by cross-validation over the training problems."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from statistics import fmean
+
+import torch
+from sklearn.metrics import roc_auc_score
+from torch import Tensor
+
+from prmflow.config.training import Train
+from prmflow.files import Record
+from prmflow.progress import Progress
+from prmflow.reward.card import Card
+from prmflow.training.frozen.examples import FOLDS, Examples
+from prmflow.training.frozen.regression import Design, fit, logits_of, minimise, term_losses
+from prmflow.training.frozen.scorer import Head
+from prmflow.training.frozen.store import FeatureStore, read_out
+from prmflow.training.frozen.threshold import steady_threshold
+from prmflow.training.losses import Loss, loss_named
+
+PENALTIES = (0.03, 0.125, 0.5, 2.0, 8.0)
+NOISE = 0.002
+"""Within this much AUC of the best, the shallowest layer is taken, since it scores fastest."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    head: Head
+    card: Card
+    metrics: Record
+    curve: list[float]
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    layer: int
+    readout: str
+    penalty: float
+    auc: float
+    logits: Tensor
+    """[rows, classes], each by the head that did not learn from its problem."""
+
+
+def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
+    features, loss = store.features(examples.steps), loss_named(params.loss)
+    classes, candidates = 3 if params.loss == "three_class" else 1, list[_Candidate]()
+    shares = examples.weights[:, None] * (examples.folds[examples.terms[:, :1]] != torch.arange(FOLDS))
+    choices = list(product(store.layers, store.readouts))
+    with Progress("choose the head", len(choices), "layers and readouts") as progress:
+        for layer, readout in choices:
+            rows = Design(read_out(features, readout, store.layers.index(layer))).rows
+            heads, _ = fit(rows, examples, shares, PENALTIES, loss, classes)
+            unseen = logits_of(rows, heads)[torch.arange(len(rows)), examples.folds]
+            for penalty, logits in zip(PENALTIES, unseen.unbind(1), strict=True):
+                candidates.append(
+                    _Candidate(layer, readout, penalty, _auc(_scores(logits, store.card), examples), logits)
+                )
+            progress.advance()
+    best = max(each.auc for each in candidates)
+    chosen = min((each for each in candidates if each.auc >= best - NOISE), key=lambda each: (each.layer, -each.auc))
+
+    design = Design(read_out(features, chosen.readout, store.layers.index(chosen.layer)))
+    heads, curve = fit(design.rows, examples, examples.weights[:, None], [chosen.penalty], loss, classes)
+    scale, shift = _calibration(chosen.logits, examples, loss)
+    weights = heads[0, 0] * scale
+    weights[:, -1] += shift
+    threshold = steady_threshold(_scores(chosen.logits * scale + shift, store.card), examples)
+    metrics: Record = {"layer": chosen.layer, "penalty": chosen.penalty, "cross_validated_auc": chosen.auc}
+    for each in sorted(candidates, key=lambda each: (each.readout, each.layer, each.auc)):
+        metrics.setdefault("auc_by_readout", {}).setdefault(each.readout, {})[f"layer_{each.layer}"] = each.auc
+    card = replace(store.card, readout=chosen.readout, threshold=threshold)
+    return Fitted(Head(chosen.layer, chosen.readout, design.on_features(weights)), card, metrics, curve)
+
+
+def _scores(logits: Tensor, card: Card) -> Tensor:
+    if logits.shape[1] == 1:
+        return logits[:, 0].sigmoid()
+    return 1 - logits.softmax(1)[:, 0] if card.neutral == "positive" else logits.softmax(1)[:, 2]
+
+
+def _auc(scores: Tensor, examples: Examples) -> float:
+    """Within each source, where telling the sources apart earns nothing. A solution whose error could be in any step
+    counts by its lowest score."""
+    steps: dict[int, dict[int, tuple[float, bool]]] = {}
+    own, sources = scores.tolist(), examples.sources.tolist()
+    for rows, has_error, is_located in examples.solutions:
+        verdicts = steps.setdefault(sources[rows[0]], {})
+        if is_located or not has_error:
+            verdicts |= {row: (own[row], not (has_error and row == rows[-1])) for row in rows}
+        else:
+            verdicts[rows[-1]] = (min(own[row] for row in rows), False)
+    columns = (list(zip(*verdicts.values(), strict=True)) for verdicts in steps.values())
+    mixed = [(given, truths) for given, truths in columns if len(set(truths)) == 2]
+    aucs = [float(roc_auc_score(truths, given)) for given, truths in mixed]
+    return fmean(aucs, [len(truths) for _, truths in mixed]) if mixed else 0.5
+
+
+def _calibration(logits: Tensor, examples: Examples, loss: Loss) -> tuple[Tensor, Tensor]:
+    """The penalty that ranks best leaves a head too unsure. This is Platt's scaling, on logits of unseen problems."""
+    log_scale, shift = torch.zeros((), requires_grad=True), torch.zeros(logits.shape[1], requires_grad=True)
+
+    def objective() -> Tensor:
+        losses = term_losses(logits * log_scale.exp() + shift, examples, loss)
+        # Labels that can be told apart without fail would drive the scale up for ever.
+        return (
+            (losses * examples.weights).sum() + log_scale.square() + shift.square().sum() / 10
+        ) / examples.weights.sum()
+
+    minimise(objective, [log_scale, shift])
+    return log_scale.detach().exp(), shift.detach()

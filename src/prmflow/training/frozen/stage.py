@@ -1,0 +1,41 @@
+"""One rank's part in training on a frozen backbone. The ranks share the forward pass, and the first fits the head."""
+
+from itertools import chain, islice
+
+import torch.distributed as dist
+
+from prmflow.files import write_json
+from prmflow.models.source import check_backbone
+from prmflow.progress import note
+from prmflow.training.frozen.examples import build_examples
+from prmflow.training.frozen.export import export
+from prmflow.training.frozen.selection import fit_head
+from prmflow.training.frozen.store import FeatureStore
+from prmflow.training.launch import Job
+from prmflow.tree import read_trees
+
+
+def train_head(job: Job) -> None:
+    params, rank = job.params, dist.get_rank()
+    check_backbone(params)
+    store = FeatureStore(job.features, params, job.card)
+    examples = build_examples(chain.from_iterable(map(read_trees, job.trees)), store.encoder, params)
+    if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
+        note(f"train: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
+    store.fill(dict(islice(examples.steps.items(), rank, None, dist.get_world_size())), None if rank else "train")
+    store.unload()
+    dist.barrier()
+    if rank:
+        return
+
+    fitted = fit_head(store, examples, params)
+    export(fitted.head, params, job.model)
+    store.tokenizer.save_pretrained(job.model)
+    fitted.card.save(job.model)
+    note(
+        f"train: the head reads layer {fitted.head.layer} by the readout `{fitted.head.readout}`, with a "
+        f"cross-validated step AUC of {fitted.metrics['cross_validated_auc']:.3f}"
+    )
+    summary = {"steps": len(fitted.curve), "last_epoch_loss": fitted.curve[-1]} | fitted.metrics
+    curve = [{"step": step, "loss": loss} for step, loss in enumerate(fitted.curve, start=1)]
+    write_json(job.report, {"metrics": dict(sorted(examples.counts.items())) | summary, "curve": curve})

@@ -1,0 +1,125 @@
+"""A frozen backbone's features, stored in a file for each problem, so that no step is read twice."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save_file
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer
+
+from prmflow.config.training import Train
+from prmflow.errors import InputError
+from prmflow.files import digest, staged
+from prmflow.models.precision import resolved
+from prmflow.models.prefixes import trie_size
+from prmflow.models.source import backbone_source
+from prmflow.progress import Progress, beat
+from prmflow.reward.card import Card
+from prmflow.reward.encoder import Encoded, Encoder
+from prmflow.training.frozen.backbone import PASS_TOKENS, FrozenBackbone
+from prmflow.training.frozen.prompt import prompt_for
+
+FORMAT = 1
+"""It is part of the folder's name, so features of another format are computed anew."""
+
+READOUTS = {"last": [0], "mean": [1], "question": [2], "both": [1, 2]}
+"""The stored spans that each averages."""
+
+Steps = Mapping[str, Sequence[Encoded]]
+"""For each problem's id, sequences that score one step each."""
+
+
+class FeatureStore:
+    def __init__(self, root: Path, params: Train, card: Card) -> None:
+        """`params` must name the backbone by a revision that does not move."""
+        source, question = backbone_source(params), params.frozen.question
+        self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
+        config = source.load(AutoConfig).get_text_config()
+        self.context: int | None = getattr(config, "max_position_embeddings", None)
+        self.layers = sorted({max(1, round(depth * config.num_hidden_layers)) for depth in params.frozen.depths})
+        self.readouts = list(READOUTS) if question else ["last", "mean"]
+        self.card = replace(
+            card,
+            readout=self.readouts[-1],
+            prompt=prompt_for(self.tokenizer, question) if question else None,
+            precision="fp32" if params.precision == "fp32" else "auto",
+        )
+        self.encoder = Encoder(self.tokenizer, self.card)
+        # The view and the prompt are in each step's own key, through its tokens.
+        self._folder = root / digest(source.name, source.revision, self.layers, self._precision, bool(question), FORMAT)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.touch()  # `prmflow gc` spares the folder that was used last.
+
+    @cached_property
+    def _backbone(self) -> FrozenBackbone:
+        return FrozenBackbone(self._params, self.layers, self._precision)
+
+    def unload(self) -> None:
+        self.__dict__.pop("_backbone", None)
+
+    def fill(self, steps: Steps, title: str | None = None) -> None:
+        """Reads what is not stored. Problems share a pass, and each is saved as soon as its pass ends."""
+        missing = {problem: own for problem in steps if (own := self._missing(problem, steps[problem]))}
+        sizes = {problem: trie_size(each.tokens for each in own) for problem, own in missing.items()}
+        with Progress(title or "", sum(sizes.values()), "tokens", quiet=not title) as progress:
+            for problems in _sharing_a_pass(sizes):
+                features = self._backbone.features([each for problem in problems for each in missing[problem]])
+                if not features.isfinite().all():
+                    raise InputError(f"{self._params.backbone} gives NaN. Check it, or set train.precision to fp32.")
+                for problem, own in zip(problems, features.split([len(missing[p]) for p in problems]), strict=True):
+                    self._add(problem, missing[problem], own)
+                progress.advance(sum(sizes[problem] for problem in problems))
+
+    def features(self, steps: Steps) -> Tensor:
+        """[steps, spans, layers, hidden size], in the order given."""
+        self.fill(steps)
+        rows = []
+        for problem, own in steps.items():
+            stored = self._stored(problem)
+            rows += [stored[_key(each)] for each in own]
+        return torch.stack(rows)
+
+    def _missing(self, problem: str, steps: Iterable[Encoded]) -> list[Encoded]:
+        beat()
+        stored = self._stored(problem)
+        return [each for key, each in {_key(each): each for each in steps}.items() if key not in stored]
+
+    def _stored(self, problem: str) -> dict[str, Tensor]:
+        try:
+            return load(self._file(problem).read_bytes())
+        except (FileNotFoundError, SafetensorError):  # A damaged file costs one pass.
+            return {}
+
+    def _add(self, problem: str, steps: Sequence[Encoded], features: Tensor) -> None:
+        dtype = torch.float32 if self._precision == "fp32" else torch.bfloat16
+        new = {_key(each): own.to(dtype, copy=True) for each, own in zip(steps, features, strict=True)}
+        with staged(self._file(problem)) as draft:
+            save_file(self._stored(problem) | new, draft, {"format": str(FORMAT)})
+
+    def _file(self, problem: str) -> Path:
+        return self._folder / problem[:2] / f"{problem}.safetensors"
+
+
+def read_out(features: Tensor, readout: str, layer: int) -> Tensor:
+    """[steps, hidden size] in fp32. `layer` counts among the stored ones."""
+    return features[:, READOUTS[readout], layer].float().mean(1)
+
+
+def _key(step: Encoded) -> str:
+    return digest(step.tokens, [span.start for span in step.spans(*step.ends)])
+
+
+def _sharing_a_pass(sizes: Mapping[str, int]) -> Iterable[list[str]]:
+    group, total = list[str](), 0
+    for problem, size in sizes.items():
+        if group and total + size > PASS_TOKENS:
+            yield group
+            group, total = [], 0
+        group.append(problem)
+        total += size
+    if group:
+        yield group

@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch import nn
+
+from prmflow import InputError, RewardModel
+from prmflow.models import precision
+from prmflow.models.quantization import Int8Linear
+from prmflow.reward.card import Card
+from support.tiny import tiny_classifier
+
+SOLUTION = ("What is 2 + 3?", ["2 + 3 = 5.", "The answer is 5."])
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() or torch.cpu.get_capabilities()["architecture"] != "x86_64", reason="needs an x86 CPU"
+)
+
+
+@pytest.mark.parametrize("width", [256, 96])
+def test_int8_stays_near_fp32_where_inputs_have_outliers_and_in_any_batch(width):
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(width, 48), torch.randn(2, 9, width)
+    inputs[..., 3] *= 60
+    inputs[0, 0] *= 1000
+    inputs[0, 1] = 0
+    with torch.inference_mode():
+        expected, quantised = layer(inputs), Int8Linear(layer)
+        errors = (quantised(inputs) - expected).norm(dim=2) / expected.norm(dim=2)
+        assert 0 < errors.max() < 0.08
+        torch.testing.assert_close(quantised(inputs[1, :2]), quantised(inputs)[1, :2], atol=0.02, rtol=0)
+
+
+@pytest.fixture
+def folder(tmp_path, tokenizer):
+    tiny_classifier(hidden_size=64, initializer_range=0.05).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("kind", ["bf16", "int8"])
+def test_a_lower_precision_gives_nearly_the_same_scores(folder, kind):
+    Card().save(folder)
+    exact, own = (RewardModel.load(folder, precision=each).score(*SOLUTION).scores for each in (None, kind))
+    assert own == pytest.approx(exact, abs=0.02)
+    assert own != pytest.approx(exact, abs=1e-6)
+
+
+def test_a_model_keeps_its_precision_unless_the_caller_names_one(folder, monkeypatch):
+    monkeypatch.setattr(precision, "has_bf16", lambda: False)
+    Card(readout="mean", precision="auto").save(folder)
+    own, int8, fp32 = (RewardModel.load(folder, precision=each).score(*SOLUTION) for each in (None, "int8", "fp32"))
+    assert own == int8 != fp32
+    with pytest.raises(InputError, match="Choose one of: auto, bf16, fp32, int8"):
+        RewardModel.load(folder, precision="fp8")
