@@ -12,20 +12,13 @@ from pathlib import Path
 import harness
 import numpy as np
 from mistakes import KINDS, plant, plantable_problems, unseen_problems
-from numpy.typing import NDArray
 
 from prmflow.annotate.annotation import labels_up_to
-from prmflow.evaluation.first_errors import (
-    Case,
-    first_error_threshold,
-    harmonic_mean,
-    measure_first_errors,
-    score_cases,
-)
-from prmflow.evaluation.intervals import RESAMPLES
+from prmflow.evaluation.cases import score_cases
+from prmflow.evaluation.first_errors import first_error_threshold, measure_first_errors
+from prmflow.evaluation.step_metrics import Statistic, first_error_f1, harmonic_mean
 from prmflow.files import Record
 from prmflow.problem import Problem
-from prmflow.reward.card import Card
 from prmflow.reward.loading import load_folder
 from prmflow.tree import Tree
 
@@ -40,16 +33,6 @@ def labelled(problems: Sequence[Problem], kind: str) -> list[Tree]:
     ]
 
 
-def resampled_f1(cases: Sequence[Case], card: Card) -> NDArray[np.float64]:
-    """Every model gets the same resamples of the problems, which pairs them."""
-    ordered = sorted(cases, key=lambda case: (case.id, case.first_error))
-    hits = np.reshape(
-        [card.first_error(card.step_scores(each.chances)) == each.first_error for each in ordered], (-1, 2)
-    )
-    cleared, found = hits[np.random.default_rng(0).integers(len(hits), size=(RESAMPLES, len(hits)))].mean(1).T
-    return harmonic_mean(found, cleared)
-
-
 def chance_f1(problems: Sequence[Problem]) -> float:
     """Of blaming a random working step, in the share of the solutions that gives the best F1."""
     lucky = np.mean([1 / len(problem.extra["steps"][:-1]) for problem in problems])
@@ -59,7 +42,7 @@ def chance_f1(problems: Sequence[Problem]) -> float:
 
 def compare(arguments: argparse.Namespace) -> Record:
     problems = (unseen_problems if arguments.unseen else plantable_problems)(arguments.problems)
-    first: dict[str, tuple[float, NDArray[np.float64]]] = {}
+    first: dict[str, Statistic] = {}
     tuned_on = {problem.id for problem in problems[: len(problems) // 4]}
     figures: Record = {kind: {} for kind in KINDS}
     for folder in arguments.models:
@@ -70,11 +53,8 @@ def compare(arguments: argparse.Namespace) -> Record:
             card = replace(model.card, threshold=threshold or model.card.threshold)
             cases = [case for case in cases if case.id not in tuned_on]
             row = {name: value for name, value in measure_first_errors(cases, card).items() if name in SHOWN}
-            resampled = resampled_f1(cases, card)
-            first_f1, first_resampled = first.setdefault(kind, (row["f1"], resampled))
-            low, high = np.percentile(resampled - first_resampled, [2.5, 97.5]).tolist()
-            lead = {"f1_lead": row["f1"] - first_f1, "f1_lead_low": low, "f1_lead_high": high}
-            figures[kind][str(folder)] = row | lead
+            if f1 := first_error_f1(cases, card):
+                figures[kind][str(folder)] = row | (f1 - first.setdefault(kind, f1)).interval("f1_lead")
     return figures | {"chance_f1": chance_f1([problem for problem in problems if problem.id not in tuned_on])}
 
 
