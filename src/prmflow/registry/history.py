@@ -15,8 +15,9 @@ from mlflow.exceptions import MlflowException
 from prmflow.errors import RunError
 from prmflow.files import check_format
 from prmflow.registry.connection import CHAMPION, Registry
-from prmflow.registry.lineage import FORMAT, FORMAT_TAG
+from prmflow.registry.lineage import FORMAT_TAG
 
+FORMAT = "1"
 HISTORY_TAG = "prmflow.history"
 LONGEST_REASON = 400
 """A parameter holds 6,000 characters, and JSON spells one with up to 12."""
