@@ -1,5 +1,6 @@
 """Problems with checkable answers in, a registered process reward model out."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,9 @@ if TYPE_CHECKING:
     from prmflow.tree import Label
 
 __all__ = ["Annotation", "Candidate", "Explorer", "InputError", "Label", "RewardModel", "Scored"]
+
+# Huge pages for large tensors, which speed up a forward pass on a CPU. torch reads this at its first allocation.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Imported on first use: torch takes seconds to load, and `prmflow --help` has no need of it.
 _LAZY = {
