@@ -126,7 +126,7 @@ def _too_few(problems: int, having: str, params: Registry, remedy: str) -> Decis
 
 
 def _guarded_figures(challenger: Contender, champion: Contender | None, picker: str) -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     if challenger.problems:
         samples = max(len(each.samples) for each in challenger.problems)
         picking = measure(challenger.problems, samples, challenger.card, ("majority_vote", picker))[picker]

@@ -84,7 +84,7 @@ STEP_METRICS = {"f1": first_error_f1, "step_auc": step_auc}
 
 def scored_steps(cases: Sequence[Case], card: Card) -> list[tuple[str, float, bool]]:
     """Each labelled step once: its problem, its score, and whether it is right."""
-    steps = {}
+    steps: dict[str, tuple[str, float, bool]] = {}
     for case in cases:
         scores = card.step_scores(case.chances)
         steps |= {key: (case.id, scores[step.place], step.rating >= 0) for key, step in case.labelled.items()}

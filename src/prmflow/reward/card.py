@@ -96,7 +96,8 @@ class Card:
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
-        return cls(**record | {"prompt": Prompt(**record["prompt"]) if record.get("prompt") else None})
+        fields: Record = record | {"prompt": Prompt(**record["prompt"]) if record.get("prompt") else None}
+        return cls(**fields)
 
     def save(self, folder: Path) -> None:
         write_json(folder / CARD_FILE, self.to_record(), self.format)

@@ -1,6 +1,6 @@
 """Steps to tokens, for training and scoring alike."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
@@ -15,7 +15,7 @@ class Encoded:
     tokens: tuple[int, ...]
     ends: dict[int, int]
     """For each step that this sequence scores, the token at which its score is read."""
-    pooled: dict[int, tuple[range, ...]] = field(default_factory=dict)
+    pooled: Mapping[int, tuple[range, ...]] = field(default_factory=dict)
     """For a step that is read at more than that token: spans, whose mean logits are averaged."""
 
     def spans(self, step: int) -> tuple[range, ...]:
