@@ -26,13 +26,14 @@ from prmflow.workspace.layout import Workspace
 LABELS_A_PROBLEM = 200
 """A little under what the settings below give."""
 SETTINGS = ["generate.samples.train=8", "annotate.budget=24", "annotate.rollouts_per_probe=8", "policy.max_tokens=512"]
+SEARCH_ALONE = ["annotate.method=omegaprm", "annotate.mutation.right_solutions=0"]
 ALL_FOR_TRAINING = ["prepare.limit.train=null", "prepare.validation_share=0.02", "prepare.test_share=0.02"]
 
 
 def new_workspace(root: Path, url: str) -> Workspace:
     create_workspace(root, "demo", [])
     document = read_document((workspace := Workspace(root)).params_file)
-    for assignment in (*SETTINGS, *ALL_FOR_TRAINING, "annotate.method=omegaprm", f"runtime.urls=[{url}]"):
+    for assignment in (*SETTINGS, *ALL_FOR_TRAINING, *SEARCH_ALONE, f"runtime.urls=[{url}]"):
         assign(document, assignment)
     write_document(workspace.params_file, document)
     return workspace

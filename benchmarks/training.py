@@ -22,6 +22,7 @@ from trl_side import labelled_prefixes, spread, time_trl, tokenised
 
 from prmflow.annotate.annotation import Models
 from prmflow.annotate.methods import annotate_tree
+from prmflow.config.annotation import Mutation
 from prmflow.config.document import validate
 from prmflow.config.preparation import Prepare
 from prmflow.config.presets import load_preset
@@ -60,11 +61,12 @@ def prm800k() -> list[Tree]:
 async def demo_trees(problems: int) -> list[Tree]:
     """They come from the checkout's sample store, so after `make demo` or one run of this they cost nothing."""
     params = validate(load_preset("demo"))
+    search_alone = params.annotate.model_copy(update={"mutation": Mutation()})  # Mutants would flatter prefix sharing.
     training = split(Collection(builtin_problems(params.prepare.builtin)), params.prepare).problems["train"]
 
     async def grown(problem: Problem) -> Tree:
         tree = await sampled_tree(problem, policy, params.generate.samples.train)
-        return (await annotate_tree(tree, Models(policy), params.annotate)).tree
+        return (await annotate_tree(tree, Models(policy), search_alone)).tree
 
     note("Reading or sampling the demo's trees")
     async with open_policy(params, Workspace(harness.CHECKOUT).store) as policy:
