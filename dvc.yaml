@@ -200,6 +200,7 @@ stages:
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
       - src/prmflow/reward/passes.py
+      - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
       - src/prmflow/steps.py
@@ -231,24 +232,24 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/data/labels/solutions.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
-      - src/prmflow/models/attention.py
-      - src/prmflow/models/hardware.py
-      - src/prmflow/models/pins.py
-      - src/prmflow/models/prefixes.py
-      - src/prmflow/models/source.py
-      - src/prmflow/models/tree_attention.py
+      - src/prmflow/models
       - src/prmflow/problem.py
       - src/prmflow/processes.py
       - src/prmflow/progress.py
       - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
+      - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
       - src/prmflow/reward/passes.py
+      - src/prmflow/reward/pooling.py
+      - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
       - src/prmflow/steps.py
       - src/prmflow/training
+      - src/prmflow/training/frozen
       - src/prmflow/tree.py
       - src/prmflow/workspace/layout.py
       - src/prmflow/workspace/supply.py
@@ -262,6 +263,8 @@ stages:
     cmd: python -m prmflow.stages.evaluate
     deps:
       - outputs/model
+      - outputs/labels.jsonl
+      - outputs/imported/train.jsonl
       - outputs/samples/validation.jsonl
       - outputs/samples/test.jsonl
       - outputs/samples/extra.jsonl
@@ -295,21 +298,19 @@ stages:
       - src/prmflow/domains/quantities.py
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
+      - src/prmflow/evaluation/baseline.py
+      - src/prmflow/evaluation/cases.py
       - src/prmflow/evaluation/classes.py
       - src/prmflow/evaluation/diagnostics.py
       - src/prmflow/evaluation/first_errors.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/samples.py
+      - src/prmflow/evaluation/step_metrics.py
       - src/prmflow/evaluation/tuning.py
       - src/prmflow/evaluation/votes.py
       - src/prmflow/files.py
-      - src/prmflow/models/attention.py
-      - src/prmflow/models/hardware.py
-      - src/prmflow/models/pins.py
-      - src/prmflow/models/prefixes.py
-      - src/prmflow/models/source.py
-      - src/prmflow/models/tree_attention.py
+      - src/prmflow/models
       - src/prmflow/plugins.py
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/protocol.py
@@ -329,14 +330,22 @@ stages:
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
       - src/prmflow/reward/passes.py
+      - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
       - src/prmflow/steps.py
+      - src/prmflow/training/backbone.py
+      - src/prmflow/training/frozen/backbone.py
+      - src/prmflow/training/frozen/export.py
+      - src/prmflow/training/frozen/prompt.py
+      - src/prmflow/training/frozen/scorer.py
+      - src/prmflow/training/frozen/store.py
       - src/prmflow/tree.py
       - src/prmflow/workspace/layout.py
+      - src/prmflow/workspace/scorer.py
       - stages/entry.py
       - stages/evaluate.py
-    params: [domain, code, annotate.method, annotate.mutation, evaluate, algorithms.evaluate]
+    params: [domain, code, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
     outs:
       - outputs/tuning.json
       - outputs/scores/validation.jsonl
@@ -411,6 +420,7 @@ stages:
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
       - src/prmflow/reward/passes.py
+      - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
       - src/prmflow/search

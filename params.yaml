@@ -13,6 +13,7 @@ prepare:
   data: data                    # A file or folder of problems, logged solutions and step labels.
   hub: []                       # Hub data sets, each as `NAME[:CONFIG][@REVISION]`.
   builtin: 1000                 # Problems to generate when there is no file and no Hub data set.
+  builtin_with_labels: false    # Also generate them when the data holds only step labels, with no answers.
   question_column: null         # Column that holds the question; null looks for the usual names.
   answer_column: null           # Column that holds the answer; null looks for the usual names.
   encoding: null                # Of text files, such as `cp1251`; null tells UTF-8, UTF-16 and Windows-1252 apart.
@@ -23,9 +24,10 @@ prepare:
   near_duplicate: 0.8           # Word-set overlap with a held-out problem at which a training problem is dropped.
   limit:
     train: 40                   # Most training problems, and most with imported labels; null keeps all.
-    validation: 28              # Most validation problems; null keeps all.
+    validation: 32              # Most validation problems; null keeps all.
     test: 12                    # Most test problems; null keeps all.
     extra: null                 # Most problems of each set in `data/held_out`; null keeps all.
+    steps_per_source: null      # Most imported steps to train on from each `source`, in place of `train` for those; null has no such limit.
 
 # The model that writes solutions, and how it is sampled.
 policy:
@@ -48,7 +50,7 @@ policy:
 generate:
   samples:
     train: 4                    # Solutions per training problem. With 0, training has the imported labels alone.
-    validation: 8               # Solutions per validation problem.
+    validation: 8               # Solutions per validation problem. With 0, the model is judged on held-out step labels.
     test: 8                     # Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune.
     extra: 8                    # Solutions per problem in `data/held_out`; 0 leaves them unseen too.
   logged:
@@ -81,7 +83,8 @@ annotate:
     max_depth: 8                # Steps below which the tree is not expanded.
     exploration: 1.0            # Weight of exploration in UCT.
   mutation:
-    mutants_per_line: 2         # Most mutants of one line of a reference.
+    mutants_per_line: 3         # Most mutants of one line of a reference.
+    right_solutions: 1          # With another method, on math: right solutions of each problem that are mutated too. Samples come first.
     seconds: 1.0                # For code: processor time after which a mutant has failed, or three times its reference's if that is more.
   teacher:
     model: null                 # Hub name or folder of a reward model.
@@ -101,10 +104,11 @@ annotate:
 
 # The reward model and its training.
 train:
-  backbone: HuggingFaceTB/SmolLM2-135M-Instruct  # Hub name or folder of the language model to start from.
+  mode: frozen                  # Fine-tune the backbone with DeepSpeed, or fit a linear head on its stored features, which suits a CPU.
+  backbone: HuggingFaceTB/SmolLM2-1.7B-Instruct  # Hub name or folder of the language model to start from.
   revision: main                # Hub branch, tag or commit of the backbone.
   view: full                    # What the model sees of the steps.
-  loss: soft                    # What the model learns from the labels.
+  loss: hard                    # What the model learns from the labels.
   neutral: positive             # How neutral counts: as a label under a loss with no class for it, and in a score until that is tuned.
   pair_gap: 0.0                 # With `pairwise`: two sibling steps are a pair when their values differ by more than this.
   pair_target: hard             # With `pairwise`: the better step is preferred outright, or with chance (1 + p - q) / 2.
@@ -126,8 +130,11 @@ train:
   micro_batch_tokens: 1024      # Tokens per forward pass; gradients accumulate until the batch is done.
   gradient_checkpointing: false  # Recompute activations to save memory.
   zero_stage: 0                 # DeepSpeed ZeRO stage.
-  precision: auto               # `auto` is bf16 where the hardware has it.
-  seed: 0                       # Seeds the order of problems, and any dropout.
+  precision: auto               # `auto` is bf16 where the hardware has it, and elsewhere int8 for a frozen backbone and fp32 to fine-tune.
+  seed: 0                       # Seeds the order of problems, and any dropout; or the folds of a frozen backbone's head.
+  frozen:
+    depths: [0.5, 0.6, 0.7]     # The layers to choose among, as shares of all. The deepest sets what a pass costs.
+    question: null              # Asked after each step, on a branch that later steps do not see; null reads only the steps, which is faster.
 
 # How reranking is measured. `auto` is picked on the tuning part of validation, and saved with the model.
 evaluate:
@@ -161,9 +168,9 @@ search:
 registry:
   name: prm                     # Name of the registered model and of the MLflow experiment.
   approval: automatic           # With `manual`, a model that passes stays `challenger` until `prmflow models promote`.
-  metric: ranking               # What is compared with the champion: how often a right solution outranks a wrong one, or an accuracy.
+  metric: ranking               # What the gate compares. `f1` and `step_auc` are of step labels, and with no samples it is `f1`.
   margin: 0.0                   # The lead must measurably exceed this fraction. A negative one asks for "no worse".
-  min_problems: 12              # Fewest validation problems with both right and wrong samples that the gate decides on.
+  min_problems: 12              # Fewest validation problems that the gate decides on: with right and wrong samples, or with step labels.
   guards:
     labels: null                # File of step labels for the two F1 guards; null takes the imported labels in validation, if there are enough.
     min_f1: null                # Lowest first-error F1 of a champion; null is no limit.
@@ -194,9 +201,9 @@ runtime:
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.
 algorithms:
-  prepare: 1
+  prepare: 2
   generate: 1
   annotate: 1
   train: 1
-  evaluate: 1
+  evaluate: 2
   search: 1

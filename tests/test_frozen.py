@@ -176,6 +176,20 @@ def test_heads_are_those_of_scikit_learn_and_need_no_bias(tmp_path, backbone):
         assert logits.tolist() == pytest.approx(theirs.decision_function(standardised), abs=0.03)
 
 
+def test_a_sources_rate_of_errors_is_weighed_out_so_that_its_style_earns_no_shift(tmp_path, wide):
+    """Both sources' steps are alike, and nothing tells right from wrong. Only the question tells the source."""
+
+    def rows(source, word, wrong):
+        problems = (Problem(f"{word} {word} {word} {n}?", "", {"source": source}) for n in range(100))
+        return [chain(each, ["So it is."], [float(n % 10 >= wrong)], "x") for n, each in enumerate(problems)]
+
+    trees = rows("harsh", "marbles", 7) + rows("mild", "stamps", 2)
+    store, result = fitted(tmp_path, frozen(wide), trees)
+    chances = StoredScorer(store, result.head).chances((tree.problem.question, ["So it is."]) for tree in trees)
+    harsh, mild = torch.tensor([each.positive for each in chances]).view(2, 100).mean(1).tolist()
+    assert (harsh, mild) == (pytest.approx(0.55, abs=0.05), pytest.approx(0.55, abs=0.05))
+
+
 def test_random_labels_earn_no_cross_validated_auc(tmp_path, wide):
     rng = random.Random(0)
     noise = [chain(tree.problem, tree.rollouts[0].path[:1], [float(rng.random() < 0.5)], "x") for tree in TREES]

@@ -249,7 +249,7 @@ def test_verifier_needs_no_policy_and_is_gated_on_its_own_held_out_labels(tmp_pa
     settings = {"train.backbone": tmp_path / "backbone", "train.max_length": 512, "prepare.validation_share": 0.3}
     settings |= {"prepare.near_duplicate": 1, "policy.model": "no/such-model"}
     first = prmflow("run", *set_options(settings), cwd=workspace.root)
-    assert "Promoted to champion: its first-error F1" in first.stdout
+    assert "Promoted to champion: its step AUC" in first.stdout
     assert "first-error F1 beats position and words alone" in workspace.report.read_text()
     assert (read_json(workspace.metrics("evaluate")), list(workspace.store.rglob("*.jsonl"))) == ({}, [])
     steps = read_json(workspace.metrics("steps"))["validation"]
@@ -257,7 +257,8 @@ def test_verifier_needs_no_policy_and_is_gated_on_its_own_held_out_labels(tmp_pa
 
     suggested = subprocess.run(first.stdout.splitlines()[-1], shell=True, cwd=workspace.root, capture_output=True)
     assert len(json.loads(suggested.stdout)["scores"]) == 3
-    second = prmflow("run", "--set", "train.loss=soft", "--set", "train.seed=1", cwd=workspace.root)
+    changes = {"train.loss": "soft", "train.seed": 1, "registry.metric": "ranking"}  # With no samples, that means F1.
+    second = prmflow("run", *set_options(changes), cwd=workspace.root)
     assert stages_run(second)[:2] == ["train", "evaluate"]
     assert not re.search(r"train: \d+ tokens", second.stderr)
     assert re.search("Not promoted: its first-error F1 .* for the champion", second.stdout)

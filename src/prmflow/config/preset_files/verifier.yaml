@@ -15,4 +15,4 @@ train:
   frozen: {depths: [0.5, 0.56, 0.61]}
 evaluate: {aggregation: min, tuning_share: 0.01}
 search: {method: none}
-registry: {metric: f1}
+registry: {metric: step_auc}

@@ -16,7 +16,7 @@ from prmflow.training.frozen.examples import FOLDS, Examples
 from prmflow.training.frozen.regression import Design, fit, logits_of, minimise, term_losses
 from prmflow.training.frozen.scorer import Head
 from prmflow.training.frozen.store import FeatureStore, read_out
-from prmflow.training.frozen.threshold import steady_threshold
+from prmflow.training.frozen.threshold import at_equal_error_rates, steady_threshold
 from prmflow.training.losses import Loss, loss_named
 
 PENALTIES = (0.03, 0.125, 0.5, 2.0, 8.0)
@@ -43,6 +43,7 @@ class _Candidate:
 
 
 def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
+    examples = at_equal_error_rates(examples)
     features, loss = store.features(examples.steps), loss_named(params.loss)
     classes, candidates = 3 if params.loss == "three_class" else 1, list[_Candidate]()
     shares = examples.weights[:, None] * (examples.folds[examples.terms[:, :1]] != torch.arange(FOLDS))

@@ -1,13 +1,32 @@
-"""A first-error threshold that is meant to hold on other data."""
+"""A first-error threshold that holds on other data, and the weights of labels that this needs."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from prmflow.training.frozen.examples import Examples
 
+MOST_FACTOR = 4
+"""A source's few wrong steps must not come to outweigh all others."""
 CUTS = torch.linspace(-6, 6, 241)
 DRIFT = 0.3
 """The scale, in logits, of the shift that scores are expected to have on other data."""
+
+
+def at_equal_error_rates(examples: Examples) -> Examples:
+    """Weighs the terms so that wrong steps are as common in each source as in all of them.
+
+    Otherwise a head learns each source's rate from its style, and then shifts all scores of data in a new style.
+    """
+    is_wrong, sources = examples.targets == 0, examples.sources[examples.terms[:, 0]]
+    weights, factors = examples.weights, torch.ones_like(examples.weights)
+    for kind in (is_wrong, ~is_wrong):
+        overall = weights[kind].sum() / weights.sum()
+        for source in sources[kind].unique():
+            own = sources == source
+            factors[own & kind] = overall / (weights[own & kind].sum() / weights[own].sum())
+    return replace(examples, weights=weights * factors.clamp(1 / MOST_FACTOR, MOST_FACTOR))
 
 
 def steady_threshold(scores: Tensor, examples: Examples) -> float:
