@@ -19,6 +19,8 @@ TAG = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
 def tokenizer():
     own = tiny_tokenizer()
     own.add_tokens([TAG, "<extra_0>"])
+    # With the date in the input, a random model's scores would be too alike on some days.
+    own.chat_template = own.chat_template.replace("strftime_now('%Y-%m-%d')", "'2024-01-01'")
     return own
 
 
