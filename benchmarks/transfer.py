@@ -1,0 +1,60 @@
+"""How much F1 a saved threshold loses on a source of labels that the head never saw, in a `verifier` workspace.
+
+Each source is left out of training in turn. `weighed` is prmflow's way, and `pooled` treats all labels as one source.
+`best_f1` is at the threshold that is best for the source that was left out, which no user could know.
+"""
+
+import argparse
+from contextlib import chdir
+from dataclasses import replace
+from pathlib import Path
+
+import harness
+import torch
+
+from prmflow.evaluation.cases import score_cases
+from prmflow.evaluation.first_errors import first_error_threshold
+from prmflow.evaluation.step_metrics import first_error_f1, step_auc
+from prmflow.files import Record
+from prmflow.models.pins import pinned_backbone
+from prmflow.reward.card import Card
+from prmflow.training.frozen.examples import build_examples
+from prmflow.training.frozen.scorer import StoredScorer
+from prmflow.training.frozen.selection import Fitted, fit_head
+from prmflow.training.frozen.store import FeatureStore
+from prmflow.tree import Tree
+from prmflow.workspace.layout import Workspace
+
+
+def measure(fitted: Fitted, store: FeatureStore, trees: list[Tree]) -> Record:
+    """A source with no sound solution has no F1."""
+    cases = score_cases(trees, StoredScorer(store, fitted.head), "score the source")
+    best = replace(fitted.card, threshold=first_error_threshold(cases, fitted.card) or fitted.card.threshold)
+    statistics = {
+        "f1": first_error_f1(cases, fitted.card),
+        "best_f1": first_error_f1(cases, best),
+        "step_auc": step_auc(cases, fitted.card),
+    }
+    return {name: round(statistic.value, 3) for name, statistic in statistics.items() if statistic}
+
+
+def compare(arguments: argparse.Namespace) -> Record:
+    workspace, figures = Workspace(arguments.workspace), {}
+    with workspace.locked(), chdir(workspace.root):
+        params, card = pinned_backbone(workspace.params().train), Card.load(workspace.model)
+        store, trees = FeatureStore(workspace.features, params, card), list(workspace.training_trees())
+        store.readouts = [str(card.readout)]
+        for source in sorted({tree.source for tree in trees if tree.labels}):
+            weighed = build_examples((tree for tree in trees if tree.source != source), store.encoder, params)
+            variants = {"weighed": weighed, "pooled": replace(weighed, sources=torch.zeros_like(weighed.sources))}
+            left_out = [tree for tree in trees if tree.source == source]
+            figures[source] = {
+                name: measure(fit_head(store, examples, params), store, left_out) for name, examples in variants.items()
+            }
+    return figures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workspace", type=Path, help="Made by `prmflow init DIR --preset verifier`, and run.")
+    harness.run(parser, compare)
