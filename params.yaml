@@ -112,7 +112,7 @@ train:
   neutral: positive             # How neutral counts: as a label under a loss with no class for it, and in a score until that is tuned.
   pair_gap: 0.0                 # With `pairwise`: two sibling steps are a pair when their values differ by more than this.
   pair_target: hard             # With `pairwise`: the better step is preferred outright, or with chance (1 + p - q) / 2.
-  stop_at_first_error: false    # Leave out the labels below a wrong step.
+  stop_at_first_error: true     # Leave out the labels below a wrong step.
   min_visits: 1                 # Leave out steps seen by fewer rollouts. A step seen once has only an outcome label.
   epochs: 2                     # Passes over the labels.
   batch_size: 2                 # Problems per optimizer step, over all processes.
@@ -133,15 +133,15 @@ train:
   precision: auto               # `auto` is bf16 where the hardware has it, and elsewhere int8 for a frozen backbone and fp32 to fine-tune.
   seed: 0                       # Seeds the order of problems, and any dropout; or the folds of a frozen backbone's head.
   frozen:
-    depths: [0.5, 0.6, 0.7]     # The layers to choose among, as shares of all. The deepest sets what a pass costs.
+    depths: [1.0]               # The layers to choose among, as shares of all. The deepest sets what a pass costs.
     question: null              # Asked after each step, on a branch that later steps do not see; null reads only the steps, which is faster.
 
 # How reranking is measured. `auto` is picked on the tuning part of validation, and saved with the model.
 evaluate:
-  aggregation: auto             # How step scores become a solution's score.
+  aggregation: min              # How step scores become a solution's score.
   neutral: auto                 # How a three-class model's chance of neutral counts in a step's score.
   threshold: null               # A step that scores under this is an error, and `filtered_vote` drops its solution; null picks it.
-  tuning_share: 0.25            # Share of validation used for tuning. The rest is reported, and decides promotion.
+  tuning_share: 0.1             # Share of validation used for tuning. The rest is reported, and decides promotion.
   bf16: false                   # Score in bf16 on a CPU that has it, as a GPU always does. It is faster; scores shift in the second decimal.
 
 # Live search under the reward model.
@@ -157,7 +157,7 @@ search:
   iterations: 32                # Most moves of `hgs`: sampling a step, taking a neutral one, or backing up.
   walks: 4                      # Walks of `mcts` from the root to an end.
   budget: null                  # Generated tokens per problem after which no new request is sent; null is no limit.
-  aggregation: last             # How step scores rank a partial solution.
+  aggregation: min              # How step scores rank a partial solution.
   exploration: 0.5              # Weight of exploration in `mcts`.
   accept: 0.5                   # In `hgs`, a step that is no error and scores under this is neutral.
   temperature: null             # In place of `policy.temperature`; null keeps that.

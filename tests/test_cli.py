@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from prmflow.config.params import Params
 from prmflow.evaluation.gate import Decision
 from prmflow.files import read_json, write_json
 from prmflow.report.summary import caution, next_command, results, ruling, verdict
@@ -107,7 +108,8 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path):
         write_json(workspace.metrics(name), content)
     write_json(workspace.tuning, {"picker": "weighted_vote", "problem_ids": ["a"]})
     decision = Decision(False, "no.")
-    output = "\n".join([*results(workspace), *ruling("mine", "3", True, decision), next_command("math", "mine", False)])
+    suggestion = next_command(workspace, Params(registry={"name": "mine"}), False)
+    output = "\n".join([*results(workspace), *ruling("mine", "3", True, decision), suggestion])
     for words in (
         "Reranking on held_out/quiz",
         "First errors in test",

@@ -29,7 +29,7 @@ def folder(tmp_path_factory, tokenizer):
 
 
 async def hosted(folder):
-    return Host(await load(partial(backends.embedded, None, None), folder), max_tokens=64)
+    return Host(await load(partial(backends.embedded, None, None, None), folder), max_tokens=64)
 
 
 @pytest.fixture(scope="module")

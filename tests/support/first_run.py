@@ -10,6 +10,7 @@ from filelock import FileLock
 from prmflow.config.document import assign, read_document, write_document
 from support.commands import in_process, prmflow, set_options
 from support.server import StandIn
+from support.small import FINE_TUNED
 
 
 @dataclass
@@ -28,18 +29,12 @@ class FirstRun:
 
 def run_once(folder, backbone, server):
     root, snapshot, output = folder / "my workspace", folder / "snapshot", folder / "output.txt"
-    settings = {
+    settings = FINE_TUNED | {
         "policy.model": "simulated",
         "runtime.urls": [server.url],
         "prepare.limit.train": 130,
         "prepare.limit.test": 40,
-        "annotate.mutation.right_solutions": 0,
-        "train.mode": "fine_tune",
-        "train.loss": "soft",
         "train.backbone": backbone,
-        "train.precision": "fp32",
-        "train.learning_rate": "3e-3",
-        "train.head_learning_rate": "1e-2",
     }
     with FileLock(folder / "first-run.lock"):
         if not output.exists():

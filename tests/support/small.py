@@ -13,6 +13,19 @@ from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.layout import Workspace
 
 PROBLEMS = builtin_problems(400)
+FINE_TUNED = {
+    "annotate.mutation.right_solutions": 0,
+    "train.mode": "fine_tune",
+    "train.loss": "soft",
+    "train.stop_at_first_error": False,
+    "train.precision": "fp32",
+    "train.learning_rate": "3e-3",
+    "train.head_learning_rate": "1e-2",
+    "evaluate.aggregation": "auto",
+    "evaluate.tuning_share": 0.25,
+    "search.aggregation": "last",
+}
+"""What turns the demo preset into a recipe for a tiny model, whose frozen features would tell little."""
 
 
 def write_problems(path, problems):
@@ -34,16 +47,10 @@ def small_workspace(root, backbone, server, problems=PROBLEMS[:300], **changes):
         "prepare__near_duplicate": 1,
         "policy__model": server.model,
         "runtime__urls": [server.url],
-        "annotate__mutation__right_solutions": 0,
-        "train__mode": "fine_tune",
-        "train__loss": "soft",
         "train__backbone": backbone,
-        "train__precision": "fp32",
-        "train__learning_rate": 3e-3,
-        "train__head_learning_rate": 1e-2,
         "search__method": "none",
     }
-    configure(workspace, **settings | changes)
+    configure(workspace, **FINE_TUNED | settings | changes)
     return workspace
 
 

@@ -13,7 +13,9 @@ train:
   mode: frozen
   backbone: HuggingFaceTB/SmolLM2-1.7B-Instruct
   loss: hard
-  frozen: {question: null}
-evaluate: {tuning_share: 0.25}
-search: {problems: 4, max_steps: 5}
+  stop_at_first_error: true
+  # Only this model's last layer shows whether a sum is right.
+  frozen: {depths: [1], question: null}
+evaluate: {aggregation: min, tuning_share: 0.1}
+search: {problems: 4, max_steps: 5, aggregation: min}
 registry: {min_problems: 12}
