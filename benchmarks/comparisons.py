@@ -1,164 +1,122 @@
-"""Labels, losses, annotators and selection at equal sampled tokens, in a `cpu` workspace that has been run.
+"""Labels, losses, views and selection, each changed alone, on the validation problems of a `cpu` workspace.
 
-Each row is a head on the workspace's frozen backbone, for each seed. A seed draws the training problems from one pool,
-and the folds. Figures are means over the seeds, with intervals over the held-out problems and the seeds' standard
-deviation. A `_lead` is the paired difference from the row named in `against`.
+The rows share the workspace's samples, and one that has run before comes from DVC's cache. Each model is kept in the
+workspace's folder `comparisons`. A `_lead` is the paired difference from the row named in `against`.
 """
 
 import argparse
-from collections.abc import Sequence
-from contextlib import chdir
-from dataclasses import replace
-from itertools import islice
+import shutil
 from pathlib import Path
-from statistics import fmean, pstdev
 
 import harness
-import numpy as np
-from label_sets import Selector, annotated, at_cost
-from public import public_file
 
-from prmflow.annotate.annotation import labels_up_to
-from prmflow.config.preparation import Prepare
-from prmflow.data.collection import read_sources
-from prmflow.data.sources import read_file
-from prmflow.domains import get_domain
-from prmflow.evaluation.cases import score_cases
-from prmflow.evaluation.samples import collect_samples
-from prmflow.evaluation.step_metrics import STEP_METRICS, Statistic
-from prmflow.evaluation.votes import accuracy, ranking
-from prmflow.files import Record
-from prmflow.models.pins import pinned_backbone
+from prmflow.evaluation.leads import Outcomes, leads
+from prmflow.files import Record, file_digest, read_json, staged
 from prmflow.progress import note
-from prmflow.reward.card import Card
-from prmflow.training.frozen.examples import build_examples
-from prmflow.training.frozen.scorer import StoredScorer
-from prmflow.training.frozen.selection import fit_head
-from prmflow.training.frozen.store import FeatureStore
-from prmflow.tree import Tree, read_trees
+from prmflow.workspace.grid import read_grid, side_workspace, trials
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.trials import run_trial
 
-SEARCH: Record = {"budget": 8, "rollouts_per_probe": 4}
-MUTANTS: Record = {"mutation": {"right_solutions": 1, "mutants_per_line": 2}}
-LABEL_SETS: dict[str, Record] = {
-    "omegaprm": {"method": "omegaprm"} | SEARCH,
-    "adaptive": {"method": "adaptive"} | SEARCH,
-    "every_step": {"method": "every_step", "budget": 8, "rollouts_per_probe": 2},
-    "outcome": {"method": "outcome"},
-    "mutants": {"method": "outcome"} | MUTANTS,
+FOLDER = "comparisons"
+SMALL_RUN = {
+    "generate.samples.train": 4,
+    "annotate.method": "omegaprm",
+    "annotate.budget": 8,
+    "annotate.rollouts_per_probe": 4,
+    "train.backbone": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "train.view": "math",
+    "train.loss": "soft",
+    "train.epochs": 1,
+    "train.batch_size": 2,
+    "train.learning_rate": 1e-4,
 }
-ROWS = {
-    "omegaprm": ("omegaprm", "soft"),
-    "outcome_only": ("outcome", "outcome"),
-    "outcome_as_steps": ("outcome", "soft"),
-    "outcome_and_mutants": ("mutants", "soft"),
-    "adaptive": ("adaptive", "soft"),
-    "every_step": ("every_step", "soft"),
-    **{loss: ("omegaprm", loss) for loss in ("hard", "visit_weighted", "pairwise")},
-}
-"""A label set and a loss. The first row is the one that the others are set against."""
-
-Figures = dict[str, Statistic]
 
 
 class Comparison:
-    def __init__(self, workspace: Workspace) -> None:
-        self.params, self._domain = workspace.params(), get_domain(workspace.params())
-        self._train = pinned_backbone(self.params.train)
-        self._store = FeatureStore(workspace.features, self._train, Card.load(workspace.model))
-        self._validation = list(read_trees(workspace.samples("validation")))
-        mutated = annotated(self._validation, {"method": "outcome"} | MUTANTS, workspace, self.params)
-        real = read_sources(
-            [read_file(public_file("processbench/gsm8k.json"))], Prepare(), self._domain, "ProcessBench"
-        )
-        self._labelled = {
-            "planted": [tree for tree in map(planted, mutated) if tree.labels],
-            "processbench": real.labelled,
+    def __init__(self, workspace: Workspace, side: Workspace, base: Record) -> None:
+        self._workspace, self._side, self._base = workspace, side, base
+        self._outcomes: dict[str, Outcomes] = {}
+        self.rows: dict[str, Record] = {}
+
+    def add(self, name: str, changes: Record, against: str | None = "process") -> None:
+        note(f"Comparing: {name}")
+        grid = read_grid([f"{key}={value}" for key, value in (self._base | changes).items()])
+        [trial] = trials(self._workspace, grid)
+        row, self._outcomes[name] = run_trial(self._side, trial)
+        if against:
+            row |= {"against": against} | leads(self._outcomes[name], self._outcomes[against])
+        with staged(self._workspace.root / FOLDER / name) as draft:
+            shutil.copytree(self._side.model, draft)
+        self.rows[name] = row | {
+            "training_problems": trial.params.prepare.limit.train,
+            "sample_tokens": read_json(self._side.metrics("generate-train"))["tokens"],
+            "aggregation": read_json(self._side.tuning)["card"]["aggregation"],
         }
+        note(f"{name}: {self.rows[name]}")
 
-    def fit(self, trees: Sequence[Tree], loss: str, seed: int) -> Selector:
-        train = self._train.model_copy(update={"loss": loss, "seed": seed})
-        fitted = fit_head(self._store, build_examples(trees, self._store.encoder, train), train)
-        # An outcome-only model is read at a solution's end, and the others as the workspace's own is.
-        card = replace(fitted.card, aggregation="last" if loss == "outcome" else self._aggregation)
-        return Selector(StoredScorer(self._store, fitted.head), card)
-
-    def measure(self, fitted: Selector) -> Figures:
-        samples = [collect_samples(tree, self._domain, fitted.model) for tree in self._validation]
-        figures = {
-            "ranking": mean_of([rank for each in samples if (rank := ranking(each, fitted.card)) is not None]),
-            "weighted_vote": mean_of([accuracy(each, "weighted_vote", 8, fitted.card) for each in samples]),
-        }
-        for name, trees in self._labelled.items():
-            cases = score_cases(trees, fitted.model, name)
-            found = {f"{name}_{metric}": of(cases, fitted.card) for metric, of in STEP_METRICS.items()}
-            figures |= {key: statistic for key, statistic in found.items() if statistic}
-        return figures
-
-    @property
-    def _aggregation(self) -> str:
-        return self.params.evaluate.aggregation.replace("auto", "last")
+    def weights(self, name: str) -> str:
+        return "weights-" + file_digest(*(self._workspace.root / FOLDER / name).glob("*.safetensors"))
 
 
-def planted(tree: Tree) -> Tree:
-    """A sample that ends right, and its mutants."""
-    wrong = [label for label in tree.labels if label.source == "mutation" and not label.value]
-    prefix = max((label.node[:-1] for label in wrong), key=len, default=None)
-    right = (each.path for each in tree.rollouts if each.correct and prefix and each.path[: len(prefix)] == prefix)
-    return Tree(tree.problem, labels=labels_up_to(path, -1, "sample") + wrong if (path := next(right, None)) else [])
+def at_equal_tokens(comparison: Comparison) -> Record:
+    """Outcome labels spend on more problems what annotation cost."""
+    process = comparison.rows["process"]
+    problems = round(process["training_problems"] * process["label_tokens"] / process["sample_tokens"])
+    return {"annotate.method": "outcome", "prepare.limit.train": problems}
 
 
-def mean_of(values: list[float]) -> Statistic:
-    array = np.array(values)
-    return Statistic(len(values), lambda draws: float(draws @ array / draws.sum()))
+def outcome_only(comparison: Comparison) -> None:
+    comparison.add("outcome_only", at_equal_tokens(comparison) | {"train.loss": "outcome"})
 
 
-def over_seeds(seeds: Sequence[Figures], name: str) -> Statistic:
-    return Statistic(seeds[0][name].problems, lambda draws: fmean(each[name].of_draws(draws) for each in seeds))
+def outcome(comparison: Comparison) -> None:
+    comparison.add("outcome", at_equal_tokens(comparison))
 
 
-def summary(seeds: Sequence[Figures], rivals: Sequence[Figures]) -> Record:
-    row: Record = {}
-    for name in seeds[0]:
-        own = over_seeds(seeds, name)
-        row |= own.interval(name) | {f"{name}_seed_deviation": pstdev(each[name].value for each in seeds)}
-        if rivals is not seeds:
-            row |= (own - over_seeds(rivals, name)).interval(f"{name}_lead")
-            row[f"{name}_seeds_ahead"] = sum(a[name].value > b[name].value for a, b in zip(seeds, rivals, strict=True))
-    return row
+def losses(comparison: Comparison) -> None:
+    for loss in ("hard", "pairwise"):
+        comparison.add(loss, {"train.loss": loss})
+
+
+def views(comparison: Comparison) -> None:
+    for view in ("last_expression", "next_thought", "full"):
+        comparison.add(view, {"train.view": view})
+
+
+def selection(comparison: Comparison) -> None:
+    """Half of each problem's samples are labelled. The model of the uniform half is the selector."""
+    half = {"annotate.method": "outcome", "annotate.select.solutions": 2, "annotate.select.wrong_share": 0.5}
+    comparison.add("uniform", half | {"annotate.select.method": "uniform"})
+    # A workspace knows a folder by its revision, and another size of run leaves other weights there.
+    selector = {"annotate.select.model": f"{FOLDER}/uniform", "annotate.select.revision": comparison.weights("uniform")}
+    comparison.add("active", half | selector | {"annotate.select.method": "active"}, against="uniform")
+
+
+QUESTIONS = {each.__name__: each for each in (outcome_only, outcome, losses, views, selection)}
 
 
 def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
-    with workspace.locked(), chdir(workspace.root):
-        comparison, seeds = Comparison(workspace), range(arguments.seeds)
-        pool, params = list(islice(read_trees(workspace.samples("train")), arguments.problems)), comparison.params
-        labelled = {name: annotated(pool, settings, workspace, params) for name, settings in LABEL_SETS.items()}
-        results: dict[str, list[Figures]] = {name: [] for name in (*ROWS, "uniform", "active")}
-        problems = {}
-        for seed in seeds:
-            for name, (labels, loss) in ROWS.items():
-                note(f"Seed {seed}: {name}")
-                problems[name] = len(trees := at_cost(labelled[labels], arguments.tokens, seed))
-                results[name].append(comparison.measure(comparison.fit(trees, loss, seed)))
-            # Half of each problem's samples are labelled. The model of the uniform half is the selector.
-            trees, selector = at_cost(pool, arguments.tokens, seed), None
-            for name in ("uniform", "active"):
-                settings = {"method": "outcome", "select": {"method": name, "solutions": 2, "wrong_share": 0.5}}
-                selector = comparison.fit(annotated(trees, settings, workspace, params, selector), "soft", seed)
-                results[name].append(comparison.measure(selector))
-                problems[name] = len(trees)
-    rivals = {name: "uniform" if name == "active" else next(iter(ROWS)) for name in results}
-    return {
-        name: {"training_problems": problems[name], "against": rivals[name]} | summary(own, results[rivals[name]])
-        for name, own in results.items()
-    }
+    workspace.params()  # Refuses a folder that is no workspace, before anything is made in it.
+    base = SMALL_RUN | {"prepare.limit.train": arguments.problems} | dict(arguments.set)
+    (workspace.root / FOLDER).mkdir(exist_ok=True)
+    with workspace.locked(), side_workspace(workspace) as side:
+        comparison = Comparison(workspace, side, base)
+        comparison.add("process", {}, against=None)
+        for question in arguments.only:
+            QUESTIONS[question](comparison)
+    return comparison.rows
+
+
+def setting(text: str) -> tuple[str, str]:
+    key, value = text.split("=", 1)
+    return key, value
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workspace", type=Path, help="Made by `prmflow init DIR --preset cpu`, and run.")
-    parser.add_argument("--problems", type=harness.positive, default=240, help="In the pool. Default: %(default)s.")
-    parser.add_argument("--tokens", type=harness.positive, default=40_000, help="For a row. Default: %(default)s.")
-    parser.add_argument("--seeds", type=harness.positive, default=5, help="Default: %(default)s.")
+    parser.add_argument("workspace", type=Path, help="Made by `prmflow init DIR --preset cpu`.")
+    parser.add_argument("--problems", type=harness.positive, default=300, help="To train on. Default: %(default)s.")
+    parser.add_argument("--only", nargs="+", choices=QUESTIONS, default=list(QUESTIONS), help="Default: all.")
+    parser.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="For every row.")
     harness.run(parser, compare)
