@@ -130,7 +130,7 @@ train:
   micro_batch_tokens: 1024      # Tokens per forward pass; gradients accumulate until the batch is done.
   gradient_checkpointing: false  # Recompute activations to save memory.
   zero_stage: 0                 # DeepSpeed ZeRO stage.
-  precision: auto               # `auto` is bf16 where the hardware has it, and elsewhere int8 for a frozen backbone and fp32 to fine-tune.
+  precision: auto               # `auto` is int8 for a frozen backbone on x86 without AMX; otherwise bf16 if the hardware has it, or fp32.
   seed: 0                       # Seeds the order of problems, and any dropout; or the folds of a frozen backbone's head.
   frozen:
     depths: [1.0]               # The layers to choose among, as shares of all. The deepest sets what a pass costs.

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -29,6 +33,25 @@ def test_int8_stays_near_fp32_where_inputs_have_outliers_and_in_any_batch(width)
         torch.testing.assert_close(quantised(inputs[1, :2]), quantised(inputs)[1, :2], atol=0.02, rtol=0)
 
 
+CLIPPING_LAYER = """
+import torch
+from prmflow.models import quantization
+
+quantization.has_vnni = lambda: False
+layer, inputs = torch.nn.Linear(64, 8, bias=False), torch.eye(64)[:1]
+layer.weight.data = inputs.repeat(8, 1)
+with torch.inference_mode():
+    print(quantization.Int8Linear(layer)(inputs).min().item())
+"""
+
+
+def test_int8_does_not_clip_the_largest_products_without_vnni():
+    # oneDNN reads this limit once, at its start. After the rotation, every input and weight is the largest.
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    output = subprocess.check_output([sys.executable, "-c", CLIPPING_LAYER], env=environment)
+    assert float(output) == pytest.approx(1, abs=0.001)
+
+
 @pytest.fixture
 def folder(tmp_path, tokenizer):
     tiny_classifier(hidden_size=64, initializer_range=0.05).save_pretrained(tmp_path)
@@ -44,8 +67,17 @@ def test_a_lower_precision_gives_nearly_the_same_scores(folder, kind):
     assert own != pytest.approx(exact, abs=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("amx", "bf16", "fastest"), [(True, True, "bf16"), (False, True, "int8"), (False, False, "int8")]
+)
+def test_auto_is_int8_on_x86_without_amx(monkeypatch, amx, bf16, fastest):
+    monkeypatch.setattr(precision, "has_amx", lambda: amx)
+    monkeypatch.setattr(precision, "has_bf16", lambda: bf16)
+    assert precision.resolved("auto") == fastest
+
+
 def test_a_model_keeps_its_precision_unless_the_caller_names_one(folder, monkeypatch):
-    monkeypatch.setattr(precision, "has_bf16", lambda: False)
+    monkeypatch.setattr(precision, "has_amx", lambda: False)
     Card(readout="mean", precision="auto").save(folder)
     own, int8, fp32 = (RewardModel.load(folder, precision=each).score(*SOLUTION) for each in (None, "int8", "fp32"))
     assert own == int8 != fp32

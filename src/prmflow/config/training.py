@@ -76,7 +76,7 @@ class Train(Section):
     zero_stage: Literal[0, 1, 2, 3] = 0
     """DeepSpeed ZeRO stage."""
     precision: Literal["auto", "bf16", "fp32", "int8"] = "auto"
-    """`auto` is bf16 where the hardware has it, and elsewhere int8 for a frozen backbone and fp32 to fine-tune."""
+    """`auto` is int8 for a frozen backbone on x86 without AMX; otherwise bf16 if the hardware has it, or fp32."""
     seed: NonNegativeInt = 0
     """Seeds the order of problems, and any dropout; or the folds of a frozen backbone's head."""
     frozen: Frozen = Frozen()

@@ -30,6 +30,15 @@ def has_bf16() -> bool:
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
+def has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def has_vnni() -> bool:
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_vnni", "avx_vnni"))
+
+
 def fastest_dtype(work: str) -> torch.dtype:
     if has_bf16():
         return torch.bfloat16

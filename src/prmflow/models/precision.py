@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from prmflow.errors import InputError
-from prmflow.models.hardware import device, has_bf16
+from prmflow.models.hardware import device, has_amx, has_bf16
 from prmflow.models.prepacking import prepack
 from prmflow.models.quantization import quantize
 
@@ -23,7 +23,10 @@ def resolved(precision: str) -> str:
         raise InputError("The precision int8 is for x86 processors, with no GPU. Choose auto.")
     if precision != "auto":
         return precision
-    return "bf16" if has_bf16() else "int8" if has_int8 else "fp32"
+    # With AMX, bf16 is fast already, and more exact.
+    if has_int8 and not has_amx():
+        return "int8"
+    return "bf16" if has_bf16() else "fp32"
 
 
 def loading_dtype(precision: str) -> Any:

@@ -9,10 +9,13 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from prmflow.models.hardware import has_vnni
 from prmflow.models.prepacking import replace_linear_layers
 
 ROTATION_WIDTH = 64
 LARGEST, ZERO_POINT = 127, 128
+LARGEST_WEIGHT_WITHOUT_VNNI = 64
+"""Such a processor adds two products in 16 bits, and clips a sum that does not fit. 2 * 255 * 64 fits."""
 
 
 class Int8Linear(nn.Module):
@@ -21,14 +24,14 @@ class Int8Linear(nn.Module):
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         weight = _rotated(linear.weight.detach().float())
-        scales = _scales(weight)
+        scales = _scales(weight, LARGEST if has_vnni() else LARGEST_WEIGHT_WITHOUT_VNNI)
         self._weight = torch.ops.onednn.qlinear_prepack(weight.div_(scales).round_().to(torch.int8), None)
         self._scales, self._zero_points = scales[:, 0], torch.zeros(len(scales), dtype=torch.long)
         self._bias = None if linear.bias is None else linear.bias.detach().float()
 
     def forward(self, x: Tensor) -> Tensor:
         rotated = _rotated(x)
-        scales = _scales(rotated)
+        scales = _scales(rotated, LARGEST)
         # Unsigned, since oneDNN has no fast kernel for signed inputs on most processors. The cast rounds down.
         levels = rotated.div_(scales).add_(ZERO_POINT + 0.5).to(torch.uint8)
         output: Tensor = torch.ops.onednn.qlinear_pointwise(
@@ -62,8 +65,8 @@ def _rotated(x: Tensor) -> Tensor:
     return (x.reshape(-1, width) @ _hadamard(width)).view(x.shape)
 
 
-def _scales(x: Tensor) -> Tensor:
-    return torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp_(min=1e-12) / LARGEST
+def _scales(x: Tensor, largest: int) -> Tensor:
+    return torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp_(min=1e-12) / largest
 
 
 @cache
