@@ -5,7 +5,6 @@ after the steps, which prmflow does read. `profile` is the share of prmflow's ti
 """
 
 import argparse
-import os
 import random
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from prmflow import RewardModel
 from prmflow.data.sources import read_file
 from prmflow.files import Record
 from prmflow.models.hardware import device
+from prmflow.models.precision import resolved
 from prmflow.models.source import ModelSource
 from prmflow.reward.card import Card
 from prmflow.reward.encoder import Encoder
@@ -31,8 +31,8 @@ MOST_MEAN_DIFFERENCE = 0.03
 
 @torch.inference_mode()
 def plain_seconds(arguments: argparse.Namespace, solutions: list[Solution]) -> float:
-    dtype = torch.float32 if arguments.without_bf16 else harness.precision()
-    network = ModelSource(arguments.backbone, "main", "--backbone").load(AutoModel, dtype=dtype).to(device())
+    source = ModelSource(arguments.backbone, "main", "--backbone")
+    network = source.load(AutoModel, dtype=harness.precision()).to(device())
     encoder = Encoder(
         AutoTokenizer.from_pretrained(arguments.model), replace(Card.load(arguments.model), readout="mean")
     )
@@ -55,13 +55,11 @@ def profile(model: RewardModel, solution: Solution) -> dict[str, float]:
 
 
 def compare(arguments: argparse.Namespace) -> Record:
-    if arguments.without_bf16:
-        os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_VNNI")
     rows = [row.fields for row in read_file(public_file("processbench/gsm8k.json"))]
     solutions = [(row["problem"], row["steps"]) for row in random.Random(0).sample(rows, arguments.solutions)]
     theirs = plain_seconds(arguments, solutions)
 
-    model = RewardModel.load(arguments.model, precision="int8" if arguments.without_bf16 else "auto")
+    model = RewardModel.load(arguments.model, precision="auto")
     model.score(*WARM_UP)
     with harness.timed("prmflow") as ours:
         scored = [model.score(*each) for each in solutions]
@@ -71,13 +69,12 @@ def compare(arguments: argparse.Namespace) -> Record:
     pairs = zip(scored, model.score_many(solutions), strict=True)
     gaps = [abs(a - b) for own, exact in pairs for a, b in zip(own.scores, exact.scores, strict=True)]
     harness.require(sum(gaps) / len(gaps) <= MOST_MEAN_DIFFERENCE, f"Scores differ from fp32's by up to {max(gaps)}")
-    figures = {"precision": "int8 against fp32"} if arguments.without_bf16 else {}
-    return figures | {
+    return {
         "solutions": len(solutions),
         "mean_difference_from_fp32": sum(gaps) / len(gaps),
         "largest_difference_from_fp32": max(gaps),
         "profile": shares,
-        "prmflow": {"seconds": ours.seconds},
+        "prmflow": {"seconds": ours.seconds, "precision": resolved("auto")},
         "transformers": {"seconds": theirs},
         "ratio": theirs / ours.seconds,
     }
@@ -88,7 +85,4 @@ if __name__ == "__main__":
     parser.add_argument("model", type=Path, metavar="FOLDER", help="The model of a `verifier` workspace.")
     parser.add_argument("--backbone", default="HuggingFaceTB/SmolLM3-3B", help="That model's. Default: %(default)s.")
     parser.add_argument("--solutions", type=harness.positive, default=6, help="Default: %(default)s.")
-    parser.add_argument(
-        "--without-bf16", action="store_true", help="Use neither BF16 nor AMX, as on an older processor."
-    )
     harness.run(parser, compare)

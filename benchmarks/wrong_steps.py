@@ -18,6 +18,7 @@ from public import public_file
 from prmflow import RewardModel
 from prmflow.evaluation.intervals import share_interval
 from prmflow.files import Record
+from prmflow.models.precision import resolved
 from prmflow.problem import Problem
 
 ONE_OPERATION = re.compile(r"\( (\d+)\.0 ([-+*/]) (\d+)\.0 \)")
@@ -46,9 +47,10 @@ def pairs() -> Iterator[tuple[Problem, str, dict[str, str]]]:
 
 def compare(arguments: argparse.Namespace) -> Record:
     chosen = sorted(pairs(), key=lambda pair: pair[0].id, reverse=True)[arguments.skip :][: arguments.problems]
-    figures: Record = {"problems": len(chosen)}
+    figures: Record = {"precision": resolved("auto"), "problems": len(chosen)}
     for folder in arguments.models:
-        model, wins = RewardModel.load(folder), dict[str, list[list[bool]]](result=[], operation=[])
+        model = RewardModel.load(folder, precision="auto")
+        wins = dict[str, list[list[bool]]](result=[], operation=[])
         for problem, right, wrong in chosen:
             steps = [wording.format(each) for each in (right, *wrong.values()) for wording in WORDINGS]
             scored = model.score_many((problem.question, [step]) for step in steps)
