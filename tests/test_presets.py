@@ -235,7 +235,7 @@ def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_
     table = mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/comparison.json")
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
     assert [client.get_run(row["run_id"]).data.params["train.loss"] for row in rows[:2]] == ["soft", "hard"]
-    assert rows[0]["best_of_n_gain"] == pytest.approx(metrics["evaluate"]["validation"]["best_of_n"]["gain"])
+    assert rows[1]["best_of_n_gain"] == pytest.approx(metrics["evaluate"]["validation"]["best_of_n"]["gain"])
     assert rows[1]["ranking_lead"] == pytest.approx(rows[1]["ranking"] - rows[0]["ranking"])
     assert not [name for name in client.get_run(rows[0]["run_id"]).data.metrics if name.startswith("evaluate.test")]
 
