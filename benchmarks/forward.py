@@ -8,6 +8,7 @@ import argparse
 import random
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 
 import harness
 import torch
@@ -66,13 +67,14 @@ def compare(arguments: argparse.Namespace) -> Record:
     shares = profile(model, solutions[0])
 
     model = RewardModel.load(arguments.model, precision="fp32")
-    pairs = zip(scored, model.score_many(solutions), strict=True)
+    pairs = list(zip(scored, model.score_many(solutions), strict=True))
     gaps = [abs(a - b) for own, exact in pairs for a, b in zip(own.scores, exact.scores, strict=True)]
-    harness.require(sum(gaps) / len(gaps) <= MOST_MEAN_DIFFERENCE, f"Scores differ from fp32's by up to {max(gaps)}")
+    harness.require(fmean(gaps) <= MOST_MEAN_DIFFERENCE, f"Scores differ from fp32's by {fmean(gaps)} on average")
     return {
         "solutions": len(solutions),
-        "mean_difference_from_fp32": sum(gaps) / len(gaps),
+        "mean_difference_from_fp32": fmean(gaps),
         "largest_difference_from_fp32": max(gaps),
+        "same_first_error_as_fp32": sum(own.first_error == exact.first_error for own, exact in pairs),
         "profile": shares,
         "prmflow": {"seconds": ours.seconds, "precision": resolved("auto")},
         "transformers": {"seconds": theirs},
