@@ -33,6 +33,12 @@ def test_int8_stays_near_fp32_where_inputs_have_outliers_and_in_any_batch(width)
         torch.testing.assert_close(quantised(inputs[1, :2]), quantised(inputs)[1, :2], atol=0.02, rtol=0)
 
 
+def printed_on_avx2(program):
+    # oneDNN reads this limit once, at its start.
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
+
+
 CLIPPING_LAYER = """
 import torch
 from prmflow.models import quantization
@@ -46,10 +52,24 @@ with torch.inference_mode():
 
 
 def test_int8_does_not_clip_the_largest_products_without_vnni():
-    # oneDNN reads this limit once, at its start. After the rotation, every input and weight is the largest.
-    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
-    output = subprocess.check_output([sys.executable, "-c", CLIPPING_LAYER], env=environment)
-    assert float(output) == pytest.approx(1, abs=0.001)
+    # After the rotation, every input and weight is the largest.
+    assert printed_on_avx2(CLIPPING_LAYER) == pytest.approx(1, abs=0.001)
+
+
+BF16_LAYER = """
+import torch
+from prmflow.models.precision import speed_up
+
+body = torch.nn.Sequential(torch.nn.Linear(64, 1, bias=False, dtype=torch.bfloat16))
+torch.nn.init.ones_(body[0].weight)
+with torch.inference_mode():
+    speed_up(body, "bf16")
+    print(body(torch.ones(1, 64, dtype=torch.bfloat16)).item())
+"""
+
+
+def test_bf16_runs_where_onednn_has_no_kernel_for_it():
+    assert printed_on_avx2(BF16_LAYER) == 64
 
 
 @pytest.fixture

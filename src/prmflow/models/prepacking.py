@@ -23,8 +23,15 @@ class PrepackedLinear(nn.Module):
 
 
 def prepack(model: nn.Module) -> None:
-    if next(model.parameters()).is_cpu and torch.backends.mkldnn.is_available():
+    if _has_kernel(next(model.parameters())):
         replace_linear_layers(model, PrepackedLinear)
+
+
+def _has_kernel(weight: Tensor) -> bool:
+    """oneDNN has none for bf16 on a processor with only AVX2, where plain layers still run."""
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    return weight.dtype != torch.bfloat16 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 def replace_linear_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
