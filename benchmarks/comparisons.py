@@ -1,122 +1,110 @@
-"""Labels, losses, views and selection, each changed alone, on the validation problems of a `cpu` workspace.
+"""Labels, losses, annotators and selection at equal sampled tokens, in a `cpu` workspace that has been run.
 
-The rows share the workspace's samples, and one that has run before comes from DVC's cache. Each model is kept in the
-workspace's folder `comparisons`. A `_lead` is the paired difference from the row named in `against`.
+Each row is a head on the workspace's frozen backbone, fitted once for each seed. A seed draws the training problems
+from one pool, and sets the folds. A `_lead` is the paired difference from the row named in `against`.
 """
 
 import argparse
-import shutil
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import chdir
 from pathlib import Path
+from statistics import fmean
 
 import harness
+from held_out import Figures, HeldOut, over_seeds
+from label_sets import Trained, annotated, at_cost
 
-from prmflow.evaluation.leads import Outcomes, leads
-from prmflow.files import Record, file_digest, read_json, staged
+from prmflow.errors import InputError
+from prmflow.files import Record
+from prmflow.models.pins import pinned_backbone
 from prmflow.progress import note
-from prmflow.workspace.grid import read_grid, side_workspace, trials
+from prmflow.reward.card import Card
+from prmflow.training.frozen.examples import build_examples
+from prmflow.training.frozen.scorer import StoredScorer
+from prmflow.training.frozen.selection import fit_head
+from prmflow.training.frozen.store import FeatureStore
+from prmflow.tree import Tree, read_trees
 from prmflow.workspace.layout import Workspace
-from prmflow.workspace.trials import run_trial
 
-FOLDER = "comparisons"
-SMALL_RUN = {
-    "generate.samples.train": 4,
-    "annotate.method": "omegaprm",
-    "annotate.budget": 8,
-    "annotate.rollouts_per_probe": 4,
-    "train.backbone": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "train.view": "math",
-    "train.loss": "soft",
-    "train.epochs": 1,
-    "train.batch_size": 2,
-    "train.learning_rate": 1e-4,
+LABEL_SETS: dict[str, Record] = {
+    "outcome": {"method": "outcome"},
+    "mutants": {"method": "outcome", "mutation": {"right_solutions": 1}},
+    "omegaprm": {"method": "omegaprm", "budget": 8, "rollouts_per_probe": 4},
+    "adaptive": {"method": "adaptive", "budget": 8},
+    "every_step": {"method": "every_step", "budget": 16, "rollouts_per_probe": 2, "filter": "mixed"},
 }
+ROWS = {
+    "omegaprm": ("omegaprm", "soft"),
+    "outcome_only": ("outcome", "outcome"),
+    **{labels: (labels, "soft") for labels in ("outcome", "mutants", "adaptive", "every_step")},
+    **{loss: ("omegaprm", loss) for loss in ("hard", "visit_weighted", "pairwise")},
+}
+"""A label set and a loss. The first row is the one that the others are set against."""
+SELECTIONS = ("uniform", "active")
 
 
-class Comparison:
-    def __init__(self, workspace: Workspace, side: Workspace, base: Record) -> None:
-        self._workspace, self._side, self._base = workspace, side, base
-        self._outcomes: dict[str, Outcomes] = {}
-        self.rows: dict[str, Record] = {}
+class Heads:
+    def __init__(self, workspace: Workspace) -> None:
+        self._params = pinned_backbone(workspace.params().train)
+        if self._params.mode != "frozen":
+            raise InputError("The comparisons need train.mode: frozen. Use a workspace of the preset cpu.")
+        self._store = FeatureStore(workspace.features, self._params, Card(view=self._params.view))
 
-    def add(self, name: str, changes: Record, against: str | None = "process") -> None:
-        note(f"Comparing: {name}")
-        grid = read_grid([f"{key}={value}" for key, value in (self._base | changes).items()])
-        [trial] = trials(self._workspace, grid)
-        row, self._outcomes[name] = run_trial(self._side, trial)
-        if against:
-            row |= {"against": against} | leads(self._outcomes[name], self._outcomes[against])
-        with staged(self._workspace.root / FOLDER / name) as draft:
-            shutil.copytree(self._side.model, draft)
-        self.rows[name] = row | {
-            "training_problems": trial.params.prepare.limit.train,
-            "sample_tokens": read_json(self._side.metrics("generate-train"))["tokens"],
-            "aggregation": read_json(self._side.tuning)["card"]["aggregation"],
-        }
-        note(f"{name}: {self.rows[name]}")
-
-    def weights(self, name: str) -> str:
-        return "weights-" + file_digest(*(self._workspace.root / FOLDER / name).glob("*.safetensors"))
+    def fit(self, trees: Sequence[Tree], loss: str, seed: int) -> Trained:
+        params = self._params.model_copy(update={"loss": loss, "seed": seed})
+        examples = build_examples(trees, self._store.encoder, params)
+        self._store.fill(examples.steps, "read new steps")
+        fitted = fit_head(self._store, examples, params)
+        return Trained(StoredScorer(self._store, fitted.head), fitted.card)
 
 
-def at_equal_tokens(comparison: Comparison) -> Record:
-    """Outcome labels spend on more problems what annotation cost."""
-    process = comparison.rows["process"]
-    problems = round(process["training_problems"] * process["label_tokens"] / process["sample_tokens"])
-    return {"annotate.method": "outcome", "prepare.limit.train": problems}
-
-
-def outcome_only(comparison: Comparison) -> None:
-    comparison.add("outcome_only", at_equal_tokens(comparison) | {"train.loss": "outcome"})
-
-
-def outcome(comparison: Comparison) -> None:
-    comparison.add("outcome", at_equal_tokens(comparison))
-
-
-def losses(comparison: Comparison) -> None:
-    for loss in ("hard", "pairwise"):
-        comparison.add(loss, {"train.loss": loss})
-
-
-def views(comparison: Comparison) -> None:
-    for view in ("last_expression", "next_thought", "full"):
-        comparison.add(view, {"train.view": view})
-
-
-def selection(comparison: Comparison) -> None:
-    """Half of each problem's samples are labelled. The model of the uniform half is the selector."""
-    half = {"annotate.method": "outcome", "annotate.select.solutions": 2, "annotate.select.wrong_share": 0.5}
-    comparison.add("uniform", half | {"annotate.select.method": "uniform"})
-    # A workspace knows a folder by its revision, and another size of run leaves other weights there.
-    selector = {"annotate.select.model": f"{FOLDER}/uniform", "annotate.select.revision": comparison.weights("uniform")}
-    comparison.add("active", half | selector | {"annotate.select.method": "active"}, against="uniform")
-
-
-QUESTIONS = {each.__name__: each for each in (outcome_only, outcome, losses, views, selection)}
+def half_labelled(method: str) -> Record:
+    return {"method": "outcome", "select": {"method": method, "solutions": 2, "wrong_share": 0.5}}
 
 
 def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
+    heads, held_out = Heads(workspace), HeldOut(workspace, arguments.real_errors)
+    sampled = list(read_trees(workspace.samples("train")))
+    pool, others = sampled[: arguments.problems], sampled[arguments.problems :]
+    if not others:
+        raise InputError(f"Active selection needs other problems for its selector. Set --problems under {len(pool)}.")
+    selector = heads.fit(annotated(others, LABEL_SETS["outcome"], workspace), "soft", 0)
+    settings = LABEL_SETS | {method: half_labelled(method) for method in SELECTIONS}
+    labelled = {name: annotated(pool, own, workspace, selector) for name, own in settings.items()}
+
+    results, sizes = defaultdict[str, list[Figures]](list), defaultdict[str, list[int]](list)
+    for name, (labels, loss) in (ROWS | {method: (method, "soft") for method in SELECTIONS}).items():
+        for seed in range(arguments.seeds):
+            note(f"Comparing: {name}, seed {seed}")
+            trees = at_cost(labelled[labels], arguments.tokens, seed)
+            results[name].append(held_out.measure(heads.fit(trees, loss, seed)))
+            sizes[name].append(len(trees))
+    figures: Record = {"problems": len(held_out.sampled)}
+    figures |= {f"{name}_problems": len(trees) for name, trees in held_out.labelled.items()}
+    for name, seeds in results.items():
+        rival = "uniform" if name in SELECTIONS else next(iter(ROWS))
+        figures[name] = {"training_problems": fmean(sizes[name]), "against": rival} | over_seeds(seeds, results[rival])
+    return figures
+
+
+def in_workspace(arguments: argparse.Namespace) -> Record:
+    workspace = Workspace(arguments.workspace)
     workspace.params()  # Refuses a folder that is no workspace, before anything is made in it.
-    base = SMALL_RUN | {"prepare.limit.train": arguments.problems} | dict(arguments.set)
-    (workspace.root / FOLDER).mkdir(exist_ok=True)
-    with workspace.locked(), side_workspace(workspace) as side:
-        comparison = Comparison(workspace, side, base)
-        comparison.add("process", {}, against=None)
-        for question in arguments.only:
-            QUESTIONS[question](comparison)
-    return comparison.rows
+    with workspace.locked(), chdir(workspace.root):
+        return compare(arguments)
 
 
-def setting(text: str) -> tuple[str, str]:
-    key, value = text.split("=", 1)
-    return key, value
+def full_path(text: str) -> Path:
+    return Path(text).resolve()
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workspace", type=Path, help="Made by `prmflow init DIR --preset cpu`.")
-    parser.add_argument("--problems", type=harness.positive, default=300, help="To train on. Default: %(default)s.")
-    parser.add_argument("--only", nargs="+", choices=QUESTIONS, default=list(QUESTIONS), help="Default: all.")
-    parser.add_argument("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="For every row.")
-    harness.run(parser, compare)
+    parser.add_argument("workspace", type=full_path, help="Made by `prmflow init DIR --preset cpu`, and run.")
+    parser.add_argument("--real-errors", type=full_path, metavar="FILE", help="Step labels to report on too.")
+    parser.add_argument("--problems", type=harness.positive, default=160, help="In the pool. Default: %(default)s.")
+    parser.add_argument("--tokens", type=harness.positive, default=25_000, help="For a row. Default: %(default)s.")
+    parser.add_argument("--seeds", type=harness.positive, default=5, help="Default: %(default)s.")
+    harness.run(parser, in_workspace)

@@ -1,0 +1,90 @@
+"""What the comparisons measure each head on, and how the figures of its seeds are put together."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from label_sets import Trained
+
+from prmflow.annotate.annotation import Annotation, Models
+from prmflow.annotate.mutation import mutants_of_right_solutions
+from prmflow.config.annotation import Annotate, Mutation
+from prmflow.config.preparation import Prepare
+from prmflow.data.collection import read_sources
+from prmflow.data.sources import read_file
+from prmflow.domains import get_domain
+from prmflow.evaluation.cases import score_cases
+from prmflow.evaluation.intervals import RESAMPLES
+from prmflow.evaluation.samples import collect_samples
+from prmflow.evaluation.step_metrics import STEP_METRICS, Floats, Statistic
+from prmflow.evaluation.votes import accuracy, ranking
+from prmflow.files import Record
+from prmflow.tree import Tree, read_trees
+from prmflow.workspace.layout import Workspace
+
+
+class Figure(NamedTuple):
+    value: float
+    resampled: Floats
+    """Over problems, which are drawn alike for every head."""
+
+
+Figures = dict[str, Figure]
+
+
+class HeldOut:
+    def __init__(self, workspace: Workspace, real_errors: Path | None) -> None:
+        self._domain = get_domain(workspace.params())
+        splits = {split: list(read_trees(workspace.samples(split))) for split in ("validation", "test", "extra")}
+        self.sampled = [tree for trees in splits.values() for tree in trees if tree.rollouts]
+        self.labelled = {"planted": [tree for tree in map(_planted, splits["validation"]) if tree.labels]}
+        if real_errors:
+            self.labelled["real"] = read_sources(
+                [read_file(real_errors)], Prepare(), self._domain, real_errors
+            ).labelled
+
+    def measure(self, trained: Trained) -> Figures:
+        card, problems = trained.card, [collect_samples(tree, self._domain, trained.model) for tree in self.sampled]
+        weighted, majority = (
+            np.array([accuracy(each, method, len(each.samples), card) for each in problems])
+            for method in ("weighted_vote", "majority_vote")
+        )
+        statistics = {
+            "ranking": _mean(np.array([rank for each in problems if (rank := ranking(each, card)) is not None])),
+            "vote_gain": _mean(weighted - majority),
+        }
+        for name, trees in self.labelled.items():
+            cases = score_cases(trees, trained.model, f"score the {name} errors")
+            statistics |= {f"{name}_{metric}": of(cases, card) for metric, of in STEP_METRICS.items()}
+        return {name: Figure(each.value, each.resampled()) for name, each in statistics.items() if each}
+
+
+def over_seeds(seeds: Sequence[Figures], rivals: Sequence[Figures]) -> Record:
+    """Means over the seeds, and their paired leads over `rivals`."""
+    row: Record = {}
+    for name in seeds[0]:
+        own = [each[name] for each in seeds]
+        row |= _interval(name, own)
+        if rivals is not seeds:
+            pairs = zip(own, (each[name] for each in rivals), strict=True)
+            row |= _interval(f"{name}_lead", [Figure(a.value - b.value, a.resampled - b.resampled) for a, b in pairs])
+    return row
+
+
+def _interval(name: str, seeds: Sequence[Figure]) -> Record:
+    """Seeds are resampled as problems are, so the interval covers both kinds of chance."""
+    drawn = np.random.default_rng(0).integers(len(seeds), size=(len(seeds), RESAMPLES))
+    means = np.take_along_axis(np.array([each.resampled for each in seeds]), drawn, 0).mean(0)
+    figures = np.mean([each.value for each in seeds]), *np.percentile(means, [2.5, 97.5])
+    return dict(zip((name, f"{name}_low", f"{name}_high"), np.round(figures, 4).tolist(), strict=True))
+
+
+def _planted(tree: Tree) -> Tree:
+    """A solution that ends right, and its mutants."""
+    annotation = Annotation(tree, Models(policy=None), Annotate())
+    return Tree(tree.problem, labels=mutants_of_right_solutions(annotation, Mutation(right_solutions=1)))
+
+
+def _mean(values: Floats) -> Statistic | None:
+    return Statistic(len(values), lambda draws: float(draws @ values / draws.sum())) if len(values) else None

@@ -1,0 +1,59 @@
+"""The label sets of the comparisons: one pool of sampled problems, annotated each way, and drawn from at equal cost."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from prmflow.annotate.annotation import Models
+from prmflow.annotate.methods import annotate_tree
+from prmflow.config.annotation import Annotate
+from prmflow.errors import InputError
+from prmflow.files import Record
+from prmflow.policy.sampler import open_policy
+from prmflow.progress import Progress
+from prmflow.reward.card import Card, Scored
+from prmflow.reward.protocol import BatchScorer
+from prmflow.tree import Tree
+from prmflow.workspace.layout import Workspace
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: BatchScorer
+    card: Card
+
+    async def score(self, question: str, steps: Sequence[str]) -> Scored:
+        return self.card.read(*self.model.chances([(question, steps)]))
+
+
+def annotated(
+    pool: Sequence[Tree], settings: Record, workspace: Workspace, selector: Trained | None = None
+) -> list[Tree]:
+    """Rollouts go to the workspace's journal, so they are sampled once."""
+    params = Annotate(**settings)
+
+    async def label_all() -> list[Tree]:
+        async with open_policy(workspace.params(), workspace.store) as policy:
+
+            async def label(tree: Tree) -> Tree:
+                annotation = await annotate_tree(tree, Models(policy, selector=selector), params)
+                progress.advance()
+                return annotation.tree
+
+            return await asyncio.gather(*map(label, pool))
+
+    with Progress(f"annotate by {params.method}", len(pool), "problems") as progress:
+        return asyncio.run(label_all())
+
+
+def at_cost(trees: Sequence[Tree], tokens: int, seed: int) -> list[Tree]:
+    """As many problems as that many sampled tokens pay for. A seed takes them in one order from every label set."""
+    shuffled = random.Random(seed).sample(list(trees), len(trees))
+    costs = list(accumulate(sum(each.tokens for each in tree.rollouts) for tree in shuffled))
+    if costs[-1] < tokens:
+        raise InputError(
+            f"All {len(trees)} problems cost only {costs[-1]} tokens. Raise --problems, or lower --tokens."
+        )
+    return [tree for tree, cost in zip(shuffled, costs, strict=True) if cost <= tokens]
