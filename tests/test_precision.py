@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from prmflow import InputError, RewardModel
+from prmflow.config.params import Params
 from prmflow.models import precision
 from prmflow.models.quantization import Int8Linear
 from prmflow.reward.card import Card
+from prmflow.workspace import estimate
 from support.tiny import tiny_classifier
 
 SOLUTION = ("What is 2 + 3?", ["2 + 3 = 5.", "The answer is 5."])
@@ -103,3 +105,13 @@ def test_a_model_keeps_its_precision_unless_the_caller_names_one(folder, monkeyp
     assert own == int8 != fp32
     with pytest.raises(InputError, match="Choose one of: auto, bf16, fp32, int8"):
         RewardModel.load(folder, precision="fp8")
+
+
+def test_a_frozen_backbone_is_estimated_at_the_speed_of_its_own_precision(backbone, monkeypatch):
+    def seconds(name):
+        params = Params(train={"mode": "frozen", "backbone": str(backbone), "precision": name})
+        return estimate.model_seconds(estimate.Work(0, 0, 0, 0, trained_tokens=1000, scored_tokens=500), params)
+
+    assert min(seconds("int8")) > 0
+    monkeypatch.setattr(estimate, "_operations_a_second", {"fp32": 1e9, "int8": 4e9}.get)
+    assert seconds("fp32") == pytest.approx([4 * each for each in seconds("int8")])

@@ -14,6 +14,8 @@ from prmflow.data.labels.solutions import merged
 from prmflow.data.splits import Splits
 from prmflow.models.hardware import device, has_bf16
 from prmflow.models.pins import pinned
+from prmflow.models.precision import resolved
+from prmflow.models.quantization import Int8Linear
 from prmflow.models.source import ModelSource, backbone_source
 from prmflow.policy.sampler import policy_identity
 from prmflow.policy.store import SampleStore
@@ -86,18 +88,20 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
 
 def local_sampling_speed(source: ModelSource) -> float:
     """Tokens a second. A token costs two operations for each weight."""
-    return SAMPLING_EFFICIENCY * _operations_a_second(has_bf16()) / (2 * _weights(source))
+    return SAMPLING_EFFICIENCY * _operations_a_second(_bf16_if(True)) / (2 * _weights(source))
 
 
 def model_seconds(work: Work, params: Params) -> tuple[float, float]:
     """For training, and for scoring."""
     weights, ranks = _kept_weights(params.train), params.runtime.processes or torch.cuda.device_count()
-    in_bf16, on_gpu = has_bf16() and params.train.precision != "fp32", device().type == "cuda"
-    is_frozen = params.train.mode == "frozen"
+    on_gpu, is_frozen = device().type == "cuda", params.train.mode == "frozen"
+    if is_frozen:
+        trains_in = scores_in = resolved(params.train.precision)
+    else:
+        trains_in, scores_in = _bf16_if(params.train.precision != "fp32"), _bf16_if(on_gpu or params.evaluate.bf16)
     operations = (2 if is_frozen else 6) * weights * work.trained_tokens
-    training = operations / _operations_a_second(in_bf16) / (ranks if on_gpu else 1)
-    scores_in_bf16 = in_bf16 if is_frozen else on_gpu or params.evaluate.bf16
-    scoring = 2 * weights * work.scored_tokens / _operations_a_second(has_bf16() and scores_in_bf16)
+    training = operations / _operations_a_second(trains_in) / (ranks if on_gpu else 1)
+    scoring = 2 * weights * work.scored_tokens / _operations_a_second(scores_in)
     return training / DENSE_EFFICIENCY, scoring / DENSE_EFFICIENCY
 
 
@@ -142,12 +146,19 @@ def _weights(source: ModelSource) -> int:
         return int(AutoModelForCausalLM.from_config(config).num_parameters())
 
 
-def _operations_a_second(in_bf16: bool) -> float:
-    size = 8192 if device().type == "cuda" else 1024
-    matrix = torch.rand(size, size, device=device(), dtype=torch.bfloat16 if in_bf16 else torch.float32)
+def _bf16_if(is_wanted: bool) -> str:
+    return "bf16" if is_wanted and has_bf16() else "fp32"
+
+
+@torch.inference_mode()
+def _operations_a_second(precision: str) -> float:
+    size, dtype = 8192 if device().type == "cuda" else 1024, torch.bfloat16 if precision == "bf16" else torch.float32
+    matrix = torch.rand(size, size, device=device(), dtype=dtype)
+    linear = torch.nn.Linear(size, size, device=device(), dtype=dtype)
+    layer = Int8Linear(linear) if precision == "int8" else linear
     seconds = []
     for _ in range(10):
         started = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()  # Reading a result waits for a GPU.
+        layer(matrix)[0, 0].item()  # Reading a result waits for a GPU.
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
