@@ -1,12 +1,20 @@
-# A measured gain on 2 CPU cores in under 2 hours: a 360M policy and reward model. Give it MAWPS with --data.
+# A measured gain on 2 CPU cores in an hour: a 360M policy, a head on a frozen SmolLM3-3B. Give it MAWPS with --data.
 prepare:
   validation_share: 0.12
   test_share: 0.2
-  limit: {train: 800, validation: 200, extra: 100}
+  limit: {train: 160, validation: 80, test: 160, extra: 300}
 policy: {max_tokens: 96}
 generate:
   samples: {train: 4, validation: 8, test: 8, extra: 8}
-annotate: {method: outcome}
-train: {backbone: HuggingFaceTB/SmolLM2-360M-Instruct, view: math, batch_size: 4, learning_rate: 4.0e-5}
-evaluate: {tuning_share: 0.25, bf16: true}
+annotate:
+  budget: 8
+  rollouts_per_probe: 4
+  mutation: {right_solutions: 1}
+train:
+  mode: frozen
+  backbone: HuggingFaceTB/SmolLM3-3B
+  loss: visit_weighted
+  # A question would be as long as these steps, and double the cost.
+  frozen: {depths: [0.56], question: null}
+evaluate: {aggregation: min, tuning_share: 0.1}
 search: {method: none}
