@@ -1,12 +1,12 @@
 """Labels, losses, annotators and selection at equal sampled tokens, in a `cpu` workspace that has been run.
 
-Each row is a head on the workspace's frozen backbone, fitted once for each seed. A seed draws the training problems
-from one pool, and sets the folds. A `_lead` is the paired difference from the row named in `against`.
+Each row is a head on the workspace's frozen backbone, fitted once for each seed. A seed draws among the workspace's
+training problems, and sets the folds. A `_lead` is the paired difference from the row named in `against`.
 """
 
 import argparse
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import chdir
 from pathlib import Path
 from statistics import fmean
@@ -16,6 +16,7 @@ from held_out import Figures, HeldOut, over_seeds
 from label_sets import Trained, annotated, at_cost
 
 from prmflow.errors import InputError
+from prmflow.evaluation.tuning import Tuning
 from prmflow.files import Record
 from prmflow.models.pins import pinned_backbone
 from prmflow.progress import note
@@ -26,21 +27,22 @@ from prmflow.training.frozen.selection import fit_head
 from prmflow.training.frozen.store import FeatureStore
 from prmflow.tree import Tree, read_trees
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.scorer import own_scorer
 
+OMEGAPRM = {"method": "omegaprm", "budget": 8, "rollouts_per_probe": 4}
 LABEL_SETS: dict[str, Record] = {
+    "omegaprm": OMEGAPRM,
     "outcome": {"method": "outcome"},
-    "mutants": {"method": "outcome", "mutation": {"right_solutions": 1}},
-    "omegaprm": {"method": "omegaprm", "budget": 8, "rollouts_per_probe": 4},
     "adaptive": {"method": "adaptive", "budget": 8},
     "every_step": {"method": "every_step", "budget": 16, "rollouts_per_probe": 2, "filter": "mixed"},
+    "mutants": OMEGAPRM | {"mutation": {"right_solutions": 1}},
 }
 ROWS = {
-    "omegaprm": ("omegaprm", "soft"),
+    **{labels: (labels, "soft") for labels in LABEL_SETS},
     "outcome_only": ("outcome", "outcome"),
-    **{labels: (labels, "soft") for labels in ("outcome", "mutants", "adaptive", "every_step")},
     **{loss: ("omegaprm", loss) for loss in ("hard", "visit_weighted", "pairwise")},
 }
-"""A label set and a loss. The first row is the one that the others are set against."""
+"""A label set and a loss."""
 SELECTIONS = ("uniform", "active")
 
 
@@ -59,32 +61,37 @@ class Heads:
         return Trained(StoredScorer(self._store, fitted.head), fitted.card)
 
 
-def half_labelled(method: str) -> Record:
-    return {"method": "outcome", "select": {"method": method, "solutions": 2, "wrong_share": 0.5}}
+def fitted_rows(workspace: Workspace, tokens: int, seeds: int) -> Iterator[tuple[str, int, Trained]]:
+    """For each row and seed: its name, the number of its training problems, and its head."""
+    heads, pool = Heads(workspace), list(read_trees(workspace.samples("train")))
+    labelled = {name: annotated(pool, settings, workspace) for name, settings in LABEL_SETS.items()}
+    for seed in range(seeds):
+        for name, (labels, loss) in ROWS.items():
+            trees = at_cost(labelled[labels], tokens, seed)
+            yield name, len(trees), heads.fit(trees, loss, seed)
+
+        # Half of each problem's samples are labelled. The selector learns from the problems that were not drawn.
+        drawn = at_cost(pool, tokens, seed)
+        ids = {tree.problem.id for tree in drawn}
+        selector = heads.fit([tree for tree in labelled["outcome"] if tree.problem.id not in ids], "soft", seed)
+        for name in SELECTIONS:
+            settings = {"method": "outcome", "select": {"method": name, "solutions": 2, "wrong_share": 0.5}}
+            yield name, len(drawn), heads.fit(annotated(drawn, settings, workspace, selector), "soft", seed)
 
 
 def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
-    heads, held_out = Heads(workspace), HeldOut(workspace, arguments.real_errors)
-    sampled = list(read_trees(workspace.samples("train")))
-    pool, others = sampled[: arguments.problems], sampled[arguments.problems :]
-    if not others:
-        raise InputError(f"Active selection needs other problems for its selector. Set --problems under {len(pool)}.")
-    selector = heads.fit(annotated(others, LABEL_SETS["outcome"], workspace), "soft", 0)
-    settings = LABEL_SETS | {method: half_labelled(method) for method in SELECTIONS}
-    labelled = {name: annotated(pool, own, workspace, selector) for name, own in settings.items()}
+    held_out = HeldOut(workspace, arguments.real_errors)
+    own = [held_out.measure(Trained(own_scorer(workspace, workspace.params()), Tuning.load(workspace.tuning).card))]
+    figures = held_out.description() | {"own_model": over_seeds(own, own)}
 
     results, sizes = defaultdict[str, list[Figures]](list), defaultdict[str, list[int]](list)
-    for name, (labels, loss) in (ROWS | {method: (method, "soft") for method in SELECTIONS}).items():
-        for seed in range(arguments.seeds):
-            note(f"Comparing: {name}, seed {seed}")
-            trees = at_cost(labelled[labels], arguments.tokens, seed)
-            results[name].append(held_out.measure(heads.fit(trees, loss, seed)))
-            sizes[name].append(len(trees))
-    figures: Record = {"problems": len(held_out.sampled)}
-    figures |= {f"{name}_problems": len(trees) for name, trees in held_out.labelled.items()}
+    for name, problems, trained in fitted_rows(workspace, arguments.tokens, arguments.seeds):
+        note(f"Measuring {name}, seed {len(results[name])}")
+        results[name].append(held_out.measure(held_out.tuned(trained)))
+        sizes[name].append(problems)
     for name, seeds in results.items():
-        rival = "uniform" if name in SELECTIONS else next(iter(ROWS))
+        rival = "uniform" if name in SELECTIONS else "omegaprm"
         figures[name] = {"training_problems": fmean(sizes[name]), "against": rival} | over_seeds(seeds, results[rival])
     return figures
 
@@ -104,7 +111,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workspace", type=full_path, help="Made by `prmflow init DIR --preset cpu`, and run.")
     parser.add_argument("--real-errors", type=full_path, metavar="FILE", help="Step labels to report on too.")
-    parser.add_argument("--problems", type=harness.positive, default=160, help="In the pool. Default: %(default)s.")
-    parser.add_argument("--tokens", type=harness.positive, default=25_000, help="For a row. Default: %(default)s.")
+    parser.add_argument("--tokens", type=harness.positive, default=20_000, help="For a row. Default: %(default)s.")
     parser.add_argument("--seeds", type=harness.positive, default=5, help="Default: %(default)s.")
     harness.run(parser, in_workspace)

@@ -1,6 +1,7 @@
 """What the comparisons measure each head on, and how the figures of its seeds are put together."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +15,15 @@ from prmflow.config.preparation import Prepare
 from prmflow.data.collection import read_sources
 from prmflow.data.sources import read_file
 from prmflow.domains import get_domain
+from prmflow.errors import InputError
+from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.intervals import RESAMPLES
 from prmflow.evaluation.samples import collect_samples
 from prmflow.evaluation.step_metrics import STEP_METRICS, Floats, Statistic
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.files import Record
+from prmflow.reward.card import AGGREGATIONS
 from prmflow.tree import Tree, read_trees
 from prmflow.workspace.layout import Workspace
 
@@ -36,16 +40,38 @@ Figures = dict[str, Figure]
 class HeldOut:
     def __init__(self, workspace: Workspace, real_errors: Path | None) -> None:
         self._domain = get_domain(workspace.params())
-        splits = {split: list(read_trees(workspace.samples(split))) for split in ("validation", "test", "extra")}
-        self.sampled = [tree for trees in splits.values() for tree in trees if tree.rollouts]
-        self.labelled = {"planted": [tree for tree in map(_planted, splits["validation"]) if tree.labels]}
+        self._validation, test, extra = (
+            [tree for tree in read_trees(workspace.samples(split)) if tree.rollouts]
+            for split in ("validation", "test", "extra")
+        )
+        if not test:
+            raise InputError("The comparisons report on test, which has no samples. Raise generate.samples.test.")
+        self._sampled = test + extra
+        self._labelled = {"planted": [tree for tree in map(_planted, test) if tree.labels]}
         if real_errors:
-            self.labelled["real"] = read_sources(
+            self._labelled["real"] = read_sources(
                 [read_file(real_errors)], Prepare(), self._domain, real_errors
             ).labelled
 
+    def description(self) -> Record:
+        """The sizes of the sets, and what a step's position and words alone reach on them."""
+        figures: Record = {"problems": len(self._sampled)}
+        for name, trees in self._labelled.items():
+            baseline = word_baseline(trees)
+            figures |= {f"{name}_problems": len({case.id for case in baseline.cases})}
+            figures |= {f"{name}_solutions": len(baseline.cases)}
+            statistics = {f"{name}_baseline_{metric}": of(*baseline) for metric, of in STEP_METRICS.items()}
+            figures |= {key: round(each.value, 4) for key, each in statistics.items() if each}
+        return figures
+
+    def tuned(self, trained: Trained) -> Trained:
+        """With the aggregation that ranks best on validation, since no one suits all kinds of labels."""
+        problems = [collect_samples(tree, self._domain, trained.model) for tree in self._validation]
+        cards = [replace(trained.card, aggregation=name) for name in AGGREGATIONS]
+        return replace(trained, card=max(cards, key=lambda card: sum(ranking(each, card) or 0 for each in problems)))
+
     def measure(self, trained: Trained) -> Figures:
-        card, problems = trained.card, [collect_samples(tree, self._domain, trained.model) for tree in self.sampled]
+        card, problems = trained.card, [collect_samples(tree, self._domain, trained.model) for tree in self._sampled]
         weighted, majority = (
             np.array([accuracy(each, method, len(each.samples), card) for each in problems])
             for method in ("weighted_vote", "majority_vote")
@@ -54,7 +80,7 @@ class HeldOut:
             "ranking": _mean(np.array([rank for each in problems if (rank := ranking(each, card)) is not None])),
             "vote_gain": _mean(weighted - majority),
         }
-        for name, trees in self.labelled.items():
+        for name, trees in self._labelled.items():
             cases = score_cases(trees, trained.model, f"score the {name} errors")
             statistics |= {f"{name}_{metric}": of(cases, card) for metric, of in STEP_METRICS.items()}
         return {name: Figure(each.value, each.resampled()) for name, each in statistics.items() if each}

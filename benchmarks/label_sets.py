@@ -53,7 +53,5 @@ def at_cost(trees: Sequence[Tree], tokens: int, seed: int) -> list[Tree]:
     shuffled = random.Random(seed).sample(list(trees), len(trees))
     costs = list(accumulate(sum(each.tokens for each in tree.rollouts) for tree in shuffled))
     if costs[-1] < tokens:
-        raise InputError(
-            f"All {len(trees)} problems cost only {costs[-1]} tokens. Raise --problems, or lower --tokens."
-        )
+        raise InputError(f"All {len(trees)} problems cost only {costs[-1]} tokens. Lower --tokens.")
     return [tree for tree, cost in zip(shuffled, costs, strict=True) if cost <= tokens]
