@@ -25,7 +25,7 @@ SAMPLES, SETTINGS = 4, Annotate(budget=1000, rollouts_per_probe=8, omegaprm=Omeg
 
 
 async def search(method: str, tree: Tree, policy: Policy) -> tuple[bool, int]:
-    path, place, answer = plant(tree.problem, "result")
+    path, place, answer = plant(tree.problem)
     solution = Rollout(ROOT, path, "finished", 0, "planted", SAMPLES, answer, answer == tree.problem.answer)
     annotation = Annotation(Tree(tree.problem, [*tree.rollouts, solution]), Models(policy), SETTINGS)
     annotation.solutions = annotation.solutions[-1:]
