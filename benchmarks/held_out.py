@@ -23,6 +23,7 @@ from prmflow.evaluation.samples import collect_samples
 from prmflow.evaluation.step_metrics import STEP_METRICS, Floats, Statistic
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.files import Record
+from prmflow.policy.sampler import Sampler, start_engine
 from prmflow.reward.card import AGGREGATIONS
 from prmflow.tree import Tree, read_trees
 from prmflow.workspace.layout import Workspace
@@ -47,7 +48,8 @@ class HeldOut:
         if not test:
             raise InputError("The comparisons report on test, which has no samples. Raise generate.samples.test.")
         self._sampled = test + extra
-        self._labelled = {"planted": [tree for tree in map(_planted, test) if tree.labels]}
+        models = Models(Sampler(workspace.params(), None, start_engine))  # Mutation never starts it.
+        self._labelled = {"planted": [own for tree in test if (own := _planted(tree, models)).labels]}
         if real_errors:
             self._labelled["real"] = read_sources(
                 [read_file(real_errors)], Prepare(), self._domain, real_errors
@@ -106,9 +108,9 @@ def _interval(name: str, seeds: Sequence[Figure]) -> Record:
     return dict(zip((name, f"{name}_low", f"{name}_high"), np.round(figures, 4).tolist(), strict=True))
 
 
-def _planted(tree: Tree) -> Tree:
+def _planted(tree: Tree, models: Models) -> Tree:
     """A solution that ends right, and its mutants."""
-    annotation = Annotation(tree, Models(policy=None), Annotate())
+    annotation = Annotation(tree, models, Annotate())
     return Tree(tree.problem, labels=mutants_of_right_solutions(annotation, Mutation(right_solutions=1)))
 
 
