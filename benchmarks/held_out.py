@@ -19,6 +19,7 @@ from prmflow.errors import InputError
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.intervals import RESAMPLES
+from prmflow.evaluation.leads import outcomes
 from prmflow.evaluation.samples import collect_samples
 from prmflow.evaluation.step_metrics import STEP_METRICS, Floats, Statistic
 from prmflow.evaluation.votes import accuracy, ranking
@@ -74,13 +75,11 @@ class HeldOut:
 
     def measure(self, trained: Trained) -> Figures:
         card, problems = trained.card, [collect_samples(tree, self._domain, trained.model) for tree in self._sampled]
-        weighted, majority = (
-            np.array([accuracy(each, method, len(each.samples), card) for each in problems])
-            for method in ("weighted_vote", "majority_vote")
-        )
+        own = outcomes(problems, card)
+        majority = {each.id: accuracy(each, "majority_vote", len(each.samples), card) for each in problems}
         statistics = {
-            "ranking": _mean(np.array([rank for each in problems if (rank := ranking(each, card)) is not None])),
-            "vote_gain": _mean(weighted - majority),
+            "ranking": _mean(np.array(list(own["ranking"].values()))),
+            "vote_gain": _mean(np.array([own["weighted_vote"][problem] - majority[problem] for problem in majority])),
         }
         for name, trees in self._labelled.items():
             cases = score_cases(trees, trained.model, f"score the {name} errors")
