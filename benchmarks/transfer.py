@@ -1,6 +1,7 @@
 """How much F1 a saved threshold loses on a source of labels that the head never saw, in a `verifier` workspace.
 
-Each source is left out of training in turn. `weighed` is prmflow's way, and `pooled` treats all labels as one source.
+Each source is left out of training in turn. `weighed` is prmflow's way. `with_mutants` lets mutants set the threshold
+too, and `pooled` also treats all labels as one source.
 `best_f1` is at the threshold that is best for the source that was left out, which no user could know.
 """
 
@@ -46,7 +47,9 @@ def compare(arguments: argparse.Namespace) -> Record:
         store.readouts = [str(card.readout)]
         for source in sorted({tree.source for tree in trees if tree.labels}):
             weighed = build_examples((tree for tree in trees if tree.source != source), store.encoder, params)
-            variants = {"weighed": weighed, "pooled": replace(weighed, sources=torch.zeros_like(weighed.sources))}
+            with_mutants = replace(weighed, solutions=[each._replace(is_made_up=False) for each in weighed.solutions])
+            pooled = replace(with_mutants, sources=torch.zeros_like(weighed.sources))
+            variants = {"weighed": weighed, "with_mutants": with_mutants, "pooled": pooled}
             left_out = [tree for tree in trees if tree.source == source]
             figures[source] = {
                 name: measure(fit_head(store, examples, params), store, left_out) for name, examples in variants.items()

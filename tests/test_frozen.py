@@ -24,6 +24,7 @@ from prmflow.training.frozen.regression import Design, fit
 from prmflow.training.frozen.scorer import Head, StoredScorer
 from prmflow.training.frozen.selection import fit_head
 from prmflow.training.frozen.store import FeatureStore
+from prmflow.training.frozen.threshold import steady_threshold
 from prmflow.training.launch import train_model
 from prmflow.training.losses import binary
 from prmflow.tree import Label, Tree
@@ -188,6 +189,21 @@ def test_a_sources_rate_of_errors_is_weighed_out_so_that_its_style_earns_no_shif
     chances = StoredScorer(store, result.head).chances((tree.problem.question, ["So it is."]) for tree in trees)
     harsh, mild = torch.tensor([each.positive for each in chances]).view(2, 100).mean(1).tolist()
     assert (harsh, mild) == (pytest.approx(0.55, abs=0.05), pytest.approx(0.55, abs=0.05))
+
+
+@pytest.mark.parametrize(("real", "lowest", "highest"), [(30, 0.6, 0.9), (29, 0.05, 0.5), (0, 0.05, 0.5)])
+def test_mutants_set_the_threshold_only_where_real_errors_are_few(tmp_path, backbone, real, lowest, highest):
+    """Mutants score far under real errors, and their terse right twins a little under."""
+
+    def twins(source, count):
+        problems = [Problem(f"{source} {n}?", "") for n in range(2 * count)]
+        return [chain(problem, ["So."], [n % 2], source) for n, problem in enumerate(problems)]
+
+    params = frozen(backbone)
+    encoder = FeatureStore(tmp_path, params, Card()).encoder
+    examples = build_examples(twins("trl", real) + twins("mutation", 100), encoder, params)
+    scores = torch.tensor([0.6, 0.9] * real + [0.05, 0.5] * 100)
+    assert lowest < steady_threshold(scores, examples) < highest
 
 
 def test_random_labels_earn_no_cross_validated_auc(tmp_path, wide):

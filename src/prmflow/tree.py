@@ -21,6 +21,9 @@ End = Literal["finished", "cut", "step"]
 TEACHER_OUTCOME = "teacher_outcome"
 """The source of a label that judges a whole solution, and does not say which step is wrong."""
 
+MUTATION = "mutation"
+"""The source of the labels of a right solution and of the errors that were planted in it."""
+
 ROLLOUT_FIELDS = ("end", "tokens", "policy", "visit", "answer", "correct", "one_step")
 LABEL_FIELDS = ("value", "visits", "source", "neutral")
 

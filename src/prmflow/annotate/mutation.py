@@ -12,9 +12,8 @@ from prmflow.programs.mutants import mutants
 from prmflow.programs.sandbox import Sandbox
 from prmflow.programs.source import statements, whole_program
 from prmflow.steps import CALCULATOR_NOTE, split_after
-from prmflow.tree import ROOT, Label, Node
+from prmflow.tree import MUTATION, ROOT, Label, Node
 
-SOURCE = "mutation"
 # A mutant of a slow reference has not failed just by being as slow.
 SLOWDOWN_ALLOWED = 3
 
@@ -59,8 +58,8 @@ def _worked_steps(problem: Problem) -> Node:
 def _with_slips(problem: Problem, steps: Node, params: Mutation) -> list[Label]:
     """Nothing, if no line can be made wrong."""
     changed = enumerate(slips(problem.question, steps, problem.answer, params.mutants_per_line))
-    wrong = [Label((*steps[:index], slip), 0.0, 0, SOURCE) for index, own in changed for slip in own]
-    return labels_up_to(steps, -1, SOURCE) + wrong if wrong else []
+    wrong = [Label((*steps[:index], slip), 0.0, 0, MUTATION) for index, own in changed for slip in own]
+    return labels_up_to(steps, -1, MUTATION) + wrong if wrong else []
 
 
 async def _of_code(problem: Problem, sandbox: Sandbox, params: Mutation, counts: Counter[str]) -> list[Label]:
@@ -80,9 +79,9 @@ async def _of_code(problem: Problem, sandbox: Sandbox, params: Mutation, counts:
             sandbox.run, head + "".join(node + steps[index + 1 :]), problem.answer, seconds
         )
         counts["neutral" if verdict.passed else "negative"] += 1
-        return Label(node, float(verdict.passed), 0, SOURCE, neutral=verdict.passed)
+        return Label(node, float(verdict.passed), 0, MUTATION, neutral=verdict.passed)
 
     changed = enumerate(mutants(head, steps, params.mutants_per_line, problem.id))
     labels = await asyncio.gather(*(label(index, mutant) for index, own in changed for mutant in own))
     counts["positive"] += len(steps)
-    return labels_up_to(steps, -1, SOURCE) + labels
+    return labels_up_to(steps, -1, MUTATION) + labels

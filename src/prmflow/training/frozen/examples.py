@@ -14,7 +14,7 @@ from prmflow.models.prefixes import trie_size
 from prmflow.progress import beat
 from prmflow.reward.encoder import Encoded, Encoder
 from prmflow.training.terms import Term, nothing_to_learn, tree_terms
-from prmflow.tree import Node, Tree
+from prmflow.tree import MUTATION, Node, Tree
 
 FOLDS = 5
 
@@ -29,6 +29,8 @@ class Judged(NamedTuple):
     has_error: bool
     is_located: bool
     """Whether the error is known to be in the last row. One wrong ending says only that it is in some row."""
+    is_made_up: bool
+    """Whether it is a worked solution or a mutant of one, and so nothing that a model wrote."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
     encoded: dict[str, dict[Node, Encoded]] = defaultdict(dict)
     origins: dict[str, tuple[int, str]] = {}
     terms: list[tuple[str, Term]] = []
-    solutions: list[tuple[list[Step], bool, bool]] = []
+    solutions: list[tuple[list[Step], bool, bool, bool]] = []
 
     def add(tree: Tree, nodes: Iterable[Node]) -> str | None:
         """Adds all the steps, or none and says why."""
@@ -74,10 +76,12 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
             terms += [
                 (tree.problem.id, each) for each in _spread(term, params) if not (reason or add(tree, each.nodes))
             ]
+        is_made_up = not tree.rollouts and all(label.source == MUTATION for label in tree.labels)
         for solution in solutions_of(tree) if tree.problem.id in encoded else []:
             nodes, is_located = _judged_nodes(solution)
             if not add(tree, nodes):
-                solutions.append(([(tree.problem.id, node) for node in nodes], solution.first_error() >= 0, is_located))
+                steps = [(tree.problem.id, node) for node in nodes]
+                solutions.append((steps, solution.first_error() >= 0, is_located, is_made_up))
     if not terms:
         raise nothing_to_learn(params, counts)
 

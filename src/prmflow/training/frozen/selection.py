@@ -85,7 +85,7 @@ def _auc(scores: Tensor, examples: Examples) -> float:
     counts by its lowest score."""
     steps: dict[int, dict[int, tuple[float, bool]]] = {}
     own, sources = scores.tolist(), examples.sources.tolist()
-    for rows, has_error, is_located in examples.solutions:
+    for rows, has_error, is_located, _ in examples.solutions:
         verdicts = steps.setdefault(sources[rows[0]], {})
         if is_located or not has_error:
             verdicts |= {row: (own[row], not (has_error and row == rows[-1])) for row in rows}

@@ -5,13 +5,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from prmflow.training.frozen.examples import Examples
+from prmflow.training.frozen.examples import Examples, Judged
 
 MOST_FACTOR = 4
 """A source's few wrong steps must not come to outweigh all others."""
 CUTS = torch.linspace(-6, 6, 241)
 DRIFT = 0.3
 """The scale, in logits, of the shift that scores are expected to have on other data."""
+FEWEST_REAL = 30
+"""With fewer real solutions than this, wrong or sound, their own threshold would be noise."""
 
 
 def at_equal_error_rates(examples: Examples) -> Examples:
@@ -32,7 +34,7 @@ def at_equal_error_rates(examples: Examples) -> Examples:
 def steady_threshold(scores: Tensor, examples: Examples) -> float:
     """The cut with the best F1 when scores drift. The best cut for the scores as they are is a spike among many."""
     logits, found, cleared = scores.logit(1e-6), [], []
-    for rows, has_error, is_located in examples.solutions:
+    for rows, has_error, is_located, _ in _real_if_enough(examples.solutions):
         own = logits[rows]
         passes = ((own.min() - CUTS) / DRIFT).sigmoid()
         if not has_error:
@@ -45,3 +47,10 @@ def steady_threshold(scores: Tensor, examples: Examples) -> float:
         return 0.5
     a, b = torch.stack(found).mean(0), torch.stack(cleared).mean(0)
     return CUTS[(a * b / (a + b + 1e-12)).argmax()].sigmoid().item()
+
+
+def _real_if_enough(solutions: list[Judged]) -> list[Judged]:
+    """Planted errors teach a head much. But they are plainer than real ones, and a cut that suits them misses those."""
+    real = [each for each in solutions if not each.is_made_up]
+    wrong = sum(each.has_error for each in real)
+    return real if min(wrong, len(real) - wrong) >= FEWEST_REAL else solutions
