@@ -25,7 +25,7 @@ prepare:
   limit:
     train: 40                   # Most training problems, and most with imported labels; null keeps all.
     validation: 32              # Most validation problems; null keeps all.
-    test: 12                    # Most test problems; null keeps all.
+    test: 8                     # Most test problems; null keeps all.
     extra: null                 # Most problems of each set in `data/held_out`; null keeps all.
     steps_per_source: null      # Most imported steps to train on from each `source`, in place of `train` for those; null has no such limit.
 
@@ -150,7 +150,7 @@ search:
   also: []                      # Further methods, measured beside `method` on the same problems.
   greedy: false                 # Measure greedy decoding too, and each search's gain over it.
   split: test                   # The split to search on; `extra` is each set in `data/held_out`, and HumanEval.
-  problems: 4                   # Most problems of a set to search on; null takes all.
+  problems: 2                   # Most problems of a set to search on; null takes all.
   beams: 2                      # Partial solutions that `beam` keeps at each depth, or the trees of `dvts`.
   candidates: 4                 # Next steps sampled per node (the bandwidth of `hgs`), or the solutions of `best_of_n`.
   max_steps: 5                  # Depth limit.

@@ -1,7 +1,7 @@
 # A whole run on 2 CPU cores in minutes: a 360M policy, a linear head on a frozen 1.7B model, built-in problems.
 prepare:
   validation_share: 0.25
-  limit: {train: 40, validation: 32, test: 12}
+  limit: {train: 40, validation: 32, test: 8}
 policy: {max_tokens: 96}
 generate:
   samples: {train: 4, validation: 8, test: 8}
@@ -17,5 +17,5 @@ train:
   # Only this model's last layer shows whether a sum is right.
   frozen: {depths: [1], question: null}
 evaluate: {aggregation: min, tuning_share: 0.1}
-search: {problems: 4, max_steps: 5, aggregation: min}
+search: {problems: 2, max_steps: 5, aggregation: min}
 registry: {min_problems: 12}
