@@ -86,6 +86,15 @@ def test_the_gate_on_steps(metric, skill, rival_skill, is_first, promoted):
     assert decision.figures["lead_low"] < decision.figures[metric] - decision.figures[f"{metric}_to_beat"]
 
 
+@pytest.mark.parametrize("metric", ["f1", "step_auc"])
+def test_a_lead_over_a_baseline_that_is_worse_than_chance_is_not_enough(metric):
+    guessing = Contender([], Card(threshold=0.6), cases(0, 1, 200))
+    decision = decide(guessing, None, "", Registry(metric=metric), contender(-0.7, 2, 200))
+    assert decision.figures["lead_low"] > 0
+    assert not decision.promoted
+    assert "not shown to rank steps better than chance" in decision.reason
+
+
 def test_an_equal_model_rarely_passes(monkeypatch):
     monkeypatch.setattr("prmflow.evaluation.step_metrics.RESAMPLES", 200)
     rules = Registry(metric="f1", guards={"max_f1_drop": None})

@@ -9,7 +9,7 @@ from prmflow.evaluation.cases import Case
 from prmflow.evaluation.intervals import lower_bound
 from prmflow.evaluation.measures import measure
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.step_metrics import STEP_METRICS, first_error_f1
+from prmflow.evaluation.step_metrics import STEP_METRICS, first_error_f1, step_auc
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.reward.card import Card
 
@@ -58,7 +58,7 @@ class _Comparison:
 def decide(
     challenger: Contender, champion: Contender | None, picker: str, params: Registry, baseline: Contender | None = None
 ) -> Decision:
-    """Where step labels decide, a first model must beat `baseline`."""
+    """Where step labels decide, a first model must beat `baseline`, and chance: on few labels `baseline` may not."""
     if params.judges_steps:
         compared = _on_steps(challenger, champion, baseline, params)
     else:
@@ -76,6 +76,8 @@ def decide(
     if bound <= margin:
         claim = "no worse" if margin < 0 else "better"
         return Decision(False, f"{evidence}, which does not show it to be {claim} ({lead}).", figures)
+    if champion is None and params.judges_steps and not _ranks_steps_above_chance(challenger):
+        return Decision(False, f"{evidence}, but it is not shown to rank steps better than chance.", figures)
     if objection := _objection(figures, picker, params.guards):
         return Decision(False, f"{evidence}, but {objection}.", figures)
     return Decision(True, f"{evidence} ({lead}).", figures)
@@ -118,6 +120,11 @@ def _on_steps(
     )
     margin = params.margin if champion else max(params.margin, 0)
     return _Comparison(metric, margin, problems, ours.value, theirs.value, (ours - theirs).lower_bound(), evidence)
+
+
+def _ranks_steps_above_chance(contender: Contender) -> bool:
+    auc = step_auc(contender.cases, contender.card)
+    return auc is not None and auc.lower_bound() > CHANCE
 
 
 def _too_few(problems: int, having: str, params: Registry, remedy: str) -> Decision:
