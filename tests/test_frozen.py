@@ -239,6 +239,13 @@ def test_labels_that_cannot_be_read_are_counted_and_none_left_is_an_error(tmp_pa
         build_examples(TREES[:1], store.encoder, frozen(backbone, max_length=2))
 
 
+def test_labels_of_one_kind_are_refused_before_any_pass(tmp_path, backbone):
+    files = [saved([chain(tree.problem, ["So."], [1], "x") for tree in TREES[:5]], tmp_path / "trees.jsonl")]
+    with pytest.raises(InputError, match="All 5 training labels are right steps"):
+        train_model(frozen(backbone), files, tmp_path / "model", Card(), Runtime(processes=1), tmp_path / "state")
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
 def test_settings_for_fine_tuning_are_named_as_unused():
     assert Train(mode="frozen", epochs=5, lora_rank=2, seed=1).unused == ["train.epochs", "train.lora_rank"]
     assert Train(epochs=5).unused == []

@@ -4,6 +4,7 @@ from itertools import chain, islice
 
 import torch.distributed as dist
 
+from prmflow.errors import InputError
 from prmflow.files import write_json
 from prmflow.models.source import check_backbone
 from prmflow.progress import note
@@ -22,6 +23,11 @@ def train_head(job: Job) -> None:
     examples = build_examples(chain.from_iterable(map(read_trees, job.trees)), store.encoder, params)
     if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
         note(f"train: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
+    if params.loss != "pairwise" and len(examples.targets.unique()) < 2:
+        raise InputError(
+            f"All {len(examples.targets)} training labels are {'right' if examples.targets[0] else 'wrong'} steps, "
+            "and a head needs both kinds. Add the other kind, or see whether prepare left its rows out."
+        )
     store.fill(dict(islice(examples.steps.items(), rank, None, dist.get_world_size())), None if rank else "train")
     store.unload()
     dist.barrier()
