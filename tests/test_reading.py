@@ -91,6 +91,18 @@ def test_show_prints_each_row_as_it_was_understood_and_lists_the_rest(tmp_path):
     assert "line 5: an answer that does not match itself" in result.stderr
 
 
+def test_show_names_the_steps_that_were_read_as_wrong(tmp_path):
+    rows = [{"prompt": "Q", "completions": ["1 + 1 = 2.", "2 + 1 = 4."], "labels": [True, False]}]
+    result = prmflow("data", "show", write_rows(tmp_path / "a.jsonl", rows).name, "--json", cwd=tmp_path)
+    assert json.loads(result.stdout) == {"question": "Q", "answer": "", "step_labels": 2, "wrong_steps": ["2 + 1 = 4."]}
+
+
+def test_unusable_step_labels_are_not_told_to_bring_answers(tmp_path):
+    rows = [{"prompt": "Q", "completions": ["So."], "labels": ["correct"]}]
+    with pytest.raises(InputError, match=r"a bad labels\.0 .* read as step labels in the format TRL"):
+        read(write_rows(tmp_path / "a.jsonl", rows))
+
+
 @pytest.mark.parametrize(
     ("delimiter", "given", "params", "expected"),
     [

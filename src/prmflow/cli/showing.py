@@ -13,6 +13,7 @@ from prmflow.domains import get_domain
 from prmflow.files import Record
 from prmflow.problem import LOGGED
 from prmflow.progress import note
+from prmflow.tree import Tree
 from prmflow.workspace.layout import Workspace, params_of
 
 SHOWN, LISTED = 5, 50
@@ -47,11 +48,12 @@ def _rows(collection: Collection) -> list[Record]:
             row: Record = {"question": problem.question, "answer": problem.answer, "where": where}
             row |= {"logged_solutions": len(problem.extra[LOGGED])} if LOGGED in problem.extra else {}
             rows.append((place, row | ({"duplicate_of": copies[0].where} if number else {})))
-    labelled = [
-        {"question": tree.problem.question, "answer": tree.problem.answer, "step_labels": len(tree.labels)}
-        for tree in collection.labelled
-    ]
-    return [row for _, row in sorted(rows, key=lambda entry: entry[0])] + labelled
+    return [row for _, row in sorted(rows, key=lambda entry: entry[0])] + list(map(_labelled_row, collection.labelled))
+
+
+def _labelled_row(tree: Tree) -> Record:
+    row = {"question": tree.problem.question, "answer": tree.problem.answer, "step_labels": len(tree.labels)}
+    return row | {"wrong_steps": [label.node[-1] for label in tree.labels if label.value == 0]}
 
 
 def _described(row: Record) -> str:

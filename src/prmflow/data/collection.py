@@ -81,10 +81,12 @@ def collect(params: Prepare, domain: Domain) -> Collection:
 def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Domain, name: object) -> Collection:
     """A source's first row tells whether it holds problems or step labels."""
     collection, copies, places = Collection(), defaultdict(list), count()
+    remedy = "Each row needs a question and an answer."
     for source in sources:
         if (first := next(source, None)) is None:
             continue
         if kind := detect(first):
+            remedy = f"It was read as step labels in the format {kind.name}; docs/data.md describes that."
             for in_test_split, rows in groupby(chain([first], source), key=lambda row: row.in_test_split):
                 trees = list(read_labels(rows, kind, collection.skipped))
                 collection.labelled += trees
@@ -99,7 +101,7 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
 
     if not collection.problems and not collection.labelled:
         cause = "{where} has {reason}".format(**collection.skipped[0]) if collection.skipped else "there are no rows"
-        raise InputError(f"No usable problem in {name}: {cause}. Each row needs a question and an answer.")
+        raise InputError(f"No usable problem in {name}: {cause}. {remedy}")
     return collection
 
 
