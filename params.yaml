@@ -50,8 +50,8 @@ policy:
 generate:
   samples:
     train: 4                    # Solutions per training problem. With 0, training has the imported labels alone.
-    validation: 8               # Solutions per validation problem. With 0, the model is judged on held-out step labels.
-    test: 8                     # Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune.
+    validation: 5               # Solutions per validation problem. With 0, the model is judged on held-out step labels.
+    test: 5                     # Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune.
     extra: 8                    # Solutions per problem in `data/held_out`; 0 leaves them unseen too.
   logged:
     train: false                # Take the training problems' logged solutions in place of samples.

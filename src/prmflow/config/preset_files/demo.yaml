@@ -4,7 +4,7 @@ prepare:
   limit: {train: 40, validation: 32, test: 8}
 policy: {max_tokens: 96}
 generate:
-  samples: {train: 4, validation: 8, test: 8}
+  samples: {train: 4, validation: 5, test: 5}
 annotate:
   budget: 8
   rollouts_per_probe: 4
