@@ -74,11 +74,12 @@ def test_the_flattened_copy_becomes_one_tree_and_keeps_its_secrets():
     [tree], reasons = read(
         row([], "a", None, is_human_response=True),
         row(["a"], "wrong", -1.0, answer="2", error_reason="LEAK"),
-        row(["a"], "wrong", -1.0),
+        row(["a"], "wrong", -1.0, answer="2"),
         row(["a"], "unrated", None),
         row(["a"], "right", 1.0, answer="1", is_solution=True),
     )
-    assert (values(tree), len(tree.labels), reasons) == ({"a": 1, "a wrong": 0, "a right": 1}, 3, ["no rating"])
+    stated = {"a wrong\n\n# Answer\n\n2": 0, "a right\n\n# Answer\n\n1": 1}
+    assert (values(tree), len(tree.labels), reasons) == ({"a": 1} | stated, 3, ["no rating"])
     assert tree.problem.answer == "1"
     assert "LEAK" not in json.dumps(tree.to_record())
 
@@ -199,7 +200,7 @@ def test_free_steps_survive_math_shepherds_layout(public_data, tmp_path):
     [
         ("prm800k/phase1_test.jsonl", 90, 4068, 16),
         ("prm800k/prm800k-phase2-train-example.jsonl", 9, 105, 0),
-        ("prm800k_denorm/phase1_train_plus.stepwise-critic.parquet", 892, 45162, 822),
+        ("prm800k_denorm/phase1_train_plus.stepwise-critic.parquet", 892, 45213, 822),
         ("omegaprm/samples_math-aps.jsonl", 3, 136, 0),
         ("omegaprm/samples_math-aps-tree.jsonl", 3, 171, 0),
     ],

@@ -16,7 +16,7 @@ from prmflow.config.training import Train
 class Algorithms(Section):
     """The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current."""
 
-    prepare: int = 2
+    prepare: int = 3
     generate: int = 1
     annotate: int = 1
     train: int = 1

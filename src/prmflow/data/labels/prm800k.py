@@ -11,6 +11,7 @@ from prmflow.problem import Problem
 from prmflow.tree import ROOT, Label, Node, Tree
 
 SOURCE = "prm800k"
+ANSWER_HEADING = "# Answer"
 UNFINISHED = {"give_up": "a labeller who gave up", "bad_problem": "a problem that the labeller called bad"}
 
 
@@ -93,7 +94,9 @@ def read_flat_row(fields: Record) -> Tree:
     if rating not in (-1, 0, 1):
         raise UnusableRowError("no rating")
     problem = Problem(row.instruction.strip(), (row.answer or "") if row.is_solution else "")
-    return Tree(problem, labels=[_label((*row.responses, row.next_response), int(rating))])
+    # This copy took the answer out of the step, and the answer is often all that is wrong with it.
+    stated = f"\n\n{ANSWER_HEADING}\n\n{row.answer}" if row.answer and ANSWER_HEADING not in row.next_response else ""
+    return Tree(problem, labels=[_label((*row.responses, (row.next_response + stated).lstrip("\n")), int(rating))])
 
 
 def _label(node: Node, rating: int) -> Label:
