@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import cast
 
 import mlflow
-from mlflow.entities.model_registry import ModelVersion
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -40,15 +40,18 @@ class Registry:
             if not (token := page.token):
                 return sorted(found, key=lambda version: int(version.version))
 
-    def aliases(self) -> dict[str, str]:
-        """Only a missing model means "no aliases". An outage must not pass for the lack of a champion."""
+    def model(self) -> RegisteredModel | None:
+        """None only if it is missing, and never in an outage. It is got by name: Unity Catalog takes no filter."""
         try:
-            aliases = self.client.get_registered_model(self.name).aliases
+            return self.client.get_registered_model(self.name)
         except MlflowException as error:
             if error.error_code != "RESOURCE_DOES_NOT_EXIST":
                 raise
-            return {}
-        return {alias: str(version) for alias, version in aliases.items()}
+            return None
+
+    def aliases(self) -> dict[str, str]:
+        model = self.model()
+        return {alias: str(version) for alias, version in model.aliases.items()} if model else {}
 
     def resolve(self, alias: str) -> str:
         aliases = self.aliases()

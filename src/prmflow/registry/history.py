@@ -51,8 +51,7 @@ class History:
     def start(cls, registry: Registry) -> None:
         """Makes the registered model and its history, where they are missing."""
         client, name = registry.client, registry.name
-        found = client.search_registered_models(f"name = '{name}'")
-        if found and HISTORY_TAG in found[0].tags:
+        if (found := registry.model()) and HISTORY_TAG in found.tags:
             return
         run_name = f"history of {name}@{CHAMPION}: do not delete"
         run_id = client.create_run(registry.experiment(), tags={FORMAT_TAG: FORMAT}, run_name=run_name).info.run_id
@@ -65,8 +64,8 @@ class History:
     @classmethod
     def read(cls, registry: Registry) -> Self:
         """As it is recorded, with nothing written."""
-        found = registry.client.search_registered_models(f"name = '{registry.name}'")
-        history = cls(registry, found[0].tags.get(HISTORY_TAG, "") if found else "")
+        found = registry.model()
+        history = cls(registry, found.tags.get(HISTORY_TAG, "") if found else "")
         if history._run_id:
             history._reload()
         return history
