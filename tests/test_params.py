@@ -1,9 +1,10 @@
 import pytest
+from dvc.utils.serialize import load_yaml
 from ruamel.yaml import YAML
 from tools import generate
 
 from prmflow.config.conflicts import Supply, shortages
-from prmflow.config.document import read_document, validate
+from prmflow.config.document import make_readable_for_dvc, read_document, validate
 from prmflow.config.params import Params
 from prmflow.config.presets import list_presets, load_preset, render
 from prmflow.errors import InputError
@@ -142,3 +143,10 @@ def test_a_stage_depends_on_the_code_that_it_uses_and_on_no_run_time_setting():
     assert [name for name, stage in stages.items() if "src/prmflow/training" in stage["deps"]] == ["train"]
     assert [name for name, stage in stages.items() if "src/prmflow/annotate" in stage["deps"]] == ["annotate"]
     assert not [key for stage in stages.values() for key in stage["params"] if key.startswith(("runtime", "registry"))]
+
+
+def test_urls_that_an_earlier_release_left_unquoted_are_made_readable_for_dvc(tmp_path):
+    (file := tmp_path / "params.yaml").write_text("runtime:\n  urls: [http://127.0.0.1:8000]  # Ours.\n")
+    make_readable_for_dvc(file)
+    assert load_yaml(file) == {"runtime": {"urls": ["http://127.0.0.1:8000"]}}
+    assert "# Ours." in file.read_text()

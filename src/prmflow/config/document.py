@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
+from ruamel.yaml.representer import RoundTripRepresenter
 
 from prmflow.config.conflicts import conflicts
 from prmflow.config.params import Params
@@ -34,10 +35,32 @@ def read_document(path: Path) -> Document:
 
 def write_document(path: Path, document: Document) -> None:
     yaml, text = YAML(), io.StringIO()
+    yaml.Representer = _Representer
     yaml.width = 4096
-    yaml.representer.add_representer(type(None), lambda it, _: it.represent_scalar("tag:yaml.org,2002:null", "null"))
     yaml.dump(document, text)
     write_text(path, text.getvalue())
+
+
+def make_readable_for_dvc(path: Path) -> None:
+    """Where ruamel's C parser is installed, DVC uses it, and it refuses a list like `[http://host]` without quotes."""
+    try:
+        YAML(typ="safe").load(path.read_bytes())
+    except YAMLError:
+        write_document(path, read_document(path))
+
+
+class _Representer(RoundTripRepresenter):
+    """A class of its own, since what is added to ruamel's would change how DVC and Prefect write too."""
+
+    def null(self, _: None) -> Any:
+        return self.represent_scalar("tag:yaml.org,2002:null", "null")
+
+    def text(self, text: str) -> Any:
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style='"' if {":", "?"} & set(text) else None)
+
+
+_Representer.add_representer(type(None), _Representer.null)
+_Representer.add_representer(str, _Representer.text)
 
 
 def assign(document: Document, assignment: str) -> None:

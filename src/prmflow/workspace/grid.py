@@ -41,7 +41,7 @@ def read_grid(assignments: Sequence[str]) -> Grid:
     for assignment in assignments:
         key, _, text = map(str.strip, assignment.partition("="))
         try:
-            values = YAML(typ="safe").load(f"[{text}]")
+            values = YAML(typ="safe", pure=True).load(f"[{text}]")
         except YAMLError:
             values = []
         if not values or key in grid:

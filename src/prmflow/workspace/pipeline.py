@@ -11,6 +11,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 
+from prmflow.config.document import make_readable_for_dvc
 from prmflow.errors import FAILURE_FILE_VARIABLE, InputError, RunError, reported_error
 from prmflow.processes import supervised, with_own_python
 from prmflow.progress import HEARTBEAT_VARIABLE, clock
@@ -35,6 +36,7 @@ DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
 
 def stale_stages(workspace: Workspace, *stages: str) -> list[str]:
     """Among the given ones, or all. Those that only follow a stale one are not listed."""
+    make_readable_for_dvc(workspace.params_file)
     command = [*DVC, "status", "--json", *(stages or STAGES)]
     status = subprocess.run(command, cwd=workspace.root, capture_output=True, text=True)
     if status.returncode:
