@@ -34,6 +34,11 @@ def run_once(folder, backbone, server):
         "runtime.urls": [server.url],
         "prepare.limit.train": 130,
         "prepare.limit.test": 40,
+        "generate.samples.validation": 8,
+        "generate.samples.test": 8,
+        "search.method": "beam",
+        "search.split": "test",
+        "search.problems": 2,
         "train.backbone": backbone,
     }
     with FileLock(folder / "first-run.lock"):

@@ -48,7 +48,10 @@ def small_workspace(root, backbone, server, problems=PROBLEMS[:300], **changes):
         "policy__model": server.model,
         "runtime__urls": [server.url],
         "train__backbone": backbone,
-        "search__method": "none",
+        "generate__samples__validation": 8,
+        "generate__samples__test": 8,
+        "search__split": "test",
+        "search__problems": 2,
     }
     configure(workspace, **FINE_TUNED | settings | changes)
     return workspace
