@@ -2,8 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 VLLM_COMMAND := env VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=0-1 VLLM_HOST_IP=127.0.0.1 \
-	$(CURDIR)/.venv-vllm/bin/python -m vllm.entrypoints.openai.api_server \
-	--enforce-eager --max-model-len 2048 $(shell grep -qs bf16 /proc/cpuinfo || echo --dtype float32)
+	$(CURDIR)/.venv-vllm/bin/vllm serve --enforce-eager --max-model-len 2048 $(shell grep -qs bf16 /proc/cpuinfo || echo --dtype float32)
 
 # Compiling all that pip installs takes a minute and a half, so only what gets imported is compiled.
 unexport PYTHONDONTWRITEBYTECODE

@@ -33,6 +33,7 @@ stages:
       - src/prmflow/files.py
       - src/prmflow/models/pins.py
       - src/prmflow/models/source.py
+      - src/prmflow/nodes.py
       - src/prmflow/plugins.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
@@ -95,21 +96,29 @@ stages:
         - src/prmflow/errors.py
         - src/prmflow/files.py
         - src/prmflow/models/attention.py
+        - src/prmflow/models/gpus.py
         - src/prmflow/models/hardware.py
+        - src/prmflow/models/limits.py
         - src/prmflow/models/pins.py
         - src/prmflow/models/prefixes.py
         - src/prmflow/models/prepacking.py
+        - src/prmflow/models/shape.py
         - src/prmflow/models/source.py
+        - src/prmflow/models/token_cache.py
+        - src/prmflow/nodes.py
+        - src/prmflow/planning
         - src/prmflow/plugins.py
         - src/prmflow/policy/census.py
         - src/prmflow/policy/code.py
         - src/prmflow/policy/concurrency.py
         - src/prmflow/policy/decoder.py
         - src/prmflow/policy/embedded.py
+        - src/prmflow/policy/endpoint.py
         - src/prmflow/policy/fleet.py
         - src/prmflow/policy/prompt.py
         - src/prmflow/policy/protocol.py
         - src/prmflow/policy/remote.py
+        - src/prmflow/policy/replicas.py
         - src/prmflow/policy/sampler.py
         - src/prmflow/policy/server.py
         - src/prmflow/policy/slots.py
@@ -168,16 +177,20 @@ stages:
       - src/prmflow/errors.py
       - src/prmflow/files.py
       - src/prmflow/models
+      - src/prmflow/nodes.py
+      - src/prmflow/planning
       - src/prmflow/plugins.py
       - src/prmflow/policy/code.py
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/decoder.py
       - src/prmflow/policy/embedded.py
+      - src/prmflow/policy/endpoint.py
       - src/prmflow/policy/fleet.py
       - src/prmflow/policy/judge.py
       - src/prmflow/policy/prompt.py
       - src/prmflow/policy/protocol.py
       - src/prmflow/policy/remote.py
+      - src/prmflow/policy/replicas.py
       - src/prmflow/policy/sampler.py
       - src/prmflow/policy/server.py
       - src/prmflow/policy/slots.py
@@ -194,6 +207,7 @@ stages:
       - src/prmflow/progress.py
       - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
+      - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
       - src/prmflow/reward/live.py
       - src/prmflow/reward/loading.py
@@ -203,6 +217,7 @@ stages:
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
+      - src/prmflow/reward/workers.py
       - src/prmflow/steps.py
       - src/prmflow/tree.py
       - src/prmflow/uct.py
@@ -236,6 +251,9 @@ stages:
       - src/prmflow/errors.py
       - src/prmflow/files.py
       - src/prmflow/models
+      - src/prmflow/nodes.py
+      - src/prmflow/planning/memory.py
+      - src/prmflow/planning/training.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
       - src/prmflow/progress.py
@@ -306,11 +324,17 @@ stages:
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/samples.py
+      - src/prmflow/evaluation/scoring.py
       - src/prmflow/evaluation/step_metrics.py
       - src/prmflow/evaluation/tuning.py
       - src/prmflow/evaluation/votes.py
       - src/prmflow/files.py
       - src/prmflow/models
+      - src/prmflow/nodes.py
+      - src/prmflow/planning/memory.py
+      - src/prmflow/planning/places.py
+      - src/prmflow/planning/serving.py
+      - src/prmflow/planning/training.py
       - src/prmflow/plugins.py
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/protocol.py
@@ -333,6 +357,7 @@ stages:
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
+      - src/prmflow/reward/workers.py
       - src/prmflow/steps.py
       - src/prmflow/training/backbone.py
       - src/prmflow/training/frozen/backbone.py
@@ -387,18 +412,23 @@ stages:
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/samples.py
+      - src/prmflow/evaluation/scoring.py
       - src/prmflow/evaluation/votes.py
       - src/prmflow/files.py
       - src/prmflow/models
+      - src/prmflow/nodes.py
+      - src/prmflow/planning
       - src/prmflow/plugins.py
       - src/prmflow/policy/code.py
       - src/prmflow/policy/concurrency.py
       - src/prmflow/policy/decoder.py
       - src/prmflow/policy/embedded.py
+      - src/prmflow/policy/endpoint.py
       - src/prmflow/policy/fleet.py
       - src/prmflow/policy/prompt.py
       - src/prmflow/policy/protocol.py
       - src/prmflow/policy/remote.py
+      - src/prmflow/policy/replicas.py
       - src/prmflow/policy/sampler.py
       - src/prmflow/policy/server.py
       - src/prmflow/policy/slots.py
@@ -414,6 +444,7 @@ stages:
       - src/prmflow/progress.py
       - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
+      - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
       - src/prmflow/reward/live.py
       - src/prmflow/reward/loading.py
@@ -423,6 +454,7 @@ stages:
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/views.py
+      - src/prmflow/reward/workers.py
       - src/prmflow/search
       - src/prmflow/steps.py
       - src/prmflow/tree.py

@@ -25,7 +25,7 @@ prepare:
   limit:
     train: 40                   # Most training problems, and most with imported labels; null keeps all.
     validation: 32              # Most validation problems; null keeps all.
-    test: 8                     # Most test problems; null keeps all.
+    test: 32                    # Most test problems; null keeps all.
     extra: null                 # Most problems of each set in `data/held_out`; null keeps all.
     steps_per_source: null      # Most imported steps to train on from each `source`, in place of `train` for those; null has no such limit.
 
@@ -51,7 +51,7 @@ generate:
   samples:
     train: 4                    # Solutions per training problem. With 0, training has the imported labels alone.
     validation: 5               # Solutions per validation problem. With 0, the model is judged on held-out step labels.
-    test: 5                     # Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune.
+    test: 0                     # Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune.
     extra: 8                    # Solutions per problem in `data/held_out`; 0 leaves them unseen too.
   logged:
     train: false                # Take the training problems' logged solutions in place of samples.
@@ -89,6 +89,8 @@ annotate:
   teacher:
     model: null                 # Hub name or folder of a reward model.
     revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
+    layout: null                # How a model that prmflow did not train reads steps; null goes by its architecture.
+    step_tag: null              # What ends a step in that layout; null is the layout's own.
     threshold: 0.2              # A step is wrong when the teacher gives that a higher chance than this.
     labels: step                # Label each step up to the first wrong one, or only the whole solution.
   judge:
@@ -98,6 +100,8 @@ annotate:
   select:
     model: null                 # Hub name or folder of a reward model.
     revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
+    layout: null                # How a model that prmflow did not train reads steps; null goes by its architecture.
+    step_tag: null              # What ends a step in that layout; null is the layout's own.
     method: all                 # Which solutions are labelled. `active` needs a selector in `model`.
     solutions: 4                # Solutions chosen per problem.
     wrong_share: 0.8            # With `active`: the share that goes to the wrong solutions with the highest scores.
@@ -129,7 +133,7 @@ train:
   max_length: 1024              # Most tokens of a question and its steps. Labels past it are dropped and counted.
   micro_batch_tokens: 1024      # Tokens per forward pass; gradients accumulate until the batch is done.
   gradient_checkpointing: false  # Recompute activations to save memory.
-  zero_stage: 0                 # DeepSpeed ZeRO stage.
+  zero_stage: 0                 # DeepSpeed's ZeRO stage; `auto` is the fastest that fits the cards.
   precision: auto               # `auto` is int8 for a frozen backbone on x86 without AMX; otherwise bf16 if the hardware has it, or fp32.
   seed: 0                       # Seeds the order of problems, and any dropout; or the folds of a frozen backbone's head.
   frozen:
@@ -146,11 +150,11 @@ evaluate:
 
 # Live search under the reward model.
 search:
-  method: beam                  # `beam`, `dvts`, `mcts`, `hgs`, `best_of_n`, `none`, or an import path.
+  method: none                  # `beam`, `dvts`, `mcts`, `hgs`, `best_of_n`, `none`, or an import path.
   also: []                      # Further methods, measured beside `method` on the same problems.
   greedy: false                 # Measure greedy decoding too, and each search's gain over it.
-  split: test                   # The split to search on; `extra` is each set in `data/held_out`, and HumanEval.
-  problems: 2                   # Most problems of a set to search on; null takes all.
+  split: validation             # The split to search on; `extra` is each set in `data/held_out`, and HumanEval.
+  problems: 8                   # Most problems of a set to search on; null takes all.
   beams: 2                      # Partial solutions that `beam` keeps at each depth, or the trees of `dvts`.
   candidates: 4                 # Next steps sampled per node (the bandwidth of `hgs`), or the solutions of `best_of_n`.
   max_steps: 5                  # Depth limit.
@@ -184,13 +188,14 @@ runtime:
   api_key_variable: null        # Name of the environment variable that holds those servers' key.
   judge_url: null               # The server that offers the judge at `/v1/chat/completions`.
   judge_key_variable: null      # Name of the environment variable that holds that server's key.
-  vllm_command: vllm serve      # Starts the server, with any flags of your own. prmflow adds the model, revision, host and port.
+  vllm_command: vllm serve      # Starts the server, with any flags of your own. prmflow adds the model, its address, and the plan's flags.
   startup_seconds: 900          # How long a server may take to become healthy.
-  request_seconds: 1200         # How long a server may stay silent on a request, its wait behind the others included.
+  request_seconds: 1200         # How long a server may show no progress. A request that waits in a moving queue has not failed.
   retry_seconds: 600.0          # How long a request is retried before the stage fails.
   concurrency: 128              # Problems in progress at once.
   embedded_batch: 128           # Rollouts that the embedded engine decodes at once.
-  processes: null               # Training processes on this machine; null is one per GPU, or one on a CPU.
+  processes: null               # Processes that train or score on this machine; null is one per GPU, or one on a CPU.
+  offload: auto                 # What ZeRO-3 keeps in the machine's memory and not on the cards; `auto` is as little as fits.
   launcher: null                # Starts training on several nodes: a command that ends in `torchrun` and its flags. `$NAME` is expanded.
   checkpoint_seconds: 600.0     # Time between the checkpoints that an interrupted training resumes from.
   stall_seconds: 3600           # A stage that gets no work done for this long is stopped; null waits for ever.
@@ -201,7 +206,7 @@ runtime:
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.
 algorithms:
-  prepare: 2
+  prepare: 3
   generate: 1
   annotate: 1
   train: 1

@@ -82,7 +82,8 @@ def fitted_rows(workspace: Workspace, tokens: int, seeds: int) -> Iterator[tuple
 def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
     held_out = HeldOut(workspace, arguments.real_errors)
-    own = [held_out.measure(Trained(own_scorer(workspace, workspace.params()), Tuning.load(workspace.tuning).card))]
+    with own_scorer(workspace, workspace.params()) as model:
+        own = [held_out.measure(Trained(model, Tuning.load(workspace.tuning).card))]
     figures = held_out.description() | {"own_model": over_seeds(own, own)}
 
     results, sizes = defaultdict[str, list[Figures]](list), defaultdict[str, list[int]](list)

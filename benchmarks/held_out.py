@@ -20,7 +20,7 @@ from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.intervals import RESAMPLES
 from prmflow.evaluation.leads import outcomes
-from prmflow.evaluation.samples import collect_samples
+from prmflow.evaluation.scoring import collect_samples
 from prmflow.evaluation.step_metrics import STEP_METRICS, Floats, Statistic
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.files import Record

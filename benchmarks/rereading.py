@@ -53,7 +53,7 @@ class Rereader:
         return await compute(lambda: cls(load_network(source, fast=True)))
 
     async def last_scores(self, solutions: Sequence[Solution]) -> list[float]:
-        return await compute(lambda: self._read([self._network.encode(*each)[0].tokens for each in solutions]))
+        return await compute(lambda: self._read([self._network.encode(*each)[0][0].tokens for each in solutions]))
 
     def _read(self, sequences: list[tuple[int, ...]]) -> list[float]:
         module, scores = self._network.module, [0.0] * len(sequences)

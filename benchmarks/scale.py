@@ -1,8 +1,12 @@
-"""Time and memory at the OmegaPRM paper's 1.5 million labels, and at a tenth of that.
+"""Time and memory at the papers' sizes, and at a tenth of them.
 
-The annotate stage grows trees against a server that answers at once. Then the prepare stage imports those labels, and
-the trainer's loader tokenises and packs them. Each runs in a process of its own, on one core, and is timed with its
-start. `ratio` is annotate's rollouts a second over 1,000. `growth` is 1 where time grows linearly.
+`labels`: OmegaPRM's 1.5 million. The annotate stage grows trees against a server that answers at once. Then the prepare
+stage imports those labels, and the trainer's loader tokenises and packs them. Each runs in a process of its own, on one
+core, and is timed with its start. `ratio` is annotate's rollouts a second over 1,000. `growth` is 1 where time grows
+linearly.
+
+`held_out`: the 500 problems of 1,860 samples of "Let's Verify Step by Step", with 30 steps each, through evaluation,
+the gate and the report, with a scorer that answers at once. `depth`: a tree of 256 solutions, of 100 and 1,000 steps.
 """
 
 import argparse
@@ -13,13 +17,17 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from pathlib import Path
+
+import held_out_scale
 
 from prmflow.config.document import assign, read_document, write_document
 from prmflow.config.params import Params
 from prmflow.files import Record, read_json
+from prmflow.problem import Problem
 from prmflow.processes import free_port, quiet_tools, supervised
-from prmflow.tree import read_trees
+from prmflow.tree import ROOT, Rollout, Tree, read_trees
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.layout import Workspace
 
@@ -91,6 +99,32 @@ def at_size(labels: int, url: str) -> Record:
     return {"labels": counts["labels"], "rollouts": counts["rollouts"], "rollouts_per_second": speed, **stages}
 
 
+def held_out(samples: int) -> Record:
+    def at(size: int) -> Record:
+        with tempfile.TemporaryDirectory() as folder:
+            workspace = held_out_scale.new_workspace(Path(folder), size)
+            stages = {part: measure(workspace, held_out_scale.__file__, part) for part in held_out_scale.PARTS}
+        return {"samples": size, "seconds": sum(each["seconds"] for each in stages.values()), **stages}
+
+    small, large = at(samples // 10), at(samples)
+    return {"small": small, "large": large, "times_as_long": large["seconds"] / small["seconds"]}
+
+
+def depth() -> Record:
+    """The memory that a tree takes once it is counted, labelled, stored and read again."""
+    mib = {}
+    for steps in (100, 1000):
+        tracemalloc.start()
+        paths = (tuple(f"{visit} {step}\n" for step in range(steps)) for visit in range(256))
+        rollouts = (Rollout(ROOT, path, "finished", 0, "", visit, "1", True) for visit, path in enumerate(paths))
+        tree = Tree(Problem("?", "1"), rollouts)
+        tree.labels = tree.rollout_labels()
+        Tree.from_record(tree.to_record())
+        mib[f"peak_mib_at_{steps}_steps"] = tracemalloc.get_traced_memory()[1] / 2**20
+        tracemalloc.stop()
+    return mib
+
+
 def compare(labels: int) -> Record:
     port, server = free_port(), Path(__file__).with_name("instant_server.py")
     with supervised([sys.executable, str(server), Params().policy.model, str(port)]):
@@ -104,6 +138,8 @@ def compare(labels: int) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=["labels", "held_out", "depth"])
+    parser.add_argument("--samples", type=int, default=1860)
     parser.add_argument("--labels", type=int, default=1_500_000)
     parser.add_argument("--load", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -111,4 +147,9 @@ if __name__ == "__main__":
     if arguments.load:
         load(arguments.load)
     else:
-        print(json.dumps(compare(arguments.labels)))
+        figures = compare(arguments.labels) if arguments.only in (None, "labels") else {}
+        if arguments.only in (None, "held_out"):
+            figures["held_out"] = held_out(arguments.samples)
+        if arguments.only in (None, "depth"):
+            figures["depth"] = depth()
+        print(json.dumps(figures))

@@ -10,7 +10,7 @@ from pathlib import Path
 import harness
 
 from prmflow.evaluation.intervals import named_interval
-from prmflow.evaluation.samples import sets_of
+from prmflow.evaluation.scoring import sets_of
 from prmflow.files import Record
 from prmflow.policy.sampler import open_policy
 from prmflow.progress import Progress

@@ -90,11 +90,12 @@ def largest_difference(network: Any, row: Row) -> float:
 
 def time_prmflow(examples: Examples, tokens: int) -> Record:
     from prmflow.training.trainer import Trainer
+    from prmflow.training.zero import agreed_zero
 
     ordered = sorted(examples.problems, key=lambda bundles: sum(len(row) for [row] in bundles))
     epoch, network = examples.counts["tokens_per_epoch"], load_backbone(PARAMS, harness.precision())
     chosen = spread(ordered, tokens / epoch)
-    trainer = Trainer(network, PARAMS, total_steps=len(chosen) + 1)
+    trainer = Trainer(network, PARAMS, agreed_zero(PARAMS, "none"), total_steps=len(chosen) + 1)
     trainer.step(ordered[0], examples)  # To warm up, and so that the head is no longer zero.
     gap = largest_difference(network, ordered[len(ordered) // 8][0][0])
     harness.require(gap <= harness.tolerance(), f"Two scores of one step differ by {gap}")

@@ -13,6 +13,7 @@ from prmflow.config.params import Params
 from prmflow.errors import DiskFullError, InputError, naming_a_full_disk
 from prmflow.evaluation.gate import Decision
 from prmflow.files import read_json
+from prmflow.planning.here import check_fit
 from prmflow.progress import note
 from prmflow.registry.connection import open_registry
 from prmflow.registry.contenders import guard_labels
@@ -97,9 +98,12 @@ def retrain(root: Path) -> None:
 def _retrain(workspace: Workspace) -> None:
     recover(workspace)
     params = update_params(workspace)
-    stale = bool(pipeline.stale_stages(workspace))
-    (check_models if stale else pin_models)(workspace, params)
-    if not stale:
+    stale = bool(stages := pipeline.stale_stages(workspace))
+    if stale:
+        check_models(workspace, params)
+        check_fit(params, stages)
+    else:
+        pin_models(workspace, params)
         _log("Every stage is up to date.")
     if labels := params.registry.guards.labels:
         guard_labels(workspace.root / labels)

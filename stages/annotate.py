@@ -1,19 +1,23 @@
 """The training trees in; the same trees, grown and labelled, out."""
 
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from prmflow.annotate.annotation import Models
 from prmflow.annotate.methods import annotate_tree, passes_filter
-from prmflow.config.annotation import PinnedModel
 from prmflow.config.params import Params
 from prmflow.domains import CodeDomain
 from prmflow.errors import InputError
 from prmflow.files import write_json
 from prmflow.models.pins import pinned
-from prmflow.models.source import labeller_source
+from prmflow.models.source import ModelSource, labeller_sources
+from prmflow.planning.here import local_plan
+from prmflow.planning.serving import Serving
 from prmflow.policy.concurrency import for_each
 from prmflow.policy.judge import open_judge
-from prmflow.policy.sampler import open_policy
+from prmflow.policy.sampler import open_policy, start_engine
 from prmflow.progress import Progress, listed, note
 from prmflow.reward.protocol import Scorer
 from prmflow.tree import Tree, read_trees, tree_writer
@@ -44,11 +48,9 @@ async def annotate(workspace: Workspace, params: Params) -> None:
             "can be labelled. Raise generate.samples.train or policy.temperature, or use problems that the policy "
             "solves only sometimes."
         )
-    teacher = await _load(settings.teacher, "teacher") if chosen and settings.method == "teacher" else None
-    selector = await _load(settings.select, "select") if chosen and settings.select.method == "active" else None
 
     async def label(tree: Tree) -> Tree:
-        annotation = await annotate_tree(tree, Models(policy, teacher, selector, judge, sandbox), settings)
+        annotation = await annotate_tree(tree, models, settings)
         counts.update(annotation.counts)
         if settings.needs_rollouts:
             progress.total -= annotation.budget * passes_filter(tree, settings)
@@ -56,8 +58,13 @@ async def annotate(workspace: Workspace, params: Params) -> None:
             progress.advance(passes_filter(tree, settings))
         return annotation.tree
 
-    async with open_policy(params, workspace.store) as policy, open_judge(params, workspace.store) as judge:
+    async with (
+        _labellers(params, labeller_sources(params) if chosen else {}) as (labellers, serving),
+        open_policy(params, workspace.store, partial(start_engine, serving=serving)) as policy,
+        open_judge(params, workspace.store) as judge,
+    ):
         sandbox = policy.domain.sandbox if isinstance(policy.domain, CodeDomain) else None
+        models = Models(policy, labellers.get("teacher"), labellers.get("select"), judge, sandbox)
         refill(policy.store, workspace, workspace.labels)
         work = (chosen * settings.budget, "rollouts") if settings.needs_rollouts else (chosen, "problems")
         with tree_writer(workspace.labels) as write, Progress("annotate", *work) as progress:
@@ -76,13 +83,25 @@ async def annotate(workspace: Workspace, params: Params) -> None:
         note(f"annotate: {listed(counts)}.")
 
 
-async def _load(model: PinnedModel, role: str) -> Scorer:
-    from prmflow.reward.live import LiveScorer
+@asynccontextmanager
+async def _labellers(
+    params: Params, sources: dict[str, ModelSource]
+) -> AsyncIterator[tuple[dict[str, Scorer], Serving | None]]:
+    """The reward models by their role, and what they leave of the cards to the policy."""
+    if not sources:
+        yield {}, None
+        return
+    from prmflow.reward.live import open_live_scorer
 
-    # A teacher is asked for the chance that a step is wrong, and a neutral step is not.
-    return await LiveScorer.start(
-        pinned(labeller_source(model, role)), neutral="positive" if role == "teacher" else None
-    )
+    sharing, scorers = local_plan(params).annotating(), {}
+    async with AsyncExitStack() as stack:
+        for role, source in sources.items():
+            # A teacher is asked for the chance that a step is wrong, and a neutral step is not.
+            model, neutral = getattr(params.annotate, role), "positive" if role == "teacher" else None
+            scorers[role] = await stack.enter_async_context(
+                open_live_scorer(pinned(source), sharing.places, neutral, layout=model.layout, step_tag=model.step_tag)
+            )
+        yield scorers, sharing.serving
 
 
 if __name__ == "__main__":

@@ -1,25 +1,26 @@
 """The model, held-out samples and held-out step labels in; how well it picks answers and finds errors out."""
 
 import asyncio
-from collections import Counter
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 from prmflow.annotate.mutation import mutation_labels
 from prmflow.config.params import Params
-from prmflow.domains import CodeDomain, get_domain
+from prmflow.domains import CodeDomain, Domain, get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_steps
 from prmflow.evaluation.measures import measure_reranking
-from prmflow.evaluation.samples import score_trees, sets_of, write_samples
+from prmflow.evaluation.samples import ProblemSamples, write_samples
+from prmflow.evaluation.scoring import score_trees, set_name, sets_of
 from prmflow.evaluation.tuning import tune, tuning_ids
-from prmflow.files import write_json
+from prmflow.files import count_records, write_json
 from prmflow.policy.concurrency import for_each
 from prmflow.problem import Problem
 from prmflow.programs.sandbox import Sandbox
 from prmflow.progress import Progress
 from prmflow.reward.card import Card
+from prmflow.reward.protocol import BatchScorer
 from prmflow.tree import Tree, read_trees
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.scorer import own_scorer
@@ -31,8 +32,11 @@ HELD_OUT = ("validation", "test", "extra")
 
 def evaluate(workspace: Workspace, params: Params) -> None:
     domain, settings = get_domain(params), params.evaluate
-    model = own_scorer(workspace, params)
-    sampled, labelled = _sets(workspace.samples), _sets(workspace.imported)
+    labelled = {
+        name: trees
+        for split in HELD_OUT
+        for name, trees in sets_of(split, read_trees(workspace.imported(split))).items()
+    }
     sandbox = domain.sandbox if isinstance(domain, CodeDomain) else None
     if sandbox or params.annotate.method == "mutation":
         for split in ("validation", "test"):
@@ -40,13 +44,12 @@ def evaluate(workspace: Workspace, params: Params) -> None:
             trees = (tree for tree in read_trees(workspace.samples(split)) if sandbox or tree.rollouts)
             mutated = _mutated(trees, sandbox, params, f"mutate {split}")
             labelled[split] = [*labelled.get(split, []), *asyncio.run(mutated)]
-    scored = {name: list(score_trees(trees, domain, model, f"evaluate on {name}")) for name, trees in sampled.items()}
-    cases = {name: score_cases(trees, model, f"find errors in {name}") for name, trees in labelled.items()}
+    with own_scorer(workspace, params) as model:
+        problems, scored = _scored(workspace, domain, model)
+        cases = {name: score_cases(trees, model, f"find errors in {name}") for name, trees in labelled.items()}
 
-    ids, case_ids = (
-        tuning_ids([tree.problem for tree in sets.get("validation", [])], settings.tuning_share)
-        for sets in (sampled, labelled)
-    )
+    ids = tuning_ids(problems["validation"], settings.tuning_share)
+    case_ids = tuning_ids([tree.problem for tree in labelled.get("validation", [])], settings.tuning_share)
     if params.train.loss == "outcome":
         settings = settings.model_copy(update={"aggregation": "last"})
     tuned_on = [problem for problem in scored.get("validation", []) if problem.id in ids]
@@ -71,8 +74,19 @@ def evaluate(workspace: Workspace, params: Params) -> None:
     write_json(workspace.metrics("steps"), first_errors)
 
 
-def _sets(path_of: Callable[[str], Path]) -> dict[str, list[Tree]]:
-    return {name: trees for split in HELD_OUT for name, trees in sets_of(split, read_trees(path_of(split))).items()}
+def _scored(
+    workspace: Workspace, domain: Domain, model: BatchScorer
+) -> tuple[dict[str, list[Problem]], dict[str, list[ProblemSamples]]]:
+    """The problems that have samples, and those samples, by their set's name."""
+    problems, scored = defaultdict(list), defaultdict(list)
+    for split in HELD_OUT:
+        file = workspace.samples(split)
+        for problem, samples in score_trees(
+            read_trees(file), count_records(file), domain, model, f"evaluate on {split}"
+        ):
+            problems[set_name(split, problem)].append(problem)
+            scored[set_name(split, problem)].append(samples)
+    return problems, scored
 
 
 async def _mutated(trees: Iterable[Tree], sandbox: Sandbox | None, params: Params, title: str) -> list[Tree]:

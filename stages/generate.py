@@ -3,8 +3,9 @@
 from prmflow.config.params import Params
 from prmflow.errors import InputError
 from prmflow.files import write_json
+from prmflow.planning.here import refusals
 from prmflow.policy.census import Census
-from prmflow.policy.concurrency import for_each
+from prmflow.policy.concurrency import BACKLOG, for_each
 from prmflow.policy.sampler import open_policy
 from prmflow.policy.solutions import logged_tree, sampled_tree
 from prmflow.problem import LOGGED, Problem, read_problems
@@ -16,9 +17,15 @@ from prmflow.workspace.supply import check_supply
 
 from .entry import run_stage
 
+SAMPLES_IN_PROGRESS = 2**16
+"""Enough to keep 32 replicas busy. Each is in memory until its problem is written."""
+
 
 async def generate(workspace: Workspace, params: Params, split: str) -> None:
     check_supply(workspace, params)
+    if split == "train":  # `prmflow run` has refused by now. Plain DVC may be meant to run only some stages here.
+        for reason in refusals(params, [f"generate@{split}"]):
+            note(f"warning: {reason}")
     problems, samples = read_problems(workspace.problems(split)), getattr(params.generate.samples, split)
     logged = sum(len(problem.extra.get(LOGGED, [])) for problem in problems)
     if (takes_logged := getattr(params.generate.logged, split)) and problems and not logged:
@@ -47,7 +54,14 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
             Progress(f"generate@{split}", total, "solutions") as progress,
         ):
             progress.advance(0, "the first batch is under way")
-            await for_each(problems, first_solutions, write, params.runtime.concurrency)
+            at_once = min(params.runtime.concurrency, SAMPLES_IN_PROGRESS // max(samples, 1) or 1)
+            await for_each(
+                problems,
+                first_solutions,
+                write,
+                at_once,
+                backlog=2 if at_once < params.runtime.concurrency else BACKLOG,
+            )
 
     write_json(workspace.metrics(f"generate-{split}"), census.metrics())
     if total:

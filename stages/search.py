@@ -1,40 +1,52 @@
 """The model and held-out problems in; how well it guides the policy, step by step, out."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from prmflow.config.params import Params
+from prmflow.domains import Domain
 from prmflow.evaluation.measures import GREEDY, Attempt, measure_searches
-from prmflow.evaluation.samples import collect_samples, sets_of
+from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.scoring import collect_samples, set_name
 from prmflow.files import Record, write_json
 from prmflow.models.source import ModelSource
+from prmflow.planning.here import local_plan
 from prmflow.policy.concurrency import for_each
 from prmflow.policy.protocol import Policy
-from prmflow.policy.sampler import Sampler, open_policy
+from prmflow.policy.sampler import Sampler, open_policy, start_engine
 from prmflow.problem import Problem
-from prmflow.progress import Progress
-from prmflow.reward.protocol import Scorer
+from prmflow.progress import Progress, note
+from prmflow.reward.protocol import PAST_CONTEXT, Scorer
 from prmflow.search.methods import metric_name, run_search
 from prmflow.search.turns import coordinated
-from prmflow.tree import ROOT, Tree, read_trees
+from prmflow.tree import ROOT, read_trees
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.supply import check_supply
 
 from .entry import run_stage
+
+Sampled = list[tuple[Problem, ProblemSamples]]
 
 
 async def search(workspace: Workspace, params: Params) -> None:
     check_supply(workspace, params)
     settings, figures = params.search, {}
     if settings.methods:
-        from prmflow.reward.live import LiveScorer
+        from prmflow.reward.live import open_live_scorer
 
-        # A search's samples already depend on their batch, so its scores may too.
-        scorer = await LiveScorer.start(ModelSource(str(workspace.model), "main", "the model"), fast=True)
-        async with open_policy(params.for_search(), workspace.store) as policy:
-            for name, trees in sets_of(settings.split, read_trees(workspace.samples(settings.split))).items():
-                figures[name] = await _measure(trees[: settings.problems], policy, scorer, params)
+        source = ModelSource(str(workspace.model), "main", "the model")
+        sharing = local_plan(params).searching(source)
+        start = partial(start_engine, serving=sharing.serving)
+        async with (
+            # A search's samples already depend on their batch, so its scores may too.
+            open_live_scorer(source, sharing.places, fast=True) as scorer,
+            open_policy(params.for_search(), workspace.store, start) as policy,
+        ):
+            models = coordinated(policy, scorer, params.runtime, sharing.device)
+            for name, sampled in _sets(workspace, params, policy.domain).items():
+                figures[name] = await _measure(sampled, policy, models, params)
     write_json(workspace.metrics("search"), figures)
     points = [  # DVC draws only points that all have the same fields.
         {"method": method if len(figures) == 1 else f"{name}: {method}"}
@@ -46,13 +58,22 @@ async def search(workspace: Workspace, params: Params) -> None:
     write_json(workspace.plot("search"), {"points": points})
 
 
-async def _measure(trees: Sequence[Tree], policy: Sampler, scorer: Scorer, params: Params) -> Record:
-    from prmflow.models.hardware import device
+def _sets(workspace: Workspace, params: Params, domain: Domain) -> dict[str, Sampled]:
+    """The first problems of each set, with the samples that a search is measured against."""
+    sets, split, most = defaultdict[str, Sampled](list), params.search.split, params.search.problems
+    for tree in read_trees(workspace.samples(split)):
+        if tree.rollouts and len(own := sets[set_name(split, tree.problem)]) != most:
+            own.append((tree.problem, collect_samples(tree, domain)))
+    return sets
 
-    models = coordinated(policy, scorer, params.runtime, device().type)
+
+async def _measure(sampled: Sampled, policy: Sampler, models: tuple[Policy, Scorer], params: Params) -> Record:
+    problems, past_context = [problem for problem, _ in sampled], 0
 
     async def searched(method: str, problem: Problem) -> Attempt:
+        nonlocal past_context
         found = await run_search(problem, *models, params.search.model_copy(update={"method": method}))
+        past_context += found.past_context
         answer = found.best.answer if found.best else None
         return bool(answer and await asyncio.to_thread(policy.domain.grade, problem.answer, answer)), found.tokens
 
@@ -60,8 +81,12 @@ async def _measure(trees: Sequence[Tree], policy: Sampler, scorer: Scorer, param
     if params.search.greedy:
         ways[GREEDY] = partial(_decoded, policy.greedy())
     ways |= {metric_name(method): partial(searched, method) for method in params.search.methods}
-    attempts = {name: await _on_each(trees, way, name, params.runtime.concurrency) for name, way in ways.items()}
-    return measure_searches([collect_samples(tree, policy.domain) for tree in trees], attempts)
+    attempts = {name: await _on_each(problems, way, name, params.runtime.concurrency) for name, way in ways.items()}
+    figures = measure_searches([samples for _, samples in sampled], attempts)
+    if past_context:
+        note(f"warning: search: {past_context} candidates {PAST_CONTEXT} They were not continued.")
+        figures["past_context"] = past_context
+    return figures
 
 
 async def _decoded(policy: Policy, problem: Problem) -> Attempt:
@@ -70,16 +95,16 @@ async def _decoded(policy: Policy, problem: Problem) -> Attempt:
 
 
 async def _on_each(
-    trees: Sequence[Tree], way: Callable[[Problem], Awaitable[Attempt]], name: str, concurrency: int
+    problems: Sequence[Problem], way: Callable[[Problem], Awaitable[Attempt]], name: str, concurrency: int
 ) -> list[Attempt]:
-    async def attempt(tree: Tree) -> Attempt:
-        result = await way(tree.problem)
+    async def attempt(problem: Problem) -> Attempt:
+        result = await way(problem)
         progress.advance()
         return result
 
     attempts: list[Attempt] = []
-    with Progress(name.replace("_", " "), len(trees), "problems") as progress:
-        await for_each(trees, attempt, attempts.append, concurrency)
+    with Progress(name.replace("_", " "), len(problems), "problems") as progress:
+        await for_each(problems, attempt, attempts.append, concurrency)
     return attempts
 
 

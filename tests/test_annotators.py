@@ -183,11 +183,13 @@ def test_spans_have_equal_lengths_and_the_search_ends_in_the_one_with_the_error(
 
 def test_active_learning_takes_four_fifths_convincing_wrong_answers_and_then_the_best_of_the_rest():
     pool = [rollout("", [str(score / 100)], correct=score > 50 or score % 2 == 0) for score in range(100)]
-    chosen = asyncio.run(select(PROBLEM, pool, Fixed(), Select(method="active", solutions=5)))
+    chosen = asyncio.run(select(PROBLEM, pool, Fixed(), Select(method="active", solutions=5), Counter()))
     assert [each.steps[0] for each in chosen] == ["0.49", "0.47", "0.45", "0.43", "0.99"]
-    assert len(asyncio.run(select(PROBLEM, pool[50:], Fixed(), Select(method="active", solutions=5)))) == 5
+    assert len(asyncio.run(select(PROBLEM, pool[50:], Fixed(), Select(method="active", solutions=5), Counter()))) == 5
 
-    picks = [asyncio.run(select(Problem(str(n), ""), pool, None, Select(method="uniform"))) for n in range(100)]
+    picks = [
+        asyncio.run(select(Problem(str(n), ""), pool, None, Select(method="uniform"), Counter())) for n in range(100)
+    ]
     assert sum(not each.correct for pick in picks for each in pick) / 400 == pytest.approx(0.25, abs=0.07)
 
 

@@ -7,7 +7,8 @@ from prmflow.evaluation.diagnostics import calibration, length_bias
 from prmflow.evaluation.intervals import compare
 from prmflow.evaluation.leads import leads, outcomes
 from prmflow.evaluation.measures import measure_reranking, measure_searches
-from prmflow.evaluation.samples import ProblemSamples, Sample, collect_samples
+from prmflow.evaluation.samples import ProblemSamples, Sample
+from prmflow.evaluation.scoring import collect_samples
 from prmflow.evaluation.tuning import tune, tuning_ids
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.problem import Problem

@@ -6,7 +6,7 @@ import pytest
 from prmflow import InputError
 from prmflow.domains import symbolic
 from prmflow.domains.math import MathDomain
-from prmflow.evaluation.samples import collect_samples
+from prmflow.evaluation.scoring import collect_samples
 from prmflow.problem import Problem
 from prmflow.tree import Rollout, Tree
 from support.answer_kinds import KINDS

@@ -7,7 +7,8 @@ from dataclasses import replace
 from itertools import islice
 
 from prmflow.domains.math import MathDomain
-from prmflow.evaluation.samples import ProblemSamples, collect_samples
+from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.scoring import collect_samples
 from prmflow.evaluation.votes import accuracy
 from prmflow.problem import Problem
 from prmflow.reward.card import Card

@@ -1,14 +1,18 @@
 import asyncio
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from prmflow import InputError, RewardModel
 from prmflow.data.builtin import builtin_problems
+from prmflow.models import attention, prefixes
+from prmflow.models.shape import Shape
 from prmflow.reward import network as network_module
 from prmflow.reward.card import Card, Chances, Prompt
 from prmflow.reward.encoder import Encoder
+from prmflow.reward.incremental import IncrementalScorer
 from prmflow.reward.live import LiveScorer
 from prmflow.reward.packing import pack
 from support.simulated import continue_solution
@@ -20,12 +24,15 @@ SOLUTIONS = [
     for problem in builtin_problems(4)
     for length in (9, 9, 9, 9, 1, 0)
 ]
+CAPPED = {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}
 NETWORKS = {
     "llama": lambda: tiny_classifier(),
     "eager attention": lambda: tiny_classifier(attention="eager"),
     "qwen2": lambda: tiny_classifier("qwen2"),
     "learnt positions": lambda: tiny_classifier("gpt2"),
     "sliding window": lambda: tiny_classifier("mistral", sliding_window=8),
+    "capped": lambda: tiny_classifier("gemma2", attention="eager", **CAPPED),
+    "capped, past its window": lambda: tiny_classifier("gemma2", attention="eager", sliding_window=8, **CAPPED),
     "alibi": lambda: tiny_classifier("bloom"),
 }
 
@@ -55,7 +62,7 @@ def test_packed_scores_equal_path_by_path_scores_in_any_batch(tokenizer, monkeyp
     model = RewardModel(network_of(network, tokenizer))
     for size in (1, 5, len(SOLUTIONS)):
         batch = random.Random(size).sample(SOLUTIONS, size)
-        assert [each.scores for each in model.score_many(batch)] == path_by_path(network, tokenizer, batch)
+        assert [each.scores for each in model.score_many(batch)] == path_by_path(NETWORKS[name](), tokenizer, batch)
 
 
 @pytest.mark.gpu
@@ -119,6 +126,49 @@ def test_live_scoring_pays_only_for_the_new_step(tokenizer):
     (question, steps), scorer = SOLUTIONS[0], LiveScorer(network_of(tiny_classifier(), tokenizer))
     asyncio.run(run())
     assert scorer.reader.tokens_read == len(Encoder(tokenizer, Card()).up_to_last_step(question, steps))
+
+
+@pytest.mark.parametrize("cached_tokens", [1, 200])
+def test_live_scores_hold_when_the_cache_is_too_small(tokenizer, cached_tokens):
+    network = network_of(tiny_classifier(), tokenizer)
+    scorer = IncrementalScorer(network, cache_bytes=cached_tokens * 4 * Shape.of_model(network.module).slot_numbers)
+    for depth in (1, 2, 9):
+        solutions = [(question, steps[:depth]) for question, steps in SOLUTIONS]
+        found = [each.positive for each in scorer.chances(solutions)]
+        assert found == path_by_path(tiny_classifier(), tokenizer, solutions)
+
+
+@pytest.mark.parametrize("name", ["llama", "capped"])
+def test_all_candidates_of_a_depth_share_one_attention_call_a_layer(tokenizer, monkeypatch, name):
+    def spy(q, *rest):
+        calls.append((len(q), torch.backends.cuda.cudnn_sdp_enabled()))
+        return attention.masked_attention(q, *rest)
+
+    scorer, calls = IncrementalScorer(network_of(NETWORKS[name](), tokenizer)), []
+    monkeypatch.setattr(prefixes, "masked_attention", spy)
+    beams = [(question, steps[:1]) for question, steps in SOLUTIONS[::6]]
+    scorer.chances(beams)
+    calls.clear()
+    scorer.chances([(question, [*steps, "So, " * n + f"{n}."]) for question, steps in beams for n in range(8)])
+    assert calls == [(8 * len(beams), False)] * 2
+
+
+def test_a_backbone_that_cannot_share_prefixes_says_so_once(tokenizer, capsys):
+    attention._warn.cache_clear()
+    for name in ("capped", "sliding window", "sliding window"):
+        RewardModel(network_of(NETWORKS[name](), tokenizer)).score_many(SOLUTIONS)
+    [line] = capsys.readouterr().err.splitlines()
+    assert "mistral" in line
+    assert "its window ends at 8 tokens" in line
+
+
+def test_a_stage_scores_the_steps_that_fit_the_context(tokenizer):
+    question, steps = SOLUTIONS[0]
+    context = len(Encoder(tokenizer, Card()).up_to_last_step(question, steps[:2]))
+    network = replace(network_of(tiny_classifier(max_position_embeddings=context), tokenizer), stops_at_context=True)
+    [expected] = path_by_path(tiny_classifier(), tokenizer, [(question, steps[:2])])
+    for scorer in (network, IncrementalScorer(network)):
+        assert [each.positive for each in scorer.chances([(question, steps), (question * 9, steps)])] == [expected, []]
 
 
 def test_text_cannot_pass_for_a_special_token_and_separators_do_not_matter(tokenizer):

@@ -190,3 +190,14 @@ def test_a_server_and_a_scorer_on_the_same_cores_take_turns_with_the_same_result
 
     assert asyncio.run(together()) == [search(method, SimulatedPolicy(), problem=each) for each in PROBLEMS[:6]]
     assert (2 in seen) == overlaps
+
+
+@each_search
+def test_a_beam_past_the_context_is_counted_and_ends_no_search(method):
+    class Shortsighted(Oracle):
+        async def score(self, question, steps):
+            return await super().score(question, steps[:2])
+
+    found = search(method, SimulatedPolicy(4, 0), Shortsighted())
+    assert found.past_context > 0
+    assert len(found.best.scored.scores) == len(found.best.steps)

@@ -12,8 +12,10 @@ from prmflow import InputError, RewardModel
 from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
 from prmflow.data.builtin import builtin_problems
+from prmflow.models.gpus import Gpus
 from prmflow.reward.card import Card
 from prmflow.reward.encoder import Encoder
+from prmflow.training import launch
 from prmflow.training.examples import build_examples
 from prmflow.training.launch import run_ranks, train_model
 from prmflow.tree import Label, Tree
@@ -21,8 +23,7 @@ from support.labelled import labelled_trees, saved
 from support.simulated import MISTAKE
 
 RANK_PROGRAM = str(Path(__file__).parent / "support/gradient_rank.py")
-
-
+OFFLOADED = ["offload-optimizer", "offload-all"]
 TREES = labelled_trees(builtin_problems(3))
 LABELLED = [(tree.problem.question, label) for tree in TREES for label in tree.labels]
 
@@ -34,7 +35,7 @@ def steps_taken(tmp_path_factory, backbone):
     trees = saved(TREES, folder / "trees.jsonl")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
-        patch.setattr(torch.cuda, "device_count", lambda: 0)
+        patch.setattr(launch, "present_gpus", Gpus)
         for ranks in (1, 2):
             assert run_ranks([sys.executable, RANK_PROGRAM, backbone, str(trees), str(folder / str(ranks))], ranks) == 0
     return folder
@@ -67,7 +68,9 @@ def plain_step(backbone, tokenizer):
     }
 
 
-@pytest.mark.parametrize("run", [*(f"zero{stage}-fp32" for stage in range(4)), "pairwise", "visit_weighted"])
+@pytest.mark.parametrize(
+    "run", [*(f"zero{stage}-fp32" for stage in range(4)), *OFFLOADED, "pairwise", "visit_weighted"]
+)
 def test_one_and_two_ranks_give_the_gradients_of_plain_autograd(steps_taken, plain_step, run):
     loss, gradients = plain_step.get(run, plain_step["soft"])
     one, two = (torch.load(steps_taken / ranks / run / "step.pt") for ranks in "12")
@@ -77,7 +80,28 @@ def test_one_and_two_ranks_give_the_gradients_of_plain_autograd(steps_taken, pla
     torch.testing.assert_close(two["gradients"], gradients, atol=1e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("run", [*(f"zero{stage}-{kind}" for stage in range(4) for kind in ("fp32", "bf16")), "lora"])
+@pytest.mark.parametrize("run", ["zero0-none", "zero1-none", "zero2-none", "zero3-none", "zero3-optimizer"])
+def test_bf16_gradients_are_added_up_in_fp32(steps_taken, run):
+    once, repeated = torch.load(steps_taken / "1" / f"sums-{run}.pt")
+    assert once.abs().max() > 1e-2
+    torch.testing.assert_close(repeated, once, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_bf16_gradients_of_two_ranks_are_those_of_plain_autograd(steps_taken, plain_step, stage):
+    found = torch.load(steps_taken / f"2/zero{stage}-bf16/step.pt")["gradients"]
+    ours, plain = (torch.cat([each[name].flatten() for name in found]) for each in (found, plain_step["soft"][1]))
+    assert (ours - plain).norm() < 0.05 * plain.norm()
+
+
+def test_under_zero3_a_rank_loads_only_its_share(steps_taken):
+    one, two = (torch.load(steps_taken / ranks / "zero3-fp32/step.pt")["loaded"] for ranks in "12")
+    assert two == one / 2
+
+
+@pytest.mark.parametrize(
+    "run", [*(f"zero{stage}-{kind}" for stage in range(4) for kind in ("fp32", "bf16")), *OFFLOADED, "lora"]
+)
 def test_a_model_saved_from_two_ranks_reloads_to_the_same_scores(steps_taken, run):
     folder, tolerance = steps_taken / "2" / run, 0.02 if run.endswith("bf16") else 1e-5
     reloaded = RewardModel.load(folder).score_many((question, label.node) for question, label in LABELLED)
@@ -135,5 +159,5 @@ def test_labels_left_out_are_counted_and_hard_labels_ask_for_any_success(tokeniz
 def test_a_failing_rank_ends_the_others():
     program = "import os, time; exit(3) if os.environ['RANK'] == '1' else time.sleep(600)"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.cuda, "device_count", lambda: 0)
+        patch.setattr(launch, "present_gpus", Gpus)
         assert run_ranks([sys.executable, "-c", program], 2) == 3

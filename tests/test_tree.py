@@ -1,3 +1,5 @@
+import tracemalloc
+
 import pytest
 
 from prmflow.errors import InputError
@@ -36,3 +38,16 @@ def test_a_failed_write_leaves_the_earlier_file(tmp_path):
     with pytest.raises(InputError), tree_writer(path):
         raise InputError
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+def test_a_tree_takes_memory_in_proportion_to_its_depth():
+    def peak(depth):
+        tracemalloc.start()
+        tree = Tree(PROBLEM, [rollout("", [f"{visit} {step}" for step in range(depth)], True) for visit in range(8)])
+        tree.labels = tree.rollout_labels()
+        assert len(Tree.from_record(tree.to_record()).labels) == 8 * depth
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return most
+
+    assert peak(1000) < 15 * peak(100)

@@ -24,10 +24,12 @@ def random_paths(count, longest):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("run", [1, 7, 1000])
-@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2"])
 def test_gradients_equal_those_of_each_path_alone(monkeypatch, model_type, run, device):
     monkeypatch.setitem(RUN_TOKENS, device, run)
-    paths, (ours, stock) = random_paths(20, 40), (tiny_classifier(model_type).to(device) for _ in range(2))
+    capped = {"attention": "eager", "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}
+    ours, stock = (tiny_classifier(model_type, **capped if model_type == "gemma2" else {}).to(device) for _ in range(2))
+    paths = random_paths(20, 40)
     rows = pack(paths, 60, branching=True)
     assert len(rows) > 1
 

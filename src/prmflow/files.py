@@ -90,6 +90,11 @@ def read_records(path: Path, kind: str, version: int = 1) -> Iterator[Record]:
         yield from map(json.loads, file)
 
 
+def count_records(path: Path) -> int:
+    with path.open("rb") as file:
+        return sum(1 for _ in file) - 1
+
+
 def check_format(where: object, found: object, known: int | str) -> None:
     """Each format up to the `known` one is read."""
     if str(found) not in map(str, range(1, int(known) + 1)):

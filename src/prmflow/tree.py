@@ -1,19 +1,18 @@
 """The tree of steps: everything that was sampled and labelled for one problem."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal, cast
 
 from prmflow.files import Record, read_records, record_writer
+from prmflow.nodes import ROOT as ROOT
+from prmflow.nodes import Link, NodeField, Trie, linked, node_of
+from prmflow.nodes import Node as Node
 from prmflow.problem import SOURCE, Problem
-
-Node = tuple[str, ...]
-"""The steps from the question down to a node. Each keeps its separator, so joining them gives the sampled text."""
-
-ROOT: Node = ()
 
 End = Literal["finished", "cut", "step"]
 """Why sampling ended: the solution was complete, the token limit came first, or only one step was asked for."""
@@ -48,7 +47,7 @@ class Rollout:
         return self.start + self.steps
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Label:
     node: Node
     value: float
@@ -58,6 +57,11 @@ class Label:
     source: str
     neutral: bool = False
     """The step is valid and makes no progress. Its value is 1."""
+    held_node: ClassVar[Node | Link]
+
+
+# The labels of a deep tree then share their prefixes. In the class's body, this would pass for a default.
+Label.node = NodeField()  # type: ignore[assignment]
 
 
 @dataclass(slots=True)
@@ -75,7 +79,8 @@ class Tree:
         self.problem = problem
         self.rollouts: list[Rollout] = []
         self.labels = list(labels)
-        self._tallies: dict[Node, Tally] = defaultdict(Tally)
+        self._trie, self._counted = Trie(), 0
+        self._tallies: dict[int, Tally] = defaultdict(Tally)
         self.add(rollouts)
 
     @property
@@ -86,23 +91,27 @@ class Tree:
         return str(self.problem.extra.get(SOURCE) or (self.labels[0].source if self.labels else ""))
 
     def add(self, rollouts: Iterable[Rollout]) -> None:
-        """Counts each rollout at its start and below, never above.
+        self.rollouts += rollouts
+
+    def tally(self, node: Node) -> Tally:
+        self._count()
+        number = self._trie.find(node)
+        return Tally() if number is None else self._tallies.get(number) or Tally()
+
+    def _count(self) -> None:
+        """Counts each new rollout at its start and below, never above.
 
         Probes are aimed at wrong solutions, so counting them at their ancestors would bias those down.
         """
-        for rollout in rollouts:
-            self.rollouts.append(rollout)
+        for rollout in self.rollouts[self._counted :]:
             if rollout.correct is None:
                 continue
-            path = rollout.path
             # Of single steps only the final ones have an outcome, so they are no fair sample of their start.
-            for depth in range(len(rollout.start) + rollout.one_step, len(path) + 1):
-                tally = self._tallies[path[:depth]]
+            for number in islice(self._trie.walk(rollout.path), len(rollout.start) + rollout.one_step, None):
+                tally = self._tallies[number]
                 tally.visits += 1
                 tally.wins += rollout.correct
-
-    def tally(self, node: Node) -> Tally:
-        return self._tallies.get(node) or Tally()
+        self._counted = len(self.rollouts)
 
     def is_mixed(self, node: Node) -> bool:
         tally = self.tally(node)
@@ -121,39 +130,36 @@ class Tree:
 
     def rollout_labels(self) -> list[Label]:
         """Each step's share of right endings."""
-        return [Label(node, tally.value, tally.visits, "rollouts") for node, tally in self._tallies.items() if node]
+        self._count()
+        links = linked(self._trie.numbers)
+        return [
+            Label(cast(Node, link), tally.value, tally.visits, "rollouts")
+            for number, tally in self._tallies.items()
+            if (link := links[number])
+        ]
 
     def to_record(self) -> Record:
         """Stores each step once, as `[parent, text]`. Node 0 is the root, and node n is entry n - 1."""
-        numbers = {ROOT: 0}
-        for path in [*(rollout.path for rollout in self.rollouts), *(label.node for label in self.labels)]:
-            for depth in range(len(path)):
-                numbers.setdefault(path[: depth + 1], len(numbers))
+        trie = Trie()
         rollouts = [
-            {"start": numbers[rollout.start], "leaf": numbers[rollout.path]}
+            {"start": trie.add(rollout.start), "leaf": trie.add(rollout.path)}
             | {name: getattr(rollout, name) for name in ROLLOUT_FIELDS}
             for rollout in self.rollouts
         ]
-        return {
-            "problem": asdict(self.problem),
-            "nodes": [[numbers[node[:-1]], node[-1]] for node in numbers if node],
-            "rollouts": rollouts,
-            "labels": [
-                {"node": numbers[label.node]} | {name: getattr(label, name) for name in LABEL_FIELDS}
-                for label in self.labels
-            ],
-        }
+        labels = [
+            {"node": trie.add(label.held_node)} | {name: getattr(label, name) for name in LABEL_FIELDS}
+            for label in self.labels
+        ]
+        nodes = [list(entry) for entry in trie.numbers]
+        return {"problem": asdict(self.problem), "nodes": nodes, "rollouts": rollouts, "labels": labels}
 
     @classmethod
     def from_record(cls, record: Record) -> "Tree":
-        nodes = [ROOT]
-        for parent, step in record["nodes"]:
-            nodes.append((*nodes[parent], step))
-        rollouts = []
+        links, rollouts = linked(record["nodes"]), []
         for fields in map(dict, record["rollouts"]):
-            start, leaf = nodes[fields.pop("start")], nodes[fields.pop("leaf")]
+            start, leaf = node_of(links[fields.pop("start")]), node_of(links[fields.pop("leaf")])
             rollouts.append(Rollout(start, leaf[len(start) :], **fields))
-        labels = [Label(**fields | {"node": nodes[fields["node"]]}) for fields in record["labels"]]
+        labels = [Label(**fields | {"node": links[fields["node"]] or ROOT}) for fields in record["labels"]]
         return cls(Problem(**record["problem"]), rollouts, labels)
 
 
@@ -165,3 +171,9 @@ def tree_writer(path: Path) -> Iterator[Callable[[Tree], object]]:
 
 def read_trees(path: Path) -> Iterator[Tree]:
     return map(Tree.from_record, read_records(path, "trees"))
+
+
+def read_trees_of(path: Path, ids: Container[str]) -> Iterator[Tree]:
+    """Builds no other tree."""
+    records = read_records(path, "trees")
+    return (Tree.from_record(record) for record in records if Problem(**record["problem"]).id in ids)

@@ -16,6 +16,10 @@ async def teacher(annotation: Annotation, params: Annotate) -> list[Label]:
     readings = await asyncio.gather(*(annotation.teacher.score(question, each.path) for each in solutions))
     for solution, scored in zip(solutions, readings, strict=True):
         error = next((index for index, score in enumerate(scored.scores) if 1 - score > params.teacher.threshold), -1)
+        if len(scored.scores) < len(solution.path):
+            annotation.counts["solutions_past_context"] += 1
+            if error < 0:  # The error may lie in what the teacher did not read.
+                continue
         annotation.counts["first_errors"] += error >= 0
         if params.teacher.labels == "outcome":
             labels.append(Label(solution.path, float(error < 0), 0, TEACHER_OUTCOME))

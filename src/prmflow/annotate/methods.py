@@ -34,7 +34,9 @@ async def annotate_tree(tree: Tree, models: Models, params: Annotate) -> Annotat
     annotator = ANNOTATORS.get(params.method) or load_plugin(params.method, "annotate.method")
     annotation = Annotation(tree, models, params)
     if passes_filter(tree, params):
-        annotation.solutions = await select(tree.problem, annotation.solutions, models.selector, params.select)
+        annotation.solutions = await select(
+            tree.problem, annotation.solutions, models.selector, params.select, annotation.counts
+        )
         # Solutions that share a prefix give its label more than once.
         annotation.tree.labels = list(dict.fromkeys(await annotator(annotation, params)))
     if params.mutation.right_solutions and params.method != "mutation" and not models.sandbox:

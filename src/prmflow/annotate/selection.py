@@ -2,14 +2,18 @@
 
 import asyncio
 import random
+from collections import Counter
 
 from prmflow.config.annotation import Select
 from prmflow.problem import Problem
+from prmflow.reward.card import Scored
 from prmflow.reward.protocol import Scorer
 from prmflow.tree import Rollout
 
 
-async def select(problem: Problem, solutions: list[Rollout], selector: Scorer | None, params: Select) -> list[Rollout]:
+async def select(
+    problem: Problem, solutions: list[Rollout], selector: Scorer | None, params: Select, counts: Counter[str]
+) -> list[Rollout]:
     """`active` is the mix of Lightman et al. (2023): the most convincing wrong answers, then the best of the rest."""
     if params.method == "all":
         return solutions
@@ -18,9 +22,17 @@ async def select(problem: Problem, solutions: list[Rollout], selector: Scorer | 
         return random.Random(problem.id).sample(distinct, min(params.solutions, len(distinct)))
     assert selector is not None
     readings = await asyncio.gather(*(selector.score(problem.question, each.path) for each in distinct))
-    ranked = [each for _, each in sorted(zip(readings, distinct, strict=True), key=lambda pair: -pair[0].score)]
+    pairs = list(zip(readings, distinct, strict=True))
+    counts += Counter("solutions_past_context" for scored, each in pairs if len(scored.scores) < len(each.path))
+    ranked = [each for _, each in sorted(pairs, key=_conviction, reverse=True)]
     wrong = [each for each in ranked if each.correct is False][: round(params.wrong_share * params.solutions)]
     return wrong + [each for each in ranked if each not in wrong][: params.solutions - len(wrong)]
+
+
+def _conviction(pair: tuple[Scored, Rollout]) -> float:
+    """A selector cannot be convinced by a solution that is longer than its context."""
+    scored, solution = pair
+    return scored.score if len(scored.scores) == len(solution.path) else 0.0
 
 
 def finished(solutions: list[Rollout]) -> list[Rollout]:

@@ -5,6 +5,7 @@ import os
 import time
 
 import psutil
+from joblib import cpu_count
 from rich.filesize import decimal
 
 from prmflow.config.params import Params
@@ -12,18 +13,35 @@ from prmflow.data.collection import collect
 from prmflow.data.splits import Splits, split
 from prmflow.domains import get_domain
 from prmflow.errors import InputError, without_credentials
+from prmflow.models.gpus import present_gpus
 from prmflow.models.source import policy_source
 from prmflow.policy.judge import open_judge
 from prmflow.policy.sampler import open_policy
 from prmflow.policy.server import server_command
 from prmflow.problem import Problem
-from prmflow.progress import listed
+from prmflow.progress import clear_line, listed
 from prmflow.tree import ROOT
 from prmflow.workspace import orchestrator, remote
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.preflight import check_models, local_models
 
 TRIAL_SECONDS = 120
+
+
+def show(state: str, name: str, finding: str) -> None:
+    clear_line()
+    print(f"{state:<6}{name:<10}{finding}", flush=True)
+
+
+def describe_hardware() -> str:
+    import torch
+
+    from prmflow.models.hardware import has_bf16
+
+    gpus = present_gpus()
+    machine = f"{cpu_count()} cores, {decimal(psutil.virtual_memory().total)} of memory"
+    cards = f"{gpus} ({torch.cuda.get_device_name()})" if gpus.count else gpus
+    return f"{machine}, {cards}, {'BF16' if has_bf16() else 'no BF16, so models run in fp32 or int8, and slower'}"
 
 
 class Doctor:
@@ -34,14 +52,7 @@ class Doctor:
         """Tokens a second, where the policy is behind URLs."""
 
     def hardware(self) -> str:
-        import torch
-
-        from prmflow.models.hardware import has_bf16
-
-        gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-        machine = f"{len(os.sched_getaffinity(0))} cores, {decimal(psutil.virtual_memory().total)} of memory"
-        precision = "BF16" if has_bf16() else "no BF16, so models run in fp32 or int8, and slower"
-        return f"{machine}, {f'{len(gpus)} x {gpus[0]}' if gpus else 'no GPU'}, {precision}"
+        return describe_hardware()
 
     def data(self) -> str:
         collection = collect(self._params.prepare, get_domain(self._params))

@@ -7,29 +7,38 @@ from contextlib import chdir
 
 from rich.filesize import decimal
 
-from prmflow.cli.checks import Doctor
+from prmflow.cli.checks import Doctor, show
 from prmflow.config.params import Params
 from prmflow.data.splits import Splits
 from prmflow.errors import InputError, RunError
+from prmflow.models.gpus import Gpus, present_gpus
+from prmflow.models.pins import start_lock
 from prmflow.models.source import policy_source
-from prmflow.progress import clear_line
+from prmflow.planning.here import local_plan, plan_for_named
+from prmflow.planning.plan import Plan
 from prmflow.workspace import estimate, pipeline
 from prmflow.workspace.layout import Workspace
-from prmflow.workspace.preflight import update_params
+from prmflow.workspace.preflight import local_models, update_params
 from prmflow.workspace.supply import warn_of_few
 
 STARTUP_SECONDS = 120
 
 
-def doctor(assignments: Sequence[str]) -> None:
+def doctor(assignments: Sequence[str], gpus: str | None = None) -> None:
+    named = None if gpus is None else Gpus.named(gpus)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     workspace, failures = Workspace.current(), list[RunError]()
     if assignments:
         with workspace.locked():
-            update_params(workspace, assignments)
+            update_params(workspace, assignments, checks_models=not named)
     params = workspace.params()
     checks = Doctor(workspace, params)
     with chdir(workspace.root):
+        if named:
+            start_lock(workspace.root)
+            if _print_plan(plan_for_named(params, named, local_models(params))):
+                raise InputError(f"A run would not fit {named}. Mend what is marked FAIL, and check again.")
+            return
         for check in (
             checks.hardware,
             checks.data,
@@ -46,8 +55,10 @@ def doctor(assignments: Sequence[str]) -> None:
                 state, finding = "FAIL", str(error)
                 failures.append(error)
             if finding:
-                clear_line()
-                print(f"{state:<6}{check.__name__:<10}{finding}", flush=True)
+                show(state, check.__name__, finding)
+        if not failures and (plan := local_plan(params)).gpus.count:
+            print()
+            failures += _print_plan(plan)
         if failures or checks.splits is None:
             kind = InputError if all(isinstance(error, InputError) for error in failures) else RunError
             raise kind("A run would fail. Mend what is marked FAIL, and check again.")
@@ -58,11 +69,21 @@ def doctor(assignments: Sequence[str]) -> None:
         warn_of_few(len(checks.splits.problems["validation"]), checks.splits.labelled["validation"], params)
 
 
+def _print_plan(plan: Plan) -> list[InputError]:
+    """Returns the refusals."""
+    findings = list(plan.findings())
+    print(f"The plan for {plan.gpus}. Memory is estimated from the models' configs.")
+    for name, finding in findings:
+        show("FAIL" if isinstance(finding, InputError) else "ok", name, str(finding))
+    return [finding for _, finding in findings if isinstance(finding, InputError)]
+
+
 def _print_cost(workspace: Workspace, params: Params, splits: Splits, stale: list[str], speed: float | None) -> None:
     work = estimate.count_work(workspace, params, splits, stale)
     sampling = 0.0
     if work.sampled_tokens:
-        sampling = work.sampled_tokens / (speed or estimate.local_sampling_speed(policy_source(params.policy)))
+        cards = max(present_gpus().count, 1) if params.runtime.engine == "vllm" else 1
+        sampling = work.sampled_tokens / (speed or estimate.local_sampling_speed(policy_source(params.policy), cards))
     training, scoring = estimate.model_seconds(work, params)
     stays, passing = estimate.disk_bytes(work, params)
     if not set(stale) & set(pipeline.STAGES[: pipeline.STAGES.index("train") + 1]):

@@ -5,9 +5,10 @@ import json
 from contextlib import chdir
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prmflow.cli.conversion import report_skipped
-from prmflow.cli.scoring import ModelChoice
+from prmflow.cli.scoring import ModelChoice, beside
 from prmflow.config.params import Params
 from prmflow.config.sampling import Samples
 from prmflow.data.collection import Collection, read_sources
@@ -19,7 +20,7 @@ from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_steps
 from prmflow.evaluation.first_errors import first_error_threshold
 from prmflow.evaluation.measures import measure_reranking
-from prmflow.evaluation.samples import score_trees
+from prmflow.evaluation.scoring import score_trees
 from prmflow.policy.concurrency import for_each
 from prmflow.policy.sampler import open_policy
 from prmflow.policy.solutions import logged_tree, sampled_tree
@@ -30,6 +31,9 @@ from prmflow.reward.card import Card
 from prmflow.reward.protocol import BatchScorer
 from prmflow.tree import Tree
 from prmflow.workspace.layout import Workspace, params_of
+
+if TYPE_CHECKING:
+    from prmflow.reward.network import Network
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,7 @@ def evaluate(file: Path, choice: ModelChoice, options: Options) -> None:
         raise InputError(f"{file} has no gold answers and no step labels. Add an `answer` to each problem.")
     tuning_trees = _tuning_trees(options.tune_on, ids, params) if options.tune_on else []
     kept = set(sorted(ids)[: options.limit])
-    network = choice.load()
+    network = replace(choice.load(), stops_at_context=True)
     card = _tuned(network, network.card, tuning_trees) if tuning_trees else network.card
     card = card if options.threshold is None else replace(card, threshold=options.threshold)
 
@@ -68,8 +72,9 @@ def evaluate(file: Path, choice: ModelChoice, options: Options) -> None:
     else:
         problems = [problem for problem in whole.problems if problem.id in kept]
         with chdir(workspace.root if workspace else "."):
-            trees = asyncio.run(_solutions(problems, options.samples, params, workspace))
-        figures, _ = measure_reranking(list(score_trees(trees, get_domain(params), network, "evaluate")), card)
+            trees = asyncio.run(_solutions(problems, options.samples, params, workspace, network))
+        scored = score_trees(trees, len(trees), get_domain(params), network, "evaluate")
+        figures, _ = measure_reranking([samples for _, samples in scored], card)
         lines = [HEADER, *table(f"Reranking on {file.name}", figures)]
     print(json.dumps(figures, indent=2) if options.as_json else "\n".join(lines))
 
@@ -98,11 +103,11 @@ def _tuned(model: BatchScorer, card: Card, trees: list[Tree]) -> Card:
 
 
 async def _solutions(
-    problems: list[Problem], samples: int | None, params: Params, workspace: Workspace | None
+    problems: list[Problem], samples: int | None, params: Params, workspace: Workspace | None, network: "Network"
 ) -> list[Tree]:
     own = params.generate.samples
     count, trees = samples or own.test or own.validation or Samples().test, list[Tree]()
-    async with open_policy(params, workspace.store if workspace else None) as policy:
+    async with open_policy(params, workspace.store if workspace else None, beside(network)) as policy:
         if samples is None and (logged := [problem for problem in problems if LOGGED in problem.extra]):
             note(f"Using the file's own solutions, which {len(logged)} of {len(problems)} problems have.")
             return [await logged_tree(problem, policy) for problem in logged]

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from prmflow.cli.options import AsJson, Assignments, Layout, Model, Precision, StepTag
+from prmflow.errors import InputError
 
 operations = typer.Typer()
 models = typer.Typer(help="The model registry.", no_args_is_help=True)
@@ -17,11 +18,26 @@ Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Recorded on th
 
 
 @operations.command()
-def doctor(assignments: Assignments = None) -> None:
-    """Check the set-up, and estimate the next run's cost."""
-    from prmflow.cli import doctor
+def doctor(
+    assignments: Assignments = None,
+    gpus: Annotated[
+        str | None, typer.Option(metavar="NxGB", help="Only print the plan for these cards, such as 8x80GB.")
+    ] = None,
+    test: Annotated[
+        bool, typer.Option("--test", help="Train, sample and score with a tiny model here. Needs no workspace.")
+    ] = False,
+) -> None:
+    """Check the set-up, plan the use of the GPUs, and estimate the next run's cost."""
+    if test and (assignments or gpus is not None):
+        raise InputError("--test tries this machine as it is. Give --gpus and --set in a call of their own.")
+    if test:
+        from prmflow.cli.selftest import self_test
 
-    doctor.doctor(assignments or [])
+        self_test()
+    else:
+        from prmflow.cli import doctor
+
+        doctor.doctor(assignments or [], gpus)
 
 
 @operations.command()

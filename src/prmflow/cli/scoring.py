@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from contextlib import chdir
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,8 +12,12 @@ from prmflow.config.params import Params
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_json_objects
 from prmflow.errors import InputError, RunError
+from prmflow.models.shape import Shape
 from prmflow.models.source import ModelSource
-from prmflow.policy.sampler import open_policy
+from prmflow.planning.here import local_plan
+from prmflow.policy.prompt import Prompt
+from prmflow.policy.protocol import Engine
+from prmflow.policy.sampler import StartEngine, open_policy, start_engine
 from prmflow.problem import Problem
 from prmflow.progress import Progress, clear_line, note
 from prmflow.search.methods import Found, run_search
@@ -107,8 +111,24 @@ async def _search(problem: Problem, network: "Network", params: Params) -> Found
 
     # A pipeline may do without a search. This command needs one, and best-of-N works with any policy.
     search = params.search.model_copy(update={"method": "best_of_n"} if params.search.method == "none" else {})
-    async with open_policy(params.for_search(), store=None) as policy:
-        return await run_search(problem, policy, LiveScorer(network), search)
+    async with open_policy(params.for_search(), None, beside(network)) as policy:
+        return await run_search(problem, policy, LiveScorer(replace(network, stops_at_context=True)), search)
+
+
+def beside(network: "Network") -> StartEngine:
+    """Starts a policy that leaves room for `network`, which is on the first card if there is any."""
+
+    async def start(params: Params, prompt: Prompt) -> Engine:
+        sharing = local_plan(params).sharing([Shape.of_model(network.module)])
+        if sharing.device == "cuda" and sharing.places.is_on_cpu:
+            import torch
+
+            note("The reward model moves to the CPU, since the policy needs the cards.")
+            network.module.cpu()
+            torch.cuda.empty_cache()
+        return await start_engine(params, prompt, sharing.serving)
+
+    return start
 
 
 def _own_name() -> str:

@@ -11,7 +11,7 @@ import uvicorn
 
 from prmflow.cli.scoring import ModelChoice
 from prmflow.errors import InputError
-from prmflow.policy.fleet import key_in
+from prmflow.policy.endpoint import key_in
 from prmflow.progress import note
 from prmflow.registry.connection import open_registry
 from prmflow.serving import backends

@@ -55,6 +55,10 @@ class PinnedModel(Section):
     """Hub name or folder of a reward model."""
     revision: Name = "main"
     """Hub branch, tag or commit. For a folder, any name for its present content."""
+    layout: Literal["token_classifier", "plus_minus", "chat_plus_minus", "qwen"] | None = None
+    """How a model that prmflow did not train reads steps; null goes by its architecture."""
+    step_tag: Name | None = None
+    """What ends a step in that layout; null is the layout's own."""
 
 
 class Teacher(PinnedModel):

@@ -28,6 +28,8 @@ def conflicts(params: Params) -> Iterator[str]:
     yield from _code_conflicts(params)
     if params.train.mode == "fine_tune" and params.train.precision == "int8":
         yield "train.precision is int8, which cannot be fine-tuned. Set it to auto, or train.mode to frozen."
+    if params.runtime.offload in ("optimizer", "all") and params.train.zero_stage not in ("auto", 3):
+        yield f"runtime.offload is {params.runtime.offload}, which needs ZeRO-3. Set train.zero_stage to auto or 3."
     if params.has_own_labels:
         yield from _annotation_conflicts(params)
     if params.train.loss == "outcome":

@@ -32,11 +32,11 @@ class Runtime(Section):
     judge_key_variable: str | None = None
     """Name of the environment variable that holds that server's key."""
     vllm_command: Name = "vllm serve"
-    """Starts the server, with any flags of your own. prmflow adds the model, revision, host and port."""
+    """Starts the server, with any flags of your own. prmflow adds the model, its address, and the plan's flags."""
     startup_seconds: PositiveInt = 900
     """How long a server may take to become healthy."""
     request_seconds: PositiveInt = 1200
-    """How long a server may stay silent on a request, its wait behind the others included."""
+    """How long a server may show no progress. A request that waits in a moving queue has not failed."""
     retry_seconds: NonNegative = 600.0
     """How long a request is retried before the stage fails."""
     concurrency: PositiveInt = 128
@@ -44,7 +44,9 @@ class Runtime(Section):
     embedded_batch: PositiveInt = 128
     """Rollouts that the embedded engine decodes at once."""
     processes: PositiveInt | None = None
-    """Training processes on this machine; null is one per GPU, or one on a CPU."""
+    """Processes that train or score on this machine; null is one per GPU, or one on a CPU."""
+    offload: Literal["auto", "none", "optimizer", "all"] = "auto"
+    """What ZeRO-3 keeps in the machine's memory and not on the cards; `auto` is as little as fits."""
     launcher: Name | None = None
     """Starts training on several nodes: a command that ends in `torchrun` and its flags. `$NAME` is expanded."""
     checkpoint_seconds: NonNegative = 600.0

@@ -73,8 +73,8 @@ class Train(Section):
     """Tokens per forward pass; gradients accumulate until the batch is done."""
     gradient_checkpointing: bool = False
     """Recompute activations to save memory."""
-    zero_stage: Literal[0, 1, 2, 3] = 0
-    """DeepSpeed ZeRO stage."""
+    zero_stage: Literal["auto", 0, 1, 2, 3] = 0
+    """DeepSpeed's ZeRO stage; `auto` is the fastest that fits the cards."""
     precision: Literal["auto", "bf16", "fp32", "int8"] = "auto"
     """`auto` is int8 for a frozen backbone on x86 without AMX; otherwise bf16 if the hardware has it, or fp32."""
     seed: NonNegativeInt = 0

@@ -1,6 +1,7 @@
 """Whether two answers are the same: exactly where that settles it, value by value in a list, and else by algebra."""
 
 import re
+from functools import lru_cache
 
 from prmflow.domains.exact import compare_exactly
 from prmflow.domains.notation import tidy, values_in
@@ -38,10 +39,15 @@ def vote_together(a: str, b: str) -> bool:
     if (our_number := stated_quantity(ours)) and (their_number := stated_quantity(theirs)):
         return our_number.equals(their_number)
     needs_algebra = "%" not in ours + theirs and compare_exactly(ours, theirs) is None
-    if needs_algebra and plainly_differ(", ".join(values_in(ours)), ", ".join(values_in(theirs))):
+    if needs_algebra and plainly_differ(_listed(ours), _listed(theirs)):
         return False
     # The grader is not symmetric, so both directions must agree.
     return bool(compare(a, b) and compare(b, a))
+
+
+@lru_cache(maxsize=4096)
+def _listed(answer: str) -> str:
+    return ", ".join(values_in(answer))
 
 
 def _same_values(expected: list[str], given: list[str]) -> bool | None:

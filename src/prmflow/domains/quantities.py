@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 LONGEST_NUMBER = 200
@@ -73,9 +74,12 @@ class Quantity(NamedTuple):
             share, plain = (self, other) if self.is_percent else (other, self)
             if abs(share.value / 100 - plain.value) <= max(share.slack / 100, plain.slack):
                 return True
+        if not (self.slack or other.slack):  # A vote compares every pair, and fractions are slow to subtract.
+            return self.value == other.value
         return abs(self.value - other.value) <= max(self.slack, other.slack)
 
 
+@lru_cache(maxsize=4096)
 def quantity(text: str) -> Quantity | None:
     """None unless the tidied `text` is one number, with at most a unit."""
     if len(text) > LONGEST_NUMBER:
@@ -99,6 +103,7 @@ def quantity(text: str) -> Quantity | None:
     return Quantity(value, slack, is_percent, measure)
 
 
+@lru_cache(maxsize=4096)
 def stated_quantity(text: str) -> Quantity | None:
     """Also from a short sentence with one number in it, or from a sum that is worked out: `3 + 4 = 7 apples`."""
     if len(text) > LONGEST_NUMBER:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.files import digest
-from prmflow.progress import Progress
+from prmflow.progress import Progress, note
 from prmflow.reward.card import Chances
-from prmflow.reward.protocol import BatchScorer, Solution
+from prmflow.reward.protocol import PAST_CONTEXT, BatchScorer, Solution, chances_of_batches
 from prmflow.tree import Tree
 
 PROBLEMS_AT_ONCE = 8
@@ -31,6 +31,7 @@ class Case:
     first_error: int
     labelled: dict[str, LabelledStep]
     """The labelled steps up to the first error, each under a key that solutions share."""
+    is_past_context: bool = False
 
 
 def labelled_solutions(trees: Iterable[Tree]) -> list[LabelledSolution]:
@@ -44,7 +45,7 @@ def up_to_first_error(solution: LabelledSolution) -> Solution:
 
 
 def as_case(solution: LabelledSolution, chances: Chances) -> Case:
-    """A neutral step is not an error."""
+    """A neutral step is not an error. A step that the model could not read passes, so an error there is missed."""
     problem, error = solution.problem.id, solution.first_error()
     labelled = {
         digest(problem, label.node): LabelledStep(
@@ -53,15 +54,22 @@ def as_case(solution: LabelledSolution, chances: Chances) -> Case:
         for place, label in enumerate(solution.labels[: error + 1] if error >= 0 else solution.labels)
         if label
     }
-    return Case(problem, chances, error, labelled)
+    steps = len(up_to_first_error(solution)[1])
+    return Case(problem, chances.padded(steps, 1.0), error, labelled, len(chances.positive) < steps)
 
 
 def score_cases(trees: Sequence[Tree], model: BatchScorer, title: str) -> list[Case]:
     cases, solutions = list[Case](), labelled_solutions(trees)
     problems = [list(own) for _, own in groupby(solutions, key=lambda each: each.problem.id)]
+    batches = [
+        [each for own in problems[first : first + PROBLEMS_AT_ONCE] for each in own]
+        for first in range(0, len(problems), PROBLEMS_AT_ONCE)
+    ]
+    scored = chances_of_batches(model, (list(map(up_to_first_error, batch)) for batch in batches))
     with Progress(title, len(solutions), "solutions") as progress:
-        for first in range(0, len(problems), PROBLEMS_AT_ONCE):
-            batch = [each for own in problems[first : first + PROBLEMS_AT_ONCE] for each in own]
-            cases += map(as_case, batch, model.chances(map(up_to_first_error, batch)))
+        for batch, chances in zip(batches, scored, strict=True):
+            cases += map(as_case, batch, chances)
             progress.advance(len(batch))
+    if past_context := sum(case.is_past_context for case in cases):
+        note(f"warning: {title}: {past_context} solutions {PAST_CONTEXT} No error past it is found.")
     return cases

@@ -16,6 +16,8 @@ def measure_first_errors(cases: Sequence[Case], card: Card) -> Record:
     counts = hits(cases, card)
     (wrong, found), (sound, cleared) = counts.sum(0).tolist()
     figures = {"problems": len(counts), "solutions": len(cases), "with_error": int(wrong), "threshold": card.threshold}
+    if past_context := sum(case.is_past_context for case in cases):
+        figures["past_context"] = past_context
     if wrong:
         figures["error_accuracy"] = found / wrong
     if sound:

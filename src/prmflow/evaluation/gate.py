@@ -29,7 +29,7 @@ class Contender:
     def results(self, metric: str) -> dict[str, float]:
         """For each problem with a right and a wrong solution. On the others all models do alike."""
         return {
-            each.id: rank if metric == "ranking" else accuracy(each, metric, len(each.samples), self.card)
+            each.id: rank if metric == "ranking" else accuracy(each, metric, len(each), self.card)
             for each in self.problems
             if (rank := ranking(each, self.card)) is not None
         }
@@ -135,7 +135,7 @@ def _too_few(problems: int, having: str, params: Registry, remedy: str) -> Decis
 def _guarded_figures(challenger: Contender, champion: Contender | None, picker: str) -> dict[str, float]:
     figures: dict[str, float] = {}
     if challenger.problems:
-        samples = max(len(each.samples) for each in challenger.problems)
+        samples = max(map(len, challenger.problems))
         picking = measure(challenger.problems, samples, challenger.card, ("majority_vote", picker))[picker]
         figures |= {"picker_gain": picking["gain"], "picker_gain_high": picking["gain_high"]}
     for name, contender in (("f1", challenger), ("f1_to_match", champion)):

@@ -14,7 +14,7 @@ Outcomes = dict[str, dict[str, float]]
 def outcomes(problems: Sequence[ProblemSamples], card: Card) -> Outcomes:
     return {
         "ranking": {each.id: rank for each in problems if (rank := ranking(each, card)) is not None},
-        "weighted_vote": {each.id: accuracy(each, "weighted_vote", len(each.samples), card) for each in problems},
+        "weighted_vote": {each.id: accuracy(each, "weighted_vote", len(each), card) for each in problems},
     }
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+import numpy as np
+
 from prmflow.evaluation.diagnostics import calibration, length_bias
 from prmflow.evaluation.intervals import compare, named_interval, paired_gain
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.votes import METHODS, accuracy, ranking
+from prmflow.evaluation.votes import METHODS, accuracies, accuracy, ranking
 from prmflow.files import Record
 from prmflow.reward.card import Card
 
@@ -18,15 +20,16 @@ Attempt = tuple[bool, int]
 
 def sample_counts(problems: Sequence[ProblemSamples]) -> list[int]:
     """1, 2, 4, ... and all."""
-    total = max(len(problem.samples) for problem in problems)
+    total = max(map(len, problems))
     return sorted({1 << power for power in range(total.bit_length())} | {total})
 
 
 def measure(problems: Sequence[ProblemSamples], n: int, card: Card, methods: Sequence[str] = METHODS) -> Record:
-    outcomes = {method: [accuracy(problem, method, n, card) for problem in problems] for method in methods}
+    rows, tokens = [accuracies(problem, methods, n, card) for problem in problems], _tokens_per_sample(problems)
+    outcomes = {method: [row[method] for row in rows] for method in methods}
     return {
         method: compare(outcomes[method], outcomes["majority_vote"])
-        | {"tokens": _tokens_per_sample(problems) * (1 if method == "pass_at_1" else n)}
+        | {"tokens": tokens * (1 if method == "pass_at_1" else n)}
         for method in methods
     }
 
@@ -37,8 +40,10 @@ def measure_reranking(problems: Sequence[ProblemSamples], card: Card) -> tuple[R
     figures = {"problems": len(problems), "samples": max(by_count)} | by_count[max(by_count)]
     if ranks := [rank for problem in problems if (rank := ranking(problem, card)) is not None]:
         figures |= {"ranking_problems": len(ranks), **named_interval("ranking", ranks)}
-    answered = [sample for problem in problems for sample in problem.samples if sample.scores]
-    figures |= calibration([each.score(card) for each in answered], [each.correct for each in answered])
+    scores = np.concatenate([problem.scores(card)[problem.is_scored] for problem in problems])
+    figures |= calibration(scores, np.concatenate([problem.correct[problem.is_scored] for problem in problems]))
+    if past_context := sum(problem.past_context for problem in problems):
+        figures["past_context"] = past_context
     return figures | length_bias(problems, card), [_point(n, rows) for n, rows in by_count.items()]
 
 
@@ -47,8 +52,8 @@ def measure_searches(problems: Sequence[ProblemSamples], attempts: Mapping[str, 
     the dearest search, or on all if none do."""
     correct = {name: [right for right, _ in own] for name, own in attempts.items()}
     tokens = {name: fmean(spent for _, spent in own) for name, own in attempts.items()}
-    counts = range(1, sample_counts(problems)[-1] + 1)
-    n = next((n for n in counts if n * _tokens_per_sample(problems) >= max(tokens.values())), counts[-1])
+    counts, each_costs = range(1, sample_counts(problems)[-1] + 1), _tokens_per_sample(problems)
+    n = next((n for n in counts if n * each_costs >= max(tokens.values())), counts[-1])
     majority, single = (
         [accuracy(each, name, n, Card()) for each in problems] for name in ("majority_vote", "pass_at_1")
     )
@@ -72,4 +77,4 @@ def _point(n: int, rows: Record) -> Record:
 
 
 def _tokens_per_sample(problems: Sequence[ProblemSamples]) -> float:
-    return fmean(sample.tokens for problem in problems for sample in problem.samples)
+    return sum(int(problem.tokens.sum()) for problem in problems) / sum(map(len, problems))

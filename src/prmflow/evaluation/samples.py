@@ -1,17 +1,18 @@
 """Held-out samples with their step scores: all that reranking and the gate need."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, pairwise
 from pathlib import Path
 
-from prmflow.domains import Domain
+import numpy as np
+from numpy.typing import NDArray
+
 from prmflow.files import read_records, record_writer
-from prmflow.problem import HELD_OUT_SET
-from prmflow.progress import Progress
 from prmflow.reward.card import Card, Chances
-from prmflow.reward.protocol import BatchScorer
-from prmflow.tree import Tree
+
+NO_ANSWER = -1
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,45 +32,66 @@ class Sample:
         return card.aggregate(self.step_scores(card))
 
 
-@dataclass(frozen=True, slots=True)
 class ProblemSamples:
-    id: str
-    samples: list[Sample]
+    """One problem's samples, as columns. The papers draw a million, whose scores as lists would fill the memory."""
 
+    def __init__(self, id: str, samples: Sequence[Sample], past_context: int = 0) -> None:
+        self.id, self.past_context = id, past_context
+        self.votes = np.array([NO_ANSWER if each.vote is None else each.vote for each in samples], np.int32)
+        self.correct = np.array([each.correct for each in samples], bool)
+        self.tokens = np.array([each.tokens for each in samples], np.int32)
+        self.steps = np.array([len(each.scores) for each in samples], np.int32)
+        self._positive = np.fromiter(chain.from_iterable(each.scores for each in samples), float)
+        has_neutral = any(each.neutral for each in samples)
+        neutral = (each.neutral or [0.0] * len(each.scores) for each in samples if has_neutral)
+        self._neutral = np.fromiter(chain.from_iterable(neutral), float)
 
-def sets_of(split: str, trees: Iterable[Tree]) -> dict[str, list[Tree]]:
-    """The trees that hold anything, under the names that their figures get: the split's, or each extra set's."""
-    sets = defaultdict(list)
-    for tree in trees:
-        if tree.rollouts or tree.labels:
-            sets[f"held_out/{tree.problem.extra[HELD_OUT_SET]}" if split == "extra" else split].append(tree)
-    return sets
+    def __len__(self) -> int:
+        return len(self.votes)
 
+    @property
+    def samples(self) -> list[Sample]:
+        """Built anew on each call."""
+        positive, neutral = self._positive.tolist(), self._neutral.tolist()
+        spans = pairwise([0, *self.steps.cumsum().tolist()])
+        rows = zip(self.votes.tolist(), self.correct.tolist(), self.tokens.tolist(), spans, strict=True)
+        return [
+            Sample(None if vote == NO_ANSWER else vote, correct, tokens, positive[start:end], neutral[start:end])
+            for vote, correct, tokens, (start, end) in rows
+        ]
 
-def collect_samples(tree: Tree, domain: Domain, model: BatchScorer | None = None) -> ProblemSamples:
-    """With no `model`, the samples serve for majority votes only."""
-    answered = [rollout for rollout in tree.rollouts if rollout.answer is not None]
-    scored = model.chances((tree.problem.question, rollout.path) for rollout in answered) if model else []
-    scores = dict(zip(answered, scored, strict=False))
-    answers: list[str] = []
-    samples = []
-    for rollout in tree.rollouts:
-        vote = None if rollout.answer is None else _vote(rollout.answer, answers, domain)
-        samples.append(Sample(vote, bool(rollout.correct), rollout.tokens, *scores.get(rollout, Chances([], []))))
-    return ProblemSamples(tree.problem.id, samples)
+    @property
+    def is_scored(self) -> NDArray[np.bool_]:
+        return self.steps > 0
 
+    def scores(self, card: Card, aggregation: str | None = None) -> Floats:
+        """Each solution's, or 0 where it has no scored step."""
+        each_step, scores = self._positive, np.zeros(len(self))
+        if len(self._neutral) and card.neutral == "positive":
+            each_step = np.minimum(self._positive + self._neutral, 1)
+        steps, ends = self.steps[self.is_scored], self.steps.cumsum()[self.is_scored]
+        match aggregation or card.aggregation:
+            case "last":
+                scores[self.is_scored] = each_step[ends - 1]
+            case "min":
+                scores[self.is_scored] = np.minimum.reduceat(each_step, ends - steps)
+            case "product":
+                scores[self.is_scored] = np.multiply.reduceat(each_step, ends - steps)
+            case "mean":
+                scores[self.is_scored] = np.add.reduceat(each_step, ends - steps) / steps
+        return scores
 
-def score_trees(trees: Sequence[Tree], domain: Domain, model: BatchScorer, title: str) -> Iterator[ProblemSamples]:
-    with Progress(title, len(trees), "problems") as progress:
-        for tree in trees:
-            yield collect_samples(tree, domain, model)
-            progress.advance()
+    def right_and_wrong(self, card: Card, aggregation: str | None = None) -> tuple[Floats, Floats]:
+        """The scores of the right solutions, and those of the wrong ones that state an answer."""
+        scores = self.scores(card, aggregation)
+        return scores[self.is_scored & self.correct], scores[self.is_scored & ~self.correct]
 
 
 def write_samples(path: Path, problems: Iterable[ProblemSamples]) -> None:
     with record_writer(path, "scores") as write:
         for problem in problems:
-            write(asdict(problem))
+            samples = [{name: getattr(each, name) for name in Sample.__slots__} for each in problem.samples]
+            write({"id": problem.id, "samples": samples})
 
 
 def read_samples(path: Path) -> list[ProblemSamples]:
@@ -77,11 +99,3 @@ def read_samples(path: Path) -> list[ProblemSamples]:
         ProblemSamples(record["id"], [Sample(**sample) for sample in record["samples"]])
         for record in read_records(path, "scores")
     ]
-
-
-def _vote(answer: str, known: list[str], domain: Domain) -> int:
-    for number, other in enumerate(known):
-        if answer == other or domain.same(other, answer):
-            return number
-    known.append(answer)
-    return len(known) - 1

@@ -61,7 +61,7 @@ def tune(problems: Sequence[ProblemSamples], cases: Sequence[Case], card: Card, 
         threshold = first_error_threshold(cases, card) or _outcome_threshold(problems, card) or card.threshold
     card = replace(card, threshold=threshold)
     pickers = ("weighted_vote", "best_of_n", "filtered_vote")
-    picker = _choose({name: [accuracy(each, name, len(each.samples), card) for each in problems] for name in pickers})
+    picker = _choose({name: [accuracy(each, name, len(each), card) for each in problems] for name in pickers})
     return Tuning(card, picker, [each.id for each in problems])
 
 
@@ -74,9 +74,8 @@ def _choose(results: dict[Option, list[float]]) -> Option:
 
 def _outcome_threshold(problems: Sequence[ProblemSamples], card: Card) -> float | None:
     """Where no step has a label: best at flagging some step of wrong solutions, and none of right ones."""
-    lowest = [
-        (min(each.step_scores(card)), each.correct) for problem in problems for each in problem.samples if each.scores
-    ]
+    lowest = [problem.right_and_wrong(card, "min") for problem in problems]
     return best_threshold(
-        [(low, math.inf) for low, right in lowest if not right], [low for low, right in lowest if right]
+        [(low, math.inf) for _, wrong in lowest for low in wrong.tolist()],
+        [low for right, _ in lowest for low in right.tolist()],
     )

@@ -4,80 +4,97 @@ Ties are not broken: each tied answer gets its share of the credit, which is wha
 """
 
 import math
-import random
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import combinations
-from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from prmflow.evaluation.samples import ProblemSamples
+import numpy as np
+from numpy.typing import NDArray
+
+from prmflow.evaluation.samples import NO_ANSWER, Floats, ProblemSamples
+from prmflow.files import digest
 from prmflow.reward.card import Card
 
 MOST_SUBSETS = 100
 
 
-class Ballot(NamedTuple):
-    vote: int | None
-    correct: bool
-    score: float
-    is_flagged: bool
+class Ballots(NamedTuple):
+    """Each has a row for each subset of a problem's samples."""
+
+    vote: NDArray[np.int32]
+    correct: NDArray[np.bool_]
+    score: Floats
+    has_answer: NDArray[np.bool_]
+    is_flagged: NDArray[np.bool_]
     """One of its steps scores under the threshold."""
 
 
-Ballots = Sequence[Ballot]
+def _vote(ballots: Ballots, counted: NDArray[np.bool_], weights: Floats | None = None) -> Floats:
+    subsets, answers = len(ballots.vote), max(int(ballots.vote.max()) + 1, 1)
+    cells = (np.arange(subsets)[:, None] * answers + ballots.vote)[counted]
+
+    def tally(values: NDArray[Any] | None) -> NDArray[Any]:
+        return np.bincount(cells, None if values is None else values[counted], subsets * answers).reshape(subsets, -1)
+
+    votes = tally(None)
+    return _best(votes if weights is None else tally(weights), tally(ballots.correct) / votes.clip(1), votes > 0)
 
 
-def _vote(ballots: Ballots, weighted: bool) -> float:
-    weights, verdicts = defaultdict(list), defaultdict(list)
-    for ballot in ballots:
-        weights[ballot.vote].append(ballot.score if weighted else 1.0)
-        verdicts[ballot.vote].append(ballot.correct)
-    return _best([(math.fsum(weights[vote]), fmean(verdicts[vote])) for vote in weights])
+def _filtered_vote(ballots: Ballots) -> Floats:
+    passed = ballots.has_answer & ~ballots.is_flagged
+    return _vote(ballots, np.where(passed.any(1, keepdims=True), passed, ballots.has_answer))
 
 
-def _best(options: Sequence[tuple[float, float]]) -> float:
-    top = max(weight for weight, _ in options)
-    return fmean(credit for weight, credit in options if weight == top)
+def _best(weights: NDArray[Any], credit: NDArray[Any], stands: NDArray[np.bool_]) -> Floats:
+    """The mean credit of each row's heaviest options, or 0 where none stands."""
+    tied = stands & (weights == np.where(stands, weights, -np.inf).max(1, keepdims=True))
+    shares: Floats = (credit * tied).sum(1) / tied.sum(1).clip(1)
+    return shares
 
 
-PICKERS: dict[str, Callable[[Ballots], float]] = {
-    "majority_vote": lambda ballots: _vote(ballots, weighted=False),
-    "best_of_n": lambda ballots: _best([(each.score, each.correct) for each in ballots]),
-    "weighted_vote": lambda ballots: _vote(ballots, weighted=True),
-    "filtered_vote": lambda ballots: _vote(
-        [each for each in ballots if not each.is_flagged] or ballots, weighted=False
-    ),
+PICKERS: dict[str, Callable[[Ballots], Floats]] = {
+    "majority_vote": lambda ballots: _vote(ballots, ballots.has_answer),
+    "best_of_n": lambda ballots: _best(ballots.score, ballots.correct, ballots.has_answer),
+    "weighted_vote": lambda ballots: _vote(ballots, ballots.has_answer, ballots.score),
+    "filtered_vote": _filtered_vote,
 }
 METHODS = ("pass_at_1", *PICKERS, "pass_at_n")
 
 
 def accuracy(problem: ProblemSamples, method: str, n: int, card: Card) -> float:
     """The chance that `method` is right on this problem, given `n` of its samples, or all if it has fewer."""
-    total, right = len(problem.samples), sum(sample.correct for sample in problem.samples)
-    n = min(n, total)
-    if method == "pass_at_1":
-        return right / total
-    if method == "pass_at_n":
-        return 1 - math.comb(total - right, n) / math.comb(total, n)
-    ballots = [
-        Ballot(each.vote, each.correct, each.score(card), card.first_error(each.step_scores(card)) >= 0)
-        for each in problem.samples
-    ]
-    answered = ([each for each in subset if each.vote is not None] for subset in _subsets(ballots, n, problem.id))
-    return fmean(PICKERS[method](subset) if subset else 0.0 for subset in answered)
+    return accuracies(problem, [method], n, card)[method]
+
+
+def accuracies(problem: ProblemSamples, methods: Sequence[str], n: int, card: Card) -> dict[str, float]:
+    total, right, n = len(problem), int(problem.correct.sum()), min(n, len(problem))
+    found = {"pass_at_1": right / total, "pass_at_n": 1 - math.comb(total - right, n) / math.comb(total, n)}
+    scores, subsets = problem.scores(card), _subsets(total, n, problem.id)
+    # In the order of their scores, so that answers with the same scores get the same sum, and tie.
+    subsets = np.take_along_axis(subsets, scores[subsets].argsort(1), 1)
+    is_flagged = problem.is_scored & (problem.scores(card, "min") < card.threshold)
+    columns = (problem.votes, problem.correct, scores, problem.votes != NO_ANSWER, is_flagged)
+    ballots = Ballots._make(column[subsets] for column in columns)
+    return {
+        name: found[name] if name in found else math.fsum(PICKERS[name](ballots)) / len(subsets) for name in methods
+    }
 
 
 def ranking(problem: ProblemSamples, card: Card) -> float | None:
     """How often a right solution outranks a wrong one. None where the problem does not have both."""
-    answered = [(sample.score(card), sample.correct) for sample in problem.samples if sample.scores]
-    pairs = [(a, b) for a, right in answered if right for b, also_right in answered if not also_right]
-    return fmean(0.5 if a == b else float(a > b) for a, b in pairs) if pairs else None
+    right, wrong = problem.right_and_wrong(card)
+    return wins(right, wrong) / (len(right) * len(wrong)) if len(right) and len(wrong) else None
 
 
-def _subsets(ballots: Ballots, n: int, seed: str) -> Sequence[Ballots]:
+def wins(ours: Floats, theirs: Floats) -> float:
+    """In how many pairs ours is the higher. A tie is half a win."""
+    ordered = np.sort(theirs)
+    return float(ordered.searchsorted(ours, "left").sum() + ordered.searchsorted(ours, "right").sum()) / 2
+
+
+def _subsets(total: int, n: int, seed: str) -> NDArray[np.int64]:
     """All subsets where there are few. Each method gets the same ones, which keeps comparisons paired."""
-    if math.comb(len(ballots), n) <= MOST_SUBSETS:
-        return list(combinations(ballots, n))
-    rng = random.Random(seed)
-    return [rng.sample(ballots, n) for _ in range(MOST_SUBSETS)]
+    if math.comb(total, n) <= MOST_SUBSETS:
+        return np.array(list(combinations(range(total), n)))
+    rng = np.random.default_rng(int(digest(seed), 16))
+    return np.array([rng.choice(total, n, replace=False, shuffle=False) for _ in range(MOST_SUBSETS)])

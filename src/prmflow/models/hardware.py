@@ -5,10 +5,12 @@ import ctypes
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
 
+from prmflow.models.gpus import unusable_gpu
 from prmflow.progress import note
 
 T = TypeVar("T")
@@ -19,7 +21,15 @@ _compute_thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
 
 
 def device() -> torch.device:
+    _warn_of_an_unusable_gpu()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@cache
+def _warn_of_an_unusable_gpu() -> None:
+    """For a model that is only asked for scores. A run has refused by now."""
+    if cause := unusable_gpu():
+        note(f"warning: {cause}")
 
 
 def has_bf16() -> bool:
@@ -56,24 +66,6 @@ def keep_freed_memory() -> None:
 
 def is_causal(model: Any) -> bool:
     return any(getattr(module, "is_causal", False) for module in model.modules())
-
-
-def has_plain_attention(config: Any, length: int) -> bool:
-    """Whether every layer attends to all of `length` tokens, and knows their order from `position_ids` alone.
-
-    Only then can branches share a sequence. Recurrent layers would mix them, ALiBi takes distances from the place
-    in the row, and prmflow's own attention does only what torch's does: no sliding window, and no sinks.
-    """
-    from transformers import MODEL_MAPPING
-
-    config = config.get_text_config()
-    within_window = length <= (getattr(config, "sliding_window", None) or length)
-    allowed = {"full_attention", "sliding_attention"} if within_window else {"full_attention"}
-    layers = getattr(config, "layer_types", None) or ["sliding_attention"]
-    model_class = MODEL_MAPPING.get(type(config), None)
-    is_recurrent = getattr(model_class, "_is_stateful", False)
-    is_replaceable = all(getattr(model_class, f"_supports_{each}", False) for each in ("attention_backend", "sdpa"))
-    return set(layers) <= allowed and is_replaceable and not is_recurrent
 
 
 async def compute(work: Callable[[], T]) -> T:

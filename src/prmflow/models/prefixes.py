@@ -1,36 +1,33 @@
 """Reading token sequences without reading any prefix twice.
 
 The model is transformers' own. Only its attention is replaced, so that sequences with different pasts go through
-the linear layers as one batch with no padding.
+the linear layers as one batch with no padding, and through attention in one call a layer.
 """
 
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from prmflow.models.attention import Attend, attending
+from prmflow.models.attention import Attend, Scaling, attending, blocking, masked_attention, without_cudnn
+from prmflow.models.limits import CACHE_BYTES, KEYS_PER_PASS, RUN_TOKENS, TOKENS_PER_PASS
+from prmflow.models.shape import Shape
+from prmflow.models.token_cache import Reading, TokenCache
+from prmflow.models.token_cache import Tokens as Tokens
+from prmflow.models.token_cache import shared_length as shared_length
 
-Tokens = tuple[int, ...]
-
-CACHE_BYTES = 2 << 30
-TOKENS_PER_PASS = 1024
+MOST_SLOTS = 1 << 20
 
 
 def forward(model: Any, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
     """The last hidden states, [tokens, hidden size], under the given attention."""
     ids, position_ids = torch.tensor([[tokens], [positions]], device=model.device)
-    output = model.base_model(input_ids=ids, position_ids=position_ids, **attending(model, attend))
+    with without_cudnn():
+        output = model.base_model(input_ids=ids, position_ids=position_ids, **attending(model, attend))
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((index for index, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 def trie_size(sequences: Iterable[Tokens]) -> int:
@@ -39,101 +36,116 @@ def trie_size(sequences: Iterable[Tokens]) -> int:
     return sum(len(path) - shared_length(before, path) for before, path in zip([(), *ordered], ordered, strict=False))
 
 
-@dataclass(frozen=True, eq=False)
-class Reading:
-    """What the model made of a sequence. The tensors begin at token `start`; the preamble holds those before."""
+class Run(NamedTuple):
+    """Consecutive new tokens of a sequence."""
 
-    tokens: Tokens
+    reading: Reading
     start: int
-    kv: Tensor  # [layers, 2, key heads, tokens, head size]
-    hidden: Tensor  # [tokens, hidden size]
-
-
-class Plan(NamedTuple):
-    """Of `tokens`, the preamble covers the first `start`, and `past` goes on to cover the first `known`."""
-
-    tokens: Tokens
-    start: int
-    past: Reading | None
-    known: int
+    end: int
 
 
 class PrefixReader:
-    def __init__(self, model: Any, preamble: Tokens = ()) -> None:
-        """`preamble` is how most sequences begin. It is held once, and not in each reading."""
-        self.model = model
-        self.tokens_read = 0
-        self.preamble: Reading | None = None
-        self._recent: dict[Hashable, list[Reading]] = {}
-        self._families: OrderedDict[Reading, Hashable] = OrderedDict()
-        self._bytes = 0
-        if preamble:
-            [self.preamble] = self._extend([Plan(preamble, 0, None, 0)])
+    def __init__(self, model: Any, preamble: Tokens = (), cache_bytes: int = CACHE_BYTES) -> None:
+        """`preamble` is how most sequences begin."""
+        self.model, self.tokens_read, self._preamble = model, 0, preamble
+        slot_bytes = Shape.of_model(model).slot_numbers * model.dtype.itemsize
+        self._allocate(max(min(cache_bytes // slot_bytes, MOST_SLOTS), len(preamble)))
 
-    def read(self, sequences: Sequence[tuple[Hashable, Tokens]]) -> list[Reading]:
-        """Reads (family, tokens) pairs. A sequence starts from the most that an earlier one of its family shares."""
-        readings: list[Reading] = []
-        batch: list[Plan] = []
-        for index, (family, tokens) in enumerate(sequences):
-            batch.append(self._plan(family, tokens))
-            if index == len(sequences) - 1 or sum(len(plan.tokens) - plan.known for plan in batch) >= TOKENS_PER_PASS:
-                readings += self._extend(batch)
-                batch = []
-        for (family, _), reading in zip(sequences, readings, strict=True):
-            self._remember(family, reading)
-        return readings
+    @property
+    def preamble(self) -> Reading:
+        return self._cache.preamble
 
-    def _plan(self, family: Hashable, tokens: Tokens) -> Plan:
-        # The last token is always read, which spares the case of a sequence with nothing new.
-        start = shared_length(self.preamble.tokens, tokens[:-1]) if self.preamble else 0
-        earlier = [reading for reading in self._recent.get(family, []) if reading.start == start]
-        past = max(earlier, key=lambda reading: shared_length(reading.tokens, tokens), default=None)
-        return Plan(tokens, start, past, shared_length(past.tokens, tokens[:-1]) if past else start)
+    def read(self, sequences: Sequence[tuple[Hashable, Tokens]]) -> Iterator[Reading]:
+        """Reads (family, tokens) pairs. A sequence starts from the most that another of its family shares.
 
-    def _extend(self, batch: Sequence[Plan]) -> list[Reading]:
-        sizes = [len(tokens) - known for tokens, _, _, known in batch]
-        masks = [
-            torch.ones(size, len(tokens), dtype=torch.bool, device=self.model.device).tril(known)
-            for size, (tokens, _, _, known) in zip(sizes, batch, strict=True)
-        ]
-        layers: list[list[Tensor]] = [[] for _ in batch]
+        Use each reading before asking for the next, which may take its slots.
+        """
+        if (
+            longest := max((len(tokens) for _, tokens in sequences), default=0) + len(self._preamble)
+        ) > self._cache.size:
+            self._allocate(longest)
+        self._cache.release()
+        readings, runs = list[Reading](), list[Run]()
+        for family, tokens in sequences:
+            known = self._cache.known(family, tokens)
+            if readings and not (self._cache.has_room(len(tokens)) and _fits_the_pass(runs, len(known), len(tokens))):
+                self._compute(runs)
+                yield from readings
+                self._cache.release()
+                readings, runs = [], []
+            readings.append(reading := self._cache.hold(family, tokens, known))
+            starts = range(len(known), len(tokens), RUN_TOKENS)
+            runs += [Run(reading, start, min(start + RUN_TOKENS, len(tokens))) for start in starts]
+        self._compute(runs)
+        yield from readings
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
-            outputs = []
-            parts = zip(batch, q.split(sizes, 1), torch.stack([k, v]).split(sizes, 2), masks, layers, strict=True)
-            for (_, start, past, known), queries, kv, mask, kept in parts:
-                if past:
-                    kv = torch.cat([past.kv[layer, :, :, : known - start], kv], 2)
-                kept.append(kv)
-                if self.preamble:
-                    kv = torch.cat([self.preamble.kv[layer, :, :, :start], kv], 2)
-                outputs.append(
-                    scaled_dot_product_attention(queries[None], kv[:1], kv[1:], mask, scale=scale, enable_gqa=True)[0]
-                )
-            return torch.cat(outputs, 1)
+    def hidden(self, reading: Reading, start: int = 0) -> Tensor:
+        """The last hidden states from token `start` on: [tokens, hidden size]."""
+        return self._hidden[torch.from_numpy(reading.slots[start:])]
 
-        new = [(token, place) for tokens, _, _, known in batch for place, token in enumerate(tokens[known:], known)]
-        hidden = forward(self.model, [token for token, _ in new], [place for _, place in new], attend)
-        self.tokens_read += len(new)
-        return [
-            Reading(tokens, start, torch.stack(kept), torch.cat([past.hidden[: known - start], own] if past else [own]))
-            for (tokens, start, past, known), kept, own in zip(batch, layers, hidden.split(sizes), strict=True)
-        ]
+    def kv(self, reading: Reading, start: int = 0) -> Tensor:
+        """The keys and values from token `start` on: [layers, 2, key heads, tokens, head size]."""
+        slots = torch.from_numpy(reading.slots[start:]).to(self.model.device)
+        return torch.stack([layer[slots].permute(1, 2, 0, 3) for layer in self._kv.values()])
 
-    def _remember(self, family: Hashable, reading: Reading) -> None:
-        """The oldest readings go first, and not the oldest family: a deep search leaves many dropped steps behind."""
-        for earlier in list(self._recent.get(family, [])):
-            if reading.tokens[: len(earlier.tokens)] == earlier.tokens:
-                self._forget(earlier)
-        self._recent.setdefault(family, []).append(reading)
-        self._families[reading] = family
-        self._bytes += reading.kv.nbytes
-        while self._bytes > CACHE_BYTES:
-            self._forget(next(iter(self._families)))
+    def _allocate(self, slots: int) -> None:
+        self._cache = TokenCache(slots)
+        self._kv: dict[int, Tensor] = {}
+        """For each layer: [slots, 2, key heads, head size]."""
+        self._hidden = torch.empty(0)
+        if self._preamble:
+            reading = self._cache.hold(None, self._preamble, self._cache.known(None, ()))
+            self._compute([Run(reading, 0, len(self._preamble))])
+            self._cache.keep_as_preamble(reading)
 
-    def _forget(self, reading: Reading) -> None:
-        family = self._families.pop(reading)
-        self._recent[family].remove(reading)
-        self._bytes -= reading.kv.nbytes
-        if not self._recent[family]:
-            del self._recent[family]
+    def _compute(self, runs: Sequence[Run]) -> None:
+        if not runs:
+            return
+        device, size = self.model.device, self._cache.size
+        new = torch.from_numpy(np.concatenate([reading.slots[start:end] for reading, start, end in runs])).to(device)
+        queries, is_real, keys, blocked = _padded(runs, device)
+        mask = blocking(blocked[:, None], self.model.dtype)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
+            if layer not in self._kv:
+                self._kv[layer] = k.new_empty(size, 2, k.shape[0], k.shape[2])
+            # Stored before any is read, so that sequences share also within a pass.
+            self._kv[layer][new] = torch.stack([k, v]).permute(2, 0, 1, 3)
+            own_keys, own_values = self._kv[layer][keys].permute(2, 0, 3, 1, 4)
+            output = masked_attention(q[:, queries].transpose(0, 1), own_keys, own_values, mask, scaling)
+            return output.transpose(0, 1).flatten(1, 2)[:, is_real]
+
+        tokens = [token for reading, start, end in runs for token in reading.tokens[start:end]]
+        try:
+            hidden = forward(self.model, tokens, [place for _, *span in runs for place in range(*span)], attend)
+        except BaseException:
+            self._cache.clear()  # It counts these tokens as read.
+            raise
+        if not len(self._hidden):
+            self._hidden = hidden.new_empty(size, hidden.shape[1])
+        self._hidden[new] = hidden
+        self.tokens_read += len(tokens)
+
+
+def _fits_the_pass(runs: Sequence[Run], known: int, length: int) -> bool:
+    tokens = length - known + sum(run.end - run.start for run in runs)
+    count, width = len(runs) + len(range(known, length, RUN_TOKENS)), max([length, *(run.end for run in runs)])
+    return tokens <= TOKENS_PER_PASS and count * width <= KEYS_PER_PASS
+
+
+def _padded(runs: Sequence[Run], device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The runs as rows of one length, each filled up with its last entry.
+
+    Gives the places of each run's queries among the new tokens, the places of the real ones among all of those, the
+    slots of each run's keys, and which keys each query must not see.
+    """
+    starts, ends = np.array([(run.start, run.end) for run in runs]).T
+    sizes = ends - starts
+    offsets = np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
+    queries = offsets + (sizes.cumsum() - sizes)[:, None]
+    real = np.flatnonzero(np.arange(sizes.max()) < sizes[:, None])
+    places = np.arange(ends.max())
+    keys = np.stack([run.reading.slots[np.minimum(places, run.end - 1)] for run in runs])
+    arrays = (queries, real, keys, places, offsets + starts[:, None])
+    on_device = [torch.from_numpy(each).to(device) for each in arrays]
+    return on_device[0], on_device[1], on_device[2], on_device[3] > on_device[4][..., None]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from prmflow.config.annotation import Judge, PinnedModel
+from prmflow.config.params import Params
 from prmflow.config.sampling import Policy
 from prmflow.config.training import Train
 from prmflow.errors import InputError
@@ -29,8 +30,8 @@ class ModelSource:
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, or None if it has no such file."""
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
-        from huggingface_hub.errors import RemoteEntryNotFoundError
+        from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
         if Path(self.name).is_dir():
             return Path(self.name, name) if Path(self.name, name).is_file() else None
@@ -44,6 +45,11 @@ class ModelSource:
                 return Path(hf_hub_download(self.name, name, revision=self.revision))
             except RemoteEntryNotFoundError:
                 return None
+            except LocalEntryNotFoundError:
+                # On a node with no network, a model that was staged whole has no other files.
+                if is_offline_mode() and name != "config.json" and self.file("config.json"):
+                    return None
+                raise
 
     def load(self, auto_class: Any, **options: Any) -> Any:
         from transformers.utils import logging
@@ -95,3 +101,12 @@ def check_backbone(params: Train) -> None:
 
 def labeller_source(params: PinnedModel | Judge, role: str) -> ModelSource:
     return ModelSource(str(params.model), params.revision, f"annotate.{role}.model")
+
+
+def labeller_sources(params: Params) -> dict[str, ModelSource]:
+    """The reward models that the annotate stage loads, by their section of `annotate`."""
+    annotate = params.annotate
+    used = {"teacher": annotate.method == "teacher", "select": annotate.select.method == "active"}
+    return {
+        role: labeller_source(getattr(annotate, role), role) for role in used if used[role] and params.has_own_labels
+    }

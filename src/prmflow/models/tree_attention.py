@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+
+from prmflow.models.attention import Scaling, blocking, masked_attention
 
 # A longer run wastes more work on its own masked pairs, and launches fewer kernels.
 RUN_TOKENS = {"cpu": 128, "cuda": 1024}
@@ -27,23 +28,13 @@ class TreeAttention:
             seen.append(keys := torch.from_numpy(np.flatnonzero(reach[:end] > start)).to(device))
             queries = torch.arange(start, end, device=device)[:, None]
             blocked = (keys > queries) | (ends[keys] <= queries)
-            self._masks.append(torch.zeros_like(blocked, dtype=dtype).masked_fill_(blocked, -torch.inf))
+            self._masks.append(blocking(blocked[None, None], dtype))
         self._seen = torch.cat(seen)
         self.widths = [len(keys) for keys in seen]
         """How many keys each run attends to."""
 
-    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
         # One gather for all runs, since the backward pass of each gather fills a whole tensor.
-        keys, values = (each.index_select(1, self._seen).split(self.widths, 1) for each in (k, v))
-        runs = zip(q.split(self._run, 1), keys, values, self._masks, strict=True)
-        return torch.cat([_attend(*run, scale or q.shape[2] ** -0.5) for run in runs], 1)
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    # Query heads are stacked under their key head, so that no key is repeated.
-    stacked, mask = q.reshape(len(k), -1, q.shape[2]), mask.repeat(len(q) // len(k), 1)
-    if q.is_cpu and q.requires_grad:  # There the fused kernel's backward pass is slow.
-        output = torch.baddbmm(mask, stacked, k.mT, alpha=scale).softmax(2) @ v
-    else:
-        output = scaled_dot_product_attention(stacked[None], k[None], v[None], mask, scale=scale)[0]
-    return output.reshape(len(q), -1, v.shape[2])
+        keys, values = (each.index_select(1, self._seen)[None].split(self.widths, 2) for each in (k, v))
+        runs = zip(q[None].split(self._run, 2), keys, values, self._masks, strict=True)
+        return torch.cat([masked_attention(*run, scaling)[0] for run in runs], 1)

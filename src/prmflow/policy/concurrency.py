@@ -17,6 +17,7 @@ async def for_each(
     work: Callable[[Item], Coroutine[Any, Any, Result]],
     consume: Callable[[Result], object],
     limit: int,
+    backlog: int = BACKLOG,
 ) -> None:
     """Runs `work` on up to `limit` items at once, and hands over the results in the items' order."""
     slots = asyncio.Semaphore(limit)
@@ -30,7 +31,7 @@ async def for_each(
             pending: deque[asyncio.Task[Result]] = deque()
             for item in items:
                 pending.append(group.create_task(run(item)))
-                if len(pending) >= BACKLOG * limit:
+                if len(pending) >= backlog * limit:
                     consume(await pending.popleft())
             while pending:
                 consume(await pending.popleft())

@@ -4,12 +4,13 @@ import random
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prmflow.models.prefixes import PrefixReader, Tokens
+from prmflow.models.prefixes import PrefixReader, Tokens, shared_length
 from prmflow.policy.protocol import Completion, Request
 from prmflow.policy.slots import Slots
 
@@ -37,8 +38,7 @@ class Draft:
 class Decoder:
     def __init__(self, model: Any, tokenizer: Any, preamble: Tokens, batch: int) -> None:
         self.reader = PrefixReader(model, preamble)
-        assert self.reader.preamble is not None
-        self._slots = Slots(model, self.reader.preamble)
+        self._slots = Slots(model, self.reader.kv(self.reader.preamble))
         self._model, self._tokenizer, self._batch = model, tokenizer, batch
         self._waiting: deque[Draft] = deque()
         self._active: list[Draft] = []
@@ -75,12 +75,16 @@ class Decoder:
         if room < min(len(self._waiting), self._batch // 8):
             return []
         drafts = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
-        jobs = list(dict.fromkeys(draft.job for draft in drafts))
-        readings = dict(zip(jobs, self.reader.read([(job.request.family, job.prompt) for job in jobs]), strict=True))
-        for draft in drafts:
-            self._slots.add(readings[draft.job])
+        counts = {job: len(list(own)) for job, own in groupby(drafts, key=lambda draft: draft.job)}
+        readings, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
+        for count, reading in zip(counts.values(), readings, strict=True):
+            start = shared_length(self.reader.preamble.tokens, reading.tokens)
+            kv = self.reader.kv(reading, start)
+            for _ in range(count):
+                self._slots.add(start, kv)
+            hidden += [self.reader.hidden(reading, -1)] * count
         self._active += drafts
-        return [readings[draft.job].hidden[-1:] for draft in drafts]
+        return hidden
 
     def _completion(self, draft: Draft) -> Completion | None:
         request, count = draft.job.request, len(draft.tokens)

@@ -8,7 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prmflow.errors import InputError
-from prmflow.models.hardware import compute, device, fastest_dtype, has_plain_attention, keep_freed_memory
+from prmflow.models.attention import obstacle_to_sharing
+from prmflow.models.hardware import compute, device, fastest_dtype, keep_freed_memory
 from prmflow.models.prefixes import Tokens
 from prmflow.models.prepacking import prepack
 from prmflow.models.source import ModelSource
@@ -71,13 +72,13 @@ class EmbeddedEngine:
                 self._open.popitem()[1].set_exception(error)
 
     def _refuse_unless_plain(self, length: int) -> None:
-        if not has_plain_attention(self._config, length):
+        if obstacle_to_sharing(self._config, length):
             raise InputError(f"The embedded engine needs full attention over {length} tokens. {USE_VLLM}")
 
     def _refuse_unless_faithful(self, model: Any, preamble: Tokens) -> None:
         """Some architectures cap or scale their logits in code that this engine goes around."""
-        assert self.decoder.reader.preamble is not None
-        ours = model.get_output_embeddings()(self.decoder.reader.preamble.hidden[:8]).float()
+        reader = self.decoder.reader
+        ours = model.get_output_embeddings()(reader.hidden(reader.preamble)[:8]).float()
         stock = model(torch.tensor([preamble[:8]], device=model.device), use_cache=False).logits[0].float()
         if (ours - stock).norm() > 0.1 * stock.norm() or getattr(self._config, "attn_logit_softcapping", None):
             raise InputError(f"The embedded engine cannot reproduce a {self._config.model_type} model. {USE_VLLM}")

@@ -1,72 +1,52 @@
 """Servers that offer one model: which one a request goes to, and what happens when it fails."""
 
 import asyncio
-import os
 import random
-import re
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import aiohttp
 
 from prmflow.config.runtime import Runtime
-from prmflow.errors import InputError, RunError
+from prmflow.errors import RunError
 from prmflow.files import Record, digest
-from prmflow.models.pins import hold
 from prmflow.models.source import ModelSource
-from prmflow.progress import beat, note
+from prmflow.policy.endpoint import Endpoint, Keys, PassingError
+from prmflow.progress import note
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 FAILURES_BEFORE_MOVING = 3
 """A passing failure is not worth the loss of a problem's prefix cache."""
 FIRST_CONTACT_SECONDS = 5.0
 """A misspelt URL should not take as long to report as an outage does."""
-TOO_LONG = re.compile(r"context length|maximum model length|max_model_len")
-
-
-class PromptTooLongError(InputError):
-    pass
-
-
-class _PassingError(Exception):
-    def __init__(self, cause: str, pause: float = 0.0) -> None:
-        super().__init__(cause)
-        self.pause = pause
-
-
-class Keys(NamedTuple):
-    """The parameters that a message should send the user to."""
-
-    urls: str = "runtime.urls"
-    variable: str = "runtime.api_key_variable"
 
 
 @dataclass
 class _Server:
-    url: str
-    name: str | None = None
-    """Under which it serves the model. None until it is checked, and again after a failure: it may have restarted."""
+    endpoint: Endpoint
     is_lost: bool = False
     next_try: float = 0.0
+
+    @property
+    def url(self) -> str:
+        return self.endpoint.url
 
 
 class Fleet:
     def __init__(self, session: aiohttp.ClientSession, model: ModelSource, runtime: Runtime, keys: Keys) -> None:
         self._session, self._model, self._runtime, self._keys = session, model, runtime, keys
-        self._key = key_in(runtime.api_key_variable, keys.variable)
         self._servers: list[_Server] = []
 
     async def connect(self, urls: Sequence[str]) -> None:
         """One server is enough to start with. The others join when they answer."""
-        self._servers = [_Server(url.rstrip("/").removesuffix("/v1")) for url in urls]
+        self._servers = [_Server(Endpoint(url, self._session, self._model, self._runtime, self._keys)) for url in urls]
         deadline = time.monotonic() + min(FIRST_CONTACT_SECONDS, self._runtime.retry_seconds)
         while True:
-            results = await asyncio.gather(*map(self._check, self._servers), return_exceptions=True)
+            results = await asyncio.gather(*(each.endpoint.check() for each in self._servers), return_exceptions=True)
             failed = [(server, error) for server, error in zip(self._servers, results, strict=True) if error]
-            if refusal := next((error for _, error in failed if not isinstance(error, _PassingError)), None):
+            if refusal := next((error for _, error in failed if not isinstance(error, PassingError)), None):
                 raise refusal
             if len(failed) < len(urls):
                 break
@@ -82,11 +62,9 @@ class Fleet:
         while True:
             server = self._server_for(family)
             try:
-                if server.name is None:
-                    await self._check(server)
-                reply = await self._call(server, "POST", route, body | {"model": server.name})
-            except _PassingError as error:
-                server.name, failures = None, failures + 1
+                reply = await server.endpoint.post(route, body, family)
+            except PassingError as error:
+                server.endpoint.name, failures = None, failures + 1
                 deadline = deadline or time.monotonic() + self._runtime.retry_seconds
                 if failures >= FAILURES_BEFORE_MOVING or server.is_lost or isinstance(error.__cause__, TimeoutError):
                     self._lose(server, error)
@@ -98,7 +76,6 @@ class Fleet:
             if server.is_lost:
                 server.is_lost = False
                 note(f"{server.url} answers again.")
-            beat()
             return reply
 
     def _server_for(self, family: str) -> _Server:
@@ -120,53 +97,3 @@ class Fleet:
             f"{server.url} keeps failing ({cause}). Check the server and {self._keys.urls}, and run again; finished "
             "samples are kept."
         )
-
-    async def _check(self, server: _Server) -> None:
-        model, offered = self._model, (await self._call(server, "GET", "/v1/models")).get("data", [])
-        entry = next((each for each in offered if model.name in (each["id"], each.get("root"))), None)
-        if entry is None:
-            raise InputError(
-                f"{server.url} serves {', '.join(each['id'] for each in offered) or 'no model'}, and {model.parameter} "
-                f"is {model.name}. Change that or {self._keys.urls}: samples are stored under the model's name."
-            )
-        if self._runtime.urls and entry.get("root"):
-            hold(model, "served from", entry["root"])
-        server.name = entry["id"]
-
-    async def _call(self, server: _Server, method: str, route: str, body: Record | None = None) -> Any:
-        url, headers = server.url + route, {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        silence = self._runtime.request_seconds if body else min(self._runtime.request_seconds, 30)
-        timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=silence)
-        try:
-            async with self._session.request(method, url, json=body, headers=headers, timeout=timeout) as response:
-                if response.status == 200:
-                    return _whole(await response.json())
-                text = await response.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise _PassingError(str(error) or type(error).__name__) from error
-        # A server may quote the request that it refuses.
-        cause = f"status {response.status}, {(text.replace(self._key, '...') if self._key else text)[:300]}"
-        if response.status in (401, 403):
-            raise InputError(f"{url} refused the key. Name its variable in {self._keys.variable}.")
-        if response.status < 500 and response.status not in (408, 429):
-            kind = PromptTooLongError if TOO_LONG.search(cause) else InputError
-            raise kind(f"{url} refused a request ({cause}). Check {self._model.parameter} and its settings.")
-        with suppress(KeyError, ValueError):
-            raise _PassingError(cause, float(response.headers["Retry-After"]))
-        raise _PassingError(cause)
-
-
-def key_in(variable: str | None, parameter: str) -> str | None:
-    if variable is not None and not os.environ.get(variable, "").strip():
-        raise InputError(f"The environment variable named in {parameter} is not set. Export the key in it.")
-    return variable and os.environ[variable].strip()
-
-
-def _whole(reply: Any) -> Record:
-    """A server that is shutting down ends its samples early. They must not pass for the policy's work."""
-    if not isinstance(reply, dict) or reply.get("error"):
-        raise _PassingError("status 200 with no result")
-    for choice in reply.get("choices", []):
-        if choice.get("finish_reason") not in ("stop", "length"):
-            raise _PassingError(f"a sample ended in {choice.get('finish_reason')}")
-    return reply

@@ -84,7 +84,7 @@ async def open_judge(params: Params, store: Path | None) -> AsyncIterator[ChatJu
         return
 
     async def connect() -> Engine:
-        from prmflow.policy.fleet import Keys
+        from prmflow.policy.endpoint import Keys
         from prmflow.policy.remote import RemoteEngine
 
         runtime = params.runtime.model_copy(

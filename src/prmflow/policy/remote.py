@@ -11,7 +11,9 @@ from prmflow.errors import RunError
 from prmflow.files import Record
 from prmflow.models.pins import pinned
 from prmflow.models.source import ModelSource
-from prmflow.policy.fleet import Fleet, Keys, PromptTooLongError
+from prmflow.planning.serving import Serving
+from prmflow.policy.endpoint import Keys, PromptTooLongError
+from prmflow.policy.fleet import Fleet
 from prmflow.policy.protocol import Completion, Request
 from prmflow.policy.server import server_command, vllm_server
 from prmflow.steps import END_THINK, THINK
@@ -26,13 +28,17 @@ class RemoteEngine:
         self._fleet, self._resources = fleet, resources
 
     @classmethod
-    async def start(cls, model: ModelSource, runtime: Runtime, keys: Keys = POLICY_KEYS) -> Self:
+    async def start(
+        cls, model: ModelSource, runtime: Runtime, keys: Keys = POLICY_KEYS, serving: Serving | None = None
+    ) -> Self:
+        """`serving` lays out the server, if this starts one."""
         async with AsyncExitStack() as resources:
-            connector = aiohttp.TCPConnector(limit=0, limit_per_host=runtime.concurrency)
+            connector = aiohttp.TCPConnector(limit=0)  # Each endpoint has limits of its own.
             session = await resources.enter_async_context(aiohttp.ClientSession(connector=connector))
             if not (urls := runtime.urls):
                 command = server_command(runtime.vllm_command, pinned(model))
-                urls = [await resources.enter_async_context(vllm_server(command, runtime.startup_seconds, session))]
+                server = vllm_server(command, runtime.startup_seconds, session, serving)
+                urls = [await resources.enter_async_context(server)]
                 runtime = runtime.model_copy(update={"retry_seconds": OWN_SERVER_RETRY_SECONDS})
             fleet = Fleet(session, model, runtime, keys)
             await fleet.connect(urls)

@@ -1,7 +1,7 @@
 """The real policy: grades what an engine writes, and samples nothing twice."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import groupby
@@ -11,9 +11,13 @@ from prmflow.config.params import Params
 from prmflow.domains import CodeDomain, Domain, get_domain
 from prmflow.domains.grading import Timeouts, graded
 from prmflow.files import digest
+from prmflow.models.gpus import present_gpus
 from prmflow.models.pins import pinned
 from prmflow.models.source import policy_source
+from prmflow.planning.here import local_plan
+from prmflow.planning.serving import Serving
 from prmflow.policy.code import CodePrompt, CodeWriter
+from prmflow.policy.concurrency import for_each
 from prmflow.policy.prompt import Prompt
 from prmflow.policy.protocol import Completion, Engine, Request
 from prmflow.policy.store import SampleStore
@@ -23,6 +27,9 @@ from prmflow.tree import Node, Rollout
 
 SAMPLING_VERSION = 1
 """Raise it when the same settings would sample differently, as after a change to a prompt or a default."""
+
+SAMPLES_A_REQUEST = 64
+"""A request is answered, and its samples are stored, only when the last of them ends."""
 
 StartEngine = Callable[[Params, Prompt], Awaitable[Engine]]
 
@@ -37,13 +44,16 @@ def make_prompt(params: Params, domain: Domain) -> Prompt:
     return (CodePrompt if isinstance(domain, CodeDomain) else Prompt)(params.policy, domain)
 
 
-async def start_engine(params: Params, prompt: Prompt) -> Engine:
+async def start_engine(params: Params, prompt: Prompt, serving: Serving | None = None) -> Engine:
+    """A server that this starts takes every card, unless `serving` leaves room for a scorer."""
     if params.runtime.urls or params.runtime.engine == "vllm":
         from prmflow.policy.remote import RemoteEngine
 
-        return await RemoteEngine.start(policy_source(params.policy), params.runtime)
+        serving = None if params.runtime.urls else serving or local_plan(params).serving()
+        return await RemoteEngine.start(policy_source(params.policy), params.runtime, serving=serving)
     from prmflow.policy.embedded import EmbeddedEngine
 
+    present_gpus()  # Refuses a card that torch cannot use.
     return await EmbeddedEngine.start(pinned(policy_source(params.policy)), prompt, params.runtime.embedded_batch)
 
 
@@ -88,16 +98,18 @@ class Sampler:
 
     async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
         found = {visit: self.store.get(problem, (start, visit, one_step)) for visit in visits}
-        for is_missing, group in groupby(visits, key=lambda visit: found[visit] is None):
-            if is_missing:
-                run = list(group)
-                written = await self._writer.write(problem, start, range(run[0], run[-1] + 1), one_step)
-                drawn = [
-                    Rollout(start, *each, self.store.policy, visit, one_step=one_step)
-                    for visit, each in zip(run, written, strict=True)
-                ]
-                self.store.add(problem, drawn)
-                found.update(zip(run, drawn, strict=True))
+
+        async def draw(run: range) -> None:
+            written = await self._writer.write(problem, start, run, one_step)
+            drawn = [
+                Rollout(start, *each, self.store.policy, visit, one_step=one_step)
+                for visit, each in zip(run, written, strict=True)
+            ]
+            self.store.add(problem, drawn)
+            found.update(zip(run, drawn, strict=True))
+
+        if runs := list(_missing_runs(found)):
+            await for_each(runs, draw, lambda _: None, len(runs))
         self.on_rollouts(len(visits))
         # Split anew, since a journal that was refilled from annotated trees may hold spans.
         split = [replace(each, steps=self.prompt.steps_of("".join(each.steps))) for each in found.values() if each]
@@ -107,6 +119,14 @@ class Sampler:
         rollouts = await asyncio.to_thread(lambda: [graded(problem, each, self.domain) for each in rollouts])
         self.timeouts.watch(problem, rollouts)
         return rollouts
+
+
+def _missing_runs(found: dict[int, Rollout | None]) -> Iterator[range]:
+    for is_missing, group in groupby(found, key=lambda visit: found[visit] is None):
+        if is_missing:
+            visits = list(group)
+            for first in visits[::SAMPLES_A_REQUEST]:
+                yield range(first, min(first + SAMPLES_A_REQUEST, visits[-1] + 1))
 
 
 @asynccontextmanager

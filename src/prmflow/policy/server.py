@@ -13,7 +13,9 @@ from pathlib import Path
 import aiohttp
 
 from prmflow.errors import RunError
+from prmflow.models.gpus import visible_ids
 from prmflow.models.source import ModelSource
+from prmflow.planning.serving import Serving
 from prmflow.processes import command_words, free_port, supervised, with_own_python
 from prmflow.progress import beat, clock, note
 
@@ -39,15 +41,20 @@ def server_command(vllm_command: str, model: ModelSource) -> list[str]:
 
 
 @asynccontextmanager
-async def vllm_server(words: list[str], startup_seconds: int, session: aiohttp.ClientSession) -> AsyncIterator[str]:
+async def vllm_server(
+    words: list[str], startup_seconds: int, session: aiohttp.ClientSession, serving: Serving | None = None
+) -> AsyncIterator[str]:
     """Yields the server's URL once it is healthy."""
-    port, started = free_port(), time.monotonic()
+    port, started, env = free_port(), time.monotonic(), with_own_python()
+    if serving:
+        words, ids = [*words, *serving.flags], visible_ids()
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(ids[card] for card in serving.cards)
     command, url = [*words, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}"
     with (
         tempfile.NamedTemporaryFile(prefix="prmflow-vllm-", suffix=".log", delete=False) as log,
-        supervised(command, env=with_own_python(), stdout=log, stderr=subprocess.STDOUT) as process,
+        supervised(command, env=env, stdout=log, stderr=subprocess.STDOUT) as process,
     ):
-        note(f"Starting vLLM, with its log in {log.name}")
+        note(f"Starting {serving or 'vLLM'}, with its log in {log.name}")
 
         def failure(what: str) -> RunError:
             return RunError(f"vLLM {what}. Its log is kept in {log.name}, and says:\n{_gist(Path(log.name))}")

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prmflow.models.prefixes import Reading, forward
+from prmflow.models.attention import Scaling
+from prmflow.models.prefixes import forward
 
 # Lengths are rounded up to this, since the CPU's matrix kernels are compiled anew for each shape.
 LENGTH_STEP = 16
@@ -14,21 +15,23 @@ SLOTS_STEP = 16
 
 
 class Slots:
-    def __init__(self, model: Any, preamble: Reading) -> None:
-        self._model, self._preamble = model, preamble.kv
-        layers, _, heads, _, head_size = preamble.kv.shape
-        self._kv = [preamble.kv.new_zeros(2, 0, heads, 0, head_size) for _ in range(layers)]
+    def __init__(self, model: Any, preamble: Tensor) -> None:
+        """`preamble` is its keys and values: [layers, 2, key heads, tokens, head size]."""
+        self._model, self._preamble = model, preamble
+        layers, _, heads, _, head_size = preamble.shape
+        self._kv = [preamble.new_zeros(2, 0, heads, 0, head_size) for _ in range(layers)]
         self._buffers = [kv.flatten() for kv in self._kv]
         self._starts: list[int] = []
         """How many of the preamble's tokens each rollout begins with."""
         self._lengths: list[int] = []
 
-    def add(self, prompt: Reading) -> None:
-        length = prompt.kv.shape[3]
+    def add(self, start: int, prompt: Tensor) -> None:
+        """`prompt` is the keys and values of what follows the preamble's first `start` tokens."""
+        length = prompt.shape[3]
         self._fit(max([length, *self._lengths]))
-        for kv, known in zip(self._kv, prompt.kv, strict=True):
+        for kv, known in zip(self._kv, prompt, strict=True):
             kv[:, len(self._lengths), :, :length] = known
-        self._starts.append(prompt.start)
+        self._starts.append(start)
         self._lengths.append(length)
 
     def remove(self, slot: int) -> None:
@@ -47,13 +50,13 @@ class Slots:
         places = torch.arange(max(shared, width), device=device)
         hidden_keys = torch.cat([places[:shared] >= starts[:, None], places[:width] > lengths[:, None]], 1)
 
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
             keys, values = self._kv[layer][:, :rows]
             keys[slots, :, lengths], values[slots, :, lengths] = k.transpose(0, 1), v.transpose(0, 1)
             common_keys, common_values = self._preamble[layer]
             heads, size = k.shape[0], q.shape[2]
             # Query heads are grouped under their key head, so keys are never repeated: [heads, group, rows, size].
-            q = (q * (scale or size**-0.5)).reshape(heads, -1, rows, size)
+            q = (q * scaling.factor).reshape(heads, -1, rows, size)
             common = (q.flatten(1, 2) @ common_keys.mT).view(heads, -1, rows, shared).permute(2, 0, 1, 3)
             own = q.permute(2, 0, 1, 3) @ keys.mT
             weights = torch.cat([common, own], 3).masked_fill_(hidden_keys[:, None, None], -torch.inf).softmax(3)

@@ -5,7 +5,7 @@ answer then costs only what changed. Verdicts are not stored here: they depend o
 """
 
 import json
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,10 @@ from prmflow.tree import Node, Rollout
 
 FORMAT = 1
 FIELDS = ("start", "visit", "steps", "end", "tokens", "one_step")
-OPEN_JOURNALS = 2048
+OPEN_BYTES = 2**28
+"""The most memory that open journals take. One that was closed is read again when it is needed."""
+STEP_BYTES, ENTRY_BYTES = 60, 400
+"""What Python takes for a string, and for a rollout or a journal, besides the text."""
 
 Draw = tuple[Node, int, bool]
 """A start, a visit, and whether a single step was asked for."""
@@ -28,6 +31,7 @@ class SampleStore:
         self.policy = policy
         self._folder = root and root / digest(policy)
         self._journals: OrderedDict[str, dict[Draw, Rollout]] = OrderedDict()
+        self._sizes, self._bytes = Counter[str](), 0
 
     def get(self, problem: Problem, draw: Draw) -> Rollout | None:
         return self._journal(problem).get(draw)
@@ -40,6 +44,7 @@ class SampleStore:
             if rollout.policy == self.policy and draw not in journal:
                 journal[draw] = replace(rollout, answer=None, correct=None)
                 lines.append(json.dumps({name: getattr(rollout, name) for name in FIELDS}) + "\n")
+                self._grow(problem, _size(rollout))
         if lines and (path := self._path(problem)):
             if not path.exists():
                 header = {"kind": "samples", "format": FORMAT, "policy": self.policy, "question": problem.question}
@@ -53,11 +58,18 @@ class SampleStore:
     def _journal(self, problem: Problem) -> dict[Draw, Rollout]:
         if problem.id not in self._journals:
             path = self._path(problem)
-            self._journals[problem.id] = self._read(path) if path and path.exists() else {}
-            if len(self._journals) > OPEN_JOURNALS:
-                self._journals.popitem(last=False)
+            journal = self._journals[problem.id] = self._read(path) if path and path.exists() else {}
+            self._grow(problem, ENTRY_BYTES + sum(map(_size, journal.values())))
         self._journals.move_to_end(problem.id)
         return self._journals[problem.id]
+
+    def _grow(self, problem: Problem, size: int) -> None:
+        """`problem`'s journal is the newest, and stays open."""
+        self._sizes[problem.id] += size
+        self._bytes += size
+        while self._bytes > OPEN_BYTES and len(self._journals) > 1:
+            oldest, _ = self._journals.popitem(last=False)
+            self._bytes -= self._sizes.pop(oldest)
 
     def _read(self, path: Path) -> dict[Draw, Rollout]:
         *lines, torn = path.read_text(encoding="utf-8").split("\n")
@@ -72,3 +84,7 @@ class SampleStore:
             rollout = Rollout(tuple(fields.pop("start")), tuple(fields.pop("steps")), policy=self.policy, **fields)
             journal[rollout.start, rollout.visit, rollout.one_step] = rollout
         return journal
+
+
+def _size(rollout: Rollout) -> int:
+    return ENTRY_BYTES + sum(STEP_BYTES + len(step) for step in rollout.path)

@@ -16,17 +16,17 @@ from prmflow.domains import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.gate import Contender
-from prmflow.evaluation.samples import read_samples, score_trees
+from prmflow.evaluation.samples import read_samples
+from prmflow.evaluation.scoring import score_trees
 from prmflow.evaluation.tuning import Tuning, tuning_ids
 from prmflow.problem import Problem, read_problems
 from prmflow.registry.connection import Registry
 from prmflow.registry.records import TRAINED_ON, TUNING
 from prmflow.registry.registration import CARD_TAG
 from prmflow.reward.card import Card
-from prmflow.reward.protocol import BatchScorer
-from prmflow.tree import Tree, read_trees
+from prmflow.tree import Tree, read_trees, read_trees_of
 from prmflow.workspace.layout import Workspace
-from prmflow.workspace.scorer import own_scorer
+from prmflow.workspace.scorer import folder_scorer, own_scorer
 
 
 @dataclass(frozen=True)
@@ -51,33 +51,35 @@ def contest(
             trained += read_problems(problems)
             tuned.update(Tuning.load(tuning).problem_ids)
 
-    def unseen(trees: Sequence[Tree]) -> list[Tree]:
+    def unseen(problems: list[Problem]) -> set[str]:
         """A near-duplicate counts as seen: it may have come into validation after a model was trained on its twin."""
-        fresh = without_twins([tree.problem for tree in trees], trained, params.prepare.near_duplicate)
-        ids = {problem.id for problem in fresh}
-        return [tree for tree in trees if tree.problem.id in ids]
+        return {problem.id for problem in without_twins(problems, trained, params.prepare.near_duplicate)}
 
-    sampled = [tree for tree in read_trees(workspace.samples("validation")) if tree.rollouts]
+    sampled = read_samples(workspace.scores("validation"))
     # With no samples, step labels are all the evidence that there is.
     rules = params.registry if sampled or params.registry.judges_steps else _by_f1(params.registry)
-    untuned, held_out = [tree for tree in sampled if tree.problem.id not in tuned], _labelled(workspace, params)
-    trees, labelled = unseen(untuned), unseen(held_out)
-    left_out = _count(held_out) - _count(labelled) if rules.judges_steps else len(untuned) - len(trees)
+    untuned, held_out = {each.id for each in sampled} - tuned, _labelled(workspace, params)
+    ids = unseen([problem for problem in read_problems(workspace.problems("validation")) if problem.id in untuned])
+    labelled_ids = unseen([tree.problem for tree in held_out])
+    labelled = [tree for tree in held_out if tree.problem.id in labelled_ids]
+    left_out = _count(held_out) - _count(labelled) if rules.judges_steps else len(untuned) - len(ids)
     if not (rules.judges_steps or rules.guards.labels) and _count(labelled) < rules.min_problems:
         labelled = []
 
-    ids = {tree.problem.id for tree in trees}
-    samples = [each for each in read_samples(workspace.scores("validation")) if each.id in ids]
-    cases = score_cases(labelled, own_scorer(workspace, params), "find errors with the challenger") if labelled else []
+    samples, cases = [each for each in sampled if each.id in ids], []
+    if labelled:
+        with own_scorer(workspace, params) as model:
+            cases = score_cases(labelled, model, "find errors with the challenger")
     # Each is judged as registered: a version keeps the card that it was given then.
     ours, theirs, baseline = Contender(samples, _card(challenger), cases), None, None
     if champion:
         # The champion's recorded figures may be from other data, so it scores these very samples.
         mixed = {} if rules.judges_steps else ours.results("ranking")
-        trees_to_score = [tree for tree in trees if tree.problem.id in mixed]
-        with registry.checkpoint(str(champion.version)) as folder:
-            model = _load(folder, params)
-            samples = list(score_trees(trees_to_score, get_domain(params), model, "score the champion"))
+        trees = read_trees_of(workspace.samples("validation"), mixed)
+        with registry.checkpoint(str(champion.version)) as folder, folder_scorer(folder, params) as model:
+            samples = [
+                own for _, own in score_trees(trees, len(mixed), get_domain(params), model, "score the champion")
+            ]
             theirs = Contender(samples, _card(champion), score_cases(labelled, model, "find errors with the champion"))
     elif rules.judges_steps and labelled:
         by_words = word_baseline(labelled, workspace.training_trees())
@@ -108,9 +110,3 @@ def _count(trees: Sequence[Tree]) -> int:
 
 def _card(version: ModelVersion) -> Card:
     return Card.from_record(json.loads(version.tags[CARD_TAG]))
-
-
-def _load(folder: Path, params: Params) -> BatchScorer:
-    from prmflow.reward.loading import load_folder
-
-    return load_folder(folder, fast=params.evaluate.bf16)

@@ -12,7 +12,7 @@ from prmflow.evaluation.tuning import Tuning
 from prmflow.files import Record, write_json
 from prmflow.problem import Problem, write_problems
 from prmflow.registry.connection import Registry
-from prmflow.tree import read_trees
+from prmflow.tree import read_trees, read_trees_of
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.preflight import plugin_paths
 from prmflow.workspace.remote import default_remote, public_part
@@ -45,10 +45,11 @@ def store_records(registry: Registry, workspace: Workspace, params: Params, run_
 def _scored_solutions(workspace: Workspace) -> Iterator[Record]:
     """One solution for each validation problem, with the step scores that the evaluate stage gave it."""
     card = Tuning.load(workspace.tuning).card
-    scored = {each.id: each.samples for each in read_samples(workspace.scores("validation"))}
-    for tree in read_trees(workspace.samples("validation")):
-        for rollout, sample in zip(tree.rollouts, scored.get(tree.problem.id, []), strict=False):
-            if sample.scores:
+    scored = {each.id: each for each in read_samples(workspace.scores("validation"))}
+    for tree in read_trees_of(workspace.samples("validation"), scored):
+        for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
+            # A step past the model's context has a score of exactly 0, and the model as served would refuse it.
+            if sample.scores and sample.scores[-1]:
                 yield {"problem": tree.problem.question, "steps": rollout.path, "scores": sample.step_scores(card)}
                 break
 
@@ -60,7 +61,10 @@ def _scored_cases(workspace: Workspace, params: Params) -> list[Record]:
         labelled_solutions(read_trees(workspace.imported("validation"))),
     )
     solutions = [up_to_first_error(each) for each in labelled[:PROBE_SOLUTIONS]]
+    with own_scorer(workspace, params) as model:
+        scored = model.chances(solutions)
     return [
         {"problem": question, "steps": steps, "scores": card.step_scores(chances)}
-        for (question, steps), chances in zip(solutions, own_scorer(workspace, params).chances(solutions), strict=True)
+        for (question, steps), chances in zip(solutions, scored, strict=True)
+        if len(chances.positive) == len(steps)
     ]

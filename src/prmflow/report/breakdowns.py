@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 from typing import NamedTuple
+
+import numpy as np
 
 from prmflow.evaluation.diagnostics import BINS
 from prmflow.evaluation.intervals import named_interval, share_interval
@@ -27,13 +28,15 @@ class Cost(NamedTuple):
 
 
 def score_bins(problems: Sequence[ProblemSamples], tuning: Tuning) -> list[Record]:
-    bins: dict[int, dict[str, list[tuple[float, bool]]]] = defaultdict(lambda: defaultdict(list))
+    bins = defaultdict(list)
     for problem in problems:
-        for score, right in ((each.score(tuning.card), each.correct) for each in problem.samples if each.scores):
-            bins[min(int(score * BINS), BINS - 1)][problem.id].append((score, right))
+        scores, correct = problem.scores(tuning.card)[problem.is_scored], problem.correct[problem.is_scored]
+        numbers = np.minimum((scores * BINS).astype(int), BINS - 1)
+        for number in np.unique(numbers):
+            bins[number].append((scores[numbers == number], correct[numbers == number].tolist()))
     return [
-        {"score": fmean(score for own in groups.values() for score, _ in own)}
-        | share_interval("accuracy", [[right for _, right in own] for own in groups.values()])
+        {"score": float(np.concatenate([scores for scores, _ in groups]).mean())}
+        | share_interval("accuracy", [correct for _, correct in groups])
         for _, groups in sorted(bins.items())
     ]
 
@@ -41,12 +44,12 @@ def score_bins(problems: Sequence[ProblemSamples], tuning: Tuning) -> list[Recor
 def difficulty_bands(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict[str, Record]:
     bands: dict[str, list[ProblemSamples]] = {name: [] for name in BANDS}
     for problem in problems:
-        share = fmean(sample.correct for sample in problem.samples)
+        share = problem.correct.mean()
         bands[next(name for name, top in BANDS.items() if share <= top)].append(problem)
     return {
         name: {"problems": len(own)}
         | {
-            method: named_interval("accuracy", [accuracy(each, method, len(each.samples), tuning.card) for each in own])
+            method: named_interval("accuracy", [accuracy(each, method, len(each), tuning.card) for each in own])
             for method in ("majority_vote", tuning.picker)
         }
         for name, own in bands.items()

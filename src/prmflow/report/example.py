@@ -5,7 +5,7 @@ import textwrap
 from prmflow.evaluation.samples import read_samples
 from prmflow.evaluation.tuning import Tuning
 from prmflow.steps import bare
-from prmflow.tree import read_trees
+from prmflow.tree import read_trees_of
 from prmflow.workspace.layout import Workspace
 
 MOST_STEPS, WIDTH = 8, 100
@@ -14,17 +14,22 @@ MOST_STEPS, WIDTH = 8, 100
 def marked_example(workspace: Workspace) -> list[str]:
     """Of the short solutions that end wrong, the one in which the first error falls furthest below the steps before."""
     tuning = Tuning.load(workspace.tuning)
-    scored = {each.id: each.samples for each in tuning.untouched(read_samples(workspace.scores("validation")))}
+    scored = {
+        each.id: each
+        for each in tuning.untouched(read_samples(workspace.scores("validation")))
+        if (each.is_scored & ~each.correct & (each.steps <= MOST_STEPS)).any()
+    }
     found = []
-    for tree in read_trees(workspace.samples("validation")):
-        for rollout, sample in zip(tree.rollouts, scored.get(tree.problem.id, []), strict=False):
+    for tree in read_trees_of(workspace.samples("validation"), scored) if scored else []:
+        for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
             scores = sample.step_scores(tuning.card)
             error = tuning.card.first_error(scores)
             if rollout.correct is False and error > 0 and len(scores) <= MOST_STEPS:
                 found.append((min(scores[:error]) - scores[error], tree.problem, rollout.path, scores, error))
+        found = [max(found, key=lambda each: each[0])] if found else []
     if not found:
         return []
-    _, problem, steps, scores, error = max(found, key=lambda each: each[0])
+    [(_, problem, steps, scores, error)] = found
     lines = [
         f"  {score:.2f}  {_shortened(step)}{'    <- first wrong step' if place == error else ''}"
         for place, (step, score) in enumerate(zip(steps, scores, strict=True))

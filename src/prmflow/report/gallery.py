@@ -13,7 +13,7 @@ from prmflow.evaluation.tuning import Tuning
 from prmflow.evaluation.votes import accuracy
 from prmflow.problem import Problem
 from prmflow.reward.card import Card
-from prmflow.tree import Tree, read_trees
+from prmflow.tree import Tree, read_trees_of
 from prmflow.workspace.layout import Workspace
 
 KINDS = {"fixed": "Fixed by the PRM", "broken": "Broken by the PRM", "confident": "Confidently wrong"}
@@ -44,15 +44,14 @@ class Entry:
 def sort_out(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict[str, list[str]]:
     """The ids of the problems of each kind. The most confident mistakes come first."""
 
-    def scores(problem: ProblemSamples, correct: bool) -> list[float]:
-        return [each.score(tuning.card) for each in problem.samples if each.scores and each.correct == correct]
-
     def outcome(problem: ProblemSamples, method: str) -> float:
-        return accuracy(problem, method, len(problem.samples), tuning.card)
+        return accuracy(problem, method, len(problem), tuning.card)
 
     gains = {each.id: outcome(each, tuning.picker) - outcome(each, "majority_vote") for each in problems}
-    bar = np.quantile([score for each in problems for score in scores(each, True)] or [0.5], CONFIDENT_QUANTILE)
-    worst = {each.id: max(scores(each, False), default=0) for each in problems}
+    scores = {each.id: each.right_and_wrong(tuning.card) for each in problems}
+    all_right = np.concatenate([[], *(right for right, _ in scores.values())])
+    bar = np.quantile(all_right, CONFIDENT_QUANTILE) if len(all_right) else 0.5
+    worst = {key: wrong.max(initial=0) for key, (_, wrong) in scores.items()}
     return {
         "fixed": sorted((key for key, gain in gains.items() if gain > 0), key=lambda key: -gains[key]),
         "broken": sorted((key for key, gain in gains.items() if gain < 0), key=lambda key: gains[key]),
@@ -70,19 +69,19 @@ def entries(
     sorted_out = {key for ids in kinds.values() for key in ids}
     queues = [ids[:MOST_OF_A_KIND] for ids in (*kinds.values(), [key for key in samples if key not in sorted_out])]
     wanted = dict.fromkeys(key for turn in zip_longest(*queues) for key in turn if key)
-    trees = ((split, tree) for split in scored for tree in read_trees(workspace.samples(split)))
-    found = {tree.problem.id: (split, tree) for split, tree in trees if tree.problem.id in wanted}
-    for key in filter(found.__contains__, wanted):
-        split, tree = found[key]
-        if _belong_together(tree, samples[key]):
-            own = [kind for kind, ids in kinds.items() if key in ids]
-            yield Entry(split, tree.problem, own, _answers(tree, samples[key], card))
+    found = {}
+    for split in scored:
+        for tree in read_trees_of(workspace.samples(split), wanted):
+            if _belong_together(tree, samples[key := tree.problem.id]):
+                own = [kind for kind, ids in kinds.items() if key in ids]
+                found[key] = Entry(split, tree.problem, own, _answers(tree, samples[key], card))
+    return (found[key] for key in wanted if key in found)
 
 
 def _belong_together(tree: Tree, problem: ProblemSamples) -> bool:
     """They may not, after a run that failed between sampling and scoring."""
     sampled = [(each.tokens, len(each.path) * (each.answer is not None)) for each in tree.rollouts]
-    return sampled == [(each.tokens, len(each.scores)) for each in problem.samples]
+    return sampled == list(zip(problem.tokens.tolist(), problem.steps.tolist(), strict=True))
 
 
 def _answers(tree: Tree, problem: ProblemSamples, card: Card) -> list[Answer]:

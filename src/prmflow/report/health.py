@@ -32,12 +32,12 @@ def count_training(tree: Tree, counts: Counter[str]) -> None:
 
 def checks(workspace: Workspace, training: Counter[str], held_out: Sequence[ProblemSamples]) -> list[Check]:
     """Warnings first."""
-    found = [*_problems(training, held_out), *_samples(workspace), *_labels(training)]
+    found = [*_problems(training, held_out), *_samples(workspace), *_labels(training), *_lengths(workspace)]
     return sorted((each for each in found if each.total), key=lambda each: not each.is_warning)
 
 
 def _problems(training: Counter[str], held_out: Sequence[ProblemSamples]) -> Iterator[Check]:
-    verdicts = [{sample.correct for sample in problem.samples} for problem in held_out]
+    verdicts = [set(problem.correct.tolist()) for problem in held_out]
     counts = Counter(problems=len(verdicts), never=verdicts.count({False}), always=verdicts.count({True}))
     for name, own, loss in (("Training", training, "give no first errors"), ("Held-out", counts, "show no gain")):
         remedy = f"They {loss}. Check their answers, draw more samples, or use a stronger policy."
@@ -56,6 +56,15 @@ def _samples(workspace: Workspace) -> Iterator[Check]:
     probes = read_json(workspace.metrics("annotate"))
     timeouts, total = counts["grader_timeouts"] + probes["grader_timeouts"], counts["solutions"] + probes["rollouts"]
     yield Check("Grader time-outs", timeouts, total, 0.01, "Check the answers' form, and the machine's load.")
+
+
+def _lengths(workspace: Workspace) -> Iterator[Check]:
+    remedy = "Their last steps have no score. Lower policy.max_tokens, or use a backbone with a longer context."
+    for stage, kind in (("evaluate", "Samples"), ("steps", "Labelled solutions")):
+        sets = read_json(workspace.metrics(stage)).values()
+        if cases := sum(each.get("past_context", 0) for each in sets):
+            total = sum(each.get("solutions") or each["problems"] * each["samples"] for each in sets)
+            yield Check(f"{kind} past the reward model's context", cases, total, 0, remedy)
 
 
 def _labels(counts: Counter[str]) -> Iterator[Check]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from prmflow.config.params import Params
 from prmflow.files import Record, read_json
 from prmflow.reward.card import CARD_FORMAT
+from prmflow.reward.protocol import PAST_CONTEXT
 from prmflow.workspace.layout import Workspace
 
 if TYPE_CHECKING:
@@ -117,14 +118,18 @@ def table(title: str, figures: Record) -> list[str]:
             lines.append(
                 f"  {method_title(method, figures):<40}{interval(row, 'accuracy'):>21}{gain:>24}{row['tokens']:>8.0f}"
             )
-    return lines
+    return lines + _past_context(figures)
 
 
 def error_table(title: str, figures: Record) -> list[str]:
     lines = [title + ": {solutions} solutions, {with_error} with an error, threshold {threshold:.3f}".format(**figures)]
     lines += [f"  {name:<40}{interval(figures, key):>21}" for key, name in STEP_ESTIMATES.items() if key in figures]
     lines += [f"  {name:<40}{100 * figures[key]:>21.1f}" for key, name in STEP_TITLES.items() if key in figures]
-    return lines + (_class_table(figures["classes"]) if "classes" in figures else [])
+    return lines + (_class_table(figures["classes"]) if "classes" in figures else []) + _past_context(figures)
+
+
+def _past_context(figures: Record) -> list[str]:
+    return [f"  {figures['past_context']} solutions {PAST_CONTEXT}"] if "past_context" in figures else []
 
 
 def verdict(split: str, figures: Record, picker: str) -> str:

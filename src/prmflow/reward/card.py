@@ -28,6 +28,11 @@ class Chances(NamedTuple):
     neutral: list[float]
     """Empty unless the model has three classes."""
 
+    def padded(self, steps: int, chance: float) -> "Chances":
+        """With `chance` for each of the `steps` that was not read."""
+        unread = steps - len(self.positive)
+        return Chances(self.positive + [chance] * unread, self.neutral and self.neutral + [0.0] * unread)
+
 
 @dataclass(frozen=True)
 class Scored:

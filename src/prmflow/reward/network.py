@@ -1,5 +1,6 @@
 """A network with the layout of its input: solutions in, the chances of each step out."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -23,6 +24,8 @@ class Network:
     """Its logits have one column (positive), two (negative, positive) or three (negative, neutral, positive)."""
     layout: Layout
     card: Card
+    stops_at_context: bool = False
+    """A solution that is too long gets chances for the steps that fit, and not an error."""
 
     @property
     def head(self) -> Any:
@@ -30,44 +33,57 @@ class Network:
             getattr(self.module, name) for name in ("score", "classifier", "lm_head") if hasattr(self.module, name)
         )
 
+    def head_logits(self, hidden: Tensor) -> Tensor:
+        """As the module gives them for these last hidden states."""
+        logits: Tensor = self.head(hidden)
+        cap = hasattr(self.module, "lm_head") and getattr(self.module.config, "final_logit_softcapping", None)
+        return (logits / cap).tanh() * cap if cap else logits
+
     @torch.inference_mode()
     def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
         """What several solutions have in common is computed once."""
-        solutions = list(solutions)
         encoded = [self.encode(*solution) for solution in solutions]
-        sequences = [each for own in encoded for each in own]
+        sequences = [each for own, _ in encoded for each in own]
         logits = torch.zeros(0, self.module.config.num_labels)
         if sequences:
             spans = [(each.tokens, [span for step in each.ends for span in each.spans(step)]) for each in sequences]
             means = span_means(self.module, spans, self._token_logits, BATCH_TOKENS)
             counts = [len(each.spans(step)) for each in sequences for step in each.ends]
             logits = torch.stack([own.mean(0) for own in means.split(counts)])
-        bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in sequences) for sequences in encoded)])
-        return [
-            to_chances(logits[start:end], sequences, len(steps))
-            for (start, end), sequences, (_, steps) in zip(bounds, encoded, solutions, strict=True)
-        ]
+        bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in own) for own, _ in encoded)])
+        return [to_chances(logits[start:end], *own) for (start, end), own in zip(bounds, encoded, strict=True)]
 
     def _token_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
         logits: Tensor = self.module(**inputs).logits.flatten(0, 1)[places]
         return logits
 
-    def encode(self, problem: str, steps: Sequence[str]) -> list[Encoded]:
+    def encode(self, problem: str, steps: Sequence[str]) -> tuple[list[Encoded], int]:
+        """The sequences, and how many steps they cover."""
+        if not isinstance(problem, str) or isinstance(steps, str) or not all(isinstance(s, str) for s in steps):
+            raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
         context = getattr(self.module.config.get_text_config(), "max_position_embeddings", None)
-        return checked_sequences(self.layout, problem, steps, context)
+        sequences, fitting = within_context(self.layout, problem, steps, context)
+        if fitting < len(steps) and not self.stops_at_context:
+            raise InputError(
+                f"The solution to {problem[:40]!r} has {_longest(self.layout.encode(problem, steps))} tokens, and the "
+                f"reward model reads at most {context}. Shorten it, or train on a backbone with a longer context."
+            )
+        return sequences, fitting
 
 
-def checked_sequences(layout: Layout, problem: str, steps: Sequence[str], context: int | None) -> list[Encoded]:
-    if not isinstance(problem, str) or isinstance(steps, str) or not all(isinstance(s, str) for s in steps):
-        raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
+def within_context(
+    layout: Layout, problem: str, steps: Sequence[str], context: int | None
+) -> tuple[list[Encoded], int]:
+    """The sequences of as many of the first steps as fit, and how many those are."""
     sequences = layout.encode(problem, steps)
-    length = max((len(each.tokens) for each in sequences), default=0)
-    if context and length > context:
-        raise InputError(
-            f"The solution to {problem[:40]!r} has {length} tokens, and the reward model reads at most {context}. "
-            "Shorten it, or train on a backbone with a longer context."
-        )
-    return sequences
+    if not context or _longest(sequences) <= context:
+        return sequences, len(steps)
+    fitting = bisect_right(range(1, len(steps)), context, key=lambda end: _longest(layout.encode(problem, steps[:end])))
+    return layout.encode(problem, steps[:fitting]) if fitting else [], fitting
+
+
+def _longest(sequences: Sequence[Encoded]) -> int:
+    return max((len(each.tokens) for each in sequences), default=0)
 
 
 def to_chances(logits: Tensor, sequences: Sequence[Encoded], steps: int) -> Chances:

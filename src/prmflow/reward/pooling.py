@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prmflow.models.hardware import has_plain_attention
+from prmflow.models.attention import shares_prefixes, without_cudnn
 from prmflow.models.prefixes import Tokens
 from prmflow.reward.encoder import Encoded
 from prmflow.reward.packing import pack
@@ -28,12 +28,13 @@ def span_means(
     ]
     sizes = torch.tensor([len(span) for _, spans in sequences for span in spans])
     longest = max(len(tokens) for tokens, _ in paths)
-    branching = has_plain_attention(network.config, longest)
+    branching = shares_prefixes(network.config, longest)
     rows = pack(paths, max(batch_tokens, 2 * longest), branching)
     sums = None
     for batch in batches([[row] for row in rows], batch_tokens, branching):
         inputs, places, marks = laid_out(network, batch, branching)
-        own = outputs(inputs, places).float().cpu()
+        with without_cudnn():
+            own = outputs(inputs, places).float().cpu()
         if sums is None:
             sums = torch.zeros(len(sizes), own.shape[1])
         sums.index_add_(0, torch.from_numpy(marks), own)

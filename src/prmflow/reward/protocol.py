@@ -1,12 +1,17 @@
-"""What searches, annotators and evaluation see of a reward model."""
+"""What searches, annotators and evaluation see of a reward model.
 
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+In a stage, a solution that is too long for the model gets scores for the steps that fit, and none for the rest.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, runtime_checkable
 
 from prmflow.reward.card import Chances, Scored
 
 Solution = tuple[str, Sequence[str]]
 """A question and its steps."""
+
+PAST_CONTEXT = "are longer than the reward model's context."
 
 
 class Scorer(Protocol):
@@ -15,3 +20,13 @@ class Scorer(Protocol):
 
 class BatchScorer(Protocol):
     def chances(self, solutions: Iterable[Solution]) -> list[Chances]: ...
+
+
+@runtime_checkable
+class ParallelScorer(Protocol):
+    def chances_of_batches(self, batches: Iterable[list[Solution]]) -> Iterator[list[Chances]]:
+        """In order, with several batches under way at once."""
+
+
+def chances_of_batches(model: BatchScorer, batches: Iterable[list[Solution]]) -> Iterator[list[Chances]]:
+    return model.chances_of_batches(batches) if isinstance(model, ParallelScorer) else map(model.chances, batches)

@@ -31,6 +31,8 @@ class Explorer:
         self.question = problem.question
         self.tokens = 0
         """All that the policy has generated, for kept and dropped steps alike."""
+        self.past_context = 0
+        """The candidates that were too long for the reward model. Unfinished ones are dropped."""
         self.seen: list[Candidate] = []
         # The choices are part of the question, and an answer may name one by its text.
         self._problem = Problem(problem.question, "", {"choices": problem.extra.get("choices")})
@@ -66,10 +68,15 @@ class Explorer:
         usable = list({bare("".join(each.steps)): each for each in whole}.values())
         readings = await asyncio.gather(*(self._scorer.score(self.question, each.path) for each in usable))
         aggregate = AGGREGATIONS[self._params.aggregation]
-        found = [
-            Candidate(each.path, each.answer, scored, aggregate(scored.scores))
-            for each, scored in zip(usable, readings, strict=True)
-        ]
+        found = []
+        for each, scored in zip(usable, readings, strict=True):
+            if unread := len(each.path) - len(scored.scores):
+                self.past_context += 1
+                if each.answer is None:
+                    continue
+                # It cannot be told from a wrong one, but is an answer to fall back on.
+                scored = Scored(scored.scores + [0.0] * unread, 0.0, len(scored.scores), scored.ratings + [-1] * unread)
+            found.append(Candidate(each.path, each.answer, scored, 0.0 if unread else aggregate(scored.scores)))
         self.seen += found
         return best_first(found)
 

@@ -20,6 +20,7 @@ class Found:
     best: Candidate | None
     """A solution that states an answer, if the search saw one; failing that, the best of those that got furthest."""
     tokens: int
+    past_context: int = 0
 
 
 async def run_search(problem: Problem, policy: Policy, scorer: Scorer, params: Search) -> Found:
@@ -29,7 +30,7 @@ async def run_search(problem: Problem, policy: Policy, scorer: Scorer, params: S
     if best is None or best.answer is None:
         furthest = max(explorer.seen, key=lambda each: (len(each.steps), each.value), default=None)
         best = best_finished(explorer.seen) or best or furthest
-    return Found(best, explorer.tokens)
+    return Found(best, explorer.tokens, explorer.past_context)
 
 
 def metric_name(method: str) -> str:

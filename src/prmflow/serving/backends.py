@@ -15,7 +15,8 @@ from prmflow.config.runtime import Runtime
 from prmflow.errors import InputError
 from prmflow.models.hardware import compute, device
 from prmflow.models.source import ModelSource
-from prmflow.policy.fleet import Fleet, Keys
+from prmflow.policy.endpoint import Keys
+from prmflow.policy.fleet import Fleet
 from prmflow.policy.server import server_command, vllm_server
 from prmflow.reward.card import CARD_FILE, Card, Chances
 from prmflow.reward.encoder import Encoded, Encoder, Layout

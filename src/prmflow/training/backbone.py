@@ -52,7 +52,8 @@ def load_classifier(params: Train, dtype: Any, layers: int | None = None) -> Any
         raise InputError(f"{params.backbone} lacks the weights {', '.join(missing[:3])}. Check train.backbone.")
     # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
     for parameter in head_parameters(network):
-        parameter.detach().zero_()
+        # ZeRO-3 may have left this rank only its share.
+        getattr(parameter, "ds_tensor", parameter).detach().zero_()
     return _require_causal(network, params)
 
 

@@ -8,15 +8,16 @@ import torch
 import torch.distributed as dist
 
 from prmflow.files import read_json, remove, write_json
+from prmflow.planning.memory import Zero
 from prmflow.progress import beat
 
 STATE_FILE = "state.json"
 
 
 class Checkpoints:
-    def __init__(self, engine: Any, folder: Path, seconds: float) -> None:
-        # The optimizer's state is sharded by rank, and has the precision of its weights.
-        self._folder = folder / f"{dist.get_world_size()}-ranks-{engine.module.dtype}"
+    def __init__(self, engine: Any, zero: Zero, folder: Path, seconds: float) -> None:
+        # The optimizer's state is sharded by rank and by stage, and has the precision of its weights.
+        self._folder = folder / f"{dist.get_world_size()}-ranks-{engine.module.dtype}-zero{zero.stage}-{zero.offload}"
         self._engine, self._seconds, self._saved_at = engine, seconds, time.monotonic()
 
     def resume(self) -> list[float]:

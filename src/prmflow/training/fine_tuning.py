@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +16,8 @@ from transformers import AutoTokenizer
 from prmflow.config.training import Train
 from prmflow.errors import InputError
 from prmflow.files import digest, write_json
-from prmflow.models.hardware import fastest_dtype, has_plain_attention
+from prmflow.models.attention import shares_prefixes
+from prmflow.models.hardware import fastest_dtype
 from prmflow.models.source import backbone_source
 from prmflow.progress import Progress, note
 from prmflow.reward.encoder import Encoder
@@ -25,27 +27,32 @@ from prmflow.training.checkpoints import Checkpoints
 from prmflow.training.examples import Examples, build_examples, worked_examples
 from prmflow.training.launch import Job
 from prmflow.training.trainer import Trainer
+from prmflow.training.zero import agreed_zero, loading_in_shards
 from prmflow.tree import read_trees
 
 
 def fine_tune(job: Job) -> None:
     params, leads, title = job.params, dist.get_rank() == 0, "tune" if job.as_language_model else "train"
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(params.precision) or fastest_dtype("training")
-    network, tokenizer = (
-        load_backbone(params, dtype, job.as_language_model),
-        backbone_source(params).load(AutoTokenizer),
-    )
+    zero = agreed_zero(params, job.offload)
+    with loading_in_shards(params, zero, dtype):
+        network = load_backbone(params, dtype, job.as_language_model)
+    tokenizer = backbone_source(params).load(AutoTokenizer)
+    branching = shares_prefixes(network.config, params.max_length, quietly=not leads)
     card, trees = job.card, chain.from_iterable(map(read_trees, job.trees))
     build = worked_examples if job.as_language_model else build_examples
-    examples = build(trees, Encoder(tokenizer, card), params, has_plain_attention(network.config, params.max_length))
+    examples = build(trees, Encoder(tokenizer, card), params, branching)
     if leads and (lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]):
         note(f"{title}: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
+    if leads and torch.cuda.is_available():
+        note(f"{title}: {zero}, with a world size of {dist.get_world_size()}")
 
     steps = list(_steps(examples, params))
-    trainer = Trainer(network, params, len(steps))
-    checkpoints = Checkpoints(trainer.engine, job.folder, job.checkpoint_seconds)
+    trainer = Trainer(network, params, zero, len(steps))
+    checkpoints = Checkpoints(trainer.engine, zero, job.folder, job.checkpoint_seconds)
     if (losses := checkpoints.resume()) and leads:
         note(f"{title}: resuming after step {len(losses)} of {len(steps)}")
+    started = time.monotonic()
     with ExitStack() as stack:
         progress = stack.enter_context(Progress(title, len(steps) - len(losses), "steps")) if leads else None
         for bundles in steps[len(losses) :]:
@@ -58,6 +65,7 @@ def fine_tune(job: Job) -> None:
             if progress:
                 progress.advance(detail=f"loss {loss:.3f}")
 
+    seconds = time.monotonic() - started
     trainer.save(job.model)
     if leads:
         tokenizer.save_pretrained(job.model)
@@ -68,7 +76,8 @@ def fine_tune(job: Job) -> None:
             card.save(job.model)
         summary = {"steps": len(steps), "last_epoch_loss": fmean(losses[-len(steps) // params.epochs :])}
         curve = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
-        write_json(job.report, {"metrics": dict(sorted(examples.counts.items())) | summary, "curve": curve})
+        metrics = dict(sorted(examples.counts.items())) | summary
+        write_json(job.report, {"metrics": metrics, "curve": curve, "seconds": seconds})
 
 
 def _steps(examples: Examples, params: Train) -> Iterator[list[Bundle]]:

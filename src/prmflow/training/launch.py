@@ -17,7 +17,9 @@ from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
 from prmflow.errors import InputError, RunError, reported_error
 from prmflow.files import Record, digest, file_digest, read_json, remove, staged, write_text
+from prmflow.models.gpus import present_gpus
 from prmflow.models.pins import pinned_backbone
+from prmflow.planning.training import local_ranks
 from prmflow.processes import command_words, supervised, with_own_python
 from prmflow.reward.card import Card
 
@@ -30,6 +32,7 @@ class Job(BaseModel):
     folder: Path
     """For its checkpoints and its report."""
     checkpoint_seconds: float
+    offload: str = "auto"
     features: Path
     """Where a frozen backbone's features are stored."""
     as_language_model: bool = False
@@ -75,6 +78,7 @@ def train_model(
             folder=state / key,
             features=features or state / key / "features",
             checkpoint_seconds=runtime.checkpoint_seconds,
+            offload=runtime.offload,
         )
         tuning = {}
         if params.tune_epochs and params.mode == "fine_tune":
@@ -107,8 +111,8 @@ def _run(job: Job, runtime: Runtime) -> Record:
         raise error
     if status != 0:
         raise RunError(
-            f"A training process ended with status {status}; its output is above. If memory ran out, lower "
-            "train.micro_batch_tokens, turn on train.gradient_checkpointing or raise train.zero_stage."
+            f"A training process ended with status {status}; its output is above. A status of -9 or 137 means that "
+            "the machine's own memory ran out. `prmflow doctor` says how much training needs."
         )
     if not job.report.exists():
         raise InputError(f"runtime.launcher left no result in {job.folder}. Its nodes must share that folder.")
@@ -130,14 +134,11 @@ def run_ranks(command: Sequence[str], processes: int | None) -> int:
     """
     import torch
 
-    gpus = torch.cuda.device_count()
-    ranks = processes or max(gpus, 1)
-    if 0 < gpus < ranks:
-        raise InputError(f"runtime.processes is {ranks}, and this machine has {gpus} GPUs. Lower it, or make it null.")
+    ranks = local_ranks(processes, gpus := present_gpus())
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     defaults["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // ranks))
-    if not gpus:
+    if not gpus.count:
         defaults["DS_ACCELERATOR"] = "cpu"
     with ExitStack() as stack:
         meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "rendezvous"

@@ -10,14 +10,15 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from prmflow.errors import FAILURE_FILE_VARIABLE, exit_on_error
+from prmflow.errors import FAILURE_FILE_VARIABLE, InputError, exit_on_error
+from prmflow.models.gpus import present_gpus
 from prmflow.models.hardware import keep_freed_memory
 from prmflow.training.launch import Job
 
 
 @contextmanager
 def process_group() -> Iterator[None]:
-    on_gpu = torch.cuda.is_available()
+    on_gpu = present_gpus().count > 0
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -40,6 +41,20 @@ def train(job: Job) -> None:
         fine_tune(job)
 
 
+def _memory_advice(job: Job) -> str:
+    """Names only the settings that can still be turned."""
+    params = job.params
+    savings = {
+        "turn on train.gradient_checkpointing": not params.gradient_checkpointing,
+        "set train.zero_stage to 3": params.zero_stage != 3,
+        "set runtime.offload to all, under ZeRO-3": job.offload != "all",
+        "lower train.micro_batch_tokens": params.micro_batch_tokens > 1,
+        "set train.lora_rank": not params.lora_rank,
+    }
+    untried = [saving for saving in savings if savings[saving] and params.mode == "fine_tune"]
+    return f"See whether another program holds some, or {', or '.join([*untried, 'lower train.max_length'])}."
+
+
 if __name__ == "__main__":
     keep_freed_memory()
     # DeepSpeed calls collectives by names that torch has deprecated, and ZeRO would warn of that at every step.
@@ -48,4 +63,7 @@ if __name__ == "__main__":
     os.chdir(job.cwd)
     os.environ[FAILURE_FILE_VARIABLE] = str(job.failure(os.environ["RANK"]))
     with exit_on_error(), process_group():
-        train(job)
+        try:
+            train(job)
+        except torch.OutOfMemoryError as error:
+            raise InputError(f"A card ran out of memory in training. {_memory_advice(job)} {error}") from None

@@ -11,24 +11,21 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
 
 from prmflow.config.training import Train
+from prmflow.models.attention import without_cudnn
+from prmflow.planning.memory import Zero
 from prmflow.reward.packing import Bundle, pack
 from prmflow.reward.passes import batches, marked_logits
 from prmflow.training.backbone import export, head_parameters
 from prmflow.training.examples import Examples
-
-# DeepSpeed's default of 5e8 elements is allocated in full, whatever the model's size.
-BUCKET_ELEMENTS = 20_000_000
+from prmflow.training.zero import deepspeed_config
 
 # Under ZeRO 2 and 3 each backward pass is a collective, so a rank with nothing left to do runs this row.
 [IDLE_ROW] = pack([((0,), [])], capacity=1, branching=False)
 
 
 class Trainer:
-    def __init__(self, network: Any, params: Train, total_steps: int) -> None:
-        self._network, self._params = network, params
-        if not torch.cuda.is_available():
-            # Otherwise DeepSpeed compiles a shared-memory extension, which takes most of a minute and needs a compiler.
-            deepspeed.ops.__compatible_ops__ = {}
+    def __init__(self, network: Any, params: Train, zero: Zero, total_steps: int) -> None:
+        self._network, self._params, self._zero = network, params, zero
         body = [each for each in network.base_model.parameters() if each.requires_grad]
         groups = [{"params": body, "lr": params.learning_rate}]
         if head := head_parameters(network):  # A language model's head may be its embeddings.
@@ -39,10 +36,10 @@ class Trainer:
         schedule = LambdaLR(
             optimizer, lambda step: min((step + 1) / peak, (total_steps - step) / (total_steps - peak + 1))
         )
-        self.engine, *_ = deepspeed.initialize(
-            model=network, optimizer=optimizer, lr_scheduler=schedule, config=self._deepspeed_config()
-        )
+        config = deepspeed_config(params, zero, network.dtype)
+        self.engine, *_ = deepspeed.initialize(model=network, optimizer=optimizer, lr_scheduler=schedule, config=config)
 
+    @without_cudnn()
     def step(self, bundles: Sequence[Bundle], examples: Examples) -> float:
         """One optimizer step on `bundles`, which every rank is given alike. Returns the weighted mean loss."""
         rank, ranks, arity = dist.get_rank(), dist.get_world_size(), examples.arity
@@ -68,22 +65,7 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         """Every rank must call this: under ZeRO-3, each holds a part of the weights."""
-        sharded = self._params.zero_stage == 3
+        sharded = self._zero.stage == 3
         weights = self.engine._zero3_consolidated_16bit_state_dict() if sharded else self._network.state_dict()
         if dist.get_rank() == 0:
             export(self._network, weights, self._params, folder)
-
-    def _deepspeed_config(self) -> dict[str, Any]:
-        return {
-            # Batches are measured in tokens and cut in `step`, which also says when accumulation ends.
-            "train_micro_batch_size_per_gpu": 1,
-            "managed_gradient_accumulation": False,
-            "gradient_clipping": self._params.max_grad_norm,
-            "bf16": {"enabled": self._network.dtype == torch.bfloat16},
-            "zero_optimization": {
-                "stage": self._params.zero_stage,
-                "overlap_comm": False,
-                "reduce_bucket_size": BUCKET_ELEMENTS,
-                "allgather_bucket_size": BUCKET_ELEMENTS,
-            },
-        }

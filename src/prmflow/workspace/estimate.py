@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from prmflow.config.params import Params
 from prmflow.config.training import Train
@@ -16,6 +15,7 @@ from prmflow.models.hardware import device, has_bf16
 from prmflow.models.pins import pinned
 from prmflow.models.precision import resolved
 from prmflow.models.quantization import Int8Linear
+from prmflow.models.shape import Shape
 from prmflow.models.source import ModelSource, backbone_source
 from prmflow.policy.sampler import policy_identity
 from prmflow.policy.store import SampleStore
@@ -86,9 +86,9 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     )
 
 
-def local_sampling_speed(source: ModelSource) -> float:
+def local_sampling_speed(source: ModelSource, cards: int) -> float:
     """Tokens a second. A token costs two operations for each weight."""
-    return SAMPLING_EFFICIENCY * _operations_a_second(_bf16_if(True)) / (2 * _weights(source))
+    return cards * SAMPLING_EFFICIENCY * _operations_a_second(_bf16_if(True)) / (2 * _weights(source))
 
 
 def model_seconds(work: Work, params: Params) -> tuple[float, float]:
@@ -101,7 +101,7 @@ def model_seconds(work: Work, params: Params) -> tuple[float, float]:
         trains_in, scores_in = _bf16_if(params.train.precision != "fp32"), _bf16_if(on_gpu or params.evaluate.bf16)
     operations = (2 if is_frozen else 6) * weights * work.trained_tokens
     training = operations / _operations_a_second(trains_in) / (ranks if on_gpu else 1)
-    scoring = 2 * weights * work.scored_tokens / _operations_a_second(scores_in)
+    scoring = 2 * weights * work.scored_tokens / _operations_a_second(scores_in) / (ranks if on_gpu else 1)
     return training / DENSE_EFFICIENCY, scoring / DENSE_EFFICIENCY
 
 
@@ -141,9 +141,8 @@ def _held_out_tokens(problems: Mapping[str, list[Problem]], samples: Mapping[str
 
 
 def _weights(source: ModelSource) -> int:
-    config = pinned(source).load(AutoConfig)
-    with torch.device("meta"):
-        return int(AutoModelForCausalLM.from_config(config).num_parameters())
+    shape = Shape.of_source(pinned(source))
+    return shape.weights if shape else 1  # One that only vLLM knows. Its sampling is then left out of the estimate.
 
 
 def _bf16_if(is_wanted: bool) -> str:

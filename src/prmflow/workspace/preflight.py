@@ -10,13 +10,13 @@ from prmflow.config.section import IMPORT_PATH
 from prmflow.data.sources import problem_files
 from prmflow.domains import get_domain
 from prmflow.models.pins import pinned, pinned_backbone, start_lock
-from prmflow.models.source import ModelSource, backbone_source, check_backbone, labeller_source, policy_source
+from prmflow.models.source import ModelSource, backbone_source, check_backbone, labeller_sources, policy_source
 from prmflow.plugins import load_plugin
 from prmflow.training.launch import launcher_words
 from prmflow.workspace.layout import Workspace
 
 
-def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Params:
+def update_params(workspace: Workspace, assignments: Sequence[str] = (), checks_models: bool = True) -> Params:
     """Applies `KEY=VALUE` changes and this release's algorithm versions. Writes nothing unless all is valid."""
     document = read_document(workspace.params_file)
     outdated = [
@@ -30,7 +30,7 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
     if params.prepare.data == "data":  # Git keeps no empty folder, and DVC wants each dependency to exist.
         (workspace.root / "data").mkdir(exist_ok=True)
     problem_files(workspace.root / params.prepare.data)
-    if assignments:
+    if assignments and checks_models:
         check_models(workspace, params)
     if assignments or outdated:
         write_document(workspace.params_file, document)
@@ -61,14 +61,10 @@ def pin_models(workspace: Workspace, params: Params) -> None:
 
 def local_models(params: Params) -> Iterator[ModelSource]:
     """Those that the stages load, and do not reach through a URL."""
-    annotate = params.annotate
     if params.needs_policy and not params.runtime.urls:
         yield policy_source(params.policy)
     yield backbone_source(params.train)
-    if params.has_own_labels and annotate.method == "teacher":
-        yield labeller_source(annotate.teacher, "teacher")
-    if params.has_own_labels and annotate.select.method == "active":
-        yield labeller_source(annotate.select, "select")
+    yield from labeller_sources(params).values()
 
 
 def plugin_paths(params: Params) -> list[tuple[str, str]]:

@@ -15,7 +15,7 @@ train:
   max_length: 2048
   micro_batch_tokens: 4096
   gradient_checkpointing: true
-  zero_stage: 2
+  zero_stage: auto
 search: {beams: 4, max_steps: 20}
 registry: {min_problems: 100}
 runtime: {engine: vllm, concurrency: 512}

@@ -18,7 +18,7 @@ train:
   max_length: 4096
   micro_batch_tokens: 4096
   gradient_checkpointing: true
-  zero_stage: 3
+  zero_stage: auto
 search: {method: hgs, candidates: 5, iterations: 100, max_steps: 40, aggregation: min, accept: 0, temperature: 0.1}
 registry: {min_problems: 100}
 runtime: {engine: vllm, concurrency: 512}

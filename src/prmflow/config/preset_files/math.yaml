@@ -15,7 +15,7 @@ train:
   max_length: 4096
   micro_batch_tokens: 4096
   gradient_checkpointing: true
-  zero_stage: 3
+  zero_stage: auto
 search: {beams: 4, max_steps: 40}
 registry: {min_problems: 100}
 runtime: {engine: vllm, concurrency: 512}

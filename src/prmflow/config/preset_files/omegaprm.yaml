@@ -16,7 +16,7 @@ train:
   max_length: 2048
   micro_batch_tokens: 4096
   gradient_checkpointing: true
-  zero_stage: 3
+  zero_stage: auto
 evaluate: {aggregation: product}
 search: {method: none}
 registry: {min_problems: 100}

@@ -29,7 +29,7 @@ train:
   max_length: 2048
   micro_batch_tokens: 4096
   gradient_checkpointing: true
-  zero_stage: 3
+  zero_stage: auto
 search: {method: beam, beams: 1, candidates: 5, max_steps: 8, temperature: 0.7, expression_temperature: 0}
 registry: {min_problems: 100}
 runtime: {engine: vllm, concurrency: 512}

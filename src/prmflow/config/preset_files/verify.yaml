@@ -23,7 +23,7 @@ train:
   max_length: 4096
   micro_batch_tokens: 4096
   gradient_checkpointing: true
-  zero_stage: 3
+  zero_stage: auto
 evaluate: {aggregation: product, neutral: positive}
 search: {method: none}
 registry: {min_problems: 100}

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from prmflow.problem import Problem
-from prmflow.reward.card import Chances
+from prmflow.reward.card import Card, Chances
 from prmflow.reward.encoder import Encoded
-from prmflow.reward.network import checked_sequences, to_chances
+from prmflow.reward.network import to_chances, within_context
 from prmflow.reward.protocol import Solution
 from prmflow.training.frozen.store import FeatureStore, read_out
 
@@ -27,15 +27,19 @@ class StoredScorer:
     store: FeatureStore
     head: Head
 
+    @property
+    def card(self) -> Card:
+        return self.store.card
+
     def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
         steps: dict[str, list[Encoded]] = defaultdict(list)
         placed = []
         for question, own in solutions:
-            sequences = checked_sequences(self.store.encoder, question, own, self.store.context)
+            sequences, fitting = within_context(self.store.encoder, question, own, self.store.context)
             problem = Problem(question, "").id
             start = len(steps[problem])
             steps[problem] += [each.only(step) for each in sequences for step in each.ends]
-            placed.append((problem, slice(start, len(steps[problem])), sequences, len(own)))
+            placed.append((problem, slice(start, len(steps[problem])), sequences, fitting))
         logits = dict(zip(steps, self._logits(steps).split([len(own) for own in steps.values()]), strict=False))
         return [to_chances(logits[problem][rows], sequences, count) for problem, rows, sequences, count in placed]
 

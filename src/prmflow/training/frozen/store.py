@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
@@ -97,7 +98,8 @@ class FeatureStore:
     def _add(self, problem: str, steps: Sequence[Encoded], features: Tensor) -> None:
         dtype = torch.float32 if self._precision == "fp32" else torch.bfloat16
         new = {_key(each): own.to(dtype, copy=True) for each, own in zip(steps, features, strict=True)}
-        with staged(self._file(problem)) as draft:
+        # Two workers may be scoring solutions of one problem.
+        with FileLock(self._folder / "lock"), staged(self._file(problem)) as draft:
             save_file(self._stored(problem) | new, draft, {"format": str(FORMAT)})
 
     def _file(self, problem: str) -> Path:

@@ -1,0 +1,112 @@
+"""The held-out part of `scale.py`: made-up samples, and the programs that are timed on them.
+
+Only the reward model and the registry are stand-ins. The rest is what a run does.
+"""
+
+import json
+import random
+import sys
+from collections.abc import Iterable
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+
+from prmflow.files import write_json
+from prmflow.policy.census import Census
+from prmflow.problem import Problem, write_problems
+from prmflow.reward.card import Card, Chances
+from prmflow.reward.protocol import Solution
+from prmflow.tree import ROOT, Rollout, Tree, tree_writer
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.layout import Workspace
+
+PROBLEMS, STEPS, ANSWERS = 500, 30, 200
+SPLITS = ("train", "validation", "test", "extra")
+
+
+class InstantScorer:
+    def __init__(self, seed: int) -> None:
+        self._rng = np.random.default_rng(seed)
+
+    def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
+        return [Chances(self._rng.random(len(steps), np.float32).tolist(), []) for _, steps in solutions]
+
+
+def new_workspace(root: Path, samples: int) -> Workspace:
+    """As after the train stage. All the samples are validation's, so that the gate has them too."""
+    create_workspace(root, "verify", [])
+    workspace, rng, census = Workspace(root), random.Random(0), Census()
+    words = ["".join(rng.choices("aeioubdklmnprst", k=4)) for _ in range(5000)]
+    problems = [Problem(f"How many is {' '.join(rng.sample(words, 20))}?", "0") for _ in range(PROBLEMS)]
+    for file in (*map(workspace.samples, SPLITS), *map(workspace.imported, SPLITS), workspace.labels):
+        with tree_writer(file):
+            pass
+    write_problems(workspace.problems("validation"), problems)
+    write_problems(workspace.problems("train"), [])
+    with tree_writer(workspace.samples("validation")) as write:
+        for problem in problems:
+            census.add(tree := Tree(problem, (_solution(visit, rng) for visit in range(samples))))
+            write(tree)
+    for split in SPLITS:
+        write_json(workspace.metrics(f"generate-{split}"), (census if split == "validation" else Census()).metrics())
+    write_json(
+        workspace.metrics("prepare"),
+        {"problems": {"validation": PROBLEMS}, "imported_labels": {}, "left_out": {"over_limit": 0}},
+    )
+    write_json(workspace.metrics("annotate"), {"rollouts": 0, "tokens": 0, "judge_tokens": 0, "grader_timeouts": 0})
+    write_json(workspace.metrics("train"), {"steps": 1, "tokens_per_epoch": 0})
+    write_json(workspace.metrics("search"), {})
+    write_json(workspace.plot("loss"), {"points": [{"step": 1, "loss": 1.0}]})
+    Card().save(workspace.model)
+    return workspace
+
+
+def _solution(visit: int, rng: random.Random) -> Rollout:
+    number = 0 if rng.random() < 0.4 else rng.randrange(ANSWERS)
+    answer = rf"\frac{{{number}}}{{7}}" if number % 2 else str(number)
+    steps = [f"Adding {visit} to both sides of equation {step} leaves the same value.\n" for step in range(STEPS - 1)]
+    return Rollout(ROOT, (*steps, f"The answer is {answer}."), "finished", 600, "made up", visit, answer, not number)
+
+
+def evaluate(workspace: Workspace) -> None:
+    from prmflow.stages import evaluate as stage
+
+    with patch.object(stage, "own_scorer", lambda *_: nullcontext(InstantScorer(0))):
+        stage.evaluate(workspace, workspace.params())
+
+
+def gate(workspace: Workspace) -> None:
+    """Against a champion, which has to score the samples too."""
+    from prmflow.evaluation.gate import decide
+    from prmflow.registry import contenders
+    from prmflow.registry.records import TUNING
+    from prmflow.registry.registration import CARD_TAG
+
+    version: Any = SimpleNamespace(version=1, tags={CARD_TAG: json.dumps(Card().to_record())})
+    registry: Any = SimpleNamespace(
+        record=lambda _, name: nullcontext(workspace.tuning if name == TUNING else workspace.problems("train")),
+        checkpoint=lambda _: nullcontext(workspace.model),
+    )
+    with patch.object(contenders, "folder_scorer", lambda *_: nullcontext(InstantScorer(1))):
+        held = contenders.contest(registry, workspace, workspace.params(), version, version)
+    print(decide(held.challenger, held.champion, "best_of_n", held.rules).reason)
+
+
+def report(workspace: Workspace) -> None:
+    from prmflow.report import summary
+    from prmflow.report.example import marked_example
+    from prmflow.report.page import write_report
+    from prmflow.report.verdict import Verdict
+
+    write_report(workspace, Verdict("Not decided", ""))
+    print("\n".join([*summary.results(workspace), *marked_example(workspace)]))
+
+
+PARTS = {"evaluate": evaluate, "gate": gate, "report": report}
+
+if __name__ == "__main__":
+    PARTS[sys.argv[1]](Workspace(Path.cwd()))

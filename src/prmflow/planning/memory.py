@@ -1,0 +1,98 @@
+"""How many bytes each kind of work takes. `tests/test_memory.py` holds these formulas against measured peaks."""
+
+from typing import Literal, NamedTuple
+
+from prmflow.config.training import Train
+from prmflow.models.gpus import GB
+from prmflow.models.limits import KEYS_PER_PASS, RUN_TOKENS, TOKENS_PER_PASS
+from prmflow.models.shape import Shape
+
+FP32 = 4
+CUDA_BYTES = 1 * GB
+"""What a process takes on a card before its first tensor: the context, kernels and NCCL's buffers."""
+
+# DeepSpeed's defaults for these are 5e8 to 1e9 elements, and are allocated in full, whatever the model's size.
+BUCKET_ELEMENTS = 20_000_000
+GATHERED_ELEMENTS = 200_000_000
+"""Under ZeRO-3: the most weights that are whole at one time, and that one call of the optimizer takes."""
+ALL_REDUCED_ELEMENTS = 500_000_000
+"""Under ZeRO-1, DeepSpeed copies this many gradients at a time, and has no setting for it."""
+
+
+class Zero(NamedTuple):
+    stage: int
+    offload: Literal["none", "optimizer", "all"] = "none"
+
+    def __str__(self) -> str:
+        moved = {"none": "", "optimizer": ", with the optimizer offloaded", "all": ", with all weights offloaded"}
+        return f"ZeRO-{self.stage}{moved[self.offload]}"
+
+
+class Need(NamedTuple):
+    """Of one rank."""
+
+    card: int
+    host: int = 0
+
+
+def training_bytes(shape: Shape, params: Train, zero: Zero, ranks: int, tokens: int, number_bytes: int) -> Need:
+    """With `tokens` to a pass. `number_bytes` is 2 in bf16 and 4 in fp32."""
+    tunes = bool(params.tune_epochs)
+    held = shape.body + shape.head * tunes
+    trained = held - shape.embeddings * params.freeze_embeddings
+    if params.lora_rank:
+        trained = params.lora_rank * shape.linear_sides + shape.head * tunes
+    weights, gradients = number_bytes * held, FP32 * trained
+    # Adam's two moments, and an fp32 copy of the weights, which only plain fp32 training does without.
+    optimizer = FP32 * trained * (2 if zero.stage == 0 else 3)
+    passing = _activation_bytes(shape, params, tokens, number_bytes)
+    if zero.stage == 0:
+        return Need(weights + gradients + optimizer + passing)
+    if zero.stage == 1:
+        passing += number_bytes * trained + FP32 * min(trained, ALL_REDUCED_ELEMENTS)
+        return Need(weights + gradients + optimizer // ranks + passing)
+    if zero.stage == 2:
+        return Need(weights + (gradients + optimizer) // ranks + passing)
+
+    passing += number_bytes * min(held, max(GATHERED_ELEMENTS, shape.embeddings))
+    state = (gradients + optimizer) // ranks
+    if zero.offload == "none":
+        return Need(weights // ranks + state + FP32 * min(trained // ranks, GATHERED_ELEMENTS) + passing)
+    host = state + gradients // ranks
+    return (
+        Need(weights // ranks + passing, host)
+        if zero.offload == "optimizer"
+        else Need(passing, host + weights // ranks)
+    )
+
+
+def scoring_bytes(shape: Shape, number_bytes: int, tokens: int = TOKENS_PER_PASS) -> int:
+    """Of a pass over whole trees. No layer's activations outlive the next."""
+    return number_bytes * (shape.weights + tokens * (6 * shape.hidden + 3 * shape.intermediate))
+
+
+def live_scoring_bytes(shape: Shape, number_bytes: int) -> int:
+    """Without its cache of prefixes. For each key of a pass there is a copy, a mask, and under a cap the products."""
+    masks = RUN_TOKENS * (2 + shape.heads // shape.key_heads)
+    products = RUN_TOKENS * shape.heads * 4 * shape.is_capped
+    return scoring_bytes(shape, number_bytes) + number_bytes * KEYS_PER_PASS * (shape.kv_numbers + masks + products)
+
+
+def cached_tokens(shape: Shape, cards: int, bytes_a_card: float) -> int:
+    """How many tokens' keys and values a server has room for beside its weights. Negative if those do not fit."""
+    copies = max(1, cards / shape.key_heads)
+    return int(
+        (cards * bytes_a_card - shape.stored_bytes * shape.weights) / (2 * shape.layers * shape.kv_numbers * copies)
+    )
+
+
+def _activation_bytes(shape: Shape, params: Train, tokens: int, number_bytes: int) -> int:
+    """What the backward pass keeps of each token, and what it works on at once."""
+    norms = 2 * (FP32 + 2 * number_bytes) * shape.hidden
+    attention = number_bytes * (2 * shape.heads * shape.head_size + 2 * shape.kv_numbers)
+    if shape.is_capped:  # No fused kernel, so the products are kept too.
+        attention += (FP32 + 2 * number_bytes) * shape.heads * min(tokens, params.max_length)
+    layer = norms + attention + number_bytes * 4 * shape.intermediate
+    kept = shape.layers * number_bytes * shape.hidden + layer if params.gradient_checkpointing else shape.layers * layer
+    logits = (number_bytes + 3 * FP32) * shape.vocabulary * bool(params.tune_epochs)
+    return tokens * (kept + layer // 2 + logits)

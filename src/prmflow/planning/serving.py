@@ -1,0 +1,128 @@
+"""How vLLM is laid over the cards."""
+
+import argparse
+import shlex
+from dataclasses import dataclass, replace
+
+from prmflow.config.params import Params
+from prmflow.errors import InputError
+from prmflow.models.gpus import GB, Gpus
+from prmflow.models.shape import Shape
+from prmflow.planning.memory import cached_tokens
+
+SHARE = 0.9
+"""Of a card, for all that runs on it."""
+PROMPT_TOKENS = 1024
+FEWEST_SEQUENCES, ENOUGH_SEQUENCES = 2, 32
+"""Of full length, in a replica's cache. With fewer than enough, a replica is given more cards if there are any."""
+PLACES_ITSELF = ("CUDA_VISIBLE_DEVICES=", "--config", "--pipeline-parallel-size", "-pp")
+
+
+@dataclass(frozen=True)
+class Stated:
+    """What runtime.vllm_command says of itself."""
+
+    tensor: int | None = None
+    replicas: int | None = None
+    share: float | None = None
+    length: str | None = None
+    quantization: str | None = None
+    offloaded_gb: float = 0
+    places_itself: bool = False
+
+    @classmethod
+    def read(cls, command: str) -> "Stated":
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        parser.add_argument("--tensor-parallel-size", "-tp", dest="tensor", type=int)
+        parser.add_argument("--data-parallel-size", "-dp", dest="replicas", type=int)
+        parser.add_argument("--gpu-memory-utilization", dest="share", type=float)
+        parser.add_argument("--max-model-len", dest="length")
+        parser.add_argument("--quantization", "-q")
+        parser.add_argument("--cpu-offload-gb", dest="offloaded_gb", type=float, default=0)
+        try:
+            # vLLM takes either spelling.
+            words = [word.replace("_", "-") if word.startswith("--") else word for word in shlex.split(command)]
+            stated = cls(**vars(parser.parse_known_args(words)[0]))
+        except (argparse.ArgumentError, ValueError) as error:
+            raise InputError(f"runtime.vllm_command cannot be read: {error}. Check its flags and quotes.") from None
+        return replace(stated, places_itself=any(word.startswith(PLACES_ITSELF) for word in words))
+
+
+@dataclass(frozen=True)
+class Serving:
+    cards: range
+    tensor: int
+    share: float
+    flags: tuple[str, ...]
+    """Those that runtime.vllm_command does not have yet."""
+
+    @property
+    def replicas(self) -> int:
+        return len(self.cards) // self.tensor
+
+    def __str__(self) -> str:
+        replicas = f"{self.replicas} replica{'s' * (self.replicas > 1)} of {self.tensor} card{'s' * (self.tensor > 1)}"
+        return f"vLLM on {cards_named(self.cards)} ({replicas}, {self.share:.0%} of the memory)"
+
+
+def cards_named(cards: range) -> str:
+    return f"cards {cards[0]} to {cards[-1]}" if len(cards) > 1 else f"card {cards[0]}"
+
+
+def plan_serving(shape: Shape | None, params: Params, gpus: Gpus) -> Serving | None:
+    """With the cards to itself. None leaves everything to the command."""
+    stated = Stated.read(params.runtime.vllm_command)
+    if not gpus.count or stated.places_itself:
+        return None
+    if serving := fit_serving(shape, params, stated, gpus):
+        return serving
+    if fit_serving(shape, params, Stated(), gpus):
+        raise InputError(
+            f"The flags in runtime.vllm_command do not fit {params.policy.model} on {gpus}. It would fit with "
+            "`--set runtime.vllm_command='vllm serve'`, which leaves parallelism and memory to prmflow."
+        )
+    assert shape is not None
+    remedies = ["Set policy.model to a smaller model, or give a server elsewhere in runtime.urls."]
+    if fit_serving(shape, params, Stated(quantization="fp8"), gpus):
+        remedies.insert(0, "It would fit with `--set runtime.vllm_command='vllm serve --quantization fp8'`.")
+    if enough := next((n for n in (2, 4, 8) if fit_serving(shape, params, Stated(), replace(gpus, count=n))), None):
+        remedies.append(f"As it is, it needs {enough} such cards.")
+    raise InputError(
+        f"{params.policy.model} has {shape.stored_bytes * shape.weights / GB:.0f} GB of weights, and with a cache it "
+        f"does not fit on {gpus}. {' '.join(remedies)}"
+    )
+
+
+def fit_serving(shape: Shape | None, params: Params, stated: Stated, gpus: Gpus, taken: int = 0) -> Serving | None:
+    """On the first cards, of each of which `taken` bytes are another's. A model of unknown shape is taken to fit."""
+    free = int(100 * (SHARE - taken / gpus.memory) + 1e-6) / 100
+    if free <= 0 or (taken and stated.share and stated.share > free):
+        return None
+    share = stated.share or free
+    widths = [stated.tensor] if stated.tensor else [n for n in (1, 2, 4, 8, 16) if not shape or shape.heads % n == 0]
+    room = {n: _room(shape, stated, n, share, gpus) for n in widths if n * (stated.replicas or 1) <= gpus.count}
+    length = params.policy.max_tokens + PROMPT_TOKENS
+    enough = [n for n in room if room[n] >= ENOUGH_SEQUENCES * length]
+    tensor = enough[0] if enough else max(room, key=room.__getitem__, default=0)
+    if not tensor or room[tensor] < FEWEST_SEQUENCES * length:
+        return None
+    replicas = stated.replicas or gpus.count // tensor
+    # vLLM does not start unless one sequence of the model's whole context fits.
+    is_short = shape is not None and room[tensor] < 2 * (shape.context or 0)
+    flags = {
+        f"--tensor-parallel-size={tensor}": tensor > 1 and not stated.tensor,
+        f"--data-parallel-size={replicas}": replicas > 1 and not stated.replicas,
+        f"--gpu-memory-utilization={share}": not stated.share,
+        "--max-model-len=auto": is_short and not stated.length,
+    }
+    return Serving(range(tensor * replicas), tensor, share, tuple(flag for flag in flags if flags[flag]))
+
+
+def _room(shape: Shape | None, stated: Stated, cards: int, share: float, gpus: Gpus) -> float:
+    if shape is None:
+        return float("inf")
+    if stated.quantization:
+        shape = replace(shape, stored_bytes=min(shape.stored_bytes, 1 if stated.quantization == "fp8" else 0.5))
+    # Its activations and CUDA graphs. On larger cards it runs more sequences at once.
+    working = 1.5 * GB + 0.05 * gpus.memory
+    return cached_tokens(shape, cards, share * gpus.memory - working + stated.offloaded_gb * GB)

@@ -1,0 +1,64 @@
+"""The replicas behind one server: which gets a problem, and how much work each is sent at once."""
+
+import asyncio
+from collections import OrderedDict, deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+SEQUENCES_IN_FLIGHT = 2048
+"""vLLM runs at most 1,024 at a time. As many again keep it busy, and more would only wait there."""
+REMEMBERED_FAMILIES = 100_000
+
+
+class Replica:
+    def __init__(self, rank: str | None) -> None:
+        self.headers = {} if rank is None else {"X-data-parallel-rank": rank}
+        self.load = 0
+        """The sequences in flight, and those that wait here."""
+        self._in_flight = 0
+        self._waiting = deque[tuple[int, asyncio.Future[None]]]()
+
+    @asynccontextmanager
+    async def room_for(self, sequences: int) -> AsyncIterator[None]:
+        """In the order of asking, so that small requests cannot starve a large one."""
+        turn = asyncio.get_running_loop().create_future()
+        self.load += sequences
+        self._waiting.append((sequences, turn))
+        self._admit()
+        try:
+            await turn
+            yield
+        finally:
+            self.load -= sequences
+            if turn.done() and not turn.cancelled():
+                self._in_flight -= sequences
+            turn.cancel()
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting:
+            sequences, turn = self._waiting[0]
+            if not turn.cancelled():
+                if self._in_flight and self._in_flight + sequences > SEQUENCES_IN_FLIGHT:
+                    return
+                self._in_flight += sequences
+                turn.set_result(None)
+            self._waiting.popleft()
+
+
+class Replicas:
+    """Left to itself, vLLM balances each request by load, and a problem's prefix is then read on every replica."""
+
+    def __init__(self, ranks: Sequence[str] = ()) -> None:
+        self.ranks = list(ranks)
+        self._each = [Replica(rank) for rank in ranks] if len(ranks) > 1 else [Replica(None)]
+        self._homes = OrderedDict[str, Replica]()
+
+    def home_of(self, family: str) -> Replica:
+        """A new family goes to the replica with the least to do, and stays there."""
+        if family not in self._homes:
+            self._homes[family] = min(self._each, key=lambda each: each.load)
+            if len(self._homes) > REMEMBERED_FAMILIES:
+                self._homes.popitem(last=False)
+        self._homes.move_to_end(family)
+        return self._homes[family]

@@ -1,0 +1,75 @@
+"""DeepSpeed's settings for a planned stage and offload."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+from prmflow.config.training import Train
+from prmflow.errors import InputError
+from prmflow.models.gpus import present_gpus
+from prmflow.models.hardware import has_bf16
+from prmflow.models.shape import Shape
+from prmflow.models.source import backbone_source, check_backbone
+from prmflow.planning.memory import BUCKET_ELEMENTS, GATHERED_ELEMENTS, Zero
+from prmflow.planning.training import Training
+
+
+def agreed_zero(params: Train, offload: str) -> Zero:
+    """Planned here, since under a launcher only the ranks know their cards. The most frugal choice holds for all."""
+    check_backbone(params)
+    if (shape := Shape.of_source(backbone_source(params))) is None:
+        raise InputError(f"{params.backbone} is no language model. Set train.backbone to a decoder-only model.")
+    own = Training(shape, params, offload, present_gpus(), dist.get_world_size(), has_bf16()).plan()
+    choices = [own] * dist.get_world_size()
+    dist.all_gather_object(choices, own)
+    return max(choices, key=lambda zero: (zero.stage, ("none", "optimizer", "all").index(zero.offload)))
+
+
+def deepspeed_config(params: Train, zero: Zero, dtype: torch.dtype) -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        # Otherwise DeepSpeed compiles a shared-memory extension, which takes most of a minute and needs a compiler.
+        deepspeed.ops.__compatible_ops__ = {}
+    sharding: dict[str, Any] = {
+        "stage": zero.stage,
+        "overlap_comm": False,
+        "reduce_bucket_size": BUCKET_ELEMENTS,
+        "allgather_bucket_size": BUCKET_ELEMENTS,
+        "stage3_prefetch_bucket_size": BUCKET_ELEMENTS,
+        "stage3_param_persistence_threshold": BUCKET_ELEMENTS // 200,  # Norms and biases stay whole.
+        "sub_group_size": GATHERED_ELEMENTS,
+        "stage3_max_live_parameters": GATHERED_ELEMENTS,
+        "stage3_max_reuse_distance": GATHERED_ELEMENTS,
+    }
+    if zero.offload != "none":
+        sharding["offload_optimizer"] = {"device": "cpu"}
+    if zero.offload == "all":
+        sharding["offload_param"] = {"device": "cpu"}
+    return {
+        # Batches are measured in tokens and cut by the trainer, which also says when accumulation ends.
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": params.max_grad_norm,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        # In bf16, a sum over hundreds of micro-batches is off by a percent or two.
+        "data_types": {"grad_accum_dtype": "fp32"},
+        # torch's fused AdamW runs on the CPU too, and DeepSpeed's own would have to be compiled.
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": sharding,
+    }
+
+
+@contextmanager
+def loading_in_shards(params: Train, zero: Zero, dtype: torch.dtype) -> Iterator[None]:
+    """Under ZeRO-3, a model that is loaded in this block never stands whole on a rank."""
+    # transformers goes by this object for as long as it lives.
+    config = HfDeepSpeedConfig(deepspeed_config(params, zero, dtype))
+    try:
+        yield
+    finally:
+        del config
+        unset_hf_deepspeed_config()
