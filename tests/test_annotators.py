@@ -134,6 +134,17 @@ def test_a_teacher_marks_the_first_step_that_is_over_a_fifth_likely_to_be_wrong(
     assert [(len(label.node), label.value) for label in found] == expected
 
 
+@pytest.mark.parametrize(("second", "expected"), [("0.99", []), ("0.5", [1, 0])])
+def test_a_solution_past_a_teachers_context_is_used_only_if_its_error_lies_within(second, expected):
+    class Shortsighted(Fixed):
+        async def score(self, question, steps):
+            return await super().score(question, steps[:2])
+
+    annotation = annotate("teacher", helper=Shortsighted(), solutions=[rollout("", ["0.99", second, "0.1"], False)])
+    assert [label.value for label in annotation.tree.labels] == expected
+    assert annotation.counts["solutions_past_context"] == 1
+
+
 def test_consensus_drops_what_the_judge_and_the_rollouts_dispute():
     class AlwaysFirst:
         async def first_error(self, problem, steps):

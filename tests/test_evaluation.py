@@ -12,7 +12,7 @@ from prmflow.evaluation.scoring import collect_samples
 from prmflow.evaluation.tuning import tune, tuning_ids
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.problem import Problem
-from prmflow.reward.card import Card
+from prmflow.reward.card import Card, Chances
 from prmflow.tree import Rollout, Tree
 
 
@@ -152,3 +152,14 @@ def test_a_lead_is_paired_on_the_problems_that_both_models_have():
     assert (found["ranking_lead"], found["weighted_vote_lead"]) == (1, 1)
     assert found["ranking_lead_low"] == pytest.approx(0.025 ** (1 / 6))
     assert leads(model(0.9, "ab"), model(0.1, "cd")) == {}
+
+
+def test_a_solution_past_the_context_is_counted_and_cannot_win():
+    class Shortsighted:
+        def chances(self, solutions):
+            return [Chances([0.9] * len(steps[:2]), []) for _, steps in solutions]
+
+    rollouts = [Rollout((), ("a",) * steps, "finished", 1, "p", 0, str(steps), steps == 2) for steps in (2, 3)]
+    samples = collect_samples(Tree(Problem("?", "2"), rollouts), MathDomain(), Shortsighted())
+    figures, _ = measure_reranking([samples], Card())
+    assert (figures["past_context"], figures["best_of_n"]["accuracy"]) == (1, 1)

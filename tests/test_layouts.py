@@ -5,9 +5,12 @@ import json
 
 import pytest
 import torch
+from prmflow.stages.annotate import _labellers
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from prmflow import InputError, RewardModel
+from prmflow.config.params import Params
+from prmflow.models.source import labeller_sources
 from prmflow.reward.live import LiveScorer
 from support.tiny import tiny_config, tiny_language_model, tiny_tokenizer
 
@@ -53,9 +56,16 @@ def test_a_token_classifier(tmp_path, tokenizer, tag):
     check(saved(network := classifier(), tokenizer, tmp_path), network, ids, places, [0, 1], step_tag=tag)
 
 
-@pytest.mark.parametrize("tied", [True, False])
-def test_plus_and_minus_at_a_step_tag(tmp_path, tokenizer, tied):
-    network = tiny_language_model(vocab_size=802, tie_word_embeddings=tied)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tie_word_embeddings": True},
+        {"tie_word_embeddings": False},
+        {"model_type": "gemma2", "final_logit_softcapping": 1.0},
+    ],
+)
+def test_plus_and_minus_at_a_step_tag(tmp_path, tokenizer, options):
+    network = tiny_language_model(vocab_size=802, **options)
     ids = tokenizer.encode(f"{QUESTION} " + "\n".join(f"Step {n + 1}: {step} {TAG}" for n, step in enumerate(STEPS)))
     places = [place for place, token in enumerate(ids) if token == tokenizer.convert_tokens_to_ids(TAG)]
     [minus], [plus] = tokenizer.encode(" -"), tokenizer.encode(" +")
@@ -72,6 +82,16 @@ def test_plus_and_minus_as_an_assistants_turns(tmp_path, tokenizer):
     signs = tokenizer.convert_tokens_to_ids(["-", "+"])
     assert ids[-2] == signs[1]
     check(saved(network, tokenizer, tmp_path), network, ids, places, signs, layout="chat_plus_minus")
+
+    async def as_teacher():
+        params = Params(
+            annotate={"method": "teacher", "teacher": {"model": str(tmp_path), "layout": "chat_plus_minus"}}
+        )
+        async with _labellers(params, labeller_sources(params)) as (scorers, _):
+            return await scorers["teacher"].score(QUESTION, STEPS)
+
+    expected = RewardModel.load(tmp_path, layout="chat_plus_minus").score(QUESTION, STEPS).scores
+    assert asyncio.run(as_teacher()).scores == pytest.approx(expected, abs=1e-5)
 
 
 def test_qwens_two_layer_head(tmp_path, tokenizer):

@@ -138,7 +138,7 @@ def test_verify_mixes_imported_labels_with_a_teachers_and_reports_extra_sets(sca
     quiz = [{"question": "Which is even?", "choices": ["3", "4"], "answer": 1}]
     files = {"labels.jsonl": rated_steps(), "held_out/cases.jsonl": cases, "held_out/quiz.jsonl": quiz}
     models = {"annotate__teacher__model": tmp_path / "teacher", "annotate__select__model": tmp_path / "teacher"}
-    metrics = reproduced(scaled_down("verify", files, generate__samples__train=12, **models))
+    metrics = reproduced(scaled_down("verify", files, generate__samples__train=12, runtime__processes=2, **models))
     assert min(metrics["train"][f"labels_from.{source}"] for source in ("teacher", "prm800k")) > 0
     assert metrics["train"]["labels_after_first_error"] > 0
     assert metrics["prepare"]["left_out"]["imported_near_duplicates"] > 0

@@ -58,6 +58,7 @@ def seen():
             async with open_policy(params(given), None) as policy:
                 tree = Tree(PROBLEM, seen["solutions"])
                 seen["annotation"] = await annotate_tree(tree, Models(policy), Annotate(budget=16))
+            seen["generated"] = await engine._fleet._servers[0].endpoint._generated_tokens()
             seen["chat API"] = await sample(given, visits=range(3), prompt="chat_api")
             judged = Params(
                 annotate={"judge": {"model": MODEL, "max_tokens": 8}}, runtime={"judge_url": given["urls"][0]}
@@ -118,6 +119,11 @@ def test_both_engines_continue_a_prefix_alike(seen):
 def test_annotation_probes_through_the_server(seen):
     assert seen["annotation"].counts["first_errors"]
     assert 24 < len(seen["annotation"].tree.rollouts) <= 40
+
+
+def test_the_server_shows_its_replicas_and_its_progress(seen):
+    assert list(seen["generated"]) == ["0"]
+    assert seen["generated"]["0"] >= sum(each.tokens for each in seen["solutions"])
 
 
 def test_the_server_is_gone_afterwards(seen):

@@ -68,6 +68,7 @@ def test_two_launchers_as_two_nodes_train_the_model_of_one_process(train, tmp_pa
     ("processes", "options"),
     [
         (2, {"zero_stage": 3}),
+        (2, {"zero_stage": 3, "precision": "bf16", "offload": "all"}),
         (2, {"zero_stage": 2, "precision": "bf16"}),
         (1, {"lora_rank": 2, "tune_epochs": 1, "precision": "bf16"}),
     ],
@@ -75,16 +76,15 @@ def test_two_launchers_as_two_nodes_train_the_model_of_one_process(train, tmp_pa
 def test_a_resumed_training_gives_the_weights_of_an_unbroken_one(train, tmp_path, tokenizer, capfd, processes, options):
     tiny_language_model(initializer_range=0.05, attention_dropout=0.1).save_pretrained(tmp_path / "with-dropout")
     tokenizer.save_pretrained(tmp_path / "with-dropout")
-    options, runtime = (
-        options | {"backbone": str(tmp_path / "with-dropout")},
-        Runtime(processes=processes, checkpoint_seconds=0),
-    )
+    options = options | {"backbone": str(tmp_path / "with-dropout")}
+    offload = options.pop("offload", "auto")
+    runtime = Runtime(processes=processes, offload=offload, checkpoint_seconds=0)
     with ThreadPoolExecutor() as pool:
         training = pool.submit(train, "broken", runtime, **options)
         kill_a_rank_after_a_checkpoint(training, tmp_path / "checkpoints", "*/*-ranks-*/step-5")
     losses, weights = train("broken", runtime, **options)
     assert "train: resuming after step" in capfd.readouterr().err
-    expected_losses, expected = train("unbroken", Runtime(processes=processes), **options)
+    expected_losses, expected = train("unbroken", Runtime(processes=processes, offload=offload), **options)
     assert losses == expected_losses
     torch.testing.assert_close(weights, expected, atol=0, rtol=0)
 

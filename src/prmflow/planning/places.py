@@ -34,6 +34,9 @@ class Places:
         return cards_named(self.cards) if isinstance(self.cards, range) else "the CPU"
 
 
+ON_CPU = Places([None])
+
+
 @dataclass(frozen=True)
 class Sharing:
     serving: Serving | None
@@ -60,7 +63,9 @@ def plan_scoring(shape: Shape, number_bytes: int, runtime: Runtime, gpus: Gpus) 
     return every_place(runtime, gpus)
 
 
-def plan_sharing(scorers: Sequence[Shape], policy: Shape | None, params: Params, gpus: Gpus, samples: bool) -> Sharing:
+def plan_sharing(
+    scorers: Sequence[Shape], number_bytes: int, policy: Shape | None, params: Params, gpus: Gpus, samples: bool
+) -> Sharing:
     """`samples` says whether a policy samples meanwhile on this machine.
 
     The scorers get cards of their own if there are enough, else a part of each card, else the CPU.
@@ -68,28 +73,27 @@ def plan_sharing(scorers: Sequence[Shape], policy: Shape | None, params: Params,
     places = every_place(params.runtime, gpus)
     if not gpus.count:
         return Sharing(None, places, "cpu")
-    need = sum(live_scoring_bytes(shape, 2) + CUDA_BYTES for shape in scorers)
-    spare = int(SHARE * gpus.memory - need) // max(len(scorers), 1)
-    fits, on_cpu = spare >= LEAST_CACHE_BYTES, Places([None])
-    if not samples:
-        return Sharing(None, replace(places, cache_bytes=spare) if fits else on_cpu)
+    need, models = sum(live_scoring_bytes(each, number_bytes) + CUDA_BYTES for each in scorers), len(scorers) or 1
+    spare = int(SHARE * gpus.memory - need) // models
 
+    def on(cards: range, cache_bytes: int) -> Places:
+        return Places(cards[: len(places.cards)], cache_bytes) if cache_bytes >= LEAST_CACHE_BYTES else ON_CPU
+
+    if not samples:
+        return Sharing(None, on(range(gpus.count), spare))
     if params.runtime.engine == "embedded":  # It samples on the first card.
-        if gpus.count > 1 and fits:
-            return Sharing(None, Places(range(1, gpus.count)[: len(places.cards)], spare))
-        beside = spare - CACHE_BYTES - (live_scoring_bytes(policy, 2) if policy else 0)
-        return Sharing(None, Places(range(1)) if beside >= CACHE_BYTES else on_cpu)
+        its_own = CACHE_BYTES + (live_scoring_bytes(policy, number_bytes) if policy else 0)
+        beside = on(range(1), min(spare - its_own, CACHE_BYTES))
+        return Sharing(None, on(range(1, gpus.count), spare) if gpus.count > 1 else beside)
 
     stated, alone = Stated.read(params.runtime.vllm_command), plan_serving(policy, params, gpus)
     if alone is None:
-        return Sharing(None, Places(range(1)) if fits else on_cpu)
+        return Sharing(None, on(range(1), min(spare, CACHE_BYTES)))
     others = replace(gpus, count=gpus.count - max(1, gpus.count // CARDS_A_SCORER))
-    if fits and (serving := fit_serving(policy, params, stated, others)):
+    if spare >= LEAST_CACHE_BYTES and (serving := fit_serving(policy, params, stated, others)):
         first = gpus.count - len(serving.cards)
-        return Sharing(
-            replace(serving, cards=range(first, gpus.count)), Places(range(first)[: len(places.cards)], spare)
-        )
-    cache_bytes = max(LEAST_CACHE_BYTES, gpus.memory // 10 // len(scorers))
-    if serving := fit_serving(policy, params, stated, gpus, need + cache_bytes * len(scorers)):
-        return Sharing(serving, replace(places, cache_bytes=cache_bytes))
-    return Sharing(alone, on_cpu)
+        return Sharing(replace(serving, cards=range(first, gpus.count)), on(range(first), spare))
+    cache_bytes = max(LEAST_CACHE_BYTES, gpus.memory // 10 // models)
+    if serving := fit_serving(policy, params, stated, gpus, need + cache_bytes * models):
+        return Sharing(serving, on(range(gpus.count), cache_bytes))
+    return Sharing(alone, ON_CPU)

@@ -39,7 +39,7 @@ class Plan:
     def sharing(self, scorers: list[Shape], samples: bool = True) -> Sharing:
         samples = samples and not self.params.runtime.urls
         policy = self._policy if samples and self.gpus.count else None
-        return plan_sharing(scorers, policy, self.params, self.gpus, samples)
+        return plan_sharing(scorers, 2 if self.has_bf16 else 4, policy, self.params, self.gpus, samples)
 
     def findings(self, stale: Collection[str] = BEFORE_TRAINING) -> Iterator[tuple[str, str | InputError]]:
         """For each kind of work that the `stale` stages lead to: how it will run, or why it cannot."""

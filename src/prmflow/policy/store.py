@@ -16,7 +16,7 @@ from prmflow.tree import Node, Rollout
 
 FORMAT = 1
 FIELDS = ("start", "visit", "steps", "end", "tokens", "one_step")
-OPEN_BYTES = 2**28
+OPEN_BYTES = 2**29
 """The most memory that open journals take. One that was closed is read again when it is needed."""
 STEP_BYTES, ENTRY_BYTES = 60, 400
 """What Python takes for a string, and for a rollout or a journal, besides the text."""

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -15,6 +16,9 @@ from prmflow.models.gpus import present_gpus
 from prmflow.models.hardware import keep_freed_memory
 from prmflow.training.launch import Job
 
+PATIENCE = timedelta(hours=2)
+"""The other ranks wait while the first loads or saves a large model, or fits a head. NCCL's default is 10 minutes."""
+
 
 @contextmanager
 def process_group() -> Iterator[None]:
@@ -23,7 +27,7 @@ def process_group() -> Iterator[None]:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     rendezvous = os.environ.get("PRMFLOW_RENDEZVOUS", "env://")  # The latter is torchrun's.
-    dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, rank=rank, world_size=ranks)
+    dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, rank=rank, world_size=ranks, timeout=PATIENCE)
     yield
     dist.barrier()
     dist.destroy_process_group()

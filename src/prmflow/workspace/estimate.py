@@ -51,10 +51,10 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     store, annotate = SampleStore(workspace.store, policy_identity(params)), params.annotate
     wanted = {name: 0 if getattr(params.generate.logged, name) else count for name, count in params.generate.samples}
     draws = {
-        name: [[store.get(each, (ROOT, visit, False)) for visit in range(wanted[name])] for each in problems]
+        name: [_stored_tokens(store, each, wanted[name]) for each in problems]
         for name, problems in splits.problems.items()
     }
-    stored = [rollout.tokens for rows in draws.values() for row in rows for rollout in row if rollout]
+    stored = [tokens for rows in draws.values() for row in rows for tokens in row if tokens is not None]
     missing = {name: sum(row.count(None) for row in rows) for name, rows in draws.items()}
     length = fmean(stored) if stored else params.policy.max_tokens / 2
 
@@ -114,6 +114,12 @@ def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
     stays = 3 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
     passing = weights * (2 * 4 if params.train.lora_rank else CHECKPOINT_BYTES_PER_WEIGHT)
     return round(stays + STORED_BYTES_PER_TOKEN * work.sampled_tokens), passing
+
+
+def _stored_tokens(store: SampleStore, problem: Problem, samples: int) -> list[int | None]:
+    """None for each sample that is not stored."""
+    rollouts = (store.get(problem, (ROOT, visit, False)) for visit in range(samples))
+    return [each.tokens if each else None for each in rollouts]
 
 
 def _tokens(problem: Problem, steps: Sequence[str] = ()) -> float:
