@@ -7,6 +7,7 @@ from prmflow.config.registry import Guards, Registry
 from prmflow.evaluation.cases import Case, LabelledStep
 from prmflow.evaluation.gate import Contender, Decision, decide, with_latency
 from prmflow.evaluation.samples import ProblemSamples, Sample
+from prmflow.registry.loading import mismatch
 from prmflow.reward.card import Card, Chances
 
 
@@ -111,3 +112,21 @@ def test_a_guard_that_was_asked_for_and_cannot_be_measured_refuses():
 def test_the_latency_guard():
     verdicts = [with_latency(Decision(True, "good."), ms, Guards(max_latency_ms=50)) for ms in (40, 60)]
     assert [(each.promoted, each.figures["latency_ms"]) for each in verdicts] == [(True, 40), (False, 60)]
+
+
+@pytest.mark.parametrize(
+    ("seen", "precision", "cause"),
+    [
+        ([0.1484, 0.0094, 0.7635], "auto", None),  # What the demo's model gave in int8, alone and not in a batch.
+        ([0.1484, 0.0094, 0.7635], "fp32", "it gives [0.148, 0.009, 0.763] where [0.148, 0.009, 0.814] was recorded"),
+        ([0.1484, 0.0094, 0.7635], None, "was recorded"),
+        ([0.1484, 0.0094, 0.78], None, None),
+        ([0.1484, 0.0094, 0.5], "auto", "was recorded"),
+        ([0.25, 0.11, 0.91], "auto", "on average 0.10"),
+        ([0.1484, 0.0094], "auto", "was recorded"),
+        ([0.1484, 0.0094, float("nan")], "auto", "was recorded"),
+    ],
+)
+def test_a_loaded_model_may_differ_from_its_record_only_by_its_rounding(seen, precision, cause):
+    found = mismatch([seen], [[0.1484, 0.0092, 0.8139]], Card(precision=precision))
+    assert found == cause or cause in found

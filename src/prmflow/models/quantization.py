@@ -1,6 +1,6 @@
 """Linear layers in int8 on a CPU, with oneDNN's kernels as torch ships them.
 
-Weights have a scale for each row, and inputs one for each token, so no score depends on the rest of its batch.
+Weights have a scale for each row, and inputs one for each token, so the rest of a batch moves a score only by rounding.
 """
 
 import math

@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 from prmflow.errors import RunError, without_credentials
 from prmflow.files import read_json
@@ -12,9 +14,13 @@ from prmflow.progress import note
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.records import PROBE
+from prmflow.registry.registration import CARD_TAG
+from prmflow.reward.card import Card
 
 # Scores that are computed in bf16 shift in the second decimal with the batch.
 TOLERANCE = 0.05
+# In int8 they shift as little on average, but a single one by up to 0.11: see docs/frozen.md.
+TOLERANCE_OF_ONE_IN_INT8 = 0.25
 TIMEOUT_SECONDS = 3600
 
 
@@ -50,13 +56,27 @@ def check_loading(registry: Registry, number: str) -> float | None:
         cause = without_credentials(result.stderr.strip().rpartition("\n")[2])
         raise unfit(f"it does not load here ({cause}). Check this machine's packages and memory.")
     seen = json.loads(result.stdout.splitlines()[-1])
-    for solution, scores in zip(solutions, seen["scores"], strict=True):
-        recorded = solution["scores"]
-        if len(scores) != len(recorded) or not all(
-            abs(a - b) <= TOLERANCE for a, b in zip(scores, recorded, strict=True)
-        ):
-            raise unfit(
-                f"it gives {scores} where {recorded} was recorded. Check this machine's packages against its own."
-            )
+    card = Card.from_record(json.loads(version.tags[CARD_TAG]))
+    if cause := mismatch(seen["scores"], [solution["scores"] for solution in solutions], card):
+        raise unfit(f"{cause}. Check this machine's packages against its own.")
     latency: float | None = seen["latency_ms"]
     return latency
+
+
+def mismatch(seen: Sequence[Sequence[float]], recorded: Sequence[Sequence[float]], card: Card) -> str | None:
+    """How the solutions' step scores differ, if rounding does not explain it."""
+    # `auto` is int8 on some machines, and the scores may have been recorded on another than this.
+    largest = TOLERANCE_OF_ONE_IN_INT8 if card.precision == "auto" else TOLERANCE
+    gaps = []
+    for now, then in zip(seen, recorded, strict=True):
+        own = [abs(a - b) for a, b in zip(now, then, strict=False)]
+        if len(now) != len(then) or not all(gap <= largest for gap in own):
+            return f"it gives {_rounded(now)} where {_rounded(then)} was recorded"
+        gaps += own
+    if gaps and fmean(gaps) > TOLERANCE:
+        return f"its scores are on average {fmean(gaps):.2f} from what was recorded"
+    return None
+
+
+def _rounded(scores: Sequence[float]) -> list[float]:
+    return [round(score, 3) for score in scores]
