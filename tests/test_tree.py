@@ -1,10 +1,12 @@
+import random
 import tracemalloc
 
 import pytest
 
 from prmflow.errors import InputError
+from prmflow.nodes import StoredNodes
 from prmflow.problem import Problem
-from prmflow.tree import ROOT, Label, Tally, Tree, read_trees, tree_writer
+from prmflow.tree import ROOT, Label, Tally, Tree, read_trees, read_trees_of, tree_writer
 from support.simulated import rollout
 
 PROBLEM = Problem("What is 2 + 2?", "4", {"level": 1})
@@ -51,3 +53,27 @@ def test_a_tree_takes_memory_in_proportion_to_its_depth():
         return most
 
     assert peak(1000) < 15 * peak(100)
+
+
+def test_each_stored_node_is_its_parent_and_one_more_step():
+    rng = random.Random(0)
+    entries = [(index if rng.random() < 0.7 else rng.randint(0, index), str(index)) for index in range(300)]
+    nodes = StoredNodes(entries)
+    assert nodes[0] == ROOT
+    assert [nodes[index + 1] for index in range(300)] == [(*nodes[parent], step) for parent, step in entries]
+
+
+@pytest.mark.parametrize("entries", [[(0, "a")], [(2, "a"), (1, "b")], [(0, "a"), (2, "b")], [(0, "a"), (-1, "b")]])
+def test_a_node_that_is_missing_or_its_own_ancestor_is_an_error(entries):
+    with pytest.raises(IndexError):
+        StoredNodes(entries)[2]
+
+
+def test_only_the_trees_that_are_asked_for_are_read(tmp_path):
+    wanted = Problem('Is {"a": 1} a set?', "{no}")
+    with tree_writer(file := tmp_path / "trees.jsonl") as write:
+        for problem in (PROBLEM, wanted):
+            write(Tree(problem, [rollout("", "ab", True)]))
+    assert [(tree.problem, tree.rollouts[0].path) for tree in read_trees_of(file, {wanted.id})] == [
+        (wanted, ("a", "b"))
+    ]

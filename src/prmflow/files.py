@@ -1,5 +1,6 @@
 """Stored files: written atomically, and marked with a format version."""
 
+import gc
 import hashlib
 import json
 import os
@@ -71,15 +72,26 @@ def read_json(path: Path, version: int = 1) -> Record:
     return content
 
 
+def _json_line(record: Record) -> str:
+    return json.dumps(record, default=str)
+
+
 @contextmanager
-def record_writer(path: Path, kind: str, version: int = 1) -> Iterator[Callable[[Record], object]]:
+def record_writer(
+    path: Path, kind: str, version: int = 1, to_line: Callable[[Record], str] = _json_line
+) -> Iterator[Callable[[Record], object]]:
     """Writes JSON Lines under a first line that gives their kind and format version."""
     with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.write(json.dumps({"kind": kind, "format": version}) + "\n")
-        yield lambda record: file.write(json.dumps(record, default=str) + "\n")
+        yield lambda record: file.write(to_line(record) + "\n")
 
 
 def read_records(path: Path, kind: str, version: int = 1) -> Iterator[Record]:
+    return map(parse_record, read_lines(path, kind, version))
+
+
+def read_lines(path: Path, kind: str, version: int = 1) -> Iterator[str]:
+    """The records of a file from `record_writer`, not yet parsed."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Make it with `prmflow run`, or fetch it with `dvc pull`.")
     with path.open(encoding="utf-8") as file:
@@ -87,7 +99,18 @@ def read_records(path: Path, kind: str, version: int = 1) -> Iterator[Record]:
         if header.get("kind") != kind:
             raise InputError(f"{path} is not a file of {kind}. Restore it with `dvc checkout`.")
         check_format(path, header.get("format"), version)
-        yield from map(json.loads, file)
+        yield from file
+
+
+def parse_record(line: str) -> Record:
+    """A large tree is 50,000 lists, and Python would search them for cycles again and again as they are made."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        return dict(json.loads(line))
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def count_records(path: Path) -> int:

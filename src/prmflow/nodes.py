@@ -1,6 +1,7 @@
 """Nodes of a tree of steps, held so that a path of n steps costs n, and not n prefixes of up to n steps."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 Node = tuple[str, ...]
@@ -78,6 +79,26 @@ class Trie:
 
     def _child(self, parent: int, step: str) -> int:
         return self.numbers.setdefault((parent, step), len(self.numbers) + 1)
+
+
+class StoredNodes:
+    """From a parent's number and a step for each node but the root.
+
+    Most entries follow their parent's, so a node is a few slices of the steps, and needs no walk up through each.
+    """
+
+    def __init__(self, entries: Sequence[tuple[int, str]]) -> None:
+        self._entries, self._steps = entries, tuple([step for _, step in entries])
+        self._run_starts = [index for index, (parent, _) in enumerate(entries) if parent != index or not index]
+
+    def __getitem__(self, number: int) -> Node:
+        node, limit = ROOT, len(self._steps)
+        while number:
+            if not 0 < number <= limit:
+                raise IndexError(f"There is no node {number} before its child.")
+            start = limit = self._run_starts[bisect_left(self._run_starts, number) - 1]
+            node, number = self._steps[start:number] + node, self._entries[start][0]
+        return node
 
 
 def linked(entries: Iterable[tuple[int, str]]) -> list[Link | None]:

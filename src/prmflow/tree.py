@@ -1,5 +1,6 @@
 """The tree of steps: everything that was sampled and labelled for one problem."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import ClassVar, Literal, cast
 
-from prmflow.files import Record, read_records, record_writer
+from prmflow.files import Record, parse_record, read_lines, read_records, record_writer
 from prmflow.nodes import ROOT as ROOT
-from prmflow.nodes import Link, NodeField, Trie, linked, node_of
+from prmflow.nodes import Link, NodeField, StoredNodes, Trie, linked
 from prmflow.nodes import Node as Node
 from prmflow.problem import SOURCE, Problem
 
@@ -151,14 +152,16 @@ class Tree:
             for label in self.labels
         ]
         nodes = [list(entry) for entry in trie.numbers]
+        # The problem comes first, for `read_trees_of`.
         return {"problem": asdict(self.problem), "nodes": nodes, "rollouts": rollouts, "labels": labels}
 
     @classmethod
     def from_record(cls, record: Record) -> "Tree":
-        links, rollouts = linked(record["nodes"]), []
+        nodes, rollouts = StoredNodes(record["nodes"]), []
         for fields in map(dict, record["rollouts"]):
-            start, leaf = node_of(links[fields.pop("start")]), node_of(links[fields.pop("leaf")])
+            start, leaf = nodes[fields.pop("start")], nodes[fields.pop("leaf")]
             rollouts.append(Rollout(start, leaf[len(start) :], **fields))
+        links = linked(record["nodes"]) if record["labels"] else []
         labels = [Label(**fields | {"node": links[fields["node"]] or ROOT}) for fields in record["labels"]]
         return cls(Problem(**record["problem"]), rollouts, labels)
 
@@ -174,6 +177,8 @@ def read_trees(path: Path) -> Iterator[Tree]:
 
 
 def read_trees_of(path: Path, ids: Container[str]) -> Iterator[Tree]:
-    """Builds no other tree."""
-    records = read_records(path, "trees")
-    return (Tree.from_record(record) for record in records if Problem(**record["problem"]).id in ids)
+    """Of any other tree, only the problem is parsed, which is the first object within its line."""
+    for line in read_lines(path, "trees"):
+        problem, _ = json.JSONDecoder().raw_decode(line, line.index("{", 1))
+        if Problem(**problem).id in ids:
+            yield Tree.from_record(parse_record(line))

@@ -35,6 +35,8 @@ def compare(gold: str, answer: str) -> bool | None:
 def vote_together(a: str, b: str) -> bool:
     if max(len(a), len(b)) > LONGEST_COMPARED:
         return a == b
+    if (our_ratio := _bare_ratio(a)) and (their_ratio := _bare_ratio(b)):
+        return our_ratio == their_ratio
     ours, theirs = tidy(a), tidy(b)
     if (our_number := stated_quantity(ours)) and (their_number := stated_quantity(theirs)):
         return our_number.equals(their_number)
@@ -43,6 +45,15 @@ def vote_together(a: str, b: str) -> bool:
         return False
     # The grader is not symmetric, so both directions must agree.
     return bool(compare(a, b) and compare(b, a))
+
+
+@lru_cache(maxsize=4096)
+def _bare_ratio(answer: str) -> tuple[int, int] | None:
+    """Of an exact number with no unit. A vote compares every pair of answers, and most are such numbers."""
+    number = stated_quantity(tidy(answer))
+    if number is None or number.slack or number.is_percent or number.measure:
+        return None
+    return number.value.as_integer_ratio()
 
 
 @lru_cache(maxsize=4096)

@@ -74,8 +74,6 @@ class Quantity(NamedTuple):
             share, plain = (self, other) if self.is_percent else (other, self)
             if abs(share.value / 100 - plain.value) <= max(share.slack / 100, plain.slack):
                 return True
-        if not (self.slack or other.slack):  # A vote compares every pair, and fractions are slow to subtract.
-            return self.value == other.value
         return abs(self.value - other.value) <= max(self.slack, other.slack)
 
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json, to_json
 
-from prmflow.files import read_records, record_writer
+from prmflow.files import read_lines, record_writer
 from prmflow.reward.card import Card, Chances
 
 NO_ANSWER = -1
@@ -88,7 +89,8 @@ class ProblemSamples:
 
 
 def write_samples(path: Path, problems: Iterable[ProblemSamples]) -> None:
-    with record_writer(path, "scores") as write:
+    # The file is nearly all floats, which pydantic writes and reads several times as fast as `json` does.
+    with record_writer(path, "scores", to_line=lambda record: to_json(record).decode()) as write:
         for problem in problems:
             samples = [{name: getattr(each, name) for name in Sample.__slots__} for each in problem.samples]
             write({"id": problem.id, "samples": samples})
@@ -97,5 +99,5 @@ def write_samples(path: Path, problems: Iterable[ProblemSamples]) -> None:
 def read_samples(path: Path) -> list[ProblemSamples]:
     return [
         ProblemSamples(record["id"], [Sample(**sample) for sample in record["samples"]])
-        for record in read_records(path, "scores")
+        for record in map(from_json, read_lines(path, "scores"))
     ]
