@@ -16,7 +16,7 @@ BUCKET_ELEMENTS = 20_000_000
 GATHERED_ELEMENTS = 200_000_000
 """Under ZeRO-3: the most weights that are whole at one time, and that one call of the optimizer takes."""
 ALL_REDUCED_ELEMENTS = 500_000_000
-"""Under ZeRO-1, DeepSpeed copies this many gradients at a time, and has no setting for it."""
+"""Below ZeRO-2, DeepSpeed copies this many gradients at a time, and has no setting for it."""
 
 
 class Zero(NamedTuple):
@@ -46,10 +46,11 @@ def training_bytes(shape: Shape, params: Train, zero: Zero, ranks: int, tokens: 
     # Adam's two moments, and an fp32 copy of the weights, which only plain fp32 training does without.
     optimizer = FP32 * trained * (2 if zero.stage == 0 else 3)
     passing = _activation_bytes(shape, params, tokens, number_bytes)
+    all_reduced = FP32 * min(trained, ALL_REDUCED_ELEMENTS)
     if zero.stage == 0:
-        return Need(weights + gradients + optimizer + passing)
+        return Need(weights + gradients + optimizer + passing + all_reduced * (ranks > 1))
     if zero.stage == 1:
-        passing += number_bytes * trained + FP32 * min(trained, ALL_REDUCED_ELEMENTS)
+        passing += number_bytes * trained + all_reduced
         return Need(weights + gradients + optimizer // ranks + passing)
     if zero.stage == 2:
         return Need(weights + (gradients + optimizer) // ranks + passing)
