@@ -10,7 +10,7 @@ from prmflow.data.splits import Splits, split
 from prmflow.domains import get_domain
 from prmflow.errors import InputError
 from prmflow.files import record_writer, write_json
-from prmflow.problem import LOGGED, write_problems
+from prmflow.problem import LOGGED, SPLITS, write_problems
 from prmflow.progress import listed, note
 from prmflow.tree import tree_writer
 from prmflow.workspace.layout import Workspace
@@ -48,11 +48,16 @@ def _prepare(workspace: Workspace, params: Params) -> None:
         "imported_labels": {name: sum(len(tree.labels) for tree in trees) for name, trees in splits.labelled.items()},
         "left_out": {"duplicates": collection.duplicates, **splits.left_out, "unusable_rows": len(collection.skipped)},
     }
-    write_json(workspace.metrics("prepare"), counts | {"for_training": asdict(_supply(splits))})
+    builtin = sum(len(splits.problems[name]) for name in SPLITS) if collection.is_builtin else 0
+    write_json(
+        workspace.metrics("prepare"), counts | {"builtin_problems": builtin, "for_training": asdict(_supply(splits))}
+    )
 
     for title, figures in counts.items():
         if any(figures.values()):
             note(f"prepare: {title.replace('_', ' ')}: {listed(figures)}.")
+    if builtin:
+        note(f"prepare: these are prmflow's built-in problems. To use your own, put them into {params.prepare.data}.")
     if not collection.problems:
         note(
             "prepare: the data holds only step labels, so nothing is sampled, and the model is judged on held-out "

@@ -40,6 +40,8 @@ class Copy(NamedTuple):
 @dataclass
 class Collection:
     problems: list[Problem] = field(default_factory=list)
+    is_builtin: bool = False
+    """The problems are generated ones, and not the user's."""
     labelled: list[Tree] = field(default_factory=list)
     """Imported step labels, a tree for each record."""
     test_ids: set[str] = field(default_factory=set)
@@ -62,7 +64,8 @@ def collect(params: Prepare, domain: Domain) -> Collection:
         # Labels alone give nothing to rerank, so their own problems are evaluated on, where they have answers.
         known = [tree.problem for tree in merged(collection.labelled) if tree.problem.answer]
         wants_builtin = params.builtin_with_labels or not collection.labelled
-        collection.problems = known or (builtin_problems(params.builtin) if wants_builtin else [])
+        collection.is_builtin = wants_builtin and not known
+        collection.problems = builtin_problems(params.builtin) if collection.is_builtin else known
 
     for file in (file for file in files if folder in file.parents):
         name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))
