@@ -51,6 +51,7 @@ def hold(source: ModelSource, kind: str, found: str) -> None:
     if kind not in pins:
         write_json(LOCK.resolve(), read_json(LOCK) | {_key(source): pins | {kind: found}})
     elif pins[kind] != found:
+        source.refuse_if_damaged()
         revision = f"{source.parameter.rpartition('.')[0]}.revision"
         raise InputError(
             f"{source.parameter} is {source.name}, which is not the model that it was ({kind}: {pins[kind]}, now "

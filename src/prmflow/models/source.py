@@ -13,6 +13,7 @@ from prmflow.config.params import Params
 from prmflow.config.sampling import Policy
 from prmflow.config.training import Train
 from prmflow.errors import InputError
+from prmflow.models.faults import cause_of, damaged_file
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class ModelSource:
 
     def _fetch_shards(self) -> None:
         """By name. transformers would ask for a listing of the repository, which some mirrors of the Hub lack."""
-        with suppress(InputError):  # Loading will say what is wrong, if anything is.
+        with suppress(InputError, ValueError):  # Loading will say what is wrong, if anything is.
             if index := self.file("model.safetensors.index.json"):
                 for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
                     self.file(shard)
@@ -72,12 +73,31 @@ class ModelSource:
     def loading(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().partition("\n")[0]
+        except InputError:
+            raise
+        except Exception as error:  # safetensors and tokenizers raise nothing narrower.
+            self.refuse_if_damaged()
+            if not isinstance(error, OSError | ValueError):
+                raise
             raise InputError(
                 f"The model {self.name!r} (revision {self.revision}) could not be loaded. Set {self.parameter} to a "
-                f"model folder or a Hub name, and HF_TOKEN if the model is private. Cause: {cause}"
+                f"model folder or a Hub name, and HF_TOKEN if the model is private. Cause: {cause_of(error)}"
             ) from error
+
+    def refuse_if_damaged(self) -> None:
+        from huggingface_hub import try_to_load_from_cache
+
+        if Path(self.name).is_dir():
+            if file := damaged_file(Path(self.name)):
+                raise InputError(f"{file} is cut short or damaged. Restore it from where the model came from.")
+            return
+        with suppress(ValueError):  # It is no Hub name either.
+            config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+            if isinstance(config, str) and (file := damaged_file(Path(config).parent)):
+                raise InputError(
+                    f"{file} is cut short or damaged. Fetch it again with `hf download {self.name} {file.name} "
+                    f"--revision {self.revision} --force-download`."
+                )
 
 
 def policy_source(params: Policy) -> ModelSource:
