@@ -40,10 +40,10 @@ class IncrementalScorer:
         if states:
             logits = network.head_logits(torch.cat(states)).float().cpu()
             self._logits.update(zip(new, logits.split([len(each) for each in states]), strict=True))
-        return [
-            to_chances(torch.cat([self._logits[_key(each)] for each in own]) if own else torch.zeros(0, 1), own, steps)
-            for own, steps in encoded
-        ]
+        return [to_chances(self._remembered(own), own, steps, network.name) for own, steps in encoded]
+
+    def _remembered(self, sequences: list[Encoded]) -> torch.Tensor:
+        return torch.cat([self._logits[_key(each)] for each in sequences]) if sequences else torch.zeros(0, 1)
 
 
 def _key(sequence: Encoded) -> Hashable:

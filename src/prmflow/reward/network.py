@@ -18,6 +18,10 @@ from prmflow.reward.protocol import Solution
 BATCH_TOKENS = 2048
 
 
+class NotANumberError(InputError):
+    """NaN is under no threshold, so a step that scored it would pass for right."""
+
+
 @dataclass(frozen=True)
 class Network:
     module: Any
@@ -26,6 +30,10 @@ class Network:
     card: Card
     stops_at_context: bool = False
     """A solution that is too long gets chances for the steps that fit, and not an error."""
+
+    @property
+    def name(self) -> str:
+        return str(self.module.name_or_path)
 
     @property
     def head(self) -> Any:
@@ -51,7 +59,9 @@ class Network:
             counts = [len(each.spans(step)) for each in sequences for step in each.ends]
             logits = torch.stack([own.mean(0) for own in means.split(counts)])
         bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in own) for own, _ in encoded)])
-        return [to_chances(logits[start:end], *own) for (start, end), own in zip(bounds, encoded, strict=True)]
+        return [
+            to_chances(logits[start:end], *own, self.name) for (start, end), own in zip(bounds, encoded, strict=True)
+        ]
 
     def _token_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
         logits: Tensor = self.module(**inputs).logits.flatten(0, 1)[places]
@@ -86,8 +96,16 @@ def _longest(sequences: Sequence[Encoded]) -> int:
     return max((len(each.tokens) for each in sequences), default=0)
 
 
-def to_chances(logits: Tensor, sequences: Sequence[Encoded], steps: int) -> Chances:
-    """`logits` has a row for each step that the sequences score. A hidden step is not judged, and scores 1."""
+def to_chances(logits: Tensor, sequences: Sequence[Encoded], steps: int, model: str) -> Chances:
+    """`logits` has a row for each step that the sequences score. A hidden step is not judged, and scores 1.
+
+    Every score passes through here, whatever computed it.
+    """
+    if not logits.isfinite().all():
+        raise NotANumberError(
+            f"The reward model {model} gives NaN or infinity in place of a score. Its weights are damaged, or its "
+            "training diverged. Restore it, or train it again at lower learning rates."
+        )
     scored, classes = [step for each in sequences for step in each.ends], logits.shape[1]
     positive, neutral = torch.ones(steps), torch.zeros(steps if classes == 3 else 0)
     shares = logits.sigmoid() if classes == 1 else logits.softmax(1)

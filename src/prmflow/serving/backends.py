@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import aiohttp
+import numpy as np
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
@@ -52,6 +53,7 @@ class _Embedded:
 
 @dataclass
 class _Vllm:
+    name: str
     fleet: Fleet
     card: Card
     layout: Layout
@@ -61,14 +63,15 @@ class _Vllm:
         return await asyncio.gather(*(self._solution(*each) for each in solutions))
 
     async def _solution(self, question: str, steps: Sequence[str]) -> Chances:
-        sequences = self.layout.encode(question, steps)
+        sequences = await asyncio.to_thread(self.layout.encode, question, steps)
         logits = await asyncio.gather(*map(self._logits, sequences))
-        return to_chances(torch.cat(logits) if logits else torch.zeros(0, 1), sequences, len(steps))
+        return to_chances(torch.cat(logits) if logits else torch.zeros(0, 1), sequences, len(steps), self.name)
 
     async def _logits(self, sequence: Encoded) -> torch.Tensor:
         body = {"input": sequence.tokens, "task": "token_classify", "use_activation": False}
         [answer] = (await self.fleet.post("/pooling", body))["data"]
-        return at_steps(sequence, torch.tensor(answer["data"]))
+        # JSON has no NaN, so a server may write null, which NumPy reads as that.
+        return at_steps(sequence, torch.from_numpy(np.array(answer["data"], np.float32)))
 
 
 @asynccontextmanager
@@ -91,7 +94,7 @@ async def on_vllm(runtime: Runtime, model: str) -> AsyncIterator[Backend]:
     async with aiohttp.ClientSession() as session, vllm_server(command, runtime.startup_seconds, session) as url:
         fleet = Fleet(session, source, Runtime(retry_seconds=5), Keys("runtime.vllm_command"))
         await fleet.connect([url])
-        yield _Vllm(fleet, card, Encoder(source.load(AutoTokenizer), card), _context(source.load(AutoConfig)))
+        yield _Vllm(model, fleet, card, Encoder(source.load(AutoTokenizer), card), _context(source.load(AutoConfig)))
 
 
 def _context(config: Any) -> int | None:

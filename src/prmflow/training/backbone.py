@@ -91,6 +91,12 @@ def export(network: Any, weights: dict[str, Tensor], params: Train, folder: Path
     """Writes a stock checkpoint. `network` may be sharded, so only `weights` is read."""
     # ZeRO makes the parameters views of one buffer, which safetensors would take for tied weights.
     weights = {name: each.to("cpu", copy=True) for name, each in weights.items()}
+    # No loss is computed after the last step, or through the weights that no label reaches.
+    if spoilt := next((name for name, each in weights.items() if not each.isfinite().all()), None):
+        raise InputError(
+            f"After training, {spoilt} holds NaN or infinity. Lower the learning rates under train, or check the "
+            "weights of train.backbone."
+        )
     network.save_pretrained(folder, state_dict=_merge_lora(network, weights) if params.lora_rank else weights)
 
 

@@ -1,6 +1,5 @@
 """One rank's part in fine-tuning a backbone with DeepSpeed."""
 
-import math
 import random
 import time
 from collections.abc import Iterator
@@ -8,13 +7,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from statistics import fmean
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from prmflow.config.training import Train
-from prmflow.errors import InputError
 from prmflow.files import digest, write_json
 from prmflow.models.attention import shares_prefixes
 from prmflow.models.hardware import fastest_dtype
@@ -24,6 +23,7 @@ from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle
 from prmflow.training.backbone import load_backbone
 from prmflow.training.checkpoints import Checkpoints
+from prmflow.training.divergence import Divergence
 from prmflow.training.examples import Examples, build_examples, worked_examples
 from prmflow.training.launch import Job
 from prmflow.training.trainer import Trainer
@@ -52,15 +52,14 @@ def fine_tune(job: Job) -> None:
     checkpoints = Checkpoints(trainer.engine, zero, job.folder, job.checkpoint_seconds)
     if (losses := checkpoints.resume()) and leads:
         note(f"{title}: resuming after step {len(losses)} of {len(steps)}")
-    started = time.monotonic()
+    divergence, started = _divergence(job, network), time.monotonic()
     with ExitStack() as stack:
         progress = stack.enter_context(Progress(title, len(steps) - len(losses), "steps")) if leads else None
         for bundles in steps[len(losses) :]:
             # Each step has its own seed, so that dropout is the same after a resume.
             torch.manual_seed(int(digest(params.seed, len(losses), dist.get_rank()), 16))
             losses.append(loss := trainer.step(bundles, examples))
-            if not math.isfinite(loss):
-                raise InputError(f"The loss is {loss} at step {len(losses)}. Lower the learning rates under train.")
+            divergence.check_step(len(losses), loss)
             checkpoints.save_if_due(losses)
             if progress:
                 progress.advance(detail=f"loss {loss:.3f}")
@@ -75,9 +74,16 @@ def fine_tune(job: Job) -> None:
         if not job.as_language_model:
             card.save(job.model)
         summary = {"steps": len(steps), "last_epoch_loss": fmean(losses[-len(steps) // params.epochs :])}
+        divergence.warn_of_last_epoch(summary["last_epoch_loss"])
         curve = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
         metrics = dict(sorted(examples.counts.items())) | summary
         write_json(job.report, {"metrics": metrics, "curve": curve, "seconds": seconds})
+
+
+def _divergence(job: Job, network: Any) -> Divergence:
+    if job.as_language_model:
+        return Divergence(network.config.get_text_config().vocab_size, "train.tune_learning_rate")
+    return Divergence(max(network.config.num_labels, 2), "train.learning_rate and train.head_learning_rate")
 
 
 def _steps(examples: Examples, params: Train) -> Iterator[list[Bundle]]:

@@ -41,7 +41,8 @@ class StoredScorer:
             steps[problem] += [each.only(step) for each in sequences for step in each.ends]
             placed.append((problem, slice(start, len(steps[problem])), sequences, fitting))
         logits = dict(zip(steps, self._logits(steps).split([len(own) for own in steps.values()]), strict=False))
-        return [to_chances(logits[problem][rows], sequences, count) for problem, rows, sequences, count in placed]
+        name = f"on {self.store.backbone_name}"
+        return [to_chances(logits[problem][rows], own, count, name) for problem, rows, own, count in placed]
 
     def _logits(self, steps: dict[str, list[Encoded]]) -> Tensor:
         if not any(steps.values()):

@@ -18,7 +18,7 @@ from prmflow.files import digest, staged
 from prmflow.models.precision import resolved
 from prmflow.models.prefixes import trie_size
 from prmflow.models.source import backbone_source
-from prmflow.progress import Progress, beat
+from prmflow.progress import Progress, beat, note
 from prmflow.reward.card import Card
 from prmflow.reward.encoder import Encoded, Encoder
 from prmflow.training.frozen.backbone import PASS_TOKENS, FrozenBackbone
@@ -39,6 +39,7 @@ class FeatureStore:
         """`params` must name the backbone by a revision that does not move."""
         source, question = backbone_source(params), params.frozen.question
         self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
+        self.backbone_name, self._damaged = source.name, set[Path]()
         config = source.load(AutoConfig).get_text_config()
         self.context: int | None = getattr(config, "max_position_embeddings", None)
         self.layers = sorted({max(1, round(depth * config.num_hidden_layers)) for depth in params.frozen.depths})
@@ -90,9 +91,15 @@ class FeatureStore:
         return [each for key, each in {_key(each): each for each in steps}.items() if key not in stored]
 
     def _stored(self, problem: str) -> dict[str, Tensor]:
+        file = self._file(problem)
         try:
-            return load(self._file(problem).read_bytes())
-        except (FileNotFoundError, SafetensorError):  # A damaged file costs one pass.
+            return load(file.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except SafetensorError:
+            if file not in self._damaged:
+                self._damaged.add(file)
+                note(f"warning: {file} is damaged, so the features of its problem are computed again.")
             return {}
 
     def _add(self, problem: str, steps: Sequence[Encoded], features: Tensor) -> None:

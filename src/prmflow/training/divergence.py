@@ -1,0 +1,44 @@
+"""Telling a training that has diverged, by its loss beside that of a model which only guesses."""
+
+import math
+from dataclasses import dataclass
+
+from prmflow.errors import InputError
+from prmflow.progress import note
+
+HOPELESS = 100
+"""Times a guess's loss. A step this high has logits near 70 on the wrong side, which no hard batch explains."""
+WORSE_THAN_A_GUESS = 1.5
+"""Over a whole epoch. Labels with nothing to learn stay near 1."""
+
+
+@dataclass(frozen=True)
+class Divergence:
+    classes: int
+    """What a guess chooses among: right and wrong, the three classes, or the vocabulary."""
+    rates: str
+    """The parameters that set the learning rate."""
+
+    @property
+    def guess(self) -> float:
+        return math.log(self.classes)
+
+    def check_step(self, step: int, loss: float) -> None:
+        if loss <= HOPELESS * self.guess:  # Which NaN is not.
+            return
+        if step == 1:
+            raise InputError(
+                f"The loss is {loss:.3g} before anything is learnt. Check the weights of train.backbone, or set "
+                "train.precision to fp32."
+            )
+        raise InputError(
+            f"Training has diverged: the loss is {loss:.3g} at step {step}, where guessing gives {self.guess:.2f}. "
+            f"Lower {self.rates}."
+        )
+
+    def warn_of_last_epoch(self, loss: float) -> None:
+        if loss > WORSE_THAN_A_GUESS * self.guess:
+            note(
+                f"warning: the loss of the last epoch is {loss:.2f}, where guessing gives {self.guess:.2f}. "
+                f"Lower {self.rates}."
+            )
