@@ -1,4 +1,6 @@
 import asyncio
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 from benchmarks.labelling import compare
@@ -6,9 +8,11 @@ from benchmarks.labelling import compare
 from prmflow.annotate.annotation import Models
 from prmflow.annotate.methods import annotate_tree
 from prmflow.config.annotation import Annotate
+from prmflow.config.training import Train
 from prmflow.problem import Problem
-from prmflow.tree import ROOT, Tree
-from support.simulated import GOLD, SimulatedPolicy, planted_error
+from prmflow.training.terms import tree_terms
+from prmflow.tree import ROOT, Label, Tree
+from support.simulated import GOLD, SimulatedPolicy, planted_error, rollout
 
 PROBLEM = Problem("A question", GOLD)
 
@@ -30,6 +34,27 @@ def test_the_first_zero_falls_on_the_planted_error(depth, slip, slack):
     for path in wrong:
         first_zero = [values[path[: index + 1]] for index in range(len(path))].index(0)
         assert 0 <= first_zero - planted_error(path) <= slack
+
+
+def test_a_label_counts_the_rollouts_that_hold_its_step():
+    tree = annotated(4, 0.2, budget=999).tree
+    own = [label for label in tree.labels if label.source == "adaptive"]
+    holding = [sum(each.path[: len(label.node)] == label.node for each in tree.rollouts) for label in own]
+    assert [label.visits for label in own] == holding
+    assert 0 < min(holding) < max(holding)
+
+
+@pytest.mark.parametrize(
+    ("params", "weights"),
+    [({"loss": "visit_weighted"}, {"a": 4, "ab": 3, "abc": 1, "z": 1}), ({"min_visits": 2}, {"a": 1, "ab": 1, "z": 1})],
+)
+def test_training_counts_the_rollouts_of_labels_that_were_stored_with_none(params, weights):
+    probes = [rollout("a", "d", True), rollout("ab", "e", False), rollout("ab", "f", False)]
+    uncounted = [rollout("ab", "c", None), replace(rollout("ab", "c", False), one_step=True)]
+    labels = [Label(tuple(node), value, 0, "adaptive") for node, value in {"a": 0.6, "ab": 0, "abc": 0}.items()]
+    tree = Tree(PROBLEM, [rollout("", "abc", False), *probes, *uncounted], [*labels, Label(("z",), 1, 0, "people")])
+    terms = tree_terms(Tree.from_record(tree.to_record()), Train(**params), Counter())
+    assert {"".join(term.nodes[0]): term.weight for term in terms} == weights
 
 
 def test_a_search_that_the_budget_cuts_short_names_no_error():

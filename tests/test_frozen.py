@@ -134,13 +134,14 @@ def test_a_new_loss_or_label_reads_nothing_and_a_new_problem_only_itself(tmp_pat
     assert len(passes) == len(TREES[5].labels)
 
 
-def test_another_view_or_a_damaged_file_is_read_anew(tmp_path, backbone, passes):
+def test_another_view_or_a_damaged_file_is_read_anew(tmp_path, backbone, passes, capsys):
     _, first = fitted(tmp_path, frozen(backbone), TREES[:3])
     [file] = tmp_path.rglob(f"{TREES[0].problem.id}.safetensors")
     file.write_bytes(file.read_bytes()[:100])
     passes.clear()
     assert fitted(tmp_path, frozen(backbone), TREES[:3])[1].metrics["layer"] == first.metrics["layer"]
     assert len(passes) == len(TREES[0].labels)
+    assert capsys.readouterr().err.count(f"{file} is damaged") == 1
     passes.clear()
     fitted(tmp_path, frozen(backbone, view="math"), TREES[:3], view="math")
     assert passes
@@ -204,6 +205,13 @@ def test_mutants_set_the_threshold_only_where_real_errors_are_few(tmp_path, back
     examples = build_examples(twins("trl", real) + twins("mutation", 100), encoder, params)
     scores = torch.tensor([0.6, 0.9] * real + [0.05, 0.5] * 100)
     assert lowest < steady_threshold(scores, examples) < highest
+
+
+@pytest.mark.parametrize(("source", "is_located"), [("adaptive", True), ("rollouts", False)])
+def test_a_search_locates_an_error_that_one_rollout_holds(tmp_path, backbone, source, is_located):
+    tree, params = Tree(Problem("Why?", ""), labels=[Label(("So.",), 0, 1, source)]), frozen(backbone)
+    [solution] = build_examples([tree], FeatureStore(tmp_path, params, Card()).encoder, params).solutions
+    assert solution.is_located == is_located
 
 
 def test_random_labels_earn_no_cross_validated_auc(tmp_path, wide):

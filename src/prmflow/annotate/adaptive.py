@@ -6,10 +6,10 @@ import numpy as np
 
 from prmflow.annotate.annotation import Annotation
 from prmflow.annotate.posterior import Posterior
+from prmflow.annotate.visits import ADAPTIVE, with_visits
 from prmflow.config.annotation import Annotate
 from prmflow.tree import Label, Node, Rollout
 
-SOURCE = "adaptive"
 MOST_PLACES = 64
 """The belief grows with the square of a solution's steps, so in a longer one it is over evenly spread ones."""
 
@@ -27,8 +27,9 @@ async def adaptive(annotation: Annotation, params: Annotate) -> list[Label]:
             rates = await locate(annotation, solution, params)
             annotation.counts["solutions_left_unsure" if rates is None else "first_errors"] += 1
         for depth, value in enumerate([] if rates is None else [*rates, *[0.0] * (len(path) - len(rates))], start=1):
-            labels.setdefault(path[:depth], Label(path[:depth], value, 0, SOURCE))
-    return [*labels.values(), *(label for label in tree.rollout_labels() if label.node not in labels)]
+            labels.setdefault(path[:depth], Label(path[:depth], value, 0, ADAPTIVE))
+    others = [label for label in tree.rollout_labels() if label.node not in labels]
+    return with_visits(list(labels.values()), tree) + others
 
 
 async def locate(annotation: Annotation, solution: Rollout, params: Annotate) -> list[float] | None:

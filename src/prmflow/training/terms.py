@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from itertools import combinations
 from typing import NamedTuple
 
+from prmflow.annotate.visits import with_visits
 from prmflow.config.training import Train
 from prmflow.errors import InputError
 from prmflow.tree import ROOT, Label, Node, Tree
@@ -21,7 +22,8 @@ class Term(NamedTuple):
 
 def tree_terms(tree: Tree, params: Train, counts: Counter[str]) -> list[Term]:
     """Adds to `counts` the labels that are left out, and the sources of the rest."""
-    labels = _usable(tree.labels, params, counts)
+    # Earlier releases stored adaptive labels with no count.
+    labels = _usable(with_visits(tree.labels, tree), params, counts)
     counts.update(f"labels_from.{label.source}" for label in labels)
     if params.loss == "pairwise":
         return [term for siblings in Tree(tree.problem, labels=labels).siblings() for term in _pairs(siblings, params)]

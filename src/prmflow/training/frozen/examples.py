@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from prmflow.annotate.visits import ADAPTIVE
 from prmflow.config.training import Train
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.models.prefixes import trie_size
@@ -112,6 +113,6 @@ def _spread(term: Term, params: Train) -> list[Term]:
 def _judged_nodes(solution: LabelledSolution) -> tuple[list[Node], bool]:
     error = solution.first_error()
     label = solution.labels[error] if error >= 0 else None
-    is_located = label is not None and label.visits != 1
+    is_located = label is not None and (label.visits != 1 or label.source == ADAPTIVE)
     length = error + 1 if is_located else len(solution.labels)
     return [solution.steps[:depth] for depth in range(1, length + 1)], is_located
