@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 from fastapi.testclient import TestClient
 
-from prmflow import InputError, RewardModel
+from prmflow import RewardModel
 from prmflow.reward.card import Card
 from prmflow.serving import backends
 from prmflow.serving.app import make_app
-from prmflow.serving.host import Host
+from prmflow.serving.host import BadSolutionError, Host
 from prmflow.serving.versions import load
 from support.tiny import tiny_classifier
 
@@ -72,12 +72,23 @@ def test_health_and_the_api_page_need_no_key(client):
     assert client.get("/openapi.json").json()["paths"].keys() == {"/v1/score", "/v1/rerank", "/health"}
 
 
+def test_a_candidate_that_is_too_long_is_named(client):
+    body = {"problem": PROBLEM, "candidates": [*CANDIDATES, ["5 + " * 100]]}
+    reply = client.post("/v1/rerank", json=body, headers=KEY)
+    assert reply.status_code == 413
+    assert reply.json()["detail"].startswith("candidates[3]: The solution has ")
+
+
 def test_requests_share_a_batch_and_one_that_is_too_long_fails_alone(folder):
     async def run():
         host = await hosted(folder)
         asked = [host.score([(PROBLEM, steps)]) for steps in (*CANDIDATES, ["5 + " * 100])]
-        return host, await asyncio.gather(*asked, return_exceptions=True)
+        async with host._busy:  # So that they wait together.
+            replies = asyncio.gather(*asked, return_exceptions=True)
+            while len(host._waiting) < len(CANDIDATES) and not replies.done():
+                await asyncio.sleep(0.01)
+        return host, await replies
 
     host, (*replies, refusal) = asyncio.run(run())
     assert [len(reply.scored[0].scores) for reply in replies] == [2, 2, 1]
-    assert (host.batches, type(refusal)) == (1, InputError)
+    assert (host.batches, type(refusal)) == (1, BadSolutionError)

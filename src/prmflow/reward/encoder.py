@@ -1,13 +1,17 @@
 """Steps to tokens, for training and scoring alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from prmflow.reward.card import Card
 from prmflow.reward.views import shown
 from prmflow.steps import bare, without_thinking
+
+T = TypeVar("T")
+LONGEST_REMEMBERED = 2**14
+"""Characters. A server would otherwise keep thousands of texts of any size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,12 @@ class Layout(Protocol):
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         """The sequences that score a solution's steps. Most layouts need one."""
 
+    def texts(self, question: str, steps: Sequence[str]) -> list[str]:
+        """Each stands whole in one of those sequences, so it shows how long that is at least."""
+
+    def ids(self, text: str) -> list[int]:
+        """The tokens of a part of such a text."""
+
 
 class Encoder:
     """Tokenises the question and each step apart, and notes where each ends.
@@ -45,14 +55,23 @@ class Encoder:
         )
         if tokenizer.bos_token_id not in (None, *self._start[:1]):
             self._start = (tokenizer.bos_token_id, *self._start)
-        self._line = lru_cache(maxsize=4096)(self._encode_line)
-        self._shown = lru_cache(maxsize=4096)(shown)
+        self._line = _remembering(lambda text: self.ids(self._trimmed(text) + "\n"))
+        self._shown = _remembering(lambda step: shown(step, card.view))
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         sequences = self._sequences(question, steps)
         if self._card.readout not in ("question", "both"):
             return sequences
         return [self._alone(sequence, step) for sequence in sequences for step in sequence.ends]
+
+    def texts(self, question: str, steps: Sequence[str]) -> list[str]:
+        lines = [line for step in self._visible(steps).values() for line in self._shown(step)]
+        # What the last step holds back is never read.
+        texts = [self._trimmed(line) for line in (question, *lines[:-1]) if line is not None] if lines else []
+        return texts if self._card.view == "last_expression" else ["\n".join(texts)]
+
+    def ids(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def question(self, question: str) -> tuple[int, ...]:
         return (*self._start, *self._line(question), *self._before_steps)
@@ -66,11 +85,14 @@ class Encoder:
         encoded = self.last_step(question, steps)
         return encoded.tokens if encoded else None
 
+    def _visible(self, steps: Sequence[str]) -> dict[int, str]:
+        if self._card.thinking != "hidden":
+            return dict(enumerate(steps))
+        rests = enumerate(without_thinking(steps))
+        return {index: rest for index, rest in rests if rest.strip() or rest == steps[index]}
+
     def _sequences(self, question: str, steps: Sequence[str]) -> list[Encoded]:
-        visible = dict(enumerate(steps))
-        if self._card.thinking == "hidden":
-            rests = enumerate(without_thinking(steps))
-            visible = {index: rest for index, rest in rests if rest.strip() or rest == steps[index]}
+        visible = self._visible(steps)
         if self._card.view == "last_expression":
             return [self._sequence(question, {index: step}) for index, step in visible.items()]
         return [self._sequence(question, visible)] if visible else []
@@ -80,7 +102,7 @@ class Encoder:
         for index, step in steps.items():
             if held_back is not None:
                 tokens += self._line(held_back)
-            scored, held_back = self._shown(step, self._card.view)
+            scored, held_back = self._shown(step)
             start = len(tokens)
             tokens += self._line(scored)
             spans[index] = range(min(start, len(tokens) - 1), len(tokens))  # Some tokenisers drop a blank step.
@@ -96,6 +118,10 @@ class Encoder:
         spans = (*own.spans(step), asked) if self._card.readout == "both" else (asked,)
         return Encoded(own.tokens + self._asking, {step: asked[-1]}, {step: spans})
 
-    def _encode_line(self, text: str) -> list[int]:
-        line = bare(text) if self._card.keeps_indentation else text.strip()
-        return list(self._tokenizer.encode(line + "\n", add_special_tokens=False, split_special_tokens=True))
+    def _trimmed(self, text: str) -> str:
+        return bare(text) if self._card.keeps_indentation else text.strip()
+
+
+def _remembering(work: Callable[[str], T]) -> Callable[[str], T]:
+    remembered = lru_cache(maxsize=4096)(work)
+    return lambda text: remembered(text) if len(text) <= LONGEST_REMEMBERED else work(text)

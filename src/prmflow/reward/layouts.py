@@ -12,28 +12,37 @@ PLACE = "<a step ends here>"
 
 
 @dataclass(frozen=True)
-class TokenClassifier:
-    """TRL's: the question, then each step and the tag, all tokenised apart. Read at the tag."""
+class _WholeText:
+    """Shows the question and all steps, in one sequence."""
 
     tokenizer: Any
+
+    def texts(self, question: str, steps: Sequence[str]) -> list[str]:
+        return ["\n".join([question, *map(str.strip, steps)])]
+
+    def ids(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+
+@dataclass(frozen=True)
+class TokenClassifier(_WholeText):
+    """TRL's: the question, then each step and the tag, all tokenised apart. Read at the tag."""
+
     tag: str = "\n"
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
-        def ids(text: str) -> list[int]:
-            return list(self.tokenizer.encode(text, add_special_tokens=False))
-
-        tokens, ends = [self.tokenizer.bos_token_id] * (self.tokenizer.bos_token_id is not None) + ids(question), {}
+        start = [self.tokenizer.bos_token_id] * (self.tokenizer.bos_token_id is not None)
+        tokens, ends = start + self.ids(question), {}
         for index, step in enumerate(steps):
-            tokens += ids(step.strip()) + ids(self.tag)
+            tokens += self.ids(step.strip()) + self.ids(self.tag)
             ends[index] = len(tokens) - 1
         return [Encoded(tuple(tokens), ends)] if steps else []
 
 
 @dataclass(frozen=True)
-class PlusMinus:
+class PlusMinus(_WholeText):
     """Math-Shepherd's: a line `Step 1: ... tag` for each step. Read at the tag, as the odds of + against -."""
 
-    tokenizer: Any
     tag: str = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
     signs = (" -", " +")
 
@@ -46,10 +55,9 @@ class PlusMinus:
 
 
 @dataclass(frozen=True)
-class ChatPlusMinus:
+class ChatPlusMinus(_WholeText):
     """RLHFlow's: each step is a user's turn, and the assistant answers + or -."""
 
-    tokenizer: Any
     tag: str = "+"
     signs = ("-", "+")
 
@@ -61,10 +69,9 @@ class ChatPlusMinus:
 
 
 @dataclass(frozen=True)
-class QwenPrm:
+class QwenPrm(_WholeText):
     """Qwen2.5-Math-PRM's: one assistant's turn, with a tag after each step. Read at the tag."""
 
-    tokenizer: Any
     tag: str = "<extra_0>"
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:

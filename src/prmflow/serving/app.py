@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import hmac
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -12,10 +13,16 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from prmflow.errors import InputError, RunError
+from prmflow.errors import RunError
+from prmflow.progress import note
+from prmflow.reward.network import NotANumberError
 from prmflow.reward.protocol import Solution
-from prmflow.serving.host import Host, OverloadedError, Reply
+from prmflow.serving.host import BadSolutionError, Host, OverloadedError, Reply
 from prmflow.serving.schemas import Health, Ranked, RerankReply, RerankRequest, ScoreReply, ScoreRequest
+
+MOST_ERRORS = 20
+"""Listed in a 422."""
+CLIENT_HAS_GONE = 499
 
 
 def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
@@ -26,26 +33,34 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
         if not (given and key and hmac.compare_digest(given.credentials.encode(), key.encode())):
             raise HTTPException(401, "Send the key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"})
 
-    async def scored(solutions: Sequence[Solution]) -> Reply:
+    async def scored(request: Request, solutions: Sequence[Solution], as_candidates: bool) -> Reply:
+        # The body has been read, so all that can still be received is that the client has gone.
+        scoring, leaving = asyncio.create_task(host.score(solutions)), asyncio.ensure_future(request.receive())
         try:
-            return await host.score(solutions)
-        except InputError as error:
-            raise HTTPException(413, str(error)) from None
+            await asyncio.wait([scoring, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not scoring.done():
+                raise HTTPException(CLIENT_HAS_GONE, "The connection was closed.")
+            return scoring.result()
+        except BadSolutionError as error:
+            raise _refusal(error, as_candidates) from None
         except (OverloadedError, RunError):
             raise HTTPException(503, "The model cannot take this now. Try again.", {"Retry-After": "1"}) from None
+        finally:
+            scoring.cancel()
+            leaving.cancel()
 
     routes = APIRouter(prefix="/v1", dependencies=[Depends(authorize)] if key else [])
 
     @routes.post("/score")
-    async def score(body: ScoreRequest) -> ScoreReply:
+    async def score(body: ScoreRequest, request: Request) -> ScoreReply:
         """Scores each step of one solution."""
-        model, [reading] = await scored([(body.problem, body.steps)])
+        model, [reading] = await scored(request, [(body.problem, body.steps)], as_candidates=False)
         return ScoreReply(model=model.name, version=model.version, **asdict(reading))
 
     @routes.post("/rerank")
-    async def rerank(body: RerankRequest) -> RerankReply:
+    async def rerank(body: RerankRequest, request: Request) -> RerankReply:
         """Orders solutions of one problem by their scores. Ties keep their order."""
-        model, readings = await scored([(body.problem, steps) for steps in body.candidates])
+        model, readings = await scored(request, [(body.problem, each) for each in body.candidates], as_candidates=True)
         ranking = [Ranked(index=index, **asdict(each)) for index, each in enumerate(readings)]
         ranking.sort(key=lambda each: -each.score)
         return RerankReply(model=model.name, version=model.version, best=ranking[0].index, ranking=ranking)
@@ -60,12 +75,19 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def refuse(_: Request, error: RequestValidationError) -> Response:
         """Without FastAPI's copy of the input, which may be large, or not valid text."""
-        return JSONResponse(
-            {"detail": [{key: each[key] for key in ("loc", "msg", "type")} for each in error.errors()]}, 422
-        )
+        first = error.errors()[:MOST_ERRORS]
+        return JSONResponse({"detail": [{key: each[key] for key in ("loc", "msg", "type")} for each in first]}, 422)
 
     app.include_router(routes)
     return app
+
+
+def _refusal(error: BadSolutionError, as_candidates: bool) -> HTTPException:
+    where = f"candidates[{error.index}]: " if as_candidates else ""
+    if isinstance(error.cause, NotANumberError):
+        note(f"warning: {error.cause}")  # Its folder and the remedy are for whoever runs the server.
+        return HTTPException(500, f"{where}The model gives NaN or infinity in place of a score. Serve another version.")
+    return HTTPException(413, f"{where}{error.cause}")
 
 
 class _BodyLimit:

@@ -2,15 +2,16 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from prmflow.errors import InputError
-from prmflow.reward.card import Scored
+from prmflow.reward.card import Chances, Scored
 from prmflow.reward.protocol import Solution
 from prmflow.serving.backends import Backend
+from prmflow.serving.lengths import check_length
 
 TRIAL = [("2 + 3?", ["5"])]
 SOLUTIONS_AT_ONCE = 128
@@ -20,6 +21,14 @@ MOST_WAITING = 4096
 
 class OverloadedError(Exception):
     pass
+
+
+class BadSolutionError(Exception):
+    """One of a request's solutions cannot be scored, however often it is tried."""
+
+    def __init__(self, index: int, cause: InputError) -> None:
+        super().__init__(index, cause)
+        self.index, self.cause = index, cause
 
 
 @dataclass(frozen=True)
@@ -36,27 +45,48 @@ class Reply(NamedTuple):
     scored: list[Scored]
 
 
-class _Request(NamedTuple):
+@dataclass(eq=False)
+class _Request:
     solutions: Sequence[Solution]
     reply: asyncio.Future[Reply]
+    """Cancelled when the client has gone."""
+
+    def settle(self, result: Reply | Exception) -> None:
+        if self.reply.done():
+            return
+        if isinstance(result, Exception):
+            self.reply.set_exception(result)
+        else:
+            self.reply.set_result(result)
 
 
 class Host:
     def __init__(self, model: Loaded, max_tokens: int) -> None:
         self.model, self.batches, self._has_failed = model, 0, False
+        self.unanswered = 0
+        """The solutions that are being measured, are waiting, or are being scored."""
         self._max_tokens = max_tokens
         self._waiting: deque[_Request] = deque()
         self._busy = asyncio.Lock()
         self._loop: asyncio.Task[None] | None = None
 
     async def score(self, solutions: Sequence[Solution]) -> Reply:
-        """One version scores all of them."""
-        if sum(len(request.solutions) for request in self._waiting) >= MOST_WAITING:
+        """One version scores all of them. Cancelled before its batch begins, it costs the model nothing."""
+        if self.unanswered >= MOST_WAITING:
             raise OverloadedError
-        self._waiting.append(request := _Request(solutions, asyncio.get_running_loop().create_future()))
-        if self._loop is None or self._loop.done():
-            self._loop = asyncio.create_task(self._drain())
-        return await asyncio.shield(request.reply)
+        request = _Request(solutions, asyncio.get_running_loop().create_future())
+        self.unanswered += len(solutions)
+        try:
+            # Before the queue and off the event loop: a refusal waits for no batch, and holds up nobody.
+            await asyncio.to_thread(self._check_lengths, solutions)
+            self._waiting.append(request)
+            if self._loop is None or self._loop.done():
+                self._loop = asyncio.create_task(self._drain())
+            return await request.reply
+        finally:
+            self.unanswered -= len(solutions)
+            if request in self._waiting:
+                self._waiting.remove(request)
 
     async def is_healthy(self) -> bool:
         """After a failure it tries again itself: a load balancer sends no requests to a server that is failing."""
@@ -70,6 +100,13 @@ class Host:
             old, self.model = self.model, model
         await old.resources.aclose()
 
+    def _check_lengths(self, solutions: Sequence[Solution]) -> None:
+        backend = self.model.backend
+        limit = min(self._max_tokens, backend.context or self._max_tokens)
+        for index, solution in enumerate(solutions):
+            with _naming_the_solution(index):
+                check_length(backend.layout, solution, limit)
+
     async def _drain(self) -> None:
         while self._waiting:
             async with self._busy:
@@ -77,36 +114,52 @@ class Host:
                     await self._answer(batch)
 
     def _next_batch(self) -> list[_Request]:
-        """A request that this version cannot read fails alone."""
         batch: list[_Request] = []
         while self._waiting and sum(len(request.solutions) for request in batch) < SOLUTIONS_AT_ONCE:
-            request = self._waiting.popleft()
-            try:
-                self._check_length(request.solutions)
-            except Exception as error:
-                request.reply.set_exception(error)
-            else:
-                batch.append(request)
+            batch.append(self._waiting.popleft())
         return batch
 
-    def _check_length(self, solutions: Sequence[Solution]) -> None:
-        backend = self.model.backend
-        limit = min(self._max_tokens, backend.context or self._max_tokens)
-        length = max(
-            (len(each.tokens) for solution in solutions for each in backend.layout.encode(*solution)), default=0
-        )
-        if length > limit:
-            raise InputError(f"A solution has {length} tokens with its problem, and the limit is {limit}. Shorten it.")
-
     async def _answer(self, batch: list[_Request]) -> None:
-        backend = self.model.backend
         try:
-            chances = iter(await backend.chances([each for request in batch for each in request.solutions]))
-        except Exception as error:
-            self._has_failed = True
+            chances = iter(await self._chances([each for request in batch for each in request.solutions]))
+        except InputError:
+            # The solutions of a batch share a pass, in which one NaN spreads to the others.
             for request in batch:
-                request.reply.set_exception(error)
-            return
+                if not request.reply.done():
+                    request.settle(await self._one_by_one(request.solutions))
+        except Exception as error:
+            for request in batch:
+                request.settle(error)
+        else:
+            for request in batch:
+                request.settle(self._reply([next(chances) for _ in request.solutions]))
+
+    async def _one_by_one(self, solutions: Sequence[Solution]) -> Reply | Exception:
+        chances = []
+        try:
+            for index, solution in enumerate(solutions):
+                with _naming_the_solution(index):
+                    chances += await self._chances([solution])
+        except Exception as error:
+            return error
+        return self._reply(chances)
+
+    async def _chances(self, solutions: Sequence[Solution]) -> list[Chances]:
+        try:
+            chances = await self.model.backend.chances(solutions)
+        except Exception:
+            self._has_failed = True
+            raise
         self.batches, self._has_failed = self.batches + 1, False
-        for request in batch:
-            request.reply.set_result(Reply(self.model, [backend.card.read(next(chances)) for _ in request.solutions]))
+        return chances
+
+    def _reply(self, chances: list[Chances]) -> Reply:
+        return Reply(self.model, [self.model.backend.card.read(each) for each in chances])
+
+
+@contextmanager
+def _naming_the_solution(index: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise BadSolutionError(index, error) from None

@@ -16,7 +16,11 @@ def _is_text(text: str) -> str:
 
 Text = Annotated[str, AfterValidator(_is_text)]
 Question = Annotated[Text, Field(pattern=r"\S", examples=["What is 2 + 3 * 4?"])]
-Steps = Annotated[list[Text], Field(min_length=1, max_length=MOST_STEPS, examples=[["3 * 4 = 12.", "2 + 12 = 14."]])]
+Steps = Annotated[
+    list[Text],
+    # Past the first bad step none is looked at: a body can hold a quarter of a million.
+    Field(min_length=1, max_length=MOST_STEPS, fail_fast=True, examples=[["3 * 4 = 12.", "2 + 12 = 14."]]),
+]
 
 
 class Body(BaseModel):
