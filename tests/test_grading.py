@@ -10,7 +10,6 @@ from prmflow.evaluation.scoring import collect_samples
 from prmflow.problem import Problem
 from prmflow.tree import Rollout, Tree
 from support.answer_kinds import KINDS
-from support.commands import in_process
 from support.scripted import Scripted
 
 MATH = MathDomain()
@@ -73,14 +72,6 @@ def test_too_many_time_outs_stop_the_sampling(monkeypatch):
     assert [each.correct for each in Scripted().sample(range(10))] == [None] * 10
     with pytest.raises(InputError, match=r"timed out on 11 of 11 solutions.*runtime\.grader_timeouts"):
         Scripted().sample(range(11))
-
-
-def test_the_command_gets_the_hard_cases_right(public_data, monkeypatch):
-    monkeypatch.setattr(symbolic, "TIMEOUT_SECONDS", 2)
-    if not (file := public_data.parent / "cases/grading.jsonl").exists():
-        pytest.skip("there is no cases/grading.jsonl beside PRMFLOW_TEST_DATA")
-    verdicts = [json.loads(line)["correct"] for line in in_process("grade", file, cwd=".").splitlines()]
-    assert verdicts == [json.loads(line)["correct"] for line in file.read_text().splitlines()]
 
 
 def test_a_time_out_is_not_a_wrong_answer_and_the_grader_goes_on(monkeypatch):

@@ -166,7 +166,20 @@ def test_the_answer_is_found_after_any_working(working, answer, form):
 
 
 @pytest.mark.parametrize(
-    "piece", [*PIECES, "1 = ", "a = ", "\\boxed{1} ", "\\boxed{1} x = ", "answer is not ", "word "]
+    "piece",
+    [
+        *PIECES,
+        "1 = ",
+        "a = ",
+        "\\boxed{1} ",
+        "\\boxed{1} x = ",
+        "answer is not ",
+        "word ",
+        "\nQ: ",
+        " for all x",
+        '"answer": ',
+        "#",
+    ],
 )
 def test_no_repeated_piece_hangs_the_grader(piece):
     """A pattern that backtracks would take hours on these."""

@@ -15,7 +15,7 @@ from prmflow.domains import CodeDomain, Domain, get_domain
 from prmflow.domains.grading import stated_answer
 from prmflow.errors import InputError
 from prmflow.files import Record
-from prmflow.programs.sandbox import CORES, Sandbox
+from prmflow.programs.sandbox import CORES
 from prmflow.programs.source import code_in, whole_program
 from prmflow.progress import Progress, clear_line, note
 from prmflow.workspace.layout import Workspace, params_of
@@ -33,9 +33,7 @@ def grade(file: Path, domain_name: str | None, sandbox: str | None) -> None:
         raise InputError(f"{file} is empty. Give one JSON object a line, with a `response` and its `gold` or `tests`.")
     with chdir(workspace.root if workspace else "."):
         domain = get_domain(validate(document))
-    checks = [
-        _code_check(row, domain.sandbox) if isinstance(domain, CodeDomain) else _check(row, domain) for row in rows
-    ]
+    checks = [_code_check(row, domain) if isinstance(domain, CodeDomain) else _check(row, domain) for row in rows]
 
     right = timeouts = 0
     with Progress("grade", len(checks), "responses") as progress, ThreadPoolExecutor(CORES) as pool:
@@ -65,7 +63,7 @@ def _check(row: Row, domain: Domain) -> Check:
     return check
 
 
-def _code_check(row: Row, sandbox: Sandbox) -> Check:
+def _code_check(row: Row, domain: CodeDomain) -> Check:
     """A row with no response has its reference graded, so MBPP and HumanEval can be given as they are."""
     fields = plain_fields(row)
     if (column := next((name for name in TEST_NAMES if name in fields), None)) is None:
@@ -80,9 +78,9 @@ def _code_check(row: Row, sandbox: Sandbox) -> Check:
     if not isinstance(response, str):
         raise InputError(f"{row.where}: `response` must be the program, as text. Found: {response!r:.60}")
     question = next((fields[name] for name in TEXT_NAMES if isinstance(fields.get(name), str)), "")
-    return partial(_run, sandbox, whole_program(source_text(question), code_in(response)), tests)
+    return partial(_run, domain, whole_program(source_text(question), code_in(response)), tests)
 
 
-def _run(sandbox: Sandbox, program: str, tests: str) -> Record:
-    verdict = sandbox.run(program, tests)
+def _run(domain: CodeDomain, program: str, tests: str) -> Record:
+    verdict = domain.verdict(program, tests)
     return {"correct": verdict.passed, "reason": verdict.reason or None}

@@ -15,7 +15,7 @@ import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
 from prmflow.domains.quantities import is_unit
-from prmflow.domains.values import SLOW, agree, differ_slightly, point, values_of
+from prmflow.domains.values import SLOW, agree, differ_slightly, is_root, point, scales_for, values_of
 
 MEMORY_BYTES = 4 * 2**30
 WORDS_AT_END = re.compile(r"(?<=[\d})a-z])(?: [a-z]{2,}(?:\s*\^\{?[23]\}?)?)+$")
@@ -36,8 +36,7 @@ def are_equal(gold: str, answer: str) -> bool:
     if not expected or not given or _sides_differ(expected[0], given[0]):
         return False
     if all(isinstance(side[0], sympy.Expr) and not side[0].is_Matrix for side in (expected, given)):
-        # Points that lie far apart tell |x - 5| from 5 - x.
-        agreement = [agree(expected[0], given[0], scale) for scale in (1, -1000, 1000)]
+        agreement = [agree(expected[0], given[0], scale) for scale in scales_for(expected[0], given[0])]
         if agreement[0] is False or all(agreement):
             return all(agreement) and not differ_slightly(expected[0], given[0])
     if not _verified(expected, given):
@@ -67,7 +66,22 @@ def _parse(text: str) -> Any:
     text = text.replace(" degrees", "").replace("%", r"\%")
     text = WORDS_AT_END.sub(lambda words: "" if is_unit(words[0].replace(" ^", "^")) else words[0], text)
     # Bare LaTeX parses to a fragment, or to nothing.
-    return [each for each in parse(f"$\\boxed{{{text}}}$", CONFIG, parsing_timeout=None) if not isinstance(each, str)]
+    parsed = parse(f"$\\boxed{{{text}}}$", CONFIG, parsing_timeout=None)
+    return [_with_real_roots(each) for each in parsed if not isinstance(each, str)]
+
+
+def _with_real_roots(parsed: Any) -> Any:
+    """To sympy, the cube root of -8 is 1 + 1.73i."""
+    for power in sorted(parsed.atoms(sympy.Pow), key=sympy.count_ops, reverse=True):
+        if is_root(power) and power.exp.q % 2 and _is_negated(power.base):
+            parsed = parsed.xreplace({power: (-1) ** power.exp.p * (-power.base) ** power.exp})
+    return parsed
+
+
+def _is_negated(base: Any) -> bool:
+    if base.is_number:
+        return bool(base.evalf().is_negative)
+    return not base.has(sympy.I) and bool(base.could_extract_minus_sign())
 
 
 def _verified(expected: Any, given: Any) -> bool:

@@ -4,7 +4,8 @@ import ast
 from collections.abc import Sequence
 from functools import lru_cache
 
-from prmflow.programs.sandbox import Sandbox
+from prmflow.programs.demos import without_demo
+from prmflow.programs.sandbox import Sandbox, Verdict
 from prmflow.programs.source import parse
 
 # Short and bare, so that a small policy spends no tokens on comments. None is a task of MBPP or HumanEval.
@@ -43,7 +44,14 @@ class CodeDomain:
 
     def grade(self, gold: str, answer: str) -> bool:
         """A program that runs out of time has failed, so there is always a verdict."""
-        return self._run(answer, gold).passed
+        return self.verdict(answer, gold).passed
+
+    def verdict(self, program: str, tests: str) -> Verdict:
+        """The program is tried whole first, since what looks like a demonstration may set it up."""
+        verdict = self._run(program, tests)
+        if verdict.passed or (shorter := without_demo(program, tests)) is None:
+            return verdict
+        return self._run(shorter, tests)
 
     def same(self, a: str, b: str) -> bool:
         """Programs vote together if they differ only in layout and comments. Neither is run."""

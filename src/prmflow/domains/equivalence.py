@@ -3,9 +3,11 @@
 import re
 from functools import lru_cache
 
-from prmflow.domains.exact import compare_exactly
+from prmflow.domains.exact import LETTER, compare_exactly
 from prmflow.domains.notation import tidy, values_in
+from prmflow.domains.options import without_option
 from prmflow.domains.quantities import stated_quantity
+from prmflow.domains.remarks import bare_values
 from prmflow.domains.symbolic import compare_symbolically, plainly_differ
 
 LONGEST_COMPARED, MOST_VALUES = 2000, 100
@@ -17,7 +19,20 @@ def compare(gold: str, answer: str) -> bool | None:
     """None is a time-out."""
     if max(len(gold), len(answer)) > LONGEST_COMPARED:
         return gold == answer
-    gold, answer = tidy(gold), tidy(answer)
+    if gold.isdecimal() and answer.isdecimal() and (gold + answer).isascii():  # Most are, and need none of the rest.
+        return gold.lstrip("0") == answer.lstrip("0")
+    if not LETTER.fullmatch(tidy(gold)):
+        gold, answer = without_option(gold), without_option(answer)
+    ours, theirs = tidy(gold), tidy(answer)
+    if compare_exactly(ours, theirs):
+        return True
+    if values := bare_values(gold, answer):
+        verdict = _compare(*values)
+        return verdict or _compare(ours, theirs) or verdict  # Only a time-out on the bare values is no verdict.
+    return _compare(ours, theirs)
+
+
+def _compare(gold: str, answer: str) -> bool | None:
     if (verdict := compare_exactly(gold, answer)) is not None:
         return verdict
     # `1,250` is one number, unless the other side lists several.
@@ -37,11 +52,12 @@ def vote_together(a: str, b: str) -> bool:
         return a == b
     if (our_ratio := _bare_ratio(a)) and (their_ratio := _bare_ratio(b)):
         return our_ratio == their_ratio
+    a, b = without_option(a), without_option(b)
     ours, theirs = tidy(a), tidy(b)
     if (our_number := stated_quantity(ours)) and (their_number := stated_quantity(theirs)):
         return our_number.equals(their_number)
     needs_algebra = "%" not in ours + theirs and compare_exactly(ours, theirs) is None
-    if needs_algebra and plainly_differ(_listed(ours), _listed(theirs)):
+    if needs_algebra and not bare_values(a, b) and plainly_differ(_listed(ours), _listed(theirs)):
         return False
     # The grader is not symmetric, so both directions must agree.
     return bool(compare(a, b) and compare(b, a))

@@ -2,15 +2,23 @@
 
 import re
 
+from prmflow.domains.options import named_option
 from prmflow.domains.quantities import quantity, stated_quantity
+from prmflow.domains.spelling import in_digits
 
 WORDS = re.compile(r"\(?([^\W\d_]{4}[^\d(){}^=+*/\\,<>|]*|yes|no|odd|red|[a-z])\)?", re.IGNORECASE)
 ANY_WORDS = re.compile(r"\(?((?:[^\W\d_]|[ '-])+)\)?")
+LETTER = re.compile(r"\(?[A-J]\)?")
 CHOICE = re.compile(
     r"(?i:(?:option|choice) )?\(?([A-Za-z])(?:\)|[.:](?!\S)|$)(?!.*(?:\b(?:and|or)\b|,) ?\(?[A-J]\b)(?![-+^*/]).*"
 )
 CLOCK = re.compile(r"(?i)(?P<hour>\d{1,2})(?::(?P<minute>[0-5]\d))? ?(?:(?P<half>[ap])\.? ?m\.?|(?P<full>o'clock))?")
 NAMED_TIMES = {"noon": "12 pm", "midnight": "12 am"}
+NUMERAL = re.compile(
+    r"(?P<sign>-?)[({]?(?P<digits>(?:\d|[A-F](?=[\dA-F]))[\dA-F]*(?:\.[\dA-F]+)?)[)}]?"
+    r"(?: ?_ ?\{? ?\(?(?P<base>\w+)\)? ?\}?| \(?(?:in )?base[ -](?P<named>\w+)\)?)?"
+)
+BASE = re.compile(r"(?<![\w\\])\d[\dA-F]*\)?_\{?(\d+)")
 DAY = re.compile(r" on \w+day$")
 
 
@@ -20,6 +28,8 @@ def compare_exactly(gold: str, answer: str) -> bool | None:
         return False
     if gold == answer:
         return True
+    if (numerals := _compare_numerals(gold, answer)) is not None:
+        return numerals
     expected = quantity(gold)
     if expected and (given := stated_quantity(answer)):
         return expected.equals(given)
@@ -27,8 +37,10 @@ def compare_exactly(gold: str, answer: str) -> bool | None:
         return True
     if (times := _compare_times(gold, answer)) is not None:
         return times
-    if re.fullmatch(r"\(?[A-J]\)?", gold) and (choice := CHOICE.fullmatch(answer)):
+    if LETTER.fullmatch(gold) and (choice := CHOICE.fullmatch(answer)):
         return gold.strip("()") == choice[1].upper()
+    if LETTER.fullmatch(gold) and (option := named_option(answer)):
+        return gold.strip("()") == option
     if (WORDS.fullmatch(gold) or WORDS.fullmatch(answer)) and (words := _both_words(gold, answer)):
         return words[0] == words[1]
     return None
@@ -41,6 +53,17 @@ def _both_words(*answers: str) -> list[str] | None:
     ]
     words = [re.sub(r"^(?:the|an?) (?=\w\w)", "", match[1].casefold()).replace("-", " ") for match in matches]
     return words if len(words) == len(answers) else None
+
+
+def _compare_numerals(gold: str, answer: str) -> bool | None:
+    """Where one names its base. The other may leave that out, since the question gives it."""
+    if all(written := [set(BASE.findall(each)) for each in (gold, answer)]) and written[0].isdisjoint(written[1]):
+        return False
+    numerals = [numeral for each in (gold, answer) if (numeral := NUMERAL.fullmatch(each))]
+    bases = {in_digits(base) for each in numerals if (base := each["base"] or each["named"])}
+    if len(numerals) < 2 or not bases:
+        return None
+    return len(bases) == len({each["sign"] + each["digits"].lstrip("0") for each in numerals}) == 1
 
 
 def _compare_times(gold: str, answer: str) -> bool | None:

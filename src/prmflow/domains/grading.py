@@ -7,6 +7,7 @@ from string import ascii_uppercase
 
 from prmflow.domains.code import CodeDomain
 from prmflow.domains.domain import Domain
+from prmflow.domains.options import named_option
 from prmflow.errors import InputError
 from prmflow.problem import Problem
 from prmflow.programs.source import whole_program
@@ -40,7 +41,7 @@ def _as_letter(answer: str, choices: Sequence[str], domain: Domain) -> str:
     if (letter := LETTER.fullmatch(answer)) and letter[1] in by_letter:
         return letter[1]
     matching = [letter for letter, choice in by_letter.items() if domain.grade(choice, answer)]
-    return matching[0] if len(matching) == 1 else answer
+    return matching[0] if len(matching) == 1 else named_option(answer) or answer
 
 
 class Timeouts:

@@ -9,7 +9,9 @@ SYMBOLS = str.maketrans(
     | dict.fromkeys("\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}", r"\times ")
     | {"\N{DIVISION SIGN}": "/", "±": r"\pm ", "π": r"\pi ", "∞": r"\infty ", "≥": r"\geq ", "≤": r"\leq "}
     | {"≠": r"\neq ", "∈": r"\in ", "\N{UNION}": r"\cup ", "√": r"\sqrt ", "\N{MASCULINE ORDINAL INDICATOR}": "°"}
+    | {"∛": r"\sqrt[3] ", "∜": r"\sqrt[4] ", "∀": r"\forall "}
 )
+EMOJI = "[\u2600-\u27bf\u2b50\ufe0f\U0001f300-\U0001faff]"
 SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
 VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 REPEATING = re.compile(r"(?<!\d)(\d{0,20})\.(\d{0,20})\\(?:overline|bar)\{(\d{1,20})\}")
@@ -18,7 +20,7 @@ REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"\\(?:[dtcs]|nice)frac", r"\\frac"),
-        (r"\\(?:text)?color\{\w+\}\s*(?:\{([^{}]*)\})?|[\u2705\u2713\u2714\ufe0f\U0001f300-\U0001faff]", r"\1"),
+        (r"\\(?:text)?color\{\w+\}\s*(?:\{([^{}]*)\})?|" + EMOJI, r"\1"),
         (r"\\langle", "("),
         (r"\\rangle", ")"),
         (r"(?<=\d) ?x ?(?=10\^)", r"\\times "),
@@ -34,8 +36,10 @@ REWRITES = [
         (r"(\\\\)|\\?[$€£¥₹¢]|\b(?:USD|EUR|GBP|Rs)\b\.?|\\[()\[\]!,;:]", r"\1"),
         (r"\+/-|^\s*\+-", r"\\pm "),
         (r"(?<![\\a-zA-Z])(sqrt|pi)(?![a-zA-Z])", r"\\\1"),
-        (r"\\sqrt\s*\(([^()]*)\)", r"\\sqrt{\1}"),
+        (r"(?<![\\a-zA-Z])cbrt(?![a-zA-Z])", r"\\sqrt[3]"),
+        (r"(\\sqrt(?:\[\w+\])?)\s*\(([^()]*)\)", r"\1{\2}"),
         (r"\\sqrt +(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
+        (rf"(\\sqrt\[\w+\])\s*(-?\d+(?:\.\d+)?|[a-zA-Z]|\\pi|\\frac{GROUP}{GROUP})", r"\1{\2}"),
         (r"\\frac\s*(\d)", r"\\frac{\1}"),
         (r"(\\frac\{\d+\})\s*([\da-z])", r"\1{\2}"),
         (r"^\s*\{?\s*(-?\w+)\s*\\over\s*(\w+)\s*\}?\s*$", r"\\frac{\1}{\2}"),

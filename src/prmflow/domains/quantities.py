@@ -5,6 +5,8 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
+from prmflow.domains.spelling import SPELT, in_digits
+
 LONGEST_NUMBER = 200
 ROUNDED_DIGITS = 6
 
@@ -15,21 +17,11 @@ NUMBER = re.compile(
     rf"|(?P<decimal>{DECIMAL}))(?:st|nd|rd|th)?(?P<rest>.*)",
     re.ASCII,
 )
+IN_BRACKETS = re.compile(r" ?[(\[] ?(?!a )([^()\[\]]+?)(?:(?<=m)[23])? ?[)\]]")
 ASIDE = re.compile(r" \((?!or |\\)[^()]*\)$| (?:for|after|per) \d[\d.]* [a-z ]+$")
 WORKING = re.compile(r"[a-zA-Z]|[a-zA-Z ]{4,}|(?:[\d\s+\-*/().]|(?<=\d),(?=\d{3})|\\times|\\div|\\cdot)+")
 SENTENCE = re.compile(r"([A-Za-z][A-Za-z', ]* )(-?\d.*)")
 SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-SMALL = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen "
-    "eighteen nineteen"
-)
-TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-SPELT = {word: value for value, word in enumerate(SMALL.split())} | {
-    word: 10 * n for n, word in enumerate(TENS.split(), 2)
-}
-SPELT_NUMBER = re.compile(
-    rf"(?i)(?:^|(?<=^negative )|(?<=^minus ))(?:({TENS.replace(' ', '|')})[ -])?({'|'.join(SPELT)})\b"
-)
 CHANGES_VALUE = re.compile(
     r"(?i)\b(?:or|not|no|plus|minus|over|than(?! [a-z]{2})|least|most|under|above|below|between"
     r"|squared|cubed|factorial|root"
@@ -82,23 +74,22 @@ def quantity(text: str) -> Quantity | None:
     """None unless the tidied `text` is one number, with at most a unit."""
     if len(text) > LONGEST_NUMBER:
         return None
-    text = SPELT_NUMBER.sub(lambda words: str(sum(SPELT[word.lower()] for word in words.groups() if word)), text)
-    if (match := NUMBER.fullmatch(text)) is None or (value := _value(match)) is None:
+    if (match := NUMBER.fullmatch(in_digits(text))) is None or (value := _value(match)) is None:
         return None
     slack, rest = _rounding(match["decimal"] or "", value), match["rest"]
+    if (aside := IN_BRACKETS.fullmatch(rest)) and (aside[1] == "%" or is_unit(f" {aside[1]}")):
+        rest = f" {aside[1]}"
     if rest.split() and (scale := SCALES.get(rest.split()[0].lower())):
         value, slack, rest = value * scale, slack * scale, rest.lstrip().partition(" ")[2]
         rest = rest and f" {rest}"
     is_percent = rest.lstrip().startswith("%")
     if not is_unit(rest := rest.lstrip().removeprefix("%") if is_percent else rest):
         return None
-    unit = rest.strip().lower()
-    measure = (
-        next((name for name, spelt in MEASURES.items() if re.fullmatch(f"{name}|{spelt}", unit)), None)
-        if unit
-        else None
-    )
-    return Quantity(value, slack, is_percent, measure)
+    return Quantity(value, slack, is_percent, measure_of(rest.strip()) if rest else None)
+
+
+def measure_of(unit: str) -> str | None:
+    return next((name for name, spelt in MEASURES.items() if re.fullmatch(f"{name}|{spelt}", unit.lower())), None)
 
 
 @lru_cache(maxsize=4096)

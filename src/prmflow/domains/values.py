@@ -10,7 +10,25 @@ EXACT, SHORT_DECIMAL, ROUNDED = map(sympy.Float, ("1e-45", "1e-14", "1e-5"))
 SLOW = (sympy.Sum, sympy.Integral, sympy.Product, sympy.Limit, sympy.Derivative)
 
 
-def agree(expected: Any, given: Any, scale: int = 1) -> bool | None:
+def scales_for(*expressions: Any) -> list[Any]:
+    """Points that lie far apart tell |x - 5| from 5 - x. Where a root is not real, its spellings differ in sign."""
+    scales = [1, -1000, 1000]
+    if any(each.has(sympy.Abs) for each in expressions):
+        return scales
+    radicands = [power.base for each in expressions for power in each.atoms(sympy.Pow) if is_root(power)]
+
+    def is_real_at(scale: Any) -> bool:
+        values = (value for each in radicands if each.free_symbols for value in values_of(each, scale) or ())
+        return not any(value.is_negative for value in values)
+
+    return list(filter(is_real_at, scales)) or list(filter(is_real_at, [sympy.Rational(1, 10)])) or scales
+
+
+def is_root(power: Any) -> bool:
+    return bool(power.exp.is_Rational and not power.exp.is_Integer)
+
+
+def agree(expected: Any, given: Any, scale: Any = 1) -> bool | None:
     """None where either has no values to compare."""
     ours, theirs = values_of(expected, scale), values_of(given, scale)
     # A percentage is left unevaluated, and may stand for either of two numbers.
@@ -37,7 +55,7 @@ def differ_slightly(expected: Any, given: Any) -> bool:
         return False
 
 
-def values_of(parsed: Any, scale: int = 1) -> list[Any] | None:
+def values_of(parsed: Any, scale: Any = 1) -> list[Any] | None:
     """Of an expression, tuple, set, interval or matrix. Each letter lies between `scale` and twice that."""
 
     def letter(name: str) -> Any:

@@ -6,11 +6,13 @@ import warnings
 from functools import lru_cache
 from threading import Lock
 
-from prmflow.steps import cut
+from prmflow.steps import after_thinking, cut
 
 FENCE = "```"
 EMPTY_BODY = " " * 16 + "pass\n"
 FENCED = re.compile(rf"^([ \t]*){FENCE}[ \t]*(\S*)[^\n]*\n(.*?)(?:^\1{FENCE}|\Z)", re.MULTILINE | re.DOTALL)
+# The tags by themselves, and not inside a string of the program.
+THINKING = re.compile(r"^\s?<think>|^</think>|</?think>[ \t]*(?:$|```)", re.MULTILINE)
 PYTHON_NAMES = ("", "py", "python", "python3")
 DEFINITION = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
 PIECE = re.compile(
@@ -43,14 +45,31 @@ def with_plain_line_ends(text: str) -> str:
 def code_in(reply: str) -> str:
     """Of a reply with fenced blocks, those that define or import something. The others show its use, or test it."""
     reply = with_plain_line_ends(reply)
+    if THINKING.search(reply) and not _parse_continuation(reply):
+        reply = after_thinking(reply)
+    if FENCE not in reply or _parse_continuation(reply):
+        return reply
+    # Where the prompt opened the block, the reply only closes it.
+    before, _, after = reply.partition(FENCE)
+    if not after.partition("\n")[0].strip() and _is_code(before):
+        return before
     blocks = [
         re.sub(f"(?m)^{indentation}", "", block)
         for indentation, language, block in FENCED.findall(reply)
         if language.lower() in PYTHON_NAMES and block.strip()
     ]
-    if not blocks or parse(reply) or parse(f"if 1:\n{reply}"):
-        return reply
-    return "".join(filter(_is_part_of_program, blocks)) or blocks[0]
+    return ("".join(filter(_is_part_of_program, blocks)) or blocks[0]) if blocks else reply
+
+
+def _parse_continuation(text: str) -> ast.Module | None:
+    """A whole program, or the body of a function whose head is in the question."""
+    return parse(text) or parse(f"def head():\n{text}")
+
+
+def _is_code(text: str) -> bool:
+    """`Solution` and `Answer: yes` are valid Python too."""
+    module = _parse_continuation(text)
+    return module is not None and not all(isinstance(each, ast.Expr | ast.AnnAssign) for each in module.body)
 
 
 def _is_part_of_program(block: str) -> bool:
