@@ -2,6 +2,8 @@
 
 import html
 import re
+import unicodedata
+from collections import Counter
 from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
@@ -15,6 +17,10 @@ FORMULA = re.compile(
     r"|(\\boxed\{[^\n]*\})",
     re.DOTALL,
 )
+# LaTeX would take the rest of the line for a comment.
+PERCENT = re.compile(r"(\\.)|%")
+# What the converter would show as something else: a number that is not struck out, or words that run together.
+MISREAD = re.compile(r"\\(?:[bx]?cancel|sout)|\\text\w*\s*\{[^{}]*\{|^[^{\\]*[A-Za-z]{2} +[A-Za-z]{2}")
 ENTITY = re.compile(r"&#x[0-9A-Fa-f]{1,6};")
 
 # LaTeX can ask for links, styles and colours. None of those is let through.
@@ -41,12 +47,20 @@ def with_formulas(text: str) -> Markup:
 
 
 def _formula(latex: str) -> Markup | None:
-    """None for broken LaTeX, which is shown as it was written."""
+    """None for LaTeX that is broken or would not be shown in full, which is shown as it was written."""
     try:
-        formula = convert_to_element(latex)
-        return _markup(formula) if all(len(each) == 2 for each in formula.iter("mfrac")) else None
+        formula = convert_to_element(PERCENT.sub(lambda mark: mark[1] or r"\%", latex))
+        return _markup(formula) if _is_faithful(formula, latex) else None
     except Exception:  # Its errors have no common type.
         return None
+
+
+def _is_faithful(formula: Element, latex: str) -> bool:
+    shown = unicodedata.normalize("NFKC", html.unescape("".join(formula.itertext())))
+    lost_digits = Counter(re.findall("[0-9]", latex)) - Counter(shown)
+    has_unknown_command = re.search(r"\\[A-Za-z]", shown) is not None
+    has_whole_fractions = all(len(each) == 2 for each in formula.iter("mfrac"))
+    return has_whole_fractions and not (lost_digits or has_unknown_command or MISREAD.search(latex))
 
 
 def _markup(element: Element) -> Markup:
@@ -54,5 +68,6 @@ def _markup(element: Element) -> Markup:
     tag = element.tag if element.tag in TAGS else "mrow"
     attributes = [Markup(' {}="{}"').format(*each) for each in element.attrib.items() if each[0] in ATTRIBUTES]
     text = ENTITY.sub(lambda entity: html.unescape(entity[0]), element.text or "")
+    text = re.sub(r"\\([%$&#_])", r"\1", text)  # Inside `\text`, the converter leaves the backslash.
     content = Markup().join([text, *map(_markup, element)])
     return Markup("<{0}{1}>{2}</{0}>").format(tag, Markup().join(attributes), content)
