@@ -1,10 +1,9 @@
 """`prmflow data convert`."""
 
 from collections import Counter
-from itertools import chain
 from pathlib import Path
 
-from prmflow.data.labels.formats import WRITERS, read_labels, require_format, write_labels
+from prmflow.data.labels.formats import WRITERS, format_of, read_labels, require_format, write_labels
 from prmflow.data.labels.solutions import solutions_of
 from prmflow.data.sources import read_file
 from prmflow.errors import InputError
@@ -23,10 +22,10 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
         )
     if target.resolve() == source.resolve():
         raise InputError(f"{target} is the file to be read. Name a new file for the result.")
-    rows = read_file(source)
-    kind = require_format(first := next(rows, None), source)
+    kind, rows = format_of(read_file(source))
+    kind = kind or require_format(next(rows, None), source)
     skipped: list[dict[str, str]] = []
-    trees = list(read_labels(chain([first] if first else [], rows), kind, skipped))
+    trees = list(read_labels(rows, kind, skipped))
     report_skipped(skipped)
     if not trees:
         raise InputError(f"{source} looks like {kind.name}, and has no usable label. Give a file that has some.")

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from prmflow.config.document import validate
+from prmflow.data.cells import unpacked
 from prmflow.data.rows import Row, UnusableRowError, plain_fields
 from prmflow.data.sources import read_json_objects
 from prmflow.data.tasks import TEST_NAMES, TEXT_NAMES, source_text, take_reference, take_tests
@@ -69,6 +70,7 @@ def _code_check(row: Row, domain: CodeDomain) -> Check:
     if (column := next((name for name in TEST_NAMES if name in fields), None)) is None:
         raise InputError(f"{row.where}: found no `tests` among {list(fields)!s:.200}. Give them as Python source.")
     try:
+        fields[column] = unpacked(fields[column])
         tests = take_tests(fields, column)
         response = fields.get("response", fields.get("completion", take_reference(fields) or None))
     except UnusableRowError as reason:

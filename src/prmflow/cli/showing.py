@@ -9,6 +9,7 @@ from prmflow.cli.conversion import report_skipped
 from prmflow.config.document import assign, validate
 from prmflow.data.collection import Collection, read_sources
 from prmflow.data.sources import problem_files, read_file
+from prmflow.data.unused import unused_columns
 from prmflow.domains import get_domain
 from prmflow.files import Record
 from prmflow.problem import LOGGED
@@ -35,6 +36,11 @@ def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
     for skipped in collection.skipped[: None if as_json else LISTED]:
         note(f"Left out {skipped['where']}: {', '.join(filter(None, [skipped['reason'], skipped.get('answers')]))}.")
     report_skipped(collection.skipped if len(collection.skipped) > SHOWN else [])
+    if unused := unused_columns(collection.problems):
+        note(
+            f"Columns that were not used: {', '.join(unused):.300}. Answers are named in prepare.answer_column, and "
+            "logged solutions go in a column `response` or `responses`."
+        )
     more = "" if as_json or len(rows) <= SHOWN else " --json prints all."
     problems = len(collection.problems) + len(collection.labelled)
     note(f"Problems: {problems}. Duplicates: {collection.duplicates}. Unusable rows: {len(collection.skipped)}.{more}")

@@ -26,9 +26,14 @@ def print_presets() -> None:
 
 
 def init(folder: Path, preset: str, data: Sequence[Path]) -> None:
-    create_workspace(folder, preset, data)
-    print(f"Made a workspace from the preset {preset}. Its parameters are in {folder / 'params.yaml'}. Next:")
-    print(f"  cd {shlex.quote(str(folder))} && {own_command()} run")
+    unread = create_workspace(folder, preset, data)
+    print(f"Made a workspace from the preset {preset}. Its parameters are in {folder / 'params.yaml'}.", end=" ")
+    if unread:
+        print("It cannot use its data yet. Mend the file or set the parameter that the warning names, and check with:")
+    else:
+        print("Next:")
+    command = f"data show {shlex.quote(str(unread[0]))}" if unread else "run"
+    print(f"  cd {shlex.quote(str(folder))} && {own_command()} {command}")
 
 
 def run(assignments: Sequence[str]) -> None:

@@ -1,13 +1,12 @@
 """Multiple choice: the options go into the question, and the answer becomes a letter."""
 
-import ast
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
+from prmflow.data.cells import unpacked
 from prmflow.data.rows import UnusableRowError
 from prmflow.errors import InputError
 from prmflow.progress import note
@@ -19,7 +18,6 @@ COLUMN_SERIES = [
     for marks in (ascii_uppercase.lower(), "123456789")
 ] + [list(ascii_uppercase.lower())]
 CONVENTIONS = ("index_from_0", "index_from_1", "text")
-LONGEST_LIST = 100_000
 
 
 def take_choices(fields: dict[str, Any]) -> list[str]:
@@ -36,9 +34,7 @@ def take_choices(fields: dict[str, Any]) -> list[str]:
 
 def _choice_texts(value: object) -> list[str]:
     """From a list, a mapping of letters, either one printed into a cell, or one text such as `A) 3 B) 4`."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")) and len(value) < LONGEST_LIST:
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = ast.literal_eval(re.sub(r"(?<=[^\s,:\[])'\s+'", "', '", value.strip()))  # NumPy prints no commas.
+    value = unpacked(value)
     if isinstance(value, dict):
         value = value["text"] if "text" in value else [value[key] for key in sorted(value, key=str)]
     if isinstance(value, str):

@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import chain, count, groupby
+from itertools import count, groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from prmflow.config.preparation import Prepare
 from prmflow.data.builtin import builtin_problems
-from prmflow.data.labels.formats import detect, read_labels
+from prmflow.data.labels.formats import format_of, read_labels
 from prmflow.data.labels.solutions import merged
 from prmflow.data.problems import usable_problems
 from prmflow.data.rows import Row
@@ -40,7 +40,7 @@ class Copy(NamedTuple):
 @dataclass
 class Collection:
     problems: list[Problem] = field(default_factory=list)
-    is_builtin: bool = False
+    is_builtin: bool = field(default=False, kw_only=True)
     """The problems are generated ones, and not the user's."""
     labelled: list[Tree] = field(default_factory=list)
     """Imported step labels, a tree for each record."""
@@ -82,20 +82,22 @@ def collect(params: Prepare, domain: Domain) -> Collection:
 
 
 def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Domain, name: object) -> Collection:
-    """A source's first row tells whether it holds problems or step labels."""
+    """A source's first rows tell whether it holds problems or step labels."""
     collection, copies, places = Collection(), defaultdict(list), count()
-    remedy = "Each row needs a question and an answer."
+    remedy = (
+        "Each row needs a question, and a final answer or a solution that ends in \\boxed{} or ####. "
+        "prepare.question_column and prepare.answer_column name their columns."
+    )
     for source in sources:
-        if (first := next(source, None)) is None:
-            continue
-        if kind := detect(first):
+        kind, source = format_of(source)
+        if kind:
             remedy = f"It was read as step labels in the format {kind.name}; docs/data.md describes that."
-            for in_test_split, rows in groupby(chain([first], source), key=lambda row: row.in_test_split):
+            for in_test_split, rows in groupby(source, key=lambda row: row.in_test_split):
                 trees = list(read_labels(rows, kind, collection.skipped))
                 collection.labelled += trees
                 collection.test_ids.update(tree.problem.id for tree in trees if in_test_split)
             continue
-        for problem, row in usable_problems(chain([first], source), params, domain, collection.skipped):
+        for problem, row in usable_problems(source, params, domain, collection.skipped):
             copies[" ".join(TOKEN.findall(problem.question.casefold()))].append(
                 Copy(problem, row.where, next(places), row.in_test_split)
             )

@@ -5,8 +5,19 @@ import re
 from typing import Any
 
 from prmflow.config.preparation import Prepare
+from prmflow.data.cells import is_broken_list, unpacked_fields
 from prmflow.data.choices import answer_letter, take_choices, with_choices
-from prmflow.data.rows import ANSWER_NAMES, QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError, plain, plain_fields
+from prmflow.data.rows import (
+    ANSWER_NAMES,
+    GOLD_NAMES,
+    QUESTION_NAMES,
+    RESPONSE_NAMES,
+    Row,
+    UnusableRowError,
+    plain,
+    plain_fields,
+)
+from prmflow.data.workings import final_answer
 from prmflow.domains import Domain
 from prmflow.domains.answers import has_balanced_braces
 from prmflow.domains.math import MathDomain
@@ -29,7 +40,7 @@ class MissingColumnError(InputError):
 
 def flat_row(row: Row) -> Row:
     """verl keeps the answer in `reward_model.ground_truth`, and may keep the bare question beside it."""
-    fields = plain_fields(row)
+    fields = unpacked_fields(row)
     if isinstance(reward := fields.get("reward_model"), dict) and "ground_truth" in reward:
         truth, info = fields.pop("reward_model")["ground_truth"], fields.get("extra_info")
         inner = truth if isinstance(truth, dict) else {"target": truth}
@@ -55,6 +66,8 @@ def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
     others = present - {plain(params.answer_column or "")}
     response = next((name for name in RESPONSE_NAMES if name in others), "")
     answers = ANSWER_NAMES[:-1] if "b" in present else ANSWER_NAMES  # Beside `b`, `a` is a choice.
+    if not params.answer_column and (filled := _filled_gold(plain_fields(row))):
+        return question, filled, response
     # Logged solutions need no answer: another file may give it, and a judge does without.
     if response and not params.answer_column and present.isdisjoint(answers):
         return question, "", response
@@ -66,6 +79,8 @@ def to_problem(row: Row, params: Prepare, domain: Domain) -> Problem:
     fields = dict(row.fields)
     question_column, answer_column, response_column = find_columns(row, params)
     question = _question(fields, question_column)
+    if is_broken_list(fields.get(response_column)) and response_column.endswith("s"):
+        raise UnusableRowError("a list of solutions that is cut short, or is neither JSON nor Python")
     if response_column and (responses := _texts(fields.pop(response_column))):
         fields[LOGGED] = responses
     if (choices := take_choices(fields)) and isinstance(fields.get(answer_column), list):
@@ -83,12 +98,8 @@ def to_problem(row: Row, params: Prepare, domain: Domain) -> Problem:
     if choices:
         letter = answer and answer_letter(answer, choices, params.choice_answer)
         return Problem(with_choices(question, choices), letter, fields | {"choices": choices})
-    if stated := domain.extract(answer):
+    if stated := final_answer(answer, answer_column, domain):
         fields["solution"], answer = answer, stated
-    elif (
-        "\\boxed" in answer or "####" in answer or (answer_column in ("solution", "output") and len(answer.split()) > 3)
-    ):
-        raise UnusableRowError("a solution that states no final answer")
     is_whole = not isinstance(domain, MathDomain) or (
         has_balanced_braces(answer) and not re.search(r"\d[-+/^]$", answer)
     )
@@ -108,6 +119,15 @@ def find_column(row: Row, role: str, chosen: str | None, usual: tuple[str, ...])
         f"{list(row.fields)!s:.200}. Rename the column, or name it with `--set prepare.{role}_column=NAME`.",
         role,
     )
+
+
+def _filled_gold(fields: dict[str, Any]) -> str | None:
+    """The first column of gold answers that is not empty. `label` and `correct` are one only if they name a choice."""
+    if filled := next((name for name in GOLD_NAMES if fields.get(name) not in (None, "")), None):
+        return filled
+    if fields.keys().isdisjoint(("choices", "options")) or any(fields.get(name) for name in ANSWER_NAMES):
+        return None
+    return next((name for name in ("label", "correct") if re.fullmatch("[A-J]", str(fields.get(name)))), None)
 
 
 def _question(fields: dict[str, Any], column: str) -> str:

@@ -15,11 +15,12 @@ QUESTION_NAMES = (
     *("question", "problem", "question_text", "problem_text", "problem_statement", "word_problem", "s_question"),
     *("questions", "problems", "input", "prompt", "query", "instruction", "exercise", "q"),
 )
-ANSWER_NAMES = (
+GOLD_NAMES = (
     *("answer", "final_answer", "correct_answer", "expected_answer", "gold_answer", "reference_answer", "answer_key"),
     *("answers", "target", "gold", "ground_truth", "ground_truth_answer", "answer_index", "correct_option"),
-    *("l_solutions", "solution", "result", "output", "ans", "a"),
+    *("gt", "gt_answer", "gt_ans", "true_answer", "target_answer"),
 )
+ANSWER_NAMES = (*GOLD_NAMES, "l_solutions", "solution", "result", "output", "ans", "a")
 RESPONSE_NAMES = ("response", "responses", "completion", "completions")
 
 

@@ -70,10 +70,27 @@ def read_hub(spec: str) -> Iterator[Row]:
     try:
         splits = datasets.load_dataset(name, config or None, revision=revision or None)
     except Exception as error:  # It has no one type for a wrong name, a missing config and a failed download.
-        raise InputError(f"The Hub data set {spec!r} could not be loaded. Check prepare.hub. {error}") from error
+        cause = (
+            "There is no such folder, and the Hub has no such data set that you may read. Check its spelling in "
+            "prepare.hub, and set HF_TOKEN if it is private or gated."
+            if _was_turned_down(error)
+            else f"Check prepare.hub. {error}"
+        )
+        raise InputError(f"The Hub data set {spec!r} could not be loaded. {cause}") from error
     for split, rows in splits.items():
         for number, fields in enumerate(rows, start=1):
             yield _within_limits(Row(fields, f"{spec}, {split} row {number}", split == "test"))
+
+
+def _was_turned_down(error: BaseException | None) -> bool:
+    """The library advises checking the connection also when the Hub, or a mirror of it, has answered."""
+    from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+
+    while error is not None and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__ or error.__context__
+    if error is None or isinstance(error, RevisionNotFoundError):
+        return False
+    return error.response.status_code in (401, 403, 404)
 
 
 def _text(path: Path, suffix: str, params: Prepare) -> Iterator[Row]:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from prmflow.config.preparation import Prepare
+from prmflow.data.cells import unpacked_fields
 from prmflow.data.columns import find_column
-from prmflow.data.rows import QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError, plain_fields
+from prmflow.data.rows import QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError
 from prmflow.problem import LOGGED, Problem
 from prmflow.programs.sandbox import CORES, Sandbox
 from prmflow.programs.source import code_in, parse, starter, whole_program, with_plain_line_ends
@@ -30,7 +31,7 @@ def find_task_columns(row: Row, params: Prepare) -> tuple[str, str]:
 
 def to_task(row: Row, params: Prepare) -> Problem:
     """The tests are the task's answer, so neither the policy nor the reward model ever sees them."""
-    fields, (question_column, tests_column) = plain_fields(row), find_task_columns(row, params)
+    fields, (question_column, tests_column) = unpacked_fields(row), find_task_columns(row, params)
     if not (question := source_text(fields.pop(question_column)).strip()):
         raise UnusableRowError("no question")
     tests, reference = take_tests(fields, tests_column), take_reference(fields)

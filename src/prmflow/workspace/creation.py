@@ -6,17 +6,18 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 
 from prmflow.config.document import validate
 from prmflow.config.params import Params
 from prmflow.config.presets import load_preset, render
-from prmflow.data.collection import HELD_OUT_FOLDER
-from prmflow.data.columns import find_columns, flat_row
-from prmflow.data.labels.formats import detect
+from prmflow.data.collection import HELD_OUT_FOLDER, read_sources
+from prmflow.data.labels.formats import detect, format_of
 from prmflow.data.rows import Row
 from prmflow.data.sources import is_test_file, problem_files, read_file
 from prmflow.data.tasks import find_task_columns, is_humaneval
+from prmflow.domains.math import MathDomain
 from prmflow.errors import InputError, RunError
 from prmflow.files import write_text
 from prmflow.progress import note
@@ -26,10 +27,12 @@ from prmflow.workspace.git import git
 TEMPLATE = files("prmflow.workspace") / "pipeline.yaml"
 DEPLOYMENT = files("prmflow.workspace") / "prefect.yaml"
 IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n/reproduced/\n/report.html\n"
+ROWS_TRIED = 1000
 DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 
 
-def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
+def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> list[Path]:
+    """Returns the files that it cannot use as they are, by their paths in the workspace."""
     if root.exists() and not (root.is_dir() and not any(root.iterdir())):
         raise InputError(f"{root} exists and is not an empty folder. Choose another name.")
     document, copies = load_preset(preset), _copies(data)
@@ -43,8 +46,7 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
     if data and document.get("search", {}).get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
         document["search"]["split"] = "test"
     params = validate(document)
-    for first in firsts.values():
-        _warn_of_columns(first, params)
+    unread = [name for name, first in firsts.items() if not (first.fields and _is_usable(name, copies[name], params))]
     if preset == "demo" and firsts and all(map(detect, firsts.values())):
         note(
             "The data holds only step labels, and the demo preset uses few of them. --preset verifier is made for that."
@@ -66,6 +68,7 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> None:
         if existed:
             root.mkdir(exist_ok=True)
         raise
+    return ["data" / name for name in unread]
 
 
 def _first_row(source: Path) -> Row:
@@ -84,13 +87,19 @@ def _first_row(source: Path) -> Row:
     return first
 
 
-def _warn_of_columns(first: Row, params: Params) -> None:
-    """No error, since the remedy may be a parameter of the workspace that is being made."""
-    if first.fields and detect(first) is None:
-        try:
-            (find_task_columns if params.domain == "code" else find_columns)(flat_row(first), params.prepare)
-        except InputError as error:
-            note(f"warning: {error}")
+def _is_usable(name: Path, source: Path, params: Params) -> bool:
+    """By its first rows. A fault is no error, since the remedy may be a parameter of the new workspace."""
+    reading = params.prepare.for_other_files() if name.parts[0] == HELD_OUT_FOLDER else params.prepare
+    try:
+        kind, rows = format_of(islice(read_file(source), ROWS_TRIED))
+        if params.domain == "code" and kind is None:  # Reading its tasks would run them.
+            find_task_columns(next(rows), reading)
+        else:
+            read_sources([rows], reading, MathDomain(), source)
+    except InputError as error:
+        note(f"warning: {error}")
+        return False
+    return True
 
 
 def _is_test_split(name: Path, first: Row) -> bool:

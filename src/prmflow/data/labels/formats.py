@@ -3,18 +3,21 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from prmflow.data.cells import unpacked_fields
 from prmflow.data.labels import openr, prm800k, shepherd, stepwise
 from prmflow.data.labels.solutions import LabelledSolution, merged
-from prmflow.data.rows import Row, UnusableRowError
+from prmflow.data.rows import ANSWER_NAMES, Row, UnusableRowError, plain
 from prmflow.errors import InputError
 from prmflow.files import Record, check_format, staged
 from prmflow.steps import MOST_STEPS
 from prmflow.tree import Tree
+
+FIRST_ROWS = 1000
 
 
 def _read_own(fields: Record) -> Tree | None:
@@ -37,6 +40,7 @@ FORMATS = [
     Format("PRM800K", ("question", "label"), prm800k.read_task),
     Format("flattened PRM800K", ("instruction", "responses", "next_response"), prm800k.read_flat_row, is_flat=True),
     Format("Math-Shepherd", ("input", "label"), shepherd.read),
+    Format("OpenRLHF", ("input", "value"), shepherd.read_listed),
     Format("TRL stepwise", ("prompt", "completions", "labels"), stepwise.read_trl),
     Format("ProcessBench", ("problem", "steps", "label"), stepwise.read_processbench),
     Format("OpenR", ("question", "reasoning_steps"), openr.read),
@@ -50,23 +54,41 @@ WRITERS: dict[str, Callable[[LabelledSolution, str], Record]] = {
 
 
 def detect(row: Row) -> Format | None:
-    """By a file's first row. Problem files may have a `label` or a `kind` too, so those are looked into."""
-    fields = row.fields
+    """Problem files may have a `label` or a `kind` too, so those are looked into."""
+    fields = unpacked_fields(row)
     is_plausible = {
         "PRM800K": isinstance(fields.get("label"), dict),
         "Math-Shepherd": shepherd.TAG in str(fields.get("input")),
+        "OpenRLHF": shepherd.TAG in str(fields.get("input")),
         "prmflow's trees": fields.get("kind") == "trees",
     }
     matching = (each for each in FORMATS if fields.keys() >= set(each.columns) and is_plausible.get(each.name, True))
     return next(matching, None)
 
 
+def format_of(rows: Iterator[Row]) -> tuple[Format | None, Iterator[Row]]:
+    """With all the rows again. The first may lack its labels, and a file of problems may hold a stray row of them."""
+    head = list(islice(rows, 1))
+    kind = detect(head[0]) if head else None
+    if head and kind is None:
+        head += islice(rows, FIRST_ROWS)
+        kinds = list(filter(None, map(detect, head)))
+        has_answer = any(plain(name) in ANSWER_NAMES for name in head[0].fields)
+        kind = kinds[0] if kinds and (2 * len(kinds) >= len(head) or not has_answer) else None
+    return kind, chain(head, rows)
+
+
+def known_formats() -> str:
+    return "; ".join(f"{each.name} ({', '.join(each.columns)})" for each in FORMATS[:-1])
+
+
 def require_format(first: Row | None, path: Path) -> Format:
     if first is None:
         raise InputError(f"{path} has no rows. Give a file of step labels.")
     if (found := detect(first)) is None:
-        known = "; ".join(f"{each.name} ({', '.join(each.columns)})" for each in FORMATS[:-1])
-        raise InputError(f"{first.where}: {list(first.fields)!s:.200} are not the fields of step labels. Use: {known}.")
+        raise InputError(
+            f"{first.where}: {list(first.fields)!s:.200} are not the fields of step labels. Use: {known_formats()}."
+        )
     return found
 
 
@@ -94,22 +116,37 @@ def write_labels(path: Path, records: Iterable[Record]) -> int:
 
 
 def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[Tree]:
+    negative, right, wrong = list[str](), 0, 0
     for row in rows:
         try:
-            if _steps_in(row.fields) > MOST_STEPS:
+            # A table has an empty cell where JSON has no field.
+            fields = {name: cell for name, cell in unpacked_fields(row).items() if cell != "" or name in kind.columns}
+            if _steps_in(fields) > MOST_STEPS:
                 raise UnusableRowError(f"over {MOST_STEPS} steps, which is the limit")
-            tree = kind.read(row.fields)
+            tree = kind.read(fields)
             if tree is not None and not (tree.labels and tree.problem.question):
                 raise UnusableRowError("no question" if tree.labels else "no labelled step")
         except UnusableRowError as reason:
             skipped.append({"where": row.where, "reason": str(reason)})
         except ValidationError as error:
             first = error.errors()[0]
-            skipped.append({"where": row.where, "reason": f"a bad {'.'.join(map(str, first['loc']))} ({first['msg']})"})
+            field, cause = ".".join(map(str, first["loc"])), first["msg"]
+            if first["type"] == "greater_than_equal" and first["loc"][0] in ("labels", "value"):
+                negative.append(row.where)
+                cause = "it is below 0; a wrong step is 0 or false"
+            fault = f"no {field}" if first["type"] == "missing" else f"a bad {field} ({cause})"
+            skipped.append({"where": row.where, "reason": fault})
         except (LookupError, TypeError, ValueError, AttributeError):
             skipped.append({"where": row.where, "reason": "a reference to a step or field that it does not have"})
         else:
+            has_error = tree is not None and any(label.value == 0 for label in tree.labels)
+            right, wrong = right + (not has_error), wrong + has_error
             yield from [tree] if tree else []
+    if right + wrong and len(negative) > wrong:
+        raise InputError(
+            f"{negative[0]}: a step's label is below 0, as in {len(negative)} of this file's rows. Without them, its "
+            "wrong steps would be lost. Write a right or neutral step as 1 or true, and a wrong one as 0 or false."
+        )
 
 
 def _steps_in(fields: Record) -> int:

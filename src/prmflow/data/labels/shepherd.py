@@ -1,9 +1,11 @@
 """Math-Shepherd (Wang et al., 2023): `input` ends each step in a tag, and `label` has + or - in the tag's place."""
 
 import re
+from typing import Annotated
 
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
+from prmflow.config.section import Share
 from prmflow.data.labels.solutions import LabelledSolution, chain
 from prmflow.data.rows import UnusableRowError
 from prmflow.files import Record
@@ -21,11 +23,34 @@ class Row(BaseModel):
     task: str | None = None
 
 
+class ListedRow(BaseModel):
+    """OpenRLHF's copy, which lists a sign or a soft label for each tag."""
+
+    input: str
+    value: list[Annotated[Share, BeforeValidator(lambda sign: {"+": 1, "-": 0}.get(str(sign), sign))]]
+    task: str | None = None
+
+
 def read(fields: Record) -> Tree:
+    if isinstance(fields.get("label"), list):
+        return read_listed(fields | {"value": fields["label"]})
     row = Row.model_validate(fields)
+    return _tree(row, _signs(row.input, row.label))
+
+
+def read_listed(fields: Record) -> Tree:
+    row = ListedRow.model_validate(fields)
+    places = [tag.start() for tag in re.finditer(TAG, row.input)]
+    if len(places) != len(row.value):
+        raise UnusableRowError(f"{len(row.value)} labels for {len(places)} steps")
+    return _tree(row, dict(zip(places, row.value, strict=True)))
+
+
+def _tree(row: Row | ListedRow, signs: dict[int, float]) -> Tree:
     # Solutions repeat "Step 1:" far more often than questions hold it. A tag before it is part of the question.
-    start = row.input.find(FIRST_STEP)
-    signs = {place: sign for place, sign in _signs(row.input, row.label).items() if 0 <= start < place}
+    if (start := row.input.find(FIRST_STEP)) < 0:
+        raise UnusableRowError(f"no {FIRST_STEP!r} to show where its question ends")
+    signs = {place: sign for place, sign in signs.items() if start < place}
     if not signs:
         raise UnusableRowError("no labelled step")
     # A step that lost its tag joins the next one, whose label holds for both.

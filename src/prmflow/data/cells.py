@@ -1,0 +1,54 @@
+"""Lists and objects that were printed into a cell, as pandas does when it saves a table."""
+
+import ast
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from prmflow.data.objects import depth_of
+from prmflow.data.rows import MOST_NESTING, Row, plain_fields
+from prmflow.programs.source import parse
+
+LONGEST_LIST = 1_000_000
+LIST_NAMES = ("responses", "completions", "steps", "labels", "value", "numbers", "tests", "test_list", "test_imports")
+OBJECT_NAMES = ("question", "label", "prompt", "messages", "reward_model", "extra_info", "reasoning_steps")
+TEXT_LIST_NAMES = ("answers", "response", "completion")
+ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[\w.+-]++|[\]}])(\s++(?=[\w'"\[{.+-]))?""", re.DOTALL)
+OPENS_A_LIST = re.compile(r"""\[\s*['"]""")
+
+
+def unpacked(cell: object) -> Any:
+    """From JSON, or as Python or NumPy print it. Anything else comes back as it is."""
+    if not isinstance(cell, str) or len(cell) > LONGEST_LIST or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        value = json.loads(cell, strict=False)
+        return value if depth_of(value) <= MOST_NESTING else cell
+    # NumPy prints no commas, and Python would join the texts.
+    module = parse(ITEM.sub(lambda item: item[1] + "," * bool(item[2]), cell.strip()))
+    if module and len(module.body) == 1 and isinstance(statement := module.body[0], ast.Expr):
+        with suppress(ValueError, TypeError, RecursionError):
+            return json.loads(json.dumps(ast.literal_eval(statement.value)))
+    return cell
+
+
+def unpacked_fields(row: Row) -> dict[str, Any]:
+    """Under plain names. Only some columns are unpacked, since the answer `[1, 2]` is an interval."""
+    fields = plain_fields(row)
+    for name in fields.keys() & {*LIST_NAMES, *OBJECT_NAMES, *TEXT_LIST_NAMES}:
+        if isinstance(fields[name], str) and _belongs_in(name, value := unpacked(fields[name])):
+            fields[name] = value
+    return fields
+
+
+def is_broken_list(cell: object) -> bool:
+    return isinstance(cell, str) and OPENS_A_LIST.match(cell) is not None and unpacked(cell) is cell
+
+
+def _belongs_in(name: str, value: object) -> bool:
+    if name in LIST_NAMES:
+        return isinstance(value, list)
+    if name in TEXT_LIST_NAMES:
+        return isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(each, dict | str) for each in value))
