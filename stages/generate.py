@@ -6,6 +6,7 @@ from prmflow.files import write_json
 from prmflow.planning.here import refusals
 from prmflow.policy.census import Census
 from prmflow.policy.concurrency import BACKLOG, for_each
+from prmflow.policy.context import LONGER_CONTEXT
 from prmflow.policy.sampler import open_policy
 from prmflow.policy.solutions import logged_tree, sampled_tree
 from prmflow.problem import LOGGED, Problem, read_problems
@@ -13,7 +14,7 @@ from prmflow.progress import Progress, note
 from prmflow.tree import Tree, tree_writer
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.refill import refill
-from prmflow.workspace.supply import check_supply
+from prmflow.workspace.supply import check_right_solutions, check_supply, warn_of_unused_samples
 
 from .entry import run_stage
 
@@ -35,16 +36,17 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
         )
     if logged and not takes_logged:
         note(f"generate@{split}: {logged} logged solutions are not used. generate.logged.{split} would take them.")
-    if split == "train" and samples and params.annotate.method == "mutation" and params.annotate.filter != "mixed":
-        note("warning: mutation does not use the training samples. generate.samples.train: 0 would save their time.")
+    if split == "train" and samples:
+        warn_of_unused_samples(params)
     census, total = Census(), logged if takes_logged else len(problems) * samples
 
     async def first_solutions(problem: Problem) -> Tree:
         tree = await (logged_tree(problem, policy) if takes_logged else sampled_tree(problem, policy, samples))
-        census.add(tree)
-        if split == "train" and not takes_logged and samples and params.annotate.needs_right_solutions:
-            census.require_some_right(finished=census.problems == len(problems))
-        progress.advance(len(tree.rollouts))
+        census.add(tree, 0 if takes_logged else samples, params.policy.max_tokens)
+        policy.faults.require_few(of=total)
+        if split == "train" and not takes_logged and samples:
+            check_right_solutions(census, params, finished=census.problems == len(problems))
+        progress.advance(len(tree.rollouts) if takes_logged else samples)
         return tree
 
     async with open_policy(params, workspace.store) as policy:
@@ -66,6 +68,10 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
     write_json(workspace.metrics(f"generate-{split}"), census.metrics())
     if total:
         note(f"generate@{split}: {census}")
+    if census.cut_by_context:
+        note(f"warning: the model's context cut samples short of policy.max_tokens. {LONGER_CONTEXT}")
+    if census.cut_by_context or census.failed_requests:
+        note(f"Those are not kept, so `dvc repro --force --single-item generate@{split}` would ask for them again.")
 
 
 if __name__ == "__main__":

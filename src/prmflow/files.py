@@ -1,5 +1,6 @@
 """Stored files: written atomically, and marked with a format version."""
 
+import errno
 import gc
 import hashlib
 import json
@@ -8,11 +9,12 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from prmflow.errors import InputError
 
 Record = dict[str, Any]
+Parsed = TypeVar("Parsed")
 
 
 def digest(*parts: object) -> str:
@@ -36,11 +38,28 @@ def staged(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
         yield draft
+        for written in (*draft.rglob("*"), draft):
+            flush_to_disk(written)
         if draft.is_dir() and path.is_dir():
             shutil.rmtree(path)
         draft.replace(path)
+        flush_to_disk(path.parent)
     finally:
         remove(draft)
+
+
+def flush_to_disk(path: Path) -> None:
+    """Without this, a power cut can leave a file with its name and none of its content."""
+    if path.is_symlink():
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # Some network file systems cannot flush a folder.
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def remove(path: Path) -> None:
@@ -87,22 +106,28 @@ def record_writer(
 
 
 def read_records(path: Path, kind: str, version: int = 1) -> Iterator[Record]:
-    return map(parse_record, read_lines(path, kind, version))
+    return read_lines(path, kind, parse_record, version)
 
 
-def read_lines(path: Path, kind: str, version: int = 1) -> Iterator[str]:
-    """The records of a file from `record_writer`, not yet parsed."""
+def read_lines(path: Path, kind: str, parse: Callable[[str], Parsed], version: int = 1) -> Iterator[Parsed]:
+    """The records of a file from `record_writer`, each as `parse` reads its line."""
     if not path.is_file():
         raise InputError(f"{path} is missing. Make it with `prmflow run`, or fetch it with `dvc pull`.")
     with path.open(encoding="utf-8") as file:
-        header = json.loads(file.readline() or "{}")
-        if header.get("kind") != kind:
-            raise InputError(f"{path} is not a file of {kind}. Restore it with `dvc checkout`.")
-        check_format(path, header.get("format"), version)
-        yield from file
+        try:
+            header = parse_record(file.readline() or "{}")
+            if header.get("kind") != kind:
+                raise InputError(f"{path} is not a file of {kind}. Restore it with `dvc checkout`.")
+            check_format(path, header.get("format"), version)
+            yield from map(parse, file)
+        except (ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"{path} is damaged or cut short ({error}). Make it again with `dvc repro --force --single-item` and "
+                "its stage's name. Stored samples are reused."
+            ) from None
 
 
-def parse_record(line: str) -> Record:
+def parse_record(line: str | bytes) -> Record:
     """A large tree is 50,000 lists, and Python would search them for cycles again and again as they are made."""
     was_on = gc.isenabled()
     gc.disable()

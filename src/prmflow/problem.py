@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from prmflow.files import digest, read_records, record_writer
+from prmflow.files import digest, parse_record, read_lines, record_writer
 from prmflow.steps import bare
 
 SPLITS = ("train", "validation", "test")
@@ -16,6 +16,8 @@ LOGGED, HELD_OUT_SET = "prmflow.logged", "prmflow.set"
 """Keys in `Problem.extra`: the solutions that the user logged, and the extra held-out set that it belongs to."""
 SOURCE = "source"
 """The column that says where a row of step labels is from."""
+
+ON_BUILTIN = "The sampled problems are prmflow's built-in word problems, so figures on them say little about your own."
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,18 @@ class Problem:
             return bare("\n".join(map(str, steps)))
         return bare(solution) if isinstance(solution, str) else ""
 
+    @property
+    def family(self) -> str:
+        """What problems of one group, or else of one wording, have in common. They are not independent evidence."""
+        return self._digest_of_family("family")
+
     def place(self, purpose: str) -> float:
-        """A fixed, evenly spread point in [0, 1), which problems of one group or one wording have in common."""
+        """A fixed, evenly spread point in [0, 1), which is the same for a whole family."""
+        return int(self._digest_of_family(purpose), 16) / 16**16
+
+    def _digest_of_family(self, purpose: str) -> str:
         group = self.extra.get("group")
-        return int(digest(purpose, self.wording if group in (None, "") else str(group)), 16) / 16**16
+        return digest(purpose, self.wording if group in (None, "") else str(group))
 
 
 def write_problems(path: Path, problems: Iterable[Problem]) -> None:
@@ -57,4 +67,4 @@ def write_problems(path: Path, problems: Iterable[Problem]) -> None:
 
 
 def read_problems(path: Path) -> list[Problem]:
-    return [Problem(**record) for record in read_records(path, "problems")]
+    return list(read_lines(path, "problems", lambda line: Problem(**parse_record(line))))

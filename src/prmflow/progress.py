@@ -1,9 +1,11 @@
 """Progress and notes, on standard error."""
 
 import os
+import re
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
@@ -12,10 +14,23 @@ from typing import Self
 SECONDS_BETWEEN_LOG_LINES = 20
 # The first results of a batch say little about the pace.
 ENOUGH_TO_ESTIMATE = 50
+PLURAL_S = re.compile(r"(?<![aisu])s\b")
 CLEAR_LINE = "\r\x1b[K"
 
 HEARTBEAT_VARIABLE = "PRMFLOW_HEARTBEAT_FILE"
 """A parent process that watches for a stall names a file here, which is touched whenever work gets done."""
+
+_written = Counter[str]()
+"""What this process's engines have generated. A batch's results come long after its first tokens."""
+
+
+def count_tokens(tokens: int) -> None:
+    _written["tokens"] += tokens
+
+
+def counted(count: int, things: str) -> str:
+    """The first plural in `things` becomes a singular for a count of 1."""
+    return f"{count} {PLURAL_S.sub('', things, count=1) if count == 1 else things}"
 
 
 def beat() -> None:
@@ -35,7 +50,7 @@ def note(message: str) -> None:
 
 
 def listed(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items() if count)
+    return ", ".join(counted(count, name.replace("_", " ")) for name, count in counts.items() if count)
 
 
 def clock(seconds: float) -> str:
@@ -50,7 +65,7 @@ class Progress:
 
     def __init__(self, title: str, total: int, unit: str, quiet: bool = False) -> None:
         self.title, self.total, self.unit, self._quiet = title, total, unit, quiet
-        self._done, self._detail = 0, ""
+        self._done, self._detail, self._tokens_before = 0, "", _written["tokens"]
         self._started = time.monotonic()
         self._first: tuple[float, int] | None = None
         """When the first results came, and how many. The pace is taken from there, which leaves out loading."""
@@ -63,7 +78,7 @@ class Progress:
         if self._quiet:
             return self
         if self.total:
-            note(f"{self.title}: {self.total} {self.unit}")
+            note(f"{self.title}: {counted(self.total, self.unit)}")
         self._ticker.start()
         return self
 
@@ -74,7 +89,7 @@ class Progress:
         self._ticker.join()
         clear_line()
         if error_type is None and self._done:
-            note(f"{self.title}: {self._done} {self.unit} in {clock(time.monotonic() - self._started)}")
+            note(f"{self.title}: {counted(self._done, self.unit)} in {clock(time.monotonic() - self._started)}")
 
     def advance(self, amount: int = 1, detail: str = "") -> None:
         beat()
@@ -84,9 +99,10 @@ class Progress:
             self._first = (time.monotonic(), self._done)
 
     def __str__(self) -> str:
-        now = time.monotonic()
+        now, tokens = time.monotonic(), _written["tokens"] - self._tokens_before
         parts = [
             f"{self.title}: {self._done}/{self.total} {self.unit} after {clock(now - self._started)}",
+            f"{tokens:,} tokens written" if tokens else "",
             self._detail,
         ]
         since, before = self._first or (now, self._done)

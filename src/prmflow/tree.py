@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import ClassVar, Literal, cast
 
-from prmflow.files import Record, parse_record, read_lines, read_records, record_writer
+from prmflow.files import Record, parse_record, read_lines, record_writer
 from prmflow.nodes import ROOT as ROOT
 from prmflow.nodes import Link, NodeField, StoredNodes, Trie, linked
 from prmflow.nodes import Node as Node
@@ -46,6 +46,11 @@ class Rollout:
     @property
     def path(self) -> Node:
         return self.start + self.steps
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the policy got to write nothing: its request failed, or its start filled the context."""
+        return self.end == "cut" and not self.tokens
 
 
 @dataclass(frozen=True)
@@ -173,12 +178,18 @@ def tree_writer(path: Path) -> Iterator[Callable[[Tree], object]]:
 
 
 def read_trees(path: Path) -> Iterator[Tree]:
-    return map(Tree.from_record, read_records(path, "trees"))
+    return read_lines(path, "trees", parse_tree)
+
+
+def parse_tree(line: str | bytes) -> Tree:
+    return Tree.from_record(parse_record(line))
 
 
 def read_trees_of(path: Path, ids: Container[str]) -> Iterator[Tree]:
     """Of any other tree, only the problem is parsed, which is the first object within its line."""
-    for line in read_lines(path, "trees"):
+
+    def parse(line: str) -> Tree | None:
         problem, _ = json.JSONDecoder().raw_decode(line, line.index("{", 1))
-        if Problem(**problem).id in ids:
-            yield Tree.from_record(parse_record(line))
+        return parse_tree(line) if Problem(**problem).id in ids else None
+
+    return filter(None, read_lines(path, "trees", parse))

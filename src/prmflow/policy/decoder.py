@@ -42,6 +42,8 @@ class Decoder:
         self._model, self._tokenizer, self._batch = model, tokenizer, batch
         self._waiting: deque[Draft] = deque()
         self._active: list[Draft] = []
+        self.written = 0
+        """The tokens of the last step."""
         ends = model.generation_config.eos_token_id
         self._end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -56,7 +58,7 @@ class Decoder:
         for first in range(0, len(logits), SAMPLING_ROWS):
             tokens += _sample(logits[first : first + SAMPLING_ROWS], self._active[first : first + SAMPLING_ROWS])
 
-        finished = []
+        finished, self.written = [], len(tokens)
         for slot in reversed(range(len(self._active))):
             draft = self._active[slot]
             draft.tokens.append(tokens[slot])

@@ -16,7 +16,7 @@ from prmflow.models.source import ModelSource
 from prmflow.policy.decoder import Decoder, Job
 from prmflow.policy.prompt import Prompt
 from prmflow.policy.protocol import Completion, Request
-from prmflow.progress import beat
+from prmflow.progress import beat, count_tokens
 
 USE_VLLM = "Set runtime.engine to vllm, or give a server in runtime.urls."
 
@@ -47,7 +47,10 @@ class EmbeddedEngine:
     async def complete(self, request: Request) -> list[Completion]:
         job = Job(request, tuple(self._tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)))
         if len(job.prompt) >= getattr(self._config, "max_position_embeddings", torch.inf):
-            return [Completion("", 0, "length")] * request.n
+            is_bare = request.prompt == request.bare_prompt
+            return [
+                Completion("", 0, "length", "its question fills the model's context" if is_bare else None)
+            ] * request.n
         self._refuse_unless_plain(len(job.prompt) + request.max_tokens)
         done = self._open[job] = asyncio.get_running_loop().create_future()
         self._new.append(job)
@@ -67,6 +70,7 @@ class EmbeddedEngine:
                 for job in await compute(partial(self.decoder.step, jobs)):
                     self._open.pop(job).set_result(None)
                     beat()
+                count_tokens(self.decoder.written)
         except Exception as error:
             while self._open:
                 self._open.popitem()[1].set_exception(error)

@@ -2,13 +2,13 @@
 
 import asyncio
 import os
-import re
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel, ValidationError
 
 from prmflow.config.runtime import Runtime
 from prmflow.errors import InputError
@@ -16,18 +16,23 @@ from prmflow.files import Record
 from prmflow.models.pins import hold
 from prmflow.models.source import ModelSource
 from prmflow.policy.replicas import Replicas
-from prmflow.progress import beat
+from prmflow.policy.replies import Models
+from prmflow.progress import beat, count_tokens
 
-TOO_LONG = re.compile(r"context length|maximum model length|max_model_len")
+Schema = TypeVar("Schema", bound=BaseModel)
+
 SHORT_SECONDS = 30
+SECONDS_BETWEEN_LOOKS = 10
 LOOKS_A_LIMIT = 4
-"""How often a silent server is asked for its progress within runtime.request_seconds."""
+"""A silent server is asked for its progress at least this often within runtime.request_seconds."""
 LIMITS_A_REQUEST = 20
 """After this many times runtime.request_seconds a request counts as lost, though the server works for others."""
 
 
-class PromptTooLongError(InputError):
-    pass
+class RefusalError(InputError):
+    def __init__(self, url: str, cause: str, remedy: str) -> None:
+        self.cause, self.refusal = cause, f"{url} refused a request ({cause})."
+        super().__init__(f"{self.refusal} {remedy}")
 
 
 class PassingError(Exception):
@@ -52,24 +57,24 @@ class Endpoint:
         self._key = key_in(runtime.api_key_variable, keys.variable)
         self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._replicas, self._requests = Replicas(), asyncio.Semaphore(runtime.concurrency)
-        self._is_vllm, self._generated = False, dict[str, float]()
+        self.is_vllm, self._generated = False, dict[str, float]()
         self._progressed_at = self._looked_at = 0.0
 
     async def check(self) -> None:
-        model, offered = self._model, (await self._call("/v1/models")).get("data", [])
-        entry = next((each for each in offered if model.name in (each["id"], each.get("root"))), None)
+        model, offered = self._model, validated(Models, await self._call("/v1/models")).data
+        entry = next((each for each in offered if model.name in (each.id, each.root)), None)
         if entry is None:
             raise InputError(
-                f"{self.url} serves {', '.join(each['id'] for each in offered) or 'no model'}, and {model.parameter} "
+                f"{self.url} serves {', '.join(each.id for each in offered) or 'no model'}, and {model.parameter} "
                 f"is {model.name}. Change that or {self._keys.urls}: samples are stored under the model's name."
             )
-        if self._runtime.urls and entry.get("root"):
-            hold(model, "served from", entry["root"])
-        self._is_vllm = entry.get("owned_by") == "vllm"
+        if self._runtime.urls and entry.root:
+            hold(model, "served from", entry.root)
+        self.is_vllm = entry.owned_by == "vllm"
         self._generated = await self._generated_tokens()
         if (ranks := sorted(self._generated)) != self._replicas.ranks:
             self._replicas = Replicas(ranks)
-        self.name = entry["id"]
+        self.name = entry.id
 
     async def post(self, route: str, body: Record, family: str) -> Any:
         if self.name is None:
@@ -88,11 +93,13 @@ class Endpoint:
     async def _watch(self, call: asyncio.Future[Any]) -> None:
         """Waits for as long as the server answers other requests, or its count of generated tokens grows."""
         limit, sent_at = self._runtime.request_seconds, time.monotonic()
-        while not (await asyncio.wait([call], timeout=limit / LOOKS_A_LIMIT))[0]:
-            if time.monotonic() - self._looked_at >= limit / LOOKS_A_LIMIT:
+        pause = min(limit / LOOKS_A_LIMIT, SECONDS_BETWEEN_LOOKS)
+        while not (await asyncio.wait([call], timeout=pause))[0]:
+            if time.monotonic() - self._looked_at >= pause:
                 self._looked_at = time.monotonic()
                 if (generated := await self._generated_tokens()) and generated != self._generated:
-                    self._generated = generated
+                    before, self._generated = self._generated or generated, generated
+                    count_tokens(max(round(sum(generated.values()) - sum(before.values())), 0))
                     self._progress()
             now = time.monotonic()
             if not call.done() and now - max(sent_at, self._progressed_at) > limit:
@@ -106,7 +113,7 @@ class Endpoint:
 
     async def _generated_tokens(self) -> dict[str, float]:
         """By replica. Empty where the server does not say."""
-        if not self._is_vllm:
+        if not self.is_vllm:
             return {}
         timeout = aiohttp.ClientTimeout(total=min(self._runtime.request_seconds, SHORT_SECONDS))
         with suppress(aiohttp.ClientError, TimeoutError, ValueError):
@@ -130,12 +137,11 @@ class Endpoint:
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise PassingError(str(error) or type(error).__name__) from error
         # A server may quote the request that it refuses.
-        cause = f"status {response.status}, {(text.replace(self._key, '...') if self._key else text)[:300]}"
+        cause = f"status {response.status}, {(text.replace(self._key, '...') if self._key else text)[:500]}"
         if response.status in (401, 403):
             raise InputError(f"{url} refused the key. Name its variable in {self._keys.variable}.")
         if response.status < 500 and response.status not in (408, 429):
-            kind = PromptTooLongError if TOO_LONG.search(cause) else InputError
-            raise kind(f"{url} refused a request ({cause}). Check {self._model.parameter} and its settings.")
+            raise RefusalError(url, cause, f"Check {self._model.parameter} and its settings.")
         with suppress(KeyError, ValueError):
             raise PassingError(cause, float(response.headers["Retry-After"]))
         raise PassingError(cause)
@@ -148,10 +154,15 @@ def key_in(variable: str | None, parameter: str) -> str | None:
 
 
 def _whole(reply: Any) -> Record:
-    """A server that is shutting down ends its samples early. They must not pass for the policy's work."""
     if not isinstance(reply, dict) or reply.get("error"):
         raise PassingError("status 200 with no result")
-    for choice in reply.get("choices", []):
-        if choice.get("finish_reason") not in ("stop", "length"):
-            raise PassingError(f"a sample ended in {choice.get('finish_reason')}")
     return reply
+
+
+def validated(schema: type[Schema], reply: Record) -> Schema:
+    try:
+        return schema.model_validate(reply)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise PassingError(f"its reply has {first['input']!r:.60} at {place}: {first['msg']}") from None

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,13 +56,20 @@ class Fleet:
         for server, error in failed:
             self._lose(server, error)
 
-    async def post(self, route: str, body: Record, family: str = "") -> Any:
-        """Requests of one family go to one server, whose prefix cache then holds their prompts."""
+    @property
+    def is_vllm(self) -> bool:
+        return any(server.endpoint.is_vllm for server in self._servers)
+
+    async def post(self, route: str, body: Record, family: str = "", read: Callable[[Record], Any] = dict) -> Any:
+        """Requests of one family go to one server, whose prefix cache then holds their prompts.
+
+        A reply that `read` rejects with a PassingError is asked for again.
+        """
         failures, deadline = 0, None
         while True:
             server = self._server_for(family)
             try:
-                reply = await server.endpoint.post(route, body, family)
+                reply = read(await server.endpoint.post(route, body, family))
             except PassingError as error:
                 server.endpoint.name, failures = None, failures + 1
                 deadline = deadline or time.monotonic() + self._runtime.retry_seconds

@@ -9,7 +9,9 @@ from prmflow.config.annotation import Judge
 from prmflow.config.params import Params
 from prmflow.files import digest
 from prmflow.models.source import labeller_source
-from prmflow.policy.protocol import Engine, Request
+from prmflow.policy.context import too_long
+from prmflow.policy.faults import Faults
+from prmflow.policy.protocol import ContextError, Engine, Request
 from prmflow.policy.sampler import LazyEngine
 from prmflow.policy.store import SampleStore
 from prmflow.problem import Problem
@@ -26,6 +28,8 @@ Problem: {question}
 A step is wrong if it has a false statement, a miscalculation, or reasoning that does not follow from the problem and \
 the steps before it. Keep your check short. End with one line: "First wrong step: N", with that step's number, or \
 "First wrong step: none"."""
+
+LONGER_CONTEXT = "Give the judge's server a longer context, or lower annotate.judge.max_tokens."
 
 # A judge may quote the step's arithmetic in place of its number.
 VERDICT = re.compile(r"(?i)first wrong step(?: is)?\W*(?:step\W*)?(\d{1,6}|none)\b(?! ?[-+*/=x] ?\d|\.\d)")
@@ -44,12 +48,17 @@ class ChatJudge:
     """Its replies are journalled as samples are, each under the steps that it read."""
 
     def __init__(self, engine: Engine, store: SampleStore, max_tokens: int) -> None:
-        self._engine, self._store, self._max_tokens = engine, store, max_tokens
+        self._store, self._max_tokens, self._faults = store, max_tokens, Faults("annotate.judge.model")
+        self._complete = self._faults.watching(engine.complete)
         self.tokens = 0
 
     async def first_error(self, problem: Problem, steps: Node) -> int | None:
         if (reply := self._store.get(problem, (steps, 0, False))) is None:
-            [completion] = await self._engine.complete(self._request(problem, steps))
+            try:
+                [completion] = await self._complete(self._request(problem, steps))
+            except ContextError as error:
+                raise too_long(problem, error, LONGER_CONTEXT) from None
+            self._faults.report(problem)
             end: End = "cut" if completion.finish == "length" else "finished"
             reply = Rollout(steps, (completion.text,), end, completion.tokens, self._store.policy, 0)
             self._store.add(problem, [reply])
@@ -69,6 +78,7 @@ class ChatJudge:
             stop=(),
             family=problem.id,
             is_message=True,
+            any_temperature=True,
         )
 
 
@@ -95,6 +105,7 @@ async def open_judge(params: Params, store: Path | None) -> AsyncIterator[ChatJu
 
     engine = LazyEngine(connect)
     try:
-        yield ChatJudge(engine, SampleStore(store, judge_identity(judge)), judge.max_tokens)
+        replies = SampleStore(store, judge_identity(judge), judge.max_tokens, by_chat=True)
+        yield ChatJudge(engine, replies, judge.max_tokens)
     finally:
         await engine.close()

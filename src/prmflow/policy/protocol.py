@@ -1,8 +1,10 @@
 """The two seams of sampling: annotators and searches see a `Policy`, and a policy sees an `Engine`."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from prmflow.errors import InputError
 from prmflow.problem import Problem
 from prmflow.tree import Node, Rollout
 
@@ -27,6 +29,10 @@ class Request:
     """Requests of one family share prefixes, so they go to the same cache."""
     is_message: bool = False
     """The prompt is a user's message to a chat API, and not a text to continue."""
+    bare_prompt: str = ""
+    """What the prompt would be with no steps in it."""
+    any_temperature: bool = False
+    """Whether the model's own temperature will do, if it takes no other."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +41,19 @@ class Completion:
     """Includes the stop string, if one ended it."""
     tokens: int
     finish: Literal["end_token", "stop_string", "length"]
+    fault: str | None = None
+    """Why the server gave no sample."""
+
+    @classmethod
+    def failed(cls, fault: str) -> "Completion":
+        return cls("", 0, "length", fault)
+
+
+Complete = Callable[[Request], Awaitable[list[Completion]]]
+
+
+class ContextError(InputError):
+    """A request is too long for the model, as it is served."""
 
 
 class Engine(Protocol):

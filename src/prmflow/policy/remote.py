@@ -1,7 +1,10 @@
 """An engine behind an OpenAI-style API: servers at given URLs, or a vLLM that it starts itself."""
 
 import asyncio
+import re
 from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
 from typing import Self
 
 import aiohttp
@@ -12,20 +15,27 @@ from prmflow.files import Record
 from prmflow.models.pins import pinned
 from prmflow.models.source import ModelSource
 from prmflow.planning.serving import Serving
-from prmflow.policy.endpoint import Keys, PromptTooLongError
+from prmflow.policy.dialect import Dialect
+from prmflow.policy.endpoint import Keys, RefusalError, validated
 from prmflow.policy.fleet import Fleet
-from prmflow.policy.protocol import Completion, Request
+from prmflow.policy.protocol import Completion, ContextError, Request
+from prmflow.policy.replies import Choice, Reply
 from prmflow.policy.server import server_command, vllm_server
-from prmflow.steps import END_THINK, THINK
 
 POLICY_KEYS = Keys()
 OWN_SERVER_RETRY_SECONDS = 20.0
 """Nothing restarts a stage's own server but the stage's next try."""
+PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""Left unset, vLLM takes these from the model's generation_config.json."""
+TRIES_FOR_A_SAMPLE = 3
+"""A reply that was filtered or empty may be so every time, and one problem is not worth the run."""
+TOO_LONG = re.compile(r"context[ _](?:length|size|window)|maximum model length|max_model_len")
+FILTERED = re.compile(r"content_filter|content_policy|content management policy")
 
 
 class RemoteEngine:
     def __init__(self, fleet: Fleet, resources: AsyncExitStack) -> None:
-        self._fleet, self._resources = fleet, resources
+        self._fleet, self._resources, self._dialect = fleet, resources, Dialect()
 
     @classmethod
     async def start(
@@ -48,25 +58,30 @@ class RemoteEngine:
         if request.is_message:
             return await asyncio.gather(*(self._chat(request, index) for index in range(request.n)))
         fields = ("prompt", "add_special_tokens", "n", "seed", "max_tokens", "temperature", "top_p", "stop")
-        body = {field: getattr(request, field) for field in fields} | {
-            "include_stop_str_in_output": True,
-            "return_token_ids": True,
-            # Left unset, these would come from the model's generation_config.json.
-            "top_k": 0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-        }
-        try:
-            reply = await self._fleet.post("/v1/completions", body, request.family)
-        except PromptTooLongError:
-            return [Completion("", 0, "length")] * request.n
-        choices = sorted(reply.get("choices", []), key=lambda choice: choice["index"])
-        if len(choices) != request.n:
-            raise RunError(f"The server gave {len(choices)} samples for n={request.n}. Use one that supports `n`.")
-        return [_completion(choice, reply) for choice in choices]
+        body = {field: getattr(request, field) for field in fields} | PLAIN_SAMPLING
+        body |= {"include_stop_str_in_output": True, "return_token_ids": True}
+        reply = await self._post("/v1/completions", body, request)
+        if len(reply.choices) != request.n:
+            raise RunError(
+                f"The server gave {len(reply.choices)} samples for n={request.n}. Use one that supports `n`."
+            )
+        completions = reply.completions(request)
+        if reply.names_stops or len(request.stop) != 1:
+            return completions
+        return await asyncio.gather(*(self._told_apart(request, *each) for each in enumerate(completions)))
 
     async def close(self) -> None:
         await self._resources.aclose()
+
+    async def _told_apart(self, request: Request, index: int, completion: Completion) -> Completion:
+        """From a server that names no stop, a blank sample is the model's end or a blank line. Without the stop it
+        shows which."""
+        if completion.finish != "end_token":
+            return completion
+        unstopped = replace(request, n=1, seed=request.seed + index, stop=())
+        [whole] = await self.complete(unstopped)
+        text, stop, _ = whole.text.partition(request.stop[0])
+        return Completion(text + stop, whole.tokens, "stop_string") if stop else whole
 
     async def _chat(self, request: Request, index: int) -> Completion:
         """Uses only what all chat APIs have: one reply to a request, and a seed of 31 bits."""
@@ -74,24 +89,26 @@ class RemoteEngine:
             "messages": [{"role": "user", "content": request.prompt}],
             "seed": (request.seed + index) % 2**31,
         }
-        try:
-            reply = await self._fleet.post("/v1/chat/completions", body, request.family)
-        except PromptTooLongError:
-            return Completion("", 0, "length")
-        [choice] = reply["choices"]
-        text = choice["message"].get("content") or ""
-        if reasoning := choice["message"].get("reasoning_content") or choice["message"].get("reasoning"):
-            text = f"{THINK}{reasoning}{END_THINK}{text}"
-        return _completion(choice | {"text": text}, reply)
+        body |= PLAIN_SAMPLING if self._fleet.is_vllm else {}
+        while True:
+            sent = self._dialect.spoken(body, request)
+            try:
+                return (await self._post("/v1/chat/completions", sent, request)).completions(request)[0]
+            except RefusalError as error:
+                self._dialect.learn(error, request)
+                if self._dialect.spoken(body, request) == sent:
+                    raise
 
-
-def _completion(choice: Record, reply: Record) -> Completion:
-    if choice.get("token_ids") is not None:
-        tokens = len(choice["token_ids"])
-    else:  # Other servers count only a whole reply's tokens.
-        tokens = round(reply["usage"]["completion_tokens"] / len(reply["choices"]))
-    if choice["finish_reason"] == "length":
-        return Completion(choice["text"], tokens, "length")
-    # `stop_reason` is the string that matched, and null or a token id where the model ended by itself.
-    by_string = isinstance(choice.get("stop_reason"), str)
-    return Completion(choice["text"], tokens, "stop_string" if by_string else "end_token")
+    async def _post(self, route: str, body: Record, request: Request) -> Reply:
+        for _ in range(TRIES_FOR_A_SAMPLE):
+            try:
+                reply: Reply = await self._fleet.post(route, body, request.family, partial(validated, Reply))
+            except RefusalError as error:
+                if TOO_LONG.search(error.cause):
+                    raise ContextError(error.refusal) from None
+                if FILTERED.search(error.cause):
+                    return Reply(choices=[Choice(finish_reason="content_filter")] * body.get("n", 1))
+                raise
+            if not any(choice.fault for choice in reply.choices):
+                break
+        return reply

@@ -18,8 +18,10 @@ from prmflow.planning.here import local_plan
 from prmflow.planning.serving import Serving
 from prmflow.policy.code import CodePrompt, CodeWriter
 from prmflow.policy.concurrency import for_each
+from prmflow.policy.context import WithinContext, too_long
+from prmflow.policy.faults import Faults
 from prmflow.policy.prompt import Prompt
-from prmflow.policy.protocol import Completion, Engine, Request
+from prmflow.policy.protocol import Completion, ContextError, Engine, Request
 from prmflow.policy.store import SampleStore
 from prmflow.policy.writers import FreeWriter, ThoughtWriter
 from prmflow.problem import Problem
@@ -38,6 +40,10 @@ def policy_identity(params: Params) -> str:
     # Without the defaults, so that a new parameter leaves the identity of stored samples as it is.
     settings = digest(params.policy.model_dump(exclude_defaults=True), params.domain, SAMPLING_VERSION)
     return f"{params.policy.model}@{params.policy.revision}#{settings[:12]}"
+
+
+def open_store(root: Path | None, params: Params) -> SampleStore:
+    return SampleStore(root, policy_identity(params), params.policy.max_tokens, params.policy.prompt == "chat_api")
 
 
 def make_prompt(params: Params, domain: Domain) -> Prompt:
@@ -78,7 +84,8 @@ class LazyEngine:
 
 class Sampler:
     def __init__(self, params: Params, store: Path | None, start: StartEngine) -> None:
-        self.store = SampleStore(store, policy_identity(params))
+        self.store = open_store(store, params)
+        self.faults = Faults("policy.model")
         self.on_rollouts: Callable[[int], object] = lambda count: None
         """For showing progress."""
         self.domain, self.timeouts = get_domain(params), Timeouts(params.runtime.grader_timeouts)
@@ -86,7 +93,7 @@ class Sampler:
         self.engine = LazyEngine(lambda: start(params, self.prompt))
         writer = ThoughtWriter if params.policy.steps == "thought_expression" else FreeWriter
         writer = CodeWriter if isinstance(self.domain, CodeDomain) else writer
-        self._writer = writer(params.policy, self.prompt, self.engine.complete)
+        self._writer = writer(params.policy, self.prompt, WithinContext(self.faults.watching(self.engine.complete)))
 
     def greedy(self) -> "Sampler":
         """The same policy at temperature 0, on this one's engine."""
@@ -100,7 +107,11 @@ class Sampler:
         found = {visit: self.store.get(problem, (start, visit, one_step)) for visit in visits}
 
         async def draw(run: range) -> None:
-            written = await self._writer.write(problem, start, run, one_step)
+            try:
+                written = await self._writer.write(problem, start, run, one_step)
+            except ContextError as error:
+                raise too_long(problem, error) from None
+            self.faults.report(problem)
             drawn = [
                 Rollout(start, *each, self.store.policy, visit, one_step=one_step)
                 for visit, each in zip(run, written, strict=True)

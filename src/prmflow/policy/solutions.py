@@ -11,7 +11,9 @@ from prmflow.tree import ROOT, Rollout, Tree
 
 
 async def sampled_tree(problem: Problem, policy: Policy, samples: int) -> Tree:
-    return Tree(_bare(problem), await policy.sample(problem, ROOT, range(samples)))
+    """A request that failed is no solution, and would count as a wrong one."""
+    rollouts = await policy.sample(problem, ROOT, range(samples))
+    return Tree(_bare(problem), [each for each in rollouts if not each.is_void])
 
 
 async def logged_tree(problem: Problem, policy: Sampler) -> Tree:

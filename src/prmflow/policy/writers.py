@@ -1,19 +1,16 @@
 """Turning an engine's completions into steps: as the model writes them, or as thoughts and expressions by turns."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from prmflow.config.sampling import Policy
 from prmflow.files import digest
 from prmflow.policy.prompt import Prompt, Role
-from prmflow.policy.protocol import Completion, Request
+from prmflow.policy.protocol import Complete, Completion, Request
 from prmflow.problem import Problem
 from prmflow.steps import END_THINK, EXPRESSION, THOUGHT, after_thinking, is_thinking
-from prmflow.tree import End, Node
-
-Complete = Callable[[Request], Awaitable[list[Completion]]]
+from prmflow.tree import ROOT, End, Node
 
 
 class Written(NamedTuple):
@@ -50,6 +47,7 @@ class FreeWriter:
             stop=self._prompt.stop,
             family=problem.id,
             is_message=self._policy.prompt == "chat_api",
+            bare_prompt=self._prompt.render(problem.question, ROOT),
         )
 
     def _solution(self, start: Node, opening: str, completion: Completion) -> Written:

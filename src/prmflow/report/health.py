@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.files import read_json
+from prmflow.policy.context import LONGER_CONTEXT
 from prmflow.tree import ROOT, Tree
 from prmflow.workspace.layout import Workspace
 
@@ -50,7 +51,13 @@ def _samples(workspace: Workspace) -> Iterator[Check]:
     counts = Counter[str]()
     for split in ("train", "validation", "test", "extra"):
         counts.update(read_json(workspace.metrics(f"generate-{split}")))
-    yield Check("Samples cut by the token limit", counts["cut"], counts["solutions"], 0.05, "Raise policy.max_tokens.")
+    cut = counts["cut"] - counts["cut_by_context"]
+    yield Check("Samples cut by the token limit", cut, counts["solutions"], 0.05, "Raise policy.max_tokens.")
+    if cut := counts["cut_by_context"]:
+        yield Check("Samples cut by the policy's context", cut, counts["solutions"], 0, LONGER_CONTEXT)
+    if failed := counts["failed_requests"]:
+        remedy = "They are left out. The generate stage's log names their problems."
+        yield Check("Requests that gave no sample", failed, failed + counts["solutions"], 0, remedy)
     remedy = "Try the other policy.prompt."
     yield Check("Samples that state no answer", counts["without_answer"], counts["solutions"], 0.1, remedy)
     probes = read_json(workspace.metrics("annotate"))

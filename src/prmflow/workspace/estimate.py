@@ -17,7 +17,7 @@ from prmflow.models.precision import resolved
 from prmflow.models.quantization import Int8Linear
 from prmflow.models.shape import Shape
 from prmflow.models.source import ModelSource, backbone_source
-from prmflow.policy.sampler import policy_identity
+from prmflow.policy.sampler import open_store
 from prmflow.policy.store import SampleStore
 from prmflow.problem import Problem
 from prmflow.tree import ROOT, Tree
@@ -48,7 +48,7 @@ class Work:
 
 
 def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Collection[str]) -> Work:
-    store, annotate = SampleStore(workspace.store, policy_identity(params)), params.annotate
+    store, annotate = open_store(workspace.store, params), params.annotate
     wanted = {name: 0 if getattr(params.generate.logged, name) else count for name, count in params.generate.samples}
     draws = {
         name: [_stored_tokens(store, each, wanted[name]) for each in problems]

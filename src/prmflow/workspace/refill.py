@@ -1,12 +1,12 @@
 """Refilling the sample store from a stage's last output, so that a fresh clone pays only for what is new."""
 
-import json
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from prmflow.policy.store import SampleStore
-from prmflow.tree import Tree
+from prmflow.progress import note
+from prmflow.tree import parse_tree
 from prmflow.workspace.layout import Workspace
 
 
@@ -21,5 +21,11 @@ def refill(store: SampleStore, workspace: Workspace, output: Path) -> None:
     # Where the output was never pulled, its samples are drawn again.
     with suppress(FileNotFoundError, DvcException), DVCFileSystem(str(workspace.root)).open(name) as file:
         for line in islice(file, 1, None):
-            tree = Tree.from_record(json.loads(line))
-            store.add(tree.problem, tree.rollouts)
+            try:
+                tree = parse_tree(line)
+            except (ValueError, LookupError, TypeError):
+                note(
+                    f"warning: the copy of {name} in DVC's cache is damaged. Samples that only it had are drawn again."
+                )
+            else:
+                store.add(tree.problem, tree.rollouts)

@@ -1,4 +1,4 @@
-"""The checks between reading the data and sampling. They shape no output, so they make no stage stale."""
+"""The checks of what a stage hands to the next. They shape no output, so they make no stage stale."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,8 @@ from prmflow.config.params import Params
 from prmflow.config.registry import MORE_VALIDATION
 from prmflow.errors import InputError
 from prmflow.files import read_json
-from prmflow.progress import note
+from prmflow.policy.census import Census
+from prmflow.progress import counted, note
 from prmflow.tree import Tree
 from prmflow.workspace.layout import Workspace
 
@@ -27,6 +28,16 @@ def check_supply(workspace: Workspace, params: Params) -> None:
         raise InputError("\n".join(reasons))
 
 
+def check_right_solutions(census: Census, params: Params, finished: bool) -> None:
+    if params.annotate.needs_right_solutions:
+        census.require_some_right(finished)
+
+
+def warn_of_unused_samples(params: Params) -> None:
+    if params.annotate.method == "mutation" and params.annotate.filter != "mixed":
+        note("warning: mutation does not use the training samples. generate.samples.train: 0 would save their time.")
+
+
 def warn_of_few(problems: int, labelled: Iterable[Tree], params: Params) -> None:
     """Says before the sampling what the gate would say after the training. Both arguments are of validation."""
     if params.registry.judges_steps or not _has_samples(problems, params):
@@ -35,7 +46,7 @@ def warn_of_few(problems: int, labelled: Iterable[Tree], params: Params) -> None
         problems = len({tree.problem.id for tree in labelled})
     if problems * (1 - params.evaluate.tuning_share) < params.registry.min_problems:
         note(
-            f"warning: {problems} validation problems, less those for tuning, are under "
+            f"warning: validation has {counted(problems, 'problems')}. Less those for tuning, that is under "
             f"registry.min_problems ({params.registry.min_problems}), so expect the gate to refuse. {MORE_VALIDATION}"
         )
 
