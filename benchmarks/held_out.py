@@ -76,7 +76,7 @@ class HeldOut:
     def measure(self, trained: Trained) -> Figures:
         card, problems = trained.card, [collect_samples(tree, self._domain, trained.model) for tree in self._sampled]
         own = outcomes(problems, card)
-        majority = {each.id: accuracy(each, "majority_vote", len(each.samples), card) for each in problems}
+        majority = {(each.family, each.id): accuracy(each, "majority_vote", len(each), card) for each in problems}
         statistics = {
             "ranking": _mean(np.array(list(own["ranking"].values()))),
             "vote_gain": _mean(np.array([own["weighted_vote"][problem] - majority[problem] for problem in majority])),

@@ -1,12 +1,9 @@
 """The model, held-out samples and held-out step labels in; how well it picks answers and finds errors out."""
 
-import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
 
-from prmflow.annotate.mutation import mutation_labels
 from prmflow.config.params import Params
-from prmflow.domains import CodeDomain, Domain, get_domain
+from prmflow.domains import Domain, get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_steps
@@ -15,14 +12,12 @@ from prmflow.evaluation.samples import ProblemSamples, write_samples
 from prmflow.evaluation.scoring import score_trees, set_name, sets_of
 from prmflow.evaluation.tuning import tune, tuning_ids
 from prmflow.files import count_records, write_json
-from prmflow.policy.concurrency import for_each
 from prmflow.problem import Problem
-from prmflow.programs.sandbox import Sandbox
-from prmflow.progress import Progress
 from prmflow.reward.card import Card
 from prmflow.reward.protocol import BatchScorer
-from prmflow.tree import Tree, read_trees
+from prmflow.tree import read_trees
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.mutants import mutated_trees
 from prmflow.workspace.scorer import own_scorer
 
 from .entry import run_stage
@@ -37,13 +32,9 @@ def evaluate(workspace: Workspace, params: Params) -> None:
         for split in HELD_OUT
         for name, trees in sets_of(split, read_trees(workspace.imported(split))).items()
     }
-    sandbox = domain.sandbox if isinstance(domain, CodeDomain) else None
-    if sandbox or params.annotate.method == "mutation":
-        for split in ("validation", "test"):
-            # Math that was given no samples is to stay unseen.
-            trees = (tree for tree in read_trees(workspace.samples(split)) if sandbox or tree.rollouts)
-            mutated = _mutated(trees, sandbox, params, f"mutate {split}")
-            labelled[split] = [*labelled.get(split, []), *asyncio.run(mutated)]
+    for split in ("validation", "test"):
+        if mutated := mutated_trees(workspace, params, domain, split):
+            labelled[split] = [*labelled.get(split, []), *mutated]
     with own_scorer(workspace, params) as model:
         problems, scored = _scored(workspace, domain, model)
         cases = {name: score_cases(trees, model, f"find errors in {name}") for name, trees in labelled.items()}
@@ -87,20 +78,6 @@ def _scored(
             problems[set_name(split, problem)].append(problem)
             scored[set_name(split, problem)].append(samples)
     return problems, scored
-
-
-async def _mutated(trees: Iterable[Tree], sandbox: Sandbox | None, params: Params, title: str) -> list[Tree]:
-    """Held-out references give step labels at no cost in sampling."""
-    problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
-
-    async def label(problem: Problem) -> Tree:
-        labels = await mutation_labels(problem, sandbox, params.annotate.mutation, Counter())
-        progress.advance()
-        return Tree(problem, labels=labels)
-
-    with Progress(title, len(problems), "references") as progress:
-        await for_each(problems, label, labelled.append, params.runtime.concurrency)
-    return [tree for tree in labelled if tree.labels]
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from prmflow.policy.protocol import Policy
 from prmflow.policy.sampler import Sampler, open_policy, start_engine
 from prmflow.problem import Problem
 from prmflow.progress import Progress, note
-from prmflow.reward.protocol import PAST_CONTEXT, Scorer
+from prmflow.reward.protocol import Scorer, longer_than_context
 from prmflow.search.methods import metric_name, run_search
 from prmflow.search.turns import coordinated
 from prmflow.tree import ROOT, read_trees
@@ -84,7 +84,7 @@ async def _measure(sampled: Sampled, policy: Sampler, models: tuple[Policy, Scor
     attempts = {name: await _on_each(problems, way, name, params.runtime.concurrency) for name, way in ways.items()}
     figures = measure_searches([samples for _, samples in sampled], attempts)
     if past_context:
-        note(f"warning: search: {past_context} candidates {PAST_CONTEXT} They were not continued.")
+        note(f"warning: search: {longer_than_context(past_context, 'candidates')} Such a beam is not continued.")
         figures["past_context"] = past_context
     return figures
 

@@ -79,6 +79,16 @@ def test_training_drops_and_counts_what_an_evaluation_set_holds():
     ] == [5, 6]
 
 
+@pytest.mark.parametrize("name", ["train", "validation", "test"])
+def test_a_problem_that_is_also_in_a_held_out_set_lands_only_there(name):
+    before = split(Collection(PROBLEMS), Prepare())
+    both = before.problems[name][0]
+    labelled = [chain(problem, ["A step."], [1], "people") for problem in PROBLEMS]
+    after = split(Collection(PROBLEMS, labelled, held_out={"set": Collection([both])}), Prepare())
+    assert [name for name, members in after.problems.items() if both in members] == ["extra"]
+    assert both not in [tree.problem for trees in after.labelled.values() for tree in trees]
+
+
 def test_a_problem_with_no_answer_is_never_held_out():
     unanswered = [Problem(f"Logged {'x' * number}", "") for number in range(30)]
     found = places(PROBLEMS + unanswered)

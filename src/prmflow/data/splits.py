@@ -10,6 +10,7 @@ from prmflow.data.labels.solutions import merged
 from prmflow.data.twins import without_twins
 from prmflow.errors import InputError
 from prmflow.problem import SPLITS, Problem
+from prmflow.progress import counted
 from prmflow.tree import Tree
 
 FEWEST = {"train": 1, "validation": 2, "test": 1}
@@ -31,7 +32,7 @@ class _Pool:
         self._params = params
         self._all: dict[str, list[Problem]] = {name: [] for name in SPLITS}
         self._kept: dict[str, list[Problem]] = {}
-        self.twins = 0
+        self.twins = self.set_aside = 0
         for problem in _by_id(problems):
             self._all[split_of(problem)].append(problem)
         self.total = sum(map(len, self._all.values()))
@@ -52,9 +53,18 @@ class _Pool:
         self.twins += len(self._all[split]) - len(distinct)
         self._all[split] = distinct
 
+    def keep_only(self, split: str, problems: list[Problem]) -> None:
+        """The others belong to an extra held-out set."""
+        self.set_aside += len(self._all[split]) - len(problems)
+        self._all[split] = problems
+
+    def whole(self, split: str) -> list[Problem]:
+        return self._all[split]
+
     def left_out(self, prefix: str) -> dict[str, int]:
-        over_limit = self.total - self.twins - sum(len(self[name]) for name in SPLITS)
-        return {f"{prefix}near_duplicates": self.twins, f"{prefix}over_limit": over_limit}
+        over_limit = self.total - self.twins - self.set_aside - sum(len(self[name]) for name in SPLITS)
+        counts = {"near_duplicates": self.twins, "in_held_out_sets": self.set_aside, "over_limit": over_limit}
+        return {prefix + name: count for name, count in counts.items()}
 
 
 def split(collection: Collection, params: Prepare) -> Splits:
@@ -66,14 +76,20 @@ def split(collection: Collection, params: Prepare) -> Splits:
     imported = _Pool((tree.problem for tree in collection.labelled), split_of, params)
     problems: dict[str, list[Problem]] = {"extra": []}
     labelled: dict[str, list[Tree]] = {"extra": []}
-    tested = [*own["test"], *imported["test"]]
+    extra: list[Problem] = []
     for each in collection.held_out.values():
         with_labels = _by_id(tree.problem for tree in each.labelled)
         problems["extra"] += _by_id(each.problems)[: params.limit.extra]
         labelled["extra"] += _of(each.labelled, with_labels[: params.limit.extra])
         # All of the set counts, also past its limit: the model may be evaluated on the whole file later.
-        tested += [*each.problems, *with_labels]
+        extra += [*each.problems, *with_labels]
+    extra_ids = {problem.id for problem in extra}
+    for pool in (own, imported):
+        pool.keep_only("test", [problem for problem in pool.whole("test") if problem.id not in extra_ids])
+    tested = [*own["test"], *imported["test"], *extra]
 
+    # Validation tunes the model and promotes it, so it must hold nothing of the sets that are to judge it afterwards.
+    own.keep_only("validation", without_twins(own.whole("validation"), extra, params.near_duplicate))
     # Imported validation labels set the first-error threshold, which must not be tuned on what it is tested on.
     imported.drop_twins("validation", of=tested)
     for pool in (own, imported):
@@ -99,11 +115,11 @@ def _require_enough(own: _Pool, imported: _Pool, own_test_split: int) -> None:
             if name == "train":
                 remedy = f"lower the held-out shares ({pool.twins} nearly repeated a held-out problem)"
             if name != "test" and own_test_split:
-                remedy += f". {own_test_split} problems are test problems by their `split` or their file's name"
+                remedy += f". The `split` column or the file's name makes {counted(own_test_split, 'test problems')}"
             raise InputError(
-                f"The {name} split has {len(pool[name])} of the {pool.total} problems, and needs at least {fewest}. "
-                f"Problems that differ only in their numbers stay together. Add problems with answers or step labels, "
-                f"or {remedy}."
+                f"The {name} split has {len(pool[name])} of the {counted(pool.total, 'problems')}, and needs at least "
+                f"{fewest}. Problems that differ only in their numbers stay together. Add problems with answers or "
+                f"step labels, or {remedy}."
             )
 
 

@@ -9,7 +9,7 @@ from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.files import digest
 from prmflow.progress import Progress, note
 from prmflow.reward.card import Chances
-from prmflow.reward.protocol import PAST_CONTEXT, BatchScorer, Solution, chances_of_batches
+from prmflow.reward.protocol import BatchScorer, Solution, chances_of_batches, longer_than_context
 from prmflow.tree import Tree
 
 PROBLEMS_AT_ONCE = 8
@@ -32,6 +32,11 @@ class Case:
     labelled: dict[str, LabelledStep]
     """The labelled steps up to the first error, each under a key that solutions share."""
     is_past_context: bool = False
+    problem_family: str = ""
+
+    @property
+    def family(self) -> str:
+        return self.problem_family or self.id
 
 
 def labelled_solutions(trees: Iterable[Tree]) -> list[LabelledSolution]:
@@ -55,7 +60,9 @@ def as_case(solution: LabelledSolution, chances: Chances) -> Case:
         if label
     }
     steps = len(up_to_first_error(solution)[1])
-    return Case(problem, chances.padded(steps, 1.0), error, labelled, len(chances.positive) < steps)
+    return Case(
+        problem, chances.padded(steps, 1.0), error, labelled, len(chances.positive) < steps, solution.problem.family
+    )
 
 
 def score_cases(trees: Sequence[Tree], model: BatchScorer, title: str) -> list[Case]:
@@ -71,5 +78,5 @@ def score_cases(trees: Sequence[Tree], model: BatchScorer, title: str) -> list[C
             cases += map(as_case, batch, chances)
             progress.advance(len(batch))
     if past_context := sum(case.is_past_context for case in cases):
-        note(f"warning: {title}: {past_context} solutions {PAST_CONTEXT} No error past it is found.")
+        note(f"warning: {title}: {longer_than_context(past_context)} No error past it is found.")
     return cases

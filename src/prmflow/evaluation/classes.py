@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import product
 from statistics import fmean
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from prmflow.evaluation.baseline import Baseline, beside_baseline
 from prmflow.evaluation.cases import Case
 from prmflow.evaluation.first_errors import measure_first_errors
-from prmflow.evaluation.intervals import named_interval, share_interval
+from prmflow.evaluation.intervals import share_interval
 from prmflow.files import Record
 from prmflow.reward.card import Card
 
@@ -38,19 +39,21 @@ def measure_classes(cases: Sequence[Case], card: Card) -> Record:
         for key, step in case.labelled.items():
             problems[case.id][key] = _Step(step.rating, read.ratings[step.place], read.scores[step.place], step.fork)
     verdicts = [[(step.truth, step.said) for step in steps.values()] for steps in problems.values()]
+    family_of = {case.id: case.family for case in cases}
+    share = partial(share_interval, families=[family_of[problem] for problem in problems])
 
     figures: Record = {}
     for rating, name in CLASSES.items():
         hits = [[said == truth for truth, said in own if truth == rating] for own in verdicts]
         if steps := sum(map(len, hits)):
-            figures[name] = {"steps": steps, **share_interval("accuracy", hits)}
+            figures[name] = {"steps": steps, **share("accuracy", hits)}
     commonest = max(CLASSES, key=lambda rating: figures.get(CLASSES[rating], {}).get("steps", 0))
-    figures |= share_interval("accuracy", [[said == truth for truth, said in own] for own in verdicts])
-    figures |= share_interval("majority_class", [[truth == commonest for truth, _ in own] for own in verdicts])
+    figures |= share("accuracy", [[said == truth for truth, said in own] for own in verdicts])
+    figures |= share("majority_class", [[truth == commonest for truth, _ in own] for own in verdicts])
     gains = [[(said == truth) - (truth == commonest) for truth, said in own] for own in verdicts]
-    figures |= share_interval("gain", gains, lowest=-1.0)
-    ranks = [fmean(wins) for steps in problems.values() if (wins := _sibling_wins(steps.values()))]
-    return figures | (named_interval("sibling_ranking", ranks) if ranks else {})
+    figures |= share("gain", gains, lowest=-1.0)
+    ranks = [[fmean(wins)] if (wins := _sibling_wins(steps.values())) else [] for steps in problems.values()]
+    return figures | (share("sibling_ranking", ranks) if any(ranks) else {})
 
 
 def _sibling_wins(steps: Iterable[_Step]) -> list[float]:

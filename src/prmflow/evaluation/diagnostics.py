@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prmflow.evaluation.intervals import named_interval
-from prmflow.evaluation.samples import Floats, ProblemSamples
+from prmflow.evaluation.samples import Floats, ProblemSamples, families_of
 from prmflow.evaluation.votes import wins
 from prmflow.reward.card import Card
 
@@ -27,12 +27,14 @@ def calibration(scores: Sequence[float] | Floats, truths: Sequence[bool] | NDArr
 
 def length_bias(problems: Sequence[ProblemSamples], card: Card) -> dict[str, float]:
     """How often the solution with fewer steps wins, among two that are both right or both wrong. No bias is 0.5."""
-    shares = []
+    shares, compared = [], []
     for problem in problems:
         scores, won, pairs = problem.scores(card), 0.0, 0
         for alike in (problem.is_scored & problem.correct, problem.is_scored & ~problem.correct):
             for steps in np.unique(problem.steps[alike]):
                 short, long = scores[alike & (problem.steps == steps)], scores[alike & (problem.steps > steps)]
                 won, pairs = won + wins(short, long), pairs + len(short) * len(long)
-        shares += [won / pairs] if pairs else []
-    return named_interval("shorter_preferred", shares) if shares else {}
+        if pairs:
+            shares.append(won / pairs)
+            compared.append(problem)
+    return named_interval("shorter_preferred", shares, families=families_of(compared)) if shares else {}

@@ -13,9 +13,9 @@ from prmflow.reward.card import Card
 
 
 def measure_first_errors(cases: Sequence[Case], card: Card) -> Record:
-    counts = hits(cases, card)
-    (wrong, found), (sound, cleared) = counts.sum(0).tolist()
-    figures = {"problems": len(counts), "solutions": len(cases), "with_error": int(wrong), "threshold": card.threshold}
+    (wrong, found), (sound, cleared) = hits(cases, card).sum(0).tolist()
+    problems = len({case.id for case in cases})
+    figures = {"problems": problems, "solutions": len(cases), "with_error": int(wrong), "threshold": card.threshold}
     if past_context := sum(case.is_past_context for case in cases):
         figures["past_context"] = past_context
     if wrong:

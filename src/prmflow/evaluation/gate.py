@@ -8,7 +8,7 @@ from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
 from prmflow.evaluation.cases import Case
 from prmflow.evaluation.intervals import lower_bound
 from prmflow.evaluation.measures import measure
-from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.samples import ProblemSamples, families_of
 from prmflow.evaluation.step_metrics import STEP_METRICS, first_error_f1, step_auc
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.reward.card import Card
@@ -87,11 +87,12 @@ def _on_samples(challenger: Contender, champion: Contender | None, params: Regis
     """A first model must rank better than chance, whatever the metric: a vote does well on random scores too."""
     metric, margin = (params.metric, params.margin) if champion else ("ranking", max(params.margin, 0))
     ours = challenger.results(metric)
-    if len(ours) < params.min_problems:
+    families = families_of(each for each in challenger.problems if each.id in ours)
+    if len(set(families)) < params.min_problems:
         remedy = f"{MORE_VALIDATION} A higher generate.samples.validation helps too."
-        return _too_few(len(ours), "both right and wrong samples", params, remedy)
+        return _too_few(families, "both right and wrong samples", params, remedy)
     theirs = champion.results(metric) if champion else dict.fromkeys(ours, CHANCE)
-    bound = lower_bound([ours[problem] - theirs[problem] for problem in ours])
+    bound = lower_bound([ours[problem] - theirs[problem] for problem in ours], families)
     own, other = fmean(ours.values()), fmean(theirs.values())
     feat = "it ranks a right solution over a wrong one" if metric == "ranking" else f"its {metric} is right"
     evidence = (
@@ -105,9 +106,10 @@ def _on_steps(
     challenger: Contender, champion: Contender | None, baseline: Contender | None, params: Registry
 ) -> _Comparison | Decision:
     metric, rival = params.metric, champion or baseline
-    problems = len({case.id for case in challenger.cases})
-    if problems < params.min_problems or rival is None:
-        return _too_few(problems, "step labels", params, MORE_VALIDATION)
+    families = list({case.id: case.family for case in challenger.cases}.values())
+    if len(set(families)) < params.min_problems or rival is None:
+        return _too_few(families, "step labels", params, MORE_VALIDATION)
+    problems = len(families)
     ours, theirs = (STEP_METRICS[metric](each.cases, each.card) for each in (challenger, rival))
     if ours is None or theirs is None:
         reason = (
@@ -127,8 +129,12 @@ def _ranks_steps_above_chance(contender: Contender) -> bool:
     return auc is not None and auc.lower_bound() > CHANCE
 
 
-def _too_few(problems: int, having: str, params: Registry, remedy: str) -> Decision:
-    reason = f"only {problems} validation problems have {having}, and registry.min_problems is {params.min_problems}."
+def _too_few(families: Sequence[str], having: str, params: Registry, remedy: str) -> Decision:
+    problems = len(set(families))
+    have = "validation problem has" if problems == 1 else "validation problems have"
+    reason = f"only {problems} {have} {having}, and registry.min_problems is {params.min_problems}."
+    if problems < len(families):
+        reason += f" There are {len(families)}, but those of one wording or group count once."
     return Decision(False, f"{reason} {remedy}", {"problems": problems})
 
 

@@ -7,14 +7,15 @@ from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.reward.card import Card
 
-Outcomes = dict[str, dict[str, float]]
-"""For each measure, its value on each problem."""
+Outcomes = dict[str, dict[tuple[str, str], float]]
+"""For each measure, its value on each problem, by the problem's family and id."""
 
 
 def outcomes(problems: Sequence[ProblemSamples], card: Card) -> Outcomes:
+    by_key = {(each.family or each.id, each.id): each for each in problems}
     return {
-        "ranking": {each.id: rank for each in problems if (rank := ranking(each, card)) is not None},
-        "weighted_vote": {each.id: accuracy(each, "weighted_vote", len(each), card) for each in problems},
+        "ranking": {key: rank for key, each in by_key.items() if (rank := ranking(each, card)) is not None},
+        "weighted_vote": {key: accuracy(each, "weighted_vote", len(each), card) for key, each in by_key.items()},
     }
 
 
@@ -22,6 +23,7 @@ def leads(own: Outcomes, other: Outcomes) -> dict[str, float]:
     """`MEASURE_lead` and its interval, on the problems that both have."""
     found: dict[str, float] = {}
     for measure, values in own.items():
-        if shared := [(value, other[measure][key]) for key, value in values.items() if key in other[measure]]:
-            found |= paired_gain(f"{measure}_lead", *zip(*shared, strict=True))
+        if shared := [key for key in values if key in other[measure]]:
+            ours, theirs = ([each[key] for key in shared] for each in (values, other[measure]))
+            found |= paired_gain(f"{measure}_lead", ours, theirs, [family for family, _ in shared])
     return found

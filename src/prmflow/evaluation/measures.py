@@ -7,8 +7,8 @@ import numpy as np
 
 from prmflow.evaluation.diagnostics import calibration, length_bias
 from prmflow.evaluation.intervals import compare, named_interval, paired_gain
-from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.votes import METHODS, accuracies, accuracy, ranking
+from prmflow.evaluation.samples import ProblemSamples, families_of
+from prmflow.evaluation.votes import METHODS, accuracies, accuracy, mixed, ranking
 from prmflow.files import Record
 from prmflow.reward.card import Card
 
@@ -28,7 +28,7 @@ def measure(problems: Sequence[ProblemSamples], n: int, card: Card, methods: Seq
     rows, tokens = [accuracies(problem, methods, n, card) for problem in problems], _tokens_per_sample(problems)
     outcomes = {method: [row[method] for row in rows] for method in methods}
     return {
-        method: compare(outcomes[method], outcomes["majority_vote"])
+        method: compare(outcomes[method], outcomes["majority_vote"], families_of(problems))
         | {"tokens": tokens * (1 if method == "pass_at_1" else n)}
         for method in methods
     }
@@ -39,7 +39,8 @@ def measure_reranking(problems: Sequence[ProblemSamples], card: Card) -> tuple[R
     by_count = {n: measure(problems, n, card) for n in sample_counts(problems)}
     figures = {"problems": len(problems), "samples": max(by_count)} | by_count[max(by_count)]
     if ranks := [rank for problem in problems if (rank := ranking(problem, card)) is not None]:
-        figures |= {"ranking_problems": len(ranks), **named_interval("ranking", ranks)}
+        figures["ranking_problems"] = len(ranks)
+        figures |= named_interval("ranking", ranks, families=families_of(mixed(problems)))
     scores = np.concatenate([problem.scores(card)[problem.is_scored] for problem in problems])
     figures |= calibration(scores, np.concatenate([problem.correct[problem.is_scored] for problem in problems]))
     if past_context := sum(problem.past_context for problem in problems):
@@ -60,10 +61,12 @@ def measure_searches(problems: Sequence[ProblemSamples], attempts: Mapping[str, 
     figures: Record = {"problems": len(problems), "samples": n} | measure(
         problems, n, Card(), ("pass_at_1", "majority_vote", "pass_at_n")
     )
+    families = families_of(problems)
     for name, own in correct.items():
-        figures[name] = compare(own, majority) | {"tokens": tokens[name]} | paired_gain("over_sampling", own, single)
+        figures[name] = compare(own, majority, families) | {"tokens": tokens[name]}
+        figures[name] |= paired_gain("over_sampling", own, single, families)
         if GREEDY in correct and name != GREEDY:
-            figures[name] |= paired_gain("over_greedy", own, correct[GREEDY])
+            figures[name] |= paired_gain("over_greedy", own, correct[GREEDY], families)
     return figures
 
 

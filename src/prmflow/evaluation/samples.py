@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
 
 from prmflow.files import read_lines, record_writer
+from prmflow.problem import Problem
 from prmflow.reward.card import Card, Chances
 
 NO_ANSWER = -1
@@ -36,8 +37,8 @@ class Sample:
 class ProblemSamples:
     """One problem's samples, as columns. The papers draw a million, whose scores as lists would fill the memory."""
 
-    def __init__(self, id: str, samples: Sequence[Sample], past_context: int = 0) -> None:
-        self.id, self.past_context = id, past_context
+    def __init__(self, id: str, samples: Sequence[Sample], past_context: int = 0, family: str = "") -> None:
+        self.id, self.past_context, self.family = id, past_context, family
         self.votes = np.array([NO_ANSWER if each.vote is None else each.vote for each in samples], np.int32)
         self.correct = np.array([each.correct for each in samples], bool)
         self.tokens = np.array([each.tokens for each in samples], np.int32)
@@ -96,8 +97,18 @@ def write_samples(path: Path, problems: Iterable[ProblemSamples]) -> None:
             write({"id": problem.id, "samples": samples})
 
 
-def read_samples(path: Path) -> list[ProblemSamples]:
-    return [
-        ProblemSamples(record["id"], [Sample(**sample) for sample in record["samples"]])
-        for record in map(from_json, read_lines(path, "scores"))
-    ]
+def read_samples(path: Path, problems: Iterable[Problem] = ()) -> list[ProblemSamples]:
+    """Intervals need the families, which only `problems` has."""
+    families = {problem.id: problem.family for problem in problems}
+
+    def parse(line: str) -> ProblemSamples:
+        record = from_json(line)
+        samples = [Sample(**sample) for sample in record["samples"]]
+        return ProblemSamples(record["id"], samples, family=families.get(record["id"], ""))
+
+    return list(read_lines(path, "scores", parse))
+
+
+def families_of(problems: Iterable[ProblemSamples]) -> list[str]:
+    """A problem with none stands alone."""
+    return [problem.family or str(number) for number, problem in enumerate(problems)]

@@ -9,7 +9,7 @@ from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.problem import HELD_OUT_SET, Problem
 from prmflow.progress import Progress, note
 from prmflow.reward.card import Chances
-from prmflow.reward.protocol import PAST_CONTEXT, BatchScorer, Solution, chances_of_batches
+from prmflow.reward.protocol import BatchScorer, Solution, chances_of_batches, longer_than_context
 from prmflow.tree import Tree
 
 
@@ -53,7 +53,7 @@ def score_trees(
             past_context += samples.past_context
             progress.advance()
     if past_context:
-        note(f"warning: {title}: {past_context} solutions {PAST_CONTEXT} Their steps past it score 0.")
+        note(f"warning: {title}: {longer_than_context(past_context)} Steps past it score 0.")
 
 
 def _answered(tree: Tree) -> list[Solution]:
@@ -71,7 +71,7 @@ def _samples(tree: Tree, domain: Domain, chances: list[Chances] | None) -> Probl
             # The model cannot vouch for what it has not read.
             own = own.padded(len(rollout.path), 0.0)
         samples.append(Sample(vote, bool(rollout.correct), rollout.tokens, *own))
-    return ProblemSamples(tree.problem.id, samples, past_context)
+    return ProblemSamples(tree.problem.id, samples, past_context, tree.problem.family)
 
 
 def _votes(answers: Iterable[str], domain: Domain) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""First-error F1 and step AUC, as functions of how often each problem is drawn, which is what a bootstrap varies."""
+"""First-error F1 and step AUC, as functions of how often a bootstrap draws each family of problems."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from prmflow.evaluation.cases import Case
-from prmflow.evaluation.intervals import RESAMPLES
+from prmflow.evaluation.intervals import RESAMPLES, unseen_share
 from prmflow.reward.card import Card
 
 Floats = NDArray[np.float64]
@@ -16,16 +16,16 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Statistic:
-    problems: int
+    families: int
     of_draws: Callable[[Floats], float]
 
     @property
     def value(self) -> float:
-        return self.of_draws(np.ones(self.problems))
+        return self.of_draws(np.ones(self.families))
 
     def resampled(self) -> Floats:
         """Every statistic gets the same resamples, which pairs two models on the same cases."""
-        rng, count = np.random.default_rng(0), self.problems
+        rng, count = np.random.default_rng(0), self.families
         draws = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
         return np.array([self.of_draws(each.astype(float)) for each in draws])
 
@@ -34,17 +34,21 @@ class Statistic:
         return {name: self.value, f"{name}_low": low, f"{name}_high": high}
 
     def lower_bound(self) -> float:
-        """One-sided at 2.5%, by Student's t: on few problems the percentiles are too close."""
-        return self.value - float(stats.t.ppf(0.975, self.problems - 1) * self.resampled().std(ddof=1))
+        """One-sided at 2.5%, by Student's t: on few problems the percentiles are too close.
+
+        Two models that agree on every case have no spread, and may still differ on others.
+        """
+        spread = stats.t.ppf(0.975, max(self.families - 1, 1)) * self.resampled().std(ddof=1)
+        return self.value - max(float(spread), unseen_share(self.families))
 
     def __sub__(self, other: "Statistic") -> "Statistic":
-        return Statistic(self.problems, lambda draws: self.of_draws(draws) - other.of_draws(draws))
+        return Statistic(self.families, lambda draws: self.of_draws(draws) - other.of_draws(draws))
 
 
 def hits(cases: Sequence[Case], card: Card) -> Floats:
-    """For each problem: its cases with an error, and those found; its cases with none, and those cleared."""
-    numbers = _problem_numbers(cases)
-    counts = np.zeros((len(numbers), 2, 2))
+    """For each family: its cases with an error, and those found; its cases with none, and those cleared."""
+    numbers = _family_numbers(cases)
+    counts = np.zeros((len(set(numbers.values())), 2, 2))
     for case in cases:
         is_hit = card.first_error(card.step_scores(case.chances)) == case.first_error
         counts[numbers[case.id], int(case.first_error < 0)] += 1, is_hit
@@ -64,7 +68,7 @@ def first_error_f1(cases: Sequence[Case], card: Card) -> Statistic | None:
 
 def step_auc(cases: Sequence[Case], card: Card) -> Statistic | None:
     """How often a right step outscores a wrong one, of any problem. It needs no threshold. None without both."""
-    numbers, steps = _problem_numbers(cases), scored_steps(cases, card)
+    numbers, steps = _family_numbers(cases), scored_steps(cases, card)
     if len({is_right for _, _, is_right in steps}) < 2:
         return None
     problems = np.array([numbers[problem] for problem, _, _ in steps])
@@ -76,7 +80,7 @@ def step_auc(cases: Sequence[Case], card: Card) -> Statistic | None:
         pairs = right.sum() * wrong.sum()
         return float(right @ (wrong.cumsum() - wrong / 2) / pairs) if pairs else 0.5
 
-    return Statistic(len(numbers), of_draws)
+    return Statistic(len(set(numbers.values())), of_draws)
 
 
 STEP_METRICS = {"f1": first_error_f1, "step_auc": step_auc}
@@ -95,5 +99,7 @@ def harmonic_mean(a: Floats | float, b: Floats | float) -> Floats:
     return np.asarray(2 * a * b / np.maximum(a + b, 1e-12))
 
 
-def _problem_numbers(cases: Sequence[Case]) -> dict[str, int]:
-    return {problem: number for number, problem in enumerate(sorted({case.id for case in cases}))}
+def _family_numbers(cases: Sequence[Case]) -> dict[str, int]:
+    """By problem."""
+    families, numbers = {case.id: case.family for case in cases}, dict[str, int]()
+    return {problem: numbers.setdefault(families[problem], len(numbers)) for problem in sorted(families)}

@@ -10,8 +10,8 @@ from prmflow.config.evaluation import Evaluate
 from prmflow.evaluation.cases import Case
 from prmflow.evaluation.first_errors import best_threshold, first_error_threshold
 from prmflow.evaluation.intervals import lower_bound
-from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.votes import accuracy, ranking
+from prmflow.evaluation.samples import ProblemSamples, families_of
+from prmflow.evaluation.votes import accuracy, mixed, ranking
 from prmflow.files import read_json, write_json
 from prmflow.problem import Problem
 from prmflow.reward.card import AGGREGATIONS, CARD_FORMAT, Card
@@ -52,7 +52,8 @@ def tune(problems: Sequence[ProblemSamples], cases: Sequence[Case], card: Card, 
     neutrals = dict.fromkeys([card.neutral, "positive", "negative"] if params.neutral == "auto" else [params.neutral])
     cards = [replace(card, aggregation=name, neutral=neutral) for neutral in neutrals for name in aggregations]
     trained = card
-    card = _choose({card: [rank for each in problems if (rank := ranking(each, card)) is not None] for card in cards})
+    ranks = {card: [rank for each in problems if (rank := ranking(each, card)) is not None] for card in cards}
+    card = _choose(ranks, mixed(problems))
 
     threshold = params.threshold
     if threshold is None and card.readout and card.neutral == trained.neutral:
@@ -61,15 +62,16 @@ def tune(problems: Sequence[ProblemSamples], cases: Sequence[Case], card: Card, 
         threshold = first_error_threshold(cases, card) or _outcome_threshold(problems, card) or card.threshold
     card = replace(card, threshold=threshold)
     pickers = ("weighted_vote", "best_of_n", "filtered_vote")
-    picker = _choose({name: [accuracy(each, name, len(each), card) for each in problems] for name in pickers})
+    accuracies = {name: [accuracy(each, name, len(each), card) for each in problems] for name in pickers}
+    picker = _choose(accuracies, problems)
     return Tuning(card, picker, [each.id for each in problems])
 
 
-def _choose(results: dict[Option, list[float]]) -> Option:
+def _choose(results: dict[Option, list[float]], problems: Sequence[ProblemSamples]) -> Option:
     """The first option, unless the best is measurably better. On few problems, the best is mostly the luckiest."""
     default, best = next(iter(results)), max(results, key=lambda name: sum(results[name]))
     leads = [own - other for own, other in zip(results[best], results[default], strict=True)]
-    return best if len(leads) > 1 and lower_bound(leads) > 0 else default
+    return best if leads and lower_bound(leads, families_of(problems)) > 0 else default
 
 
 def _outcome_threshold(problems: Sequence[ProblemSamples], card: Card) -> float | None:

@@ -98,3 +98,8 @@ def _subsets(total: int, n: int, seed: str) -> NDArray[np.int64]:
         return np.array(list(combinations(range(total), n)))
     rng = np.random.default_rng(int(digest(seed), 16))
     return np.array([rng.choice(total, n, replace=False, shuffle=False) for _ in range(MOST_SUBSETS)])
+
+
+def mixed(problems: Sequence[ProblemSamples]) -> list[ProblemSamples]:
+    """Those that have a ranking: a right solution, and a wrong one that states an answer."""
+    return [problem for problem in problems if len(set(problem.correct[problem.is_scored].tolist())) == 2]

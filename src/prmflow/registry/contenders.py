@@ -1,6 +1,5 @@
 """Challenger and champion on the same evidence, of which neither has seen any."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,10 +21,10 @@ from prmflow.evaluation.tuning import Tuning, tuning_ids
 from prmflow.problem import Problem, read_problems
 from prmflow.registry.connection import Registry
 from prmflow.registry.records import TRAINED_ON, TUNING
-from prmflow.registry.registration import CARD_TAG
-from prmflow.reward.card import Card
+from prmflow.registry.registration import card_of
 from prmflow.tree import Tree, read_trees, read_trees_of
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.mutants import mutated_trees
 from prmflow.workspace.scorer import folder_scorer, own_scorer
 
 
@@ -55,15 +54,18 @@ def contest(
         """A near-duplicate counts as seen: it may have come into validation after a model was trained on its twin."""
         return {problem.id for problem in without_twins(problems, trained, params.prepare.near_duplicate)}
 
-    sampled = read_samples(workspace.scores("validation"))
+    validation = read_problems(workspace.problems("validation"))
+    sampled = read_samples(workspace.scores("validation"), validation)
     # With no samples, step labels are all the evidence that there is.
     rules = params.registry if sampled or params.registry.judges_steps else _by_f1(params.registry)
-    untuned, held_out = {each.id for each in sampled} - tuned, _labelled(workspace, params)
-    ids = unseen([problem for problem in read_problems(workspace.problems("validation")) if problem.id in untuned])
+    untuned, guards = {each.id for each in sampled} - tuned, rules.guards
+    ids = unseen([problem for problem in validation if problem.id in untuned])
+    needs_labels = rules.judges_steps or guards.min_f1 is not None or (champion and guards.max_f1_drop is not None)
+    held_out = untuned_labels(workspace, params, tuned, with_mutants=bool(needs_labels))
     labelled_ids = unseen([tree.problem for tree in held_out])
     labelled = [tree for tree in held_out if tree.problem.id in labelled_ids]
     left_out = _count(held_out) - _count(labelled) if rules.judges_steps else len(untuned) - len(ids)
-    if not (rules.judges_steps or rules.guards.labels) and _count(labelled) < rules.min_problems:
+    if not (rules.judges_steps or guards.labels) and _count(labelled) < rules.min_problems:
         labelled = []
 
     samples, cases = [each for each in sampled if each.id in ids], []
@@ -71,7 +73,7 @@ def contest(
         with own_scorer(workspace, params) as model:
             cases = score_cases(labelled, model, "find errors with the challenger")
     # Each is judged as registered: a version keeps the card that it was given then.
-    ours, theirs, baseline = Contender(samples, _card(challenger), cases), None, None
+    ours, theirs, baseline = Contender(samples, card_of(challenger), cases), None, None
     if champion:
         # The champion's recorded figures may be from other data, so it scores these very samples.
         mixed = {} if rules.judges_steps else ours.results("ranking")
@@ -80,7 +82,9 @@ def contest(
             samples = [
                 own for _, own in score_trees(trees, len(mixed), get_domain(params), model, "score the champion")
             ]
-            theirs = Contender(samples, _card(champion), score_cases(labelled, model, "find errors with the champion"))
+            theirs = Contender(
+                samples, card_of(champion), score_cases(labelled, model, "find errors with the champion")
+            )
     elif rules.judges_steps and labelled:
         by_words = word_baseline(labelled, workspace.training_trees())
         baseline = Contender([], by_words.card, by_words.cases)
@@ -92,12 +96,20 @@ def guard_labels(file: Path) -> list[Tree]:
     return list(read_labels(read_file(file), kind, []))
 
 
-def _labelled(workspace: Workspace, params: Params) -> list[Tree]:
-    if file := params.registry.guards.labels:
-        return guard_labels(workspace.root / file)
-    trees = list(read_trees(workspace.imported("validation")))
-    tuned = tuning_ids([tree.problem for tree in trees], params.evaluate.tuning_share)
-    return [tree for tree in trees if tree.problem.id not in tuned]
+def untuned_labels(workspace: Workspace, params: Params, tuned: set[str], with_mutants: bool) -> list[Tree]:
+    """The step labels of the problems that no threshold was tuned on. `tuned` has only those with samples."""
+    trees, file = list(read_trees(workspace.imported("validation"))), params.registry.guards.labels
+    if with_mutants and not file:
+        trees += mutated_trees(workspace, params, get_domain(params), "validation")
+    problems = [tree.problem for tree in trees]
+    tuned = tuned | tuning_ids(problems, params.evaluate.tuning_share)
+    if not file:
+        return [tree for tree in trees if tree.problem.id not in tuned]
+    used = [each for each in (*problems, *read_problems(workspace.problems("validation"))) if each.id in tuned]
+    trees = guard_labels(workspace.root / file)
+    untuned = without_twins([tree.problem for tree in trees], used, params.prepare.near_duplicate)
+    ids = {problem.id for problem in untuned} - tuned
+    return [tree for tree in trees if tree.problem.id in ids]
 
 
 def _by_f1(rules: RegistryParams) -> RegistryParams:
@@ -106,7 +118,3 @@ def _by_f1(rules: RegistryParams) -> RegistryParams:
 
 def _count(trees: Sequence[Tree]) -> int:
     return len({tree.problem.id for tree in trees})
-
-
-def _card(version: ModelVersion) -> Card:
-    return Card.from_record(json.loads(version.tags[CARD_TAG]))

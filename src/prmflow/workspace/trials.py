@@ -5,6 +5,7 @@ from prmflow.evaluation.leads import Outcomes, outcomes
 from prmflow.evaluation.samples import read_samples
 from prmflow.evaluation.tuning import Tuning
 from prmflow.files import Record, read_json
+from prmflow.problem import read_problems
 from prmflow.workspace import pipeline
 from prmflow.workspace.grid import Trial
 from prmflow.workspace.layout import Workspace
@@ -14,7 +15,8 @@ def run_trial(side: Workspace, trial: Trial) -> tuple[Record, Outcomes]:
     write_document(side.params_file, trial.document)
     pipeline.reproduce(side, *pipeline.STAGES)
     tuning = Tuning.load(side.tuning)
-    return _figures(side), outcomes(tuning.untouched(read_samples(side.scores("validation"))), tuning.card)
+    samples = read_samples(side.scores("validation"), read_problems(side.problems("validation")))
+    return _figures(side), outcomes(tuning.untouched(samples), tuning.card)
 
 
 def _figures(side: Workspace) -> Record:
