@@ -27,10 +27,15 @@ stages:
       - src/prmflow/domains/exact.py
       - src/prmflow/domains/math.py
       - src/prmflow/domains/notation.py
+      - src/prmflow/domains/options.py
       - src/prmflow/domains/quantities.py
+      - src/prmflow/domains/remarks.py
+      - src/prmflow/domains/sentences.py
+      - src/prmflow/domains/spelling.py
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
+      - src/prmflow/models/faults.py
       - src/prmflow/models/pins.py
       - src/prmflow/models/source.py
       - src/prmflow/nodes.py
@@ -38,6 +43,7 @@ stages:
       - src/prmflow/problem.py
       - src/prmflow/processes.py
       - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/demos.py
       - src/prmflow/programs/runner.py
       - src/prmflow/programs/sandbox.py
       - src/prmflow/programs/source.py
@@ -46,7 +52,9 @@ stages:
       - src/prmflow/progress.py
       - src/prmflow/steps.py
       - src/prmflow/tree.py
+      - src/prmflow/workspace/dependencies.py
       - src/prmflow/workspace/layout.py
+      - src/prmflow/workspace/plugin_code.py
       - src/prmflow/workspace/sources.py
       - stages/entry.py
       - stages/prepare.py
@@ -91,11 +99,16 @@ stages:
         - src/prmflow/domains/grading.py
         - src/prmflow/domains/math.py
         - src/prmflow/domains/notation.py
+        - src/prmflow/domains/options.py
         - src/prmflow/domains/quantities.py
+        - src/prmflow/domains/remarks.py
+        - src/prmflow/domains/sentences.py
+        - src/prmflow/domains/spelling.py
         - src/prmflow/domains/symbolic.py
         - src/prmflow/errors.py
         - src/prmflow/files.py
         - src/prmflow/models/attention.py
+        - src/prmflow/models/faults.py
         - src/prmflow/models/gpus.py
         - src/prmflow/models/hardware.py
         - src/prmflow/models/limits.py
@@ -111,14 +124,18 @@ stages:
         - src/prmflow/policy/census.py
         - src/prmflow/policy/code.py
         - src/prmflow/policy/concurrency.py
+        - src/prmflow/policy/context.py
         - src/prmflow/policy/decoder.py
+        - src/prmflow/policy/dialect.py
         - src/prmflow/policy/embedded.py
         - src/prmflow/policy/endpoint.py
+        - src/prmflow/policy/faults.py
         - src/prmflow/policy/fleet.py
         - src/prmflow/policy/prompt.py
         - src/prmflow/policy/protocol.py
         - src/prmflow/policy/remote.py
         - src/prmflow/policy/replicas.py
+        - src/prmflow/policy/replies.py
         - src/prmflow/policy/sampler.py
         - src/prmflow/policy/server.py
         - src/prmflow/policy/slots.py
@@ -128,6 +145,7 @@ stages:
         - src/prmflow/problem.py
         - src/prmflow/processes.py
         - src/prmflow/programs/bubblewrap.py
+        - src/prmflow/programs/demos.py
         - src/prmflow/programs/runner.py
         - src/prmflow/programs/sandbox.py
         - src/prmflow/programs/source.py
@@ -135,7 +153,9 @@ stages:
         - src/prmflow/progress.py
         - src/prmflow/steps.py
         - src/prmflow/tree.py
+        - src/prmflow/workspace/dependencies.py
         - src/prmflow/workspace/layout.py
+        - src/prmflow/workspace/plugin_code.py
         - src/prmflow/workspace/refill.py
         - src/prmflow/workspace/supply.py
         - stages/entry.py
@@ -172,7 +192,11 @@ stages:
       - src/prmflow/domains/grading.py
       - src/prmflow/domains/math.py
       - src/prmflow/domains/notation.py
+      - src/prmflow/domains/options.py
       - src/prmflow/domains/quantities.py
+      - src/prmflow/domains/remarks.py
+      - src/prmflow/domains/sentences.py
+      - src/prmflow/domains/spelling.py
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
@@ -180,17 +204,22 @@ stages:
       - src/prmflow/nodes.py
       - src/prmflow/planning
       - src/prmflow/plugins.py
+      - src/prmflow/policy/census.py
       - src/prmflow/policy/code.py
       - src/prmflow/policy/concurrency.py
+      - src/prmflow/policy/context.py
       - src/prmflow/policy/decoder.py
+      - src/prmflow/policy/dialect.py
       - src/prmflow/policy/embedded.py
       - src/prmflow/policy/endpoint.py
+      - src/prmflow/policy/faults.py
       - src/prmflow/policy/fleet.py
       - src/prmflow/policy/judge.py
       - src/prmflow/policy/prompt.py
       - src/prmflow/policy/protocol.py
       - src/prmflow/policy/remote.py
       - src/prmflow/policy/replicas.py
+      - src/prmflow/policy/replies.py
       - src/prmflow/policy/sampler.py
       - src/prmflow/policy/server.py
       - src/prmflow/policy/slots.py
@@ -199,6 +228,7 @@ stages:
       - src/prmflow/problem.py
       - src/prmflow/processes.py
       - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/demos.py
       - src/prmflow/programs/mutants.py
       - src/prmflow/programs/runner.py
       - src/prmflow/programs/sandbox.py
@@ -221,12 +251,14 @@ stages:
       - src/prmflow/steps.py
       - src/prmflow/tree.py
       - src/prmflow/uct.py
+      - src/prmflow/workspace/dependencies.py
       - src/prmflow/workspace/layout.py
+      - src/prmflow/workspace/plugin_code.py
       - src/prmflow/workspace/refill.py
       - src/prmflow/workspace/supply.py
       - stages/annotate.py
       - stages/entry.py
-    params: [domain, code, policy, annotate, algorithms.annotate]
+    params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
     outs: [outputs/labels.jsonl]
     metrics: [metrics/annotate.json]
 
@@ -235,6 +267,7 @@ stages:
     deps:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
+      - src/prmflow/annotate/visits.py
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
@@ -248,14 +281,27 @@ stages:
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
       - src/prmflow/data/labels/solutions.py
+      - src/prmflow/domains/code.py
+      - src/prmflow/domains/domain.py
+      - src/prmflow/domains/grading.py
+      - src/prmflow/domains/options.py
       - src/prmflow/errors.py
       - src/prmflow/files.py
       - src/prmflow/models
       - src/prmflow/nodes.py
       - src/prmflow/planning/memory.py
       - src/prmflow/planning/training.py
+      - src/prmflow/policy/census.py
+      - src/prmflow/policy/context.py
+      - src/prmflow/policy/protocol.py
       - src/prmflow/problem.py
       - src/prmflow/processes.py
+      - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/demos.py
+      - src/prmflow/programs/runner.py
+      - src/prmflow/programs/sandbox.py
+      - src/prmflow/programs/source.py
+      - src/prmflow/programs/syscalls.py
       - src/prmflow/progress.py
       - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
@@ -269,7 +315,9 @@ stages:
       - src/prmflow/training
       - src/prmflow/training/frozen
       - src/prmflow/tree.py
+      - src/prmflow/workspace/dependencies.py
       - src/prmflow/workspace/layout.py
+      - src/prmflow/workspace/plugin_code.py
       - src/prmflow/workspace/supply.py
       - stages/entry.py
       - stages/train.py
@@ -313,7 +361,11 @@ stages:
       - src/prmflow/domains/exact.py
       - src/prmflow/domains/math.py
       - src/prmflow/domains/notation.py
+      - src/prmflow/domains/options.py
       - src/prmflow/domains/quantities.py
+      - src/prmflow/domains/remarks.py
+      - src/prmflow/domains/sentences.py
+      - src/prmflow/domains/spelling.py
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/evaluation/baseline.py
@@ -341,6 +393,7 @@ stages:
       - src/prmflow/problem.py
       - src/prmflow/processes.py
       - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/demos.py
       - src/prmflow/programs/mutants.py
       - src/prmflow/programs/runner.py
       - src/prmflow/programs/sandbox.py
@@ -366,7 +419,10 @@ stages:
       - src/prmflow/training/frozen/scorer.py
       - src/prmflow/training/frozen/store.py
       - src/prmflow/tree.py
+      - src/prmflow/workspace/dependencies.py
       - src/prmflow/workspace/layout.py
+      - src/prmflow/workspace/mutants.py
+      - src/prmflow/workspace/plugin_code.py
       - src/prmflow/workspace/scorer.py
       - stages/entry.py
       - stages/evaluate.py
@@ -405,7 +461,11 @@ stages:
       - src/prmflow/domains/grading.py
       - src/prmflow/domains/math.py
       - src/prmflow/domains/notation.py
+      - src/prmflow/domains/options.py
       - src/prmflow/domains/quantities.py
+      - src/prmflow/domains/remarks.py
+      - src/prmflow/domains/sentences.py
+      - src/prmflow/domains/spelling.py
       - src/prmflow/domains/symbolic.py
       - src/prmflow/errors.py
       - src/prmflow/evaluation/diagnostics.py
@@ -419,16 +479,21 @@ stages:
       - src/prmflow/nodes.py
       - src/prmflow/planning
       - src/prmflow/plugins.py
+      - src/prmflow/policy/census.py
       - src/prmflow/policy/code.py
       - src/prmflow/policy/concurrency.py
+      - src/prmflow/policy/context.py
       - src/prmflow/policy/decoder.py
+      - src/prmflow/policy/dialect.py
       - src/prmflow/policy/embedded.py
       - src/prmflow/policy/endpoint.py
+      - src/prmflow/policy/faults.py
       - src/prmflow/policy/fleet.py
       - src/prmflow/policy/prompt.py
       - src/prmflow/policy/protocol.py
       - src/prmflow/policy/remote.py
       - src/prmflow/policy/replicas.py
+      - src/prmflow/policy/replies.py
       - src/prmflow/policy/sampler.py
       - src/prmflow/policy/server.py
       - src/prmflow/policy/slots.py
@@ -437,6 +502,7 @@ stages:
       - src/prmflow/problem.py
       - src/prmflow/processes.py
       - src/prmflow/programs/bubblewrap.py
+      - src/prmflow/programs/demos.py
       - src/prmflow/programs/runner.py
       - src/prmflow/programs/sandbox.py
       - src/prmflow/programs/source.py
@@ -459,7 +525,9 @@ stages:
       - src/prmflow/steps.py
       - src/prmflow/tree.py
       - src/prmflow/uct.py
+      - src/prmflow/workspace/dependencies.py
       - src/prmflow/workspace/layout.py
+      - src/prmflow/workspace/plugin_code.py
       - src/prmflow/workspace/supply.py
       - stages/entry.py
       - stages/search.py

@@ -206,9 +206,9 @@ runtime:
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.
 algorithms:
-  prepare: 3
-  generate: 1
-  annotate: 1
+  prepare: 4
+  generate: 2
+  annotate: 2
   train: 1
-  evaluate: 2
-  search: 1
+  evaluate: 3
+  search: 2

@@ -24,6 +24,7 @@ from prmflow.report import summary, verdict
 from prmflow.report.example import marked_example
 from prmflow.tree import read_trees
 from prmflow.workspace import pipeline, remote
+from prmflow.workspace.cache import mend_cache
 from prmflow.workspace.layout import BusyError, Workspace
 from prmflow.workspace.preflight import check_models, pin_models, update_params
 from prmflow.workspace.recovery import recover
@@ -98,6 +99,7 @@ def retrain(root: Path) -> None:
 def _retrain(workspace: Workspace) -> None:
     recover(workspace)
     params = update_params(workspace)
+    mend_cache(workspace)
     stale = bool(stages := pipeline.stale_stages(workspace))
     if stale:
         check_models(workspace, params)
@@ -131,14 +133,19 @@ def _retrain(workspace: Workspace) -> None:
     if is_news and (decision.promoted or decision.awaits_approval):
         state = "is the champion" if decision.promoted else "awaits approval"
         notify(workspace, f"{name} version {version} {state}", "\n".join(ruling))
-    link = publish_report.with_options(**retries)(workspace, params, stale)
-    leave_artifact(workspace, [*ruling, f"[The report](<{link}>)"], tables)
+    try:
+        link = publish_report(workspace, params, stale)
+        on_report, ending = f"[The report](<{link}>)", [f"The report is {workspace.report}", *marked_example(workspace)]
+    except Exception as error:  # The decision stands, and a failed run would tell the team that it does not.
+        on_report = f"warning: the report could not be written ({error}). `prmflow report` tries again."
+        ending = []
+        note(on_report)
+    leave_artifact(workspace, [*ruling, on_report], tables)
     if deployment.id:  # A schedule's log is read for what is new.
         print("\n".join([*tables * is_new, *ruling]), flush=True)
     else:
         next_command = summary.next_command(workspace, params, decision.promoted)
-        ending = [f"The report is {workspace.report}", *marked_example(workspace), "", "Next:", f"  {next_command}"]
-        print("\n".join(["", *tables, *ruling, *ending]), flush=True)
+        print("\n".join(["", *tables, *ruling, *ending, "", "Next:", f"  {next_command}"]), flush=True)
 
 
 def _may_pass(_task: object, _run: object, state: State[Any]) -> bool:

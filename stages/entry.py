@@ -13,6 +13,8 @@ from prmflow.errors import InputError, exit_on_error
 from prmflow.files import write_json
 from prmflow.models.pins import start_lock
 from prmflow.processes import clean_up_on_sigterm
+from prmflow.progress import note
+from prmflow.workspace.dependencies import declare_dependencies
 from prmflow.workspace.layout import Workspace
 
 
@@ -29,6 +31,8 @@ def run_stage(stage: Callable[..., object]) -> None:
                 "params.yaml is from another release of prmflow. Run `prmflow run`, or set its `algorithms` to "
                 f"{Algorithms().model_dump()}."
             )
+        if declare_dependencies(workspace, params):  # Under plain DVC, which has read the file by now.
+            note("dvc.yaml now lists more of what the stages read, so DVC may run them once more.")
         start_lock(workspace.root)
         started = time.monotonic()
         result = stage(workspace, params, *sys.argv[1:])

@@ -16,7 +16,11 @@ if "PRMFLOW_TEST_VLLM" not in os.environ:
 
 def pytest_collection_modifyitems(items):
     """One worker makes the first run while the other gets through the short tests, and then retrains from it."""
-    items.sort(key=lambda item: {"test_pipeline.py": 0, "test_retraining.py": 2}.get(item.path.name, 1))
+    items.sort(
+        key=lambda item: {"test_pipeline.py": 0, "test_retraining.py": 2, "test_dependencies.py": 2}.get(
+            item.path.name, 1
+        )
+    )
 
 
 def pytest_runtest_setup(item):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from dvc.utils.serialize import load_yaml
 from ruamel.yaml import YAML
@@ -122,7 +124,7 @@ def test_slips_of_arithmetic_give_no_neutral_labels():
 
 
 def test_algorithm_versions_are_kept_current(workspace):
-    workspace.params_file.write_text(workspace.params_file.read_text().replace("  annotate: 1", "  annotate: 0"))
+    workspace.params_file.write_text(re.sub(r"  annotate: \d+", "  annotate: 0", workspace.params_file.read_text()))
     assert workspace.params().algorithms.annotate == 0
     update_params(workspace)
     assert workspace.params().algorithms == Params().algorithms

@@ -1,11 +1,14 @@
 """What a change costs after a first run."""
 
+import hashlib
 import shutil
 
 import pytest
 
+from prmflow.registry.connection import open_registry
+from prmflow.reward.card import Card
 from prmflow.workspace.layout import Workspace
-from support.commands import dvc, prmflow, set_options
+from support.commands import dvc, in_process, prmflow, set_options
 from support.first_run import results, stages_run, versions
 from support.server import serving
 
@@ -56,3 +59,39 @@ def test_the_doctor_stores_a_setting_and_foresees_that_the_gate_will_refuse(clon
     result = prmflow("doctor", "--set", "registry.min_problems=999", cwd=clone)
     assert "expect the gate to refuse. Raise prepare.limit.validation" in result.stderr
     assert Workspace(clone).params().registry.min_problems == 999
+
+
+def test_a_new_threshold_is_a_new_version_and_a_report_that_fails_leaves_the_run_whole(clone):
+    (clone / "report.html").unlink()
+    (clone / "report.html").mkdir()
+    result = prmflow("run", "--set", "evaluate.threshold=0.123", cwd=clone)
+    assert stages_run(result) == ["evaluate"]
+    assert "`prmflow models promote 2` serves it" in result.stdout
+    assert "warning: the report could not be written" in result.stderr
+    in_process("models", "promote", "2", cwd=clone)
+    with open_registry(Workspace(clone), "prm") as registry, registry.checkpoint("2") as folder:
+        assert Card.load(folder).threshold == 0.123
+    assert versions(clone) == {1: [], 2: ["challenger", "champion"]}
+
+
+def test_a_cut_file_in_the_cache_is_named_and_costs_only_its_stage(first_run, clone):
+    before, requests = results(clone), len(first_run.server.requests)
+    samples, weights = clone / "outputs/samples/test.jsonl", clone / "outputs/model/model.safetensors"
+    for output in (samples, weights):
+        md5 = hashlib.md5(output.read_bytes()).hexdigest()
+        (cached := clone / ".dvc/cache/files/md5" / md5[:2] / md5[2:]).chmod(0o644)
+        cached.write_bytes(cached.read_bytes()[:5000])
+        cached.chmod(0o444)
+    samples.unlink()
+    result = prmflow("run", cwd=clone)
+    assert f"{samples}, was damaged. Its stage runs again." in result.stderr
+    assert f"{weights}, was damaged, and was copied anew." in result.stderr
+    assert "generate@test: 320 solutions" in result.stderr
+    assert "train: up to date" in result.stderr
+    assert (results(clone), len(first_run.server.requests)) == (before, requests)
+
+
+def test_built_in_problems_are_named_in_the_summary_the_report_and_the_card(first_run):
+    [card] = (first_run.snapshot / "mlartifacts").rglob("model_card.md")
+    for text in (first_run.output, (first_run.snapshot / "report.html").read_text(), card.read_text()):
+        assert "built-in word problems" in text

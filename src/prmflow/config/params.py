@@ -16,12 +16,12 @@ from prmflow.config.training import Train
 class Algorithms(Section):
     """The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current."""
 
-    prepare: int = 3
-    generate: int = 1
-    annotate: int = 1
+    prepare: int = 4
+    generate: int = 2
+    annotate: int = 2
     train: int = 1
-    evaluate: int = 2
-    search: int = 1
+    evaluate: int = 3
+    search: int = 2
 
 
 class Params(Section):

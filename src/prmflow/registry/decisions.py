@@ -9,6 +9,8 @@ from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.evaluation.gate import Decision
 from prmflow.files import Record
+from prmflow.problem import ON_BUILTIN
+from prmflow.progress import counted
 from prmflow.registry.connection import Registry
 from prmflow.registry.history import now
 from prmflow.registry.registration import CARD_TAG, PICKER_TAG
@@ -21,13 +23,13 @@ CARD = """\
 # {name} version {version}
 
 A process reward model: it scores each step of a solution. Its step labels are model-labelled, apart from any that were
-imported. It was measured on held-out solutions to these problems, and may do worse on others.
+imported. It was measured on held-out solutions to these problems, and may do worse on others.{built_in}
 
 | | |
 |---|---|
 | Backbone | {backbone} |
 | Policy | {policy} |
-| Labels | {labels} on {problems} problems; annotator {annotator}, loss {loss} |
+| Labels | {labels} on {problems}; annotator {annotator}, loss {loss} |
 | Reading | aggregation {aggregation}, first-error threshold {threshold:.3f}, answers picked by {picker} |
 | Lineage | commit {commit}, prmflow {release}; `prmflow reproduce {version}` rebuilds it |
 
@@ -68,10 +70,11 @@ def write_card(registry: Registry, version: ModelVersion) -> None:
             for unit in ("labels", "pairs")
             if f"train.{unit}" in run.metrics
         ),
-        problems=round(run.metrics["train.problems"]),
+        problems=counted(round(run.metrics["train.problems"]), "problems"),
         annotator=params["annotate.method"],
         loss=params["train.loss"],
         picker=picker,
+        built_in=f"\n\n{ON_BUILTIN}" if run.metrics.get("prepare.builtin_problems") else "",
         commit=version.tags["prmflow.commit"][:12],
         release=version.tags["prmflow.release"],
         results="\n\n".join(tables),

@@ -14,7 +14,7 @@ from prmflow.progress import note
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.records import PROBE
-from prmflow.registry.registration import CARD_TAG
+from prmflow.registry.registration import card_of
 from prmflow.reward.card import Card
 
 # Scores that are computed in bf16 shift in the second decimal with the batch.
@@ -56,9 +56,8 @@ def check_loading(registry: Registry, number: str) -> float | None:
         cause = without_credentials(result.stderr.strip().rpartition("\n")[2])
         raise unfit(f"it does not load here ({cause}). Check this machine's packages and memory.")
     seen = json.loads(result.stdout.splitlines()[-1])
-    card = Card.from_record(json.loads(version.tags[CARD_TAG]))
-    if cause := mismatch(seen["scores"], [solution["scores"] for solution in solutions], card):
-        raise unfit(f"{cause}. Check this machine's packages against its own.")
+    if difference := mismatch(seen["scores"], [solution["scores"] for solution in solutions], card_of(version)):
+        raise unfit(f"{difference}. Check this machine's packages against its own.")
     latency: float | None = seen["latency_ms"]
     return latency
 

@@ -14,7 +14,7 @@ from prmflow.registry.decisions import decisions_on, record_decision
 from prmflow.registry.history import History
 from prmflow.registry.lineage import WEIGHTS_TAG
 from prmflow.registry.loading import UnfitError, check_loading
-from prmflow.registry.registration import PICKER_TAG
+from prmflow.registry.registration import PICKER_TAG, card_of
 from prmflow.workspace.layout import Workspace
 
 MOST_RIVALS = 5
@@ -30,8 +30,7 @@ def promote(registry: Registry, workspace: Workspace, params: Params, number: st
             if not any(each["promoted"] for each in decisions_on(version)):  # A run was killed just after the move.
                 record_decision(registry, number, Decision(True, "it holds the alias."), by="gate")
             return Decision(True, "this version was promoted earlier."), False
-        weights = {each.tags.get(WEIGHTS_TAG) for each in registry.versions() if str(each.version) in history.rejected}
-        if version.tags[WEIGHTS_TAG] in weights:
+        if _was_rejected(registry, history, version):
             reason = (
                 f"this model was rolled back, or replaced by hand. Only `prmflow models promote {number}` restores it."
             )
@@ -78,6 +77,15 @@ def roll_back(registry: Registry, reason: str) -> tuple[str, str]:
     return dropped, restored
 
 
+def _was_rejected(registry: Registry, history: History, version: ModelVersion) -> bool:
+    """A new threshold does not bring back rejected weights. Of the champion's own, only a reading can be rejected."""
+    same = [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == version.tags[WEIGHTS_TAG]]
+    rejected = [each for each in same if str(each.version) in history.rejected]
+    if any(str(each.version) == history.champion for each in same):
+        return card_of(version) in map(card_of, rejected)
+    return bool(rejected)
+
+
 def _by_hand(reason: str) -> str:
     return f"by hand: {reason}" if reason else "by hand."
 
@@ -93,7 +101,8 @@ def _judge(
     registry: Registry, workspace: Workspace, params: Params, version: ModelVersion, rival: str | None
 ) -> Decision:
     number, settings = str(version.version), params.registry
-    held = contest(registry, workspace, params, version, registry.own_version(rival) if rival else None)
+    champion = registry.own_version(rival) if rival else None
+    held = contest(registry, workspace, params, version, champion)
     decision = decide(held.challenger, held.champion, version.tags[PICKER_TAG], held.rules, held.baseline)
     if decision.promoted:
         try:
@@ -101,8 +110,14 @@ def _judge(
         except UnfitError as error:
             record_decision(registry, number, Decision(False, str(error), decision.figures), by="gate", champion=rival)
             raise
+    elif champion and champion.tags[WEIGHTS_TAG] == version.tags[WEIGHTS_TAG]:
+        remedy = (
+            f"It is the champion with another aggregation or threshold: `prmflow models promote {number}` serves it."
+        )
+        decision = replace(decision, reason=f"{decision.reason} {remedy}")
     if seen := held.left_out:
-        reason = f"{decision.reason} {seen} problems were left out, since a model was trained on them or their twins."
+        were = "1 problem was" if seen == 1 else f"{seen} problems were"
+        reason = f"{decision.reason} {were} left out, since a model was trained on them or their twins."
         decision = Decision(decision.promoted, reason, decision.figures | {"problems_trained_on": seen})
     if decision.promoted and settings.approval == "manual":
         reason = f"it passed the gate, and waits for `prmflow models promote {number}`: {decision.reason}"

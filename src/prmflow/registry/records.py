@@ -14,7 +14,7 @@ from prmflow.problem import Problem, write_problems
 from prmflow.registry.connection import Registry
 from prmflow.tree import read_trees, read_trees_of
 from prmflow.workspace.layout import Workspace
-from prmflow.workspace.preflight import plugin_paths
+from prmflow.workspace.plugin_code import local_sources, plugin_paths
 from prmflow.workspace.remote import default_remote, public_part
 from prmflow.workspace.scorer import own_scorer
 
@@ -35,8 +35,7 @@ def store_records(registry: Registry, workspace: Workspace, params: Params, run_
         registry.client.log_artifacts(run_id, scratch)
     registry.client.log_artifacts(run_id, str(workspace.sources), DATA)
     for _, path in plugin_paths(params):
-        package = workspace.root / path.partition(":")[0].partition(".")[0]
-        for file in filter(Path.is_file, [package.with_suffix(".py"), *package.rglob("*.py")]):
+        for file in local_sources(workspace.root, path):
             registry.client.log_artifact(
                 run_id, str(file), (PLUGINS / file.parent.relative_to(workspace.root)).as_posix()
             )

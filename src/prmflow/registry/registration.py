@@ -8,6 +8,7 @@ from importlib.metadata import version as installed
 from pathlib import Path
 
 import mlflow
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.models import ModelSignature
 from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
@@ -18,6 +19,7 @@ from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.history import History
 from prmflow.registry.lineage import WEIGHTS_TAG, lineage_tags, weights_hash
 from prmflow.registry.records import store_records
+from prmflow.reward.card import Card
 from prmflow.workspace.layout import Workspace
 
 CARD_TAG, PICKER_TAG = "prmflow.card", "prmflow.picker"
@@ -37,14 +39,22 @@ SCRATCH = "registering-"
 SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "pydantic", "torch", "transformers")
 
 
+def card_of(version: ModelVersion) -> Card:
+    return Card.from_record(json.loads(version.tags[CARD_TAG]))
+
+
+def versions_of(registry: Registry, weights: str, card: Card) -> list[ModelVersion]:
+    """A model is its weights and how they are read: with another threshold, it gives other answers."""
+    return [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == weights and card_of(each) == card]
+
+
 def register(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> tuple[str, bool]:
-    """Returns the version that holds these weights, and whether it is new."""
-    weights = weights_hash(workspace.model)
-    for known in registry.versions():
-        if known.tags.get(WEIGHTS_TAG) == weights and FREED_TAG not in known.tags:
+    """Returns the version that holds this model, and whether it is new."""
+    weights, tuning = weights_hash(workspace.model), Tuning.load(workspace.tuning)
+    for known in versions_of(registry, weights, tuning.card):
+        if FREED_TAG not in known.tags:
             return str(known.version), False
 
-    tuning = Tuning.load(workspace.tuning)
     store_records(registry, workspace, params, run_id)
     for old in workspace.state.glob(f"{SCRATCH}*"):  # From a registration that was killed.
         shutil.rmtree(old)

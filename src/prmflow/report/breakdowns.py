@@ -8,11 +8,11 @@ import numpy as np
 
 from prmflow.evaluation.diagnostics import BINS
 from prmflow.evaluation.intervals import named_interval, share_interval
-from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.samples import ProblemSamples, families_of
 from prmflow.evaluation.tuning import Tuning
 from prmflow.evaluation.votes import accuracy
 from prmflow.files import Record, read_json
-from prmflow.progress import clock
+from prmflow.progress import clock, counted
 from prmflow.report.summary import search_rows
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.pipeline import STAGES
@@ -33,10 +33,10 @@ def score_bins(problems: Sequence[ProblemSamples], tuning: Tuning) -> list[Recor
         scores, correct = problem.scores(tuning.card)[problem.is_scored], problem.correct[problem.is_scored]
         numbers = np.minimum((scores * BINS).astype(int), BINS - 1)
         for number in np.unique(numbers):
-            bins[number].append((scores[numbers == number], correct[numbers == number].tolist()))
+            bins[number].append((scores[numbers == number], correct[numbers == number].tolist(), problem.family))
     return [
-        {"score": float(np.concatenate([scores for scores, _ in groups]).mean())}
-        | share_interval("accuracy", [correct for _, correct in groups])
+        {"score": float(np.concatenate([scores for scores, _, _ in groups]).mean())}
+        | share_interval("accuracy", [correct for _, correct, _ in groups], families=[family for *_, family in groups])
         for _, groups in sorted(bins.items())
     ]
 
@@ -49,7 +49,9 @@ def difficulty_bands(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict
     return {
         name: {"problems": len(own)}
         | {
-            method: named_interval("accuracy", [accuracy(each, method, len(each), tuning.card) for each in own])
+            method: named_interval(
+                "accuracy", [accuracy(each, method, len(each), tuning.card) for each in own], families=families_of(own)
+            )
             for method in ("majority_vote", tuning.picker)
         }
         for name, own in bands.items()
@@ -81,7 +83,9 @@ def _work(stage: str, metrics: Record) -> tuple[str, int | None]:
         case "train":
             return f"{metrics['steps']:,} steps, {metrics['tokens_per_epoch']:,} tokens an epoch", None
         case "evaluate":
-            return f"{sum(each['problems'] for each in metrics.values()):,} problems reported on" * bool(metrics), None
+            return counted(sum(each["problems"] for each in metrics.values()), "problems reported on") * bool(
+                metrics
+            ), None
     rows = [
         (figures["problems"], row["tokens"]) for figures in metrics.values() for row in search_rows(figures).values()
     ]

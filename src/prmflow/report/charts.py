@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from prmflow.files import Record
+from prmflow.progress import counted
 from prmflow.report.summary import method_title, search_rows
 
 GREY, BLUE, ORANGE, SKY = "#555555", "#0072b2", "#e69f00", "#56b4e9"
@@ -57,7 +58,11 @@ def by_samples(split: str, points: Sequence[Record]) -> Chart:
 
 def by_tokens(split: str, points: Sequence[Record], searches: Record) -> Chart:
     rows = search_rows(searches)
-    caption = f"Searches ran on {searches['problems']} problems of this split." if rows else "Tokens are the policy's."
+    caption = (
+        f"Searches ran on {counted(searches['problems'], 'problems')} of this split."
+        if rows
+        else "Tokens are the policy's."
+    )
     chart = Chart(f"Accuracy against tokens, on {split}", caption)
     with _drawing(chart, "generated tokens a problem", "accuracy") as axes:
         _curves(axes, points, "tokens")

@@ -10,6 +10,8 @@ from markupsafe import Markup
 from prmflow.evaluation.samples import ProblemSamples, read_samples
 from prmflow.evaluation.tuning import Tuning
 from prmflow.files import read_json, write_text
+from prmflow.problem import read_problems
+from prmflow.progress import counted
 from prmflow.report import breakdowns, charts, gallery, health, summary
 from prmflow.report.formulas import shortened, with_formulas
 from prmflow.report.outline import first_errors, outline
@@ -25,7 +27,10 @@ SOLUTION_BYTES, TREE_BYTES = 5_000_000, 3_000_000
 
 def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[str] = ()) -> None:
     params, tuning = workspace.params(), Tuning.load(workspace.tuning)
-    scored = {split: tuning.untouched(read_samples(workspace.scores(split))) for split in SPLITS}
+    scored = {
+        split: tuning.untouched(read_samples(workspace.scores(split), read_problems(workspace.problems(split))))
+        for split in SPLITS
+    }
     held_out = [problem for own in scored.values() for problem in own]
     kinds, (counts, trees) = gallery.sort_out(held_out, tuning), _survey(workspace)
 
@@ -37,6 +42,7 @@ def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[
         params=params,
         verdict=verdict,
         stale_stages=stale_stages,
+        built_in=summary.on_builtin_problems(workspace),
         tuning=tuning,
         reranking=read_json(workspace.metrics("evaluate")),
         searches=read_json(workspace.metrics("search")),
@@ -90,6 +96,7 @@ def _templates(is_code: bool) -> Environment:
     )
     filters: dict[str, Any] = {"text": shortened if is_code else with_formulas, "shortened": shortened, "shade": _shade}
     templates.filters |= filters | {"interval": summary.interval, "method_title": summary.method_title}
+    templates.filters["counted"] = counted
     templates.globals |= {"is_code": is_code, "kinds": gallery.KINDS, "sentence": summary.verdict}
     templates.globals |= {"caution": summary.caution, "step_sentence": summary.step_verdict}
     templates.globals["step_estimates"] = summary.STEP_ESTIMATES

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 
 from prmflow.config.params import Params
 from prmflow.files import Record, read_json
+from prmflow.problem import ON_BUILTIN
+from prmflow.progress import counted
 from prmflow.reward.card import CARD_FORMAT
-from prmflow.reward.protocol import PAST_CONTEXT
+from prmflow.reward.protocol import longer_than_context
 from prmflow.workspace.layout import Workspace
 
 if TYPE_CHECKING:
@@ -64,7 +66,12 @@ def results(workspace: Workspace) -> list[str]:
     for split, figures in steps.items():
         lines += error_table(f"First errors in {split}", figures)
     lines += _on_picking(workspace, reranking, searches) if "validation" in reranking else [""]
-    return lines + [step_verdict(split, figures) for split, figures in steps.items() if "f1_lead" in figures]
+    lines += [step_verdict(split, figures) for split, figures in steps.items() if "f1_lead" in figures]
+    return lines + on_builtin_problems(workspace)
+
+
+def on_builtin_problems(workspace: Workspace) -> list[str]:
+    return [ON_BUILTIN] if read_json(workspace.metrics("prepare")).get("builtin_problems") else []
 
 
 def _on_picking(workspace: Workspace, reranking: Record, searches: Record) -> list[str]:
@@ -85,9 +92,8 @@ def _on_picking(workspace: Workspace, reranking: Record, searches: Record) -> li
     lines += caution(reranking["validation"])
     unused = read_json(workspace.metrics("prepare"))["left_out"]["over_limit"]
     if unused and reranking["test" if "test" in reranking else "validation"][picker]["gain_low"] <= 0:
-        lines.append(
-            f"prepare.limit kept this run small, and left out {unused} problems. Raise it to train and measure on more."
-        )
+        remedy = "Raise it to train and measure on more."
+        lines.append(f"prepare.limit kept this run small, and left out {counted(unused, 'problems')}. {remedy}")
     return lines
 
 
@@ -111,7 +117,7 @@ def next_command(workspace: Workspace, params: Params, is_champion: bool) -> str
 
 
 def table(title: str, figures: Record) -> list[str]:
-    lines = [f"{title}: {figures['problems']} problems, {figures['samples']} samples"]
+    lines = [f"{title}: {counted(figures['problems'], 'problems')}, {counted(figures['samples'], 'samples')}"]
     for method, row in sorted(figures.items(), key=lambda entry: entry[0] == "pass_at_n"):
         if isinstance(row, dict):
             gain = "" if method == "majority_vote" else interval(row, "gain", "+")
@@ -122,14 +128,15 @@ def table(title: str, figures: Record) -> list[str]:
 
 
 def error_table(title: str, figures: Record) -> list[str]:
-    lines = [title + ": {solutions} solutions, {with_error} with an error, threshold {threshold:.3f}".format(**figures)]
+    solutions = counted(figures["solutions"], "solutions")
+    lines = [f"{title}: {solutions}, {figures['with_error']} with an error, threshold {figures['threshold']:.3f}"]
     lines += [f"  {name:<40}{interval(figures, key):>21}" for key, name in STEP_ESTIMATES.items() if key in figures]
     lines += [f"  {name:<40}{100 * figures[key]:>21.1f}" for key, name in STEP_TITLES.items() if key in figures]
     return lines + (_class_table(figures["classes"]) if "classes" in figures else []) + _past_context(figures)
 
 
 def _past_context(figures: Record) -> list[str]:
-    return [f"  {figures['past_context']} solutions {PAST_CONTEXT}"] if "past_context" in figures else []
+    return [f"  {longer_than_context(figures['past_context'])}"] if "past_context" in figures else []
 
 
 def verdict(split: str, figures: Record, picker: str) -> str:
@@ -160,7 +167,7 @@ def _class_table(classes: Record) -> list[str]:
 
 
 def _comparison(row: Record, gain: str, baseline: str, figures: Record) -> str:
-    points = f"{interval(row, gain, '+')} points on {figures['problems']} problems"
+    points = f"{interval(row, gain, '+')} points on {counted(figures['problems'], 'problems')}"
     if row[f"{gain}_low"] > 0:
         return f"beats {baseline}: {points}."
     if row[f"{gain}_high"] < 0:

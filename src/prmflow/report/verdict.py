@@ -5,9 +5,11 @@ from pathlib import Path
 
 from prmflow.errors import without_credentials
 from prmflow.evaluation.gate import STEP_TITLES
+from prmflow.evaluation.tuning import Tuning
 from prmflow.registry.connection import CHAMPION, Registry
 from prmflow.registry.decisions import decisions_on
-from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.registry.lineage import weights_hash
+from prmflow.registry.registration import versions_of
 from prmflow.workspace.layout import Workspace
 
 REPORTED_TAG = "prmflow.reported"
@@ -29,11 +31,10 @@ class Verdict:
 
 
 def read_verdict(registry: Registry, workspace: Workspace) -> Verdict:
-    weights = weights_hash(workspace.model)
-    versions = [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == weights]
+    versions = versions_of(registry, weights_hash(workspace.model), Tuning.load(workspace.tuning).card)
     if not versions:
-        remedy = "If another registry does, name it in MLFLOW_TRACKING_URI. `prmflow run` registers them in this one."
-        return Verdict("Not in this registry", f"No version of {registry.name} holds these weights. {remedy}")
+        remedy = "If another registry does, name it in MLFLOW_TRACKING_URI. `prmflow run` registers it in this one."
+        return Verdict("Not in this registry", f"No version of {registry.name} holds this model. {remedy}")
     if not (decisions := decisions_on(versions[-1])):
         return Verdict("Not decided", "This model has not been through the gate. `prmflow run` puts it through.")
     number, last = str(versions[-1].version), decisions[-1]

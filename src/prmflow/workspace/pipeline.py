@@ -15,6 +15,7 @@ from prmflow.config.document import make_readable_for_dvc
 from prmflow.errors import FAILURE_FILE_VARIABLE, InputError, RunError, reported_error
 from prmflow.processes import supervised, with_own_python
 from prmflow.progress import HEARTBEAT_VARIABLE, clock
+from prmflow.workspace.dependencies import declare_dependencies
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.recovery import guarding_lock_file, recover
 
@@ -37,6 +38,7 @@ DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
 def stale_stages(workspace: Workspace, *stages: str) -> list[str]:
     """Among the given ones, or all. Those that only follow a stale one are not listed."""
     make_readable_for_dvc(workspace.params_file)
+    declare_dependencies(workspace, workspace.params())
     command = [*DVC, "status", "--json", *(stages or STAGES)]
     status = subprocess.run(command, cwd=workspace.root, capture_output=True, text=True)
     if status.returncode:
@@ -49,6 +51,7 @@ def stale_stages(workspace: Workspace, *stages: str) -> list[str]:
 
 def reproduce(workspace: Workspace, *stages: str) -> bool:
     """Brings the stages up to date in their order, and says whether that changed anything."""
+    declare_dependencies(workspace, workspace.params())
     before = locked_stages(workspace)
     try:
         with guarding_lock_file(workspace):

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from prmflow.config.document import assign, read_document, validate, write_document
 from prmflow.config.params import Algorithms, Params
-from prmflow.config.section import IMPORT_PATH
 from prmflow.data.sources import problem_files
 from prmflow.domains import get_domain
 from prmflow.models.pins import pinned, pinned_backbone, start_lock
@@ -14,6 +13,7 @@ from prmflow.models.source import ModelSource, backbone_source, check_backbone, 
 from prmflow.plugins import load_plugin
 from prmflow.training.launch import launcher_words
 from prmflow.workspace.layout import Workspace
+from prmflow.workspace.plugin_code import plugin_paths
 
 
 def update_params(workspace: Workspace, assignments: Sequence[str] = (), checks_models: bool = True) -> Params:
@@ -65,10 +65,3 @@ def local_models(params: Params) -> Iterator[ModelSource]:
         yield policy_source(params.policy)
     yield backbone_source(params.train)
     yield from labeller_sources(params).values()
-
-
-def plugin_paths(params: Params) -> list[tuple[str, str]]:
-    """Each with its parameter."""
-    choices = [("domain", params.domain), ("annotate.method", params.annotate.method)]
-    choices += [("search.method", method) for method in params.search.methods]
-    return [(parameter, choice) for parameter, choice in choices if IMPORT_PATH.fullmatch(choice)]
