@@ -8,7 +8,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.params import Params
 from prmflow.config.registry import Registry as RegistryParams
-from prmflow.data.labels.formats import read_labels, require_format
+from prmflow.data.labels.formats import format_of, read_labels, require_format
 from prmflow.data.sources import read_file
 from prmflow.data.twins import without_twins
 from prmflow.domains import get_domain
@@ -92,8 +92,8 @@ def contest(
 
 
 def guard_labels(file: Path) -> list[Tree]:
-    kind = require_format(next(read_file(file), None), file)
-    return list(read_labels(read_file(file), kind, []))
+    kind, rows = format_of(read_file(file))
+    return list(read_labels(rows, kind or require_format(next(rows, None), file), []))
 
 
 def untuned_labels(workspace: Workspace, params: Params, tuned: set[str], with_mutants: bool) -> list[Tree]:
