@@ -3,47 +3,106 @@
 import time
 from pathlib import Path
 from typing import Any
+from zipfile import ZipFile
 
 import torch
 import torch.distributed as dist
 
-from prmflow.files import read_json, remove, write_json
+from prmflow.errors import InputError
+from prmflow.files import flush_to_disk, read_json, remove, write_json
 from prmflow.planning.memory import Zero
-from prmflow.progress import beat
+from prmflow.progress import beat, note
 
 STATE_FILE = "state.json"
 
 
 class Checkpoints:
+    """The last two are kept, so a damaged one costs only the steps since the one before."""
+
     def __init__(self, engine: Any, zero: Zero, folder: Path, seconds: float) -> None:
         # The optimizer's state is sharded by rank and by stage, and has the precision of its weights.
         self._folder = folder / f"{dist.get_world_size()}-ranks-{engine.module.dtype}-zero{zero.stage}-{zero.offload}"
         self._engine, self._seconds, self._saved_at = engine, seconds, time.monotonic()
+        self._latest = 0
+        """The step of the last checkpoint that is known to be whole."""
 
     def resume(self) -> list[float]:
         """Returns the loss of each step that is already done."""
-        if not (self._folder / STATE_FILE).exists():
-            return []
-        losses: list[float] = read_json(self._folder / STATE_FILE)["losses"]
-        self._engine.load_checkpoint(str(self._folder), _tag(losses))
-        return losses
+        steps = [int(each.name.removeprefix("step-")) for each in self._folder.glob("step-*")]
+        for step in sorted(steps, reverse=True):
+            if (losses := self._losses_up_to(step)) and self._is_whole(step):
+                self._engine.load_checkpoint(str(self._folder), self._place(step).name)
+                self._latest = step
+                return losses
+        return []
 
     def save_if_due(self, losses: list[float]) -> None:
         is_due = torch.tensor(int(time.monotonic() - self._saved_at >= self._seconds), device=self._engine.device)
         dist.broadcast(is_due, src=0)
         if not is_due:
             return
-        self._engine.save_checkpoint(str(self._folder), _tag(losses), save_latest=False)
-        dist.barrier()
-        if dist.get_rank() == 0:
-            # Until this file names the new checkpoint, the one before stays whole.
-            write_json(self._folder / STATE_FILE, {"losses": losses})
-            for old in set(self._folder.glob("step-*")) - {self._folder / _tag(losses)}:
+        step, leads = len(losses), dist.get_rank() == 0
+        if leads:  # First, so that the disk never holds three.
+            for old in set(self._folder.glob("step-*")) - {self._place(self._latest)}:
                 remove(old)
         dist.barrier()
+        self._engine.save_checkpoint(str(self._folder), self._place(step).name, save_latest=False)
+        for file in self._own_files(step):
+            flush_to_disk(file)
+        dist.barrier()
+        if leads:
+            for file in self._state_files(step):
+                write_json(file, {"losses": losses})
+        dist.barrier()
         beat()
-        self._saved_at = time.monotonic()
+        self._latest, self._saved_at = step, time.monotonic()
+
+    def _losses_up_to(self, step: int) -> list[float]:
+        """Empty for a checkpoint whose saving did not end."""
+        for file in filter(Path.exists, self._state_files(step)):
+            try:
+                losses: list[float] = read_json(file)["losses"]
+            except InputError:
+                _warn(f"{file} is damaged, and is passed over.")
+                continue
+            if len(losses) >= step:
+                return losses[:step]
+        return []
+
+    def _is_whole(self, step: int) -> bool:
+        """Known before any rank loads: one that failed halfway would leave the others waiting."""
+        by_rank: list[list[Path]] = [[] for _ in range(dist.get_world_size())]
+        dist.all_gather_object(by_rank, [file for file in self._own_files(step) if not _passes_checksums(file)])
+        damaged = [file for own in by_rank for file in own]
+        for file in damaged:
+            _warn(f"{file} is damaged or missing, so training does not resume from step {step}.")
+        beat()
+        return not damaged
+
+    def _own_files(self, step: int) -> list[Path]:
+        """Those that this rank writes."""
+        engine, where = self._engine, (str(self._folder), self._place(step).name)
+        files = [engine._get_ckpt_name(*where)] if engine.save_non_zero_checkpoint else []
+        files += [engine._get_zero_ckpt_name(*where)] if engine.save_zero_checkpoint else []
+        return [Path(file) for file in files]
+
+    def _state_files(self, step: int) -> list[Path]:
+        """Either says that the checkpoint was saved in full, and has the losses up to it."""
+        return [self._place(step) / STATE_FILE, self._folder / STATE_FILE]
+
+    def _place(self, step: int) -> Path:
+        return self._folder / f"step-{step}"
 
 
-def _tag(losses: list[float]) -> str:
-    return f"step-{len(losses)}"
+def _passes_checksums(file: Path) -> bool:
+    """torch writes a zip archive, and loads one without a look at its checksums."""
+    try:
+        with ZipFile(file) as archive:
+            return archive.testzip() is None
+    except Exception:  # What zipfile raises depends on where the damage is.
+        return False
+
+
+def _warn(message: str) -> None:
+    if dist.get_rank() == 0:
+        note(f"warning: {message}")

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
 from string import Template
@@ -17,10 +17,12 @@ from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
 from prmflow.errors import InputError, RunError, reported_error
 from prmflow.files import Record, digest, file_digest, read_json, remove, staged, write_text
+from prmflow.models.faults import damaged_file
 from prmflow.models.gpus import present_gpus
 from prmflow.models.pins import pinned_backbone
 from prmflow.planning.training import local_ranks
 from prmflow.processes import command_words, supervised, with_own_python
+from prmflow.progress import note
 from prmflow.reward.card import Card
 
 
@@ -83,7 +85,7 @@ def train_model(
         tuning = {}
         if params.tune_epochs and params.mode == "fine_tune":
             first = _tuning_job(job)
-            tuning = {"tuning": (read_json(first.report) if first.report.exists() else _run(first, runtime))["metrics"]}
+            tuning = {"tuning": _tuned(first, runtime)["metrics"]}
             job.params = params.model_copy(update={"backbone": str(first.model)})
         result = _run(job, runtime)
     remove(job.folder)
@@ -95,6 +97,17 @@ def _tuning_job(job: Job) -> Job:
     rates = {"epochs": job.params.tune_epochs, "learning_rate": rate, "head_learning_rate": rate}
     own = {"params": job.params.model_copy(update=rates), "card": Card(keeps_indentation=job.card.keeps_indentation)}
     return job.model_copy(update=own | {"model": folder / "model", "folder": folder, "as_language_model": True})
+
+
+def _tuned(job: Job, runtime: Runtime) -> Record:
+    """The report of the tuning, which is not done again unless its result was lost. Its checkpoints stay for that."""
+    if job.model.exists() and job.report.exists():
+        if not (damaged := damaged_file(job.model)):
+            with suppress(InputError):
+                return read_json(job.report)
+        note(f"warning: {damaged or job.report} is damaged, so the tuned backbone is made again.")
+    with staged(job.model) as draft:
+        return _run(job.model_copy(update={"model": draft}), runtime)
 
 
 def _run(job: Job, runtime: Runtime) -> Record:
