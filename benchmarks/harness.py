@@ -56,9 +56,9 @@ def precision() -> torch.dtype:
     return torch.bfloat16 if has_bf16() else torch.float32
 
 
-def tolerance() -> float:
+def tolerance(dtype: torch.dtype | None = None) -> float:
     """By how much two ways of computing one score may differ."""
-    return 0.05 if has_bf16() else 0.001
+    return 0.05 if (dtype or precision()) == torch.bfloat16 else 0.001
 
 
 def now() -> float:

@@ -1,5 +1,9 @@
 """Generated tokens a second on MAWPS: the embedded engine, against transformers' `generate` on one problem's 8 samples
-at a time, with vLLM beside them. All have the same prompts, stop strings, temperature and precision."""
+at a time, with vLLM beside them. All have the same prompts, stop strings, temperature and precision.
+
+The check replays the engine's samples under the stock model. A few problems' shares of right answers would differ by
+chance alone.
+"""
 
 import argparse
 import asyncio
@@ -9,25 +13,34 @@ from typing import Any
 import harness
 import torch
 from policies import PARAMS, WARM_UP, add_server_options, mawps, sampled_trees, served
+from replay import is_faithful, record_drafts, replay
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prmflow.config.params import Params
 from prmflow.files import Record
 from prmflow.models.hardware import compute, device
 from prmflow.models.source import policy_source
+from prmflow.policy.decoder import Draft
+from prmflow.policy.embedded import EmbeddedEngine
+from prmflow.policy.prompt import Prompt
 from prmflow.policy.protocol import Completion, Engine, Request
 from prmflow.policy.sampler import StartEngine, open_policy, start_engine
 from prmflow.problem import Problem
+from prmflow.progress import note
 from prmflow.tree import ROOT
 
 SAMPLES = 8
+REPLAYED = 20
+"""About so many samples, from the first to end to the last. The stock model reads each one's whole prompt."""
+
+
+def stock_model() -> Any:
+    return policy_source(PARAMS.policy).load(AutoModelForCausalLM, dtype=harness.precision()).to(device())
 
 
 class Generate:
     def __init__(self) -> None:
-        source = policy_source(PARAMS.policy)
-        self._tokenizer = source.load(AutoTokenizer)
-        self._model = source.load(AutoModelForCausalLM, dtype=harness.precision()).to(device())
+        self._tokenizer, self._model = policy_source(PARAMS.policy).load(AutoTokenizer), stock_model()
 
     @classmethod
     async def start(cls, *_: object) -> Engine:
@@ -75,11 +88,26 @@ async def measure(name: str, problems: Sequence[Problem], params: Params, start:
     return {"right": right, "tokens": tokens, "seconds": timing.seconds, "tokens_per_second": tokens / timing.seconds}
 
 
+async def measure_and_replay(problems: Sequence[Problem]) -> Record:
+    drafts: list[Draft] = []
+
+    async def start(params: Params, prompt: Prompt) -> Engine:
+        engine = await start_engine(params, prompt)
+        assert isinstance(engine, EmbeddedEngine)
+        record_drafts(engine, drafts)
+        return engine
+
+    figures = await measure("the embedded engine", problems, PARAMS, start)
+    note("Replaying its samples under the stock model")
+    replayed = await compute(lambda: replay(stock_model(), drafts[:: max(1, len(drafts) // REPLAYED)]))
+    harness.require(is_faithful(replayed), f"The stock model draws other tokens ({replayed})")
+    return figures | {"replay": replayed}
+
+
 async def compare(arguments: argparse.Namespace) -> Record:
     problems = mawps(arguments.problems)
-    ours = await measure("the embedded engine", problems, PARAMS)
+    ours = await measure_and_replay(problems)
     theirs = await measure("generate", problems, PARAMS, Generate.start)
-    harness.require_as_good(ours["right"], theirs["right"], "solving the problems")
     sides, ratios = {"prmflow": ours, "generate": theirs}, {}
     if not arguments.no_vllm:
         torch.cuda.empty_cache()

@@ -34,7 +34,9 @@ from prmflow.data.labels.stepwise import read_trl, write_trl
 from prmflow.data.sources import read_file
 from prmflow.data.splits import split
 from prmflow.domains.math import MathDomain
+from prmflow.errors import InputError
 from prmflow.files import Record
+from prmflow.models.hardware import has_bf16
 from prmflow.models.source import backbone_source
 from prmflow.policy.sampler import open_policy
 from prmflow.policy.solutions import sampled_tree
@@ -51,6 +53,7 @@ from prmflow.workspace.layout import Workspace
 
 PARAMS = Train(loss="hard", max_length=8192, micro_batch_tokens=4096)
 STEPS_CHECKED = 6
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
 def prm800k() -> list[Tree]:
@@ -88,17 +91,18 @@ def largest_difference(network: Any, row: Row) -> float:
     return float(max(gaps))
 
 
-def time_prmflow(examples: Examples, tokens: int) -> Record:
+def time_prmflow(examples: Examples, tokens: int, precision: str) -> Record:
     from prmflow.training.trainer import Trainer
     from prmflow.training.zero import agreed_zero
 
     ordered = sorted(examples.problems, key=lambda bundles: sum(len(row) for [row] in bundles))
-    epoch, network = examples.counts["tokens_per_epoch"], load_backbone(PARAMS, harness.precision())
+    params = PARAMS.model_copy(update={"precision": precision})
+    epoch, network = examples.counts["tokens_per_epoch"], load_backbone(params, DTYPES[precision])
     chosen = spread(ordered, tokens / epoch)
-    trainer = Trainer(network, PARAMS, agreed_zero(PARAMS, "none"), total_steps=len(chosen) + 1)
+    trainer = Trainer(network, params, agreed_zero(params, "none"), total_steps=len(chosen) + 1)
     trainer.step(ordered[0], examples)  # To warm up, and so that the head is no longer zero.
     gap = largest_difference(network, ordered[len(ordered) // 8][0][0])
-    harness.require(gap <= harness.tolerance(), f"Two scores of one step differ by {gap}")
+    harness.require(gap <= harness.tolerance(network.dtype), f"Two scores of one step differ by {gap}")
     with harness.timed("prmflow's trainer") as timing:
         for first in range(0, len(chosen), PARAMS.batch_size):
             trainer.step([bundle for each in chosen[first : first + PARAMS.batch_size] for bundle in each], examples)
@@ -140,6 +144,9 @@ def one_rank() -> Iterator[None]:
 
 def compare(arguments: argparse.Namespace) -> Record:
     harness.require_peer("trl")
+    precision = arguments.precision or ("bf16" if has_bf16() else "fp32")
+    if precision == "bf16" and not has_bf16():
+        raise InputError("This machine would emulate bf16, which nobody trains in. Give --precision fp32.")
     tokenizer = backbone_source(PARAMS).load(AutoTokenizer)
     sets = {
         "prm800k": (*inputs(prm800k(), tokenizer), arguments.tokens),
@@ -147,10 +154,12 @@ def compare(arguments: argparse.Namespace) -> Record:
     }
     # TRL goes first: in a process group it would wrap its model in DDP, which one process has no use for.
     note("Timing TRL's trainer")
-    theirs = {name: time_trl(rows, tokenizer, PARAMS, tokens) for name, (_, rows, tokens) in sets.items()}
+    theirs = {
+        name: time_trl(rows, tokenizer, PARAMS, tokens, DTYPES[precision]) for name, (_, rows, tokens) in sets.items()
+    }
     with one_rank():
-        ours = {name: time_prmflow(examples, tokens) for name, (examples, _, tokens) in sets.items()}
-    figures: Record = {}
+        ours = {name: time_prmflow(examples, tokens, precision) for name, (examples, _, tokens) in sets.items()}
+    figures: Record = {"precision": precision}
     for name, (_, rows, _) in sets.items():
         steps = len(labelled_prefixes(rows))
         for side in (ours[name], theirs[name]):
@@ -164,4 +173,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=harness.positive, default=12000, help="Timed on PRM800K; half on own trees.")
     parser.add_argument("--own-problems", type=harness.positive, default=40, help="Of the demo's 40.")
+    parser.add_argument("--precision", choices=DTYPES, help="Of both sides. Default: bf16 where it is native.")
     harness.run(parser, compare)

@@ -47,7 +47,7 @@ def labelled_prefixes(rows: Sequence[Record]) -> set[tuple[tuple[int, ...], floa
     }
 
 
-def time_trl(rows: Sequence[Record], tokenizer: Any, params: Train, tokens: int) -> Record:
+def time_trl(rows: Sequence[Record], tokenizer: Any, params: Train, tokens: int, dtype: torch.dtype) -> Record:
     """Times about `tokens` of an epoch over `rows`, after one step to warm up."""
     from datasets import Dataset
     from trl.experimental.prm import PRMConfig, PRMTrainer
@@ -55,7 +55,7 @@ def time_trl(rows: Sequence[Record], tokenizer: Any, params: Train, tokens: int)
     ordered, epoch = sorted(rows, key=lambda row: len(row["input_ids"])), sum(len(row["input_ids"]) for row in rows)
     batches = [ordered[first : first + BATCH] for first in range(0, len(ordered), BATCH)]
     chosen = [row for batch in spread(batches, tokens / epoch) for row in batch]
-    model = backbone_source(params).load(AutoModelForTokenClassification, num_labels=2, dtype=harness.precision())
+    model = backbone_source(params).load(AutoModelForTokenClassification, num_labels=2, dtype=dtype)
     model.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
     clock = Clock()
     with tempfile.TemporaryDirectory() as folder:
@@ -66,7 +66,7 @@ def time_trl(rows: Sequence[Record], tokenizer: Any, params: Train, tokens: int)
             train_sampling_strategy="sequential",
             gradient_checkpointing=False,
             optim="adamw_torch_fused",
-            bf16=harness.precision() == torch.bfloat16,
+            bf16=dtype == torch.bfloat16,
             use_cpu=not torch.cuda.is_available(),
             save_strategy="no",
             logging_strategy="no",
