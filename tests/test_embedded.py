@@ -41,6 +41,13 @@ def test_greedy_text_is_that_of_transformers_generate(tokenizer, model_type, dev
         assert completion.tokens == len(expected)
 
 
+def test_a_policy_that_gives_nan_writes_no_sample(tokenizer):
+    model = tiny_language_model()
+    model.model.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(InputError, match=r"policy\.model gives NaN"):
+        complete(model, tokenizer, [REQUEST])
+
+
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tokenizer):
     model = tiny_language_model()
     [together], _ = complete(model, tokenizer, [replace(REQUEST, n=6, seed=100)])

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prmflow.errors import InputError
 from prmflow.models.prefixes import PrefixReader, Tokens, shared_length
 from prmflow.policy.protocol import Completion, Request
 from prmflow.policy.slots import Slots
@@ -118,5 +119,7 @@ def _sample(logits: Tensor, drafts: Sequence[Draft]) -> list[int]:
         ranked, order = probabilities.sort(1, descending=True)
         probabilities.scatter_(1, order, ranked * (ranked.cumsum(1) - ranked < top_p))
     cumulative = probabilities.cumsum(1)
+    if cumulative[:, -1].isnan().any():
+        raise InputError("policy.model gives NaN in place of a token's chance. Its weights are damaged: restore them.")
     picks = torch.searchsorted(cumulative, (point * cumulative[:, -1:]).clamp(min=1e-30))
     return picks[:, 0].tolist()

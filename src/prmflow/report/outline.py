@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from prmflow.annotate.visits import ADAPTIVE
 from prmflow.tree import ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
 
 MOST_NODES, MOST_DEPTH = 300, 60
@@ -19,6 +20,15 @@ class Branch:
     left_out: int = 0
     """The steps below it that are not shown."""
 
+    @property
+    def is_tally(self) -> bool:
+        """Whether its label is the share of right rollouts, which the page shows anyway."""
+        return self.label is not None and _is_share(self.label)
+
+
+def _is_share(label: Label) -> bool:
+    return label.visits > 0 and label.source != ADAPTIVE
+
 
 def first_errors(tree: Tree) -> list[Node]:
     """The wrong steps that follow a sound one. Where a single rollout passed, the error may lie further on."""
@@ -30,7 +40,7 @@ def first_errors(tree: Tree) -> list[Node]:
         if label.value == 0
         and label.source != TEACHER_OUTCOME
         and values.get(label.node[:-1]) != 0
-        and (label.visits != 1 or label.node not in parents)
+        and (not _is_share(label) or label.visits > 1 or label.node not in parents)
     ]
 
 
