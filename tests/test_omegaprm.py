@@ -90,6 +90,16 @@ def test_a_cut_rollout_is_unknown_unless_told_otherwise():
     assert annotate(known, SimulatedPolicy(), cut_rollouts="wrong").first_errors == [("b",)]
 
 
+def test_a_failed_request_is_no_wrong_rollout_and_its_visit_is_not_drawn_again():
+    class Failing(SimulatedPolicy):
+        async def sample(self, problem, start, visits, one_step):
+            return [rollout(start, "", None, end="cut", tokens=0, visit=visit) for visit in visits]
+
+    tree = Tree(PROBLEM, [rollout("", "a", True, visit=visit) for visit in (0, 2)])
+    [drawn] = asyncio.run(Annotation(tree, Models(Failing()), Annotate(cut_rollouts="wrong")).roll_out((), 1))
+    assert (drawn.visit, drawn.correct) == (3, None)
+
+
 def test_a_probe_with_only_cut_rollouts_blames_no_step():
     class AlwaysCut(SimulatedPolicy):
         async def sample(self, *arguments, **options):

@@ -42,6 +42,9 @@ class Annotation:
         self._policy, self._cut_is_wrong = models.policy, params.cut_rollouts == "wrong"
         self._span = _span_words(tree, params.spans)
         self._drawn = Counter((rollout.start, rollout.one_step) for rollout in tree.rollouts)
+        for rollout in tree.rollouts:  # A failed request has left a gap in the visits.
+            draws = rollout.start, rollout.one_step
+            self._drawn[draws] = max(self._drawn[draws], rollout.visit + 1)
         self._grow(tree.rollouts)
         self.solutions = [rollout for rollout in self.tree.started_at(ROOT) if rollout.steps]
         """The solutions to label."""
@@ -68,7 +71,7 @@ class Annotation:
     def _grow(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
         grown = []
         for rollout in rollouts:
-            if self._cut_is_wrong and rollout.end == "cut":
+            if self._cut_is_wrong and rollout.end == "cut" and not rollout.is_void:
                 rollout = replace(rollout, correct=False)
             if self._span:
                 rollout = replace(rollout, steps=tuple(split_into_spans("".join(rollout.steps), self._span)))

@@ -134,6 +134,7 @@ class Doctor:
             drawn = [
                 each for [each] in await asyncio.gather(*(policy.sample(each, ROOT, range(1)) for each in problems))
             ]
+            policy.faults.require_few(of=len(drawn))
             self.server_speed = sum(each.tokens for each in drawn) / (time.monotonic() - started)
         right, cut = sum(bool(each.correct) for each in drawn), sum(each.end == "cut" for each in drawn)
         return f"{right} of {len(drawn)} trial solutions are right and {cut} cut; {self.server_speed:.0f} tokens/s"

@@ -116,4 +116,5 @@ async def _solutions(
             await for_each(
                 problems, lambda each: sampled_tree(each, policy, count), trees.append, params.runtime.concurrency
             )
+        policy.faults.require_few(of=count * len(problems))
     return trees
