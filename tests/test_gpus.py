@@ -19,7 +19,7 @@ from prmflow.policy.sampler import open_policy
 from prmflow.problem import Problem
 from prmflow.tree import ROOT
 from prmflow.workspace.layout import Workspace
-from support.commands import in_process, prmflow, set_options
+from support.commands import in_process, prmflow
 from support.small import configure
 
 
@@ -43,8 +43,7 @@ def math_workspace(tmp_path_factory):
     in_process("init", "prm", "--preset", "math", cwd=folder)
     for name, model in (("policy", "Qwen/Qwen2.5-7B-Instruct"), ("backbone", "Qwen/Qwen2.5-Math-7B-Instruct")):
         published_config(model).save_pretrained(folder / name)
-    settings = set_options({"policy.model": folder / "policy", "train.backbone": folder / "backbone"})
-    in_process("doctor", "--gpus", "8x80GB", *settings, cwd=folder / "prm")
+    configure(Workspace(folder / "prm"), policy__model=folder / "policy", train__backbone=folder / "backbone")
     return folder / "prm"
 
 
@@ -74,6 +73,7 @@ def test_doctor_plans_for_cards_that_are_not_there_and_changes_nothing(math_work
     plan = in_process("doctor", "--gpus", "8x80GB", cwd=math_workspace)
     assert "vLLM on cards 0 to 7 (8 replicas of 1 card" in plan
     assert "the scorer on cards 0 to 1; vLLM on cards 2 to 7" in plan
+    assert "ZeRO-3" in in_process("doctor", "--gpus", "8x80GB", "--set", "train.zero_stage=3", cwd=math_workspace)
     assert (math_workspace / "params.yaml").read_bytes() == before
     with pytest.raises(InputError, match="would not fit 1 x 12 GB"):
         in_process("doctor", "--gpus", "1x12GB", cwd=math_workspace)

@@ -141,6 +141,8 @@ def test_samples_that_a_short_context_cut_are_named_so_and_not_kept(server, tmp_
 FAULTS = {
     "null": message(content=None),
     "only reasoning": message(content=None, reasoning_content="The answer is 3."),
+    "no choices": lambda body, reply: reply.update(choices=[]),
+    "no message": lambda body, reply: reply["choices"][0].pop("message"),
     "filter": lambda body, reply: reply["choices"][0].update(finish_reason="content_filter"),
 }
 
@@ -148,7 +150,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_problem_that_always_fails_is_named_and_left_out_and_many_stop_the_stage(server, tmp_path, fault, capsys):
     server.alters = lambda body, reply: is_for(PROBLEMS[:7], body) and FAULTS[fault](body, reply)
-    with pytest.raises(InputError, match=r"requests to policy.model gave no sample, as for '\w"):
+    with pytest.raises(InputError, match=r"policy.model failed to give \d+ samples, as for '\w"):
         generated(server, tmp_path, prompt="chat_api")
     capsys.readouterr()
     server.alters = lambda body, reply: is_for([FIRST], body) and FAULTS[fault](body, reply)
@@ -175,8 +177,15 @@ def test_reasoning_that_uses_up_the_limit_is_a_cut_sample(server):
     assert {(each.end, each.tokens) for each in sample(server, prompt="chat_api")} == {("cut", 128)}
 
 
+def test_a_cut_reply_with_no_text_at_all_is_not_kept(server, tmp_path):
+    server.alters = lambda body, reply: reply["choices"][0].update(finish_reason="length", message={"content": None})
+    assert {each.end for each in sample(server, store=tmp_path, prompt="chat_api")} == {"cut"}
+    server.alters = lambda body, reply: None
+    assert {each.end for each in sample(server, store=tmp_path, prompt="chat_api")} == {"finished"}
+
+
 @pytest.mark.parametrize("prompt", ["few_shot", "chat_api"])
-@pytest.mark.parametrize("choices", [[], None, "none", [{"finish_reason": "stop"}], [{"text": 5}]])
+@pytest.mark.parametrize("choices", [None, "none", [{"text": "So"}], [{"finish_reason": "stop", "text": 5}]])
 def test_a_reply_with_no_sample_is_an_error_that_says_where(server, prompt, choices):
     server.alters = lambda body, reply: reply.update(choices=choices)
     with pytest.raises(RunError, match=r"keeps failing \(its reply has .* at choices"):
@@ -234,6 +243,8 @@ def test_a_newer_hosted_model_judges_and_samples_but_not_at_another_temperature_
     assert server.requests[-1]["max_completion_tokens"] == 128
     with pytest.raises(InputError, match=r"Only the default.*set policy.temperature to 1"):
         sample(server, prompt="chat_api")
+    with pytest.raises(InputError, match=r"set policy.prompt to chat_api"):
+        sample(server)
 
 
 @pytest.mark.parametrize(("owner", "sent"), [("vllm", (0, 1.0)), ("another", (None, None))])

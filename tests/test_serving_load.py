@@ -164,7 +164,7 @@ LAYOUTS_OF = LAYOUTS | {
 @pytest.mark.parametrize("solution", [(HUGE, ["5"]), ("Why?", [HUGE]), ("Why?", [HUGE[n:1900] for n in range(1000)])])
 def test_under_any_layout_little_of_a_huge_solution_is_tokenised(tokenizer, layout, solution):
     watched = Watched(tokenizer)
-    with pytest.raises(InputError, match="has over 8192 tokens"):
+    with pytest.raises(InputError, match="has far too many tokens"):
         check_length(LAYOUTS_OF[layout](watched), solution, LIMIT)
     assert watched.characters < len(HUGE) / 20
 

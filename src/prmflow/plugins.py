@@ -14,12 +14,16 @@ def load_plugin(path: str, parameter: str) -> Any:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        plugin = getattr(import_module(module), name)
+        plugin = getattr(import_module(module), name, None)
     except (ImportError, AttributeError, SyntaxError, TypeError) as error:
         raise InputError(
             f"{parameter} is {path}, which cannot be imported ({error}). Put the module into the workspace, or "
             "install it."
         ) from None
+    if plugin is None:
+        raise InputError(
+            f"{parameter} is {path}, which cannot be imported: {module} has no {name}. Check its spelling."
+        )
     if not callable(plugin):
         raise InputError(f"{parameter} is {path}, which cannot be called. Name a function or a class.")
     return plugin

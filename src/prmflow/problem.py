@@ -17,6 +17,7 @@ LOGGED, HELD_OUT_SET = "prmflow.logged", "prmflow.set"
 SOURCE = "source"
 """The column that says where a row of step labels is from."""
 
+QUOTED_CHARACTERS = 100
 ON_BUILTIN = "The sampled problems are prmflow's built-in word problems, so figures on them say little about your own."
 
 
@@ -32,6 +33,11 @@ class Problem:
     def id(self) -> str:
         """Leaves out the answer, so that correcting one keeps the problem's samples."""
         return digest(self.question)
+
+    @property
+    def quoted(self) -> str:
+        """For a message: enough of the question to find it by."""
+        return repr(self.question[:QUOTED_CHARACTERS] + "..." * (len(self.question) > QUOTED_CHARACTERS))
 
     @property
     def wording(self) -> list[str]:

@@ -8,6 +8,7 @@ from contextlib import chdir
 from rich.filesize import decimal
 
 from prmflow.cli.checks import Doctor, show
+from prmflow.config.document import assign, read_document, validate
 from prmflow.config.params import Params
 from prmflow.data.splits import Splits
 from prmflow.errors import InputError, RunError
@@ -16,6 +17,7 @@ from prmflow.models.pins import start_lock
 from prmflow.models.source import policy_source
 from prmflow.planning.here import local_plan, plan_for_named
 from prmflow.planning.plan import Plan
+from prmflow.progress import note
 from prmflow.workspace import estimate, pipeline
 from prmflow.workspace.layout import Workspace
 from prmflow.workspace.preflight import local_models, update_params
@@ -28,17 +30,15 @@ def doctor(assignments: Sequence[str], gpus: str | None = None) -> None:
     named = None if gpus is None else Gpus.named(gpus)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
     workspace, failures = Workspace.current(), list[RunError]()
+    if named:
+        _plan_for(named, workspace, assignments)
+        return
     if assignments:
         with workspace.locked():
-            update_params(workspace, assignments, checks_models=not named)
+            update_params(workspace, assignments)
     params = workspace.params()
     checks = Doctor(workspace, params)
     with chdir(workspace.root):
-        if named:
-            start_lock(workspace.root)
-            if _print_plan(plan_for_named(params, named, local_models(params))):
-                raise InputError(f"A run would not fit {named}. Mend what is marked FAIL, and check again.")
-            return
         for check in (
             checks.hardware,
             checks.data,
@@ -67,6 +67,20 @@ def doctor(assignments: Sequence[str], gpus: str | None = None) -> None:
         else:
             print("\nNo stage is stale, so the next run has nothing to compute.")
         warn_of_few(len(checks.splits.problems["validation"]), checks.splits.labelled["validation"], params)
+
+
+def _plan_for(gpus: Gpus, workspace: Workspace, assignments: Sequence[str]) -> None:
+    """The cards are only supposed, and so are the settings: one that was tried must not reach the next run."""
+    document = read_document(workspace.params_file)
+    for assignment in assignments:
+        assign(document, assignment)
+    params = validate(document)
+    if assignments:
+        note("With --gpus, --set only tries a setting out. `prmflow run --set` keeps it.")
+    with chdir(workspace.root):
+        start_lock(workspace.root)
+        if _print_plan(plan_for_named(params, gpus, local_models(params))):
+            raise InputError(f"A run would not fit {gpus}. Mend what is marked FAIL, and check again.")
 
 
 def _print_plan(plan: Plan) -> list[InputError]:

@@ -21,7 +21,10 @@ Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Recorded on th
 def doctor(
     assignments: Assignments = None,
     gpus: Annotated[
-        str | None, typer.Option(metavar="NxGB", help="Only print the plan for these cards, such as 8x80GB.")
+        str | None,
+        typer.Option(
+            metavar="NxGB", help="Only print the plan for these cards, such as 8x80GB. --set then writes nothing."
+        ),
     ] = None,
     test: Annotated[
         bool, typer.Option("--test", help="Train, sample and score with a tiny model here. Needs no workspace.")

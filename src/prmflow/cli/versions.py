@@ -9,7 +9,7 @@ from prmflow.files import Record
 from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
 from prmflow.registry.decisions import decisions_on, outcome
 from prmflow.registry.history import History, Move
-from prmflow.registry.promotion import promote_by_hand, roll_back
+from prmflow.registry.promotion import SAME_WEIGHTS, promote_by_hand, roll_back
 from prmflow.workspace.layout import Workspace, params_of
 
 ACTIONS = {"gate": "passed the gate", "promote": "by hand", "rollback": "rollback", "outside": "moved outside prmflow"}
@@ -74,7 +74,7 @@ def promote(version: int | None, reason: str | None, name: str | None) -> None:
         print(f"{registry.name} version {number} is the champion already.")
         return
     if gate and not (gate[-1]["promoted"] or gate[-1]["awaits_approval"]):
-        print(f"The gate had refused it: {gate[-1]['reason']}")
+        print(f"The gate had refused it: {gate[-1]['reason'].partition(SAME_WEIGHTS)[0].strip()}")
     print(f"{registry.name} version {number} is the champion{f', in place of version {before}' if before else ''}.")
 
 

@@ -31,7 +31,8 @@ def plan_for_named(params: Params, gpus: Gpus, sources: Iterable[ModelSource]) -
         except InputError:
             if source.name not in MODELS:
                 raise
-            note(f"The config of {source.name} is out of reach, so the plan goes by its published sizes.")
+            if source.name not in {each.name for each in shapes}:
+                note(f"{source.name} is out of reach, so it is not pinned, and the plan goes by its published sizes.")
             shapes[source] = Shape.of_config(published_config(source.name))
     return Plan(params, gpus, shapes.get)
 

@@ -33,4 +33,4 @@ class WithinContext:
 
 
 def too_long(problem: Problem, error: ContextError, remedy: str = LONGER_CONTEXT) -> InputError:
-    return InputError(f"The problem {problem.question!r:.80} does not fit: {error} {remedy} Finished samples are kept.")
+    return InputError(f"The problem {problem.quoted} does not fit: {error} {remedy} Finished samples are kept.")

@@ -141,10 +141,20 @@ class Endpoint:
         if response.status in (401, 403):
             raise InputError(f"{url} refused the key. Name its variable in {self._keys.variable}.")
         if response.status < 500 and response.status not in (408, 429):
-            raise RefusalError(url, cause, f"Check {self._model.parameter} and its settings.")
+            raise RefusalError(url, cause, self._remedy(route, cause))
         with suppress(KeyError, ValueError):
             raise PassingError(cause, float(response.headers["Retry-After"]))
         raise PassingError(cause)
+
+    def _remedy(self, route: str, cause: str) -> str:
+        section = self._model.parameter.rpartition(".")[0]
+        if route == "/v1/completions" and ("chat" in cause or "max_completion_tokens" in cause):
+            return "If this model can only chat, set policy.prompt to chat_api."
+        return (
+            f"Check {section}.max_tokens."
+            if "max_tokens" in cause
+            else f"Check {self._model.parameter} and its settings."
+        )
 
 
 def key_in(variable: str | None, parameter: str) -> str | None:

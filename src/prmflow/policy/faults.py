@@ -3,7 +3,7 @@
 from prmflow.errors import InputError
 from prmflow.policy.protocol import Complete, Completion, Request
 from prmflow.problem import Problem
-from prmflow.progress import note
+from prmflow.progress import counted, note
 
 MOST_SHARE = 0.1
 """More than this would leave a biased choice of the problems."""
@@ -31,7 +31,7 @@ class Faults:
 
     def report(self, problem: Problem) -> None:
         if problem.id in self._causes and problem.id not in self._named:
-            self._named[problem.id] = f"{problem.question!r:.80}: {self._causes[problem.id]}"
+            self._named[problem.id] = f"{problem.quoted}: {self._causes[problem.id]}"
             note(f"warning: a request gave no sample, and is left out. It was for {self._named[problem.id]}.")
         if len(self._named) > FEW_PROBLEMS:
             self.require_few(of=self._asked)
@@ -40,6 +40,7 @@ class Faults:
         """One problem alone may fail every time, unless it is all that there is."""
         if self._named and self._failed > MOST_SHARE * of and (len(self._named) > 1 or self._failed >= of):
             raise InputError(
-                f"{self._failed} requests to {self._parameter} gave no sample, as for {min(self._named.values())}. "
-                "Check the server, or remove the problems that are named above. Finished samples are kept."
+                f"{self._parameter} failed to give {counted(self._failed, 'samples')}, as for "
+                f"{min(self._named.values())}. Check the server, or remove the problems that are named above. "
+                "Finished samples are kept."
             )

@@ -109,6 +109,7 @@ class RemoteEngine:
                 if FILTERED.search(error.cause):
                     return Reply(choices=[Choice(finish_reason="content_filter")] * body.get("n", 1))
                 raise
+            reply.choices = reply.choices or [Choice(finish_reason="stop")] * body.get("n", 1)
             if not any(choice.fault for choice in reply.choices):
                 break
         return reply

@@ -1,9 +1,9 @@
 """What an OpenAI-style server's reply must hold, and the completions in it."""
 
 from functools import cache
-from typing import Literal, Self
+from typing import Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, model_validator
+from pydantic import BaseModel, NonNegativeInt
 
 from prmflow.policy.protocol import Completion, Request
 from prmflow.progress import note
@@ -54,12 +54,6 @@ class Choice(BaseModel):
     stop_reason: str | int | None = None
     """Only vLLM has it: the string that matched, and null or a token id where the model ended by itself."""
 
-    @model_validator(mode="after")
-    def holds_a_sample(self) -> Self:
-        if self.text is None and self.message is None and self.finish_reason != "content_filter":
-            raise ValueError("a choice has neither text nor a message")
-        return self
-
     @property
     def written(self) -> str:
         return self.message.text if self.message else self.text or ""
@@ -69,7 +63,8 @@ class Choice(BaseModel):
         """Why this is not the policy's work, if it is not."""
         if self.finish_reason == "content_filter":
             return "the server's content_filter stopped it"
-        if self.finish_reason == "stop" and self.message and not self.message.answer.strip():
+        is_silent = self.finish_reason == "stop" and self.message and not self.message.answer.strip()
+        if is_silent or (self.text is None and self.message is None):
             return "the server's reply had no content"
         return None
 
@@ -79,7 +74,7 @@ class Usage(BaseModel):
 
 
 class Reply(BaseModel):
-    choices: list[Choice] = Field(min_length=1)
+    choices: list[Choice]
     usage: Usage | None = None
 
     def completions(self, request: Request) -> list[Completion]:

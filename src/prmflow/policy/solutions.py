@@ -22,7 +22,7 @@ async def logged_tree(problem: Problem, policy: Sampler) -> Tree:
     rollouts = [Rollout(ROOT, split(text), "finished", 0, "logged", visit) for visit, text in enumerate(texts)]
     if (longest := max((len(each.steps) for each in rollouts), default=0)) > MOST_STEPS:
         raise InputError(
-            f"A logged solution to {problem.question!r:.60} has {longest} steps, and the limit is {MOST_STEPS}. Remove "
+            f"A logged solution to {problem.quoted} has {longest} steps, and the limit is {MOST_STEPS}. Remove "
             "it, or set policy.steps to paragraph."
         )
     return Tree(_bare(problem), await policy.grade(problem, rollouts))

@@ -107,10 +107,9 @@ class SampleStore:
 
     def _is_sample(self, rollout: Rollout) -> bool:
         """Earlier releases stored failed requests too."""
-        is_empty_reply = (
-            self._by_chat and rollout.end == "finished" and not after_thinking("".join(rollout.steps)).strip()
-        )
-        return not (rollout.is_void or is_empty_reply)
+        text = "".join(rollout.steps)
+        content = after_thinking(text) if rollout.end == "finished" else text
+        return not rollout.is_void and bool(content.strip() or not self._by_chat)
 
 
 def _line(rollout: Rollout) -> str:

@@ -18,6 +18,7 @@ from prmflow.registry.registration import PICKER_TAG, card_of
 from prmflow.workspace.layout import Workspace
 
 MOST_RIVALS = 5
+SAME_WEIGHTS = "It is the champion with another aggregation or threshold"
 
 
 def promote(registry: Registry, workspace: Workspace, params: Params, number: str) -> tuple[Decision, bool]:
@@ -111,9 +112,7 @@ def _judge(
             record_decision(registry, number, Decision(False, str(error), decision.figures), by="gate", champion=rival)
             raise
     elif champion and champion.tags[WEIGHTS_TAG] == version.tags[WEIGHTS_TAG]:
-        remedy = (
-            f"It is the champion with another aggregation or threshold: `prmflow models promote {number}` serves it."
-        )
+        remedy = f"{SAME_WEIGHTS}: `prmflow models promote {number}` serves it."
         decision = replace(decision, reason=f"{decision.reason} {remedy}")
     if seen := held.left_out:
         were = "1 problem was" if seen == 1 else f"{seen} problems were"

@@ -103,7 +103,7 @@ class _BodyLimit:
             nonlocal size
             message = await receive()
             if (size := size + len(message.get("body", b""))) > self._max_bytes:
-                raise HTTPException(413, f"The body is over {self._max_bytes} bytes. Send fewer candidates at once.")
+                raise HTTPException(413, f"The body is over {self._max_bytes} bytes. Send fewer or shorter solutions.")
             return message
 
         await self._app(scope, counted, send)

@@ -16,7 +16,7 @@ from prmflow.workspace.layout import Workspace
 from prmflow.workspace.plugin_code import plugin_paths
 
 
-def update_params(workspace: Workspace, assignments: Sequence[str] = (), checks_models: bool = True) -> Params:
+def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Params:
     """Applies `KEY=VALUE` changes and this release's algorithm versions. Writes nothing unless all is valid."""
     document = read_document(workspace.params_file)
     outdated = [
@@ -30,7 +30,7 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = (), checks_
     if params.prepare.data == "data":  # Git keeps no empty folder, and DVC wants each dependency to exist.
         (workspace.root / "data").mkdir(exist_ok=True)
     problem_files(workspace.root / params.prepare.data)
-    if assignments and checks_models:
+    if assignments:
         check_models(workspace, params)
     if assignments or outdated:
         write_document(workspace.params_file, document)
