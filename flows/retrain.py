@@ -135,7 +135,7 @@ def _retrain(workspace: Workspace) -> None:
         notify(workspace, f"{name} version {version} {state}", "\n".join(ruling))
     try:
         link = publish_report(workspace, params, stale)
-        on_report, ending = f"[The report](<{link}>)", [f"The report is {workspace.report}", *marked_example(workspace)]
+        on_report, ending = f"[The report](<{link}>)", [f"The report is {workspace.report}", *_example(workspace)]
     except Exception as error:  # The decision stands, and a failed run would tell the team that it does not.
         on_report = f"warning: the report could not be written ({error}). `prmflow report` tries again."
         ending = []
@@ -146,6 +146,12 @@ def _retrain(workspace: Workspace) -> None:
     else:
         next_command = summary.next_command(workspace, params, decision.promoted)
         print("\n".join(["", *tables, *ruling, *ending, "", "Next:", f"  {next_command}"]), flush=True)
+
+
+def _example(workspace: Workspace) -> list[str]:
+    """A model that may rank no better than chance has no finds to show."""
+    is_doubtful = summary.caution(read_json(workspace.metrics("evaluate")).get("validation", {}))
+    return [] if is_doubtful else marked_example(workspace)
 
 
 def _may_pass(_task: object, _run: object, state: State[Any]) -> bool:

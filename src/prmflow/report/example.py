@@ -4,8 +4,6 @@ import textwrap
 
 from prmflow.evaluation.samples import read_samples
 from prmflow.evaluation.tuning import Tuning
-from prmflow.files import read_json
-from prmflow.report.summary import caution
 from prmflow.steps import bare
 from prmflow.tree import read_trees_of
 from prmflow.workspace.layout import Workspace
@@ -15,8 +13,6 @@ MOST_STEPS, WIDTH = 8, 100
 
 def marked_example(workspace: Workspace) -> list[str]:
     """Of the short solutions that end wrong, the one in which the first error falls furthest below the steps before."""
-    if caution(read_json(workspace.metrics("evaluate")).get("validation", {})):
-        return []
     tuning = Tuning.load(workspace.tuning)
     scored = {
         each.id: each
