@@ -76,9 +76,8 @@ class Doctor:
         if runtime.urls:
             return asyncio.run(self._trial())
         if runtime.engine == "vllm":
-            return (
-                f"each stage will start {server_command(runtime.vllm_command, policy_source(self._params.policy))[0]}"
-            )
+            words = server_command(runtime.vllm_command, policy_source(self._params.policy))
+            return f"each stage will start {next((word for word in words if 'vllm' in word), words[0])}"
         return "the embedded engine"
 
     def judge(self) -> str | None:
