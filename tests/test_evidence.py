@@ -70,6 +70,11 @@ def test_ten_problems_of_each_wording_are_no_more_evidence_than_one(tmp_path):
     assert named_interval("alone", list(map(is_easy, problems)))["alone_low"] > figures[1][0] + 0.1
 
 
+def test_one_wording_alone_leaves_f1_wide_open():
+    interval = first_error_f1(cases(variants(1, 50), lambda _: True), Card()).interval("f1")
+    assert interval == pytest.approx({"f1": 1, "f1_low": 0.025, "f1_high": 1})
+
+
 @pytest.mark.parametrize("metric", ["ranking", "f1"])
 def test_the_gate_counts_a_wording_once(metric):
     own = variants(3, 20)

@@ -18,6 +18,7 @@ Floats = NDArray[np.float64]
 class Statistic:
     families: int
     of_draws: Callable[[Floats], float]
+    lowest: float = 0.0
 
     @property
     def value(self) -> float:
@@ -31,6 +32,9 @@ class Statistic:
 
     def interval(self, name: str) -> dict[str, float]:
         low, high = np.percentile(self.resampled(), [2.5, 97.5]).tolist()
+        if low == high:  # As with a single family. The families that were not seen may differ.
+            unseen = unseen_share(self.families)
+            low, high = max(low - unseen, self.lowest), min(high + unseen, 1.0)
         return {name: self.value, f"{name}_low": low, f"{name}_high": high}
 
     def lower_bound(self) -> float:
@@ -42,7 +46,7 @@ class Statistic:
         return self.value - max(float(spread), unseen_share(self.families))
 
     def __sub__(self, other: "Statistic") -> "Statistic":
-        return Statistic(self.families, lambda draws: self.of_draws(draws) - other.of_draws(draws))
+        return Statistic(self.families, lambda draws: self.of_draws(draws) - other.of_draws(draws), -1.0)
 
 
 def hits(cases: Sequence[Case], card: Card) -> Floats:
