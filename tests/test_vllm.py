@@ -11,6 +11,7 @@ from prmflow.annotate.methods import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.config.params import Params
 from prmflow.domains.math import MathDomain
+from prmflow.errors import InputError
 from prmflow.policy.judge import open_judge
 from prmflow.policy.prompt import Prompt
 from prmflow.policy.sampler import open_policy, start_engine
@@ -50,9 +51,11 @@ def seen():
                 "all": await sample(given, visits=range(8), max_tokens=2, temperature=2),
                 "steps": await sample(given, visits=range(8), one_step=True),
                 "chat": await sample(given, ("5 + 3 = 8.\n\n",), range(4), prompt="chat", steps="paragraph"),
-                "too long": await sample(given, problem=Problem("1 + " * 3000, "0")),
+                "too long": await sample(given, ("1 + " * 3000,)),
                 "greedy": [await sample(runtime, START, temperature=0) for runtime in (given, {})],
             }
+            with pytest.raises(InputError, match=r"does not fit.*2048.*--max-model-len"):
+                await sample(given, problem=Problem("1 + " * 3000, "0"))
             crowd = [Problem(f"{number} " * 400, "0") for number in range(12)]
             seen["crowd"] = await asyncio.gather(*(sample(given, problem=each, max_tokens=2) for each in crowd))
             async with open_policy(params(given), None) as policy:
