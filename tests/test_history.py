@@ -2,6 +2,7 @@
 
 import pytest
 from aiohttp import web
+from mlflow.exceptions import MlflowException
 
 from prmflow.errors import RunError
 from prmflow.registry.connection import open_registry
@@ -47,6 +48,18 @@ def test_a_move_that_was_cut_short_is_finished(registry, monkeypatch):
     assert registry.aliases() == {"champion": "1"}
     assert [move.action for move in History.settled(registry).moves] == ["gate", "gate"]
     assert registry.aliases() == {"champion": "2"}
+
+
+def test_a_move_that_another_machine_marks_as_applied_at_the_same_moment_stands(registry, monkeypatch):
+    history, set_tag = History.settled(registry), registry.client.set_tag
+
+    def second_of_two(*arguments):
+        set_tag(*arguments)
+        raise MlflowException("duplicate key value violates unique constraint")
+
+    monkeypatch.setattr(registry.client, "set_tag", second_of_two)
+    assert history.move("gate", "1")
+    assert registry.aliases() == {"champion": "1"}
 
 
 def test_rollbacks_go_back_one_champion_at_a_time(registry):

@@ -125,7 +125,12 @@ class History:
             count = len(self.moves)
             if self.champion:
                 client.set_registered_model_alias(name, CHAMPION, self.champion)
-            client.set_tag(self._run_id, f"applied.{_key(count - 1)}", "true")
+            mark = f"applied.{_key(count - 1)}"
+            try:
+                client.set_tag(self._run_id, mark, "true")
+            except MlflowException:  # PostgreSQL refuses the second of two writers that add one tag at once.
+                if mark not in client.get_run(self._run_id).data.tags:
+                    raise
             self._reload()
             self._is_applied = len(self.moves) == count
 
