@@ -105,10 +105,6 @@ def record_writer(
         yield lambda record: file.write(to_line(record) + "\n")
 
 
-def read_records(path: Path, kind: str, version: int = 1) -> Iterator[Record]:
-    return read_lines(path, kind, parse_record, version)
-
-
 def read_lines(path: Path, kind: str, parse: Callable[[str], Parsed], version: int = 1) -> Iterator[Parsed]:
     """The records of a file from `record_writer`, each as `parse` reads its line."""
     if not path.is_file():

@@ -47,10 +47,9 @@ class EmbeddedEngine:
     async def complete(self, request: Request) -> list[Completion]:
         job = Job(request, tuple(self._tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)))
         if len(job.prompt) >= getattr(self._config, "max_position_embeddings", torch.inf):
-            is_bare = request.prompt == request.bare_prompt
-            return [
-                Completion("", 0, "length", "its question fills the model's context" if is_bare else None)
-            ] * request.n
+            if request.prompt == request.bare_prompt:
+                return [Completion.failed("its question fills the model's context")] * request.n
+            return [Completion("", 0, "length")] * request.n
         self._refuse_unless_plain(len(job.prompt) + request.max_tokens)
         done = self._open[job] = asyncio.get_running_loop().create_future()
         self._new.append(job)
