@@ -1,4 +1,4 @@
-# Written by `make generated` from src/prmflow/workspace/pipeline.yaml and the stages' imports.
+# Written by `make generated` from src/prmflow/pipeline/pipeline.yaml and the stages' imports.
 # prmflow's pipeline, format 1. `dvc repro` runs what is stale; `prmflow run` also registers the model.
 stages:
   prepare:
@@ -17,45 +17,42 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/core/errors.py
+      - src/prmflow/core/files.py
+      - src/prmflow/core/nodes.py
+      - src/prmflow/core/plugins.py
+      - src/prmflow/core/problem.py
+      - src/prmflow/core/processes.py
+      - src/prmflow/core/progress.py
+      - src/prmflow/core/steps.py
+      - src/prmflow/core/tree.py
       - src/prmflow/data
       - src/prmflow/data/labels
       - src/prmflow/domains/__init__.py
-      - src/prmflow/domains/answers.py
-      - src/prmflow/domains/code.py
+      - src/prmflow/domains/code/domain.py
+      - src/prmflow/domains/code/grading
+      - src/prmflow/domains/code/reading.py
+      - src/prmflow/domains/code/steps.py
       - src/prmflow/domains/domain.py
-      - src/prmflow/domains/equivalence.py
-      - src/prmflow/domains/exact.py
-      - src/prmflow/domains/math.py
-      - src/prmflow/domains/notation.py
-      - src/prmflow/domains/options.py
-      - src/prmflow/domains/quantities.py
-      - src/prmflow/domains/remarks.py
-      - src/prmflow/domains/sentences.py
-      - src/prmflow/domains/spelling.py
-      - src/prmflow/domains/symbolic.py
-      - src/prmflow/errors.py
-      - src/prmflow/files.py
-      - src/prmflow/models/faults.py
-      - src/prmflow/models/pins.py
-      - src/prmflow/models/source.py
-      - src/prmflow/nodes.py
-      - src/prmflow/plugins.py
-      - src/prmflow/problem.py
-      - src/prmflow/processes.py
-      - src/prmflow/programs/bubblewrap.py
-      - src/prmflow/programs/demos.py
-      - src/prmflow/programs/runner.py
-      - src/prmflow/programs/sandbox.py
-      - src/prmflow/programs/source.py
-      - src/prmflow/programs/suites.py
-      - src/prmflow/programs/syscalls.py
-      - src/prmflow/progress.py
-      - src/prmflow/steps.py
-      - src/prmflow/tree.py
-      - src/prmflow/workspace/dependencies.py
-      - src/prmflow/workspace/layout.py
-      - src/prmflow/workspace/plugin_code.py
-      - src/prmflow/workspace/sources.py
+      - src/prmflow/domains/math/domain.py
+      - src/prmflow/domains/math/grading/answers.py
+      - src/prmflow/domains/math/grading/equivalence.py
+      - src/prmflow/domains/math/grading/exact.py
+      - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/grading/quantities.py
+      - src/prmflow/domains/math/grading/remarks.py
+      - src/prmflow/domains/math/grading/sentences.py
+      - src/prmflow/domains/math/grading/spelling.py
+      - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/math/reading.py
+      - src/prmflow/inference/load_errors.py
+      - src/prmflow/inference/pins.py
+      - src/prmflow/inference/source.py
+      - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/sources.py
+      - src/prmflow/pipeline/workspace.py
       - stages/entry.py
       - stages/prepare.py
     params: [domain, code, prepare, algorithms.prepare]
@@ -78,6 +75,7 @@ stages:
       cmd: python -m prmflow.stages.generate ${item}
       deps:
         - outputs/problems/${item}.jsonl
+        - src/prmflow/clients
         - src/prmflow/config/annotation.py
         - src/prmflow/config/code.py
         - src/prmflow/config/conflicts.py
@@ -90,74 +88,64 @@ stages:
         - src/prmflow/config/sampling.py
         - src/prmflow/config/section.py
         - src/prmflow/config/training.py
-        - src/prmflow/domains/__init__.py
-        - src/prmflow/domains/answers.py
-        - src/prmflow/domains/code.py
-        - src/prmflow/domains/domain.py
-        - src/prmflow/domains/equivalence.py
-        - src/prmflow/domains/exact.py
-        - src/prmflow/domains/grading.py
-        - src/prmflow/domains/math.py
-        - src/prmflow/domains/notation.py
-        - src/prmflow/domains/options.py
-        - src/prmflow/domains/quantities.py
-        - src/prmflow/domains/remarks.py
-        - src/prmflow/domains/sentences.py
-        - src/prmflow/domains/spelling.py
-        - src/prmflow/domains/symbolic.py
-        - src/prmflow/errors.py
-        - src/prmflow/files.py
-        - src/prmflow/models/attention.py
-        - src/prmflow/models/faults.py
-        - src/prmflow/models/gpus.py
-        - src/prmflow/models/hardware.py
-        - src/prmflow/models/limits.py
-        - src/prmflow/models/pins.py
-        - src/prmflow/models/prefixes.py
-        - src/prmflow/models/prepacking.py
-        - src/prmflow/models/shape.py
-        - src/prmflow/models/source.py
-        - src/prmflow/models/token_cache.py
-        - src/prmflow/nodes.py
+        - src/prmflow/core/concurrency.py
+        - src/prmflow/core/errors.py
+        - src/prmflow/core/files.py
+        - src/prmflow/core/nodes.py
+        - src/prmflow/core/plugins.py
+        - src/prmflow/core/problem.py
+        - src/prmflow/core/processes.py
+        - src/prmflow/core/progress.py
+        - src/prmflow/core/steps.py
+        - src/prmflow/core/tree.py
+        - src/prmflow/domains
+        - src/prmflow/domains/code/domain.py
+        - src/prmflow/domains/code/grading/bubblewrap.py
+        - src/prmflow/domains/code/grading/demos.py
+        - src/prmflow/domains/code/grading/runner.py
+        - src/prmflow/domains/code/grading/sandbox.py
+        - src/prmflow/domains/code/grading/syscalls.py
+        - src/prmflow/domains/code/prompt.py
+        - src/prmflow/domains/code/steps.py
+        - src/prmflow/domains/math/domain.py
+        - src/prmflow/domains/math/grading/answers.py
+        - src/prmflow/domains/math/grading/equivalence.py
+        - src/prmflow/domains/math/grading/exact.py
+        - src/prmflow/domains/math/grading/notation.py
+        - src/prmflow/domains/math/grading/options.py
+        - src/prmflow/domains/math/grading/quantities.py
+        - src/prmflow/domains/math/grading/remarks.py
+        - src/prmflow/domains/math/grading/sentences.py
+        - src/prmflow/domains/math/grading/spelling.py
+        - src/prmflow/domains/math/grading/symbolic.py
+        - src/prmflow/inference/attention.py
+        - src/prmflow/inference/gpus.py
+        - src/prmflow/inference/hardware.py
+        - src/prmflow/inference/limits.py
+        - src/prmflow/inference/load_errors.py
+        - src/prmflow/inference/pins.py
+        - src/prmflow/inference/prefixes.py
+        - src/prmflow/inference/prepacking.py
+        - src/prmflow/inference/shape.py
+        - src/prmflow/inference/source.py
+        - src/prmflow/inference/token_cache.py
+        - src/prmflow/pipeline/data_checks.py
+        - src/prmflow/pipeline/dvc/dependencies.py
+        - src/prmflow/pipeline/dvc/plugin_code.py
+        - src/prmflow/pipeline/dvc/refill.py
+        - src/prmflow/pipeline/placement.py
+        - src/prmflow/pipeline/plan.py
+        - src/prmflow/pipeline/workspace.py
         - src/prmflow/planning
-        - src/prmflow/plugins.py
-        - src/prmflow/policy/census.py
-        - src/prmflow/policy/code.py
-        - src/prmflow/policy/concurrency.py
-        - src/prmflow/policy/context.py
-        - src/prmflow/policy/decoder.py
-        - src/prmflow/policy/dialect.py
-        - src/prmflow/policy/embedded.py
-        - src/prmflow/policy/endpoint.py
-        - src/prmflow/policy/faults.py
-        - src/prmflow/policy/fleet.py
-        - src/prmflow/policy/prompt.py
-        - src/prmflow/policy/protocol.py
-        - src/prmflow/policy/remote.py
-        - src/prmflow/policy/replicas.py
-        - src/prmflow/policy/replies.py
-        - src/prmflow/policy/sampler.py
-        - src/prmflow/policy/server.py
-        - src/prmflow/policy/slots.py
-        - src/prmflow/policy/solutions.py
-        - src/prmflow/policy/store.py
-        - src/prmflow/policy/writers.py
-        - src/prmflow/problem.py
-        - src/prmflow/processes.py
-        - src/prmflow/programs/bubblewrap.py
-        - src/prmflow/programs/demos.py
-        - src/prmflow/programs/runner.py
-        - src/prmflow/programs/sandbox.py
-        - src/prmflow/programs/source.py
-        - src/prmflow/programs/syscalls.py
-        - src/prmflow/progress.py
-        - src/prmflow/steps.py
-        - src/prmflow/tree.py
-        - src/prmflow/workspace/dependencies.py
-        - src/prmflow/workspace/layout.py
-        - src/prmflow/workspace/plugin_code.py
-        - src/prmflow/workspace/refill.py
-        - src/prmflow/workspace/supply.py
+        - src/prmflow/rollout/context.py
+        - src/prmflow/rollout/counts.py
+        - src/prmflow/rollout/embedded
+        - src/prmflow/rollout/failures.py
+        - src/prmflow/rollout/journal.py
+        - src/prmflow/rollout/protocol.py
+        - src/prmflow/rollout/remote
+        - src/prmflow/rollout/sampler.py
+        - src/prmflow/rollout/solutions.py
         - stages/entry.py
         - stages/generate.py
       params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
@@ -170,7 +158,8 @@ stages:
     cmd: python -m prmflow.stages.annotate
     deps:
       - outputs/samples/train.jsonl
-      - src/prmflow/annotate
+      - src/prmflow/annotators
+      - src/prmflow/clients
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
@@ -183,59 +172,48 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
-      - src/prmflow/domains/__init__.py
-      - src/prmflow/domains/answers.py
-      - src/prmflow/domains/code.py
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/equivalence.py
-      - src/prmflow/domains/exact.py
-      - src/prmflow/domains/grading.py
-      - src/prmflow/domains/math.py
-      - src/prmflow/domains/notation.py
-      - src/prmflow/domains/options.py
-      - src/prmflow/domains/quantities.py
-      - src/prmflow/domains/remarks.py
-      - src/prmflow/domains/sentences.py
-      - src/prmflow/domains/spelling.py
-      - src/prmflow/domains/symbolic.py
-      - src/prmflow/errors.py
-      - src/prmflow/files.py
-      - src/prmflow/models
-      - src/prmflow/nodes.py
+      - src/prmflow/core/concurrency.py
+      - src/prmflow/core/errors.py
+      - src/prmflow/core/files.py
+      - src/prmflow/core/nodes.py
+      - src/prmflow/core/plugins.py
+      - src/prmflow/core/problem.py
+      - src/prmflow/core/processes.py
+      - src/prmflow/core/progress.py
+      - src/prmflow/core/steps.py
+      - src/prmflow/core/tree.py
+      - src/prmflow/core/uct.py
+      - src/prmflow/domains
+      - src/prmflow/domains/code/domain.py
+      - src/prmflow/domains/code/grading/bubblewrap.py
+      - src/prmflow/domains/code/grading/demos.py
+      - src/prmflow/domains/code/grading/runner.py
+      - src/prmflow/domains/code/grading/sandbox.py
+      - src/prmflow/domains/code/grading/syscalls.py
+      - src/prmflow/domains/code/mutation.py
+      - src/prmflow/domains/code/prompt.py
+      - src/prmflow/domains/code/steps.py
+      - src/prmflow/domains/math/domain.py
+      - src/prmflow/domains/math/grading/answers.py
+      - src/prmflow/domains/math/grading/equivalence.py
+      - src/prmflow/domains/math/grading/exact.py
+      - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/grading/quantities.py
+      - src/prmflow/domains/math/grading/remarks.py
+      - src/prmflow/domains/math/grading/sentences.py
+      - src/prmflow/domains/math/grading/spelling.py
+      - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/math/mutation.py
+      - src/prmflow/inference
+      - src/prmflow/pipeline/data_checks.py
+      - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/dvc/refill.py
+      - src/prmflow/pipeline/placement.py
+      - src/prmflow/pipeline/plan.py
+      - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning
-      - src/prmflow/plugins.py
-      - src/prmflow/policy/census.py
-      - src/prmflow/policy/code.py
-      - src/prmflow/policy/concurrency.py
-      - src/prmflow/policy/context.py
-      - src/prmflow/policy/decoder.py
-      - src/prmflow/policy/dialect.py
-      - src/prmflow/policy/embedded.py
-      - src/prmflow/policy/endpoint.py
-      - src/prmflow/policy/faults.py
-      - src/prmflow/policy/fleet.py
-      - src/prmflow/policy/judge.py
-      - src/prmflow/policy/prompt.py
-      - src/prmflow/policy/protocol.py
-      - src/prmflow/policy/remote.py
-      - src/prmflow/policy/replicas.py
-      - src/prmflow/policy/replies.py
-      - src/prmflow/policy/sampler.py
-      - src/prmflow/policy/server.py
-      - src/prmflow/policy/slots.py
-      - src/prmflow/policy/store.py
-      - src/prmflow/policy/writers.py
-      - src/prmflow/problem.py
-      - src/prmflow/processes.py
-      - src/prmflow/programs/bubblewrap.py
-      - src/prmflow/programs/demos.py
-      - src/prmflow/programs/mutants.py
-      - src/prmflow/programs/runner.py
-      - src/prmflow/programs/sandbox.py
-      - src/prmflow/programs/source.py
-      - src/prmflow/programs/syscalls.py
-      - src/prmflow/progress.py
-      - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
@@ -246,16 +224,18 @@ stages:
       - src/prmflow/reward/passes.py
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
+      - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
       - src/prmflow/reward/workers.py
-      - src/prmflow/steps.py
-      - src/prmflow/tree.py
-      - src/prmflow/uct.py
-      - src/prmflow/workspace/dependencies.py
-      - src/prmflow/workspace/layout.py
-      - src/prmflow/workspace/plugin_code.py
-      - src/prmflow/workspace/refill.py
-      - src/prmflow/workspace/supply.py
+      - src/prmflow/rollout/context.py
+      - src/prmflow/rollout/counts.py
+      - src/prmflow/rollout/embedded
+      - src/prmflow/rollout/failures.py
+      - src/prmflow/rollout/journal.py
+      - src/prmflow/rollout/judge.py
+      - src/prmflow/rollout/protocol.py
+      - src/prmflow/rollout/remote
+      - src/prmflow/rollout/sampler.py
       - stages/annotate.py
       - stages/entry.py
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
@@ -267,7 +247,7 @@ stages:
     deps:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
-      - src/prmflow/annotate/visits.py
+      - src/prmflow/annotators/visits.py
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
@@ -280,45 +260,45 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/core/errors.py
+      - src/prmflow/core/files.py
+      - src/prmflow/core/nodes.py
+      - src/prmflow/core/problem.py
+      - src/prmflow/core/processes.py
+      - src/prmflow/core/progress.py
+      - src/prmflow/core/steps.py
+      - src/prmflow/core/tree.py
       - src/prmflow/data/labels/solutions.py
-      - src/prmflow/domains/code.py
+      - src/prmflow/domains/code/domain.py
+      - src/prmflow/domains/code/grading/bubblewrap.py
+      - src/prmflow/domains/code/grading/demos.py
+      - src/prmflow/domains/code/grading/runner.py
+      - src/prmflow/domains/code/grading/sandbox.py
+      - src/prmflow/domains/code/grading/syscalls.py
+      - src/prmflow/domains/code/steps.py
       - src/prmflow/domains/domain.py
       - src/prmflow/domains/grading.py
-      - src/prmflow/domains/options.py
-      - src/prmflow/errors.py
-      - src/prmflow/files.py
-      - src/prmflow/models
-      - src/prmflow/nodes.py
+      - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/inference
+      - src/prmflow/pipeline/data_checks.py
+      - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning/memory.py
       - src/prmflow/planning/training.py
-      - src/prmflow/policy/census.py
-      - src/prmflow/policy/context.py
-      - src/prmflow/policy/protocol.py
-      - src/prmflow/problem.py
-      - src/prmflow/processes.py
-      - src/prmflow/programs/bubblewrap.py
-      - src/prmflow/programs/demos.py
-      - src/prmflow/programs/runner.py
-      - src/prmflow/programs/sandbox.py
-      - src/prmflow/programs/source.py
-      - src/prmflow/programs/syscalls.py
-      - src/prmflow/progress.py
-      - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
       - src/prmflow/reward/passes.py
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
+      - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
-      - src/prmflow/steps.py
+      - src/prmflow/rollout/context.py
+      - src/prmflow/rollout/counts.py
+      - src/prmflow/rollout/protocol.py
       - src/prmflow/training
       - src/prmflow/training/frozen
-      - src/prmflow/tree.py
-      - src/prmflow/workspace/dependencies.py
-      - src/prmflow/workspace/layout.py
-      - src/prmflow/workspace/plugin_code.py
-      - src/prmflow/workspace/supply.py
       - stages/entry.py
       - stages/train.py
     params: [domain, train, policy.thinking, algorithms.train]
@@ -337,9 +317,8 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-      - src/prmflow/annotate/annotation.py
-      - src/prmflow/annotate/mutation.py
-      - src/prmflow/annotate/slips.py
+      - src/prmflow/annotators/annotation.py
+      - src/prmflow/annotators/mutation.py
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
@@ -352,23 +331,41 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/core/concurrency.py
+      - src/prmflow/core/errors.py
+      - src/prmflow/core/files.py
+      - src/prmflow/core/nodes.py
+      - src/prmflow/core/plugins.py
+      - src/prmflow/core/problem.py
+      - src/prmflow/core/processes.py
+      - src/prmflow/core/progress.py
+      - src/prmflow/core/steps.py
+      - src/prmflow/core/tree.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/domains/__init__.py
-      - src/prmflow/domains/answers.py
-      - src/prmflow/domains/code.py
+      - src/prmflow/domains/code/domain.py
+      - src/prmflow/domains/code/grading/bubblewrap.py
+      - src/prmflow/domains/code/grading/demos.py
+      - src/prmflow/domains/code/grading/runner.py
+      - src/prmflow/domains/code/grading/sandbox.py
+      - src/prmflow/domains/code/grading/syscalls.py
+      - src/prmflow/domains/code/mutation.py
+      - src/prmflow/domains/code/steps.py
       - src/prmflow/domains/domain.py
-      - src/prmflow/domains/equivalence.py
-      - src/prmflow/domains/exact.py
-      - src/prmflow/domains/math.py
-      - src/prmflow/domains/notation.py
-      - src/prmflow/domains/options.py
-      - src/prmflow/domains/quantities.py
-      - src/prmflow/domains/remarks.py
-      - src/prmflow/domains/sentences.py
-      - src/prmflow/domains/spelling.py
-      - src/prmflow/domains/symbolic.py
-      - src/prmflow/errors.py
+      - src/prmflow/domains/math/domain.py
+      - src/prmflow/domains/math/grading/answers.py
+      - src/prmflow/domains/math/grading/equivalence.py
+      - src/prmflow/domains/math/grading/exact.py
+      - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/grading/quantities.py
+      - src/prmflow/domains/math/grading/remarks.py
+      - src/prmflow/domains/math/grading/sentences.py
+      - src/prmflow/domains/math/grading/spelling.py
+      - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/math/mutation.py
       - src/prmflow/evaluation/baseline.py
+      - src/prmflow/evaluation/calibration.py
       - src/prmflow/evaluation/cases.py
       - src/prmflow/evaluation/classes.py
       - src/prmflow/evaluation/diagnostics.py
@@ -378,29 +375,17 @@ stages:
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
       - src/prmflow/evaluation/step_metrics.py
-      - src/prmflow/evaluation/tuning.py
       - src/prmflow/evaluation/votes.py
-      - src/prmflow/files.py
-      - src/prmflow/models
-      - src/prmflow/nodes.py
+      - src/prmflow/inference
+      - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/mutants.py
+      - src/prmflow/pipeline/scorer.py
+      - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning/memory.py
       - src/prmflow/planning/places.py
       - src/prmflow/planning/serving.py
       - src/prmflow/planning/training.py
-      - src/prmflow/plugins.py
-      - src/prmflow/policy/concurrency.py
-      - src/prmflow/policy/protocol.py
-      - src/prmflow/problem.py
-      - src/prmflow/processes.py
-      - src/prmflow/programs/bubblewrap.py
-      - src/prmflow/programs/demos.py
-      - src/prmflow/programs/mutants.py
-      - src/prmflow/programs/runner.py
-      - src/prmflow/programs/sandbox.py
-      - src/prmflow/programs/source.py
-      - src/prmflow/programs/syscalls.py
-      - src/prmflow/progress.py
-      - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/layouts.py
       - src/prmflow/reward/loading.py
@@ -409,21 +394,16 @@ stages:
       - src/prmflow/reward/passes.py
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
+      - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
       - src/prmflow/reward/workers.py
-      - src/prmflow/steps.py
+      - src/prmflow/rollout/protocol.py
       - src/prmflow/training/backbone.py
       - src/prmflow/training/frozen/backbone.py
       - src/prmflow/training/frozen/export.py
       - src/prmflow/training/frozen/prompt.py
       - src/prmflow/training/frozen/scorer.py
       - src/prmflow/training/frozen/store.py
-      - src/prmflow/tree.py
-      - src/prmflow/workspace/dependencies.py
-      - src/prmflow/workspace/layout.py
-      - src/prmflow/workspace/mutants.py
-      - src/prmflow/workspace/plugin_code.py
-      - src/prmflow/workspace/scorer.py
       - stages/entry.py
       - stages/evaluate.py
     params: [domain, code, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
@@ -440,6 +420,7 @@ stages:
     deps:
       - outputs/model
       - outputs/samples/${search.split}.jsonl
+      - src/prmflow/clients
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
       - src/prmflow/config/conflicts.py
@@ -452,63 +433,51 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
-      - src/prmflow/domains/__init__.py
-      - src/prmflow/domains/answers.py
-      - src/prmflow/domains/code.py
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/equivalence.py
-      - src/prmflow/domains/exact.py
-      - src/prmflow/domains/grading.py
-      - src/prmflow/domains/math.py
-      - src/prmflow/domains/notation.py
-      - src/prmflow/domains/options.py
-      - src/prmflow/domains/quantities.py
-      - src/prmflow/domains/remarks.py
-      - src/prmflow/domains/sentences.py
-      - src/prmflow/domains/spelling.py
-      - src/prmflow/domains/symbolic.py
-      - src/prmflow/errors.py
+      - src/prmflow/core/concurrency.py
+      - src/prmflow/core/errors.py
+      - src/prmflow/core/files.py
+      - src/prmflow/core/nodes.py
+      - src/prmflow/core/plugins.py
+      - src/prmflow/core/problem.py
+      - src/prmflow/core/processes.py
+      - src/prmflow/core/progress.py
+      - src/prmflow/core/steps.py
+      - src/prmflow/core/tree.py
+      - src/prmflow/core/uct.py
+      - src/prmflow/domains
+      - src/prmflow/domains/code/domain.py
+      - src/prmflow/domains/code/grading/bubblewrap.py
+      - src/prmflow/domains/code/grading/demos.py
+      - src/prmflow/domains/code/grading/runner.py
+      - src/prmflow/domains/code/grading/sandbox.py
+      - src/prmflow/domains/code/grading/syscalls.py
+      - src/prmflow/domains/code/prompt.py
+      - src/prmflow/domains/code/steps.py
+      - src/prmflow/domains/math/domain.py
+      - src/prmflow/domains/math/grading/answers.py
+      - src/prmflow/domains/math/grading/equivalence.py
+      - src/prmflow/domains/math/grading/exact.py
+      - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/grading/quantities.py
+      - src/prmflow/domains/math/grading/remarks.py
+      - src/prmflow/domains/math/grading/sentences.py
+      - src/prmflow/domains/math/grading/spelling.py
+      - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/evaluation/diagnostics.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
       - src/prmflow/evaluation/votes.py
-      - src/prmflow/files.py
-      - src/prmflow/models
-      - src/prmflow/nodes.py
+      - src/prmflow/inference
+      - src/prmflow/pipeline/data_checks.py
+      - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/placement.py
+      - src/prmflow/pipeline/plan.py
+      - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning
-      - src/prmflow/plugins.py
-      - src/prmflow/policy/census.py
-      - src/prmflow/policy/code.py
-      - src/prmflow/policy/concurrency.py
-      - src/prmflow/policy/context.py
-      - src/prmflow/policy/decoder.py
-      - src/prmflow/policy/dialect.py
-      - src/prmflow/policy/embedded.py
-      - src/prmflow/policy/endpoint.py
-      - src/prmflow/policy/faults.py
-      - src/prmflow/policy/fleet.py
-      - src/prmflow/policy/prompt.py
-      - src/prmflow/policy/protocol.py
-      - src/prmflow/policy/remote.py
-      - src/prmflow/policy/replicas.py
-      - src/prmflow/policy/replies.py
-      - src/prmflow/policy/sampler.py
-      - src/prmflow/policy/server.py
-      - src/prmflow/policy/slots.py
-      - src/prmflow/policy/store.py
-      - src/prmflow/policy/writers.py
-      - src/prmflow/problem.py
-      - src/prmflow/processes.py
-      - src/prmflow/programs/bubblewrap.py
-      - src/prmflow/programs/demos.py
-      - src/prmflow/programs/runner.py
-      - src/prmflow/programs/sandbox.py
-      - src/prmflow/programs/source.py
-      - src/prmflow/programs/syscalls.py
-      - src/prmflow/progress.py
-      - src/prmflow/reward/card.py
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
@@ -519,16 +488,18 @@ stages:
       - src/prmflow/reward/passes.py
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
+      - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
       - src/prmflow/reward/workers.py
+      - src/prmflow/rollout/context.py
+      - src/prmflow/rollout/counts.py
+      - src/prmflow/rollout/embedded
+      - src/prmflow/rollout/failures.py
+      - src/prmflow/rollout/journal.py
+      - src/prmflow/rollout/protocol.py
+      - src/prmflow/rollout/remote
+      - src/prmflow/rollout/sampler.py
       - src/prmflow/search
-      - src/prmflow/steps.py
-      - src/prmflow/tree.py
-      - src/prmflow/uct.py
-      - src/prmflow/workspace/dependencies.py
-      - src/prmflow/workspace/layout.py
-      - src/prmflow/workspace/plugin_code.py
-      - src/prmflow/workspace/supply.py
       - stages/entry.py
       - stages/search.py
     params: [domain, code, policy, search, algorithms.search]

@@ -11,14 +11,14 @@ from collections.abc import Sequence
 import harness
 from policies import add_server_options, mawps, sampled_trees, served
 
-from prmflow.annotate.annotation import Annotation, Models
-from prmflow.annotate.methods import annotate_tree
+from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.methods import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.config.params import Params
-from prmflow.files import Record
-from prmflow.policy.concurrency import for_each
-from prmflow.policy.sampler import open_policy
-from prmflow.tree import Tree
+from prmflow.core.concurrency import for_each
+from prmflow.core.files import Record
+from prmflow.core.tree import Tree
+from prmflow.rollout.sampler import open_policy
 
 SAMPLES, SETTINGS = 4, Annotate(method="omegaprm", rollouts_per_probe=8, budget=16)
 

@@ -15,19 +15,19 @@ import harness
 from held_out import Figures, HeldOut, over_seeds
 from label_sets import Trained, annotated, at_cost
 
-from prmflow.errors import InputError
-from prmflow.evaluation.tuning import Tuning
-from prmflow.files import Record
-from prmflow.models.pins import pinned_backbone
-from prmflow.progress import note
-from prmflow.reward.card import Card
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.progress import note
+from prmflow.core.tree import Tree, read_trees
+from prmflow.evaluation.calibration import Calibration
+from prmflow.inference.pins import pinned_backbone
+from prmflow.pipeline.scorer import own_scorer
+from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.scorer import StoredScorer
 from prmflow.training.frozen.selection import fit_head
 from prmflow.training.frozen.store import FeatureStore
-from prmflow.tree import Tree, read_trees
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.scorer import own_scorer
 
 OMEGAPRM = {"method": "omegaprm", "budget": 8, "rollouts_per_probe": 4}
 LABEL_SETS: dict[str, Record] = {
@@ -51,14 +51,14 @@ class Heads:
         self._params = pinned_backbone(workspace.params().train)
         if self._params.mode != "frozen":
             raise InputError("The comparisons need train.mode: frozen. Use a workspace of the preset cpu.")
-        self._store = FeatureStore(workspace.features, self._params, Card(view=self._params.view))
+        self._store = FeatureStore(workspace.features, self._params, ScoringConfig(view=self._params.view))
 
     def fit(self, trees: Sequence[Tree], loss: str, seed: int) -> Trained:
         params = self._params.model_copy(update={"loss": loss, "seed": seed})
         examples = build_examples(trees, self._store.encoder, params)
         self._store.fill(examples.steps, "read new steps")
         fitted = fit_head(self._store, examples, params)
-        return Trained(StoredScorer(self._store, fitted.head), fitted.card)
+        return Trained(StoredScorer(self._store, fitted.head), fitted.scoring)
 
 
 def fitted_rows(workspace: Workspace, tokens: int, seeds: int) -> Iterator[tuple[str, int, Trained]]:
@@ -83,7 +83,7 @@ def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
     held_out = HeldOut(workspace, arguments.real_errors)
     with own_scorer(workspace, workspace.params()) as model:
-        own = [held_out.measure(Trained(model, Tuning.load(workspace.tuning).card))]
+        own = [held_out.measure(Trained(model, Calibration.load(workspace.calibration).scoring))]
     figures = held_out.description() | {"own_model": over_seeds(own, own)}
 
     results, sizes = defaultdict[str, list[Figures]](list), defaultdict[str, list[int]](list)

@@ -16,14 +16,14 @@ from public import public_file
 from transformers import AutoModel, AutoTokenizer
 
 from prmflow import RewardModel
+from prmflow.core.files import Record
 from prmflow.data.sources import read_file
-from prmflow.files import Record
-from prmflow.models.hardware import device
-from prmflow.models.precision import resolved
-from prmflow.models.source import ModelSource
-from prmflow.reward.card import Card
+from prmflow.inference.hardware import device
+from prmflow.inference.precision import resolved
+from prmflow.inference.source import ModelSource
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import ScoringConfig
 
 WARM_UP: Solution = ("What is 2 + 3?", ["It is 5."])
 PROFILED_OPERATORS = 6
@@ -35,7 +35,7 @@ def plain_seconds(arguments: argparse.Namespace, solutions: list[Solution]) -> f
     source = ModelSource(arguments.backbone, "main", "--backbone")
     network = source.load(AutoModel, dtype=harness.precision()).to(device())
     encoder = Encoder(
-        AutoTokenizer.from_pretrained(arguments.model), replace(Card.load(arguments.model), readout="mean")
+        AutoTokenizer.from_pretrained(arguments.model), replace(ScoringConfig.load(arguments.model), readout="mean")
     )
     warm_up, *inputs = (
         torch.tensor([encoder.encode(*each)[0].tokens], device=device()) for each in (WARM_UP, *solutions)

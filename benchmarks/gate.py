@@ -16,7 +16,7 @@ from prmflow.config.registry import Registry
 from prmflow.evaluation.gate import Contender, decide
 from prmflow.evaluation.intervals import lower_bound
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 SAMPLES, WEEKS, CHAMPION_RANKING = 8, 52, 0.8
 
@@ -54,7 +54,7 @@ class Validation:
             ProblemSamples(str(n), [Sample(0 if ok else 1 + i % 3, ok, 1, [row[i]]) for i, ok in enumerate(right)])
             for n, (row, right) in enumerate(zip(scores.tolist(), self._right.tolist(), strict=True))
         ]
-        return Contender(problems, Card())
+        return Contender(problems, ScoringConfig())
 
 
 def equal_model_promoted(problems: int, trials: int) -> float:

@@ -15,12 +15,12 @@ from pathlib import Path
 
 import torch
 
-from prmflow.errors import exit_on_error
+from prmflow.core.errors import exit_on_error
+from prmflow.core.files import Record
+from prmflow.core.processes import clean_up_on_sigterm, quiet_tools
+from prmflow.core.progress import note
 from prmflow.evaluation.intervals import paired_gain
-from prmflow.files import Record
-from prmflow.models.hardware import has_bf16, keep_freed_memory
-from prmflow.processes import clean_up_on_sigterm, quiet_tools
-from prmflow.progress import note
+from prmflow.inference.hardware import has_bf16, keep_freed_memory
 
 CHECKOUT = Path(__file__).parents[1]
 

@@ -8,14 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from label_sets import Trained
 
-from prmflow.annotate.annotation import Annotation, Models
-from prmflow.annotate.mutation import mutants_of_right_solutions
+from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.mutation import mutants_of_right_solutions
 from prmflow.config.annotation import Annotate, Mutation
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.tree import Tree, read_trees
 from prmflow.data.collection import read_sources
 from prmflow.data.sources import read_file
 from prmflow.domains import get_domain
-from prmflow.errors import InputError
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.intervals import RESAMPLES
@@ -23,11 +25,9 @@ from prmflow.evaluation.leads import outcomes
 from prmflow.evaluation.scoring import collect_samples
 from prmflow.evaluation.step_metrics import STEP_METRICS, Floats, Statistic
 from prmflow.evaluation.votes import accuracy, ranking
-from prmflow.files import Record
-from prmflow.policy.sampler import Sampler, start_engine
-from prmflow.reward.card import AGGREGATIONS
-from prmflow.tree import Tree, read_trees
-from prmflow.workspace.layout import Workspace
+from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import AGGREGATIONS
+from prmflow.rollout.sampler import Sampler, start_engine
 
 
 class Figure(NamedTuple):
@@ -70,20 +70,25 @@ class HeldOut:
     def tuned(self, trained: Trained) -> Trained:
         """With the aggregation that ranks best on validation, since no one suits all kinds of labels."""
         problems = [collect_samples(tree, self._domain, trained.model) for tree in self._validation]
-        cards = [replace(trained.card, aggregation=name) for name in AGGREGATIONS]
-        return replace(trained, card=max(cards, key=lambda card: sum(ranking(each, card) or 0 for each in problems)))
+        cards = [replace(trained.scoring, aggregation=name) for name in AGGREGATIONS]
+        return replace(
+            trained, scoring=max(cards, key=lambda scoring: sum(ranking(each, scoring) or 0 for each in problems))
+        )
 
     def measure(self, trained: Trained) -> Figures:
-        card, problems = trained.card, [collect_samples(tree, self._domain, trained.model) for tree in self._sampled]
-        own = outcomes(problems, card)
-        majority = {(each.family, each.id): accuracy(each, "majority_vote", len(each), card) for each in problems}
+        scoring, problems = (
+            trained.scoring,
+            [collect_samples(tree, self._domain, trained.model) for tree in self._sampled],
+        )
+        own = outcomes(problems, scoring)
+        majority = {(each.family, each.id): accuracy(each, "majority_vote", len(each), scoring) for each in problems}
         statistics = {
             "ranking": _mean(np.array(list(own["ranking"].values()))),
             "vote_gain": _mean(np.array([own["weighted_vote"][problem] - majority[problem] for problem in majority])),
         }
         for name, trees in self._labelled.items():
             cases = score_cases(trees, trained.model, f"score the {name} errors")
-            statistics |= {f"{name}_{metric}": of(cases, card) for metric, of in STEP_METRICS.items()}
+            statistics |= {f"{name}_{metric}": of(cases, scoring) for metric, of in STEP_METRICS.items()}
         return {name: Figure(each.value, each.resampled()) for name, each in statistics.items() if each}
 
 

@@ -15,14 +15,14 @@ from unittest.mock import patch
 
 import numpy as np
 
-from prmflow.files import write_json
-from prmflow.policy.census import Census
-from prmflow.problem import Problem, write_problems
-from prmflow.reward.card import Card, Chances
+from prmflow.core.files import write_json
+from prmflow.core.problem import Problem, write_problems
+from prmflow.core.tree import ROOT, Rollout, Tree, tree_writer
+from prmflow.pipeline.creation import create_workspace
+from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.protocol import Solution
-from prmflow.tree import ROOT, Rollout, Tree, tree_writer
-from prmflow.workspace.creation import create_workspace
-from prmflow.workspace.layout import Workspace
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.rollout.counts import SampleCounts
 
 PROBLEMS, STEPS, ANSWERS = 500, 30, 200
 SPLITS = ("train", "validation", "test", "extra")
@@ -32,14 +32,14 @@ class InstantScorer:
     def __init__(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
 
-    def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
-        return [Chances(self._rng.random(len(steps), np.float32).tolist(), []) for _, steps in solutions]
+    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
+        return [StepProbabilities(self._rng.random(len(steps), np.float32).tolist(), []) for _, steps in solutions]
 
 
 def new_workspace(root: Path, samples: int) -> Workspace:
     """As after the train stage. All the samples are validation's, so that the gate has them too."""
     create_workspace(root, "verify", [])
-    workspace, rng, census = Workspace(root), random.Random(0), Census()
+    workspace, rng, counts = Workspace(root), random.Random(0), SampleCounts()
     words = ["".join(rng.choices("aeioubdklmnprst", k=4)) for _ in range(5000)]
     problems = [Problem(f"How many is {' '.join(rng.sample(words, 20))}?", "0") for _ in range(PROBLEMS)]
     for file in (*map(workspace.samples, SPLITS), *map(workspace.imported, SPLITS), workspace.labels):
@@ -49,10 +49,12 @@ def new_workspace(root: Path, samples: int) -> Workspace:
     write_problems(workspace.problems("train"), [])
     with tree_writer(workspace.samples("validation")) as write:
         for problem in problems:
-            census.add(tree := Tree(problem, (_solution(visit, rng) for visit in range(samples))))
+            counts.add(tree := Tree(problem, (_solution(visit, rng) for visit in range(samples))))
             write(tree)
     for split in SPLITS:
-        write_json(workspace.metrics(f"generate-{split}"), (census if split == "validation" else Census()).metrics())
+        write_json(
+            workspace.metrics(f"generate-{split}"), (counts if split == "validation" else SampleCounts()).metrics()
+        )
     write_json(
         workspace.metrics("prepare"),
         {"problems": {"validation": PROBLEMS}, "imported_labels": {}, "left_out": {"over_limit": 0}},
@@ -61,7 +63,7 @@ def new_workspace(root: Path, samples: int) -> Workspace:
     write_json(workspace.metrics("train"), {"steps": 1, "tokens_per_epoch": 0})
     write_json(workspace.metrics("search"), {})
     write_json(workspace.plot("loss"), {"points": [{"step": 1, "loss": 1.0}]})
-    Card().save(workspace.model)
+    ScoringConfig().save(workspace.model)
     return workspace
 
 
@@ -84,11 +86,11 @@ def gate(workspace: Workspace) -> None:
     from prmflow.evaluation.gate import decide
     from prmflow.registry import contenders
     from prmflow.registry.records import TUNING
-    from prmflow.registry.registration import CARD_TAG
+    from prmflow.registry.registration import SCORING_TAG
 
-    version: Any = SimpleNamespace(version=1, tags={CARD_TAG: json.dumps(Card().to_record())})
+    version: Any = SimpleNamespace(version=1, tags={SCORING_TAG: json.dumps(ScoringConfig().to_record())})
     registry: Any = SimpleNamespace(
-        record=lambda _, name: nullcontext(workspace.tuning if name == TUNING else workspace.problems("train")),
+        record=lambda _, name: nullcontext(workspace.calibration if name == TUNING else workspace.problems("train")),
         checkpoint=lambda _: nullcontext(workspace.model),
     )
     with patch.object(contenders, "folder_scorer", lambda *_: nullcontext(InstantScorer(1))):

@@ -5,7 +5,7 @@ import sys
 
 from aiohttp import web
 
-from prmflow.files import Record
+from prmflow.core.files import Record
 
 STEPS, SLIP, MISTAKE = 10, 0.07, "about"
 

@@ -6,26 +6,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from prmflow.annotate.annotation import Models
-from prmflow.annotate.methods import annotate_tree
+from prmflow.annotators.annotation import Models
+from prmflow.annotators.methods import annotate_tree
 from prmflow.config.annotation import Annotate
-from prmflow.errors import InputError
-from prmflow.files import Record
-from prmflow.policy.sampler import open_policy
-from prmflow.progress import Progress
-from prmflow.reward.card import Card, Scored
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.progress import Progress
+from prmflow.core.tree import Tree
+from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.protocol import BatchScorer
-from prmflow.tree import Tree
-from prmflow.workspace.layout import Workspace
+from prmflow.reward.scores import Scored, ScoringConfig
+from prmflow.rollout.sampler import open_policy
 
 
 @dataclass(frozen=True)
 class Trained:
     model: BatchScorer
-    card: Card
+    scoring: ScoringConfig
 
     async def score(self, question: str, steps: Sequence[str]) -> Scored:
-        return self.card.read(*self.model.chances([(question, steps)]))
+        return self.scoring.read(*self.model.probabilities([(question, steps)]))
 
 
 def annotated(

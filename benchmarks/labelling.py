@@ -14,12 +14,12 @@ from dataclasses import dataclass
 from itertools import accumulate
 from statistics import fmean
 
-from prmflow.annotate.adaptive import adaptive
-from prmflow.annotate.annotation import Annotation, Models
-from prmflow.annotate.omegaprm import find_first_errors
+from prmflow.annotators.adaptive import adaptive
+from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.omegaprm import find_first_errors
 from prmflow.config.annotation import Annotate, OmegaPrm
-from prmflow.problem import Problem
-from prmflow.tree import ROOT, Label, Node, Rollout, Tree
+from prmflow.core.problem import Problem
+from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
 
 STEPS, SAMPLES, TOKENS_A_STEP = 8, 8, 20
 PARAMS = Annotate(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))

@@ -4,9 +4,9 @@ import operator
 import random
 import re
 
+from prmflow.core.problem import Problem
+from prmflow.core.tree import Node
 from prmflow.data.builtin import builtin_problems
-from prmflow.problem import Problem
-from prmflow.tree import Node
 
 EQUATION = re.compile(r"(\d+) ([-+*]) (\d+) = (\d+)")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul}

@@ -10,16 +10,16 @@ import json
 import time
 from collections import Counter
 
-from prmflow.annotate.mutation import mutation_labels
+from prmflow.annotators.mutation import mutation_labels
 from prmflow.config.annotation import Mutation
 from prmflow.config.params import Params
 from prmflow.config.preparation import Prepare
+from prmflow.core.concurrency import for_each
+from prmflow.core.errors import exit_on_error
+from prmflow.core.progress import Progress
 from prmflow.data.collection import collect
 from prmflow.domains import CodeDomain
-from prmflow.errors import exit_on_error
-from prmflow.policy.concurrency import for_each
-from prmflow.programs.sandbox import CORES, Sandbox
-from prmflow.progress import Progress
+from prmflow.domains.code.grading.sandbox import CORES, Sandbox
 
 ALLOWED_SECONDS = 600
 

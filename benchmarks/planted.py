@@ -11,15 +11,15 @@ import harness
 from mistakes import plant, plantable_problems
 from policies import PARAMS, sampled_trees
 
-from prmflow.annotate.adaptive import locate
-from prmflow.annotate.annotation import Annotation, Models
-from prmflow.annotate.omegaprm import find_first_errors
+from prmflow.annotators.adaptive import locate
+from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.omegaprm import find_first_errors
 from prmflow.config.annotation import Annotate, OmegaPrm
+from prmflow.core.files import Record
+from prmflow.core.tree import ROOT, Rollout, Tree
 from prmflow.evaluation.intervals import named_interval, paired_gain
-from prmflow.files import Record
-from prmflow.policy.protocol import Policy
-from prmflow.policy.sampler import open_policy
-from prmflow.tree import ROOT, Rollout, Tree
+from prmflow.rollout.protocol import Policy
+from prmflow.rollout.sampler import open_policy
 
 SAMPLES, SETTINGS = 4, Annotate(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
 

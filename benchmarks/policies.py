@@ -10,18 +10,18 @@ from contextlib import asynccontextmanager
 import aiohttp
 from public import public_file
 
+from prmflow.clients.vllm import server_command, vllm_server
 from prmflow.config.params import Params
 from prmflow.config.preparation import Prepare
 from prmflow.config.runtime import Runtime
+from prmflow.core.problem import Problem
+from prmflow.core.tree import Tree
 from prmflow.data.collection import read_sources
 from prmflow.data.sources import read_file
-from prmflow.domains.math import MathDomain
-from prmflow.models.source import policy_source
-from prmflow.policy.protocol import Policy
-from prmflow.policy.server import server_command, vllm_server
-from prmflow.policy.solutions import sampled_tree
-from prmflow.problem import Problem
-from prmflow.tree import Tree
+from prmflow.domains.math.domain import MathDomain
+from prmflow.inference.source import policy_source
+from prmflow.rollout.protocol import Policy
+from prmflow.rollout.solutions import sampled_tree
 
 PARAMS = Params().with_policy(max_tokens=96)
 WARM_UP = Problem("What is 2 + 3?", "5")

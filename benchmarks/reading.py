@@ -18,9 +18,9 @@ from pathlib import Path
 from public import public_file
 
 from prmflow.config.document import read_document, write_document
-from prmflow.files import Record, read_json
-from prmflow.workspace.creation import create_workspace
-from prmflow.workspace.layout import Workspace
+from prmflow.core.files import Record, read_json
+from prmflow.pipeline.creation import create_workspace
+from prmflow.pipeline.workspace import Workspace
 
 SWAPPED_SHARE = 0.5
 

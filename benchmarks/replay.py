@@ -7,10 +7,10 @@ from typing import Any
 import harness
 import torch
 
-from prmflow.files import Record
-from prmflow.policy.decoder import Draft
-from prmflow.policy.embedded import EmbeddedEngine
-from prmflow.policy.protocol import Completion
+from prmflow.core.files import Record
+from prmflow.rollout.embedded.decoder import Draft
+from prmflow.rollout.embedded.engine import EmbeddedEngine
+from prmflow.rollout.protocol import Completion
 
 LEAST_AGREEMENT_IN_BF16 = 0.97
 """Rounding flips about one draw in a hundred there, and can move a chance by more than any useful tolerance."""
@@ -49,9 +49,9 @@ def _misses(model: Any, draft: Draft) -> torch.Tensor:
     request, tokens = draft.job.request, torch.tensor(draft.tokens)[:, None]
     read = torch.tensor([[*draft.job.prompt, *draft.tokens[:-1]]], device=model.device)
     logits = model(read, use_cache=False, logits_to_keep=len(tokens)).logits[0].cpu()
-    chances = (logits.double() / request.temperature).softmax(1)
-    upper = chances.cumsum(1).gather(1, tokens)[:, 0]
-    lower = upper - chances.gather(1, tokens)[:, 0]
+    probabilities = (logits.double() / request.temperature).softmax(1)
+    upper = probabilities.cumsum(1).gather(1, tokens)[:, 0]
+    lower = upper - probabilities.gather(1, tokens)[:, 0]
     rng = random.Random(request.seed + draft.index)
     points = torch.tensor([rng.random() for _ in draft.tokens], dtype=torch.float64)
     return torch.maximum(lower - points, points - upper).clamp(min=0)

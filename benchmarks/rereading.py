@@ -12,13 +12,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from prmflow.config.training import Train
-from prmflow.models.hardware import compute
-from prmflow.models.prepacking import prepack
-from prmflow.models.source import ModelSource, backbone_source
-from prmflow.reward.card import Card
+from prmflow.inference.hardware import compute
+from prmflow.inference.prepacking import prepack
+from prmflow.inference.source import ModelSource, backbone_source
 from prmflow.reward.loading import load_network
 from prmflow.reward.network import Network
 from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.backbone import head_parameters, load_backbone
 
 BATCH = {"cpu": 4, "cuda": 64}
@@ -37,7 +37,7 @@ def reward_model(name: str | None) -> Iterator[ModelSource]:
             torch.nn.init.normal_(*head_parameters(network), std=0.02)  # type: ignore[arg-type,misc]
             network.save_pretrained(folder)
             backbone_source(Train()).load(AutoTokenizer).save_pretrained(folder)
-            Card().save(Path(folder))
+            ScoringConfig().save(Path(folder))
         yield ModelSource(name or folder, "main", "--model")
 
 
@@ -61,8 +61,8 @@ class Rereader:
         for batch in (by_length[first : first + size] for first in range(0, len(by_length), size)):
             # Padded on the right, a causal model needs no mask, and takes the fastest kernel.
             tokens = pad_sequence([torch.tensor(sequences[n]) for n in batch], batch_first=True).to(module.device)
-            chances = module(tokens, use_cache=False).logits[..., -1].float().sigmoid().tolist()
-            for n, row in zip(batch, chances, strict=True):
+            probabilities = module(tokens, use_cache=False).logits[..., -1].float().sigmoid().tolist()
+            for n, row in zip(batch, probabilities, strict=True):
                 scores[n] = row[len(sequences[n]) - 1]
         self.tokens_read += sum(map(len, sequences))
         return scores

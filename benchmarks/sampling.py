@@ -17,17 +17,17 @@ from replay import is_faithful, record_drafts, replay
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from prmflow.config.params import Params
-from prmflow.files import Record
-from prmflow.models.hardware import compute, device
-from prmflow.models.source import policy_source
-from prmflow.policy.decoder import Draft
-from prmflow.policy.embedded import EmbeddedEngine
-from prmflow.policy.prompt import Prompt
-from prmflow.policy.protocol import Completion, Engine, Request
-from prmflow.policy.sampler import StartEngine, open_policy, start_engine
-from prmflow.problem import Problem
-from prmflow.progress import note
-from prmflow.tree import ROOT
+from prmflow.core.files import Record
+from prmflow.core.problem import Problem
+from prmflow.core.progress import note
+from prmflow.core.tree import ROOT
+from prmflow.domains.prompt import Prompt
+from prmflow.inference.hardware import compute, device
+from prmflow.inference.source import policy_source
+from prmflow.rollout.embedded.decoder import Draft
+from prmflow.rollout.embedded.engine import EmbeddedEngine
+from prmflow.rollout.protocol import Completion, Engine, Request
+from prmflow.rollout.sampler import StartEngine, open_policy, start_engine
 
 SAMPLES = 8
 REPLAYED = 20

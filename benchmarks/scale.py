@@ -24,12 +24,12 @@ import held_out_scale
 
 from prmflow.config.document import assign, read_document, write_document
 from prmflow.config.params import Params
-from prmflow.files import Record, read_json
-from prmflow.problem import Problem
-from prmflow.processes import free_port, quiet_tools, supervised
-from prmflow.tree import ROOT, Rollout, Tree, read_trees
-from prmflow.workspace.creation import create_workspace
-from prmflow.workspace.layout import Workspace
+from prmflow.core.files import Record, read_json
+from prmflow.core.problem import Problem
+from prmflow.core.processes import free_port, quiet_tools, supervised
+from prmflow.core.tree import ROOT, Rollout, Tree, read_trees
+from prmflow.pipeline.creation import create_workspace
+from prmflow.pipeline.workspace import Workspace
 
 LABELS_A_PROBLEM = 200
 """A little under what the settings below give."""
@@ -68,14 +68,14 @@ def load(file: Path) -> None:
     """What a training process does before its first step."""
     from transformers import AutoTokenizer
 
-    from prmflow.models.source import backbone_source
-    from prmflow.reward.card import Card
+    from prmflow.inference.source import backbone_source
     from prmflow.reward.encoder import Encoder
+    from prmflow.reward.scores import ScoringConfig
     from prmflow.training.examples import build_examples
 
     params = Params().train
     examples = build_examples(
-        read_trees(file), Encoder(backbone_source(params).load(AutoTokenizer), Card()), params, True
+        read_trees(file), Encoder(backbone_source(params).load(AutoTokenizer), ScoringConfig()), params, True
     )
     file.with_suffix(".count").write_text(str(examples.counts["labels"]))
 

@@ -14,8 +14,8 @@ import harness
 from public import public_file
 from rereading import Rereader, add_model_option, reward_model
 
+from prmflow.core.files import Record
 from prmflow.data.sources import read_file
-from prmflow.files import Record
 from prmflow.reward.live import LiveScorer
 from prmflow.reward.protocol import Solution
 

@@ -16,16 +16,16 @@ from rereading import Rereader, add_model_option, reward_model
 
 from prmflow.config.evaluation import Search
 from prmflow.config.params import Params
-from prmflow.files import Record
-from prmflow.models.hardware import device
-from prmflow.policy.concurrency import for_each
-from prmflow.policy.protocol import Request
-from prmflow.policy.sampler import Sampler, open_policy
-from prmflow.problem import Problem
+from prmflow.core.concurrency import for_each
+from prmflow.core.files import Record
+from prmflow.core.problem import Problem
+from prmflow.core.tree import ROOT
+from prmflow.inference.hardware import device
 from prmflow.reward.live import LiveScorer
+from prmflow.rollout.protocol import Request
+from prmflow.rollout.sampler import Sampler, open_policy
 from prmflow.search.methods import run_search
 from prmflow.search.turns import coordinated
-from prmflow.tree import ROOT
 
 SETTINGS = Search(method="beam", beams=2, candidates=4, max_steps=6)
 

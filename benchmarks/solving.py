@@ -9,13 +9,13 @@ from pathlib import Path
 
 import harness
 
+from prmflow.core.files import Record
+from prmflow.core.progress import Progress
+from prmflow.core.tree import ROOT, read_trees
 from prmflow.evaluation.intervals import named_interval
 from prmflow.evaluation.scoring import sets_of
-from prmflow.files import Record
-from prmflow.policy.sampler import open_policy
-from prmflow.progress import Progress
-from prmflow.tree import ROOT, read_trees
-from prmflow.workspace.layout import Workspace
+from prmflow.pipeline.workspace import Workspace
+from prmflow.rollout.sampler import open_policy
 
 
 async def solve(arguments: argparse.Namespace) -> Record:

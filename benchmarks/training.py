@@ -20,36 +20,36 @@ from public import public_file
 from transformers import AutoTokenizer
 from trl_side import labelled_prefixes, spread, time_trl, tokenised
 
-from prmflow.annotate.annotation import Models
-from prmflow.annotate.methods import annotate_tree
+from prmflow.annotators.annotation import Models
+from prmflow.annotators.methods import annotate_tree
 from prmflow.config.annotation import Mutation
 from prmflow.config.document import validate
 from prmflow.config.preparation import Prepare
 from prmflow.config.presets import load_preset
 from prmflow.config.training import Train
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.problem import Problem
+from prmflow.core.progress import note
+from prmflow.core.tree import Tree
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import Collection, read_sources
 from prmflow.data.labels.solutions import merged, solutions_of
 from prmflow.data.labels.stepwise import read_trl, write_trl
 from prmflow.data.sources import read_file
 from prmflow.data.splits import split
-from prmflow.domains.math import MathDomain
-from prmflow.errors import InputError
-from prmflow.files import Record
-from prmflow.models.hardware import has_bf16
-from prmflow.models.source import backbone_source
-from prmflow.policy.sampler import open_policy
-from prmflow.policy.solutions import sampled_tree
-from prmflow.problem import Problem
-from prmflow.progress import note
-from prmflow.reward.card import Card
+from prmflow.domains.math.domain import MathDomain
+from prmflow.inference.hardware import has_bf16
+from prmflow.inference.source import backbone_source
+from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Row
 from prmflow.reward.passes import marked_logits
+from prmflow.reward.scores import ScoringConfig
+from prmflow.rollout.sampler import open_policy
+from prmflow.rollout.solutions import sampled_tree
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import Examples, build_examples
-from prmflow.tree import Tree
-from prmflow.workspace.layout import Workspace
 
 PARAMS = Train(loss="hard", max_length=8192, micro_batch_tokens=4096)
 STEPS_CHECKED = 6
@@ -114,7 +114,9 @@ def time_prmflow(examples: Examples, tokens: int, precision: str) -> Record:
 def inputs(trees: Sequence[Tree], tokenizer: Any) -> tuple[Examples, list[Record]]:
     """prmflow's examples and TRL's rows, which must hold the same labels on the same tokens."""
     written = [write_trl(solution, "positive") for tree in merged(trees) for solution in solutions_of(tree)]
-    examples = build_examples(merged(map(read_trl, written)), Encoder(tokenizer, Card()), PARAMS, branching=True)
+    examples = build_examples(
+        merged(map(read_trl, written)), Encoder(tokenizer, ScoringConfig()), PARAMS, branching=True
+    )
     # As prmflow does, a line break ends the question, and no step has white space around it.
     lines = [
         {"prompt": f"{row['prompt'].strip()}\n", "completions": [*map(str.strip, row["completions"])]}

@@ -13,28 +13,28 @@ from pathlib import Path
 import harness
 import torch
 
+from prmflow.core.files import Record
+from prmflow.core.tree import Tree
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.first_errors import first_error_threshold
 from prmflow.evaluation.step_metrics import first_error_f1, step_auc
-from prmflow.files import Record
-from prmflow.models.pins import pinned_backbone
-from prmflow.reward.card import Card
+from prmflow.inference.pins import pinned_backbone
+from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.scorer import StoredScorer
 from prmflow.training.frozen.selection import Fitted, fit_head
 from prmflow.training.frozen.store import FeatureStore
-from prmflow.tree import Tree
-from prmflow.workspace.layout import Workspace
 
 
 def measure(fitted: Fitted, store: FeatureStore, trees: list[Tree]) -> Record:
     """A source with no sound solution has no F1."""
     cases = score_cases(trees, StoredScorer(store, fitted.head), "score the source")
-    best = replace(fitted.card, threshold=first_error_threshold(cases, fitted.card) or fitted.card.threshold)
+    best = replace(fitted.scoring, threshold=first_error_threshold(cases, fitted.scoring) or fitted.scoring.threshold)
     statistics = {
-        "f1": first_error_f1(cases, fitted.card),
+        "f1": first_error_f1(cases, fitted.scoring),
         "best_f1": first_error_f1(cases, best),
-        "step_auc": step_auc(cases, fitted.card),
+        "step_auc": step_auc(cases, fitted.scoring),
     }
     return {name: round(statistic.value, 3) for name, statistic in statistics.items() if statistic}
 
@@ -42,9 +42,9 @@ def measure(fitted: Fitted, store: FeatureStore, trees: list[Tree]) -> Record:
 def compare(arguments: argparse.Namespace) -> Record:
     workspace, figures = Workspace(arguments.workspace), {}
     with workspace.locked(), chdir(workspace.root):
-        params, card = pinned_backbone(workspace.params().train), Card.load(workspace.model)
-        store, trees = FeatureStore(workspace.features, params, card), list(workspace.training_trees())
-        store.readouts = [str(card.readout)]
+        params, scoring = pinned_backbone(workspace.params().train), ScoringConfig.load(workspace.model)
+        store, trees = FeatureStore(workspace.features, params, scoring), list(workspace.training_trees())
+        store.readouts = [str(scoring.readout)]
         for source in sorted({tree.source for tree in trees if tree.labels}):
             weighed = build_examples((tree for tree in trees if tree.source != source), store.encoder, params)
             with_mutants = replace(weighed, solutions=[each._replace(is_made_up=False) for each in weighed.solutions])

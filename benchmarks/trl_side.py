@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForTokenClassification, TrainerCallback
 
 from prmflow.config.training import Train
-from prmflow.files import Record
-from prmflow.models.source import backbone_source
+from prmflow.core.files import Record
+from prmflow.inference.source import backbone_source
 
 BATCH = 8
 IGNORED = -100

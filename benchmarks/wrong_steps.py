@@ -16,10 +16,10 @@ import harness
 from public import public_file
 
 from prmflow import RewardModel
+from prmflow.core.files import Record
+from prmflow.core.problem import Problem
 from prmflow.evaluation.intervals import share_interval
-from prmflow.files import Record
-from prmflow.models.precision import resolved
-from prmflow.problem import Problem
+from prmflow.inference.precision import resolved
 
 ONE_OPERATION = re.compile(r"\( (\d+)\.0 ([-+*/]) (\d+)\.0 \)")
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
@@ -36,9 +36,9 @@ def pairs() -> Iterator[tuple[Problem, str, dict[str, str]]]:
         if (result := OPERATIONS[sign](a, b)) != row["Answer"]:
             continue
         other, (x, y) = CONFUSED_WITH[sign], sorted((a, b), reverse=True) if sign == "+" else (a, b)
-        slip = random.Random(row["ID"]).choice([off for off in (-2, -1, 1, 2) if result + off > 0])
+        offset = random.Random(row["ID"]).choice([off for off in (-2, -1, 1, 2) if result + off > 0])
         wrong = {
-            "result": f"{a} {sign} {b} = {result + slip}",
+            "result": f"{a} {sign} {b} = {result + offset}",
             "operation": f"{x} {other} {y} = {OPERATIONS[other](x, y)}",
         }
         if OPERATIONS[other](x, y) != result:

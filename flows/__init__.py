@@ -1,5 +1,5 @@
 """Prefect flows: order and policy, no algorithms."""
 
-from prmflow.processes import quiet_tools
+from prmflow.core.processes import quiet_tools
 
 quiet_tools()

@@ -8,9 +8,9 @@ from prefect.artifacts import create_markdown_artifact
 from prefect.blocks.core import Block
 
 from prmflow.config.document import read_document
-from prmflow.errors import InputError
-from prmflow.progress import note
-from prmflow.workspace.layout import Workspace
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
+from prmflow.pipeline.workspace import Workspace
 
 
 def leave_artifact(workspace: Workspace, paragraphs: Sequence[str], tables: Sequence[str] = ()) -> None:

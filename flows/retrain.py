@@ -10,11 +10,18 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import deployment
 
 from prmflow.config.params import Params
-from prmflow.errors import DiskFullError, InputError, naming_a_full_disk
+from prmflow.core.errors import DiskFullError, InputError, naming_a_full_disk
+from prmflow.core.files import read_json
+from prmflow.core.progress import note
+from prmflow.core.tree import read_trees
 from prmflow.evaluation.gate import Decision
-from prmflow.files import read_json
-from prmflow.planning.here import check_fit
-from prmflow.progress import note
+from prmflow.pipeline.data_checks import warn_of_few
+from prmflow.pipeline.dvc import remote, repro
+from prmflow.pipeline.dvc.cache import mend_cache
+from prmflow.pipeline.dvc.recovery import recover
+from prmflow.pipeline.placement import check_fit
+from prmflow.pipeline.preflight import check_models, pin_models, update_params
+from prmflow.pipeline.workspace import BusyError, Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.contenders import guard_labels
 from prmflow.registry.promotion import promote
@@ -22,13 +29,6 @@ from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
 from prmflow.report import summary, verdict
 from prmflow.report.example import marked_example
-from prmflow.tree import read_trees
-from prmflow.workspace import pipeline, remote
-from prmflow.workspace.cache import mend_cache
-from prmflow.workspace.layout import BusyError, Workspace
-from prmflow.workspace.preflight import check_models, pin_models, update_params
-from prmflow.workspace.recovery import recover
-from prmflow.workspace.supply import warn_of_few
 
 from .announcements import leave_artifact, notify
 
@@ -41,13 +41,13 @@ NOTHING_NEW = "Nothing is new: the data, the parameters and the models are as th
 def run_stage(workspace: Workspace, stage: str, anything_stale: bool) -> None:
     if anything_stale:
         note(f"Starting {stage}")
-        _log(f"{stage}: {'done' if pipeline.reproduce(workspace, stage) else 'up to date'}")
+        _log(f"{stage}: {'done' if repro.reproduce(workspace, stage) else 'up to date'}")
 
 
 @task(name="push", cache_policy=NO_CACHE)
 def push_outputs(workspace: Workspace) -> None:
     if pointers := remote.data_pointers(workspace):
-        pipeline.reproduce(workspace, *pointers)
+        repro.reproduce(workspace, *pointers)
     remote.push(workspace)
     _log("push: the DVC remote has all outputs")
 
@@ -100,7 +100,7 @@ def _retrain(workspace: Workspace) -> None:
     recover(workspace)
     params = update_params(workspace)
     mend_cache(workspace)
-    stale = bool(stages := pipeline.stale_stages(workspace))
+    stale = bool(stages := repro.stale_stages(workspace))
     if stale:
         check_models(workspace, params)
         check_fit(params, stages)
@@ -115,7 +115,7 @@ def _retrain(workspace: Workspace) -> None:
         "retry_delay_seconds": RETRY_DELAY_SECONDS,
         "retry_condition_fn": _may_pass,
     }
-    for stage in pipeline.STAGES:
+    for stage in repro.STAGES:
         run_stage.with_options(name=stage, **retries)(workspace, stage, stale)
         if stale and stage == "prepare":
             problems = read_json(workspace.metrics(stage))["problems"]["validation"]

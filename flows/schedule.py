@@ -6,7 +6,7 @@ from pathlib import Path
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
-from prmflow.files import digest
+from prmflow.core.files import digest
 
 from .retrain import retrain
 

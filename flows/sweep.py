@@ -5,16 +5,16 @@ from pathlib import Path
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 
-from prmflow.errors import RunError
+from prmflow.core.errors import RunError
+from prmflow.core.files import Record
+from prmflow.core.progress import note
 from prmflow.evaluation.leads import Outcomes, leads
-from prmflow.files import Record
-from prmflow.progress import note
+from prmflow.pipeline.dvc.recovery import recover
+from prmflow.pipeline.sweep.grid import Grid, Trial, side_workspace, trials
+from prmflow.pipeline.sweep.trials import run_trial
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.tracking import log_comparison, log_run
-from prmflow.workspace.grid import Grid, Trial, side_workspace, trials
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.recovery import recover
-from prmflow.workspace.trials import run_trial
 
 
 @task(cache_policy=NO_CACHE)

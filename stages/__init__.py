@@ -1,5 +1,5 @@
 """One module per DVC stage: read, call, write."""
 
-from prmflow.processes import quiet_tools
+from prmflow.core.processes import quiet_tools
 
 quiet_tools()

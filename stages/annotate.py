@@ -5,25 +5,25 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from prmflow.annotate.annotation import Models
-from prmflow.annotate.methods import annotate_tree, passes_filter
+from prmflow.annotators.annotation import Models
+from prmflow.annotators.methods import annotate_tree, passes_filter
 from prmflow.config.params import Params
+from prmflow.core.concurrency import for_each
+from prmflow.core.errors import InputError
+from prmflow.core.files import write_json
+from prmflow.core.progress import Progress, listed, note
+from prmflow.core.tree import Tree, read_trees, tree_writer
 from prmflow.domains import CodeDomain
-from prmflow.errors import InputError
-from prmflow.files import write_json
-from prmflow.models.pins import pinned
-from prmflow.models.source import ModelSource, labeller_sources
-from prmflow.planning.here import local_plan
+from prmflow.inference.pins import pinned
+from prmflow.inference.source import ModelSource, labeller_sources
+from prmflow.pipeline.data_checks import check_data
+from prmflow.pipeline.dvc.refill import refill
+from prmflow.pipeline.placement import local_plan
+from prmflow.pipeline.workspace import Workspace
 from prmflow.planning.serving import Serving
-from prmflow.policy.concurrency import for_each
-from prmflow.policy.judge import open_judge
-from prmflow.policy.sampler import open_policy, start_engine
-from prmflow.progress import Progress, listed, note
 from prmflow.reward.protocol import Scorer
-from prmflow.tree import Tree, read_trees, tree_writer
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.refill import refill
-from prmflow.workspace.supply import check_supply
+from prmflow.rollout.judge import open_judge
+from prmflow.rollout.sampler import open_policy, start_engine
 
 from .entry import run_stage
 
@@ -38,7 +38,7 @@ NOTHING_MUTATED = (
 
 
 async def annotate(workspace: Workspace, params: Params) -> None:
-    check_supply(workspace, params)
+    check_data(workspace, params)
     source, settings, counts = workspace.samples("train"), params.annotate, Counter[str]()
     chosen = sum(passes_filter(tree, settings) for tree in read_trees(source))
     has_trees = next(read_trees(source), None) is not None

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prmflow.config.params import Algorithms
-from prmflow.errors import InputError, exit_on_error
-from prmflow.files import write_json
-from prmflow.models.pins import start_lock
-from prmflow.processes import clean_up_on_sigterm
-from prmflow.progress import note
-from prmflow.workspace.dependencies import declare_dependencies
-from prmflow.workspace.layout import Workspace
+from prmflow.core.errors import InputError, exit_on_error
+from prmflow.core.files import write_json
+from prmflow.core.processes import clean_up_on_sigterm
+from prmflow.core.progress import note
+from prmflow.inference.pins import start_lock
+from prmflow.pipeline.dvc.dependencies import declare_dependencies
+from prmflow.pipeline.workspace import Workspace
 
 
 def run_stage(stage: Callable[..., object]) -> None:

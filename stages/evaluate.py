@@ -3,22 +3,22 @@
 from collections import defaultdict
 
 from prmflow.config.params import Params
+from prmflow.core.files import count_records, write_json
+from prmflow.core.problem import Problem
+from prmflow.core.tree import read_trees
 from prmflow.domains import Domain, get_domain
 from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.calibration import calibrate, tuning_ids
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_steps
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.samples import ProblemSamples, write_samples
 from prmflow.evaluation.scoring import score_trees, set_name, sets_of
-from prmflow.evaluation.tuning import tune, tuning_ids
-from prmflow.files import count_records, write_json
-from prmflow.problem import Problem
-from prmflow.reward.card import Card
+from prmflow.pipeline.mutants import mutated_trees
+from prmflow.pipeline.scorer import own_scorer
+from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.protocol import BatchScorer
-from prmflow.tree import read_trees
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.mutants import mutated_trees
-from prmflow.workspace.scorer import own_scorer
+from prmflow.reward.scores import ScoringConfig
 
 from .entry import run_stage
 
@@ -45,11 +45,11 @@ def evaluate(workspace: Workspace, params: Params) -> None:
         settings = settings.model_copy(update={"aggregation": "last"})
     tuned_on = [problem for problem in scored.get("validation", []) if problem.id in ids]
     tuning_cases = [case for case in cases.get("validation", []) if case.id in case_ids]
-    tuning = tune(tuned_on, tuning_cases, Card.load(workspace.model), settings)
-    tuning.save(workspace.tuning)
+    calibration = calibrate(tuned_on, tuning_cases, ScoringConfig.load(workspace.model), settings)
+    calibration.save(workspace.calibration)
 
-    reported = {name: tuning.untouched(own) if name == "validation" else own for name, own in scored.items()}
-    reranking = {name: measure_reranking(problems, tuning.card) for name, problems in reported.items()}
+    reported = {name: calibration.untouched(own) if name == "validation" else own for name, own in scored.items()}
+    reranking = {name: measure_reranking(problems, calibration.scoring) for name, problems in reported.items()}
     write_json(workspace.metrics("evaluate"), {name: figures for name, (figures, _) in reranking.items()})
     for split in ("validation", "test"):
         write_samples(workspace.scores(split), scored.get(split, []))
@@ -58,7 +58,7 @@ def evaluate(workspace: Workspace, params: Params) -> None:
     cases["validation"] = [case for case in cases.get("validation", []) if case.id not in case_ids]
     labelled["validation"] = [tree for tree in labelled.get("validation", []) if tree.problem.id not in case_ids]
     first_errors = {
-        name: measure_steps(own, tuning.card, word_baseline(labelled[name], workspace.training_trees()))
+        name: measure_steps(own, calibration.scoring, word_baseline(labelled[name], workspace.training_trees()))
         for name, own in cases.items()
         if own
     }

@@ -1,20 +1,20 @@
 """One split's problems in; a tree of graded solutions for each out."""
 
 from prmflow.config.params import Params
-from prmflow.errors import InputError
-from prmflow.files import write_json
-from prmflow.planning.here import refusals
-from prmflow.policy.census import Census
-from prmflow.policy.concurrency import BACKLOG, for_each
-from prmflow.policy.context import LONGER_CONTEXT
-from prmflow.policy.sampler import open_policy
-from prmflow.policy.solutions import logged_tree, sampled_tree
-from prmflow.problem import LOGGED, Problem, read_problems
-from prmflow.progress import Progress, note
-from prmflow.tree import Tree, tree_writer
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.refill import refill
-from prmflow.workspace.supply import check_right_solutions, check_supply, warn_of_unused_samples
+from prmflow.core.concurrency import BACKLOG, for_each
+from prmflow.core.errors import InputError
+from prmflow.core.files import write_json
+from prmflow.core.problem import LOGGED, Problem, read_problems
+from prmflow.core.progress import Progress, note
+from prmflow.core.tree import Tree, tree_writer
+from prmflow.pipeline.data_checks import check_data, check_right_solutions, warn_of_unused_samples
+from prmflow.pipeline.dvc.refill import refill
+from prmflow.pipeline.placement import refusals
+from prmflow.pipeline.workspace import Workspace
+from prmflow.rollout.context import LONGER_CONTEXT
+from prmflow.rollout.counts import SampleCounts
+from prmflow.rollout.sampler import open_policy
+from prmflow.rollout.solutions import logged_tree, sampled_tree
 
 from .entry import run_stage
 
@@ -23,7 +23,7 @@ SAMPLES_IN_PROGRESS = 2**16
 
 
 async def generate(workspace: Workspace, params: Params, split: str) -> None:
-    check_supply(workspace, params)
+    check_data(workspace, params)
     if split == "train":  # `prmflow run` has refused by now. Plain DVC may be meant to run only some stages here.
         for reason in refusals(params, [f"generate@{split}"]):
             note(f"warning: {reason}")
@@ -38,14 +38,14 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
         note(f"generate@{split}: {logged} logged solutions are not used. generate.logged.{split} would take them.")
     if split == "train" and samples:
         warn_of_unused_samples(params)
-    census, total = Census(), logged if takes_logged else len(problems) * samples
+    counts, total = SampleCounts(), logged if takes_logged else len(problems) * samples
 
     async def first_solutions(problem: Problem) -> Tree:
         tree = await (logged_tree(problem, policy) if takes_logged else sampled_tree(problem, policy, samples))
-        census.add(tree, 0 if takes_logged else samples, params.policy.max_tokens)
+        counts.add(tree, 0 if takes_logged else samples, params.policy.max_tokens)
         policy.faults.require_few(of=total)
         if split == "train" and not takes_logged and samples:
-            check_right_solutions(census, params, finished=census.problems == len(problems))
+            check_right_solutions(counts, params, finished=counts.problems == len(problems))
         progress.advance(len(tree.rollouts) if takes_logged else samples)
         return tree
 
@@ -65,12 +65,12 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
                 backlog=2 if at_once < params.runtime.concurrency else BACKLOG,
             )
 
-    write_json(workspace.metrics(f"generate-{split}"), census.metrics())
+    write_json(workspace.metrics(f"generate-{split}"), counts.metrics())
     if total:
-        note(f"generate@{split}: {census}")
-    if census.cut_by_context:
+        note(f"generate@{split}: {counts}")
+    if counts.cut_by_context:
         note(f"warning: the model's context cut samples short of policy.max_tokens. {LONGER_CONTEXT}")
-    if census.cut_by_context or census.failed_requests:
+    if counts.cut_by_context or counts.failed_requests:
         note(f"Those are not kept, so `dvc repro --force --single-item generate@{split}` would ask for them again.")
 
 

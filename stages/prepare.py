@@ -2,19 +2,19 @@
 
 from dataclasses import asdict
 
-from prmflow.config.conflicts import Supply
+from prmflow.config.conflicts import DataSummary
 from prmflow.config.params import Params
+from prmflow.core.errors import InputError
+from prmflow.core.files import record_writer, write_json
+from prmflow.core.problem import LOGGED, SPLITS, write_problems
+from prmflow.core.progress import listed, note
+from prmflow.core.tree import tree_writer
 from prmflow.data.collection import collect
 from prmflow.data.sources import problem_files
 from prmflow.data.splits import Splits, split
 from prmflow.domains import get_domain
-from prmflow.errors import InputError
-from prmflow.files import record_writer, write_json
-from prmflow.problem import LOGGED, SPLITS, write_problems
-from prmflow.progress import listed, note
-from prmflow.tree import tree_writer
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.sources import copying_sources
+from prmflow.pipeline.sources import copying_sources
+from prmflow.pipeline.workspace import Workspace
 
 from .entry import run_stage
 
@@ -50,7 +50,7 @@ def _prepare(workspace: Workspace, params: Params) -> None:
     }
     builtin = sum(len(splits.problems[name]) for name in SPLITS) if collection.is_builtin else 0
     write_json(
-        workspace.metrics("prepare"), counts | {"builtin_problems": builtin, "for_training": asdict(_supply(splits))}
+        workspace.metrics("prepare"), counts | {"builtin_problems": builtin, "for_training": asdict(_summary(splits))}
     )
 
     for title, figures in counts.items():
@@ -67,7 +67,7 @@ def _prepare(workspace: Workspace, params: Params) -> None:
         note("prepare: {where} has {reason}. ".format(**collection.skipped[0]) + f"{workspace.skipped} lists all.")
 
 
-def _supply(splits: Splits) -> Supply:
+def _summary(splits: Splits) -> DataSummary:
     trees = splits.labelled["train"]
     values = [{label.value for label in siblings} for tree in trees for siblings in tree.siblings()]
     problems = {
@@ -75,7 +75,7 @@ def _supply(splits: Splits) -> Supply:
         for problem in (*splits.problems["train"], *(tree.problem for tree in trees))
         if problem.worked_solution
     }
-    return Supply(
+    return DataSummary(
         imported_labels=sum(len(tree.labels) for tree in trees),
         neutral_labels=sum(label.neutral for tree in trees for label in tree.labels),
         widest_pair_gap=max((max(each) - min(each) for each in values), default=0),

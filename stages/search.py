@@ -6,24 +6,24 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from prmflow.config.params import Params
+from prmflow.core.concurrency import for_each
+from prmflow.core.files import Record, write_json
+from prmflow.core.problem import Problem
+from prmflow.core.progress import Progress, note
+from prmflow.core.tree import ROOT, read_trees
 from prmflow.domains import Domain
 from prmflow.evaluation.measures import GREEDY, Attempt, measure_searches
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.scoring import collect_samples, set_name
-from prmflow.files import Record, write_json
-from prmflow.models.source import ModelSource
-from prmflow.planning.here import local_plan
-from prmflow.policy.concurrency import for_each
-from prmflow.policy.protocol import Policy
-from prmflow.policy.sampler import Sampler, open_policy, start_engine
-from prmflow.problem import Problem
-from prmflow.progress import Progress, note
+from prmflow.inference.source import ModelSource
+from prmflow.pipeline.data_checks import check_data
+from prmflow.pipeline.placement import local_plan
+from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.protocol import Scorer, longer_than_context
+from prmflow.rollout.protocol import Policy
+from prmflow.rollout.sampler import Sampler, open_policy, start_engine
 from prmflow.search.methods import metric_name, run_search
 from prmflow.search.turns import coordinated
-from prmflow.tree import ROOT, read_trees
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.supply import check_supply
 
 from .entry import run_stage
 
@@ -31,7 +31,7 @@ Sampled = list[tuple[Problem, ProblemSamples]]
 
 
 async def search(workspace: Workspace, params: Params) -> None:
-    check_supply(workspace, params)
+    check_data(workspace, params)
     settings, figures = params.search, {}
     if settings.methods:
         from prmflow.reward.live import open_live_scorer

@@ -1,24 +1,24 @@
 """Labelled trees in, annotated or imported; a Hugging Face checkpoint out."""
 
 from prmflow.config.params import Params
-from prmflow.files import write_json
-from prmflow.progress import note
-from prmflow.reward.card import Card
+from prmflow.core.files import write_json
+from prmflow.core.progress import note
+from prmflow.pipeline.data_checks import check_data
+from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.launch import train_model
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.supply import check_supply
 
 from .entry import run_stage
 
 
 def train(workspace: Workspace, params: Params) -> None:
-    check_supply(workspace, params)
+    check_data(workspace, params)
     if unused := params.train.unused:
         note(f"warning: a frozen backbone has no use for {', '.join(unused)}. Set train.mode to fine_tune to use that.")
     view, neutral, thinking = params.train.view, params.train.neutral, params.policy.thinking
-    card = Card(view, neutral=neutral, thinking=thinking, keeps_indentation=params.domain == "code")
+    scoring = ScoringConfig(view, neutral=neutral, thinking=thinking, keeps_indentation=params.domain == "code")
     trees, model = workspace.training_files, workspace.model
-    report = train_model(params.train, trees, model, card, params.runtime, workspace.checkpoints, workspace.features)
+    report = train_model(params.train, trees, model, scoring, params.runtime, workspace.checkpoints, workspace.features)
     write_json(workspace.metrics("train"), report["metrics"])
     write_json(workspace.plot("loss"), {"points": report["curve"]})
 

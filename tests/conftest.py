@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from prmflow.processes import quiet_tools
+from prmflow.core.processes import quiet_tools
 
 STARTED_IN = Path.cwd()
 
@@ -17,7 +17,7 @@ if "PRMFLOW_TEST_VLLM" not in os.environ:
 def pytest_collection_modifyitems(items):
     """One worker makes the first run while the other gets through the short tests, and then retrains from it."""
     items.sort(
-        key=lambda item: {"test_pipeline.py": 0, "test_retraining.py": 2, "test_dependencies.py": 2}.get(
+        key=lambda item: {"test_first_run.py": 0, "test_retraining.py": 2, "test_dependencies.py": 2}.get(
             item.path.name, 1
         )
     )
@@ -58,7 +58,7 @@ def bubblewrap():
 @pytest.fixture(scope="session")
 def sandbox(bubblewrap):
     from prmflow.config.code import Code
-    from prmflow.programs.sandbox import Sandbox
+    from prmflow.domains.code.grading.sandbox import Sandbox
 
     return Sandbox(Code())
 

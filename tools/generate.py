@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from prmflow.config.document import validate
 from prmflow.config.params import Params
 from prmflow.config.presets import list_presets, load_preset, render
-from prmflow.files import write_text
-from prmflow.workspace.creation import DEPLOYMENT
+from prmflow.core.files import write_text
+from prmflow.pipeline.creation import DEPLOYMENT
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by `make generated` from {source}."
@@ -42,7 +42,7 @@ def checkout_pipeline() -> str:
         modules = roots.union(*map(graph.find_upstream_modules, roots))
         return match[0] + "".join(f"{match['indent']}- {path}\n" for path in _paths(modules))
 
-    template = ROOT / "src/prmflow/workspace/pipeline.yaml"
+    template = ROOT / "src/prmflow/pipeline/pipeline.yaml"
     stage = r"prmflow\.stages\.(?P<stage>\w+).*\n +deps:\n(?:(?P<indent> +)- .*\n)+"
     notice = NOTICE.format(source=f"{template.relative_to(ROOT)} and the stages' imports")
     return f"# {notice}\n" + re.sub(stage, with_code, template.read_text())

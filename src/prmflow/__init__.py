@@ -4,14 +4,14 @@ import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from prmflow.errors import InputError
+from prmflow.core.errors import InputError
 
 if TYPE_CHECKING:
-    from prmflow.annotate.annotation import Annotation
-    from prmflow.reward.card import Scored
+    from prmflow.annotators.annotation import Annotation
+    from prmflow.core.tree import Label
     from prmflow.reward.model import RewardModel
+    from prmflow.reward.scores import Scored
     from prmflow.search.explorer import Candidate, Explorer
-    from prmflow.tree import Label
 
 __all__ = ["Annotation", "Candidate", "Explorer", "InputError", "Label", "RewardModel", "Scored"]
 
@@ -20,12 +20,12 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Imported on first use: torch takes seconds to load, and `prmflow --help` has no need of it.
 _LAZY = {
-    "Annotation": "prmflow.annotate.annotation",
+    "Annotation": "prmflow.annotators.annotation",
     "Candidate": "prmflow.search.explorer",
     "Explorer": "prmflow.search.explorer",
-    "Label": "prmflow.tree",
+    "Label": "prmflow.core.tree",
     "RewardModel": "prmflow.reward.model",
-    "Scored": "prmflow.reward.card",
+    "Scored": "prmflow.reward.scores",
 }
 
 

@@ -11,9 +11,9 @@ from safetensors.torch import load_file
 
 from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
+from prmflow.core.errors import RunError
 from prmflow.data.builtin import builtin_problems
-from prmflow.errors import RunError
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.launch import train_model
 from support.labelled import labelled_trees, saved
 from support.small import running
@@ -36,7 +36,7 @@ def train(tmp_path, backbone):
 
     def run(name, runtime, **options):
         params = Train(**{"backbone": backbone, "precision": "fp32", "learning_rate": 1e-3, "batch_size": 4} | options)
-        report = train_model(params, trees, tmp_path / name, Card(), runtime, tmp_path / "checkpoints")
+        report = train_model(params, trees, tmp_path / name, ScoringConfig(), runtime, tmp_path / "checkpoints")
         return [point["loss"] for point in report["curve"]], load_file(tmp_path / name / "model.safetensors")
 
     return run

@@ -9,10 +9,10 @@ from datetime import UTC, datetime, timedelta
 import httpx
 from aiohttp import web
 
-from prmflow.problem import SPLITS, Problem, read_problems
-from prmflow.processes import free_port
-from prmflow.tree import read_trees
-from prmflow.workspace.layout import BusyError
+from prmflow.core.problem import SPLITS, Problem, read_problems
+from prmflow.core.processes import free_port
+from prmflow.core.tree import read_trees
+from prmflow.pipeline.workspace import BusyError
 from support import services
 from support.commands import run_module
 from support.first_run import versions

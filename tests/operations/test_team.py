@@ -15,11 +15,11 @@ import httpx
 import mlflow
 import pytest
 
-from prmflow.processes import free_port
+from prmflow.core.processes import free_port
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry import promotion
 from prmflow.registry.connection import open_registry
 from prmflow.registry.history import History
-from prmflow.workspace.layout import Workspace
 from support import services
 from support.commands import dvc, in_process, prmflow
 from support.first_run import versions
@@ -133,7 +133,7 @@ def test_a_version_is_reproduced_from_the_registry_and_the_remote_alone(team, tm
 
 
 def test_a_reproduction_on_other_samples_says_that_it_does_not_match(team, tmp_path, policy, monkeypatch):
-    monkeypatch.setattr(policy, "slip", 0.4)
+    monkeypatch.setattr(policy, "error_rate", 0.4)
     result = prmflow("reproduce", "2", "--recompute", "--into", tmp_path / "r", cwd=team.workspace.root, status=1)
     assert "the first stage to differ is generate@train" in result.stderr
     assert "Reproduced, on test" in result.stdout

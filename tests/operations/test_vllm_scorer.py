@@ -6,8 +6,8 @@ import httpx
 import pytest
 
 from prmflow import RewardModel
-from prmflow.processes import free_port
-from prmflow.reward.card import Card, Prompt
+from prmflow.core.processes import free_port
+from prmflow.reward.scores import Prompt, ScoringConfig
 from support import services
 from support.small import family, small_workspace, started
 from support.tiny import tiny_classifier
@@ -16,13 +16,14 @@ from support.waiting import has_ended, wait_for
 PROBLEM, CANDIDATES = "What is 2 + 3?", [["2 + 3 = 5.", "The answer is 5."], ["2 + 3 = 6.", "So 6.", "Done."]]
 
 
-FROZEN = Card(readout="both", prompt=Prompt("Problem: ", "\nSolution:\n", "\nRight?"), precision="fp32")
+FROZEN = ScoringConfig(readout="both", prompt=Prompt("Problem: ", "\nSolution:\n", "\nRight?"), precision="fp32")
 
 
 @pytest.mark.parametrize(
-    ("model_type", "classes", "card"), [("llama", 1, Card()), ("llama", 3, Card()), ("smollm3", 1, FROZEN)]
+    ("model_type", "classes", "scoring"),
+    [("llama", 1, ScoringConfig()), ("llama", 3, ScoringConfig()), ("smollm3", 1, FROZEN)],
 )
-def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, tokenizer, model_type, classes, card):
+def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, tokenizer, model_type, classes, scoring):
     if "PRMFLOW_TEST_VLLM" not in os.environ:
         pytest.skip("PRMFLOW_TEST_VLLM is not set; `make test-operations` sets it")
     command = f"{os.environ['PRMFLOW_TEST_VLLM']} --dtype float32"
@@ -30,7 +31,7 @@ def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, token
     sizes = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1}  # vLLM has no kernel for smaller heads.
     tiny_classifier(model_type, num_labels=classes, token_classification_bias=False, **sizes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    card.save(folder)
+    scoring.save(folder)
 
     url, options = f"http://127.0.0.1:{(port := free_port())}", ["--model", folder, "--engine", "vllm"]
     with started("serve", *options, "--port", port, cwd=workspace.root, log=tmp_path / "log") as server:

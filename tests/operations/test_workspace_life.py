@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from prmflow.files import read_json
-from prmflow.problem import SPLITS
+from prmflow.core.files import read_json
+from prmflow.core.problem import SPLITS
 from support.commands import dvc, in_process, prmflow
 from support.first_run import versions
 from support.simulated import MISTAKE

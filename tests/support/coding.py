@@ -32,12 +32,12 @@ def humaneval_rows(count):
         }
 
 
-def rest_of_program(prompt, slips):
+def rest_of_program(prompt, arithmetic_mutants):
     """What follows a prompt that ends inside a code block."""
     question, _, written = prompt.rpartition("Problem: ")[2].partition("```python\n")
     lines = [
         f"def {question.partition('Signature: ')[2].partition(chr(10))[0]}:\n",
-        SLIP if slips else BODY[0],
+        SLIP if arithmetic_mutants else BODY[0],
         BODY[1],
     ]
     return "".join(lines[sum(not line.endswith('"""') for line in written.splitlines()) :]) + "```\n\nProblem:"

@@ -7,7 +7,7 @@ from contextlib import chdir
 from typer.testing import CliRunner
 
 from prmflow.cli.app import app
-from prmflow.processes import with_own_python
+from prmflow.core.processes import with_own_python
 
 
 def run_module(module, *arguments, cwd, status=0, env=None):

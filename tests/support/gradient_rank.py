@@ -10,15 +10,15 @@ from deepspeed.utils import safe_get_full_optimizer_state
 from transformers import AutoTokenizer
 
 from prmflow.config.training import Train
-from prmflow.reward.card import Card
+from prmflow.core.tree import read_trees
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.passes import marked_logits
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import build_examples
 from prmflow.training.rank import process_group
 from prmflow.training.trainer import Trainer
 from prmflow.training.zero import agreed_zero, loading_in_shards
-from prmflow.tree import read_trees
 
 REPEATS = 16
 """A power of two, so that dividing the loss by it rounds nothing."""
@@ -41,7 +41,7 @@ def accumulate(backbone, trees, out, stage, offload):
     """The head's gradient in bf16 from one micro-batch, and from a step that repeats it. The two should be equal."""
     params, found = Train(backbone=backbone, zero_stage=stage, precision="bf16", max_grad_norm=0), []
     examples = build_examples(
-        read_trees(trees), Encoder(AutoTokenizer.from_pretrained(backbone), Card()), params, False
+        read_trees(trees), Encoder(AutoTokenizer.from_pretrained(backbone), ScoringConfig()), params, False
     )
     params = params.model_copy(update={"micro_batch_tokens": 1})
     for repeats in (1, REPEATS):
@@ -74,7 +74,7 @@ def take_step(backbone, trees, out, stage, dtype, offload="none", **options):
     with deepspeed.zero.GatheredParameters(network.score.weight, modifier_rank=0):
         assert not network.score.weight.any()
         network.score.weight.data[0] = torch.linspace(-0.2, 0.2, 32)
-    examples = build_examples(read_trees(trees), Encoder(tokenizer, Card()), params, branching=True)
+    examples = build_examples(read_trees(trees), Encoder(tokenizer, ScoringConfig()), params, branching=True)
     bundles = [bundle for problem in examples.problems for bundle in problem]
     trainer = Trainer(network, params, zero, total_steps=10)
     loss = trainer.step(bundles, examples)
@@ -88,7 +88,7 @@ def take_step(backbone, trees, out, stage, dtype, offload="none", **options):
     trainer.save(out)
     if dist.get_rank() == 0:
         tokenizer.save_pretrained(out)
-        Card().save(out)
+        ScoringConfig().save(out)
         scores = logits[:, 0].sigmoid().cpu()[numbers.argsort()]
         torch.save({"loss": loss, "gradients": gradients, "scores": scores, "loaded": loaded}, out / "step.pt")
 

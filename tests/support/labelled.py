@@ -2,7 +2,7 @@
 
 import random
 
-from prmflow.tree import Tree, tree_writer
+from prmflow.core.tree import Tree, tree_writer
 from support.simulated import MISTAKE, continue_solution, rollout
 
 

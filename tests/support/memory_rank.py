@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch.profiler import profile
 
 from prmflow.config.training import Train
-from prmflow.models.shape import Shape
-from prmflow.models.source import backbone_source
+from prmflow.inference.shape import Shape
+from prmflow.inference.source import backbone_source
 from prmflow.planning import memory
 from prmflow.reward.packing import pack
 from prmflow.reward.passes import marked_logits

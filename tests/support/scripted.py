@@ -3,10 +3,10 @@
 import asyncio
 
 from prmflow.config.params import Params
-from prmflow.policy.protocol import Completion
-from prmflow.policy.sampler import open_policy
-from prmflow.problem import Problem
-from prmflow.tree import ROOT
+from prmflow.core.problem import Problem
+from prmflow.core.tree import ROOT
+from prmflow.rollout.protocol import Completion
+from prmflow.rollout.sampler import open_policy
 
 PROBLEM = Problem("What is 2 + 2?", "4")
 SOLUTION = Completion("2 + 2 = 4.\nThe answer is 4.\n\n", 12, "stop_string")

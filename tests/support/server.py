@@ -18,8 +18,8 @@ from support.simulated import MISTAKE, continue_solution, planted_error
 
 
 class StandIn:
-    def __init__(self, model, slip=0.3):
-        self.model, self.slip = model, slip
+    def __init__(self, model, error_rate=0.3):
+        self.model, self.error_rate = model, error_rate
         self.requests, self.keys = [], []
         self.failures = []
         """What the next requests get: a status, "silence", or "abort" for samples that end early."""
@@ -82,11 +82,13 @@ class StandIn:
         if written.endswith("Thought:"):
             return " Go on.\n"
         if written.endswith("Math:"):
-            return " " + continue_solution(worked, problem.answer, re.findall("Math:.+", written), rng, self.slip)[0]
+            return (
+                " " + continue_solution(worked, problem.answer, re.findall("Math:.+", written), rng, self.error_rate)[0]
+            )
         if "The answer" in written:
             return f" is {int(problem.answer) + (MISTAKE in written)}.\n\n" * (not written.rstrip().endswith("."))
         start = [line for line in written.splitlines() if line]
-        rest = "".join(continue_solution(worked, problem.answer, start, rng, self.slip))
+        rest = "".join(continue_solution(worked, problem.answer, start, rng, self.error_rate))
         return "\n" * bool(written and not written.endswith("\n")) + rest + "\n"
 
     def _choice(self, text, body, index):

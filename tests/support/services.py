@@ -9,7 +9,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from prmflow.processes import free_port, supervised, with_own_python
+from prmflow.core.processes import free_port, supervised, with_own_python
 from support.waiting import wait_for
 
 # PostgreSQL refuses to run as root.

@@ -2,17 +2,17 @@
 
 import random
 
-from prmflow.reward.card import Card, Chances
-from prmflow.tree import Rollout
+from prmflow.core.tree import Rollout
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 MISTAKE = "Oops"
 GOLD = "7"
 
 
-def continue_solution(worked_steps, answer, start, rng, slip=0.3):
+def continue_solution(worked_steps, answer, start, rng, error_rate=0.3):
     """Rewords the worked steps that `start` has not reached yet, and ends with an answer."""
     steps = [
-        f"{MISTAKE if rng.random() < slip else rng.choice(['Well', 'So', 'Next'])}, {step}\n"
+        f"{MISTAKE if rng.random() < error_rate else rng.choice(['Well', 'So', 'Next'])}, {step}\n"
         for step in worked_steps[len(start) :]
     ]
     is_wrong = MISTAKE in "".join([*start, *steps])
@@ -20,8 +20,8 @@ def continue_solution(worked_steps, answer, start, rng, slip=0.3):
 
 
 class SimulatedPolicy:
-    def __init__(self, depth=3, slip=0.3):
-        self.depth, self.slip = depth, slip
+    def __init__(self, depth=3, error_rate=0.3):
+        self.depth, self.error_rate = depth, error_rate
         self.calls = []
         self.tokens = 0
 
@@ -32,7 +32,7 @@ class SimulatedPolicy:
     def _rollout(self, problem, start, visit, one_step):
         rng = random.Random(repr((problem.question, start, visit)))
         worked = [f"step {index} by way {rng.randrange(1000)}" for index in range(self.depth)]
-        steps = continue_solution(worked, GOLD, start, rng, self.slip)
+        steps = continue_solution(worked, GOLD, start, rng, self.error_rate)
         if one_step and len(steps) > 1:
             self.tokens += 10
             return Rollout(start, (steps[0],), "step", 10, "simulated", visit, one_step=True)
@@ -50,7 +50,7 @@ class Oracle:
 
     async def score(self, question, steps):
         scores = [1 - self.good if MISTAKE in "".join(steps[: end + 1]) else self.good for end in range(len(steps))]
-        return Card().read(Chances(scores, []))
+        return ScoringConfig().read(StepProbabilities(scores, []))
 
     async def first_error(self, problem, steps):
         return planted_error(steps)

@@ -9,8 +9,8 @@ import psutil
 
 from prmflow.config.document import assign, read_document, write_document
 from prmflow.data.builtin import builtin_problems
-from prmflow.workspace.creation import create_workspace
-from prmflow.workspace.layout import Workspace
+from prmflow.pipeline.creation import create_workspace
+from prmflow.pipeline.workspace import Workspace
 
 PROBLEMS = builtin_problems(400)
 FINE_TUNED = {
@@ -83,5 +83,5 @@ def running(program, process):
     found = []
     for each in family(process):
         with suppress(psutil.NoSuchProcess):
-            found += [each] * (program in each.cmdline() and "prmflow.keeper" not in each.cmdline())
+            found += [each] * (program in each.cmdline() and "prmflow.core.supervisor" not in each.cmdline())
     return found

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 from prmflow.config.section import Section
-from prmflow.workspace.layout import Workspace
+from prmflow.pipeline.workspace import Workspace
 
 # These refuse a run or place it on cards, and shape no output.
-CHECKS = ("workspace/supply.py", "/planning/", "workspace/dependencies.py", "workspace/refill.py")
+CHECKS = ("data_checks.py", "/planning/", "pipeline/pla", "dvc/dependencies.py", "dvc/refill.py")
 keys, files, names = set(), set(), {}
 
 

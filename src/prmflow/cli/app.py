@@ -9,8 +9,8 @@ import typer
 
 from prmflow.cli.operations import models, operations
 from prmflow.cli.options import AsJson, Assignments, Layout, Model, Precision, StepTag
-from prmflow.errors import InputError, exit_on_error
-from prmflow.processes import clean_up_on_sigterm, quiet_tools
+from prmflow.core.errors import InputError, exit_on_error
+from prmflow.core.processes import clean_up_on_sigterm, quiet_tools
 
 app = typer.Typer(
     help="Problems with checkable answers in, a registered process reward model out.",

@@ -8,22 +8,23 @@ import psutil
 from joblib import cpu_count
 from rich.filesize import decimal
 
+from prmflow.clients.vllm import server_command
 from prmflow.config.params import Params
+from prmflow.core.errors import InputError, without_credentials
+from prmflow.core.problem import Problem
+from prmflow.core.progress import clear_line, listed
+from prmflow.core.tree import ROOT
 from prmflow.data.collection import collect
 from prmflow.data.splits import Splits, split
 from prmflow.domains import get_domain
-from prmflow.errors import InputError, without_credentials
-from prmflow.models.gpus import present_gpus
-from prmflow.models.source import policy_source
-from prmflow.policy.judge import open_judge
-from prmflow.policy.sampler import open_policy
-from prmflow.policy.server import server_command
-from prmflow.problem import Problem
-from prmflow.progress import clear_line, listed
-from prmflow.tree import ROOT
-from prmflow.workspace import orchestrator, remote
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.preflight import check_models, local_models
+from prmflow.inference.gpus import present_gpus
+from prmflow.inference.source import policy_source
+from prmflow.pipeline import prefect_server
+from prmflow.pipeline.dvc import remote
+from prmflow.pipeline.preflight import check_models, local_models
+from prmflow.pipeline.workspace import Workspace
+from prmflow.rollout.judge import open_judge
+from prmflow.rollout.sampler import open_policy
 
 TRIAL_SECONDS = 120
 
@@ -36,7 +37,7 @@ def show(state: str, name: str, finding: str) -> None:
 def describe_hardware() -> str:
     import torch
 
-    from prmflow.models.hardware import has_bf16
+    from prmflow.inference.hardware import has_bf16
 
     gpus = present_gpus()
     machine = f"{cpu_count()} cores, {decimal(psutil.virtual_memory().total)} of memory"
@@ -100,9 +101,9 @@ class Doctor:
         return f"{place}; {registry.name} has {f'version {champion} as its' if champion else 'no'} champion"
 
     def prefect(self) -> str:
-        blocks, is_configured = self._params.runtime.notify, orchestrator.is_configured()
+        blocks, is_configured = self._params.runtime.notify, prefect_server.is_configured()
         if is_configured or blocks:
-            orchestrator.connect_prefect(self._workspace)()
+            prefect_server.connect_prefect(self._workspace)()
         for slug in blocks:
             from prefect.blocks.core import Block
 

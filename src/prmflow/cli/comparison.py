@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from prmflow.files import Record
+from prmflow.core.files import Record
 from prmflow.report.summary import interval
 
 COLUMNS = {

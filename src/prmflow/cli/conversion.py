@@ -3,12 +3,12 @@
 from collections import Counter
 from pathlib import Path
 
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
+from prmflow.core.tree import TEACHER_OUTCOME
 from prmflow.data.labels.formats import WRITERS, format_of, read_labels, require_format, write_labels
 from prmflow.data.labels.solutions import solutions_of
 from prmflow.data.sources import read_file
-from prmflow.errors import InputError
-from prmflow.progress import note
-from prmflow.tree import TEACHER_OUTCOME
 
 
 def convert(source: Path, target: Path, to: str, neutral: str) -> None:

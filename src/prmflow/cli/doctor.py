@@ -10,18 +10,19 @@ from rich.filesize import decimal
 from prmflow.cli.checks import Doctor, show
 from prmflow.config.document import assign, read_document, validate
 from prmflow.config.params import Params
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.progress import note
 from prmflow.data.splits import Splits
-from prmflow.errors import InputError, RunError
-from prmflow.models.gpus import Gpus, present_gpus
-from prmflow.models.pins import start_lock
-from prmflow.models.source import policy_source
-from prmflow.planning.here import local_plan, plan_for_named
-from prmflow.planning.plan import Plan
-from prmflow.progress import note
-from prmflow.workspace import estimate, pipeline
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.preflight import local_models, update_params
-from prmflow.workspace.supply import warn_of_few
+from prmflow.inference.gpus import Gpus, present_gpus
+from prmflow.inference.pins import start_lock
+from prmflow.inference.source import policy_source
+from prmflow.pipeline import estimate
+from prmflow.pipeline.data_checks import warn_of_few
+from prmflow.pipeline.dvc import repro
+from prmflow.pipeline.placement import local_plan, plan_for_named
+from prmflow.pipeline.plan import Plan
+from prmflow.pipeline.preflight import local_models, update_params
+from prmflow.pipeline.workspace import Workspace
 
 STARTUP_SECONDS = 120
 
@@ -62,7 +63,7 @@ def doctor(assignments: Sequence[str], gpus: str | None = None) -> None:
         if failures or checks.splits is None:
             kind = InputError if all(isinstance(error, InputError) for error in failures) else RunError
             raise kind("A run would fail. Mend what is marked FAIL, and check again.")
-        if stale := pipeline.stale_stages(workspace):
+        if stale := repro.stale_stages(workspace):
             _print_cost(workspace, params, checks.splits, stale, checks.server_speed)
         else:
             print("\nNo stage is stale, so the next run has nothing to compute.")
@@ -100,7 +101,7 @@ def _print_cost(workspace: Workspace, params: Params, splits: Splits, stale: lis
         sampling = work.sampled_tokens / (speed or estimate.local_sampling_speed(policy_source(params.policy), cards))
     training, scoring = estimate.model_seconds(work, params)
     stays, passing = estimate.disk_bytes(work, params)
-    if not set(stale) & set(pipeline.STAGES[: pipeline.STAGES.index("train") + 1]):
+    if not set(stale) & set(repro.STAGES[: repro.STAGES.index("train") + 1]):
         training, stays, passing = 0, 0, 0
     free = shutil.disk_usage(workspace.root).free
     times = {

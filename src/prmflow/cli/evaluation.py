@@ -11,26 +11,26 @@ from prmflow.cli.conversion import report_skipped
 from prmflow.cli.scoring import ModelChoice, beside
 from prmflow.config.params import Params
 from prmflow.config.sampling import Samples
+from prmflow.core.concurrency import for_each
+from prmflow.core.errors import InputError
+from prmflow.core.problem import LOGGED, Problem
+from prmflow.core.progress import Progress, note
+from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection, read_sources
 from prmflow.data.sources import read_file
 from prmflow.domains import get_domain
-from prmflow.errors import InputError
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_steps
 from prmflow.evaluation.first_errors import first_error_threshold
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.scoring import score_trees
-from prmflow.policy.concurrency import for_each
-from prmflow.policy.sampler import open_policy
-from prmflow.policy.solutions import logged_tree, sampled_tree
-from prmflow.problem import LOGGED, Problem
-from prmflow.progress import Progress, note
+from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.report.summary import HEADER, STEPS_HEADER, error_table, table
-from prmflow.reward.card import Card
 from prmflow.reward.protocol import BatchScorer
-from prmflow.tree import Tree
-from prmflow.workspace.layout import Workspace, params_of
+from prmflow.reward.scores import ScoringConfig
+from prmflow.rollout.sampler import open_policy
+from prmflow.rollout.solutions import logged_tree, sampled_tree
 
 if TYPE_CHECKING:
     from prmflow.reward.network import Network
@@ -61,20 +61,20 @@ def evaluate(file: Path, choice: ModelChoice, options: Options) -> None:
     tuning_trees = _tuning_trees(options.tune_on, ids, params) if options.tune_on else []
     kept = set(sorted(ids)[: options.limit])
     network = replace(choice.load(), stops_at_context=True)
-    card = _tuned(network, network.card, tuning_trees) if tuning_trees else network.card
-    card = card if options.threshold is None else replace(card, threshold=options.threshold)
+    scoring = _tuned(network, network.scoring, tuning_trees) if tuning_trees else network.scoring
+    scoring = scoring if options.threshold is None else replace(scoring, threshold=options.threshold)
 
     if whole.labelled:
         labelled = [tree for tree in whole.labelled if tree.problem.id in kept]
         others = [tree for tree in whole.labelled if tree.problem.id not in kept]
-        figures = measure_steps(score_cases(labelled, network, "evaluate"), card, word_baseline(labelled, others))
+        figures = measure_steps(score_cases(labelled, network, "evaluate"), scoring, word_baseline(labelled, others))
         lines = [STEPS_HEADER, *error_table(f"First errors in {file.name}", figures)]
     else:
         problems = [problem for problem in whole.problems if problem.id in kept]
         with chdir(workspace.root if workspace else "."):
             trees = asyncio.run(_solutions(problems, options.samples, params, workspace, network))
         scored = score_trees(trees, len(trees), get_domain(params), network, "evaluate")
-        figures, _ = measure_reranking([samples for _, samples in scored], card)
+        figures, _ = measure_reranking([samples for _, samples in scored], scoring)
         lines = [HEADER, *table(f"Reranking on {file.name}", figures)]
     print(json.dumps(figures, indent=2) if options.as_json else "\n".join(lines))
 
@@ -96,10 +96,10 @@ def _tuning_trees(file: Path, tested: set[str], params: Params) -> list[Tree]:
     return trees
 
 
-def _tuned(model: BatchScorer, card: Card, trees: list[Tree]) -> Card:
-    if (threshold := first_error_threshold(score_cases(trees, model, "tune the threshold"), card)) is None:
+def _tuned(model: BatchScorer, scoring: ScoringConfig, trees: list[Tree]) -> ScoringConfig:
+    if (threshold := first_error_threshold(score_cases(trees, model, "tune the threshold"), scoring)) is None:
         raise InputError("--tune-on needs solutions with an error and solutions with none. Give a larger file.")
-    return replace(card, threshold=threshold)
+    return replace(scoring, threshold=threshold)
 
 
 async def _solutions(

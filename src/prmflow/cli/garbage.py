@@ -5,13 +5,13 @@ import json
 from rich.filesize import decimal
 
 from prmflow.config.params import Params
-from prmflow.files import size_of
+from prmflow.core.files import size_of
+from prmflow.pipeline.dvc.recovery import recover
+from prmflow.pipeline.dvc.repro import stages_in
+from prmflow.pipeline.garbage import old_checkpoints, old_features, old_outputs, old_samples
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights, spared_versions
-from prmflow.workspace.garbage import old_checkpoints, old_features, old_outputs, old_samples
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.pipeline import stages_in
-from prmflow.workspace.recovery import recover
 
 
 def collect_garbage(dry_run: bool, rollbacks: int | None) -> None:

@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 
 from prmflow.config.document import validate
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.progress import Progress, clear_line, note
 from prmflow.data.cells import unpacked
 from prmflow.data.rows import Row, UnusableRowError, plain_fields
 from prmflow.data.sources import read_json_objects
-from prmflow.data.tasks import TEST_NAMES, TEXT_NAMES, source_text, take_reference, take_tests
 from prmflow.domains import CodeDomain, Domain, get_domain
+from prmflow.domains.code.grading.sandbox import CORES
+from prmflow.domains.code.reading import TEST_NAMES, TEXT_NAMES, source_text, take_reference, take_tests
+from prmflow.domains.code.steps import code_in, whole_program
 from prmflow.domains.grading import stated_answer
-from prmflow.errors import InputError
-from prmflow.files import Record
-from prmflow.programs.sandbox import CORES
-from prmflow.programs.source import code_in, whole_program
-from prmflow.progress import Progress, clear_line, note
-from prmflow.workspace.layout import Workspace, params_of
+from prmflow.pipeline.workspace import Workspace, params_of
 
 Check = Callable[[], Record]
 

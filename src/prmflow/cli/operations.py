@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from prmflow.cli.options import AsJson, Assignments, Layout, Model, Precision, StepTag
-from prmflow.errors import InputError
+from prmflow.core.errors import InputError
 
 operations = typer.Typer()
 models = typer.Typer(help="The model registry.", no_args_is_help=True)

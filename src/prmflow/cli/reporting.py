@@ -1,19 +1,19 @@
 """`prmflow report`."""
 
-from prmflow.errors import InputError
-from prmflow.progress import note
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
+from prmflow.pipeline.dvc.repro import STAGES, stale_stages
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.report.page import write_report
 from prmflow.report.verdict import read_verdict
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.pipeline import STAGES, stale_stages
 
 
 def report() -> None:
     workspace = Workspace.current()
     params = workspace.params()
     with workspace.locked():
-        needed = [*map(workspace.metrics, STAGES), workspace.model, workspace.tuning]
+        needed = [*map(workspace.metrics, STAGES), workspace.model, workspace.calibration]
         if missing := next((file for file in needed if not file.exists()), None):
             raise InputError(
                 f"There is no whole run to report on: {missing} is missing. Make one with `prmflow run`, or fetch it "

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prmflow.cli.scoring import ModelChoice
-from prmflow.errors import InputError, RunError
-from prmflow.files import read_json
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.files import read_json
+from prmflow.pipeline.dvc.repro import STAGES
+from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry import reproduction
 from prmflow.registry.connection import open_registry
 from prmflow.report.summary import HEADER, table
-from prmflow.workspace.layout import Workspace, params_of
-from prmflow.workspace.pipeline import STAGES
 
 FROM_TRAINING = ("train", "evaluate", "search")
 

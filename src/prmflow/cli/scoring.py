@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from prmflow.config.params import Params
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.problem import Problem
+from prmflow.core.progress import Progress, clear_line, note
+from prmflow.core.steps import MOST_STEPS, bare
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_json_objects
-from prmflow.errors import InputError, RunError
-from prmflow.models.shape import Shape
-from prmflow.models.source import ModelSource
-from prmflow.planning.here import local_plan
-from prmflow.policy.prompt import Prompt
-from prmflow.policy.protocol import Engine
-from prmflow.policy.sampler import StartEngine, open_policy, start_engine
-from prmflow.problem import Problem
-from prmflow.progress import Progress, clear_line, note
+from prmflow.domains.prompt import Prompt
+from prmflow.inference.shape import Shape
+from prmflow.inference.source import ModelSource
+from prmflow.pipeline.placement import local_plan
+from prmflow.pipeline.workspace import Workspace, params_of
+from prmflow.rollout.protocol import Engine
+from prmflow.rollout.sampler import StartEngine, open_policy, start_engine
 from prmflow.search.methods import Found, run_search
-from prmflow.steps import MOST_STEPS, bare
-from prmflow.workspace.layout import Workspace, params_of
 
 if TYPE_CHECKING:
     from prmflow.reward.network import Network
@@ -82,9 +82,9 @@ def score(file: Path, choice: ModelChoice) -> None:
     network = choice.load()
     with Progress("score", len(solutions), "solutions") as progress:
         for first in range(0, len(solutions), SOLUTIONS_AT_ONCE):
-            results = network.chances(solutions[first : first + SOLUTIONS_AT_ONCE])
+            results = network.probabilities(solutions[first : first + SOLUTIONS_AT_ONCE])
             clear_line()
-            print("\n".join(json.dumps(asdict(network.card.read(each))) for each in results), flush=True)
+            print("\n".join(json.dumps(asdict(network.scoring.read(each))) for each in results), flush=True)
             progress.advance(len(results))
 
 

@@ -11,11 +11,11 @@ from functools import partial
 
 from prmflow.cli.checks import describe_hardware, show
 from prmflow.config.runtime import Runtime
-from prmflow.errors import RunError
-from prmflow.models.gpus import present_gpus
-from prmflow.processes import with_own_python
-from prmflow.selftest.checks import SelfTest
-from prmflow.workspace.layout import Workspace
+from prmflow.core.errors import RunError
+from prmflow.core.processes import with_own_python
+from prmflow.doctor.self_test import SelfTest
+from prmflow.inference.gpus import present_gpus
+from prmflow.pipeline.workspace import Workspace
 
 
 def self_test() -> None:

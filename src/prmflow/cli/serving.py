@@ -10,15 +10,15 @@ from functools import partial
 import uvicorn
 
 from prmflow.cli.scoring import ModelChoice
-from prmflow.errors import InputError
-from prmflow.policy.endpoint import key_in
-from prmflow.progress import note
+from prmflow.clients.endpoint import key_in
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
+from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry.connection import open_registry
 from prmflow.serving import backends
 from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
 from prmflow.serving.versions import follow, load
-from prmflow.workspace.layout import Workspace, params_of
 
 DRAIN_SECONDS = 30
 

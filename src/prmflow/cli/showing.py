@@ -7,15 +7,15 @@ from pathlib import Path
 
 from prmflow.cli.conversion import report_skipped
 from prmflow.config.document import assign, validate
+from prmflow.core.files import Record
+from prmflow.core.problem import LOGGED
+from prmflow.core.progress import note
+from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection, read_sources
 from prmflow.data.sources import problem_files, read_file
 from prmflow.data.unused import unused_columns
 from prmflow.domains import get_domain
-from prmflow.files import Record
-from prmflow.problem import LOGGED
-from prmflow.progress import note
-from prmflow.tree import Tree
-from prmflow.workspace.layout import Workspace, params_of
+from prmflow.pipeline.workspace import Workspace, params_of
 
 SHOWN, LISTED = 5, 50
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
-from prmflow.files import Record
+from prmflow.core.files import Record
+from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
 from prmflow.registry.decisions import decisions_on, outcome
 from prmflow.registry.history import History, Move
 from prmflow.registry.promotion import SAME_WEIGHTS, promote_by_hand, roll_back
-from prmflow.workspace.layout import Workspace, params_of
 
 ACTIONS = {"gate": "passed the gate", "promote": "by hand", "rollback": "rollback", "outside": "moved outside prmflow"}
 

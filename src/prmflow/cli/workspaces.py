@@ -10,14 +10,14 @@ from cronsim import CronSim, CronSimError
 
 from prmflow.cli.comparison import comparison
 from prmflow.config.presets import list_presets
-from prmflow.errors import DiskFullError, InputError, RunError, is_full
-from prmflow.progress import note
+from prmflow.core.errors import DiskFullError, InputError, RunError, is_full
+from prmflow.core.progress import note
+from prmflow.pipeline.creation import create_workspace
+from prmflow.pipeline.prefect_server import connect_prefect, is_configured
+from prmflow.pipeline.preflight import check_models, update_params
+from prmflow.pipeline.sweep.grid import read_grid, trials
+from prmflow.pipeline.workspace import Workspace
 from prmflow.report.summary import own_command
-from prmflow.workspace.creation import create_workspace
-from prmflow.workspace.grid import read_grid, trials
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.orchestrator import connect_prefect, is_configured
-from prmflow.workspace.preflight import check_models, update_params
 
 
 def print_presets() -> None:

@@ -11,7 +11,7 @@ GIVE_PAIRS = ("omegaprm", "adaptive", "every_step", "mcts", "mutation")
 
 
 @dataclass(frozen=True)
-class Supply:
+class DataSummary:
     """What the data holds for training, besides problems."""
 
     imported_labels: int
@@ -42,35 +42,35 @@ def conflicts(params: Params) -> Iterator[str]:
         )
 
 
-def shortages(params: Params, supply: Supply) -> Iterator[str]:
+def data_conflicts(params: Params, summary: DataSummary) -> Iterator[str]:
     """Those that show once the data has been read."""
     train, method = params.train, params.annotate.method
     import_some = "Put a file of step labels, such as PRM800K, into the data folder"
     is_plugin = params.has_own_labels and method not in ANNOTATORS
     mutates_code = method == "mutation" and params.domain == "code"
-    if not params.has_own_labels and not supply.imported_labels:
+    if not params.has_own_labels and not summary.imported_labels:
         yield f"generate.samples.train is 0, and no imported label is left for training. {import_some}, or raise it."
-    elif train.loss == "three_class" and not (supply.neutral_labels or is_plugin or mutates_code):
+    elif train.loss == "three_class" and not (summary.neutral_labels or is_plugin or mutates_code):
         yield f"train.loss is three_class, and no training label is neutral. {import_some}, or use the hard loss."
     gives_pairs = method in GIVE_PAIRS or params.annotate.mutation.right_solutions
     has_own_pairs = is_plugin or (params.has_own_labels and gives_pairs)
-    if train.loss == "pairwise" and not has_own_pairs and supply.widest_pair_gap <= train.pair_gap:
+    if train.loss == "pairwise" and not has_own_pairs and summary.widest_pair_gap <= train.pair_gap:
         yield (
             "train.loss is pairwise, and nothing gives pairs: no imported sibling steps differ by more than "
             "train.pair_gap, and no annotator values alternatives to a step. Set annotate.method to mcts or omegaprm, "
             "or use another loss."
         )
-    if train.tune_epochs and train.mode == "fine_tune" and not supply.worked_solutions:
+    if train.tune_epochs and train.mode == "fine_tune" and not summary.worked_solutions:
         yield (
             f"train.tune_epochs is {train.tune_epochs}, and no training problem has a worked solution. Add a "
             "`solution` column, or set it to 0."
         )
-    if method == "mutation" and not supply.worked_solutions and not supply.imported_labels:
+    if method == "mutation" and not summary.worked_solutions and not summary.imported_labels:
         yield (
             "annotate.method is mutation, and no training problem has a solution to mutate. Add a `solution` column, "
             "or set it to omegaprm and raise generate.samples.train."
         )
-    if params.search.methods and params.search.split == "extra" and not supply.extra_problems:
+    if params.search.methods and params.search.split == "extra" and not summary.extra_problems:
         yield "search.split is extra, and there is no such set. Put problems into data/held_out, or set it to test."
 
 

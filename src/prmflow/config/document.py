@@ -14,8 +14,8 @@ from ruamel.yaml.representer import RoundTripRepresenter
 
 from prmflow.config.conflicts import conflicts
 from prmflow.config.params import Params
-from prmflow.errors import InputError
-from prmflow.files import check_format, write_text
+from prmflow.core.errors import InputError
+from prmflow.core.files import check_format, write_text
 
 Document = dict[str, Any]
 

@@ -9,7 +9,7 @@ from ruamel.yaml import YAML
 
 from prmflow.config.document import Document
 from prmflow.config.params import Params
-from prmflow.errors import InputError
+from prmflow.core.errors import InputError
 
 FOLDER = files("prmflow.config") / "preset_files"
 PLAIN = re.compile(r"[A-Za-z][\w ./-]*")

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt
 
 from prmflow.config.section import Name, NonNegative, Section, Share
-from prmflow.errors import without_credentials
+from prmflow.core.errors import without_credentials
 
 
 def _has_no_credentials(url: str) -> str:

@@ -6,8 +6,8 @@ A problem is a story about one quantity: an opening, one to three events that ch
 import random
 from dataclasses import dataclass
 
+from prmflow.core.problem import Problem
 from prmflow.data import stories
-from prmflow.problem import Problem
 
 EVENT_COUNTS = (1, 1, 1, 1, 2, 2, 2, 3)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from prmflow.data.objects import depth_of
 from prmflow.data.rows import MOST_NESTING, Row, plain_fields
-from prmflow.programs.source import parse
+from prmflow.domains.code.steps import parse
 
 LONGEST_LIST = 1_000_000
 LIST_NAMES = ("responses", "completions", "steps", "labels", "value", "numbers", "tests", "test_list", "test_imports")

@@ -6,10 +6,10 @@ from itertools import takewhile
 from string import ascii_uppercase
 from typing import Any
 
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
 from prmflow.data.cells import unpacked
 from prmflow.data.rows import UnusableRowError
-from prmflow.errors import InputError
-from prmflow.progress import note
 
 LETTERED = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[).:]\s*")
 COLUMN_SERIES = [

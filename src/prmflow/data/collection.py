@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
+from prmflow.core.problem import HELD_OUT_SET, LOGGED, Problem
+from prmflow.core.tree import Tree
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.labels.formats import format_of, read_labels
 from prmflow.data.labels.solutions import merged
 from prmflow.data.problems import usable_problems
 from prmflow.data.rows import Row
 from prmflow.data.sources import problem_files, read_file, read_hub, unzipped
-from prmflow.data.tasks import HUMANEVAL, is_humaneval
 from prmflow.domains import CodeDomain, Domain
-from prmflow.errors import InputError
-from prmflow.problem import HELD_OUT_SET, LOGGED, Problem
-from prmflow.tree import Tree
+from prmflow.domains.code.reading import HUMANEVAL, is_humaneval
 
 HELD_OUT_FOLDER = "held_out"
 

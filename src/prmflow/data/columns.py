@@ -5,6 +5,8 @@ import re
 from typing import Any
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
+from prmflow.core.problem import LOGGED, Problem
 from prmflow.data.cells import is_broken_list, unpacked_fields
 from prmflow.data.choices import answer_letter, take_choices, with_choices
 from prmflow.data.rows import (
@@ -17,12 +19,10 @@ from prmflow.data.rows import (
     plain,
     plain_fields,
 )
-from prmflow.data.workings import final_answer
 from prmflow.domains import Domain
-from prmflow.domains.answers import has_balanced_braces
-from prmflow.domains.math import MathDomain
-from prmflow.errors import InputError
-from prmflow.problem import LOGGED, Problem
+from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.grading.answers import has_balanced_braces
+from prmflow.domains.math.reading import final_answer
 
 STORY_NAMES = ("body", "context", "passage")
 # In JSON, `\frac` with one backslash is a form feed and `rac`.

@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
 from prmflow.data.rows import ANSWER_NAMES, Row, plain
-from prmflow.errors import InputError
-from prmflow.progress import note
 
 SIGN, UNIT = r"[-+\N{MINUS SIGN}]?", r"(?:\s?[%€$])?"
 GROUPED = r"[1-9]\d{0,2}(?:[.\s']\d{3})+"

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
+from prmflow.core.problem import Problem
+from prmflow.core.progress import note
 from prmflow.data.choices import convention_of, take_choices
 from prmflow.data.columns import MissingColumnError, find_columns, to_problem
 from prmflow.data.rows import GOLD_NAMES, Row, UnusableRowError
 from prmflow.domains import Domain
-from prmflow.domains.math import MathDomain
-from prmflow.domains.notation import tidy
-from prmflow.domains.quantities import stated_quantity
-from prmflow.errors import InputError
-from prmflow.problem import Problem
-from prmflow.progress import note
+from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.grading.notation import tidy
+from prmflow.domains.math.grading.quantities import stated_quantity
 
 ROWS_CHECKED = 1000
 PERHAPS_GOLD = ("label", "solution")

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from prmflow.core.errors import InputError
 from prmflow.data.rows import MOST_CHARACTERS, MOST_NESTING, QUESTION_NAMES, Row, plain, too_deep, too_large
-from prmflow.errors import InputError
 
 CHUNK = 2**18
 SPACE = re.compile(r"[\s\ufeff\x1a]*")

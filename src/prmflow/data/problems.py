@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from itertools import islice
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
+from prmflow.core.problem import Problem
+from prmflow.core.progress import beat, note
 from prmflow.data.columns import MissingColumnError, flat_row, to_problem
 from prmflow.data.golds import ROWS_CHECKED, refuse_rivals, warn_of_contradictions, warn_of_unlikely, with_convention
 from prmflow.data.rows import Row, UnusableRowError
-from prmflow.data.tasks import faults, to_task
 from prmflow.data.unused import how_to_name_labels, seems_labelled, unused_columns
 from prmflow.domains import CodeDomain, Domain
-from prmflow.errors import InputError
-from prmflow.problem import Problem
-from prmflow.progress import beat, note
+from prmflow.domains.code.reading import faults, to_task
 
 
 def usable_problems(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from prmflow.errors import InputError
+from prmflow.core.errors import InputError
 
 MOST_CHARACTERS = 2**24
 """Of one record."""

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
 from prmflow.data.objects import depth_of, json_rows
 from prmflow.data.rows import MOST_CHARACTERS, MOST_NESTING, Row, too_deep, too_large
 from prmflow.data.tables import delimited_rows, workbook_rows
 from prmflow.data.text import open_text
-from prmflow.errors import InputError
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".xlsx", ".parquet")

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
+from prmflow.core.problem import SPLITS, Problem
+from prmflow.core.progress import counted
+from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection
 from prmflow.data.labels.solutions import merged
-from prmflow.data.twins import without_twins
-from prmflow.errors import InputError
-from prmflow.problem import SPLITS, Problem
-from prmflow.progress import counted
-from prmflow.tree import Tree
+from prmflow.data.near_duplicates import without_near_duplicates
 
 FEWEST = {"train": 1, "validation": 2, "test": 1}
 """Validation is used in two parts."""
@@ -49,7 +49,7 @@ class _Pool:
                 self._kept["train"].append(tree.problem)
 
     def drop_twins(self, split: str, of: Sequence[Problem]) -> None:
-        distinct = without_twins(self._all[split], of, self._params.near_duplicate)
+        distinct = without_near_duplicates(self._all[split], of, self._params.near_duplicate)
         self.twins += len(self._all[split]) - len(distinct)
         self._all[split] = distinct
 
@@ -89,7 +89,7 @@ def split(collection: Collection, params: Prepare) -> Splits:
     tested = [*own["test"], *imported["test"], *extra]
 
     # Validation tunes the model and promotes it, so it must hold nothing of the sets that are to judge it afterwards.
-    own.keep_only("validation", without_twins(own.whole("validation"), extra, params.near_duplicate))
+    own.keep_only("validation", without_near_duplicates(own.whole("validation"), extra, params.near_duplicate))
     # Imported validation labels set the first-error threshold, which must not be tuned on what it is tested on.
     imported.drop_twins("validation", of=tested)
     for pool in (own, imported):

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
 from prmflow.data.decimals import with_decimal_points
 from prmflow.data.rows import ANSWER_NAMES, MOST_CHARACTERS, QUESTION_NAMES, Row, plain, too_large, twice_named
-from prmflow.errors import InputError
-from prmflow.progress import note
 
 HEADER_WITHIN = 50
 NAMES_A_QUESTION = 2

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from prmflow.errors import InputError
+from prmflow.core.errors import InputError
 
 GZIP_MARK = b"\x1f\x8b"
 SAMPLE_BYTES = 2**24

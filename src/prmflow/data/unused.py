@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
+from prmflow.core.problem import LOGGED, Problem
 from prmflow.data.labels.formats import known_formats
 from prmflow.data.labels.shepherd import TAG
 from prmflow.data.rows import Row
-from prmflow.problem import LOGGED, Problem
 
 READ = ("solution", "steps", "choices", "group", "split", "numbers", "body", "context", "passage", LOGGED)
 OF_STEPS = re.compile(r"(?<![a-z])(?:error|mistake|wrong|step_.*(?:label|rating|score|reward|correct))")

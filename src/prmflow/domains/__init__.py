@@ -1,11 +1,11 @@
 """What a kind of problem needs: how to prompt, find the answer and grade it."""
 
 from prmflow.config.params import Params
-from prmflow.domains.code import CodeDomain
+from prmflow.core.plugins import load_plugin
+from prmflow.domains.code.domain import CodeDomain
+from prmflow.domains.code.grading.sandbox import Sandbox
 from prmflow.domains.domain import Domain
-from prmflow.domains.math import MathDomain
-from prmflow.plugins import load_plugin
-from prmflow.programs.sandbox import Sandbox
+from prmflow.domains.math.domain import MathDomain
 
 __all__ = ["CodeDomain", "Domain", "get_domain"]
 

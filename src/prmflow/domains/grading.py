@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from string import ascii_uppercase
 
-from prmflow.domains.code import CodeDomain
+from prmflow.core.errors import InputError
+from prmflow.core.problem import Problem
+from prmflow.core.steps import after_thinking
+from prmflow.core.tree import Rollout
+from prmflow.domains.code.domain import CodeDomain
+from prmflow.domains.code.steps import whole_program
 from prmflow.domains.domain import Domain
-from prmflow.domains.options import named_option
-from prmflow.errors import InputError
-from prmflow.problem import Problem
-from prmflow.programs.source import whole_program
-from prmflow.steps import after_thinking
-from prmflow.tree import Rollout
+from prmflow.domains.math.grading.options import named_option
 
 FEW_TIMEOUTS = 10
 LETTER = re.compile(r"(?:\\text\w*\{)?(?i:option |choice )?\(?([A-Z])(?:[).:](?:\s.*)?)?\}?", re.DOTALL)

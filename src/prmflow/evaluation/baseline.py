@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prmflow.core.files import Record
+from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution
 from prmflow.evaluation.cases import Case, as_case, labelled_solutions, up_to_first_error
 from prmflow.evaluation.first_errors import first_error_threshold
 from prmflow.evaluation.step_metrics import STEP_METRICS
-from prmflow.files import Record
-from prmflow.reward.card import Card, Chances
-from prmflow.tree import Tree
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 FOLDS, POSITIONS = 5, 16
 MOST_TRAINING_PROBLEMS = 3000
@@ -23,7 +23,7 @@ MOST_TRAINING_PROBLEMS = 3000
 
 class Baseline(NamedTuple):
     cases: list[Case]
-    card: Card
+    scoring: ScoringConfig
 
 
 def word_baseline(trees: Sequence[Tree], training: Iterable[Tree] = ()) -> Baseline:
@@ -32,15 +32,17 @@ def word_baseline(trees: Sequence[Tree], training: Iterable[Tree] = ()) -> Basel
     solutions = labelled_solutions(trees)
     known = labelled_solutions(islice(training, MOST_TRAINING_PROBLEMS))
     scores = _out_of_fold_scores(solutions, known)
-    cases = [as_case(each, Chances([scores[step] for step in _steps(each)], [])) for each in solutions]
-    return Baseline(cases, Card(threshold=first_error_threshold(cases, Card()) or Card.threshold))
+    cases = [as_case(each, StepProbabilities([scores[step] for step in _steps(each)], [])) for each in solutions]
+    return Baseline(
+        cases, ScoringConfig(threshold=first_error_threshold(cases, ScoringConfig()) or ScoringConfig.threshold)
+    )
 
 
-def beside_baseline(cases: Sequence[Case], card: Card, baseline: Baseline) -> Record:
+def beside_baseline(cases: Sequence[Case], scoring: ScoringConfig, baseline: Baseline) -> Record:
     """The baseline's figures, and the model's paired lead in each."""
     figures: Record = {}
     for name, metric in STEP_METRICS.items():
-        if (ours := metric(cases, card)) and (theirs := metric(*baseline)):
+        if (ours := metric(cases, scoring)) and (theirs := metric(*baseline)):
             figures |= theirs.interval(f"baseline_{name}") | (ours - theirs).interval(f"{name}_lead")
     return figures
 

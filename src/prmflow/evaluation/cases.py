@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from prmflow.core.files import digest
+from prmflow.core.progress import Progress, note
+from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
-from prmflow.files import digest
-from prmflow.progress import Progress, note
-from prmflow.reward.card import Chances
-from prmflow.reward.protocol import BatchScorer, Solution, chances_of_batches, longer_than_context
-from prmflow.tree import Tree
+from prmflow.reward.protocol import BatchScorer, Solution, longer_than_context, probabilities_of_batches
+from prmflow.reward.scores import StepProbabilities
 
 PROBLEMS_AT_ONCE = 8
 
@@ -27,7 +27,7 @@ class LabelledStep(NamedTuple):
 class Case:
     id: str
     """Of its problem."""
-    chances: Chances
+    probabilities: StepProbabilities
     first_error: int
     labelled: dict[str, LabelledStep]
     """The labelled steps up to the first error, each under a key that solutions share."""
@@ -49,7 +49,7 @@ def up_to_first_error(solution: LabelledSolution) -> Solution:
     return solution.problem.question, solution.steps[: error + 1] if error >= 0 else solution.steps
 
 
-def as_case(solution: LabelledSolution, chances: Chances) -> Case:
+def as_case(solution: LabelledSolution, probabilities: StepProbabilities) -> Case:
     """A neutral step is not an error. A step that the model could not read passes, so an error there is missed."""
     problem, error = solution.problem.id, solution.first_error()
     labelled = {
@@ -61,7 +61,12 @@ def as_case(solution: LabelledSolution, chances: Chances) -> Case:
     }
     steps = len(up_to_first_error(solution)[1])
     return Case(
-        problem, chances.padded(steps, 1.0), error, labelled, len(chances.positive) < steps, solution.problem.family
+        problem,
+        probabilities.padded(steps, 1.0),
+        error,
+        labelled,
+        len(probabilities.positive) < steps,
+        solution.problem.family,
     )
 
 
@@ -72,10 +77,10 @@ def score_cases(trees: Sequence[Tree], model: BatchScorer, title: str) -> list[C
         [each for own in problems[first : first + PROBLEMS_AT_ONCE] for each in own]
         for first in range(0, len(problems), PROBLEMS_AT_ONCE)
     ]
-    scored = chances_of_batches(model, (list(map(up_to_first_error, batch)) for batch in batches))
+    scored = probabilities_of_batches(model, (list(map(up_to_first_error, batch)) for batch in batches))
     with Progress(title, len(solutions), "solutions") as progress:
-        for batch, chances in zip(batches, scored, strict=True):
-            cases += map(as_case, batch, chances)
+        for batch, probabilities in zip(batches, scored, strict=True):
+            cases += map(as_case, batch, probabilities)
             progress.advance(len(batch))
     if past_context := sum(case.is_past_context for case in cases):
         note(f"warning: {title}: {longer_than_context(past_context)} No error past it is found.")

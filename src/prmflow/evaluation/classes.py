@@ -7,12 +7,12 @@ from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
+from prmflow.core.files import Record
 from prmflow.evaluation.baseline import Baseline, beside_baseline
 from prmflow.evaluation.cases import Case
 from prmflow.evaluation.first_errors import measure_first_errors
 from prmflow.evaluation.intervals import share_interval
-from prmflow.files import Record
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 CLASSES = {-1: "negative", 0: "neutral", 1: "positive"}
 
@@ -24,18 +24,18 @@ class _Step(NamedTuple):
     fork: str
 
 
-def measure_steps(cases: Sequence[Case], card: Card, baseline: Baseline) -> Record:
+def measure_steps(cases: Sequence[Case], scoring: ScoringConfig, baseline: Baseline) -> Record:
     """The first-error figures beside the baseline's, and those of each class where some step is labelled neutral."""
     has_neutral = any(step.rating == 0 for case in cases for step in case.labelled.values())
-    figures = measure_first_errors(cases, card) | beside_baseline(cases, card, baseline)
-    return figures | ({"classes": measure_classes(cases, card)} if has_neutral else {})
+    figures = measure_first_errors(cases, scoring) | beside_baseline(cases, scoring, baseline)
+    return figures | ({"classes": measure_classes(cases, scoring)} if has_neutral else {})
 
 
-def measure_classes(cases: Sequence[Case], card: Card) -> Record:
+def measure_classes(cases: Sequence[Case], scoring: ScoringConfig) -> Record:
     """Beside always naming the commonest class. A step that several solutions share counts once."""
     problems: dict[str, dict[str, _Step]] = defaultdict(dict)
     for case in cases:
-        read = card.read(case.chances)
+        read = scoring.read(case.probabilities)
         for key, step in case.labelled.items():
             problems[case.id][key] = _Step(step.rating, read.ratings[step.place], read.scores[step.place], step.fork)
     verdicts = [[(step.truth, step.said) for step in steps.values()] for steps in problems.values()]

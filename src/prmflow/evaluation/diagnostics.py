@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 from prmflow.evaluation.intervals import named_interval
 from prmflow.evaluation.samples import Floats, ProblemSamples, families_of
 from prmflow.evaluation.votes import wins
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 BINS = 10
 
 
-def calibration(scores: Sequence[float] | Floats, truths: Sequence[bool] | NDArray[np.bool_]) -> dict[str, float]:
+def calibration_errors(
+    scores: Sequence[float] | Floats, truths: Sequence[bool] | NDArray[np.bool_]
+) -> dict[str, float]:
     """The expected calibration error over bins of equal width, and the Brier score. Both are 0 at best."""
     if not len(scores):
         return {}
@@ -25,11 +27,11 @@ def calibration(scores: Sequence[float] | Floats, truths: Sequence[bool] | NDArr
     }
 
 
-def length_bias(problems: Sequence[ProblemSamples], card: Card) -> dict[str, float]:
+def length_bias(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> dict[str, float]:
     """How often the solution with fewer steps wins, among two that are both right or both wrong. No bias is 0.5."""
     shares, compared = [], []
     for problem in problems:
-        scores, won, pairs = problem.scores(card), 0.0, 0
+        scores, won, pairs = problem.scores(scoring), 0.0, 0
         for alike in (problem.is_scored & problem.correct, problem.is_scored & ~problem.correct):
             for steps in np.unique(problem.steps[alike]):
                 short, long = scores[alike & (problem.steps == steps)], scores[alike & (problem.steps > steps)]

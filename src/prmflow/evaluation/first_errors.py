@@ -5,17 +5,17 @@ from statistics import fmean
 
 import numpy as np
 
+from prmflow.core.files import Record
 from prmflow.evaluation.cases import Case
-from prmflow.evaluation.diagnostics import calibration
+from prmflow.evaluation.diagnostics import calibration_errors
 from prmflow.evaluation.step_metrics import STEP_METRICS, harmonic_mean, hits, scored_steps
-from prmflow.files import Record
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 
-def measure_first_errors(cases: Sequence[Case], card: Card) -> Record:
-    (wrong, found), (sound, cleared) = hits(cases, card).sum(0).tolist()
+def measure_first_errors(cases: Sequence[Case], scoring: ScoringConfig) -> Record:
+    (wrong, found), (sound, cleared) = hits(cases, scoring).sum(0).tolist()
     problems = len({case.id for case in cases})
-    figures = {"problems": problems, "solutions": len(cases), "with_error": int(wrong), "threshold": card.threshold}
+    figures = {"problems": problems, "solutions": len(cases), "with_error": int(wrong), "threshold": scoring.threshold}
     if past_context := sum(case.is_past_context for case in cases):
         figures["past_context"] = past_context
     if wrong:
@@ -23,20 +23,20 @@ def measure_first_errors(cases: Sequence[Case], card: Card) -> Record:
     if sound:
         figures["correct_accuracy"] = cleared / sound
     for name, metric in STEP_METRICS.items():
-        if statistic := metric(cases, card):
+        if statistic := metric(cases, scoring):
             figures |= statistic.interval(name)
 
-    _, scores, truths = zip(*scored_steps(cases, card), strict=True)
+    _, scores, truths = zip(*scored_steps(cases, scoring), strict=True)
     figures["steps"] = len(scores)
-    figures["step_accuracy"] = fmean(np.greater_equal(scores, card.threshold) == truths)
+    figures["step_accuracy"] = fmean(np.greater_equal(scores, scoring.threshold) == truths)
     figures["majority_class_accuracy"] = max(fmean(truths), 1 - fmean(truths))
-    return figures | calibration(scores, truths)
+    return figures | calibration_errors(scores, truths)
 
 
-def first_error_threshold(cases: Iterable[Case], card: Card) -> float | None:
+def first_error_threshold(cases: Iterable[Case], scoring: ScoringConfig) -> float | None:
     errors, sound = [], []
     for case in cases:
-        scores = card.step_scores(case.chances)
+        scores = scoring.step_scores(case.probabilities)
         if case.first_error < 0:
             sound.append(min(scores))
         else:

@@ -11,7 +11,7 @@ from prmflow.evaluation.measures import measure
 from prmflow.evaluation.samples import ProblemSamples, families_of
 from prmflow.evaluation.step_metrics import STEP_METRICS, first_error_f1, step_auc
 from prmflow.evaluation.votes import accuracy, ranking
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 CHANCE = 0.5
 STEP_TITLES = {"f1": "first-error F1", "step_auc": "step AUC"}
@@ -23,15 +23,15 @@ class Contender:
     """A model's scores on validation samples, and on any step labels, that neither model was trained or tuned on."""
 
     problems: Sequence[ProblemSamples]
-    card: Card
+    scoring: ScoringConfig
     cases: Sequence[Case] = ()
 
     def results(self, metric: str) -> dict[str, float]:
         """For each problem with a right and a wrong solution. On the others all models do alike."""
         return {
-            each.id: rank if metric == "ranking" else accuracy(each, metric, len(each), self.card)
+            each.id: rank if metric == "ranking" else accuracy(each, metric, len(each), self.scoring)
             for each in self.problems
-            if (rank := ranking(each, self.card)) is not None
+            if (rank := ranking(each, self.scoring)) is not None
         }
 
 
@@ -110,7 +110,7 @@ def _on_steps(
     if len(set(families)) < params.min_problems or rival is None:
         return _too_few(families, "step labels", params, MORE_VALIDATION)
     problems = len(families)
-    ours, theirs = (STEP_METRICS[metric](each.cases, each.card) for each in (challenger, rival))
+    ours, theirs = (STEP_METRICS[metric](each.cases, each.scoring) for each in (challenger, rival))
     if ours is None or theirs is None:
         reason = (
             f"its {STEP_TITLES[metric]} cannot be measured. Add solutions with a wrong step and solutions with none."
@@ -125,7 +125,7 @@ def _on_steps(
 
 
 def _ranks_steps_above_chance(contender: Contender) -> bool:
-    auc = step_auc(contender.cases, contender.card)
+    auc = step_auc(contender.cases, contender.scoring)
     return auc is not None and auc.lower_bound() > CHANCE
 
 
@@ -142,10 +142,10 @@ def _guarded_figures(challenger: Contender, champion: Contender | None, picker: 
     figures: dict[str, float] = {}
     if challenger.problems:
         samples = max(map(len, challenger.problems))
-        picking = measure(challenger.problems, samples, challenger.card, ("majority_vote", picker))[picker]
+        picking = measure(challenger.problems, samples, challenger.scoring, ("majority_vote", picker))[picker]
         figures |= {"picker_gain": picking["gain"], "picker_gain_high": picking["gain_high"]}
     for name, contender in (("f1", challenger), ("f1_to_match", champion)):
-        if contender and (f1 := first_error_f1(contender.cases, contender.card)):
+        if contender and (f1 := first_error_f1(contender.cases, contender.scoring)):
             figures[name] = f1.value
     return figures
 

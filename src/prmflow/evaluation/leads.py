@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from prmflow.evaluation.intervals import paired_gain
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.votes import accuracy, ranking
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 Outcomes = dict[str, dict[tuple[str, str], float]]
 """For each measure, its value on each problem, by the problem's family and id."""
 
 
-def outcomes(problems: Sequence[ProblemSamples], card: Card) -> Outcomes:
+def outcomes(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> Outcomes:
     by_key = {(each.family or each.id, each.id): each for each in problems}
     return {
-        "ranking": {key: rank for key, each in by_key.items() if (rank := ranking(each, card)) is not None},
-        "weighted_vote": {key: accuracy(each, "weighted_vote", len(each), card) for key, each in by_key.items()},
+        "ranking": {key: rank for key, each in by_key.items() if (rank := ranking(each, scoring)) is not None},
+        "weighted_vote": {key: accuracy(each, "weighted_vote", len(each), scoring) for key, each in by_key.items()},
     }
 
 

@@ -5,12 +5,12 @@ from statistics import fmean
 
 import numpy as np
 
-from prmflow.evaluation.diagnostics import calibration, length_bias
+from prmflow.core.files import Record
+from prmflow.evaluation.diagnostics import calibration_errors, length_bias
 from prmflow.evaluation.intervals import compare, named_interval, paired_gain
 from prmflow.evaluation.samples import ProblemSamples, families_of
 from prmflow.evaluation.votes import METHODS, accuracies, accuracy, mixed, ranking
-from prmflow.files import Record
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 GREEDY = "greedy_decoding"
 
@@ -24,8 +24,10 @@ def sample_counts(problems: Sequence[ProblemSamples]) -> list[int]:
     return sorted({1 << power for power in range(total.bit_length())} | {total})
 
 
-def measure(problems: Sequence[ProblemSamples], n: int, card: Card, methods: Sequence[str] = METHODS) -> Record:
-    rows, tokens = [accuracies(problem, methods, n, card) for problem in problems], _tokens_per_sample(problems)
+def measure(
+    problems: Sequence[ProblemSamples], n: int, scoring: ScoringConfig, methods: Sequence[str] = METHODS
+) -> Record:
+    rows, tokens = [accuracies(problem, methods, n, scoring) for problem in problems], _tokens_per_sample(problems)
     outcomes = {method: [row[method] for row in rows] for method in methods}
     return {
         method: compare(outcomes[method], outcomes["majority_vote"], families_of(problems))
@@ -34,18 +36,18 @@ def measure(problems: Sequence[ProblemSamples], n: int, card: Card, methods: Seq
     }
 
 
-def measure_reranking(problems: Sequence[ProblemSamples], card: Card) -> tuple[Record, list[Record]]:
+def measure_reranking(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> tuple[Record, list[Record]]:
     """The figures with all samples, and a curve of them over N."""
-    by_count = {n: measure(problems, n, card) for n in sample_counts(problems)}
+    by_count = {n: measure(problems, n, scoring) for n in sample_counts(problems)}
     figures = {"problems": len(problems), "samples": max(by_count)} | by_count[max(by_count)]
-    if ranks := [rank for problem in problems if (rank := ranking(problem, card)) is not None]:
+    if ranks := [rank for problem in problems if (rank := ranking(problem, scoring)) is not None]:
         figures["ranking_problems"] = len(ranks)
         figures |= named_interval("ranking", ranks, families=families_of(mixed(problems)))
-    scores = np.concatenate([problem.scores(card)[problem.is_scored] for problem in problems])
-    figures |= calibration(scores, np.concatenate([problem.correct[problem.is_scored] for problem in problems]))
+    scores = np.concatenate([problem.scores(scoring)[problem.is_scored] for problem in problems])
+    figures |= calibration_errors(scores, np.concatenate([problem.correct[problem.is_scored] for problem in problems]))
     if past_context := sum(problem.past_context for problem in problems):
         figures["past_context"] = past_context
-    return figures | length_bias(problems, card), [_point(n, rows) for n, rows in by_count.items()]
+    return figures | length_bias(problems, scoring), [_point(n, rows) for n, rows in by_count.items()]
 
 
 def measure_searches(problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[Attempt]]) -> Record:
@@ -56,10 +58,10 @@ def measure_searches(problems: Sequence[ProblemSamples], attempts: Mapping[str, 
     counts, each_costs = range(1, sample_counts(problems)[-1] + 1), _tokens_per_sample(problems)
     n = next((n for n in counts if n * each_costs >= max(tokens.values())), counts[-1])
     majority, single = (
-        [accuracy(each, name, n, Card()) for each in problems] for name in ("majority_vote", "pass_at_1")
+        [accuracy(each, name, n, ScoringConfig()) for each in problems] for name in ("majority_vote", "pass_at_1")
     )
     figures: Record = {"problems": len(problems), "samples": n} | measure(
-        problems, n, Card(), ("pass_at_1", "majority_vote", "pass_at_n")
+        problems, n, ScoringConfig(), ("pass_at_1", "majority_vote", "pass_at_n")
     )
     families = families_of(problems)
     for name, own in correct.items():

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
 
-from prmflow.files import read_lines, record_writer
-from prmflow.problem import Problem
-from prmflow.reward.card import Card, Chances
+from prmflow.core.files import read_lines, record_writer
+from prmflow.core.problem import Problem
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 NO_ANSWER = -1
 Floats = NDArray[np.float64]
@@ -27,11 +27,11 @@ class Sample:
     """Each step's chance of being positive. Empty where there is no answer."""
     neutral: list[float] = field(default_factory=list)
 
-    def step_scores(self, card: Card) -> list[float]:
-        return card.step_scores(Chances(self.scores, self.neutral))
+    def step_scores(self, scoring: ScoringConfig) -> list[float]:
+        return scoring.step_scores(StepProbabilities(self.scores, self.neutral))
 
-    def score(self, card: Card) -> float:
-        return card.aggregate(self.step_scores(card))
+    def score(self, scoring: ScoringConfig) -> float:
+        return scoring.aggregate(self.step_scores(scoring))
 
 
 class ProblemSamples:
@@ -66,13 +66,13 @@ class ProblemSamples:
     def is_scored(self) -> NDArray[np.bool_]:
         return self.steps > 0
 
-    def scores(self, card: Card, aggregation: str | None = None) -> Floats:
+    def scores(self, scoring: ScoringConfig, aggregation: str | None = None) -> Floats:
         """Each solution's, or 0 where it has no scored step."""
         each_step, scores = self._positive, np.zeros(len(self))
-        if len(self._neutral) and card.neutral == "positive":
+        if len(self._neutral) and scoring.neutral == "positive":
             each_step = np.minimum(self._positive + self._neutral, 1)
         steps, ends = self.steps[self.is_scored], self.steps.cumsum()[self.is_scored]
-        match aggregation or card.aggregation:
+        match aggregation or scoring.aggregation:
             case "last":
                 scores[self.is_scored] = each_step[ends - 1]
             case "min":
@@ -83,9 +83,9 @@ class ProblemSamples:
                 scores[self.is_scored] = np.add.reduceat(each_step, ends - steps) / steps
         return scores
 
-    def right_and_wrong(self, card: Card, aggregation: str | None = None) -> tuple[Floats, Floats]:
+    def right_and_wrong(self, scoring: ScoringConfig, aggregation: str | None = None) -> tuple[Floats, Floats]:
         """The scores of the right solutions, and those of the wrong ones that state an answer."""
-        scores = self.scores(card, aggregation)
+        scores = self.scores(scoring, aggregation)
         return scores[self.is_scored & self.correct], scores[self.is_scored & ~self.correct]
 
 

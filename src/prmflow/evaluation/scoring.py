@@ -4,13 +4,13 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
+from prmflow.core.problem import HELD_OUT_SET, Problem
+from prmflow.core.progress import Progress, note
+from prmflow.core.tree import Tree
 from prmflow.domains import Domain
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.problem import HELD_OUT_SET, Problem
-from prmflow.progress import Progress, note
-from prmflow.reward.card import Chances
-from prmflow.reward.protocol import BatchScorer, Solution, chances_of_batches, longer_than_context
-from prmflow.tree import Tree
+from prmflow.reward.protocol import BatchScorer, Solution, longer_than_context, probabilities_of_batches
+from prmflow.reward.scores import StepProbabilities
 
 
 def set_name(split: str, problem: Problem) -> str:
@@ -29,7 +29,7 @@ def sets_of(split: str, trees: Iterable[Tree]) -> dict[str, list[Tree]]:
 
 def collect_samples(tree: Tree, domain: Domain, model: BatchScorer | None = None) -> ProblemSamples:
     """With no `model`, the samples serve for majority votes only."""
-    return _samples(tree, domain, model.chances(_answered(tree)) if model else None)
+    return _samples(tree, domain, model.probabilities(_answered(tree)) if model else None)
 
 
 def score_trees(
@@ -47,9 +47,9 @@ def score_trees(
             yield _answered(tree)
 
     with Progress(title, total, "problems") as progress:
-        for chances in chances_of_batches(model, batches()):
+        for probabilities in probabilities_of_batches(model, batches()):
             tree = under_way.popleft()
-            yield tree.problem, (samples := _samples(tree, domain, chances))
+            yield tree.problem, (samples := _samples(tree, domain, probabilities))
             past_context += samples.past_context
             progress.advance()
     if past_context:
@@ -60,12 +60,12 @@ def _answered(tree: Tree) -> list[Solution]:
     return [(tree.problem.question, rollout.path) for rollout in tree.rollouts if rollout.answer is not None]
 
 
-def _samples(tree: Tree, domain: Domain, chances: list[Chances] | None) -> ProblemSamples:
+def _samples(tree: Tree, domain: Domain, probabilities: list[StepProbabilities] | None) -> ProblemSamples:
     votes = _votes((rollout.answer for rollout in tree.rollouts if rollout.answer is not None), domain)
-    scored, samples, past_context = iter(chances or []), [], 0
+    scored, samples, past_context = iter(probabilities or []), [], 0
     for rollout in tree.rollouts:
-        vote, own = None if rollout.answer is None else votes[rollout.answer], Chances([], [])
-        if vote is not None and chances is not None:
+        vote, own = None if rollout.answer is None else votes[rollout.answer], StepProbabilities([], [])
+        if vote is not None and probabilities is not None:
             own = next(scored)
             past_context += len(own.positive) < len(rollout.path)
             # The model cannot vouch for what it has not read.

@@ -9,7 +9,7 @@ from scipy import stats
 
 from prmflow.evaluation.cases import Case
 from prmflow.evaluation.intervals import RESAMPLES, unseen_share
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 Floats = NDArray[np.float64]
 
@@ -49,19 +49,19 @@ class Statistic:
         return Statistic(self.families, lambda draws: self.of_draws(draws) - other.of_draws(draws), -1.0)
 
 
-def hits(cases: Sequence[Case], card: Card) -> Floats:
+def hits(cases: Sequence[Case], scoring: ScoringConfig) -> Floats:
     """For each family: its cases with an error, and those found; its cases with none, and those cleared."""
     numbers = _family_numbers(cases)
     counts = np.zeros((len(set(numbers.values())), 2, 2))
     for case in cases:
-        is_hit = card.first_error(card.step_scores(case.chances)) == case.first_error
+        is_hit = scoring.first_error(scoring.step_scores(case.probabilities)) == case.first_error
         counts[numbers[case.id], int(case.first_error < 0)] += 1, is_hit
     return counts
 
 
-def first_error_f1(cases: Sequence[Case], card: Card) -> Statistic | None:
+def first_error_f1(cases: Sequence[Case], scoring: ScoringConfig) -> Statistic | None:
     """The harmonic mean of the accuracies on solutions with an error and on those with none. None without both."""
-    counts = hits(cases, card)
+    counts = hits(cases, scoring)
 
     def of_draws(draws: Floats) -> float:
         totals, right = (draws @ counts.reshape(-1, 4)).reshape(2, 2).T
@@ -70,9 +70,9 @@ def first_error_f1(cases: Sequence[Case], card: Card) -> Statistic | None:
     return Statistic(len(counts), of_draws) if counts[..., 0].sum(0).all() else None
 
 
-def step_auc(cases: Sequence[Case], card: Card) -> Statistic | None:
+def step_auc(cases: Sequence[Case], scoring: ScoringConfig) -> Statistic | None:
     """How often a right step outscores a wrong one, of any problem. It needs no threshold. None without both."""
-    numbers, steps = _family_numbers(cases), scored_steps(cases, card)
+    numbers, steps = _family_numbers(cases), scored_steps(cases, scoring)
     if len({is_right for _, _, is_right in steps}) < 2:
         return None
     problems = np.array([numbers[problem] for problem, _, _ in steps])
@@ -90,11 +90,11 @@ def step_auc(cases: Sequence[Case], card: Card) -> Statistic | None:
 STEP_METRICS = {"f1": first_error_f1, "step_auc": step_auc}
 
 
-def scored_steps(cases: Sequence[Case], card: Card) -> list[tuple[str, float, bool]]:
+def scored_steps(cases: Sequence[Case], scoring: ScoringConfig) -> list[tuple[str, float, bool]]:
     """Each labelled step once: its problem, its score, and whether it is right."""
     steps: dict[str, tuple[str, float, bool]] = {}
     for case in cases:
-        scores = card.step_scores(case.chances)
+        scores = scoring.step_scores(case.probabilities)
         steps |= {key: (case.id, scores[step.place], step.rating >= 0) for key, step in case.labelled.items()}
     return list(steps.values())
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from prmflow.core.files import digest
 from prmflow.evaluation.samples import NO_ANSWER, Floats, ProblemSamples
-from prmflow.files import digest
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 MOST_SUBSETS = 100
 
@@ -61,18 +61,18 @@ PICKERS: dict[str, Callable[[Ballots], Floats]] = {
 METHODS = ("pass_at_1", *PICKERS, "pass_at_n")
 
 
-def accuracy(problem: ProblemSamples, method: str, n: int, card: Card) -> float:
+def accuracy(problem: ProblemSamples, method: str, n: int, scoring: ScoringConfig) -> float:
     """The chance that `method` is right on this problem, given `n` of its samples, or all if it has fewer."""
-    return accuracies(problem, [method], n, card)[method]
+    return accuracies(problem, [method], n, scoring)[method]
 
 
-def accuracies(problem: ProblemSamples, methods: Sequence[str], n: int, card: Card) -> dict[str, float]:
+def accuracies(problem: ProblemSamples, methods: Sequence[str], n: int, scoring: ScoringConfig) -> dict[str, float]:
     total, right, n = len(problem), int(problem.correct.sum()), min(n, len(problem))
     found = {"pass_at_1": right / total, "pass_at_n": 1 - math.comb(total - right, n) / math.comb(total, n)}
-    scores, subsets = problem.scores(card), _subsets(total, n, problem.id)
+    scores, subsets = problem.scores(scoring), _subsets(total, n, problem.id)
     # In the order of their scores, so that answers with the same scores get the same sum, and tie.
     subsets = np.take_along_axis(subsets, scores[subsets].argsort(1), 1)
-    is_flagged = problem.is_scored & (problem.scores(card, "min") < card.threshold)
+    is_flagged = problem.is_scored & (problem.scores(scoring, "min") < scoring.threshold)
     columns = (problem.votes, problem.correct, scores, problem.votes != NO_ANSWER, is_flagged)
     ballots = Ballots._make(column[subsets] for column in columns)
     return {
@@ -80,9 +80,9 @@ def accuracies(problem: ProblemSamples, methods: Sequence[str], n: int, card: Ca
     }
 
 
-def ranking(problem: ProblemSamples, card: Card) -> float | None:
+def ranking(problem: ProblemSamples, scoring: ScoringConfig) -> float | None:
     """How often a right solution outranks a wrong one. None where the problem does not have both."""
-    right, wrong = problem.right_and_wrong(card)
+    right, wrong = problem.right_and_wrong(scoring)
     return wins(right, wrong) / (len(right) * len(wrong)) if len(right) and len(wrong) else None
 
 

@@ -3,9 +3,9 @@
 from typing import Literal, NamedTuple
 
 from prmflow.config.training import Train
-from prmflow.models.gpus import GB
-from prmflow.models.limits import KEYS_PER_PASS, RUN_TOKENS, TOKENS_PER_PASS
-from prmflow.models.shape import Shape
+from prmflow.inference.gpus import GB
+from prmflow.inference.limits import KEYS_PER_PASS, RUN_TOKENS, TOKENS_PER_PASS
+from prmflow.inference.shape import Shape
 
 FP32 = 4
 CUDA_BYTES = 1 * GB

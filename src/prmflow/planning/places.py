@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 from prmflow.config.params import Params
 from prmflow.config.runtime import Runtime
-from prmflow.errors import InputError
-from prmflow.models.gpus import GB, Gpus
-from prmflow.models.limits import CACHE_BYTES
-from prmflow.models.shape import Shape
+from prmflow.core.errors import InputError
+from prmflow.inference.gpus import GB, Gpus
+from prmflow.inference.limits import CACHE_BYTES
+from prmflow.inference.shape import Shape
 from prmflow.planning.memory import CUDA_BYTES, live_scoring_bytes, scoring_bytes
 from prmflow.planning.serving import SHARE, Serving, Stated, cards_named, fit_serving, plan_serving
 from prmflow.planning.training import local_ranks

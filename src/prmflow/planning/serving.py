@@ -5,9 +5,9 @@ import shlex
 from dataclasses import dataclass, replace
 
 from prmflow.config.params import Params
-from prmflow.errors import InputError
-from prmflow.models.gpus import GB, Gpus
-from prmflow.models.shape import Shape
+from prmflow.core.errors import InputError
+from prmflow.inference.gpus import GB, Gpus
+from prmflow.inference.shape import Shape
 from prmflow.planning.memory import cached_tokens
 
 SHARE = 0.9

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from prmflow.config.training import Train
-from prmflow.errors import InputError
-from prmflow.models.gpus import GB, Gpus
-from prmflow.models.shape import Shape
+from prmflow.core.errors import InputError
+from prmflow.inference.gpus import GB, Gpus
+from prmflow.inference.shape import Shape
 from prmflow.planning.memory import CUDA_BYTES, Need, Zero, training_bytes
 
 COMFORTABLE_SHARE = 0.85

@@ -13,12 +13,12 @@ from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 from sqlalchemy.exc import SQLAlchemyError
 
-from prmflow.errors import InputError, RunError, without_credentials
-from prmflow.files import check_format
+from prmflow.core.errors import InputError, RunError, without_credentials
+from prmflow.core.files import check_format
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.embedded import artifact_root, embedded_uri
 from prmflow.registry.lineage import FORMAT_TAG
-from prmflow.reward.card import CARD_FORMAT
-from prmflow.workspace.layout import Workspace
+from prmflow.reward.scores import SCORING_FORMAT
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 FREED_TAG = "prmflow.freed"
@@ -72,7 +72,7 @@ class Registry:
         found = self.version(number)
         if FORMAT_TAG not in found.tags:
             raise InputError(f"prmflow did not register version {number} of {self.name}. Choose another version.")
-        check_format(f"Version {number} of {self.name}", found.tags[FORMAT_TAG], CARD_FORMAT)
+        check_format(f"Version {number} of {self.name}", found.tags[FORMAT_TAG], SCORING_FORMAT)
         return found
 
     def experiment(self) -> str:

@@ -8,24 +8,24 @@ from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.params import Params
 from prmflow.config.registry import Registry as RegistryParams
+from prmflow.core.problem import Problem, read_problems
+from prmflow.core.tree import Tree, read_trees, read_trees_of
 from prmflow.data.labels.formats import format_of, read_labels, require_format
+from prmflow.data.near_duplicates import without_near_duplicates
 from prmflow.data.sources import read_file
-from prmflow.data.twins import without_twins
 from prmflow.domains import get_domain
 from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.calibration import Calibration, tuning_ids
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.gate import Contender
 from prmflow.evaluation.samples import read_samples
 from prmflow.evaluation.scoring import score_trees
-from prmflow.evaluation.tuning import Tuning, tuning_ids
-from prmflow.problem import Problem, read_problems
+from prmflow.pipeline.mutants import mutated_trees
+from prmflow.pipeline.scorer import folder_scorer, own_scorer
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
 from prmflow.registry.records import TRAINED_ON, TUNING
-from prmflow.registry.registration import card_of
-from prmflow.tree import Tree, read_trees, read_trees_of
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.mutants import mutated_trees
-from prmflow.workspace.scorer import folder_scorer, own_scorer
+from prmflow.registry.registration import scoring_of
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,15 @@ def contest(
 ) -> Contest:
     """The challenger is the workspace's model."""
     trained: list[Problem] = []
-    tuned = set(Tuning.load(workspace.tuning).problem_ids)
+    tuned = set(Calibration.load(workspace.calibration).problem_ids)
     for version in filter(None, (challenger, champion)):
         with registry.record(version, TRAINED_ON) as problems, registry.record(version, TUNING) as tuning:
             trained += read_problems(problems)
-            tuned.update(Tuning.load(tuning).problem_ids)
+            tuned.update(Calibration.load(tuning).problem_ids)
 
     def unseen(problems: list[Problem]) -> set[str]:
         """A near-duplicate counts as seen: it may have come into validation after a model was trained on its twin."""
-        return {problem.id for problem in without_twins(problems, trained, params.prepare.near_duplicate)}
+        return {problem.id for problem in without_near_duplicates(problems, trained, params.prepare.near_duplicate)}
 
     validation = read_problems(workspace.problems("validation"))
     sampled = read_samples(workspace.scores("validation"), validation)
@@ -73,7 +73,7 @@ def contest(
         with own_scorer(workspace, params) as model:
             cases = score_cases(labelled, model, "find errors with the challenger")
     # Each is judged as registered: a version keeps the card that it was given then.
-    ours, theirs, baseline = Contender(samples, card_of(challenger), cases), None, None
+    ours, theirs, baseline = Contender(samples, scoring_of(challenger), cases), None, None
     if champion:
         # The champion's recorded figures may be from other data, so it scores these very samples.
         mixed = {} if rules.judges_steps else ours.results("ranking")
@@ -83,11 +83,11 @@ def contest(
                 own for _, own in score_trees(trees, len(mixed), get_domain(params), model, "score the champion")
             ]
             theirs = Contender(
-                samples, card_of(champion), score_cases(labelled, model, "find errors with the champion")
+                samples, scoring_of(champion), score_cases(labelled, model, "find errors with the champion")
             )
     elif rules.judges_steps and labelled:
         by_words = word_baseline(labelled, workspace.training_trees())
-        baseline = Contender([], by_words.card, by_words.cases)
+        baseline = Contender([], by_words.scoring, by_words.cases)
     return Contest(ours, theirs, baseline, rules, left_out)
 
 
@@ -107,7 +107,7 @@ def untuned_labels(workspace: Workspace, params: Params, tuned: set[str], with_m
         return [tree for tree in trees if tree.problem.id not in tuned]
     used = [each for each in (*problems, *read_problems(workspace.problems("validation"))) if each.id in tuned]
     trees = guard_labels(workspace.root / file)
-    untuned = without_twins([tree.problem for tree in trees], used, params.prepare.near_duplicate)
+    untuned = without_near_duplicates([tree.problem for tree in trees], used, params.prepare.near_duplicate)
     ids = {problem.id for problem in untuned} - tuned
     return [tree for tree in trees if tree.problem.id in ids]
 

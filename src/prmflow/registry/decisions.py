@@ -7,13 +7,13 @@ from dataclasses import asdict
 
 from mlflow.entities.model_registry import ModelVersion
 
+from prmflow.core.files import Record
+from prmflow.core.problem import ON_BUILTIN
+from prmflow.core.progress import counted
 from prmflow.evaluation.gate import Decision
-from prmflow.files import Record
-from prmflow.problem import ON_BUILTIN
-from prmflow.progress import counted
 from prmflow.registry.connection import Registry
 from prmflow.registry.history import now
-from prmflow.registry.registration import CARD_TAG, PICKER_TAG
+from prmflow.registry.registration import PICKER_TAG, SCORING_TAG
 
 DECISION_TAG = "prmflow.decision"
 """The latest. Each one is also kept under this name with its time appended."""
@@ -79,7 +79,7 @@ def write_card(registry: Registry, version: ModelVersion) -> None:
         release=version.tags["prmflow.release"],
         results="\n\n".join(tables),
         decisions="\n".join(f"- {each['time']}. {outcome(each)}" for each in reversed(decisions_on(version))),
-        **json.loads(version.tags[CARD_TAG]),
+        **json.loads(version.tags[SCORING_TAG]),
     )
     registry.client.log_text(str(version.run_id), card, "model_card.md")
     registry.client.update_model_version(registry.name, version.version, card[:LONGEST_DESCRIPTION])

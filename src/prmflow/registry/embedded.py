@@ -7,8 +7,8 @@ from pathlib import Path
 import mlflow
 from filelock import FileLock
 
-from prmflow.files import staged
-from prmflow.workspace.layout import Workspace
+from prmflow.core.files import staged
+from prmflow.pipeline.workspace import Workspace
 
 ARTIFACTS = "mlartifacts"
 LOCATIONS = {

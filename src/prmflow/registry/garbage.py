@@ -6,11 +6,11 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
-from prmflow.errors import RunError
+from prmflow.core.errors import RunError
+from prmflow.pipeline.garbage import Garbage
 from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.history import History, now
 from prmflow.registry.lineage import FORMAT_TAG
-from prmflow.workspace.garbage import Garbage
 
 WEIGHTS = f"artifacts/{CHECKPOINT}"
 

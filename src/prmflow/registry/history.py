@@ -12,8 +12,8 @@ from typing import Literal, Self
 
 from mlflow.exceptions import MlflowException
 
-from prmflow.errors import RunError
-from prmflow.files import check_format
+from prmflow.core.errors import RunError
+from prmflow.core.files import check_format
 from prmflow.registry.connection import CHAMPION, Registry
 from prmflow.registry.lineage import FORMAT_TAG
 

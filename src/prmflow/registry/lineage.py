@@ -5,11 +5,11 @@ from importlib.metadata import version
 from pathlib import Path
 
 from prmflow.config.params import Params
-from prmflow.files import Record, digest, file_digest
-from prmflow.reward.card import Card
-from prmflow.workspace.git import git
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.pipeline import locked_stages
+from prmflow.core.files import Record, digest, file_digest
+from prmflow.pipeline.dvc.repro import locked_stages
+from prmflow.pipeline.git import git
+from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import ScoringConfig
 
 FORMAT_TAG, WEIGHTS_TAG = "prmflow.format", "prmflow.weights_sha256"
 
@@ -35,7 +35,7 @@ def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
     hashes = {entry["path"]: entry["md5"] for stage in stages.values() for entry in (*stage["deps"], *stage["outs"])}
     data = {path: md5 for path, md5 in hashes.items() if path.endswith(".jsonl") or path == params.prepare.data}
     return {
-        FORMAT_TAG: str(Card.load(workspace.model).format),
+        FORMAT_TAG: str(ScoringConfig.load(workspace.model).format),
         "prmflow.release": version("prmflow"),
         "prmflow.commit": git(workspace.root, "rev-parse", "HEAD") or "none",
         "prmflow.uncommitted_changes": json.dumps(bool(git(workspace.root, "diff", "--name-only", "HEAD", "--", "."))),

@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from prmflow.errors import RunError, without_credentials
-from prmflow.files import read_json
-from prmflow.progress import note
+from prmflow.core.errors import RunError, without_credentials
+from prmflow.core.files import read_json
+from prmflow.core.progress import note
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.records import PROBE
-from prmflow.registry.registration import card_of
-from prmflow.reward.card import Card
+from prmflow.registry.registration import scoring_of
+from prmflow.reward.scores import ScoringConfig
 
 # Scores that are computed in bf16 shift in the second decimal with the batch.
 TOLERANCE = 0.05
@@ -56,16 +56,18 @@ def check_loading(registry: Registry, number: str) -> float | None:
         cause = without_credentials(result.stderr.strip().rpartition("\n")[2])
         raise unfit(f"it does not load here ({cause}). Check this machine's packages and memory.")
     seen = json.loads(result.stdout.splitlines()[-1])
-    if difference := mismatch(seen["scores"], [solution["scores"] for solution in solutions], card_of(version)):
+    if difference := mismatch(seen["scores"], [solution["scores"] for solution in solutions], scoring_of(version)):
         raise unfit(f"{difference}. Check this machine's packages against its own.")
     latency: float | None = seen["latency_ms"]
     return latency
 
 
-def mismatch(seen: Sequence[Sequence[float]], recorded: Sequence[Sequence[float]], card: Card) -> str | None:
+def mismatch(
+    seen: Sequence[Sequence[float]], recorded: Sequence[Sequence[float]], scoring: ScoringConfig
+) -> str | None:
     """How the solutions' step scores differ, if rounding does not explain it."""
     # `auto` is int8 on some machines, and the scores may have been recorded on another than this.
-    largest = TOLERANCE_OF_ONE_IN_INT8 if card.precision == "auto" else TOLERANCE
+    largest = TOLERANCE_OF_ONE_IN_INT8 if scoring.precision == "auto" else TOLERANCE
     gaps = []
     for now, then in zip(seen, recorded, strict=True):
         own = [abs(a - b) for a, b in zip(now, then, strict=False)]

@@ -5,17 +5,17 @@ from dataclasses import replace
 from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.params import Params
-from prmflow.errors import InputError, RunError
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.files import digest, file_digest
 from prmflow.evaluation.gate import Decision, decide, with_latency
-from prmflow.files import digest, file_digest
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import CHALLENGER, Registry
 from prmflow.registry.contenders import contest
 from prmflow.registry.decisions import decisions_on, record_decision
 from prmflow.registry.history import History
 from prmflow.registry.lineage import WEIGHTS_TAG
 from prmflow.registry.loading import UnfitError, check_loading
-from prmflow.registry.registration import PICKER_TAG, card_of
-from prmflow.workspace.layout import Workspace
+from prmflow.registry.registration import PICKER_TAG, scoring_of
 
 MOST_RIVALS = 5
 SAME_WEIGHTS = "It is the champion with another aggregation or threshold"
@@ -83,7 +83,7 @@ def _was_rejected(registry: Registry, history: History, version: ModelVersion) -
     same = [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == version.tags[WEIGHTS_TAG]]
     rejected = [each for each in same if str(each.version) in history.rejected]
     if any(str(each.version) == history.champion for each in same):
-        return card_of(version) in map(card_of, rejected)
+        return scoring_of(version) in map(scoring_of, rejected)
     return bool(rejected)
 
 
@@ -94,7 +94,7 @@ def _by_hand(reason: str) -> str:
 def _case(workspace: Workspace, params: Params, champion: str | None) -> str:
     """All that a decision depends on, besides the challenger."""
     labels = params.registry.guards.labels
-    evidence = [workspace.root / labels if labels else workspace.imported("validation"), workspace.tuning]
+    evidence = [workspace.root / labels if labels else workspace.imported("validation"), workspace.calibration]
     return digest(champion, file_digest(workspace.scores("validation"), *evidence), params.registry.model_dump())
 
 

@@ -6,17 +6,17 @@ from itertools import islice
 from pathlib import Path
 
 from prmflow.config.params import Params
+from prmflow.core.files import Record, write_json
+from prmflow.core.problem import Problem, write_problems
+from prmflow.core.tree import read_trees, read_trees_of
+from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.cases import labelled_solutions, up_to_first_error
 from prmflow.evaluation.samples import read_samples
-from prmflow.evaluation.tuning import Tuning
-from prmflow.files import Record, write_json
-from prmflow.problem import Problem, write_problems
+from prmflow.pipeline.dvc.plugin_code import local_sources, plugin_paths
+from prmflow.pipeline.dvc.remote import default_remote, public_part
+from prmflow.pipeline.scorer import own_scorer
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
-from prmflow.tree import read_trees, read_trees_of
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.plugin_code import local_sources, plugin_paths
-from prmflow.workspace.remote import default_remote, public_part
-from prmflow.workspace.scorer import own_scorer
 
 TRAINED_ON, TUNING, PROBE, REMOTE = "trained_on.jsonl", "tuning.json", "probe.json", "remote.json"
 DATA, PLUGINS = "data", "plugins"
@@ -29,7 +29,7 @@ def store_records(registry: Registry, workspace: Workspace, params: Params, run_
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_problems(folder / TRAINED_ON, (Problem(tree.problem.question, "") for tree in trees))
-        Tuning.load(workspace.tuning).save(folder / TUNING)
+        Calibration.load(workspace.calibration).save(folder / TUNING)
         write_json(folder / PROBE, {"solutions": probes})
         write_json(folder / REMOTE, public_part(default_remote(workspace)))
         registry.client.log_artifacts(run_id, scratch)
@@ -43,27 +43,27 @@ def store_records(registry: Registry, workspace: Workspace, params: Params, run_
 
 def _scored_solutions(workspace: Workspace) -> Iterator[Record]:
     """One solution for each validation problem, with the step scores that the evaluate stage gave it."""
-    card = Tuning.load(workspace.tuning).card
+    scoring = Calibration.load(workspace.calibration).scoring
     scored = {each.id: each for each in read_samples(workspace.scores("validation"))}
     for tree in read_trees_of(workspace.samples("validation"), scored):
         for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
             # A step past the model's context has a score of exactly 0, and the model as served would refuse it.
             if sample.scores and sample.scores[-1]:
-                yield {"problem": tree.problem.question, "steps": rollout.path, "scores": sample.step_scores(card)}
+                yield {"problem": tree.problem.question, "steps": rollout.path, "scores": sample.step_scores(scoring)}
                 break
 
 
 def _scored_cases(workspace: Workspace, params: Params) -> list[Record]:
     """Where nothing was sampled: solutions from validation's step labels."""
-    card, labelled = (
-        Tuning.load(workspace.tuning).card,
+    scoring, labelled = (
+        Calibration.load(workspace.calibration).scoring,
         labelled_solutions(read_trees(workspace.imported("validation"))),
     )
     solutions = [up_to_first_error(each) for each in labelled[:PROBE_SOLUTIONS]]
     with own_scorer(workspace, params) as model:
-        scored = model.chances(solutions)
+        scored = model.probabilities(solutions)
     return [
-        {"problem": question, "steps": steps, "scores": card.step_scores(chances)}
-        for (question, steps), chances in zip(solutions, scored, strict=True)
-        if len(chances.positive) == len(steps)
+        {"problem": question, "steps": steps, "scores": scoring.step_scores(probabilities)}
+        for (question, steps), probabilities in zip(solutions, scored, strict=True)
+        if len(probabilities.positive) == len(steps)
     ]

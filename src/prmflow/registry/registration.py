@@ -14,15 +14,15 @@ from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
 import prmflow
 from prmflow.config.params import Params
-from prmflow.evaluation.tuning import Tuning
+from prmflow.evaluation.calibration import Calibration
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.history import History
 from prmflow.registry.lineage import WEIGHTS_TAG, lineage_tags, weights_hash
 from prmflow.registry.records import store_records
-from prmflow.reward.card import Card
-from prmflow.workspace.layout import Workspace
+from prmflow.reward.scores import ScoringConfig
 
-CARD_TAG, PICKER_TAG = "prmflow.card", "prmflow.picker"
+SCORING_TAG, PICKER_TAG = "prmflow.card", "prmflow.picker"
 
 SIGNATURE = ModelSignature(
     Schema([ColSpec(DataType.string, "problem"), ColSpec(Array(DataType.string), "steps")]),
@@ -39,19 +39,21 @@ SCRATCH = "registering-"
 SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "pydantic", "torch", "transformers")
 
 
-def card_of(version: ModelVersion) -> Card:
-    return Card.from_record(json.loads(version.tags[CARD_TAG]))
+def scoring_of(version: ModelVersion) -> ScoringConfig:
+    return ScoringConfig.from_record(json.loads(version.tags[SCORING_TAG]))
 
 
-def versions_of(registry: Registry, weights: str, card: Card) -> list[ModelVersion]:
+def versions_of(registry: Registry, weights: str, scoring: ScoringConfig) -> list[ModelVersion]:
     """A model is its weights and how they are read: with another threshold, it gives other answers."""
-    return [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == weights and card_of(each) == card]
+    return [
+        each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == weights and scoring_of(each) == scoring
+    ]
 
 
 def register(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> tuple[str, bool]:
     """Returns the version that holds this model, and whether it is new."""
-    weights, tuning = weights_hash(workspace.model), Tuning.load(workspace.tuning)
-    for known in versions_of(registry, weights, tuning.card):
+    weights, calibration = weights_hash(workspace.model), Calibration.load(workspace.calibration)
+    for known in versions_of(registry, weights, calibration.scoring):
         if FREED_TAG not in known.tags:
             return str(known.version), False
 
@@ -61,7 +63,7 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
     with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=workspace.state) as scratch:
         # The trained checkpoint, with the aggregation and threshold that validation chose.
         checkpoint = shutil.copytree(workspace.model, Path(scratch) / CHECKPOINT)
-        tuning.card.save(checkpoint)
+        calibration.scoring.save(checkpoint)
         # MLflow warns that there are no type hints and no example to infer a signature from. One is given.
         with mlflow.start_run(run_id), warnings.catch_warnings(action="ignore", category=UserWarning):
             logged = mlflow.pyfunc.log_model(
@@ -73,7 +75,11 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
                 code_paths=[str(Path(prmflow.__file__).parent)],
                 pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in SCORING_PACKAGES],
             )
-    tags = {WEIGHTS_TAG: weights, CARD_TAG: json.dumps(tuning.card.to_record()), PICKER_TAG: tuning.picker}
+    tags = {
+        WEIGHTS_TAG: weights,
+        SCORING_TAG: json.dumps(calibration.scoring.to_record()),
+        PICKER_TAG: calibration.picker,
+    }
     # The tags go into the creating call, so that no crash can leave a version that the search above would miss.
     tags |= lineage_tags(workspace, params)
     History.start(registry)

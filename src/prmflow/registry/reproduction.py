@@ -10,19 +10,19 @@ from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.document import Document, assign, validate, write_document
 from prmflow.config.params import Params
-from prmflow.errors import InputError
-from prmflow.files import Record, read_json, staged, write_json, write_text
-from prmflow.models.pins import LOCK
-from prmflow.progress import note
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record, read_json, staged, write_json, write_text
+from prmflow.core.progress import note
+from prmflow.inference.pins import LOCK
+from prmflow.pipeline.creation import DVC_CONFIG, TEMPLATE
+from prmflow.pipeline.dvc import remote, repro
+from prmflow.pipeline.dvc.recovery import recover
+from prmflow.pipeline.preflight import update_params
+from prmflow.pipeline.sources import restore_sources
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.records import DATA, PLUGINS, REMOTE
-from prmflow.workspace import pipeline, remote
-from prmflow.workspace.creation import DVC_CONFIG, TEMPLATE
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.preflight import update_params
-from prmflow.workspace.recovery import recover
-from prmflow.workspace.sources import restore_sources
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def reproduce(
     version, marker = registry.own_version(number), target.state / "reproduction.json"
     plan = {"weights": version.tags[WEIGHTS_TAG], "redo": list(redo)}
     with registry.record(version, "dvc.lock") as file:
-        recorded = pipeline.stages_in(file.read_text(encoding="utf-8"))
+        recorded = repro.stages_in(file.read_text(encoding="utf-8"))
     kept = {name: stage for name, stage in recorded.items() if name not in redo}
     if marker.exists() and read_json(marker) == plan:
         note(f"Going on with the reproduction in {target.root}")
@@ -68,9 +68,9 @@ def reproduce(
         recover(target)
         update_params(target)
         for source in _stores(registry, version, home) if kept else []:
-            if missing := pipeline.stale_stages(target, *kept):
+            if missing := repro.stale_stages(target, *kept):
                 remote.pull(target, source, missing)
-        stages = [_stage(target, name, name in redo, recorded[name]) for name in pipeline.STAGES]
+        stages = [_stage(target, name, name in redo, recorded[name]) for name in repro.STAGES]
     with registry.record(version, "metrics/evaluate.json") as file:
         return Reproduction(stages, weights_hash(target.model) == version.tags[WEIGHTS_TAG], read_json(file))
 
@@ -128,8 +128,8 @@ def _stores(registry: Registry, version: ModelVersion, home: Workspace | None) -
 
 
 def _stage(workspace: Workspace, name: str, is_redone: bool, recorded: Record) -> StageResult:
-    if is_stale := bool(pipeline.stale_stages(workspace, name)):
-        pipeline.reproduce(workspace, name)
-    found = {out["path"]: out["md5"] for out in pipeline.locked_stages(workspace)[name]["outs"]}
+    if is_stale := bool(repro.stale_stages(workspace, name)):
+        repro.reproduce(workspace, name)
+    found = {out["path"]: out["md5"] for out in repro.locked_stages(workspace)[name]["outs"]}
     differences = [out["path"] for out in recorded["outs"] if found.get(out["path"]) != out["md5"]]
     return StageResult(name, is_stale or is_redone, differences)

@@ -7,12 +7,12 @@ from typing import Any
 from mlflow.entities import Metric, Param
 
 from prmflow.config.params import Params
-from prmflow.files import Record, read_json
-from prmflow.models.pins import LOCK
+from prmflow.core.files import Record, read_json
+from prmflow.inference.pins import LOCK
+from prmflow.pipeline.dvc.repro import STAGES
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import lineage_tags, recorded_params, results_hash
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.pipeline import STAGES
 
 RESULTS_TAG, LOGGED_TAG = "prmflow.results", "prmflow.logged"
 

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prmflow.core.files import Record, read_json
+from prmflow.core.progress import clock, counted
+from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.diagnostics import BINS
 from prmflow.evaluation.intervals import named_interval, share_interval
 from prmflow.evaluation.samples import ProblemSamples, families_of
-from prmflow.evaluation.tuning import Tuning
 from prmflow.evaluation.votes import accuracy
-from prmflow.files import Record, read_json
-from prmflow.progress import clock, counted
+from prmflow.pipeline.dvc.repro import STAGES
+from prmflow.pipeline.workspace import Workspace
 from prmflow.report.summary import search_rows
-from prmflow.workspace.layout import Workspace
-from prmflow.workspace.pipeline import STAGES
 
 BANDS = {"none": 0.0, "to 25%": 0.25, "to 50%": 0.5, "to 75%": 0.75, "over 75%": 1.0}
 
@@ -27,10 +27,10 @@ class Cost(NamedTuple):
     tokens: int | None
 
 
-def score_bins(problems: Sequence[ProblemSamples], tuning: Tuning) -> list[Record]:
+def score_bins(problems: Sequence[ProblemSamples], tuning: Calibration) -> list[Record]:
     bins = defaultdict(list)
     for problem in problems:
-        scores, correct = problem.scores(tuning.card)[problem.is_scored], problem.correct[problem.is_scored]
+        scores, correct = problem.scores(tuning.scoring)[problem.is_scored], problem.correct[problem.is_scored]
         numbers = np.minimum((scores * BINS).astype(int), BINS - 1)
         for number in np.unique(numbers):
             bins[number].append((scores[numbers == number], correct[numbers == number].tolist(), problem.family))
@@ -41,7 +41,7 @@ def score_bins(problems: Sequence[ProblemSamples], tuning: Tuning) -> list[Recor
     ]
 
 
-def difficulty_bands(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict[str, Record]:
+def difficulty_bands(problems: Sequence[ProblemSamples], tuning: Calibration) -> dict[str, Record]:
     bands: dict[str, list[ProblemSamples]] = {name: [] for name in BANDS}
     for problem in problems:
         share = problem.correct.mean()
@@ -50,7 +50,9 @@ def difficulty_bands(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict
         name: {"problems": len(own)}
         | {
             method: named_interval(
-                "accuracy", [accuracy(each, method, len(each), tuning.card) for each in own], families=families_of(own)
+                "accuracy",
+                [accuracy(each, method, len(each), tuning.scoring) for each in own],
+                families=families_of(own),
             )
             for method in ("majority_vote", tuning.picker)
         }

@@ -12,8 +12,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from prmflow.files import Record
-from prmflow.progress import counted
+from prmflow.core.files import Record
+from prmflow.core.progress import counted
 from prmflow.report.summary import method_title, search_rows
 
 GREY, BLUE, ORANGE, SKY = "#555555", "#0072b2", "#e69f00", "#56b4e9"

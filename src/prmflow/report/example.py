@@ -2,18 +2,18 @@
 
 import textwrap
 
+from prmflow.core.steps import bare
+from prmflow.core.tree import read_trees_of
+from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import read_samples
-from prmflow.evaluation.tuning import Tuning
-from prmflow.steps import bare
-from prmflow.tree import read_trees_of
-from prmflow.workspace.layout import Workspace
+from prmflow.pipeline.workspace import Workspace
 
 MOST_STEPS, WIDTH = 8, 100
 
 
 def marked_example(workspace: Workspace) -> list[str]:
     """Of the short solutions that end wrong, the one in which the first error falls furthest below the steps before."""
-    tuning = Tuning.load(workspace.tuning)
+    tuning = Calibration.load(workspace.calibration)
     scored = {
         each.id: each
         for each in tuning.untouched(read_samples(workspace.scores("validation")))
@@ -22,8 +22,8 @@ def marked_example(workspace: Workspace) -> list[str]:
     found = []
     for tree in read_trees_of(workspace.samples("validation"), scored) if scored else []:
         for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
-            scores = sample.step_scores(tuning.card)
-            error = tuning.card.first_error(scores)
+            scores = sample.step_scores(tuning.scoring)
+            error = tuning.scoring.first_error(scores)
             if rollout.correct is False and error > 0 and len(scores) <= MOST_STEPS:
                 found.append((min(scores[:error]) - scores[error], tree.problem, rollout.path, scores, error))
         found = [max(found, key=lambda each: each[0])] if found else []

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prmflow.core.problem import Problem
+from prmflow.core.tree import Tree, read_trees_of
+from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.tuning import Tuning
 from prmflow.evaluation.votes import accuracy
-from prmflow.problem import Problem
-from prmflow.reward.card import Card
-from prmflow.tree import Tree, read_trees_of
-from prmflow.workspace.layout import Workspace
+from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import ScoringConfig
 
 KINDS = {"fixed": "Fixed by the PRM", "broken": "Broken by the PRM", "confident": "Confidently wrong"}
 MOST_OF_A_KIND = 30
@@ -41,14 +41,14 @@ class Entry:
     answers: list[Answer]
 
 
-def sort_out(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict[str, list[str]]:
+def sort_out(problems: Sequence[ProblemSamples], tuning: Calibration) -> dict[str, list[str]]:
     """The ids of the problems of each kind. The most confident mistakes come first."""
 
     def outcome(problem: ProblemSamples, method: str) -> float:
-        return accuracy(problem, method, len(problem), tuning.card)
+        return accuracy(problem, method, len(problem), tuning.scoring)
 
     gains = {each.id: outcome(each, tuning.picker) - outcome(each, "majority_vote") for each in problems}
-    scores = {each.id: each.right_and_wrong(tuning.card) for each in problems}
+    scores = {each.id: each.right_and_wrong(tuning.scoring) for each in problems}
     all_right = np.concatenate([[], *(right for right, _ in scores.values())])
     bar = np.quantile(all_right, CONFIDENT_QUANTILE) if len(all_right) else 0.5
     worst = {key: wrong.max(initial=0) for key, (_, wrong) in scores.items()}
@@ -62,7 +62,10 @@ def sort_out(problems: Sequence[ProblemSamples], tuning: Tuning) -> dict[str, li
 
 
 def entries(
-    workspace: Workspace, scored: Mapping[str, Sequence[ProblemSamples]], kinds: Mapping[str, list[str]], card: Card
+    workspace: Workspace,
+    scored: Mapping[str, Sequence[ProblemSamples]],
+    kinds: Mapping[str, list[str]],
+    scoring: ScoringConfig,
 ) -> Iterator[Entry]:
     """The kinds take turns, so that each gets its share of a page that fills up. Other problems take a turn too."""
     samples = {problem.id: problem for own in scored.values() for problem in own}
@@ -74,7 +77,7 @@ def entries(
         for tree in read_trees_of(workspace.samples(split), wanted):
             if _belong_together(tree, samples[key := tree.problem.id]):
                 own = [kind for kind, ids in kinds.items() if key in ids]
-                found[key] = Entry(split, tree.problem, own, _answers(tree, samples[key], card))
+                found[key] = Entry(split, tree.problem, own, _answers(tree, samples[key], scoring))
     return (found[key] for key in wanted if key in found)
 
 
@@ -84,16 +87,16 @@ def _belong_together(tree: Tree, problem: ProblemSamples) -> bool:
     return sampled == list(zip(problem.tokens.tolist(), problem.steps.tolist(), strict=True))
 
 
-def _answers(tree: Tree, problem: ProblemSamples, card: Card) -> list[Answer]:
+def _answers(tree: Tree, problem: ProblemSamples, scoring: ScoringConfig) -> list[Answer]:
     """The favourites of the majority, of the weights and of the scores, and the best right and wrong answers."""
     groups = defaultdict(list)
     for rollout, sample in zip(tree.rollouts, problem.samples, strict=True):
         if sample.scores:
-            groups[sample.vote].append((sample.score(card), rollout, sample))
+            groups[sample.vote].append((sample.score(scoring), rollout, sample))
     answers = []
     for group in groups.values():
         score, rollout, sample = max(group, key=lambda each: each[0])
-        steps, weight = list(zip(rollout.path, sample.step_scores(card), strict=True)), sum(s for s, _, _ in group)
+        steps, weight = list(zip(rollout.path, sample.step_scores(scoring), strict=True)), sum(s for s, _, _ in group)
         answers.append(Answer(str(rollout.answer), sample.correct, len(group), weight, score, steps))
     answers.sort(key=lambda each: -each.score)
     shown = [max(answers, key=lambda each: getattr(each, name)) for name in ("votes", "weight") if answers]

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from prmflow.core.files import read_json
+from prmflow.core.tree import ROOT, Tree
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.files import read_json
-from prmflow.policy.context import LONGER_CONTEXT
-from prmflow.tree import ROOT, Tree
-from prmflow.workspace.layout import Workspace
+from prmflow.pipeline.workspace import Workspace
+from prmflow.rollout.context import LONGER_CONTEXT
 
 
 class Check(NamedTuple):

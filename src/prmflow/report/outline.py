@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from prmflow.annotate.visits import ADAPTIVE
-from prmflow.tree import ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
+from prmflow.annotators.visits import ADAPTIVE
+from prmflow.core.tree import ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
 
 MOST_NODES, MOST_DEPTH = 300, 60
 

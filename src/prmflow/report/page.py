@@ -7,17 +7,17 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from prmflow.core.files import read_json, write_text
+from prmflow.core.problem import read_problems
+from prmflow.core.progress import counted
+from prmflow.core.tree import Tree
+from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import ProblemSamples, read_samples
-from prmflow.evaluation.tuning import Tuning
-from prmflow.files import read_json, write_text
-from prmflow.problem import read_problems
-from prmflow.progress import counted
+from prmflow.pipeline.workspace import Workspace
 from prmflow.report import breakdowns, charts, gallery, health, summary
 from prmflow.report.formulas import shortened, with_formulas
 from prmflow.report.outline import first_errors, outline
 from prmflow.report.verdict import Verdict
-from prmflow.tree import Tree
-from prmflow.workspace.layout import Workspace
 
 SPLITS = ("validation", "test")
 MOST_TREES = 5
@@ -26,7 +26,7 @@ SOLUTION_BYTES, TREE_BYTES = 5_000_000, 3_000_000
 
 
 def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[str] = ()) -> None:
-    params, tuning = workspace.params(), Tuning.load(workspace.tuning)
+    params, tuning = workspace.params(), Calibration.load(workspace.calibration)
     scored = {
         split: tuning.untouched(read_samples(workspace.scores(split), read_problems(workspace.problems(split))))
         for split in SPLITS
@@ -35,7 +35,7 @@ def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[
     kinds, (counts, trees) = gallery.sort_out(held_out, tuning), _survey(workspace)
 
     templates = _templates(is_code=params.domain == "code")
-    entries = gallery.entries(workspace, scored, kinds, tuning.card)
+    entries = gallery.entries(workspace, scored, kinds, tuning.scoring)
     entry, tree = (templates.get_template(f"{name}.html") for name in ("entry", "tree"))
     page = templates.get_template("report.html").render(
         workspace=workspace.root.name,
@@ -52,7 +52,7 @@ def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[
         checks=health.checks(workspace, counts, held_out),
         held_out=len(held_out),
         counts={kind: len(ids) for kind, ids in kinds.items()},
-        entries=_fitting((entry.render(entry=each, card=tuning.card) for each in entries), SOLUTION_BYTES),
+        entries=_fitting((entry.render(entry=each, scoring=tuning.scoring) for each in entries), SOLUTION_BYTES),
         trees=_fitting((tree.render(root=outline(each), problem=each.problem) for each in trees), TREE_BYTES),
     )
     # A model can write half of a surrogate pair, which UTF-8 cannot hold.
@@ -69,7 +69,7 @@ def _survey(workspace: Workspace) -> tuple[Counter[str], list[Tree]]:
     return counts, [tree for _, tree in chosen]
 
 
-def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], tuning: Tuning) -> list[charts.Chart]:
+def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], tuning: Calibration) -> list[charts.Chart]:
     drawn, searches = [], read_json(workspace.metrics("search"))
     for split in SPLITS:
         if points := read_json(workspace.plot(split))["points"]:

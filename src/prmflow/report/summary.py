@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prmflow.config.params import Params
-from prmflow.files import Record, read_json
-from prmflow.problem import ON_BUILTIN
-from prmflow.progress import counted
-from prmflow.reward.card import CARD_FORMAT
+from prmflow.core.files import Record, read_json
+from prmflow.core.problem import ON_BUILTIN
+from prmflow.core.progress import counted
+from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.protocol import longer_than_context
-from prmflow.workspace.layout import Workspace
+from prmflow.reward.scores import SCORING_FORMAT
 
 if TYPE_CHECKING:
     from prmflow.evaluation.gate import Decision
@@ -75,7 +75,7 @@ def on_builtin_problems(workspace: Workspace) -> list[str]:
 
 
 def _on_picking(workspace: Workspace, reranking: Record, searches: Record) -> list[str]:
-    tuning = read_json(workspace.tuning, CARD_FORMAT)
+    tuning = read_json(workspace.calibration, SCORING_FORMAT)
     picker, lines = tuning["picker"], []
     if tuning["problem_ids"]:
         chosen = method_title(picker, reranking["validation"])

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from prmflow.errors import without_credentials
+from prmflow.core.errors import without_credentials
+from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.gate import STEP_TITLES
-from prmflow.evaluation.tuning import Tuning
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import CHAMPION, Registry
 from prmflow.registry.decisions import decisions_on
 from prmflow.registry.lineage import weights_hash
 from prmflow.registry.registration import versions_of
-from prmflow.workspace.layout import Workspace
 
 REPORTED_TAG = "prmflow.reported"
 
@@ -31,7 +31,7 @@ class Verdict:
 
 
 def read_verdict(registry: Registry, workspace: Workspace) -> Verdict:
-    versions = versions_of(registry, weights_hash(workspace.model), Tuning.load(workspace.tuning).card)
+    versions = versions_of(registry, weights_hash(workspace.model), Calibration.load(workspace.calibration).scoring)
     if not versions:
         remedy = "If another registry does, name it in MLFLOW_TRACKING_URI. `prmflow run` registers it in this one."
         return Verdict("Not in this registry", f"No version of {registry.name} holds this model. {remedy}")

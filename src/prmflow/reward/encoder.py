@@ -5,9 +5,9 @@ from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
-from prmflow.reward.card import Card
+from prmflow.core.steps import bare, without_thinking
+from prmflow.reward.scores import ScoringConfig
 from prmflow.reward.views import shown
-from prmflow.steps import bare, without_thinking
 
 T = TypeVar("T")
 LONGEST_REMEMBERED = 2**14
@@ -47,20 +47,20 @@ class Encoder:
     So no tag is searched for, no text can pass for one, and a step's tokens never depend on the step after it.
     """
 
-    def __init__(self, tokenizer: Any, card: Card) -> None:
-        self._tokenizer, self._card = tokenizer, card
-        texts = astuple(card.prompt) if card.prompt else ("", "", "")
+    def __init__(self, tokenizer: Any, scoring: ScoringConfig) -> None:
+        self._tokenizer, self._scoring = tokenizer, scoring
+        texts = astuple(scoring.prompt) if scoring.prompt else ("", "", "")
         self._start, self._before_steps, self._asking = (
             tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts
         )
         if tokenizer.bos_token_id not in (None, *self._start[:1]):
             self._start = (tokenizer.bos_token_id, *self._start)
         self._line = _remembering(lambda text: self.ids(self._trimmed(text) + "\n"))
-        self._shown = _remembering(lambda step: shown(step, card.view))
+        self._shown = _remembering(lambda step: shown(step, scoring.view))
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         sequences = self._sequences(question, steps)
-        if self._card.readout not in ("question", "both"):
+        if self._scoring.readout not in ("question", "both"):
             return sequences
         return [self._alone(sequence, step) for sequence in sequences for step in sequence.ends]
 
@@ -68,7 +68,7 @@ class Encoder:
         lines = [line for step in self._visible(steps).values() for line in self._shown(step)]
         # What the last step holds back is never read.
         texts = [self._trimmed(line) for line in (question, *lines[:-1]) if line is not None] if lines else []
-        return texts if self._card.view == "last_expression" else ["\n".join(texts)]
+        return texts if self._scoring.view == "last_expression" else ["\n".join(texts)]
 
     def ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
@@ -86,14 +86,14 @@ class Encoder:
         return encoded.tokens if encoded else None
 
     def _visible(self, steps: Sequence[str]) -> dict[int, str]:
-        if self._card.thinking != "hidden":
+        if self._scoring.thinking != "hidden":
             return dict(enumerate(steps))
         rests = enumerate(without_thinking(steps))
         return {index: rest for index, rest in rests if rest.strip() or rest == steps[index]}
 
     def _sequences(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         visible = self._visible(steps)
-        if self._card.view == "last_expression":
+        if self._scoring.view == "last_expression":
             return [self._sequence(question, {index: step}) for index, step in visible.items()]
         return [self._sequence(question, visible)] if visible else []
 
@@ -106,20 +106,20 @@ class Encoder:
             start = len(tokens)
             tokens += self._line(scored)
             spans[index] = range(min(start, len(tokens) - 1), len(tokens))  # Some tokenisers drop a blank step.
-        pooled = {} if self._card.readout in (None, "last") else {index: (span,) for index, span in spans.items()}
+        pooled = {} if self._scoring.readout in (None, "last") else {index: (span,) for index, span in spans.items()}
         return Encoded(tuple(tokens), {index: span[-1] for index, span in spans.items()}, pooled)
 
     def _alone(self, sequence: Encoded, step: int) -> Encoded:
         """With the question after it, if that is read. Packed, all the branches share one pass."""
         own = sequence.only(step)
-        if self._card.readout not in ("question", "both"):
+        if self._scoring.readout not in ("question", "both"):
             return own
         asked = range(len(own.tokens), len(own.tokens) + len(self._asking))
-        spans = (*own.spans(step), asked) if self._card.readout == "both" else (asked,)
+        spans = (*own.spans(step), asked) if self._scoring.readout == "both" else (asked,)
         return Encoded(own.tokens + self._asking, {step: asked[-1]}, {step: spans})
 
     def _trimmed(self, text: str) -> str:
-        return bare(text) if self._card.keeps_indentation else text.strip()
+        return bare(text) if self._scoring.keeps_indentation else text.strip()
 
 
 def _remembering(work: Callable[[str], T]) -> Callable[[str], T]:

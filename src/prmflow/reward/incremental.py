@@ -4,32 +4,32 @@ from collections.abc import Hashable, Iterable
 
 import torch
 
-from prmflow.models.attention import shares_prefixes
-from prmflow.models.limits import CACHE_BYTES
-from prmflow.models.prefixes import PrefixReader
-from prmflow.reward.card import Chances
+from prmflow.inference.attention import shares_prefixes
+from prmflow.inference.limits import CACHE_BYTES
+from prmflow.inference.prefixes import PrefixReader
 from prmflow.reward.encoder import Encoded
-from prmflow.reward.network import Network, to_chances
+from prmflow.reward.network import Network, to_probabilities
 from prmflow.reward.pooling import at_steps
 from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import StepProbabilities
 
 REMEMBERED_SEQUENCES = 10_000
 
 
 class IncrementalScorer:
     def __init__(self, network: Network, cache_bytes: int = CACHE_BYTES) -> None:
-        self._network, self.card = network, network.card
+        self._network, self.scoring = network, network.scoring
         self.reader = PrefixReader(network.module, cache_bytes=cache_bytes)
         self._logits: dict[Hashable, torch.Tensor] = {}
         """Where each step has a sequence of its own, a search asks for the earlier ones again and again."""
 
     @torch.inference_mode()
-    def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
+    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
         network, solutions = self._network, list(solutions)
         encoded = [network.encode(*solution) for solution in solutions]
         asked = [(question, each) for (question, _), (own, _) in zip(solutions, encoded, strict=True) for each in own]
         if not asked or not shares_prefixes(network.module.config, max(len(each.tokens) for _, each in asked)):
-            return network.chances(solutions)
+            return network.probabilities(solutions)
         if len(self._logits) > REMEMBERED_SEQUENCES:
             self._logits.clear()
         new = {_key(each): (question, each) for question, each in asked if _key(each) not in self._logits}
@@ -40,7 +40,7 @@ class IncrementalScorer:
         if states:
             logits = network.head_logits(torch.cat(states)).float().cpu()
             self._logits.update(zip(new, logits.split([len(each) for each in states]), strict=True))
-        return [to_chances(self._remembered(own), own, steps, network.name) for own, steps in encoded]
+        return [to_probabilities(self._remembered(own), own, steps, network.name) for own, steps in encoded]
 
     def _remembered(self, sequences: list[Encoded]) -> torch.Tensor:
         return torch.cat([self._logits[_key(each)] for each in sequences]) if sequences else torch.zeros(0, 1)

@@ -8,43 +8,45 @@ from functools import partial
 from itertools import cycle
 from typing import Self
 
-from prmflow.models.hardware import compute
-from prmflow.models.prepacking import prepack
-from prmflow.models.source import ModelSource
+from prmflow.inference.hardware import compute
+from prmflow.inference.prepacking import prepack
+from prmflow.inference.source import ModelSource
 from prmflow.planning.places import Places
-from prmflow.reward.card import Card, Chances, Scored
 from prmflow.reward.incremental import IncrementalScorer
 from prmflow.reward.loading import load_network
 from prmflow.reward.network import Network
 from prmflow.reward.protocol import Scorer, Solution
+from prmflow.reward.scores import Scored, ScoringConfig, StepProbabilities
 from prmflow.reward.workers import start_workers
 
 SOLUTIONS_AT_ONCE = 512
 
 
 class Batcher:
-    def __init__(self, chances: Callable[[list[Solution]], Awaitable[list[Chances]]], card: Card) -> None:
-        self._chances, self._card = chances, card
-        self._waiting: list[tuple[Solution, asyncio.Future[Chances]]] = []
+    def __init__(
+        self, probabilities: Callable[[list[Solution]], Awaitable[list[StepProbabilities]]], scoring: ScoringConfig
+    ) -> None:
+        self._probabilities, self._scoring = probabilities, scoring
+        self._waiting: list[tuple[Solution, asyncio.Future[StepProbabilities]]] = []
         self._loop: asyncio.Task[None] | None = None
 
     async def score(self, question: str, steps: Sequence[str]) -> Scored:
-        result: asyncio.Future[Chances] = asyncio.get_running_loop().create_future()
+        result: asyncio.Future[StepProbabilities] = asyncio.get_running_loop().create_future()
         self._waiting.append(((question, steps), result))
         if self._loop is None or self._loop.done():
             self._loop = asyncio.create_task(self._drain())
-        return self._card.read(await asyncio.shield(result))
+        return self._scoring.read(await asyncio.shield(result))
 
     async def _drain(self) -> None:
         while self._waiting:
             batch, self._waiting = self._waiting[:SOLUTIONS_AT_ONCE], self._waiting[SOLUTIONS_AT_ONCE:]
             try:
-                chances = await self._chances([solution for solution, _ in batch])
+                probabilities = await self._probabilities([solution for solution, _ in batch])
             except Exception as error:
                 for _, result in batch:
                     result.set_exception(error)
             else:
-                for (_, result), own in zip(batch, chances, strict=True):
+                for (_, result), own in zip(batch, probabilities, strict=True):
                     result.set_result(own)
 
 
@@ -53,7 +55,7 @@ class LiveScorer(Batcher):
 
     def __init__(self, network: Network) -> None:
         model = IncrementalScorer(network)
-        super().__init__(lambda solutions: compute(partial(model.chances, solutions)), network.card)
+        super().__init__(lambda solutions: compute(partial(model.probabilities, solutions)), network.scoring)
         self.reader = model.reader
 
     @classmethod
@@ -82,14 +84,14 @@ async def open_live_scorer(
         yield await LiveScorer.start(source, neutral, **options)
         return
     with start_workers(partial(_incremental, source, neutral, options, places.cache_bytes), places) as workers:
-        yield Spread([Batcher(worker.chances, workers.card) for worker in workers.each])
+        yield Spread([Batcher(worker.probabilities, workers.scoring) for worker in workers.each])
 
 
 def _network(source: ModelSource, neutral: str | None, options: dict[str, object]) -> Network:
     network = load_network(source, **options)  # type: ignore[arg-type]
     prepack(network.module.base_model)
-    card = replace(network.card, neutral=neutral or network.card.neutral)
-    return replace(network, card=card, stops_at_context=True)
+    scoring = replace(network.scoring, neutral=neutral or network.scoring.neutral)
+    return replace(network, scoring=scoring, stops_at_context=True)
 
 
 def _incremental(

@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer, PreTrainedConfig
 
-from prmflow.errors import InputError
-from prmflow.models.hardware import device, has_bf16, is_causal
-from prmflow.models.precision import loading_dtype, resolved, speed_up
-from prmflow.models.source import ModelSource
-from prmflow.progress import note
-from prmflow.reward.card import CARD_FILE, Card
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
+from prmflow.inference.hardware import device, has_bf16, is_causal
+from prmflow.inference.precision import loading_dtype, resolved, speed_up
+from prmflow.inference.source import ModelSource
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.layouts import ChatPlusMinus, PlusMinus, QwenPrm, TokenClassifier
 from prmflow.reward.network import Network
+from prmflow.reward.scores import SCORING_FILE, ScoringConfig
 
 LAYOUTS: dict[str, Any] = {
     "token_classifier": TokenClassifier,
@@ -40,16 +40,16 @@ def load_network(
 ) -> Network:
     """With no `precision` it is the model's own, if it has one."""
     source.check()
-    card_file = source.file(CARD_FILE)
-    card = Card.load(card_file.parent) if card_file else None
-    if chosen := precision or (card.precision if card else None):
-        network = _load(source, card, layout, step_tag, loading_dtype(chosen := resolved(chosen)))
+    scoring_file = source.file(SCORING_FILE)
+    scoring = ScoringConfig.load(scoring_file.parent) if scoring_file else None
+    if chosen := precision or (scoring.precision if scoring else None):
+        network = _load(source, scoring, layout, step_tag, loading_dtype(chosen := resolved(chosen)))
         speed_up(network.module.base_model, chosen)
         _in_fp32(network.head)
         return network
     # In bf16, scores shift in the second decimal with the batch. That price is paid on a GPU, and if `fast`.
     dtype = torch.bfloat16 if (fast or device().type == "cuda") and has_bf16() else torch.float32
-    return _load(source, card, layout, step_tag, dtype)
+    return _load(source, scoring, layout, step_tag, dtype)
 
 
 def _in_fp32(head: nn.Module) -> None:
@@ -57,20 +57,22 @@ def _in_fp32(head: nn.Module) -> None:
     head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
-def _load(source: ModelSource, card: Card | None, layout: str | None, step_tag: str | None, dtype: Any) -> Network:
+def _load(
+    source: ModelSource, scoring: ScoringConfig | None, layout: str | None, step_tag: str | None, dtype: Any
+) -> Network:
     if layout not in (None, *LAYOUTS):
         raise InputError(f"There is no layout {layout!r}. Choose one of: {', '.join(LAYOUTS)}.")
-    if card:
+    if scoring:
         if layout or step_tag:
             raise InputError(f"{source.name} was trained by prmflow, and knows its layout. Give no layout or step tag.")
         module = _whole(source, AutoModelForTokenClassification, dtype)
-        return Network(module, Encoder(source.load(AutoTokenizer), card), card)
+        return Network(module, Encoder(source.load(AutoTokenizer), scoring), scoring)
 
     layout = layout or _guess_layout(source)
     encoder = LAYOUTS[layout](source.load(AutoTokenizer), *[step_tag] * bool(step_tag))
     if layout in ("qwen", "chat_plus_minus") and not encoder.tokenizer.chat_template:
         raise InputError(f"The layout {layout} needs a chat template, and {source.name} has none. Choose another.")
-    note(f"{source.name} has no {CARD_FILE}. Reading it in the layout {layout}, with the step tag {encoder.tag!r}.")
+    note(f"{source.name} has no {SCORING_FILE}. Reading it in the layout {layout}, with the step tag {encoder.tag!r}.")
     if layout == "qwen":
         module = _whole(source, _qwen_class(), dtype, num_labels=2)
     elif layout == "token_classifier":
@@ -79,7 +81,7 @@ def _load(source: ModelSource, card: Card | None, layout: str | None, step_tag: 
         module = _keep_signs(_whole(source, AutoModelForCausalLM, dtype), encoder)
     if module.config.num_labels > 3 or not is_causal(module):
         raise InputError(f"{source.name} is not a decoder with at most three labels. Give a process reward model.")
-    return Network(module, encoder, Card(aggregation="min"))
+    return Network(module, encoder, ScoringConfig(aggregation="min"))
 
 
 def _guess_layout(source: ModelSource) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Self
 
-from prmflow.models.source import ModelSource
-from prmflow.reward.card import Scored
+from prmflow.inference.source import ModelSource
 from prmflow.reward.loading import load_network
 from prmflow.reward.network import Network
+from prmflow.reward.scores import Scored
 
 
 class RewardModel:
@@ -37,4 +37,4 @@ class RewardModel:
 
     def score_many(self, solutions: Iterable[tuple[str, Sequence[str]]]) -> list[Scored]:
         """Scores (problem, steps) pairs. What several have in common is computed once."""
-        return [self._network.card.read(chances) for chances in self._network.chances(solutions)]
+        return [self._network.scoring.read(probabilities) for probabilities in self._network.probabilities(solutions)]

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prmflow.errors import InputError
-from prmflow.reward.card import Card, Chances
+from prmflow.core.errors import InputError
 from prmflow.reward.encoder import Encoded, Layout
 from prmflow.reward.pooling import span_means
 from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 BATCH_TOKENS = 2048
 
@@ -27,7 +27,7 @@ class Network:
     module: Any
     """Its logits have one column (positive), two (negative, positive) or three (negative, neutral, positive)."""
     layout: Layout
-    card: Card
+    scoring: ScoringConfig
     stops_at_context: bool = False
     """A solution that is too long gets chances for the steps that fit, and not an error."""
 
@@ -48,7 +48,7 @@ class Network:
         return (logits / cap).tanh() * cap if cap else logits
 
     @torch.inference_mode()
-    def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
+    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
         """What several solutions have in common is computed once."""
         encoded = [self.encode(*solution) for solution in solutions]
         sequences = [each for own, _ in encoded for each in own]
@@ -60,7 +60,8 @@ class Network:
             logits = torch.stack([own.mean(0) for own in means.split(counts)])
         bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in own) for own, _ in encoded)])
         return [
-            to_chances(logits[start:end], *own, self.name) for (start, end), own in zip(bounds, encoded, strict=True)
+            to_probabilities(logits[start:end], *own, self.name)
+            for (start, end), own in zip(bounds, encoded, strict=True)
         ]
 
     def _token_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
@@ -96,7 +97,7 @@ def _longest(sequences: Sequence[Encoded]) -> int:
     return max((len(each.tokens) for each in sequences), default=0)
 
 
-def to_chances(logits: Tensor, sequences: Sequence[Encoded], steps: int, model: str) -> Chances:
+def to_probabilities(logits: Tensor, sequences: Sequence[Encoded], steps: int, model: str) -> StepProbabilities:
     """`logits` has a row for each step that the sequences score. A hidden step is not judged, and scores 1.
 
     Every score passes through here, whatever computed it.
@@ -112,4 +113,4 @@ def to_chances(logits: Tensor, sequences: Sequence[Encoded], steps: int, model: 
     positive[scored] = shares[:, -1]
     if classes == 3:
         neutral[scored] = shares[:, 1]
-    return Chances(positive.tolist(), neutral.tolist())
+    return StepProbabilities(positive.tolist(), neutral.tolist())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from prmflow.models.prefixes import Tokens, shared_length
+from prmflow.inference.prefixes import Tokens, shared_length
 
 Mark = tuple[int, int]
 """A token whose score is wanted, and the caller's number for that score."""

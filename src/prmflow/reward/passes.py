@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prmflow.models.attention import attending
-from prmflow.models.tree_attention import TreeAttention
+from prmflow.inference.attention import attending
+from prmflow.inference.tree_attention import TreeAttention
 from prmflow.reward.packing import Bundle, Row
 
 

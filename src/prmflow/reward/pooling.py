@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prmflow.models.attention import shares_prefixes, without_cudnn
-from prmflow.models.prefixes import Tokens
+from prmflow.inference.attention import shares_prefixes, without_cudnn
+from prmflow.inference.prefixes import Tokens
 from prmflow.reward.encoder import Encoded
 from prmflow.reward.packing import pack
 from prmflow.reward.passes import batches, laid_out

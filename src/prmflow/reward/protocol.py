@@ -6,8 +6,8 @@ In a stage, a solution that is too long for the model gets scores for the steps 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
-from prmflow.progress import counted
-from prmflow.reward.card import Chances, Scored
+from prmflow.core.progress import counted
+from prmflow.reward.scores import Scored, StepProbabilities
 
 Solution = tuple[str, Sequence[str]]
 """A question and its steps."""
@@ -18,17 +18,23 @@ class Scorer(Protocol):
 
 
 class BatchScorer(Protocol):
-    def chances(self, solutions: Iterable[Solution]) -> list[Chances]: ...
+    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]: ...
 
 
 @runtime_checkable
 class ParallelScorer(Protocol):
-    def chances_of_batches(self, batches: Iterable[list[Solution]]) -> Iterator[list[Chances]]:
+    def probabilities_of_batches(self, batches: Iterable[list[Solution]]) -> Iterator[list[StepProbabilities]]:
         """In order, with several batches under way at once."""
 
 
-def chances_of_batches(model: BatchScorer, batches: Iterable[list[Solution]]) -> Iterator[list[Chances]]:
-    return model.chances_of_batches(batches) if isinstance(model, ParallelScorer) else map(model.chances, batches)
+def probabilities_of_batches(
+    model: BatchScorer, batches: Iterable[list[Solution]]
+) -> Iterator[list[StepProbabilities]]:
+    return (
+        model.probabilities_of_batches(batches)
+        if isinstance(model, ParallelScorer)
+        else map(model.probabilities, batches)
+    )
 
 
 def longer_than_context(count: int, things: str = "solutions") -> str:

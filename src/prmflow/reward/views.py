@@ -2,7 +2,7 @@
 
 import re
 
-from prmflow.steps import CALCULATOR_NOTE, EXPRESSION, THOUGHT
+from prmflow.core.steps import CALCULATOR_NOTE, EXPRESSION, THOUGHT
 
 OPERAND = r"[($]*+-?(?:\d++(?:,\d{3})*+(?:\.\d+)?+[a-z]?\b|\b[b-z]\b)[%)]*+"
 UNIT = r"(?: [a-z]{2,}+){0,2}"

@@ -16,12 +16,12 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from prmflow.errors import RunError
-from prmflow.models.gpus import visible_ids
+from prmflow.core.errors import RunError
+from prmflow.core.progress import beat, note
+from prmflow.inference.gpus import visible_ids
 from prmflow.planning.places import Places
-from prmflow.progress import beat, note
-from prmflow.reward.card import Card, Chances
 from prmflow.reward.protocol import BatchScorer, Solution
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 T = TypeVar("T")
 BATCHES_A_WORKER = 2
@@ -30,7 +30,7 @@ BATCHES_A_WORKER = 2
 
 class Model(BatchScorer, Protocol):
     @property
-    def card(self) -> Card: ...
+    def scoring(self) -> ScoringConfig: ...
 
 
 class Worker:
@@ -52,26 +52,26 @@ class Worker:
         beat()
         return result
 
-    async def chances(self, solutions: list[Solution]) -> list[Chances]:
-        future = self.submit(_chances, solutions)
+    async def probabilities(self, solutions: list[Solution]) -> list[StepProbabilities]:
+        future = self.submit(_probabilities, solutions)
         with _naming_a_death():
             await asyncio.wrap_future(future)
         return self.result(future)
 
 
 class Workers:
-    def __init__(self, each: list[Worker], card: Card) -> None:
-        self.each, self.card = each, card
+    def __init__(self, each: list[Worker], scoring: ScoringConfig) -> None:
+        self.each, self.scoring = each, scoring
 
-    def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
-        [chances] = self.chances_of_batches([list(solutions)])
-        return chances
+    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
+        [probabilities] = self.probabilities_of_batches([list(solutions)])
+        return probabilities
 
-    def chances_of_batches(self, batches: Iterable[list[Solution]]) -> Iterator[list[Chances]]:
+    def probabilities_of_batches(self, batches: Iterable[list[Solution]]) -> Iterator[list[StepProbabilities]]:
         """A batch is scored whole by one worker, so the scores do not depend on how many there are."""
-        under_way = deque[tuple[Worker, Future[tuple[list[Chances], str]]]]()
+        under_way = deque[tuple[Worker, Future[tuple[list[StepProbabilities], str]]]]()
         for worker, batch in zip(cycle(self.each), batches):
-            under_way.append((worker, worker.submit(_chances, batch)))
+            under_way.append((worker, worker.submit(_probabilities, batch)))
             if len(under_way) >= BATCHES_A_WORKER * len(self.each):
                 yield Worker.result(*under_way.popleft())
         for worker, future in under_way:
@@ -85,8 +85,8 @@ def start_workers(load: Callable[[], Model], places: Places) -> Iterator[Workers
     threads = max(1, torch.get_num_threads() // len(places.cards))
     with ExitStack() as stack:
         workers = []
-        for card in places.cards:
-            process = ProcessPoolExecutor(1, spawn, _begin, ("" if card is None else ids[card], threads))
+        for scoring in places.cards:
+            process = ProcessPoolExecutor(1, spawn, _begin, ("" if scoring is None else ids[scoring], threads))
             stack.callback(process.shutdown, cancel_futures=True)
             workers.append(Worker(process, said))
         loading = [worker.submit(_load, load) for worker in workers]
@@ -130,11 +130,11 @@ def _with_notes(work: Callable[[Any], T], argument: Any) -> tuple[T, str]:
         ) from None
 
 
-def _load(load: Callable[[], Model]) -> Card:
+def _load(load: Callable[[], Model]) -> ScoringConfig:
     global _model
     _model = load()
-    return _model.card
+    return _model.scoring
 
 
-def _chances(solutions: list[Solution]) -> list[Chances]:
-    return _model.chances(solutions)
+def _probabilities(solutions: list[Solution]) -> list[StepProbabilities]:
+    return _model.probabilities(solutions)

@@ -3,8 +3,8 @@
 import asyncio
 
 from prmflow.config.evaluation import Search
+from prmflow.core.tree import ROOT
 from prmflow.search.explorer import Candidate, Explorer, best_finished, best_first
-from prmflow.tree import ROOT
 
 
 async def beam(explorer: Explorer, params: Search) -> Candidate | None:

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from prmflow.config.evaluation import Search
-from prmflow.policy.protocol import Policy
-from prmflow.problem import Problem
-from prmflow.reward.card import AGGREGATIONS, Scored
+from prmflow.core.problem import Problem
+from prmflow.core.steps import bare
+from prmflow.core.tree import Node
 from prmflow.reward.protocol import Scorer
-from prmflow.steps import bare
-from prmflow.tree import Node
+from prmflow.reward.scores import AGGREGATIONS, Scored
+from prmflow.rollout.protocol import Policy
 
 
 @dataclass(frozen=True)

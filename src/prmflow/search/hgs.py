@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from prmflow.config.evaluation import Search
+from prmflow.core.tree import ROOT, Node
 from prmflow.search.explorer import Candidate, Explorer, best_finished, best_first
-from prmflow.tree import ROOT, Node
 
 
 @dataclass

@@ -1,9 +1,9 @@
 """Monte Carlo tree search in which the reward model guides each rollout, and scores its end."""
 
 from prmflow.config.evaluation import Search
+from prmflow.core.tree import ROOT, Node
+from prmflow.core.uct import Branch, back_up, descend
 from prmflow.search.explorer import Candidate, Explorer, best_finished
-from prmflow.tree import ROOT, Node
-from prmflow.uct import Branch, back_up, descend
 
 
 async def mcts(explorer: Explorer, params: Search) -> Candidate | None:

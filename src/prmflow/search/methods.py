@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from prmflow.config.evaluation import Search
-from prmflow.plugins import load_plugin
-from prmflow.policy.protocol import Policy
-from prmflow.problem import Problem
+from prmflow.core.plugins import load_plugin
+from prmflow.core.problem import Problem
 from prmflow.reward.protocol import Scorer
+from prmflow.rollout.protocol import Policy
 from prmflow.search.beam import beam, best_of_n, dvts
 from prmflow.search.explorer import Candidate, Explorer, SearchMethod, best_finished
 from prmflow.search.hgs import hgs

@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from prmflow.config.runtime import Runtime
-from prmflow.policy.protocol import Policy
-from prmflow.problem import Problem
-from prmflow.reward.card import Scored
+from prmflow.core.problem import Problem
+from prmflow.core.tree import Node, Rollout
 from prmflow.reward.protocol import Scorer
-from prmflow.tree import Node, Rollout
+from prmflow.reward.scores import Scored
+from prmflow.rollout.protocol import Policy
 
 
 def coordinated(policy: Policy, scorer: Scorer, runtime: Runtime, device: str) -> tuple[Policy, Scorer]:

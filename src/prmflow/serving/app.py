@@ -13,8 +13,8 @@ from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from prmflow.errors import RunError
-from prmflow.progress import note
+from prmflow.core.errors import RunError
+from prmflow.core.progress import note
 from prmflow.reward.network import NotANumberError
 from prmflow.reward.protocol import Solution
 from prmflow.serving.host import BadSolutionError, Host, OverloadedError, Reply

@@ -7,9 +7,9 @@ from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from prmflow.errors import InputError
-from prmflow.reward.card import Chances, Scored
+from prmflow.core.errors import InputError
 from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import Scored, StepProbabilities
 from prmflow.serving.backends import Backend
 from prmflow.serving.lengths import check_length
 
@@ -121,7 +121,7 @@ class Host:
 
     async def _answer(self, batch: list[_Request]) -> None:
         try:
-            chances = iter(await self._chances([each for request in batch for each in request.solutions]))
+            probabilities = iter(await self._probabilities([each for request in batch for each in request.solutions]))
         except InputError:
             # The solutions of a batch share a pass, in which one NaN spreads to the others.
             for request in batch:
@@ -132,29 +132,29 @@ class Host:
                 request.settle(error)
         else:
             for request in batch:
-                request.settle(self._reply([next(chances) for _ in request.solutions]))
+                request.settle(self._reply([next(probabilities) for _ in request.solutions]))
 
     async def _one_by_one(self, solutions: Sequence[Solution]) -> Reply | Exception:
-        chances = []
+        probabilities = []
         try:
             for index, solution in enumerate(solutions):
                 with _naming_the_solution(index):
-                    chances += await self._chances([solution])
+                    probabilities += await self._probabilities([solution])
         except Exception as error:
             return error
-        return self._reply(chances)
+        return self._reply(probabilities)
 
-    async def _chances(self, solutions: Sequence[Solution]) -> list[Chances]:
+    async def _probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
         try:
-            chances = await self.model.backend.chances(solutions)
+            probabilities = await self.model.backend.probabilities(solutions)
         except Exception:
             self._has_failed = True
             raise
         self.batches, self._has_failed = self.batches + 1, False
-        return chances
+        return probabilities
 
-    def _reply(self, chances: list[Chances]) -> Reply:
-        return Reply(self.model, [self.model.backend.card.read(each) for each in chances])
+    def _reply(self, probabilities: list[StepProbabilities]) -> Reply:
+        return Reply(self.model, [self.model.backend.scoring.read(each) for each in probabilities])
 
 
 @contextmanager

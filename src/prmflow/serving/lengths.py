@@ -1,6 +1,6 @@
 """Refusing a solution that is too long, at a cost that follows the limit and not the size of what was sent."""
 
-from prmflow.errors import InputError
+from prmflow.core.errors import InputError
 from prmflow.reward.encoder import Layout
 from prmflow.reward.protocol import Solution
 

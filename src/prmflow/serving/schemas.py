@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from prmflow.steps import MOST_STEPS
+from prmflow.core.steps import MOST_STEPS
 
 MOST_CANDIDATES = 256
 
@@ -38,7 +38,7 @@ class RerankRequest(Body):
     """Solutions, each as its steps."""
 
 
-class Reading(Body):
+class StepScores(Body):
     scores: list[float]
     """One for each step, from 0 to 1."""
     score: float
@@ -55,11 +55,11 @@ class Named(Body):
     """The registered version that answered. Null for a folder or a Hub name."""
 
 
-class ScoreReply(Reading, Named):
+class ScoreReply(StepScores, Named):
     pass
 
 
-class Ranked(Reading):
+class Ranked(StepScores):
     index: int
     """Its place among the request's candidates."""
 

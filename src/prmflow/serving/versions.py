@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import AsyncExitStack
 
-from prmflow.errors import without_credentials
-from prmflow.progress import note
+from prmflow.core.errors import without_credentials
+from prmflow.core.progress import note
 from prmflow.registry.connection import Registry
 from prmflow.serving.backends import OpenBackend
 from prmflow.serving.host import TRIAL, Host, Loaded
@@ -20,7 +20,7 @@ async def load(open_backend: OpenBackend, name: str, registry: Registry | None =
         if registry:
             place = str(await asyncio.to_thread(resources.enter_context, registry.checkpoint(number)))
         backend = await resources.enter_async_context(open_backend(place))
-        await backend.chances(TRIAL)
+        await backend.probabilities(TRIAL)
         return Loaded(name, int(number) if registry else None, backend, resources.pop_all())
 
 

@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForTokenClas
 from transformers.utils import logging
 
 from prmflow.config.training import Train
-from prmflow.errors import InputError
-from prmflow.models.hardware import is_causal
-from prmflow.models.source import backbone_source, check_backbone
+from prmflow.core.errors import InputError
+from prmflow.inference.hardware import is_causal
+from prmflow.inference.source import backbone_source, check_backbone
 
 CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
 

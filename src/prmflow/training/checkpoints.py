@@ -8,10 +8,10 @@ from zipfile import ZipFile
 import torch
 import torch.distributed as dist
 
-from prmflow.errors import InputError
-from prmflow.files import flush_to_disk, read_json, remove, write_json
+from prmflow.core.errors import InputError
+from prmflow.core.files import flush_to_disk, read_json, remove, write_json
+from prmflow.core.progress import beat, note
 from prmflow.planning.memory import Zero
-from prmflow.progress import beat, note
 
 STATE_FILE = "state.json"
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from prmflow.errors import InputError
-from prmflow.progress import note
+from prmflow.core.errors import InputError
+from prmflow.core.progress import note
 
 HOPELESS = 100
 """Times a guess's loss. A step this high has logits near 70 on the wrong side, which no hard batch explains."""

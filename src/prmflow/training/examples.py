@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from prmflow.config.training import Train
-from prmflow.errors import InputError
-from prmflow.models.prefixes import Tokens, trie_size
-from prmflow.progress import beat
+from prmflow.core.errors import InputError
+from prmflow.core.progress import beat
+from prmflow.core.steps import split_after
+from prmflow.core.tree import Tree
+from prmflow.inference.prefixes import Tokens, trie_size
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle, Mark, pack
-from prmflow.steps import split_after
 from prmflow.training.losses import Loss, categorical, loss_named
 from prmflow.training.terms import Term, nothing_to_learn, tree_terms
-from prmflow.tree import Tree
 
 Marked = tuple[Tokens, list[Mark]]
 

@@ -14,11 +14,12 @@ import torch.distributed as dist
 from transformers import AutoTokenizer
 
 from prmflow.config.training import Train
-from prmflow.files import digest, write_json
-from prmflow.models.attention import shares_prefixes
-from prmflow.models.hardware import fastest_dtype
-from prmflow.models.source import backbone_source
-from prmflow.progress import Progress, note
+from prmflow.core.files import digest, write_json
+from prmflow.core.progress import Progress, note
+from prmflow.core.tree import read_trees
+from prmflow.inference.attention import shares_prefixes
+from prmflow.inference.hardware import fastest_dtype
+from prmflow.inference.source import backbone_source
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle
 from prmflow.training.backbone import load_backbone
@@ -28,7 +29,6 @@ from prmflow.training.examples import Examples, build_examples, worked_examples
 from prmflow.training.launch import Job
 from prmflow.training.trainer import Trainer
 from prmflow.training.zero import agreed_zero, loading_in_shards
-from prmflow.tree import read_trees
 
 
 def fine_tune(job: Job) -> None:
@@ -39,9 +39,9 @@ def fine_tune(job: Job) -> None:
         network = load_backbone(params, dtype, job.as_language_model)
     tokenizer = backbone_source(params).load(AutoTokenizer)
     branching = shares_prefixes(network.config, params.max_length, quietly=not leads)
-    card, trees = job.card, chain.from_iterable(map(read_trees, job.trees))
+    scoring, trees = job.scoring, chain.from_iterable(map(read_trees, job.trees))
     build = worked_examples if job.as_language_model else build_examples
-    examples = build(trees, Encoder(tokenizer, card), params, branching)
+    examples = build(trees, Encoder(tokenizer, scoring), params, branching)
     if leads and (lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]):
         note(f"{title}: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
     if leads and torch.cuda.is_available():
@@ -70,9 +70,9 @@ def fine_tune(job: Job) -> None:
         tokenizer.save_pretrained(job.model)
         if params.loss in ("soft", "visit_weighted", "outcome"):
             # Such a score is a chance of ending right, so "low" is relative to how often the policy does.
-            card = replace(card, threshold=fmean(examples.targets, examples.weights) / 2)
+            scoring = replace(scoring, threshold=fmean(examples.targets, examples.weights) / 2)
         if not job.as_language_model:
-            card.save(job.model)
+            scoring.save(job.model)
         summary = {"steps": len(steps), "last_epoch_loss": fmean(losses[-len(steps) // params.epochs :])}
         divergence.warn_of_last_epoch(summary["last_epoch_loss"])
         curve = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]

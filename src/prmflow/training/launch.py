@@ -15,22 +15,22 @@ from pydantic import BaseModel, Field
 from prmflow.config.params import Algorithms
 from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
-from prmflow.errors import InputError, RunError, reported_error
-from prmflow.files import Record, digest, file_digest, read_json, remove, staged, write_text
-from prmflow.models.faults import damaged_file
-from prmflow.models.gpus import present_gpus
-from prmflow.models.pins import pinned_backbone
+from prmflow.core.errors import InputError, RunError, reported_error
+from prmflow.core.files import Record, digest, file_digest, read_json, remove, staged, write_text
+from prmflow.core.processes import command_words, supervised, with_own_python
+from prmflow.core.progress import note
+from prmflow.inference.gpus import present_gpus
+from prmflow.inference.load_errors import damaged_file
+from prmflow.inference.pins import pinned_backbone
 from prmflow.planning.training import local_ranks
-from prmflow.processes import command_words, supervised, with_own_python
-from prmflow.progress import note
-from prmflow.reward.card import Card
+from prmflow.reward.scores import ScoringConfig
 
 
 class Job(BaseModel):
     params: Train
     trees: list[Path]
     model: Path
-    card: Card
+    scoring: ScoringConfig
     folder: Path
     """For its checkpoints and its report."""
     checkpoint_seconds: float
@@ -52,7 +52,7 @@ def train_model(
     params: Train,
     trees: list[Path],
     folder: Path,
-    card: Card,
+    scoring: ScoringConfig,
     runtime: Runtime,
     state: Path,
     features: Path | None = None,
@@ -66,7 +66,7 @@ def train_model(
     # Without the defaults, so that a new parameter strands no checkpoint.
     key = digest(
         params.model_dump(exclude_defaults=True),
-        card.to_record(),
+        scoring.to_record(),
         file_digest(*trees),
         Algorithms().train,
         version("deepspeed"),
@@ -76,7 +76,7 @@ def train_model(
             params=params,
             trees=trees,
             model=draft,
-            card=card,
+            scoring=scoring,
             folder=state / key,
             features=features or state / key / "features",
             checkpoint_seconds=runtime.checkpoint_seconds,
@@ -95,7 +95,10 @@ def train_model(
 def _tuning_job(job: Job) -> Job:
     rate, folder = job.params.tune_learning_rate, job.folder / "tuning"
     rates = {"epochs": job.params.tune_epochs, "learning_rate": rate, "head_learning_rate": rate}
-    own = {"params": job.params.model_copy(update=rates), "card": Card(keeps_indentation=job.card.keeps_indentation)}
+    own = {
+        "params": job.params.model_copy(update=rates),
+        "scoring": ScoringConfig(keeps_indentation=job.scoring.keeps_indentation),
+    }
     return job.model_copy(update=own | {"model": folder / "model", "folder": folder, "as_language_model": True})
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from prmflow.errors import FAILURE_FILE_VARIABLE, InputError, exit_on_error
-from prmflow.models.gpus import present_gpus
-from prmflow.models.hardware import keep_freed_memory
+from prmflow.core.errors import FAILURE_FILE_VARIABLE, InputError, exit_on_error
+from prmflow.inference.gpus import present_gpus
+from prmflow.inference.hardware import keep_freed_memory
 from prmflow.training.launch import Job
 
 PATIENCE = timedelta(hours=2)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from itertools import combinations
 from typing import NamedTuple
 
-from prmflow.annotate.visits import with_visits
+from prmflow.annotators.visits import with_visits
 from prmflow.config.training import Train
-from prmflow.errors import InputError
-from prmflow.tree import ROOT, Label, Node, Tree
+from prmflow.core.errors import InputError
+from prmflow.core.tree import ROOT, Label, Node, Tree
 
 NEGATIVE, NEUTRAL, POSITIVE = range(3)
 

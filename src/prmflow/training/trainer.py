@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
 
 from prmflow.config.training import Train
-from prmflow.models.attention import without_cudnn
+from prmflow.inference.attention import without_cudnn
 from prmflow.planning.memory import Zero
 from prmflow.reward.packing import Bundle, pack
 from prmflow.reward.passes import batches, marked_logits

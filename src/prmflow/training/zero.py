@@ -10,11 +10,11 @@ import torch.distributed as dist
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from prmflow.config.training import Train
-from prmflow.errors import InputError
-from prmflow.models.gpus import present_gpus
-from prmflow.models.hardware import has_bf16
-from prmflow.models.shape import Shape
-from prmflow.models.source import backbone_source, check_backbone
+from prmflow.core.errors import InputError
+from prmflow.inference.gpus import present_gpus
+from prmflow.inference.hardware import has_bf16
+from prmflow.inference.shape import Shape
+from prmflow.inference.source import backbone_source, check_backbone
 from prmflow.planning.memory import BUCKET_ELEMENTS, GATHERED_ELEMENTS, Zero
 from prmflow.planning.training import Training
 

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record, check_format, staged
+from prmflow.core.steps import MOST_STEPS
+from prmflow.core.tree import Tree
 from prmflow.data.cells import unpacked_fields
 from prmflow.data.labels import openr, prm800k, shepherd, stepwise
 from prmflow.data.labels.solutions import LabelledSolution, merged
 from prmflow.data.rows import ANSWER_NAMES, Row, UnusableRowError, plain
-from prmflow.errors import InputError
-from prmflow.files import Record, check_format, staged
-from prmflow.steps import MOST_STEPS
-from prmflow.tree import Tree
 
 FIRST_ROWS = 1000
 

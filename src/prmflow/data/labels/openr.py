@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from prmflow.config.section import Share
+from prmflow.core.files import Record
+from prmflow.core.problem import Problem
+from prmflow.core.tree import ROOT, Label, Node, Tree
 from prmflow.data.rows import UnusableRowError
-from prmflow.files import Record
-from prmflow.problem import Problem
-from prmflow.tree import ROOT, Label, Node, Tree
 
 
 class Branch(BaseModel):

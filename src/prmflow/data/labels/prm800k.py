@@ -4,11 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from prmflow.core.files import Record
+from prmflow.core.problem import Problem
+from prmflow.core.tree import ROOT, Label, Node, Tree
 from prmflow.data.labels.solutions import whole_solution
 from prmflow.data.rows import UnusableRowError
-from prmflow.files import Record
-from prmflow.problem import Problem
-from prmflow.tree import ROOT, Label, Node, Tree
 
 SOURCE = "prm800k"
 ANSWER_HEADING = "# Answer"

@@ -6,11 +6,11 @@ from typing import Annotated
 from pydantic import BaseModel, BeforeValidator
 
 from prmflow.config.section import Share
+from prmflow.core.files import Record
+from prmflow.core.problem import Problem
+from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution, chain
 from prmflow.data.rows import UnusableRowError
-from prmflow.files import Record
-from prmflow.problem import Problem
-from prmflow.tree import Tree
 
 TAG = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
 FIRST_STEP = "Step 1:"

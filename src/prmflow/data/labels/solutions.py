@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from prmflow.problem import Problem
-from prmflow.tree import ROOT, TEACHER_OUTCOME, Label, Node, Rollout, Tree
+from prmflow.core.problem import Problem
+from prmflow.core.tree import ROOT, TEACHER_OUTCOME, Label, Node, Rollout, Tree
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
+from prmflow.core.files import Record, digest
+from prmflow.core.problem import SOURCE, Problem
+from prmflow.core.steps import bare
+from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution, chain, whole_solution
 from prmflow.data.rows import UnusableRowError
-from prmflow.files import Record, digest
-from prmflow.problem import SOURCE, Problem
-from prmflow.steps import bare
-from prmflow.tree import Tree
 
 
 class TrlRow(BaseModel):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from prmflow.config.training import Train
-from prmflow.errors import InputError
-from prmflow.models.hardware import device
-from prmflow.models.precision import loading_dtype, speed_up
+from prmflow.core.errors import InputError
+from prmflow.inference.hardware import device
+from prmflow.inference.precision import loading_dtype, speed_up
 from prmflow.reward.encoder import Encoded
 from prmflow.reward.pooling import span_means
 from prmflow.training.backbone import load_classifier

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prmflow.annotate.visits import ADAPTIVE
+from prmflow.annotators.visits import ADAPTIVE
 from prmflow.config.training import Train
+from prmflow.core.progress import beat
+from prmflow.core.tree import MUTATION, Node, Tree
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
-from prmflow.models.prefixes import trie_size
-from prmflow.progress import beat
+from prmflow.inference.prefixes import trie_size
 from prmflow.reward.encoder import Encoded, Encoder
 from prmflow.training.terms import Term, nothing_to_learn, tree_terms
-from prmflow.tree import MUTATION, Node, Tree
 
 FOLDS = 5
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from transformers import AutoModelForTokenClassification
 
 from prmflow.config.training import Train
-from prmflow.models.source import ModelSource
-from prmflow.reward.card import Card
+from prmflow.inference.source import ModelSource
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.backbone import head_parameters, load_classifier
 from prmflow.training.frozen.scorer import Head
 
@@ -19,5 +19,5 @@ def export(head: Head, params: Train, folder: Path) -> None:
 
 def load_head(folder: Path) -> Head:
     network = ModelSource(str(folder), "main", "the model").load(AutoModelForTokenClassification, dtype="auto")
-    layer, readout = network.config.get_text_config().num_hidden_layers, str(Card.load(folder).readout)
+    layer, readout = network.config.get_text_config().num_hidden_layers, str(ScoringConfig.load(folder).readout)
     return Head(layer, readout, head_parameters(network)[0].detach().float().clone())

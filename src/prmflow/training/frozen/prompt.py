@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from prmflow.reward.card import Prompt
+from prmflow.reward.scores import Prompt
 
 TASK = "Check this solution step by step. It may contain a mistake.\n\nProblem: "
 BEFORE_STEPS = "\nSolution:\n"

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from prmflow.progress import beat
+from prmflow.core.progress import beat
 from prmflow.training.frozen.examples import Examples
 from prmflow.training.losses import Loss
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from prmflow.problem import Problem
-from prmflow.reward.card import Card, Chances
+from prmflow.core.problem import Problem
 from prmflow.reward.encoder import Encoded
-from prmflow.reward.network import to_chances, within_context
+from prmflow.reward.network import to_probabilities, within_context
 from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from prmflow.training.frozen.store import FeatureStore, read_out
 
 
@@ -28,10 +28,10 @@ class StoredScorer:
     head: Head
 
     @property
-    def card(self) -> Card:
-        return self.store.card
+    def scoring(self) -> ScoringConfig:
+        return self.store.scoring
 
-    def chances(self, solutions: Iterable[Solution]) -> list[Chances]:
+    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
         steps: dict[str, list[Encoded]] = defaultdict(list)
         placed = []
         for question, own in solutions:
@@ -42,7 +42,7 @@ class StoredScorer:
             placed.append((problem, slice(start, len(steps[problem])), sequences, fitting))
         logits = dict(zip(steps, self._logits(steps).split([len(own) for own in steps.values()]), strict=False))
         name = f"on {self.store.backbone_name}"
-        return [to_chances(logits[problem][rows], own, count, name) for problem, rows, own, count in placed]
+        return [to_probabilities(logits[problem][rows], own, count, name) for problem, rows, own, count in placed]
 
     def _logits(self, steps: dict[str, list[Encoded]]) -> Tensor:
         if not any(steps.values()):

@@ -9,9 +9,9 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from prmflow.config.training import Train
-from prmflow.files import Record
-from prmflow.progress import Progress
-from prmflow.reward.card import Card
+from prmflow.core.files import Record
+from prmflow.core.progress import Progress
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import FOLDS, Examples
 from prmflow.training.frozen.regression import Design, fit, logits_of, minimise, term_losses
 from prmflow.training.frozen.scorer import Head
@@ -27,7 +27,7 @@ NOISE = 0.002
 @dataclass(frozen=True)
 class Fitted:
     head: Head
-    card: Card
+    scoring: ScoringConfig
     metrics: Record
     curve: list[float]
 
@@ -55,7 +55,7 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
             unseen = logits_of(rows, heads)[torch.arange(len(rows)), examples.folds]
             for penalty, logits in zip(PENALTIES, unseen.unbind(1), strict=True):
                 candidates.append(
-                    _Candidate(layer, readout, penalty, _auc(_scores(logits, store.card), examples), logits)
+                    _Candidate(layer, readout, penalty, _auc(_scores(logits, store.scoring), examples), logits)
                 )
             progress.advance()
     best = max(each.auc for each in candidates)
@@ -66,18 +66,18 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
     scale, shift = _calibration(chosen.logits, examples, loss)
     weights = heads[0, 0] * scale
     weights[:, -1] += shift
-    threshold = steady_threshold(_scores(chosen.logits * scale + shift, store.card), examples)
+    threshold = steady_threshold(_scores(chosen.logits * scale + shift, store.scoring), examples)
     metrics: Record = {"layer": chosen.layer, "penalty": chosen.penalty, "cross_validated_auc": chosen.auc}
     for each in sorted(candidates, key=lambda each: (each.readout, each.layer, each.auc)):
         metrics.setdefault("auc_by_readout", {}).setdefault(each.readout, {})[f"layer_{each.layer}"] = each.auc
-    card = replace(store.card, readout=chosen.readout, threshold=threshold)
-    return Fitted(Head(chosen.layer, chosen.readout, design.on_features(weights)), card, metrics, curve)
+    scoring = replace(store.scoring, readout=chosen.readout, threshold=threshold)
+    return Fitted(Head(chosen.layer, chosen.readout, design.on_features(weights)), scoring, metrics, curve)
 
 
-def _scores(logits: Tensor, card: Card) -> Tensor:
+def _scores(logits: Tensor, scoring: ScoringConfig) -> Tensor:
     if logits.shape[1] == 1:
         return logits[:, 0].sigmoid()
-    return 1 - logits.softmax(1)[:, 0] if card.neutral == "positive" else logits.softmax(1)[:, 2]
+    return 1 - logits.softmax(1)[:, 0] if scoring.neutral == "positive" else logits.softmax(1)[:, 2]
 
 
 def _auc(scores: Tensor, examples: Examples) -> float:

@@ -4,22 +4,22 @@ from itertools import chain, islice
 
 import torch.distributed as dist
 
-from prmflow.errors import InputError
-from prmflow.files import write_json
-from prmflow.models.source import check_backbone
-from prmflow.progress import note
+from prmflow.core.errors import InputError
+from prmflow.core.files import write_json
+from prmflow.core.progress import note
+from prmflow.core.tree import read_trees
+from prmflow.inference.source import check_backbone
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.export import export
 from prmflow.training.frozen.selection import fit_head
 from prmflow.training.frozen.store import FeatureStore
 from prmflow.training.launch import Job
-from prmflow.tree import read_trees
 
 
 def train_head(job: Job) -> None:
     params, rank = job.params, dist.get_rank()
     check_backbone(params)
-    store = FeatureStore(job.features, params, job.card)
+    store = FeatureStore(job.features, params, job.scoring)
     examples = build_examples(chain.from_iterable(map(read_trees, job.trees)), store.encoder, params)
     if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
         note(f"train: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
@@ -37,7 +37,7 @@ def train_head(job: Job) -> None:
     fitted = fit_head(store, examples, params)
     export(fitted.head, params, job.model)
     store.tokenizer.save_pretrained(job.model)
-    fitted.card.save(job.model)
+    fitted.scoring.save(job.model)
     note(
         f"train: the head reads layer {fitted.head.layer} by the readout `{fitted.head.readout}`, with a "
         f"cross-validated step AUC of {fitted.metrics['cross_validated_auc']:.3f}"

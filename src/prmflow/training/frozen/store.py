@@ -13,14 +13,14 @@ from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from prmflow.config.training import Train
-from prmflow.errors import InputError
-from prmflow.files import digest, staged
-from prmflow.models.precision import resolved
-from prmflow.models.prefixes import trie_size
-from prmflow.models.source import backbone_source
-from prmflow.progress import Progress, beat, note
-from prmflow.reward.card import Card
+from prmflow.core.errors import InputError
+from prmflow.core.files import digest, staged
+from prmflow.core.progress import Progress, beat, note
+from prmflow.inference.precision import resolved
+from prmflow.inference.prefixes import trie_size
+from prmflow.inference.source import backbone_source
 from prmflow.reward.encoder import Encoded, Encoder
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.backbone import PASS_TOKENS, FrozenBackbone
 from prmflow.training.frozen.prompt import prompt_for
 
@@ -35,7 +35,7 @@ Steps = Mapping[str, Sequence[Encoded]]
 
 
 class FeatureStore:
-    def __init__(self, root: Path, params: Train, card: Card) -> None:
+    def __init__(self, root: Path, params: Train, scoring: ScoringConfig) -> None:
         """`params` must name the backbone by a revision that does not move."""
         source, question = backbone_source(params), params.frozen.question
         self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
@@ -44,13 +44,13 @@ class FeatureStore:
         self.context: int | None = getattr(config, "max_position_embeddings", None)
         self.layers = sorted({max(1, round(depth * config.num_hidden_layers)) for depth in params.frozen.depths})
         self.readouts = list(READOUTS) if question else ["last", "mean"]
-        self.card = replace(
-            card,
+        self.scoring = replace(
+            scoring,
             readout=self.readouts[-1],
             prompt=prompt_for(self.tokenizer, question) if question else None,
             precision="fp32" if params.precision == "fp32" else "auto",
         )
-        self.encoder = Encoder(self.tokenizer, self.card)
+        self.encoder = Encoder(self.tokenizer, self.scoring)
         # The view and the prompt are in each step's own key, through its tokens.
         self._folder = root / digest(source.name, source.revision, self.layers, self._precision, bool(question), FORMAT)
         self._folder.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,66 @@
+"""Finds first errors one rollout at a time, each drawn where it tells most for its tokens, and stops when sure."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from prmflow.annotators.annotation import Annotation
+from prmflow.annotators.posterior import Posterior
+from prmflow.annotators.visits import ADAPTIVE, with_visits
+from prmflow.config.annotation import Annotate
+from prmflow.core.tree import Label, Node, Rollout
+
+MOST_PLACES = 64
+"""The belief grows with the square of a solution's steps, so in a longer one it is over evenly spread ones."""
+
+
+async def adaptive(annotation: Annotation, params: Annotate) -> list[Label]:
+    """A share of right endings is biased where its own outcomes ended the sampling. A belief is not, so the steps
+    of a searched solution are labelled with that."""
+    tree, labels = annotation.tree, dict[Node, Label]()
+    for solution in {each.path: each for each in annotation.solutions if each.correct is False}.values():
+        path = solution.path
+        # One that goes on from an error that was found needs no search.
+        if any(path[:depth] in labels and labels[path[:depth]].value == 0 for depth in range(1, len(path))):
+            rates: list[float] | None = []
+        else:
+            rates = await locate(annotation, solution, params)
+            annotation.counts["solutions_left_unsure" if rates is None else "first_errors"] += 1
+        for depth, value in enumerate([] if rates is None else [*rates, *[0.0] * (len(path) - len(rates))], start=1):
+            labels.setdefault(path[:depth], Label(path[:depth], value, 0, ADAPTIVE))
+    others = [label for label in tree.rollout_labels() if label.node not in labels]
+    return with_visits(list(labels.values()), tree) + others
+
+
+async def locate(annotation: Annotation, solution: Rollout, params: Annotate) -> list[float] | None:
+    """The success rate after each step before the first wrong one. None if the rollouts ran out before it was sure."""
+    path = solution.path
+    depths = np.linspace(0, len(path), min(len(path), MOST_PLACES) + 1).round().astype(int).tolist()
+    belief = Posterior(len(depths) - 1)
+    # A rollout is taken to be as long as what it replaces.
+    costs = np.array([len("".join(path[depth:])) for depth in depths[:-1]], float)
+
+    def learn(rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            if rollout.correct is not None and (depth := _leaves_at(rollout, path)) is not None:
+                belief.observe(int(np.searchsorted(depths, depth, "right")) - 1, rollout.correct)
+
+    learn(each for each in annotation.tree.rollouts if each is not solution and not each.one_step)
+    for _ in range(params.adaptive.max_rollouts):
+        if belief.likeliest()[1] >= params.adaptive.confidence or not annotation.budget:
+            break
+        place = 1 + int((belief.information() / costs)[1:].argmax())
+        learn(await annotation.roll_out(path[: depths[place]], 1))
+    error, chance = belief.likeliest()
+    if chance < params.adaptive.confidence:
+        return None
+    return [float(np.interp(depth, depths[:-1], belief.sound_rates())) for depth in range(1, depths[error + 1])]
+
+
+def _leaves_at(rollout: Rollout, path: Node) -> int | None:
+    """The last prefix of `path` that the rollout is a sample of. One that repeats all of it speaks for its start."""
+    own = rollout.path
+    if own[: len(path)] == path:
+        return len(rollout.start) if len(rollout.start) < len(path) else None
+    shared = next((depth for depth, (a, b) in enumerate(zip(own, path, strict=False)) if a != b), len(own))
+    return shared if shared >= len(rollout.start) else None

@@ -1,0 +1,94 @@
+"""What every annotator works with: one problem's tree, a budget of rollouts, and any labellers."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, replace
+from statistics import fmean
+from typing import Protocol
+
+from prmflow.config.annotation import Annotate
+from prmflow.core.problem import Problem
+from prmflow.core.steps import split_into_spans
+from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
+from prmflow.domains.code.grading.sandbox import Sandbox
+from prmflow.reward.protocol import Scorer
+from prmflow.rollout.protocol import Policy
+
+
+class Judge(Protocol):
+    async def first_error(self, problem: Problem, steps: Node) -> int | None:
+        """The first wrong step from 0, or -1. None is no verdict."""
+
+
+@dataclass(frozen=True)
+class Models:
+    policy: Policy
+    teacher: Scorer | None = None
+    selector: Scorer | None = None
+    judge: Judge | None = None
+    sandbox: Sandbox | None = None
+
+
+class Annotation:
+    """One problem's annotation in progress. All that is sampled through it joins the tree, and is paid for."""
+
+    def __init__(self, tree: Tree, models: Models, params: Annotate) -> None:
+        self.tree = Tree(tree.problem)
+        self.budget = params.budget
+        """The rollouts that are left."""
+        self.counts: Counter[str] = Counter()
+        """Added up over all problems, in the stage's metrics."""
+        self.teacher, self.judge, self.sandbox = models.teacher, models.judge, models.sandbox
+        self._policy, self._cut_is_wrong = models.policy, params.cut_rollouts == "wrong"
+        self._span = _span_words(tree, params.spans)
+        self._drawn = Counter((rollout.start, rollout.one_step) for rollout in tree.rollouts)
+        for rollout in tree.rollouts:  # A failed request has left a gap in the visits.
+            draws = rollout.start, rollout.one_step
+            self._drawn[draws] = max(self._drawn[draws], rollout.visit + 1)
+        self._grow(tree.rollouts)
+        self.solutions = [rollout for rollout in self.tree.started_at(ROOT) if rollout.steps]
+        """The solutions to label."""
+
+    async def roll_out(self, node: Node, count: int) -> list[Rollout]:
+        """`count` new, graded rollouts from `node`, or as many as the budget allows."""
+        return await self._draw(node, count, one_step=False)
+
+    async def expand(self, node: Node, count: int) -> list[Rollout]:
+        """`count` new single steps after `node`, or as many as the budget allows."""
+        return await self._draw(node, count, one_step=True)
+
+    async def _draw(self, node: Node, count: int, one_step: bool) -> list[Rollout]:
+        if (count := min(count, self.budget)) <= 0:
+            return []
+        # Booked before the wait, so that draws made at the same time get different visits.
+        first = self._drawn[node, one_step]
+        self._drawn[node, one_step] += count
+        self.budget -= count
+        drawn = await self._policy.sample(self.tree.problem, node, range(first, first + count), one_step=one_step)
+        self.counts.update(rollouts=len(drawn), tokens=sum(rollout.tokens for rollout in drawn))
+        return self._grow(drawn)
+
+    def _grow(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
+        grown = []
+        for rollout in rollouts:
+            if self._cut_is_wrong and rollout.end == "cut" and not rollout.is_void:
+                rollout = replace(rollout, correct=False)
+            if self._span:
+                rollout = replace(rollout, steps=tuple(split_into_spans("".join(rollout.steps), self._span)))
+            grown.append(rollout)
+        self.tree.add(grown)
+        return grown
+
+
+Annotator = Callable[[Annotation, Annotate], Awaitable[list[Label]]]
+
+
+def labels_up_to(path: Node, first_error: int, source: str) -> list[Label]:
+    """A labeller's verdict as labels. It says nothing of the steps after an error."""
+    depths = range(1, (first_error + 1 if first_error >= 0 else len(path)) + 1)
+    return [Label(path[:depth], float(depth != first_error + 1), 0, source) for depth in depths]
+
+
+def _span_words(tree: Tree, spans: int | None) -> int | None:
+    lengths = [len("".join(rollout.steps).split()) for rollout in tree.rollouts]
+    return max(1, round(fmean(lengths) / spans)) if spans and lengths else None

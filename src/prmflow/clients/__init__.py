@@ -1,0 +1,1 @@
+"""Talking to model servers, for sampling and scoring alike."""

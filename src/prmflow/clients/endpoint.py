@@ -1,0 +1,178 @@
+"""One server: sending it a request, and telling a long queue from a failure."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+from pydantic import BaseModel, ValidationError
+
+from prmflow.clients.replicas import Replicas
+from prmflow.config.runtime import Runtime
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.progress import beat, count_tokens
+from prmflow.inference.pins import hold
+from prmflow.inference.source import ModelSource
+from prmflow.rollout.remote.replies import Models
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+SHORT_SECONDS = 30
+SECONDS_BETWEEN_LOOKS = 10
+LOOKS_A_LIMIT = 4
+"""A silent server is asked for its progress at least this often within runtime.request_seconds."""
+LIMITS_A_REQUEST = 20
+"""After this many times runtime.request_seconds a request counts as lost, though the server works for others."""
+
+
+class RefusalError(InputError):
+    def __init__(self, url: str, cause: str, remedy: str) -> None:
+        self.cause, self.refusal = cause, f"{url} refused a request ({cause})."
+        super().__init__(f"{self.refusal} {remedy}")
+
+
+class PassingError(Exception):
+    def __init__(self, cause: str, pause: float = 0.0) -> None:
+        super().__init__(cause)
+        self.pause = pause
+
+
+class Keys(NamedTuple):
+    """The parameters that a message should send the user to."""
+
+    urls: str = "runtime.urls"
+    variable: str = "runtime.api_key_variable"
+
+
+class Endpoint:
+    def __init__(self, url: str, session: aiohttp.ClientSession, model: ModelSource, runtime: Runtime, keys: Keys):
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self.name: str | None = None
+        """Under which it serves the model. None until it is checked, and after a failure: it may have restarted."""
+        self._session, self._model, self._runtime, self._keys = session, model, runtime, keys
+        self._key = key_in(runtime.api_key_variable, keys.variable)
+        self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        self._replicas, self._requests = Replicas(), asyncio.Semaphore(runtime.concurrency)
+        self.is_vllm, self._generated = False, dict[str, float]()
+        self._progressed_at = self._looked_at = 0.0
+
+    async def check(self) -> None:
+        model, offered = self._model, validated(Models, await self._call("/v1/models")).data
+        entry = next((each for each in offered if model.name in (each.id, each.root)), None)
+        if entry is None:
+            raise InputError(
+                f"{self.url} serves {', '.join(each.id for each in offered) or 'no model'}, and {model.parameter} "
+                f"is {model.name}. Change that or {self._keys.urls}: samples are stored under the model's name."
+            )
+        if self._runtime.urls and entry.root:
+            hold(model, "served from", entry.root)
+        self.is_vllm = entry.owned_by == "vllm"
+        self._generated = await self._generated_tokens()
+        if (ranks := sorted(self._generated)) != self._replicas.ranks:
+            self._replicas = Replicas(ranks)
+        self.name = entry.id
+
+    async def post(self, route: str, body: Record, family: str) -> Any:
+        if self.name is None:
+            await self.check()
+        body, replica = body | {"model": self.name}, self._replicas.home_of(family)
+        async with replica.room_for(body.get("n", 1)), self._requests:
+            call = asyncio.ensure_future(self._call(route, body, replica.headers))
+            try:
+                await self._watch(call)
+                reply = call.result()
+            finally:
+                call.cancel()
+        self._progress()
+        return reply
+
+    async def _watch(self, call: asyncio.Future[Any]) -> None:
+        """Waits for as long as the server answers other requests, or its count of generated tokens grows."""
+        limit, sent_at = self._runtime.request_seconds, time.monotonic()
+        pause = min(limit / LOOKS_A_LIMIT, SECONDS_BETWEEN_LOOKS)
+        while not (await asyncio.wait([call], timeout=pause))[0]:
+            if time.monotonic() - self._looked_at >= pause:
+                self._looked_at = time.monotonic()
+                if (generated := await self._generated_tokens()) and generated != self._generated:
+                    before, self._generated = self._generated or generated, generated
+                    count_tokens(max(round(sum(generated.values()) - sum(before.values())), 0))
+                    self._progress()
+            now = time.monotonic()
+            if not call.done() and now - max(sent_at, self._progressed_at) > limit:
+                raise PassingError(f"it showed no progress for {limit} s") from TimeoutError()
+            if not call.done() and now - sent_at > LIMITS_A_REQUEST * limit:
+                raise PassingError(f"a request had no answer after {now - sent_at:.0f} s")
+
+    def _progress(self) -> None:
+        self._progressed_at = time.monotonic()
+        beat()
+
+    async def _generated_tokens(self) -> dict[str, float]:
+        """By replica. Empty where the server does not say."""
+        if not self.is_vllm:
+            return {}
+        timeout = aiohttp.ClientTimeout(total=min(self._runtime.request_seconds, SHORT_SECONDS))
+        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
+            async with self._session.get(f"{self.url}/metrics", headers=self._headers, timeout=timeout) as response:
+                response.raise_for_status()
+                families = text_string_to_metric_families(await response.text())
+                samples = (each for family in families for each in family.samples)
+                counts = (each for each in samples if each.name == "vllm:generation_tokens_total")
+                return {each.labels.get("engine", "0"): each.value for each in counts}
+        return {}
+
+    async def _call(self, route: str, body: Record | None = None, headers: dict[str, str] | None = None) -> Any:
+        url, method, headers = self.url + route, "POST" if body else "GET", self._headers | (headers or {})
+        silence = None if body else min(self._runtime.request_seconds, SHORT_SECONDS)
+        timeout = aiohttp.ClientTimeout(sock_connect=SHORT_SECONDS, sock_read=silence)
+        try:
+            async with self._session.request(method, url, json=body, headers=headers, timeout=timeout) as response:
+                if response.status == 200:
+                    return _whole(await response.json())
+                text = await response.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise PassingError(str(error) or type(error).__name__) from error
+        # A server may quote the request that it refuses.
+        cause = f"status {response.status}, {(text.replace(self._key, '...') if self._key else text)[:500]}"
+        if response.status in (401, 403):
+            raise InputError(f"{url} refused the key. Name its variable in {self._keys.variable}.")
+        if response.status < 500 and response.status not in (408, 429):
+            raise RefusalError(url, cause, self._remedy(route, cause))
+        with suppress(KeyError, ValueError):
+            raise PassingError(cause, float(response.headers["Retry-After"]))
+        raise PassingError(cause)
+
+    def _remedy(self, route: str, cause: str) -> str:
+        section = self._model.parameter.rpartition(".")[0]
+        if route == "/v1/completions" and ("chat" in cause or "max_completion_tokens" in cause):
+            return "If this model can only chat, set policy.prompt to chat_api."
+        return (
+            f"Check {section}.max_tokens."
+            if "max_tokens" in cause
+            else f"Check {self._model.parameter} and its settings."
+        )
+
+
+def key_in(variable: str | None, parameter: str) -> str | None:
+    if variable is not None and not os.environ.get(variable, "").strip():
+        raise InputError(f"The environment variable named in {parameter} is not set. Export the key in it.")
+    return variable and os.environ[variable].strip()
+
+
+def _whole(reply: Any) -> Record:
+    if not isinstance(reply, dict) or reply.get("error"):
+        raise PassingError("status 200 with no result")
+    return reply
+
+
+def validated(schema: type[Schema], reply: Record) -> Schema:
+    try:
+        return schema.model_validate(reply)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise PassingError(f"its reply has {first['input']!r:.60} at {place}: {first['msg']}") from None

@@ -1,0 +1,106 @@
+"""Servers that offer one model: which one a request goes to, and what happens when it fails."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from prmflow.clients.endpoint import Endpoint, Keys, PassingError
+from prmflow.config.runtime import Runtime
+from prmflow.core.errors import RunError
+from prmflow.core.files import Record, digest
+from prmflow.core.progress import note
+from prmflow.inference.source import ModelSource
+
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
+FAILURES_BEFORE_MOVING = 3
+"""A passing failure is not worth the loss of a problem's prefix cache."""
+FIRST_CONTACT_SECONDS = 5.0
+"""A misspelt URL should not take as long to report as an outage does."""
+
+
+@dataclass
+class _Server:
+    endpoint: Endpoint
+    is_lost: bool = False
+    next_try: float = 0.0
+
+    @property
+    def url(self) -> str:
+        return self.endpoint.url
+
+
+class ServerPool:
+    def __init__(self, session: aiohttp.ClientSession, model: ModelSource, runtime: Runtime, keys: Keys) -> None:
+        self._session, self._model, self._runtime, self._keys = session, model, runtime, keys
+        self._servers: list[_Server] = []
+
+    async def connect(self, urls: Sequence[str]) -> None:
+        """One server is enough to start with. The others join when they answer."""
+        self._servers = [_Server(Endpoint(url, self._session, self._model, self._runtime, self._keys)) for url in urls]
+        deadline = time.monotonic() + min(FIRST_CONTACT_SECONDS, self._runtime.retry_seconds)
+        while True:
+            results = await asyncio.gather(*(each.endpoint.check() for each in self._servers), return_exceptions=True)
+            failed = [(server, error) for server, error in zip(self._servers, results, strict=True) if error]
+            if refusal := next((error for _, error in failed if not isinstance(error, PassingError)), None):
+                raise refusal
+            if len(failed) < len(urls):
+                break
+            if time.monotonic() > deadline:
+                raise self._outage(*failed[0])
+            await asyncio.sleep(FIRST_PAUSE)
+        for server, error in failed:
+            self._lose(server, error)
+
+    @property
+    def is_vllm(self) -> bool:
+        return any(server.endpoint.is_vllm for server in self._servers)
+
+    async def post(self, route: str, body: Record, family: str = "", read: Callable[[Record], Any] = dict) -> Any:
+        """Requests of one family go to one server, whose prefix cache then holds their prompts.
+
+        A reply that `read` rejects with a PassingError is asked for again.
+        """
+        failures, deadline = 0, None
+        while True:
+            server = self._server_for(family)
+            try:
+                reply = read(await server.endpoint.post(route, body, family))
+            except PassingError as error:
+                server.endpoint.name, failures = None, failures + 1
+                deadline = deadline or time.monotonic() + self._runtime.retry_seconds
+                if failures >= FAILURES_BEFORE_MOVING or server.is_lost or isinstance(error.__cause__, TimeoutError):
+                    self._lose(server, error)
+                if time.monotonic() >= deadline:
+                    raise self._outage(server, error) from None
+                pause = min(FIRST_PAUSE * 2 ** min(failures - 1, 10), LONGEST_PAUSE) * random.uniform(0.5, 1)
+                await asyncio.sleep(min(max(pause, error.pause), deadline - time.monotonic()))
+                continue
+            if server.is_lost:
+                server.is_lost = False
+                note(f"{server.url} answers again.")
+            return reply
+
+    def _server_for(self, family: str) -> _Server:
+        """By rendezvous hashing, so that the loss of a server moves only that server's problems."""
+        now = time.monotonic()
+        usable = [server for server in self._servers if not server.is_lost or server.next_try <= now] or self._servers
+        server = max(usable, key=lambda each: digest(family, each.url)) if len(usable) > 1 else usable[0]
+        if server.is_lost:  # One request at a time finds out whether it is back.
+            server.next_try = now + LONGEST_PAUSE
+        return server
+
+    def _lose(self, server: _Server, cause: BaseException) -> None:
+        if not server.is_lost:
+            note(f"{server.url} is failing ({cause}). Its requests go to any other server, or are retried.")
+        server.is_lost, server.next_try = True, time.monotonic() + LONGEST_PAUSE
+
+    def _outage(self, server: _Server, cause: BaseException) -> RunError:
+        return RunError(
+            f"{server.url} keeps failing ({cause}). Check the server and {self._keys.urls}, and run again; finished "
+            "samples are kept."
+        )

@@ -1,0 +1,1 @@
+"""Problems, trees and steps, and the plumbing that every other package uses."""

@@ -1,0 +1,76 @@
+"""A question with a checkable answer."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from prmflow.core.files import digest, parse_record, read_lines, record_writer
+from prmflow.core.steps import bare
+
+SPLITS = ("train", "validation", "test")
+
+LOGGED, HELD_OUT_SET = "prmflow.logged", "prmflow.set"
+"""Keys in `Problem.extra`: the solutions that the user logged, and the extra held-out set that it belongs to."""
+SOURCE = "source"
+"""The column that says where a row of step labels is from."""
+
+QUOTED_CHARACTERS = 100
+ON_BUILTIN = "The sampled problems are prmflow's built-in word problems, so figures on them say little about your own."
+
+
+@dataclass(frozen=True)
+class Problem:
+    question: str
+    answer: str
+    """The gold answer, or empty where none is known. For code, the tests."""
+    extra: dict[str, Any] = field(default_factory=dict, hash=False)
+    """The source's other columns."""
+
+    @cached_property
+    def id(self) -> str:
+        """Leaves out the answer, so that correcting one keeps the problem's samples."""
+        return digest(self.question)
+
+    @property
+    def quoted(self) -> str:
+        """For a message: enough of the question to find it by."""
+        return repr(self.question[:QUOTED_CHARACTERS] + "..." * (len(self.question) > QUOTED_CHARACTERS))
+
+    @property
+    def wording(self) -> list[str]:
+        """The question's words and operators, with its numbers masked."""
+        return re.findall(r"\w+|[-+*/^=<>]", re.sub(r"\d+(?:[.,]\d+)*", "0", self.question.casefold()))
+
+    @property
+    def worked_solution(self) -> str:
+        """The source's reference solution, or empty."""
+        steps, solution = self.extra.get("steps"), self.extra.get("solution")
+        if isinstance(steps, list) and steps:
+            return bare("\n".join(map(str, steps)))
+        return bare(solution) if isinstance(solution, str) else ""
+
+    @property
+    def family(self) -> str:
+        """What problems of one group, or else of one wording, have in common. They are not independent evidence."""
+        return self._digest_of_family("family")
+
+    def place(self, purpose: str) -> float:
+        """A fixed, evenly spread point in [0, 1), which is the same for a whole family."""
+        return int(self._digest_of_family(purpose), 16) / 16**16
+
+    def _digest_of_family(self, purpose: str) -> str:
+        group = self.extra.get("group")
+        return digest(purpose, self.wording if group in (None, "") else str(group))
+
+
+def write_problems(path: Path, problems: Iterable[Problem]) -> None:
+    with record_writer(path, "problems") as write:
+        for problem in problems:
+            write(asdict(problem))
+
+
+def read_problems(path: Path) -> list[Problem]:
+    return list(read_lines(path, "problems", lambda line: Problem(**parse_record(line))))

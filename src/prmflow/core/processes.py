@@ -1,0 +1,72 @@
+"""Child processes that do not outlive their purpose, and the environment that they start in."""
+
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from prmflow.core.errors import InputError
+
+QUIET = {
+    "DO_NOT_TRACK": "true",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "VLLM_NO_USAGE_STATS": "1",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def quiet_tools() -> None:
+    """Turns telemetry and chatter off, here and in child processes. The tools read these as they are imported."""
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+
+
+def clean_up_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def with_own_python() -> dict[str, str]:
+    """An environment in which `python` is this interpreter, whether or not its virtual environment is active."""
+    return os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def command_words(command: str, parameter: str, remedy: str) -> list[str]:
+    """A command line from the parameters, whose program exists."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"{parameter} cannot be read: {error}. Check its quotes.") from None
+    if not words or shutil.which(words[0], path=with_own_python()["PATH"]) is None:
+        raise InputError(f"The program in {parameter} ({words[0] if words else ''!r}) was not found. {remedy}")
+    return words
+
+
+@contextmanager
+def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts a process. It and all its descendants end when the block is left, or this process is killed."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "prmflow.core.supervisor", *command], stdin=subprocess.PIPE, **options
+    ) as keeper:
+        try:
+            yield keeper
+        finally:
+            keeper.terminate()
+            keeper.wait()

@@ -1,0 +1,195 @@
+"""The tree of steps: everything that was sampled and labelled for one problem."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from typing import ClassVar, Literal, cast
+
+from prmflow.core.files import Record, parse_record, read_lines, record_writer
+from prmflow.core.nodes import ROOT as ROOT
+from prmflow.core.nodes import Link, NodeField, StoredNodes, Trie, linked
+from prmflow.core.nodes import Node as Node
+from prmflow.core.problem import SOURCE, Problem
+
+End = Literal["finished", "cut", "step"]
+"""Why sampling ended: the solution was complete, the token limit came first, or only one step was asked for."""
+
+TEACHER_OUTCOME = "teacher_outcome"
+"""The source of a label that judges a whole solution, and does not say which step is wrong."""
+
+MUTATION = "mutation"
+"""The source of the labels of a right solution and of the errors that were planted in it."""
+
+ROLLOUT_FIELDS = ("end", "tokens", "policy", "visit", "answer", "correct", "one_step")
+LABEL_FIELDS = ("value", "visits", "source", "neutral")
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    start: Node
+    steps: tuple[str, ...]
+    end: End
+    tokens: int
+    policy: str
+    visit: int
+    """Its place among the draws from `start`, which sets its seed."""
+    answer: str | None = None
+    correct: bool | None = None
+    """None is unknown: the rollout is not finished, the problem has no gold answer, or the grader timed out."""
+    one_step: bool = False
+    """Whether a single step was asked for. Such draws have visits and seeds of their own."""
+
+    @property
+    def path(self) -> Node:
+        return self.start + self.steps
+
+    @property
+    def is_void(self) -> bool:
+        """Whether the policy got to write nothing: its request failed, or its start filled the context."""
+        return self.end == "cut" and not self.tokens
+
+
+@dataclass(frozen=True)
+class Label:
+    node: Node
+    value: float
+    """From 0, a wrong step, to 1."""
+    visits: int
+    """The rollouts behind the value, or 0 where it was given and not counted."""
+    source: str
+    neutral: bool = False
+    """The step is valid and makes no progress. Its value is 1."""
+    held_node: ClassVar[Node | Link]
+
+
+# The labels of a deep tree then share their prefixes. In the class's body, this would pass for a default.
+Label.node = NodeField()  # type: ignore[assignment]
+
+
+@dataclass(slots=True)
+class Tally:
+    wins: int = 0
+    visits: int = 0
+
+    @property
+    def value(self) -> float:
+        return self.wins / self.visits
+
+
+class Tree:
+    def __init__(self, problem: Problem, rollouts: Iterable[Rollout] = (), labels: Iterable[Label] = ()) -> None:
+        self.problem = problem
+        self.rollouts: list[Rollout] = []
+        self.labels = list(labels)
+        self._trie, self._counted = Trie(), 0
+        self._tallies: dict[int, Tally] = defaultdict(Tally)
+        self.add(rollouts)
+
+    @property
+    def source(self) -> str:
+        """Where its labels are from: what the data says, or else their format, or prmflow's own sampling."""
+        if self.rollouts and self.rollouts[0].tokens:
+            return "sampling"
+        return str(self.problem.extra.get(SOURCE) or (self.labels[0].source if self.labels else ""))
+
+    def add(self, rollouts: Iterable[Rollout]) -> None:
+        self.rollouts += rollouts
+
+    def tally(self, node: Node) -> Tally:
+        self._count()
+        number = self._trie.find(node)
+        return Tally() if number is None else self._tallies.get(number) or Tally()
+
+    def _count(self) -> None:
+        """Counts each new rollout at its start and below, never above.
+
+        Probes are aimed at wrong solutions, so counting them at their ancestors would bias those down.
+        """
+        for rollout in self.rollouts[self._counted :]:
+            if rollout.correct is None:
+                continue
+            # Of single steps only the final ones have an outcome, so they are no fair sample of their start.
+            for number in islice(self._trie.walk(rollout.path), len(rollout.start) + rollout.one_step, None):
+                tally = self._tallies[number]
+                tally.visits += 1
+                tally.wins += rollout.correct
+        self._counted = len(self.rollouts)
+
+    def is_mixed(self, node: Node) -> bool:
+        tally = self.tally(node)
+        return 0 < tally.wins < tally.visits
+
+    def started_at(self, node: Node) -> list[Rollout]:
+        """The rollouts from `node` that were meant to reach an end."""
+        return [rollout for rollout in self.rollouts if rollout.start == node and not rollout.one_step]
+
+    def siblings(self) -> list[list[Label]]:
+        """The labels, grouped by the prefix that their steps follow."""
+        groups = defaultdict(list)
+        for label in self.labels:
+            groups[label.node[:-1]].append(label)
+        return list(groups.values())
+
+    def rollout_labels(self) -> list[Label]:
+        """Each step's share of right endings."""
+        self._count()
+        links = linked(self._trie.numbers)
+        return [
+            Label(cast(Node, link), tally.value, tally.visits, "rollouts")
+            for number, tally in self._tallies.items()
+            if (link := links[number])
+        ]
+
+    def to_record(self) -> Record:
+        """Stores each step once, as `[parent, text]`. Node 0 is the root, and node n is entry n - 1."""
+        trie = Trie()
+        rollouts = [
+            {"start": trie.add(rollout.start), "leaf": trie.add(rollout.path)}
+            | {name: getattr(rollout, name) for name in ROLLOUT_FIELDS}
+            for rollout in self.rollouts
+        ]
+        labels = [
+            {"node": trie.add(label.held_node)} | {name: getattr(label, name) for name in LABEL_FIELDS}
+            for label in self.labels
+        ]
+        nodes = [list(entry) for entry in trie.numbers]
+        # The problem comes first, for `read_trees_of`.
+        return {"problem": asdict(self.problem), "nodes": nodes, "rollouts": rollouts, "labels": labels}
+
+    @classmethod
+    def from_record(cls, record: Record) -> "Tree":
+        nodes, rollouts = StoredNodes(record["nodes"]), []
+        for fields in map(dict, record["rollouts"]):
+            start, leaf = nodes[fields.pop("start")], nodes[fields.pop("leaf")]
+            rollouts.append(Rollout(start, leaf[len(start) :], **fields))
+        links = linked(record["nodes"]) if record["labels"] else []
+        labels = [Label(**fields | {"node": links[fields["node"]] or ROOT}) for fields in record["labels"]]
+        return cls(Problem(**record["problem"]), rollouts, labels)
+
+
+@contextmanager
+def tree_writer(path: Path) -> Iterator[Callable[[Tree], object]]:
+    with record_writer(path, "trees") as write:
+        yield lambda tree: write(tree.to_record())
+
+
+def read_trees(path: Path) -> Iterator[Tree]:
+    return read_lines(path, "trees", parse_tree)
+
+
+def parse_tree(line: str | bytes) -> Tree:
+    return Tree.from_record(parse_record(line))
+
+
+def read_trees_of(path: Path, ids: Container[str]) -> Iterator[Tree]:
+    """Of any other tree, only the problem is parsed, which is the first object within its line."""
+
+    def parse(line: str) -> Tree | None:
+        problem, _ = json.JSONDecoder().raw_decode(line, line.index("{", 1))
+        return parse_tree(line) if Problem(**problem).id in ids else None
+
+    return filter(None, read_lines(path, "trees", parse))

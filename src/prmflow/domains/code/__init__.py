@@ -1,0 +1,1 @@
+"""Python tasks, whose gold answer is a script of tests."""

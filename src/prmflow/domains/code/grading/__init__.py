@@ -1,0 +1,1 @@
+"""Running a program against its tests, in a sandbox."""

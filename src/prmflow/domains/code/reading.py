@@ -1,0 +1,104 @@
+"""Code tasks: MBPP's two layouts, HumanEval's, and the user's own."""
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from prmflow.config.preparation import Prepare
+from prmflow.core.problem import LOGGED, Problem
+from prmflow.core.progress import Progress
+from prmflow.data.cells import unpacked_fields
+from prmflow.data.columns import find_column
+from prmflow.data.rows import QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError
+from prmflow.domains.code.grading.sandbox import CORES, Sandbox
+from prmflow.domains.code.grading.suites import flaw, names_in, with_call
+from prmflow.domains.code.steps import code_in, parse, starter, whole_program, with_plain_line_ends
+
+TEXT_NAMES = (*QUESTION_NAMES, "text", "description", "task")
+TEST_NAMES = ("tests", "test_list", "test", "unit_tests")
+SETUP_NAMES = ("test_imports", "test_setup_code")
+REFERENCE_NAMES = ("solution", "canonical_solution", "code", "reference")
+
+HUMANEVAL = "HumanEval"
+
+
+def find_task_columns(row: Row, params: Prepare) -> tuple[str, str]:
+    """Those of the question and the tests."""
+    question = find_column(row, "question", params.question_column, TEXT_NAMES)
+    return question, find_column(row, "answer", params.answer_column, TEST_NAMES)
+
+
+def to_task(row: Row, params: Prepare) -> Problem:
+    """The tests are the task's answer, so neither the policy nor the reward model ever sees them."""
+    fields, (question_column, tests_column) = unpacked_fields(row), find_task_columns(row, params)
+    if not (question := source_text(fields.pop(question_column)).strip()):
+        raise UnusableRowError("no question")
+    tests, reference = take_tests(fields, tests_column), take_reference(fields)
+    responses = next((fields.pop(name) for name in RESPONSE_NAMES if name in fields), None)
+    if logged := [
+        text for each in (responses if isinstance(responses, list) else [responses]) if (text := source_text(each))
+    ]:
+        fields[LOGGED] = logged
+    if reference:
+        fields["solution"] = reference
+    if not starter(question):
+        # Tasks of one wording stay in one split, whatever their functions are called.
+        fields["group"] = fields.get("group") or question.casefold()
+        question = "\n".join([question, *_signatures(question, reference, tests)])
+    return Problem(question, tests, fields)
+
+
+def take_tests(fields: dict[str, object], column: str) -> str:
+    """Set-up code goes with the tests, since it may use what the solution defines."""
+    own = source_text(fields.pop(column))
+    tests = "\n".join(filter(None, [*(source_text(fields.pop(name, None)) for name in SETUP_NAMES), own]))
+    tests = with_call(tests, source_text(fields.get("entry_point")).strip())
+    if reason := flaw(tests if own else ""):
+        raise UnusableRowError(reason)
+    return tests
+
+
+def take_reference(fields: dict[str, object]) -> str:
+    return code_in(next((text for name in REFERENCE_NAMES if (text := source_text(fields.pop(name, None)))), ""))
+
+
+def source_text(value: object) -> str:
+    """A text, or a list of them as lines. The first line's indentation is kept."""
+    lines = value if isinstance(value, list) else [] if value is None or value != value else [value]
+    if any(isinstance(line, dict | list) for line in lines):
+        raise UnusableRowError("a list or object in place of text")
+    return re.sub(r"\A\s*\n", "", with_plain_line_ends("\n".join(map(str, lines)))).rstrip()
+
+
+def is_humaneval(fields: dict[str, object]) -> bool:
+    return str(fields.get("task_id")).startswith(f"{HUMANEVAL}/")
+
+
+def faults(tasks: Sequence[Problem], sandbox: Sandbox) -> Iterator[str | None]:
+    """For each task, why its tests cannot be trusted, if so."""
+
+    def fault(task: Problem) -> str | None:
+        if task.worked_solution:
+            verdict = sandbox.run(whole_program(task.question, task.worked_solution), task.answer)
+            if not verdict.passed:
+                return f"a reference that fails its own tests ({verdict.reason})"
+        is_vacuous = sandbox.run(whole_program(task.question, ""), task.answer).passed
+        return "tests that pass with no solution" if is_vacuous else None
+
+    with Progress("check the tests", len(tasks), "tasks") as progress, ThreadPoolExecutor(CORES) as pool:
+        for found in pool.map(fault, tasks):
+            progress.advance()
+            yield found
+
+
+def _signatures(question: str, reference: str, tests: str) -> Iterator[str]:
+    """MBPP names its functions only in its tests. The reference's signature tells as much, and no result."""
+    used, module = names_in(tests), parse(reference)
+    for each in module.body if module else []:
+        if not isinstance(each, ast.FunctionDef | ast.ClassDef) or each.name not in used or f"{each.name}(" in question:
+            continue
+        if isinstance(each, ast.FunctionDef):
+            yield f"Signature: {each.name}({ast.unparse(each.args)})"
+        else:
+            yield f"Signature: class {each.name}"

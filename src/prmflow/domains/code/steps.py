@@ -1,0 +1,118 @@
+"""Finding a program in text, and its steps. A policy's code may be broken or half written, so no parser cuts it."""
+
+import ast
+import re
+import warnings
+from functools import lru_cache
+from threading import Lock
+
+from prmflow.core.steps import after_thinking, cut
+
+FENCE = "```"
+EMPTY_BODY = " " * 16 + "pass\n"
+FENCED = re.compile(rf"^([ \t]*){FENCE}[ \t]*(\S*)[^\n]*\n(.*?)(?:^\1{FENCE}|\Z)", re.MULTILINE | re.DOTALL)
+# The tags by themselves, and not inside a string of the program.
+THINKING = re.compile(r"^\s?<think>|^</think>|</?think>[ \t]*(?:$|```)", re.MULTILINE)
+PYTHON_NAMES = ("", "py", "python", "python3")
+DEFINITION = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
+PIECE = re.compile(
+    r"""(?P<comment>\#[^\n]*)
+      | (?P<long>\"{3}|'{3})(?:\\.|.)*?(?:(?P=long)|\Z)
+      | (?P<short>["'])(?:\\.|(?!(?P=short))[^\n])*+(?P=short)?
+      | (?P<opening>[(\[{]) | (?P<closing>[)\]}])
+      | (?P<end>\n(?:[ \t]*\n)*)
+      | \\\n | \w+ | \S""",
+    re.DOTALL | re.VERBOSE,
+)
+
+# The filter of warnings is one for all threads.
+_parsing = Lock()
+
+
+def parse(source: str) -> ast.Module | None:
+    """None if `source` is not Python. Parsing runs nothing."""
+    try:
+        with _parsing, warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def with_plain_line_ends(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def code_in(reply: str) -> str:
+    """Of a reply with fenced blocks, those that define or import something. The others show its use, or test it."""
+    reply = with_plain_line_ends(reply)
+    if THINKING.search(reply) and not _parse_continuation(reply):
+        reply = after_thinking(reply)
+    if FENCE not in reply or _parse_continuation(reply):
+        return reply
+    # Where the prompt opened the block, the reply only closes it.
+    before, _, after = reply.partition(FENCE)
+    if not after.partition("\n")[0].strip() and _is_code(before):
+        return before
+    blocks = [
+        re.sub(f"(?m)^{indentation}", "", block)
+        for indentation, language, block in FENCED.findall(reply)
+        if language.lower() in PYTHON_NAMES and block.strip()
+    ]
+    return ("".join(filter(_is_part_of_program, blocks)) or blocks[0]) if blocks else reply
+
+
+def _parse_continuation(text: str) -> ast.Module | None:
+    """A whole program, or the body of a function whose head is in the question."""
+    return parse(text) or parse(f"def head():\n{text}")
+
+
+def _is_code(text: str) -> bool:
+    """`Solution` and `Answer: yes` are valid Python too."""
+    module = _parse_continuation(text)
+    return module is not None and not all(isinstance(each, ast.Expr | ast.AnnAssign) for each in module.body)
+
+
+def _is_part_of_program(block: str) -> bool:
+    if (module := parse(block)) is None:
+        return False
+    if names := DEFINITION.findall(block):
+        return not all(name.lower().startswith("test") for name in names)
+    return all(isinstance(each, ast.Import | ast.ImportFrom) for each in module.body)
+
+
+def statement_ends(text: str) -> list[int]:
+    """Where each whole statement ends, with the blank lines after it. A block's first line is one by itself."""
+    ends, depth, has_code = [], 0, False
+    for piece in PIECE.finditer(text):
+        depth = max(depth + bool(piece["opening"]) - bool(piece["closing"]), 0)
+        if piece["end"] and has_code and not depth:
+            ends.append(piece.end())
+        if not piece["comment"] and not depth:
+            has_code = not piece["end"]
+    return ends
+
+
+def statements(text: str) -> list[str]:
+    """A comment on a line of its own belongs to the statement after it, or else to the last."""
+    ends = statement_ends(text)
+    if ends and not re.sub(r"#.*", "", text[ends[-1] :]).strip():
+        ends.pop()
+    return cut(text.rstrip(" \t"), ends)
+
+
+@lru_cache(maxsize=4096)
+def starter(question: str) -> str:
+    """A question that ends in the head of a function, as HumanEval's do, is the beginning of its own solution."""
+    text = question.rstrip() + "\n"
+    last: ast.AST | None = parse(text + EMPTY_BODY if text.endswith(":\n") else text)
+    while isinstance(last, ast.Module | ast.ClassDef) and last.body:
+        last = last.body[-1]
+    return text if isinstance(last, ast.FunctionDef | ast.AsyncFunctionDef) else ""
+
+
+def whole_program(question: str, solution: str) -> str:
+    """A solution may also write the function anew, which a head with no body must make way for."""
+    head = starter(question)
+    if head.endswith(":\n") and not solution.lstrip("\n").startswith((" ", "\t")):
+        head += EMPTY_BODY
+    return head + solution

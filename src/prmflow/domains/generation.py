@@ -1,0 +1,128 @@
+"""Turning an engine's completions into steps: as the model writes them, or as thoughts and expressions by turns."""
+
+import asyncio
+from dataclasses import replace
+from typing import NamedTuple
+
+from prmflow.config.sampling import Policy
+from prmflow.core.files import digest
+from prmflow.core.problem import Problem
+from prmflow.core.steps import END_THINK, EXPRESSION, THOUGHT, after_thinking, is_thinking
+from prmflow.core.tree import ROOT, End, Node
+from prmflow.domains.prompt import Prompt, Role
+from prmflow.rollout.protocol import Complete, Completion, Request
+
+
+class Generation(NamedTuple):
+    steps: tuple[str, ...]
+    end: End
+    tokens: int
+
+
+class StepGenerator:
+    def __init__(self, policy: Policy, prompt: Prompt, complete: Complete) -> None:
+        self._policy, self._prompt, self._complete = policy, prompt, complete
+
+    async def write(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
+        request = self._request(problem, start, visits, one_step)
+        opening = "" if start else self._prompt.opening
+        if not one_step:
+            return [self._solution(start, opening, each) for each in await self._complete(request)]
+        completions = await self._complete(replace(request, stop=self._step_stop(opening)))
+        requests = (replace(request, n=1, seed=request.seed + index) for index in range(request.n))
+        return await asyncio.gather(
+            *(self._step(own, start, opening, each) for own, each in zip(requests, completions, strict=True))
+        )
+
+    def _request(self, problem: Problem, start: Node, visits: range, one_step: bool) -> Request:
+        return Request(
+            prompt=self._prompt.render(problem.question, start),
+            add_special_tokens=not self._prompt.is_chat,  # A chat template has written its own.
+            n=len(visits),
+            # Sample i gets seed + i, so a visit's seed is the same however the visits are grouped into requests.
+            seed=seed_of(self._policy.seed, problem.id, start, one_step) + visits.start,
+            max_tokens=self._policy.max_tokens,
+            temperature=self._policy.temperature,
+            top_p=self._policy.top_p,
+            stop=self._prompt.stop,
+            family=problem.id,
+            is_message=self._policy.prompt == "chat_api",
+            bare_prompt=self._prompt.render(problem.question, ROOT),
+        )
+
+    def _solution(self, start: Node, opening: str, completion: Completion) -> Generation:
+        steps = self._prompt.split(opening + completion.text, start)
+        # After worked examples the answer's line is the end, whatever the model went on to write.
+        has_answer_line = "".join(steps).endswith("\n") and self._prompt.states_answer(start + steps)
+        is_cut = completion.finish == "length" and (self._prompt.is_chat or not has_answer_line)
+        return Generation(steps, "cut" if is_cut else "finished", completion.tokens)
+
+    async def _step(self, request: Request, start: Node, opening: str, last: Completion) -> Generation:
+        """Samples on until a step is whole. The first stop may come after a blank line, inside hidden thinking, or
+        before the line that shows where a pattern begins the next step."""
+        text, tokens = last.text, last.tokens
+        while True:
+            steps = self._prompt.split(opening + text, start)
+            if len(steps) > 1:
+                is_final = self._prompt.states_answer(start + steps[:1])
+                return Generation(steps[:1], "finished" if is_final else "step", tokens)
+            is_over = any(stop in "\n" + text for stop in self._prompt.stop)
+            if last.finish != "stop_string" or is_over or self._prompt.states_answer(start + steps):
+                return self._solution(start, opening, Completion(text, tokens, last.finish))
+            shown = after_thinking(opening + text) if self._policy.thinking == "hidden" else text
+            if shown.strip() and self._policy.steps != "pattern":
+                return Generation(steps, "step", tokens)
+            if tokens >= request.max_tokens:
+                return Generation(steps, "cut", tokens)
+            more = replace(request, prompt=request.prompt + text, max_tokens=request.max_tokens - tokens)
+            [last] = await self._complete(
+                replace(more, seed=seed_of(request.seed, text), stop=self._step_stop(opening + text))
+            )
+            text, tokens = text + last.text, tokens + last.tokens
+
+    def _step_stop(self, text: str) -> tuple[str, ...]:
+        return (END_THINK if self._policy.thinking == "hidden" and is_thinking(text) else self._prompt.separator,)
+
+
+class ThoughtExpressionGenerator(StepGenerator):
+    """Ma et al.'s two roles: one says what to do next, and the other does it."""
+
+    async def write(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
+        requests = (self._request(problem, start, range(visit, visit + 1), one_step) for visit in visits)
+        return await asyncio.gather(*(self._by_turns(request, problem, start, one_step) for request in requests))
+
+    async def _by_turns(self, request: Request, problem: Problem, start: Node, one_step: bool) -> Generation:
+        steps: tuple[str, ...] = ()
+        tokens = 0
+        while True:
+            step = ""
+            for role, lead, temperature in self._roles():
+                if tokens >= request.max_tokens:
+                    return Generation((*steps, step) if step else steps, "cut", tokens)
+                prompt = self._prompt.render(problem.question, (*start, *steps, step + lead), role)
+                [line] = await self._complete(
+                    replace(
+                        request,
+                        prompt=prompt,
+                        seed=seed_of(request.seed, len(steps), role),
+                        max_tokens=request.max_tokens - tokens,
+                        temperature=temperature,
+                        stop=("\n",),
+                    )
+                )
+                step, tokens = f"{step}{lead} {line.text.strip()}\n", tokens + line.tokens
+                if line.finish == "length":
+                    return Generation((*steps, step), "cut", tokens)
+            steps += (step,)
+            if self._prompt.states_answer(start + steps) or not line.text.strip():
+                return Generation(steps, "finished", tokens)
+            if one_step:
+                return Generation(steps, "step", tokens)
+
+    def _roles(self) -> list[tuple[Role, str, float]]:
+        policy = self._policy
+        return [("thought", THOUGHT, policy.temperature), ("expression", EXPRESSION, policy.expression_temperature)]
+
+
+def seed_of(*parts: object) -> int:
+    return int(digest(*parts), 16) >> 2

@@ -1,0 +1,1 @@
+"""Finding a final answer, and comparing it with the gold answer."""

@@ -1,0 +1,155 @@
+"""Finding the final answer in a solution. One that states no answer has none: no stray number stands in."""
+
+import re
+from collections import deque
+from itertools import islice
+
+from prmflow.domains.math.grading.notation import EMOJI
+from prmflow.domains.math.grading.options import with_option
+
+BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{|\s+([^\s${]+))")
+# Boxes with only this between them give one answer of several values.
+BETWEEN_BOXES = re.compile(
+    r"(?:[\s$,;]|\\[()\[\], ]|\\q?quad|\\text\{[\sandor,]*\}|\b(?:and|or)\b|\b[a-z](?:_\w)? ?=)*"
+)
+# So do boxes in two clauses side by side, unless the second is worked out from the first.
+NEXT_CLAUSE = re.compile(r"[^\d\n.:;]{0,30}?(?:\b(?:and|while|whereas|or else)\b|;)[^\n.:]{0,80}")
+INFERENCE = re.compile(
+    r"(?i)\b(?:so|then|thus|hence|therefore|consequently|finally|now|total|sum|product|difference|together|altogether"
+    r"|answer|result|final|this|that|which|we|after|by|since|because|if|not|but|instead|wait|actually|wrong)\b"
+    r"|(?<!the )\b\w+ing\b"
+)
+DECORATION = rf"(?:[ \t\#*_>]|{EMOJI}|\\(?:textbf|text|section\*?)\{{){{0,12}}"
+HEADING = (
+    rf"^{DECORATION}(?:(?:step[ ])?\d+[:.)]?{DECORATION}(?:-[ ])?)?(?:the[ ])?(?:(?:final[ ])?answer|final[ ]result:?)"
+    rf"(?:[ \t*_}}.]|{EMOJI})*$"
+)
+FIELD_NAME = r"""(?i:["'](?:final[_ ]?)?answer["']\s*:)"""
+FIELD = re.compile(
+    FIELD_NAME
+    + r"""\s*(?:(["'])(?P<text>(?:\\.|(?!\1)[^\\\n])*)\1|\[(?P<list>[^\[\]\n]*)\]|(?P<number>[-\d][^,}\n]*))"""
+)
+MARKER = re.compile(
+    rf"(?i:{HEADING}) | (?P<field>{FIELD_NAME}) | \#\#\#\#(?![ ]?{EMOJI}+[ *]*[A-Za-z]{{3}})"
+    r"""(?![ \t]*(?:\d+\.[ ]\**)?[A-Za-z]{3}|\#)(?<!\#{5})  # GSM8K's mark, but not a Markdown heading
+      | ^[ \t]*A:(?![^\n]*\n[ \t]*B:)                     # and not the first of a list of choices
+      | (?i:<answer>)
+      | (?i:(?<!if[ ]the[ ])(?<!whether[ ]the[ ])\b(?:answer|correct[ ](?:option|choice))
+            (?:(?:[ ](?:to|for)[ ](?:the|this)[ ]\w+)?[ ](?:is|(?:would|must|will|should)[ ]be)\b\**[ ]?:?
+              | \**[ ]?[:=]))""",
+    re.MULTILINE | re.VERBOSE,
+)
+BEFORE_ANSWER = re.compile(
+    rf"\}}?(?:\n(?:>|\#+) |\n[-=]{{3,}}\n|[*\s]|{EMOJI}|\$\$|\\\[|(?:therefore|thus|then|simply|exactly|indeed)\b,?)*"
+)
+ANSWER_END = re.compile(
+    r"(?<!\b(?i:mr|dr|rs|sq))(?<!\b[A-Z]\.[A-Z])\.\**(?:\s|$|<|\"\s*[,}])|\$\$|\\\]|</?[|a-z_]+>|\n|$"
+    r"|[,;]? \(?(?:because|since|(?<!\b(?:at|in|by|of|on|to) )(?<!\bfor )which|as shown|i\.e)\b"
+    r"|, (?:so|as|not|who|it|or (?:about|approximately|roughly))\b"
+)
+REMARK = re.compile(
+    r"(?i)(?:not|(?:in)?correct|right$|wrong|reasonable|consistent|verified|valid|as follows|below)\b(?! [a-z]+$)"
+)
+RETRACTION = re.compile(r"(?i)\b(?:wait|actually|wrong|mistake|incorrect|correction)\b")
+BOLD_NUMBER = re.compile(r"\*\*([^*]*\d[^*]*)\*\*")
+PLAIN_NUMBER = re.compile(r"\$?-?\d[\d,./]*\$?")
+NEXT_QUESTION = re.compile(
+    r"\n[ \t#*]*(?:(?:Q|Question|Problem|Exercise)(?: ?\d+)?\**(?::|[ \t]*\n)|Q\. |\[Question\]|(?:User|Human):)"
+    r"|\. (?:Q|Question): |<\|(?:endoftext|end_of_text|im_end|eot_id)\|>"
+)
+LONGEST_ANSWER, MOST_MARKERS = 10_000, 20
+
+
+def extract_answer(text: str) -> str | None:
+    """A model that has answered may go on to invent a question and answer that too, which does not count."""
+    for number, question in enumerate(islice(NEXT_QUESTION.finditer("\n" + text), MOST_MARKERS)):
+        before = text[: max(question.start() - 1, 0)]
+        # A solution may also ask itself questions, and answer each after `A:`.
+        if answer := _last_answer(re.sub(r"(?m)^[ \t*]*(?:A|Answer)\**:", "", before) if number else before):
+            return answer
+    return _last_answer(text)
+
+
+def has_balanced_braces(answer: str) -> bool:
+    return _closing_brace(answer + " }", 0) == len(answer) + 1
+
+
+def _last_answer(text: str) -> str | None:
+    """The last box, or else what follows the last marker such as "The answer is"."""
+    boxes = [box for box in BOX.finditer(text) if not text.startswith("}", box.end()) or box[1]]
+    if not boxes:
+        return _marked(text, text.rstrip().rfind("\n") + 1) or _marked(text)  # It is nearly always on the last line.
+    answer, end = _content(text, boxes[-1])
+    if answer is None:
+        return None
+    # A solution may take its box back. Other words after a box mostly repeat it.
+    later = _marked(text[end:])
+    if later and (RETRACTION.search(text, end) or all(map(PLAIN_NUMBER.fullmatch, (later, answer)))):
+        return later
+    values, rest = [answer], text[end:]
+    for box, following in zip(boxes[-2::-1], boxes[::-1], strict=False):
+        value, end = _content(text[: following.start()], box)
+        between = text[end : following.start()]
+        # "A is 1, B is 2 and C is 3" has one "and" for all.
+        if value is None or not _joins_boxes(between.replace(",", " and", 1) if len(values) > 1 else between):
+            break
+        values.insert(0, value)
+    return with_option(", ".join(dict.fromkeys(values)), rest)
+
+
+def _joins_boxes(between: str) -> bool:
+    if BETWEEN_BOXES.fullmatch(between):
+        return "\n" not in between or re.search("and|or|,", between) is not None
+    return NEXT_CLAUSE.fullmatch(between) is not None and not INFERENCE.search(between)
+
+
+def _marked(text: str, start: int = 0) -> str | None:
+    markers = list(reversed(deque(MARKER.finditer(text, start), MOST_MARKERS)))
+    if text.rstrip("` \n").endswith(('"}', '"\n}')):  # The last words are those of an object's other fields.
+        markers.sort(key=lambda marker: not marker["field"])
+    for marker in markers:
+        if marker["field"]:
+            if answer := _field_value(text[marker.start() : marker.end() + LONGEST_ANSWER]):
+                return answer
+            continue
+        rest = text[marker.end() : marker.end() + LONGEST_ANSWER]
+        rest = rest[next(BEFORE_ANSWER.finditer(rest)).end() :]
+        end = next(ANSWER_END.finditer(rest)).start()
+        answer = rest[:end]
+        if _is_power(answer):
+            answer = answer.replace("**", "^")
+        elif answer[:1].isalpha() and len(stressed := BOLD_NUMBER.findall(answer)) == 1:
+            [answer] = stressed
+        answer = answer.replace("**", "")
+        if (answer := answer.strip("*`\"' \t\r")) and not REMARK.match(answer):
+            return with_option(answer, rest[end:])
+    return None
+
+
+def _field_value(text: str) -> str:
+    """No JSON parser would do: models seldom double LaTeX's backslashes, and may quote as Python does."""
+    if (field := FIELD.match(text)) is None:
+        return ""
+    value = field["text"] or field["number"] or (field["list"] or "").replace('"', "")
+    return re.sub(r"""\\([\\"'])""", r"\1", value).strip()
+
+
+def _is_power(text: str) -> bool:
+    return re.match(r"[^*\n]*[\w)]\*\*[\d(]", text) is not None
+
+
+def _content(text: str, box: re.Match[str]) -> tuple[str | None, int]:
+    """With where the box ends."""
+    if box[1]:
+        return box[1].rstrip(".,"), box.end()
+    end = _closing_brace(text, box.end())
+    return (None, len(text)) if end is None else (text[box.end() : end].strip() or None, end + 1)
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    depth = 1
+    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
+    return None

@@ -1,0 +1,95 @@
+"""Whether two answers are the same: exactly where that settles it, value by value in a list, and else by algebra."""
+
+import re
+from functools import lru_cache
+
+from prmflow.domains.math.grading.exact import LETTER, compare_exactly
+from prmflow.domains.math.grading.notation import tidy, values_in
+from prmflow.domains.math.grading.options import without_option
+from prmflow.domains.math.grading.quantities import stated_quantity
+from prmflow.domains.math.grading.remarks import bare_values
+from prmflow.domains.math.grading.symbolic import compare_symbolically, plainly_differ
+
+LONGEST_COMPARED, MOST_VALUES = 2000, 100
+"""Past these, answers are equal only if they are spelt alike."""
+RELATION = re.compile(r"[<>]|\\[gln]eq?\b|\\in\b")
+
+
+def compare(gold: str, answer: str) -> bool | None:
+    """None is a time-out."""
+    if max(len(gold), len(answer)) > LONGEST_COMPARED:
+        return gold == answer
+    if gold.isdecimal() and answer.isdecimal() and (gold + answer).isascii():  # Most are, and need none of the rest.
+        return gold.lstrip("0") == answer.lstrip("0")
+    if not LETTER.fullmatch(tidy(gold)):
+        gold, answer = without_option(gold), without_option(answer)
+    ours, theirs = tidy(gold), tidy(answer)
+    if compare_exactly(ours, theirs):
+        return True
+    if values := bare_values(gold, answer):
+        verdict = _compare(*values)
+        return verdict or _compare(ours, theirs) or verdict  # Only a time-out on the bare values is no verdict.
+    return _compare(ours, theirs)
+
+
+def _compare(gold: str, answer: str) -> bool | None:
+    if (verdict := compare_exactly(gold, answer)) is not None:
+        return verdict
+    # `1,250` is one number, unless the other side lists several.
+    given = [answer] if stated_quantity(answer) else values_in(answer)
+    expected = [gold] if stated_quantity(gold) and not (len(given) > 1 and "," in gold) else values_in(gold)
+    # `x < 1 or x > 2` is one set, and `1, 2` may be the pair (1, 2).
+    is_tuple = any(len(values) == 1 and re.fullmatch(r"\(.*,.*\)", values[0]) for values in (expected, given))
+    if is_tuple or RELATION.search(gold + answer):
+        return compare_symbolically(gold, answer)
+    if len(expected) == 1 and 1 < len(set(given)) == len(given) <= MOST_VALUES:  # `1/2, or 0.5` says one thing twice.
+        expected *= len(given)
+    return _same_values(expected, given)
+
+
+def vote_together(a: str, b: str) -> bool:
+    if max(len(a), len(b)) > LONGEST_COMPARED:
+        return a == b
+    if (our_ratio := _bare_ratio(a)) and (their_ratio := _bare_ratio(b)):
+        return our_ratio == their_ratio
+    a, b = without_option(a), without_option(b)
+    ours, theirs = tidy(a), tidy(b)
+    if (our_number := stated_quantity(ours)) and (their_number := stated_quantity(theirs)):
+        return our_number.equals(their_number)
+    needs_algebra = "%" not in ours + theirs and compare_exactly(ours, theirs) is None
+    if needs_algebra and not bare_values(a, b) and plainly_differ(_listed(ours), _listed(theirs)):
+        return False
+    # The grader is not symmetric, so both directions must agree.
+    return bool(compare(a, b) and compare(b, a))
+
+
+@lru_cache(maxsize=4096)
+def _bare_ratio(answer: str) -> tuple[int, int] | None:
+    """Of an exact number with no unit. A vote compares every pair of answers, and most are such numbers."""
+    number = stated_quantity(tidy(answer))
+    if number is None or number.slack or number.is_percent or number.measure:
+        return None
+    return number.value.as_integer_ratio()
+
+
+@lru_cache(maxsize=4096)
+def _listed(answer: str) -> str:
+    return ", ".join(values_in(answer))
+
+
+def _same_values(expected: list[str], given: list[str]) -> bool | None:
+    """Each value once, in any order. Part of an answer is not the answer."""
+    if len(expected) != len(given) or not 0 < len(given) <= MOST_VALUES:
+        return False
+    left = list(given)
+    for value in expected:
+        verdicts = []
+        for other in sorted(left, key=lambda other: not compare_exactly(value, other)):
+            verdict = compare_exactly(value, other)
+            verdicts.append(compare_symbolically(value, other) if verdict is None else verdict)
+            if verdicts[-1] is not False:
+                left.remove(other)
+                break
+        if not verdicts[-1]:
+            return verdicts[-1]
+    return True

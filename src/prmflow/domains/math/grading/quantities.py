@@ -1,0 +1,147 @@
+"""A number with what surrounds it in an answer: a unit, a percent sign, or a sentence."""
+
+import re
+from fractions import Fraction
+from functools import lru_cache
+from typing import NamedTuple
+
+from prmflow.domains.math.grading.spelling import SPELT, in_digits
+
+LONGEST_NUMBER = 200
+ROUNDED_DIGITS = 6
+
+DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?|\.\d+"
+NUMBER = re.compile(
+    r"(?P<sign>[-+]|negative |minus )? ?(?:(?P<whole>\d+ (?:and )?|\d+(?=\\))?"
+    r"(?:(?P<top>\d+) ?/ ?(?P<bottom>\d+)|\\frac\{(?P<over>-?\d+)\} ?\{(?P<under>\d+)\})"
+    rf"|(?P<decimal>{DECIMAL}))(?:st|nd|rd|th)?(?P<rest>.*)",
+    re.ASCII,
+)
+IN_BRACKETS = re.compile(r" ?[(\[] ?(?!a )([^()\[\]]+?)(?:(?<=m)[23])? ?[)\]]")
+ASIDE = re.compile(r" \((?!or |\\)[^()]*\)$| (?:for|after|per) \d[\d.]* [a-z ]+$")
+WORKING = re.compile(r"[a-zA-Z]|[a-zA-Z ]{4,}|(?:[\d\s+\-*/().]|(?<=\d),(?=\d{3})|\\times|\\div|\\cdot)+")
+SENTENCE = re.compile(r"([A-Za-z][A-Za-z', ]* )(-?\d.*)")
+SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+CHANGES_VALUE = re.compile(
+    r"(?i)\b(?:or|not|no|plus|minus|over|than(?! [a-z]{2})|least|most|under|above|below|between"
+    r"|squared|cubed|factorial|root"
+    r"|half|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?$|sin|cos|tan|log|ln|abc|xyz|[ap]\.?m"
+    rf"|o'clock|{'|'.join([*SPELT, *SCALES])})\b"
+)
+MEASURES = {
+    "mm": "millimet(?:er|re)s?",
+    "cm": "centimet(?:er|re)s?",
+    "m": "met(?:er|re)s?",
+    "km": "kilomet(?:er|re)s?",
+    "in": "inch(?:es)?",
+    "ft": "foot|feet",
+    "yd": "yards?",
+    "mi": "miles?",
+    "g": "grams?",
+    "kg": "kilograms?",
+    "oz": "ounces?",
+    "lb": "lbs|pounds?",
+    "ml": "millilit(?:er|re)s?",
+    "l": "lit(?:er|re)s?",
+    "s": "secs?|seconds?",
+    "min": "mins|minutes?",
+    "h": "hrs?|hours?",
+}
+SHORT_UNITS = {*MEASURES, "hr", "mg", "sq", "cu", "kw", "hz", "kj", "of", "to", "on", "at", "is"}
+
+
+class Quantity(NamedTuple):
+    value: Fraction
+    slack: Fraction
+    """How far off it may be for being rounded."""
+    is_percent: bool
+    measure: str | None
+    """Its unit, if that is a known one of length, mass, volume or time."""
+
+    def equals(self, other: "Quantity") -> bool:
+        """With a percent sign on one side only, 40% is both 40 and 0.4: data sets write it both ways."""
+        if self.measure and other.measure and self.measure != other.measure:
+            return False
+        if self.is_percent != other.is_percent:
+            share, plain = (self, other) if self.is_percent else (other, self)
+            if abs(share.value / 100 - plain.value) <= max(share.slack / 100, plain.slack):
+                return True
+        return abs(self.value - other.value) <= max(self.slack, other.slack)
+
+
+@lru_cache(maxsize=4096)
+def quantity(text: str) -> Quantity | None:
+    """None unless the tidied `text` is one number, with at most a unit."""
+    if len(text) > LONGEST_NUMBER:
+        return None
+    if (match := NUMBER.fullmatch(in_digits(text))) is None or (value := _value(match)) is None:
+        return None
+    slack, rest = _rounding(match["decimal"] or "", value), match["rest"]
+    if (aside := IN_BRACKETS.fullmatch(rest)) and (aside[1] == "%" or is_unit(f" {aside[1]}")):
+        rest = f" {aside[1]}"
+    if rest.split() and (scale := SCALES.get(rest.split()[0].lower())):
+        value, slack, rest = value * scale, slack * scale, rest.lstrip().partition(" ")[2]
+        rest = rest and f" {rest}"
+    is_percent = rest.lstrip().startswith("%")
+    if not is_unit(rest := rest.lstrip().removeprefix("%") if is_percent else rest):
+        return None
+    return Quantity(value, slack, is_percent, measure_of(rest.strip()) if rest else None)
+
+
+def measure_of(unit: str) -> str | None:
+    return next((name for name, spelt in MEASURES.items() if re.fullmatch(f"{name}|{spelt}", unit.lower())), None)
+
+
+@lru_cache(maxsize=4096)
+def stated_quantity(text: str) -> Quantity | None:
+    """Also from a short sentence with one number in it, or from a sum that is worked out: `3 + 4 = 7 apples`."""
+    if len(text) > LONGEST_NUMBER:
+        return None
+    if found := quantity(text):
+        return found
+    if re.search(r"[a-z]{3}", text) and (found := quantity(ASIDE.sub("", text))):
+        return found
+    *working, result = map(str.strip, text.split("="))
+    if working:
+        return quantity(result) if all(map(WORKING.fullmatch, working)) else None
+    sentence = SENTENCE.fullmatch(text)
+    if sentence is None or CHANGES_VALUE.search(sentence[1]) or re.search("n't|than", sentence[1]):
+        return None
+    return quantity(sentence[2]) if re.search(r"[A-Za-z]{3}|\bis |^an? $", sentence[1]) else None
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    if match["decimal"]:
+        value = Fraction(re.sub("[, ]", "", match["decimal"]))
+    elif denominator := int(match["bottom"] or match["under"]):
+        whole = int((match["whole"] or "0").split()[0])
+        if whole and (match["over"] or "").startswith("-"):
+            return None
+        value = whole + Fraction(int(match["top"] or match["over"]), denominator)
+    else:
+        return None
+    return value if match["sign"] in (None, "+") else -value
+
+
+def is_unit(rest: str) -> bool:
+    """Words after a number are its unit, unless they change its value. A letter or two may be variables instead."""
+    if not rest:
+        return True
+    if not re.fullmatch(r"(?:[^\W\d_]|[ /.'-]|\^\{?[23]\}?)+", rest) or CHANGES_VALUE.search(rest):
+        return False
+    first = re.match(r" ?([^\W\d_]*)", rest)
+    word = first[1].lower() if first else ""
+    if len(word) == 1:
+        return (word in SHORT_UNITS and rest.startswith(" ")) or rest.startswith(" a ")
+    return len(word) > 2 or word in SHORT_UNITS
+
+
+def _rounding(decimal: str, value: Fraction) -> Fraction:
+    """How far off a long decimal may be: 0.6666666667 stands for 2/3, while 0.3 does not stand for 1/3."""
+    decimals = re.search(r"\.(\d+)$", decimal)
+    if decimals is None or len(decimals[1].rstrip("0")) < ROUNDED_DIGITS:
+        return Fraction(0)
+    last_place = Fraction(1, 10 ** len(decimals[1]))
+    if abs(value) < last_place * 10 ** (ROUNDED_DIGITS - 1):
+        return Fraction(0)
+    return max(last_place * Fraction(999, 1000), abs(value) / 10**12)

@@ -1,0 +1,132 @@
+"""Wrong versions of a worked solution's lines: a wrong result, operation, operand or stated answer.
+
+A slip keeps its line's wording and the form of its numbers, so that only the mathematics gives it away.
+"""
+
+import random
+import re
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from itertools import zip_longest
+
+NUMBER = re.compile(r"(?<![\d.,])(?:\d{1,15}+(?:,\d{3}){0,4}+(?:\.\d{1,9}+)?+|\.\d{1,9}+)(?!\d)")
+SIGNS = {"+": "+", "-": "-", "\N{EN DASH}": "-", "\N{MINUS SIGN}": "-", "/": "/", "\N{DIVISION SIGN}": "/"}
+SIGNS |= dict.fromkeys(("*", "x", "\N{MULTIPLICATION SIGN}", r"\times", r"\cdot"), "*") | {r"\div": "/"}
+UNIT = r"(?: [a-z]{2,}+(?:/[a-z]++)?){0,2}"
+TERM = re.compile(rf"{UNIT} ?(?P<sign>{'|'.join(map(re.escape, SIGNS))}) ?\$?(?P<operand>{NUMBER.pattern})")
+RESULT = re.compile(rf"{UNIT} ?= ?\$?(?P<result>{NUMBER.pattern})")
+MOST_TERMS = 12
+
+
+class Equation:
+    """A true equation in a line, such as `4 bags * $3 + 1 = $13`."""
+
+    def __init__(self, line: str, operands: list[slice], signs: list[slice], result: slice) -> None:
+        self._line, self._operands, self._signs, self._result = line, operands, signs, result
+
+    def value(self, changed: slice | None = None, text: str = "") -> Fraction | None:
+        """Of its left side, with one part replaced. None where that divides by zero."""
+        first, *operands = (_number(text if each == changed else self._line[each]) for each in self._operands)
+        signs = (SIGNS[text if each == changed else self._line[each]] for each in self._signs)
+        summands = [first]
+        for sign, operand in zip(signs, operands, strict=True):
+            if sign == "/" and not operand:
+                return None
+            if sign in "+-":
+                summands.append(operand if sign == "+" else -operand)
+            else:
+                summands[-1] *= operand if sign == "*" else 1 / operand
+        return sum(summands, Fraction())
+
+    def wrong_results(self) -> list[str]:
+        return [_replaced(self._line, self._result, text) for text in _near(self._line[self._result])]
+
+    def wrong_operations(self) -> list[str]:
+        return [line for place in self._signs for sign in "+-*/" for line in self._reworked(place, sign)]
+
+    def wrong_operands(self, known: Sequence[str]) -> list[str]:
+        """A solver is likelier to take the wrong one of the `known` numbers than to make one up."""
+        taken = [line for place in self._operands for text in known for line in self._reworked(place, text)]
+        near = ((place, text) for place in self._operands for text in _near(self._line[place]))
+        return taken or [line for place, text in near for line in self._reworked(place, text)]
+
+    def _reworked(self, place: slice, text: str) -> Iterator[str]:
+        """With one part replaced and worked out rightly, if that gives another result of the same form."""
+        value, stated = self.value(place, text), self._line[self._result]
+        if value is not None and value != _number(stated) and (result := _written(value, stated)):
+            yield _replaced(_replaced(self._line, self._result, result), place, text)
+
+
+def arithmetic_mutants(question: str, steps: Sequence[str], answer: str, most: int) -> list[list[str]]:
+    """For each step, up to `most` wrong versions, of different kinds before any kind comes twice."""
+    rng, known, found = random.Random(question), NUMBER.findall(question), list[list[str]]()
+    for index, step in enumerate(steps):
+        equations = list(_equations(step))
+        kinds = [
+            [line for each in equations for line in each.wrong_results()],
+            [line for each in equations for line in each.wrong_operations()],
+            [line for each in equations for line in each.wrong_operands(known)],
+        ]
+        # With no wrong working step beside it, a wrong answer would teach nothing about steps.
+        if not equations and index == len(steps) - 1 and any(found):
+            kinds = _wrong_answers(step, answer, known)
+        rng.shuffle(order := kinds.copy())
+        for lines in kinds:
+            rng.shuffle(lines)
+        in_turns = (line for turn in zip_longest(*order) for line in turn if line)
+        found.append(list(dict.fromkeys(in_turns))[:most])
+        known = list(dict.fromkeys([*known, *NUMBER.findall(step)]))
+    return found
+
+
+def _equations(line: str) -> Iterator[Equation]:
+    """One that does not come out true has been misread, as `20% * 5 = 1` would be, and is left alone."""
+    end = 0
+    for first in NUMBER.finditer(line):
+        operands, signs = [slice(*first.span())], list[slice]()
+        while len(signs) < MOST_TERMS and (term := TERM.match(line, operands[-1].stop)):
+            operands.append(slice(*term.span("operand")))
+            signs.append(slice(*term.span("sign")))
+        if signs and first.start() >= end and (result := RESULT.match(line, operands[-1].stop)):
+            equation, end = Equation(line, operands, signs, slice(*result.span("result"))), result.start("result")
+            if equation.value() == _number(result["result"]):
+                yield equation
+
+
+def _wrong_answers(line: str, answer: str, known: Sequence[str]) -> list[list[str]]:
+    stated = [each for each in NUMBER.finditer(line) if NUMBER.fullmatch(answer) and _equal(each[0], answer)]
+    if not stated:
+        return []
+    kinds = _near(stated[-1][0]), [text for text in known if not _equal(text, answer)]
+    return [[_replaced(line, slice(*stated[-1].span()), text) for text in texts] for texts in kinds]
+
+
+def _near(number: str) -> list[str]:
+    """Off by 1 to 10 in the last place."""
+    unit = Fraction(1, 10 ** _decimals(number))
+    return [text for off in range(-10, 11) if off and (text := _written(_number(number) + off * unit, number))]
+
+
+def _written(value: Fraction, like: str) -> str | None:
+    """None if it would stand out, by being negative or needing more decimals."""
+    whole, rest = divmod(value * 10 ** _decimals(like), 10 ** _decimals(like))
+    if value <= 0 or rest.denominator != 1:
+        return None
+    digits = f"{whole:,}" if "," in like else "" if like.startswith(".") and not whole else str(whole)
+    return f"{digits}.{int(rest):0{_decimals(like)}}" if "." in like else digits
+
+
+def _decimals(number: str) -> int:
+    return len(number.partition(".")[2])
+
+
+def _number(text: str) -> Fraction:
+    return Fraction(text.replace(",", ""))
+
+
+def _equal(a: str, b: str) -> bool:
+    return _number(a) == _number(b)
+
+
+def _replaced(line: str, place: slice, text: str) -> str:
+    return line[: place.start] + text + line[place.stop :]

@@ -1,0 +1,110 @@
+"""The text around a question, and the split of a solution into steps."""
+
+import re
+from collections.abc import Sequence
+from datetime import date
+from functools import cached_property
+from typing import Literal
+
+from prmflow.config.sampling import Policy
+from prmflow.core.errors import InputError
+from prmflow.core.steps import EXPRESSION, THINK, THOUGHT, fold_thinking, split_after, split_before
+from prmflow.core.tree import ROOT, Node
+from prmflow.domains import Domain
+from prmflow.domains.grading import stated_answer
+from prmflow.inference.pins import pinned
+from prmflow.inference.source import policy_source
+
+Role = Literal["thought", "expression"]
+
+NEXT_PROBLEM = "\nProblem:"
+QUESTION, ROLE = "<the question>", "<the role>"
+
+# Some chat templates print today's date, which would change every prompt overnight.
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
+TEMPLATE_DATE = date(2025, 1, 1)
+
+
+class Prompt:
+    def __init__(self, policy: Policy, domain: Domain) -> None:
+        self._policy, self._domain = policy, domain
+        self.is_chat = policy.prompt != "few_shot"
+        self.separator = "\n\n" if policy.steps == "paragraph" else "\n"
+        # A chat model ends its turn. After worked examples, a model would go on to invent the next problem.
+        self.stop: tuple[str, ...] = () if self.is_chat else (NEXT_PROBLEM,)
+        if not self.is_chat and policy.steps != "paragraph":
+            self.stop += ("\n\n",)
+
+    @property
+    def preamble(self) -> str:
+        """What every prompt begins with."""
+        return self._frame[0].partition(ROLE)[0]
+
+    @property
+    def opening(self) -> str:
+        """The `<think>` that some chat templates write for the model. It is kept as part of the solution."""
+        return self._frame[2]
+
+    def render(self, question: str, start: Node, role: Role = "thought") -> str:
+        """Ends inside the solution, right after `start`, so that the model carries on from there."""
+        instruction = self._policy.thought_prompt if role == "thought" else self._policy.expression_prompt
+        before, after, opening = (part.replace(ROLE, instruction) for part in self._frame)
+        return before + question + after + ("".join(start) or opening)
+
+    def split(self, text: str, start: Node = ROOT) -> tuple[str, ...]:
+        """The steps of what the model wrote after `start`."""
+        if self.is_chat:
+            return self.steps_of(text)
+        steps = self.steps_of(("\n" + text).partition(NEXT_PROBLEM)[0][1:])
+        counts = range(1, len(steps) + 1)
+        return steps[: next((count for count in counts if self.states_answer(start + steps[:count])), None)]
+
+    def steps_of(self, solution: str) -> tuple[str, ...]:
+        patterns = {"pattern": self._policy.step_pattern, "thought_expression": f"(?m)^{THOUGHT}"}
+        pattern = patterns.get(self._policy.steps)
+        steps = split_before(solution, pattern) if pattern else split_after(solution, self.separator)
+        return tuple(fold_thinking(steps) if self._policy.thinking == "hidden" else steps)
+
+    def states_answer(self, steps: Sequence[str]) -> bool:
+        return stated_answer(steps, self._domain) is not None
+
+    @cached_property
+    def _frame(self) -> tuple[str, str, str]:
+        text = {"few_shot": self._few_shot, "chat": self._chat, "chat_api": self._message}[self._policy.prompt]()
+        before, _, after = text.partition(QUESTION)
+        cut = after.rfind(THINK) if after.rstrip().endswith(THINK) else len(after)
+        return before, after[:cut], after[cut:]
+
+    def _examples(self) -> str:
+        if self._policy.steps == "thought_expression":
+            worked = [
+                (question, [f"{THOUGHT} {thought}\n{EXPRESSION} {expression}" for thought, expression in steps])
+                for question, steps in self._domain.thought_examples
+            ]
+        else:
+            worked = [(question, list(steps)) for question, steps in self._domain.examples]
+        return "".join(
+            f"Problem: {question}\nSolution:\n{self.separator.join(steps)}\n\n" for question, steps in worked
+        )
+
+    def _few_shot(self) -> str:
+        # The role comes after the examples, so that both roles share their cache.
+        role = f"{ROLE}\n\n" if self._policy.steps == "thought_expression" else ""
+        return f"{self._examples()}{role}Problem: {QUESTION}\nSolution:\n"
+
+    def _message(self) -> str:
+        if self._policy.steps == "thought_expression":
+            return self._few_shot()
+        return f"{QUESTION}\n\n{self._policy.instruction or self._domain.instruction}"
+
+    def _chat(self) -> str:
+        from transformers import AutoTokenizer
+
+        tokenizer = pinned(policy_source(self._policy)).load(AutoTokenizer)
+        if not tokenizer.chat_template:
+            raise InputError(f"{self._policy.model} has no chat template. Set policy.prompt to few_shot.")
+        turn = {"role": "user", "content": self._message()}
+        template = TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call["format"])), tokenizer.get_chat_template())
+        return str(
+            tokenizer.apply_chat_template([turn], chat_template=template, tokenize=False, add_generation_prompt=True)
+        )

@@ -1,0 +1,113 @@
+"""Lending a transformers model another attention for one call, through the library's attention interface."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
+
+from prmflow.core.progress import note
+
+NAME = "prmflow"
+
+
+class Scaling(NamedTuple):
+    """What a layer does to the products of queries and keys."""
+
+    factor: float
+    cap: float | None = None
+    """Gemma 2 then squeezes them between this and its negative."""
+
+
+Attend = Callable[[int, Tensor, Tensor, Tensor, Scaling], Tensor]
+"""(layer, queries, keys, values, scaling) to outputs. Each tensor is [heads, tokens, head size]."""
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """On Hopper and later torch prefers cuDNN, which compiles a plan for each new shape. Nearly all of ours are new."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        yield
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scaling: Scaling) -> Tensor:
+    """Each is [batch, heads, tokens, head size], and `mask`, which is added, is [batch, 1, queries, keys]."""
+    # Query heads are stacked under their key head. No key is repeated, and the fused kernels can take the mask.
+    stacked, mask = q.reshape(*k.shape[:2], -1, q.shape[3]), mask.repeat(1, 1, q.shape[1] // k.shape[1], 1)
+    if scaling.cap:  # No fused kernel caps.
+        products = (stacked @ k.mT * (scaling.factor / scaling.cap)).tanh() * scaling.cap
+        output = (products + mask).softmax(3, dtype=torch.float32).to(v.dtype) @ v
+    elif q.is_cpu and q.requires_grad and len(q) == 1:  # There the fused kernel's backward pass is slow.
+        output = torch.baddbmm(mask[0], stacked[0], k[0].mT, alpha=scaling.factor).softmax(2) @ v[0]
+    else:
+        output = scaled_dot_product_attention(stacked, k, v, mask, scale=scaling.factor)
+    return output.reshape(*q.shape[:3], v.shape[3])
+
+
+def blocking(blocked: Tensor, dtype: torch.dtype) -> Tensor:
+    """The mask that hides the pairs which are true in `blocked`."""
+    return torch.zeros_like(blocked, dtype=dtype).masked_fill_(blocked, torch.finfo(dtype).min)
+
+
+def obstacle_to_sharing(config: Any, length: int) -> str | None:
+    """Why branches of `length` tokens cannot share a sequence, or None if they can.
+
+    Every layer must attend to all the tokens, and know their order from `position_ids` alone. Recurrent layers would
+    mix the branches, and ALiBi takes distances from the place in the row.
+    """
+    config = config.get_text_config()
+    layers = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    window, model_class = getattr(config, "sliding_window", None), MODEL_MAPPING.get(type(config), None)
+    if getattr(model_class, "_is_stateful", False) or not layers <= {"full_attention", "sliding_attention"}:
+        return "it has layers other than full attention"
+    is_plain = getattr(model_class, "_supports_sdpa", False) or getattr(config, "attn_logit_softcapping", None)
+    if not (is_plain and getattr(model_class, "_supports_attention_backend", False)):
+        return "its attention cannot be replaced"
+    if window and "sliding_attention" in layers and length > window:
+        return f"its window ends at {window} tokens"
+    return None
+
+
+def shares_prefixes(config: Any, length: int, quietly: bool = False) -> bool:
+    """Where it does not, this says so once."""
+    if (obstacle := obstacle_to_sharing(config, length)) and not quietly:
+        _warn(config.model_type, obstacle)
+    return obstacle is None
+
+
+@cache
+def _warn(model_type: str, obstacle: str) -> None:
+    note(f"warning: this {model_type} model reads each solution from its start, which is slower, because {obstacle}.")
+
+
+def attending(model: Any, attend: Attend) -> dict[str, Any]:
+    """The arguments under which `model` reads one sequence with `attend`. A call without them is as before.
+
+    The model keeps the new implementation, since a checkpointed layer runs again in the backward pass.
+    """
+    if model.config._attn_implementation != NAME:
+        model.config._attn_implementation = NAME
+    # transformers builds no mask where it is given one, and with an empty one no stock attention can run by mistake.
+    return {"attend": attend, "attention_mask": torch.empty(1, 1, 0, 0, device=model.device), "use_cache": False}
+
+
+def _attention(
+    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attend: Attend | None = None, **options: Any
+) -> Any:
+    scaling = Scaling(options.get("scaling") or q.shape[3] ** -0.5, options.get("softcap"))
+    if attend is not None:
+        return attend(module.layer_idx, q[0], k[0], v[0], scaling).transpose(0, 1)[None], None
+    if not scaling.cap:
+        return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+    if mask is None:  # transformers leaves out a mask that is only causal.
+        mask = q.new_ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+    return masked_attention(q, k, v, blocking(~mask, q.dtype), scaling).transpose(1, 2), None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])

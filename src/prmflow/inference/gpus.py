@@ -1,0 +1,99 @@
+"""The cards of this machine, or of one that is only named."""
+
+import os
+import re
+import shutil
+import subprocess
+import warnings
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from prmflow.core.errors import InputError
+
+GB = 10**9
+DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))
+"""Of NVIDIA, AMD, and Windows' Linux."""
+NAMED = re.compile(r"(?i)([1-9]\d{0,2}) ?x ?([1-9]\d{0,3}(?:\.\d+)?) ?Gi?B?")
+
+
+@dataclass(frozen=True)
+class Gpus:
+    count: int = 0
+    memory: int = 0
+    """Bytes of the smallest card."""
+    host_memory: int | None = None
+    """Bytes of the machine, where that is known."""
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        if not (parts := NAMED.fullmatch(name.strip())):
+            raise InputError(f"--gpus is {name!r:.40}. Give the number of cards and the memory of each, as in 8x80GB.")
+        # Cards of "80 GB" have a little more than this, so a plan for them holds on the real ones.
+        return cls(int(parts[1]), round(float(parts[2]) * GB))
+
+    def __str__(self) -> str:
+        return f"{self.count} x {self.memory / GB:.0f} GB" if self.count else "no GPU"
+
+
+def present_gpus() -> Gpus:
+    if not (shutil.which("nvidia-smi") or any(map(Path.exists, DRIVER_FILES))):
+        return Gpus()  # Without the seconds that torch takes to import.
+    import torch
+
+    if cause := unusable_gpu():
+        raise InputError(cause)
+    cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    sizes = [torch.cuda.get_device_properties(index).total_memory for index in cards]
+    return Gpus(len(sizes), min(sizes, default=0), psutil.virtual_memory().total)
+
+
+@cache
+def unusable_gpu() -> str | None:
+    """The cause and the remedy, if the driver shows a card on which torch cannot run."""
+    import torch
+
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (cards := _driver_cards()):
+        return None
+    with warnings.catch_warnings(record=True) as caught:  # torch gives its reason only as a warning.
+        warnings.simplefilter("always")
+        is_usable = torch.cuda.is_available()
+    if is_usable and _has_kernels(torch.cuda.get_arch_list(), torch.cuda.get_device_capability()):
+        return None
+    build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built for CPUs only"
+    return (
+        f"This machine has a GPU ({cards[0]}) that torch cannot use: torch {torch.__version__} {build}. "
+        + "".join(f"{str(each.message).partition(' (Triggered')[0]} " for each in caught[:1])
+        + "Install a torch that fits the card and its driver, or update the driver. To run on the CPU, set "
+        'CUDA_VISIBLE_DEVICES="".'
+    )
+
+
+def visible_ids() -> list[str]:
+    """What names each of this process's cards in a child's CUDA_VISIBLE_DEVICES."""
+    import torch
+
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [each.strip() for each in visible.split(",")]
+    return [str(index) for index in range(torch.cuda.device_count())]
+
+
+def _driver_cards() -> list[str]:
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True)
+    # A cluster's image has the program also on its nodes without a card.
+    return [] if answer.returncode else [line.replace(", ", ", driver ") for line in answer.stdout.splitlines()]
+
+
+def _has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
+    """A build runs on later cards of the same major version, and its `compute_` code on any later card."""
+    built = [re.fullmatch(r"(sm|compute)_(\d+)(\d)\w?", each) for each in architectures]
+    versions = [(each[1], (int(each[2]), int(each[3]))) for each in built if each]
+    return not versions or any(
+        version <= capability and (kind == "compute" or version[0] == capability[0]) for kind, version in versions
+    )

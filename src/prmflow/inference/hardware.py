@@ -1,0 +1,73 @@
+"""What this machine computes on."""
+
+import asyncio
+import ctypes
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+from prmflow.core.progress import note
+from prmflow.inference.gpus import unusable_gpu
+
+T = TypeVar("T")
+
+# One thread for all models, their loading included. torch already uses every core, and once a second thread has
+# a team of OpenMP workers, all of them sleep between operations and are slow to wake.
+_compute_thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
+
+
+def device() -> torch.device:
+    _warn_of_an_unusable_gpu()
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@cache
+def _warn_of_an_unusable_gpu() -> None:
+    """For a model that is only asked for scores. A run has refused by now."""
+    if cause := unusable_gpu():
+        note(f"warning: {cause}")
+
+
+def has_bf16() -> bool:
+    """Whether bf16 is native. Emulated, it is slower than fp32."""
+    if torch.cuda.is_available():
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+
+
+def has_amx() -> bool:
+    return bool(torch.cpu.get_capabilities().get("amx_bf16"))
+
+
+def has_vnni() -> bool:
+    features = torch.cpu.get_capabilities()
+    return any(features.get(name) for name in ("avx512_vnni", "avx_vnni"))
+
+
+def fastest_dtype(work: str) -> torch.dtype:
+    if has_bf16():
+        return torch.bfloat16
+    note(f"This processor has no BF16, so {work} runs in fp32 and takes several times as long.")
+    return torch.float32
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse freed memory. By default each large tensor gets fresh pages, which are slow to touch."""
+    if platform.libc_ver()[0] == "glibc" and not torch.cuda.is_available():
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_threshold, 2**30), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)
+
+
+def is_causal(model: Any) -> bool:
+    return any(getattr(module, "is_causal", False) for module in model.modules())
+
+
+async def compute(work: Callable[[], T]) -> T:
+    """Runs model code off the event loop, which goes on collecting requests for the next batch."""
+    return await asyncio.get_running_loop().run_in_executor(_compute_thread, torch.inference_mode()(work))

@@ -1,0 +1,81 @@
+"""models.lock: what each model's name and revision meant when this workspace first used them.
+
+Samples and DVC's stages know a model by name and revision alone. So a Hub branch keeps meaning the commit that it meant
+at first, and a folder or a server that has come to hold another model is refused.
+"""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from prmflow.config.training import Train
+from prmflow.core.errors import InputError
+from prmflow.core.files import read_json, write_json
+from prmflow.inference.source import ModelSource, backbone_source
+
+LOCK = Path("models.lock")
+"""In the current folder, as are relative model folders. Outside a workspace there is none, and nothing is pinned."""
+
+MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer*", "chat_template*", "prmflow.json")
+BLOCK, BLOCKS = 2**16, 256
+
+
+def start_lock(root: Path) -> None:
+    if not (root / LOCK).exists():
+        write_json(root / LOCK, {})
+
+
+def pinned(source: ModelSource) -> ModelSource:
+    """The model as it was first used."""
+    if Path(source.name).is_dir():
+        hold(source, "files", _fingerprint(Path(source.name)))
+        return source
+    commit = _pins(source).get("commit")
+    source_at_commit = replace(source, revision=commit or source.revision)
+    source_at_commit.check()
+    # The Hub's cache keeps each file in a folder that is named after its commit.
+    commit = Path(str(source_at_commit.file("config.json"))).parent.name
+    hold(source, "commit", commit)
+    return replace(source, revision=commit)
+
+
+def pinned_backbone(params: Train) -> Train:
+    return params.model_copy(update={"revision": pinned(backbone_source(params)).revision})
+
+
+def hold(source: ModelSource, kind: str, found: str) -> None:
+    """Records what was `found` behind a name, or insists that it is what was recorded."""
+    if not LOCK.exists():
+        return
+    pins = _pins(source)
+    if kind not in pins:
+        write_json(LOCK.resolve(), read_json(LOCK) | {_key(source): pins | {kind: found}})
+    elif pins[kind] != found:
+        source.refuse_if_damaged()
+        revision = f"{source.parameter.rpartition('.')[0]}.revision"
+        raise InputError(
+            f"{source.parameter} is {source.name}, which is not the model that it was ({kind}: {pins[kind]}, now "
+            f"{found}). To start afresh with the new one, give {revision} a new value. If it is the same model, "
+            f"remove {_key(source)} from {LOCK}."
+        )
+
+
+def _key(source: ModelSource) -> str:
+    return f"{source.name}@{source.revision}"
+
+
+def _pins(source: ModelSource) -> dict[str, str]:
+    return dict(read_json(LOCK).get(_key(source), {})) if LOCK.exists() else {}
+
+
+def _fingerprint(folder: Path) -> str:
+    """Of a file over 16 MiB, evenly spread blocks are read: every run checks this, and training moves most weights."""
+    total = hashlib.sha256()
+    for path in sorted(file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()):
+        size = path.stat().st_size
+        total.update(f"{path.name} {size}".encode())
+        with path.open("rb") as file:
+            for place in range(0, size, max(BLOCK, size // BLOCKS)):
+                file.seek(place)
+                total.update(file.read(BLOCK))
+    return total.hexdigest()[:16]

@@ -1,0 +1,102 @@
+"""The sizes of a model that decide how much memory it takes. They come from its config, with no weight loaded."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from prmflow.inference.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Shape:
+    body: int
+    """The weights that a reward model keeps: all but a language model's own head."""
+    embeddings: int
+    head: int
+    """0 where the head is the embeddings."""
+    linear_sides: int
+    """The inputs and outputs of all the body's linear layers. LoRA adds this many weights for each rank."""
+    layers: int
+    hidden: int
+    intermediate: int
+    heads: int
+    key_heads: int
+    head_size: int
+    vocabulary: int
+    context: int | None
+    stored_bytes: float = 2
+    """Of a weight, as a server holds it."""
+    is_capped: bool = False
+
+    @classmethod
+    def of_model(cls, model: Any) -> Self:
+        from torch.nn import Linear
+        from transformers.pytorch_utils import Conv1D
+
+        config, body = model.config.get_text_config(), model.base_model.num_parameters()
+        linear = [each for each in model.base_model.modules() if isinstance(each, Linear | Conv1D)]
+        heads, hidden = getattr(config, "num_attention_heads", 1), config.hidden_size
+        return cls(
+            body=body,
+            embeddings=config.vocab_size * hidden,
+            head=model.num_parameters() - body,
+            linear_sides=sum(sum(each.weight.shape) for each in linear),
+            layers=config.num_hidden_layers,
+            hidden=hidden,
+            intermediate=getattr(config, "intermediate_size", None) or 4 * hidden,
+            heads=heads,
+            key_heads=getattr(config, "num_key_value_heads", None) or heads,
+            head_size=getattr(config, "head_dim", None) or hidden // heads,
+            vocabulary=config.vocab_size,
+            context=getattr(config, "max_position_embeddings", None),
+            is_capped=bool(getattr(config, "attn_logit_softcapping", None)),
+        )
+
+    @classmethod
+    def of_config(cls, config: Any) -> Self:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        with torch.device("meta"):
+            shape = cls.of_model(AutoModelForCausalLM.from_config(config))
+        if not (quantized := getattr(config, "quantization_config", None)):
+            return shape
+        # Schemes state their bits in many ways. Where it is not plain, the guess is low, so that nothing is refused.
+        return replace(
+            shape, stored_bytes=1 if quantized.get("quant_method") == "fp8" else quantized.get("bits", 4) / 8
+        )
+
+    @classmethod
+    def of_source(cls, source: ModelSource) -> Self | None:
+        """None for an architecture that transformers does not have, which vLLM may."""
+        from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+
+        with source.loading():
+            fields, _ = PreTrainedConfig.get_config_dict(source.name, revision=source.revision)
+        # Qwen's reward models name a config class of their own, and run as the stock one.
+        if fields.get("model_type") not in CONFIG_MAPPING:
+            return None
+        config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        known = [each for each in (config, config.get_text_config()) if type(each) in MODEL_FOR_CAUSAL_LM_MAPPING]
+        return cls.of_config(known[-1]) if known else None
+
+    @property
+    def weights(self) -> int:
+        return self.body + self.head
+
+    @property
+    def kv_numbers(self) -> int:
+        """A token's keys and values in one layer."""
+        return 2 * self.key_heads * self.head_size
+
+    @property
+    def slot_numbers(self) -> int:
+        """What is kept of a token that was read: its keys and values, and its last hidden state."""
+        return self.layers * self.kv_numbers + self.hidden
+
+    def as_reward_model(self) -> Self:
+        return replace(self, head=0)
+
+    def cut(self, share: float) -> Self:
+        """With only that share of the layers."""
+        body = self.embeddings + round((self.body - self.embeddings) * share)
+        return replace(self, body=body, layers=max(1, round(self.layers * share)))

@@ -1,0 +1,132 @@
+"""Where a model comes from: a folder or the Hub."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from prmflow.config.annotation import Judge, PinnedModel
+from prmflow.config.params import Params
+from prmflow.config.sampling import Policy
+from prmflow.config.training import Train
+from prmflow.core.errors import InputError
+from prmflow.inference.load_errors import cause_of, damaged_file
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    revision: str
+    parameter: str
+    """What the user changes to choose another."""
+
+    def check(self) -> None:
+        """Fails in a moment, before any long work, if there is no such model."""
+        with self.loading():
+            if self.file("config.json") is None:
+                raise FileNotFoundError("it has no config.json.")
+
+    def file(self, name: str) -> Path | None:
+        """One of the model's files, or None if it has no such file."""
+        from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
+        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+
+        if Path(self.name).is_dir():
+            return Path(self.name, name) if Path(self.name, name).is_file() else None
+        with self.loading():
+            if self.name.startswith((".", "/")) or self.name.endswith("/") or self.name.count("/") > 1:
+                raise FileNotFoundError("there is no such folder.")
+            # The cache also remembers which files a model lacks.
+            if (cached := try_to_load_from_cache(self.name, name, revision=self.revision)) is not None:
+                return Path(cached) if isinstance(cached, str) else None
+            try:
+                return Path(hf_hub_download(self.name, name, revision=self.revision))
+            except RemoteEntryNotFoundError:
+                return None
+            except LocalEntryNotFoundError:
+                # On a node with no network, a model that was staged whole has no other files.
+                if is_offline_mode() and name != "config.json" and self.file("config.json"):
+                    return None
+                raise
+
+    def load(self, auto_class: Any, **options: Any) -> Any:
+        from transformers.utils import logging
+
+        if not sys.stderr.isatty():  # On a terminal, a long download should show.
+            logging.disable_progress_bar()
+        if auto_class.__name__.startswith("AutoModel"):
+            self._fetch_shards()
+        with self.loading():
+            return auto_class.from_pretrained(self.name, revision=self.revision, **options)
+
+    def _fetch_shards(self) -> None:
+        """By name. transformers would ask for a listing of the repository, which some mirrors of the Hub lack."""
+        with suppress(InputError, ValueError):  # Loading will say what is wrong, if anything is.
+            if index := self.file("model.safetensors.index.json"):
+                for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
+                    self.file(shard)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:  # safetensors and tokenizers raise nothing narrower.
+            self.refuse_if_damaged()
+            if not isinstance(error, OSError | ValueError):
+                raise
+            raise InputError(
+                f"The model {self.name!r} (revision {self.revision}) could not be loaded. Set {self.parameter} to a "
+                f"model folder or a Hub name, and HF_TOKEN if the model is private. Cause: {cause_of(error)}"
+            ) from error
+
+    def refuse_if_damaged(self) -> None:
+        from huggingface_hub import try_to_load_from_cache
+
+        if Path(self.name).is_dir():
+            if file := damaged_file(Path(self.name)):
+                raise InputError(f"{file} is cut short or damaged. Restore it from where the model came from.")
+            return
+        with suppress(ValueError):  # It is no Hub name either.
+            config = try_to_load_from_cache(self.name, "config.json", revision=self.revision)
+            if isinstance(config, str) and (file := damaged_file(Path(config).parent)):
+                raise InputError(
+                    f"{file} is cut short or damaged. Fetch it again with `hf download {self.name} {file.name} "
+                    f"--revision {self.revision} --force-download`."
+                )
+
+
+def policy_source(params: Policy) -> ModelSource:
+    return ModelSource(params.model, params.revision, "policy.model")
+
+
+def backbone_source(params: Train) -> ModelSource:
+    return ModelSource(params.backbone, params.revision, "train.backbone")
+
+
+def check_backbone(params: Train) -> None:
+    source = backbone_source(params)
+    source.check()
+    with source.loading():
+        config = json.loads(Path(str(source.file("config.json"))).read_bytes())
+    config = config.get("text_config") or config
+    context = config.get("max_position_embeddings") or config.get("n_positions") or params.max_length
+    if params.max_length > context:
+        raise InputError(f"{params.backbone} reads at most {context} tokens. Lower train.max_length to that.")
+
+
+def labeller_source(params: PinnedModel | Judge, role: str) -> ModelSource:
+    return ModelSource(str(params.model), params.revision, f"annotate.{role}.model")
+
+
+def labeller_sources(params: Params) -> dict[str, ModelSource]:
+    """The reward models that the annotate stage loads, by their section of `annotate`."""
+    annotate = params.annotate
+    used = {"teacher": annotate.method == "teacher", "select": annotate.select.method == "active"}
+    return {
+        role: labeller_source(getattr(annotate, role), role) for role in used if used[role] and params.has_own_labels
+    }

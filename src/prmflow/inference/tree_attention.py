@@ -1,0 +1,40 @@
+"""Attention over tries in depth-first order, which never computes a masked block.
+
+A run of consecutive tokens sees only itself and the ancestors of its first token. So each run attends to those keys
+alone, and the cost grows with the tries' size times their depth, where a full mask would cost its square.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prmflow.inference.attention import Scaling, blocking, masked_attention
+
+# A longer run wastes more work on its own masked pairs, and launches fewer kernels.
+RUN_TOKENS = {"cpu": 128, "cuda": 1024}
+
+
+class TreeAttention:
+    def __init__(self, reach: NDArray[Any], device: torch.device, dtype: torch.dtype) -> None:
+        """Token j attends to token i when i <= j < reach[i]."""
+        self._run = RUN_TOKENS[device.type]
+        self._masks, seen = [], []
+        ends = torch.from_numpy(reach).to(device)
+        for start in range(0, len(reach), self._run):
+            end = min(start + self._run, len(reach))
+            seen.append(keys := torch.from_numpy(np.flatnonzero(reach[:end] > start)).to(device))
+            queries = torch.arange(start, end, device=device)[:, None]
+            blocked = (keys > queries) | (ends[keys] <= queries)
+            self._masks.append(blocking(blocked[None, None], dtype))
+        self._seen = torch.cat(seen)
+        self.widths = [len(keys) for keys in seen]
+        """How many keys each run attends to."""
+
+    def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
+        # One gather for all runs, since the backward pass of each gather fills a whole tensor.
+        keys, values = (each.index_select(1, self._seen)[None].split(self.widths, 2) for each in (k, v))
+        runs = zip(q[None].split(self._run, 2), keys, values, self._masks, strict=True)
+        return torch.cat([masked_attention(*run, scaling)[0] for run in runs], 1)

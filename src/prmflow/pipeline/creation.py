@@ -1,0 +1,147 @@
+"""Making a workspace."""
+
+import shutil
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+
+from prmflow.config.document import validate
+from prmflow.config.params import Params
+from prmflow.config.presets import load_preset, render
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.files import write_text
+from prmflow.core.progress import note
+from prmflow.data.collection import HELD_OUT_FOLDER, read_sources
+from prmflow.data.labels.formats import detect, format_of
+from prmflow.data.rows import Row
+from prmflow.data.sources import is_test_file, problem_files, read_file
+from prmflow.domains.code.reading import find_task_columns, is_humaneval
+from prmflow.domains.math.domain import MathDomain
+from prmflow.pipeline.git import git
+
+# Under the name dvc.yaml, DVC would take it for a second pipeline of the checkout.
+TEMPLATE = files("prmflow.pipeline") / "pipeline.yaml"
+DEPLOYMENT = files("prmflow.pipeline") / "prefect.yaml"
+IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n/reproduced/\n/report.html\n"
+ROWS_TRIED = 1000
+DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
+
+
+def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> list[Path]:
+    """Returns the files that it cannot use as they are, by their paths in the workspace."""
+    if root.exists() and not (root.is_dir() and not any(root.iterdir())):
+        raise InputError(f"{root} exists and is not an empty folder. Choose another name.")
+    document, copies = load_preset(preset), _copies(data)
+    firsts = {name: _first_row(source) for name, source in copies.items()}
+    if data and document["prepare"].get("hub"):
+        document["prepare"]["hub"] = []
+        if document["prepare"].get("test_share") == 0:  # The preset's problems brought their own test split.
+            del document["prepare"]["test_share"]
+    if any(_is_test_split(name, first) for name, first in firsts.items()):
+        document["prepare"]["test_share"] = 0
+    if data and document.get("search", {}).get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
+        document["search"]["split"] = "test"
+    params = validate(document)
+    unread = [name for name, first in firsts.items() if not (first.fields and _is_usable(name, copies[name], params))]
+    if preset == "demo" and firsts and all(map(detect, firsts.values())):
+        note(
+            "The data holds only step labels, and the demo preset uses few of them. --preset verifier is made for that."
+        )
+
+    existed = root.exists()
+    try:
+        write_text(root / "params.yaml", render(params))
+        write_text(root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
+        write_text(root / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
+        write_text(root / ".gitignore", IGNORED)
+        write_text(root / "data" / ".gitkeep", "")
+        for name, source in copies.items():
+            (root / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source, root / "data" / name)
+        _start_version_control(root)
+    except BaseException:
+        shutil.rmtree(root, ignore_errors=True)
+        if existed:
+            root.mkdir(exist_ok=True)
+        raise
+    return ["data" / name for name in unread]
+
+
+def _first_row(source: Path) -> Row:
+    """Empty where only a parameter of the new workspace can say how to read the file."""
+    try:
+        rows = read_file(source)
+        first = next(rows, None)
+        deque(rows, maxlen=0)
+    except InputError as error:
+        if "prepare." not in str(error):
+            raise
+        note(f"warning: {error}")
+        return Row({}, str(source))
+    if first is None:
+        raise InputError(f"{source} has no rows. Give a file with a question and an answer in each row.")
+    return first
+
+
+def _is_usable(name: Path, source: Path, params: Params) -> bool:
+    """By its first rows. A fault is no error, since the remedy may be a parameter of the new workspace."""
+    reading = params.prepare.for_other_files() if name.parts[0] == HELD_OUT_FOLDER else params.prepare
+    try:
+        kind, rows = format_of(islice(read_file(source), ROWS_TRIED))
+        if params.domain == "code" and kind is None:  # Reading its tasks would run them.
+            find_task_columns(next(rows), reading)
+        else:
+            read_sources([rows], reading, MathDomain(), source)
+    except InputError as error:
+        note(f"warning: {error}")
+        return False
+    return True
+
+
+def _is_test_split(name: Path, first: Row) -> bool:
+    return is_test_file(name) and name.parts[0] != HELD_OUT_FOLDER and detect(first) is None
+
+
+def _is_extra(name: Path, first: Row) -> bool:
+    return name.parts[0] == HELD_OUT_FOLDER or is_humaneval(first.fields)
+
+
+def _copies(data: Sequence[Path]) -> dict[Path, Path]:
+    """Each problem file, by its name in the data folder."""
+    copies: dict[Path, Path] = {}
+    for path in data:
+        if not (found := problem_files(path)):
+            raise InputError(f"{path} holds no problem file. Give a file, or a folder that has some.")
+        for file in found:
+            name = file.relative_to(path) if path.is_dir() else Path(file.name)
+            if name in copies:
+                name = file.resolve().parent.name / name
+            if name in copies:
+                raise InputError(f"{copies[name]} and {file} would both be data/{name}. Rename one.")
+            copies[name] = file
+    return copies
+
+
+def _start_version_control(root: Path) -> None:
+    """Joins the Git repository that the folder is in, or starts one. Lineage and `dvc exp` need a commit."""
+    has_git = shutil.which("git") is not None
+    joins = git(root, "rev-parse", "--git-dir") is not None and git(root, "check-ignore", "dvc.yaml") is None
+    if has_git and not joins:
+        git(root, "init")
+    mode = ["--subdir"] if joins else [] if has_git else ["--no-scm"]
+    result = subprocess.run([sys.executable, "-m", "dvc", "init", *mode], cwd=root, capture_output=True, text=True)
+    if result.returncode:
+        raise RunError(f"`dvc init` failed in {root}: {result.stderr.strip()}")
+    write_text(root / ".dvc" / "config", DVC_CONFIG + ("" if has_git else "    no_scm = true\n"))
+    if joins:
+        # DVC stages its files. In the user's own repository, what gets committed is the user's choice.
+        git(root, "reset", "--quiet", "--", ".")
+    elif has_git:
+        nameless = git(root, "config", "user.email") is None
+        identity = ["-c", "user.name=prmflow", "-c", "user.email=prmflow@localhost"] if nameless else []
+        git(root, "add", "params.yaml", "dvc.yaml", "prefect.yaml", ".gitignore", ".dvc", ".dvcignore", "data/.gitkeep")
+        git(root, *identity, "commit", "--message", "Create a prmflow workspace")

@@ -1,0 +1,1 @@
+"""DVC's part in a workspace: stages, dependencies, the cache and remotes."""

@@ -1,0 +1,81 @@
+"""Keeping dvc.yaml's word on what each stage reads: the code of plugins, and what a later release has added."""
+
+import io
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from prmflow.config.params import Params
+from prmflow.core.files import write_text
+from prmflow.pipeline.dvc.plugin_code import installed_digest, local_sources, plugin_paths
+from prmflow.pipeline.workspace import Workspace
+
+MARK = "# plugin"
+INSTALLED = "plugins.lock"
+"""Stands in for installed plugins, whose paths differ from machine to machine."""
+READERS = {
+    "domain": ("prepare", "generate", "annotate", "evaluate", "search"),
+    "annotate.method": ("annotate",),
+    "search.method": ("search",),
+}
+
+
+def declare_dependencies(workspace: Workspace, params: Params) -> bool:
+    """Says whether dvc.yaml had to change. What the user has added to it stays."""
+    file, yaml = workspace.root / "dvc.yaml", YAML()
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.preserve_quotes, yaml.width = True, 4096
+    try:
+        pipeline = yaml.load(file)
+        stages = _stages(pipeline)
+    except (OSError, YAMLError, KeyError, TypeError, AttributeError):
+        return False  # DVC says what is wrong with it.
+    template = _stages(YAML(typ="safe").load((files("prmflow.pipeline") / "pipeline.yaml").read_text("utf-8")))
+    code, is_changed = _plugin_code(workspace.root, params), False
+    for name in template.keys() & stages.keys():
+        is_changed |= _add_missing(stages[name], template[name])
+        is_changed |= _set_plugin_code(stages[name]["deps"], code.get(name, set()))
+    if is_changed:
+        yaml.dump(pipeline, text := io.StringIO())
+        write_text(file, text.getvalue())
+    return is_changed
+
+
+def _stages(pipeline: Any) -> dict[str, Any]:
+    return {name: stage.get("do", stage) for name, stage in pipeline["stages"].items()}
+
+
+def _add_missing(stage: Any, template: Any) -> bool:
+    missing = [(key, entry) for key in ("deps", "params") for entry in template[key] if entry not in stage.get(key, [])]
+    for key, entry in missing:
+        stage.setdefault(key, YAML().seq()).append(entry)
+    return bool(missing)
+
+
+def _set_plugin_code(deps: Any, wanted: set[str]) -> bool:
+    marked = [deps[place] for place, (comment, *_) in deps.ca.items.items() if comment and MARK in comment.value]
+    stale, new = set(marked) - wanted, wanted - set(map(str, deps))
+    for path in stale:
+        del deps[deps.index(path)]
+    for path in sorted(new, reverse=True):
+        deps.insert(0, path)
+        deps.yaml_add_eol_comment(MARK, 0)
+    return bool(stale or new)
+
+
+def _plugin_code(root: Path, params: Params) -> dict[str, set[str]]:
+    """By stage, as paths in the workspace."""
+    code, installed = dict[str, set[str]](), set[str]()
+    for parameter, path in plugin_paths(params):
+        sources = {file.relative_to(root).as_posix() for file in local_sources(root, path)}
+        if not sources and (digest := installed_digest(path)):
+            sources = {INSTALLED}
+            installed.add(f"{path} {digest}\n")
+        for stage in READERS[parameter]:
+            code.setdefault(stage, set()).update(sources)
+    if installed:
+        write_text(root / INSTALLED, "".join(sorted(installed)))
+    return code

@@ -1,0 +1,169 @@
+"""What the next run will cost. Rollouts are counted, and times are rough."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from prmflow.config.params import Params
+from prmflow.config.training import Train
+from prmflow.core.problem import Problem
+from prmflow.core.tree import ROOT, Tree
+from prmflow.data.labels.solutions import merged
+from prmflow.data.splits import Splits
+from prmflow.inference.hardware import device, has_bf16
+from prmflow.inference.pins import pinned
+from prmflow.inference.precision import resolved
+from prmflow.inference.quantization import Int8Linear
+from prmflow.inference.shape import Shape
+from prmflow.inference.source import ModelSource, backbone_source
+from prmflow.pipeline.workspace import Workspace
+from prmflow.rollout.journal import Journal
+from prmflow.rollout.sampler import open_journal
+
+CHARACTERS_PER_TOKEN = 3.5
+MIXED_SHARE = 0.6
+"""Of problems that pass the question filter, when nothing is known of the policy."""
+MATH_SHARE = 0.6
+"""Of a solution's tokens, in the views that leave out its words. Measured on word problems."""
+QUESTION_FACTOR = 1.3
+"""By which the questions after the steps lengthen a frozen backbone's input."""
+SAMPLING_EFFICIENCY, DENSE_EFFICIENCY = 0.3, 0.5
+"""The shares of a bare matrix product's speed that decoding, and training or scoring, reach."""
+CHECKPOINT_BYTES_PER_WEIGHT = 2 * 16  # With Adam's state, and two of them while the next is written.
+STORED_BYTES_PER_TOKEN = 40
+FEATURE_BYTES_PER_TOKEN = 800
+
+
+@dataclass(frozen=True)
+class Work:
+    solutions: int
+    stored_solutions: int
+    most_probes: int
+    sampled_tokens: float
+    trained_tokens: float
+    scored_tokens: float
+
+
+def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Collection[str]) -> Work:
+    store, annotate = open_journal(workspace.store, params), params.annotate
+    wanted = {name: 0 if getattr(params.generate.logged, name) else count for name, count in params.generate.samples}
+    draws = {
+        name: [_stored_tokens(store, each, wanted[name]) for each in problems]
+        for name, problems in splits.problems.items()
+    }
+    stored = [tokens for rows in draws.values() for row in rows for tokens in row if tokens is not None]
+    missing = {name: sum(row.count(None) for row in rows) for name, rows in draws.items()}
+    length = fmean(stored) if stored else params.policy.max_tokens / 2
+
+    to_annotate = len(draws["train"]) if "annotate" in stale else sum(None in row for row in draws["train"])
+    probes = to_annotate * annotate.budget * annotate.needs_rollouts
+    labelled_share = MIXED_SHARE if annotate.needs_mixed_samples else 1
+    search = params.search
+    searched = (
+        len(splits.problems[search.split][: search.problems]) * len(search.methods) * search.beams * search.candidates
+    )
+    # A probe starts halfway down a solution, on average.
+    sampled = length * (sum(missing.values()) + probes * labelled_share / 2 + searched)
+
+    shown = length * (MATH_SHARE if params.train.view in ("math", "last_expression") else 1)
+    per_tree = shown * (wanted["train"] + annotate.budget * annotate.needs_rollouts / 2)
+    own = sum(_tokens(each) + per_tree + _mutated(each, params) for each in splits.problems["train"]) * labelled_share
+    imported = _labelled_tokens(splits.labelled["train"])
+    labelled = sum(_labelled_tokens(merged(trees)) for name, trees in splits.labelled.items() if name != "train")
+    held_out = _held_out_tokens(splits.problems, wanted, shown)
+    is_frozen = params.train.mode == "frozen"
+    asked = QUESTION_FACTOR if is_frozen and params.train.frozen.question else 1
+    return Work(
+        sum(missing.values()),
+        len(stored),
+        probes,
+        sampled,
+        (own + imported) * asked * (1 if is_frozen else params.train.epochs),
+        (held_out + labelled + searched * shown) * asked,
+    )
+
+
+def local_sampling_speed(source: ModelSource, cards: int) -> float:
+    """Tokens a second. A token costs two operations for each weight."""
+    return cards * SAMPLING_EFFICIENCY * _operations_a_second(_bf16_if(True)) / (2 * _weights(source))
+
+
+def model_seconds(work: Work, params: Params) -> tuple[float, float]:
+    """For training, and for scoring."""
+    weights, ranks = _kept_weights(params.train), params.runtime.processes or torch.cuda.device_count()
+    on_gpu, is_frozen = device().type == "cuda", params.train.mode == "frozen"
+    if is_frozen:
+        trains_in = scores_in = resolved(params.train.precision)
+    else:
+        trains_in, scores_in = _bf16_if(params.train.precision != "fp32"), _bf16_if(on_gpu or params.evaluate.bf16)
+    operations = (2 if is_frozen else 6) * weights * work.trained_tokens
+    training = operations / _operations_a_second(trains_in) / (ranks if on_gpu else 1)
+    scoring = 2 * weights * work.scored_tokens / _operations_a_second(scores_in) / (ranks if on_gpu else 1)
+    return training / DENSE_EFFICIENCY, scoring / DENSE_EFFICIENCY
+
+
+def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
+    """What stays, and what training needs besides. The weights lie in outputs, DVC's cache and the registry."""
+    weights = round(_kept_weights(params.train))
+    if params.train.mode == "frozen":
+        features = FEATURE_BYTES_PER_TOKEN * (work.trained_tokens + work.scored_tokens)
+        return round(3 * weights * 2 + features + STORED_BYTES_PER_TOKEN * work.sampled_tokens), weights * 2
+    stays = 3 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
+    passing = weights * (2 * 4 if params.train.lora_rank else CHECKPOINT_BYTES_PER_WEIGHT)
+    return round(stays + STORED_BYTES_PER_TOKEN * work.sampled_tokens), passing
+
+
+def _stored_tokens(store: Journal, problem: Problem, samples: int) -> list[int | None]:
+    """None for each sample that is not stored."""
+    rollouts = (store.get(problem, (ROOT, visit, False)) for visit in range(samples))
+    return [each.tokens if each else None for each in rollouts]
+
+
+def _tokens(problem: Problem, steps: Sequence[str] = ()) -> float:
+    return sum(map(len, [problem.question, *steps])) / CHARACTERS_PER_TOKEN
+
+
+def _labelled_tokens(trees: Sequence[Tree]) -> float:
+    return sum(_tokens(tree.problem, [label.node[-1] for label in tree.labels]) for tree in trees)
+
+
+def _kept_weights(params: Train) -> float:
+    """Of a frozen backbone, only those up to its deepest layer in use."""
+    return _weights(backbone_source(params)) * (max(params.frozen.depths) if params.mode == "frozen" else 1)
+
+
+def _mutated(problem: Problem, params: Params) -> float:
+    copies = (1 + params.annotate.mutation.mutants_per_line) * (params.annotate.method == "mutation")
+    return copies * len(problem.worked_solution) / CHARACTERS_PER_TOKEN
+
+
+def _held_out_tokens(problems: Mapping[str, list[Problem]], samples: Mapping[str, int], length: float) -> float:
+    return sum(
+        _tokens(each) + length * samples[name] for name in problems if name != "train" for each in problems[name]
+    )
+
+
+def _weights(source: ModelSource) -> int:
+    shape = Shape.of_source(pinned(source))
+    return shape.weights if shape else 1  # One that only vLLM knows. Its sampling is then left out of the estimate.
+
+
+def _bf16_if(is_wanted: bool) -> str:
+    return "bf16" if is_wanted and has_bf16() else "fp32"
+
+
+@torch.inference_mode()
+def _operations_a_second(precision: str) -> float:
+    size, dtype = 8192 if device().type == "cuda" else 1024, torch.bfloat16 if precision == "bf16" else torch.float32
+    matrix = torch.rand(size, size, device=device(), dtype=dtype)
+    linear = torch.nn.Linear(size, size, device=device(), dtype=dtype)
+    layer = Int8Linear(linear) if precision == "int8" else linear
+    seconds = []
+    for _ in range(10):
+        started = time.perf_counter()
+        layer(matrix)[0, 0].item()  # Reading a result waits for a GPU.
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)

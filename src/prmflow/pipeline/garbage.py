@@ -1,0 +1,103 @@
+"""What a workspace can do without: training checkpoints, samples, features, and old outputs in DVC's cache."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from prmflow.config.params import Params
+from prmflow.core.files import Record, digest, remove, size_of
+from prmflow.core.problem import SPLITS, read_problems
+from prmflow.pipeline.dvc import repro
+from prmflow.pipeline.dvc.remote import cache_folder, data_pointers
+from prmflow.pipeline.git import git
+from prmflow.pipeline.workspace import Workspace
+from prmflow.rollout.judge import judge_identity
+from prmflow.rollout.sampler import policy_identity
+
+
+@dataclass(frozen=True)
+class Garbage:
+    what: str
+    size: int
+    free: Callable[[], object]
+
+
+def files_as_garbage(what: str, paths: Sequence[Path]) -> list[Garbage]:
+    return [Garbage(what, sum(map(size_of, paths)), partial(_remove_all, paths))] if paths else []
+
+
+def old_checkpoints(workspace: Workspace) -> list[Garbage]:
+    """Spares the latest while the train stage is unfinished, since the next run may resume from it."""
+    folders = sorted(workspace.checkpoints.glob("*"), key=lambda folder: folder.stat().st_mtime)
+    if folders and repro.stale_stages(workspace, "train"):
+        folders.pop()
+    return files_as_garbage(f"checkpoints of unfinished trainings ({len(folders)})", folders)
+
+
+def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]:
+    """Those of policies that none of `in_use` has, and of problems that have left the splits."""
+    policies = {digest(identity) for params in in_use for identity in _identities(params)}
+    folders = sorted(workspace.store.glob("*"))
+    others = [folder for folder in folders if folder.name not in policies]
+    garbage = files_as_garbage(f"samples of earlier policies ({len(others)})", others)
+    if repro.stale_stages(workspace, "prepare"):  # The splits are not known until it has run.
+        return garbage
+    ids = {problem.id for split in (*SPLITS, "extra") for problem in read_problems(workspace.problems(split))}
+    gone = [
+        file for folder in folders if folder not in others for file in folder.glob("*/*.jsonl") if file.stem not in ids
+    ]
+    return garbage + files_as_garbage(
+        f"samples of problems that are in no split ({len({file.stem for file in gone})})", gone
+    )
+
+
+def old_features(workspace: Workspace, params: Params) -> list[Garbage]:
+    """Spares those that were used last, while the backbone is frozen."""
+    folders = sorted(workspace.features.glob("*"), key=lambda folder: folder.stat().st_mtime)
+    if folders and params.train.mode == "frozen":
+        folders.pop()
+    return files_as_garbage(f"features of earlier backbones and layers ({len(folders)})", folders)
+
+
+def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Garbage]:
+    """Only what prmflow's stages wrote, and only in the workspace's own cache: another project may share one."""
+    cache = cache_folder(workspace)
+    if workspace.root not in cache.parents:
+        return []
+    committed = repro.stages_in(git(workspace.root, "show", "HEAD:./dvc.lock") or "")
+    locks = [repro.locked_stages(workspace), committed, *locks_in_use]
+    needed = {file for lock in locks for stage in lock.values() for file in _objects(cache, stage["outs"])}
+    # The user's own data in this cache has the same hashes as prepare's copy of it.
+    spared = {workspace.sources.relative_to(workspace.root).as_posix()} if data_pointers(workspace) else set()
+    paths: set[Path] = set()
+    for entry in cache.glob("runs/*/*/*"):
+        run = YAML(typ="safe").load(entry) or {}
+        if "prmflow.stages" in str(run.get("cmd")):
+            unneeded = set(_objects(cache, [out for out in run.get("outs", []) if out["path"] not in spared])) - needed
+            paths |= unneeded | ({entry} if unneeded else set())
+    # A folder's listing goes after its files and the run's entry last, so that a stop midway strands nothing.
+    ordered = sorted(paths, key=lambda path: (cache / "runs" in path.parents, path.suffix))
+    return files_as_garbage("earlier outputs in DVC's cache", ordered)
+
+
+def _identities(params: Params) -> Iterator[str]:
+    for each in (params, params.for_search(), params.for_search().greedy()):
+        yield policy_identity(each)
+    yield judge_identity(params.annotate.judge)
+
+
+def _objects(cache: Path, outs: Iterable[Record]) -> Iterator[Path]:
+    for out in outs:
+        if (path := cache / "files/md5" / out["md5"][:2] / out["md5"][2:]).exists():
+            yield path
+            if path.suffix == ".dir":
+                yield from _objects(cache, json.loads(path.read_bytes()))
+
+
+def _remove_all(paths: Iterable[Path]) -> None:
+    for path in paths:
+        remove(path)

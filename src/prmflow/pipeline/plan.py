@@ -1,0 +1,112 @@
+"""The plan of a whole run. It is made anew wherever it is needed and never stored, so it makes no stage stale."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from prmflow.config.params import Params
+from prmflow.core.errors import InputError
+from prmflow.inference.gpus import GB, Gpus
+from prmflow.inference.shape import Shape
+from prmflow.inference.source import ModelSource, backbone_source, labeller_sources, policy_source
+from prmflow.planning.memory import CUDA_BYTES, scoring_bytes
+from prmflow.planning.places import Sharing, plan_scoring, plan_sharing
+from prmflow.planning.serving import Serving, cards_named, plan_serving
+from prmflow.planning.training import Training, local_ranks
+
+BEFORE_TRAINING = {"prepare", "generate@train", "annotate", "train"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    params: Params
+    gpus: Gpus
+    shape_of: Callable[[ModelSource], Shape | None] = Shape.of_source
+    has_bf16: bool = True
+
+    def serving(self) -> Serving | None:
+        return plan_serving(self._policy, self.params, self.gpus) if self.gpus.count else None
+
+    def annotating(self) -> Sharing:
+        shapes = map(self.shape_of, labeller_sources(self.params).values()) if self.gpus.count else ()
+        return self.sharing(list(filter(None, shapes)), self.params.annotate.needs_rollouts)
+
+    def searching(self, model: ModelSource) -> Sharing:
+        """`model` is the trained one, which is no model to pin."""
+        shape = Shape.of_source(model) if self.gpus.count else None
+        return self.sharing([shape.as_reward_model()] if shape else [])
+
+    def sharing(self, scorers: list[Shape], samples: bool = True) -> Sharing:
+        samples = samples and not self.params.runtime.urls
+        policy = self._policy if samples and self.gpus.count else None
+        return plan_sharing(scorers, 2 if self.has_bf16 else 4, policy, self.params, self.gpus, samples)
+
+    def findings(self, stale: Collection[str] = BEFORE_TRAINING) -> Iterator[tuple[str, str | InputError]]:
+        """For each kind of work that the `stale` stages lead to: how it will run, or why it cannot."""
+        params, stale = self.params, set(stale)
+        works: dict[str, tuple[object, Callable[[], str]]] = {
+            "sampling": (params.needs_policy and stale - {"train", "evaluate", "search"}, self._sampling),
+            "labelling": (labeller_sources(params) and stale & (BEFORE_TRAINING - {"train"}), self._labelling),
+            "training": (stale & BEFORE_TRAINING, self._training),
+            "scoring": (stale - {"search"}, self._scoring),
+            "search": (params.search.methods and stale - {"evaluate"}, self._search),
+        }
+        for name, (is_due, describe) in works.items():
+            try:
+                if is_due:
+                    yield name, describe()
+            except InputError as refusal:
+                yield name, refusal
+
+    @cached_property
+    def _policy(self) -> Shape | None:
+        return self.shape_of(policy_source(self.params.policy))
+
+    @cached_property
+    def _backbone(self) -> Shape:
+        train = self.params.train
+        if (shape := self.shape_of(backbone_source(train))) is None:
+            raise InputError(f"transformers has no language model like {train.backbone}. Check train.backbone.")
+        return shape.cut(max(train.frozen.depths)) if train.mode == "frozen" else shape
+
+    def _sampling(self) -> str:
+        runtime, gpus = self.params.runtime, self.gpus
+        if runtime.urls:
+            return "the servers in runtime.urls"
+        if runtime.engine == "vllm":
+            return str(self.serving() or "vLLM, as runtime.vllm_command places it")
+        if self._policy and (need := scoring_bytes(self._policy, 2, 1024) + CUDA_BYTES) > gpus.memory:
+            raise InputError(
+                f"The embedded engine holds {self.params.policy.model} on one card, which needs about {need / GB:.0f} "
+                f"GB, and there are {gpus}. Set runtime.engine to vllm, or policy.model to a smaller model."
+            )
+        return "the embedded engine on card 0" + "; runtime.engine: vllm would use every card" * (gpus.count > 1)
+
+    def _labelling(self) -> str:
+        return _described(self.annotating())
+
+    def _training(self) -> str:
+        params, runtime = self.params.train, self.params.runtime
+        if runtime.launcher:
+            return "on the nodes of runtime.launcher, which choose ZeRO's stage and offload as they start"
+        if params.mode == "frozen":
+            return f"a head on the frozen backbone's features, from {self._scoring()}"
+        ranks = local_ranks(runtime.processes, self.gpus)
+        training = Training(self._backbone, params, runtime.offload, self.gpus, ranks, self.has_bf16)
+        need = training.need(zero := training.plan())
+        host = f", and {training.host_bytes(need) / GB:.0f} GB of the machine's memory" * bool(need.host)
+        return f"{cards_named(range(ranks))} under {zero}: about {need.card / GB:.0f} GB a card{host}"
+
+    def _scoring(self) -> str:
+        train = self.params.train
+        in_bf16 = self.has_bf16 and not (train.mode == "frozen" and train.precision == "fp32")
+        places = plan_scoring(self._backbone.as_reward_model(), 2 if in_bf16 else 4, self.params.runtime, self.gpus)
+        return f"a copy of the model on {'each of ' * (len(places.cards) > 1)}{places}"
+
+    def _search(self) -> str:
+        return _described(self.sharing([self._backbone.as_reward_model()]))
+
+
+def _described(sharing: Sharing) -> str:
+    slow = ", which is slow" * sharing.places.is_on_cpu
+    return f"the scorer on {sharing.places}{slow}" + f"; {sharing.serving}" * bool(sharing.serving)

@@ -1,0 +1,38 @@
+"""A copy of the data as prepare read it. The data folder moves on, and a registered version must keep its own."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from prmflow.core.errors import RunError
+from prmflow.core.files import staged
+from prmflow.data.sources import problem_files
+
+
+@contextmanager
+def copying_sources(data: Path, copy: Path) -> Iterator[None]:
+    """DVC hashes a stage's inputs after it ends, so a file that arrived meanwhile would pass for read."""
+    before = _listing(data)
+    with staged(copy) as draft:
+        draft.mkdir()
+        (draft / ".keep").touch()  # Neither DVC nor MLflow stores an empty folder.
+        for file in before:
+            target = draft / (file.relative_to(data) if data.is_dir() else file.name)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, target)
+        yield
+        if _listing(data) != before:
+            raise RunError(f"{data} changed while it was read. Run again once its files are whole.")
+
+
+def restore_sources(copy: Path, data: Path) -> None:
+    if (copy / data.name).is_file():
+        data.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(copy / data.name, data)
+    else:
+        shutil.copytree(copy, data, dirs_exist_ok=True)
+
+
+def _listing(data: Path) -> dict[Path, tuple[int, int]]:
+    return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in problem_files(data)}

@@ -1,0 +1,1 @@
+"""Running a grid of parameter values beside a workspace."""

@@ -1,0 +1,106 @@
+"""Where things are in a workspace. dvc.yaml names the same paths."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from prmflow.config.document import read_document, validate
+from prmflow.config.params import Params
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.tree import Tree, read_trees
+
+
+class BusyError(RunError):
+    pass
+
+
+class Workspace:
+    def __init__(self, root: Path, home: Path | None = None) -> None:
+        """`home` is the workspace that this is a temporary copy of. The two share their samples and features."""
+        self.root = root.resolve()
+        self.home = (home or root).resolve()
+        self.params_file = self.root / "params.yaml"
+        self.lock_file = self.root / "dvc.lock"
+        self.outputs = self.root / "outputs"
+        self.sources = self.outputs / "sources"
+        """The data as prepare read it."""
+        self.skipped = self.outputs / "problems" / "skipped.jsonl"
+        self.labels = self.outputs / "labels.jsonl"
+        self.model = self.outputs / "model"
+        self.calibration = self.outputs / "tuning.json"
+        self.report = self.root / "report.html"
+        self.state = self.root / ".prmflow"
+        """What DVC and Git do not track."""
+        self.store = self.home / ".prmflow" / "samples"
+        self.checkpoints = self.home / ".prmflow" / "checkpoints"
+        self.features = self.home / ".prmflow" / "features"
+
+    @classmethod
+    def find(cls) -> Self | None:
+        """The workspace that the current folder is in."""
+        for folder in (Path.cwd(), *Path.cwd().parents):
+            if (folder / "params.yaml").is_file() and (folder / "dvc.yaml").is_file():
+                return cls(folder)
+        return None
+
+    @classmethod
+    def current(cls) -> Self:
+        if (workspace := cls.find()) is None:
+            raise InputError(
+                f"{Path.cwd()} is not in a workspace: found no params.yaml with a dvc.yaml. "
+                "Change to one, or make one with `prmflow init DIR`."
+            )
+        return workspace
+
+    def params(self) -> Params:
+        return validate(read_document(self.params_file))
+
+    def problems(self, split: str) -> Path:
+        return self.outputs / "problems" / f"{split}.jsonl"
+
+    def imported(self, split: str) -> Path:
+        return self.outputs / "imported" / f"{split}.jsonl"
+
+    @property
+    def training_files(self) -> list[Path]:
+        return [self.labels, self.imported("train")]
+
+    def training_trees(self) -> Iterator[Tree]:
+        return chain.from_iterable(map(read_trees, self.training_files))
+
+    def samples(self, split: str) -> Path:
+        return self.outputs / "samples" / f"{split}.jsonl"
+
+    def scores(self, split: str) -> Path:
+        return self.outputs / "scores" / f"{split}.jsonl"
+
+    def metrics(self, name: str) -> Path:
+        """`name` may be a stage's, such as generate@train."""
+        return self.root / "metrics" / f"{name.replace('@', '-')}.json"
+
+    def plot(self, name: str) -> Path:
+        return self.root / "metrics" / "plots" / f"{name}.json"
+
+    def timing(self, stage: str) -> Path:
+        """No DVC output, since those are the same on every run."""
+        return self.state / "timings" / f"{stage}.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """DVC lets go of its own lock during a stage, so two runs could interleave without this one."""
+        self.state.mkdir(exist_ok=True)
+        try:
+            lock = FileLock(self.state / "run.lock").acquire(timeout=0)
+        except Timeout:
+            raise BusyError(f"Another run is going on in {self.root}. Wait for it to end, or stop it.") from None
+        with lock:
+            yield
+
+
+def params_of(workspace: Workspace | None) -> Params:
+    """Outside a workspace, commands go by the defaults."""
+    return workspace.params() if workspace else Params()

@@ -1,1 +1,0 @@
-"""Python source: cut into steps, mutated, and run against its tests in a sandbox."""

@@ -1,0 +1,112 @@
+"""prmflow.json: how a model's input is laid out and its output is read. It travels with the weights."""
+
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from prmflow.core.files import Record, read_json, write_json
+
+SCORING_FILE = "prmflow.json"
+SCORING_FORMAT = 2
+SINCE_FORMAT_2 = ("readout", "prompt", "precision")
+
+AGGREGATIONS: dict[str, Callable[[Sequence[float]], float]] = {
+    "last": lambda scores: scores[-1],
+    "min": min,
+    "product": math.prod,
+    "mean": statistics.fmean,
+}
+
+
+class StepProbabilities(NamedTuple):
+    """What the network says of each step, before any choice of how to read it."""
+
+    positive: list[float]
+    neutral: list[float]
+    """Empty unless the model has three classes."""
+
+    def padded(self, steps: int, chance: float) -> "StepProbabilities":
+        """With `chance` for each of the `steps` that was not read."""
+        unread = steps - len(self.positive)
+        return StepProbabilities(self.positive + [chance] * unread, self.neutral and self.neutral + [0.0] * unread)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A reward model's reading of one solution."""
+
+    scores: list[float]
+    """One for each step, in [0, 1]."""
+    score: float
+    """Of the whole solution."""
+    first_error: int
+    """The first step that scores under the model's threshold, counted from 0, or -1."""
+    ratings: list[int]
+    """Each step's likeliest class: -1, 0 for neutral, or 1. With no classes, -1 is a score under the threshold."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The text around a problem and its steps. It may hold special tokens."""
+
+    opening: str
+    before_steps: str
+    question: str
+    """Follows one step, on a branch of its own."""
+
+
+@dataclass(frozen=True)
+class ScoringConfig:
+    view: str = "full"
+    aggregation: str = "last"
+    threshold: float = 0.5
+    neutral: str = "positive"
+    thinking: str = "scored"
+    keeps_indentation: bool = False
+    readout: str | None = None
+    """Only a head on a frozen backbone has one: the tokens whose logits are averaged. Others read a step's last."""
+    prompt: Prompt | None = None
+    precision: str | None = None
+    """What the model is scored in, unless the caller says."""
+
+    def step_scores(self, probabilities: StepProbabilities) -> list[float]:
+        if self.neutral == "negative" or not probabilities.neutral:
+            return probabilities.positive
+        return [min(positive + neutral, 1.0) for positive, neutral in zip(*probabilities, strict=True)]
+
+    def aggregate(self, scores: Sequence[float]) -> float:
+        return AGGREGATIONS[self.aggregation](scores) if scores else 0.0
+
+    def first_error(self, scores: Sequence[float]) -> int:
+        return next((index for index, score in enumerate(scores) if score < self.threshold), -1)
+
+    def read(self, probabilities: StepProbabilities) -> Scored:
+        scores = self.step_scores(probabilities)
+        if probabilities.neutral:
+            ratings = [max((1 - a - b, -1), (b, 0), (a, 1))[1] for a, b in zip(*probabilities, strict=True)]
+        else:
+            ratings = [-1 if score < self.threshold else 1 for score in scores]
+        return Scored(scores, self.aggregate(scores), self.first_error(scores), ratings)
+
+    @property
+    def format(self) -> int:
+        """The oldest that can hold it, so that earlier releases still read a fine-tuned model."""
+        return SCORING_FORMAT if any(getattr(self, name) for name in SINCE_FORMAT_2) else 1
+
+    def to_record(self) -> Record:
+        return {name: value for name, value in asdict(self).items() if self.format > 1 or name not in SINCE_FORMAT_2}
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        fields: Record = record | {"prompt": Prompt(**record["prompt"]) if record.get("prompt") else None}
+        return cls(**fields)
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / SCORING_FILE, self.to_record(), self.format)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls.from_record(read_json(folder / SCORING_FILE, SCORING_FORMAT))

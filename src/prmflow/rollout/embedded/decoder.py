@@ -1,0 +1,125 @@
+"""Continuous batching: each call decodes one token of every rollout, and waiting ones take the slots that free up."""
+
+import random
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prmflow.core.errors import InputError
+from prmflow.inference.prefixes import PrefixReader, Tokens, shared_length
+from prmflow.rollout.embedded.kv_cache import KVCache
+from prmflow.rollout.protocol import Completion, Request
+
+# Few enough rows of the vocabulary's probabilities to stay in the processor's cache.
+SAMPLING_ROWS = 8
+
+
+@dataclass(eq=False)
+class Job:
+    """One request, and its completions as they finish."""
+
+    request: Request
+    prompt: Tokens
+    completions: dict[int, Completion] = field(default_factory=dict)
+
+
+@dataclass
+class Draft:
+    job: Job
+    index: int
+    rng: random.Random
+    tokens: list[int] = field(default_factory=list)
+
+
+class Decoder:
+    def __init__(self, model: Any, tokenizer: Any, preamble: Tokens, batch: int) -> None:
+        self.reader = PrefixReader(model, preamble)
+        self._slots = KVCache(model, self.reader.kv(self.reader.preamble))
+        self._model, self._tokenizer, self._batch = model, tokenizer, batch
+        self._waiting: deque[Draft] = deque()
+        self._active: list[Draft] = []
+        self.written = 0
+        """The tokens of the last step."""
+        ends = model.generation_config.eos_token_id
+        self._end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
+        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+    def step(self, new_jobs: Sequence[Job]) -> list[Job]:
+        """Takes on `new_jobs`, and returns the jobs that this step finished."""
+        for job in new_jobs:
+            self._waiting += [Draft(job, i, random.Random(job.request.seed + i)) for i in range(job.request.n)]
+        hidden = [self._slots.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
+        hidden += self._admit()
+        logits, tokens = self._model.get_output_embeddings()(torch.cat(hidden)), []
+        for first in range(0, len(logits), SAMPLING_ROWS):
+            tokens += _sample(logits[first : first + SAMPLING_ROWS], self._active[first : first + SAMPLING_ROWS])
+
+        finished, self.written = [], len(tokens)
+        for slot in reversed(range(len(self._active))):
+            draft = self._active[slot]
+            draft.tokens.append(tokens[slot])
+            if completion := self._completion(draft):
+                self._slots.remove(slot)
+                self._active[slot] = self._active[-1]
+                self._active.pop()
+                draft.job.completions[draft.index] = completion
+                if len(draft.job.completions) == draft.job.request.n:
+                    finished.append(draft.job)
+        return finished
+
+    def _admit(self) -> list[Tensor]:
+        room = self._batch - len(self._active)
+        # Reading prompts is a pass of its own through the model, which is worth it only for several at a time.
+        if room < min(len(self._waiting), self._batch // 8):
+            return []
+        drafts = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
+        counts = {job: len(list(own)) for job, own in groupby(drafts, key=lambda draft: draft.job)}
+        readings, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
+        for count, reading in zip(counts.values(), readings, strict=True):
+            start = shared_length(self.reader.preamble.tokens, reading.tokens)
+            kv = self.reader.kv(reading, start)
+            for _ in range(count):
+                self._slots.add(start, kv)
+            hidden += [self.reader.hidden(reading, -1)] * count
+        self._active += drafts
+        return hidden
+
+    def _completion(self, draft: Draft) -> Completion | None:
+        request, count = draft.job.request, len(draft.tokens)
+        if draft.tokens[-1] in self._end_tokens:
+            return Completion(self._text(draft, draft.tokens[:-1]), count, "end_token")
+        # A stop string spans at most as many tokens as it has characters.
+        tail = self._tokenizer.decode(draft.tokens[-max(map(len, request.stop), default=1) :])
+        if any(stop in tail for stop in request.stop):
+            text = self._text(draft, draft.tokens)
+            if ends := [text.index(stop) + len(stop) for stop in request.stop if stop in text]:
+                return Completion(text[: min(ends)], count, "stop_string")
+        if count >= request.max_tokens or (self._context and len(draft.job.prompt) + count >= self._context):
+            return Completion(self._text(draft, draft.tokens), count, "length")
+        return None
+
+    def _text(self, draft: Draft, tokens: list[int]) -> str:
+        # Decoded after the prompt's last token, since some tokenizers drop a space at the start of a text.
+        lead = list(draft.job.prompt[-1:])
+        before, after = (self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (lead, lead + tokens))
+        return str(after[len(before) :])
+
+
+def _sample(logits: Tensor, drafts: Sequence[Draft]) -> list[int]:
+    """Inverts the distribution at a number from each rollout's own generator, so its batch mates play no part."""
+    settings = [(draft.job.request.temperature, draft.job.request.top_p, draft.rng.random()) for draft in drafts]
+    temperature, top_p, point = torch.tensor(settings, device=logits.device).T[..., None]
+    probabilities = (logits.float() / temperature.clamp(min=1e-5)).softmax(1)
+    if (top_p < 1).any():
+        ranked, order = probabilities.sort(1, descending=True)
+        probabilities.scatter_(1, order, ranked * (ranked.cumsum(1) - ranked < top_p))
+    cumulative = probabilities.cumsum(1)
+    if cumulative[:, -1].isnan().any():
+        raise InputError("policy.model gives NaN in place of a token's chance. Its weights are damaged: restore them.")
+    picks = torch.searchsorted(cumulative, (point * cumulative[:, -1:]).clamp(min=1e-30))
+    return picks[:, 0].tolist()

@@ -1,0 +1,1 @@
+"""The engine that samples from an OpenAI-style server."""

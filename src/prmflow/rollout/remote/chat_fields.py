@@ -1,0 +1,37 @@
+"""The fields that a hosted chat model takes. It tells only by refusing the others."""
+
+from prmflow.clients.endpoint import RefusalError
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.progress import note
+from prmflow.rollout.protocol import Request
+
+NEWER_LIMIT = "max_completion_tokens"
+
+
+class ChatFields:
+    def __init__(self) -> None:
+        self._refused: set[str] = set()
+
+    def spoken(self, body: Record, request: Request) -> Record:
+        """A refused field is left out only where that changes no sample's meaning."""
+        if "max_tokens" in self._refused:
+            body = {NEWER_LIMIT if field == "max_tokens" else field: value for field, value in body.items()}
+        return {field: value for field, value in body.items() if field not in self._refused & _spare(request)}
+
+    def learn(self, error: RefusalError, request: Request) -> None:
+        named = {field for field in ("temperature", "top_p", "seed") if field in error.cause}
+        if needed := sorted(named - _spare(request)):
+            raise InputError(f"{error.refusal} If this model takes only its default, set policy.{needed[0]} to 1.")
+        if "temperature" in named - self._refused and request.temperature != 1:
+            note(f"warning: the model refuses a temperature of {request.temperature}, and is asked at its own.")
+        self._refused |= named | ({"max_tokens"} if NEWER_LIMIT in error.cause else set())
+
+
+def _spare(request: Request) -> set[str]:
+    is_spare = {
+        "seed": True,
+        "top_p": request.top_p == 1,
+        "temperature": request.temperature == 1 or request.any_temperature,
+    }
+    return {field for field, spare in is_spare.items() if spare}

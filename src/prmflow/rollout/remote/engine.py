@@ -1,0 +1,115 @@
+"""An engine behind an OpenAI-style API: servers at given URLs, or a vLLM that it starts itself."""
+
+import asyncio
+import re
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Self
+
+import aiohttp
+
+from prmflow.clients.endpoint import Keys, RefusalError, validated
+from prmflow.clients.pool import ServerPool
+from prmflow.clients.vllm import server_command, vllm_server
+from prmflow.config.runtime import Runtime
+from prmflow.core.errors import RunError
+from prmflow.core.files import Record
+from prmflow.inference.pins import pinned
+from prmflow.inference.source import ModelSource
+from prmflow.planning.serving import Serving
+from prmflow.rollout.protocol import Completion, ContextError, Request
+from prmflow.rollout.remote.chat_fields import ChatFields
+from prmflow.rollout.remote.replies import Choice, Reply
+
+POLICY_KEYS = Keys()
+OWN_SERVER_RETRY_SECONDS = 20.0
+"""Nothing restarts a stage's own server but the stage's next try."""
+PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""Left unset, vLLM takes these from the model's generation_config.json."""
+TRIES_FOR_A_SAMPLE = 3
+"""A reply that was filtered or empty may be so every time, and one problem is not worth the run."""
+TOO_LONG = re.compile(r"context[ _](?:length|size|window)|maximum model length|max_model_len")
+FILTERED = re.compile(r"content_filter|content_policy|content management policy")
+
+
+class RemoteEngine:
+    def __init__(self, pool: ServerPool, resources: AsyncExitStack) -> None:
+        self._pool, self._resources, self._fields = pool, resources, ChatFields()
+
+    @classmethod
+    async def start(
+        cls, model: ModelSource, runtime: Runtime, keys: Keys = POLICY_KEYS, serving: Serving | None = None
+    ) -> Self:
+        """`serving` lays out the server, if this starts one."""
+        async with AsyncExitStack() as resources:
+            connector = aiohttp.TCPConnector(limit=0)  # Each endpoint has limits of its own.
+            session = await resources.enter_async_context(aiohttp.ClientSession(connector=connector))
+            if not (urls := runtime.urls):
+                command = server_command(runtime.vllm_command, pinned(model))
+                server = vllm_server(command, runtime.startup_seconds, session, serving)
+                urls = [await resources.enter_async_context(server)]
+                runtime = runtime.model_copy(update={"retry_seconds": OWN_SERVER_RETRY_SECONDS})
+            pool = ServerPool(session, model, runtime, keys)
+            await pool.connect(urls)
+            return cls(pool, resources.pop_all())
+
+    async def complete(self, request: Request) -> list[Completion]:
+        if request.is_message:
+            return await asyncio.gather(*(self._chat(request, index) for index in range(request.n)))
+        fields = ("prompt", "add_special_tokens", "n", "seed", "max_tokens", "temperature", "top_p", "stop")
+        body = {field: getattr(request, field) for field in fields} | PLAIN_SAMPLING
+        body |= {"include_stop_str_in_output": True, "return_token_ids": True}
+        reply = await self._post("/v1/completions", body, request)
+        if len(reply.choices) != request.n:
+            raise RunError(
+                f"The server gave {len(reply.choices)} samples for n={request.n}. Use one that supports `n`."
+            )
+        completions = reply.completions(request)
+        if reply.names_stops or len(request.stop) != 1:
+            return completions
+        return await asyncio.gather(*(self._told_apart(request, *each) for each in enumerate(completions)))
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+    async def _told_apart(self, request: Request, index: int, completion: Completion) -> Completion:
+        """From a server that names no stop, a blank sample is the model's end or a blank line. Without the stop it
+        shows which."""
+        if completion.finish != "end_token":
+            return completion
+        unstopped = replace(request, n=1, seed=request.seed + index, stop=())
+        [whole] = await self.complete(unstopped)
+        text, stop, _ = whole.text.partition(request.stop[0])
+        return Completion(text + stop, whole.tokens, "stop_string") if stop else whole
+
+    async def _chat(self, request: Request, index: int) -> Completion:
+        """Uses only what all chat APIs have: one reply to a request, and a seed of 31 bits."""
+        body = {field: getattr(request, field) for field in ("max_tokens", "temperature", "top_p")} | {
+            "messages": [{"role": "user", "content": request.prompt}],
+            "seed": (request.seed + index) % 2**31,
+        }
+        body |= PLAIN_SAMPLING if self._pool.is_vllm else {}
+        while True:
+            sent = self._fields.spoken(body, request)
+            try:
+                return (await self._post("/v1/chat/completions", sent, request)).completions(request)[0]
+            except RefusalError as error:
+                self._fields.learn(error, request)
+                if self._fields.spoken(body, request) == sent:
+                    raise
+
+    async def _post(self, route: str, body: Record, request: Request) -> Reply:
+        for _ in range(TRIES_FOR_A_SAMPLE):
+            try:
+                reply: Reply = await self._pool.post(route, body, request.family, partial(validated, Reply))
+            except RefusalError as error:
+                if TOO_LONG.search(error.cause):
+                    raise ContextError(error.refusal) from None
+                if FILTERED.search(error.cause):
+                    return Reply(choices=[Choice(finish_reason="content_filter")] * body.get("n", 1))
+                raise
+            reply.choices = reply.choices or [Choice(finish_reason="stop")] * body.get("n", 1)
+            if not any(choice.fault for choice in reply.choices):
+                break
+        return reply

@@ -1,0 +1,113 @@
+"""What an OpenAI-style server's reply must hold, and the completions in it."""
+
+from functools import cache
+from typing import Literal
+
+from pydantic import BaseModel, NonNegativeInt
+
+from prmflow.core.progress import note
+from prmflow.core.steps import END_THINK, THINK
+from prmflow.rollout.protocol import Completion, Request
+
+CHARACTERS_A_TOKEN = 4
+
+
+class Model(BaseModel):
+    id: str
+    root: str | None = None
+    owned_by: str | None = None
+
+
+class Models(BaseModel):
+    data: list[Model]
+
+
+class Part(BaseModel):
+    type: str = "text"
+    text: str = ""
+
+
+class Message(BaseModel):
+    content: str | list[Part] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    @property
+    def answer(self) -> str:
+        if isinstance(self.content, list):
+            return "".join(part.text for part in self.content if part.type in ("text", "output_text"))
+        return self.content or ""
+
+    @property
+    def text(self) -> str:
+        thinking = self.reasoning_content or self.reasoning
+        return f"{THINK}{thinking}{END_THINK}{self.answer}" if thinking else self.answer
+
+
+class Choice(BaseModel):
+    index: int = 0
+    finish_reason: Literal["stop", "length", "content_filter"]
+    """A server that is shutting down gives another, for samples that it ended early."""
+    text: str | None = None
+    message: Message | None = None
+    token_ids: list[int] | None = None
+    stop_reason: str | int | None = None
+    """Only vLLM has it: the string that matched, and null or a token id where the model ended by itself."""
+
+    @property
+    def written(self) -> str:
+        return self.message.text if self.message else self.text or ""
+
+    @property
+    def fault(self) -> str | None:
+        """Why this is not the policy's work, if it is not."""
+        if self.finish_reason == "content_filter":
+            return "the server's content_filter stopped it"
+        is_silent = self.finish_reason == "stop" and self.message and not self.message.answer.strip()
+        if is_silent or (self.text is None and self.message is None):
+            return "the server's reply had no content"
+        return None
+
+
+class Usage(BaseModel):
+    completion_tokens: NonNegativeInt | None = None
+
+
+class Reply(BaseModel):
+    choices: list[Choice]
+    usage: Usage | None = None
+
+    def completions(self, request: Request) -> list[Completion]:
+        return [self._completion(choice, request) for choice in sorted(self.choices, key=lambda each: each.index)]
+
+    @property
+    def names_stops(self) -> bool:
+        return all("stop_reason" in choice.model_fields_set for choice in self.choices)
+
+    def _completion(self, choice: Choice, request: Request) -> Completion:
+        if choice.fault:
+            return Completion.failed(choice.fault)
+        text, tokens = choice.written, self._tokens(choice, request)
+        if choice.finish_reason == "length":
+            return Completion(text, tokens, "length")
+        if isinstance(choice.stop_reason, str) or text.endswith(request.stop):
+            return Completion(text, tokens, "stop_string")
+        if not self.names_stops and len(request.stop) == 1 and text.strip():
+            # Such a server drops the stop string too. If it was the model that ended, its next step is empty.
+            return Completion(text + request.stop[0], tokens, "stop_string")
+        return Completion(text, tokens, "end_token")
+
+    def _tokens(self, choice: Choice, request: Request) -> int:
+        if choice.token_ids is not None:
+            return len(choice.token_ids)
+        if choice.finish_reason == "length":
+            return request.max_tokens
+        if self.usage and self.usage.completion_tokens is not None:  # It is the whole reply's.
+            return max(round(self.usage.completion_tokens / len(self.choices)), 1)
+        _warn_of_no_usage()
+        return 1 + len(choice.written) // CHARACTERS_A_TOKEN
+
+
+@cache
+def _warn_of_no_usage() -> None:
+    note(f"warning: the server reports no usage, so {CHARACTERS_A_TOKEN} characters are counted as a token.")

@@ -1,0 +1,133 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from prmflow.config.params import Params
+from prmflow.core.files import read_json, write_json
+from prmflow.evaluation.gate import Decision
+from prmflow.pipeline.dvc.repro import STAGES
+from prmflow.pipeline.workspace import Workspace
+from prmflow.report.summary import caution, next_command, results, ruling, verdict
+from support import TESTS
+from support.commands import dvc, prmflow
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    for name in ("train.jsonl", "test.jsonl"):
+        (folder / name).write_text(f'{{"question": "From {name}", "answer": 1}}\n')
+    prmflow("init", "w", "--preset", "gsm8k", "--data", "train.jsonl", "--data", "test.jsonl", cwd=folder)
+    return Workspace(folder / "w")
+
+
+def test_help_imports_none_of_the_heavy_tools():
+    program = "import sys, prmflow.cli.app; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "typer" in modules
+    assert not modules & {"torch", "transformers", "mlflow", "prefect", "dvc", "numpy", "pydantic"}
+
+
+def test_presets_are_listed_name_first(tmp_path):
+    lines = prmflow("init", "--list", cwd=tmp_path).stdout.splitlines()
+    names = ["code", "cpu", "demo", "gsm8k", "hgs", "math", "omegaprm", "step-reward", "verifier", "verify"]
+    assert [line.split()[0] for line in lines] == names
+
+
+def test_data_replaces_the_presets_problems(workspace):
+    assert sorted(file.name for file in (workspace.root / "data").glob("*.jsonl")) == ["test.jsonl", "train.jsonl"]
+    assert (workspace.params().prepare.hub, workspace.params().policy.prompt) == ([], "chat")
+
+
+def test_the_checkout_is_a_workspace_and_another_can_live_inside_it(tmp_path):
+    checkout = TESTS.parent
+    for name in subprocess.check_output(["git", "ls-files"], cwd=checkout, text=True).splitlines():
+        if (checkout / name).exists():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(checkout / name, tmp_path / name)
+    subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
+    prmflow("init", "inner", cwd=tmp_path)
+    assert not (tmp_path / "inner/.git").exists()
+    assert sorted(dvc("stage", "list", "--all", "--name-only", cwd=tmp_path).stdout.split()) == sorted(STAGES)
+    for root in (tmp_path, tmp_path / "inner"):
+        dvc("repro", "prepare", cwd=root)
+        assert (root / "outputs/problems/train.jsonl").exists()
+
+
+def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
+    assert "Add problems" in dvc("repro", cwd=workspace.root, status=255).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["init", "new", "--preset", "gsm"], "Choose one of: code, cpu, demo, gsm8k"),
+        (["init", "new", "--data", "absent.csv"], "absent.csv does not exist"),
+        (["init", "new", "--data", "params.yaml"], "not of a kind that prmflow reads"),
+        (["init", "."], "not an empty folder"),
+        (["run", "--set", "train.epoch=1"], "Did you mean train.epochs?"),
+        (["schedule", "--cron", "0 25 * * *"], "no cron expression"),
+        (["score", "absent.jsonl"], "absent.jsonl is not a file"),
+        (["score", "data/test.jsonl"], "line 1: `problem` must be"),
+        (["solve", "1 + 1?"], "has no champion"),
+        (["solve", "1 + 1?", "--model", "models:/prm/7"], "no version 7"),
+        (["solve", "1 + 1?", "--model", "challenger"], "write models:/prm@challenger"),
+        (["solve", "1 + 1?", "--model", "mine@best"], "write models:/mine@best"),
+        (["doctor", "--set", "train.epoch=1"], "Did you mean train.epochs?"),
+        (["solve", "1 + 1?", "--model", "data"], "has no config.json"),
+    ],
+)
+def test_bad_input_exits_with_2_and_a_message(workspace, arguments, message):
+    result = prmflow(*arguments, cwd=workspace.root, status=2)
+    assert message in result.stderr
+    assert result.stdout == ""
+    assert not (workspace.root / "new").exists()
+
+
+def test_a_run_needs_a_workspace(tmp_path):
+    assert "prmflow init" in prmflow("run", cwd=tmp_path, status=2).stderr
+
+
+def test_two_runs_do_not_overlap(workspace):
+    with workspace.locked():
+        assert "Another run" in prmflow("run", cwd=workspace.root, status=1).stderr
+
+
+def test_the_summary_has_every_table_and_names_the_model(tmp_path):
+    fixtures, workspace = TESTS / "fixtures/format-1", Workspace(tmp_path)
+    figures = read_json(fixtures / "evaluate.json")["test"]
+    metrics = {
+        "prepare": {"left_out": {"over_limit": 0}},
+        "evaluate": dict.fromkeys(["validation", "test", "held_out/quiz"], figures),
+        "steps": read_json(fixtures / "steps.json"),
+        "search": {},
+    }
+    for name, content in metrics.items():
+        write_json(workspace.metrics(name), content)
+    write_json(workspace.calibration, {"picker": "weighted_vote", "problem_ids": ["a"]})
+    decision = Decision(False, "no.")
+    suggestion = next_command(workspace, Params(registry={"name": "mine"}), False)
+    output = "\n".join([*results(workspace), *ruling("mine", "3", True, decision), suggestion])
+    for words in (
+        "Reranking on held_out/quiz",
+        "First errors in test",
+        "Registered mine version 3",
+        "models:/mine@chall",
+    ):
+        assert words in output
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "words"), [(0.01, 0.2, "beats"), (0, 0.2, "shows no gain"), (-0.2, -0.01, "is worse than")]
+)
+def test_the_verdict_follows_the_interval(low, high, words):
+    row = {"gain": (low + high) / 2, "gain_low": low, "gain_high": high}
+    assert words in verdict("test", {"problems": 9, "samples": 8, "weighted_vote": row}, "weighted_vote")
+
+
+def test_scores_come_with_a_caution_unless_they_rank_above_chance():
+    assert not caution({"ranking_low": 0.51})
+    assert "do not rely" in caution({"ranking_low": 0.5})[0]
+    assert caution({}), "no problem had both a right and a wrong solution"

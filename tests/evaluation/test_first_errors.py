@@ -1,0 +1,74 @@
+import random
+
+import pytest
+
+from prmflow.config.evaluation import Evaluate
+from prmflow.core.problem import Problem
+from prmflow.data.labels.solutions import chain
+from prmflow.evaluation.calibration import calibrate
+from prmflow.evaluation.cases import score_cases
+from prmflow.evaluation.first_errors import first_error_threshold, measure_first_errors
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
+
+
+class Literal:
+    """Reads each step's score from the step."""
+
+    def probabilities(self, solutions):
+        return [StepProbabilities(list(map(float, steps)), []) for _, steps in solutions]
+
+
+def cases(*solutions):
+    """Each is its scores, and then its first error."""
+    trees = [
+        chain(
+            Problem(str(number), ""),
+            list(map(str, scores)),
+            [float(place != error) for place in range(len(scores))],
+            "",
+        )
+        for number, (*scores, error) in enumerate(solutions)
+    ]
+    return score_cases(trees, Literal(), "cases")
+
+
+WORKED = cases(
+    (0.9, 0.2, 1),
+    (0.4, 0.2, 1),
+    (0.9, 0.6, 1),
+    (0.1, 0.1, 0),
+    (0.9, 0.8, -1),
+    (0.9, 0.7, -1),
+    (0.9, 0.7, -1),
+    (0.9, 0.3, -1),
+)
+
+
+def test_a_worked_example_of_f1_and_step_accuracy():
+    figures = measure_first_errors(WORKED, ScoringConfig(threshold=0.5))
+    assert (figures["error_accuracy"], figures["correct_accuracy"], figures["f1"]) == (2 / 4, 3 / 4, pytest.approx(0.6))
+    assert figures["f1_low"] < 0.6 < figures["f1_high"]
+    # The step after the fourth solution's error has no part in it.
+    assert (figures["steps"], figures["step_accuracy"], figures["majority_class_accuracy"]) == (15, 12 / 15, 11 / 15)
+
+
+def test_f1_is_zero_when_nothing_is_right_and_absent_without_both_kinds():
+    assert measure_first_errors(cases((0.9, 0), (0.1, -1)), ScoringConfig())["f1"] == 0
+    assert "f1" not in measure_first_errors(cases((0.9, -1)), ScoringConfig())
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_no_threshold_has_a_better_f1_than_the_tuned_one(seed, monkeypatch):
+    monkeypatch.setattr("prmflow.evaluation.step_metrics.RESAMPLES", 1)
+    rng = random.Random(seed)
+    own = cases(*((*(rng.randint(1, 19) / 20 for _ in range(3)), rng.randint(-1, 2)) for _ in range(60)))
+    best = max(measure_first_errors(own, ScoringConfig(threshold=cut / 40))["f1"] for cut in range(41))
+    assert (
+        measure_first_errors(own, ScoringConfig(threshold=first_error_threshold(own, ScoringConfig())))["f1"]
+        == best
+        > 0
+    )
+
+
+def test_validations_step_labels_set_the_threshold_that_is_saved():
+    assert calibrate([], WORKED, ScoringConfig(), Evaluate()).scoring.threshold == pytest.approx(0.25)

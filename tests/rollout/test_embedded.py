@@ -1,0 +1,120 @@
+import asyncio
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+
+from prmflow.core.errors import InputError
+from prmflow.inference import hardware
+from prmflow.inference.prepacking import prepack
+from prmflow.rollout.embedded.engine import EmbeddedEngine
+from prmflow.rollout.protocol import Request
+from support.tiny import tiny_language_model
+
+PREAMBLE = "Amara has 12 marbles. She gave 3 of them to Ben.\nProblem:"
+REQUEST = Request(f"{PREAMBLE} How many?", False, 1, 0, 24, 1.0, 1.0, (), "family")
+
+
+def complete(model, tokenizer, requests, batch=8):
+    async def run():
+        return await asyncio.gather(*map(engine.complete, requests))
+
+    engine = EmbeddedEngine(model, tokenizer, tuple(tokenizer.encode(PREAMBLE)), batch)
+    return asyncio.run(run()), engine
+
+
+@pytest.mark.parametrize(
+    ("model_type", "device"),
+    [("llama", "cpu"), ("qwen2", "cpu"), ("gpt2", "cpu"), pytest.param("llama", "cuda", marks=pytest.mark.gpu)],
+)
+def test_greedy_text_is_that_of_transformers_generate(tokenizer, model_type, device):
+    model = tiny_language_model(model_type).to(device)
+    # Prompts that have all, part or none of the preamble, and more of them than there are slots.
+    prompts = [f"{PREAMBLE} {'How many now? ' * count}" for count in range(6)] + ["Amara has 99", "Other", PREAMBLE]
+    requests = [replace(REQUEST, prompt=text, temperature=0, max_tokens=9 + 5 * i) for i, text in enumerate(prompts)]
+    results, _ = complete(model, tokenizer, requests, batch=4)
+    for request, [completion] in zip(requests, results, strict=True):
+        ids = torch.tensor([tokenizer.encode(request.prompt)], device=device)
+        expected = model.generate(ids, max_new_tokens=request.max_tokens, do_sample=False)[0, ids.shape[1] :]
+        assert completion.text == tokenizer.decode(expected, skip_special_tokens=True)
+        assert completion.tokens == len(expected)
+
+
+def test_a_policy_that_gives_nan_writes_no_sample(tokenizer):
+    model = tiny_language_model()
+    model.model.norm.weight.data.fill_(torch.nan)
+    with pytest.raises(InputError, match=r"policy\.model gives NaN"):
+        complete(model, tokenizer, [REQUEST])
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch(tokenizer):
+    model = tiny_language_model()
+    [together], _ = complete(model, tokenizer, [replace(REQUEST, n=6, seed=100)])
+    others = [replace(REQUEST, prompt="Something else", n=3), replace(REQUEST, n=2, seed=104)]
+    [_, apart], _ = complete(model, tokenizer, others, batch=3)
+    assert apart == together[4:]
+    assert len({completion.text for completion in together}) == 6
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.3, 1.0), (1.0, 0.05)])
+def test_tokens_are_drawn_from_the_models_distribution(tokenizer, temperature, top_p):
+    model = tiny_language_model()
+    request = replace(REQUEST, n=2000, max_tokens=1, temperature=temperature, top_p=top_p)
+    [completions], _ = complete(model, tokenizer, [request], batch=500)
+    logits = model(torch.tensor([tokenizer.encode(request.prompt)])).logits[0, -1].detach()
+    probabilities, tokens = (logits / temperature).softmax(0).sort(descending=True)
+    nucleus = probabilities[probabilities.cumsum(0) - probabilities < top_p]
+    expected = Counter()
+    for token, chance in zip(tokens.tolist(), (nucleus / nucleus.sum()).tolist(), strict=False):
+        expected[tokenizer.decode(token, skip_special_tokens=True)] += chance
+    seen = Counter(completion.text for completion in completions)
+    assert max(abs(seen[text] / 2000 - expected[text]) for text in seen | expected) < 0.035
+
+
+def test_memory_follows_the_rollouts_and_not_the_batch_size(tokenizer):
+    engines = [complete(tiny_language_model(), tokenizer, [REQUEST], batch=batch)[1] for batch in (4, 512)]
+    small, large = (sum(each.nbytes for each in engine.decoder._slots._buffers) for engine in engines)
+    assert 0 < large == small
+
+
+def test_shared_prefixes_are_read_once(tokenizer):
+    longer = replace(REQUEST, prompt=REQUEST.prompt + " She has 9.\n", n=4)
+    _, engine = complete(tiny_language_model(), tokenizer, [replace(REQUEST, n=4), longer], batch=4)
+    assert engine.decoder.reader.tokens_read <= len(tokenizer.encode(longer.prompt)) + 4
+
+
+def test_a_stop_string_and_the_token_limit_are_told_apart(tokenizer):
+    model = tiny_language_model()
+    [[free]], _ = complete(model, tokenizer, [REQUEST])
+    stop = next(word for word in free.text.split()[3:] if word.isalpha() and word.isascii())
+    [[stopped]], _ = complete(model, tokenizer, [replace(REQUEST, stop=(stop,))])
+    assert (free.finish, free.tokens) == ("length", 24)
+    assert (stopped.finish, stopped.text) == ("stop_string", free.text[: free.text.index(stop) + len(stop)])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"), [("mistral", {"sliding_window": 8}), ("granite", {"logits_scaling": 4}), ("bloom", {})]
+)
+def test_a_model_that_would_be_sampled_wrongly_is_refused(tokenizer, model_type, changes):
+    with pytest.raises(InputError, match=r"runtime\.engine"):
+        complete(tiny_language_model(model_type, **changes), tokenizer, [REQUEST])
+
+
+def test_without_bf16_the_work_runs_in_fp32_and_says_so(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False})
+    assert hardware.fastest_dtype("sampling") == torch.float32
+    assert "no BF16, so sampling runs in fp32" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
+def test_prepacked_weights_give_the_same_logits(dtype, tolerance):
+    if dtype == torch.bfloat16 and not hardware.has_bf16():
+        pytest.skip("needs a processor with BF16")
+    model, ids = tiny_language_model("qwen2").to(dtype), torch.arange(20)[None]
+    with torch.inference_mode():
+        plain = model(ids).logits
+        prepack(model)
+        assert not any(isinstance(module, torch.nn.Linear) for module in model.modules())
+        torch.testing.assert_close(model(ids).logits, plain, atol=tolerance, rtol=tolerance / 2)
