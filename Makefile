@@ -11,13 +11,19 @@ MODELS := prmflow.training.rank, transformers.models.llama.modeling_llama
 TOOLS := prmflow.flows.retrain, prefect.server.api.server, mlflow.store.tracking.sqlalchemy_store, dvc.cli.parser, \
 	dvc.repo.reproduce
 
-.PHONY: demo test test-operations test-presets test-vllm lint install generated peers
+# Each file stays on one worker, so that its fixtures are built once. tests/conftest.py orders the files.
+BY_FILE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
+.PHONY: demo test test-flows test-operations test-presets test-vllm lint install generated peers
 
 demo: install  ## The whole flow in this checkout, with real models
 	$(BIN)/prmflow run
 
 test: install
-	$(BIN)/pytest -m "not operations and not presets and not vllm" --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -m "not flows and not operations and not presets and not vllm" $(BY_FILE)
+
+test-flows: install  ## Retraining, rollback, a killed run, and a workspace of each release
+	$(BIN)/pytest -m flows $(BY_FILE)
 
 test-presets: install  ## Each preset, scaled down, through `dvc repro`
 	$(BIN)/pytest -m presets --numprocesses 2 --dist worksteal

@@ -14,13 +14,13 @@ if "PRMFLOW_TEST_VLLM" not in os.environ:
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker makes the first run while the other gets through the short tests, and then retrains from it."""
-    items.sort(
-        key=lambda item: {"test_first_run.py": 0, "test_retraining.py": 2, "test_dependencies.py": 2}.get(
-            item.path.name, 1
-        )
-    )
+    """One worker makes the first run while the other gets through the short tests."""
+    for item in items:
+        if item.path.name in ("test_retraining.py", "test_dependencies.py"):
+            item.add_marker(pytest.mark.flows)
+    items.sort(key=lambda item: item.path.name != "test_first_run.py")
 
 
 def pytest_runtest_setup(item):
