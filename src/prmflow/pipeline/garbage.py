@@ -1,17 +1,15 @@
-"""What a workspace can do without: training checkpoints, samples, features, and old outputs in DVC's cache."""
+"""What `prmflow gc` can delete: old training checkpoints, samples, features, and outputs in DVC's cache."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from ruamel.yaml import YAML
-
 from prmflow.config.params import Params
 from prmflow.core.files import Record, digest, remove, size_of
 from prmflow.core.problem import SPLITS, read_problems
 from prmflow.pipeline.dvc import repro
+from prmflow.pipeline.dvc.internals import cached_file, cached_runs, is_listing, listed_files
 from prmflow.pipeline.dvc.remote import cache_folder, data_pointers
 from prmflow.pipeline.git import git
 from prmflow.pipeline.workspace import Workspace
@@ -27,7 +25,9 @@ class Garbage:
 
 
 def files_as_garbage(what: str, paths: Sequence[Path]) -> list[Garbage]:
-    return [Garbage(what, sum(map(size_of, paths)), partial(_remove_all, paths))] if paths else []
+    if not paths:
+        return []
+    return [Garbage(what, sum(map(size_of, paths)), partial(_remove_all, paths))]
 
 
 def old_checkpoints(workspace: Workspace) -> list[Garbage]:
@@ -39,7 +39,7 @@ def old_checkpoints(workspace: Workspace) -> list[Garbage]:
 
 
 def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]:
-    """Those of policies that none of `in_use` has, and of problems that have left the splits."""
+    """The samples of policies that no parameters in `in_use` name, and of problems that are no longer in a split."""
     policies = {digest(identity) for params in in_use for identity in _identities(params)}
     folders = sorted(workspace.store.glob("*"))
     others = [folder for folder in folders if folder.name not in policies]
@@ -56,7 +56,7 @@ def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]
 
 
 def old_features(workspace: Workspace, params: Params) -> list[Garbage]:
-    """Spares those that were used last, while the backbone is frozen."""
+    """Spares the latest while train.mode is frozen, since the next run reads them."""
     folders = sorted(workspace.features.glob("*"), key=lambda folder: folder.stat().st_mtime)
     if folders and params.train.mode == "frozen":
         folders.pop()
@@ -70,17 +70,19 @@ def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Ga
         return []
     committed = repro.stages_in(git(workspace.root, "show", "HEAD:./dvc.lock") or "")
     locks = [repro.locked_stages(workspace), committed, *locks_in_use]
-    needed = {file for lock in locks for stage in lock.values() for file in _objects(cache, stage["outs"])}
+    needed = {md5 for lock in locks for stage in lock.values() for md5 in _cached_hashes(cache, stage["outs"])}
     # The user's own data in this cache has the same hashes as prepare's copy of it.
     spared = {workspace.sources.relative_to(workspace.root).as_posix()} if data_pointers(workspace) else set()
-    paths: set[Path] = set()
-    for entry in cache.glob("runs/*/*/*"):
-        run = YAML(typ="safe").load(entry) or {}
+    unneeded: set[str] = set()
+    entries = []
+    for entry, run in cached_runs(cache):
         if "prmflow.stages" in str(run.get("cmd")):
-            unneeded = set(_objects(cache, [out for out in run.get("outs", []) if out["path"] not in spared])) - needed
-            paths |= unneeded | ({entry} if unneeded else set())
-    # A folder's listing goes after its files and the run's entry last, so that a stop midway strands nothing.
-    ordered = sorted(paths, key=lambda path: (cache / "runs" in path.parents, path.suffix))
+            outs = [out for out in run.get("outs", []) if out["path"] not in spared]
+            if hashes := set(_cached_hashes(cache, outs)) - needed:
+                unneeded |= hashes
+                entries.append(entry)
+    # Files go first, then the listings of folders, then the runs, so that an interrupted gc can find what is left.
+    ordered = [cached_file(cache, md5) for md5 in sorted(unneeded, key=is_listing)] + entries
     return files_as_garbage("earlier outputs in DVC's cache", ordered)
 
 
@@ -90,12 +92,11 @@ def _identities(params: Params) -> Iterator[str]:
     yield judge_identity(params.annotate.judge)
 
 
-def _objects(cache: Path, outs: Iterable[Record]) -> Iterator[Path]:
+def _cached_hashes(cache: Path, outs: Iterable[Record]) -> Iterator[str]:
     for out in outs:
-        if (path := cache / "files/md5" / out["md5"][:2] / out["md5"][2:]).exists():
-            yield path
-            if path.suffix == ".dir":
-                yield from _objects(cache, json.loads(path.read_bytes()))
+        for md5 in (out["md5"], *listed_files(cache, out["md5"]).values()):
+            if cached_file(cache, md5).exists():
+                yield md5
 
 
 def _remove_all(paths: Iterable[Path]) -> None:

@@ -12,6 +12,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import flush_to_disk, read_json, remove, write_json
 from prmflow.core.progress import beat, note
 from prmflow.planning.memory import Zero
+from prmflow.training.deepspeed_internals import checkpoint_files
 
 STATE_FILE = "state.json"
 
@@ -24,14 +25,14 @@ class Checkpoints:
         self._folder = folder / f"{dist.get_world_size()}-ranks-{engine.module.dtype}-zero{zero.stage}-{zero.offload}"
         self._engine, self._seconds, self._saved_at = engine, seconds, time.monotonic()
         self._latest = 0
-        """The step of the last checkpoint that is known to be whole."""
+        """The step of the last checkpoint that is known to be intact."""
 
     def resume(self) -> list[float]:
         """Returns the loss of each step that is already done."""
         steps = [int(each.name.removeprefix("step-")) for each in self._folder.glob("step-*")]
         for step in sorted(steps, reverse=True):
-            if (losses := self._losses_up_to(step)) and self._is_whole(step):
-                self._engine.load_checkpoint(str(self._folder), self._place(step).name)
+            if (losses := self._losses_up_to(step)) and self._is_intact(step):
+                self._engine.load_checkpoint(str(self._folder), self._step_folder(step).name)
                 self._latest = step
                 return losses
         return []
@@ -41,16 +42,16 @@ class Checkpoints:
         dist.broadcast(is_due, src=0)
         if not is_due:
             return
-        step, leads = len(losses), dist.get_rank() == 0
-        if leads:  # First, so that the disk never holds three.
-            for old in set(self._folder.glob("step-*")) - {self._place(self._latest)}:
+        step = len(losses)
+        if dist.get_rank() == 0:  # Deleted first, so that the disk never holds three checkpoints.
+            for old in set(self._folder.glob("step-*")) - {self._step_folder(self._latest)}:
                 remove(old)
         dist.barrier()
-        self._engine.save_checkpoint(str(self._folder), self._place(step).name, save_latest=False)
+        self._engine.save_checkpoint(str(self._folder), self._step_folder(step).name, save_latest=False)
         for file in self._own_files(step):
             flush_to_disk(file)
         dist.barrier()
-        if leads:
+        if dist.get_rank() == 0:
             for file in self._state_files(step):
                 write_json(file, {"losses": losses})
         dist.barrier()
@@ -69,8 +70,8 @@ class Checkpoints:
                 return losses[:step]
         return []
 
-    def _is_whole(self, step: int) -> bool:
-        """Known before any rank loads: one that failed halfway would leave the others waiting."""
+    def _is_intact(self, step: int) -> bool:
+        """Checked before any rank loads, since one that failed halfway would leave the others waiting."""
         by_rank: list[list[Path]] = [[] for _ in range(dist.get_world_size())]
         dist.all_gather_object(by_rank, [file for file in self._own_files(step) if not _passes_checksums(file)])
         damaged = [file for own in by_rank for file in own]
@@ -80,22 +81,18 @@ class Checkpoints:
         return not damaged
 
     def _own_files(self, step: int) -> list[Path]:
-        """Those that this rank writes."""
-        engine, where = self._engine, (str(self._folder), self._place(step).name)
-        files = [engine._get_ckpt_name(*where)] if engine.save_non_zero_checkpoint else []
-        files += [engine._get_zero_ckpt_name(*where)] if engine.save_zero_checkpoint else []
-        return [Path(file) for file in files]
+        return checkpoint_files(self._engine, self._folder, self._step_folder(step).name)
 
     def _state_files(self, step: int) -> list[Path]:
-        """Either says that the checkpoint was saved in full, and has the losses up to it."""
-        return [self._place(step) / STATE_FILE, self._folder / STATE_FILE]
+        """Two copies of the losses so far. They are written last, so either shows that the checkpoint is complete."""
+        return [self._step_folder(step) / STATE_FILE, self._folder / STATE_FILE]
 
-    def _place(self, step: int) -> Path:
+    def _step_folder(self, step: int) -> Path:
         return self._folder / f"step-{step}"
 
 
 def _passes_checksums(file: Path) -> bool:
-    """torch writes a zip archive, and loads one without a look at its checksums."""
+    """torch saves a zip archive, and does not verify its checksums when it loads one."""
     try:
         with ZipFile(file) as archive:
             return archive.testzip() is None

@@ -16,6 +16,7 @@ from prmflow.planning.memory import Zero
 from prmflow.reward.packing import Bundle, pack
 from prmflow.reward.passes import batches, marked_logits
 from prmflow.training.backbone import export, head_parameters
+from prmflow.training.deepspeed_internals import consolidated_state_dict
 from prmflow.training.examples import Examples
 from prmflow.training.zero import deepspeed_config
 
@@ -31,7 +32,7 @@ class Trainer:
         if head := head_parameters(network):  # A language model's head may be its embeddings.
             groups.append({"params": head, "lr": params.head_learning_rate})
         optimizer = torch.optim.AdamW(groups, weight_decay=params.weight_decay, fused=True)
-        # Up, then down, and zero at neither end: a short run has no step to waste.
+        # Linear warm-up and decay. Neither end is zero, since a short run has no step to waste.
         peak = max(1, round(params.warmup * total_steps))
         schedule = LambdaLR(
             optimizer, lambda step: min((step + 1) / peak, (total_steps - step) / (total_steps - peak + 1))
@@ -41,7 +42,7 @@ class Trainer:
 
     @without_cudnn()
     def step(self, bundles: Sequence[Bundle], examples: Examples) -> float:
-        """One optimizer step on `bundles`, which every rank is given alike. Returns the weighted mean loss."""
+        """One optimizer step. Each rank takes its share of the same `bundles`. Returns the weighted mean loss."""
         rank, ranks, arity = dist.get_rank(), dist.get_world_size(), examples.arity
         targets, weights = np.asarray(examples.targets), np.asarray(examples.weights)
         weight = sum(float(weights[row.marks[:, 1] // arity].sum()) for rows in bundles for row in rows) / arity
@@ -54,9 +55,10 @@ class Trainer:
             logits, numbers = marked_logits(self._network, batch, branching, self.engine)
             order = numbers.argsort().reshape(-1, arity)
             terms = numbers[order[:, 0]] // arity
-            wanted, weighed = (torch.from_numpy(each[terms]).to(logits.device) for each in (targets, weights))
-            loss = (examples.loss(logits[torch.from_numpy(order)], wanted) * weighed).sum()
-            # A term weighs the same wherever it fell in the step. DeepSpeed then averages over the ranks.
+            term_targets = torch.from_numpy(targets[terms]).to(logits.device)
+            term_weights = torch.from_numpy(weights[terms]).to(logits.device)
+            loss = (examples.loss(logits[torch.from_numpy(order)], term_targets) * term_weights).sum()
+            # Divided by the whole step's weight, so that batching changes nothing. DeepSpeed averages over the ranks.
             self.engine.backward(loss * ranks / weight, scale_wrt_gas=False)
             total += loss.detach()
         self.engine.step()
@@ -65,7 +67,6 @@ class Trainer:
 
     def save(self, folder: Path) -> None:
         """Every rank must call this: under ZeRO-3, each holds a part of the weights."""
-        sharded = self._zero.stage == 3
-        weights = self.engine._zero3_consolidated_16bit_state_dict() if sharded else self._network.state_dict()
+        weights = consolidated_state_dict(self.engine) if self._zero.stage == 3 else self._network.state_dict()
         if dist.get_rank() == 0:
             export(self._network, weights, self._params, folder)

@@ -1,13 +1,12 @@
-"""DeepSpeed's settings for a planned stage and offload."""
+"""ZeRO: choosing its stage and offload, DeepSpeed's config for them, and loading a model in shards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import deepspeed
 import torch
 import torch.distributed as dist
-from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
@@ -17,10 +16,11 @@ from prmflow.inference.shape import Shape
 from prmflow.inference.source import backbone_source, check_backbone
 from prmflow.planning.memory import BUCKET_ELEMENTS, GATHERED_ELEMENTS, Zero
 from prmflow.planning.training import Training
+from prmflow.training.deepspeed_internals import skip_compiling_extensions
 
 
 def agreed_zero(params: Train, offload: str) -> Zero:
-    """Planned here, since under a launcher only the ranks know their cards. The most frugal choice holds for all."""
+    """Each rank plans for its own GPU, which only it can see, and all take the plan that needs the least memory."""
     check_backbone(params)
     if (shape := Shape.of_source(backbone_source(params))) is None:
         raise InputError(f"{params.backbone} is no language model. Set train.backbone to a decoder-only model.")
@@ -32,15 +32,14 @@ def agreed_zero(params: Train, offload: str) -> Zero:
 
 def deepspeed_config(params: Train, zero: Zero, dtype: torch.dtype) -> dict[str, Any]:
     if not torch.cuda.is_available():
-        # Otherwise DeepSpeed compiles a shared-memory extension, which takes most of a minute and needs a compiler.
-        deepspeed.ops.__compatible_ops__ = {}
+        skip_compiling_extensions()
     sharding: dict[str, Any] = {
         "stage": zero.stage,
         "overlap_comm": False,
         "reduce_bucket_size": BUCKET_ELEMENTS,
         "allgather_bucket_size": BUCKET_ELEMENTS,
         "stage3_prefetch_bucket_size": BUCKET_ELEMENTS,
-        "stage3_param_persistence_threshold": BUCKET_ELEMENTS // 200,  # Norms and biases stay whole.
+        "stage3_param_persistence_threshold": BUCKET_ELEMENTS // 200,  # Norms and biases are not sharded.
         "sub_group_size": GATHERED_ELEMENTS,
         "stage3_max_live_parameters": GATHERED_ELEMENTS,
         "stage3_max_reuse_distance": GATHERED_ELEMENTS,
@@ -65,11 +64,23 @@ def deepspeed_config(params: Train, zero: Zero, dtype: torch.dtype) -> dict[str,
 
 @contextmanager
 def loading_in_shards(params: Train, zero: Zero, dtype: torch.dtype) -> Iterator[None]:
-    """Under ZeRO-3, a model that is loaded in this block never stands whole on a rank."""
-    # transformers goes by this object for as long as it lives.
+    """Under ZeRO-3, a model that is loaded in this block is sharded as it loads, so no rank holds all of it."""
+    # transformers keeps only a weak reference to this object.
     config = HfDeepSpeedConfig(deepspeed_config(params, zero, dtype))
     try:
         yield
     finally:
         del config
         unset_hf_deepspeed_config()
+
+
+@contextmanager
+def gathered(parameters: Sequence[torch.nn.Parameter]) -> Iterator[None]:
+    """For changing parameters that `loading_in_shards` may have sharded. Every rank must enter the block."""
+    if not is_deepspeed_zero3_enabled():
+        yield
+        return
+    import deepspeed  # It takes seconds to import, and a frozen backbone has no use for it.
+
+    with deepspeed.zero.GatheredParameters(parameters, modifier_rank=0):
+        yield

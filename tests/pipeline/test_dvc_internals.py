@@ -1,0 +1,72 @@
+"""What prmflow assumes of DVC's private files, checked against what the installed DVC writes."""
+
+import shutil
+
+import pytest
+from dvc.exceptions import ReproductionError
+from dvc.repo import Repo
+from dvc.rwlock import RWLockFileCorruptedError
+from ruamel.yaml import YAML
+
+from prmflow.pipeline.dvc import internals
+from prmflow.pipeline.dvc.cache import mend_cache
+from prmflow.pipeline.workspace import Workspace
+
+COMMAND = "cp input single && mkdir -p folder/inner && echo nested > folder/inner/file"
+
+
+@pytest.fixture
+def repo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "input").write_bytes(b"one\r\ntwo\r\n")  # DVC 2 changed line ends before it hashed.
+    with Repo.init(no_scm=True) as repo:
+        repo.run(name="copy", cmd=COMMAND, deps=["input"], outs=["single", "folder"])
+        yield repo
+
+
+@pytest.fixture
+def stage(repo, tmp_path):
+    return YAML(typ="safe").load(tmp_path / "dvc.lock")["stages"]["copy"]
+
+
+@pytest.fixture
+def hashes(stage):
+    return {out["path"]: out["md5"] for out in stage["outs"]}
+
+
+def test_files_and_folders_are_cached_where_prmflow_looks(hashes, tmp_path):
+    cache = tmp_path / ".dvc/cache"
+    assert [name for name in hashes if internals.is_listing(hashes[name])] == ["folder"]
+    assert internals.cached_file(cache, hashes["single"]).read_bytes() == b"one\r\ntwo\r\n"
+    [(name, md5)] = internals.listed_files(cache, hashes["folder"]).items()
+    assert (name, internals.cached_file(cache, md5).read_text()) == ("inner/file", "nested\n")
+    assert all(internals.has_hash(internals.cached_file(cache, each), each) for each in (md5, *hashes.values()))
+    assert not internals.has_hash(tmp_path / "single", md5)
+
+
+def test_the_run_cache_holds_each_run_as_the_lock_file_has_it(stage, tmp_path):
+    assert [run for _, run in internals.cached_runs(tmp_path / ".dvc/cache")] == [stage]
+
+
+def test_dvc_runs_again_once_a_truncated_rwlock_file_is_removed(repo, tmp_path):
+    [rwlock] = tmp_path.glob(".dvc/**/rwlock")
+    internals.remove_damaged_rwlock(tmp_path)
+    rwlock.write_bytes(rwlock.read_bytes()[:-1])
+    with pytest.raises(ReproductionError) as refusal:
+        repo.reproduce("copy", force=True)
+    assert isinstance(refusal.value.__cause__, RWLockFileCorruptedError)
+    internals.remove_damaged_rwlock(tmp_path)
+    assert [each.name for each in repo.reproduce("copy", force=True)] == ["copy"]
+
+
+def test_a_truncated_cached_file_is_copied_again_or_else_removed(hashes, tmp_path):
+    cache = tmp_path / ".dvc/cache"
+    [nested] = internals.listed_files(cache, hashes["folder"]).values()
+    copies = [internals.cached_file(cache, md5) for md5 in (hashes["single"], nested)]
+    for copy in copies:
+        copy.chmod(0o644)
+        copy.write_bytes(copy.read_bytes()[:2])
+    shutil.rmtree(tmp_path / "folder")
+    mend_cache(Workspace(tmp_path))
+    assert copies[0].read_bytes() == b"one\r\ntwo\r\n"
+    assert not copies[1].exists()
