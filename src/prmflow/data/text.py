@@ -1,9 +1,8 @@
-"""A file as text, with plain line ends."""
+"""Opens a user's file or pipe as text, whether or not it is gzipped."""
 
 import codecs
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -13,17 +12,23 @@ from typing import IO, Any
 
 from prmflow.core.errors import InputError
 
-GZIP_MARK = b"\x1f\x8b"
+GZIP_MAGIC = b"\x1f\x8b"
 SAMPLE_BYTES = 2**24
-# Any bytes decode as Windows-1252. These show another script's code page, or UTF-8 with a few bad bytes.
-NOT_WESTERN = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
+UTF = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+"""No detector can tell code pages apart in a short file, so any but Windows-1252 must be named in prepare.encoding."""
+MOJIBAKE = re.compile(
+    rb"[\x80-\xff]{4}"  # A word in another script's code page.
+    rb"|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}"  # UTF-8 with a few bad bytes.
+    rb"|\A(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff|.?\x00)"  # A damaged file that begins as UTF-8, UTF-16 or UTF-32.
+)
+"""Nearly any bytes decode as Windows-1252, and a file with these would be read as nonsense."""
 
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
     try:
         with _open_bytes(path) as file:
-            encoding = encoding or _encoding_of(file.read(SAMPLE_BYTES), path)
+            encoding = encoding or _detect(file.read(SAMPLE_BYTES), path)
             file.seek(0)
             yield io.TextIOWrapper(file, "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
     except UnicodeError as error:
@@ -35,22 +40,20 @@ def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
 @contextmanager
 def _open_bytes(path: Path) -> Iterator[Any]:
     with path.open("rb") as file:
-        whole = file if file.seekable() else io.BytesIO(file.read())  # A pipe can be read only once.
-        is_zipped = whole.read(2) == GZIP_MARK
-        whole.seek(0)
-        yield gzip.GzipFile(fileobj=whole) if is_zipped else whole
+        seekable = file if file.seekable() else io.BytesIO(file.read())  # A pipe can be read only once.
+        is_gzipped = seekable.read(2) == GZIP_MAGIC
+        seekable.seek(0)
+        yield gzip.GzipFile(fileobj=seekable) if is_gzipped else seekable
 
 
-def _encoding_of(sample: bytes, path: Path) -> str:
-    encoding = json.detect_encoding(sample)
-    try:
-        codecs.getincrementaldecoder(encoding)().decode(sample)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8" or NOT_WESTERN.search(sample):
-            line = sample.count(b"\n", 0, error.start) + 1
-            raise _unreadable(f"{path}, line {line}", f"this is neither {encoding} nor Windows-1252") from None
-        return "cp1252"
-    return encoding
+def _detect(sample: bytes, path: Path) -> str:
+    import chardet
+
+    found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, include_encodings=UTF, no_match_encoding=None)["encoding"]
+    if found is None and MOJIBAKE.search(sample):
+        line = sample.decode(errors="replace").partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
+        raise _unreadable(f"{path}, line {line}", "this is not valid UTF-8, UTF-16, UTF-32 or Windows-1252")
+    return found or "cp1252"
 
 
 def _unreadable(where: str, cause: str) -> InputError:
