@@ -1,28 +1,79 @@
-from types import SimpleNamespace
+import io
+import re
+import subprocess
+import sys
+
+import pytest
 
 from prmflow.core import progress
+from support.waiting import wait_for
+
+HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 
 
-def test_time_left_follows_the_pace_after_loading(monkeypatch):
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(progress, "time", clock)
-    bar = progress.Progress("generate", 100, "solutions")
-    clock.now = 60
-    bar.advance(10)
-    assert str(bar) == "generate: 10/100 solutions after 0:01:00"
-    clock.now = 90
-    bar.advance(30)
-    assert str(bar) == "generate: 40/100 solutions after 0:01:30, about 0:01:00 left"
+class Terminal(io.StringIO):
+    def isatty(self):
+        return True
 
 
-def test_tokens_show_before_any_solution_is_done():
+@pytest.fixture(autouse=True)
+def frequent_updates(monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_UPDATES", 0.01)
+    for name in ("TTY_COMPATIBLE", "TTY_INTERACTIVE", "FORCE_COLOR"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("COLUMNS", "120")
+
+
+def stderr_as(stream, monkeypatch, term="xterm"):
+    monkeypatch.setenv("TERM", term)
+    monkeypatch.setattr(sys, "stderr", stream)
+    return stream
+
+
+@pytest.mark.parametrize(("stream", "term"), [(io.StringIO, "xterm"), (Terminal, "dumb")])
+def test_a_log_gets_plain_lines_with_tokens_and_then_the_time_left(monkeypatch, stream, term):
+    log = stderr_as(stream(), monkeypatch, term)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LOG_LINES", 0)
     progress.count_tokens(7)
-    bar = progress.Progress("generate", 224, "solutions")
-    progress.count_tokens(1500)
-    assert str(bar).endswith(", 1,500 tokens written")
+    with progress.Progress("generate", 100, "solutions") as bar:
+        progress.count_tokens(1500)
+        assert wait_for(
+            lambda: re.search(r"generate: 0/100 solutions after \S+ 1,500 tokens written\n", log.getvalue())
+        )
+        bar.advance(10)
+        assert wait_for(lambda: "10/100" in log.getvalue())
+        assert "left" not in log.getvalue()  # The first results took the time of loading too.
+        bar.total = 90
+        bar.advance(30, "loss 0.5")
+        assert wait_for(lambda: re.search(r"40/90 .* written, loss 0.5, about \d:\d\d:\d\d left\n", log.getvalue()))
+    assert "\x1b" not in log.getvalue().replace(progress.CLEAR_LINE, "")
+
+
+def test_a_terminal_gets_a_bar_with_text_as_written_and_results_stay_on_stdout(capsys, monkeypatch):
+    terminal = stderr_as(Terminal(), monkeypatch)
+    with progress.Progress("sample [/model]", 4, "[b]rows") as bar:
+        bar.advance(1, "[red] :smile:")
+        assert wait_for(lambda: re.search(r"sample \[/model\] .*1/4 \[b\]rows .*\[red\] :smile:", terminal.getvalue()))
+        assert terminal.getvalue().rfind(SHOW_CURSOR) > terminal.getvalue().rfind(HIDE_CURSOR)
+        progress.note("warning: [/bold]")
+        print("result")
+    assert f"{progress.CLEAR_LINE}warning: [/bold]" in terminal.getvalue()
+    assert capsys.readouterr().out == "result\n"
 
 
 def test_one_of_a_thing_is_singular(capsys):
     with progress.Progress("evaluate", 1, "problems") as bar:
         bar.advance()
-    assert capsys.readouterr().err == "evaluate: 1 problem\nevaluate: 1 problem in 0:00:00\n"
+    assert re.fullmatch(r"evaluate: 1 problem\nevaluate: 1 problem in \d:\d\d:\d\d\n", capsys.readouterr().err)
+
+
+def test_quiet_progress_prints_nothing_and_needs_no_rich():
+    program = """
+import sys
+sys.modules["rich"] = None
+from prmflow.core.progress import Progress
+with Progress("score", 1, "rows", quiet=True) as bar:
+    bar.advance()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -1,5 +1,6 @@
 """Progress and notes, on standard error."""
 
+import math
 import os
 import re
 import sys
@@ -9,23 +10,25 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
+if TYPE_CHECKING:
+    import rich.progress
+
+SECONDS_BETWEEN_UPDATES = 0.5
 SECONDS_BETWEEN_LOG_LINES = 20
-# The first results of a batch say little about the pace.
-ENOUGH_TO_ESTIMATE = 50
 PLURAL_S = re.compile(r"(?<![aisu])s\b")
 CLEAR_LINE = "\r\x1b[K"
 
 HEARTBEAT_VARIABLE = "PRMFLOW_HEARTBEAT_FILE"
 """A parent process that watches for a stall names a file here, which is touched whenever work gets done."""
 
-_written = Counter[str]()
-"""What this process's engines have generated. A batch's results come long after its first tokens."""
+_generated = Counter[str]()
+"""The tokens that this process has sampled. They show progress long before a batch's first result."""
 
 
 def count_tokens(tokens: int) -> None:
-    _written["tokens"] += tokens
+    _generated["tokens"] += tokens
 
 
 def counted(count: int, things: str) -> str:
@@ -39,7 +42,7 @@ def beat() -> None:
 
 
 def clear_line() -> None:
-    """On a terminal, makes way for other output."""
+    """Erases the progress bar, so that other output can take its line. The next update draws it again."""
     if sys.stderr.isatty():
         print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
@@ -58,20 +61,16 @@ def clock(seconds: float) -> str:
 
 
 class Progress:
-    """Work done and time left: one line that updates on a terminal, and a line now and then in a log.
+    """Work done and time left: a bar on a terminal, and a plain line now and then in a log.
 
-    A clock drives it, and not the work, which arrives in bursts when a whole batch ends.
+    A timer updates it, and not the work, which arrives in bursts when a whole batch ends.
     """
 
     def __init__(self, title: str, total: int, unit: str, quiet: bool = False) -> None:
         self.title, self.total, self.unit, self._quiet = title, total, unit, quiet
-        self._done, self._detail, self._tokens_before = 0, "", _written["tokens"]
-        self._started = time.monotonic()
-        self._first: tuple[float, int] | None = None
-        """When the first results came, and how many. The pace is taken from there, which leaves out loading."""
-        self._latest = self._started
-        self._over = threading.Event()
-        self._ticker = threading.Thread(target=self._tick, daemon=True)
+        self._done, self._detail, self._tokens_before = 0, "", _generated["tokens"]
+        self._finished = threading.Event()
+        self._timer = threading.Thread(target=self._display, daemon=True)
 
     def __enter__(self) -> Self:
         beat()
@@ -79,41 +78,63 @@ class Progress:
             return self
         if self.total:
             note(f"{self.title}: {counted(self.total, self.unit)}")
-        self._ticker.start()
+        self._started, self._bar = time.monotonic(), _rich_progress()
+        self._timer.start()
         return self
 
     def __exit__(self, error_type: type | None, *_: object) -> None:
         if self._quiet:
             return
-        self._over.set()
-        self._ticker.join()
-        clear_line()
+        self._finished.set()
+        self._timer.join()
         if error_type is None and self._done:
             note(f"{self.title}: {counted(self._done, self.unit)} in {clock(time.monotonic() - self._started)}")
 
     def advance(self, amount: int = 1, detail: str = "") -> None:
         beat()
         self._done += amount
-        self._detail, self._latest = detail, time.monotonic()
-        if self._first is None and amount:
-            self._first = (time.monotonic(), self._done)
+        self._detail = detail
 
-    def __str__(self) -> str:
-        now, tokens = time.monotonic(), _written["tokens"] - self._tokens_before
-        parts = [
-            f"{self.title}: {self._done}/{self.total} {self.unit} after {clock(now - self._started)}",
-            f"{tokens:,} tokens written" if tokens else "",
-            self._detail,
-        ]
-        since, before = self._first or (now, self._done)
-        if self._done - before > min(self.total / 10, ENOUGH_TO_ESTIMATE):
-            pace = (self._latest - since) / (self._done - before)
-            left = pace * max(self.total - self._done, 0)
-            if left >= now - self._latest:  # Else the pace was that of one burst, or of work that was stored.
-                parts.append(f"about {clock(left)} left")
-        return ", ".join(filter(None, parts))
+    def _display(self) -> None:
+        bar, logged_at = self._bar, self._started
+        bar.add_task(self.title, total=self.total, unit=self.unit, detail="")
+        [task] = bar.tasks
+        with bar:
+            if not bar.disable:
+                bar.console.show_cursor()  # rich hides it, and it would stay hidden if this process were killed.
+            while not self._finished.wait(SECONDS_BETWEEN_UPDATES):
+                tokens = _generated["tokens"] - self._tokens_before
+                details = [f"{tokens:,} tokens written" if tokens else "", self._detail]
+                task.total = self.total  # `update` would start its estimate over whenever the total changes.
+                bar.update(task.id, completed=self._done, detail=", ".join(filter(None, details)), refresh=True)
+                if bar.disable and time.monotonic() - logged_at >= SECONDS_BETWEEN_LOG_LINES:
+                    logged_at = time.monotonic()
+                    done = f"{self.title}: {self._done}/{self.total} {self.unit} after {clock(task.elapsed or 0)}"
+                    left = f"about {clock(task.time_remaining)} left" if task.time_remaining else ""
+                    note(", ".join(filter(None, [done, *details, left])))
 
-    def _tick(self) -> None:
-        live = sys.stderr.isatty()
-        while not self._over.wait(0.5 if live else SECONDS_BETWEEN_LOG_LINES):
-            print(f"{CLEAR_LINE}{self}" if live else f"{self}\n", end="", file=sys.stderr, flush=True)
+
+def _rich_progress() -> "rich.progress.Progress":
+    """Imported late, to keep `--help` quick and because a registered model may run where rich is not installed."""
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
+    console = Console(stderr=True)
+    return progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=10),
+        progress.TextColumn("{task.completed}/{task.total} {task.fields[unit]}", markup=False),
+        progress.TimeElapsedColumn(),
+        "ETA",
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.fields[detail]}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+        console=console,
+        disable=not (sys.stderr.isatty() and console.is_interactive),
+        expand=True,
+        transient=True,
+        auto_refresh=False,
+        speed_estimate_period=math.inf,  # A batch may take longer than any fixed window.
+        redirect_stdout=False,  # rich would send the results to standard error.
+        redirect_stderr=False,
+    )
