@@ -6,7 +6,7 @@ import pytest
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.problem import Problem
-from prmflow.data import near_duplicates as twins
+from prmflow.data import near_duplicates
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import Collection, collect
 from prmflow.data.labels.solutions import chain
@@ -95,11 +95,11 @@ def test_a_problem_with_no_answer_is_never_held_out():
     assert {found[problem.id] for problem in unanswered} == {"train"}
 
 
-def test_minhash_finds_nearly_all_twins_and_no_others(monkeypatch):
+def test_minhash_finds_nearly_all_near_duplicates_and_no_others(monkeypatch):
     problems = builtin_problems(3000)
-    exact = set(twins.without_near_duplicates(problems[1000:], problems[:1000], 0.7))
-    monkeypatch.setattr(twins, "MOST_PAIRS", 0)
-    proposed = set(twins.without_near_duplicates(problems[1000:], problems[:1000], 0.7))
+    exact = set(near_duplicates.without_near_duplicates(problems[1000:], problems[:1000], 0.7))
+    monkeypatch.setattr(near_duplicates, "MAX_PAIRS", 0)
+    proposed = set(near_duplicates.without_near_duplicates(problems[1000:], problems[:1000], 0.7))
     assert 200 < len(exact) < 1800
     assert exact <= proposed
     assert len(proposed - exact) <= 0.01 * (2000 - len(exact))

@@ -6,9 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.data import text
+from prmflow.data.collection import collect
+from prmflow.domains.math.domain import MathDomain
 
+TABLE = "question,answer\ncafé,1\n"
 UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 WESTERN = ["q", "5 €", "½?", "café", "Wie groß, in m²?", "BMI?\n\x1a", "é\n\x1a"]
 OTHER = ["Solve \N{MINUS SIGN}6x = \N{MINUS SIGN}36.", "∫₀¹ x² dx ≤ √2?", "小明有几个苹果?", "🍎+🍎"]
@@ -38,7 +42,7 @@ def test_a_file_whose_sample_is_ascii_is_read_as_utf8(read, monkeypatch, start):
     assert read((start * 100 + "café").encode()).endswith("café")
 
 
-@pytest.mark.parametrize(("question", "encoding"), [("Πόσα μήλα;", "cp1253"), ("合計は?", "shift_jis")])
+@pytest.mark.parametrize(("question", "encoding"), [("Πόσα μήλα;", "cp1253"), ("求和", "gbk")])
 def test_another_code_page_is_refused_until_it_is_named(read, question, encoding):
     table = f"question,answer\n{question},1\n"
     with pytest.raises(InputError, match=r"line 2: .*prepare\.encoding"):
@@ -49,15 +53,21 @@ def test_another_code_page_is_refused_until_it_is_named(read, question, encoding
 @pytest.mark.parametrize(
     "content",
     [
-        "question,answer\ncafé,1\n".encode() + b"th\xe9,2\n",
+        TABLE.encode() + b"th\xe9,2\n",
         b"\xef\xbb\xbfquestion,answer\nth\xe9,2\n",
-        "question,answer\ncafé,1\n".encode("utf-16")[:-1],
-        "question,answer\ncafé,1\n".encode("utf-16") + b"\x00\xdc,\x00",
+        TABLE.encode("utf-16")[:-1],
     ],
 )
 def test_damaged_unicode_is_not_read_as_windows_1252(read, content):
     with pytest.raises(InputError, match=r"prepare\.encoding"):
         read(content)
+
+
+@pytest.mark.parametrize("content", [TABLE.encode("utf-16") + b"\x00\xdc,\x00", TABLE.encode("utf-32")[:-2]])
+def test_a_damaged_file_that_passes_for_another_utf_gives_no_problems(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(InputError, match=r"a\.csv"):
+        collect(Prepare(data=str(tmp_path / "a.csv")), MathDomain())
 
 
 def test_a_byte_order_mark_is_dropped_where_utf8_is_named(read):

@@ -13,7 +13,7 @@ EVENT_COUNTS = (1, 1, 1, 1, 2, 2, 2, 3)
 
 
 @dataclass(frozen=True)
-class Beat:
+class Event:
     """One sentence of the story, the step that works it out, and the quantity after it."""
 
     sentence: str
@@ -40,49 +40,49 @@ def _problem(rng: random.Random) -> Problem:
 
     events = rng.choice(EVENT_COUNTS)
     # A single event needs an opening with arithmetic in it, or the problem would have one step.
-    beats = [_opening(rng, with_arithmetic=events == 1)]
+    story = [_opening(rng, with_arithmetic=events == 1)]
     for _ in range(events):
-        beats.append(_event(rng, beats[-1].total, used=[beat.sentence for beat in beats]))
-    question, total = rng.choice(stories.QUESTIONS), beats[-1].total
+        story.append(_next_event(rng, story[-1].total, used=[event.sentence for event in story]))
+    question, total = rng.choice(stories.QUESTIONS), story[-1].total
     groups = [size for size in range(2, 10) if total % size == 0 and size < total]
     if groups and events < max(EVENT_COUNTS) and rng.random() < 0.15:
         size = rng.choice(groups)
         sentence, question, step = rng.choice(stories.DIVISIONS)
-        beats.append(_beat(sentence, step, total, size, total // size))
+        story.append(_filled(sentence, step, total, size, total // size))
 
-    steps = [beat.step.format(**words) for beat in beats if beat.step]
-    text = " ".join([*(beat.sentence for beat in beats), question]).format(**words)
-    return Problem(text, str(beats[-1].total), {"steps": [*steps, f"The answer is {beats[-1].total}."]})
+    steps = [event.step.format(**words) for event in story if event.step]
+    text = " ".join([*(event.sentence for event in story), question]).format(**words)
+    return Problem(text, str(story[-1].total), {"steps": [*steps, f"The answer is {story[-1].total}."]})
 
 
-def _opening(rng: random.Random, with_arithmetic: bool) -> Beat:
+def _opening(rng: random.Random, with_arithmetic: bool) -> Event:
     if not with_arithmetic:
         total = rng.randint(10, 40)
-        return _beat(rng.choice(stories.PLAIN_OPENINGS), None, total, 0, total)
+        return _filled(rng.choice(stories.PLAIN_OPENINGS), None, total, 0, total)
     if rng.random() < 0.5:
         a, b = rng.randint(2, 9), rng.randint(3, 9)
-        return _beat(rng.choice(stories.PRODUCT_OPENINGS), stories.PRODUCT_STEP, a, b, a * b)
+        return _filled(rng.choice(stories.PRODUCT_OPENINGS), stories.PRODUCT_STEP, a, b, a * b)
     a, b = rng.randint(3, 20), rng.randint(2, 12)
-    return _beat(rng.choice(stories.SUM_OPENINGS), stories.SUM_STEP, a, b, a + b)
+    return _filled(rng.choice(stories.SUM_OPENINGS), stories.SUM_STEP, a, b, a + b)
 
 
-def _event(rng: random.Random, total: int, used: list[str]) -> Beat:
+def _next_event(rng: random.Random, total: int, used: list[str]) -> Event:
     while True:
         kind = rng.random()
         if kind < 0.5 and total > 4:
             b = rng.randint(2, min(total - 2, 12))
-            beat = _beat(rng.choice(stories.LOSSES), stories.LOSS_STEP, total, b, total - b)
+            event = _filled(rng.choice(stories.LOSSES), stories.LOSS_STEP, total, b, total - b)
         elif kind < 0.9 or total > 30:
             b = rng.randint(2, 12)
-            beat = _beat(rng.choice(stories.GAINS), stories.GAIN_STEP, total, b, total + b)
+            event = _filled(rng.choice(stories.GAINS), stories.GAIN_STEP, total, b, total + b)
         else:
-            beat = _beat(rng.choice(stories.DOUBLINGS), stories.DOUBLING_STEP, total, 2, total * 2)
-        if beat.sentence not in used:
-            return beat
+            event = _filled(rng.choice(stories.DOUBLINGS), stories.DOUBLING_STEP, total, 2, total * 2)
+        if event.sentence not in used:
+            return event
 
 
-def _beat(sentence: str, step: str | None, a: int, b: int, total: int) -> Beat:
+def _filled(sentence: str, step: str | None, a: int, b: int, total: int) -> Event:
     def fill(template: str) -> str:
         return template.replace("{a}", str(a)).replace("{b}", str(b)).replace("{total}", str(total))
 
-    return Beat(fill(sentence), step and fill(step), total)
+    return Event(fill(sentence), step and fill(step), total)

@@ -58,12 +58,12 @@ def answer_letter(answer: str, choices: list[str], convention: str) -> str:
     letters, marked = list(ascii_uppercase[: len(choices)]), LETTERED.match(answer)
     if answer.strip("().").upper() in letters:
         return answer.strip("().").upper()
-    place = _place(answer, choices, convention if is_index(answer) else "text")
-    if place is None and marked and _place(answer[marked.end() :], choices, "text") == ord(marked[1]) - ord("A"):
+    index = _choice_index(answer, choices, convention if is_index(answer) else "text")
+    if index is None and marked and _choice_index(answer[marked.end() :], choices, "text") == ord(marked[1]) - ord("A"):
         return marked[1]
-    if place is None:
+    if index is None:
         raise UnusableRowError("an answer that is none of its choices")
-    return letters[place]
+    return letters[index]
 
 
 def is_index(answer: object) -> bool:
@@ -71,36 +71,38 @@ def is_index(answer: object) -> bool:
 
 
 def convention_of(cases: Iterable[tuple[str, object, list[str]]]) -> str:
-    """From each row's place, answer and choices: the reading of numbers that fits most rows, if only one does."""
+    """The one convention for numeric answers that fits most rows. A case is (location, answer, choices)."""
     cases = [(where, answer, choices) for where, answer, choices in cases if is_index(answer)]
-    places = {
-        name: [_place(str(answer).strip(), choices, name) for _, answer, choices in cases] for name in CONVENTIONS
+    indices = {
+        name: [_choice_index(str(answer).strip(), choices, name) for _, answer, choices in cases]
+        for name in CONVENTIONS
     }
-    fewest_misses = min(own.count(None) for own in places.values())
-    best, *rivals = (name for name in CONVENTIONS if places[name].count(None) == fewest_misses)
+    fewest_misses = min(own.count(None) for own in indices.values())
+    best, *ties = (name for name in CONVENTIONS if indices[name].count(None) == fewest_misses)
     if best == "index_from_0" and all(isinstance(answer, int) for _, answer, _ in cases):
-        if cases and "text" in rivals:
+        if cases and "text" in ties:
             note(f"{cases[0][0]}: answers are read as indexes from 0, and not as choices. See prepare.choice_answer.")
         return best  # As in MMLU and on the Hub.
-    for rival in rivals:
-        for (where, answer, _), ours, theirs in zip(cases, places[best], places[rival], strict=True):
+    for other in ties:
+        for (where, answer, _), ours, theirs in zip(cases, indices[best], indices[other], strict=True):
             if ours != theirs:
                 raise InputError(
-                    f"{where}: the answer {answer} names different choices as {best} and as {rival}. Set "
+                    f"{where}: the answer {answer} names different choices as {best} and as {other}. Set "
                     "prepare.choice_answer to one of them, or give letters."
                 )
     return best
 
 
-def _place(answer: str, choices: list[str], convention: str) -> int | None:
+def _choice_index(answer: str, choices: list[str], convention: str) -> int | None:
     if convention == "text":
         return choices.index(answer) if answer in choices else None
-    place = int(float(answer)) - (convention == "index_from_1")
-    return place if 0 <= place < len(choices) else None
+    first = 1 if convention == "index_from_1" else 0
+    index = int(float(answer)) - first
+    return index if 0 <= index < len(choices) else None
 
 
 def _split(text: str) -> list[str]:
-    """Only the letter that is due can begin a choice, so "vitamin C. " inside the first does not."""
+    """Only the next letter in order can begin a choice, so "vitamin C. " inside the first does not."""
     starts: list[int] = []
     for mark in LETTERED.finditer(text):
         if ord(mark[1]) - ord("A") == len(starts):

@@ -1,4 +1,4 @@
-"""JSON Lines, an array, or objects one after another, read a record at a time."""
+"""Streams the records of a JSON file: JSON Lines, an array, or objects one after another."""
 
 import json
 import re
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from prmflow.core.errors import InputError
-from prmflow.data.rows import MOST_CHARACTERS, MOST_NESTING, QUESTION_NAMES, Row, plain, too_deep, too_large
+from prmflow.data.rows import MAX_CHARACTERS, MOST_NESTING, QUESTION_NAMES, Row, plain, too_deep, too_large
 
 CHUNK = 2**18
 SPACE = re.compile(r"[\s\ufeff\x1a]*")
-"""With the marks that joining files leaves between them."""
+"""Includes the byte order marks and DOS end-of-file marks that concatenating files leaves behind."""
 
 
-class WrittenFloat(float):
+class VerbatimFloat(float):
     """Prints as the file has it, so that the answer 2.50 stays 2.50, and a long one keeps its digits."""
 
     text: str
@@ -23,34 +23,32 @@ class WrittenFloat(float):
         return self.text
 
 
-def _written(text: str) -> float:
-    number = WrittenFloat(text)
+def _verbatim(text: str) -> float:
+    number = VerbatimFloat(text)
     number.text = text
     return number
 
 
-DECODER = json.JSONDecoder(parse_float=_written, strict=False)
+DECODER = json.JSONDecoder(parse_float=_verbatim, strict=False)
 
 
 def json_rows(file: IO[str], path: Path) -> Iterator[Row]:
     stream, items = _Stream(file, path), 0
-    while mark := stream.next_mark():
-        if mark != "[":
+    while character := stream.peek():
+        if character != "[":
             where = stream.where()
             yield from _unwrapped(stream.value(), where)
-            if stream.next_mark() == ",":
-                stream.skip()
+            stream.skip(",")
             continue
-        stream.skip()
-        while (mark := stream.next_mark()) != "]":
-            if not mark:
+        stream.skip("[")
+        while (character := stream.peek()) != "]":
+            if not character:
                 raise InputError(f"{stream.where()}: the file ends inside its array. It may have been cut short.")
             items += 1
             where = f"{stream.where()}, item {items}"
             yield _row(stream.value(), where)
-            if stream.next_mark() == ",":
-                stream.skip()
-        stream.skip()
+            stream.skip(",")
+        stream.skip("]")
 
 
 def depth_of(value: object) -> int:
@@ -91,54 +89,55 @@ def _is_problem(value: object) -> bool:
 class _Stream:
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._path = file, path
-        self._text, self._place, self._line = "", 0, 1
+        self._text, self._position, self._line = "", 0, 1
 
     def where(self) -> str:
         return f"{self._path}, line {self._line}"
 
-    def next_mark(self) -> str:
-        """The next character that is no space, or nothing at the file's end."""
+    def peek(self) -> str:
+        """The next character that is not white space, or an empty string at the end of the file."""
         while True:
-            self._move(next(SPACE.finditer(self._text, self._place)).end())
-            if self._place < len(self._text) or not self._read_more():
-                return self._text[self._place : self._place + 1]
+            self._move(next(SPACE.finditer(self._text, self._position)).end())
+            if self._position < len(self._text) or not self._read_more():
+                return self._text[self._position : self._position + 1]
 
-    def skip(self) -> None:
-        self._move(self._place + 1)
+    def skip(self, character: str) -> None:
+        if self.peek() == character:
+            self._move(self._position + 1)
 
     def value(self) -> Any:
         while True:
             try:
-                value, end = DECODER.raw_decode(self._text, self._place)
+                value, end = DECODER.raw_decode(self._text, self._position)
                 break
             except RecursionError:
                 raise too_deep(self.where()) from None
             except ValueError as error:
-                # An error near the end of what was read, or in a string that is still open, may only be that end.
-                place = getattr(error, "pos", self._place)
-                may_go_on = place > len(self._text) - 16 or "Unterminated" in str(error)
-                if may_go_on and len(self._text) - self._place > MOST_CHARACTERS:
+                # An error near the end of the buffer, or in an open string, may only mean that more must be read.
+                position = getattr(error, "pos", self._position)
+                is_incomplete = position > len(self._text) - 16 or "Unterminated" in str(error)
+                if is_incomplete and len(self._text) - self._position > MAX_CHARACTERS:
                     raise too_large(self.where()) from None
-                if not (may_go_on and self._read_more()):
+                if not (is_incomplete and self._read_more()):
                     cause = getattr(error, "msg", str(error)[:60]).removesuffix(" starting at").removesuffix(" at")
-                    near = f"near {self._text[max(place - 20, self._place) : place + 20]!r}"
+                    near = f"near {self._text[max(position - 20, self._position) : position + 20]!r}"
                     raise InputError(
                         f"{self.where()}: not valid JSON ({cause}, {near}). Mend or remove that record."
                     ) from None
-        if end - self._place > MOST_CHARACTERS:
+        if end - self._position > MAX_CHARACTERS:
             raise too_large(self.where())
-        brackets = self._text.count("{", self._place, end) + self._text.count("[", self._place, end)
+        brackets = self._text.count("{", self._position, end) + self._text.count("[", self._position, end)
         if brackets > MOST_NESTING and depth_of(value) > MOST_NESTING:
             raise too_deep(self.where())
         self._move(end)
         return value
 
-    def _move(self, place: int) -> None:
-        self._line += self._text.count("\n", self._place, place)
-        self._place = place
+    def _move(self, position: int) -> None:
+        self._line += self._text.count("\n", self._position, position)
+        self._position = position
 
     def _read_more(self) -> bool:
-        """As much again as is left, so that a large record is parsed a few times and not once a chunk."""
-        if more := self._file.read(max(CHUNK, len(self._text) - self._place)):
-            self._text, self._place = self._text[self._place :] + more, 0
+        """Doubles the buffer, so that a large record is parsed a few times and not once for each chunk."""
+        if more := self._file.read(max(CHUNK, len(self._text) - self._position)):
+            self._text, self._position = self._text[self._position :] + more, 0
         return bool(more)

@@ -7,8 +7,8 @@ from typing import Any
 
 from prmflow.core.errors import InputError
 
-MOST_CHARACTERS = 2**24
-"""Of one record."""
+MAX_CHARACTERS = 2**24
+"""The longest record that is read."""
 MOST_NESTING = 200
 
 QUESTION_NAMES = (
@@ -42,23 +42,23 @@ def plain(name: str) -> str:
 
 
 def plain_fields(row: Row) -> dict[str, Any]:
-    """Of two names that differ only in case or spacing, the first keeps the plain one."""
+    """The fields under normalised names. Of two that differ only in case or spacing, the first is kept."""
     fields: dict[str, Any] = {}
     for name, value in row.fields.items():
         key = plain(name)
         if key in fields and key in (*QUESTION_NAMES, *ANSWER_NAMES) and fields[key] != value:
-            raise twice_named(row.where, name)
+            raise duplicate_column(row.where, name)
         fields.setdefault(key, value)
     return fields
 
 
-def twice_named(where: str, name: str) -> InputError:
+def duplicate_column(where: str, name: str) -> InputError:
     return InputError(f"{where}: two columns are called {name.strip()!r}, and they differ. Rename or remove one.")
 
 
 def too_large(where: str) -> InputError:
     return InputError(
-        f"{where}: a record of over {MOST_CHARACTERS:,} characters, which is the limit. Close any open quote or "
+        f"{where}: a record of over {MAX_CHARACTERS:,} characters, which is the limit. Close any open quote or "
         "bracket there, or save the file with one problem to a line."
     )
 

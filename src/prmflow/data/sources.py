@@ -1,4 +1,4 @@
-"""Rows from files and Hub data sets, each with its place for error messages."""
+"""Rows from files and Hub data sets, each with its location for error messages."""
 
 import re
 from collections.abc import Iterator
@@ -7,9 +7,10 @@ from pathlib import Path
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.data.objects import depth_of, json_rows
-from prmflow.data.rows import MOST_CHARACTERS, MOST_NESTING, Row, too_deep, too_large
+from prmflow.data.rows import MAX_CHARACTERS, MOST_NESTING, Row, too_deep, too_large
 from prmflow.data.tables import delimited_rows, workbook_rows
 from prmflow.data.text import open_text
+from prmflow.inference.load_errors import cause_of
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
@@ -46,19 +47,18 @@ def read_file(path: Path, params: Prepare = DEFAULTS) -> Iterator[Row]:
     suffix = unzipped(_existing(path)).suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not of a kind that prmflow reads. Save it as one of: {', '.join(SUFFIXES)}.")
-    rows = (
-        _parquet(path)
-        if suffix == ".parquet"
-        else workbook_rows(path, params)
-        if suffix == ".xlsx"
-        else _text(path, suffix, params)
-    )
+    if suffix == ".parquet":
+        rows = _parquet(path)
+    elif suffix == ".xlsx":
+        rows = workbook_rows(path, params)
+    else:
+        rows = _text(path, suffix, params)
     in_test_split = is_test_file(path)
     return (Row(row.fields, row.where, in_test_split or row.in_test_split) for row in rows)
 
 
 def read_json_objects(path: Path) -> Iterator[Row]:
-    """Whatever the file is called."""
+    """Reads the file as JSON or JSON Lines, whatever its suffix."""
     return _text(_existing(path), ".json", DEFAULTS)
 
 
@@ -70,27 +70,13 @@ def read_hub(spec: str) -> Iterator[Row]:
     try:
         splits = datasets.load_dataset(name, config or None, revision=revision or None)
     except Exception as error:  # It has no one type for a wrong name, a missing config and a failed download.
-        cause = (
-            "There is no such folder, and the Hub has no such data set that you may read. Check its spelling in "
-            "prepare.hub, and set HF_TOKEN if it is private or gated."
-            if _was_turned_down(error)
-            else f"Check prepare.hub. {error}"
-        )
-        raise InputError(f"The Hub data set {spec!r} could not be loaded. {cause}") from error
+        raise InputError(
+            f"The Hub data set {spec!r} could not be loaded. Check its spelling in prepare.hub, and set HF_TOKEN if it "
+            f"is private or gated. Cause: {cause_of(error, 'data set')}"
+        ) from error
     for split, rows in splits.items():
         for number, fields in enumerate(rows, start=1):
             yield _within_limits(Row(fields, f"{spec}, {split} row {number}", split == "test"))
-
-
-def _was_turned_down(error: BaseException | None) -> bool:
-    """The library advises checking the connection also when the Hub, or a mirror of it, has answered."""
-    from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
-
-    while error is not None and not isinstance(error, HfHubHTTPError):
-        error = error.__cause__ or error.__context__
-    if error is None or isinstance(error, RevisionNotFoundError):
-        return False
-    return error.response.status_code in (401, 403, 404)
 
 
 def _text(path: Path, suffix: str, params: Prepare) -> Iterator[Row]:
@@ -122,7 +108,7 @@ def _parquet(path: Path) -> Iterator[Row]:
 def _within_limits(row: Row) -> Row:
     if depth_of(row.fields) > MOST_NESTING:
         raise too_deep(row.where)
-    if len(str(row.fields)) > MOST_CHARACTERS:
+    if len(str(row.fields)) > MAX_CHARACTERS:
         raise too_large(row.where)
     return row
 

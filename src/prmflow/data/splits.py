@@ -13,26 +13,26 @@ from prmflow.data.collection import Collection
 from prmflow.data.labels.solutions import merged
 from prmflow.data.near_duplicates import without_near_duplicates
 
-FEWEST = {"train": 1, "validation": 2, "test": 1}
-"""Validation is used in two parts."""
+MIN_PROBLEMS = {"train": 1, "validation": 2, "test": 1}
+"""Validation is split again, into a part that calibrates a model and a part that decides its promotion."""
 
 
 @dataclass(frozen=True)
 class Splits:
     problems: dict[str, list[Problem]]
     labelled: dict[str, list[Tree]]
-    """For training, a tree a question. Elsewhere a tree a record, since each record is a case."""
+    """One tree per question in train. Elsewhere one per record, since each record is evaluated on its own."""
     left_out: dict[str, int]
 
 
 class _Pool:
-    """The problems of one kind, by split."""
+    """The user's own problems, or those of imported labels, by split. Indexing applies the split's limit."""
 
     def __init__(self, problems: Iterable[Problem], split_of: Callable[[Problem], str], params: Prepare) -> None:
         self._params = params
         self._all: dict[str, list[Problem]] = {name: [] for name in SPLITS}
         self._kept: dict[str, list[Problem]] = {}
-        self.twins = self.set_aside = 0
+        self.near_duplicates = self.in_held_out_sets = 0
         for problem in _by_id(problems):
             self._all[split_of(problem)].append(problem)
         self.total = sum(map(len, self._all.values()))
@@ -43,27 +43,31 @@ class _Pool:
     def limit_steps(self, trees: Iterable[Tree], most: int) -> None:
         """Sources differ in size and in length, and the largest would otherwise use up the training time."""
         steps, self._kept["train"] = Counter[str](), []
-        for tree in sorted(merged(_of(trees, self._all["train"])), key=lambda tree: tree.problem.id):
+        for tree in sorted(merged(_trees_of(trees, self._all["train"])), key=lambda tree: tree.problem.id):
             if steps[tree.source] < most:
                 steps[tree.source] += len(tree.labels)
                 self._kept["train"].append(tree.problem)
 
-    def drop_twins(self, split: str, of: Sequence[Problem]) -> None:
+    def drop_near_duplicates(self, split: str, of: Sequence[Problem]) -> None:
         distinct = without_near_duplicates(self._all[split], of, self._params.near_duplicate)
-        self.twins += len(self._all[split]) - len(distinct)
+        self.near_duplicates += len(self._all[split]) - len(distinct)
         self._all[split] = distinct
 
     def keep_only(self, split: str, problems: list[Problem]) -> None:
-        """The others belong to an extra held-out set."""
-        self.set_aside += len(self._all[split]) - len(problems)
+        """Counts the problems that it drops as belonging to an extra held-out set."""
+        self.in_held_out_sets += len(self._all[split]) - len(problems)
         self._all[split] = problems
 
-    def whole(self, split: str) -> list[Problem]:
+    def unlimited(self, split: str) -> list[Problem]:
         return self._all[split]
 
     def left_out(self, prefix: str) -> dict[str, int]:
-        over_limit = self.total - self.twins - self.set_aside - sum(len(self[name]) for name in SPLITS)
-        counts = {"near_duplicates": self.twins, "in_held_out_sets": self.set_aside, "over_limit": over_limit}
+        over_limit = self.total - self.near_duplicates - self.in_held_out_sets - sum(len(self[name]) for name in SPLITS)
+        counts = {
+            "near_duplicates": self.near_duplicates,
+            "in_held_out_sets": self.in_held_out_sets,
+            "over_limit": over_limit,
+        }
         return {prefix + name: count for name, count in counts.items()}
 
 
@@ -80,55 +84,55 @@ def split(collection: Collection, params: Prepare) -> Splits:
     for each in collection.held_out.values():
         with_labels = _by_id(tree.problem for tree in each.labelled)
         problems["extra"] += _by_id(each.problems)[: params.limit.extra]
-        labelled["extra"] += _of(each.labelled, with_labels[: params.limit.extra])
+        labelled["extra"] += _trees_of(each.labelled, with_labels[: params.limit.extra])
         # All of the set counts, also past its limit: the model may be evaluated on the whole file later.
         extra += [*each.problems, *with_labels]
     extra_ids = {problem.id for problem in extra}
     for pool in (own, imported):
-        pool.keep_only("test", [problem for problem in pool.whole("test") if problem.id not in extra_ids])
+        pool.keep_only("test", [problem for problem in pool.unlimited("test") if problem.id not in extra_ids])
     tested = [*own["test"], *imported["test"], *extra]
 
-    # Validation tunes the model and promotes it, so it must hold nothing of the sets that are to judge it afterwards.
-    own.keep_only("validation", without_near_duplicates(own.whole("validation"), extra, params.near_duplicate))
+    # Validation calibrates and promotes the model, so it must not overlap the sets that evaluate it afterwards.
+    own.keep_only("validation", without_near_duplicates(own.unlimited("validation"), extra, params.near_duplicate))
     # Imported validation labels set the first-error threshold, which must not be tuned on what it is tested on.
-    imported.drop_twins("validation", of=tested)
+    imported.drop_near_duplicates("validation", of=tested)
     for pool in (own, imported):
-        pool.drop_twins("train", of=[*tested, *own["validation"], *imported["validation"]])
+        pool.drop_near_duplicates("train", of=[*tested, *own["validation"], *imported["validation"]])
     if params.limit.steps_per_source:
         imported.limit_steps(collection.labelled, params.limit.steps_per_source)
     _require_enough(own, imported, len(collection.test_ids))
 
     problems = {name: own[name] for name in SPLITS} | problems
-    labelled = {name: _of(collection.labelled, imported[name]) for name in SPLITS} | labelled
+    labelled = {name: _trees_of(collection.labelled, imported[name]) for name in SPLITS} | labelled
     labelled["train"] = merged(labelled["train"])
     return Splits(problems, labelled, own.left_out("") | imported.left_out("imported_"))
 
 
 def _require_enough(own: _Pool, imported: _Pool, own_test_split: int) -> None:
     """Step labels can stand in for problems, to train on and to be judged on."""
-    if imported["train"] and len(imported["validation"]) >= FEWEST["validation"]:
+    if imported["train"] and len(imported["validation"]) >= MIN_PROBLEMS["validation"]:
         return
     pool = own if own.total else imported
-    for name, fewest in FEWEST.items():
-        if len(pool[name]) < fewest and not (name == "train" and imported["train"]):
+    for name, minimum in MIN_PROBLEMS.items():
+        if len(pool[name]) < minimum and not (name == "train" and imported["train"]):
             remedy = f"raise prepare.{name}_share or prepare.limit.{name}"
             if name == "train":
-                remedy = f"lower the held-out shares ({pool.twins} nearly repeated a held-out problem)"
+                remedy = f"lower the held-out shares ({pool.near_duplicates} nearly repeated a held-out problem)"
             if name != "test" and own_test_split:
                 remedy += f". The `split` column or the file's name makes {counted(own_test_split, 'test problems')}"
             raise InputError(
                 f"The {name} split has {len(pool[name])} of the {counted(pool.total, 'problems')}, and needs at least "
-                f"{fewest}. Problems that differ only in their numbers stay together. Add problems with answers or "
+                f"{minimum}. Problems that differ only in their numbers stay together. Add problems with answers or "
                 f"step labels, or {remedy}."
             )
 
 
 def _by_id(problems: Iterable[Problem]) -> list[Problem]:
-    """Each once. Ids are hashes, so in their order a limit takes a fair sample."""
+    """Without repeats, and sorted by id. Ids are hashes, so the first n are a fair sample."""
     return [problem for _, problem in sorted({problem.id: problem for problem in problems}.items())]
 
 
-def _of(trees: Iterable[Tree], problems: Iterable[Problem]) -> list[Tree]:
+def _trees_of(trees: Iterable[Tree], problems: Iterable[Problem]) -> list[Tree]:
     ids = {problem.id for problem in problems}
     return [tree for tree in trees if tree.problem.id in ids]
 

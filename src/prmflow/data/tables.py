@@ -13,21 +13,21 @@ from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.data.decimals import with_decimal_points
-from prmflow.data.rows import ANSWER_NAMES, MOST_CHARACTERS, QUESTION_NAMES, Row, plain, too_large, twice_named
+from prmflow.data.rows import ANSWER_NAMES, MAX_CHARACTERS, QUESTION_NAMES, Row, duplicate_column, plain, too_large
 
-HEADER_WITHIN = 50
-NAMES_A_QUESTION = 2
+MAX_HEADER_LINE = 50
+QUESTION_SCORE = 2
 CODE_NAMES = ("text", "task", "description")
 
 Line = tuple[str, Sequence[Any]]
-"""A place, and its cells."""
+"""A line's location, for error messages, and its cells."""
 
 
 def delimited_rows(file: IO[str], path: Path, params: Prepare) -> list[Row]:
-    csv.field_size_limit(MOST_CHARACTERS)
+    csv.field_size_limit(MAX_CHARACTERS)
     lines: list[str] = []
-    while line := file.readline(MOST_CHARACTERS + 1):
-        if len(line) > MOST_CHARACTERS:
+    while line := file.readline(MAX_CHARACTERS + 1):
+        if len(line) > MAX_CHARACTERS:
             raise too_large(f"{path}, line {len(lines) + 1}")
         lines.append(line)
     first, delimiter = _header_line(lines, params)
@@ -43,11 +43,11 @@ def delimited_rows(file: IO[str], path: Path, params: Prepare) -> list[Row]:
 def workbook_rows(path: Path, params: Prepare) -> Iterator[Row]:
     """Each visible sheet that has a question column. A sheet that is called `test` is a test split."""
     sheets = {name: table for name, table in _sheets(path).items() if any(any(cells) for _, cells in table)}
-    likenesses = {
-        name: [_likeness(cells, params) for _, cells in table[:HEADER_WITHIN]] for name, table in sheets.items()
+    scores = {
+        name: [_header_score(cells, params) for _, cells in table[:MAX_HEADER_LINE]] for name, table in sheets.items()
     }
-    enough = min(max(map(max, likenesses.values()), default=0), NAMES_A_QUESTION)
-    for name, own in likenesses.items():
+    enough = min(max(map(max, scores.values()), default=0), QUESTION_SCORE)
+    for name, own in scores.items():
         if max(own) < enough:
             note(f"{path}: the sheet {name!r} has no question column, and is not read.")
             continue
@@ -56,24 +56,24 @@ def workbook_rows(path: Path, params: Prepare) -> Iterator[Row]:
 
 
 def _header_line(lines: list[str], params: Prepare) -> tuple[int, str]:
-    """The first that looks most like one, and its delimiter. Each is read alone, as a title may open a quote."""
+    """The line that looks most like a header, and its delimiter. Each is parsed alone: a title may open a quote."""
 
-    def merit(option: tuple[int, str]) -> tuple[int, int, int]:
+    def rank(option: tuple[int, str]) -> tuple[int, int, int]:
         number, delimiter = option
         cells = next(csv.reader([lines[number]], delimiter=delimiter, skipinitialspace=True), [])
-        return _likeness(cells, params), -number, len(cells)
+        return _header_score(cells, params), -number, len(cells)
 
-    return max(product(range(min(len(lines), HEADER_WITHIN)), ",;\t|"), key=merit, default=(0, ","))
+    return max(product(range(min(len(lines), MAX_HEADER_LINE)), ",;\t|"), key=rank, default=(0, ","))
 
 
-def _likeness(cells: Sequence[Any], params: Prepare) -> int:
-    """To a header: 1 for several texts, 2 if one names a question, and 3 if another names an answer."""
+def _header_score(cells: Sequence[Any], params: Prepare) -> int:
+    """1 for a line of several texts, 2 if one of them names a question, and 3 if another names an answer."""
     names = {plain(cell) for cell in cells if isinstance(cell, str) and 0 < len(cell.strip()) < 100}
     questions = [plain(params.question_column)] if params.question_column else [*QUESTION_NAMES, *CODE_NAMES]
     answers = [plain(params.answer_column)] if params.answer_column else ANSWER_NAMES
     if len(names) < 2 or names.isdisjoint(questions):
-        return int(len(names) >= 2)
-    return NAMES_A_QUESTION + (not names.isdisjoint(answers))
+        return 1 if len(names) >= 2 else 0
+    return QUESTION_SCORE if names.isdisjoint(answers) else QUESTION_SCORE + 1
 
 
 def _split(lines: list[str], first: int, delimiter: str, quoting: Any, path: Path) -> list[Line]:
@@ -105,7 +105,7 @@ def _rows(table: Sequence[Line], remedy_for_extra_cells: str | None) -> list[Row
         fields: dict[str, Any] = {}
         for name, cell in zip(header, [*cells, *[""] * len(header)], strict=False):
             if name and fields.setdefault(name, cell) != cell and plain(name) in (*QUESTION_NAMES, *ANSWER_NAMES):
-                raise twice_named(where, name)
+                raise duplicate_column(where, name)
         rows.append(Row(fields, where))
     return rows
 
@@ -121,22 +121,22 @@ def _sheets(path: Path) -> dict[str, list[Line]]:
                     sheet.reset_dimensions()  # Some programs record a wrong size, which would cut rows off.
                     rows = enumerate(sheet.iter_rows(), start=1)
                     sheets[sheet.title] = [
-                        (f"{path}, sheet {sheet.title}, row {n}", list(map(_shown, row))) for n, row in rows
+                        (f"{path}, sheet {sheet.title}, row {n}", list(map(_displayed, row))) for n, row in rows
                     ]
     except Exception as error:  # A damaged workbook fails as a zip file, as XML, or inside openpyxl.
         raise InputError(f"{path} is not a readable xlsx file ({error}). Save it again, with no password.") from None
     return sheets
 
 
-def _shown(cell: Any) -> Any:
-    """A cell as text, as its author sees it, but not rounded. A date stays one: it may once have been `1/2`."""
-    value, layout = cell.value, cell.number_format or ""
+def _displayed(cell: Any) -> Any:
+    """A cell as text, as its author sees it, but not rounded. A date stays a date: it may once have been `1/2`."""
+    value, number_format = cell.value, cell.number_format or ""
     if isinstance(value, datetime.time):
-        return f"{value.hour}:{value:%M}" + f":{value:%S}" * bool(value.second)
+        return f"{value.hour}:{value:%M:%S}" if value.second else f"{value.hour}:{value:%M}"
     if isinstance(value, datetime.date | datetime.timedelta):
         return value
     if isinstance(value, bool) or not isinstance(value, int | float):
         return "" if value is None else re.sub("(?:_x000D_|\r)\n?", "\n", str(value))
-    if layout.endswith("%"):
+    if number_format.endswith("%"):
         return f"{100 * value:.15g}%"
-    return f"{value:.15g}".zfill(len(layout) if re.fullmatch("0+", layout) else 0)
+    return f"{value:.15g}".zfill(len(number_format) if re.fullmatch("0+", number_format) else 0)

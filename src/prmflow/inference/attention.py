@@ -1,4 +1,8 @@
-"""Lending a transformers model another attention for one call, through the library's attention interface."""
+"""Runs a transformers model with a custom attention function, through the library's AttentionInterface.
+
+The private attributes of transformers that prmflow uses are all here. It has no public way to ask a model's class
+what attention it supports, or which is in use. tests/inference/test_torch_internals.py checks that they exist.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,11 +21,11 @@ NAME = "prmflow"
 
 
 class Scaling(NamedTuple):
-    """What a layer does to the products of queries and keys."""
+    """How a layer scales its attention logits."""
 
     factor: float
     cap: float | None = None
-    """Gemma 2 then squeezes them between this and its negative."""
+    """The soft cap on them, as in Gemma 2."""
 
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scaling], Tensor]
@@ -37,12 +41,12 @@ def without_cudnn() -> Iterator[None]:
 
 def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scaling: Scaling) -> Tensor:
     """Each is [batch, heads, tokens, head size], and `mask`, which is added, is [batch, 1, queries, keys]."""
-    # Query heads are stacked under their key head. No key is repeated, and the fused kernels can take the mask.
+    # Query heads are grouped by their KV head. No key is repeated, and the fused kernels can take the mask.
     stacked, mask = q.reshape(*k.shape[:2], -1, q.shape[3]), mask.repeat(1, 1, q.shape[1] // k.shape[1], 1)
-    if scaling.cap:  # No fused kernel caps.
+    if scaling.cap:  # No fused kernel has a soft cap.
         products = (stacked @ k.mT * (scaling.factor / scaling.cap)).tanh() * scaling.cap
         output = (products + mask).softmax(3, dtype=torch.float32).to(v.dtype) @ v
-    elif q.is_cpu and q.requires_grad and len(q) == 1:  # There the fused kernel's backward pass is slow.
+    elif q.is_cpu and q.requires_grad and len(q) == 1:  # The fused kernel's backward pass is slow on a CPU.
         output = torch.baddbmm(mask[0], stacked[0], k[0].mT, alpha=scaling.factor).softmax(2) @ v[0]
     else:
         output = scaled_dot_product_attention(stacked, k, v, mask, scale=scaling.factor)
@@ -50,7 +54,7 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scaling: Sca
 
 
 def blocking(blocked: Tensor, dtype: torch.dtype) -> Tensor:
-    """The mask that hides the pairs which are true in `blocked`."""
+    """The additive attention mask that hides the pairs which are true in `blocked`."""
     return torch.zeros_like(blocked, dtype=dtype).masked_fill_(blocked, torch.finfo(dtype).min)
 
 
@@ -74,7 +78,7 @@ def obstacle_to_sharing(config: Any, length: int) -> str | None:
 
 
 def shares_prefixes(config: Any, length: int, quietly: bool = False) -> bool:
-    """Where it does not, this says so once."""
+    """Whether the model can share prefixes between sequences. If not, this warns once."""
     if (obstacle := obstacle_to_sharing(config, length)) and not quietly:
         _warn(config.model_type, obstacle)
     return obstacle is None
@@ -86,7 +90,7 @@ def _warn(model_type: str, obstacle: str) -> None:
 
 
 def attending(model: Any, attend: Attend) -> dict[str, Any]:
-    """The arguments under which `model` reads one sequence with `attend`. A call without them is as before.
+    """The keyword arguments that make `model` run one sequence with `attend`. Other calls use SDPA as usual.
 
     The model keeps the new implementation, since a checkpointed layer runs again in the backward pass.
     """

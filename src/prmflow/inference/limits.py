@@ -1,7 +1,7 @@
-"""The limits of one pass of incremental reading. The plan needs them too, and must not wait for torch's import."""
+"""The limits of a forward pass with prefix caching. They are apart, so that memory planning need not import torch."""
 
 CACHE_BYTES = 2 << 30
-"""For the prefixes that were read, where no plan says otherwise."""
+"""The size of the prefix cache, unless the memory plan gives another."""
 TOKENS_PER_PASS = 8192
 RUN_TOKENS = 128
 """New tokens attend in runs of at most this many, so that one long sequence does not pad all the others."""

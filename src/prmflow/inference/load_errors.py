@@ -23,8 +23,8 @@ def damaged_file(folder: Path) -> Path | None:
     return None
 
 
-def cause_of(error: BaseException) -> str:
-    """The Hub's client advises checking the connection also when the Hub has answered, or was never asked."""
+def cause_of(error: BaseException, kind: str = "model") -> str:
+    """Why a download failed. The Hub's client blames the network even if the Hub answered, or was never asked."""
     from huggingface_hub import errors
 
     link: BaseException | None = error
@@ -32,13 +32,14 @@ def cause_of(error: BaseException) -> str:
         if isinstance(link, errors.OfflineModeIsEnabled):
             return "HF_HUB_OFFLINE is set, and it is not in this machine's cache. Check its spelling, or unset that."
         if isinstance(link, errors.RevisionNotFoundError):
-            return "the Hub has the model, and no such revision of it. Check the revision's spelling."
+            return f"the Hub has the {kind}, and no such revision of it. Check the revision's spelling."
         if isinstance(link, errors.GatedRepoError):
             return "it is gated. Ask for access on its page on the Hub."
         if isinstance(link, errors.HfHubHTTPError) and link.response.status_code in (401, 403, 404):
             return (
-                f"there is no such folder, and the Hub has no such model that you may read (status "
+                f"there is no such folder, and the Hub has no such {kind} that you may read (status "
                 f"{link.response.status_code}). Check its spelling."
             )
-        link = link.__cause__
-    return str(error).strip().partition("\n")[0]
+        link = link.__cause__ or link.__context__
+    # After its first line, transformers gives general advice, while datasets lists the configs to choose from.
+    return str(error).strip().partition("\n")[0] if kind == "model" else str(error)

@@ -1,4 +1,4 @@
-"""The number format that a model is read in, when it is not being trained."""
+"""The precision that a model runs in for inference."""
 
 import platform
 from typing import Any, Literal, get_args
@@ -30,10 +30,13 @@ def resolved(precision: str) -> str:
 
 
 def loading_dtype(precision: str) -> Any:
-    """For int8 the weights stay as they are stored until each layer's turn, so no fp32 copy of all is made."""
+    """For int8 the weights load as stored and are quantised layer by layer, which avoids a full fp32 copy."""
     return {"bf16": torch.bfloat16, "fp32": torch.float32, "int8": "auto"}[precision]
 
 
 def speed_up(body: nn.Module, precision: str) -> None:
-    """Afterwards it can be neither trained nor saved."""
-    (quantize if precision == "int8" else prepack)(body)
+    """Quantises or prepacks the linear layers in place. Afterwards the model can be neither trained nor saved."""
+    if precision == "int8":
+        quantize(body)
+    else:
+        prepack(body)

@@ -1,6 +1,6 @@
-"""Reading token sequences without reading any prefix twice.
+"""Forward passes with prefix caching: no prefix of a sequence is computed twice.
 
-The model is transformers' own. Only its attention is replaced, so that sequences with different pasts go through
+The model is transformers' own. Only its attention is replaced, so that sequences with different prefixes go through
 the linear layers as one batch with no padding, and through attention in one call a layer.
 """
 
@@ -18,7 +18,7 @@ from prmflow.inference.token_cache import CachedSequence, TokenCache
 from prmflow.inference.token_cache import Tokens as Tokens
 from prmflow.inference.token_cache import shared_length as shared_length
 
-MOST_SLOTS = 1 << 20
+MAX_SLOTS = 1 << 20
 
 
 def forward(model: Any, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
@@ -39,53 +39,52 @@ def trie_size(sequences: Iterable[Tokens]) -> int:
 class Run(NamedTuple):
     """Consecutive new tokens of a sequence."""
 
-    reading: CachedSequence
+    sequence: CachedSequence
     start: int
     end: int
 
 
 class PrefixReader:
     def __init__(self, model: Any, preamble: Tokens = (), cache_bytes: int = CACHE_BYTES) -> None:
-        """`preamble` is how most sequences begin."""
+        """`preamble` is the prefix that most sequences share, such as the system prompt. It is never evicted."""
         self.model, self.tokens_read, self._preamble = model, 0, preamble
         slot_bytes = Shape.of_model(model).slot_numbers * model.dtype.itemsize
-        self._allocate(max(min(cache_bytes // slot_bytes, MOST_SLOTS), len(preamble)))
+        self._allocate(max(min(cache_bytes // slot_bytes, MAX_SLOTS), len(preamble)))
 
     @property
     def preamble(self) -> CachedSequence:
         return self._cache.preamble
 
     def read(self, sequences: Sequence[tuple[Hashable, Tokens]]) -> Iterator[CachedSequence]:
-        """Reads (family, tokens) pairs. A sequence starts from the most that another of its family shares.
+        """Runs (family, tokens) pairs. Each reuses the longest prefix that is cached for its family.
 
-        Use each reading before asking for the next, which may take its slots.
+        Use each result before asking for the next, which may overwrite its slots.
         """
-        if (
-            longest := max((len(tokens) for _, tokens in sequences), default=0) + len(self._preamble)
-        ) > self._cache.size:
+        longest = max((len(tokens) for _, tokens in sequences), default=0) + len(self._preamble)
+        if longest > self._cache.size:
             self._allocate(longest)
         self._cache.release()
-        readings, runs = list[CachedSequence](), list[Run]()
+        pending, runs = list[CachedSequence](), list[Run]()
         for family, tokens in sequences:
-            known = self._cache.known(family, tokens)
-            if readings and not (self._cache.has_room(len(tokens)) and _fits_the_pass(runs, len(known), len(tokens))):
+            cached = self._cache.longest_prefix(family, tokens)
+            if pending and not (self._cache.has_room(len(tokens)) and _fits_in_pass(runs, len(cached), len(tokens))):
                 self._compute(runs)
-                yield from readings
+                yield from pending
                 self._cache.release()
-                readings, runs = [], []
-            readings.append(reading := self._cache.hold(family, tokens, known))
-            starts = range(len(known), len(tokens), RUN_TOKENS)
-            runs += [Run(reading, start, min(start + RUN_TOKENS, len(tokens))) for start in starts]
+                pending, runs = [], []
+            pending.append(sequence := self._cache.hold(family, tokens, cached))
+            starts = range(len(cached), len(tokens), RUN_TOKENS)
+            runs += [Run(sequence, start, min(start + RUN_TOKENS, len(tokens))) for start in starts]
         self._compute(runs)
-        yield from readings
+        yield from pending
 
-    def hidden(self, reading: CachedSequence, start: int = 0) -> Tensor:
+    def hidden(self, sequence: CachedSequence, start: int = 0) -> Tensor:
         """The last hidden states from token `start` on: [tokens, hidden size]."""
-        return self._hidden[torch.from_numpy(reading.slots[start:])]
+        return self._hidden[torch.from_numpy(sequence.slots[start:])]
 
-    def kv(self, reading: CachedSequence, start: int = 0) -> Tensor:
+    def kv(self, sequence: CachedSequence, start: int = 0) -> Tensor:
         """The keys and values from token `start` on: [layers, 2, key heads, tokens, head size]."""
-        slots = torch.from_numpy(reading.slots[start:]).to(self.model.device)
+        slots = torch.from_numpy(sequence.slots[start:]).to(self.model.device)
         return torch.stack([layer[slots].permute(1, 2, 0, 3) for layer in self._kv.values()])
 
     def _allocate(self, slots: int) -> None:
@@ -94,32 +93,32 @@ class PrefixReader:
         """For each layer: [slots, 2, key heads, head size]."""
         self._hidden = torch.empty(0)
         if self._preamble:
-            reading = self._cache.hold(None, self._preamble, self._cache.known(None, ()))
-            self._compute([Run(reading, 0, len(self._preamble))])
-            self._cache.keep_as_preamble(reading)
+            sequence = self._cache.hold(None, self._preamble, self._cache.longest_prefix(None, ()))
+            self._compute([Run(sequence, 0, len(self._preamble))])
+            self._cache.keep_as_preamble(sequence)
 
     def _compute(self, runs: Sequence[Run]) -> None:
         if not runs:
             return
         device, size = self.model.device, self._cache.size
-        new = torch.from_numpy(np.concatenate([reading.slots[start:end] for reading, start, end in runs])).to(device)
+        new = torch.from_numpy(np.concatenate([sequence.slots[start:end] for sequence, start, end in runs])).to(device)
         queries, is_real, keys, blocked = _padded(runs, device)
         mask = blocking(blocked[:, None], self.model.dtype)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
             if layer not in self._kv:
                 self._kv[layer] = k.new_empty(size, 2, k.shape[0], k.shape[2])
-            # Stored before any is read, so that sequences share also within a pass.
+            # Stored before any is read, so that sequences of the same pass can share a prefix too.
             self._kv[layer][new] = torch.stack([k, v]).permute(2, 0, 1, 3)
             own_keys, own_values = self._kv[layer][keys].permute(2, 0, 3, 1, 4)
             output = masked_attention(q[:, queries].transpose(0, 1), own_keys, own_values, mask, scaling)
             return output.transpose(0, 1).flatten(1, 2)[:, is_real]
 
-        tokens = [token for reading, start, end in runs for token in reading.tokens[start:end]]
+        tokens = [token for sequence, start, end in runs for token in sequence.tokens[start:end]]
         try:
-            hidden = forward(self.model, tokens, [place for _, *span in runs for place in range(*span)], attend)
+            hidden = forward(self.model, tokens, [position for _, *span in runs for position in range(*span)], attend)
         except BaseException:
-            self._cache.clear()  # It counts these tokens as read.
+            self._cache.clear()  # It lists these tokens, whose keys and values were not all stored.
             raise
         if not len(self._hidden):
             self._hidden = hidden.new_empty(size, hidden.shape[1])
@@ -127,25 +126,25 @@ class PrefixReader:
         self.tokens_read += len(tokens)
 
 
-def _fits_the_pass(runs: Sequence[Run], known: int, length: int) -> bool:
-    tokens = length - known + sum(run.end - run.start for run in runs)
-    count, width = len(runs) + len(range(known, length, RUN_TOKENS)), max([length, *(run.end for run in runs)])
+def _fits_in_pass(runs: Sequence[Run], cached: int, length: int) -> bool:
+    tokens = length - cached + sum(run.end - run.start for run in runs)
+    count, width = len(runs) + len(range(cached, length, RUN_TOKENS)), max([length, *(run.end for run in runs)])
     return tokens <= TOKENS_PER_PASS and count * width <= KEYS_PER_PASS
 
 
 def _padded(runs: Sequence[Run], device: torch.device) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The runs as rows of one length, each filled up with its last entry.
+    """Pads the runs to one length, each by repeating its last entry.
 
-    Gives the places of each run's queries among the new tokens, the places of the real ones among all of those, the
-    slots of each run's keys, and which keys each query must not see.
+    Returns the indices of each run's queries among the new tokens, the flat indices of those that are not padding,
+    the slots of each run's keys, and which keys each query must not see.
     """
     starts, ends = np.array([(run.start, run.end) for run in runs]).T
     sizes = ends - starts
     offsets = np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
     queries = offsets + (sizes.cumsum() - sizes)[:, None]
     real = np.flatnonzero(np.arange(sizes.max()) < sizes[:, None])
-    places = np.arange(ends.max())
-    keys = np.stack([run.reading.slots[np.minimum(places, run.end - 1)] for run in runs])
-    arrays = (queries, real, keys, places, offsets + starts[:, None])
+    positions = np.arange(ends.max())
+    keys = np.stack([run.sequence.slots[np.minimum(positions, run.end - 1)] for run in runs])
+    arrays = (queries, real, keys, positions, offsets + starts[:, None])
     on_device = [torch.from_numpy(each).to(device) for each in arrays]
     return on_device[0], on_device[1], on_device[2], on_device[3] > on_device[4][..., None]

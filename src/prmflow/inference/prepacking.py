@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from prmflow.inference.torch_internals import has_bf16_kernels, pack_weight, packed_linear
+
 
 class PrepackedLinear(nn.Module):
-    """For inference only. These are the operators that torch.compile itself emits for frozen weights."""
+    """For inference only."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 128), linear.bias
+        self._weight, self._bias = pack_weight(linear.weight.detach()), linear.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
-        return output
+        return packed_linear(x, self._weight, self._bias)
 
 
 def prepack(model: nn.Module) -> None:
@@ -31,7 +32,7 @@ def _has_kernel(weight: Tensor) -> bool:
     """oneDNN has none for bf16 on a processor with only AVX2, where plain layers still run."""
     if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
         return False
-    return weight.dtype != torch.bfloat16 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return weight.dtype != torch.bfloat16 or has_bf16_kernels()
 
 
 def replace_linear_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:

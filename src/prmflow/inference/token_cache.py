@@ -1,10 +1,10 @@
-"""What a model made of the tokens that it has read. A token has one slot, however many sequences it is part of."""
+"""Slot allocation for the prefix cache. A token has one slot, however many sequences share it."""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,72 +26,72 @@ class CachedSequence:
 
 
 class TokenCache:
-    """Hands out slots, and takes back those of the sequences that were used longest ago."""
+    """Allocates slots, and evicts the least recently used sequences. Prefixes are shared only within a family."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._users = np.zeros(size, np.int32)
-        self._held = np.zeros(size, bool)
+        self._ref_counts = np.zeros(size, np.int32)
+        self._pinned = np.zeros(size, bool)
         self._sorted: dict[Hashable, list[CachedSequence]] = {}
         self._families: OrderedDict[CachedSequence, Hashable] = OrderedDict()
         self.preamble = CachedSequence((), np.zeros(0, np.int64))
-        """Any family may start from it, and it is never forgotten."""
+        """Any family may start from it, and it is never evicted."""
 
-    def known(self, family: Hashable, tokens: Tokens) -> SlotNumbers:
-        """The slots of the longest prefix that was read."""
-        own = self._sorted.get(family, [])
-        place = bisect_left(own, tokens, key=_BY_TOKENS)
+    def longest_prefix(self, family: Hashable, tokens: Tokens) -> SlotNumbers:
+        """The slots of the longest prefix of `tokens` that is cached."""
+        siblings = self._sorted.get(family, [])
+        index = bisect_left(siblings, tokens, key=_BY_TOKENS)
         # In sorted order, a neighbour shares the most.
-        nearest = [self.preamble, *own[max(place - 1, 0) : place + 1]]
-        length, reading = max(
-            ((shared_length(each.tokens, tokens), each) for each in nearest), key=lambda pair: pair[0]
-        )
-        if reading in self._families:
-            self._families.move_to_end(reading)
-        return reading.slots[:length]
+        nearest = [self.preamble, *siblings[max(index - 1, 0) : index + 1]]
+        length, sequence = max(((shared_length(each.tokens, tokens), each) for each in nearest), key=itemgetter(0))
+        if sequence in self._families:
+            self._families.move_to_end(sequence)
+        return sequence.slots[:length]
 
     def has_room(self, tokens: int) -> bool:
-        return bool(np.count_nonzero(self._held) + len(self.preamble.slots) + tokens <= self.size)
+        return bool(np.count_nonzero(self._pinned) + len(self.preamble.slots) + tokens <= self.size)
 
-    def hold(self, family: Hashable, tokens: Tokens, known: SlotNumbers) -> CachedSequence:
-        """Gives slots to the tokens after the `known` ones. None of the sequence's is reused before `release`."""
-        self._held[known] = True
-        needed = len(tokens) - len(known)
+    def hold(self, family: Hashable, tokens: Tokens, cached: SlotNumbers) -> CachedSequence:
+        """Allocates slots for the tokens after the `cached` ones, and pins all of the sequence's until `release`."""
+        self._pinned[cached] = True
+        needed = len(tokens) - len(cached)
         if not needed:
-            return CachedSequence(tokens, known)
-        while len(free := np.flatnonzero((self._users == 0) & ~self._held)) < needed:
-            self._forget(next(iter(self._families)))
-        reading = CachedSequence(tokens, np.concatenate([known, free[:needed]]))
-        self._held[reading.slots] = True
-        self._remember(family, reading)
-        return reading
+            return CachedSequence(tokens, cached)
+        while len(free := np.flatnonzero((self._ref_counts == 0) & ~self._pinned)) < needed:
+            self._evict(next(iter(self._families)))
+        sequence = CachedSequence(tokens, np.concatenate([cached, free[:needed]]))
+        self._pinned[sequence.slots] = True
+        self._insert(family, sequence)
+        return sequence
 
     def release(self) -> None:
-        self._held[:] = False
+        self._pinned[:] = False
 
-    def keep_as_preamble(self, reading: CachedSequence) -> None:
-        self.preamble = reading
-        self._users[reading.slots] += 1
+    def keep_as_preamble(self, sequence: CachedSequence) -> None:
+        self.preamble = sequence
+        self._ref_counts[sequence.slots] += 1
 
     def clear(self) -> None:
-        for reading in list(self._families):
-            self._forget(reading)
+        for sequence in list(self._families):
+            self._evict(sequence)
 
-    def _remember(self, family: Hashable, reading: CachedSequence) -> None:
-        own = self._sorted.get(family, [])
-        if (place := bisect_left(own, reading.tokens, key=_BY_TOKENS)) and _continues(reading, own[place - 1]):
-            self._forget(own[place - 1])
-        insort(self._sorted.setdefault(family, []), reading, key=_BY_TOKENS)
-        self._families[reading] = family
-        self._users[reading.slots] += 1
+    def _insert(self, family: Hashable, sequence: CachedSequence) -> None:
+        siblings = self._sorted.get(family, [])
+        if (index := bisect_left(siblings, sequence.tokens, key=_BY_TOKENS)) and _extends(
+            sequence, siblings[index - 1]
+        ):
+            self._evict(siblings[index - 1])
+        insort(self._sorted.setdefault(family, []), sequence, key=_BY_TOKENS)
+        self._families[sequence] = family
+        self._ref_counts[sequence.slots] += 1
 
-    def _forget(self, reading: CachedSequence) -> None:
-        family = self._families.pop(reading)
-        self._sorted[family].remove(reading)
-        self._users[reading.slots] -= 1
+    def _evict(self, sequence: CachedSequence) -> None:
+        family = self._families.pop(sequence)
+        self._sorted[family].remove(sequence)
+        self._ref_counts[sequence.slots] -= 1
         if not self._sorted[family]:
             del self._sorted[family]
 
 
-def _continues(reading: CachedSequence, earlier: CachedSequence) -> bool:
-    return reading.tokens[: len(earlier.tokens)] == earlier.tokens
+def _extends(sequence: CachedSequence, earlier: CachedSequence) -> bool:
+    return sequence.tokens[: len(earlier.tokens)] == earlier.tokens

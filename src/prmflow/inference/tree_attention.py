@@ -1,4 +1,4 @@
-"""Attention over tries in depth-first order, which never computes a masked block.
+"""Tree attention over tries of tokens in depth-first order. It never computes a fully masked block.
 
 A run of consecutive tokens sees only itself and the ancestors of its first token. So each run attends to those keys
 alone, and the cost grows with the tries' size times their depth, where a full mask would cost its square.

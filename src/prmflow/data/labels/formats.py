@@ -54,7 +54,7 @@ WRITERS: dict[str, Callable[[LabelledSolution, str], Record]] = {
 
 
 def detect(row: Row) -> Format | None:
-    """Problem files may have a `label` or a `kind` too, so those are looked into."""
+    """Problem files may have a `label` or a `kind` too, so the values of those are checked."""
     fields = unpacked_fields(row)
     is_plausible = {
         "PRM800K": isinstance(fields.get("label"), dict),
@@ -67,7 +67,7 @@ def detect(row: Row) -> Format | None:
 
 
 def format_of(rows: Iterator[Row]) -> tuple[Format | None, Iterator[Row]]:
-    """With all the rows again. The first may lack its labels, and a file of problems may hold a stray row of them."""
+    """The format, if any, and all the rows. The first may lack labels, and a problem file may have a stray label."""
     head = list(islice(rows, 1))
     kind = detect(head[0]) if head else None
     if head and kind is None:
@@ -116,7 +116,7 @@ def write_labels(path: Path, records: Iterable[Record]) -> int:
 
 
 def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[Tree]:
-    negative, right, wrong = list[str](), 0, 0
+    negative, usable, wrong = list[str](), 0, 0
     for row in rows:
         try:
             # A table has an empty cell where JSON has no field.
@@ -139,10 +139,12 @@ def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> 
         except (LookupError, TypeError, ValueError, AttributeError):
             skipped.append({"where": row.where, "reason": "a reference to a step or field that it does not have"})
         else:
-            has_error = tree is not None and any(label.value == 0 for label in tree.labels)
-            right, wrong = right + (not has_error), wrong + has_error
-            yield from [tree] if tree else []
-    if right + wrong and len(negative) > wrong:
+            usable += 1
+            if tree is not None and any(label.value == 0 for label in tree.labels):
+                wrong += 1
+            if tree:
+                yield tree
+    if usable and len(negative) > wrong:
         raise InputError(
             f"{negative[0]}: a step's label is below 0, as in {len(negative)} of this file's rows. Without them, its "
             "wrong steps would be lost. Write a right or neutral step as 1 or true, and a wrong one as 0 or false."
@@ -150,7 +152,7 @@ def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> 
 
 
 def _steps_in(fields: Record) -> int:
-    """Before any tree is built, and so from where each format keeps its steps."""
+    """Counts the steps in the raw fields of any format, so that no tree is built from an oversized record."""
     label = fields.get("label")
     lists = [fields.get(name) for name in ("steps", "completions", "responses")]
     lists.append(label.get("steps") if isinstance(label, dict) else None)

@@ -1,4 +1,4 @@
-"""PRM800K (Lightman et al., 2023), labelled by OpenAI's labellers: both phases, and the copy with a row a step."""
+"""PRM800K (Lightman et al., 2023), labelled by OpenAI's labellers: both phases, and the copy with one row per step."""
 
 from typing import Literal
 

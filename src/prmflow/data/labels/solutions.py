@@ -11,13 +11,13 @@ from prmflow.core.tree import ROOT, TEACHER_OUTCOME, Label, Node, Rollout, Tree
 class LabelledSolution:
     problem: Problem
     steps: Node
-    """May go on past the last label."""
+    """There may be more steps than labels."""
     labels: list[Label | None]
     rollout: Rollout | None
     """The whole solution, where it is known to be one."""
 
     def verdicts(self, neutral: str = "positive") -> list[bool]:
-        """For each step up to the last label. An unlabelled step that labelling went on from counts as right."""
+        """For each step up to the last label. An unlabelled step before a labelled one counts as right."""
         return [label is None or (neutral == "positive" if label.neutral else label.value > 0) for label in self.labels]
 
     def first_error(self, neutral: str = "positive") -> int:
@@ -25,7 +25,7 @@ class LabelledSolution:
 
 
 def solutions_of(tree: Tree) -> list[LabelledSolution]:
-    """One for each labelled step that has no label below it. A solution that is wrong at an unknown step is none."""
+    """One for each labelled step with no label below it, except solutions that are wrong at an unknown step."""
     labels = {label.node: label for label in reversed(tree.labels)}
     inner = {node[:depth] for node in labels for depth in range(len(node))}
     solutions = []

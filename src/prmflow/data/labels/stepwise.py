@@ -1,4 +1,4 @@
-"""The two formats with a list of steps a row: TRL's stepwise supervision, and ProcessBench (Zheng et al., 2024)."""
+"""The two formats with a list of steps per row: TRL's stepwise supervision, and ProcessBench (Zheng et al., 2024)."""
 
 from typing import Annotated, Any
 

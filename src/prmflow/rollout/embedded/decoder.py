@@ -30,6 +30,8 @@ class Job:
 
 @dataclass
 class Draft:
+    """A completion that is still being sampled."""
+
     job: Job
     index: int
     rng: random.Random
@@ -44,7 +46,7 @@ class Decoder:
         self._waiting: deque[Draft] = deque()
         self._active: list[Draft] = []
         self.written = 0
-        """The tokens of the last step."""
+        """How many tokens the last step sampled."""
         ends = model.generation_config.eos_token_id
         self._end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
         self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -74,18 +76,18 @@ class Decoder:
 
     def _admit(self) -> list[Tensor]:
         room = self._batch - len(self._active)
-        # Reading prompts is a pass of its own through the model, which is worth it only for several at a time.
+        # Prefill is a forward pass of its own, which is worth it only for several prompts at a time.
         if room < min(len(self._waiting), self._batch // 8):
             return []
         drafts = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
         counts = {job: len(list(own)) for job, own in groupby(drafts, key=lambda draft: draft.job)}
-        readings, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
-        for count, reading in zip(counts.values(), readings, strict=True):
-            start = shared_length(self.reader.preamble.tokens, reading.tokens)
-            kv = self.reader.kv(reading, start)
+        prompts, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
+        for count, prompt in zip(counts.values(), prompts, strict=True):
+            start = shared_length(self.reader.preamble.tokens, prompt.tokens)
+            kv = self.reader.kv(prompt, start)
             for _ in range(count):
                 self._slots.add(start, kv)
-            hidden += [self.reader.hidden(reading, -1)] * count
+            hidden += [self.reader.hidden(prompt, -1)] * count
         self._active += drafts
         return hidden
 
@@ -111,15 +113,15 @@ class Decoder:
 
 
 def _sample(logits: Tensor, drafts: Sequence[Draft]) -> list[int]:
-    """Inverts the distribution at a number from each rollout's own generator, so its batch mates play no part."""
+    """Inverse transform sampling with each rollout's own generator, so the rest of the batch has no effect."""
     settings = [(draft.job.request.temperature, draft.job.request.top_p, draft.rng.random()) for draft in drafts]
-    temperature, top_p, point = torch.tensor(settings, device=logits.device).T[..., None]
+    temperature, top_p, uniform = torch.tensor(settings, device=logits.device).T[..., None]
     probabilities = (logits.float() / temperature.clamp(min=1e-5)).softmax(1)
     if (top_p < 1).any():
         ranked, order = probabilities.sort(1, descending=True)
         probabilities.scatter_(1, order, ranked * (ranked.cumsum(1) - ranked < top_p))
     cumulative = probabilities.cumsum(1)
     if cumulative[:, -1].isnan().any():
-        raise InputError("policy.model gives NaN in place of a token's chance. Its weights are damaged: restore them.")
-    picks = torch.searchsorted(cumulative, (point * cumulative[:, -1:]).clamp(min=1e-30))
+        raise InputError("policy.model gives NaN for token probabilities. Its weights are damaged: restore them.")
+    picks = torch.searchsorted(cumulative, (uniform * cumulative[:, -1:]).clamp(min=1e-30))
     return picks[:, 0].tolist()

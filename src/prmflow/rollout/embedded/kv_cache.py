@@ -1,4 +1,4 @@
-"""The keys and values of the rollouts being decoded: the preamble once for all, and a slot each for the rest."""
+"""The KV cache for decoding. The shared preamble is stored once, and each rollout has a slot for the rest."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ class KVCache:
     def add(self, start: int, prompt: Tensor) -> None:
         """`prompt` is the keys and values of what follows the preamble's first `start` tokens."""
         length = prompt.shape[3]
-        self._fit(max([length, *self._lengths]))
+        self._resize(max([length, *self._lengths]))
         for kv, known in zip(self._kv, prompt, strict=True):
             kv[:, len(self._lengths), :, :length] = known
         self._starts.append(start)
@@ -43,23 +43,23 @@ class KVCache:
             self._starts[slot], self._lengths[slot] = start, length
 
     def advance(self, tokens: Sequence[int]) -> Tensor:
-        """Reads one more token of each rollout, and returns the hidden states, [rollouts, hidden size]."""
+        """Runs one more token of each rollout, and returns the hidden states, [rollouts, hidden size]."""
         rows, shared = len(tokens), self._preamble.shape[3]
-        width, device = self._fit(max(self._lengths)), self._preamble.device
+        width, device = self._resize(max(self._lengths)), self._preamble.device
         starts, lengths, slots = torch.tensor([self._starts, self._lengths, range(rows)], device=device)
-        places = torch.arange(max(shared, width), device=device)
-        hidden_keys = torch.cat([places[:shared] >= starts[:, None], places[:width] > lengths[:, None]], 1)
+        positions = torch.arange(max(shared, width), device=device)
+        masked = torch.cat([positions[:shared] >= starts[:, None], positions[:width] > lengths[:, None]], 1)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
             keys, values = self._kv[layer][:, :rows]
             keys[slots, :, lengths], values[slots, :, lengths] = k.transpose(0, 1), v.transpose(0, 1)
             common_keys, common_values = self._preamble[layer]
             heads, size = k.shape[0], q.shape[2]
-            # Query heads are grouped under their key head, so keys are never repeated: [heads, group, rows, size].
+            # Query heads are grouped by their KV head, so keys are never repeated: [heads, group, rows, size].
             q = (q * scaling.factor).reshape(heads, -1, rows, size)
             common = (q.flatten(1, 2) @ common_keys.mT).view(heads, -1, rows, shared).permute(2, 0, 1, 3)
             own = q.permute(2, 0, 1, 3) @ keys.mT
-            weights = torch.cat([common, own], 3).masked_fill_(hidden_keys[:, None, None], -torch.inf).softmax(3)
+            weights = torch.cat([common, own], 3).masked_fill_(masked[:, None, None], -torch.inf).softmax(3)
             from_common = weights[..., :shared].permute(1, 2, 0, 3).flatten(1, 2) @ common_values
             from_own = (weights[..., shared:] @ values).permute(1, 2, 0, 3)
             return torch.add(from_common.view(-1, rows, size), from_own.flatten(0, 1))
@@ -68,8 +68,8 @@ class KVCache:
         self._lengths = [length + 1 for length in self._lengths]
         return hidden
 
-    def _fit(self, length: int) -> int:
-        """Lays the slots out just wider than `length`: a slice of wider ones would be copied for each matrix product.
+    def _resize(self, length: int) -> int:
+        """Resizes the slots to just over `length`, since a slice of wider ones would be copied for each matmul.
 
         The memory itself is kept, since touching fresh pages costs more than the copy.
         """

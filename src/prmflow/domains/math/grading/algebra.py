@@ -14,8 +14,8 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
+from prmflow.domains.math.grading.numeric import SLOW, agree, differ_slightly, is_root, point, sample_scales, values_of
 from prmflow.domains.math.grading.quantities import is_unit
-from prmflow.domains.math.grading.values import SLOW, agree, differ_slightly, is_root, point, scales_for, values_of
 
 MEMORY_BYTES = 4 * 2**30
 WORDS_AT_END = re.compile(r"(?<=[\d})a-z])(?: [a-z]{2,}(?:\s*\^\{?[23]\}?)?)+$")
@@ -36,7 +36,7 @@ def are_equal(gold: str, answer: str) -> bool:
     if not expected or not given or _sides_differ(expected[0], given[0]):
         return False
     if all(isinstance(side[0], sympy.Expr) and not side[0].is_Matrix for side in (expected, given)):
-        agreement = [agree(expected[0], given[0], scale) for scale in scales_for(expected[0], given[0])]
+        agreement = [agree(expected[0], given[0], scale) for scale in sample_scales(expected[0], given[0])]
         if agreement[0] is False or all(agreement):
             return all(agreement) and not differ_slightly(expected[0], given[0])
     if not _verified(expected, given):
@@ -45,11 +45,11 @@ def are_equal(gold: str, answer: str) -> bool:
 
 
 def fingerprint(text: str) -> list[complex] | None:
-    """The numbers in an expression, tuple, set or interval, where those say which answers can equal it."""
+    """The numbers in an expression, tuple, set or interval, which any equal answer shares. Else None."""
     try:
         parsed = _parse(text)[0]
         parsed = parsed.rhs if isinstance(parsed, sympy.Equality) else parsed
-        # Working out a sum costs more than all else. So one votes only with sums that are written alike.
+        # Sums and integrals are slow to evaluate, so they vote together only if they are written alike.
         opaque = parsed.atoms(*SLOW, sympy.core.function.AppliedUndef)
         values = values_of(parsed.xreplace({each: point(str(each)) for each in opaque}))
         return values and [complex(value) for value in values]
@@ -87,7 +87,7 @@ def _is_negated(base: Any) -> bool:
 def _verified(expected: Any, given: Any) -> bool:
     try:
         return bool(verify(expected, given, timeout_seconds=None, allow_set_relation_comp=True, raise_on_error=True))
-    except MemoryError:  # Like a time-out, this is no verdict.
+    except MemoryError:  # The caller treats this as a time-out.
         raise
     except Exception:
         return False

@@ -1,4 +1,4 @@
-"""Finding the final answer in a solution. One that states no answer has none: no stray number stands in."""
+"""Answer extraction. A solution that states no final answer has none, and its last number is not taken for one."""
 
 import re
 from collections import deque
@@ -47,7 +47,7 @@ ANSWER_END = re.compile(
     r"|[,;]? \(?(?:because|since|(?<!\b(?:at|in|by|of|on|to) )(?<!\bfor )which|as shown|i\.e)\b"
     r"|, (?:so|as|not|who|it|or (?:about|approximately|roughly))\b"
 )
-REMARK = re.compile(
+NOT_AN_ANSWER = re.compile(
     r"(?i)(?:not|(?:in)?correct|right$|wrong|reasonable|consistent|verified|valid|as follows|below)\b(?! [a-z]+$)"
 )
 RETRACTION = re.compile(r"(?i)\b(?:wait|actually|wrong|mistake|incorrect|correction)\b")
@@ -57,12 +57,12 @@ NEXT_QUESTION = re.compile(
     r"\n[ \t#*]*(?:(?:Q|Question|Problem|Exercise)(?: ?\d+)?\**(?::|[ \t]*\n)|Q\. |\[Question\]|(?:User|Human):)"
     r"|\. (?:Q|Question): |<\|(?:endoftext|end_of_text|im_end|eot_id)\|>"
 )
-LONGEST_ANSWER, MOST_MARKERS = 10_000, 20
+MAX_ANSWER_LENGTH, MAX_MARKERS = 10_000, 20
 
 
 def extract_answer(text: str) -> str | None:
     """A model that has answered may go on to invent a question and answer that too, which does not count."""
-    for number, question in enumerate(islice(NEXT_QUESTION.finditer("\n" + text), MOST_MARKERS)):
+    for number, question in enumerate(islice(NEXT_QUESTION.finditer("\n" + text), MAX_MARKERS)):
         before = text[: max(question.start() - 1, 0)]
         # A solution may also ask itself questions, and answer each after `A:`.
         if answer := _last_answer(re.sub(r"(?m)^[ \t*]*(?:A|Answer)\**:", "", before) if number else before):
@@ -78,17 +78,18 @@ def _last_answer(text: str) -> str | None:
     """The last box, or else what follows the last marker such as "The answer is"."""
     boxes = [box for box in BOX.finditer(text) if not text.startswith("}", box.end()) or box[1]]
     if not boxes:
-        return _marked(text, text.rstrip().rfind("\n") + 1) or _marked(text)  # It is nearly always on the last line.
-    answer, end = _content(text, boxes[-1])
+        last_line = text.rstrip().rfind("\n") + 1  # The answer is nearly always there, so it is tried first.
+        return _after_marker(text, last_line) or _after_marker(text)
+    answer, end = _box_content(text, boxes[-1])
     if answer is None:
         return None
-    # A solution may take its box back. Other words after a box mostly repeat it.
-    later = _marked(text[end:])
+    # A solution may retract its boxed answer. Other words after a box mostly repeat it.
+    later = _after_marker(text[end:])
     if later and (RETRACTION.search(text, end) or all(map(PLAIN_NUMBER.fullmatch, (later, answer)))):
         return later
     values, rest = [answer], text[end:]
     for box, following in zip(boxes[-2::-1], boxes[::-1], strict=False):
-        value, end = _content(text[: following.start()], box)
+        value, end = _box_content(text[: following.start()], box)
         between = text[end : following.start()]
         # "A is 1, B is 2 and C is 3" has one "and" for all.
         if value is None or not _joins_boxes(between.replace(",", " and", 1) if len(values) > 1 else between):
@@ -103,25 +104,25 @@ def _joins_boxes(between: str) -> bool:
     return NEXT_CLAUSE.fullmatch(between) is not None and not INFERENCE.search(between)
 
 
-def _marked(text: str, start: int = 0) -> str | None:
-    markers = list(reversed(deque(MARKER.finditer(text, start), MOST_MARKERS)))
-    if text.rstrip("` \n").endswith(('"}', '"\n}')):  # The last words are those of an object's other fields.
+def _after_marker(text: str, start: int = 0) -> str | None:
+    markers = list(reversed(deque(MARKER.finditer(text, start), MAX_MARKERS)))
+    if text.rstrip("` \n").endswith(('"}', '"\n}')):  # A JSON object's answer field beats text in its other fields.
         markers.sort(key=lambda marker: not marker["field"])
     for marker in markers:
         if marker["field"]:
-            if answer := _field_value(text[marker.start() : marker.end() + LONGEST_ANSWER]):
+            if answer := _field_value(text[marker.start() : marker.end() + MAX_ANSWER_LENGTH]):
                 return answer
             continue
-        rest = text[marker.end() : marker.end() + LONGEST_ANSWER]
+        rest = text[marker.end() : marker.end() + MAX_ANSWER_LENGTH]
         rest = rest[next(BEFORE_ANSWER.finditer(rest)).end() :]
         end = next(ANSWER_END.finditer(rest)).start()
         answer = rest[:end]
         if _is_power(answer):
             answer = answer.replace("**", "^")
-        elif answer[:1].isalpha() and len(stressed := BOLD_NUMBER.findall(answer)) == 1:
-            [answer] = stressed
+        elif answer[:1].isalpha() and len(bold := BOLD_NUMBER.findall(answer)) == 1:
+            [answer] = bold
         answer = answer.replace("**", "")
-        if (answer := answer.strip("*`\"' \t\r")) and not REMARK.match(answer):
+        if (answer := answer.strip("*`\"' \t\r")) and not NOT_AN_ANSWER.match(answer):
             return with_option(answer, rest[end:])
     return None
 
@@ -138,8 +139,8 @@ def _is_power(text: str) -> bool:
     return re.match(r"[^*\n]*[\w)]\*\*[\d(]", text) is not None
 
 
-def _content(text: str, box: re.Match[str]) -> tuple[str | None, int]:
-    """With where the box ends."""
+def _box_content(text: str, box: re.Match[str]) -> tuple[str | None, int]:
+    """What a box holds, and the index at which it ends."""
     if box[1]:
         return box[1].rstrip(".,"), box.end()
     end = _closing_brace(text, box.end())

@@ -1,4 +1,4 @@
-"""Whether two answers are the same: exactly where that settles it, value by value in a list, and else by algebra."""
+"""Answer equivalence: by exact comparison where that decides it, value by value in a list, and else symbolically."""
 
 import re
 from functools import lru_cache
@@ -6,29 +6,29 @@ from functools import lru_cache
 from prmflow.domains.math.grading.exact import LETTER, compare_exactly
 from prmflow.domains.math.grading.notation import tidy, values_in
 from prmflow.domains.math.grading.options import without_option
+from prmflow.domains.math.grading.qualifiers import without_qualifiers
 from prmflow.domains.math.grading.quantities import stated_quantity
-from prmflow.domains.math.grading.remarks import bare_values
-from prmflow.domains.math.grading.symbolic import compare_symbolically, plainly_differ
+from prmflow.domains.math.grading.symbolic import compare_symbolically, differ_numerically
 
-LONGEST_COMPARED, MOST_VALUES = 2000, 100
-"""Past these, answers are equal only if they are spelt alike."""
+MAX_COMPARED_LENGTH, MAX_VALUES = 2000, 100
+"""Beyond these limits, answers are equal only as identical strings."""
 RELATION = re.compile(r"[<>]|\\[gln]eq?\b|\\in\b")
 
 
 def compare(gold: str, answer: str) -> bool | None:
-    """None is a time-out."""
-    if max(len(gold), len(answer)) > LONGEST_COMPARED:
+    """Whether `answer` equals `gold`, or None if the comparison timed out."""
+    if max(len(gold), len(answer)) > MAX_COMPARED_LENGTH:
         return gold == answer
-    if gold.isdecimal() and answer.isdecimal() and (gold + answer).isascii():  # Most are, and need none of the rest.
+    if gold.isdecimal() and answer.isdecimal() and (gold + answer).isascii():  # The common case: two integers.
         return gold.lstrip("0") == answer.lstrip("0")
     if not LETTER.fullmatch(tidy(gold)):
         gold, answer = without_option(gold), without_option(answer)
     ours, theirs = tidy(gold), tidy(answer)
     if compare_exactly(ours, theirs):
         return True
-    if values := bare_values(gold, answer):
+    if values := without_qualifiers(gold, answer):
         verdict = _compare(*values)
-        return verdict or _compare(ours, theirs) or verdict  # Only a time-out on the bare values is no verdict.
+        return verdict or _compare(ours, theirs) or verdict  # Keeps None if the stripped values timed out.
     return _compare(ours, theirs)
 
 
@@ -42,32 +42,33 @@ def _compare(gold: str, answer: str) -> bool | None:
     is_tuple = any(len(values) == 1 and re.fullmatch(r"\(.*,.*\)", values[0]) for values in (expected, given))
     if is_tuple or RELATION.search(gold + answer):
         return compare_symbolically(gold, answer)
-    if len(expected) == 1 and 1 < len(set(given)) == len(given) <= MOST_VALUES:  # `1/2, or 0.5` says one thing twice.
+    if len(expected) == 1 and 1 < len(set(given)) == len(given) <= MAX_VALUES:  # `1/2, or 0.5` says one thing twice.
         expected *= len(given)
     return _same_values(expected, given)
 
 
 def vote_together(a: str, b: str) -> bool:
-    if max(len(a), len(b)) > LONGEST_COMPARED:
+    """Whether two answers count as one in a majority vote."""
+    if max(len(a), len(b)) > MAX_COMPARED_LENGTH:
         return a == b
-    if (our_ratio := _bare_ratio(a)) and (their_ratio := _bare_ratio(b)):
+    if (our_ratio := _exact_ratio(a)) and (their_ratio := _exact_ratio(b)):
         return our_ratio == their_ratio
     a, b = without_option(a), without_option(b)
     ours, theirs = tidy(a), tidy(b)
     if (our_number := stated_quantity(ours)) and (their_number := stated_quantity(theirs)):
         return our_number.equals(their_number)
     needs_algebra = "%" not in ours + theirs and compare_exactly(ours, theirs) is None
-    if needs_algebra and not bare_values(a, b) and plainly_differ(_listed(ours), _listed(theirs)):
+    if needs_algebra and not without_qualifiers(a, b) and differ_numerically(_listed(ours), _listed(theirs)):
         return False
     # The grader is not symmetric, so both directions must agree.
     return bool(compare(a, b) and compare(b, a))
 
 
 @lru_cache(maxsize=4096)
-def _bare_ratio(answer: str) -> tuple[int, int] | None:
-    """Of an exact number with no unit. A vote compares every pair of answers, and most are such numbers."""
+def _exact_ratio(answer: str) -> tuple[int, int] | None:
+    """The value of an exact number with no unit. It is a fast path, since a vote compares every pair of answers."""
     number = stated_quantity(tidy(answer))
-    if number is None or number.slack or number.is_percent or number.measure:
+    if number is None or number.tolerance or number.is_percent or number.measure:
         return None
     return number.value.as_integer_ratio()
 
@@ -79,7 +80,7 @@ def _listed(answer: str) -> str:
 
 def _same_values(expected: list[str], given: list[str]) -> bool | None:
     """Each value once, in any order. Part of an answer is not the answer."""
-    if len(expected) != len(given) or not 0 < len(given) <= MOST_VALUES:
+    if len(expected) != len(given) or not 0 < len(given) <= MAX_VALUES:
         return False
     left = list(given)
     for value in expected:

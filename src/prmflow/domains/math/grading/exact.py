@@ -2,9 +2,9 @@
 
 import re
 
+from prmflow.domains.math.grading.number_words import in_digits
 from prmflow.domains.math.grading.options import named_option
 from prmflow.domains.math.grading.quantities import quantity, stated_quantity
-from prmflow.domains.math.grading.spelling import in_digits
 
 WORDS = re.compile(r"\(?([^\W\d_]{4}[^\d(){}^=+*/\\,<>|]*|yes|no|odd|red|[a-z])\)?", re.IGNORECASE)
 ANY_WORDS = re.compile(r"\(?((?:[^\W\d_]|[ '-])+)\)?")
@@ -23,7 +23,7 @@ DAY = re.compile(r" on \w+day$")
 
 
 def compare_exactly(gold: str, answer: str) -> bool | None:
-    """Compares two tidied answers. None leaves the question to algebra."""
+    """Compares two normalised answers. None leaves the question to algebra."""
     if not gold or not answer:
         return False
     if gold == answer:
@@ -56,7 +56,7 @@ def _both_words(*answers: str) -> list[str] | None:
 
 
 def _compare_numerals(gold: str, answer: str) -> bool | None:
-    """Where one names its base. The other may leave that out, since the question gives it."""
+    """Compares numbers of which one names its base. The other may leave that out, as the question gives it."""
     if all(written := [set(BASE.findall(each)) for each in (gold, answer)]) and written[0].isdisjoint(written[1]):
         return False
     numerals = [numeral for each in (gold, answer) if (numeral := NUMERAL.fullmatch(each))]
@@ -81,5 +81,5 @@ def _hours(time: re.Match[str]) -> set[int]:
     """A time with no a.m. or p.m. may be either."""
     hour = int(time["hour"])
     if time["half"]:
-        return {hour % 12 + 12 * (time["half"].lower() == "p")}
+        return {hour % 12 + 12 if time["half"].lower() == "p" else hour % 12}
     return {hour % 24} if hour > 12 or hour == 0 else {hour % 12, hour % 12 + 12}

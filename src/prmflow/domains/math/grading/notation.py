@@ -1,4 +1,4 @@
-"""One spelling for the many that an answer can have."""
+"""Answer normalisation: one form for the many ways to write an answer in LaTeX, Unicode or plain text."""
 
 import re
 import unicodedata
@@ -44,7 +44,7 @@ REWRITES = [
         (r"(\\frac\{\d+\})\s*([\da-z])", r"\1{\2}"),
         (r"^\s*\{?\s*(-?\w+)\s*\\over\s*(\w+)\s*\}?\s*$", r"\\frac{\1}{\2}"),
         (r"^\s*(?:\\approx|≈|=)|^\s*\{([^{}]*)\}\s*$", r"\1"),
-        (r"^\s*\\\{\s*[a-z]\s*(?:\\mid|\||:)(.*)\\\}\s*$", r"\1"),  # A set by its condition.
+        (r"^\s*\\\{\s*[a-z]\s*(?:\\mid|\||:)(.*)\\\}\s*$", r"\1"),  # Set-builder notation.
         (r"\s+", " "),
     ]
 ]
@@ -55,7 +55,7 @@ OPENING, CLOSING = ("(", "[", "{", r"\{"), (")", "]", "}", r"\}")
 @lru_cache(maxsize=4096)
 def tidy(answer: str) -> str:
     answer = SUPERSCRIPT.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
-    answer = VULGAR_FRACTION.sub(_spelt_out, answer)
+    answer = VULGAR_FRACTION.sub(_as_latex_fraction, answer)
     answer = REPEATING.sub(_as_fraction, answer)
     answer = unicodedata.normalize("NFKC", answer.translate(SYMBOLS)).translate(SYMBOLS)
     for pattern, replacement in REWRITES:
@@ -64,18 +64,17 @@ def tidy(answer: str) -> str:
 
 
 def values_in(answer: str) -> list[str]:
-    """The values that a tidied answer lists, in no order: `2, 3`, `8 and 27`, `x = 1 or x = 2`, `\\pm 3`, or a set."""
+    """The unordered values in a normalised answer: `2, 3`, `8 and 27`, `x = 1 or x = 2`, `\\pm 3`, or a set."""
     parts, depth, start = [], 0, 0
-    if (
-        answer.startswith(r"\{")
-        and answer.endswith(r"\}")
-        and answer.count(r"\{") == 1
-        and not re.search(r"[|:]|\\mid", answer)
-    ):
+    is_set = answer.startswith(r"\{") and answer.endswith(r"\}") and answer.count(r"\{") == 1
+    if is_set and not re.search(r"[|:]|\\mid", answer):
         answer = answer[2:-2]
     for mark in SEPARATOR.finditer(answer):
-        depth += (mark[0] in OPENING) - (mark[0] in CLOSING)
-        if depth == 0 and mark[0] not in CLOSING and not mark[0].startswith("\\"):
+        if mark[0] in OPENING:
+            depth += 1
+        if mark[0] in CLOSING:
+            depth -= 1
+        elif depth == 0 and not mark[0].startswith("\\"):
             parts.append(answer[start : mark.start()])
             start = mark.end()
     parts = [part.strip() for part in (*parts, answer[start:]) if part.strip()]
@@ -88,7 +87,7 @@ def _both_signs(value: str) -> list[str]:
     return [re.sub(r"(^|= ?)\+ ?", r"\1", value.replace(r"\pm", sign)) for sign in "+-"]
 
 
-def _spelt_out(fraction: re.Match[str]) -> str:
+def _as_latex_fraction(fraction: re.Match[str]) -> str:
     top, bottom = unicodedata.normalize("NFKC", fraction[0]).split("\N{FRACTION SLASH}")
     return rf"\frac{{{top}}}{{{bottom}}}"
 

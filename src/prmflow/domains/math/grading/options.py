@@ -12,7 +12,7 @@ IN_ANSWER = re.compile(r"(?P<value>.*\S) \((?i:option |choice )?\(?(?P<letter>[A
 
 
 def with_option(answer: str, rest: str) -> str:
-    """`rest` is what the solution goes on with."""
+    """Adds the option's letter to `answer`, if `rest`, the text after it, names one."""
     named = AFTER_VALUE.match(rest)
     return f"{answer} (option {named[1]})" if named and not re.search(rf"\b{named[1]}\b", answer) else answer
 

@@ -5,9 +5,9 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from prmflow.domains.math.grading.spelling import SPELT, in_digits
+from prmflow.domains.math.grading.number_words import NUMBER_WORDS, in_digits
 
-LONGEST_NUMBER = 200
+MAX_NUMBER_LENGTH = 200
 ROUNDED_DIGITS = 6
 
 DECIMAL = r"(?:[1-9]\d{0,2}(?:[, ]\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?|\.\d+"
@@ -26,9 +26,9 @@ CHANGES_VALUE = re.compile(
     r"(?i)\b(?:or|not|no|plus|minus|over|than(?! [a-z]{2})|least|most|under|above|below|between"
     r"|squared|cubed|factorial|root"
     r"|half|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?$|sin|cos|tan|log|ln|abc|xyz|[ap]\.?m"
-    rf"|o'clock|{'|'.join([*SPELT, *SCALES])})\b"
+    rf"|o'clock|{'|'.join([*NUMBER_WORDS, *SCALES])})\b"
 )
-MEASURES = {
+UNITS = {
     "mm": "millimet(?:er|re)s?",
     "cm": "centimet(?:er|re)s?",
     "m": "met(?:er|re)s?",
@@ -47,12 +47,12 @@ MEASURES = {
     "min": "mins|minutes?",
     "h": "hrs?|hours?",
 }
-SHORT_UNITS = {*MEASURES, "hr", "mg", "sq", "cu", "kw", "hz", "kj", "of", "to", "on", "at", "is"}
+SHORT_UNITS = {*UNITS, "hr", "mg", "sq", "cu", "kw", "hz", "kj", "of", "to", "on", "at", "is"}
 
 
 class Quantity(NamedTuple):
     value: Fraction
-    slack: Fraction
+    tolerance: Fraction
     """How far off it may be for being rounded."""
     is_percent: bool
     measure: str | None
@@ -64,38 +64,38 @@ class Quantity(NamedTuple):
             return False
         if self.is_percent != other.is_percent:
             share, plain = (self, other) if self.is_percent else (other, self)
-            if abs(share.value / 100 - plain.value) <= max(share.slack / 100, plain.slack):
+            if abs(share.value / 100 - plain.value) <= max(share.tolerance / 100, plain.tolerance):
                 return True
-        return abs(self.value - other.value) <= max(self.slack, other.slack)
+        return abs(self.value - other.value) <= max(self.tolerance, other.tolerance)
 
 
 @lru_cache(maxsize=4096)
 def quantity(text: str) -> Quantity | None:
-    """None unless the tidied `text` is one number, with at most a unit."""
-    if len(text) > LONGEST_NUMBER:
+    """None unless the normalised `text` is one number, with at most a unit."""
+    if len(text) > MAX_NUMBER_LENGTH:
         return None
     if (match := NUMBER.fullmatch(in_digits(text))) is None or (value := _value(match)) is None:
         return None
-    slack, rest = _rounding(match["decimal"] or "", value), match["rest"]
+    tolerance, rest = _rounding(match["decimal"] or "", value), match["rest"]
     if (aside := IN_BRACKETS.fullmatch(rest)) and (aside[1] == "%" or is_unit(f" {aside[1]}")):
         rest = f" {aside[1]}"
     if rest.split() and (scale := SCALES.get(rest.split()[0].lower())):
-        value, slack, rest = value * scale, slack * scale, rest.lstrip().partition(" ")[2]
+        value, tolerance, rest = value * scale, tolerance * scale, rest.lstrip().partition(" ")[2]
         rest = rest and f" {rest}"
     is_percent = rest.lstrip().startswith("%")
     if not is_unit(rest := rest.lstrip().removeprefix("%") if is_percent else rest):
         return None
-    return Quantity(value, slack, is_percent, measure_of(rest.strip()) if rest else None)
+    return Quantity(value, tolerance, is_percent, unit_name(rest.strip()) if rest else None)
 
 
-def measure_of(unit: str) -> str | None:
-    return next((name for name, spelt in MEASURES.items() if re.fullmatch(f"{name}|{spelt}", unit.lower())), None)
+def unit_name(unit: str) -> str | None:
+    return next((name for name, spelt in UNITS.items() if re.fullmatch(f"{name}|{spelt}", unit.lower())), None)
 
 
 @lru_cache(maxsize=4096)
 def stated_quantity(text: str) -> Quantity | None:
     """Also from a short sentence with one number in it, or from a sum that is worked out: `3 + 4 = 7 apples`."""
-    if len(text) > LONGEST_NUMBER:
+    if len(text) > MAX_NUMBER_LENGTH:
         return None
     if found := quantity(text):
         return found

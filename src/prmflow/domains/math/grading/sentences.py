@@ -1,4 +1,4 @@
-"""The value in a sentence that holds other numbers too: `The least n such that S_n > 70 is 12`."""
+"""Extracts the value from a sentence that holds other numbers too: `The least n such that S_n > 70 is 12`."""
 
 import re
 
@@ -13,8 +13,8 @@ NEXT_CLAUSE = re.compile(r"[,;]? (?:and|or|while|whereas|but) |[,;] (?=[A-Za-z]{
 CONDITION = re.compile(r",? (?:(?:attained|achieved|reached) )?(?:when|if|at|where)\b")
 
 
-def stated_value(text: str) -> tuple[str, str] | None:
-    """The subject of a tidied sentence, and what it is said to be. Clauses side by side give a list of values."""
+def value_in_sentence(text: str) -> tuple[str, str] | None:
+    """The subject of a normalised sentence, and what it is said to be. Clauses side by side give a list of values."""
     if not OPENING_WORD.match(text):
         return None
     subject, *said = VERB.split(text)

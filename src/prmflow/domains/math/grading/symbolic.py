@@ -21,13 +21,13 @@ _starting = threading.Lock()
 
 @lru_cache(maxsize=100_000)
 def compare_symbolically(gold: str, answer: str) -> bool | None:
-    """None is a time-out. The order matters: math-verify is not symmetric."""
+    """None means a time-out. The order matters: math-verify is not symmetric."""
     verdict: bool | None = _in_worker("are_equal", gold, answer)
     return verdict
 
 
-def plainly_differ(a: str, b: str) -> bool:
-    """By their values at one point. That costs a parse an answer, where algebra costs a proof a pair."""
+def differ_numerically(a: str, b: str) -> bool:
+    """Whether their values differ at one point. That takes one parse per answer, and not one proof per pair."""
     ours, theirs = _fingerprint(a), _fingerprint(b)
     if not ours or not theirs:
         return False
@@ -63,5 +63,5 @@ def _pool() -> ProcessPool:
 
 
 def _run(name: str, *texts: str) -> Any:
-    """By name, so that only the workers import sympy."""
+    """Looks the function up by name, so that only the workers import sympy."""
     return getattr(import_module("prmflow.domains.math.grading.algebra"), name)(*texts)

@@ -1,6 +1,6 @@
-"""What an answer may say besides its value: a sentence around it, a name before it, a unit or a quantifier after it.
+"""Strips an answer's qualifiers: a sentence around its value, a name before it, a unit or a quantifier after it.
 
-Each of these may also be part of the value. So two answers are the same if they are so bare, or as they stand.
+Each of these may also be part of the value. So two answers are equal if they match stripped or as written.
 """
 
 import re
@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from prmflow.domains.math.grading.notation import tidy
 from prmflow.domains.math.grading.options import named_option
-from prmflow.domains.math.grading.quantities import is_unit, measure_of
-from prmflow.domains.math.grading.sentences import stated_value
+from prmflow.domains.math.grading.quantities import is_unit, unit_name
+from prmflow.domains.math.grading.sentences import value_in_sentence
 
 # With one argument that is a sum, `x(x - 1)` is a product.
 NAMED = re.compile(
@@ -42,50 +42,50 @@ WORDS_IN_BRACKETS = re.compile(r"(?<=[\d}]) \((?!or |not |and )[A-Za-z]{3}[A-Za-
 VARIABLE = re.compile(r"(?<![\\A-Za-z])[A-Za-z]+(?![A-Za-z]| ?=)")
 
 
-class Bare(NamedTuple):
+class Stripped(NamedTuple):
     value: str
-    remarks: dict[str, str]
-    """What was taken off, by its kind."""
+    qualifiers: dict[str, str]
+    """What was stripped, by its kind."""
 
 
-def bare_values(gold: str, answer: str) -> tuple[str, str] | None:
-    """None if neither has a remark, or if their remarks contradict each other."""
-    ours = _bare(gold, False)
+def without_qualifiers(gold: str, answer: str) -> tuple[str, str] | None:
+    """None if neither has a qualifier, or if their qualifiers contradict each other."""
+    expected = _strip(gold, False)
     # The s of `\sqrt{2} s` may be a side. In an answer to be compared with a number, it can only be seconds.
-    theirs = _bare(answer, not VARIABLE.search(ours.value))
-    if any(theirs.remarks.get(kind, remark) != remark for kind, remark in ours.remarks.items()):
+    given = _strip(answer, not VARIABLE.search(expected.value))
+    if any(given.qualifiers.get(kind, qualifier) != qualifier for kind, qualifier in expected.qualifiers.items()):
         return None
-    if ("name" in ours.remarks or "name" in theirs.remarks) and "=" in ours.value + theirs.value:
+    if ("name" in expected.qualifiers or "name" in given.qualifiers) and "=" in expected.value + given.value:
         return None
-    return None if (ours.value, theirs.value) == (tidy(gold), tidy(answer)) else (ours.value, theirs.value)
+    return None if (expected.value, given.value) == (tidy(gold), tidy(answer)) else (expected.value, given.value)
 
 
 @lru_cache(maxsize=4096)
-def _bare(answer: str, is_number: bool) -> Bare:
-    # As they stand, three quarters are coins.
-    text, remarks = re.sub(r"^(\w+) (quarters?)$", r"\1-\2", tidy(answer)), {}
+def _strip(answer: str, is_number: bool) -> Stripped:
+    # Without the hyphen, "three quarters" would be read as coins.
+    text, qualifiers = re.sub(r"^(\w+) (quarters?)$", r"\1-\2", tidy(answer)), {}
     if named_option(text):
         text = text.rpartition(" (")[0]
-    if sentence := stated_value(text):
-        remarks["subject"], text = sentence
-    if (quantifier := QUANTIFIER.search(text)) and _is_about(quantifier, text[: quantifier.start()]):
+    if sentence := value_in_sentence(text):
+        qualifiers["subject"], text = sentence
+    if (quantifier := QUANTIFIER.search(text)) and _applies_to(quantifier, text[: quantifier.start()]):
         text = text[: quantifier.start()].rstrip(" ,;")
-        if extent := _extent(quantifier):
-            remarks["extent"] = extent
+        if extent := _range_of(quantifier):
+            qualifiers["extent"] = extent
     if named := NAMED.fullmatch(text):
-        text, remarks["name"] = named["value"], named["name"].replace(" ", "")
+        text, qualifiers["name"] = named["value"], named["name"].replace(" ", "")
     if (unit := ONE_LETTER_UNIT.search(text)) and (is_number or WRITTEN_AS_UNIT.search(answer)):
-        text, remarks["unit"] = ONE_LETTER_UNIT.sub("", text), measure_of(unit["unit"]) or unit["unit"]
+        text, qualifiers["unit"] = ONE_LETTER_UNIT.sub("", text), unit_name(unit["unit"]) or unit["unit"]
     elif (unit := UNIT_IN_WORDS.search(text)) and is_unit(f" {unit['unit']}"):
         text = text[: unit.start()] + f" {unit['unit']}"
-        if measure := measure_of(unit["unit"]):
-            remarks["unit"] = measure
+        if measure := unit_name(unit["unit"]):
+            qualifiers["unit"] = measure
     elif not re.search("base|more|less|least|most|sin|cos|tan|log|abc|xyz", text):
         text = WORDS_IN_BRACKETS.sub("", text)
-    return Bare(text.strip(), remarks)
+    return Stripped(text.strip(), qualifiers)
 
 
-def _is_about(quantifier: re.Match[str], value: str) -> bool:
+def _applies_to(quantifier: re.Match[str], value: str) -> bool:
     """In `a = 2, b \\in R`, what is said of b is a second part of the answer."""
     is_marked = quantifier["lead"] or (quantifier["after"] and not quantifier["bound"])
     if quantifier["bound"] and not re.match(r"for|\\forall", quantifier["lead"] or ""):
@@ -94,10 +94,11 @@ def _is_about(quantifier: re.Match[str], value: str) -> bool:
     return bool(is_marked) and any(letter in letters for letter in re.findall(r"\w", quantifier["letters"]))
 
 
-def _extent(quantifier: re.Match[str]) -> str:
-    """What the letters range over, in one spelling."""
+def _range_of(quantifier: re.Match[str]) -> str:
+    """The set that the variables range over, in a normal form."""
     if quantifier["bound"]:
         return re.sub(r"[ q]", "", quantifier["bound"])
     said = (quantifier["before"] or "") + (quantifier["after"] or "")
     names = [letter for word, letter in NUMBER_SETS.items() if word in said] or re.findall("[A-Z]", said)
-    return "".join(names[:1]) + "+" * bool(re.search(r"positive|\+", said))
+    name = names[0] if names else ""
+    return f"{name}+" if re.search(r"positive|\+", said) else name

@@ -7,7 +7,7 @@ SMALL = (
     "eighteen nineteen"
 )
 TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-SPELT = {word: value for value, word in enumerate(SMALL.split())} | {
+NUMBER_WORDS = {word: value for value, word in enumerate(SMALL.split())} | {
     word: 10 * n for n, word in enumerate(TENS.split(), 2)
 }
 PARTS = (
@@ -22,7 +22,7 @@ DENOMINATORS = {word: value for value, word in enumerate(PARTS.split(), 3)} | {
     "thousandth": 1000,
 }
 AT_START = r"(?:^|(?<=^negative )|(?<=^minus ))"
-WHOLE = rf"(?:(?:{TENS.replace(' ', '|')})[ -])?(?:{'|'.join(SPELT)})"
+WHOLE = rf"(?:(?:{TENS.replace(' ', '|')})[ -])?(?:{'|'.join(NUMBER_WORDS)})"
 WHOLE_NUMBER = re.compile(rf"(?ai){AT_START}{WHOLE}\b")
 FRACTION = re.compile(
     rf"(?ai){AT_START}(?:(?P<whole>{WHOLE}|\d+)[ -]and[ -])?(?:(?P<top>{WHOLE}|\d+|an?)(?P<gap>[ -]))?"
@@ -31,7 +31,7 @@ FRACTION = re.compile(
 
 
 def in_digits(text: str) -> str:
-    """With the number that `text` begins with as digits."""
+    """Rewrites a number in words at the start of `text` in digits."""
     return WHOLE_NUMBER.sub(lambda words: str(_value(words[0])), FRACTION.sub(_fraction, text))
 
 
@@ -48,4 +48,4 @@ def _fraction(words: re.Match[str]) -> str:
 
 
 def _value(words: str) -> int:
-    return int(words) if words.isdigit() else sum(SPELT.get(word, 1) for word in re.split("[ -]", words.lower()))
+    return int(words) if words.isdigit() else sum(NUMBER_WORDS.get(word, 1) for word in re.split("[ -]", words.lower()))

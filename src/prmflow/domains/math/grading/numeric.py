@@ -1,4 +1,4 @@
-"""The values of parsed answers, with a fixed number in place of each letter."""
+"""Numeric comparison of parsed answers, with a fixed number in place of each variable."""
 
 import zlib
 from typing import Any
@@ -10,8 +10,8 @@ EXACT, SHORT_DECIMAL, ROUNDED = map(sympy.Float, ("1e-45", "1e-14", "1e-5"))
 SLOW = (sympy.Sum, sympy.Integral, sympy.Product, sympy.Limit, sympy.Derivative)
 
 
-def scales_for(*expressions: Any) -> list[Any]:
-    """Points that lie far apart tell |x - 5| from 5 - x. Where a root is not real, its spellings differ in sign."""
+def sample_scales(*expressions: Any) -> list[Any]:
+    """Points that lie far apart tell |x - 5| from 5 - x. Where a root is not real, its forms differ in sign."""
     scales = [1, -1000, 1000]
     if any(each.has(sympy.Abs) for each in expressions):
         return scales
@@ -56,7 +56,7 @@ def differ_slightly(expected: Any, given: Any) -> bool:
 
 
 def values_of(parsed: Any, scale: Any = 1) -> list[Any] | None:
-    """Of an expression, tuple, set, interval or matrix. Each letter lies between `scale` and twice that."""
+    """Evaluates an expression, tuple, set, interval or matrix, with each variable between `scale` and twice that."""
 
     def letter(name: str) -> Any:
         return {"e": sympy.E, "i": sympy.I}.get(name) or scale * point(name)
