@@ -39,11 +39,11 @@ stages:
       - src/prmflow/domains/math/grading/equivalence.py
       - src/prmflow/domains/math/grading/exact.py
       - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/number_words.py
       - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/grading/qualifiers.py
       - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/remarks.py
       - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/spelling.py
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/domains/math/reading.py
       - src/prmflow/inference/load_errors.py
@@ -112,11 +112,11 @@ stages:
         - src/prmflow/domains/math/grading/equivalence.py
         - src/prmflow/domains/math/grading/exact.py
         - src/prmflow/domains/math/grading/notation.py
+        - src/prmflow/domains/math/grading/number_words.py
         - src/prmflow/domains/math/grading/options.py
+        - src/prmflow/domains/math/grading/qualifiers.py
         - src/prmflow/domains/math/grading/quantities.py
-        - src/prmflow/domains/math/grading/remarks.py
         - src/prmflow/domains/math/grading/sentences.py
-        - src/prmflow/domains/math/grading/spelling.py
         - src/prmflow/domains/math/grading/symbolic.py
         - src/prmflow/inference/attention.py
         - src/prmflow/inference/gpus.py
@@ -129,6 +129,7 @@ stages:
         - src/prmflow/inference/shape.py
         - src/prmflow/inference/source.py
         - src/prmflow/inference/token_cache.py
+        - src/prmflow/inference/torch_internals.py
         - src/prmflow/pipeline/data_checks.py
         - src/prmflow/pipeline/dvc/dependencies.py
         - src/prmflow/pipeline/dvc/plugin_code.py
@@ -198,11 +199,11 @@ stages:
       - src/prmflow/domains/math/grading/equivalence.py
       - src/prmflow/domains/math/grading/exact.py
       - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/number_words.py
       - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/grading/qualifiers.py
       - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/remarks.py
       - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/spelling.py
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/domains/math/mutation.py
       - src/prmflow/inference
@@ -357,11 +358,11 @@ stages:
       - src/prmflow/domains/math/grading/equivalence.py
       - src/prmflow/domains/math/grading/exact.py
       - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/number_words.py
       - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/grading/qualifiers.py
       - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/remarks.py
       - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/spelling.py
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/domains/math/mutation.py
       - src/prmflow/evaluation/baseline.py
@@ -458,11 +459,11 @@ stages:
       - src/prmflow/domains/math/grading/equivalence.py
       - src/prmflow/domains/math/grading/exact.py
       - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/number_words.py
       - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/grading/qualifiers.py
       - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/remarks.py
       - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/spelling.py
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/evaluation/diagnostics.py
       - src/prmflow/evaluation/intervals.py

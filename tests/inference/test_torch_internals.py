@@ -4,9 +4,10 @@ import platform
 
 import pytest
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoConfig
 
 from prmflow.inference import torch_internals
+from prmflow.inference.attention import obstacle_to_sharing
 from support.tiny import tiny_language_model
 
 needs_onednn = pytest.mark.skipif(
@@ -32,10 +33,23 @@ def test_the_int8_product_applies_the_zero_point_and_each_rows_scale():
     torch.testing.assert_close(found, (x.float() - 128) @ weight.float().T * scales)
 
 
-def test_transformers_has_the_attributes_that_attention_reads():
-    """They are read with a default, so a new name would change the answer without an error."""
-    for name in ("_is_stateful", "_supports_sdpa", "_supports_attention_backend"):
-        assert isinstance(getattr(PreTrainedModel, name), bool)
+@pytest.mark.parametrize(
+    ("model_type", "shares"),
+    [
+        ("llama", True),
+        ("qwen3", True),
+        ("bloom", False),
+        ("mamba", False),
+        ("jamba", False),
+        ("recurrent_gemma", False),
+    ],
+)
+def test_transformers_says_which_models_can_share_prefixes(model_type, shares):
+    """Its attributes are read with a default, so a new name would change the answer without an error."""
+    assert (obstacle_to_sharing(AutoConfig.for_model(model_type), 10) is None) == shares
+
+
+def test_transformers_keeps_the_attention_in_use_where_prmflow_sets_it():
     model = tiny_language_model()
     model.set_attn_implementation("eager")
     assert model.config._attn_implementation == "eager"

@@ -51,5 +51,5 @@ def test_deleting_a_versions_weights_keeps_its_other_files_and_the_originals(ori
     assert [file.file_size for file in list_artifacts(f"{root}/weights")] == [4]
     delete_artifacts(root, "weights")
     assert list_artifacts(f"{root}/weights") == []
-    assert [file.path for file in list_artifacts(root)] == ["MLmodel"]
+    assert [file.path.rpartition("/")[2] for file in list_artifacts(root)] == ["MLmodel"]
     assert len(list(original.root.rglob("model.safetensors"))) == 1

@@ -1,7 +1,7 @@
 """Runs a transformers model with a custom attention function, through the library's AttentionInterface.
 
 The private attributes of transformers that prmflow uses are all here. It has no public way to ask a model's class
-what attention it supports, or which is in use. tests/inference/test_torch_internals.py checks that they exist.
+what attention it supports, or which is in use. tests/inference/test_torch_internals.py checks what they give.
 """
 
 from collections.abc import Callable, Iterator
@@ -67,6 +67,7 @@ def obstacle_to_sharing(config: Any, length: int) -> str | None:
     config = config.get_text_config()
     layers = set(getattr(config, "layer_types", None) or ["sliding_attention"])
     window, model_class = getattr(config, "sliding_window", None), MODEL_MAPPING.get(type(config), None)
+    # Earlier releases of transformers mark a recurrent model as stateful, and later ones list its layer types.
     if getattr(model_class, "_is_stateful", False) or not layers <= {"full_attention", "sliding_attention"}:
         return "it has layers other than full attention"
     is_plain = getattr(model_class, "_supports_sdpa", False) or getattr(config, "attn_logit_softcapping", None)
