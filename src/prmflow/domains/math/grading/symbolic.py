@@ -19,7 +19,6 @@ TIMEOUT_SECONDS = 5
 _starting = threading.Lock()
 
 
-@lru_cache(maxsize=100_000)
 def compare_symbolically(gold: str, answer: str) -> bool | None:
     """None means a time-out. The order matters: math-verify is not symmetric."""
     verdict: bool | None = _in_worker("are_equal", gold, answer)
@@ -28,7 +27,7 @@ def compare_symbolically(gold: str, answer: str) -> bool | None:
 
 def differ_numerically(a: str, b: str) -> bool:
     """Whether their values differ at one point. That takes one parse per answer, and not one proof per pair."""
-    ours, theirs = _fingerprint(a), _fingerprint(b)
+    ours, theirs = _in_worker("fingerprint", a), _in_worker("fingerprint", b)
     if not ours or not theirs:
         return False
     return any(
@@ -38,12 +37,7 @@ def differ_numerically(a: str, b: str) -> bool:
     )
 
 
-@lru_cache(maxsize=100_000)
-def _fingerprint(answer: str) -> list[complex] | None:
-    values: list[complex] | None = _in_worker("fingerprint", answer)
-    return values
-
-
+@lru_cache(maxsize=200_000)
 def _in_worker(work: str, *texts: str) -> Any:
     with _starting:
         pool = _pool()
