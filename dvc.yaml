@@ -7,9 +7,9 @@ stages:
       - ${prepare.data}
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
-      - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
+      - src/prmflow/config/methods.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
       - src/prmflow/config/registry.py
@@ -25,16 +25,14 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/steps.py
+      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data
       - src/prmflow/data/labels
-      - src/prmflow/domains/__init__.py
-      - src/prmflow/domains/code/domain.py
+      - src/prmflow/domains
+      - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
-      - src/prmflow/domains/code/reading.py
-      - src/prmflow/domains/code/steps.py
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/math/domain.py
+      - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
       - src/prmflow/domains/math/grading/exact.py
@@ -45,7 +43,7 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
-      - src/prmflow/domains/math/reading.py
+      - src/prmflow/inference/completions.py
       - src/prmflow/inference/load_errors.py
       - src/prmflow/inference/pins.py
       - src/prmflow/inference/source.py
@@ -78,9 +76,9 @@ stages:
         - src/prmflow/clients
         - src/prmflow/config/annotation.py
         - src/prmflow/config/code.py
-        - src/prmflow/config/conflicts.py
         - src/prmflow/config/document.py
         - src/prmflow/config/evaluation.py
+        - src/prmflow/config/methods.py
         - src/prmflow/config/params.py
         - src/prmflow/config/preparation.py
         - src/prmflow/config/registry.py
@@ -97,17 +95,29 @@ stages:
         - src/prmflow/core/processes.py
         - src/prmflow/core/progress.py
         - src/prmflow/core/steps.py
+        - src/prmflow/core/syntax.py
         - src/prmflow/core/tree.py
+        - src/prmflow/data/builtin.py
+        - src/prmflow/data/cells.py
+        - src/prmflow/data/choices.py
+        - src/prmflow/data/collection.py
+        - src/prmflow/data/columns.py
+        - src/prmflow/data/decimals.py
+        - src/prmflow/data/golds.py
+        - src/prmflow/data/labels
+        - src/prmflow/data/objects.py
+        - src/prmflow/data/problems.py
+        - src/prmflow/data/protocol.py
+        - src/prmflow/data/rows.py
+        - src/prmflow/data/sources.py
+        - src/prmflow/data/stories.py
+        - src/prmflow/data/tables.py
+        - src/prmflow/data/text.py
+        - src/prmflow/data/unused.py
         - src/prmflow/domains
-        - src/prmflow/domains/code/domain.py
-        - src/prmflow/domains/code/grading/bubblewrap.py
-        - src/prmflow/domains/code/grading/demos.py
-        - src/prmflow/domains/code/grading/runner.py
-        - src/prmflow/domains/code/grading/sandbox.py
-        - src/prmflow/domains/code/grading/syscalls.py
-        - src/prmflow/domains/code/prompt.py
-        - src/prmflow/domains/code/steps.py
-        - src/prmflow/domains/math/domain.py
+        - src/prmflow/domains/code
+        - src/prmflow/domains/code/grading
+        - src/prmflow/domains/math
         - src/prmflow/domains/math/grading/answers.py
         - src/prmflow/domains/math/grading/equivalence.py
         - src/prmflow/domains/math/grading/exact.py
@@ -119,6 +129,7 @@ stages:
         - src/prmflow/domains/math/grading/sentences.py
         - src/prmflow/domains/math/grading/symbolic.py
         - src/prmflow/inference/attention.py
+        - src/prmflow/inference/completions.py
         - src/prmflow/inference/gpus.py
         - src/prmflow/inference/hardware.py
         - src/prmflow/inference/limits.py
@@ -130,17 +141,16 @@ stages:
         - src/prmflow/inference/source.py
         - src/prmflow/inference/token_cache.py
         - src/prmflow/inference/torch_internals.py
-        - src/prmflow/pipeline/data_checks.py
         - src/prmflow/pipeline/dvc/dependencies.py
         - src/prmflow/pipeline/dvc/plugin_code.py
         - src/prmflow/pipeline/dvc/refill.py
-        - src/prmflow/pipeline/placement.py
-        - src/prmflow/pipeline/plan.py
         - src/prmflow/pipeline/workspace.py
-        - src/prmflow/planning
+        - src/prmflow/planning/memory.py
+        - src/prmflow/planning/serving.py
         - src/prmflow/rollout/context.py
         - src/prmflow/rollout/counts.py
         - src/prmflow/rollout/embedded
+        - src/prmflow/rollout/engines.py
         - src/prmflow/rollout/failures.py
         - src/prmflow/rollout/journal.py
         - src/prmflow/rollout/protocol.py
@@ -163,9 +173,9 @@ stages:
       - src/prmflow/clients
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
-      - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
+      - src/prmflow/config/methods.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
       - src/prmflow/config/registry.py
@@ -182,19 +192,30 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/steps.py
+      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/core/uct.py
+      - src/prmflow/data/builtin.py
+      - src/prmflow/data/cells.py
+      - src/prmflow/data/choices.py
+      - src/prmflow/data/collection.py
+      - src/prmflow/data/columns.py
+      - src/prmflow/data/decimals.py
+      - src/prmflow/data/golds.py
+      - src/prmflow/data/labels
+      - src/prmflow/data/objects.py
+      - src/prmflow/data/problems.py
+      - src/prmflow/data/protocol.py
+      - src/prmflow/data/rows.py
+      - src/prmflow/data/sources.py
+      - src/prmflow/data/stories.py
+      - src/prmflow/data/tables.py
+      - src/prmflow/data/text.py
+      - src/prmflow/data/unused.py
       - src/prmflow/domains
-      - src/prmflow/domains/code/domain.py
-      - src/prmflow/domains/code/grading/bubblewrap.py
-      - src/prmflow/domains/code/grading/demos.py
-      - src/prmflow/domains/code/grading/runner.py
-      - src/prmflow/domains/code/grading/sandbox.py
-      - src/prmflow/domains/code/grading/syscalls.py
-      - src/prmflow/domains/code/mutation.py
-      - src/prmflow/domains/code/prompt.py
-      - src/prmflow/domains/code/steps.py
-      - src/prmflow/domains/math/domain.py
+      - src/prmflow/domains/code
+      - src/prmflow/domains/code/grading
+      - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
       - src/prmflow/domains/math/grading/exact.py
@@ -205,20 +226,24 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
-      - src/prmflow/domains/math/mutation.py
       - src/prmflow/inference
-      - src/prmflow/pipeline/data_checks.py
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/plugin_code.py
       - src/prmflow/pipeline/dvc/refill.py
+      - src/prmflow/pipeline/models.py
+      - src/prmflow/pipeline/needs.py
       - src/prmflow/pipeline/placement.py
       - src/prmflow/pipeline/plan.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning
+      - src/prmflow/reward/backends/local.py
+      - src/prmflow/reward/backends/replicas.py
+      - src/prmflow/reward/backends/vllm.py
+      - src/prmflow/reward/backends/workers.py
+      - src/prmflow/reward/batcher.py
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
-      - src/prmflow/reward/live.py
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
@@ -227,16 +252,18 @@ stages:
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
-      - src/prmflow/reward/workers.py
       - src/prmflow/rollout/context.py
-      - src/prmflow/rollout/counts.py
       - src/prmflow/rollout/embedded
+      - src/prmflow/rollout/engines.py
       - src/prmflow/rollout/failures.py
       - src/prmflow/rollout/journal.py
       - src/prmflow/rollout/judge.py
       - src/prmflow/rollout/protocol.py
       - src/prmflow/rollout/remote
       - src/prmflow/rollout/sampler.py
+      - src/prmflow/search/explorer.py
+      - src/prmflow/search/methods.py
+      - src/prmflow/search/turns.py
       - stages/annotate.py
       - stages/entry.py
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
@@ -251,9 +278,9 @@ stages:
       - src/prmflow/annotators/visits.py
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
-      - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
+      - src/prmflow/config/methods.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
       - src/prmflow/config/registry.py
@@ -264,24 +291,34 @@ stages:
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
       - src/prmflow/core/nodes.py
+      - src/prmflow/core/plugins.py
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/steps.py
+      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/domains/code/domain.py
-      - src/prmflow/domains/code/grading/bubblewrap.py
-      - src/prmflow/domains/code/grading/demos.py
-      - src/prmflow/domains/code/grading/runner.py
-      - src/prmflow/domains/code/grading/sandbox.py
-      - src/prmflow/domains/code/grading/syscalls.py
-      - src/prmflow/domains/code/steps.py
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/grading.py
+      - src/prmflow/data/builtin.py
+      - src/prmflow/data/cells.py
+      - src/prmflow/data/choices.py
+      - src/prmflow/data/collection.py
+      - src/prmflow/data/columns.py
+      - src/prmflow/data/decimals.py
+      - src/prmflow/data/golds.py
+      - src/prmflow/data/labels
+      - src/prmflow/data/objects.py
+      - src/prmflow/data/problems.py
+      - src/prmflow/data/protocol.py
+      - src/prmflow/data/rows.py
+      - src/prmflow/data/sources.py
+      - src/prmflow/data/stories.py
+      - src/prmflow/data/tables.py
+      - src/prmflow/data/text.py
+      - src/prmflow/data/unused.py
+      - src/prmflow/domains
       - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/math/mutation.py
       - src/prmflow/inference
-      - src/prmflow/pipeline/data_checks.py
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/plugin_code.py
       - src/prmflow/pipeline/workspace.py
@@ -295,9 +332,6 @@ stages:
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
-      - src/prmflow/rollout/context.py
-      - src/prmflow/rollout/counts.py
-      - src/prmflow/rollout/protocol.py
       - src/prmflow/training
       - src/prmflow/training/frozen
       - stages/entry.py
@@ -319,12 +353,12 @@ stages:
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
       - src/prmflow/annotators/annotation.py
-      - src/prmflow/annotators/mutation.py
+      - src/prmflow/annotators/annotator.py
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
-      - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
+      - src/prmflow/config/methods.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
       - src/prmflow/config/registry.py
@@ -341,19 +375,29 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/steps.py
+      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/domains/__init__.py
-      - src/prmflow/domains/code/domain.py
-      - src/prmflow/domains/code/grading/bubblewrap.py
-      - src/prmflow/domains/code/grading/demos.py
-      - src/prmflow/domains/code/grading/runner.py
-      - src/prmflow/domains/code/grading/sandbox.py
-      - src/prmflow/domains/code/grading/syscalls.py
-      - src/prmflow/domains/code/mutation.py
-      - src/prmflow/domains/code/steps.py
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/math/domain.py
+      - src/prmflow/data/builtin.py
+      - src/prmflow/data/cells.py
+      - src/prmflow/data/choices.py
+      - src/prmflow/data/collection.py
+      - src/prmflow/data/columns.py
+      - src/prmflow/data/decimals.py
+      - src/prmflow/data/golds.py
+      - src/prmflow/data/labels
+      - src/prmflow/data/objects.py
+      - src/prmflow/data/problems.py
+      - src/prmflow/data/protocol.py
+      - src/prmflow/data/rows.py
+      - src/prmflow/data/sources.py
+      - src/prmflow/data/stories.py
+      - src/prmflow/data/tables.py
+      - src/prmflow/data/text.py
+      - src/prmflow/data/unused.py
+      - src/prmflow/domains
+      - src/prmflow/domains/code
+      - src/prmflow/domains/code/grading
+      - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
       - src/prmflow/domains/math/grading/exact.py
@@ -364,7 +408,6 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
-      - src/prmflow/domains/math/mutation.py
       - src/prmflow/evaluation/baseline.py
       - src/prmflow/evaluation/calibration.py
       - src/prmflow/evaluation/cases.py
@@ -387,7 +430,12 @@ stages:
       - src/prmflow/planning/places.py
       - src/prmflow/planning/serving.py
       - src/prmflow/planning/training.py
+      - src/prmflow/reward/backends/local.py
+      - src/prmflow/reward/backends/replicas.py
+      - src/prmflow/reward/backends/workers.py
+      - src/prmflow/reward/batcher.py
       - src/prmflow/reward/encoder.py
+      - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
@@ -397,14 +445,18 @@ stages:
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
-      - src/prmflow/reward/workers.py
       - src/prmflow/rollout/protocol.py
       - src/prmflow/training/backbone.py
+      - src/prmflow/training/deepspeed_internals.py
       - src/prmflow/training/frozen/backbone.py
       - src/prmflow/training/frozen/export.py
       - src/prmflow/training/frozen/prompt.py
       - src/prmflow/training/frozen/scorer.py
       - src/prmflow/training/frozen/store.py
+      - src/prmflow/training/losses.py
+      - src/prmflow/training/objective.py
+      - src/prmflow/training/objectives.py
+      - src/prmflow/training/zero.py
       - stages/entry.py
       - stages/evaluate.py
     params: [domain, code, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
@@ -421,12 +473,14 @@ stages:
     deps:
       - outputs/model
       - outputs/samples/${search.split}.jsonl
+      - src/prmflow/annotators/annotation.py
+      - src/prmflow/annotators/annotator.py
       - src/prmflow/clients
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
-      - src/prmflow/config/conflicts.py
       - src/prmflow/config/document.py
       - src/prmflow/config/evaluation.py
+      - src/prmflow/config/methods.py
       - src/prmflow/config/params.py
       - src/prmflow/config/preparation.py
       - src/prmflow/config/registry.py
@@ -443,18 +497,30 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/steps.py
+      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/core/uct.py
+      - src/prmflow/data/builtin.py
+      - src/prmflow/data/cells.py
+      - src/prmflow/data/choices.py
+      - src/prmflow/data/collection.py
+      - src/prmflow/data/columns.py
+      - src/prmflow/data/decimals.py
+      - src/prmflow/data/golds.py
+      - src/prmflow/data/labels
+      - src/prmflow/data/objects.py
+      - src/prmflow/data/problems.py
+      - src/prmflow/data/protocol.py
+      - src/prmflow/data/rows.py
+      - src/prmflow/data/sources.py
+      - src/prmflow/data/stories.py
+      - src/prmflow/data/tables.py
+      - src/prmflow/data/text.py
+      - src/prmflow/data/unused.py
       - src/prmflow/domains
-      - src/prmflow/domains/code/domain.py
-      - src/prmflow/domains/code/grading/bubblewrap.py
-      - src/prmflow/domains/code/grading/demos.py
-      - src/prmflow/domains/code/grading/runner.py
-      - src/prmflow/domains/code/grading/sandbox.py
-      - src/prmflow/domains/code/grading/syscalls.py
-      - src/prmflow/domains/code/prompt.py
-      - src/prmflow/domains/code/steps.py
-      - src/prmflow/domains/math/domain.py
+      - src/prmflow/domains/code
+      - src/prmflow/domains/code/grading
+      - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
       - src/prmflow/domains/math/grading/exact.py
@@ -470,19 +536,25 @@ stages:
       - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
+      - src/prmflow/evaluation/searches.py
       - src/prmflow/evaluation/votes.py
       - src/prmflow/inference
-      - src/prmflow/pipeline/data_checks.py
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/models.py
+      - src/prmflow/pipeline/needs.py
       - src/prmflow/pipeline/placement.py
       - src/prmflow/pipeline/plan.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning
+      - src/prmflow/reward/backends/local.py
+      - src/prmflow/reward/backends/replicas.py
+      - src/prmflow/reward/backends/vllm.py
+      - src/prmflow/reward/backends/workers.py
+      - src/prmflow/reward/batcher.py
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
-      - src/prmflow/reward/live.py
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
@@ -491,12 +563,12 @@ stages:
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
-      - src/prmflow/reward/workers.py
       - src/prmflow/rollout/context.py
-      - src/prmflow/rollout/counts.py
       - src/prmflow/rollout/embedded
+      - src/prmflow/rollout/engines.py
       - src/prmflow/rollout/failures.py
       - src/prmflow/rollout/journal.py
+      - src/prmflow/rollout/judge.py
       - src/prmflow/rollout/protocol.py
       - src/prmflow/rollout/remote
       - src/prmflow/rollout/sampler.py

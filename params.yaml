@@ -112,7 +112,7 @@ train:
   backbone: HuggingFaceTB/SmolLM2-1.7B-Instruct  # Hub name or folder of the language model to start from.
   revision: main                # Hub branch, tag or commit of the backbone.
   view: full                    # What the model sees of the steps.
-  loss: hard                    # What the model learns from the labels.
+  loss: hard                    # The objective: soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path.
   neutral: positive             # How neutral counts: as a label under a loss with no class for it, and in a score until that is tuned.
   pair_gap: 0.0                 # With `pairwise`: two sibling steps are a pair when their values differ by more than this.
   pair_target: hard             # With `pairwise`: the better step is preferred outright, or with chance (1 + p - q) / 2.

@@ -12,22 +12,24 @@ import harness
 from policies import add_server_options, mawps, sampled_trees, served
 
 from prmflow.annotators.annotation import Annotation, Models
-from prmflow.annotators.methods import annotate_tree
+from prmflow.annotators.run import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.config.params import Params
 from prmflow.core.concurrency import for_each
 from prmflow.core.files import Record
 from prmflow.core.tree import Tree
-from prmflow.rollout.sampler import open_policy
+from prmflow.pipeline.models import open_sampler
 
 SAMPLES, SETTINGS = 4, Annotate(method="omegaprm", rollouts_per_probe=8, budget=16)
 
 
 async def annotate(trees: Sequence[Tree], params: Params, at_once: int) -> tuple[list[Annotation], Record]:
     done: list[Annotation] = []
-    async with open_policy(params, None) as policy:
+    async with open_sampler(params) as policy:
         with harness.timed(f"annotation, {at_once} at a time") as timing:
-            await for_each(trees, lambda tree: annotate_tree(tree, Models(policy), SETTINGS), done.append, at_once)
+            await for_each(
+                trees, lambda tree: annotate_tree(tree, Models(policy, policy.domain), SETTINGS), done.append, at_once
+            )
     counts = sum((each.counts for each in done), Counter[str]())
     names = ("labelled_problems", "first_errors", "labels", "rollouts", "tokens")
     return done, {name: counts[name] for name in names} | {"seconds": timing.seconds}
@@ -36,7 +38,7 @@ async def annotate(trees: Sequence[Tree], params: Params, at_once: int) -> tuple
 async def compare(arguments: argparse.Namespace) -> Record:
     problems = mawps(arguments.problems)
     async with served(arguments) as params:
-        async with open_policy(params, None) as policy:
+        async with open_sampler(params) as policy:
             trees = await sampled_trees(problems, policy, SAMPLES)
         together, ours = await annotate(trees, params, params.runtime.concurrency)
         in_turn, theirs = await annotate(trees, params, 1)

@@ -21,7 +21,7 @@ from prmflow.core.progress import note
 from prmflow.core.tree import Tree, read_trees
 from prmflow.evaluation.calibration import Calibration
 from prmflow.inference.pins import pinned_backbone
-from prmflow.pipeline.scorer import own_scorer
+from prmflow.pipeline.scorer import own_model_loader
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import build_examples
@@ -82,8 +82,8 @@ def fitted_rows(workspace: Workspace, tokens: int, seeds: int) -> Iterator[tuple
 def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
     held_out = HeldOut(workspace, arguments.real_errors)
-    with own_scorer(workspace, workspace.params()) as model:
-        own = [held_out.measure(Trained(model, Calibration.load(workspace.calibration).scoring))]
+    model = own_model_loader(workspace, workspace.params())()
+    own = [held_out.measure(Trained(model, Calibration.load(workspace.calibration).scoring))]
     figures = held_out.description() | {"own_model": over_seeds(own, own)}
 
     results, sizes = defaultdict[str, list[Figures]](list), defaultdict[str, list[int]](list)

@@ -1,9 +1,10 @@
 """What the comparisons measure each head on, and how the figures of its seeds are put together."""
 
+import asyncio
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from label_sets import Trained
@@ -17,17 +18,19 @@ from prmflow.core.files import Record
 from prmflow.core.tree import Tree, read_trees
 from prmflow.data.collection import read_sources
 from prmflow.data.sources import read_file
-from prmflow.domains import get_domain
+from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.intervals import RESAMPLES
 from prmflow.evaluation.leads import outcomes
-from prmflow.evaluation.scoring import collect_samples
+from prmflow.evaluation.scoring import answered, collect_samples
 from prmflow.evaluation.step_metrics import STEP_METRICS, Floats, Statistic
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.backends.local import LocalBackend
+from prmflow.reward.batcher import UNMERGED, Batcher
 from prmflow.reward.scores import AGGREGATIONS
-from prmflow.rollout.sampler import Sampler, start_engine
+from prmflow.rollout.protocol import Policy
 
 
 class Figure(NamedTuple):
@@ -49,7 +52,7 @@ class HeldOut:
         if not test:
             raise InputError("The comparisons report on test, which has no samples. Raise generate.samples.test.")
         self._sampled = test + extra
-        models = Models(Sampler(workspace.params(), None, start_engine))  # Mutation never starts it.
+        models = Models(cast(Policy, None), self._domain)  # Mutation samples nothing.
         self._labelled = {"planted": [own for tree in test if (own := _planted(tree, models)).labels]}
         if real_errors:
             self._labelled["real"] = read_sources(
@@ -69,16 +72,22 @@ class HeldOut:
 
     def tuned(self, trained: Trained) -> Trained:
         """With the aggregation that ranks best on validation, since no one suits all kinds of labels."""
-        problems = [collect_samples(tree, self._domain, trained.model) for tree in self._validation]
-        cards = [replace(trained.scoring, aggregation=name) for name in AGGREGATIONS]
+        problems = [
+            collect_samples(tree, self._domain, trained.model.probabilities(answered(tree)))
+            for tree in self._validation
+        ]
+        choices = [replace(trained.scoring, aggregation=name) for name in AGGREGATIONS]
         return replace(
-            trained, scoring=max(cards, key=lambda scoring: sum(ranking(each, scoring) or 0 for each in problems))
+            trained, scoring=max(choices, key=lambda scoring: sum(ranking(each, scoring) or 0 for each in problems))
         )
 
     def measure(self, trained: Trained) -> Figures:
         scoring, problems = (
             trained.scoring,
-            [collect_samples(tree, self._domain, trained.model) for tree in self._sampled],
+            [
+                collect_samples(tree, self._domain, trained.model.probabilities(answered(tree)))
+                for tree in self._sampled
+            ],
         )
         own = outcomes(problems, scoring)
         majority = {(each.family, each.id): accuracy(each, "majority_vote", len(each), scoring) for each in problems}
@@ -87,7 +96,8 @@ class HeldOut:
             "vote_gain": _mean(np.array([own["weighted_vote"][problem] - majority[problem] for problem in majority])),
         }
         for name, trees in self._labelled.items():
-            cases = score_cases(trees, trained.model, f"score the {name} errors")
+            scorer = Batcher(LocalBackend(trained.model), batch_size=UNMERGED)
+            cases = asyncio.run(score_cases(trees, scorer, f"score the {name} errors"))
             statistics |= {f"{name}_{metric}": of(cases, scoring) for metric, of in STEP_METRICS.items()}
         return {name: Figure(each.value, each.resampled()) for name, each in statistics.items() if each}
 

@@ -3,6 +3,7 @@
 Only the reward model and the registry are stand-ins. The rest is what a run does.
 """
 
+import asyncio
 import json
 import random
 import sys
@@ -20,6 +21,7 @@ from prmflow.core.problem import Problem, write_problems
 from prmflow.core.tree import ROOT, Rollout, Tree, tree_writer
 from prmflow.pipeline.creation import create_workspace
 from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.batcher import Batcher
 from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from prmflow.rollout.counts import SampleCounts
@@ -29,10 +31,12 @@ SPLITS = ("train", "validation", "test", "extra")
 
 
 class InstantScorer:
+    scoring = ScoringConfig()
+
     def __init__(self, seed: int) -> None:
         self._rng = np.random.default_rng(seed)
 
-    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
+    async def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
         return [StepProbabilities(self._rng.random(len(steps), np.float32).tolist(), []) for _, steps in solutions]
 
 
@@ -77,8 +81,8 @@ def _solution(visit: int, rng: random.Random) -> Rollout:
 def evaluate(workspace: Workspace) -> None:
     from prmflow.stages import evaluate as stage
 
-    with patch.object(stage, "own_scorer", lambda *_: nullcontext(InstantScorer(0))):
-        stage.evaluate(workspace, workspace.params())
+    with patch.object(stage, "own_scorer", lambda *_: nullcontext(Batcher(InstantScorer(0)))):
+        asyncio.run(stage.evaluate(workspace, workspace.params()))
 
 
 def gate(workspace: Workspace) -> None:
@@ -93,8 +97,8 @@ def gate(workspace: Workspace) -> None:
         record=lambda _, name: nullcontext(workspace.calibration if name == TUNING else workspace.problems("train")),
         checkpoint=lambda _: nullcontext(workspace.model),
     )
-    with patch.object(contenders, "folder_scorer", lambda *_: nullcontext(InstantScorer(1))):
-        held = contenders.contest(registry, workspace, workspace.params(), version, version)
+    with patch.object(contenders, "folder_scorer", lambda *_: nullcontext(Batcher(InstantScorer(1)))):
+        held = asyncio.run(contenders.contest(registry, workspace, workspace.params(), version, version))
     print(decide(held.challenger, held.champion, "best_of_n", held.rules).reason)
 
 

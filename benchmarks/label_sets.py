@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from prmflow.annotators.annotation import Models
-from prmflow.annotators.methods import annotate_tree
+from prmflow.annotators.run import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import Progress
 from prmflow.core.tree import Tree
+from prmflow.pipeline.models import open_sampler
 from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.protocol import BatchScorer
+from prmflow.reward.backends.local import Model
 from prmflow.reward.scores import Scored, ScoringConfig
-from prmflow.rollout.sampler import open_policy
 
 
 @dataclass(frozen=True)
 class Trained:
-    model: BatchScorer
+    model: Model
     scoring: ScoringConfig
 
     async def score(self, question: str, steps: Sequence[str]) -> Scored:
@@ -35,10 +35,10 @@ def annotated(
     params = Annotate(**settings)
 
     async def label_all() -> list[Tree]:
-        async with open_policy(workspace.params(), workspace.store) as policy:
+        async with open_sampler(workspace.params(), workspace.journals) as policy:
 
             async def label(tree: Tree) -> Tree:
-                annotation = await annotate_tree(tree, Models(policy, selector=selector), params)
+                annotation = await annotate_tree(tree, Models(policy, policy.domain, selector=selector), params)
                 progress.advance()
                 return annotation.tree
 

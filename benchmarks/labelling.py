@@ -20,6 +20,7 @@ from prmflow.annotators.omegaprm import find_first_errors
 from prmflow.config.annotation import Annotate, OmegaPrm
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
+from prmflow.domains.math.domain import MathDomain
 
 STEPS, SAMPLES, TOKENS_A_STEP = 8, 8, 20
 PARAMS = Annotate(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
@@ -72,7 +73,7 @@ def case(seed: int, risks: str, lucky: float) -> tuple[Simulation, Tree]:
 
 async def run(method: str, policy: Simulation, tree: Tree) -> tuple[bool, int, list[float]]:
     """Whether the first error was found, the tokens spent, and the errors of the solution's soft labels."""
-    annotation = Annotation(tree, Models(policy), PARAMS)
+    annotation = Annotation(tree, Models(policy, MathDomain()), PARAMS)
     annotation.solutions = [solution := next(each for each in annotation.solutions if not each.correct)]
     labels: list[Label]
     if method == "omegaprm":

@@ -10,7 +10,6 @@ import json
 import time
 from collections import Counter
 
-from prmflow.annotators.mutation import mutation_labels
 from prmflow.config.annotation import Mutation
 from prmflow.config.params import Params
 from prmflow.config.preparation import Prepare
@@ -18,8 +17,8 @@ from prmflow.core.concurrency import for_each
 from prmflow.core.errors import exit_on_error
 from prmflow.core.progress import Progress
 from prmflow.data.collection import collect
-from prmflow.domains import CodeDomain
-from prmflow.domains.code.grading.sandbox import CORES, Sandbox
+from prmflow.domains.code.domain import CodeDomain
+from prmflow.domains.code.grading.sandbox import CORES
 
 ALLOWED_SECONDS = 600
 
@@ -32,13 +31,13 @@ def main() -> None:
     arguments = parser.parse_args()
     settings = Mutation(mutants_per_line=arguments.mutants_per_line, seconds=arguments.seconds)
 
-    started, sandbox, counts = time.monotonic(), Sandbox(params.code), Counter[str]()
-    collection = collect(Prepare(data=arguments.file), CodeDomain(sandbox))
+    started, domain, counts = time.monotonic(), CodeDomain(params.code), Counter[str]()
+    collection = collect(Prepare(data=arguments.file), domain)
     tasks, checked = collection.problems, time.monotonic()
     with Progress("mutate", len(tasks), "tasks") as progress:
         labelling = for_each(
             tasks,
-            lambda task: mutation_labels(task, sandbox, settings, counts),
+            lambda task: domain.mutate_reference(task, settings, counts),
             lambda _: progress.advance(),
             params.runtime.concurrency,
         )

@@ -17,9 +17,10 @@ from prmflow.annotators.omegaprm import find_first_errors
 from prmflow.config.annotation import Annotate, OmegaPrm
 from prmflow.core.files import Record
 from prmflow.core.tree import ROOT, Rollout, Tree
+from prmflow.domains.math.domain import MathDomain
 from prmflow.evaluation.intervals import named_interval, paired_gain
+from prmflow.pipeline.models import open_sampler
 from prmflow.rollout.protocol import Policy
-from prmflow.rollout.sampler import open_policy
 
 SAMPLES, SETTINGS = 4, Annotate(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
 
@@ -27,7 +28,7 @@ SAMPLES, SETTINGS = 4, Annotate(budget=1000, rollouts_per_probe=8, omegaprm=Omeg
 async def search(method: str, tree: Tree, policy: Policy) -> tuple[bool, int]:
     path, place, answer = plant(tree.problem)
     solution = Rollout(ROOT, path, "finished", 0, "planted", SAMPLES, answer, answer == tree.problem.answer)
-    annotation = Annotation(Tree(tree.problem, [*tree.rollouts, solution]), Models(policy), SETTINGS)
+    annotation = Annotation(Tree(tree.problem, [*tree.rollouts, solution]), Models(policy, MathDomain()), SETTINGS)
     annotation.solutions = annotation.solutions[-1:]
     if method == "omegaprm":
         found = [len(node) - 1 for node in await find_first_errors(annotation, SETTINGS)]
@@ -39,7 +40,7 @@ async def search(method: str, tree: Tree, policy: Policy) -> tuple[bool, int]:
 
 async def compare(arguments: argparse.Namespace) -> Record:
     hits, figures = {}, {}
-    async with open_policy(PARAMS, None) as policy:
+    async with open_sampler(PARAMS) as policy:
         trees = await sampled_trees(plantable_problems(arguments.problems), policy, SAMPLES)
         trees = [tree for tree in trees if tree.tally(ROOT).wins]  # The question filter.
         harness.require(bool(trees), "The policy solved no problem (raise --problems)")

@@ -23,7 +23,7 @@ from prmflow.inference.source import policy_source
 from prmflow.rollout.protocol import Policy
 from prmflow.rollout.solutions import sampled_tree
 
-PARAMS = Params().with_policy(max_tokens=96)
+PARAMS = Params.model_validate({"policy": {"max_tokens": 96}})
 WARM_UP = Problem("What is 2 + 3?", "5")
 
 
@@ -46,8 +46,9 @@ async def served(arguments: argparse.Namespace) -> AsyncIterator[Params]:
     if arguments.url:
         yield PARAMS.model_copy(update={"runtime": Runtime(urls=[arguments.url])})
         return
-    command = server_command(arguments.vllm_command, policy_source(PARAMS.policy))
-    async with aiohttp.ClientSession() as session, vllm_server(command, PARAMS.runtime.startup_seconds, session) as url:
+    runtime = Runtime(vllm_command=arguments.vllm_command)
+    command = server_command(runtime, policy_source(PARAMS.policy))
+    async with aiohttp.ClientSession() as session, vllm_server(command, runtime, session) as url:
         yield PARAMS.model_copy(update={"runtime": Runtime(urls=[url])})
 
 

@@ -8,19 +8,19 @@ import harness
 import torch
 
 from prmflow.core.files import Record
-from prmflow.rollout.embedded.decoder import Draft
+from prmflow.inference.completions import Completion
+from prmflow.rollout.embedded.decoder import PartialCompletion
 from prmflow.rollout.embedded.engine import EmbeddedEngine
-from prmflow.rollout.protocol import Completion
 
 LEAST_AGREEMENT_IN_BF16 = 0.97
 """Rounding flips about one draw in a hundred there, and can move a chance by more than any useful tolerance."""
 
 
-def record_drafts(engine: EmbeddedEngine, finished: list[Draft]) -> None:
+def record_drafts(engine: EmbeddedEngine, finished: list[PartialCompletion]) -> None:
     """A completion has only its text, which may be tokenised in another way than it was sampled."""
     completion_of = engine.decoder._completion
 
-    def recording(draft: Draft) -> Completion | None:
+    def recording(draft: PartialCompletion) -> Completion | None:
         if completion := completion_of(draft):
             finished.append(draft)
         return completion
@@ -28,7 +28,7 @@ def record_drafts(engine: EmbeddedEngine, finished: list[Draft]) -> None:
     engine.decoder._completion = recording  # type: ignore[method-assign]
 
 
-def replay(model: Any, drafts: Sequence[Draft]) -> Record:
+def replay(model: Any, drafts: Sequence[PartialCompletion]) -> Record:
     """A token's miss is how far its random number lies from the numbers at which `model` draws that token.
 
     Each token follows the engine's own earlier ones, so a close draw that rounding flips does not spoil the rest.
@@ -44,7 +44,7 @@ def is_faithful(replayed: Record) -> bool:
 
 
 @torch.inference_mode()
-def _misses(model: Any, draft: Draft) -> torch.Tensor:
+def _misses(model: Any, draft: PartialCompletion) -> torch.Tensor:
     """For sampling with a temperature above 0 and no `top_p`."""
     request, tokens = draft.job.request, torch.tensor(draft.tokens)[:, None]
     read = torch.tensor([[*draft.job.prompt, *draft.tokens[:-1]]], device=model.device)

@@ -7,7 +7,7 @@ chance alone.
 
 import argparse
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import harness
@@ -21,13 +21,15 @@ from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.progress import note
 from prmflow.core.tree import ROOT
+from prmflow.domains.math.domain import MathDomain
 from prmflow.domains.prompt import Prompt
+from prmflow.inference.completions import Completion, Engine, Request
 from prmflow.inference.hardware import compute, device
 from prmflow.inference.source import policy_source
-from prmflow.rollout.embedded.decoder import Draft
+from prmflow.rollout.embedded.decoder import PartialCompletion
 from prmflow.rollout.embedded.engine import EmbeddedEngine
-from prmflow.rollout.protocol import Completion, Engine, Request
-from prmflow.rollout.sampler import StartEngine, open_policy, start_engine
+from prmflow.rollout.engines import start_engine
+from prmflow.rollout.sampler import Sampler
 
 SAMPLES = 8
 REPLAYED = 20
@@ -78,21 +80,32 @@ class Generate:
         return Completion(text, len(tokens), "length")
 
 
-async def measure(name: str, problems: Sequence[Problem], params: Params, start: StartEngine = start_engine) -> Record:
-    async with open_policy(params, None, start) as policy:
+StartEngine = Callable[[Params, Prompt], Awaitable[Engine]]
+
+
+async def own_engine(params: Params, prompt: Prompt) -> Engine:
+    return await start_engine(params.policy, params.runtime, prompt)
+
+
+async def measure(name: str, problems: Sequence[Problem], params: Params, start: StartEngine = own_engine) -> Record:
+    engine = await start(params, MathDomain().prompt(params.policy))
+    policy = Sampler(params.policy, MathDomain(), engine)
+    try:
         await policy.sample(WARM_UP, ROOT, range(1))
         with harness.timed(name) as timing:
             trees = await sampled_trees(problems, policy, SAMPLES)
+    finally:
+        await engine.close()
     tokens = sum(rollout.tokens for tree in trees for rollout in tree.rollouts)
     right = [tree.tally(ROOT).wins / SAMPLES for tree in trees]
     return {"right": right, "tokens": tokens, "seconds": timing.seconds, "tokens_per_second": tokens / timing.seconds}
 
 
 async def measure_and_replay(problems: Sequence[Problem]) -> Record:
-    drafts: list[Draft] = []
+    drafts: list[PartialCompletion] = []
 
     async def start(params: Params, prompt: Prompt) -> Engine:
-        engine = await start_engine(params, prompt)
+        engine = await own_engine(params, prompt)
         assert isinstance(engine, EmbeddedEngine)
         record_drafts(engine, drafts)
         return engine

@@ -16,7 +16,9 @@ from rereading import Rereader, add_model_option, reward_model
 
 from prmflow.core.files import Record
 from prmflow.data.sources import read_file
-from prmflow.reward.live import LiveScorer
+from prmflow.inference.hardware import compute
+from prmflow.reward.backends.local import LocalBackend, load_incremental
+from prmflow.reward.batcher import Batcher
 from prmflow.reward.protocol import Solution
 
 CANDIDATES = 4
@@ -41,7 +43,8 @@ def depths(solutions: int) -> Iterator[list[Solution]]:
 async def compare(arguments: argparse.Namespace) -> Record:
     levels = list(depths(arguments.solutions))
     with reward_model(arguments.model) as source:
-        scorer, rereader = await LiveScorer.start(source, fast=True), await Rereader.start(source)
+        model = await compute(lambda: load_incremental(source, fast=True))
+        scorer, rereader = Batcher(LocalBackend(model)), await Rereader.start(source)
         await asyncio.gather(scorer.score(*WARM_UP), rereader.last_scores([WARM_UP]))
         with harness.timed("prmflow's scorer") as ours:
             kept = [await asyncio.gather(*(scorer.score(*each) for each in level)) for level in levels]
@@ -53,7 +56,7 @@ async def compare(arguments: argparse.Namespace) -> Record:
     return {
         "candidates": len(scores),
         "largest_difference": gap,
-        "prmflow": {"tokens": scorer.reader.tokens_read, "seconds": ours.seconds},
+        "prmflow": {"tokens": model.reader.tokens_read, "seconds": ours.seconds},
         "rereading": {"tokens": rereader.tokens_read, "seconds": theirs.seconds},
         "ratio": theirs.seconds / ours.seconds,
     }

@@ -20,10 +20,12 @@ from prmflow.core.concurrency import for_each
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT
-from prmflow.inference.hardware import device
-from prmflow.reward.live import LiveScorer
-from prmflow.rollout.protocol import Request
-from prmflow.rollout.sampler import Sampler, open_policy
+from prmflow.inference.completions import Request
+from prmflow.inference.hardware import compute, device
+from prmflow.pipeline.models import open_sampler
+from prmflow.reward.backends.local import LocalBackend, load_incremental
+from prmflow.reward.batcher import Batcher
+from prmflow.rollout.sampler import Sampler
 from prmflow.search.methods import run_search
 from prmflow.search.turns import coordinated
 
@@ -51,7 +53,7 @@ class Models:
         return {"role": "assistant", "content": step.text.removesuffix(stop)}
 
 
-async def with_prmflow(problems: Sequence[Problem], policy: Sampler, scorer: LiveScorer, params: Params) -> Record:
+async def with_prmflow(problems: Sequence[Problem], policy: Sampler, scorer: Batcher, params: Params) -> Record:
     models = coordinated(policy, scorer, params.runtime, device().type)
     with harness.timed("prmflow's beam search") as timing:
         found = await asyncio.gather(*(run_search(problem, *models, SETTINGS) for problem in problems))
@@ -76,8 +78,9 @@ async def compare(arguments: argparse.Namespace) -> Record:
     harness.require_peer("its_hub")
     problems, ratios = mawps(arguments.problems), {}
     with reward_model(arguments.model) as source:
-        async with served(arguments) as params, open_policy(params, None) as policy:
-            scorer, rereader = await LiveScorer.start(source, fast=True), await Rereader.start(source)
+        async with served(arguments) as params, open_sampler(params) as policy:
+            model = await compute(lambda: load_incremental(source, fast=True))
+            scorer, rereader = Batcher(LocalBackend(model)), await Rereader.start(source)
             [trial] = await policy.sample(WARM_UP, ROOT, range(1))
             [reread] = await rereader.last_scores([(WARM_UP.question, trial.path)])
             gap = abs((await scorer.score(WARM_UP.question, trial.path)).scores[-1] - reread)

@@ -10,26 +10,29 @@ from pathlib import Path
 import harness
 
 from prmflow.core.files import Record
-from prmflow.core.progress import Progress
-from prmflow.core.tree import ROOT, read_trees
+from prmflow.core.tree import ROOT, Tree, read_trees
 from prmflow.evaluation.intervals import named_interval
 from prmflow.evaluation.scoring import sets_of
+from prmflow.pipeline.models import open_sampler
 from prmflow.pipeline.workspace import Workspace
-from prmflow.rollout.sampler import open_policy
+from prmflow.rollout.solutions import generate_trees
 
 
 async def solve(arguments: argparse.Namespace) -> Record:
     workspace, figures = Workspace(arguments.workspace), {}
     params = workspace.params()
-    params = params.greedy().with_policy(model=params.train.backbone, revision=params.train.revision)
-    async with open_policy(params, workspace.store) as policy:
+    backbone = params.policy.greedy().model_copy(
+        update={"model": params.train.backbone, "revision": params.train.revision}
+    )
+    params = params.model_copy(update={"policy": backbone})
+    async with open_sampler(params, workspace.journals) as policy:
         for split in ("test", "extra"):
             for name, trees in sets_of(split, read_trees(workspace.samples(split))).items():
-                problems = [tree.problem for tree in trees[: arguments.problems]]
-                with Progress(f"solve {name}", len(problems), "problems") as progress:
-                    policy.on_rollouts = progress.advance
-                    drawn = await asyncio.gather(*(policy.sample(each, ROOT, range(1)) for each in problems))
-                solved = [float(bool(rollout.correct)) for [rollout] in drawn]
+                problems, drawn = [tree.problem for tree in trees[: arguments.problems]], list[Tree]()
+                await generate_trees(
+                    problems, 1, policy, drawn.append, concurrency=len(problems), title=f"solve {name}"
+                )
+                solved = [float(tree.tally(ROOT).wins) for tree in drawn]
                 figures[name] = {"problems": len(solved), **named_interval("accuracy", solved)}
     return figures
 

@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 from trl_side import labelled_prefixes, spread, time_trl, tokenised
 
 from prmflow.annotators.annotation import Models
-from prmflow.annotators.methods import annotate_tree
+from prmflow.annotators.run import annotate_tree
 from prmflow.config.annotation import Mutation
 from prmflow.config.document import validate
 from prmflow.config.preparation import Prepare
@@ -41,12 +41,12 @@ from prmflow.data.splits import split
 from prmflow.domains.math.domain import MathDomain
 from prmflow.inference.hardware import has_bf16
 from prmflow.inference.source import backbone_source
+from prmflow.pipeline.models import open_sampler
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Row
 from prmflow.reward.passes import marked_logits
 from prmflow.reward.scores import ScoringConfig
-from prmflow.rollout.sampler import open_policy
 from prmflow.rollout.solutions import sampled_tree
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import Examples, build_examples
@@ -69,10 +69,10 @@ async def demo_trees(problems: int) -> list[Tree]:
 
     async def grown(problem: Problem) -> Tree:
         tree = await sampled_tree(problem, policy, params.generate.samples.train)
-        return (await annotate_tree(tree, Models(policy), search_alone)).tree
+        return (await annotate_tree(tree, Models(policy, policy.domain), search_alone)).tree
 
     note("Reading or sampling the demo's trees")
-    async with open_policy(params, Workspace(harness.CHECKOUT).store) as policy:
+    async with open_sampler(params, Workspace(harness.CHECKOUT).journals) as policy:
         return await asyncio.gather(*map(grown, training[:problems]))
 
 

@@ -6,6 +6,7 @@ too, and `pooled` also treats all labels as one source.
 """
 
 import argparse
+import asyncio
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +21,8 @@ from prmflow.evaluation.first_errors import first_error_threshold
 from prmflow.evaluation.step_metrics import first_error_f1, step_auc
 from prmflow.inference.pins import pinned_backbone
 from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.backends.local import LocalBackend
+from prmflow.reward.batcher import UNMERGED, Batcher
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.scorer import StoredScorer
@@ -29,7 +32,8 @@ from prmflow.training.frozen.store import FeatureStore
 
 def measure(fitted: Fitted, store: FeatureStore, trees: list[Tree]) -> Record:
     """A source with no sound solution has no F1."""
-    cases = score_cases(trees, StoredScorer(store, fitted.head), "score the source")
+    scorer = Batcher(LocalBackend(StoredScorer(store, fitted.head)), batch_size=UNMERGED)
+    cases = asyncio.run(score_cases(trees, scorer, "score the source"))
     best = replace(fitted.scoring, threshold=first_error_threshold(cases, fitted.scoring) or fitted.scoring.threshold)
     statistics = {
         "f1": first_error_f1(cases, fitted.scoring),

@@ -1,6 +1,6 @@
 """The retraining flow: each DVC stage, then registration, the gate and the report."""
 
-from contextlib import chdir, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ def retrain(root: Path) -> None:
     """A challenger that is refused is a normal outcome, and so is a run with nothing to do."""
     workspace = Workspace(root)
     try:
-        with naming_a_full_disk(workspace.root), chdir(workspace.root), workspace.locked():
+        with naming_a_full_disk(workspace.root), workspace.locked():
             _retrain(workspace)
     except Exception as error:
         if deployment.id:  # No command is there to print it.
@@ -126,9 +126,9 @@ def _retrain(workspace: Workspace) -> None:
     decision, is_news = promote_model.with_options(**retries)(workspace, params, version)
 
     name, tables = params.registry.name, summary.results(workspace)
-    ruling = [NOTHING_NEW] * (not stale and not is_new and not is_news) + summary.ruling(
-        name, version, is_new, decision
-    )
+    ruling = summary.ruling(name, version, is_new, decision)
+    if not (stale or is_new or is_news):
+        ruling.insert(0, NOTHING_NEW)
     get_run_logger().info(" ".join(ruling))
     if is_news and (decision.promoted or decision.awaits_approval):
         state = "is the champion" if decision.promoted else "awaits approval"
@@ -142,7 +142,7 @@ def _retrain(workspace: Workspace) -> None:
         note(on_report)
     leave_artifact(workspace, [*ruling, on_report], tables)
     if deployment.id:  # A schedule's log is read for what is new.
-        print("\n".join([*tables * is_new, *ruling]), flush=True)
+        print("\n".join([*tables, *ruling] if is_new else ruling), flush=True)
     else:
         next_command = summary.next_command(workspace, params, decision.promoted)
         print("\n".join(["", *tables, *ruling, *ending, "", "Next:", f"  {next_command}"]), flush=True)

@@ -14,6 +14,8 @@ from prmflow.core.files import write_json
 from prmflow.core.processes import clean_up_on_sigterm
 from prmflow.core.progress import note
 from prmflow.inference.pins import start_lock
+from prmflow.pipeline.conflicts import refuse_conflicts
+from prmflow.pipeline.data_checks import check_data
 from prmflow.pipeline.dvc.dependencies import declare_dependencies
 from prmflow.pipeline.workspace import Workspace
 
@@ -25,7 +27,7 @@ def run_stage(stage: Callable[..., object]) -> None:
         # `dvc exp run --temp` works in a copy, and names the original in DVC_ROOT.
         is_experiment = "DVC_EXP_BASELINE_REV" in os.environ
         workspace = Workspace(Path.cwd(), Path(os.environ.get("DVC_ROOT", ".")) if is_experiment else None)
-        params = workspace.params()
+        params = refuse_conflicts(workspace.params())
         if params.algorithms != Algorithms():
             raise InputError(
                 "params.yaml is from another release of prmflow. Run `prmflow run`, or set its `algorithms` to "
@@ -34,6 +36,8 @@ def run_stage(stage: Callable[..., object]) -> None:
         if declare_dependencies(workspace, params):  # Under plain DVC, which has read the file by now.
             note("dvc.yaml now lists more of what the stages read, so DVC may run them once more.")
         start_lock(workspace.root)
+        if stage.__name__ != "prepare":
+            check_data(workspace, params)
         started = time.monotonic()
         result = stage(workspace, params, *sys.argv[1:])
         if inspect.iscoroutine(result):

@@ -6,7 +6,8 @@ from prmflow.config.params import Params
 from prmflow.core.files import count_records, write_json
 from prmflow.core.problem import Problem
 from prmflow.core.tree import read_trees
-from prmflow.domains import Domain, get_domain
+from prmflow.domains.domain import Domain
+from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import calibrate, tuning_ids
 from prmflow.evaluation.cases import score_cases
@@ -17,15 +18,16 @@ from prmflow.evaluation.scoring import score_trees, set_name, sets_of
 from prmflow.pipeline.mutants import mutated_trees
 from prmflow.pipeline.scorer import own_scorer
 from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.protocol import BatchScorer
+from prmflow.reward.batcher import Batcher
 from prmflow.reward.scores import ScoringConfig
+from prmflow.training.objective import get_objective
 
 from .entry import run_stage
 
 HELD_OUT = ("validation", "test", "extra")
 
 
-def evaluate(workspace: Workspace, params: Params) -> None:
+async def evaluate(workspace: Workspace, params: Params) -> None:
     domain, settings = get_domain(params), params.evaluate
     labelled = {
         name: trees
@@ -33,16 +35,16 @@ def evaluate(workspace: Workspace, params: Params) -> None:
         for name, trees in sets_of(split, read_trees(workspace.imported(split))).items()
     }
     for split in ("validation", "test"):
-        if mutated := mutated_trees(workspace, params, domain, split):
+        if mutated := await mutated_trees(workspace, params, domain, split):
             labelled[split] = [*labelled.get(split, []), *mutated]
-    with own_scorer(workspace, params) as model:
-        problems, scored = _scored(workspace, domain, model)
-        cases = {name: score_cases(trees, model, f"find errors in {name}") for name, trees in labelled.items()}
+    async with own_scorer(workspace, params) as model:
+        problems, scored = await _scored(workspace, domain, model)
+        cases = {name: await score_cases(trees, model, f"find errors in {name}") for name, trees in labelled.items()}
 
     ids = tuning_ids(problems["validation"], settings.tuning_share)
     case_ids = tuning_ids([tree.problem for tree in labelled.get("validation", [])], settings.tuning_share)
-    if params.train.loss == "outcome":
-        settings = settings.model_copy(update={"aggregation": "last"})
+    if settings.aggregation == "auto" and (aggregation := get_objective(params.train).aggregation):
+        settings = settings.model_copy(update={"aggregation": aggregation})
     tuned_on = [problem for problem in scored.get("validation", []) if problem.id in ids]
     tuning_cases = [case for case in cases.get("validation", []) if case.id in case_ids]
     calibration = calibrate(tuned_on, tuning_cases, ScoringConfig.load(workspace.model), settings)
@@ -65,14 +67,14 @@ def evaluate(workspace: Workspace, params: Params) -> None:
     write_json(workspace.metrics("steps"), first_errors)
 
 
-def _scored(
-    workspace: Workspace, domain: Domain, model: BatchScorer
+async def _scored(
+    workspace: Workspace, domain: Domain, model: Batcher
 ) -> tuple[dict[str, list[Problem]], dict[str, list[ProblemSamples]]]:
     """The problems that have samples, and those samples, by their set's name."""
     problems, scored = defaultdict(list), defaultdict(list)
     for split in HELD_OUT:
         file = workspace.samples(split)
-        for problem, samples in score_trees(
+        for problem, samples in await score_trees(
             read_trees(file), count_records(file), domain, model, f"evaluate on {split}"
         ):
             problems[set_name(split, problem)].append(problem)

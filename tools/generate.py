@@ -10,13 +10,18 @@ import grimp
 from pydantic import BaseModel
 
 from prmflow.config.document import validate
+from prmflow.config.methods import ANNOTATORS, DOMAINS, OBJECTIVES, SEARCHES
 from prmflow.config.params import Params
 from prmflow.config.presets import list_presets, load_preset, render
 from prmflow.core.files import write_text
 from prmflow.pipeline.creation import DEPLOYMENT
+from prmflow.pipeline.dvc.dependencies import READERS
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by `make generated` from {source}."
+METHODS = {"domain": DOMAINS, "annotate.method": ANNOTATORS, "train.loss": OBJECTIVES, "search.method": SEARCHES}
+CHECKS = ("prmflow.pipeline.conflicts", "prmflow.pipeline.data_checks")
+"""They read every method's record, and shape no output."""
 
 PARAMETERS_INTRODUCTION = """\
 # Parameters
@@ -35,10 +40,11 @@ The tables give the defaults, and each preset's value where it differs.
 def checkout_pipeline() -> str:
     """A workspace's dvc.yaml, in which each stage also depends on the code that it imports."""
     graph = grimp.build_graph("prmflow", "stages", exclude_type_checking_imports=True, cache_dir=None)
+    for module in CHECKS:
+        graph.remove_module(module)
 
     def with_code(match: re.Match[str]) -> str:
-        # Training runs in processes of its own, which no import leads to.
-        roots = {f"stages.{match['stage']}", *["prmflow.training.rank"] * (match["stage"] == "train")}
+        roots = {f"stages.{match['stage']}", *_loaded_by_name(match["stage"])}
         modules = roots.union(*map(graph.find_upstream_modules, roots))
         return match[0] + "".join(f"{match['indent']}- {path}\n" for path in _paths(modules))
 
@@ -46,6 +52,14 @@ def checkout_pipeline() -> str:
     stage = r"prmflow\.stages\.(?P<stage>\w+).*\n +deps:\n(?:(?P<indent> +)- .*\n)+"
     notice = NOTICE.format(source=f"{template.relative_to(ROOT)} and the stages' imports")
     return f"# {notice}\n" + re.sub(stage, with_code, template.read_text())
+
+
+def _loaded_by_name(stage: str) -> set[str]:
+    """The modules that a stage uses, and that no import leads to."""
+    paths = [path for parameter, table in METHODS.items() if stage in READERS[parameter] for path in table.values()]
+    if stage == "train":  # It runs in processes of its own.
+        paths.append("prmflow.training.rank")
+    return {path.partition(":")[0] for path in paths}
 
 
 def _paths(modules: set[str]) -> list[str]:

@@ -8,12 +8,27 @@ from prmflow.core.errors import InputError
 
 if TYPE_CHECKING:
     from prmflow.annotators.annotation import Annotation
+    from prmflow.annotators.annotator import Annotator
     from prmflow.core.tree import Label
+    from prmflow.domains.domain import Domain
     from prmflow.reward.model import RewardModel
     from prmflow.reward.scores import Scored
     from prmflow.search.explorer import Candidate, Explorer
+    from prmflow.training.objective import Objective, Term
 
-__all__ = ["Annotation", "Candidate", "Explorer", "InputError", "Label", "RewardModel", "Scored"]
+__all__ = [
+    "Annotation",
+    "Annotator",
+    "Candidate",
+    "Domain",
+    "Explorer",
+    "InputError",
+    "Label",
+    "Objective",
+    "RewardModel",
+    "Scored",
+    "Term",
+]
 
 # Huge pages for large tensors, which speed up a forward pass on a CPU. torch reads this at its first allocation.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -21,11 +36,15 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 # Imported on first use: torch takes seconds to load, and `prmflow --help` has no need of it.
 _LAZY = {
     "Annotation": "prmflow.annotators.annotation",
+    "Annotator": "prmflow.annotators.annotator",
     "Candidate": "prmflow.search.explorer",
+    "Domain": "prmflow.domains.domain",
     "Explorer": "prmflow.search.explorer",
     "Label": "prmflow.core.tree",
+    "Objective": "prmflow.training.objective",
     "RewardModel": "prmflow.reward.model",
     "Scored": "prmflow.reward.scores",
+    "Term": "prmflow.training.objective",
 }
 
 

@@ -6,11 +6,13 @@ import pytest
 from benchmarks.labelling import compare
 
 from prmflow.annotators.annotation import Models
-from prmflow.annotators.methods import annotate_tree
+from prmflow.annotators.run import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.config.training import Train
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Label, Tree
+from prmflow.domains.math.domain import MathDomain
+from prmflow.training.objective import get_objective
 from prmflow.training.terms import tree_terms
 from support.simulated import GOLD, SimulatedPolicy, planted_error, rollout
 
@@ -20,7 +22,9 @@ PROBLEM = Problem("A question", GOLD)
 def annotated(depth, error_rate, **params):
     async def run():
         tree = Tree(PROBLEM, await SimulatedPolicy(depth, error_rate).sample(PROBLEM, ROOT, range(8)))
-        return await annotate_tree(tree, Models(SimulatedPolicy(depth, 0)), Annotate(method="adaptive", **params))
+        return await annotate_tree(
+            tree, Models(SimulatedPolicy(depth, 0), MathDomain()), Annotate(method="adaptive", **params)
+        )
 
     return asyncio.run(run())
 
@@ -53,7 +57,7 @@ def test_training_counts_the_rollouts_of_labels_that_were_stored_with_none(param
     uncounted = [rollout("ab", "c", None), replace(rollout("ab", "c", False), one_step=True)]
     labels = [Label(tuple(node), value, 0, "adaptive") for node, value in {"a": 0.6, "ab": 0, "abc": 0}.items()]
     tree = Tree(PROBLEM, [rollout("", "abc", False), *probes, *uncounted], [*labels, Label(("z",), 1, 0, "people")])
-    terms = tree_terms(Tree.from_record(tree.to_record()), Train(**params), Counter())
+    terms = tree_terms(Tree.from_record(tree.to_record()), get_objective(Train(**params)), Train(**params), Counter())
     assert {"".join(term.nodes[0]): term.weight for term in terms} == weights
 
 

@@ -6,15 +6,19 @@ from dataclasses import replace
 import pytest
 
 from prmflow.annotators.annotation import Models
-from prmflow.annotators.methods import annotate_tree
+from prmflow.annotators.annotator import get_annotator
+from prmflow.annotators.run import annotate_tree
 from prmflow.annotators.selection import select
-from prmflow.config.annotation import ANNOTATORS, Annotate, Select
+from prmflow.config.annotation import Annotate, Select
+from prmflow.config.methods import ANNOTATORS
 from prmflow.config.training import Train
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
 from prmflow.core.uct import Branch, uct
+from prmflow.domains.math.domain import MathDomain
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from prmflow.rollout.judge import read_verdict
+from prmflow.training.objectives import PAIRWISE
 from prmflow.training.terms import tree_terms
 from support.simulated import GOLD, MISTAKE, Oracle, SimulatedPolicy, planted_error, rollout
 
@@ -25,7 +29,7 @@ ERRORS = {each.path: planted_error(each.path) for each in SOLUTIONS}
 
 def annotate(method, policy=None, helper=None, solutions=SOLUTIONS, problem=PROBLEM, **params):
     helper = helper or Oracle()
-    models = Models(policy or SimulatedPolicy(depth=4, error_rate=0), helper, helper, helper)
+    models = Models(policy or SimulatedPolicy(depth=4, error_rate=0), MathDomain(), helper, helper, helper)
     return asyncio.run(
         annotate_tree(Tree(problem, solutions), models, Annotate(method=method, **{"budget": 999} | params))
     )
@@ -58,7 +62,7 @@ def test_the_budget_holds_and_all_that_is_sampled_is_kept_and_counted(method, bu
     annotation = annotate(method, policy, budget=budget, rollouts_per_probe=2)
     new = annotation.tree.rollouts[len(SOLUTIONS) :]
     assert len(new) == annotation.counts["rollouts"] <= budget
-    assert bool(new) == Annotate(method=method).needs_rollouts
+    assert bool(new) == get_annotator(Annotate(method=method)).needs_rollouts
     assert annotation.counts["tokens"] == policy.tokens
     assert len({(each.start, each.visit, each.one_step) for each in annotation.tree.rollouts}) == len(SOLUTIONS) + len(
         new
@@ -106,7 +110,9 @@ def test_uct_is_the_papers_formula():
 
 def test_mcts_pairs_prefer_the_sound_sibling_to_the_mistake():
     tree = annotate("mcts", SimulatedPolicy(depth=3, error_rate=0.15), mcts={"iterations": 300}).tree
-    pairs = [term.nodes for term in tree_terms(tree, Train(loss="pairwise", pair_gap=0.7, min_visits=2), Counter())]
+    pairs = [
+        term.nodes for term in tree_terms(tree, PAIRWISE, Train(loss="pairwise", pair_gap=0.7, min_visits=2), Counter())
+    ]
     assert len(pairs) >= 10
     assert all(better[:-1] == worse[:-1] and MISTAKE not in "".join(better) for better, worse in pairs)
     assert sum(MISTAKE in worse[-1] for _, worse in pairs) >= 2 / 3 * len(pairs)  # The rest were unlucky.

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from prmflow.annotators.annotation import Annotation, Models
-from prmflow.annotators.methods import annotate_tree
 from prmflow.annotators.omegaprm import find_first_errors, priority
+from prmflow.annotators.run import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
+from prmflow.domains.math.domain import MathDomain
 from support.simulated import MISTAKE, SimulatedPolicy, rollout
 
 PROBLEM = Problem("A question", "7")
@@ -18,7 +19,7 @@ PROBLEM = Problem("A question", "7")
 
 def annotate(rollouts, policy, **params):
     params = Annotate(omegaprm={"max_searches": params.pop("max_searches", 100)}, **params)
-    annotation = Annotation(Tree(PROBLEM, rollouts), Models(policy), params)
+    annotation = Annotation(Tree(PROBLEM, rollouts), Models(policy, MathDomain()), params)
     first_errors = asyncio.run(find_first_errors(annotation, params))
     annotation.tree.labels = annotation.tree.rollout_labels()
     return SimpleNamespace(tree=annotation.tree, first_errors=first_errors)
@@ -63,7 +64,7 @@ def test_the_budget_is_used_and_never_exceeded(budget):
 def test_a_question_with_one_outcome_is_filtered_out(correct):
     policy = SimulatedPolicy()
     tree = Tree(PROBLEM, [rollout("", "ab", correct), rollout("", "cd", correct)])
-    result = asyncio.run(annotate_tree(tree, Models(policy), Annotate()))
+    result = asyncio.run(annotate_tree(tree, Models(policy, MathDomain()), Annotate()))
     assert (policy.calls, result.tree.labels, len(result.tree.rollouts)) == ([], [], 2)
 
 
@@ -96,7 +97,9 @@ def test_a_failed_request_is_no_wrong_rollout_and_its_visit_is_not_drawn_again()
             return [rollout(start, "", None, end="cut", tokens=0, visit=visit) for visit in visits]
 
     tree = Tree(PROBLEM, [rollout("", "a", True, visit=visit) for visit in (0, 2)])
-    [drawn] = asyncio.run(Annotation(tree, Models(Failing()), Annotate(cut_rollouts="wrong")).roll_out((), 1))
+    [drawn] = asyncio.run(
+        Annotation(tree, Models(Failing(), MathDomain()), Annotate(cut_rollouts="wrong")).roll_out((), 1)
+    )
     assert (drawn.visit, drawn.correct) == (3, None)
 
 

@@ -35,7 +35,7 @@ def test_params_keep_their_values_and_their_policy_identity():
     document = read_document(FOLDER / "params.yaml")
     params = validate(document)
     assert params.model_dump(exclude_unset=True) == document
-    assert policy_identity(params) == POLICY
+    assert policy_identity(params.policy, params.domain) == POLICY
 
 
 def test_a_problem_keeps_its_id_and_its_split():

@@ -5,11 +5,13 @@ from dvc.utils.serialize import load_yaml
 from ruamel.yaml import YAML
 from tools import generate
 
-from prmflow.config.conflicts import DataSummary, data_conflicts
 from prmflow.config.document import make_readable_for_dvc, read_document, validate
 from prmflow.config.params import Params
 from prmflow.config.presets import list_presets, load_preset, render
 from prmflow.core.errors import InputError
+from prmflow.data.summary import TrainingData
+from prmflow.pipeline.conflicts import refuse_conflicts
+from prmflow.pipeline.data_checks import data_conflicts
 from prmflow.pipeline.dvc.repro import STAGES
 from prmflow.pipeline.preflight import update_params
 from prmflow.pipeline.workspace import Workspace
@@ -24,7 +26,7 @@ def workspace(tmp_path, backbone):
 
 @pytest.mark.parametrize("name", list_presets())
 def test_each_preset_is_valid_and_survives_its_file(name):
-    params = validate(load_preset(name))
+    params = refuse_conflicts(validate(load_preset(name)))
     assert YAML(typ="safe").load(render(params)) == params.model_dump()
 
 
@@ -42,7 +44,7 @@ def test_a_change_touches_its_own_line_alone(workspace):
         ("train.epoch=3", r"train\.epoch is not a parameter\. Did you mean train\.epochs\?"),
         ("budget=3", r"Did you mean annotate\.budget or search\.budget\?"),
         ("train.epochs=0", r"train\.epochs cannot be 0"),
-        ("train.loss=sift", "'soft', 'hard'"),
+        ("train.loss=sift", "none of soft, hard"),
         ("train.epochs", "KEY=VALUE"),
         ("prepare.test_share=0.9", "nothing to train on"),
         ("prepare.data=absent.jsonl", r"absent\.jsonl does not exist"),
@@ -97,7 +99,7 @@ def test_a_bad_file_is_explained(workspace, text, message):
 )
 def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(document, reason):
     with pytest.raises(InputError, match=reason):
-        validate(document)
+        refuse_conflicts(validate(document))
 
 
 @pytest.mark.parametrize(
@@ -112,14 +114,14 @@ def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(document, 
     ],
 )
 def test_some_combinations_depend_on_the_data(document, reason):
-    [found] = data_conflicts(validate(document), DataSummary(0, 0, 0, 0))
+    [found] = data_conflicts(validate(document), TrainingData(0, 0, 0, 0))
     assert reason in found
-    assert list(data_conflicts(validate(document), DataSummary(9, 9, 1, 9, 9))) == []
+    assert list(data_conflicts(validate(document), TrainingData(9, 9, 1, 9, 9))) == []
 
 
 def test_slips_of_arithmetic_give_no_neutral_labels():
     params = validate({"annotate": {"method": "mutation"}, "train": {"loss": "three_class"}})
-    [found] = data_conflicts(params, DataSummary(0, 0, 0, 9))
+    [found] = data_conflicts(params, TrainingData(0, 0, 0, 9))
     assert "no training label is neutral" in found
 
 

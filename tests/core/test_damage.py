@@ -10,7 +10,7 @@ from prmflow.core.files import staged
 from prmflow.core.problem import read_problems, write_problems
 from prmflow.core.tree import read_trees, read_trees_of
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
-from prmflow.rollout.protocol import Completion
+from prmflow.inference.completions import Completion
 from support.labelled import labelled_trees, saved
 from support.scripted import Scripted
 from support.small import PROBLEMS

@@ -26,7 +26,7 @@ from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.domains.math import domain as math
 from prmflow.domains.math.grading import equivalence
-from prmflow.domains.math.grading.notation import tidy, values_in
+from prmflow.domains.math.grading.notation import listed_values, normalize
 from prmflow.domains.math.grading.quantities import stated_quantity
 from prmflow.domains.prompt import Prompt
 
@@ -156,7 +156,7 @@ def test_any_text_has_an_answer_or_none_and_any_two_answers_a_verdict(text, gold
     answer = MATH.extract(text)
     assert answer is None or answer.strip() == answer != ""
     assert MATH.grade(gold, text) in (True, False)
-    assert MATH.grade(text, text) == bool(tidy(text))
+    assert MATH.grade(text, text) == bool(normalize(text))
 
 
 @given(TEXT, ANSWERS, st.sampled_from(["\\boxed{%s}", "The answer is %s.", "#### %s"]))
@@ -188,7 +188,11 @@ def test_no_repeated_piece_hangs_the_grader(piece):
         assert not MATH.grade("77", MATH.extract(text) or "")
     for length in (90, 1900):
         text = f"1{piece * length}"[:length] + "!?"
-        assert (stated_quantity(tidy(text)), MATH.grade("77", text), bool(values_in(tidy(text)))) == (None, False, True)
+        assert (stated_quantity(normalize(text)), MATH.grade("77", text), bool(listed_values(normalize(text)))) == (
+            None,
+            False,
+            True,
+        )
 
 
 @given(

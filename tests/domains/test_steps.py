@@ -7,10 +7,10 @@ from prmflow.core.problem import Problem
 from prmflow.core.steps import split_into_spans
 from prmflow.domains.math.domain import MathDomain
 from prmflow.domains.prompt import Prompt
+from prmflow.inference.completions import Completion
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.scores import ScoringConfig
 from prmflow.reward.views import thought_and_expression
-from prmflow.rollout.protocol import Completion
 from support.scripted import Scripted
 from support.tiny import CHAT_TEMPLATE, tiny_tokenizer
 

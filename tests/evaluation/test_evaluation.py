@@ -11,7 +11,7 @@ from prmflow.evaluation.intervals import compare
 from prmflow.evaluation.leads import leads, outcomes
 from prmflow.evaluation.measures import measure_reranking, measure_searches
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.evaluation.scoring import collect_samples
+from prmflow.evaluation.scoring import answered, collect_samples
 from prmflow.evaluation.votes import accuracy, ranking
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
@@ -162,6 +162,7 @@ def test_a_solution_past_the_context_is_counted_and_cannot_win():
             return [StepProbabilities([0.9] * len(steps[:2]), []) for _, steps in solutions]
 
     rollouts = [Rollout((), ("a",) * steps, "finished", 1, "p", 0, str(steps), steps == 2) for steps in (2, 3)]
-    samples = collect_samples(Tree(Problem("?", "2"), rollouts), MathDomain(), Shortsighted())
+    tree = Tree(Problem("?", "2"), rollouts)
+    samples = collect_samples(tree, MathDomain(), Shortsighted().probabilities(answered(tree)))
     figures, _ = measure_reranking([samples], ScoringConfig())
     assert (figures["past_context"], figures["best_of_n"]["accuracy"]) == (1, 1)

@@ -1,5 +1,6 @@
 """What the gate and the intervals take for evidence."""
 
+import asyncio
 import random
 from dataclasses import replace
 
@@ -95,7 +96,9 @@ def workspace(tmp_path):
 
 def test_the_guards_have_mutation_labels_too(workspace):
     params = Params(annotate={"method": "mutation"})
-    sources = {label.source for tree in untuned_labels(workspace, params, set(), True) for label in tree.labels}
+    sources = {
+        label.source for tree in asyncio.run(untuned_labels(workspace, params, set(), True)) for label in tree.labels
+    }
     assert sources == {"test", "mutation"}
 
 
@@ -108,5 +111,5 @@ def test_a_file_of_guard_labels_loses_the_problems_that_were_tuned_on_and_their_
     ]
     (workspace.root / "guard.jsonl").write_text("\n".join(rows))
     params = Params(registry={"guards": {"labels": "guard.jsonl"}})
-    kept = untuned_labels(workspace, params, {by_samples.id}, True)
+    kept = asyncio.run(untuned_labels(workspace, params, {by_samples.id}, True))
     assert [tree.problem.question for tree in kept] == [new.question]

@@ -6,9 +6,9 @@ from prmflow.config.evaluation import Evaluate
 from prmflow.core.problem import Problem
 from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.calibration import calibrate
-from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.first_errors import first_error_threshold, measure_first_errors
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from support.scorers import scored_cases
 
 
 class Literal:
@@ -29,7 +29,7 @@ def cases(*solutions):
         )
         for number, (*scores, error) in enumerate(solutions)
     ]
-    return score_cases(trees, Literal(), "cases")
+    return scored_cases(trees, Literal())
 
 
 WORKED = cases(

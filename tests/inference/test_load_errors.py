@@ -59,7 +59,7 @@ def test_a_pinned_folder_with_a_cut_file_is_not_taken_for_another_model(backbone
     monkeypatch.chdir(tmp_path)
     start_lock(tmp_path)
     shutil.copytree(backbone, "teacher")
-    pinned(source := ModelSource("teacher", "main", "annotate.teacher.model"))
+    pinned(source := ModelSource("teacher", "main", "annotate.teacher.model", tmp_path))
     cut(tmp_path / "teacher/model.safetensors")
     with pytest.raises(InputError, match=r"teacher/model\.safetensors is cut short"):
         pinned(source)

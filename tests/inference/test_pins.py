@@ -9,8 +9,7 @@ from prmflow.inference.source import ModelSource
 
 
 @pytest.fixture(autouse=True)
-def in_a_workspace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def in_a_workspace(tmp_path):
     start_lock(tmp_path)
 
 
@@ -22,21 +21,21 @@ def test_a_branch_keeps_the_commit_that_it_had_at_first(tmp_path, monkeypatch):
         for path, text in ((cache / "snapshots" / commit / "config.json", "{}"), (cache / "refs/main", commit)):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)
-        return pinned(ModelSource("team/policy", "main", "policy.model")).revision
+        return pinned(ModelSource("team/policy", "main", "policy.model", tmp_path)).revision
 
     assert (publish(first), publish(second)) == (first, first)
-    LOCK.unlink()
+    (tmp_path / LOCK).unlink()
     assert publish(second) == second
-    assert not LOCK.exists()
+    assert not (tmp_path / LOCK).exists()
 
 
 def test_a_folder_that_holds_another_model_is_refused_until_it_gets_a_new_revision(backbone, tmp_path):
     weights = shutil.copytree(backbone, tmp_path / "teacher") / "model.safetensors"
-    source = ModelSource("teacher", "main", "annotate.teacher.model")
+    source = ModelSource("teacher", "main", "annotate.teacher.model", tmp_path)
     pinned(source)
     (tmp_path / "teacher/README.md").write_text("Notes change no model.")
     assert pinned(source) == source
     weights.write_bytes(weights.read_bytes()[:-4] + b"1234")
     with pytest.raises(InputError, match=r"not the model that it was.*annotate\.teacher\.revision"):
         pinned(source)
-    assert pinned(ModelSource("teacher", "second", "annotate.teacher.model")).revision == "second"
+    assert pinned(ModelSource("teacher", "second", "annotate.teacher.model", tmp_path)).revision == "second"

@@ -46,7 +46,7 @@ def phase_of(log):
 def journalled(workspace):
     """Each stored rollout by its seed, which is what the server sees of it."""
     rollouts = []
-    for file in workspace.store.glob("*/*/*.jsonl"):
+    for file in workspace.journals.glob("*/*/*.jsonl"):
         for row in map(json.loads, file.read_text().split("\n")[1:-1]):
             rollouts.append((seed_of(0, file.stem, row["start"], row["one_step"]) + row["visit"], row["steps"]))
     return sorted(rollouts)

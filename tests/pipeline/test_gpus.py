@@ -15,10 +15,10 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT
 from prmflow.inference import gpus
 from prmflow.inference.gpus import Gpus, present_gpus
-from prmflow.pipeline import placement as here
+from prmflow.pipeline import placement
+from prmflow.pipeline.models import open_sampler
 from prmflow.pipeline.workspace import Workspace
 from prmflow.planning.published import published_config
-from prmflow.rollout.sampler import open_policy
 from support.commands import in_process, prmflow
 from support.small import configure
 
@@ -90,9 +90,8 @@ def test_a_preset_is_planned_with_no_network_and_another_model_is_not(tmp_path):
 def test_a_run_that_cannot_fit_is_refused_before_any_stage(math_workspace, monkeypatch):
     from prmflow.flows import retrain
 
-    monkeypatch.setattr(here, "present_gpus", lambda: Gpus(1, 80 * 10**9, 64 * 10**9))
+    monkeypatch.setattr(placement, "present_gpus", lambda: Gpus(1, 80 * 10**9, 64 * 10**9))
     monkeypatch.setattr("prmflow.inference.hardware.has_bf16", lambda: True)
-    monkeypatch.chdir(math_workspace)
     with pytest.raises(InputError, match=r"which has 64\. It would fit with `--set train\.lora_rank=16`"):
         retrain._retrain(Workspace(math_workspace))
     assert not (math_workspace / "outputs").exists()
@@ -100,12 +99,12 @@ def test_a_run_that_cannot_fit_is_refused_before_any_stage(math_workspace, monke
 
 def test_the_server_is_started_as_planned_on_the_cards_that_are_visible(backbone, tmp_path, monkeypatch):
     async def sample():
-        async with open_policy(Params(policy={"model": backbone}, runtime=runtime), None) as policy:
+        async with open_sampler(Params(policy={"model": backbone}, runtime=runtime)) as policy:
             await policy.sample(Problem("2 + 3?", "5"), ROOT, range(1))
 
     record = "import json, os, sys; json.dump([os.environ['CUDA_VISIBLE_DEVICES'], *sys.argv], open('started', 'w'))"
     runtime = {"engine": "vllm", "vllm_command": shlex.join([sys.executable, "-c", record, "serve"])}
-    monkeypatch.setattr(here, "present_gpus", lambda: Gpus.named("2x80GB"))
+    monkeypatch.setattr("prmflow.rollout.engines.present_gpus", lambda: Gpus.named("2x80GB"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(RunError, match="exited with status 0"):
@@ -127,7 +126,6 @@ def test_the_self_test_sees_a_wrong_attention(tmp_path, monkeypatch):
     from prmflow.doctor.self_test import SelfTest
     from prmflow.inference import tree_attention
 
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(tree_attention, "blocking", lambda blocked, dtype: torch.zeros_like(blocked, dtype=dtype))
     with pytest.raises(RunError, match="off plain attention"):
-        SelfTest(Runtime()).attention()
+        SelfTest(Runtime(), tmp_path).attention()

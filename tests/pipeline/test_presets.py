@@ -251,7 +251,7 @@ def test_verifier_needs_no_policy_and_is_gated_on_its_own_held_out_labels(tmp_pa
     first = prmflow("run", *set_options(settings), cwd=workspace.root)
     assert "Promoted to champion: its step AUC" in first.stdout
     assert "first-error F1 beats position and words alone" in workspace.report.read_text()
-    assert (read_json(workspace.metrics("evaluate")), list(workspace.store.rglob("*.jsonl"))) == ({}, [])
+    assert (read_json(workspace.metrics("evaluate")), list(workspace.journals.rglob("*.jsonl"))) == ({}, [])
     steps = read_json(workspace.metrics("steps"))["validation"]
     assert steps["step_auc_low"] > steps["baseline_step_auc_high"]
 

@@ -72,7 +72,7 @@ def test_a_file_that_arrives_while_the_data_is_read_is_not_taken_for_read(tmp_pa
     (tmp_path / "data").mkdir()
     with (
         pytest.raises(RunError, match="changed while it was read"),
-        copying_sources(tmp_path / "data", tmp_path / "copy"),
+        copying_sources(Workspace(tmp_path), "data"),
     ):
         (tmp_path / "data/new.jsonl").write_text("{}")
     assert not (tmp_path / "copy").exists()

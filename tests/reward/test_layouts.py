@@ -5,13 +5,12 @@ import json
 
 import pytest
 import torch
-from prmflow.stages.annotate import _labellers
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from prmflow import InputError, RewardModel
 from prmflow.config.params import Params
-from prmflow.inference.source import labeller_sources
-from prmflow.reward.live import LiveScorer
+from prmflow.pipeline.models import open_annotation_models
+from support.scorers import incremental
 from support.tiny import tiny_config, tiny_language_model, tiny_tokenizer
 
 QUESTION, STEPS = "How many plums?", ["2 + 3 = 5 plums.", "Then 5 - 1 = 4.", "The answer is 4."]
@@ -44,7 +43,7 @@ def check(folder, network, ids, places, columns, **options):
     model = RewardModel.load(folder, **options)
     assert max(expected) - min(expected) > 0.01
     assert model.score_many([(QUESTION, STEPS[:1]), (QUESTION, STEPS)])[1].scores == pytest.approx(expected, abs=1e-5)
-    assert asyncio.run(LiveScorer(model._network).score(QUESTION, STEPS)).scores == pytest.approx(expected, abs=1e-5)
+    assert asyncio.run(incremental(model._network).score(QUESTION, STEPS)).scores == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("tag", [None, "\n\n"])
@@ -87,8 +86,8 @@ def test_plus_and_minus_as_an_assistants_turns(tmp_path, tokenizer):
         params = Params(
             annotate={"method": "teacher", "teacher": {"model": str(tmp_path), "layout": "chat_plus_minus"}}
         )
-        async with _labellers(params, labeller_sources(params)) as (scorers, _):
-            return await scorers["teacher"].score(QUESTION, STEPS)
+        async with open_annotation_models(params, tmp_path / "journals", True) as (models, *_):
+            return await models.teacher.score(QUESTION, STEPS)
 
     expected = RewardModel.load(tmp_path, layout="chat_plus_minus").score(QUESTION, STEPS).scores
     assert asyncio.run(as_teacher()).scores == pytest.approx(expected, abs=1e-5)

@@ -12,9 +12,9 @@ from prmflow.inference.shape import Shape
 from prmflow.reward import network as network_module
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.incremental import IncrementalScorer
-from prmflow.reward.live import LiveScorer
 from prmflow.reward.packing import pack
 from prmflow.reward.scores import Prompt, ScoringConfig, StepProbabilities
+from support.scorers import incremental
 from support.simulated import continue_solution
 from support.tiny import tiny_classifier
 
@@ -96,7 +96,7 @@ def test_live_scores_equal_path_by_path_scores(tokenizer, name, view):
 
     network = NETWORKS[name]()
     scorer, expected = (
-        LiveScorer(network_of(network, tokenizer, view=view)),
+        incremental(network_of(network, tokenizer, view=view)),
         path_by_path(network, tokenizer, SOLUTIONS, view=view),
     )
     assert [each.scores for each in asyncio.run(run())[-1]] == expected
@@ -112,7 +112,7 @@ def test_live_scores_of_a_frozen_backbone_equal_its_packed_scores(tokenizer, rea
 
     network = network_of(tiny_classifier(), tokenizer, readout=readout, prompt=Prompt("Problem: ", "\n", "Right?"))
     scorer, expected = (
-        LiveScorer(network),
+        incremental(network),
         [pytest.approx(each.positive, abs=1e-5) for each in network.probabilities(SOLUTIONS)],
     )
     assert [each.scores for each in asyncio.run(run())[-1]] == expected
@@ -123,9 +123,11 @@ def test_live_scoring_pays_only_for_the_new_step(tokenizer):
         for depth in range(len(steps)):
             await scorer.score(question, steps[: depth + 1])
 
-    (question, steps), scorer = SOLUTIONS[0], LiveScorer(network_of(tiny_classifier(), tokenizer))
+    (question, steps), scorer = SOLUTIONS[0], incremental(network_of(tiny_classifier(), tokenizer))
     asyncio.run(run())
-    assert scorer.reader.tokens_read == len(Encoder(tokenizer, ScoringConfig()).up_to_last_step(question, steps))
+    assert scorer.queues[0].backend.model.reader.tokens_read == len(
+        Encoder(tokenizer, ScoringConfig()).up_to_last_step(question, steps)
+    )
 
 
 @pytest.mark.parametrize("cached_tokens", [1, 200])

@@ -2,6 +2,7 @@ import asyncio
 import multiprocessing
 import os
 import signal
+from functools import partial
 
 import pytest
 
@@ -11,8 +12,8 @@ from prmflow.data.builtin import builtin_problems
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.scorer import folder_scorer
 from prmflow.planning.places import Places
-from prmflow.reward.live import open_live_scorer
-from prmflow.reward.protocol import probabilities_of_batches
+from prmflow.reward.backends.local import load_incremental
+from prmflow.reward.backends.replicas import open_replicas
 from support.tiny import tiny_classifier
 
 BATCHES = [[(each.question, each.extra["steps"][:end]) for end in (1, 2, 9)] for each in builtin_problems(7)]
@@ -26,31 +27,38 @@ def model(tmp_path_factory, tokenizer):
     return folder
 
 
+async def positives(scorer):
+    results = await asyncio.gather(*map(scorer.probabilities, BATCHES))
+    return [score for batch in results for each in batch for score in each.positive]
+
+
 def test_two_workers_give_the_scores_of_one_and_a_death_is_an_error(model, capsys):
     before = set(multiprocessing.active_children())
-    with folder_scorer(model, Params()) as alone:
-        expected = [
-            [pytest.approx(each.positive, abs=1e-6) for each in alone.probabilities(batch)] for batch in BATCHES
-        ]
-    capsys.readouterr()
-    with folder_scorer(model, Params(runtime={"processes": 2})) as both:
-        assert [[each.positive for each in own] for own in probabilities_of_batches(both, BATCHES)] == expected
-        assert capsys.readouterr().err.count("has no prmflow.json") == 1
-        with pytest.raises(InputError, match="a list of strings"):
-            both.probabilities([("A question", "no list")])
 
-        _, second = sorted(set(multiprocessing.active_children()) - before, key=lambda each: each.pid)
-        os.kill(second.pid, signal.SIGKILL)
-        with pytest.raises(RunError, match="A scoring process died"):
-            list(probabilities_of_batches(both, BATCHES))
+    async def run():
+        async with folder_scorer(model, Params()) as alone:
+            expected = await positives(alone)
+        capsys.readouterr()
+        async with folder_scorer(model, Params(runtime={"processes": 2})) as both:
+            assert await positives(both) == pytest.approx(expected, abs=1e-6)
+            assert [queue.batches for queue in both.queues] == [4, 3]
+            assert capsys.readouterr().err.count("has no prmflow.json") == 1
+            with pytest.raises(InputError, match="a list of strings"):
+                await both.probabilities([("A question", "no list")])
+
+            _, second = sorted(set(multiprocessing.active_children()) - before, key=lambda each: each.pid)
+            os.kill(second.pid, signal.SIGKILL)
+            with pytest.raises(RunError, match="A scoring process died"):
+                await positives(both)
+
+    asyncio.run(run())
     assert set(multiprocessing.active_children()) <= before
 
 
-def test_two_workers_give_the_live_scores_of_one(model):
+def test_two_workers_give_the_incremental_scores_of_one(model):
     async def scores(places):
-        async with open_live_scorer(ModelSource(str(model), "main", "the model"), places) as scorer:
-            scored = await asyncio.gather(*(scorer.score(*each) for batch in BATCHES for each in batch))
-        return [score for each in scored for score in each.scores]
+        async with open_replicas(partial(load_incremental, ModelSource(str(model), "main", "")), places) as scorer:
+            return await positives(scorer)
 
     one, two = (asyncio.run(scores(each)) for each in (Places([None], is_this_process=True), Places([None, None])))
     assert two == pytest.approx(one, abs=1e-5)

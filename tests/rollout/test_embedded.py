@@ -7,9 +7,9 @@ import torch
 
 from prmflow.core.errors import InputError
 from prmflow.inference import hardware
+from prmflow.inference.completions import Request
 from prmflow.inference.prepacking import prepack
 from prmflow.rollout.embedded.engine import EmbeddedEngine
-from prmflow.rollout.protocol import Request
 from support.tiny import tiny_language_model
 
 PREAMBLE = "Amara has 12 marbles. She gave 3 of them to Ben.\nProblem:"
@@ -74,7 +74,7 @@ def test_tokens_are_drawn_from_the_models_distribution(tokenizer, temperature, t
 
 def test_memory_follows_the_rollouts_and_not_the_batch_size(tokenizer):
     engines = [complete(tiny_language_model(), tokenizer, [REQUEST], batch=batch)[1] for batch in (4, 512)]
-    small, large = (sum(each.nbytes for each in engine.decoder._slots._buffers) for engine in engines)
+    small, large = (sum(each.nbytes for each in engine.decoder._kv_cache._buffers) for engine in engines)
     assert 0 < large == small
 
 

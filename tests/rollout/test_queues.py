@@ -8,10 +8,10 @@ from prmflow.config.params import Params
 from prmflow.core.errors import RunError
 from prmflow.core.tree import ROOT, Rollout
 from prmflow.data.builtin import builtin_problems
+from prmflow.pipeline.models import open_sampler
 from prmflow.rollout import journal as store
 from prmflow.rollout import sampler
 from prmflow.rollout.journal import Journal
-from prmflow.rollout.sampler import open_policy
 from support.queueing import Queueing
 from support.server import serving
 
@@ -23,7 +23,7 @@ def sample(server, problems, *counts, folder=None, **runtime):
 
     async def run():
         params = Params(policy={"model": "policy"}, runtime={"urls": [server.url], "retry_seconds": 0} | runtime)
-        async with open_policy(params, folder) as policy:
+        async with open_sampler(params, folder) as policy:
             for count in counts:
                 drawn = await asyncio.gather(*(policy.sample(each, ROOT, range(count)) for each in problems))
         return drawn

@@ -1,6 +1,7 @@
 import asyncio
 import shlex
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -8,12 +9,13 @@ import pytest
 from prmflow.clients import pool as pool
 from prmflow.clients.vllm import server_command
 from prmflow.config.params import Params
+from prmflow.config.runtime import Runtime
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.tree import ROOT
 from prmflow.data.builtin import builtin_problems
 from prmflow.inference.pins import start_lock
 from prmflow.inference.source import ModelSource
-from prmflow.rollout.sampler import open_policy
+from prmflow.pipeline.models import open_sampler
 from support import server as stand_in
 from support.server import serving
 
@@ -35,7 +37,7 @@ def server():
 def sample(problems=PROBLEMS[:1], policy=None, **runtime):
     async def run():
         params = Params(policy={"model": "policy"} | (policy or {}), runtime=runtime)
-        async with open_policy(params, None) as sampler:
+        async with open_sampler(params.in_workspace(Path.cwd())) as sampler:
             return [await sampler.sample(each, ROOT, visits) for each in problems for visits in (range(2), range(2, 4))]
 
     return [rollout for group in asyncio.run(run()) for rollout in group]
@@ -83,7 +85,7 @@ def across_an_outage(server, others=(), back_as=None):
 
     async def run():
         urls = [each.url for each in (server, *others)]
-        async with open_policy(Params(policy={"model": "policy"}, runtime={"urls": urls}), None) as sampler:
+        async with open_sampler(Params(policy={"model": "policy"}, runtime={"urls": urls})) as sampler:
             await sampler.sample(PROBLEMS[0], ROOT, range(4))
             server.is_down = True
             if back_as:
@@ -148,6 +150,6 @@ def test_a_missing_vllm_names_the_remedies(backbone):
     ],
 )
 def test_the_model_goes_where_the_command_wants_it(command, expected):
-    words = server_command(command, ModelSource("m", "main", "policy.model"))
+    words = server_command(Runtime(vllm_command=command), ModelSource("m", "main", "policy.model"))
     assert " ".join(words).startswith(expected)
     assert " ".join(words).endswith("--revision main")

@@ -15,10 +15,11 @@ from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import read_json
 from prmflow.core.problem import write_problems
 from prmflow.core.tree import ROOT, Rollout, read_trees
+from prmflow.pipeline.models import open_sampler
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.judge import open_judge
 from prmflow.rollout.remote import replies
-from prmflow.rollout.sampler import open_journal, open_policy
+from prmflow.rollout.sampler import open_journal
 from support.server import StandIn, serving
 from support.small import PROBLEMS
 
@@ -61,7 +62,7 @@ def params_for(server, **policy):
 
 def sample(server, start=ROOT, one_step=False, store=None, **policy):
     async def run():
-        async with open_policy(params_for(server, **policy), store) as sampler:
+        async with open_sampler(params_for(server, **policy), store) as sampler:
             return await sampler.sample(FIRST, start, range(3), one_step=one_step)
 
     return asyncio.run(run())
@@ -108,7 +109,7 @@ def test_a_failed_request_in_an_old_journal_is_sampled_again(server, tmp_path, p
 
 
 def test_a_failed_request_in_an_old_output_does_not_refill_a_journal(server, tmp_path):
-    store = open_journal(tmp_path, params_for(server))
+    store = open_journal(tmp_path, params_for(server).policy, "math")
     store.add(FIRST, [Rollout(ROOT, (), "cut", 0, store.policy, 0)])
     assert store.get(FIRST, (ROOT, 0, False)) is None
 
@@ -234,7 +235,7 @@ def as_newer_models_do(body):
 def test_a_newer_hosted_model_judges_and_samples_but_not_at_another_temperature_than_was_asked(server):
     async def judged():
         params = params_for(server).model_copy(update={"annotate": Params(annotate=judge).annotate})
-        async with open_judge(params, None) as model:
+        async with open_judge(params.annotate.judge, params.runtime) as model:
             return await model.first_error(FIRST, ("A step.",))
 
     judge = {"method": "judge", "judge": {"model": "policy"}}

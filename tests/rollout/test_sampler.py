@@ -7,7 +7,7 @@ from prmflow.core.concurrency import for_each
 from prmflow.core.problem import Problem
 from prmflow.domains.math.domain import MathDomain
 from prmflow.domains.prompt import Prompt
-from prmflow.rollout.protocol import Completion
+from prmflow.inference.completions import Completion
 from support.scripted import Scripted
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from prmflow.annotators.annotation import Models
-from prmflow.annotators.methods import annotate_tree
+from prmflow.annotators.run import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
@@ -15,8 +15,9 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
 from prmflow.domains.math.domain import MathDomain
 from prmflow.domains.prompt import Prompt
+from prmflow.pipeline.models import open_sampler
+from prmflow.rollout.engines import start_engine
 from prmflow.rollout.judge import open_judge
-from prmflow.rollout.sampler import open_policy, start_engine
 
 pytestmark = pytest.mark.vllm
 
@@ -36,12 +37,12 @@ def seen():
         pytest.skip("PRMFLOW_TEST_VLLM is not set; `make test-vllm` sets it")
 
     async def sample(runtime, start=ROOT, visits=range(1), one_step=False, problem=PROBLEM, **policy):
-        async with open_policy(params(runtime, **policy), None) as sampler:
+        async with open_sampler(params(runtime, **policy)) as sampler:
             return await sampler.sample(problem, start, visits, one_step=one_step)
 
     async def run():
         managed = params({"engine": "vllm", "vllm_command": os.environ["PRMFLOW_TEST_VLLM"]})
-        engine = await start_engine(managed, Prompt(managed.policy, MathDomain()))
+        engine = await start_engine(managed.policy, managed.runtime, Prompt(managed.policy, MathDomain()))
         try:
             given = {"urls": [engine._pool._servers[0].url]}
             seen = {
@@ -58,15 +59,15 @@ def seen():
                 await sample(given, problem=Problem("1 + " * 3000, "0"))
             crowd = [Problem(f"{number} " * 400, "0") for number in range(12)]
             seen["crowd"] = await asyncio.gather(*(sample(given, problem=each, max_tokens=2) for each in crowd))
-            async with open_policy(params(given), None) as policy:
+            async with open_sampler(params(given)) as policy:
                 tree = Tree(PROBLEM, seen["solutions"])
-                seen["annotation"] = await annotate_tree(tree, Models(policy), Annotate(budget=16))
+                seen["annotation"] = await annotate_tree(tree, Models(policy, policy.domain), Annotate(budget=16))
             seen["generated"] = await engine._pool._servers[0].endpoint._generated_tokens()
             seen["chat API"] = await sample(given, visits=range(3), prompt="chat_api")
             judged = Params(
                 annotate={"judge": {"model": MODEL, "max_tokens": 8}}, runtime={"judge_url": given["urls"][0]}
             )
-            async with open_judge(judged, None) as judge:
+            async with open_judge(judged.annotate.judge, judged.runtime) as judge:
                 await judge.first_error(PROBLEM, START)
                 seen["judge tokens"] = judge.tokens
             return seen

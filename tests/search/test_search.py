@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from prmflow.config.evaluation import SEARCHES, Search
+from prmflow.config.evaluation import Search
+from prmflow.config.methods import SEARCHES
 from prmflow.config.runtime import Runtime
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout

@@ -2,17 +2,18 @@
 
 import asyncio
 from contextlib import ExitStack
-from functools import partial
 
 import pytest
 from fastapi.testclient import TestClient
 
 from prmflow import RewardModel
+from prmflow.registry.choice import ModelChoice
+from prmflow.reward.batcher import BadSolutionError
 from prmflow.reward.scores import ScoringConfig
-from prmflow.serving import backends
 from prmflow.serving.app import make_app
-from prmflow.serving.host import BadSolutionError, Host
+from prmflow.serving.host import Host
 from prmflow.serving.versions import load
+from support.scorers import holding
 from support.tiny import tiny_classifier
 
 PROBLEM, CANDIDATES = "What is 2 + 3?", [["2 + 3 = 5.", "The answer is 5."], ["2 + 3 = 6.", "So 6."], ["Five."]]
@@ -29,7 +30,7 @@ def folder(tmp_path_factory, tokenizer):
 
 
 async def hosted(folder):
-    return Host(await load(partial(backends.embedded, None, None, None), folder), max_tokens=64)
+    return Host(await load(ModelChoice(None, folder)), max_tokens=64)
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +70,12 @@ def test_a_bad_request_is_refused(client, request_parts, status):
 def test_health_and_the_api_page_need_no_key(client):
     assert client.get("/health").json()["status"] == "ok"
     assert client.get("/docs").status_code == 200
-    assert client.get("/openapi.json").json()["paths"].keys() == {"/v1/score", "/v1/rerank", "/health"}
+    assert client.get("/openapi.json").json()["paths"].keys() == {
+        "/v1/score",
+        "/v1/rerank",
+        "/v1/probabilities",
+        "/health",
+    }
 
 
 def test_a_candidate_that_is_too_long_is_named(client):
@@ -83,12 +89,10 @@ def test_requests_share_a_batch_and_one_that_is_too_long_fails_alone(folder):
     async def run():
         host = await hosted(folder)
         asked = [host.score([(PROBLEM, steps)]) for steps in (*CANDIDATES, ["5 + " * 100])]
-        async with host._busy:  # So that they wait together.
+        async with holding(host, until_waiting=len(CANDIDATES)):
             replies = asyncio.gather(*asked, return_exceptions=True)
-            while len(host._waiting) < len(CANDIDATES) and not replies.done():
-                await asyncio.sleep(0.01)
         return host, await replies
 
     host, (*replies, refusal) = asyncio.run(run())
     assert [len(reply.scored[0].scores) for reply in replies] == [2, 2, 1]
-    assert (host.batches, type(refusal)) == (1, BadSolutionError)
+    assert (host.batches, type(refusal)) == (2, BadSolutionError)

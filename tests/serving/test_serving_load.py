@@ -12,12 +12,13 @@ import pytest
 import uvicorn
 
 from prmflow import InputError
+from prmflow.reward.batcher import Batcher
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.loading import LAYOUTS
 from prmflow.reward.scores import Prompt, ScoringConfig, StepProbabilities
 from prmflow.serving import host as host_module
 from prmflow.serving.app import make_app
-from prmflow.serving.host import Host, Loaded
+from prmflow.serving.host import Host, ServedModel
 from prmflow.serving.lengths import check_length
 
 HUGE = "She has 12 marbles. " * 95_000
@@ -58,6 +59,14 @@ class Held:
         return [StepProbabilities([0.75] * len(steps), []) for _, steps in solutions]
 
 
+def hosting(backend):
+    return Host(ServedModel("held", None, Batcher(backend), backend.layout, None, AsyncExitStack()), LIMIT)
+
+
+def queue_of(host):
+    return host.model.batcher.queues[0]
+
+
 async def until(condition):
     async with asyncio.timeout(120):
         while not condition():
@@ -67,7 +76,7 @@ async def until(condition):
 @asynccontextmanager
 async def busy_server(tokenizer):
     """Its model is at work on a first request, which must be answered in the end."""
-    host = Host(Loaded("held", None, backend := Held(tokenizer), AsyncExitStack()), LIMIT)
+    host = hosting(backend := Held(tokenizer))
     server = uvicorn.Server(uvicorn.Config(make_app(host, None, 2**21), log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url, serving = f"http://127.0.0.1:{listener.getsockname()[1]}", asyncio.create_task(server.serve([listener]))
@@ -91,7 +100,7 @@ def asked(client, problem, step="5"):
 def test_a_huge_step_is_refused_while_the_model_works_with_little_of_it_read_and_none_on_the_event_loop(tokenizer):
     async def run():
         async with busy_server(tokenizer) as (host, client):
-            return await asked(client, "Why?", HUGE), host.model.backend.tokenizer
+            return await asked(client, "Why?", HUGE), queue_of(host).backend.tokenizer
 
     reply, watched = asyncio.run(run())
     assert (reply.status_code, f"the limit is {LIMIT}" in reply.text) == (413, True)
@@ -103,25 +112,25 @@ def test_those_who_wait_share_a_batch_and_a_client_that_has_gone_is_left_out(tok
     async def run():
         async with busy_server(tokenizer) as (host, client):
             stays, goes, stays_too = (asked(client, problem) for problem in ("stays", "goes", "stays too"))
-            await until(lambda: len(host._waiting) == 3)
+            await until(lambda: len(queue_of(host).waiting) == 3)
             goes.cancel()
             await until(lambda: host.unanswered == 3)
-            host.model.backend.released.set()
+            queue_of(host).backend.released.set()
             assert [(await each).status_code for each in (stays, stays_too)] == [200, 200]
         return host
 
     host = asyncio.run(run())
-    assert [sorted(batch) for batch in host.model.backend.batches] == [["first"], ["stays", "stays too"]]
+    assert [sorted(batch) for batch in queue_of(host).backend.batches] == [["first"], ["stays", "stays too"]]
     assert host.unanswered == 0
 
 
 def test_a_client_that_goes_while_its_batch_is_scored_harms_no_other(tokenizer):
     async def run():
-        host = Host(Loaded("held", None, backend := Held(tokenizer), AsyncExitStack()), LIMIT)
+        host = hosting(backend := Held(tokenizer))
         goes = asyncio.create_task(host.score([("goes", ["5"])]))
         await until(lambda: backend.batches)
         stays = asyncio.create_task(host.score([("stays", ["5"])]))
-        await until(lambda: host._waiting)
+        await until(lambda: queue_of(host).waiting)
         goes.cancel()
         backend.released.set()
         return await asyncio.wait_for(stays, 120)

@@ -19,7 +19,7 @@ from prmflow.reward.passes import marked_logits
 from prmflow.training import zero as settings
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import Examples
-from prmflow.training.losses import loss_named
+from prmflow.training.losses import binary
 from prmflow.training.rank import process_group
 from prmflow.training.trainer import Trainer
 
@@ -52,7 +52,7 @@ def rows_of(tokens, examples):
 def training(backbone, offload="none", **changes):
     params = Train(backbone=backbone, **{"precision": "bf16", "micro_batch_tokens": 32} | changes)
     zero, dtype = settings.agreed_zero(params, offload), torch.bfloat16 if params.precision == "bf16" else torch.float32
-    examples, ranks = Examples(loss_named("hard"), branching=True), dist.get_world_size()
+    examples, ranks = Examples(binary, branching=True), dist.get_world_size()
     bundles = [rows_of(params.micro_batch_tokens, examples) for _ in range(ranks)]
 
     def work():
@@ -70,7 +70,7 @@ def training(backbone, offload="none", **changes):
 
 def scoring(backbone, tokens=2048):
     params = Train(backbone=backbone)
-    rows = rows_of(tokens, Examples(loss_named("hard")))
+    rows = rows_of(tokens, Examples(binary))
     measured = peak_of(torch.no_grad()(lambda: marked_logits(load_backbone(params, torch.float32), rows, True)))
     return measured, memory.scoring_bytes(Shape.of_source(backbone_source(params)).as_reward_model(), 4, tokens)
 

@@ -5,8 +5,10 @@ import asyncio
 from prmflow.config.params import Params
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT
-from prmflow.rollout.protocol import Completion
-from prmflow.rollout.sampler import open_policy
+from prmflow.domains.loading import get_domain
+from prmflow.inference.completions import Completion
+from prmflow.rollout.engines import LazyEngine
+from prmflow.rollout.sampler import Sampler
 
 PROBLEM = Problem("What is 2 + 2?", "4")
 SOLUTION = Completion("2 + 2 = 4.\nThe answer is 4.\n\n", 12, "stop_string")
@@ -18,7 +20,7 @@ class Scripted:
     def __init__(self, *completions):
         self.completions, self.requests, self.starts = list(completions or [SOLUTION]), [], 0
 
-    async def start(self, params, prompt):
+    async def start(self):
         self.starts += 1
         return self
 
@@ -30,8 +32,17 @@ class Scripted:
         self.closed = True
 
     def sample(self, visits=range(1), problem=PROBLEM, start=ROOT, store=None, one_step=False, domain="math", **policy):
-        async def run():
-            async with open_policy(Params(policy=policy, domain=domain), store, self.start) as sampler:
-                return await sampler.sample(problem, start, visits, one_step=one_step)
+        return asyncio.run(
+            self.run(
+                lambda sampler: sampler.sample(problem, start, visits, one_step=one_step),
+                Params(policy=policy, domain=domain),
+                store,
+            )
+        )
 
-        return asyncio.run(run())
+    async def run(self, work, params, store=None):
+        engine = LazyEngine(self.start)
+        try:
+            return await work(Sampler(params.policy, get_domain(params), engine, store))
+        finally:
+            await engine.close()

@@ -9,7 +9,7 @@ from prmflow.config.section import Section
 from prmflow.pipeline.workspace import Workspace
 
 # These refuse a run or place it on cards, and shape no output.
-CHECKS = ("data_checks.py", "/planning/", "pipeline/pla", "dvc/dependencies.py", "dvc/refill.py")
+CHECKS = ("data_checks.py", "conflicts.py", "/planning/", "pipeline/pla", "dvc/dependencies.py", "dvc/refill.py")
 keys, files, names = set(), set(), {}
 
 

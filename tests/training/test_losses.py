@@ -12,6 +12,7 @@ from prmflow.reward.encoder import Encoder
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training import losses
 from prmflow.training.examples import build_examples, worked_examples
+from prmflow.training.objective import get_objective
 from prmflow.training.terms import tree_terms
 from support.simulated import rollout
 
@@ -30,7 +31,7 @@ TREE = Tree(
 
 
 def terms(**params):
-    found = tree_terms(TREE, Train(**params), Counter())
+    found = tree_terms(TREE, get_objective(Train(**params)), Train(**params), Counter())
     return {" ".join(map("".join, term.nodes)): pytest.approx(term[1:]) for term in found}
 
 

@@ -19,10 +19,12 @@ from prmflow.evaluation.scoring import score_trees
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.scorer import folder_scorer
 from prmflow.planning.places import Places
+from prmflow.registry.choice import ModelChoice
+from prmflow.reward.backends.local import load_incremental
+from prmflow.reward.backends.replicas import open_replicas
+from prmflow.reward.backends.vllm import VllmBackend
 from prmflow.reward.encoder import Encoder
-from prmflow.reward.live import open_live_scorer
 from prmflow.reward.scores import ScoringConfig
-from prmflow.serving import backends
 from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
 from prmflow.serving.versions import load
@@ -33,10 +35,10 @@ from prmflow.training.frozen.store import FeatureStore
 from prmflow.training.launch import train_model
 from support.commands import in_process
 from support.labelled import labelled_trees, saved
+from support.scorers import holding
 from support.tiny import tiny_classifier
 
 PROBLEM, STEPS, POISON = "What is 2 + 3?", ["2 + 3 = 5.", "The answer is 5."], "~"
-EMBEDDED = partial(backends.embedded, None, None, None)
 GIVES_NAN = partial(pytest.raises, InputError, match="gives NaN")
 
 
@@ -82,14 +84,19 @@ def test_the_score_command_refuses(spoilt, tmp_path):
 
 def test_evaluation_refuses(spoilt):
     tree = Tree(builtin_problems(1)[0], [Rollout(ROOT, tuple(STEPS), "finished", 9, "", 0, "5", True)])
-    with folder_scorer(spoilt, Params()) as model, GIVES_NAN():
-        list(score_trees([tree], 1, MathDomain(), model, "evaluate"))
+
+    async def run():
+        async with folder_scorer(spoilt, Params()) as scorer:
+            await score_trees([tree], 1, MathDomain(), scorer, "evaluate")
+
+    with GIVES_NAN():
+        asyncio.run(run())
 
 
 def test_the_scorer_of_searches_and_annotators_refuses(spoilt):
     async def run():
         source = ModelSource(str(spoilt), "main", "the model")
-        async with open_live_scorer(source, Places([None], is_this_process=True)) as scorer:
+        async with open_replicas(partial(load_incremental, source), Places([None], is_this_process=True)) as scorer:
             await scorer.score(PROBLEM, STEPS)
 
     with GIVES_NAN():
@@ -110,19 +117,19 @@ def test_scores_from_vllm_are_refused(tokenizer, logit):
         async def post(self, route, body):
             return {"data": [{"data": [[logit]] * len(body["input"])}]}
 
-    backend = backends._Vllm("served", Pooling(), ScoringConfig(), Encoder(tokenizer, ScoringConfig()), None)
+    backend = VllmBackend("served", Pooling(), ScoringConfig(), Encoder(tokenizer, ScoringConfig()), None)
     with GIVES_NAN():
         asyncio.run(backend.probabilities([(PROBLEM, STEPS)]))
 
 
 def test_it_is_never_served(spoilt):
     with GIVES_NAN():
-        asyncio.run(load(EMBEDDED, str(spoilt)))
+        asyncio.run(load(ModelChoice(None, str(spoilt))))
 
 
 def served(folder, conversation):
     async def run():
-        host = Host(await load(EMBEDDED, str(folder)), max_tokens=64)
+        host = Host(await load(ModelChoice(None, str(folder))), max_tokens=64)
         transport = httpx.ASGITransport(make_app(host, None, 10_000))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
             return await conversation(host, client)
@@ -132,7 +139,7 @@ def served(folder, conversation):
 
 def test_a_served_model_that_turns_to_nan_is_unhealthy_until_it_scores_again(poisoned):
     async def conversation(host, client):
-        bias, statuses = host.model.backend._network.head.bias, []
+        bias, statuses = host.model.batcher.queues[0].backend.model.head.bias, []
         for value in (torch.nan, 0):
             with torch.inference_mode():
                 bias.fill_(value)
@@ -145,14 +152,13 @@ def test_a_served_model_that_turns_to_nan_is_unhealthy_until_it_scores_again(poi
 
 def test_a_candidate_that_gives_nan_is_named_and_fails_no_other_request_of_its_batch(poisoned):
     async def conversation(host, client):
-        async with host._busy:  # So that they wait together.
+        async with holding(host, until_waiting=2):
             replies = asyncio.gather(
                 client.post("/v1/rerank", json={"problem": PROBLEM, "candidates": [STEPS, STEPS[:1], [POISON]]}),
                 client.post("/v1/score", json={"problem": PROBLEM, "steps": STEPS}),
             )
-            while len(host._waiting) < 2 and not replies.done():
-                await asyncio.sleep(0.01)
-        return *await replies, await client.get("/health")
+        bad, good = await replies
+        return bad, good, await client.get("/health")
 
     bad, good, health = served(poisoned, conversation)
     assert (bad.status_code, good.status_code, health.status_code) == (500, 200, 200)

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 import numpy as np
 
 from prmflow.annotators.annotation import Annotation
+from prmflow.annotators.annotator import Annotator
 from prmflow.annotators.posterior import Posterior
-from prmflow.annotators.visits import ADAPTIVE, with_visits
+from prmflow.annotators.visits import with_visits
 from prmflow.config.annotation import Annotate
-from prmflow.core.tree import Label, Node, Rollout
+from prmflow.core.tree import ADAPTIVE, Label, Node, Rollout
 
 MOST_PLACES = 64
 """The belief grows with the square of a solution's steps, so in a longer one it is over evenly spread ones."""
@@ -64,3 +65,6 @@ def _leaves_at(rollout: Rollout, path: Node) -> int | None:
         return len(rollout.start) if len(rollout.start) < len(path) else None
     shared = next((depth for depth, (a, b) in enumerate(zip(own, path, strict=False)) if a != b), len(own))
     return shared if shared >= len(rollout.start) else None
+
+
+ADAPTIVE_SEARCH = Annotator(adaptive, needs_rollouts=True, needs_mixed_samples=True, gives_pairs=True)

@@ -1,7 +1,7 @@
 """What every annotator works with: one problem's tree, a budget of rollouts, and any labellers."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Protocol
@@ -9,8 +9,8 @@ from typing import Protocol
 from prmflow.config.annotation import Annotate
 from prmflow.core.problem import Problem
 from prmflow.core.steps import split_into_spans
-from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
-from prmflow.domains.code.grading.sandbox import Sandbox
+from prmflow.core.tree import ROOT, Node, Rollout, Tree
+from prmflow.domains.domain import Domain
 from prmflow.reward.protocol import Scorer
 from prmflow.rollout.protocol import Policy
 
@@ -23,22 +23,25 @@ class Judge(Protocol):
 @dataclass(frozen=True)
 class Models:
     policy: Policy
+    domain: Domain
     teacher: Scorer | None = None
     selector: Scorer | None = None
     judge: Judge | None = None
-    sandbox: Sandbox | None = None
 
 
 class Annotation:
     """One problem's annotation in progress. All that is sampled through it joins the tree, and is paid for."""
 
-    def __init__(self, tree: Tree, models: Models, params: Annotate) -> None:
+    def __init__(
+        self, tree: Tree, models: Models, params: Annotate, on_rollouts: Callable[[int], object] | None = None
+    ) -> None:
         self.tree = Tree(tree.problem)
         self.budget = params.budget
         """The rollouts that are left."""
         self.counts: Counter[str] = Counter()
         """Added up over all problems, in the stage's metrics."""
-        self.teacher, self.judge, self.sandbox = models.teacher, models.judge, models.sandbox
+        self.domain, self.teacher, self.judge = models.domain, models.teacher, models.judge
+        self._on_rollouts = on_rollouts
         self._policy, self._cut_is_wrong = models.policy, params.cut_rollouts == "wrong"
         self._span = _span_words(tree, params.spans)
         self._drawn = Counter((rollout.start, rollout.one_step) for rollout in tree.rollouts)
@@ -66,6 +69,8 @@ class Annotation:
         self.budget -= count
         drawn = await self._policy.sample(self.tree.problem, node, range(first, first + count), one_step=one_step)
         self.counts.update(rollouts=len(drawn), tokens=sum(rollout.tokens for rollout in drawn))
+        if self._on_rollouts:
+            self._on_rollouts(count)
         return self._grow(drawn)
 
     def _grow(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
@@ -78,15 +83,6 @@ class Annotation:
             grown.append(rollout)
         self.tree.add(grown)
         return grown
-
-
-Annotator = Callable[[Annotation, Annotate], Awaitable[list[Label]]]
-
-
-def labels_up_to(path: Node, first_error: int, source: str) -> list[Label]:
-    """A labeller's verdict as labels. It says nothing of the steps after an error."""
-    depths = range(1, (first_error + 1 if first_error >= 0 else len(path)) + 1)
-    return [Label(path[:depth], float(depth != first_error + 1), 0, source) for depth in depths]
 
 
 def _span_words(tree: Tree, spans: int | None) -> int | None:

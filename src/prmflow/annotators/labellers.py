@@ -2,19 +2,20 @@
 
 import asyncio
 
-from prmflow.annotators.annotation import Annotation, labels_up_to
-from prmflow.annotators.monte_carlo import value_steps
+from prmflow.annotators.annotation import Annotation
+from prmflow.annotators.annotator import Annotator
+from prmflow.annotators.monte_carlo import budget_conflicts, value_steps
 from prmflow.annotators.selection import finished
 from prmflow.config.annotation import Annotate
-from prmflow.core.tree import TEACHER_OUTCOME, Label, Rollout
+from prmflow.core.tree import TEACHER_OUTCOME, Label, Rollout, labels_up_to
 
 
 async def teacher(annotation: Annotation, params: Annotate) -> list[Label]:
     """The synthetic labeller of Lightman et al. (2023)."""
     assert annotation.teacher is not None
     question, solutions, labels = annotation.tree.problem.question, finished(annotation.solutions), []
-    readings = await asyncio.gather(*(annotation.teacher.score(question, each.path) for each in solutions))
-    for solution, scored in zip(solutions, readings, strict=True):
+    all_scored = await asyncio.gather(*(annotation.teacher.score(question, each.path) for each in solutions))
+    for solution, scored in zip(solutions, all_scored, strict=True):
         error = next((index for index, score in enumerate(scored.scores) if 1 - score > params.teacher.threshold), -1)
         if len(scored.scores) < len(solution.path):
             annotation.counts["solutions_past_context"] += 1
@@ -59,3 +60,10 @@ async def _verdicts(annotation: Annotation) -> list[tuple[Rollout, int]]:
     )
     annotation.counts["solutions_without_verdict"] += errors.count(None)
     return [(solution, error) for solution, error in zip(solutions, errors, strict=True) if error is not None]
+
+
+TEACHER = Annotator(teacher, needs_teacher=True)
+JUDGE = Annotator(judge, needs_judge=True, gives_outcomes=False)
+CONSENSUS = Annotator(
+    consensus, needs_rollouts=True, needs_judge=True, gives_outcomes=False, conflicts=budget_conflicts
+)

@@ -1,7 +1,11 @@
 """Monte Carlo tree search with UCT, as Ma et al. (2024) use it to compare the steps that follow one prefix."""
 
+from collections.abc import Iterator
+
 from prmflow.annotators.annotation import Annotation
+from prmflow.annotators.annotator import Annotator
 from prmflow.config.annotation import Annotate
+from prmflow.config.sampling import Policy
 from prmflow.core.tree import ROOT, Label, Node, Rollout
 from prmflow.core.uct import Branch, back_up, descend
 
@@ -28,3 +32,21 @@ async def mcts(annotation: Annotation, params: Annotate) -> list[Label]:
         ending = final.get(node) or (await annotation.roll_out(node, 1))[0]
         back_up(trail, None if ending.correct is None else float(ending.correct))
     return [Label(each.node, each.value, each.visits, "mcts") for each in branches if each.visits]
+
+
+def _conflicts(params: Annotate, policy: Policy) -> Iterator[str]:
+    if params.budget < params.mcts.candidates + 2:
+        yield "annotate.budget does not pay for one expansion and two rollouts of mcts. Raise it."
+    if params.spans:
+        yield "annotate.spans cuts inside steps, and mcts samples whole ones. Set it to null."
+
+
+MCTS = Annotator(
+    mcts,
+    needs_rollouts=True,
+    needs_mixed_samples=True,
+    labels_samples=False,
+    gives_outcomes=False,
+    gives_pairs=True,
+    conflicts=_conflicts,
+)

@@ -1,9 +1,12 @@
 """Labels from how solutions end: with rollouts from every step (Math-Shepherd, Wang et al., 2023), or with none."""
 
 import asyncio
+from collections.abc import Iterator
 
 from prmflow.annotators.annotation import Annotation
+from prmflow.annotators.annotator import Annotator
 from prmflow.config.annotation import Annotate
+from prmflow.config.sampling import Policy
 from prmflow.core.tree import Label, Rollout, Tree
 
 
@@ -39,3 +42,12 @@ async def value_steps(annotation: Annotation, solution: Rollout, steps: int, rol
         if known := [each.correct for each in endings if each.correct is not None]:
             labels.append(Label(node, sum(known) / len(known), len(known), "rollouts"))
     return labels
+
+
+def budget_conflicts(params: Annotate, policy: Policy) -> Iterator[str]:
+    if params.budget < params.rollouts_per_probe:
+        yield f"annotate.budget does not pay for one probe of {params.rollouts_per_probe} rollouts. Raise it."
+
+
+OUTCOME = Annotator(outcome, needs_gold=True)
+EVERY_STEP = Annotator(every_step, needs_rollouts=True, gives_pairs=True, conflicts=budget_conflicts)

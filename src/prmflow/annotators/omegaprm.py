@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 from prmflow.annotators.annotation import Annotation
+from prmflow.annotators.annotator import Annotator
 from prmflow.config.annotation import Annotate, OmegaPrm
 from prmflow.core.tree import Label, Node, Rollout
 
@@ -78,3 +79,6 @@ class _Search:
     def _priority(self, rollout: Rollout) -> float:
         value, selections = self._tree.tally(rollout.start).value, self._selections[rollout.start]
         return priority(value, rollout.tokens, selections, self._selections.total(), self._params.omegaprm)
+
+
+OMEGAPRM = Annotator(omegaprm, needs_rollouts=True, needs_mixed_samples=True, gives_pairs=True)

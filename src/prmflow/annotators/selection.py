@@ -21,8 +21,8 @@ async def select(
     if params.method == "uniform":
         return random.Random(problem.id).sample(distinct, min(params.solutions, len(distinct)))
     assert selector is not None
-    readings = await asyncio.gather(*(selector.score(problem.question, each.path) for each in distinct))
-    pairs = list(zip(readings, distinct, strict=True))
+    all_scored = await asyncio.gather(*(selector.score(problem.question, each.path) for each in distinct))
+    pairs = list(zip(all_scored, distinct, strict=True))
     counts += Counter("solutions_past_context" for scored, each in pairs if len(scored.scores) < len(each.path))
     ranked = [each for _, each in sorted(pairs, key=_conviction, reverse=True)]
     wrong = [each for each in ranked if each.correct is False][: round(params.wrong_share * params.solutions)]

@@ -4,10 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from prmflow.core.nodes import Trie
-from prmflow.core.tree import Label, Tree
-
-ADAPTIVE = "adaptive"
-"""The source of a label that is a belief from many rollouts, and no share of them."""
+from prmflow.core.tree import ADAPTIVE, Label, Tree
 
 
 def with_visits(labels: list[Label], tree: Tree) -> list[Label]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from prmflow.cli.operations import models, operations
-from prmflow.cli.options import AsJson, Assignments, Layout, Model, Precision, StepTag
+from prmflow.cli.options import AsJson, Assignments, Engine, Layout, Model, Precision, StepTag
 from prmflow.core.errors import InputError, exit_on_error
 from prmflow.core.processes import clean_up_on_sigterm, quiet_tools
 
@@ -62,11 +62,12 @@ def score(
     layout: Layout = None,
     step_tag: StepTag = None,
     precision: Precision = None,
+    engine: Engine = "embedded",
 ) -> None:
     """Score each step of given solutions."""
     from prmflow.cli import scoring
 
-    scoring.score(file, scoring.ModelChoice(model, layout, step_tag, precision))
+    scoring.score(file, scoring.choose(model, layout, step_tag, precision, engine))
 
 
 @app.command()
@@ -76,11 +77,12 @@ def solve(
     layout: Layout = None,
     step_tag: StepTag = None,
     precision: Precision = None,
+    engine: Engine = "embedded",
 ) -> None:
     """Search for a solution, and show each step's score."""
     from prmflow.cli import scoring
 
-    scoring.solve(question, scoring.ModelChoice(model, layout, step_tag, precision))
+    scoring.solve(question, scoring.choose(model, layout, step_tag, precision, engine))
 
 
 @app.command()
@@ -90,6 +92,7 @@ def evaluate(
     layout: Layout = None,
     step_tag: StepTag = None,
     precision: Precision = None,
+    engine: Engine = "embedded",
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Most problems to use.")] = None,
     samples: Annotated[
         int | None,
@@ -110,7 +113,7 @@ def evaluate(
     from prmflow.cli import evaluation, scoring
 
     options = evaluation.Options(limit, samples, threshold, tune_on, as_json)
-    evaluation.evaluate(file, scoring.ModelChoice(model, layout, step_tag, precision), options)
+    evaluation.evaluate(file, scoring.choose(model, layout, step_tag, precision, engine), options)
 
 
 @app.command()

@@ -3,25 +3,26 @@
 import os
 import shutil
 from collections.abc import Sequence
-from contextlib import chdir
 
 from rich.filesize import decimal
 
-from prmflow.cli.checks import Doctor, show
 from prmflow.config.document import assign, read_document, validate
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.progress import note
+from prmflow.core.progress import clear_line, note
 from prmflow.data.splits import Splits
+from prmflow.doctor.checks import Doctor
 from prmflow.inference.gpus import Gpus, present_gpus
 from prmflow.inference.pins import start_lock
 from prmflow.inference.source import policy_source
 from prmflow.pipeline import estimate
+from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.data_checks import warn_of_few
 from prmflow.pipeline.dvc import repro
+from prmflow.pipeline.needs import local_models
 from prmflow.pipeline.placement import local_plan, plan_for_named
 from prmflow.pipeline.plan import Plan
-from prmflow.pipeline.preflight import local_models, update_params
+from prmflow.pipeline.preflight import update_params
 from prmflow.pipeline.workspace import Workspace
 
 STARTUP_SECONDS = 120
@@ -37,37 +38,41 @@ def doctor(assignments: Sequence[str], gpus: str | None = None) -> None:
     if assignments:
         with workspace.locked():
             update_params(workspace, assignments)
-    params = workspace.params()
+    params = refuse_conflicts(workspace.params())
     checks = Doctor(workspace, params)
-    with chdir(workspace.root):
-        for check in (
-            checks.hardware,
-            checks.data,
-            checks.models,
-            checks.policy,
-            checks.judge,
-            checks.mlflow,
-            checks.prefect,
-            checks.remote,
-        ):
-            try:
-                state, finding = "ok", check()
-            except RunError as error:
-                state, finding = "FAIL", str(error)
-                failures.append(error)
-            if finding:
-                show(state, check.__name__, finding)
-        if not failures and (plan := local_plan(params)).gpus.count:
-            print()
-            failures += _print_plan(plan)
-        if failures or checks.splits is None:
-            kind = InputError if all(isinstance(error, InputError) for error in failures) else RunError
-            raise kind("A run would fail. Mend what is marked FAIL, and check again.")
-        if stale := repro.stale_stages(workspace):
-            _print_cost(workspace, params, checks.splits, stale, checks.server_speed)
-        else:
-            print("\nNo stage is stale, so the next run has nothing to compute.")
-        warn_of_few(len(checks.splits.problems["validation"]), checks.splits.labelled["validation"], params)
+    for check in (
+        checks.hardware,
+        checks.data,
+        checks.models,
+        checks.policy,
+        checks.judge,
+        checks.mlflow,
+        checks.prefect,
+        checks.remote,
+    ):
+        try:
+            state, finding = "ok", check()
+        except RunError as error:
+            state, finding = "FAIL", str(error)
+            failures.append(error)
+        if finding:
+            show(state, check.__name__, finding)
+    if not failures and (plan := local_plan(params)).gpus.count:
+        print()
+        failures += _print_plan(plan)
+    if failures or checks.splits is None:
+        kind = InputError if all(isinstance(error, InputError) for error in failures) else RunError
+        raise kind("A run would fail. Mend what is marked FAIL, and check again.")
+    if stale := repro.stale_stages(workspace):
+        _print_cost(workspace, params, checks.splits, stale, checks.server_speed)
+    else:
+        print("\nNo stage is stale, so the next run has nothing to compute.")
+    warn_of_few(len(checks.splits.problems["validation"]), checks.splits.labelled["validation"], params)
+
+
+def show(state: str, name: str, finding: str) -> None:
+    clear_line()
+    print(f"{state:<6}{name:<10}{finding}", flush=True)
 
 
 def _plan_for(gpus: Gpus, workspace: Workspace, assignments: Sequence[str]) -> None:
@@ -75,13 +80,12 @@ def _plan_for(gpus: Gpus, workspace: Workspace, assignments: Sequence[str]) -> N
     document = read_document(workspace.params_file)
     for assignment in assignments:
         assign(document, assignment)
-    params = validate(document)
+    params = refuse_conflicts(validate(document, workspace.root))
     if assignments:
         note("With --gpus, --set only tries a setting out. `prmflow run --set` keeps it.")
-    with chdir(workspace.root):
-        start_lock(workspace.root)
-        if _print_plan(plan_for_named(params, gpus, local_models(params))):
-            raise InputError(f"A run would not fit {gpus}. Mend what is marked FAIL, and check again.")
+    start_lock(workspace.root)
+    if _print_plan(plan_for_named(params, gpus, local_models(params))):
+        raise InputError(f"A run would not fit {gpus}. Mend what is marked FAIL, and check again.")
 
 
 def _print_plan(plan: Plan) -> list[InputError]:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from prmflow.cli.options import AsJson, Assignments, Layout, Model, Precision, StepTag
+from prmflow.cli.options import AsJson, Assignments, Engine, Layout, Model, Precision, StepTag
 from prmflow.core.errors import InputError
 
 operations = typer.Typer()
@@ -76,9 +76,7 @@ def serve(
     api_key_variable: Annotated[
         str | None, typer.Option(metavar="NAME", help="The environment variable with the key that clients must send.")
     ] = None,
-    engine: Annotated[
-        str, typer.Option(metavar="KIND", help="embedded, or vllm by runtime.vllm_command.")
-    ] = "embedded",
+    engine: Engine = "embedded",
     poll: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="Time between looks at an alias.")] = 5,
     max_bytes: Annotated[int, typer.Option(min=1, metavar="N", help="Largest body of a request.")] = 2**21,
     max_tokens: Annotated[int, typer.Option(min=16, metavar="N", help="Longest solution, with its problem.")] = 4096,
@@ -89,8 +87,8 @@ def serve(
     """Score and rerank over HTTP. An alias is followed, and a version stays."""
     from prmflow.cli import scoring, serving
 
-    options = serving.Options(host, port, api_key_variable, engine, poll, max_bytes, max_tokens)
-    serving.serve(scoring.ModelChoice(model, layout, step_tag, precision), options)
+    options = serving.Options(host, port, api_key_variable, poll, max_bytes, max_tokens)
+    serving.serve(scoring.choose(model, layout, step_tag, precision, engine), options)
 
 
 @operations.command()

@@ -7,7 +7,9 @@ import typer
 Model = Annotated[
     str | None,
     typer.Option(
-        metavar="M", help="A folder, a Hub name, models:/NAME@ALIAS or models:/NAME/VERSION. Default: the champion."
+        metavar="M",
+        help="A folder, a Hub name, models:/NAME@ALIAS, models:/NAME/VERSION, or the URL of `prmflow serve`. "
+        "Default: the champion.",
     ),
 ]
 Layout = Annotated[
@@ -23,6 +25,7 @@ Precision = Annotated[
     str | None,
     typer.Option(metavar="KIND", help="fp32, bf16, int8, or auto for the fastest here. Default: the model's own."),
 ]
+Engine = Annotated[str, typer.Option(metavar="KIND", help="What scores: embedded, or vllm by runtime.vllm_command.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Assignments = Annotated[
     list[str] | None,

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from prmflow.cli.scoring import ModelChoice
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import read_json
 from prmflow.pipeline.dvc.repro import STAGES
 from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry import reproduction
+from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import open_registry
 from prmflow.report.summary import HEADER, table
 
@@ -19,7 +19,7 @@ def reproduce(version: str, into: Path | None, recompute: bool, retrain: bool, s
     home = Workspace.find()
     name = params_of(home).registry.name
     uri = version if "/" in version else f"models:/{name}{'/' if version.isdecimal() else '@'}{version}"
-    if (model := ModelChoice(uri, None, None).registered()) is None:
+    if (model := ModelChoice(home, uri).registered()) is None:
         raise InputError(f"{version} is no registered version. Give its number, an alias, or models:/NAME/VERSION.")
     with open_registry(home, model.name) as registry:
         number = model.version or registry.resolve(model.alias)

@@ -2,17 +2,17 @@
 
 import asyncio
 import inspect
-import shlex
 import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import chdir, suppress
 from functools import partial
+from pathlib import Path
 
-from prmflow.cli.checks import describe_hardware, show
+from prmflow.cli.doctor import show
 from prmflow.config.runtime import Runtime
 from prmflow.core.errors import RunError
 from prmflow.core.processes import with_own_python
+from prmflow.doctor.checks import describe_hardware
 from prmflow.doctor.self_test import SelfTest
 from prmflow.inference.gpus import present_gpus
 from prmflow.pipeline.workspace import Workspace
@@ -21,8 +21,8 @@ from prmflow.pipeline.workspace import Workspace
 def self_test() -> None:
     show("ok", "hardware", describe_hardware())
     runtime = _runtime(Workspace.find())
-    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        passed = asyncio.run(_run(SelfTest(runtime)))
+    with tempfile.TemporaryDirectory() as scratch:
+        passed = asyncio.run(_run(SelfTest(runtime, Path(scratch))))
     if not all(passed):
         raise RunError("A run would fail on this machine. Mend what is marked FAIL, and test again.")
     print("\nAll passed. The speeds are those of a tiny model, and serve to compare machines.")
@@ -52,13 +52,4 @@ def _runtime(workspace: Workspace | None) -> Runtime:
     if workspace is None:
         has_vllm = shutil.which("vllm", path=with_own_python()["PATH"]) and present_gpus().count
         return Runtime(engine="vllm" if has_vllm else "embedded")
-    runtime = workspace.params().runtime
-    changes: dict[str, object] = {"urls": [], "launcher": None}
-    with suppress(ValueError):  # Starting the server will say what is wrong with the quotes.
-        words = shlex.split(runtime.vllm_command)
-        # The test runs in another folder.
-        words = [
-            str(workspace.root / word) if "/" in word and (workspace.root / word).exists() else word for word in words
-        ]
-        changes["vllm_command"] = shlex.join(words)
-    return runtime.model_copy(update=changes)
+    return workspace.params().runtime.model_copy(update={"urls": [], "launcher": None})

@@ -3,22 +3,16 @@
 import asyncio
 import ipaddress
 import socket
-from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 
 import uvicorn
 
-from prmflow.cli.scoring import ModelChoice
 from prmflow.clients.endpoint import key_in
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
-from prmflow.pipeline.workspace import Workspace, params_of
-from prmflow.registry.connection import open_registry
-from prmflow.serving import backends
+from prmflow.registry.choice import ModelChoice
 from prmflow.serving.app import make_app
-from prmflow.serving.host import Host
-from prmflow.serving.versions import follow, load
+from prmflow.serving.versions import open_host
 
 DRAIN_SECONDS = 30
 
@@ -28,17 +22,12 @@ class Options:
     host: str
     port: int
     key_variable: str | None
-    engine: str
     poll_seconds: float
     max_bytes: int
     max_tokens: int
 
 
 def serve(choice: ModelChoice, options: Options) -> None:
-    if options.engine not in ("embedded", "vllm"):
-        raise InputError(f"--engine is embedded or vllm, and got {options.engine!r}.")
-    if options.engine == "vllm" and choice.precision:
-        raise InputError("--precision is for the embedded engine. Give vLLM its --dtype in runtime.vllm_command.")
     key = key_in(options.key_variable, "--api-key-variable")
     with _listener(options) as listener:
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -47,35 +36,16 @@ def serve(choice: ModelChoice, options: Options) -> None:
 
 
 async def _serve(choice: ModelChoice, options: Options, key: str | None, listener: socket.socket) -> None:
-    workspace, registered = Workspace.find(), choice.registered()
-    open_backend: backends.OpenBackend = partial(backends.embedded, choice.layout, choice.step_tag, choice.precision)
-    if options.engine == "vllm":
-        open_backend = partial(backends.on_vllm, params_of(workspace).runtime)
-    with ExitStack() as stack:
-        if registered:
-            registry = stack.enter_context(open_registry(workspace, registered.name))
-            model = await load(
-                open_backend, registry.name, registry, registered.version or registry.resolve(registered.alias)
-            )
-        else:
-            model = await load(open_backend, str(choice.model))
-        host = Host(model, options.max_tokens)
-        if registered and registered.alias:
-            following = asyncio.create_task(
-                follow(host, open_backend, registry, registered.alias, options.poll_seconds)
-            )
-            stack.callback(following.cancel)
+    async with open_host(choice, options.max_tokens, options.poll_seconds) as host:
+        model = host.model
         app = make_app(host, key, options.max_bytes)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         listener.listen()
-        title = f"{model.name} version {model.version}" if registered else model.name
+        title = f"{model.name} version {model.version}" if model.version else model.name
         note(f"Serving {title} at {url}, with its API at {url}/docs")
-        try:
-            await uvicorn.Server(config).serve([listener])
-        finally:
-            await host.model.resources.aclose()
+        await uvicorn.Server(config).serve([listener])
 
 
 def _listener(options: Options) -> socket.socket:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from contextlib import chdir
 from pathlib import Path
 
 from prmflow.cli.conversion import report_skipped
@@ -14,7 +13,7 @@ from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection, read_sources
 from prmflow.data.sources import problem_files, read_file
 from prmflow.data.unused import unused_columns
-from prmflow.domains import get_domain
+from prmflow.domains.loading import get_domain
 from prmflow.pipeline.workspace import Workspace, params_of
 
 SHOWN, LISTED = 5, 50
@@ -25,8 +24,7 @@ def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
     document = params_of(workspace).model_dump(include={"domain", "code", "prepare"})
     for assignment in assignments:
         assign(document, assignment)
-    with chdir(workspace.root if workspace else "."):
-        domain = get_domain(params := validate(document))
+    domain = get_domain(params := validate(document, workspace.root if workspace else None))
     sources = [read_file(file, params.prepare) for file in problem_files(path)]
     collection = read_sources(sources, params.prepare, domain, path)
 

@@ -17,7 +17,6 @@ from prmflow.core.files import Record
 from prmflow.core.progress import beat, count_tokens
 from prmflow.inference.pins import hold
 from prmflow.inference.source import ModelSource
-from prmflow.rollout.remote.replies import Models
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -39,6 +38,18 @@ class PassingError(Exception):
     def __init__(self, cause: str, pause: float = 0.0) -> None:
         super().__init__(cause)
         self.pause = pause
+
+
+class Model(BaseModel):
+    id: str
+    root: str | None = None
+    owned_by: str | None = None
+
+
+class Models(BaseModel):
+    """The reply to /v1/models."""
+
+    data: list[Model]
 
 
 class Keys(NamedTuple):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import aiohttp
 
+from prmflow.config.runtime import Runtime
 from prmflow.core.errors import RunError
 from prmflow.core.processes import command_words, free_port, supervised, with_own_python
 from prmflow.core.progress import beat, clock, note
@@ -28,21 +29,21 @@ CPU_FLAGS = {
 }
 
 
-def server_command(vllm_command: str, model: ModelSource) -> list[str]:
+def server_command(runtime: Runtime, model: ModelSource) -> list[str]:
     remedy = "Install vLLM, give the full path of one in another environment, or set runtime.engine to embedded."
-    words = command_words(vllm_command, "runtime.vllm_command", remedy)
+    words = command_words(runtime.vllm_command, "runtime.vllm_command", remedy, runtime.workspace)
     # `vllm serve` takes the model as its argument, and the bare API server as a flag.
     if "serve" not in words and "--model" not in words:
         words.append("--model")
     words.insert(words.index("serve" if "serve" in words else "--model") + 1, model.name)
     if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):
-        words += [flag for option, flag in CPU_FLAGS.items() if option not in vllm_command.replace("_", "-")]
-    return words if Path(model.name).is_dir() else [*words, "--revision", model.revision]
+        words += [flag for option, flag in CPU_FLAGS.items() if option not in runtime.vllm_command.replace("_", "-")]
+    return words if model.folder else [*words, "--revision", model.revision]
 
 
 @asynccontextmanager
 async def vllm_server(
-    words: list[str], startup_seconds: int, session: aiohttp.ClientSession, serving: Serving | None = None
+    words: list[str], runtime: Runtime, session: aiohttp.ClientSession, serving: Serving | None = None
 ) -> AsyncIterator[str]:
     """Yields the server's URL once it is healthy."""
     port, started, env = free_port(), time.monotonic(), with_own_python()
@@ -52,7 +53,7 @@ async def vllm_server(
     command, url = [*words, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}"
     with (
         tempfile.NamedTemporaryFile(prefix="prmflow-vllm-", suffix=".log", delete=False) as log,
-        supervised(command, env=env, stdout=log, stderr=subprocess.STDOUT) as process,
+        supervised(command, cwd=runtime.workspace, env=env, stdout=log, stderr=subprocess.STDOUT) as process,
     ):
         note(f"Starting {serving or 'vLLM'}, with its log in {log.name}")
 
@@ -62,8 +63,8 @@ async def vllm_server(
         while not await _is_healthy(session, url):
             if process.poll() is not None:
                 raise failure(f"exited with status {process.returncode}; check runtime.vllm_command")
-            if time.monotonic() - started > startup_seconds:
-                raise failure(f"was not healthy after {startup_seconds} s; raise runtime.startup_seconds")
+            if time.monotonic() - started > runtime.startup_seconds:
+                raise failure(f"was not healthy after {runtime.startup_seconds} s; raise runtime.startup_seconds")
             beat()
             await asyncio.sleep(0.5)
         note(f"vLLM was healthy after {clock(time.monotonic() - started)}")

@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from prmflow.config.code import Seconds
+from prmflow.config.methods import ANNOTATORS
 from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
-
-ANNOTATORS = ("omegaprm", "adaptive", "every_step", "mcts", "outcome", "teacher", "judge", "consensus", "mutation")
 
 
 class OmegaPrm(Section):
@@ -110,19 +109,3 @@ class Annotate(Section):
     teacher: Teacher = Teacher()
     judge: Judge = Judge()
     select: Select = Select()
-
-    @property
-    def needs_mixed_samples(self) -> bool:
-        return self.filter == "mixed" or (self.filter == "auto" and self.method in ("omegaprm", "adaptive", "mcts"))
-
-    @property
-    def needs_rollouts(self) -> bool:
-        return self.method in ("omegaprm", "adaptive", "every_step", "mcts", "consensus")
-
-    @property
-    def needs_right_solutions(self) -> bool:
-        return self.needs_mixed_samples or self.needs_rollouts or self.method == "outcome"
-
-    @property
-    def needs_judge(self) -> bool:
-        return self.method in ("judge", "consensus")

@@ -12,7 +12,6 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.representer import RoundTripRepresenter
 
-from prmflow.config.conflicts import conflicts
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.files import check_format, write_text
@@ -83,14 +82,12 @@ def assign(document: Document, assignment: str) -> None:
     document[name] = value
 
 
-def validate(document: Mapping[str, Any]) -> Params:
+def validate(document: Mapping[str, Any], workspace: Path | None = None) -> Params:
+    """Checks each value by itself. `pipeline.conflicts` checks that they fit together."""
     try:
-        params = Params.model_validate(document)
+        return Params.model_validate(document).in_workspace(workspace)
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
-    if reasons := list(conflicts(params)):
-        raise InputError("\n".join(reasons))
-    return params
 
 
 def parameter_names(section: type[BaseModel] = Params) -> Iterator[str]:

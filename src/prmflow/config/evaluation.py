@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
 
+from prmflow.config.methods import SEARCHES
+from prmflow.config.sampling import Policy
 from prmflow.config.section import NonNegative, Section, Share, or_import_path
-
-SEARCHES = ("beam", "dvts", "mcts", "hgs", "best_of_n")
 
 
 class Evaluate(Section):
@@ -65,3 +65,8 @@ class Search(Section):
     @property
     def methods(self) -> list[str]:
         return [] if self.method == "none" else list(dict.fromkeys([self.method, *self.also]))
+
+    def applied_to(self, policy: Policy) -> Policy:
+        """The policy at the temperatures of a search."""
+        temperatures = self.model_dump(include={"temperature", "expression_temperature"}, exclude_none=True)
+        return policy.model_copy(update=temperatures)

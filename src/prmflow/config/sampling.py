@@ -48,6 +48,9 @@ class Policy(Section):
             raise ValueError(f"step_pattern is not a regular expression ({error})") from None
         return self
 
+    def greedy(self) -> Self:
+        return self.model_copy(update={"temperature": 0.0, "expression_temperature": 0.0})
+
 
 def _is_not_one(samples: int) -> int:
     if samples == 1:

@@ -1,7 +1,9 @@
 """What all sections of params.yaml have in common."""
 
+import os
 import re
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -16,6 +18,33 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
+    _workspace: Path | None = None
+
+    @property
+    def workspace(self) -> Path | None:
+        """The folder of the params.yaml that this was read from. None for the defaults, outside a workspace."""
+        return self._workspace
+
+    def in_workspace(self, folder: Path | None) -> Self:
+        """A copy whose relative paths, and those of the sections within it, start at `folder`."""
+        located = self.model_copy(deep=True)
+        sections: list[Section] = [located]
+        for section in sections:
+            section._workspace = folder
+            sections += [value for _, value in section if isinstance(value, Section)]
+        return located
+
+    def __eq__(self, other: object) -> bool:
+        """By the values alone. pydantic would compare the workspaces too, also to find what differs from a default."""
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def path(self, name: str) -> Path:
+        return path_from(self._workspace, name)
+
+
+def path_from(workspace: Path | None, name: str) -> Path:
+    """Relative paths stay relative, so that no message and no output names the place of the workspace."""
+    return Path(os.path.relpath(workspace or os.curdir), name)
 
 
 def or_import_path(*choices: str) -> AfterValidator:

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from prmflow.config.section import Name, NonNegative, Section, Share
+from prmflow.config.methods import OBJECTIVES
+from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
 
 FINE_TUNING_ONLY = (
     *("epochs", "batch_size", "learning_rate", "head_learning_rate", "warmup", "weight_decay", "max_grad_norm"),
@@ -31,8 +32,8 @@ class Train(Section):
     """Hub branch, tag or commit of the backbone."""
     view: Literal["full", "math", "last_expression", "next_thought"] = "full"
     """What the model sees of the steps."""
-    loss: Literal["soft", "hard", "visit_weighted", "pairwise", "three_class", "outcome"] = "soft"
-    """What the model learns from the labels."""
+    loss: Annotated[str, or_import_path(*OBJECTIVES)] = "soft"
+    """The objective: soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path."""
     neutral: Literal["positive", "negative"] = "positive"
     """How neutral counts: as a label under a loss with no class for it, and in a score until that is tuned."""
     pair_gap: Annotated[float, Field(ge=0, lt=1)] = 0.0

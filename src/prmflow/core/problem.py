@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prmflow.core.files import digest, parse_record, read_lines, record_writer
-from prmflow.core.steps import bare
+from prmflow.core.steps import CALCULATOR_NOTE, bare, split_after
 
 SPLITS = ("train", "validation", "test")
 
@@ -51,6 +51,11 @@ class Problem:
         if isinstance(steps, list) and steps:
             return bare("\n".join(map(str, steps)))
         return bare(solution) if isinstance(solution, str) else ""
+
+    @property
+    def worked_steps(self) -> tuple[str, ...]:
+        """The reference's lines. Calculator notes go, since they would keep the right result beside a mutated one."""
+        return tuple(split_after(CALCULATOR_NOTE.sub("", self.worked_solution) + "\n", "\n"))
 
     @property
     def family(self) -> str:

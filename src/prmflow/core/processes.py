@@ -48,14 +48,16 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def command_words(command: str, parameter: str, remedy: str) -> list[str]:
-    """A command line from the parameters, whose program exists."""
+def command_words(command: str, parameter: str, remedy: str, workspace: Path | None) -> list[str]:
+    """A command line from the parameters, whose program exists. It is to be run in `workspace`."""
     try:
         words = shlex.split(command)
     except ValueError as error:
         raise InputError(f"{parameter} cannot be read: {error}. Check its quotes.") from None
-    if not words or shutil.which(words[0], path=with_own_python()["PATH"]) is None:
-        raise InputError(f"The program in {parameter} ({words[0] if words else ''!r}) was not found. {remedy}")
+    program = words[0] if words else ""
+    place = workspace / program if workspace and "/" in program else program
+    if shutil.which(place, path=with_own_python()["PATH"]) is None:
+        raise InputError(f"The program in {parameter} ({program!r}) was not found. {remedy}")
     return words
 
 

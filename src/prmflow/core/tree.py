@@ -24,6 +24,9 @@ TEACHER_OUTCOME = "teacher_outcome"
 MUTATION = "mutation"
 """The source of the labels of a right solution and of the errors that were planted in it."""
 
+ADAPTIVE = "adaptive"
+"""The source of a label that is a posterior estimate from many rollouts, and not the share of them that were right."""
+
 ROLLOUT_FIELDS = ("end", "tokens", "policy", "visit", "answer", "correct", "one_step")
 LABEL_FIELDS = ("value", "visits", "source", "neutral")
 
@@ -65,9 +68,20 @@ class Label:
     """The step is valid and makes no progress. Its value is 1."""
     held_node: ClassVar[Node | Link]
 
+    @property
+    def is_outcome(self) -> bool:
+        """Whether it only says how one solution ended, and so does not locate an error."""
+        return self.visits == 1 and self.source != ADAPTIVE
+
 
 # The labels of a deep tree then share their prefixes. In the class's body, this would pass for a default.
 Label.node = NodeField()  # type: ignore[assignment]
+
+
+def labels_up_to(path: Node, first_error: int, source: str) -> list[Label]:
+    """The labels of a solution whose first error is known, or -1. The steps after an error get none."""
+    depths = range(1, (first_error + 1 if first_error >= 0 else len(path)) + 1)
+    return [Label(path[:depth], float(depth != first_error + 1), 0, source) for depth in depths]
 
 
 @dataclass(slots=True)

@@ -6,9 +6,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from prmflow.core.syntax import parse
 from prmflow.data.objects import depth_of
-from prmflow.data.rows import MOST_NESTING, Row, plain_fields
-from prmflow.domains.code.steps import parse
+from prmflow.data.rows import MAX_NESTING, Row, plain_fields
 
 LONGEST_LIST = 1_000_000
 LIST_NAMES = ("responses", "completions", "steps", "labels", "value", "numbers", "tests", "test_list", "test_imports")
@@ -24,9 +24,9 @@ def unpacked(cell: object) -> Any:
         return cell
     with suppress(ValueError, RecursionError):
         value = json.loads(cell, strict=False)
-        return value if depth_of(value) <= MOST_NESTING else cell
+        return value if depth_of(value) <= MAX_NESTING else cell
     # NumPy prints no commas, and Python would join the texts.
-    module = parse(ITEM.sub(lambda item: item[1] + "," * bool(item[2]), cell.strip()))
+    module = parse(ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], cell.strip()))
     if module and len(module.body) == 1 and isinstance(statement := module.body[0], ast.Expr):
         with suppress(ValueError, TypeError, RecursionError):
             return json.loads(json.dumps(ast.literal_eval(statement.value)))

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count, groupby
-from pathlib import Path
 from typing import NamedTuple
 
 from prmflow.config.preparation import Prepare
@@ -15,11 +14,9 @@ from prmflow.core.tree import Tree
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.labels.formats import format_of, read_labels
 from prmflow.data.labels.solutions import merged
-from prmflow.data.problems import usable_problems
+from prmflow.data.protocol import ProblemReader
 from prmflow.data.rows import Row
 from prmflow.data.sources import problem_files, read_file, read_hub, unzipped
-from prmflow.domains import CodeDomain, Domain
-from prmflow.domains.code.reading import HUMANEVAL, is_humaneval
 
 HELD_OUT_FOLDER = "held_out"
 
@@ -54,19 +51,11 @@ class Collection:
     skipped: list[dict[str, str]] = field(default_factory=list)
 
 
-def collect(params: Prepare, domain: Domain) -> Collection:
-    files, folder = problem_files(Path(params.data)), Path(params.data) / HELD_OUT_FOLDER
+def collect(params: Prepare, domain: ProblemReader) -> Collection:
+    files, folder = problem_files(params.path(params.data)), params.path(params.data) / HELD_OUT_FOLDER
     sources = [*(read_file(file, params) for file in files if folder not in file.parents), *map(read_hub, params.hub)]
     collection = read_sources(sources, params, domain, params.data) if sources else Collection()
-    if isinstance(domain, CodeDomain):
-        _set_humaneval_aside(collection, params)
-    elif not collection.problems:
-        # Labels alone give nothing to rerank, so their own problems are evaluated on, where they have answers.
-        known = [tree.problem for tree in merged(collection.labelled) if tree.problem.answer]
-        wants_builtin = params.builtin_with_labels or not collection.labelled
-        collection.is_builtin = wants_builtin and not known
-        collection.problems = builtin_problems(params.builtin) if collection.is_builtin else known
-
+    domain.complete(collection, params)
     for file in (file for file in files if folder in file.parents):
         name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))
         if name in collection.held_out:
@@ -74,14 +63,24 @@ def collect(params: Prepare, domain: Domain) -> Collection:
         own = read_sources([read_file(file, params.for_other_files())], params.for_other_files(), domain, file)
         unanswered = (copies for problem, copies in zip(own.problems, own.copies, strict=True) if not problem.answer)
         own.skipped += [{"where": each.where, "reason": "no answer"} for copies in unanswered for each in copies]
-        own.problems = [_in_set(problem, name) for problem in own.problems if problem.answer]
-        own.labelled = [Tree(_in_set(tree.problem, name), tree.rollouts, tree.labels) for tree in own.labelled]
+        own.problems = [in_held_out_set(problem, name) for problem in own.problems if problem.answer]
+        own.labelled = [Tree(in_held_out_set(tree.problem, name), tree.rollouts, tree.labels) for tree in own.labelled]
         collection.held_out[name] = own
         collection.skipped += own.skipped
     return collection
 
 
-def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Domain, name: object) -> Collection:
+def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
+    """Labels alone give nothing to rerank. Their own problems serve if they have answers, or else built-in ones."""
+    if collection.problems:
+        return
+    known = [tree.problem for tree in merged(collection.labelled) if tree.problem.answer]
+    wants_builtin = params.builtin_with_labels or not collection.labelled
+    collection.is_builtin = wants_builtin and not known
+    collection.problems = builtin_problems(params.builtin) if collection.is_builtin else known
+
+
+def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: ProblemReader, name: object) -> Collection:
     """A source's first rows tell whether it holds problems or step labels."""
     collection, copies, places = Collection(), defaultdict(list), count()
     remedy = (
@@ -97,7 +96,7 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
                 collection.labelled += trees
                 collection.test_ids.update(tree.problem.id for tree in trees if in_test_split)
             continue
-        for problem, row in usable_problems(source, params, domain, collection.skipped):
+        for problem, row in domain.read_problems(source, params, collection.skipped):
             copies[" ".join(TOKEN.findall(problem.question.casefold()))].append(
                 Copy(problem, row.where, next(places), row.in_test_split)
             )
@@ -110,13 +109,11 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Doma
     return collection
 
 
-def _add_once(copies: list[Copy], collection: Collection, domain: Domain) -> None:
+def _add_once(copies: list[Copy], collection: Collection, domain: ProblemReader) -> None:
     problems = [each.problem for each in copies]
     answered = [each for each in problems if each.answer]
     problem = (answered or problems)[0]
-    # Two sets of tests for one task can both be right, so the first is kept.
-    rivals = [] if isinstance(domain, CodeDomain) else answered[1:]
-    if not all(domain.grade(problem.answer, other.answer) for other in rivals):
+    if not all(domain.golds_agree(problem.answer, other.answer) for other in answered[1:]):
         answers = " and ".join(dict.fromkeys(repr(each.answer[:40]) for each in answered))
         conflict = {"reason": "one question with two answers", "answers": answers}
         collection.skipped += [{"where": each.where} | conflict for each in copies]
@@ -130,17 +127,5 @@ def _add_once(copies: list[Copy], collection: Collection, domain: Domain) -> Non
         collection.test_ids.add(problem.id)
 
 
-def _set_humaneval_aside(collection: Collection, params: Prepare) -> None:
-    """It is a benchmark with no training split, so it is a held-out set wherever its file lies."""
-    if benchmark := [_in_set(task, HUMANEVAL) for task in collection.problems if is_humaneval(task.extra)]:
-        collection.held_out[HUMANEVAL] = Collection(benchmark)
-    collection.problems = [task for task in collection.problems if not is_humaneval(task.extra)]
-    if not collection.problems:
-        raise InputError(
-            f"There is no code task to train on{', since HumanEval is only evaluated on' if benchmark else ''}. Put "
-            f"MBPP or tasks of your own into {params.data}, or name a data set in prepare.hub."
-        )
-
-
-def _in_set(problem: Problem, name: str) -> Problem:
+def in_held_out_set(problem: Problem, name: str) -> Problem:
     return replace(problem, extra=problem.extra | {HELD_OUT_SET: name})

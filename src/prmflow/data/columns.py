@@ -9,6 +9,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.data.cells import is_broken_list, unpacked_fields
 from prmflow.data.choices import answer_letter, take_choices, with_choices
+from prmflow.data.protocol import Grader
 from prmflow.data.rows import (
     ANSWER_NAMES,
     GOLD_NAMES,
@@ -16,14 +17,11 @@ from prmflow.data.rows import (
     RESPONSE_NAMES,
     Row,
     UnusableRowError,
-    plain,
+    normalize_name,
     plain_fields,
 )
-from prmflow.domains import Domain
-from prmflow.domains.math.domain import MathDomain
-from prmflow.domains.math.grading.answers import has_balanced_braces
-from prmflow.domains.math.reading import final_answer
 
+TEST_NAMES = ("tests", "test_list", "test", "unit_tests")
 STORY_NAMES = ("body", "context", "passage")
 # In JSON, `\frac` with one backslash is a form feed and `rac`.
 LOST_BACKSLASH = re.compile(r"[\b\f][a-z]{2}|\t(?:imes|ext|heta|frac)\b|\right\b")
@@ -56,14 +54,14 @@ def flat_row(row: Row) -> Row:
 
 def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
     """Those of the question, the answer and logged solutions. The last two may be empty, but not both."""
-    present = set(map(plain, row.fields))
+    present = set(map(normalize_name, row.fields))
     has_tests = "tests" in present and "assert" in str(plain_fields(row)["tests"])
     if not params.answer_column and (has_tests or not present.isdisjoint(("test_list", "entry_point"))):
         raise InputError(f"{row.where} is a code task. Start from `prmflow init --preset code`, or set domain to code.")
     question = find_column(row, "question", params.question_column, QUESTION_NAMES)
     if not params.question_column and str(plain_fields(row)[question]).strip().isdigit():  # It numbers the rows.
         question = next((name for name in QUESTION_NAMES if name in present - {question}), question)
-    others = present - {plain(params.answer_column or "")}
+    others = present - {normalize_name(params.answer_column or "")}
     response = next((name for name in RESPONSE_NAMES if name in others), "")
     answers = ANSWER_NAMES[:-1] if "b" in present else ANSWER_NAMES  # Beside `b`, `a` is a choice.
     if not params.answer_column and (filled := _filled_gold(plain_fields(row))):
@@ -74,7 +72,7 @@ def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
     return question, find_column(row, "answer", params.answer_column, answers), response
 
 
-def to_problem(row: Row, params: Prepare, domain: Domain) -> Problem:
+def to_problem(row: Row, params: Prepare, grader: Grader) -> Problem:
     """`row` is flat, and `params.choice_answer` is settled."""
     fields = dict(row.fields)
     question_column, answer_column, response_column = find_columns(row, params)
@@ -88,29 +86,26 @@ def to_problem(row: Row, params: Prepare, domain: Domain) -> Problem:
     answer = _answer(fields.pop(answer_column, None))
     if not question or not (answer or LOGGED in fields):
         raise UnusableRowError("no answer" if question else "no question")
-    if plain(question[:100]) == question_column and plain(answer[:100]) == answer_column:
+    if normalize_name(question[:100]) == question_column and normalize_name(answer[:100]) == answer_column:
         raise UnusableRowError("the header over again")
     if question.isdigit() and not params.question_column:
         raise UnusableRowError("a bare number for a question; prepare.question_column names another column")
-    if plain(question[:100]) in ("total", "grand_total", "sum"):
+    if normalize_name(question[:100]) in ("total", "grand_total", "sum"):
         raise UnusableRowError("a spreadsheet's total")
 
     if choices:
         letter = answer and answer_letter(answer, choices, params.choice_answer)
         return Problem(with_choices(question, choices), letter, fields | {"choices": choices})
-    if stated := final_answer(answer, answer_column, domain):
+    if stated := grader.gold_in(answer, answer_column):
         fields["solution"], answer = answer, stated
-    is_whole = not isinstance(domain, MathDomain) or (
-        has_balanced_braces(answer) and not re.search(r"\d[-+/^]$", answer)
-    )
-    if answer and not (is_whole and domain.grade(answer, answer)):
+    if answer and not grader.is_gold(answer):
         raise UnusableRowError("an answer that does not match itself")
     return Problem(question, answer, fields)
 
 
 def find_column(row: Row, role: str, chosen: str | None, usual: tuple[str, ...]) -> str:
-    present = set(map(plain, row.fields))
-    wanted = [plain(chosen)] if chosen else usual
+    present = set(map(normalize_name, row.fields))
+    wanted = [normalize_name(chosen)] if chosen else usual
     for name in wanted:
         if name in present:
             return name

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
-from prmflow.data.rows import ANSWER_NAMES, Row, plain
+from prmflow.data.rows import ANSWER_NAMES, Row, normalize_name
 
 SIGN, UNIT = r"[-+\N{MINUS SIGN}]?", r"(?:\s?[%€$])?"
 GROUPED = r"[1-9]\d{0,2}(?:[.\s']\d{3})+"
@@ -19,8 +19,8 @@ WITH_POINT = re.compile(rf"{SIGN}(?:\d+(?:,\d{{3}})*\.\d+|\d+(?:,\d+){{2,}}){UNI
 
 
 def with_decimal_points(rows: list[Row], delimiter: str, params: Prepare) -> list[Row]:
-    names = {plain(name): name for name in (rows[0].fields if rows else ())}
-    wanted = [plain(params.answer_column)] if params.answer_column else ANSWER_NAMES
+    names = {normalize_name(name): name for name in (rows[0].fields if rows else ())}
+    wanted = [normalize_name(params.answer_column)] if params.answer_column else ANSWER_NAMES
     if (column := next((names[name] for name in wanted if name in names), None)) is None:
         return rows
     cells = [(row.where, cell.strip()) for row in rows if isinstance(cell := row.fields[column], str) and cell.strip()]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from prmflow.core.errors import InputError
-from prmflow.data.rows import MAX_CHARACTERS, MOST_NESTING, QUESTION_NAMES, Row, plain, too_deep, too_large
+from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, QUESTION_NAMES, Row, normalize_name, too_deep, too_large
 
 CHUNK = 2**18
 SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -75,7 +75,7 @@ def _unwrapped(value: object, where: str) -> Iterator[Row]:
         return
     lists = [each for each in row.fields.values() if isinstance(each, list) and each and _is_problem(each[0])]
     if len(lists) != 1 or any(
-        isinstance(each, str) and plain(name) in QUESTION_NAMES for name, each in row.fields.items()
+        isinstance(each, str) and normalize_name(name) in QUESTION_NAMES for name, each in row.fields.items()
     ):
         yield row
     else:
@@ -83,7 +83,7 @@ def _unwrapped(value: object, where: str) -> Iterator[Row]:
 
 
 def _is_problem(value: object) -> bool:
-    return isinstance(value, dict) and any(plain(name) in QUESTION_NAMES for name in value)
+    return isinstance(value, dict) and any(normalize_name(name) in QUESTION_NAMES for name in value)
 
 
 class _Stream:
@@ -127,7 +127,7 @@ class _Stream:
         if end - self._position > MAX_CHARACTERS:
             raise too_large(self.where())
         brackets = self._text.count("{", self._position, end) + self._text.count("[", self._position, end)
-        if brackets > MOST_NESTING and depth_of(value) > MOST_NESTING:
+        if brackets > MAX_NESTING and depth_of(value) > MAX_NESTING:
             raise too_deep(self.where())
         self._move(end)
         return value

@@ -9,7 +9,7 @@ from prmflow.core.errors import InputError
 
 MAX_CHARACTERS = 2**24
 """The longest record that is read."""
-MOST_NESTING = 200
+MAX_NESTING = 200
 
 QUESTION_NAMES = (
     *("question", "problem", "question_text", "problem_text", "problem_statement", "word_problem", "s_question"),
@@ -36,7 +36,7 @@ class Row:
 
 
 @lru_cache(maxsize=4096)
-def plain(name: str) -> str:
+def normalize_name(name: str) -> str:
     """`Final Answer:`, `final-answer` and `finalAnswer` are all `final_answer`."""
     return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name.strip().strip(":*\ufeff ")).lower())
 
@@ -45,7 +45,7 @@ def plain_fields(row: Row) -> dict[str, Any]:
     """The fields under normalised names. Of two that differ only in case or spacing, the first is kept."""
     fields: dict[str, Any] = {}
     for name, value in row.fields.items():
-        key = plain(name)
+        key = normalize_name(name)
         if key in fields and key in (*QUESTION_NAMES, *ANSWER_NAMES) and fields[key] != value:
             raise duplicate_column(row.where, name)
         fields.setdefault(key, value)
@@ -64,4 +64,4 @@ def too_large(where: str) -> InputError:
 
 
 def too_deep(where: str) -> InputError:
-    return InputError(f"{where}: a record nested over {MOST_NESTING} levels deep, which is the limit. Flatten it.")
+    return InputError(f"{where}: a record nested over {MAX_NESTING} levels deep, which is the limit. Flatten it.")

@@ -7,7 +7,7 @@ from pathlib import Path
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.data.objects import depth_of, json_rows
-from prmflow.data.rows import MAX_CHARACTERS, MOST_NESTING, Row, too_deep, too_large
+from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, Row, too_deep, too_large
 from prmflow.data.tables import delimited_rows, workbook_rows
 from prmflow.data.text import open_text
 from prmflow.inference.load_errors import cause_of
@@ -106,7 +106,7 @@ def _parquet(path: Path) -> Iterator[Row]:
 
 
 def _within_limits(row: Row) -> Row:
-    if depth_of(row.fields) > MOST_NESTING:
+    if depth_of(row.fields) > MAX_NESTING:
         raise too_deep(row.where)
     if len(str(row.fields)) > MAX_CHARACTERS:
         raise too_large(row.where)

@@ -13,7 +13,15 @@ from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.data.decimals import with_decimal_points
-from prmflow.data.rows import ANSWER_NAMES, MAX_CHARACTERS, QUESTION_NAMES, Row, duplicate_column, plain, too_large
+from prmflow.data.rows import (
+    ANSWER_NAMES,
+    MAX_CHARACTERS,
+    QUESTION_NAMES,
+    Row,
+    duplicate_column,
+    normalize_name,
+    too_large,
+)
 
 MAX_HEADER_LINE = 50
 QUESTION_SCORE = 2
@@ -68,9 +76,9 @@ def _header_line(lines: list[str], params: Prepare) -> tuple[int, str]:
 
 def _header_score(cells: Sequence[Any], params: Prepare) -> int:
     """1 for a line of several texts, 2 if one of them names a question, and 3 if another names an answer."""
-    names = {plain(cell) for cell in cells if isinstance(cell, str) and 0 < len(cell.strip()) < 100}
-    questions = [plain(params.question_column)] if params.question_column else [*QUESTION_NAMES, *CODE_NAMES]
-    answers = [plain(params.answer_column)] if params.answer_column else ANSWER_NAMES
+    names = {normalize_name(cell) for cell in cells if isinstance(cell, str) and 0 < len(cell.strip()) < 100}
+    questions = [normalize_name(params.question_column)] if params.question_column else [*QUESTION_NAMES, *CODE_NAMES]
+    answers = [normalize_name(params.answer_column)] if params.answer_column else ANSWER_NAMES
     if len(names) < 2 or names.isdisjoint(questions):
         return 1 if len(names) >= 2 else 0
     return QUESTION_SCORE if names.isdisjoint(answers) else QUESTION_SCORE + 1
@@ -104,7 +112,11 @@ def _rows(table: Sequence[Line], remedy_for_extra_cells: str | None) -> list[Row
             continue
         fields: dict[str, Any] = {}
         for name, cell in zip(header, [*cells, *[""] * len(header)], strict=False):
-            if name and fields.setdefault(name, cell) != cell and plain(name) in (*QUESTION_NAMES, *ANSWER_NAMES):
+            if (
+                name
+                and fields.setdefault(name, cell) != cell
+                and normalize_name(name) in (*QUESTION_NAMES, *ANSWER_NAMES)
+            ):
                 raise duplicate_column(where, name)
         rows.append(Row(fields, where))
     return rows

@@ -1,1 +1,1 @@
-"""`prmflow doctor --test`: a tiny random model through each kind of work that a run does on this machine."""
+"""`prmflow doctor`: checks of a workspace, and a self-test of the machine on a tiny random model."""

@@ -1,11 +1,10 @@
-"""The checks. Each returns what it saw, or raises an error. They run in the current folder, which is a scratch one."""
+"""The checks. Each returns what it saw, or raises an error."""
 
 import asyncio
 import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,17 +19,15 @@ from prmflow.doctor.tiny_model import save_tiny_model
 from prmflow.inference.attention import without_cudnn
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.hardware import device, has_bf16
-from prmflow.inference.source import ModelSource
-from prmflow.pipeline.placement import local_plan
+from prmflow.pipeline.models import open_sampler, open_search_models
 from prmflow.planning.places import every_place
 from prmflow.planning.training import local_ranks
-from prmflow.reward.live import open_live_scorer
 from prmflow.reward.loading import load_folder
 from prmflow.reward.packing import pack
 from prmflow.reward.passes import marked_logits
 from prmflow.reward.protocol import Scorer
 from prmflow.reward.scores import ScoringConfig
-from prmflow.rollout.sampler import Sampler, open_policy, start_engine
+from prmflow.rollout.protocol import Policy
 from prmflow.training.backbone import head_parameters, load_classifier
 from prmflow.training.launch import train_model
 
@@ -41,9 +38,9 @@ SCORE_TOLERANCE = 0.05
 
 
 class SelfTest:
-    def __init__(self, runtime: Runtime) -> None:
-        save_tiny_model(backbone := Path("backbone").resolve())
-        self._model = Path("model").resolve()
+    def __init__(self, runtime: Runtime, scratch: Path) -> None:
+        save_tiny_model(backbone := scratch / "backbone")
+        self._scratch, self._model = scratch, scratch / "model"
         self._problems = builtin_problems(PROBLEMS_A_RANK * local_ranks(runtime.processes, present_gpus()))
         train = {"zero_stage": 3, "epochs": EPOCHS, "batch_size": len(self._problems) // 2, "learning_rate": 2e-4}
         self._params = Params.model_validate(
@@ -76,12 +73,12 @@ class SelfTest:
         return f"a tree is within {gap:.2%} of its paths read alone; {_speed(sum(map(len, rows)), seconds)}"
 
     def training(self) -> str:
-        with tree_writer(trees := Path("trees.jsonl").resolve()) as write:
+        with tree_writer(trees := self._scratch / "trees.jsonl") as write:
             for problem in self._problems:
                 write(Tree(problem, labels=[Label(("Yes.",), 1, 0, "test"), Label(("No!",), 0, 0, "test")]))
         params = self._params
         report = train_model(
-            params.train, [trees], self._model, ScoringConfig(), params.runtime, Path("state").resolve()
+            params.train, [trees], self._model, ScoringConfig(), params.runtime, self._scratch / "state"
         )
         first, *_, last = (point["loss"] for point in report["curve"])
         if not last < first:
@@ -91,20 +88,16 @@ class SelfTest:
         return f"under ZeRO-3 on {places}, the loss fell from {first:.2f} to {last:.2f}; {speed}"
 
     @asynccontextmanager
-    async def side_by_side(self) -> AsyncIterator[tuple[Sampler, Scorer | None]]:
+    async def side_by_side(self) -> AsyncIterator[tuple[Policy, Scorer | None]]:
         """As a search has them. There is no scorer where training left no model."""
         if not self._model.exists():
-            async with open_policy(self._params, None) as policy:
+            async with open_sampler(self._params) as policy:
                 yield policy, None
             return
-        sharing = local_plan(self._params).searching(source := ModelSource(str(self._model), "main", "the model"))
-        async with (
-            open_live_scorer(source, sharing.places, fast=True) as scorer,
-            open_policy(self._params, None, partial(start_engine, serving=sharing.serving)) as policy,
-        ):
-            yield policy, scorer
+        async with open_search_models(self._params, self._model, None) as models:
+            yield models.policy, models.scorer
 
-    async def sampling(self, policy: Sampler) -> str:
+    async def sampling(self, policy: Policy) -> str:
         await policy.sample(self._problems[0], ROOT, range(SAMPLES, SAMPLES + 1))  # Starts the engine.
         started = time.perf_counter()
         drawn = await asyncio.gather(*(policy.sample(each, ROOT, range(SAMPLES)) for each in self._problems))
@@ -114,7 +107,7 @@ class SelfTest:
         engine = "vLLM" if self._params.runtime.engine == "vllm" else "the embedded engine"
         return f"{SAMPLES * len(drawn)} samples from {engine}; {_speed(tokens, seconds)}"
 
-    async def scoring(self, policy: Sampler, scorer: Scorer | None) -> str:
+    async def scoring(self, policy: Policy, scorer: Scorer | None) -> str:
         if scorer is None:
             raise RunError("It needs the model that training did not make.")
         solutions = [(each.question, [*each.extra["steps"], end]) for each in self._problems for end in ("Yes.", "No!")]

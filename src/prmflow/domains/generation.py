@@ -2,15 +2,19 @@
 
 import asyncio
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from prmflow.config.sampling import Policy
 from prmflow.core.files import digest
 from prmflow.core.problem import Problem
 from prmflow.core.steps import END_THINK, EXPRESSION, THOUGHT, after_thinking, is_thinking
 from prmflow.core.tree import ROOT, End, Node
-from prmflow.domains.prompt import Prompt, Role
-from prmflow.rollout.protocol import Complete, Completion, Request
+from prmflow.inference.completions import Complete, Completion, Request
+
+if TYPE_CHECKING:
+    from prmflow.domains.prompt import Prompt
+
+Role = Literal["thought", "expression"]
 
 
 class Generation(NamedTuple):
@@ -20,10 +24,10 @@ class Generation(NamedTuple):
 
 
 class StepGenerator:
-    def __init__(self, policy: Policy, prompt: Prompt, complete: Complete) -> None:
+    def __init__(self, policy: Policy, prompt: "Prompt", complete: Complete) -> None:
         self._policy, self._prompt, self._complete = policy, prompt, complete
 
-    async def write(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
+    async def generate(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
         request = self._request(problem, start, visits, one_step)
         opening = "" if start else self._prompt.opening
         if not one_step:
@@ -87,7 +91,7 @@ class StepGenerator:
 class ThoughtExpressionGenerator(StepGenerator):
     """Ma et al.'s two roles: one says what to do next, and the other does it."""
 
-    async def write(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
+    async def generate(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
         requests = (self._request(problem, start, range(visit, visit + 1), one_step) for visit in visits)
         return await asyncio.gather(*(self._by_turns(request, problem, start, one_step) for request in requests))
 

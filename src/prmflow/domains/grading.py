@@ -1,41 +1,64 @@
 """From a rollout's text to its verdict."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from string import ascii_uppercase
+from typing import TYPE_CHECKING
 
 from prmflow.core.errors import InputError
+from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Rollout
-from prmflow.domains.code.domain import CodeDomain
-from prmflow.domains.code.steps import whole_program
-from prmflow.domains.domain import Domain
+from prmflow.data.columns import TEST_NAMES
+from prmflow.data.rows import Row, plain_fields
 from prmflow.domains.math.grading.options import named_option
+
+if TYPE_CHECKING:
+    from prmflow.domains.domain import Domain
 
 FEW_TIMEOUTS = 10
 LETTER = re.compile(r"(?:\\text\w*\{)?(?i:option |choice )?\(?([A-Z])(?:[).:](?:\s.*)?)?\}?", re.DOTALL)
 
 
-def stated_answer(steps: Sequence[str], domain: Domain) -> str | None:
+def stated_answer(steps: Sequence[str], domain: "Domain") -> str | None:
     """An answer inside `<think>` text is a musing, and does not count."""
     return domain.extract(after_thinking("".join(steps)))
 
 
-def graded(problem: Problem, rollout: Rollout, domain: Domain) -> Rollout:
+def graded(problem: Problem, rollout: Rollout, domain: "Domain") -> Rollout:
     """May block."""
     if rollout.end != "finished":
         return rollout
-    if isinstance(domain, CodeDomain):
-        answer = (code := domain.extract("".join(rollout.path))) and whole_program(problem.question, code)
-    elif (answer := stated_answer(rollout.path, domain)) and (choices := problem.extra.get("choices")):
-        answer = _as_letter(answer, choices, domain)
+    answer = domain.answer_of(problem, rollout.path)
     correct = answer is not None and domain.grade(problem.answer, answer) if problem.answer else None
     return replace(rollout, answer=answer, correct=correct)
 
 
-def _as_letter(answer: str, choices: Sequence[str], domain: Domain) -> str:
+def answer_or_choice(problem: Problem, steps: Sequence[str], domain: "Domain") -> str | None:
+    answer, choices = stated_answer(steps, domain), problem.extra.get("choices")
+    return _as_letter(answer, choices, domain) if answer and choices else answer
+
+
+def response_check(row: Row, domain: "Domain") -> Callable[[], Record]:
+    fields = plain_fields(row)
+    gold, response = fields.get("gold"), fields.get("response")
+    if isinstance(gold, bool) or not isinstance(gold, str | int | float) or not str(gold).strip():
+        remedy = " For `tests`, give --domain code." if fields.keys() & TEST_NAMES else ""
+        raise InputError(f"{row.where}: `gold` must be the right answer, as text. Found: {gold!r:.60}.{remedy}")
+    if not isinstance(response, str):
+        raise InputError(f"{row.where}: `response` must be the solution, as text. Found: {response!r:.60}")
+
+    def check() -> Record:
+        answer = stated_answer([response], domain)
+        correct = answer is not None and domain.grade(domain.extract(str(gold)) or str(gold), answer)
+        return {"correct": bool(correct), "answer": answer, "timed_out": correct is None}
+
+    return check
+
+
+def _as_letter(answer: str, choices: Sequence[str], domain: "Domain") -> str:
     """`C`, `(C) 12` and `12` all name one choice, and vote together."""
     by_letter = dict(zip(ascii_uppercase, choices, strict=False))
     if (letter := LETTER.fullmatch(answer)) and letter[1] in by_letter:
@@ -48,14 +71,14 @@ class Timeouts:
     """A time-out is no verdict. Many of them would leave only the easy answers labelled."""
 
     def __init__(self, most_share: float) -> None:
-        self._most_share, self._graded, self.count = most_share, 0, 0
+        self.most_share, self._graded, self.count = most_share, 0, 0
 
     def watch(self, problem: Problem, rollouts: Iterable[Rollout]) -> None:
         for rollout in rollouts:
             self._graded += rollout.end == "finished"
             if timed_out(problem, rollout):
                 self.count += 1
-                if self.count > max(FEW_TIMEOUTS, self._most_share * self._graded):
+                if self.count > max(FEW_TIMEOUTS, self.most_share * self._graded):
                     raise InputError(
                         f"The grader timed out on {self.count} of {self._graded} solutions, last on "
                         f"{rollout.answer!r:.80} against {problem.answer!r:.80}. Check such answers and the machine's "

@@ -4,18 +4,20 @@ import re
 from collections.abc import Sequence
 from datetime import date
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING
 
 from prmflow.config.sampling import Policy
 from prmflow.core.errors import InputError
 from prmflow.core.steps import EXPRESSION, THINK, THOUGHT, fold_thinking, split_after, split_before
 from prmflow.core.tree import ROOT, Node
-from prmflow.domains import Domain
+from prmflow.domains.generation import Role, StepGenerator, ThoughtExpressionGenerator
 from prmflow.domains.grading import stated_answer
+from prmflow.inference.completions import Complete
 from prmflow.inference.pins import pinned
 from prmflow.inference.source import policy_source
 
-Role = Literal["thought", "expression"]
+if TYPE_CHECKING:
+    from prmflow.domains.domain import Domain
 
 NEXT_PROBLEM = "\nProblem:"
 QUESTION, ROLE = "<the question>", "<the role>"
@@ -26,14 +28,22 @@ TEMPLATE_DATE = date(2025, 1, 1)
 
 
 class Prompt:
-    def __init__(self, policy: Policy, domain: Domain) -> None:
+    def __init__(self, policy: Policy, domain: "Domain") -> None:
         self._policy, self._domain = policy, domain
         self.is_chat = policy.prompt != "few_shot"
         self.separator = "\n\n" if policy.steps == "paragraph" else "\n"
-        # A chat model ends its turn. After worked examples, a model would go on to invent the next problem.
-        self.stop: tuple[str, ...] = () if self.is_chat else (NEXT_PROBLEM,)
-        if not self.is_chat and policy.steps != "paragraph":
-            self.stop += ("\n\n",)
+
+    @property
+    def stop(self) -> tuple[str, ...]:
+        """A chat model ends its turn. After worked examples, a model would go on to invent the next problem."""
+        if self.is_chat:
+            return ()
+        return (NEXT_PROBLEM,) if self._policy.steps == "paragraph" else (NEXT_PROBLEM, "\n\n")
+
+    def generator(self, complete: Complete) -> StepGenerator:
+        """What samples steps under this prompt."""
+        kind = ThoughtExpressionGenerator if self._policy.steps == "thought_expression" else StepGenerator
+        return kind(self._policy, self, complete)
 
     @property
     def preamble(self) -> str:

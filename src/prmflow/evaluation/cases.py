@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from prmflow.core.concurrency import for_each
 from prmflow.core.files import digest
 from prmflow.core.progress import Progress, note
 from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
-from prmflow.reward.protocol import BatchScorer, Solution, longer_than_context, probabilities_of_batches
+from prmflow.reward.batcher import Batcher
+from prmflow.reward.protocol import Solution, longer_than_context
 from prmflow.reward.scores import StepProbabilities
 
 PROBLEMS_AT_ONCE = 8
@@ -70,18 +72,21 @@ def as_case(solution: LabelledSolution, probabilities: StepProbabilities) -> Cas
     )
 
 
-def score_cases(trees: Sequence[Tree], model: BatchScorer, title: str) -> list[Case]:
+async def score_cases(trees: Sequence[Tree], scorer: Batcher, title: str) -> list[Case]:
     cases, solutions = list[Case](), labelled_solutions(trees)
     problems = [list(own) for _, own in groupby(solutions, key=lambda each: each.problem.id)]
     batches = [
         [each for own in problems[first : first + PROBLEMS_AT_ONCE] for each in own]
         for first in range(0, len(problems), PROBLEMS_AT_ONCE)
     ]
-    scored = probabilities_of_batches(model, (list(map(up_to_first_error, batch)) for batch in batches))
+
+    async def score(batch: list[LabelledSolution]) -> list[Case]:
+        probabilities = await scorer.probabilities(list(map(up_to_first_error, batch)))
+        progress.advance(len(batch))
+        return list(map(as_case, batch, probabilities))
+
     with Progress(title, len(solutions), "solutions") as progress:
-        for batch, probabilities in zip(batches, scored, strict=True):
-            cases += map(as_case, batch, probabilities)
-            progress.advance(len(batch))
+        await for_each(batches, score, cases.extend, scorer.concurrency, backlog=1)
     if past_context := sum(case.is_past_context for case in cases):
         note(f"warning: {title}: {longer_than_context(past_context)} No error past it is found.")
     return cases

@@ -1,15 +1,17 @@
 """From trees of solutions to scored samples, one tree at a time: all of them may not fit in memory."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from itertools import chain
 
+from prmflow.core.concurrency import for_each
 from prmflow.core.problem import HELD_OUT_SET, Problem
 from prmflow.core.progress import Progress, note
 from prmflow.core.tree import Tree
-from prmflow.domains import Domain
+from prmflow.domains.domain import Domain
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.reward.protocol import BatchScorer, Solution, longer_than_context, probabilities_of_batches
+from prmflow.reward.batcher import Batcher
+from prmflow.reward.protocol import Solution, longer_than_context
 from prmflow.reward.scores import StepProbabilities
 
 
@@ -27,40 +29,32 @@ def sets_of(split: str, trees: Iterable[Tree]) -> dict[str, list[Tree]]:
     return sets
 
 
-def collect_samples(tree: Tree, domain: Domain, model: BatchScorer | None = None) -> ProblemSamples:
-    """With no `model`, the samples serve for majority votes only."""
-    return _samples(tree, domain, model.probabilities(_answered(tree)) if model else None)
-
-
-def score_trees(
-    trees: Iterable[Tree], total: int, domain: Domain, model: BatchScorer, title: str
-) -> Iterator[tuple[Problem, ProblemSamples]]:
+async def score_trees(
+    trees: Iterable[Tree], total: int, domain: Domain, scorer: Batcher, title: str
+) -> list[tuple[Problem, ProblemSamples]]:
     """Of each tree that holds a solution. `total` is for showing progress."""
-    sampled, past_context = (tree for tree in trees if tree.rollouts), 0
+    sampled, scored = (tree for tree in trees if tree.rollouts), list[tuple[Problem, ProblemSamples]]()
     if (first := next(sampled, None)) is None:
-        return
-    under_way = deque[Tree]()
+        return scored
 
-    def batches() -> Iterator[list[Solution]]:
-        for tree in chain([first], sampled):
-            under_way.append(tree)
-            yield _answered(tree)
+    async def score(tree: Tree) -> tuple[Problem, ProblemSamples]:
+        samples = collect_samples(tree, domain, await scorer.probabilities(answered(tree)))
+        progress.advance()
+        return tree.problem, samples
 
     with Progress(title, total, "problems") as progress:
-        for probabilities in probabilities_of_batches(model, batches()):
-            tree = under_way.popleft()
-            yield tree.problem, (samples := _samples(tree, domain, probabilities))
-            past_context += samples.past_context
-            progress.advance()
-    if past_context:
+        await for_each(chain([first], sampled), score, scored.append, scorer.concurrency, backlog=1)
+    if past_context := sum(samples.past_context for _, samples in scored):
         note(f"warning: {title}: {longer_than_context(past_context)} Steps past it score 0.")
+    return scored
 
 
-def _answered(tree: Tree) -> list[Solution]:
+def answered(tree: Tree) -> list[Solution]:
     return [(tree.problem.question, rollout.path) for rollout in tree.rollouts if rollout.answer is not None]
 
 
-def _samples(tree: Tree, domain: Domain, probabilities: list[StepProbabilities] | None) -> ProblemSamples:
+def collect_samples(tree: Tree, domain: Domain, probabilities: list[StepProbabilities] | None = None) -> ProblemSamples:
+    """`probabilities` are those of the `answered` solutions. Without them, the samples serve for majority votes."""
     votes = _votes((rollout.answer for rollout in tree.rollouts if rollout.answer is not None), domain)
     scored, samples, past_context = iter(probabilities or []), [], 0
     for rollout in tree.rollouts:

@@ -14,7 +14,7 @@ from prmflow.core.files import read_json, write_json
 from prmflow.inference.source import ModelSource, backbone_source
 
 LOCK = Path("models.lock")
-"""In the current folder, as are relative model folders. Outside a workspace there is none, and nothing is pinned."""
+"""Its place in a workspace. Outside one, nothing is pinned."""
 
 MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer*", "chat_template*", "prmflow.json")
 BLOCK, BLOCKS = 2**16, 256
@@ -27,8 +27,8 @@ def start_lock(root: Path) -> None:
 
 def pinned(source: ModelSource) -> ModelSource:
     """The model as it was first used."""
-    if Path(source.name).is_dir():
-        hold(source, "files", _fingerprint(Path(source.name)))
+    if folder := source.folder:
+        hold(source, "files", _fingerprint(folder))
         return source
     commit = _pins(source).get("commit")
     source_at_commit = replace(source, revision=commit or source.revision)
@@ -45,11 +45,11 @@ def pinned_backbone(params: Train) -> Train:
 
 def hold(source: ModelSource, kind: str, found: str) -> None:
     """Records what was `found` behind a name, or insists that it is what was recorded."""
-    if not LOCK.exists():
+    if (lock := _lock(source)) is None:
         return
     pins = _pins(source)
     if kind not in pins:
-        write_json(LOCK.resolve(), read_json(LOCK) | {_key(source): pins | {kind: found}})
+        write_json(lock, read_json(lock) | {_key(source): pins | {kind: found}})
     elif pins[kind] != found:
         source.refuse_if_damaged()
         revision = f"{source.parameter.rpartition('.')[0]}.revision"
@@ -65,7 +65,12 @@ def _key(source: ModelSource) -> str:
 
 
 def _pins(source: ModelSource) -> dict[str, str]:
-    return dict(read_json(LOCK).get(_key(source), {})) if LOCK.exists() else {}
+    return dict(read_json(lock).get(_key(source), {})) if (lock := _lock(source)) else {}
+
+
+def _lock(source: ModelSource) -> Path | None:
+    """A sweep's workspace links to the lock of its own, and must write through the link."""
+    return (source.workspace / LOCK).resolve() if source.workspace and (source.workspace / LOCK).exists() else None
 
 
 def _fingerprint(folder: Path) -> str:

@@ -71,7 +71,7 @@ class Shape:
         from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
         with source.loading():
-            fields, _ = PreTrainedConfig.get_config_dict(source.name, revision=source.revision)
+            fields, _ = PreTrainedConfig.get_config_dict(source.location, revision=source.revision)
         # Qwen's reward models name a config class of their own, and run as the stock one.
         if fields.get("model_type") not in CONFIG_MAPPING:
             return None

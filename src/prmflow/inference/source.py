@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from prmflow.config.annotation import Judge, PinnedModel
-from prmflow.config.params import Params
 from prmflow.config.sampling import Policy
+from prmflow.config.section import path_from
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.inference.load_errors import cause_of, damaged_file
@@ -22,6 +22,19 @@ class ModelSource:
     revision: str
     parameter: str
     """What the user changes to choose another."""
+    workspace: Path | None = None
+    """Where a relative folder is looked for, and whose models.lock pins the model."""
+
+    @property
+    def folder(self) -> Path | None:
+        """None for a Hub name."""
+        path = path_from(self.workspace, self.name)
+        return path if path.is_dir() else None
+
+    @property
+    def location(self) -> str:
+        """What `from_pretrained` is given."""
+        return str(self.folder or self.name)
 
     def check(self) -> None:
         """Fails in a moment, before any long work, if there is no such model."""
@@ -34,8 +47,8 @@ class ModelSource:
         from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
         from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
-        if Path(self.name).is_dir():
-            return Path(self.name, name) if Path(self.name, name).is_file() else None
+        if folder := self.folder:
+            return folder / name if (folder / name).is_file() else None
         with self.loading():
             if self.name.startswith((".", "/")) or self.name.endswith("/") or self.name.count("/") > 1:
                 raise FileNotFoundError("there is no such folder.")
@@ -60,7 +73,7 @@ class ModelSource:
         if auto_class.__name__.startswith("AutoModel"):
             self._fetch_shards()
         with self.loading():
-            return auto_class.from_pretrained(self.name, revision=self.revision, **options)
+            return auto_class.from_pretrained(self.location, revision=self.revision, **options)
 
     def _fetch_shards(self) -> None:
         """By name. transformers would ask for a listing of the repository, which some mirrors of the Hub lack."""
@@ -87,8 +100,8 @@ class ModelSource:
     def refuse_if_damaged(self) -> None:
         from huggingface_hub import try_to_load_from_cache
 
-        if Path(self.name).is_dir():
-            if file := damaged_file(Path(self.name)):
+        if folder := self.folder:
+            if file := damaged_file(folder):
                 raise InputError(f"{file} is cut short or damaged. Restore it from where the model came from.")
             return
         with suppress(ValueError):  # It is no Hub name either.
@@ -101,11 +114,11 @@ class ModelSource:
 
 
 def policy_source(params: Policy) -> ModelSource:
-    return ModelSource(params.model, params.revision, "policy.model")
+    return ModelSource(params.model, params.revision, "policy.model", params.workspace)
 
 
 def backbone_source(params: Train) -> ModelSource:
-    return ModelSource(params.backbone, params.revision, "train.backbone")
+    return ModelSource(params.backbone, params.revision, "train.backbone", params.workspace)
 
 
 def check_backbone(params: Train) -> None:
@@ -120,13 +133,4 @@ def check_backbone(params: Train) -> None:
 
 
 def labeller_source(params: PinnedModel | Judge, role: str) -> ModelSource:
-    return ModelSource(str(params.model), params.revision, f"annotate.{role}.model")
-
-
-def labeller_sources(params: Params) -> dict[str, ModelSource]:
-    """The reward models that the annotate stage loads, by their section of `annotate`."""
-    annotate = params.annotate
-    used = {"teacher": annotate.method == "teacher", "select": annotate.select.method == "active"}
-    return {
-        role: labeller_source(getattr(annotate, role), role) for role in used if used[role] and params.has_own_labels
-    }
+    return ModelSource(str(params.model), params.revision, f"annotate.{role}.model", params.workspace)

@@ -15,16 +15,15 @@ from prmflow.config.presets import load_preset, render
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import write_text
 from prmflow.core.progress import note
-from prmflow.data.collection import HELD_OUT_FOLDER, read_sources
-from prmflow.data.labels.formats import detect, format_of
+from prmflow.data.collection import HELD_OUT_FOLDER
+from prmflow.data.labels.formats import detect
 from prmflow.data.rows import Row
 from prmflow.data.sources import is_test_file, problem_files, read_file
-from prmflow.domains.code.reading import find_task_columns, is_humaneval
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.code.reading import is_humaneval
+from prmflow.domains.loading import get_domain
+from prmflow.pipeline.dvc.dependencies import TEMPLATE
 from prmflow.pipeline.git import git
 
-# Under the name dvc.yaml, DVC would take it for a second pipeline of the checkout.
-TEMPLATE = files("prmflow.pipeline") / "pipeline.yaml"
 DEPLOYMENT = files("prmflow.pipeline") / "prefect.yaml"
 IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n/reproduced/\n/report.html\n"
 ROWS_TRIED = 1000
@@ -91,11 +90,7 @@ def _is_usable(name: Path, source: Path, params: Params) -> bool:
     """By its first rows. A fault is no error, since the remedy may be a parameter of the new workspace."""
     reading = params.prepare.for_other_files() if name.parts[0] == HELD_OUT_FOLDER else params.prepare
     try:
-        kind, rows = format_of(islice(read_file(source), ROWS_TRIED))
-        if params.domain == "code" and kind is None:  # Reading its tasks would run them.
-            find_task_columns(next(rows), reading)
-        else:
-            read_sources([rows], reading, MathDomain(), source)
+        get_domain(params).try_reading(islice(read_file(source), ROWS_TRIED), reading, source)
     except InputError as error:
         note(f"warning: {error}")
         return False

@@ -1,16 +1,22 @@
-"""The checks of what a stage hands to the next. They shape no output, so they make no stage stale."""
+"""Whether the prepared data suits the parameters. These checks shape no output, so they make no stage stale."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from prmflow.config.conflicts import DataSummary, data_conflicts
+from prmflow.annotators.annotator import get_annotator
 from prmflow.config.params import Params
 from prmflow.config.registry import MORE_VALIDATION
 from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
+from prmflow.core.problem import Problem
 from prmflow.core.progress import counted, note
 from prmflow.core.tree import Tree
+from prmflow.data.summary import TrainingData
+from prmflow.domains.loading import get_domain
+from prmflow.pipeline.needs import has_own_labels
+from prmflow.pipeline.placement import refusals
 from prmflow.pipeline.workspace import Workspace
-from prmflow.rollout.counts import SampleCounts
+from prmflow.rollout.solutions import count_logged
+from prmflow.training.objective import get_objective
 
 
 def check_data(workspace: Workspace, params: Params) -> None:
@@ -18,7 +24,7 @@ def check_data(workspace: Workspace, params: Params) -> None:
     if not workspace.metrics("prepare").exists():
         return
     prepared = read_json(workspace.metrics("prepare"))
-    reasons = list(data_conflicts(params, DataSummary(**prepared["for_training"])))
+    reasons = list(data_conflicts(params, TrainingData(**prepared["for_training"])))
     if not _has_samples(prepared["problems"]["validation"], params) and not prepared["imported_labels"]["validation"]:
         reasons.append(
             "Validation has no samples and no step labels, so the model could not be judged. Put a file of step labels "
@@ -28,14 +34,57 @@ def check_data(workspace: Workspace, params: Params) -> None:
         raise InputError("\n".join(reasons))
 
 
-def check_right_solutions(counts: SampleCounts, params: Params, finished: bool) -> None:
-    if params.annotate.needs_right_solutions:
-        counts.require_some_right(finished)
+def data_conflicts(params: Params, data: TrainingData) -> Iterator[str]:
+    train, annotator, objective = params.train, get_annotator(params.annotate), get_objective(params.train)
+    annotates, import_some = has_own_labels(params), "Put a file of step labels, such as PRM800K, into the data folder"
+    gives_neutral = annotator.gives_neutral or (annotator.needs_reference and get_domain(params).grades_mutants)
+    gives_pairs = annotator.gives_pairs or params.annotate.mutation.right_solutions
+    if not annotates and not data.imported_labels:
+        yield f"generate.samples.train is 0, and no imported label is left for training. {import_some}, or raise it."
+    elif objective.classes == 3 and not (data.neutral_labels or (annotates and gives_neutral)):
+        yield f"train.loss is {train.loss}, and no training label is neutral. {import_some}, or use the hard loss."
+    if objective.steps_per_term > 1 and not (annotates and gives_pairs) and data.widest_pair_gap <= train.pair_gap:
+        yield (
+            f"train.loss is {train.loss}, and nothing gives pairs: no imported sibling steps differ by more than "
+            "train.pair_gap, and no annotator values alternatives to a step. Set annotate.method to mcts or omegaprm, "
+            "or use another loss."
+        )
+    if train.tune_epochs and train.mode == "fine_tune" and not data.worked_solutions:
+        yield (
+            f"train.tune_epochs is {train.tune_epochs}, and no training problem has a worked solution. Add a "
+            "`solution` column, or set it to 0."
+        )
+    if annotator.needs_reference and not data.worked_solutions and not data.imported_labels:
+        yield (
+            f"annotate.method is {params.annotate.method}, and no training problem has a solution to mutate. Add a "
+            "`solution` column, or set it to omegaprm and raise generate.samples.train."
+        )
+    if params.search.methods and params.search.split == "extra" and not data.extra_problems:
+        yield "search.split is extra, and there is no such set. Put problems into data/held_out, or set it to test."
 
 
-def warn_of_unused_samples(params: Params) -> None:
-    if params.annotate.method == "mutation" and params.annotate.filter != "mixed":
-        note("warning: mutation does not use the training samples. generate.samples.train: 0 would save their time.")
+def check_generation(problems: Sequence[Problem], split: str, params: Params) -> bool:
+    """Before a split is sampled. Returns whether the annotator will need some of its samples to be right."""
+    logged, takes_logged = count_logged(problems), getattr(params.generate.logged, split)
+    if takes_logged and problems and not logged:
+        raise InputError(
+            f"generate.logged.{split} is true, and no {split} problem has a logged solution. Put rows with a "
+            "`response` into the data folder, or set it to false."
+        )
+    if logged and not takes_logged:
+        note(f"generate@{split}: {logged} logged solutions are not used. generate.logged.{split} would take them.")
+    if split != "train":
+        return False
+    # `prmflow run` has refused by now. Plain DVC may be meant to run only some stages on this machine.
+    for reason in refusals(params, ["generate@train"]):
+        note(f"warning: {reason}")
+    annotate, annotator = params.annotate, get_annotator(params.annotate)
+    if params.generate.samples.train and annotator.needs_reference and not annotator.filters_problems(annotate):
+        note(
+            f"warning: {annotate.method} does not use the training samples. generate.samples.train: 0 would save their "
+            "time."
+        )
+    return annotator.needs_right_solutions(annotate)
 
 
 def warn_of_few(problems: int, labelled: Iterable[Tree], params: Params) -> None:

@@ -7,6 +7,8 @@ from statistics import fmean
 
 import torch
 
+from prmflow.annotators.annotator import get_annotator
+from prmflow.config.annotation import Annotate
 from prmflow.config.params import Params
 from prmflow.config.training import Train
 from prmflow.core.problem import Problem
@@ -48,7 +50,9 @@ class Work:
 
 
 def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Collection[str]) -> Work:
-    store, annotate = open_journal(workspace.store, params), params.annotate
+    store, annotate = open_journal(workspace.journals, params.policy, params.domain), params.annotate
+    annotator = get_annotator(annotate)
+    budget = annotate.budget if annotator.needs_rollouts else 0
     wanted = {name: 0 if getattr(params.generate.logged, name) else count for name, count in params.generate.samples}
     draws = {
         name: [_stored_tokens(store, each, wanted[name]) for each in problems]
@@ -59,8 +63,8 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     length = fmean(stored) if stored else params.policy.max_tokens / 2
 
     to_annotate = len(draws["train"]) if "annotate" in stale else sum(None in row for row in draws["train"])
-    probes = to_annotate * annotate.budget * annotate.needs_rollouts
-    labelled_share = MIXED_SHARE if annotate.needs_mixed_samples else 1
+    probes = to_annotate * budget
+    labelled_share = MIXED_SHARE if annotator.filters_problems(annotate) else 1
     search = params.search
     searched = (
         len(splits.problems[search.split][: search.problems]) * len(search.methods) * search.beams * search.candidates
@@ -69,8 +73,8 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     sampled = length * (sum(missing.values()) + probes * labelled_share / 2 + searched)
 
     shown = length * (MATH_SHARE if params.train.view in ("math", "last_expression") else 1)
-    per_tree = shown * (wanted["train"] + annotate.budget * annotate.needs_rollouts / 2)
-    own = sum(_tokens(each) + per_tree + _mutated(each, params) for each in splits.problems["train"]) * labelled_share
+    per_tree = shown * (wanted["train"] + budget / 2)
+    own = sum(_tokens(each) + per_tree + _mutated(each, annotate) for each in splits.problems["train"]) * labelled_share
     imported = _labelled_tokens(splits.labelled["train"])
     labelled = sum(_labelled_tokens(merged(trees)) for name, trees in splits.labelled.items() if name != "train")
     held_out = _held_out_tokens(splits.problems, wanted, shown)
@@ -135,8 +139,8 @@ def _kept_weights(params: Train) -> float:
     return _weights(backbone_source(params)) * (max(params.frozen.depths) if params.mode == "frozen" else 1)
 
 
-def _mutated(problem: Problem, params: Params) -> float:
-    copies = (1 + params.annotate.mutation.mutants_per_line) * (params.annotate.method == "mutation")
+def _mutated(problem: Problem, params: Annotate) -> float:
+    copies = 1 + params.mutation.mutants_per_line if get_annotator(params).needs_reference else 0
     return copies * len(problem.worked_solution) / CHARACTERS_PER_TOKEN
 
 

@@ -41,7 +41,7 @@ def old_checkpoints(workspace: Workspace) -> list[Garbage]:
 def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]:
     """The samples of policies that no parameters in `in_use` name, and of problems that are no longer in a split."""
     policies = {digest(identity) for params in in_use for identity in _identities(params)}
-    folders = sorted(workspace.store.glob("*"))
+    folders = sorted(workspace.journals.glob("*"))
     others = [folder for folder in folders if folder.name not in policies]
     garbage = files_as_garbage(f"samples of earlier policies ({len(others)})", others)
     if repro.stale_stages(workspace, "prepare"):  # The splits are not known until it has run.
@@ -87,8 +87,8 @@ def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Ga
 
 
 def _identities(params: Params) -> Iterator[str]:
-    for each in (params, params.for_search(), params.for_search().greedy()):
-        yield policy_identity(each)
+    for each in (params.policy, searching := params.search.applied_to(params.policy), searching.greedy()):
+        yield policy_identity(each, params.domain)
     yield judge_identity(params.annotate.judge)
 
 

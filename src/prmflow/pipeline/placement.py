@@ -1,6 +1,7 @@
 """The plan for this machine, or for one that is named."""
 
 from collections.abc import Collection, Iterable
+from typing import Any
 
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
@@ -11,6 +12,8 @@ from prmflow.inference.shape import Shape
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.plan import Plan
 from prmflow.planning.published import MODELS, published_config
+from prmflow.planning.serving import Serving
+from prmflow.reward.protocol import Backend
 
 
 def local_plan(params: Params) -> Plan:
@@ -35,6 +38,31 @@ def plan_for_named(params: Params, gpus: Gpus, sources: Iterable[ModelSource]) -
                 note(f"{source.name} is out of reach, so it is not pinned, and the plan goes by its published sizes.")
             shapes[source] = Shape.of_config(published_config(source.name))
     return Plan(params, gpus, shapes.get)
+
+
+def serving_beside(backend: Backend, params: Params) -> Serving | None:
+    """Lays out a policy's server to leave room for a command's reward model, which is loaded on the first GPU."""
+    if not present_gpus().count:
+        return None
+    import torch
+
+    from prmflow.reward.backends.local import LocalBackend
+    from prmflow.reward.backends.vllm import VllmBackend
+
+    if isinstance(backend, VllmBackend) and params.runtime.engine == "vllm" and not params.runtime.urls:
+        raise InputError(
+            "The policy's vLLM needs the GPUs that --engine vllm holds. Leave that out, or set runtime.urls."
+        )
+    if not isinstance(backend, LocalBackend):
+        return None
+    network: Any = getattr(backend.model, "network", backend.model)
+    module = network.module
+    sharing = local_plan(params).sharing([Shape.of_model(module)])
+    if sharing.places.is_on_cpu:
+        note("The reward model moves to the CPU, since the policy needs the GPUs.")
+        module.cpu()
+        torch.cuda.empty_cache()
+    return sharing.serving
 
 
 def refusals(params: Params, stale: Collection[str]) -> list[str]:

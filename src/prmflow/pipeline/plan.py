@@ -4,11 +4,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from prmflow.annotators.annotator import get_annotator
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.inference.gpus import GB, Gpus
 from prmflow.inference.shape import Shape
-from prmflow.inference.source import ModelSource, backbone_source, labeller_sources, policy_source
+from prmflow.inference.source import ModelSource, backbone_source, policy_source
+from prmflow.pipeline.needs import labeller_sources, needs_policy
 from prmflow.planning.memory import CUDA_BYTES, scoring_bytes
 from prmflow.planning.places import Sharing, plan_scoring, plan_sharing
 from prmflow.planning.serving import Serving, cards_named, plan_serving
@@ -25,11 +27,13 @@ class Plan:
     has_bf16: bool = True
 
     def serving(self) -> Serving | None:
-        return plan_serving(self._policy, self.params, self.gpus) if self.gpus.count else None
+        return (
+            plan_serving(self._policy, self.params.policy, self.params.runtime, self.gpus) if self.gpus.count else None
+        )
 
     def annotating(self) -> Sharing:
         shapes = map(self.shape_of, labeller_sources(self.params).values()) if self.gpus.count else ()
-        return self.sharing(list(filter(None, shapes)), self.params.annotate.needs_rollouts)
+        return self.sharing(list(filter(None, shapes)), get_annotator(self.params.annotate).needs_rollouts)
 
     def searching(self, model: ModelSource) -> Sharing:
         """`model` is the trained one, which is no model to pin."""
@@ -39,13 +43,15 @@ class Plan:
     def sharing(self, scorers: list[Shape], samples: bool = True) -> Sharing:
         samples = samples and not self.params.runtime.urls
         policy = self._policy if samples and self.gpus.count else None
-        return plan_sharing(scorers, 2 if self.has_bf16 else 4, policy, self.params, self.gpus, samples)
+        return plan_sharing(
+            scorers, 2 if self.has_bf16 else 4, policy, self.params.policy, self.params.runtime, self.gpus, samples
+        )
 
     def findings(self, stale: Collection[str] = BEFORE_TRAINING) -> Iterator[tuple[str, str | InputError]]:
         """For each kind of work that the `stale` stages lead to: how it will run, or why it cannot."""
         params, stale = self.params, set(stale)
         works: dict[str, tuple[object, Callable[[], str]]] = {
-            "sampling": (params.needs_policy and stale - {"train", "evaluate", "search"}, self._sampling),
+            "sampling": (needs_policy(params) and stale - {"train", "evaluate", "search"}, self._sampling),
             "labelling": (labeller_sources(params) and stale & (BEFORE_TRAINING - {"train"}), self._labelling),
             "training": (stale & BEFORE_TRAINING, self._training),
             "scoring": (stale - {"search"}, self._scoring),

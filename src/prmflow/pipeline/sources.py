@@ -5,16 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from prmflow.core.errors import RunError
+from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import staged
 from prmflow.data.sources import problem_files
+from prmflow.pipeline.workspace import Workspace
 
 
 @contextmanager
-def copying_sources(data: Path, copy: Path) -> Iterator[None]:
+def copying_sources(workspace: Workspace, name: str) -> Iterator[None]:
     """DVC hashes a stage's inputs after it ends, so a file that arrived meanwhile would pass for read."""
-    before = _listing(data)
-    with staged(copy) as draft:
+    before = _listing(data := workspace.root / name)
+    if len(before) < len(problem_files(workspace.home / name)):
+        raise InputError(f"DVC left untracked files out of this experiment. Run `git add {name}` first.")
+    with staged(workspace.sources) as draft:
         draft.mkdir()
         (draft / ".keep").touch()  # Neither DVC nor MLflow stores an empty folder.
         for file in before:

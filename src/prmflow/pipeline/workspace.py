@@ -35,7 +35,7 @@ class Workspace:
         self.report = self.root / "report.html"
         self.state = self.root / ".prmflow"
         """What DVC and Git do not track."""
-        self.store = self.home / ".prmflow" / "samples"
+        self.journals = self.home / ".prmflow" / "samples"
         self.checkpoints = self.home / ".prmflow" / "checkpoints"
         self.features = self.home / ".prmflow" / "features"
 
@@ -57,7 +57,7 @@ class Workspace:
         return workspace
 
     def params(self) -> Params:
-        return validate(read_document(self.params_file))
+        return validate(read_document(self.params_file), self.root)
 
     def problems(self, split: str) -> Path:
         return self.outputs / "problems" / f"{split}.jsonl"

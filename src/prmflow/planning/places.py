@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from prmflow.config.params import Params
 from prmflow.config.runtime import Runtime
+from prmflow.config.sampling import Policy
 from prmflow.core.errors import InputError
 from prmflow.inference.gpus import GB, Gpus
 from prmflow.inference.limits import CACHE_BYTES
@@ -64,13 +64,19 @@ def plan_scoring(shape: Shape, number_bytes: int, runtime: Runtime, gpus: Gpus) 
 
 
 def plan_sharing(
-    scorers: Sequence[Shape], number_bytes: int, policy: Shape | None, params: Params, gpus: Gpus, samples: bool
+    scorers: Sequence[Shape],
+    number_bytes: int,
+    shape: Shape | None,
+    policy: Policy,
+    runtime: Runtime,
+    gpus: Gpus,
+    samples: bool,
 ) -> Sharing:
-    """`samples` says whether a policy samples meanwhile on this machine.
+    """`samples` says whether the policy, which has `shape`, samples meanwhile on this machine.
 
     The scorers get cards of their own if there are enough, else a part of each card, else the CPU.
     """
-    places = every_place(params.runtime, gpus)
+    places = every_place(runtime, gpus)
     if not gpus.count:
         return Sharing(None, places, "cpu")
     need, models = sum(live_scoring_bytes(each, number_bytes) + CUDA_BYTES for each in scorers), len(scorers) or 1
@@ -81,19 +87,19 @@ def plan_sharing(
 
     if not samples:
         return Sharing(None, on(range(gpus.count), spare))
-    if params.runtime.engine == "embedded":  # It samples on the first card.
-        its_own = CACHE_BYTES + (live_scoring_bytes(policy, number_bytes) if policy else 0)
+    if runtime.engine == "embedded":  # It samples on the first card.
+        its_own = CACHE_BYTES + (live_scoring_bytes(shape, number_bytes) if shape else 0)
         beside = on(range(1), min(spare - its_own, CACHE_BYTES))
         return Sharing(None, on(range(1, gpus.count), spare) if gpus.count > 1 else beside)
 
-    stated, alone = Stated.read(params.runtime.vllm_command), plan_serving(policy, params, gpus)
+    stated, alone = Stated.read(runtime.vllm_command), plan_serving(shape, policy, runtime, gpus)
     if alone is None:
         return Sharing(None, on(range(1), min(spare, CACHE_BYTES)))
     others = replace(gpus, count=gpus.count - max(1, gpus.count // CARDS_A_SCORER))
-    if spare >= LEAST_CACHE_BYTES and (serving := fit_serving(policy, params, stated, others)):
+    if spare >= LEAST_CACHE_BYTES and (serving := fit_serving(shape, policy, stated, others)):
         first = gpus.count - len(serving.cards)
         return Sharing(replace(serving, cards=range(first, gpus.count)), on(range(first), spare))
     cache_bytes = max(LEAST_CACHE_BYTES, gpus.memory // 10 // models)
-    if serving := fit_serving(policy, params, stated, gpus, need + cache_bytes * models):
+    if serving := fit_serving(shape, policy, stated, gpus, need + cache_bytes * models):
         return Sharing(serving, on(range(gpus.count), cache_bytes))
     return Sharing(alone, ON_CPU)

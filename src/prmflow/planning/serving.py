@@ -4,7 +4,8 @@ import argparse
 import shlex
 from dataclasses import dataclass, replace
 
-from prmflow.config.params import Params
+from prmflow.config.runtime import Runtime
+from prmflow.config.sampling import Policy
 from prmflow.core.errors import InputError
 from prmflow.inference.gpus import GB, Gpus
 from prmflow.inference.shape import Shape
@@ -69,31 +70,31 @@ def cards_named(cards: range) -> str:
     return f"cards {cards[0]} to {cards[-1]}" if len(cards) > 1 else f"card {cards[0]}"
 
 
-def plan_serving(shape: Shape | None, params: Params, gpus: Gpus) -> Serving | None:
+def plan_serving(shape: Shape | None, policy: Policy, runtime: Runtime, gpus: Gpus) -> Serving | None:
     """With the cards to itself. None leaves everything to the command."""
-    stated = Stated.read(params.runtime.vllm_command)
+    stated = Stated.read(runtime.vllm_command)
     if not gpus.count or stated.places_itself:
         return None
-    if serving := fit_serving(shape, params, stated, gpus):
+    if serving := fit_serving(shape, policy, stated, gpus):
         return serving
-    if fit_serving(shape, params, Stated(), gpus):
+    if fit_serving(shape, policy, Stated(), gpus):
         raise InputError(
-            f"The flags in runtime.vllm_command do not fit {params.policy.model} on {gpus}. It would fit with "
+            f"The flags in runtime.vllm_command do not fit {policy.model} on {gpus}. It would fit with "
             "`--set runtime.vllm_command='vllm serve'`, which leaves parallelism and memory to prmflow."
         )
     assert shape is not None
     remedies = ["Set policy.model to a smaller model, or give a server elsewhere in runtime.urls."]
-    if fit_serving(shape, params, Stated(quantization="fp8"), gpus):
+    if fit_serving(shape, policy, Stated(quantization="fp8"), gpus):
         remedies.insert(0, "It would fit with `--set runtime.vllm_command='vllm serve --quantization fp8'`.")
-    if enough := next((n for n in (2, 4, 8) if fit_serving(shape, params, Stated(), replace(gpus, count=n))), None):
+    if enough := next((n for n in (2, 4, 8) if fit_serving(shape, policy, Stated(), replace(gpus, count=n))), None):
         remedies.append(f"As it is, it needs {enough} such cards.")
     raise InputError(
-        f"{params.policy.model} has {shape.stored_bytes * shape.weights / GB:.0f} GB of weights, and with a cache it "
+        f"{policy.model} has {shape.stored_bytes * shape.weights / GB:.0f} GB of weights, and with a cache it "
         f"does not fit on {gpus}. {' '.join(remedies)}"
     )
 
 
-def fit_serving(shape: Shape | None, params: Params, stated: Stated, gpus: Gpus, taken: int = 0) -> Serving | None:
+def fit_serving(shape: Shape | None, policy: Policy, stated: Stated, gpus: Gpus, taken: int = 0) -> Serving | None:
     """On the first cards, of each of which `taken` bytes are another's. A model of unknown shape is taken to fit."""
     free = int(100 * (SHARE - taken / gpus.memory) + 1e-6) / 100
     if free <= 0 or (taken and stated.share and stated.share > free):
@@ -101,7 +102,7 @@ def fit_serving(shape: Shape | None, params: Params, stated: Stated, gpus: Gpus,
     share = stated.share or free
     widths = [stated.tensor] if stated.tensor else [n for n in (1, 2, 4, 8, 16) if not shape or shape.heads % n == 0]
     room = {n: _room(shape, stated, n, share, gpus) for n in widths if n * (stated.replicas or 1) <= gpus.count}
-    length = params.policy.max_tokens + PROMPT_TOKENS
+    length = policy.max_tokens + PROMPT_TOKENS
     enough = [n for n in room if room[n] >= ENOUGH_SEQUENCES * length]
     tensor = enough[0] if enough else max(room, key=room.__getitem__, default=0)
     if not tensor or room[tensor] < FEWEST_SEQUENCES * length:

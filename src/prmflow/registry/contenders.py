@@ -13,7 +13,7 @@ from prmflow.core.tree import Tree, read_trees, read_trees_of
 from prmflow.data.labels.formats import format_of, read_labels, require_format
 from prmflow.data.near_duplicates import without_near_duplicates
 from prmflow.data.sources import read_file
-from prmflow.domains import get_domain
+from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import Calibration, tuning_ids
 from prmflow.evaluation.cases import score_cases
@@ -39,7 +39,7 @@ class Contest:
     """The validation problems that a model was trained on."""
 
 
-def contest(
+async def contest(
     registry: Registry, workspace: Workspace, params: Params, challenger: ModelVersion, champion: ModelVersion | None
 ) -> Contest:
     """The challenger is the workspace's model."""
@@ -61,7 +61,7 @@ def contest(
     untuned, guards = {each.id for each in sampled} - tuned, rules.guards
     ids = unseen([problem for problem in validation if problem.id in untuned])
     needs_labels = rules.judges_steps or guards.min_f1 is not None or (champion and guards.max_f1_drop is not None)
-    held_out = untuned_labels(workspace, params, tuned, with_mutants=bool(needs_labels))
+    held_out = await untuned_labels(workspace, params, tuned, with_mutants=bool(needs_labels))
     labelled_ids = unseen([tree.problem for tree in held_out])
     labelled = [tree for tree in held_out if tree.problem.id in labelled_ids]
     left_out = _count(held_out) - _count(labelled) if rules.judges_steps else len(untuned) - len(ids)
@@ -70,21 +70,19 @@ def contest(
 
     samples, cases = [each for each in sampled if each.id in ids], []
     if labelled:
-        with own_scorer(workspace, params) as model:
-            cases = score_cases(labelled, model, "find errors with the challenger")
+        async with own_scorer(workspace, params) as model:
+            cases = await score_cases(labelled, model, "find errors with the challenger")
     # Each is judged as registered: a version keeps the card that it was given then.
     ours, theirs, baseline = Contender(samples, scoring_of(challenger), cases), None, None
     if champion:
         # The champion's recorded figures may be from other data, so it scores these very samples.
         mixed = {} if rules.judges_steps else ours.results("ranking")
         trees = read_trees_of(workspace.samples("validation"), mixed)
-        with registry.checkpoint(str(champion.version)) as folder, folder_scorer(folder, params) as model:
-            samples = [
-                own for _, own in score_trees(trees, len(mixed), get_domain(params), model, "score the champion")
-            ]
-            theirs = Contender(
-                samples, scoring_of(champion), score_cases(labelled, model, "find errors with the champion")
-            )
+        with registry.checkpoint(str(champion.version)) as folder:
+            async with folder_scorer(folder, params) as model:
+                scored = await score_trees(trees, len(mixed), get_domain(params), model, "score the champion")
+                cases = await score_cases(labelled, model, "find errors with the champion")
+        theirs = Contender([own for _, own in scored], scoring_of(champion), cases)
     elif rules.judges_steps and labelled:
         by_words = word_baseline(labelled, workspace.training_trees())
         baseline = Contender([], by_words.scoring, by_words.cases)
@@ -96,11 +94,11 @@ def guard_labels(file: Path) -> list[Tree]:
     return list(read_labels(rows, kind or require_format(next(rows, None), file), []))
 
 
-def untuned_labels(workspace: Workspace, params: Params, tuned: set[str], with_mutants: bool) -> list[Tree]:
+async def untuned_labels(workspace: Workspace, params: Params, tuned: set[str], with_mutants: bool) -> list[Tree]:
     """The step labels of the problems that no threshold was tuned on. `tuned` has only those with samples."""
     trees, file = list(read_trees(workspace.imported("validation"))), params.registry.guards.labels
     if with_mutants and not file:
-        trees += mutated_trees(workspace, params, get_domain(params), "validation")
+        trees += await mutated_trees(workspace, params, get_domain(params), "validation")
     problems = [tree.problem for tree in trees]
     tuned = tuned | tuning_ids(problems, params.evaluate.tuning_share)
     if not file:

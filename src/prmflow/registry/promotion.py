@@ -1,5 +1,6 @@
 """Moving the aliases: through the gate, by hand, and back."""
 
+import asyncio
 from dataclasses import replace
 
 from mlflow.entities.model_registry import ModelVersion
@@ -103,7 +104,7 @@ def _judge(
 ) -> Decision:
     number, settings = str(version.version), params.registry
     champion = registry.own_version(rival) if rival else None
-    held = contest(registry, workspace, params, version, champion)
+    held = asyncio.run(contest(registry, workspace, params, version, champion))
     decision = decide(held.challenger, held.champion, version.tags[PICKER_TAG], held.rules, held.baseline)
     if decision.promoted:
         try:
@@ -116,7 +117,7 @@ def _judge(
         decision = replace(decision, reason=f"{decision.reason} {remedy}")
     if seen := held.left_out:
         were = "1 problem was" if seen == 1 else f"{seen} problems were"
-        reason = f"{decision.reason} {were} left out, since a model was trained on them or their twins."
+        reason = f"{decision.reason} {were} left out, since a model was trained on them or on near-duplicates."
         decision = Decision(decision.promoted, reason, decision.figures | {"problems_trained_on": seen})
     if decision.promoted and settings.approval == "manual":
         reason = f"it passed the gate, and waits for `prmflow models promote {number}`: {decision.reason}"

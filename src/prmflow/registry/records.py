@@ -1,5 +1,6 @@
 """What is stored beside a version, so that it can be checked, compared and rebuilt without its workspace."""
 
+import asyncio
 import tempfile
 from collections.abc import Iterator
 from itertools import islice
@@ -25,7 +26,9 @@ PROBE_SOLUTIONS = 8
 
 def store_records(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> None:
     trees = workspace.training_trees()
-    probes = list(islice(_scored_solutions(workspace), PROBE_SOLUTIONS)) or _scored_cases(workspace, params)
+    probes = list(islice(_scored_solutions(workspace), PROBE_SOLUTIONS)) or asyncio.run(
+        _scored_cases(workspace, params)
+    )
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_problems(folder / TRAINED_ON, (Problem(tree.problem.question, "") for tree in trees))
@@ -53,15 +56,15 @@ def _scored_solutions(workspace: Workspace) -> Iterator[Record]:
                 break
 
 
-def _scored_cases(workspace: Workspace, params: Params) -> list[Record]:
+async def _scored_cases(workspace: Workspace, params: Params) -> list[Record]:
     """Where nothing was sampled: solutions from validation's step labels."""
     scoring, labelled = (
         Calibration.load(workspace.calibration).scoring,
         labelled_solutions(read_trees(workspace.imported("validation"))),
     )
     solutions = [up_to_first_error(each) for each in labelled[:PROBE_SOLUTIONS]]
-    with own_scorer(workspace, params) as model:
-        scored = model.probabilities(solutions)
+    async with own_scorer(workspace, params) as model:
+        scored = await model.probabilities(solutions)
     return [
         {"problem": question, "steps": steps, "scores": scoring.step_scores(probabilities)}
         for (question, steps), probabilities in zip(solutions, scored, strict=True)

@@ -14,8 +14,9 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record, read_json, staged, write_json, write_text
 from prmflow.core.progress import note
 from prmflow.inference.pins import LOCK
-from prmflow.pipeline.creation import DVC_CONFIG, TEMPLATE
+from prmflow.pipeline.creation import DVC_CONFIG
 from prmflow.pipeline.dvc import remote, repro
+from prmflow.pipeline.dvc.dependencies import TEMPLATE
 from prmflow.pipeline.dvc.recovery import recover
 from prmflow.pipeline.preflight import update_params
 from prmflow.pipeline.sources import restore_sources

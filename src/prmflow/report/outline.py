@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from prmflow.annotators.visits import ADAPTIVE
-from prmflow.core.tree import ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
+from prmflow.core.tree import ADAPTIVE, ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
 
 MOST_NODES, MOST_DEPTH = 300, 60
 

@@ -11,6 +11,7 @@ from prmflow.core.files import read_json, write_text
 from prmflow.core.problem import read_problems
 from prmflow.core.progress import counted
 from prmflow.core.tree import Tree
+from prmflow.domains.loading import get_domain
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import ProblemSamples, read_samples
 from prmflow.pipeline.workspace import Workspace
@@ -34,7 +35,7 @@ def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[
     held_out = [problem for own in scored.values() for problem in own]
     kinds, (counts, trees) = gallery.sort_out(held_out, tuning), _survey(workspace)
 
-    templates = _templates(is_code=params.domain == "code")
+    templates = _templates(get_domain(params).is_preformatted)
     entries = gallery.entries(workspace, scored, kinds, tuning.scoring)
     entry, tree = (templates.get_template(f"{name}.html") for name in ("entry", "tree"))
     page = templates.get_template("report.html").render(
@@ -89,15 +90,19 @@ def _fitting(pieces: Iterable[str], room: int) -> list[Markup]:
     return kept
 
 
-def _templates(is_code: bool) -> Environment:
+def _templates(is_preformatted: bool) -> Environment:
     loader = PackageLoader("prmflow.report")
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    filters: dict[str, Any] = {"text": shortened if is_code else with_formulas, "shortened": shortened, "shade": _shade}
+    filters: dict[str, Any] = {
+        "text": shortened if is_preformatted else with_formulas,
+        "shortened": shortened,
+        "shade": _shade,
+    }
     templates.filters |= filters | {"interval": summary.interval, "method_title": summary.method_title}
     templates.filters["counted"] = counted
-    templates.globals |= {"is_code": is_code, "kinds": gallery.KINDS, "sentence": summary.verdict}
+    templates.globals |= {"is_preformatted": is_preformatted, "kinds": gallery.KINDS, "sentence": summary.verdict}
     templates.globals |= {"caution": summary.caution, "step_sentence": summary.step_verdict}
     templates.globals["step_estimates"] = summary.STEP_ESTIMATES
     return templates

@@ -11,6 +11,8 @@ from prmflow.config.params import Params
 from prmflow.core.files import Record, read_json
 from prmflow.core.problem import ON_BUILTIN
 from prmflow.core.progress import counted
+from prmflow.domains.loading import get_domain
+from prmflow.domains.math.domain import MathDomain
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.protocol import longer_than_context
 from prmflow.reward.scores import SCORING_FORMAT
@@ -48,12 +50,10 @@ CLASS_TITLES = {
 }
 STEPS_HEADER = "In percent, with 95% intervals"
 HEADER = f"{STEPS_HEADER:<44}{'accuracy':>19}{'gain over majority':>24}{'tokens':>8}"
-EXAMPLE_QUESTION = "Mia has 3 bags with 5 apples in each. She eats 2 apples. How many apples does she have left?"
 EXAMPLE_SOLUTION = {
-    "problem": EXAMPLE_QUESTION,
+    "problem": MathDomain.example_question,
     "steps": ["Mia has 3 * 5 = 15 apples.", "She has 15 + 2 = 17 apples left.", "The answer is 17."],
 }
-EXAMPLE_TASK = "Write a function count_vowels(text) that counts the vowels in a string."
 
 
 def results(workspace: Workspace) -> list[str]:
@@ -112,7 +112,7 @@ def next_command(workspace: Workspace, params: Params, is_champion: bool) -> str
         return (
             f"echo {shlex.quote(json.dumps(EXAMPLE_SOLUTION))} > try.jsonl && {own_command()} score try.jsonl {model}"
         )
-    example = shlex.quote(EXAMPLE_TASK if params.domain == "code" else EXAMPLE_QUESTION)
+    example = shlex.quote(get_domain(params).example_question)
     return f"{own_command()} solve {example} {model}"
 
 

@@ -18,14 +18,14 @@ REMEMBERED_SEQUENCES = 10_000
 
 class IncrementalScorer:
     def __init__(self, network: Network, cache_bytes: int = CACHE_BYTES) -> None:
-        self._network, self.scoring = network, network.scoring
+        self.network, self.scoring = network, network.scoring
         self.reader = PrefixReader(network.module, cache_bytes=cache_bytes)
         self._logits: dict[Hashable, torch.Tensor] = {}
         """Where each step has a sequence of its own, a search asks for the earlier ones again and again."""
 
     @torch.inference_mode()
     def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
-        network, solutions = self._network, list(solutions)
+        network, solutions = self.network, list(solutions)
         encoded = [network.encode(*solution) for solution in solutions]
         asked = [(question, each) for (question, _), (own, _) in zip(solutions, encoded, strict=True) for each in own]
         if not asked or not shares_prefixes(network.module.config, max(len(each.tokens) for _, each in asked)):

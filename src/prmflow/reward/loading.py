@@ -1,5 +1,6 @@
 """Loading a reward model: prmflow's own, or one of a public layout. No code that comes with a model is run."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,9 @@ def _load(
         return Network(module, Encoder(source.load(AutoTokenizer), scoring), scoring)
 
     layout = layout or _guess_layout(source)
-    encoder = LAYOUTS[layout](source.load(AutoTokenizer), *[step_tag] * bool(step_tag))
+    encoder = LAYOUTS[layout](source.load(AutoTokenizer))
+    if step_tag:
+        encoder = replace(encoder, tag=step_tag)
     if layout in ("qwen", "chat_plus_minus") and not encoder.tokenizer.chat_template:
         raise InputError(f"The layout {layout} needs a chat template, and {source.name} has none. Choose another.")
     note(f"{source.name} has no {SCORING_FILE}. Reading it in the layout {layout}, with the step tag {encoder.tag!r}.")
@@ -86,7 +89,7 @@ def _load(
 
 def _guess_layout(source: ModelSource) -> str:
     with source.loading():
-        config, _ = PreTrainedConfig.get_config_dict(source.name, revision=source.revision)
+        config, _ = PreTrainedConfig.get_config_dict(source.location, revision=source.revision)
     architecture = (config.get("architectures") or ["of no stated architecture"])[0]
     for ending, layout in BY_ARCHITECTURE.items():
         if architecture.endswith(ending):

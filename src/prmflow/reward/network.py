@@ -36,6 +36,10 @@ class Network:
         return str(self.module.name_or_path)
 
     @property
+    def context(self) -> int | None:
+        return context_of(self.module.config)
+
+    @property
     def head(self) -> Any:
         return next(
             getattr(self.module, name) for name in ("score", "classifier", "lm_head") if hasattr(self.module, name)
@@ -69,17 +73,27 @@ class Network:
         return logits
 
     def encode(self, problem: str, steps: Sequence[str]) -> tuple[list[Encoded], int]:
-        """The sequences, and how many steps they cover."""
-        if not isinstance(problem, str) or isinstance(steps, str) or not all(isinstance(s, str) for s in steps):
-            raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
-        context = getattr(self.module.config.get_text_config(), "max_position_embeddings", None)
-        sequences, fitting = within_context(self.layout, problem, steps, context)
-        if fitting < len(steps) and not self.stops_at_context:
-            raise InputError(
-                f"The solution to {problem[:40]!r} has {_longest(self.layout.encode(problem, steps))} tokens, and the "
-                f"reward model reads at most {context}. Shorten it, or train on a backbone with a longer context."
-            )
-        return sequences, fitting
+        return encode_solution(self.layout, (problem, steps), self.context, self.stops_at_context)
+
+
+def context_of(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def encode_solution(
+    layout: Layout, solution: Solution, context: int | None, stops_at_context: bool
+) -> tuple[list[Encoded], int]:
+    """The sequences, and how many steps they cover."""
+    problem, steps = solution
+    if not isinstance(problem, str) or isinstance(steps, str) or not all(isinstance(s, str) for s in steps):
+        raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
+    sequences, fitting = within_context(layout, problem, steps, context)
+    if fitting < len(steps) and not stops_at_context:
+        raise InputError(
+            f"The solution to {problem[:40]!r} has {_longest(layout.encode(problem, steps))} tokens, and the "
+            f"reward model reads at most {context}. Shorten it, or train on a backbone with a longer context."
+        )
+    return sequences, fitting
 
 
 def within_context(

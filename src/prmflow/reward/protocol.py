@@ -1,13 +1,13 @@
-"""What searches, annotators and evaluation see of a reward model.
+"""The two sides of scoring: a `Scorer` is what annotators and searches call, and a `Backend` is what computes.
 
 In a stage, a solution that is too long for the model gets scores for the steps that fit, and none for the rest.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol, runtime_checkable
+from collections.abc import Sequence
+from typing import Protocol
 
 from prmflow.core.progress import counted
-from prmflow.reward.scores import Scored, StepProbabilities
+from prmflow.reward.scores import Scored, ScoringConfig, StepProbabilities
 
 Solution = tuple[str, Sequence[str]]
 """A question and its steps."""
@@ -17,24 +17,12 @@ class Scorer(Protocol):
     async def score(self, question: str, steps: Sequence[str]) -> Scored: ...
 
 
-class BatchScorer(Protocol):
-    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]: ...
+class Backend(Protocol):
+    @property
+    def scoring(self) -> ScoringConfig: ...
 
-
-@runtime_checkable
-class ParallelScorer(Protocol):
-    def probabilities_of_batches(self, batches: Iterable[list[Solution]]) -> Iterator[list[StepProbabilities]]:
-        """In order, with several batches under way at once."""
-
-
-def probabilities_of_batches(
-    model: BatchScorer, batches: Iterable[list[Solution]]
-) -> Iterator[list[StepProbabilities]]:
-    return (
-        model.probabilities_of_batches(batches)
-        if isinstance(model, ParallelScorer)
-        else map(model.probabilities, batches)
-    )
+    async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
+        """Of one batch. An InputError means that one of the solutions cannot be scored."""
 
 
 def longer_than_context(count: int, things: str = "solutions") -> str:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from prmflow.core.errors import InputError
 from prmflow.core.problem import Problem
-from prmflow.rollout.protocol import Complete, Completion, ContextError, Request
+from prmflow.inference.completions import Complete, Completion, ContextError, Request
 
 LONGER_CONTEXT = "Give the server a longer context (--max-model-len in vLLM), or lower policy.max_tokens."
 

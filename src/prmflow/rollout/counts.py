@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
+from prmflow.core.progress import note
 from prmflow.core.tree import ROOT, Tree
 from prmflow.domains.grading import timed_out
 from prmflow.rollout.context import LONGER_CONTEXT
@@ -57,6 +58,14 @@ class SampleCounts:
     def metrics(self) -> Record:
         counts = {name: count for name, count in asdict(self).items() if name != "example"}
         return counts | {"pass_at_1": self.right / max(self.solutions, 1)}
+
+    def report(self, stage: str) -> None:
+        if self.solutions or self.failed_requests:
+            note(f"{stage}: {self}")
+        if self.cut_by_context:
+            note(f"warning: the model's context cut samples short of policy.max_tokens. {LONGER_CONTEXT}")
+        if self.cut_by_context or self.failed_requests:
+            note(f"Those are not kept, so `dvc repro --force --single-item {stage}` would ask for them again.")
 
     def __str__(self) -> str:
         timeouts = f", {self.grader_timeouts} timed out in the grader" if self.grader_timeouts else ""

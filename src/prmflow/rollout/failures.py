@@ -3,7 +3,7 @@
 from prmflow.core.errors import InputError
 from prmflow.core.problem import Problem
 from prmflow.core.progress import counted, note
-from prmflow.rollout.protocol import Complete, Completion, Request
+from prmflow.inference.completions import Complete, Completion, Request
 
 MOST_SHARE = 0.1
 """More than this would leave a biased choice of the problems."""

@@ -6,17 +6,17 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from prmflow.config.annotation import Judge
-from prmflow.config.params import Params
+from prmflow.config.runtime import Runtime
 from prmflow.core.files import digest
 from prmflow.core.problem import Problem
 from prmflow.core.steps import after_thinking, bare
 from prmflow.core.tree import End, Node, Rollout
+from prmflow.inference.completions import ContextError, Engine, Request
 from prmflow.inference.source import labeller_source
 from prmflow.rollout.context import too_long
+from prmflow.rollout.engines import LazyEngine
 from prmflow.rollout.failures import FailedRequests
 from prmflow.rollout.journal import Journal
-from prmflow.rollout.protocol import ContextError, Engine, Request
-from prmflow.rollout.sampler import LazyEngine
 
 PROMPT = """\
 Check this solution, one step at a time.
@@ -47,21 +47,21 @@ def read_verdict(reply: str, steps: int) -> int | None:
 class ChatJudge:
     """Its replies are journalled as samples are, each under the steps that it read."""
 
-    def __init__(self, engine: Engine, store: Journal, max_tokens: int) -> None:
-        self._store, self._max_tokens, self._faults = store, max_tokens, FailedRequests("annotate.judge.model")
-        self._complete = self._faults.watching(engine.complete)
+    def __init__(self, engine: Engine, journal: Journal, max_tokens: int) -> None:
+        self._journal, self._max_tokens, self._failures = journal, max_tokens, FailedRequests("annotate.judge.model")
+        self._complete = self._failures.watching(engine.complete)
         self.tokens = 0
 
     async def first_error(self, problem: Problem, steps: Node) -> int | None:
-        if (reply := self._store.get(problem, (steps, 0, False))) is None:
+        if (reply := self._journal.get(problem, (steps, 0, False))) is None:
             try:
                 [completion] = await self._complete(self._request(problem, steps))
             except ContextError as error:
                 raise too_long(problem, error, LONGER_CONTEXT) from None
-            self._faults.report(problem)
+            self._failures.report(problem)
             end: End = "cut" if completion.finish == "length" else "finished"
-            reply = Rollout(steps, (completion.text,), end, completion.tokens, self._store.policy, 0)
-            self._store.add(problem, [reply])
+            reply = Rollout(steps, (completion.text,), end, completion.tokens, self._journal.policy, 0)
+            self._journal.add(problem, [reply])
         self.tokens += reply.tokens
         return read_verdict(reply.steps[0], len(steps)) if reply.end == "finished" else None
 
@@ -87,9 +87,8 @@ def judge_identity(judge: Judge) -> str:
 
 
 @asynccontextmanager
-async def open_judge(params: Params, store: Path | None) -> AsyncIterator[ChatJudge | None]:
-    judge, url = params.annotate.judge, params.runtime.judge_url
-    if judge.model is None or url is None:
+async def open_judge(judge: Judge, runtime: Runtime, journals: Path | None = None) -> AsyncIterator[ChatJudge | None]:
+    if judge.model is None or runtime.judge_url is None:
         yield None
         return
 
@@ -97,15 +96,13 @@ async def open_judge(params: Params, store: Path | None) -> AsyncIterator[ChatJu
         from prmflow.clients.endpoint import Keys
         from prmflow.rollout.remote.engine import RemoteEngine
 
-        runtime = params.runtime.model_copy(
-            update={"urls": [url], "api_key_variable": params.runtime.judge_key_variable}
-        )
+        own = runtime.model_copy(update={"urls": [runtime.judge_url], "api_key_variable": runtime.judge_key_variable})
         keys = Keys("runtime.judge_url", "runtime.judge_key_variable")
-        return await RemoteEngine.start(labeller_source(judge, "judge"), runtime, keys)
+        return await RemoteEngine.start(labeller_source(judge, "judge"), own, keys)
 
     engine = LazyEngine(connect)
     try:
-        replies = Journal(store, judge_identity(judge), judge.max_tokens, by_chat=True)
+        replies = Journal(journals, judge_identity(judge), judge.max_tokens, by_chat=True)
         yield ChatJudge(engine, replies, judge.max_tokens)
     finally:
         await engine.close()

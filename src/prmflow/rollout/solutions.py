@@ -1,19 +1,62 @@
-"""A problem's first solutions: sampled now, or logged by the user."""
+"""Each problem's first solutions: sampled now, or logged by the user."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from prmflow.core.concurrency import BACKLOG, for_each
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
+from prmflow.core.progress import Progress
 from prmflow.core.steps import MOST_STEPS
 from prmflow.core.tree import ROOT, Rollout, Tree
+from prmflow.rollout.counts import SampleCounts
 from prmflow.rollout.protocol import Policy
 from prmflow.rollout.sampler import Sampler
+
+SAMPLES_IN_PROGRESS = 2**16
+"""Enough to keep 32 replicas busy. Each is in memory until its problem is written."""
+
+
+async def generate_trees(
+    problems: Sequence[Problem],
+    samples: int | None,
+    policy: Sampler,
+    write: Callable[[Tree], object],
+    *,
+    concurrency: int,
+    title: str,
+    must_be_right: bool = False,
+) -> SampleCounts:
+    """Writes a tree of graded solutions for each problem, in their order. With no `samples`, those are the logged ones.
+
+    `must_be_right` ends the sampling early if the policy never is.
+    """
+    counts, total = SampleCounts(), count_logged(problems) if samples is None else len(problems) * samples
+
+    async def first_solutions(problem: Problem) -> Tree:
+        tree = await (logged_tree(problem, policy) if samples is None else sampled_tree(problem, policy, samples))
+        counts.add(tree, samples or 0, policy.params.max_tokens)
+        policy.failures.require_few(of=total)
+        if must_be_right and samples:
+            counts.require_some_right(finished=counts.problems == len(problems))
+        progress.advance(len(tree.rollouts) if samples is None else samples)
+        return tree
+
+    at_once = min(concurrency, max(SAMPLES_IN_PROGRESS // (samples or 1), 1))
+    with Progress(title, total, "solutions") as progress:
+        progress.advance(0, "the first batch is under way")
+        await for_each(problems, first_solutions, write, at_once, backlog=2 if at_once < concurrency else BACKLOG)
+    return counts
+
+
+def count_logged(problems: Sequence[Problem]) -> int:
+    return sum(len(problem.extra.get(LOGGED, [])) for problem in problems)
 
 
 async def sampled_tree(problem: Problem, policy: Policy, samples: int) -> Tree:
     """A request that failed is no solution, and would count as a wrong one."""
     rollouts = await policy.sample(problem, ROOT, range(samples))
-    return Tree(_bare(problem), [each for each in rollouts if not each.is_void])
+    return Tree(_without_logs(problem), [each for each in rollouts if not each.is_void])
 
 
 async def logged_tree(problem: Problem, policy: Sampler) -> Tree:
@@ -25,8 +68,8 @@ async def logged_tree(problem: Problem, policy: Sampler) -> Tree:
             f"A logged solution to {problem.quoted} has {longest} steps, and the limit is {MOST_STEPS}. Remove "
             "it, or set policy.steps to paragraph."
         )
-    return Tree(_bare(problem), await policy.grade(problem, rollouts))
+    return Tree(_without_logs(problem), await policy.grade(problem, rollouts))
 
 
-def _bare(problem: Problem) -> Problem:
+def _without_logs(problem: Problem) -> Problem:
     return replace(problem, extra={name: value for name, value in problem.extra.items() if name != LOGGED})

@@ -15,10 +15,21 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prmflow.core.errors import RunError
 from prmflow.core.progress import note
+from prmflow.reward.batcher import BadSolutionError
 from prmflow.reward.network import NotANumberError
 from prmflow.reward.protocol import Solution
-from prmflow.serving.host import BadSolutionError, Host, OverloadedError, Reply
-from prmflow.serving.schemas import Health, Ranked, RerankReply, RerankRequest, ScoreReply, ScoreRequest
+from prmflow.serving.host import Host, OverloadedError, Reply
+from prmflow.serving.schemas import (
+    Health,
+    Probabilities,
+    ProbabilitiesReply,
+    ProbabilitiesRequest,
+    Ranked,
+    RerankReply,
+    RerankRequest,
+    ScoreReply,
+    ScoreRequest,
+)
 
 MOST_ERRORS = 20
 """Listed in a 422."""
@@ -33,7 +44,8 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
         if not (given and key and hmac.compare_digest(given.credentials.encode(), key.encode())):
             raise HTTPException(401, "Send the key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"})
 
-    async def scored(request: Request, solutions: Sequence[Solution], as_candidates: bool) -> Reply:
+    async def scored(request: Request, solutions: Sequence[Solution], field: str | None) -> Reply:
+        """`field` is the list in the request that an error should point into."""
         # The body has been read, so all that can still be received is that the client has gone.
         scoring, leaving = asyncio.create_task(host.score(solutions)), asyncio.ensure_future(request.receive())
         try:
@@ -42,7 +54,7 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
                 raise HTTPException(CLIENT_HAS_GONE, "The connection was closed.")
             return scoring.result()
         except BadSolutionError as error:
-            raise _refusal(error, as_candidates) from None
+            raise _refusal(error, field) from None
         except (OverloadedError, RunError):
             raise HTTPException(503, "The model cannot take this now. Try again.", {"Retry-After": "1"}) from None
         finally:
@@ -54,16 +66,27 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
     @routes.post("/score")
     async def score(body: ScoreRequest, request: Request) -> ScoreReply:
         """Scores each step of one solution."""
-        model, [reading] = await scored(request, [(body.problem, body.steps)], as_candidates=False)
-        return ScoreReply(model=model.name, version=model.version, **asdict(reading))
+        reply = await scored(request, [(body.problem, body.steps)], None)
+        return ScoreReply(model=reply.model.name, version=reply.model.version, **asdict(reply.scored[0]))
 
     @routes.post("/rerank")
     async def rerank(body: RerankRequest, request: Request) -> RerankReply:
         """Orders solutions of one problem by their scores. Ties keep their order."""
-        model, readings = await scored(request, [(body.problem, each) for each in body.candidates], as_candidates=True)
-        ranking = [Ranked(index=index, **asdict(each)) for index, each in enumerate(readings)]
+        reply = await scored(request, [(body.problem, each) for each in body.candidates], "candidates")
+        ranking = [Ranked(index=index, **asdict(each)) for index, each in enumerate(reply.scored)]
         ranking.sort(key=lambda each: -each.score)
-        return RerankReply(model=model.name, version=model.version, best=ranking[0].index, ranking=ranking)
+        return RerankReply(model=reply.model.name, version=reply.model.version, best=ranking[0].index, ranking=ranking)
+
+    @routes.post("/probabilities")
+    async def probabilities(body: ProbabilitiesRequest, request: Request) -> ProbabilitiesReply:
+        """The model's raw outputs and how to read them, for a prmflow that scores through this server."""
+        model, results = await scored(request, [(each.problem, each.steps) for each in body.solutions], "solutions")
+        return ProbabilitiesReply(
+            model=model.name,
+            version=model.version,
+            scoring=model.batcher.scoring.to_record(),
+            probabilities=[Probabilities(**each._asdict()) for each in results],
+        )
 
     @app.get("/health")
     async def health(response: Response) -> Health:
@@ -82,8 +105,8 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
     return app
 
 
-def _refusal(error: BadSolutionError, as_candidates: bool) -> HTTPException:
-    where = f"candidates[{error.index}]: " if as_candidates else ""
+def _refusal(error: BadSolutionError, field: str | None) -> HTTPException:
+    where = f"{field}[{error.index}]: " if field else ""
     if isinstance(error.cause, NotANumberError):
         note(f"warning: {error.cause}")  # Its folder and the remedy are for whoever runs the server.
         return HTTPException(500, f"{where}The model gives NaN or infinity in place of a score. Serve another version.")

@@ -1,6 +1,6 @@
 """The bodies of requests and replies."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -38,6 +38,10 @@ class RerankRequest(Body):
     """Solutions, each as its steps."""
 
 
+class ProbabilitiesRequest(Body):
+    solutions: Annotated[list[ScoreRequest], Field(max_length=MOST_CANDIDATES)]
+
+
 class StepScores(Body):
     scores: list[float]
     """One for each step, from 0 to 1."""
@@ -69,6 +73,19 @@ class RerankReply(Named):
     """The index of the candidate with the highest score."""
     ranking: list[Ranked]
     """The best first."""
+
+
+class Probabilities(Body):
+    positive: list[float]
+    """For each step, the probability that it is right."""
+    neutral: list[float]
+    """The same for the neutral class. Empty unless the model has three classes."""
+
+
+class ProbabilitiesReply(Named):
+    scoring: dict[str, Any]
+    """The model's prmflow.json: its aggregation, its threshold and how it counts neutral steps."""
+    probabilities: list[Probabilities]
 
 
 class Health(Named):

@@ -1,30 +1,56 @@
 """Loading what is to be served, and following an alias."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 
-from prmflow.core.errors import without_credentials
+from prmflow.core.errors import InputError, without_credentials
 from prmflow.core.progress import note
-from prmflow.registry.connection import Registry
-from prmflow.serving.backends import OpenBackend
-from prmflow.serving.host import TRIAL, Host, Loaded
+from prmflow.registry.choice import ModelChoice
+from prmflow.registry.connection import Registry, open_registry
+from prmflow.reward.batcher import Batcher
+from prmflow.serving.host import BATCH_SIZE, TRIAL, Host, ServedModel
 
 RETRY_AFTER_POLLS = 30
 """A version that failed to load may be gigabytes, so it is not fetched again at every look."""
 
 
-async def load(open_backend: OpenBackend, name: str, registry: Registry | None = None, number: str = "") -> Loaded:
-    """With no registry, `name` is a folder or a Hub name."""
+async def load(choice: ModelChoice, registry: Registry | None = None, number: str = "") -> ServedModel:
+    """With no registry, `choice` names a folder or a Hub name."""
     async with AsyncExitStack() as resources:
-        place = name
+        name = place = str(choice.model)
         if registry:
+            name = registry.name
             place = str(await asyncio.to_thread(resources.enter_context, registry.checkpoint(number)))
-        backend = await resources.enter_async_context(open_backend(place))
+        backend, tokens = await resources.enter_async_context(choice.open_checkpoint(place))
         await backend.probabilities(TRIAL)
-        return Loaded(name, int(number) if registry else None, backend, resources.pop_all())
+        version, batcher = int(number) if registry else None, Batcher(backend, batch_size=BATCH_SIZE)
+        return ServedModel(name, version, batcher, tokens.layout, tokens.context, resources.pop_all())
 
 
-async def follow(host: Host, open_backend: OpenBackend, registry: Registry, alias: str, seconds: float) -> None:
+@asynccontextmanager
+async def open_host(choice: ModelChoice, max_tokens: int, poll_seconds: float) -> AsyncIterator[Host]:
+    """An alias is followed for as long as the block lasts."""
+    if choice.is_url:
+        raise InputError("--model is the URL of another server. Give a folder, a Hub name or models:/NAME@ALIAS.")
+    with ExitStack() as stack:
+        if (registered := choice.registered()) is None:
+            host = Host(await load(choice), max_tokens)
+        else:
+            registry = stack.enter_context(open_registry(choice.workspace, registered.name))
+            host = Host(
+                await load(choice, registry, registered.version or registry.resolve(registered.alias)), max_tokens
+            )
+            if registered.alias:
+                following = asyncio.create_task(_follow(host, choice, registry, registered.alias, poll_seconds))
+                stack.callback(following.cancel)
+        try:
+            yield host
+        finally:
+            await host.model.resources.aclose()
+
+
+async def _follow(host: Host, choice: ModelChoice, registry: Registry, alias: str, seconds: float) -> None:
     """While the registry or a new version fails, the version that is loaded goes on serving."""
     complaint, bad_version, polls_to_skip = "", None, 0
     while True:
@@ -35,7 +61,7 @@ async def follow(host: Host, open_backend: OpenBackend, registry: Registry, alia
             if number == bad_version and (polls_to_skip := polls_to_skip - 1) > 0:
                 continue
             if int(number) != host.model.version:
-                await host.replace(await load(open_backend, registry.name, registry, number))
+                await host.replace(await load(choice, registry, number))
                 note(f"Serving {registry.name} version {number}")
             complaint, bad_version = "", None
         except Exception as error:

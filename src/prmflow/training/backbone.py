@@ -14,6 +14,8 @@ from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.inference.hardware import is_causal
 from prmflow.inference.source import backbone_source, check_backbone
+from prmflow.training.objective import get_objective
+from prmflow.training.zero import gathered
 
 CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
 
@@ -40,7 +42,7 @@ def load_classifier(params: Train, dtype: Any, layers: int | None = None) -> Any
     config = source.load(AutoConfig)
     # With no bias the head also loads as a sequence classifier, and in vLLM.
     config.update({"num_labels": 1, "classifier_dropout": 0.0, "token_classification_bias": False})
-    if params.loss == "three_class":
+    if get_objective(params).classes == len(CLASSES):
         config.update({"id2label": CLASSES, "label2id": {name: number for number, name in CLASSES.items()}})
     if layers:
         _cut(config.get_text_config(), layers)
@@ -51,9 +53,9 @@ def load_classifier(params: Train, dtype: Any, layers: int | None = None) -> Any
     if missing := sorted(name for name in report["missing_keys"] if name.startswith(network.base_model_prefix)):
         raise InputError(f"{params.backbone} lacks the weights {', '.join(missing[:3])}. Check train.backbone.")
     # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
-    for parameter in head_parameters(network):
-        # ZeRO-3 may have left this rank only its share.
-        getattr(parameter, "ds_tensor", parameter).detach().zero_()
+    with gathered(head := head_parameters(network)):
+        for parameter in head:
+            parameter.detach().zero_()
     return _require_causal(network, params)
 
 

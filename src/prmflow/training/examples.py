@@ -15,8 +15,9 @@ from prmflow.core.tree import Tree
 from prmflow.inference.prefixes import Tokens, trie_size
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle, Mark, pack
-from prmflow.training.losses import Loss, categorical, loss_named
-from prmflow.training.terms import Term, nothing_to_learn, tree_terms
+from prmflow.training.losses import Loss, categorical
+from prmflow.training.objective import Objective, Term, get_objective
+from prmflow.training.terms import nothing_to_learn, tree_terms
 
 Marked = tuple[Tokens, list[Mark]]
 
@@ -42,19 +43,23 @@ class Examples:
         return (len(self.targets) - 1) * self.arity
 
     def add_problem(self, bundles: list[Bundle]) -> None:
-        self.problems += [bundles] * bool(bundles)
+        if bundles:
+            self.problems.append(bundles)
         self.counts.update(problems=int(bool(bundles)), tokens_per_epoch=sum(len(r) for rows in bundles for r in rows))
 
 
 def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
-    examples = Examples(loss_named(params.loss), arity=2 if params.loss == "pairwise" else 1, branching=branching)
-    counts, unit = examples.counts, "pairs" if params.loss == "pairwise" else "labels"
+    objective = get_objective(params)
+    examples = Examples(objective.loss, objective.steps_per_term, branching)
+    counts = examples.counts
     for tree in trees:
         beat()
         groups = []
-        for _, terms in groupby(tree_terms(tree, params, counts), key=lambda term: term.nodes[0][:-1]):
-            marked = [_mark(term, tree.problem.question, encoder, params, examples) for term in terms]
-            counts[unit] += sum(map(bool, marked))
+        for _, terms in groupby(tree_terms(tree, objective, params, counts), key=lambda term: term.nodes[0][:-1]):
+            marked = [
+                _mark(term, tree.problem.question, encoder, objective, params.max_length, examples) for term in terms
+            ]
+            counts[objective.unit] += sum(map(bool, marked))
             groups.append([path for paths in marked for path in paths])
         if examples.arity == 1:
             rows = pack((path for group in groups for path in group), params.micro_batch_tokens, branching)
@@ -64,12 +69,12 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
 
     counts.update(labels_past_max_length=0, labels_hidden=0)
     if not examples.targets:
-        raise nothing_to_learn(params, counts)
+        raise nothing_to_learn(objective, params, counts)
     return examples
 
 
 def worked_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
-    """For tuning the backbone as a language model: each token of a worked solution, and none of its question."""
+    """For supervised fine-tuning as a language model: each token of a worked solution, and none of its question."""
     examples = Examples(categorical, branching=branching)
     for problem in {tree.problem.id: tree.problem for tree in trees if tree.problem.worked_solution}.values():
         [encoded] = encoder.encode(problem.question, split_after(problem.worked_solution, "\n"))
@@ -84,12 +89,14 @@ def worked_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, bran
     return examples
 
 
-def _mark(term: Term, question: str, encoder: Encoder, params: Train, examples: Examples) -> list[Marked]:
+def _mark(
+    term: Term, question: str, encoder: Encoder, objective: Objective, max_length: int, examples: Examples
+) -> list[Marked]:
     paths = [path for node in term.nodes if (path := encoder.up_to_last_step(question, node))]
-    if len(paths) < len(term.nodes) or max(map(len, paths)) > params.max_length:
+    if len(paths) < len(term.nodes) or max(map(len, paths)) > max_length:
         examples.counts["labels_hidden" if len(paths) < len(term.nodes) else "labels_past_max_length"] += 1
         return []
-    if params.loss == "outcome":
+    if objective.on_whole_solutions:
         # Every token of the solution learns its outcome, and together they weigh as one label.
         places = range(len(encoder.question(question)), len(paths[0]))
         return [(paths[0], [(place, examples.add_term(term.target, 1 / len(places))) for place in places])]

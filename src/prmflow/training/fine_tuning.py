@@ -27,6 +27,7 @@ from prmflow.training.checkpoints import Checkpoints
 from prmflow.training.divergence import Divergence
 from prmflow.training.examples import Examples, build_examples, worked_examples
 from prmflow.training.launch import Job
+from prmflow.training.objective import get_objective
 from prmflow.training.trainer import Trainer
 from prmflow.training.zero import agreed_zero, loading_in_shards
 
@@ -68,7 +69,7 @@ def fine_tune(job: Job) -> None:
     trainer.save(job.model)
     if leads:
         tokenizer.save_pretrained(job.model)
-        if params.loss in ("soft", "visit_weighted", "outcome"):
+        if get_objective(params).predicts_success:
             # Such a score is a chance of ending right, so "low" is relative to how often the policy does.
             scoring = replace(scoring, threshold=fmean(examples.targets, examples.weights) / 2)
         if not job.as_language_model:

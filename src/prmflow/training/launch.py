@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from string import Template
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from prmflow.config.params import Algorithms
 from prmflow.config.runtime import Runtime
@@ -38,7 +38,8 @@ class Job(BaseModel):
     features: Path
     """Where a frozen backbone's features are stored."""
     as_language_model: bool = False
-    cwd: Path = Field(default_factory=Path.cwd)
+    workspace: Path | None = None
+    """That of `params`, which their JSON leaves out."""
 
     @property
     def report(self) -> Path:
@@ -81,18 +82,19 @@ def train_model(
             features=features or state / key / "features",
             checkpoint_seconds=runtime.checkpoint_seconds,
             offload=runtime.offload,
+            workspace=params.workspace,
         )
-        tuning = {}
+        sft = {}
         if params.tune_epochs and params.mode == "fine_tune":
-            first = _tuning_job(job)
-            tuning = {"tuning": _tuned(first, runtime)["metrics"]}
+            first = _sft_job(job)
+            sft = {"tuning": _run_sft(first, runtime)["metrics"]}
             job.params = params.model_copy(update={"backbone": str(first.model)})
         result = _run(job, runtime)
     remove(job.folder)
-    return result | {"metrics": result["metrics"] | tuning}
+    return result | {"metrics": result["metrics"] | sft}
 
 
-def _tuning_job(job: Job) -> Job:
+def _sft_job(job: Job) -> Job:
     rate, folder = job.params.tune_learning_rate, job.folder / "tuning"
     rates = {"epochs": job.params.tune_epochs, "learning_rate": rate, "head_learning_rate": rate}
     own = {
@@ -102,8 +104,8 @@ def _tuning_job(job: Job) -> Job:
     return job.model_copy(update=own | {"model": folder / "model", "folder": folder, "as_language_model": True})
 
 
-def _tuned(job: Job, runtime: Runtime) -> Record:
-    """The report of the tuning, which is not done again unless its result was lost. Its checkpoints stay for that."""
+def _run_sft(job: Job, runtime: Runtime) -> Record:
+    """Supervised fine-tuning on worked solutions, which is not done again unless its result was lost."""
     if job.model.exists() and job.report.exists():
         if not (damaged := damaged_file(job.model)):
             with suppress(InputError):
@@ -119,7 +121,8 @@ def _run(job: Job, runtime: Runtime) -> Record:
     write_text(job_file := job.folder / "job.json", job.model_dump_json())
     program = ["-m", "prmflow.training.rank", str(job_file)]
     if runtime.launcher:
-        with supervised([*launcher_words(runtime.launcher), *program], env=with_own_python(), stdout=2) as launcher:
+        command = [*launcher_words(runtime), *program]
+        with supervised(command, cwd=runtime.workspace, env=with_own_python(), stdout=2) as launcher:
             status = launcher.wait()
     else:
         status = run_ranks([sys.executable, *program], runtime.processes)
@@ -135,12 +138,13 @@ def _run(job: Job, runtime: Runtime) -> Record:
     return read_json(job.report)
 
 
-def launcher_words(launcher: str) -> list[str]:
+def launcher_words(runtime: Runtime) -> list[str]:
     try:
-        launcher = Template(launcher).substitute(os.environ)
+        launcher = Template(runtime.launcher or "").substitute(os.environ)
     except (KeyError, ValueError) as error:
         raise InputError(f"runtime.launcher needs a variable that is not set: {error}. Export it.") from None
-    return command_words(launcher, "runtime.launcher", "Give its full path, or set it to null for one machine.")
+    remedy = "Give its full path, or set it to null for one machine."
+    return command_words(launcher, "runtime.launcher", remedy, runtime.workspace)
 
 
 def run_ranks(command: Sequence[str], processes: int | None) -> int:

@@ -1,26 +1,30 @@
-"""The losses. Each takes logits [terms, steps in a term, classes] and targets [terms], and gives one loss a term."""
+"""The losses. Each takes logits [terms, steps in a term, classes] and targets [terms], and gives one loss a term.
+
+Every stage reads the objective to check the parameters, so torch is imported only once a loss is computed.
+"""
 
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+if TYPE_CHECKING:
+    from torch import Tensor
 
-Loss = Callable[[Tensor, Tensor], Tensor]
+Loss = Callable[["Tensor", "Tensor"], "Tensor"]
 
 
-def binary(logits: Tensor, targets: Tensor) -> Tensor:
+def binary(logits: "Tensor", targets: "Tensor") -> "Tensor":
+    from torch.nn.functional import binary_cross_entropy_with_logits
+
     return binary_cross_entropy_with_logits(logits[:, 0, 0], targets, reduction="none")
 
 
-def bradley_terry(logits: Tensor, targets: Tensor) -> Tensor:
-    """The target is the chance that the first of two steps is preferred."""
-    return binary_cross_entropy_with_logits(logits[:, 0, 0] - logits[:, 1, 0], targets, reduction="none")
+def bradley_terry(logits: "Tensor", targets: "Tensor") -> "Tensor":
+    """The target is the probability that the first of two steps is preferred."""
+    return binary(logits[:, :1] - logits[:, 1:], targets)
 
 
-def categorical(logits: Tensor, targets: Tensor) -> Tensor:
+def categorical(logits: "Tensor", targets: "Tensor") -> "Tensor":
     """The target is a class, or the next token."""
+    from torch.nn.functional import cross_entropy
+
     return cross_entropy(logits[:, 0], targets.long(), reduction="none")
-
-
-def loss_named(name: str) -> Loss:
-    return {"pairwise": bradley_terry, "three_class": categorical}.get(name, binary)

@@ -64,7 +64,7 @@ if __name__ == "__main__":
     # DeepSpeed calls collectives by names that torch has deprecated, and ZeRO would warn of that at every step.
     warnings.filterwarnings("ignore", "`torch.distributed.", FutureWarning)
     job = Job.model_validate_json(Path(sys.argv[1]).read_bytes())
-    os.chdir(job.cwd)
+    job.params = job.params.in_workspace(job.workspace)
     os.environ[FAILURE_FILE_VARIABLE] = str(job.failure(os.environ["RANK"]))
     with exit_on_error(), process_group():
         try:

@@ -7,11 +7,11 @@ from difflib import SequenceMatcher
 
 import pytest
 
-from prmflow.annotators.mutation import mutation_labels
 from prmflow.config.annotation import Mutation
 from prmflow.core.problem import Problem
-from prmflow.domains.code.mutation import mutants
-from prmflow.domains.code.steps import code_in, parse, starter, statements, whole_program
+from prmflow.core.syntax import parse
+from prmflow.domains.code.mutation import mutants, mutation_labels
+from prmflow.domains.code.steps import code_in, starter, statements, whole_program
 
 
 def mutants_of(source, per_step=99):

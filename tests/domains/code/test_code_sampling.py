@@ -6,22 +6,21 @@ import random
 import pytest
 
 from prmflow.annotators.annotation import Models
-from prmflow.annotators.methods import annotate_tree
+from prmflow.annotators.run import annotate_tree
 from prmflow.config.annotation import Annotate
 from prmflow.config.evaluation import Search
 from prmflow.config.params import Params
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Label, Tree
 from prmflow.domains.code.grading.sandbox import Sandbox
-from prmflow.evaluation.cases import score_cases
 from prmflow.evaluation.classes import measure_classes
+from prmflow.inference.completions import Completion
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from prmflow.rollout.protocol import Completion
-from prmflow.rollout.sampler import open_policy
 from prmflow.rollout.solutions import sampled_tree
 from prmflow.search.methods import run_search
 from support.coding import BODY, SLIP, rest_of_program
+from support.scorers import scored_cases
 from support.scripted import Scripted
 from support.tiny import tiny_tokenizer
 
@@ -38,7 +37,7 @@ class Coder(Scripted):
         return [Completion(text[:end], end, "stop_string") for text, end in zip(texts, ends, strict=True)]
 
 
-class SlipSpotter:
+class ErrorSpotter:
     async def score(self, question, steps):
         return ScoringConfig().read(StepProbabilities([0.1 if step == SLIP else 0.9 for step in steps], []))
 
@@ -98,18 +97,16 @@ def test_a_line_break_that_shares_its_token_with_the_indentation_is_left_to_the_
 
 
 def with_policy(backbone, work):
-    async def run():
-        async with open_policy(Params(domain="code", policy={"model": backbone}), None, Coder().start) as policy:
-            return await work(policy)
-
-    return asyncio.run(run())
+    return asyncio.run(Coder().run(work, Params(domain="code", policy={"model": backbone})))
 
 
 @pytest.mark.usefixtures("bubblewrap")
 @pytest.mark.parametrize("method", ["omegaprm", "every_step", "mcts"])
 def test_rollout_annotators_find_the_line_that_fails_the_tests(backbone, method):
     async def annotate(policy):
-        return await annotate_tree(await sampled_tree(TASK, policy, 8), Models(policy), Annotate(method=method))
+        return await annotate_tree(
+            await sampled_tree(TASK, policy, 8), Models(policy, policy.domain), Annotate(method=method)
+        )
 
     values = {label.node: label.value for label in with_policy(backbone, annotate).tree.labels}
     assert (values[SLIP,], values[BODY[0],]) == (0, 1)
@@ -120,7 +117,7 @@ def test_rollout_annotators_find_the_line_that_fails_the_tests(backbone, method)
 def test_a_search_ends_its_program_and_runs_no_test(backbone, monkeypatch, method):
     monkeypatch.setattr(Sandbox, "run", lambda *_: pytest.fail("The search ran a program."))
     settings = Search(method=method, candidates=8, aggregation="min")
-    found = with_policy(backbone, lambda policy: run_search(TASK, policy, SlipSpotter(), settings))
+    found = with_policy(backbone, lambda policy: run_search(TASK, policy, ErrorSpotter(), settings))
     assert (found.best.steps, found.best.answer) == (tuple(BODY), f"{TASK.question}\n{''.join(BODY)}")
 
 
@@ -144,7 +141,7 @@ def test_accuracy_per_class_counts_each_step_once():
     labels = [
         Label(tuple(path), float(path[-1] in "abc"), 0, "", path == "ac") for path in ("a", "ab", "ac", "x", "ay", "az")
     ]
-    figures = measure_classes(score_cases([Tree(TASK, labels=labels)], Model(), "test"), ScoringConfig())
+    figures = measure_classes(scored_cases([Tree(TASK, labels=labels)], Model()), ScoringConfig())
     assert {
         name: (figures[name]["steps"], figures[name]["accuracy"]) for name in ("negative", "neutral", "positive")
     } == {

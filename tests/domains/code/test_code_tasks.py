@@ -5,14 +5,16 @@ import json
 
 import pytest
 
+from prmflow.config.code import Code
 from prmflow.config.params import Params
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.data.collection import collect
 from prmflow.data.sources import read_file
-from prmflow.domains import CodeDomain, get_domain
+from prmflow.domains.code.domain import CodeDomain
 from prmflow.domains.code.grading.suites import flaw
-from prmflow.domains.code.reading import faults, to_task
+from prmflow.domains.code.reading import faults_of_tests, to_task
+from prmflow.domains.loading import get_domain
 from prmflow.pipeline.creation import create_workspace
 from prmflow.pipeline.workspace import Workspace
 from support.coding import humaneval_rows, mbpp_rows
@@ -36,7 +38,7 @@ def test_the_layouts_are_read_and_no_test_is_in_a_question(tmp_path, sandbox):
     rows = [with_setup | {"test_list": ["assert b.size"]}, sanitized | {"test_list": ["assert pi() < math.pi"]}, own]
     write_rows(tmp_path / "tasks.jsonl", [*mbpp_rows(1), *rows])
     write_rows(tmp_path / "benchmark.jsonl.gz", humaneval_rows(2))
-    collection = collect(Prepare(data=str(tmp_path)), CodeDomain(sandbox))
+    collection = collect(Prepare(data=str(tmp_path)), CodeDomain(Code()))
     assert [task.question for task in collection.problems] == [
         "Write a function to double a ban.\nSignature: ban(x)",
         "Box it.\nSignature: class Box",
@@ -52,7 +54,7 @@ def test_tasks_whose_tests_cannot_be_trusted_are_reported_and_left_out(tmp_path,
     changes = [{"code": "def bar(x): return x"}, {"test_list": ["print(1)"]}, {"test_list": []}, {"test_list": ["if"]}]
     changes += [{"test_list": ["def check(f): assert f(1)"]}]
     rows = [row | change for row, change in zip(mbpp_rows(6), [{}, *changes], strict=True)]
-    collection = collect(Prepare(data=str(write_rows(tmp_path / "tasks.jsonl", rows))), CodeDomain(sandbox))
+    collection = collect(Prepare(data=str(write_rows(tmp_path / "tasks.jsonl", rows))), CodeDomain(Code()))
     assert len(collection.problems) == 1
     assert {row["where"][-1]: row["reason"] for row in collection.skipped} == {
         "2": "a reference that fails its own tests (AssertionError, at: assert bar(3) == 6)",
@@ -80,7 +82,7 @@ def test_a_check_that_would_not_run_is_refused_also_beside_one_that_would(unseen
 def test_data_of_the_wrong_kind_is_named_as_such(tmp_path, sandbox):
     benchmark = Prepare(data=str(write_rows(tmp_path / "benchmark.jsonl", humaneval_rows(1))))
     with pytest.raises(InputError, match="HumanEval is only evaluated on"):
-        collect(benchmark, CodeDomain(sandbox))
+        collect(benchmark, CodeDomain(Code()))
     with pytest.raises(InputError, match=r"is a code task.*--preset code"):
         collect(benchmark, get_domain(Params()))
 
@@ -144,4 +146,4 @@ def test_both_layouts_of_mbpp_are_read_with_their_set_up_code(public_data, sandb
         for t, row in zip(tasks, rows, strict=True)
         if row.fields.get("test_setup_code") or row.fields.get("test_imports")
     ]
-    assert set(faults(needy, sandbox)) == {None}
+    assert set(faults_of_tests(needy, sandbox)) == {None}

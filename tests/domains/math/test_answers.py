@@ -4,9 +4,10 @@ import json
 
 import pytest
 
+from prmflow.config.code import Code
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout
-from prmflow.domains import CodeDomain
+from prmflow.domains.code.domain import CodeDomain
 from prmflow.domains.code.grading.demos import without_demo
 from prmflow.domains.code.steps import code_in
 from prmflow.domains.grading import graded
@@ -165,7 +166,7 @@ def test_the_program_in_a_reply(reply, code):
     ],
 )
 def test_a_demonstration_neither_fails_a_program_nor_saves_it(sandbox, rest, passes):
-    assert CodeDomain(sandbox).grade("assert f(2) == 4", f"def f(x): return 2 * x\n{rest}\n") is passes
+    assert CodeDomain(Code()).grade("assert f(2) == 4", f"def f(x): return 2 * x\n{rest}\n") is passes
 
 
 def test_a_program_with_no_demonstration_is_run_once():

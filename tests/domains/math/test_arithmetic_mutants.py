@@ -6,12 +6,12 @@ from collections import Counter
 import pytest
 
 from prmflow.annotators.annotation import Models
-from prmflow.annotators.methods import annotate_tree
-from prmflow.annotators.mutation import mutation_labels
+from prmflow.annotators.run import annotate_tree
 from prmflow.config.annotation import Annotate, Mutation
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Rollout, Tree
 from prmflow.data.builtin import builtin_problems
+from prmflow.domains.math.domain import MathDomain
 from prmflow.domains.math.mutation import arithmetic_mutants
 
 
@@ -21,7 +21,7 @@ def mutants_of(line, question="", answer=""):
 
 def labels_of(problem, **settings):
     counts = Counter()
-    return asyncio.run(mutation_labels(problem, None, Mutation(**settings), counts)), counts
+    return asyncio.run(MathDomain().mutate_reference(problem, Mutation(**settings), counts)), counts
 
 
 def test_a_mutant_has_a_wrong_result_or_rightly_works_out_the_wrong_thing():
@@ -111,6 +111,6 @@ def test_right_samples_and_then_the_worked_solution_are_mutated_beside_another_m
         Rollout(ROOT, (text,), "finished", 9, "p", 0, "5", "5" in text) for text in ("No 2 * 3 = 6.", "So 3 + 2 = 5.")
     ]
     settings = Annotate(method="outcome", mutation={"right_solutions": right_solutions})
-    labels = asyncio.run(annotate_tree(Tree(problem, samples), Models(None), settings)).tree.labels
+    labels = asyncio.run(annotate_tree(Tree(problem, samples), Models(None, MathDomain()), settings)).tree.labels
     assert {each.node[0][:2] for each in labels if each.source == "mutation" and not each.value} == mutated
     assert len({each.node for each in labels}) == len(labels)

@@ -15,7 +15,7 @@ from prmflow.core.tree import Tree
 from prmflow.data.cells import unpacked_fields
 from prmflow.data.labels import openr, prm800k, shepherd, stepwise
 from prmflow.data.labels.solutions import LabelledSolution, merged
-from prmflow.data.rows import ANSWER_NAMES, Row, UnusableRowError, plain
+from prmflow.data.rows import ANSWER_NAMES, Row, UnusableRowError, normalize_name
 
 FIRST_ROWS = 1000
 
@@ -73,7 +73,7 @@ def format_of(rows: Iterator[Row]) -> tuple[Format | None, Iterator[Row]]:
     if head and kind is None:
         head += islice(rows, FIRST_ROWS)
         kinds = list(filter(None, map(detect, head)))
-        has_answer = any(plain(name) in ANSWER_NAMES for name in head[0].fields)
+        has_answer = any(normalize_name(name) in ANSWER_NAMES for name in head[0].fields)
         kind = kinds[0] if kinds and (2 * len(kinds) >= len(head) or not has_answer) else None
     return kind, chain(head, rows)
 

@@ -1,43 +1,64 @@
-"""Python tasks, whose gold answer is a script of tests."""
+"""The code domain."""
 
 import ast
-from collections.abc import Sequence
-from functools import lru_cache
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, lru_cache, partial
+from typing import Self
 
+from prmflow.config.annotation import Mutation
+from prmflow.config.code import Code
+from prmflow.config.params import Params
+from prmflow.config.preparation import Prepare
+from prmflow.config.sampling import Policy
+from prmflow.core.files import Record
+from prmflow.core.problem import Problem
+from prmflow.core.syntax import parse
+from prmflow.core.tree import Label, Node
+from prmflow.data.collection import Collection
+from prmflow.data.labels.formats import format_of
+from prmflow.data.rows import Row
+from prmflow.domains.code import reading
 from prmflow.domains.code.grading.demos import without_demo
 from prmflow.domains.code.grading.sandbox import Sandbox, Verdict
-from prmflow.domains.code.steps import parse
-
-# Short and bare, so that a small policy spends no tokens on comments. None is a task of MBPP or HumanEval.
-EXAMPLES = [
-    (
-        "Write a function to tell how many full crates a number of bottles fills, and how many are left over.\n"
-        "Signature: pack_bottles(bottles, crate_size)",
-        ["def pack_bottles(bottles, crate_size):", "    return bottles // crate_size, bottles % crate_size"],
-    ),
-    (
-        "Write a function to find the longest streak of rainy days in a list of rainfall readings.\n"
-        "Signature: rainy_streak(readings)",
-        [
-            "def rainy_streak(readings):",
-            "    best = streak = 0",
-            "    for reading in readings:",
-            "        streak = streak + 1 if reading > 0 else 0",
-            "        best = max(best, streak)",
-            "    return best",
-        ],
-    ),
-]
+from prmflow.domains.code.mutation import mutation_labels
+from prmflow.domains.code.prompt import EXAMPLES, CodePrompt
+from prmflow.domains.code.steps import whole_program
+from prmflow.domains.domain import Domain
 
 
-class CodeDomain:
+class CodeDomain(Domain):
+    name = "code"
     instruction = "Write it in Python, in one code block, with no tests and no examples."
-    examples: Sequence[tuple[str, Sequence[str]]] = EXAMPLES
-    thought_examples: Sequence[tuple[str, Sequence[tuple[str, str]]]] = ()
+    examples = EXAMPLES
+    example_question = "Write a function count_vowels(text) that counts the vowels in a string."
+    is_preformatted = True
+    grades_mutants = True
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox = sandbox
-        self._run = lru_cache(maxsize=4096)(sandbox.run)
+    def __init__(self, limits: Code, sandbox: str = "bubblewrap") -> None:
+        self._limits, self._kind = limits, sandbox
+        self._run = lru_cache(maxsize=4096)(lambda program, tests: self.sandbox.run(program, tests))
+
+    @classmethod
+    def from_params(cls, params: Params) -> Self:
+        return cls(params.code, params.runtime.sandbox)
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        """Made on first use, so that a node which only trains needs none."""
+        return Sandbox(self._limits, self._kind)
+
+    def check_machine(self) -> None:
+        Sandbox(self._limits, self._kind)
+
+    def conflicts(self, params: Params) -> Iterator[str]:
+        if params.policy.steps != "line" or params.annotate.spans:
+            yield "A step of code is a statement. Set policy.steps to line, and annotate.spans to null."
+        if params.train.view != "full":
+            yield f"train.view is {params.train.view}, which shows only a step's math. Set it to full for code."
+
+    def prompt(self, policy: Policy) -> CodePrompt:
+        return CodePrompt(policy, self)
 
     def extract(self, text: str) -> str | None:
         return text.rstrip() + "\n" if text.strip() else None
@@ -55,11 +76,44 @@ class CodeDomain:
 
     def same(self, a: str, b: str) -> bool:
         """Programs vote together if they differ only in layout and comments. Neither is run."""
-        return _shape(a) == _shape(b)
+        return _syntax_tree(a) == _syntax_tree(b)
+
+    def answer_of(self, problem: Problem, steps: Node) -> str | None:
+        code = self.extract("".join(steps))
+        return whole_program(problem.question, code) if code else None
+
+    def row_check(self, row: Row) -> Callable[[], Record]:
+        return partial(self._verdict_record, *reading.program_and_tests(row))
+
+    def _verdict_record(self, program: str, tests: str) -> Record:
+        verdict = self.verdict(program, tests)
+        return {"correct": verdict.passed, "reason": verdict.reason or None}
+
+    async def mutate_reference(self, problem: Problem, params: Mutation, counts: Counter[str]) -> list[Label]:
+        return await mutation_labels(problem, self.sandbox, params, counts)
+
+    def read_problems(
+        self, rows: Iterable[Row], params: Prepare, skipped: list[dict[str, str]]
+    ) -> list[tuple[Problem, Row]]:
+        return reading.read_tasks(rows, params, self.sandbox, skipped)
+
+    def try_reading(self, rows: Iterator[Row], params: Prepare, name: object) -> None:
+        label_format, rows = format_of(rows)
+        if label_format:
+            super().try_reading(rows, params, name)
+        else:
+            reading.find_task_columns(next(rows), params)
+
+    def golds_agree(self, a: str, b: str) -> bool:
+        """Two sets of tests for one task can both be right."""
+        return True
+
+    def complete(self, collection: Collection, params: Prepare) -> None:
+        reading.set_humaneval_aside(collection, params)
 
 
 @lru_cache(maxsize=4096)
-def _shape(program: str) -> str:
+def _syntax_tree(program: str) -> str:
     try:
         return ast.dump(module) if (module := parse(program)) else program
     except RecursionError:

@@ -5,17 +5,26 @@ change the formatting, and a model would learn to tell mutants by that.
 """
 
 import ast
+import asyncio
 import random
 import re
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise, zip_longest
 from typing import NamedTuple, TypeVar
 
-from prmflow.domains.code.steps import parse
+from prmflow.config.annotation import Mutation
+from prmflow.core.problem import Problem
+from prmflow.core.syntax import parse
+from prmflow.core.tree import MUTATION, Label, labels_up_to
+from prmflow.domains.code.grading.sandbox import Sandbox
+from prmflow.domains.code.steps import statements, whole_program
 
 T = TypeVar("T")
+
+SLOWDOWN_ALLOWED = 3
+"""A mutant of a slow reference has not failed just by being as slow."""
 
 ARITHMETIC = {"+": "- *", "-": "+ *", "*": "+ /", "/": "* //", "//": "/ %", "%": "// *", "**": "*"}
 BITWISE = {"&": "| ^", "|": "& ^", "^": "& |", "<<": ">>", ">>": "<<"}
@@ -35,6 +44,31 @@ class Site(NamedTuple):
     start: int
     end: int
     replacements: Sequence[str]
+
+
+async def mutation_labels(problem: Problem, sandbox: Sandbox, params: Mutation, counts: Counter[str]) -> list[Label]:
+    """The reference's statements are positive. A mutant is neutral if the tests still pass, and else negative."""
+    steps = tuple(statements(problem.worked_solution + "\n"))
+    program = whole_program(problem.question, "".join(steps))
+    head = program.removesuffix("".join(steps))
+    reference = await asyncio.to_thread(sandbox.run, program, problem.answer)
+    if not reference.passed:
+        counts["references_that_failed"] += 1
+        return []
+    seconds = max(params.seconds, SLOWDOWN_ALLOWED * reference.seconds)
+
+    async def label(index: int, mutant: str) -> Label:
+        node = (*steps[:index], mutant)
+        verdict = await asyncio.to_thread(
+            sandbox.run, head + "".join(node + steps[index + 1 :]), problem.answer, seconds
+        )
+        counts["neutral" if verdict.passed else "negative"] += 1
+        return Label(node, float(verdict.passed), 0, MUTATION, neutral=verdict.passed)
+
+    changed = enumerate(mutants(head, steps, params.mutants_per_line, problem.id))
+    labels = await asyncio.gather(*(label(index, mutant) for index, own in changed for mutant in own))
+    counts["positive"] += len(steps)
+    return labels_up_to(steps, -1, MUTATION) + labels
 
 
 def mutants(head: str, steps: Sequence[str], per_step: int, seed: str) -> list[list[str]]:

@@ -5,27 +5,49 @@ import re
 from dataclasses import replace
 from functools import cached_property
 
-from prmflow.config.sampling import Policy
 from prmflow.core.problem import Problem
 from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Node
-from prmflow.domains import Domain
 from prmflow.domains.code.steps import FENCE, code_in, starter, statement_ends, statements
-from prmflow.domains.generation import Generation, StepGenerator, seed_of
-from prmflow.domains.prompt import NEXT_PROBLEM, Prompt, Role
+from prmflow.domains.generation import Generation, Role, StepGenerator, seed_of
+from prmflow.domains.prompt import NEXT_PROBLEM, Prompt
+from prmflow.inference.completions import Complete, Completion, Request
 from prmflow.inference.source import policy_source
-from prmflow.rollout.protocol import Completion, Request
 
 OPENING = f"{FENCE}python\n"
 # A program is over where its block is, or where the model goes on to try it out.
 ENDINGS = (f"\n{FENCE}", "\nprint(", "\nassert ", "\nif __name__", "\n# Test", "\n# Example", NEXT_PROBLEM)
 ENDING = re.compile("|".join(map(re.escape, ENDINGS)))
 
+# Short and bare, so that a small policy spends no tokens on comments. None is a task of MBPP or HumanEval.
+EXAMPLES = [
+    (
+        "Write a function to tell how many full crates a number of bottles fills, and how many are left over.\n"
+        "Signature: pack_bottles(bottles, crate_size)",
+        ["def pack_bottles(bottles, crate_size):", "    return bottles // crate_size, bottles % crate_size"],
+    ),
+    (
+        "Write a function to find the longest streak of rainy days in a list of rainfall readings.\n"
+        "Signature: rainy_streak(readings)",
+        [
+            "def rainy_streak(readings):",
+            "    best = streak = 0",
+            "    for reading in readings:",
+            "        streak = streak + 1 if reading > 0 else 0",
+            "        best = max(best, streak)",
+            "    return best",
+        ],
+    ),
+]
+
 
 class CodePrompt(Prompt):
-    def __init__(self, policy: Policy, domain: Domain) -> None:
-        super().__init__(policy, domain)
-        self.stop = ENDINGS
+    @property
+    def stop(self) -> tuple[str, ...]:
+        return ENDINGS
+
+    def generator(self, complete: Complete) -> StepGenerator:
+        return CodeGenerator(self._policy, self, complete)
 
     def render(self, question: str, start: Node, role: Role = "thought") -> str:
         before, after, _ = self._frame
@@ -57,7 +79,7 @@ class CodePrompt(Prompt):
 class CodeGenerator(StepGenerator):
     _prompt: CodePrompt
 
-    async def write(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
+    async def generate(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
         request = self._request(problem, start, visits, one_step)
         if request.is_message:
             replies = await self._complete(request)

@@ -2,21 +2,25 @@
 
 import ast
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.core.progress import Progress
-from prmflow.data.cells import unpacked_fields
-from prmflow.data.columns import find_column
-from prmflow.data.rows import QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError
+from prmflow.core.syntax import parse
+from prmflow.data.cells import unpacked, unpacked_fields
+from prmflow.data.collection import Collection, in_held_out_set
+from prmflow.data.columns import TEST_NAMES, find_column
+from prmflow.data.problems import read_rows
+from prmflow.data.rows import QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError, plain_fields
 from prmflow.domains.code.grading.sandbox import CORES, Sandbox
 from prmflow.domains.code.grading.suites import flaw, names_in, with_call
-from prmflow.domains.code.steps import code_in, parse, starter, whole_program, with_plain_line_ends
+from prmflow.domains.code.steps import code_in, starter, whole_program, with_plain_line_ends
 
 TEXT_NAMES = (*QUESTION_NAMES, "text", "description", "task")
-TEST_NAMES = ("tests", "test_list", "test", "unit_tests")
 SETUP_NAMES = ("test_imports", "test_setup_code")
 REFERENCE_NAMES = ("solution", "canonical_solution", "code", "reference")
 
@@ -27,6 +31,15 @@ def find_task_columns(row: Row, params: Prepare) -> tuple[str, str]:
     """Those of the question and the tests."""
     question = find_column(row, "question", params.question_column, TEXT_NAMES)
     return question, find_column(row, "answer", params.answer_column, TEST_NAMES)
+
+
+def read_tasks(
+    rows: Iterable[Row], params: Prepare, sandbox: Sandbox, skipped: list[dict[str, str]]
+) -> list[tuple[Problem, Row]]:
+    found = read_rows(list(rows), partial(to_task, params=params), skipped)
+    checked = list(zip(found, faults_of_tests([task for task, _ in found], sandbox), strict=True))
+    skipped += [{"where": row.where, "reason": fault} for (_, row), fault in checked if fault]
+    return [each for each, fault in checked if not fault]
 
 
 def to_task(row: Row, params: Prepare) -> Problem:
@@ -47,6 +60,25 @@ def to_task(row: Row, params: Prepare) -> Problem:
         fields["group"] = fields.get("group") or question.casefold()
         question = "\n".join([question, *_signatures(question, reference, tests)])
     return Problem(question, tests, fields)
+
+
+def program_and_tests(row: Row) -> tuple[str, str]:
+    """For `prmflow grade`. A row with no response has its reference graded, as in MBPP and HumanEval."""
+    fields = plain_fields(row)
+    if (column := next((name for name in TEST_NAMES if name in fields), None)) is None:
+        raise InputError(f"{row.where}: found no `tests` among {list(fields)!s:.200}. Give them as Python source.")
+    try:
+        fields[column] = unpacked(fields[column])
+        tests = take_tests(fields, column)
+        response = fields.get("response", fields.get("completion", take_reference(fields) or None))
+    except UnusableRowError as reason:
+        raise InputError(
+            f"{row.where} has {reason}. Give `tests` as a Python script that fails a wrong program."
+        ) from None
+    if not isinstance(response, str):
+        raise InputError(f"{row.where}: `response` must be the program, as text. Found: {response!r:.60}")
+    question = next((fields[name] for name in TEXT_NAMES if isinstance(fields.get(name), str)), "")
+    return whole_program(source_text(question), code_in(response)), tests
 
 
 def take_tests(fields: dict[str, object], column: str) -> str:
@@ -75,7 +107,19 @@ def is_humaneval(fields: dict[str, object]) -> bool:
     return str(fields.get("task_id")).startswith(f"{HUMANEVAL}/")
 
 
-def faults(tasks: Sequence[Problem], sandbox: Sandbox) -> Iterator[str | None]:
+def set_humaneval_aside(collection: Collection, params: Prepare) -> None:
+    """It is a benchmark with no training split, so it is a held-out set wherever its file lies."""
+    if benchmark := [in_held_out_set(task, HUMANEVAL) for task in collection.problems if is_humaneval(task.extra)]:
+        collection.held_out[HUMANEVAL] = Collection(benchmark)
+    collection.problems = [task for task in collection.problems if not is_humaneval(task.extra)]
+    if not collection.problems:
+        raise InputError(
+            f"There is no code task to train on{', since HumanEval is only evaluated on' if benchmark else ''}. Put "
+            f"MBPP or tasks of your own into {params.data}, or name a data set in prepare.hub."
+        )
+
+
+def faults_of_tests(tasks: Sequence[Problem], sandbox: Sandbox) -> Iterator[str | None]:
     """For each task, why its tests cannot be trusted, if so."""
 
     def fault(task: Problem) -> str | None:

@@ -2,11 +2,10 @@
 
 import ast
 import re
-import warnings
 from functools import lru_cache
-from threading import Lock
 
 from prmflow.core.steps import after_thinking, cut
+from prmflow.core.syntax import parse
 
 FENCE = "```"
 EMPTY_BODY = " " * 16 + "pass\n"
@@ -24,18 +23,6 @@ PIECE = re.compile(
       | \\\n | \w+ | \S""",
     re.DOTALL | re.VERBOSE,
 )
-
-# The filter of warnings is one for all threads.
-_parsing = Lock()
-
-
-def parse(source: str) -> ast.Module | None:
-    """None if `source` is not Python. Parsing runs nothing."""
-    try:
-        with _parsing, warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
 
 
 def with_plain_line_ends(text: str) -> str:

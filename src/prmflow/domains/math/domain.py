@@ -1,39 +1,29 @@
-"""Problems whose answer is a number or an expression."""
+"""The math domain."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable
 
-from prmflow.domains.math.grading.answers import extract_answer
+from prmflow.config.annotation import Mutation
+from prmflow.config.preparation import Prepare
+from prmflow.core.problem import Problem
+from prmflow.core.tree import Label, Node
+from prmflow.data.rows import Row
+from prmflow.domains.domain import Domain
+from prmflow.domains.math import reading
+from prmflow.domains.math.grading.answers import extract_answer, has_balanced_braces
 from prmflow.domains.math.grading.equivalence import compare, vote_together
+from prmflow.domains.math.mutation import mutation_labels
+from prmflow.domains.math.prompt import EXAMPLES, THOUGHT_EXAMPLES
 
-# One example for each way of combining two numbers, so that a small policy copies the layout and not an operation.
-EXAMPLES = [
-    (
-        "A choir has 13 women and 15 men. They stand in rows of 7. How many rows do they make?",
-        ["The choir has 13 + 15 = 28 singers.", "They make 28 / 7 = 4 rows.", "The answer is 4."],
-    ),
-    (
-        "Ines has 4 trays with 6 seedlings in each. She plants 5 of them. How many seedlings does she have left?",
-        ["Ines had 4 * 6 = 24 seedlings.", "Now she has 24 - 5 = 19 seedlings.", "The answer is 19."],
-    ),
-    (
-        "Ravi had 46 tickets. He used 19 of them. Then he got 8 more. How many tickets does he have now?",
-        ["After using 19, he had 46 - 19 = 27 tickets.", "Then he had 27 + 8 = 35 tickets.", "The answer is 35."],
-    ),
-]
-THOUGHTS = [
-    [("Find the number of singers.", "13 + 15 = 28"), ("Divide them into rows.", "28 / 7 = 4")],
-    [("Find the number of seedlings she had.", "4 * 6 = 24"), ("Take away the planted ones.", "24 - 5 = 19")],
-    [("Take away the used tickets.", "46 - 19 = 27"), ("Add the new tickets.", "27 + 8 = 35")],
-]
+ENDS_IN_AN_OPERATOR = re.compile(r"\d[-+/^]$")
 
 
-class MathDomain:
+class MathDomain(Domain):
+    name = "math"
     instruction = "Reason step by step, and put your final answer within \\boxed{}."
-    examples: Sequence[tuple[str, Sequence[str]]] = EXAMPLES
-    thought_examples: Sequence[tuple[str, Sequence[tuple[str, str]]]] = [
-        (question, [*thoughts, ("State the answer.", steps[-1])])
-        for (question, steps), thoughts in zip(EXAMPLES, THOUGHTS, strict=True)
-    ]
+    examples = EXAMPLES
+    thought_examples = THOUGHT_EXAMPLES
+    example_question = "Mia has 3 bags with 5 apples in each. She eats 2 apples. How many apples does she have left?"
 
     def extract(self, text: str) -> str | None:
         return extract_answer(text)
@@ -43,3 +33,19 @@ class MathDomain:
 
     def same(self, a: str, b: str) -> bool:
         return vote_together(a, b)
+
+    def mutate(self, problem: Problem, steps: Node, params: Mutation) -> list[Label]:
+        return mutation_labels(problem, steps, params)
+
+    def read_problems(
+        self, rows: Iterable[Row], params: Prepare, skipped: list[dict[str, str]]
+    ) -> list[tuple[Problem, Row]]:
+        found = super().read_problems(rows, params, skipped)
+        reading.warn_of_unlikely(found)
+        return found
+
+    def gold_in(self, text: str, column: str) -> str | None:
+        return self.extract(text) or reading.last_line_of_solution(text, column) or super().gold_in(text, column)
+
+    def is_gold(self, answer: str) -> bool:
+        return has_balanced_braces(answer) and not ENDS_IN_AN_OPERATOR.search(answer) and super().is_gold(answer)

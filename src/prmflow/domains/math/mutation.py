@@ -1,6 +1,6 @@
 """Wrong versions of a worked solution's lines: a wrong result, operation, operand or stated answer.
 
-A slip keeps its line's wording and the form of its numbers, so that only the mathematics gives it away.
+A mutant keeps its line's wording and the form of its numbers, so that only the mathematics gives it away.
 """
 
 import random
@@ -8,6 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import zip_longest
+
+from prmflow.config.annotation import Mutation
+from prmflow.core.problem import Problem
+from prmflow.core.tree import MUTATION, Label, Node, labels_up_to
 
 NUMBER = re.compile(r"(?<![\d.,])(?:\d{1,15}+(?:,\d{3}){0,4}+(?:\.\d{1,9}+)?+|\.\d{1,9}+)(?!\d)")
 SIGNS = {"+": "+", "-": "-", "\N{EN DASH}": "-", "\N{MINUS SIGN}": "-", "/": "/", "\N{DIVISION SIGN}": "/"}
@@ -55,6 +59,13 @@ class Equation:
         value, stated = self.value(place, text), self._line[self._result]
         if value is not None and value != _number(stated) and (result := _written(value, stated)):
             yield _replaced(_replaced(self._line, self._result, result), place, text)
+
+
+def mutation_labels(problem: Problem, steps: Node, params: Mutation) -> list[Label]:
+    """Each step is positive, and its mutants are its negative siblings. Empty if no line can be made wrong."""
+    changed = enumerate(arithmetic_mutants(problem.question, steps, problem.answer, params.mutants_per_line))
+    wrong = [Label((*steps[:index], mutant), 0.0, 0, MUTATION) for index, own in changed for mutant in own]
+    return labels_up_to(steps, -1, MUTATION) + wrong if wrong else []
 
 
 def arithmetic_mutants(question: str, steps: Sequence[str], answer: str, most: int) -> list[list[str]]:

@@ -13,12 +13,15 @@ from prmflow.core.files import write_text
 from prmflow.pipeline.dvc.plugin_code import installed_digest, local_sources, plugin_paths
 from prmflow.pipeline.workspace import Workspace
 
+# Under the name dvc.yaml, DVC would take it for a second pipeline of the checkout.
+TEMPLATE = files("prmflow.pipeline") / "pipeline.yaml"
 MARK = "# plugin"
 INSTALLED = "plugins.lock"
 """Stands in for installed plugins, whose paths differ from machine to machine."""
 READERS = {
     "domain": ("prepare", "generate", "annotate", "evaluate", "search"),
     "annotate.method": ("annotate",),
+    "train.loss": ("train", "evaluate"),
     "search.method": ("search",),
 }
 
@@ -33,7 +36,7 @@ def declare_dependencies(workspace: Workspace, params: Params) -> bool:
         stages = _stages(pipeline)
     except (OSError, YAMLError, KeyError, TypeError, AttributeError):
         return False  # DVC says what is wrong with it.
-    template = _stages(YAML(typ="safe").load((files("prmflow.pipeline") / "pipeline.yaml").read_text("utf-8")))
+    template = _stages(YAML(typ="safe").load(TEMPLATE.read_text("utf-8")))
     code, is_changed = _plugin_code(workspace.root, params), False
     for name in template.keys() & stages.keys():
         is_changed |= _add_missing(stages[name], template[name])

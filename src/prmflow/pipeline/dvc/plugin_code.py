@@ -13,7 +13,11 @@ from prmflow.core.files import file_digest
 
 def plugin_paths(params: Params) -> list[tuple[str, str]]:
     """Each with its parameter."""
-    choices = [("domain", params.domain), ("annotate.method", params.annotate.method)]
+    choices = [
+        ("domain", params.domain),
+        ("annotate.method", params.annotate.method),
+        ("train.loss", params.train.loss),
+    ]
     choices += [("search.method", method) for method in params.search.methods]
     return [(parameter, choice) for parameter, choice in choices if IMPORT_PATH.fullmatch(choice)]
 

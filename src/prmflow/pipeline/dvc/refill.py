@@ -1,4 +1,4 @@
-"""Refilling the sample store from a stage's last output, so that a fresh clone pays only for what is new."""
+"""Refilling the journal of samples from a stage's last output, so that a fresh clone pays only for what is new."""
 
 from contextlib import suppress
 from itertools import islice
@@ -10,7 +10,7 @@ from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.journal import Journal
 
 
-def refill(store: Journal, workspace: Workspace, output: Path) -> None:
+def refill(journal: Journal, workspace: Workspace, output: Path) -> None:
     """DVC has just deleted `output`, so it is read from DVC's cache."""
     lock, name = workspace.lock_file, output.relative_to(workspace.root).as_posix()
     if not lock.exists() or name not in lock.read_text(encoding="utf-8"):
@@ -28,4 +28,4 @@ def refill(store: Journal, workspace: Workspace, output: Path) -> None:
                     f"warning: the copy of {name} in DVC's cache is damaged. Samples that only it had are drawn again."
                 )
             else:
-                store.add(tree.problem, tree.rollouts)
+                journal.add(tree.problem, tree.rollouts)

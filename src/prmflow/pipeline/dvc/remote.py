@@ -3,7 +3,6 @@
 import logging
 import subprocess
 from collections.abc import Sequence
-from contextlib import chdir
 from pathlib import Path
 
 from prmflow.core.errors import RunError, without_credentials
@@ -64,8 +63,9 @@ def pull(workspace: Workspace, remote: Record, stages: Sequence[str]) -> None:
 
     logging.getLogger("dvc").setLevel(logging.CRITICAL)
     try:
-        with chdir(workspace.root), Repo(config={"remote": {"source": remote}}) as repo:
-            repo.pull(list(stages), remote="source", allow_missing=True, force=True)
+        with Repo(str(workspace.root), config={"remote": {"source": remote}}) as repo:
+            targets = [f"{workspace.root / 'dvc.yaml'}:{stage}" for stage in stages]
+            repo.pull(targets, remote="source", allow_missing=True, force=True)
     except Exception as error:
         note(f"Could not pull from {public_part(remote)['url']}: {without_credentials(str(error))[:300]}")
 

@@ -61,7 +61,7 @@ def trials(workspace: Workspace, grid: Grid) -> list[Trial]:
         for assignment in (*assignments, search, *TEST_UNSEEN):
             assign(document, assignment)
         try:
-            check_models(workspace, params := validate(document))
+            check_models(workspace, params := validate(document, workspace.root))
         except InputError as error:
             raise InputError(f"With {', '.join(assignments)}: {error}") from None
         found.append(Trial(values, document, params))
@@ -85,7 +85,7 @@ def side_workspace(workspace: Workspace) -> Iterator[Workspace]:
         write_text(side.root / ".dvcignore", "__pycache__/\n")
         write_text(side.root / ".dvc" / "config", f'{DVC_CONFIG}    no_scm = true\n[cache]\n    dir = "{cache}"\n')
         side.state.mkdir()
-        for own, shared in ((side.store, workspace.store), (side.features, workspace.features)):
+        for own, shared in ((side.journals, workspace.journals), (side.features, workspace.features)):
             shared.mkdir(exist_ok=True)
             own.symlink_to(shared)
         yield side

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from prmflow.core.errors import InputError
+from prmflow.inference.completions import Completion, Request
 from prmflow.inference.prefixes import PrefixReader, Tokens, shared_length
 from prmflow.rollout.embedded.kv_cache import KVCache
-from prmflow.rollout.protocol import Completion, Request
 
 # Few enough rows of the vocabulary's probabilities to stay in the processor's cache.
 SAMPLING_ROWS = 8
@@ -29,7 +29,7 @@ class Job:
 
 
 @dataclass
-class Draft:
+class PartialCompletion:
     """A completion that is still being sampled."""
 
     job: Job
@@ -41,10 +41,10 @@ class Draft:
 class Decoder:
     def __init__(self, model: Any, tokenizer: Any, preamble: Tokens, batch: int) -> None:
         self.reader = PrefixReader(model, preamble)
-        self._slots = KVCache(model, self.reader.kv(self.reader.preamble))
+        self._kv_cache = KVCache(model, self.reader.kv(self.reader.preamble))
         self._model, self._tokenizer, self._batch = model, tokenizer, batch
-        self._waiting: deque[Draft] = deque()
-        self._active: list[Draft] = []
+        self._waiting: deque[PartialCompletion] = deque()
+        self._active: list[PartialCompletion] = []
         self.written = 0
         """How many tokens the last step sampled."""
         ends = model.generation_config.eos_token_id
@@ -54,8 +54,10 @@ class Decoder:
     def step(self, new_jobs: Sequence[Job]) -> list[Job]:
         """Takes on `new_jobs`, and returns the jobs that this step finished."""
         for job in new_jobs:
-            self._waiting += [Draft(job, i, random.Random(job.request.seed + i)) for i in range(job.request.n)]
-        hidden = [self._slots.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
+            self._waiting += [
+                PartialCompletion(job, i, random.Random(job.request.seed + i)) for i in range(job.request.n)
+            ]
+        hidden = [self._kv_cache.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
         hidden += self._admit()
         logits, tokens = self._model.get_output_embeddings()(torch.cat(hidden)), []
         for first in range(0, len(logits), SAMPLING_ROWS):
@@ -66,7 +68,7 @@ class Decoder:
             draft = self._active[slot]
             draft.tokens.append(tokens[slot])
             if completion := self._completion(draft):
-                self._slots.remove(slot)
+                self._kv_cache.remove(slot)
                 self._active[slot] = self._active[-1]
                 self._active.pop()
                 draft.job.completions[draft.index] = completion
@@ -86,12 +88,12 @@ class Decoder:
             start = shared_length(self.reader.preamble.tokens, prompt.tokens)
             kv = self.reader.kv(prompt, start)
             for _ in range(count):
-                self._slots.add(start, kv)
+                self._kv_cache.add(start, kv)
             hidden += [self.reader.hidden(prompt, -1)] * count
         self._active += drafts
         return hidden
 
-    def _completion(self, draft: Draft) -> Completion | None:
+    def _completion(self, draft: PartialCompletion) -> Completion | None:
         request, count = draft.job.request, len(draft.tokens)
         if draft.tokens[-1] in self._end_tokens:
             return Completion(self._text(draft, draft.tokens[:-1]), count, "end_token")
@@ -105,14 +107,14 @@ class Decoder:
             return Completion(self._text(draft, draft.tokens), count, "length")
         return None
 
-    def _text(self, draft: Draft, tokens: list[int]) -> str:
+    def _text(self, draft: PartialCompletion, tokens: list[int]) -> str:
         # Decoded after the prompt's last token, since some tokenizers drop a space at the start of a text.
         lead = list(draft.job.prompt[-1:])
         before, after = (self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (lead, lead + tokens))
         return str(after[len(before) :])
 
 
-def _sample(logits: Tensor, drafts: Sequence[Draft]) -> list[int]:
+def _sample(logits: Tensor, drafts: Sequence[PartialCompletion]) -> list[int]:
     """Inverse transform sampling with each rollout's own generator, so the rest of the batch has no effect."""
     settings = [(draft.job.request.temperature, draft.job.request.top_p, draft.rng.random()) for draft in drafts]
     temperature, top_p, uniform = torch.tensor(settings, device=logits.device).T[..., None]

@@ -11,12 +11,12 @@ from prmflow.core.errors import InputError
 from prmflow.core.progress import beat, count_tokens
 from prmflow.domains.prompt import Prompt
 from prmflow.inference.attention import obstacle_to_sharing
+from prmflow.inference.completions import Completion, Request
 from prmflow.inference.hardware import compute, device, fastest_dtype, keep_freed_memory
 from prmflow.inference.prefixes import Tokens
 from prmflow.inference.prepacking import prepack
 from prmflow.inference.source import ModelSource
 from prmflow.rollout.embedded.decoder import Decoder, Job
-from prmflow.rollout.protocol import Completion, Request
 
 USE_VLLM = "Set runtime.engine to vllm, or give a server in runtime.urls."
 

@@ -4,7 +4,7 @@ from prmflow.clients.endpoint import RefusalError
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import note
-from prmflow.rollout.protocol import Request
+from prmflow.inference.completions import Request
 
 NEWER_LIMIT = "max_completion_tokens"
 

@@ -15,10 +15,10 @@ from prmflow.clients.vllm import server_command, vllm_server
 from prmflow.config.runtime import Runtime
 from prmflow.core.errors import RunError
 from prmflow.core.files import Record
+from prmflow.inference.completions import Completion, ContextError, Request
 from prmflow.inference.pins import pinned
 from prmflow.inference.source import ModelSource
 from prmflow.planning.serving import Serving
-from prmflow.rollout.protocol import Completion, ContextError, Request
 from prmflow.rollout.remote.chat_fields import ChatFields
 from prmflow.rollout.remote.replies import Choice, Reply
 
@@ -46,8 +46,8 @@ class RemoteEngine:
             connector = aiohttp.TCPConnector(limit=0)  # Each endpoint has limits of its own.
             session = await resources.enter_async_context(aiohttp.ClientSession(connector=connector))
             if not (urls := runtime.urls):
-                command = server_command(runtime.vllm_command, pinned(model))
-                server = vllm_server(command, runtime.startup_seconds, session, serving)
+                command = server_command(runtime, pinned(model))
+                server = vllm_server(command, runtime, session, serving)
                 urls = [await resources.enter_async_context(server)]
                 runtime = runtime.model_copy(update={"retry_seconds": OWN_SERVER_RETRY_SECONDS})
             pool = ServerPool(session, model, runtime, keys)

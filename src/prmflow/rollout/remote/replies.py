@@ -7,19 +7,9 @@ from pydantic import BaseModel, NonNegativeInt
 
 from prmflow.core.progress import note
 from prmflow.core.steps import END_THINK, THINK
-from prmflow.rollout.protocol import Completion, Request
+from prmflow.inference.completions import Completion, Request
 
 CHARACTERS_A_TOKEN = 4
-
-
-class Model(BaseModel):
-    id: str
-    root: str | None = None
-    owned_by: str | None = None
-
-
-class Models(BaseModel):
-    data: list[Model]
 
 
 class Part(BaseModel):

@@ -8,14 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from prmflow.annotators.visits import ADAPTIVE
 from prmflow.config.training import Train
 from prmflow.core.progress import beat
 from prmflow.core.tree import MUTATION, Node, Tree
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.inference.prefixes import trie_size
 from prmflow.reward.encoder import Encoded, Encoder
-from prmflow.training.terms import Term, nothing_to_learn, tree_terms
+from prmflow.training.objective import Term, get_objective
+from prmflow.training.terms import nothing_to_learn, tree_terms
 
 FOLDS = 5
 
@@ -48,10 +48,7 @@ class Examples:
 
 
 def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Examples:
-    counts, unit = (
-        Counter(labels_past_max_length=0, labels_hidden=0),
-        "pairs" if params.loss == "pairwise" else "labels",
-    )
+    objective, counts = get_objective(params), Counter(labels_past_max_length=0, labels_hidden=0)
     encoded: dict[str, dict[Node, Encoded]] = defaultdict(dict)
     origins: dict[str, tuple[int, str]] = {}
     terms: list[tuple[str, Term]] = []
@@ -71,12 +68,11 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
 
     for tree in trees:
         beat()
-        for term in tree_terms(tree, params, counts):
+        for term in tree_terms(tree, objective, params, counts):
             reason = add(tree, term.nodes)
-            counts[reason or unit] += 1
-            terms += [
-                (tree.problem.id, each) for each in _spread(term, params) if not (reason or add(tree, each.nodes))
-            ]
+            counts[reason or objective.unit] += 1
+            parts = _on_every_step(term) if objective.on_whole_solutions else [term]
+            terms += [(tree.problem.id, each) for each in parts if not (reason or add(tree, each.nodes))]
         is_made_up = not tree.rollouts and all(label.source == MUTATION for label in tree.labels)
         for solution in solutions_of(tree) if tree.problem.id in encoded else []:
             nodes, is_located = _judged_nodes(solution)
@@ -84,7 +80,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
                 steps = [(tree.problem.id, node) for node in nodes]
                 solutions.append((steps, solution.first_error() >= 0, is_located, is_made_up))
     if not terms:
-        raise nothing_to_learn(params, counts)
+        raise nothing_to_learn(objective, params, counts)
 
     rows = {step: row for row, step in enumerate((problem, node) for problem, own in encoded.items() for node in own)}
     names = sorted({source for _, source in origins.values()})
@@ -102,10 +98,8 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
     )
 
 
-def _spread(term: Term, params: Train) -> list[Term]:
-    """Under the outcome loss every step of a solution learns its outcome, and together they weigh as one label."""
-    if params.loss != "outcome":
-        return [term]
+def _on_every_step(term: Term) -> list[Term]:
+    """Every step of a solution learns its outcome, and together they weigh as one label."""
     [path] = term.nodes
     return [Term((path[:depth],), term.target, 1 / len(path)) for depth in range(1, len(path) + 1)]
 
@@ -113,6 +107,6 @@ def _spread(term: Term, params: Train) -> list[Term]:
 def _judged_nodes(solution: LabelledSolution) -> tuple[list[Node], bool]:
     error = solution.first_error()
     label = solution.labels[error] if error >= 0 else None
-    is_located = label is not None and (label.visits != 1 or label.source == ADAPTIVE)
+    is_located = label is not None and not label.is_outcome
     length = error + 1 if is_located else len(solution.labels)
     return [solution.steps[:depth] for depth in range(1, length + 1)], is_located

@@ -17,7 +17,8 @@ from prmflow.training.frozen.regression import Design, fit, logits_of, minimise,
 from prmflow.training.frozen.scorer import Head
 from prmflow.training.frozen.store import FeatureStore, read_out
 from prmflow.training.frozen.threshold import at_equal_error_rates, steady_threshold
-from prmflow.training.losses import Loss, loss_named
+from prmflow.training.losses import Loss
+from prmflow.training.objective import get_objective
 
 PENALTIES = (0.03, 0.125, 0.5, 2.0, 8.0)
 NOISE = 0.002
@@ -44,8 +45,8 @@ class _Candidate:
 
 def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
     examples = at_equal_error_rates(examples)
-    features, loss = store.features(examples.steps), loss_named(params.loss)
-    classes, candidates = 3 if params.loss == "three_class" else 1, list[_Candidate]()
+    features, objective = store.features(examples.steps), get_objective(params)
+    loss, classes, candidates = objective.loss, objective.classes, list[_Candidate]()
     shares = examples.weights[:, None] * (examples.folds[examples.terms[:, :1]] != torch.arange(FOLDS))
     choices = list(product(store.layers, store.readouts))
     with Progress("choose the head", len(choices), "layers and readouts") as progress:

@@ -14,6 +14,7 @@ from prmflow.training.frozen.export import export
 from prmflow.training.frozen.selection import fit_head
 from prmflow.training.frozen.store import FeatureStore
 from prmflow.training.launch import Job
+from prmflow.training.objective import get_objective
 
 
 def train_head(job: Job) -> None:
@@ -23,7 +24,7 @@ def train_head(job: Job) -> None:
     examples = build_examples(chain.from_iterable(map(read_trees, job.trees)), store.encoder, params)
     if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
         note(f"train: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
-    if params.loss != "pairwise" and len(examples.targets.unique()) < 2:
+    if get_objective(params).steps_per_term == 1 and len(examples.targets.unique()) < 2:
         raise InputError(
             f"All {len(examples.targets)} training labels are {'right' if examples.targets[0] else 'wrong'} steps, "
             "and a head needs both kinds. Add the other kind, or see whether prepare left its rows out."

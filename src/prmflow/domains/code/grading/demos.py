@@ -3,7 +3,7 @@
 import ast
 import re
 
-from prmflow.domains.code.steps import parse
+from prmflow.core.syntax import parse
 
 DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 READS_INPUT = re.compile(r"(?<![\w.])input\(|\b(?:stdin|argv)\b|\b(?:unittest\.main|doctest\.testmod)\(")

@@ -43,7 +43,7 @@ class Sandbox:
     def __init__(self, limits: Code, kind: str = "bubblewrap") -> None:
         """Refuses if there is no bubblewrap, unless `kind` is `limits_only`."""
         self._limits, self._filter, self._is_confined = limits, syscall_filter(), kind != "limits_only"
-        packages = [str(Path(folder).expanduser().resolve()) for folder in limits.packages]
+        packages = [str(limits.path(str(Path(folder).expanduser())).resolve()) for folder in limits.packages]
         if missing := [folder for folder in packages if not Path(folder).is_dir()]:
             raise InputError(f"{missing[0]} is not a folder. Mend code.packages, or fill it by `pip install --target`.")
         self._command = bubblewrap_command(packages, limits.output_mb * MEBIBYTE) if self._is_confined else []

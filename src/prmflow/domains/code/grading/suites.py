@@ -2,7 +2,7 @@
 
 import ast
 
-from prmflow.domains.code.steps import parse
+from prmflow.core.syntax import parse
 
 
 def with_call(tests: str, entry_point: str) -> str:

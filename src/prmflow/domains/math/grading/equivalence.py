@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from prmflow.domains.math.grading.exact import LETTER, compare_exactly
-from prmflow.domains.math.grading.notation import tidy, values_in
+from prmflow.domains.math.grading.notation import listed_values, normalize
 from prmflow.domains.math.grading.options import without_option
 from prmflow.domains.math.grading.qualifiers import without_qualifiers
 from prmflow.domains.math.grading.quantities import stated_quantity
@@ -21,9 +21,9 @@ def compare(gold: str, answer: str) -> bool | None:
         return gold == answer
     if gold.isdecimal() and answer.isdecimal() and (gold + answer).isascii():  # The common case: two integers.
         return gold.lstrip("0") == answer.lstrip("0")
-    if not LETTER.fullmatch(tidy(gold)):
+    if not LETTER.fullmatch(normalize(gold)):
         gold, answer = without_option(gold), without_option(answer)
-    ours, theirs = tidy(gold), tidy(answer)
+    ours, theirs = normalize(gold), normalize(answer)
     if compare_exactly(ours, theirs):
         return True
     if values := without_qualifiers(gold, answer):
@@ -36,8 +36,8 @@ def _compare(gold: str, answer: str) -> bool | None:
     if (verdict := compare_exactly(gold, answer)) is not None:
         return verdict
     # `1,250` is one number, unless the other side lists several.
-    given = [answer] if stated_quantity(answer) else values_in(answer)
-    expected = [gold] if stated_quantity(gold) and not (len(given) > 1 and "," in gold) else values_in(gold)
+    given = [answer] if stated_quantity(answer) else listed_values(answer)
+    expected = [gold] if stated_quantity(gold) and not (len(given) > 1 and "," in gold) else listed_values(gold)
     # `x < 1 or x > 2` is one set, and `1, 2` may be the pair (1, 2).
     is_tuple = any(len(values) == 1 and re.fullmatch(r"\(.*,.*\)", values[0]) for values in (expected, given))
     if is_tuple or RELATION.search(gold + answer):
@@ -54,7 +54,7 @@ def vote_together(a: str, b: str) -> bool:
     if (our_ratio := _exact_ratio(a)) and (their_ratio := _exact_ratio(b)):
         return our_ratio == their_ratio
     a, b = without_option(a), without_option(b)
-    ours, theirs = tidy(a), tidy(b)
+    ours, theirs = normalize(a), normalize(b)
     if (our_number := stated_quantity(ours)) and (their_number := stated_quantity(theirs)):
         return our_number.equals(their_number)
     needs_algebra = "%" not in ours + theirs and compare_exactly(ours, theirs) is None
@@ -67,7 +67,7 @@ def vote_together(a: str, b: str) -> bool:
 @lru_cache(maxsize=4096)
 def _exact_ratio(answer: str) -> tuple[int, int] | None:
     """The value of an exact number with no unit. It is a fast path, since a vote compares every pair of answers."""
-    number = stated_quantity(tidy(answer))
+    number = stated_quantity(normalize(answer))
     if number is None or number.tolerance or number.is_percent or number.measure:
         return None
     return number.value.as_integer_ratio()
@@ -75,7 +75,7 @@ def _exact_ratio(answer: str) -> tuple[int, int] | None:
 
 @lru_cache(maxsize=4096)
 def _listed(answer: str) -> str:
-    return ", ".join(values_in(answer))
+    return ", ".join(listed_values(answer))
 
 
 def _same_values(expected: list[str], given: list[str]) -> bool | None:

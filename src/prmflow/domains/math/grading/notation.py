@@ -53,7 +53,7 @@ OPENING, CLOSING = ("(", "[", "{", r"\{"), (")", "]", "}", r"\}")
 
 
 @lru_cache(maxsize=4096)
-def tidy(answer: str) -> str:
+def normalize(answer: str) -> str:
     answer = SUPERSCRIPT.sub(lambda power: f"^{{{unicodedata.normalize('NFKC', power[0])}}}", answer)
     answer = VULGAR_FRACTION.sub(_as_latex_fraction, answer)
     answer = REPEATING.sub(_as_fraction, answer)
@@ -63,7 +63,7 @@ def tidy(answer: str) -> str:
     return answer.strip().removesuffix(".").strip()
 
 
-def values_in(answer: str) -> list[str]:
+def listed_values(answer: str) -> list[str]:
     """The unordered values in a normalised answer: `2, 3`, `8 and 27`, `x = 1 or x = 2`, `\\pm 3`, or a set."""
     parts, depth, start = [], 0, 0
     is_set = answer.startswith(r"\{") and answer.endswith(r"\}") and answer.count(r"\{") == 1

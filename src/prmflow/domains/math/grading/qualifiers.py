@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from prmflow.domains.math.grading.notation import tidy
+from prmflow.domains.math.grading.notation import normalize
 from prmflow.domains.math.grading.options import named_option
 from prmflow.domains.math.grading.quantities import is_unit, unit_name
 from prmflow.domains.math.grading.sentences import value_in_sentence
@@ -57,13 +57,15 @@ def without_qualifiers(gold: str, answer: str) -> tuple[str, str] | None:
         return None
     if ("name" in expected.qualifiers or "name" in given.qualifiers) and "=" in expected.value + given.value:
         return None
-    return None if (expected.value, given.value) == (tidy(gold), tidy(answer)) else (expected.value, given.value)
+    return (
+        None if (expected.value, given.value) == (normalize(gold), normalize(answer)) else (expected.value, given.value)
+    )
 
 
 @lru_cache(maxsize=4096)
 def _strip(answer: str, is_number: bool) -> Stripped:
     # Without the hyphen, "three quarters" would be read as coins.
-    text, qualifiers = re.sub(r"^(\w+) (quarters?)$", r"\1-\2", tidy(answer)), {}
+    text, qualifiers = re.sub(r"^(\w+) (quarters?)$", r"\1-\2", normalize(answer)), {}
     if named_option(text):
         text = text.rpartition(" (")[0]
     if sentence := value_in_sentence(text):

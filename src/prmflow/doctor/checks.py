@@ -8,30 +8,27 @@ import psutil
 from joblib import cpu_count
 from rich.filesize import decimal
 
+from prmflow.annotators.annotator import get_annotator
 from prmflow.clients.vllm import server_command
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, without_credentials
 from prmflow.core.problem import Problem
-from prmflow.core.progress import clear_line, listed
+from prmflow.core.progress import listed
 from prmflow.core.tree import ROOT
 from prmflow.data.collection import collect
 from prmflow.data.splits import Splits, split
-from prmflow.domains import get_domain
+from prmflow.domains.loading import get_domain
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.source import policy_source
 from prmflow.pipeline import prefect_server
 from prmflow.pipeline.dvc import remote
-from prmflow.pipeline.preflight import check_models, local_models
+from prmflow.pipeline.needs import local_models, needs_policy
+from prmflow.pipeline.preflight import check_models
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.judge import open_judge
 from prmflow.rollout.sampler import open_policy
 
 TRIAL_SECONDS = 120
-
-
-def show(state: str, name: str, finding: str) -> None:
-    clear_line()
-    print(f"{state:<6}{name:<10}{finding}", flush=True)
 
 
 def describe_hardware() -> str:
@@ -72,22 +69,22 @@ class Doctor:
 
     def policy(self) -> str:
         runtime = self._params.runtime
-        if not self._params.needs_policy:
+        if not needs_policy(self._params):
             return "none is needed"
         if runtime.urls:
             return asyncio.run(self._trial())
         if runtime.engine == "vllm":
-            words = server_command(runtime.vllm_command, policy_source(self._params.policy))
+            words = server_command(runtime, policy_source(self._params.policy))
             return f"each stage will start {next((word for word in words if 'vllm' in word), words[0])}"
         return "the embedded engine"
 
     def judge(self) -> str | None:
         async def ask() -> None:
-            async with open_judge(self._params, None) as judge:
+            async with open_judge(self._params.annotate.judge, self._params.runtime) as judge:
                 assert judge is not None
                 await judge.first_error(Problem("What is 2 + 3?", "5"), ("2 + 3 = 5.",))
 
-        if not self._params.annotate.needs_judge:
+        if not get_annotator(self._params.annotate).needs_judge:
             return None
         asyncio.run(ask())
         return f"{self._params.annotate.judge.model} answers"
@@ -128,13 +125,13 @@ class Doctor:
         problems = (
             self.splits.problems["validation"][: runtime.concurrency] if self.splits else [Problem("2 + 3?", "5")]
         )
-        async with open_policy(self._params.model_copy(update={"runtime": runtime}), None) as policy:
+        async with open_policy(self._params.policy, get_domain(self._params), runtime) as policy:
             await policy.sample(problems[0], ROOT, range(1, 2))
             started = time.monotonic()
             drawn = [
                 each for [each] in await asyncio.gather(*(policy.sample(each, ROOT, range(1)) for each in problems))
             ]
-            policy.faults.require_few(of=len(drawn))
+            policy.failures.require_few(of=len(drawn))
             self.server_speed = sum(each.tokens for each in drawn) / (time.monotonic() - started)
         right, cut = sum(bool(each.correct) for each in drawn), sum(each.end == "cut" for each in drawn)
         return f"{right} of {len(drawn)} trial solutions are right and {cut} cut; {self.server_speed:.0f} tokens/s"

@@ -1,0 +1,91 @@
+"""Running the chosen annotator over the training trees."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.annotator import get_annotator
+from prmflow.annotators.mutation import mutants_of_right_solutions
+from prmflow.annotators.selection import select
+from prmflow.config.annotation import Annotate
+from prmflow.core.concurrency import for_each
+from prmflow.core.errors import InputError
+from prmflow.core.progress import Progress, listed
+from prmflow.core.tree import Tree
+
+
+def is_eligible(tree: Tree, params: Annotate) -> bool:
+    """Whether the annotator can learn anything from this problem."""
+    annotator = get_annotator(params)
+    if annotator.filters_problems(params):
+        verdicts = {each.correct for each in tree.rollouts}
+        if params.cut_rollouts == "wrong" and any(each.end == "cut" for each in tree.rollouts):
+            verdicts.add(False)
+        return verdicts >= {True, False}
+    if annotator.needs_reference:
+        return bool(tree.problem.worked_solution)
+    # Rollouts say nothing without a gold answer.
+    return bool(tree.rollouts) and bool(tree.problem.answer or not annotator.needs_rollouts)
+
+
+def count_eligible(trees: Iterable[Tree], params: Annotate, must_label: bool) -> int:
+    eligible = [is_eligible(tree, params) for tree in trees]
+    if must_label and eligible and not any(eligible) and not get_annotator(params).needs_reference:
+        raise InputError(
+            "No training problem has both a right and a wrong solution, or a gold answer to tell them by, so no step "
+            "can be labelled. Raise generate.samples.train or policy.temperature, or use problems that the policy "
+            "solves only sometimes."
+        )
+    return sum(eligible)
+
+
+async def annotate_trees(
+    trees: Iterable[Tree],
+    eligible: int,
+    models: Models,
+    params: Annotate,
+    write: Callable[[Tree], object],
+    concurrency: int,
+) -> Counter[str]:
+    """Writes each tree, grown and labelled, in the order given. Returns the counts for the stage's metrics."""
+    annotator, counts = get_annotator(params), Counter(rollouts=0, tokens=0)
+
+    async def label(tree: Tree) -> Tree:
+        if annotator.needs_rollouts:
+            annotation = await annotate_tree(tree, models, params, progress.advance)
+            progress.total -= annotation.budget if is_eligible(tree, params) else 0
+        else:
+            annotation = await annotate_tree(tree, models, params)
+            progress.advance(is_eligible(tree, params))
+        counts.update(annotation.counts)
+        return annotation.tree
+
+    work = (eligible * params.budget, "rollouts") if annotator.needs_rollouts else (eligible, "problems")
+    with Progress("annotate", *work) as progress:
+        await for_each(trees, label, write, concurrency)
+        if eligible and not counts["labels"]:
+            raise InputError(f"{params.method} labelled no step ({listed(counts)}). {annotator.remedy}")
+    return counts
+
+
+async def annotate_tree(
+    tree: Tree, models: Models, params: Annotate, on_rollouts: Callable[[int], object] | None = None
+) -> Annotation:
+    """The result's `tree` is `tree`, grown and labelled."""
+    annotator, annotation = get_annotator(params), Annotation(tree, models, params, on_rollouts)
+    if is_eligible(tree, params):
+        annotation.solutions = await select(
+            tree.problem, annotation.solutions, models.selector, params.select, annotation.counts
+        )
+        # Solutions that share a prefix give its label more than once.
+        annotation.tree.labels = list(dict.fromkeys(await annotator.label(annotation, params)))
+    if params.mutation.right_solutions and not annotator.needs_reference:
+        annotation.tree.labels += mutants_of_right_solutions(annotation, params.mutation)
+    labels = annotation.tree.labels
+    annotation.counts.update(
+        problems=1,
+        labelled_problems=int(bool(labels)),
+        labels=len(labels),
+        labels_seen_once=sum(label.visits == 1 for label in labels),
+    )
+    return annotation

@@ -1,0 +1,59 @@
+"""What the prepare stage found, for its metrics and for the user."""
+
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from prmflow.core.files import Record
+from prmflow.core.problem import LOGGED, SPLITS
+from prmflow.core.progress import listed, note
+from prmflow.data.collection import Collection
+from prmflow.data.splits import Splits
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """What the data holds for training, besides problems."""
+
+    imported_labels: int
+    neutral_labels: int
+    widest_pair_gap: float
+    """The most that two imported sibling labels differ by."""
+    worked_solutions: int
+    extra_problems: int = 0
+
+    @classmethod
+    def of(cls, splits: Splits) -> Self:
+        trees = splits.labelled["train"]
+        values = [{label.value for label in siblings} for tree in trees for siblings in tree.siblings()]
+        problems = (*splits.problems["train"], *(tree.problem for tree in trees))
+        return cls(
+            imported_labels=sum(len(tree.labels) for tree in trees),
+            neutral_labels=sum(label.neutral for tree in trees for label in tree.labels),
+            widest_pair_gap=max((max(each) - min(each) for each in values), default=0),
+            worked_solutions=len({problem.id for problem in problems if problem.worked_solution}),
+            extra_problems=len(splits.problems["extra"]),
+        )
+
+
+def summarise(collection: Collection, splits: Splits, data_folder: str) -> Record:
+    """Tells the user, and returns the stage's metrics."""
+    counts = {
+        "problems": {name: len(problems) for name, problems in splits.problems.items()},
+        "logged_solutions": {
+            name: sum(len(each.extra.get(LOGGED, [])) for each in own) for name, own in splits.problems.items()
+        },
+        "imported_labels": {name: sum(len(tree.labels) for tree in trees) for name, trees in splits.labelled.items()},
+        "left_out": {"duplicates": collection.duplicates, **splits.left_out, "unusable_rows": len(collection.skipped)},
+    }
+    builtin = sum(len(splits.problems[name]) for name in SPLITS) if collection.is_builtin else 0
+    for title, figures in counts.items():
+        if any(figures.values()):
+            note(f"prepare: {title.replace('_', ' ')}: {listed(figures)}.")
+    if builtin:
+        note(f"prepare: these are prmflow's built-in problems. To use your own, put them into {data_folder}.")
+    if not collection.problems:
+        note(
+            "prepare: the data holds only step labels, so nothing is sampled, and the model is judged on held-out "
+            "labels. prepare.builtin_with_labels would add built-in problems."
+        )
+    return counts | {"builtin_problems": builtin, "for_training": asdict(TrainingData.of(splits))}

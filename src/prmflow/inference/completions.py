@@ -1,0 +1,55 @@
+"""Requests for text and their completions, as every sampling engine takes and gives them."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from prmflow.core.errors import InputError
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: str
+    add_special_tokens: bool
+    n: int
+    seed: int
+    """Sample i uses `seed + i`, as in vLLM."""
+    max_tokens: int
+    temperature: float
+    top_p: float
+    stop: tuple[str, ...]
+    family: str
+    """Requests of one family share prefixes, so they go to the same cache."""
+    is_message: bool = False
+    """The prompt is a user's message to a chat API, and not a text to continue."""
+    bare_prompt: str = ""
+    """What the prompt would be with no steps in it."""
+    any_temperature: bool = False
+    """Whether the model's own temperature will do, if it takes no other."""
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    text: str
+    """Includes the stop string, if one ended it."""
+    tokens: int
+    finish: Literal["end_token", "stop_string", "length"]
+    fault: str | None = None
+    """Why the server gave no sample."""
+
+    @classmethod
+    def failed(cls, fault: str) -> "Completion":
+        return cls("", 0, "length", fault)
+
+
+Complete = Callable[[Request], Awaitable[list[Completion]]]
+
+
+class ContextError(InputError):
+    """A request is too long for the model, as it is served."""
+
+
+class Engine(Protocol):
+    async def complete(self, request: Request) -> list[Completion]: ...
+
+    async def close(self) -> None: ...

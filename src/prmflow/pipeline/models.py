@@ -1,0 +1,78 @@
+"""The policy and the reward models of a stage that uses both, placed on this machine so that they fit together."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from prmflow.annotators.annotation import Models
+from prmflow.config.params import Params
+from prmflow.core.problem import Problem
+from prmflow.domains.loading import get_domain
+from prmflow.inference.pins import pinned
+from prmflow.inference.source import ModelSource
+from prmflow.pipeline.needs import labeller_sources
+from prmflow.pipeline.placement import local_plan, serving_beside
+from prmflow.planning.places import Places
+from prmflow.planning.serving import Serving
+from prmflow.reward.batcher import Batcher
+from prmflow.reward.protocol import Backend
+from prmflow.rollout.judge import ChatJudge, open_judge
+from prmflow.rollout.sampler import Sampler, open_policy
+from prmflow.search.explorer import Candidate
+from prmflow.search.methods import SearchModels, run_search
+from prmflow.search.turns import coordinated
+
+
+def open_sampler(
+    params: Params, journals: Path | None = None, serving: Serving | None = None
+) -> AbstractAsyncContextManager[Sampler]:
+    return open_policy(params.policy, get_domain(params), params.runtime, journals, serving)
+
+
+@asynccontextmanager
+async def open_annotation_models(
+    params: Params, journals: Path, with_labellers: bool
+) -> AsyncIterator[tuple[Models, Sampler, ChatJudge | None]]:
+    """The policy and the judge also come by themselves, for their journal and their counts."""
+    sources, scorers, serving = labeller_sources(params) if with_labellers else {}, {}, None
+    async with AsyncExitStack() as stack:
+        if sources:
+            sharing = local_plan(params).annotating()
+            serving = sharing.serving
+        for role, source in sources.items():
+            # A teacher is asked whether a step is wrong, and a neutral step is not.
+            model, neutral = getattr(params.annotate, role), "positive" if role == "teacher" else None
+            options = {"layout": model.layout, "step_tag": model.step_tag, "neutral": neutral}
+            scorers[role] = await stack.enter_async_context(_incremental(pinned(source), sharing.places, **options))
+        policy = await stack.enter_async_context(open_sampler(params, journals, serving))
+        judge = await stack.enter_async_context(open_judge(params.annotate.judge, params.runtime, journals))
+        yield Models(policy, policy.domain, scorers.get("teacher"), scorers.get("select"), judge), policy, judge
+
+
+@asynccontextmanager
+async def open_search_models(params: Params, model: Path, journals: Path | None) -> AsyncIterator[SearchModels]:
+    source, domain = ModelSource(str(model), "main", "the model"), get_domain(params)
+    sharing, settings = local_plan(params).searching(source), params.search.applied_to(params.policy)
+    async with (
+        # A search's samples already depend on their batch, so its scores may too.
+        _incremental(source, sharing.places, fast=True) as scorer,
+        open_policy(settings, domain, params.runtime, journals, sharing.serving) as policy,
+    ):
+        yield SearchModels(*coordinated(policy, scorer, params.runtime, sharing.device), policy.greedy(), domain)
+
+
+async def solve_question(question: str, backend: Backend, params: Params) -> Candidate | None:
+    """By the search in `params`. A pipeline may have none, and best-of-N works with any policy."""
+    search = params.search.model_copy(update={"method": "best_of_n"} if params.search.method == "none" else {})
+    settings, serving = search.applied_to(params.policy), serving_beside(backend, params)
+    async with open_policy(settings, get_domain(params), params.runtime, None, serving) as policy:
+        return (await run_search(Problem(question, answer=""), policy, Batcher(backend), search)).best
+
+
+def _incremental(source: ModelSource, places: Places, **options: Any) -> AbstractAsyncContextManager[Batcher]:
+    from prmflow.reward.backends.local import load_incremental
+    from prmflow.reward.backends.replicas import open_replicas
+
+    return open_replicas(partial(load_incremental, source, cache_bytes=places.cache_bytes, **options), places)

@@ -1,0 +1,36 @@
+"""What a run's parameters call for, by the annotator's record."""
+
+from collections.abc import Iterator
+
+from prmflow.annotators.annotator import get_annotator
+from prmflow.config.params import Params
+from prmflow.inference.source import ModelSource, backbone_source, labeller_source, policy_source
+
+
+def has_own_labels(params: Params) -> bool:
+    """Whether the annotate stage has anything to label. If not, training has only the imported labels."""
+    generate = params.generate
+    return generate.logged.train or generate.samples.train > 0 or get_annotator(params.annotate).needs_reference
+
+
+def needs_policy(params: Params) -> bool:
+    logged = params.generate.logged
+    draws = any(count and not getattr(logged, split) for split, count in params.generate.samples if split != "extra")
+    rolls_out = has_own_labels(params) and get_annotator(params.annotate).needs_rollouts
+    return draws or rolls_out or bool(params.search.methods)
+
+
+def labeller_sources(params: Params) -> dict[str, ModelSource]:
+    """The reward models that the annotate stage loads, by their section of `annotate`."""
+    annotate = params.annotate
+    used = {"teacher": get_annotator(annotate).needs_teacher, "select": annotate.select.method == "active"}
+    roles = [role for role in used if used[role] and has_own_labels(params)]
+    return {role: labeller_source(getattr(annotate, role), role) for role in roles}
+
+
+def local_models(params: Params) -> Iterator[ModelSource]:
+    """Those that the stages load, and do not reach through a URL."""
+    if needs_policy(params) and not params.runtime.urls:
+        yield policy_source(params.policy)
+    yield backbone_source(params.train)
+    yield from labeller_sources(params).values()

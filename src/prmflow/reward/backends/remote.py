@@ -1,0 +1,65 @@
+"""A `prmflow serve` that runs elsewhere."""
+
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+
+from prmflow.core.errors import InputError, RunError, without_credentials
+from prmflow.core.files import Record
+from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
+
+KEY_VARIABLE = "PRMFLOW_API_KEY"
+SOLUTIONS_A_REQUEST = 16
+"""Few enough that long ones stay under the server's limit on a body."""
+TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=1200)
+
+
+@dataclass(frozen=True)
+class RemoteBackend:
+    session: aiohttp.ClientSession
+    url: str
+    version: int | None
+    scoring: ScoringConfig
+
+    async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
+        results = []
+        for first in range(0, len(solutions), SOLUTIONS_A_REQUEST):
+            reply = await _post(self.session, self.url, solutions[first : first + SOLUTIONS_A_REQUEST])
+            if reply["version"] != self.version:
+                raise RunError(
+                    f"{self.url} went from version {self.version} to {reply['version']} meanwhile, and scores of two "
+                    "models must not be mixed. Run again."
+                )
+            results += [StepProbabilities(**each) for each in reply["probabilities"]]
+        return results
+
+
+@asynccontextmanager
+async def open_remote(url: str) -> AsyncIterator[RemoteBackend]:
+    if without_credentials(url) != url:
+        raise InputError(f"A URL must not hold a password. Export the server's key as {KEY_VARIABLE}.")
+    url, key = url.rstrip("/").removesuffix("/v1"), os.environ.get(KEY_VARIABLE, "").strip()
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+    async with aiohttp.ClientSession(headers=headers, timeout=TIMEOUT) as session:
+        reply = await _post(session, url, [])
+        yield RemoteBackend(session, url, reply["version"], ScoringConfig.from_record(reply["scoring"]))
+
+
+async def _post(session: aiohttp.ClientSession, url: str, solutions: Sequence[Solution]) -> Record:
+    body = {"solutions": [{"problem": problem, "steps": list(steps)} for problem, steps in solutions]}
+    try:
+        async with session.post(f"{url}/v1/probabilities", json=body, allow_redirects=False) as response:
+            if response.status == 200 and "scoring" in (reply := await response.json()):
+                return dict(reply)
+            status, text = response.status, (await response.text(errors="replace"))[:500]
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        raise RunError(f"{url} does not answer ({error}). Check that `prmflow serve` runs there.") from None
+    if status == 401:
+        raise InputError(f"{url} refused the key. Export the server's key as {KEY_VARIABLE}.")
+    if status in (413, 422):
+        raise InputError(f"{url} refused a solution: {text}")
+    raise RunError(f"{url} answered with status {status}: {text} Check that it is a `prmflow serve` of this release.")

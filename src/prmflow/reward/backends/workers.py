@@ -1,0 +1,105 @@
+"""A reward model in several processes, one to a GPU. When they end, the GPUs are free again."""
+
+import asyncio
+import io
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, asynccontextmanager, redirect_stderr
+from typing import Any, TypeVar
+
+import torch
+
+from prmflow.core.errors import RunError
+from prmflow.core.progress import beat, note
+from prmflow.inference.gpus import visible_ids
+from prmflow.planning.places import Places
+from prmflow.reward.backends.local import Model
+from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
+
+T = TypeVar("T")
+
+
+class Worker:
+    scoring: ScoringConfig
+
+    def __init__(self, process: ProcessPoolExecutor, said: set[str]) -> None:
+        self._process, self._said = process, said
+
+    async def load(self, load: Callable[[], Model]) -> None:
+        self.scoring = await self._call(_load, load)
+
+    async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
+        return await self._call(_probabilities, solutions)
+
+    async def _call(self, work: Callable[[Any], T], argument: Any) -> T:
+        try:
+            result, notes = await asyncio.wrap_future(self._process.submit(_with_notes, work, argument))
+        except BrokenProcessPool:
+            raise RunError(
+                "A scoring process died. If this machine's memory ran out, lower runtime.processes."
+            ) from None
+        for line in notes.splitlines():
+            if line not in self._said:  # Every worker would say it.
+                self._said.add(line)
+                note(line)
+        beat()
+        return result
+
+
+@asynccontextmanager
+async def start_workers(load: Callable[[], Model], places: Places) -> AsyncIterator[list[Worker]]:
+    """`load` is pickled, and called in each. All have loaded on return, so a server can then take what is left."""
+    ids, spawn, said = visible_ids(), multiprocessing.get_context("spawn"), set[str]()
+    threads = max(1, torch.get_num_threads() // len(places.cards))
+    with ExitStack() as stack:
+        workers = []
+        for gpu in places.cards:
+            process = ProcessPoolExecutor(1, spawn, _begin, ("" if gpu is None else ids[gpu], threads))
+            stack.callback(process.shutdown, cancel_futures=True)
+            workers.append(Worker(process, said))
+        await asyncio.gather(*(worker.load(load) for worker in workers))
+        yield workers
+
+
+_model: Model
+"""In a worker."""
+
+
+def _begin(visible: str, threads: int) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    torch.set_num_threads(threads)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C for all.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """One that was killed would otherwise leave its workers holding the GPUs."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _with_notes(work: Callable[[Any], T], argument: Any) -> tuple[T, str]:
+    try:
+        with redirect_stderr(io.StringIO()) as notes, torch.inference_mode():
+            return work(argument), notes.getvalue()
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            f"The reward model ran out of GPU memory. See whether another program holds some. {error}"
+        ) from None
+
+
+def _load(load: Callable[[], Model]) -> ScoringConfig:
+    global _model
+    _model = load()
+    return _model.scoring
+
+
+def _probabilities(solutions: Sequence[Solution]) -> list[StepProbabilities]:
+    return _model.probabilities(solutions)

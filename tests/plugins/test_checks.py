@@ -1,0 +1,107 @@
+"""A plugin is refused for the same reasons as a built-in method, and before anything is sampled."""
+
+import asyncio
+import sys
+
+import pytest
+
+from prmflow import InputError
+from prmflow.annotators.annotation import Models
+from prmflow.annotators.run import annotate_tree
+from prmflow.config.document import validate
+from prmflow.data.summary import TrainingData
+from prmflow.inference.completions import Completion
+from prmflow.pipeline.conflicts import refuse_conflicts
+from prmflow.pipeline.data_checks import data_conflicts
+from prmflow.pipeline.needs import needs_policy
+from prmflow.rollout.solutions import sampled_tree
+from support.scripted import PROBLEM, Scripted
+
+MODULE = """
+from pydantic import BaseModel
+from prmflow import Annotator, Domain, Objective
+
+async def undeclared(annotation, params):
+    await annotation.roll_out(annotation.solutions[0].path[:1], 1)
+    return []
+
+class Options(BaseModel, extra="forbid"):
+    depth: int = 1
+
+rolling = Annotator(undeclared, needs_rollouts=True, options=Options)
+judging = Annotator(undeclared, needs_judge=True)
+pairs = Objective(lambda tree, params: [], steps_per_term=2)
+wide = Objective(lambda tree, params: [], classes=5)
+
+class Ungraded(Domain):
+    def extract(self, text):
+        return text
+
+class Picky(Ungraded):
+    def grade(self, gold, answer):
+        return gold == answer
+
+    def conflicts(self, params):
+        return ["Picky wants paragraphs."] if params.policy.steps != "paragraph" else []
+"""
+CHAT_API = {"policy": {"prompt": "chat_api"}, "runtime": {"urls": ["http://127.0.0.1:9"]}, "search": {"method": "none"}}
+
+
+@pytest.fixture
+def params(tmp_path, monkeypatch):
+    """Of a workspace that is not the current folder."""
+    (tmp_path / "checked.py").write_text(MODULE)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield lambda document: validate(document, tmp_path)
+    sys.modules.pop("checked", None)
+
+
+@pytest.mark.parametrize(
+    ("document", "reason"),
+    [
+        (CHAT_API | {"annotate": {"method": "checked:rolling"}}, "half-written solution as checked:rolling needs"),
+        ({"annotate": {"method": "checked:rolling", "options": {"dpeth": 2}}}, r"annotate\.options\.dpeth"),
+        ({"annotate": {"method": "checked:judging"}}, "checked:judging, which needs a judge"),
+        ({"annotate": {"method": "checked:pairs"}}, "cannot be called"),
+        ({"train": {"loss": "checked:undeclared"}}, "is no prmflow.Objective"),
+        ({"train": {"loss": "checked:wide"}}, "whose classes is 5"),
+        ({"domain": "checked:Ungraded"}, "which lacks grade"),
+        ({"domain": "checked:Picky"}, "Picky wants paragraphs"),
+    ],
+)
+def test_a_conflict_is_refused(params, document, reason):
+    with pytest.raises(InputError, match=reason):
+        refuse_conflicts(params(document))
+
+
+def test_a_loss_on_pairs_needs_an_annotator_that_gives_them(params):
+    def reasons(method):
+        document = {"annotate": {"method": method}, "train": {"loss": "checked:pairs"}}
+        return list(data_conflicts(params(document), TrainingData(0, 0, 0, 0)))
+
+    assert ["nothing gives pairs" in reason for reason in reasons("checked:rolling")] == [True]
+    assert reasons("mcts") == reasons("checked:undeclared") == []
+
+
+def test_rollouts_on_logged_solutions_need_a_policy(params):
+    logged = {
+        "generate": {"logged": dict.fromkeys(("train", "validation", "test"), True)},
+        "search": {"method": "none"},
+    }
+    needs = [
+        needs_policy(params(logged | {"annotate": {"method": f"checked:{name}"}})) for name in ("rolling", "judging")
+    ]
+    assert needs == [True, False]
+
+
+def test_a_plugin_that_declares_nothing_cannot_send_a_prefix_to_a_chat_api(params):
+    settings = refuse_conflicts(params(CHAT_API | {"annotate": {"method": "checked:undeclared"}}))
+    engine = Scripted(Completion("2 + 2 = 4.\nThe answer is 4.", 9, "end_token"))
+
+    async def annotate(policy):
+        tree = await sampled_tree(PROBLEM, policy, 1)
+        await annotate_tree(tree, Models(policy, policy.domain), settings.annotate)
+
+    with pytest.raises(InputError, match="chat_api, which can write only whole solutions"):
+        asyncio.run(engine.run(annotate, settings))
+    assert len(engine.requests) == 1

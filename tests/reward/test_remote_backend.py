@@ -1,0 +1,79 @@
+"""The commands score through a running `prmflow serve` as they do with the model itself."""
+
+import asyncio
+import json
+import socket
+import threading
+from dataclasses import replace
+
+import pytest
+import uvicorn
+
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.processes import free_port
+from prmflow.registry.choice import ModelChoice
+from prmflow.reward.backends.remote import KEY_VARIABLE, open_remote
+from prmflow.reward.scores import ScoringConfig
+from prmflow.serving.app import make_app
+from prmflow.serving.host import Host
+from prmflow.serving.versions import load
+from support.commands import in_process
+from support.tiny import tiny_classifier
+
+ROWS = [{"problem": f"What is {n} + 3?", "steps": [f"{n} + 3 = 5.", "So 5."], "label": n % 3 - 1} for n in range(40)]
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("served")
+    tiny_classifier(num_labels=3).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    ScoringConfig(aggregation="product", threshold=0.66).save(folder)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    host = Host(asyncio.run(load(ModelChoice(None, str(folder)))), max_tokens=64)
+    server = uvicorn.Server(uvicorn.Config(make_app(host, "sesame", 2**21), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        yield folder, f"http://127.0.0.1:{listener.getsockname()[1]}", host
+        server.should_exit = True
+        thread.join()
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, "sesame")
+
+
+def test_score_and_evaluate_give_the_models_own_results(served):
+    folder, url, _ = served
+    own, remote = (in_process("score", "rows.jsonl", "--model", model, cwd=folder) for model in (folder, url))
+    for mine, theirs in zip(*(map(json.loads, each.splitlines()) for each in (own, remote)), strict=True):
+        assert theirs == {name: pytest.approx(value, abs=1e-5) for name, value in mine.items()}
+    own, remote = (in_process("evaluate", "rows.jsonl", "--model", model, cwd=folder) for model in (folder, url))
+    assert own == remote
+
+
+def test_a_wrong_key_a_long_solution_and_a_missing_server_are_named(served, monkeypatch):
+    async def score(url, step="5"):
+        async with open_remote(url) as backend:
+            await backend.probabilities([("Why?", [step])])
+
+    with pytest.raises(InputError, match="the limit is 64"):
+        asyncio.run(score(served[1], "5 + " * 100))
+    with pytest.raises(RunError, match="does not answer"):
+        asyncio.run(score(f"http://127.0.0.1:{free_port()}"))
+    monkeypatch.setenv(KEY_VARIABLE, "other")
+    with pytest.raises(InputError, match=KEY_VARIABLE):
+        asyncio.run(score(served[1]))
+
+
+def test_scores_of_two_versions_are_never_mixed(served, monkeypatch):
+    _, url, host = served
+
+    async def run():
+        async with open_remote(url) as backend:
+            monkeypatch.setattr(host, "model", replace(host.model, version=2))
+            await backend.probabilities([("Why?", ["5"])])
+
+    with pytest.raises(RunError, match="went from version None to 2"):
+        asyncio.run(run())
