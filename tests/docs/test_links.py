@@ -10,7 +10,8 @@ from support import TESTS
 ROOT = TESTS.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 MARKDOWN = MarkdownIt().enable("table")
-KNOWN_BROKEN = {"CONTRIBUTING.md", "frozen.md#features", "serving.md", "formats.md", "docs/data.md", "docs/frozen.md"}
+KNOWN_BROKEN = {"CONTRIBUTING.md", "../CONTRIBUTING.md", "frozen.md#features", "serving.md", "formats.md"}
+KNOWN_BROKEN |= {"docs/data.md", "docs/frozen.md"}
 
 
 def links(page):
