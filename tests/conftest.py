@@ -7,6 +7,22 @@ import pytest
 from prmflow.core.processes import quiet_tools
 
 STARTED_IN = Path.cwd()
+LONG_FILES = (
+    # `make test`
+    "test_first_run.py",
+    "test_training.py",
+    "test_memory.py",
+    "test_checkpoints.py",
+    "test_gpus.py",
+    "test_report.py",
+    # `make test-flows`
+    "test_retraining.py",
+    "test_released_workspace.py",
+    "test_tutorial.py",
+    "test_dependencies.py",
+    "test_killed_run.py",
+)
+"""These start first, so that the two workers end together. While one makes `first_run`, the other does not need it."""
 
 quiet_tools()
 # Only the tests against a real vLLM download a model, or have one large enough to gain from threads.
@@ -16,11 +32,11 @@ if "PRMFLOW_TEST_VLLM" not in os.environ:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker makes the first run while the other gets through the short tests."""
     for item in items:
         if item.path.name in ("test_retraining.py", "test_dependencies.py"):
             item.add_marker(pytest.mark.flows)
-    items.sort(key=lambda item: item.path.name != "test_first_run.py")
+    place = {name: number for number, name in enumerate(LONG_FILES)}
+    items.sort(key=lambda item: place.get(item.path.name, len(place)))
 
 
 def pytest_runtest_setup(item):
