@@ -427,7 +427,7 @@ stages:
       - src/prmflow/pipeline/scorer.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning/memory.py
-      - src/prmflow/planning/places.py
+      - src/prmflow/planning/scorers.py
       - src/prmflow/planning/serving.py
       - src/prmflow/planning/training.py
       - src/prmflow/reward/backends/local.py

@@ -133,7 +133,7 @@ train:
   max_length: 1024              # Most tokens of a question and its steps. Labels past it are dropped and counted.
   micro_batch_tokens: 1024      # Tokens per forward pass; gradients accumulate until the batch is done.
   gradient_checkpointing: false  # Recompute activations to save memory.
-  zero_stage: 0                 # DeepSpeed's ZeRO stage; `auto` is the fastest that fits the cards.
+  zero_stage: 0                 # DeepSpeed's ZeRO stage; `auto` is the fastest that fits the GPUs.
   precision: auto               # `auto` is int8 for a frozen backbone on x86 without AMX; otherwise bf16 if the hardware has it, or fp32.
   seed: 0                       # Seeds the order of problems, and any dropout; or the folds of a frozen backbone's head.
   frozen:
@@ -195,7 +195,7 @@ runtime:
   concurrency: 128              # Problems in progress at once.
   embedded_batch: 128           # Rollouts that the embedded engine decodes at once.
   processes: null               # Processes that train or score on this machine; null is one per GPU, or one on a CPU.
-  offload: auto                 # What ZeRO-3 keeps in the machine's memory and not on the cards; `auto` is as little as fits.
+  offload: auto                 # What ZeRO-3 keeps in the machine's memory and not on the GPUs; `auto` is as little as fits.
   launcher: null                # Starts training on several nodes: a command that ends in `torchrun` and its flags. `$NAME` is expanded.
   checkpoint_seconds: 600.0     # Time between the checkpoints that an interrupted training resumes from.
   stall_seconds: 3600           # A stage that gets no work done for this long is stopped; null waits for ever.

@@ -26,11 +26,11 @@ from prmflow.reward.batcher import UNMERGED, Batcher
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.scorer import StoredScorer
-from prmflow.training.frozen.selection import Fitted, fit_head
+from prmflow.training.frozen.selection import FittedHead, fit_head
 from prmflow.training.frozen.store import FeatureStore
 
 
-def measure(fitted: Fitted, store: FeatureStore, trees: list[Tree]) -> Record:
+def measure(fitted: FittedHead, store: FeatureStore, trees: list[Tree]) -> Record:
     """A source with no sound solution has no F1."""
     scorer = Batcher(LocalBackend(StoredScorer(store, fitted.head)), batch_size=UNMERGED)
     cases = asyncio.run(score_cases(trees, scorer, "score the source"))

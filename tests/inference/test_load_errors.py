@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from prmflow import InputError, RewardModel
 from prmflow.inference.pins import pinned, start_lock
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.inference.source import ModelSource
 from prmflow.reward.scores import ScoringConfig
 from support.tiny import tiny_classifier
@@ -91,7 +91,7 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("use", [ModelSource.check, Shape.of_source, lambda source: source.load(AutoConfig)])
+@pytest.mark.parametrize("use", [ModelSource.check, ModelShape.of_source, lambda source: source.load(AutoConfig)])
 @pytest.mark.parametrize(
     ("status", "code", "cause"),
     [

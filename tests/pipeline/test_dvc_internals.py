@@ -10,6 +10,7 @@ from ruamel.yaml import YAML
 
 from prmflow.pipeline.dvc import internals
 from prmflow.pipeline.dvc.cache import mend_cache
+from prmflow.pipeline.dvc.remote import default_remote
 from prmflow.pipeline.workspace import Workspace
 
 COMMAND = "cp input single && mkdir -p folder/inner && echo nested > folder/inner/file"
@@ -70,3 +71,19 @@ def test_a_truncated_cached_file_is_copied_again_or_else_removed(hashes, tmp_pat
     mend_cache(Workspace(tmp_path))
     assert copies[0].read_bytes() == b"one\r\ntwo\r\n"
     assert not copies[1].exists()
+
+
+def test_a_remote_is_read_from_the_settings_and_pulled_from_in_any_folder(
+    repo, tmp_path, tmp_path_factory, monkeypatch
+):
+    remote = {"url": str(tmp_path_factory.mktemp("remote"))}
+    with repo.config.edit() as config:
+        config["remote"]["team"], config["core"]["remote"] = remote, "team"
+    repo.push()
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    assert default_remote(Workspace(tmp_path))["url"] == remote["url"]
+    internals.contact_remote(tmp_path)
+    shutil.rmtree(tmp_path / ".dvc/cache")
+    shutil.rmtree(tmp_path / "folder")
+    internals.pull_from(tmp_path, remote, ["copy"])
+    assert (tmp_path / "folder/inner/file").read_text() == "nested\n"

@@ -24,8 +24,8 @@ from support.small import configure
 
 
 @pytest.fixture
-def idle_card(tmp_path, monkeypatch):
-    """A driver that lists a card, beside a torch that has none."""
+def idle_gpu(tmp_path, monkeypatch):
+    """A driver that lists a GPU, beside a torch that has none."""
     (program := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA A100, 535.104'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
@@ -47,7 +47,7 @@ def math_workspace(tmp_path_factory):
     return folder / "prm"
 
 
-def test_a_card_that_torch_cannot_use_is_an_error_unless_it_is_hidden(idle_card, monkeypatch):
+def test_a_gpu_that_torch_cannot_use_is_an_error_unless_it_is_hidden(idle_gpu, monkeypatch):
     with pytest.raises(InputError, match=r'NVIDIA A100, driver 535\.104\) that torch cannot use.*DEVICES=""'):
         present_gpus()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -56,7 +56,7 @@ def test_a_card_that_torch_cannot_use_is_an_error_unless_it_is_hidden(idle_card,
 
 
 @pytest.mark.parametrize(
-    ("built", "card", "runs"),
+    ("built", "device", "runs"),
     [
         (["sm_75", "sm_80", "sm_90"], (8, 6), True),
         (["sm_75", "sm_80", "sm_90"], (7, 0), False),
@@ -64,15 +64,15 @@ def test_a_card_that_torch_cannot_use_is_an_error_unless_it_is_hidden(idle_card,
         (["sm_80", "compute_90"], (12, 0), True),
     ],
 )
-def test_a_build_of_torch_must_have_kernels_for_the_card(built, card, runs):
-    assert gpus._has_kernels(built, card) == runs
+def test_a_build_of_torch_must_have_kernels_for_the_gpu(built, device, runs):
+    assert gpus._has_kernels(built, device) == runs
 
 
-def test_doctor_plans_for_cards_that_are_not_there_and_changes_nothing(math_workspace):
+def test_doctor_plans_for_gpus_that_are_not_there_and_changes_nothing(math_workspace):
     before = (math_workspace / "params.yaml").read_bytes()
     plan = in_process("doctor", "--gpus", "8x80GB", cwd=math_workspace)
-    assert "vLLM on cards 0 to 7 (8 replicas of 1 card" in plan
-    assert "the scorer on cards 0 to 1; vLLM on cards 2 to 7" in plan
+    assert "vLLM on GPUs 0 to 7 (8 replicas of 1 GPU" in plan
+    assert "the scorer on GPUs 0 to 1; vLLM on GPUs 2 to 7" in plan
     assert "ZeRO-3" in in_process("doctor", "--gpus", "8x80GB", "--set", "train.zero_stage=3", cwd=math_workspace)
     assert (math_workspace / "params.yaml").read_bytes() == before
     with pytest.raises(InputError, match="would not fit 1 x 12 GB"):
@@ -81,7 +81,7 @@ def test_doctor_plans_for_cards_that_are_not_there_and_changes_nothing(math_work
 
 def test_a_preset_is_planned_with_no_network_and_another_model_is_not(tmp_path):
     in_process("init", "prm", "--preset", "omegaprm", cwd=tmp_path)
-    assert "4 replicas of 2 cards" in in_process("doctor", "--gpus", "8x80GB", cwd=tmp_path / "prm")
+    assert "4 replicas of 2 GPUs" in in_process("doctor", "--gpus", "8x80GB", cwd=tmp_path / "prm")
     configure(Workspace(tmp_path / "prm"), policy__model="nobody/nothing")
     with pytest.raises(InputError, match=r"'nobody/nothing' .* could not be loaded"):
         in_process("doctor", "--gpus", "8x80GB", cwd=tmp_path / "prm")
@@ -97,7 +97,7 @@ def test_a_run_that_cannot_fit_is_refused_before_any_stage(math_workspace, monke
     assert not (math_workspace / "outputs").exists()
 
 
-def test_the_server_is_started_as_planned_on_the_cards_that_are_visible(backbone, tmp_path, monkeypatch):
+def test_the_server_is_started_as_planned_on_the_gpus_that_are_visible(backbone, tmp_path, monkeypatch):
     async def sample():
         async with open_sampler(Params(policy={"model": backbone}, runtime=runtime)) as policy:
             await policy.sample(Problem("2 + 3?", "5"), ROOT, range(1))
@@ -123,7 +123,7 @@ def test_the_self_test_passes_with_no_workspace(tmp_path):
 
 def test_the_self_test_sees_a_wrong_attention(tmp_path, monkeypatch):
     from prmflow.config.runtime import Runtime
-    from prmflow.doctor.self_test import SelfTest
+    from prmflow.doctor.probes import SelfTest
     from prmflow.inference import tree_attention
 
     monkeypatch.setattr(tree_attention, "blocking", lambda blocked, dtype: torch.zeros_like(blocked, dtype=dtype))

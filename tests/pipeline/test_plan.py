@@ -9,7 +9,7 @@ from prmflow.config.document import assign, validate
 from prmflow.config.presets import list_presets, load_preset
 from prmflow.core.errors import InputError
 from prmflow.inference.gpus import GB, Gpus
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.pipeline.plan import Plan
 from prmflow.planning.published import published_config
 
@@ -27,7 +27,7 @@ TRAINING = {
 
 @cache
 def shape_named(name):
-    return Shape.of_config(published_config(name))
+    return ModelShape.of_config(published_config(name))
 
 
 def plan_for(preset, gpus, *assignments):
@@ -48,7 +48,7 @@ def remedy_in(message):
 
 
 def search_of(plan):
-    return plan.sharing([shape_named(plan.params.train.backbone).as_reward_model()])
+    return plan.colocation([shape_named(plan.params.train.backbone).as_reward_model()])
 
 
 @pytest.mark.parametrize(
@@ -75,27 +75,27 @@ def test_every_preset_fits_but_a_27b_model_on_24_gb(preset, gpus):
 
 
 @pytest.mark.parametrize("preset", TRAINING)
-def test_all_of_eight_cards_sample_train_and_score(preset):
+def test_all_of_eight_gpus_sample_train_and_score(preset):
     plan = plan_for(preset, "8x80GB")
     serving, findings = plan.serving(), dict(plan.findings())
-    assert (serving.cards, serving.tensor) == (range(8), 2 if preset == "omegaprm" else 1)
+    assert (serving.devices, serving.tensor) == (range(8), 2 if preset == "omegaprm" else 1)
     assert f"--data-parallel-size={8 // serving.tensor}" in serving.flags
-    assert "cards 0 to 7" in findings["training"]
-    assert "cards 0 to 7" in findings["scoring"]
+    assert "GPUs 0 to 7" in findings["training"]
+    assert "GPUs 0 to 7" in findings["scoring"]
 
 
-def test_a_search_has_cards_of_its_own_or_a_share_or_the_cpu():
+def test_a_search_has_gpus_of_its_own_or_a_share_or_the_cpu():
     small, large, many = (search_of(plan_for("math", gpus)) for gpus in MACHINES)
-    assert (small.places.is_on_cpu, small.serving.share) == (True, 0.9)
-    assert (large.places.cards, large.serving.cards) == (range(1), range(1))
-    scorer_bytes = 2 * shape_named("Qwen/Qwen2.5-Math-7B-Instruct").body + large.places.cache_bytes
+    assert (small.placement.is_on_cpu, small.serving.share) == (True, 0.9)
+    assert (large.placement.devices, large.serving.devices) == (range(1), range(1))
+    scorer_bytes = 2 * shape_named("Qwen/Qwen2.5-Math-7B-Instruct").body + large.placement.cache_bytes
     assert 0.4 < large.serving.share < 0.9 - scorer_bytes / (80 * GB)
-    assert (many.places.cards, many.serving.cards, many.serving.replicas) == (range(2), range(2, 8), 6)
+    assert (many.placement.devices, many.serving.devices, many.serving.replicas) == (range(2), range(2, 8), 6)
 
 
-def test_a_teacher_gets_every_card_when_no_policy_samples():
+def test_a_teacher_gets_every_gpu_when_no_policy_samples():
     plan = plan_for("verify", "8x80GB", "generate.samples.train=8", "annotate.select.method=all")
-    assert (plan.annotating().places.cards, plan.annotating().serving) == (range(8), None)
+    assert (plan.annotating().placement.devices, plan.annotating().serving) == (range(8), None)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_the_flags_of_the_command_win(flags, added):
     assert plan_for("math", "8x80GB", f"runtime.vllm_command=vllm serve {flags}").serving().flags == added
 
 
-def test_a_command_that_chooses_its_cards_is_left_alone():
+def test_a_command_that_chooses_its_gpus_is_left_alone():
     assert plan_for("math", "8x80GB", "runtime.vllm_command=env CUDA_VISIBLE_DEVICES=3 vllm serve").serving() is None
 
 
@@ -122,9 +122,9 @@ def test_a_context_that_the_cache_cannot_hold_is_shortened():
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        (["train.zero_stage=3"], "cards 0 to 7 under ZeRO-3:"),
+        (["train.zero_stage=3"], "GPUs 0 to 7 under ZeRO-3:"),
         (["runtime.offload=all"], ALL_OFFLOADED),
-        (["runtime.processes=4"], "cards 0 to 3 under ZeRO-2:"),
+        (["runtime.processes=4"], "GPUs 0 to 3 under ZeRO-2:"),
     ],
 )
 def test_stated_training_settings_win(settings, expected):
@@ -155,6 +155,6 @@ def test_only_work_that_is_due_is_refused():
 
 
 @pytest.mark.parametrize("name", ["8", "0x80GB", "8x", "8x80MB", "eight"])
-def test_cards_that_are_named_wrongly_are_refused(name):
+def test_gpus_that_are_named_wrongly_are_refused(name):
     with pytest.raises(InputError, match="as in 8x80GB"):
         Gpus.named(name)

@@ -8,7 +8,7 @@ import torch
 from prmflow import InputError, RewardModel
 from prmflow.data.builtin import builtin_problems
 from prmflow.inference import attention, prefixes
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.reward import network as network_module
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.incremental import IncrementalScorer
@@ -133,7 +133,9 @@ def test_live_scoring_pays_only_for_the_new_step(tokenizer):
 @pytest.mark.parametrize("cached_tokens", [1, 200])
 def test_live_scores_hold_when_the_cache_is_too_small(tokenizer, cached_tokens):
     network = network_of(tiny_classifier(), tokenizer)
-    scorer = IncrementalScorer(network, cache_bytes=cached_tokens * 4 * Shape.of_model(network.module).slot_numbers)
+    scorer = IncrementalScorer(
+        network, cache_bytes=cached_tokens * 4 * ModelShape.of_model(network.module).slot_numbers
+    )
     for depth in (1, 2, 9):
         solutions = [(question, steps[:depth]) for question, steps in SOLUTIONS]
         found = [each.positive for each in scorer.probabilities(solutions)]

@@ -11,7 +11,7 @@ from prmflow.core.errors import InputError, RunError
 from prmflow.data.builtin import builtin_problems
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.scorer import folder_scorer
-from prmflow.planning.places import Places
+from prmflow.planning.scorers import Placement
 from prmflow.reward.backends.local import load_incremental
 from prmflow.reward.backends.replicas import open_replicas
 from support.tiny import tiny_classifier
@@ -56,9 +56,11 @@ def test_two_workers_give_the_scores_of_one_and_a_death_is_an_error(model, capsy
 
 
 def test_two_workers_give_the_incremental_scores_of_one(model):
-    async def scores(places):
-        async with open_replicas(partial(load_incremental, ModelSource(str(model), "main", "")), places) as scorer:
+    async def scores(placement):
+        async with open_replicas(partial(load_incremental, ModelSource(str(model), "main", "")), placement) as scorer:
             return await positives(scorer)
 
-    one, two = (asyncio.run(scores(each)) for each in (Places([None], is_this_process=True), Places([None, None])))
+    one, two = (
+        asyncio.run(scores(each)) for each in (Placement([None], is_this_process=True), Placement([None, None]))
+    )
     assert two == pytest.approx(one, abs=1e-5)

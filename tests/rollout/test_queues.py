@@ -67,12 +67,12 @@ def test_samples_are_the_same_however_they_were_split_into_requests(tmp_path, mo
 
 
 def test_a_cancelled_request_gives_its_room_back():
-    async def hold(sequences):
+    async def check_pin(sequences):
         async with replica.room_for(sequences):
             await asyncio.Event().wait()
 
     async def run():
-        tasks = [asyncio.create_task(hold(replicas.SEQUENCES_IN_FLIGHT)) for _ in range(3)]
+        tasks = [asyncio.create_task(check_pin(replicas.SEQUENCES_IN_FLIGHT)) for _ in range(3)]
         await asyncio.sleep(0)
         for task in reversed(tasks):
             task.cancel()

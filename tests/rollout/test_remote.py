@@ -85,7 +85,9 @@ def across_an_outage(server, others=(), back_as=None):
 
     async def run():
         urls = [each.url for each in (server, *others)]
-        async with open_sampler(Params(policy={"model": "policy"}, runtime={"urls": urls})) as sampler:
+        async with open_sampler(
+            Params(policy={"model": "policy"}, runtime={"urls": urls}).in_workspace(Path.cwd())
+        ) as sampler:
             await sampler.sample(PROBLEMS[0], ROOT, range(4))
             server.is_down = True
             if back_as:

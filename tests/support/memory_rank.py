@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.profiler import profile
 
 from prmflow.config.training import Train
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.inference.source import backbone_source
 from prmflow.planning import memory
 from prmflow.reward.packing import pack
@@ -62,7 +62,7 @@ def training(backbone, offload="none", **changes):
         for _ in range(2):  # Adam's state is made at the end of the first.
             trainer.step(bundles, examples)
 
-    shape = Shape.of_source(backbone_source(params))
+    shape = ModelShape.of_source(backbone_source(params))
     return peak_of(work), sum(
         memory.training_bytes(shape, params, zero, ranks, params.micro_batch_tokens, dtype.itemsize)
     )
@@ -72,7 +72,7 @@ def scoring(backbone, tokens=2048):
     params = Train(backbone=backbone)
     rows = rows_of(tokens, Examples(binary))
     measured = peak_of(torch.no_grad()(lambda: marked_logits(load_backbone(params, torch.float32), rows, True)))
-    return measured, memory.scoring_bytes(Shape.of_source(backbone_source(params)).as_reward_model(), 4, tokens)
+    return measured, memory.scoring_bytes(ModelShape.of_source(backbone_source(params)).as_reward_model(), 4, tokens)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,16 @@ from pathlib import Path
 from prmflow.config.section import Section
 from prmflow.pipeline.workspace import Workspace
 
-# These refuse a run or place it on cards, and shape no output.
-CHECKS = ("data_checks.py", "conflicts.py", "/planning/", "pipeline/pla", "dvc/dependencies.py", "dvc/refill.py")
+# These refuse a run or place it on GPUs, and shape no output.
+CHECKS = (
+    "data_checks.py",
+    "conflicts.py",
+    "/planning/",
+    "pipeline/plan.py",
+    "pipeline/placement.py",
+    "dvc/dependencies.py",
+    "dvc/refill.py",
+)
 keys, files, names = set(), set(), {}
 
 

@@ -23,7 +23,7 @@ from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.backbone import FrozenBackbone
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.export import export, load_head
-from prmflow.training.frozen.regression import Design, fit
+from prmflow.training.frozen.regression import DesignMatrix, fit
 from prmflow.training.frozen.scorer import Head, StoredScorer
 from prmflow.training.frozen.selection import fit_head
 from prmflow.training.frozen.store import FeatureStore
@@ -171,7 +171,7 @@ def test_heads_are_those_of_scikit_learn_and_need_no_bias(tmp_path, backbone):
     examples = build_examples(
         trees, FeatureStore(tmp_path, frozen(backbone), ScoringConfig()).encoder, frozen(backbone)
     )
-    design = Design(features)
+    design = DesignMatrix(features)
     heads, _ = fit(design.rows, examples, torch.ones(400, 1), [0.01, 1], binary, 1)
     standardised = ((features - features.mean(0)) / features.std(0, correction=0))[:, :5]
     for head, penalty in zip(heads[0], [0.01, 1], strict=True):

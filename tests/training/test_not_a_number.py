@@ -18,7 +18,7 @@ from prmflow.domains.math.domain import MathDomain
 from prmflow.evaluation.scoring import score_trees
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.scorer import folder_scorer
-from prmflow.planning.places import Places
+from prmflow.planning.scorers import Placement
 from prmflow.registry.choice import ModelChoice
 from prmflow.reward.backends.local import load_incremental
 from prmflow.reward.backends.replicas import open_replicas
@@ -96,7 +96,7 @@ def test_evaluation_refuses(spoilt):
 def test_the_scorer_of_searches_and_annotators_refuses(spoilt):
     async def run():
         source = ModelSource(str(spoilt), "main", "the model")
-        async with open_replicas(partial(load_incremental, source), Places([None], is_this_process=True)) as scorer:
+        async with open_replicas(partial(load_incremental, source), Placement([None], is_this_process=True)) as scorer:
             await scorer.score(PROBLEM, STEPS)
 
     with GIVES_NAN():

@@ -1,129 +1,101 @@
 """`prmflow doctor`."""
 
-import os
+import asyncio
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from rich.filesize import decimal
 
-from prmflow.config.document import assign, read_document, validate
-from prmflow.config.params import Params
+from prmflow.config.document import read_document, validate
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.progress import clear_line, note
-from prmflow.data.splits import Splits
-from prmflow.doctor.checks import Doctor
-from prmflow.inference.gpus import Gpus, present_gpus
+from prmflow.doctor.checks import Doctor, Finding, describe_hardware
+from prmflow.inference.gpus import Gpus
 from prmflow.inference.pins import start_lock
-from prmflow.inference.source import policy_source
-from prmflow.pipeline import estimate
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.data_checks import warn_of_few
-from prmflow.pipeline.dvc import repro
-from prmflow.pipeline.needs import local_models
+from prmflow.pipeline.dvc.repro import stale_stages
+from prmflow.pipeline.estimate import Cost, estimate_cost
 from prmflow.pipeline.placement import local_plan, plan_for_named
 from prmflow.pipeline.plan import Plan
 from prmflow.pipeline.preflight import update_params
 from prmflow.pipeline.workspace import Workspace
 
-STARTUP_SECONDS = 120
 
-
-def doctor(assignments: Sequence[str], gpus: str | None = None) -> None:
-    named = None if gpus is None else Gpus.named(gpus)
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-    workspace, failures = Workspace.current(), list[RunError]()
-    if named:
-        _plan_for(named, workspace, assignments)
-        return
+def doctor(assignments: Sequence[str]) -> None:
+    workspace = Workspace.current()
     if assignments:
         with workspace.locked():
             update_params(workspace, assignments)
-    params = refuse_conflicts(workspace.params())
-    checks = Doctor(workspace, params)
-    for check in (
-        checks.hardware,
-        checks.data,
-        checks.models,
-        checks.policy,
-        checks.judge,
-        checks.mlflow,
-        checks.prefect,
-        checks.remote,
-    ):
-        try:
-            state, finding = "ok", check()
-        except RunError as error:
-            state, finding = "FAIL", str(error)
-            failures.append(error)
-        if finding:
-            show(state, check.__name__, finding)
+    checks = Doctor(workspace, params := refuse_conflicts(workspace.params()))
+    failures = _print_findings(checks.findings())
     if not failures and (plan := local_plan(params)).gpus.count:
         print()
-        failures += _print_plan(plan)
-    if failures or checks.splits is None:
+        failures = _print_plan(plan)
+    if failures or (splits := checks.splits) is None:
         kind = InputError if all(isinstance(error, InputError) for error in failures) else RunError
         raise kind("A run would fail. Mend what is marked FAIL, and check again.")
-    if stale := repro.stale_stages(workspace):
-        _print_cost(workspace, params, checks.splits, stale, checks.server_speed)
+    if stale := stale_stages(workspace):
+        _print_cost(estimate_cost(workspace, params, splits, stale, checks.server_speed), workspace)
     else:
         print("\nNo stage is stale, so the next run has nothing to compute.")
-    warn_of_few(len(checks.splits.problems["validation"]), checks.splits.labelled["validation"], params)
+    warn_of_few(len(splits.problems["validation"]), splits.labelled["validation"], params)
 
 
-def show(state: str, name: str, finding: str) -> None:
-    clear_line()
-    print(f"{state:<6}{name:<10}{finding}", flush=True)
-
-
-def _plan_for(gpus: Gpus, workspace: Workspace, assignments: Sequence[str]) -> None:
-    """The cards are only supposed, and so are the settings: one that was tried must not reach the next run."""
-    document = read_document(workspace.params_file)
-    for assignment in assignments:
-        assign(document, assignment)
-    params = refuse_conflicts(validate(document, workspace.root))
+def plan_for(named: str, assignments: Sequence[str]) -> None:
+    """The GPUs are only supposed, and so are the settings: one that was tried must not reach the next run."""
+    gpus, workspace = Gpus.named(named), Workspace.current()
+    params = refuse_conflicts(validate(read_document(workspace.params_file), workspace.root, assignments))
     if assignments:
         note("With --gpus, --set only tries a setting out. `prmflow run --set` keeps it.")
     start_lock(workspace.root)
-    if _print_plan(plan_for_named(params, gpus, local_models(params))):
+    if _print_plan(plan_for_named(params, gpus)):
         raise InputError(f"A run would not fit {gpus}. Mend what is marked FAIL, and check again.")
 
 
-def _print_plan(plan: Plan) -> list[InputError]:
-    """Returns the refusals."""
+def self_test() -> None:
+    from prmflow.doctor.self_test import run_self_test
+
+    async def failures() -> list[Exception]:
+        return [error async for finding in run_self_test(Workspace.find()) for error in _print_findings([finding])]
+
+    _print_findings([("hardware", describe_hardware())])
+    if asyncio.run(failures()):
+        raise RunError("A run would fail on this machine. Mend what is marked FAIL, and test again.")
+    print("\nAll passed. The speeds are those of a tiny model, and serve to compare machines.")
+
+
+def _print_findings(findings: Iterable[Finding]) -> list[Exception]:
+    """Returns the failures."""
+    failures = []
+    for name, finding in findings:
+        clear_line()
+        print(f"{'ok' if isinstance(finding, str) else 'FAIL':<6}{name:<10}{finding}", flush=True)
+        if not isinstance(finding, str):
+            failures.append(finding)
+    return failures
+
+
+def _print_plan(plan: Plan) -> list[Exception]:
     findings = list(plan.findings())
     print(f"The plan for {plan.gpus}. Memory is estimated from the models' configs.")
-    for name, finding in findings:
-        show("FAIL" if isinstance(finding, InputError) else "ok", name, str(finding))
-    return [finding for _, finding in findings if isinstance(finding, InputError)]
+    return _print_findings(findings)
 
 
-def _print_cost(workspace: Workspace, params: Params, splits: Splits, stale: list[str], speed: float | None) -> None:
-    work = estimate.count_work(workspace, params, splits, stale)
-    sampling = 0.0
-    if work.sampled_tokens:
-        cards = max(present_gpus().count, 1) if params.runtime.engine == "vllm" else 1
-        sampling = work.sampled_tokens / (speed or estimate.local_sampling_speed(policy_source(params.policy), cards))
-    training, scoring = estimate.model_seconds(work, params)
-    stays, passing = estimate.disk_bytes(work, params)
-    if not set(stale) & set(repro.STAGES[: repro.STAGES.index("train") + 1]):
-        training, stays, passing = 0, 0, 0
-    free = shutil.disk_usage(workspace.root).free
-    times = {
-        "sampling": sampling,
-        "training": training,
-        "scoring": scoring,
-        "starting and registering": STARTUP_SECONDS,
-    }
-    costs = {
+def _print_cost(cost: Cost, workspace: Workspace) -> None:
+    work, free = cost.work, shutil.disk_usage(workspace.root).free
+    times = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in cost.seconds.items())
+    lines = {
         "rollouts": f"{work.solutions} new ({work.stored_solutions} are stored), up to {work.most_probes} to annotate",
-        "tokens": f"{work.sampled_tokens:,.0f} sampled, {work.trained_tokens * bool(training):,.0f} trained on",
-        "time": f"{_span(sum(times.values()))}: " + ", ".join(f"{name} {_span(each)}" for name, each in times.items()),
-        "disk": f"{decimal(stays)}, and up to {decimal(passing)} more while training; {decimal(free)} are free",
+        "tokens": f"{work.sampled_tokens:,.0f} sampled, {work.trained_tokens:,.0f} trained on",
+        "time": f"{_duration(sum(cost.seconds.values()))}: {times}",
+        "disk": f"{decimal(cost.kept_bytes)}, and up to {decimal(cost.temporary_bytes)} more while training; "
+        f"{decimal(free)} are free",
     }
-    print("\n".join(["", "The next run, roughly:", *(f"  {name:<10}{cost}" for name, cost in costs.items())]))
-    if stays + passing > free:
+    print("\n".join(["", "The next run, roughly:", *(f"  {name:<10}{line}" for name, line in lines.items())]))
+    if cost.kept_bytes + cost.temporary_bytes > free:
         print("warning: the disk may run out. Free some space, as with `prmflow gc`.")
 
 
-def _span(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

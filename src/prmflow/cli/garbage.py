@@ -1,17 +1,12 @@
 """`prmflow gc`."""
 
-import json
-
 from rich.filesize import decimal
 
-from prmflow.config.params import Params
 from prmflow.core.files import size_of
 from prmflow.pipeline.dvc.recovery import recover
-from prmflow.pipeline.dvc.repro import stages_in
-from prmflow.pipeline.garbage import old_checkpoints, old_features, old_outputs, old_samples
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
-from prmflow.registry.garbage import old_weights, spared_versions
+from prmflow.registry.garbage import find_garbage
 
 
 def collect_garbage(dry_run: bool, rollbacks: int | None) -> None:
@@ -20,18 +15,7 @@ def collect_garbage(dry_run: bool, rollbacks: int | None) -> None:
     with workspace.locked(), open_registry(workspace, params.registry.name) as registry:
         if not dry_run:
             recover(workspace)
-        spared, locks = spared_versions(registry, rollbacks), []
-        for version in spared:
-            with registry.record(version, "dvc.lock") as file:
-                locks.append(stages_in(file.read_text(encoding="utf-8")))
-        in_use = [params, *(Params(**json.loads(version.tags["prmflow.params"])) for version in spared)]
-        garbage = [
-            *old_checkpoints(workspace),
-            *old_samples(workspace, in_use),
-            *old_features(workspace, params),
-            *old_outputs(workspace, locks),
-            *old_weights(registry, rollbacks),
-        ]
+        garbage, spared = find_garbage(registry, workspace, params, rollbacks)
         for each in garbage:
             if not dry_run:
                 each.free()

@@ -23,7 +23,7 @@ def doctor(
     gpus: Annotated[
         str | None,
         typer.Option(
-            metavar="NxGB", help="Only print the plan for these cards, such as 8x80GB. --set then writes nothing."
+            metavar="NxGB", help="Only print the plan for these GPUs, such as 8x80GB. --set then writes nothing."
         ),
     ] = None,
     test: Annotated[
@@ -33,14 +33,14 @@ def doctor(
     """Check the set-up, plan the use of the GPUs, and estimate the next run's cost."""
     if test and (assignments or gpus is not None):
         raise InputError("--test tries this machine as it is. Give --gpus and --set in a call of their own.")
+    from prmflow.cli import doctor
+
     if test:
-        from prmflow.cli.selftest import self_test
-
-        self_test()
+        doctor.self_test()
+    elif gpus is not None:
+        doctor.plan_for(gpus, assignments or [])
     else:
-        from prmflow.cli import doctor
-
-        doctor.doctor(assignments or [], gpus)
+        doctor.doctor(assignments or [])
 
 
 @operations.command()
@@ -85,10 +85,11 @@ def serve(
     precision: Precision = None,
 ) -> None:
     """Score and rerank over HTTP. An alias is followed, and a version stays."""
-    from prmflow.cli import scoring, serving
+    from prmflow.cli import scoring
+    from prmflow.serving import server
 
-    options = serving.Options(host, port, api_key_variable, poll, max_bytes, max_tokens)
-    serving.serve(scoring.choose(model, layout, step_tag, precision, engine), options)
+    options = server.Options(host, port, api_key_variable, poll, max_bytes, max_tokens)
+    server.serve(scoring.choose(model, layout, step_tag, precision, engine), options)
 
 
 @operations.command()

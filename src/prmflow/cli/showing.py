@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prmflow.cli.conversion import report_skipped
-from prmflow.config.document import assign, validate
+from prmflow.config.document import validate
 from prmflow.core.files import Record
 from prmflow.core.problem import LOGGED
 from prmflow.core.progress import note
@@ -22,9 +22,7 @@ SHOWN, LISTED = 5, 50
 def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
     workspace = Workspace.find()
     document = params_of(workspace).model_dump(include={"domain", "code", "prepare"})
-    for assignment in assignments:
-        assign(document, assignment)
-    domain = get_domain(params := validate(document, workspace.root if workspace else None))
+    domain = get_domain(params := validate(document, workspace.root if workspace else None, assignments))
     sources = [read_file(file, params.prepare) for file in problem_files(path)]
     collection = read_sources(sources, params.prepare, domain, path)
 

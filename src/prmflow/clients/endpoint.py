@@ -15,7 +15,7 @@ from prmflow.config.runtime import Runtime
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import beat, count_tokens
-from prmflow.inference.pins import hold
+from prmflow.inference.pins import check_pin
 from prmflow.inference.source import ModelSource
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -28,13 +28,13 @@ LIMITS_A_REQUEST = 20
 """After this many times runtime.request_seconds a request counts as lost, though the server works for others."""
 
 
-class RefusalError(InputError):
+class RefusedRequestError(InputError):
     def __init__(self, url: str, cause: str, remedy: str) -> None:
         self.cause, self.refusal = cause, f"{url} refused a request ({cause})."
         super().__init__(f"{self.refusal} {remedy}")
 
 
-class PassingError(Exception):
+class TransientError(Exception):
     def __init__(self, cause: str, pause: float = 0.0) -> None:
         super().__init__(cause)
         self.pause = pause
@@ -52,7 +52,7 @@ class Models(BaseModel):
     data: list[Model]
 
 
-class Keys(NamedTuple):
+class ParameterNames(NamedTuple):
     """The parameters that a message should send the user to."""
 
     urls: str = "runtime.urls"
@@ -60,7 +60,9 @@ class Keys(NamedTuple):
 
 
 class Endpoint:
-    def __init__(self, url: str, session: aiohttp.ClientSession, model: ModelSource, runtime: Runtime, keys: Keys):
+    def __init__(
+        self, url: str, session: aiohttp.ClientSession, model: ModelSource, runtime: Runtime, keys: ParameterNames
+    ):
         self.url = url.rstrip("/").removesuffix("/v1")
         self.name: str | None = None
         """Under which it serves the model. None until it is checked, and after a failure: it may have restarted."""
@@ -80,7 +82,7 @@ class Endpoint:
                 f"is {model.name}. Change that or {self._keys.urls}: samples are stored under the model's name."
             )
         if self._runtime.urls and entry.root:
-            hold(model, "served from", entry.root)
+            check_pin(model, "served from", entry.root)
         self.is_vllm = entry.owned_by == "vllm"
         self._generated = await self._generated_tokens()
         if (ranks := sorted(self._generated)) != self._replicas.ranks:
@@ -114,9 +116,9 @@ class Endpoint:
                     self._progress()
             now = time.monotonic()
             if not call.done() and now - max(sent_at, self._progressed_at) > limit:
-                raise PassingError(f"it showed no progress for {limit} s") from TimeoutError()
+                raise TransientError(f"it showed no progress for {limit} s") from TimeoutError()
             if not call.done() and now - sent_at > LIMITS_A_REQUEST * limit:
-                raise PassingError(f"a request had no answer after {now - sent_at:.0f} s")
+                raise TransientError(f"a request had no answer after {now - sent_at:.0f} s")
 
     def _progress(self) -> None:
         self._progressed_at = time.monotonic()
@@ -146,16 +148,16 @@ class Endpoint:
                     return _whole(await response.json())
                 text = await response.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise PassingError(str(error) or type(error).__name__) from error
+            raise TransientError(str(error) or type(error).__name__) from error
         # A server may quote the request that it refuses.
         cause = f"status {response.status}, {(text.replace(self._key, '...') if self._key else text)[:500]}"
         if response.status in (401, 403):
             raise InputError(f"{url} refused the key. Name its variable in {self._keys.variable}.")
         if response.status < 500 and response.status not in (408, 429):
-            raise RefusalError(url, cause, self._remedy(route, cause))
+            raise RefusedRequestError(url, cause, self._remedy(route, cause))
         with suppress(KeyError, ValueError):
-            raise PassingError(cause, float(response.headers["Retry-After"]))
-        raise PassingError(cause)
+            raise TransientError(cause, float(response.headers["Retry-After"]))
+        raise TransientError(cause)
 
     def _remedy(self, route: str, cause: str) -> str:
         section = self._model.parameter.rpartition(".")[0]
@@ -176,7 +178,7 @@ def key_in(variable: str | None, parameter: str) -> str | None:
 
 def _whole(reply: Any) -> Record:
     if not isinstance(reply, dict) or reply.get("error"):
-        raise PassingError("status 200 with no result")
+        raise TransientError("status 200 with no result")
     return reply
 
 
@@ -186,4 +188,4 @@ def validated(schema: type[Schema], reply: Record) -> Schema:
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
-        raise PassingError(f"its reply has {first['input']!r:.60} at {place}: {first['msg']}") from None
+        raise TransientError(f"its reply has {first['input']!r:.60} at {place}: {first['msg']}") from None

@@ -9,7 +9,7 @@ from typing import Any
 
 import aiohttp
 
-from prmflow.clients.endpoint import Endpoint, Keys, PassingError
+from prmflow.clients.endpoint import Endpoint, ParameterNames, TransientError
 from prmflow.config.runtime import Runtime
 from prmflow.core.errors import RunError
 from prmflow.core.files import Record, digest
@@ -35,7 +35,9 @@ class _Server:
 
 
 class ServerPool:
-    def __init__(self, session: aiohttp.ClientSession, model: ModelSource, runtime: Runtime, keys: Keys) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, model: ModelSource, runtime: Runtime, keys: ParameterNames
+    ) -> None:
         self._session, self._model, self._runtime, self._keys = session, model, runtime, keys
         self._servers: list[_Server] = []
 
@@ -46,7 +48,7 @@ class ServerPool:
         while True:
             results = await asyncio.gather(*(each.endpoint.check() for each in self._servers), return_exceptions=True)
             failed = [(server, error) for server, error in zip(self._servers, results, strict=True) if error]
-            if refusal := next((error for _, error in failed if not isinstance(error, PassingError)), None):
+            if refusal := next((error for _, error in failed if not isinstance(error, TransientError)), None):
                 raise refusal
             if len(failed) < len(urls):
                 break
@@ -70,7 +72,7 @@ class ServerPool:
             server = self._server_for(family)
             try:
                 reply = read(await server.endpoint.post(route, body, family))
-            except PassingError as error:
+            except TransientError as error:
                 server.endpoint.name, failures = None, failures + 1
                 deadline = deadline or time.monotonic() + self._runtime.retry_seconds
                 if failures >= FAILURES_BEFORE_MOVING or server.is_lost or isinstance(error.__cause__, TimeoutError):

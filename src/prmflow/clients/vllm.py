@@ -18,7 +18,7 @@ from prmflow.core.processes import command_words, free_port, supervised, with_ow
 from prmflow.core.progress import beat, clock, note
 from prmflow.inference.gpus import visible_ids
 from prmflow.inference.source import ModelSource
-from prmflow.planning.serving import Serving
+from prmflow.planning.serving import VllmLayout
 
 LOG_LINES = 10
 CPU_FLAGS = {
@@ -43,13 +43,13 @@ def server_command(runtime: Runtime, model: ModelSource) -> list[str]:
 
 @asynccontextmanager
 async def vllm_server(
-    words: list[str], runtime: Runtime, session: aiohttp.ClientSession, serving: Serving | None = None
+    words: list[str], runtime: Runtime, session: aiohttp.ClientSession, serving: VllmLayout | None = None
 ) -> AsyncIterator[str]:
     """Yields the server's URL once it is healthy."""
     port, started, env = free_port(), time.monotonic(), with_own_python()
     if serving:
         words, ids = [*words, *serving.flags], visible_ids()
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(ids[card] for card in serving.cards)
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(ids[device] for device in serving.devices)
     command, url = [*words, "--host", "127.0.0.1", "--port", str(port)], f"http://127.0.0.1:{port}"
     with (
         tempfile.NamedTemporaryFile(prefix="prmflow-vllm-", suffix=".log", delete=False) as log,

@@ -2,7 +2,7 @@
 
 import difflib
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +82,10 @@ def assign(document: Document, assignment: str) -> None:
     document[name] = value
 
 
-def validate(document: Mapping[str, Any], workspace: Path | None = None) -> Params:
-    """Checks each value by itself. `pipeline.conflicts` checks that they fit together."""
+def validate(document: Document, workspace: Path | None = None, assignments: Iterable[str] = ()) -> Params:
+    """Applies `assignments` to `document`, and checks each value. `pipeline.conflicts` checks them together."""
+    for assignment in assignments:
+        assign(document, assignment)
     try:
         return Params.model_validate(document).in_workspace(workspace)
     except ValidationError as error:

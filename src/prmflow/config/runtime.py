@@ -46,7 +46,7 @@ class Runtime(Section):
     processes: PositiveInt | None = None
     """Processes that train or score on this machine; null is one per GPU, or one on a CPU."""
     offload: Literal["auto", "none", "optimizer", "all"] = "auto"
-    """What ZeRO-3 keeps in the machine's memory and not on the cards; `auto` is as little as fits."""
+    """What ZeRO-3 keeps in the machine's memory and not on the GPUs; `auto` is as little as fits."""
     launcher: Name | None = None
     """Starts training on several nodes: a command that ends in `torchrun` and its flags. `$NAME` is expanded."""
     checkpoint_seconds: NonNegative = 600.0

@@ -75,7 +75,7 @@ class Train(Section):
     gradient_checkpointing: bool = False
     """Recompute activations to save memory."""
     zero_stage: Literal["auto", 0, 1, 2, 3] = 0
-    """DeepSpeed's ZeRO stage; `auto` is the fastest that fits the cards."""
+    """DeepSpeed's ZeRO stage; `auto` is the fastest that fits the GPUs."""
     precision: Literal["auto", "bf16", "fp32", "int8"] = "auto"
     """`auto` is int8 for a frozen backbone on x86 without AMX; otherwise bf16 if the hardware has it, or fp32."""
     seed: NonNegativeInt = 0

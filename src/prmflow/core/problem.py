@@ -37,7 +37,7 @@ class Problem:
     @property
     def quoted(self) -> str:
         """For a message: enough of the question to find it by."""
-        return repr(self.question[:QUOTED_CHARACTERS] + "..." * (len(self.question) > QUOTED_CHARACTERS))
+        return repr(self.question[:QUOTED_CHARACTERS] + ("..." if len(self.question) > QUOTED_CHARACTERS else ""))
 
     @property
     def wording(self) -> list[str]:

@@ -66,9 +66,9 @@ def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Po
     """Starts a process. It and all its descendants end when the block is left, or this process is killed."""
     with subprocess.Popen(
         [sys.executable, "-m", "prmflow.core.supervisor", *command], stdin=subprocess.PIPE, **options
-    ) as keeper:
+    ) as supervisor:
         try:
-            yield keeper
+            yield supervisor
         finally:
-            keeper.terminate()
-            keeper.wait()
+            supervisor.terminate()
+            supervisor.wait()

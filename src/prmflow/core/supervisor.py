@@ -20,7 +20,7 @@ GRACE_SECONDS = 10
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def keep(command: list[str]) -> int:
+def supervise(command: list[str]) -> int:
     if sys.platform == "linux":  # Orphans become this process's children, so that they can still be found.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     dismissed = threading.Event()
@@ -58,4 +58,4 @@ def _end_descendants() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1:]))
+    sys.exit(supervise(sys.argv[1:]))

@@ -24,7 +24,7 @@ HELD_OUT_FOLDER = "held_out"
 TOKEN = re.compile(r"\d+(?:\.\d+)?|\w+|[^\w\s.,?]")
 
 
-class Copy(NamedTuple):
+class SourceRow(NamedTuple):
     """One row's problem."""
 
     problem: Problem
@@ -46,7 +46,7 @@ class Collection:
     held_out: dict[str, "Collection"] = field(default_factory=dict)
     """The extra evaluation sets, by name."""
     duplicates: int = 0
-    copies: list[list[Copy]] = field(default_factory=list)
+    copies: list[list[SourceRow]] = field(default_factory=list)
     """For each problem, the rows that gave it."""
     skipped: list[dict[str, str]] = field(default_factory=list)
 
@@ -98,7 +98,7 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Prob
             continue
         for problem, row in domain.read_problems(source, params, collection.skipped):
             copies[" ".join(TOKEN.findall(problem.question.casefold()))].append(
-                Copy(problem, row.where, next(places), row.in_test_split)
+                SourceRow(problem, row.where, next(places), row.in_test_split)
             )
     for group in copies.values():
         _add_once(group, collection, domain)
@@ -109,7 +109,7 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Prob
     return collection
 
 
-def _add_once(copies: list[Copy], collection: Collection, domain: ProblemReader) -> None:
+def _add_once(copies: list[SourceRow], collection: Collection, domain: ProblemReader) -> None:
     problems = [each.problem for each in copies]
     answered = [each for each in problems if each.answer]
     problem = (answered or problems)[0]

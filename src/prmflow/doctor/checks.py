@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Iterator
 
 import psutil
 from joblib import cpu_count
@@ -11,7 +12,7 @@ from rich.filesize import decimal
 from prmflow.annotators.annotator import get_annotator
 from prmflow.clients.vllm import server_command
 from prmflow.config.params import Params
-from prmflow.core.errors import InputError, without_credentials
+from prmflow.core.errors import InputError, RunError, without_credentials
 from prmflow.core.problem import Problem
 from prmflow.core.progress import listed
 from prmflow.core.tree import ROOT
@@ -30,6 +31,9 @@ from prmflow.rollout.sampler import open_policy
 
 TRIAL_SECONDS = 120
 
+Finding = tuple[str, str | Exception]
+"""A check's name, and what it saw or why it failed."""
+
 
 def describe_hardware() -> str:
     import torch
@@ -38,8 +42,8 @@ def describe_hardware() -> str:
 
     gpus = present_gpus()
     machine = f"{cpu_count()} cores, {decimal(psutil.virtual_memory().total)} of memory"
-    cards = f"{gpus} ({torch.cuda.get_device_name()})" if gpus.count else gpus
-    return f"{machine}, {cards}, {'BF16' if has_bf16() else 'no BF16, so models run in fp32 or int8, and slower'}"
+    devices = f"{gpus} ({torch.cuda.get_device_name()})" if gpus.count else gpus
+    return f"{machine}, {devices}, {'BF16' if has_bf16() else 'no BF16, so models run in fp32 or int8, and slower'}"
 
 
 class Doctor:
@@ -49,6 +53,15 @@ class Doctor:
         self.server_speed: float | None = None
         """Tokens a second, where the policy is behind URLs."""
 
+    def findings(self) -> Iterator[Finding]:
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        for name in ("hardware", "data", "models", "policy", "judge", "mlflow", "prefect", "remote"):
+            try:
+                if finding := getattr(self, name)():
+                    yield name, finding
+            except RunError as error:
+                yield name, error
+
     def hardware(self) -> str:
         return describe_hardware()
 
@@ -57,11 +70,9 @@ class Doctor:
         self.splits = split(collection, self._params.prepare)
         labels = sum(len(tree.labels) for trees in self.splits.labelled.values() for tree in trees)
         others = listed({"imported_labels": labels, "unusable_rows": len(collection.skipped)})
-        return (
-            f"{listed({name: len(own) for name, own in self.splits.problems.items()}) or 'no'} problems"
-            + f"; {others}" * bool(others)
-            + ", which `prmflow data show FILE` lists" * bool(collection.skipped)
-        )
+        found = f"{listed({name: len(own) for name, own in self.splits.problems.items()}) or 'no'} problems"
+        found += f"; {others}" if others else ""
+        return f"{found}, which `prmflow data show FILE` lists" if collection.skipped else found
 
     def models(self) -> str:
         check_models(self._workspace, self._params)
@@ -111,7 +122,7 @@ class Doctor:
                     f"Prefect has no block {slug}. Create it there, or take it out of runtime.notify."
                 ) from None
         place = "the configured server answers" if is_configured else "a server of the workspace's own"
-        return place + f"; notifies {', '.join(blocks)}" * bool(blocks)
+        return f"{place}; notifies {', '.join(blocks)}" if blocks else place
 
     def remote(self) -> str:
         if not (options := remote.default_remote(self._workspace)):

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 from transformers.utils import logging
 
-# vLLM's kernels need heads of 64 or more, and eight of them can be split over eight cards.
+# vLLM's kernels need heads of 64 or more, and eight of them can be split over eight GPUs.
 SIZES = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 2}
 LAYERS, CONTEXT = 2, 131_072
 """The context is long enough for any --max-model-len that a user's command may state."""

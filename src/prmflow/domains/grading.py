@@ -67,7 +67,7 @@ def _as_letter(answer: str, choices: Sequence[str], domain: "Domain") -> str:
     return matching[0] if len(matching) == 1 else named_option(answer) or answer
 
 
-class Timeouts:
+class GraderTimeouts:
     """A time-out is no verdict. Many of them would leave only the easy answers labelled."""
 
     def __init__(self, most_share: float) -> None:

@@ -1,4 +1,4 @@
-"""The cards of this machine, or of one that is only named."""
+"""The GPUs of this machine, or of one that is only named."""
 
 import os
 import re
@@ -24,15 +24,15 @@ NAMED = re.compile(r"(?i)([1-9]\d{0,2}) ?x ?([1-9]\d{0,3}(?:\.\d+)?) ?Gi?B?")
 class Gpus:
     count: int = 0
     memory: int = 0
-    """Bytes of the smallest card."""
+    """Bytes of the smallest GPU."""
     host_memory: int | None = None
     """Bytes of the machine, where that is known."""
 
     @classmethod
     def named(cls, name: str) -> Self:
         if not (parts := NAMED.fullmatch(name.strip())):
-            raise InputError(f"--gpus is {name!r:.40}. Give the number of cards and the memory of each, as in 8x80GB.")
-        # Cards of "80 GB" have a little more than this, so a plan for them holds on the real ones.
+            raise InputError(f"--gpus is {name!r:.40}. Give the number of GPUs and the memory of each, as in 8x80GB.")
+        # GPUs of "80 GB" have a little more than this, so a plan for them holds on the real ones.
         return cls(int(parts[1]), round(float(parts[2]) * GB))
 
     def __str__(self) -> str:
@@ -46,17 +46,17 @@ def present_gpus() -> Gpus:
 
     if cause := unusable_gpu():
         raise InputError(cause)
-    cards = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    sizes = [torch.cuda.get_device_properties(index).total_memory for index in cards]
+    devices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    sizes = [torch.cuda.get_device_properties(index).total_memory for index in devices]
     return Gpus(len(sizes), min(sizes, default=0), psutil.virtual_memory().total)
 
 
 @cache
 def unusable_gpu() -> str | None:
-    """The cause and the remedy, if the driver shows a card on which torch cannot run."""
+    """The cause and the remedy, if the driver shows a GPU on which torch cannot run."""
     import torch
 
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (cards := _driver_cards()):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (devices := _driver_gpus()):
         return None
     with warnings.catch_warnings(record=True) as caught:  # torch gives its reason only as a warning.
         warnings.simplefilter("always")
@@ -65,15 +65,15 @@ def unusable_gpu() -> str | None:
         return None
     build = f"is built for CUDA {torch.version.cuda}" if torch.version.cuda else "is built for CPUs only"
     return (
-        f"This machine has a GPU ({cards[0]}) that torch cannot use: torch {torch.__version__} {build}. "
+        f"This machine has a GPU ({devices[0]}) that torch cannot use: torch {torch.__version__} {build}. "
         + "".join(f"{str(each.message).partition(' (Triggered')[0]} " for each in caught[:1])
-        + "Install a torch that fits the card and its driver, or update the driver. To run on the CPU, set "
+        + "Install a torch that fits the GPU and its driver, or update the driver. To run on the CPU, set "
         'CUDA_VISIBLE_DEVICES="".'
     )
 
 
 def visible_ids() -> list[str]:
-    """What names each of this process's cards in a child's CUDA_VISIBLE_DEVICES."""
+    """What names each of this process's GPUs in a child's CUDA_VISIBLE_DEVICES."""
     import torch
 
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -81,17 +81,17 @@ def visible_ids() -> list[str]:
     return [str(index) for index in range(torch.cuda.device_count())]
 
 
-def _driver_cards() -> list[str]:
+def _driver_gpus() -> list[str]:
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     answer = subprocess.run(query, capture_output=True, text=True)
-    # A cluster's image has the program also on its nodes without a card.
+    # A cluster's image has the program also on its nodes without a GPU.
     return [] if answer.returncode else [line.replace(", ", ", driver ") for line in answer.stdout.splitlines()]
 
 
 def _has_kernels(architectures: list[str], capability: tuple[int, int]) -> bool:
-    """A build runs on later cards of the same major version, and its `compute_` code on any later card."""
+    """A build runs on later GPUs of the same major version, and its `compute_` code on any later GPU."""
     built = [re.fullmatch(r"(sm|compute)_(\d+)(\d)\w?", each) for each in architectures]
     versions = [(each[1], (int(each[2]), int(each[3]))) for each in built if each]
     return not versions or any(

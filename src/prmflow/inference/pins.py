@@ -28,14 +28,14 @@ def start_lock(root: Path) -> None:
 def pinned(source: ModelSource) -> ModelSource:
     """The model as it was first used."""
     if folder := source.folder:
-        hold(source, "files", _fingerprint(folder))
+        check_pin(source, "files", _fingerprint(folder))
         return source
     commit = _pins(source).get("commit")
     source_at_commit = replace(source, revision=commit or source.revision)
     source_at_commit.check()
     # The Hub's cache keeps each file in a folder that is named after its commit.
     commit = Path(str(source_at_commit.file("config.json"))).parent.name
-    hold(source, "commit", commit)
+    check_pin(source, "commit", commit)
     return replace(source, revision=commit)
 
 
@@ -43,7 +43,7 @@ def pinned_backbone(params: Train) -> Train:
     return params.model_copy(update={"revision": pinned(backbone_source(params)).revision})
 
 
-def hold(source: ModelSource, kind: str, found: str) -> None:
+def check_pin(source: ModelSource, kind: str, found: str) -> None:
     """Records what was `found` behind a name, or insists that it is what was recorded."""
     if (lock := _lock(source)) is None:
         return

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from prmflow.inference.attention import Attend, Scaling, attending, blocking, masked_attention, without_cudnn
 from prmflow.inference.limits import CACHE_BYTES, KEYS_PER_PASS, RUN_TOKENS, TOKENS_PER_PASS
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.inference.token_cache import CachedSequence, TokenCache
 from prmflow.inference.token_cache import Tokens as Tokens
 from prmflow.inference.token_cache import shared_length as shared_length
@@ -48,7 +48,7 @@ class PrefixReader:
     def __init__(self, model: Any, preamble: Tokens = (), cache_bytes: int = CACHE_BYTES) -> None:
         """`preamble` is the prefix that most sequences share, such as the system prompt. It is never evicted."""
         self.model, self.tokens_read, self._preamble = model, 0, preamble
-        slot_bytes = Shape.of_model(model).slot_numbers * model.dtype.itemsize
+        slot_bytes = ModelShape.of_model(model).slot_numbers * model.dtype.itemsize
         self._allocate(max(min(cache_bytes // slot_bytes, MAX_SLOTS), len(preamble)))
 
     @property
@@ -72,7 +72,7 @@ class PrefixReader:
                 yield from pending
                 self._cache.release()
                 pending, runs = [], []
-            pending.append(sequence := self._cache.hold(family, tokens, cached))
+            pending.append(sequence := self._cache.check_pin(family, tokens, cached))
             starts = range(len(cached), len(tokens), RUN_TOKENS)
             runs += [Run(sequence, start, min(start + RUN_TOKENS, len(tokens))) for start in starts]
         self._compute(runs)
@@ -93,7 +93,7 @@ class PrefixReader:
         """For each layer: [slots, 2, key heads, head size]."""
         self._hidden = torch.empty(0)
         if self._preamble:
-            sequence = self._cache.hold(None, self._preamble, self._cache.longest_prefix(None, ()))
+            sequence = self._cache.check_pin(None, self._preamble, self._cache.longest_prefix(None, ()))
             self._compute([Run(sequence, 0, len(self._preamble))])
             self._cache.keep_as_preamble(sequence)
 

@@ -7,7 +7,7 @@ from prmflow.inference.source import ModelSource
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     body: int
     """The weights that a reward model keeps: all but a language model's own head."""
     embeddings: int

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 import torch
@@ -15,16 +15,19 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
 from prmflow.data.labels.solutions import merged
 from prmflow.data.splits import Splits
+from prmflow.inference.gpus import present_gpus
 from prmflow.inference.hardware import device, has_bf16
 from prmflow.inference.pins import pinned
 from prmflow.inference.precision import resolved
 from prmflow.inference.quantization import Int8Linear
-from prmflow.inference.shape import Shape
-from prmflow.inference.source import ModelSource, backbone_source
+from prmflow.inference.shape import ModelShape
+from prmflow.inference.source import ModelSource, backbone_source, policy_source
+from prmflow.pipeline.plan import BEFORE_TRAINING
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.journal import Journal
 from prmflow.rollout.sampler import open_journal
 
+STARTUP_SECONDS = 120
 CHARACTERS_PER_TOKEN = 3.5
 MIXED_SHARE = 0.6
 """Of problems that pass the question filter, when nothing is known of the policy."""
@@ -47,6 +50,27 @@ class Work:
     sampled_tokens: float
     trained_tokens: float
     scored_tokens: float
+
+
+@dataclass(frozen=True)
+class Cost:
+    work: Work
+    seconds: dict[str, float]
+    kept_bytes: int
+    temporary_bytes: int
+
+
+def estimate_cost(
+    workspace: Workspace, params: Params, splits: Splits, stale: Collection[str], server_speed: float | None
+) -> Cost:
+    work = count_work(workspace, params, splits, stale)
+    disk = disk_bytes(work, params)
+    if BEFORE_TRAINING.isdisjoint(stale):
+        work, disk = replace(work, trained_tokens=0), (0, 0)
+    sampling = work.sampled_tokens / (server_speed or _sampling_speed(params)) if work.sampled_tokens else 0
+    training, scoring = model_seconds(work, params)
+    seconds = {"sampling": sampling, "training": training, "scoring": scoring}
+    return Cost(work, seconds | {"starting and registering": STARTUP_SECONDS}, *disk)
 
 
 def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Collection[str]) -> Work:
@@ -90,9 +114,12 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     )
 
 
-def local_sampling_speed(source: ModelSource, cards: int) -> float:
-    """Tokens a second. A token costs two operations for each weight."""
-    return cards * SAMPLING_EFFICIENCY * _operations_a_second(_bf16_if(True)) / (2 * _weights(source))
+def _sampling_speed(params: Params) -> float:
+    """Tokens a second on this machine. A token costs two operations for each weight."""
+    gpus = max(present_gpus().count, 1) if params.runtime.engine == "vllm" else 1
+    return (
+        gpus * SAMPLING_EFFICIENCY * _operations_a_second(_bf16_if(True)) / (2 * _weights(policy_source(params.policy)))
+    )
 
 
 def model_seconds(work: Work, params: Params) -> tuple[float, float]:
@@ -151,7 +178,7 @@ def _held_out_tokens(problems: Mapping[str, list[Problem]], samples: Mapping[str
 
 
 def _weights(source: ModelSource) -> int:
-    shape = Shape.of_source(pinned(source))
+    shape = ModelShape.of_source(pinned(source))
     return shape.weights if shape else 1  # One that only vLLM knows. Its sampling is then left out of the estimate.
 
 

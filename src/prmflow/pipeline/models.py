@@ -14,8 +14,8 @@ from prmflow.inference.pins import pinned
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.needs import labeller_sources
 from prmflow.pipeline.placement import local_plan, serving_beside
-from prmflow.planning.places import Places
-from prmflow.planning.serving import Serving
+from prmflow.planning.scorers import Placement
+from prmflow.planning.serving import VllmLayout
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.protocol import Backend
 from prmflow.rollout.judge import ChatJudge, open_judge
@@ -26,7 +26,7 @@ from prmflow.search.turns import coordinated
 
 
 def open_sampler(
-    params: Params, journals: Path | None = None, serving: Serving | None = None
+    params: Params, journals: Path | None = None, serving: VllmLayout | None = None
 ) -> AbstractAsyncContextManager[Sampler]:
     return open_policy(params.policy, get_domain(params), params.runtime, journals, serving)
 
@@ -39,13 +39,15 @@ async def open_annotation_models(
     sources, scorers, serving = labeller_sources(params) if with_labellers else {}, {}, None
     async with AsyncExitStack() as stack:
         if sources:
-            sharing = local_plan(params).annotating()
-            serving = sharing.serving
+            colocation = local_plan(params).annotating()
+            serving = colocation.serving
         for role, source in sources.items():
             # A teacher is asked whether a step is wrong, and a neutral step is not.
             model, neutral = getattr(params.annotate, role), "positive" if role == "teacher" else None
             options = {"layout": model.layout, "step_tag": model.step_tag, "neutral": neutral}
-            scorers[role] = await stack.enter_async_context(_incremental(pinned(source), sharing.places, **options))
+            scorers[role] = await stack.enter_async_context(
+                _incremental(pinned(source), colocation.placement, **options)
+            )
         policy = await stack.enter_async_context(open_sampler(params, journals, serving))
         judge = await stack.enter_async_context(open_judge(params.annotate.judge, params.runtime, journals))
         yield Models(policy, policy.domain, scorers.get("teacher"), scorers.get("select"), judge), policy, judge
@@ -54,13 +56,13 @@ async def open_annotation_models(
 @asynccontextmanager
 async def open_search_models(params: Params, model: Path, journals: Path | None) -> AsyncIterator[SearchModels]:
     source, domain = ModelSource(str(model), "main", "the model"), get_domain(params)
-    sharing, settings = local_plan(params).searching(source), params.search.applied_to(params.policy)
+    colocation, settings = local_plan(params).searching(source), params.search.applied_to(params.policy)
     async with (
         # A search's samples already depend on their batch, so its scores may too.
-        _incremental(source, sharing.places, fast=True) as scorer,
-        open_policy(settings, domain, params.runtime, journals, sharing.serving) as policy,
+        _incremental(source, colocation.placement, fast=True) as scorer,
+        open_policy(settings, domain, params.runtime, journals, colocation.serving) as policy,
     ):
-        yield SearchModels(*coordinated(policy, scorer, params.runtime, sharing.device), policy.greedy(), domain)
+        yield SearchModels(*coordinated(policy, scorer, params.runtime, colocation.device), policy.greedy(), domain)
 
 
 async def solve_question(question: str, backend: Backend, params: Params) -> Candidate | None:
@@ -71,8 +73,8 @@ async def solve_question(question: str, backend: Backend, params: Params) -> Can
         return (await run_search(Problem(question, answer=""), policy, Batcher(backend), search)).best
 
 
-def _incremental(source: ModelSource, places: Places, **options: Any) -> AbstractAsyncContextManager[Batcher]:
+def _incremental(source: ModelSource, placement: Placement, **options: Any) -> AbstractAsyncContextManager[Batcher]:
     from prmflow.reward.backends.local import load_incremental
     from prmflow.reward.backends.replicas import open_replicas
 
-    return open_replicas(partial(load_incremental, source, cache_bytes=places.cache_bytes, **options), places)
+    return open_replicas(partial(load_incremental, source, cache_bytes=placement.cache_bytes, **options), placement)

@@ -8,13 +8,13 @@ from prmflow.annotators.annotator import get_annotator
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.inference.gpus import GB, Gpus
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.inference.source import ModelSource, backbone_source, policy_source
 from prmflow.pipeline.needs import labeller_sources, needs_policy
 from prmflow.planning.memory import CUDA_BYTES, scoring_bytes
-from prmflow.planning.places import Sharing, plan_scoring, plan_sharing
-from prmflow.planning.serving import Serving, cards_named, plan_serving
-from prmflow.planning.training import Training, local_ranks
+from prmflow.planning.scorers import Colocation, plan_colocation, plan_scoring
+from prmflow.planning.serving import VllmLayout, gpus_named, plan_serving
+from prmflow.planning.training import TrainingPlan, local_ranks
 
 BEFORE_TRAINING = {"prepare", "generate@train", "annotate", "train"}
 
@@ -23,27 +23,27 @@ BEFORE_TRAINING = {"prepare", "generate@train", "annotate", "train"}
 class Plan:
     params: Params
     gpus: Gpus
-    shape_of: Callable[[ModelSource], Shape | None] = Shape.of_source
+    shape_of: Callable[[ModelSource], ModelShape | None] = ModelShape.of_source
     has_bf16: bool = True
 
-    def serving(self) -> Serving | None:
+    def serving(self) -> VllmLayout | None:
         return (
             plan_serving(self._policy, self.params.policy, self.params.runtime, self.gpus) if self.gpus.count else None
         )
 
-    def annotating(self) -> Sharing:
+    def annotating(self) -> Colocation:
         shapes = map(self.shape_of, labeller_sources(self.params).values()) if self.gpus.count else ()
-        return self.sharing(list(filter(None, shapes)), get_annotator(self.params.annotate).needs_rollouts)
+        return self.colocation(list(filter(None, shapes)), get_annotator(self.params.annotate).needs_rollouts)
 
-    def searching(self, model: ModelSource) -> Sharing:
+    def searching(self, model: ModelSource) -> Colocation:
         """`model` is the trained one, which is no model to pin."""
-        shape = Shape.of_source(model) if self.gpus.count else None
-        return self.sharing([shape.as_reward_model()] if shape else [])
+        shape = ModelShape.of_source(model) if self.gpus.count else None
+        return self.colocation([shape.as_reward_model()] if shape else [])
 
-    def sharing(self, scorers: list[Shape], samples: bool = True) -> Sharing:
+    def colocation(self, scorers: list[ModelShape], samples: bool = True) -> Colocation:
         samples = samples and not self.params.runtime.urls
         policy = self._policy if samples and self.gpus.count else None
-        return plan_sharing(
+        return plan_colocation(
             scorers, 2 if self.has_bf16 else 4, policy, self.params.policy, self.params.runtime, self.gpus, samples
         )
 
@@ -65,11 +65,11 @@ class Plan:
                 yield name, refusal
 
     @cached_property
-    def _policy(self) -> Shape | None:
+    def _policy(self) -> ModelShape | None:
         return self.shape_of(policy_source(self.params.policy))
 
     @cached_property
-    def _backbone(self) -> Shape:
+    def _backbone(self) -> ModelShape:
         train = self.params.train
         if (shape := self.shape_of(backbone_source(train))) is None:
             raise InputError(f"transformers has no language model like {train.backbone}. Check train.backbone.")
@@ -83,10 +83,10 @@ class Plan:
             return str(self.serving() or "vLLM, as runtime.vllm_command places it")
         if self._policy and (need := scoring_bytes(self._policy, 2, 1024) + CUDA_BYTES) > gpus.memory:
             raise InputError(
-                f"The embedded engine holds {self.params.policy.model} on one card, which needs about {need / GB:.0f} "
+                f"The embedded engine holds {self.params.policy.model} on one GPU, which needs about {need / GB:.0f} "
                 f"GB, and there are {gpus}. Set runtime.engine to vllm, or policy.model to a smaller model."
             )
-        return "the embedded engine on card 0" + "; runtime.engine: vllm would use every card" * (gpus.count > 1)
+        return "the embedded engine on GPU 0" + ("; runtime.engine: vllm would use every GPU" if gpus.count > 1 else "")
 
     def _labelling(self) -> str:
         return _described(self.annotating())
@@ -98,21 +98,21 @@ class Plan:
         if params.mode == "frozen":
             return f"a head on the frozen backbone's features, from {self._scoring()}"
         ranks = local_ranks(runtime.processes, self.gpus)
-        training = Training(self._backbone, params, runtime.offload, self.gpus, ranks, self.has_bf16)
+        training = TrainingPlan(self._backbone, params, runtime.offload, self.gpus, ranks, self.has_bf16)
         need = training.need(zero := training.plan())
-        host = f", and {training.host_bytes(need) / GB:.0f} GB of the machine's memory" * bool(need.host)
-        return f"{cards_named(range(ranks))} under {zero}: about {need.card / GB:.0f} GB a card{host}"
+        host = f", and {training.host_bytes(need) / GB:.0f} GB of the machine's memory" if need.host else ""
+        return f"{gpus_named(range(ranks))} under {zero}: about {need.device / GB:.0f} GB a GPU{host}"
 
     def _scoring(self) -> str:
         train = self.params.train
         in_bf16 = self.has_bf16 and not (train.mode == "frozen" and train.precision == "fp32")
-        places = plan_scoring(self._backbone.as_reward_model(), 2 if in_bf16 else 4, self.params.runtime, self.gpus)
-        return f"a copy of the model on {'each of ' * (len(places.cards) > 1)}{places}"
+        placement = plan_scoring(self._backbone.as_reward_model(), 2 if in_bf16 else 4, self.params.runtime, self.gpus)
+        return f"a copy of the model on {'each of ' if len(placement.devices) > 1 else ''}{placement}"
 
     def _search(self) -> str:
-        return _described(self.sharing([self._backbone.as_reward_model()]))
+        return _described(self.colocation([self._backbone.as_reward_model()]))
 
 
-def _described(sharing: Sharing) -> str:
-    slow = ", which is slow" * sharing.places.is_on_cpu
-    return f"the scorer on {sharing.places}{slow}" + f"; {sharing.serving}" * bool(sharing.serving)
+def _described(colocation: Colocation) -> str:
+    slow = ", which is slow" if colocation.placement.is_on_cpu else ""
+    return f"the scorer on {colocation.placement}{slow}" + (f"; {colocation.serving}" if colocation.serving else "")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from prmflow.config.document import assign, read_document, validate, write_document
+from prmflow.config.document import read_document, validate, write_document
 from prmflow.config.params import Algorithms, Params
 from prmflow.data.sources import problem_files
 from prmflow.domains.loading import get_domain
@@ -23,9 +23,7 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
         for stage, version in Algorithms()
         if (document.get("algorithms") or {}).get(stage) != version
     ]
-    for assignment in (*assignments, *outdated):
-        assign(document, assignment)
-    params = refuse_conflicts(validate(document, workspace.root))
+    params = refuse_conflicts(validate(document, workspace.root, [*assignments, *outdated]))
     if params.prepare.data == "data":  # Git keeps no empty folder, and DVC wants each dependency to exist.
         (workspace.root / "data").mkdir(exist_ok=True)
     problem_files(workspace.root / params.prepare.data)

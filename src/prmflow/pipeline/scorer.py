@@ -13,7 +13,7 @@ from prmflow.config.training import Train
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.pins import pinned_backbone
 from prmflow.pipeline.workspace import Workspace
-from prmflow.planning.places import every_place
+from prmflow.planning.scorers import on_every_gpu
 from prmflow.reward.batcher import UNMERGED, Batcher
 from prmflow.reward.scores import ScoringConfig
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def own_scorer(workspace: Workspace, params: Params) -> AbstractAsyncContextManager[Batcher]:
-    return _on_every_gpu(own_model_loader(workspace, params), params.runtime)
+    return _open_batcher(own_model_loader(workspace, params), params.runtime)
 
 
 def own_model_loader(workspace: Workspace, params: Params) -> Callable[[], "Model"]:
@@ -33,13 +33,13 @@ def own_model_loader(workspace: Workspace, params: Params) -> Callable[[], "Mode
 
 
 def folder_scorer(folder: Path, params: Params) -> AbstractAsyncContextManager[Batcher]:
-    return _on_every_gpu(partial(_network, folder, params.evaluate.bf16), params.runtime)
+    return _open_batcher(partial(_network, folder, params.evaluate.bf16), params.runtime)
 
 
-def _on_every_gpu(load: Callable[[], "Model"], runtime: Runtime) -> AbstractAsyncContextManager[Batcher]:
+def _open_batcher(load: Callable[[], "Model"], runtime: Runtime) -> AbstractAsyncContextManager[Batcher]:
     from prmflow.reward.backends.replicas import open_replicas
 
-    return open_replicas(load, every_place(runtime, present_gpus()), UNMERGED)
+    return open_replicas(load, on_every_gpu(runtime, present_gpus()), UNMERGED)
 
 
 def _network(folder: Path, fast: bool) -> "Model":

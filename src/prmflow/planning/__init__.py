@@ -1,1 +1,1 @@
-"""What runs on which card. Each choice is a plain function of the hardware and the models' configs."""
+"""What runs on which GPU. Each choice is a plain function of the hardware and the models' configs."""

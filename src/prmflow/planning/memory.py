@@ -1,15 +1,15 @@
-"""How many bytes each kind of work takes. `tests/test_memory.py` holds these formulas against measured peaks."""
+"""How many bytes each kind of work takes. `tests/planning/test_memory.py` checks this against measured peaks."""
 
 from typing import Literal, NamedTuple
 
 from prmflow.config.training import Train
 from prmflow.inference.gpus import GB
 from prmflow.inference.limits import KEYS_PER_PASS, RUN_TOKENS, TOKENS_PER_PASS
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 
 FP32 = 4
 CUDA_BYTES = 1 * GB
-"""What a process takes on a card before its first tensor: the context, kernels and NCCL's buffers."""
+"""What a process takes on a GPU before its first tensor: the context, kernels and NCCL's buffers."""
 
 # DeepSpeed's defaults for these are 5e8 to 1e9 elements, and are allocated in full, whatever the model's size.
 BUCKET_ELEMENTS = 20_000_000
@@ -19,7 +19,7 @@ ALL_REDUCED_ELEMENTS = 500_000_000
 """Below ZeRO-2, DeepSpeed copies this many gradients at a time, and has no setting for it."""
 
 
-class Zero(NamedTuple):
+class ZeroConfig(NamedTuple):
     stage: int
     offload: Literal["none", "optimizer", "all"] = "none"
 
@@ -28,66 +28,68 @@ class Zero(NamedTuple):
         return f"ZeRO-{self.stage}{moved[self.offload]}"
 
 
-class Need(NamedTuple):
+class MemoryNeed(NamedTuple):
     """Of one rank."""
 
-    card: int
+    device: int
     host: int = 0
 
 
-def training_bytes(shape: Shape, params: Train, zero: Zero, ranks: int, tokens: int, number_bytes: int) -> Need:
+def training_bytes(
+    shape: ModelShape, params: Train, zero: ZeroConfig, ranks: int, tokens: int, number_bytes: int
+) -> MemoryNeed:
     """With `tokens` to a pass. `number_bytes` is 2 in bf16 and 4 in fp32."""
-    tunes = bool(params.tune_epochs)
-    held = shape.body + shape.head * tunes
-    trained = held - shape.embeddings * params.freeze_embeddings
+    head = shape.head if params.tune_epochs else 0  # Only supervised fine-tuning loads the language model's own.
+    held = shape.body + head
+    trained = held - shape.embeddings if params.freeze_embeddings else held
     if params.lora_rank:
-        trained = params.lora_rank * shape.linear_sides + shape.head * tunes
+        trained = params.lora_rank * shape.linear_sides + head
     weights, gradients = number_bytes * held, FP32 * trained
     # Adam's two moments, and an fp32 copy of the weights, which only plain fp32 training does without.
     optimizer = FP32 * trained * (2 if zero.stage == 0 else 3)
     passing = _activation_bytes(shape, params, tokens, number_bytes)
     all_reduced = FP32 * min(trained, ALL_REDUCED_ELEMENTS)
     if zero.stage == 0:
-        return Need(weights + gradients + optimizer + passing + all_reduced * (ranks > 1))
+        return MemoryNeed(weights + gradients + optimizer + passing + (all_reduced if ranks > 1 else 0))
     if zero.stage == 1:
         passing += number_bytes * trained + all_reduced
-        return Need(weights + gradients + optimizer // ranks + passing)
+        return MemoryNeed(weights + gradients + optimizer // ranks + passing)
     if zero.stage == 2:
-        return Need(weights + (gradients + optimizer) // ranks + passing)
+        return MemoryNeed(weights + (gradients + optimizer) // ranks + passing)
 
     passing += number_bytes * min(held, max(GATHERED_ELEMENTS, shape.embeddings))
     state = (gradients + optimizer) // ranks
     if zero.offload == "none":
-        return Need(weights // ranks + state + FP32 * min(trained // ranks, GATHERED_ELEMENTS) + passing)
+        return MemoryNeed(weights // ranks + state + FP32 * min(trained // ranks, GATHERED_ELEMENTS) + passing)
     host = state + gradients // ranks
     return (
-        Need(weights // ranks + passing, host)
+        MemoryNeed(weights // ranks + passing, host)
         if zero.offload == "optimizer"
-        else Need(passing, host + weights // ranks)
+        else MemoryNeed(passing, host + weights // ranks)
     )
 
 
-def scoring_bytes(shape: Shape, number_bytes: int, tokens: int = TOKENS_PER_PASS) -> int:
+def scoring_bytes(shape: ModelShape, number_bytes: int, tokens: int = TOKENS_PER_PASS) -> int:
     """Of a pass over whole trees. No layer's activations outlive the next."""
     return number_bytes * (shape.weights + tokens * (6 * shape.hidden + 3 * shape.intermediate))
 
 
-def live_scoring_bytes(shape: Shape, number_bytes: int) -> int:
+def live_scoring_bytes(shape: ModelShape, number_bytes: int) -> int:
     """Without its cache of prefixes. For each key of a pass there is a copy, a mask, and under a cap the products."""
     masks = RUN_TOKENS * (2 + shape.heads // shape.key_heads)
-    products = RUN_TOKENS * shape.heads * 4 * shape.is_capped
+    products = RUN_TOKENS * shape.heads * 4 if shape.is_capped else 0
     return scoring_bytes(shape, number_bytes) + number_bytes * KEYS_PER_PASS * (shape.kv_numbers + masks + products)
 
 
-def cached_tokens(shape: Shape, cards: int, bytes_a_card: float) -> int:
+def cached_tokens(shape: ModelShape, devices: int, bytes_a_gpu: float) -> int:
     """How many tokens' keys and values a server has room for beside its weights. Negative if those do not fit."""
-    copies = max(1, cards / shape.key_heads)
+    copies = max(1, devices / shape.key_heads)
     return int(
-        (cards * bytes_a_card - shape.stored_bytes * shape.weights) / (2 * shape.layers * shape.kv_numbers * copies)
+        (devices * bytes_a_gpu - shape.stored_bytes * shape.weights) / (2 * shape.layers * shape.kv_numbers * copies)
     )
 
 
-def _activation_bytes(shape: Shape, params: Train, tokens: int, number_bytes: int) -> int:
+def _activation_bytes(shape: ModelShape, params: Train, tokens: int, number_bytes: int) -> int:
     """What the backward pass keeps of each token, and what it works on at once."""
     norms = 2 * (FP32 + 2 * number_bytes) * shape.hidden
     attention = number_bytes * (2 * shape.heads * shape.head_size + 2 * shape.kv_numbers)
@@ -95,5 +97,5 @@ def _activation_bytes(shape: Shape, params: Train, tokens: int, number_bytes: in
         attention += (FP32 + 2 * number_bytes) * shape.heads * min(tokens, params.max_length)
     layer = norms + attention + number_bytes * 4 * shape.intermediate
     kept = shape.layers * number_bytes * shape.hidden + layer if params.gradient_checkpointing else shape.layers * layer
-    logits = (number_bytes + 3 * FP32) * shape.vocabulary * bool(params.tune_epochs)
+    logits = (number_bytes + 3 * FP32) * shape.vocabulary if params.tune_epochs else 0
     return tokens * (kept + layer // 2 + logits)

@@ -1,4 +1,4 @@
-"""The sizes of the presets' models, so that cards can be chosen before there is a network or a token for the Hub."""
+"""The sizes of the presets' models, so that GPUs can be chosen before there is a network or a token for the Hub."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""How vLLM is laid over the cards."""
+"""How vLLM is laid over the GPUs."""
 
 import argparse
 import shlex
@@ -8,19 +8,19 @@ from prmflow.config.runtime import Runtime
 from prmflow.config.sampling import Policy
 from prmflow.core.errors import InputError
 from prmflow.inference.gpus import GB, Gpus
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.planning.memory import cached_tokens
 
 SHARE = 0.9
-"""Of a card, for all that runs on it."""
+"""Of a GPU, for all that runs on it."""
 PROMPT_TOKENS = 1024
 FEWEST_SEQUENCES, ENOUGH_SEQUENCES = 2, 32
-"""Of full length, in a replica's cache. With fewer than enough, a replica is given more cards if there are any."""
+"""Of full length, in a replica's cache. With fewer than enough, a replica is given more GPUs if there are any."""
 PLACES_ITSELF = ("CUDA_VISIBLE_DEVICES=", "--config", "--pipeline-parallel-size", "-pp")
 
 
 @dataclass(frozen=True)
-class Stated:
+class VllmFlags:
     """What runtime.vllm_command says of itself."""
 
     tensor: int | None = None
@@ -32,7 +32,7 @@ class Stated:
     places_itself: bool = False
 
     @classmethod
-    def read(cls, command: str) -> "Stated":
+    def read(cls, command: str) -> "VllmFlags":
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         parser.add_argument("--tensor-parallel-size", "-tp", dest="tensor", type=int)
         parser.add_argument("--data-parallel-size", "-dp", dest="replicas", type=int)
@@ -50,8 +50,8 @@ class Stated:
 
 
 @dataclass(frozen=True)
-class Serving:
-    cards: range
+class VllmLayout:
+    devices: range
     tensor: int
     share: float
     flags: tuple[str, ...]
@@ -59,43 +59,46 @@ class Serving:
 
     @property
     def replicas(self) -> int:
-        return len(self.cards) // self.tensor
+        return len(self.devices) // self.tensor
 
     def __str__(self) -> str:
-        replicas = f"{self.replicas} replica{'s' * (self.replicas > 1)} of {self.tensor} card{'s' * (self.tensor > 1)}"
-        return f"vLLM on {cards_named(self.cards)} ({replicas}, {self.share:.0%} of the memory)"
+        replicas = "1 replica" if self.replicas == 1 else f"{self.replicas} replicas"
+        replicas += " of 1 GPU" if self.tensor == 1 else f" of {self.tensor} GPUs"
+        return f"vLLM on {gpus_named(self.devices)} ({replicas}, {self.share:.0%} of the memory)"
 
 
-def cards_named(cards: range) -> str:
-    return f"cards {cards[0]} to {cards[-1]}" if len(cards) > 1 else f"card {cards[0]}"
+def gpus_named(devices: range) -> str:
+    return f"GPUs {devices[0]} to {devices[-1]}" if len(devices) > 1 else f"GPU {devices[0]}"
 
 
-def plan_serving(shape: Shape | None, policy: Policy, runtime: Runtime, gpus: Gpus) -> Serving | None:
-    """With the cards to itself. None leaves everything to the command."""
-    stated = Stated.read(runtime.vllm_command)
+def plan_serving(shape: ModelShape | None, policy: Policy, runtime: Runtime, gpus: Gpus) -> VllmLayout | None:
+    """With the GPUs to itself. None leaves everything to the command."""
+    stated = VllmFlags.read(runtime.vllm_command)
     if not gpus.count or stated.places_itself:
         return None
     if serving := fit_serving(shape, policy, stated, gpus):
         return serving
-    if fit_serving(shape, policy, Stated(), gpus):
+    if fit_serving(shape, policy, VllmFlags(), gpus):
         raise InputError(
             f"The flags in runtime.vllm_command do not fit {policy.model} on {gpus}. It would fit with "
             "`--set runtime.vllm_command='vllm serve'`, which leaves parallelism and memory to prmflow."
         )
     assert shape is not None
     remedies = ["Set policy.model to a smaller model, or give a server elsewhere in runtime.urls."]
-    if fit_serving(shape, policy, Stated(quantization="fp8"), gpus):
+    if fit_serving(shape, policy, VllmFlags(quantization="fp8"), gpus):
         remedies.insert(0, "It would fit with `--set runtime.vllm_command='vllm serve --quantization fp8'`.")
-    if enough := next((n for n in (2, 4, 8) if fit_serving(shape, policy, Stated(), replace(gpus, count=n))), None):
-        remedies.append(f"As it is, it needs {enough} such cards.")
+    if enough := next((n for n in (2, 4, 8) if fit_serving(shape, policy, VllmFlags(), replace(gpus, count=n))), None):
+        remedies.append(f"As it is, it needs {enough} such GPUs.")
     raise InputError(
         f"{policy.model} has {shape.stored_bytes * shape.weights / GB:.0f} GB of weights, and with a cache it "
         f"does not fit on {gpus}. {' '.join(remedies)}"
     )
 
 
-def fit_serving(shape: Shape | None, policy: Policy, stated: Stated, gpus: Gpus, taken: int = 0) -> Serving | None:
-    """On the first cards, of each of which `taken` bytes are another's. A model of unknown shape is taken to fit."""
+def fit_serving(
+    shape: ModelShape | None, policy: Policy, stated: VllmFlags, gpus: Gpus, taken: int = 0
+) -> VllmLayout | None:
+    """On the first GPUs, of each of which `taken` bytes are another's. A model of unknown shape is taken to fit."""
     free = int(100 * (SHARE - taken / gpus.memory) + 1e-6) / 100
     if free <= 0 or (taken and stated.share and stated.share > free):
         return None
@@ -116,14 +119,14 @@ def fit_serving(shape: Shape | None, policy: Policy, stated: Stated, gpus: Gpus,
         f"--gpu-memory-utilization={share}": not stated.share,
         "--max-model-len=auto": is_short and not stated.length,
     }
-    return Serving(range(tensor * replicas), tensor, share, tuple(flag for flag in flags if flags[flag]))
+    return VllmLayout(range(tensor * replicas), tensor, share, tuple(flag for flag in flags if flags[flag]))
 
 
-def _room(shape: Shape | None, stated: Stated, cards: int, share: float, gpus: Gpus) -> float:
+def _room(shape: ModelShape | None, stated: VllmFlags, devices: int, share: float, gpus: Gpus) -> float:
     if shape is None:
         return float("inf")
     if stated.quantization:
         shape = replace(shape, stored_bytes=min(shape.stored_bytes, 1 if stated.quantization == "fp8" else 0.5))
-    # Its activations and CUDA graphs. On larger cards it runs more sequences at once.
+    # Its activations and CUDA graphs. On larger GPUs it runs more sequences at once.
     working = 1.5 * GB + 0.05 * gpus.memory
-    return cached_tokens(shape, cards, share * gpus.memory - working + stated.offloaded_gb * GB)
+    return cached_tokens(shape, devices, share * gpus.memory - working + stated.offloaded_gb * GB)

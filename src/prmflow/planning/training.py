@@ -6,76 +6,76 @@ from dataclasses import dataclass
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.inference.gpus import GB, Gpus
-from prmflow.inference.shape import Shape
-from prmflow.planning.memory import CUDA_BYTES, Need, Zero, training_bytes
+from prmflow.inference.shape import ModelShape
+from prmflow.planning.memory import CUDA_BYTES, MemoryNeed, ZeroConfig, training_bytes
 
 COMFORTABLE_SHARE = 0.85
-"""Of a card. The rest is for the allocator's gaps and for the formula's errors."""
+"""Of a GPU. The rest is for the allocator's gaps and for the formula's errors."""
 LORA_RANK = 16
 FEWEST_TOKENS = 512
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingPlan:
     """A fine-tuning on given hardware. `ranks` may span several machines like this one."""
 
-    shape: Shape
+    shape: ModelShape
     params: Train
     offload: str
     gpus: Gpus
     ranks: int
     has_bf16: bool = True
 
-    def plan(self) -> Zero:
+    def plan(self) -> ZeroConfig:
         """The fastest way that fits, of those that the settings leave open."""
         if zero := self._chosen():
             return zero
         need = min(self.need(zero, self.params.micro_batch_tokens) for zero in self._choices())
-        lacking = f"about {need.card / GB:.0f} GB on each card, and there are {self.gpus}"
-        if need.card <= self.gpus.memory:
+        lacking = f"about {need.device / GB:.0f} GB on each GPU, and there are {self.gpus}"
+        if need.device <= self.gpus.memory:
             host = self.gpus.host_memory or 0
             lacking = f"about {self.host_bytes(need) / GB:.0f} GB of this machine's memory, which has {host / GB:.0f}"
         raise InputError(f"Training {self.params.backbone} needs {lacking}. {self._remedy()}")
 
-    def need(self, zero: Zero, tokens: int | None = None) -> Need:
+    def need(self, zero: ZeroConfig, tokens: int | None = None) -> MemoryNeed:
         """By default for the largest pass: a solution longer than a micro-batch is not cut."""
         tokens = tokens or max(self.params.micro_batch_tokens, self.params.max_length)
-        card, host = training_bytes(self.shape, self.params, zero, self.ranks, tokens, 2 if self._in_bf16 else 4)
-        return Need(card + CUDA_BYTES, host)
+        device, host = training_bytes(self.shape, self.params, zero, self.ranks, tokens, 2 if self._in_bf16 else 4)
+        return MemoryNeed(device + CUDA_BYTES, host)
 
-    def host_bytes(self, need: Need) -> int:
+    def host_bytes(self, need: MemoryNeed) -> int:
         return need.host * min(self.ranks, self.gpus.count)
 
     @property
     def _in_bf16(self) -> bool:
         return self.params.precision == "bf16" or (self.params.precision == "auto" and self.has_bf16)
 
-    def _choices(self) -> list[Zero]:
+    def _choices(self) -> list[ZeroConfig]:
         """Fastest first. Below stage 3, DeepSpeed would add up offloaded gradients in bf16."""
         stated = self.params.zero_stage
         # DeepSpeed keeps fp32 gradients for bf16 weights only from stage 1 on, which computes the same as stage 0.
         stages = [2, 3] if stated == "auto" else [max(stated, int(self._in_bf16))]
-        choices = [*map(Zero, stages), *(Zero(3, moved) for moved in ("optimizer", "all") if 3 in stages)]
+        choices = [*map(ZeroConfig, stages), *(ZeroConfig(3, moved) for moved in ("optimizer", "all") if 3 in stages)]
         return [zero for zero in choices if self.offload in ("auto", zero.offload)]
 
-    def _chosen(self) -> Zero | None:
+    def _chosen(self) -> ZeroConfig | None:
         if not self.gpus.count:
             return self._choices()[0]
         possible = [zero for zero in self._choices() if self._fits(self.need(zero, self.params.micro_batch_tokens))]
-        roomy = [zero for zero in possible if self.need(zero).card <= COMFORTABLE_SHARE * self.gpus.memory]
+        roomy = [zero for zero in possible if self.need(zero).device <= COMFORTABLE_SHARE * self.gpus.memory]
         return roomy[0] if roomy else min(possible, key=self.need, default=None)
 
-    def _fits(self, need: Need) -> bool:
-        return need.card <= self.gpus.memory and self.host_bytes(need) <= (self.gpus.host_memory or float("inf"))
+    def _fits(self, need: MemoryNeed) -> bool:
+        return need.device <= self.gpus.memory and self.host_bytes(need) <= (self.gpus.host_memory or float("inf"))
 
     def _remedy(self) -> str:
         for changes in self._savings():
             params = self.params.model_copy(update={key: value for key, value in changes.items() if key != "offload"})
-            if Training(self.shape, params, "auto", self.gpus, self.ranks, self.has_bf16)._chosen():
+            if TrainingPlan(self.shape, params, "auto", self.gpus, self.ranks, self.has_bf16)._chosen():
                 names = {key: "runtime" if key == "offload" else "train" for key in changes}
                 flags = (f"--set {names[key]}.{key}={str(value).lower()}" for key, value in changes.items())
                 return f"It would fit with `{' '.join(flags)}`."
-        return "Set train.backbone to a smaller model, or use larger cards."
+        return "Set train.backbone to a smaller model, or use larger GPUs."
 
     def _savings(self) -> Iterator[dict[str, object]]:
         """Ever more changes, of which those that leave the model as it is come first."""

@@ -1,18 +1,41 @@
-"""The registered weights that no alias and no rollback needs."""
+"""What `prmflow gc` frees: all that the workspace, the aliases and the rollbacks can do without."""
 
+import json
 from functools import partial
 
 from mlflow.artifacts import list_artifacts
 from mlflow.entities.model_registry import ModelVersion
 
+from prmflow.config.params import Params
 from prmflow.core.errors import RunError
-from prmflow.pipeline.garbage import Garbage
+from prmflow.pipeline.dvc.repro import stages_in
+from prmflow.pipeline.garbage import Garbage, old_checkpoints, old_features, old_outputs, old_samples
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.history import History, now
 from prmflow.registry.lineage import FORMAT_TAG
 from prmflow.registry.mlflow_internals import delete_artifacts
 
 WEIGHTS = f"artifacts/{CHECKPOINT}"
+
+
+def find_garbage(
+    registry: Registry, workspace: Workspace, params: Params, rollbacks: int | None
+) -> tuple[list[Garbage], list[ModelVersion]]:
+    """Also returns the versions that are kept, with their samples and labels."""
+    spared, locks = spared_versions(registry, rollbacks), []
+    for version in spared:
+        with registry.record(version, "dvc.lock") as file:
+            locks.append(stages_in(file.read_text(encoding="utf-8")))
+    in_use = [params, *(Params(**json.loads(version.tags["prmflow.params"])) for version in spared)]
+    garbage = [
+        *old_checkpoints(workspace),
+        *old_samples(workspace, in_use),
+        *old_features(workspace, params),
+        *old_outputs(workspace, locks),
+        *old_weights(registry, rollbacks),
+    ]
+    return garbage, spared
 
 
 def spared_versions(registry: Registry, rollbacks: int | None) -> list[ModelVersion]:

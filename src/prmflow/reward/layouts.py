@@ -31,7 +31,7 @@ class TokenClassifier(_WholeText):
     tag: str = "\n"
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
-        start = [self.tokenizer.bos_token_id] * (self.tokenizer.bos_token_id is not None)
+        start = [] if self.tokenizer.bos_token_id is None else [self.tokenizer.bos_token_id]
         tokens, ends = start + self.ids(question), {}
         for index, step in enumerate(steps):
             tokens += self.ids(step.strip()) + self.ids(self.tag)

@@ -9,19 +9,19 @@ from prmflow.domains.prompt import Prompt
 from prmflow.inference.completions import Completion, Engine, Request
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.pins import pinned
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.inference.source import policy_source
-from prmflow.planning.serving import Serving, plan_serving
+from prmflow.planning.serving import VllmLayout, plan_serving
 
 
-async def start_engine(params: Policy, runtime: Runtime, prompt: Prompt, serving: Serving | None = None) -> Engine:
+async def start_engine(params: Policy, runtime: Runtime, prompt: Prompt, serving: VllmLayout | None = None) -> Engine:
     """A vLLM server that this starts takes every GPU, unless `serving` leaves room for a scorer."""
     source = policy_source(params)
     if runtime.urls or runtime.engine == "vllm":
         from prmflow.rollout.remote.engine import RemoteEngine
 
         if not runtime.urls and serving is None and (gpus := present_gpus()).count:
-            serving = plan_serving(Shape.of_source(pinned(source)), params, runtime, gpus)
+            serving = plan_serving(ModelShape.of_source(pinned(source)), params, runtime, gpus)
         return await RemoteEngine.start(source, runtime, serving=serving)
     from prmflow.rollout.embedded.engine import EmbeddedEngine
 

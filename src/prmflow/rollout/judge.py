@@ -93,11 +93,11 @@ async def open_judge(judge: Judge, runtime: Runtime, journals: Path | None = Non
         return
 
     async def connect() -> Engine:
-        from prmflow.clients.endpoint import Keys
+        from prmflow.clients.endpoint import ParameterNames
         from prmflow.rollout.remote.engine import RemoteEngine
 
         own = runtime.model_copy(update={"urls": [runtime.judge_url], "api_key_variable": runtime.judge_key_variable})
-        keys = Keys("runtime.judge_url", "runtime.judge_key_variable")
+        keys = ParameterNames("runtime.judge_url", "runtime.judge_key_variable")
         return await RemoteEngine.start(labeller_source(judge, "judge"), own, keys)
 
     engine = LazyEngine(connect)

@@ -15,9 +15,9 @@ from prmflow.core.files import digest
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Node, Rollout
 from prmflow.domains.domain import Domain
-from prmflow.domains.grading import Timeouts, graded
+from prmflow.domains.grading import GraderTimeouts, graded
 from prmflow.inference.completions import ContextError, Engine
-from prmflow.planning.serving import Serving
+from prmflow.planning.serving import VllmLayout
 from prmflow.rollout.context import WithinContext, too_long
 from prmflow.rollout.engines import LazyEngine, start_engine
 from prmflow.rollout.failures import FailedRequests
@@ -46,7 +46,7 @@ class Sampler:
         """With no folder of `journals`, nothing is stored."""
         self.params, self.domain, self.engine, self.prompt = params, domain, engine, domain.prompt(params)
         self._journals, self.journal = journals, open_journal(journals, params, domain.name)
-        self.failures, self.timeouts = FailedRequests("policy.model"), Timeouts(most_timeouts)
+        self.failures, self.timeouts = FailedRequests("policy.model"), GraderTimeouts(most_timeouts)
         self._generator = self.prompt.generator(WithinContext(self.failures.watching(engine.complete)))
 
     def greedy(self) -> "Sampler":
@@ -96,7 +96,7 @@ def _missing_runs(found: dict[int, Rollout | None]) -> Iterator[range]:
 
 @asynccontextmanager
 async def open_policy(
-    params: Policy, domain: Domain, runtime: Runtime, journals: Path | None = None, serving: Serving | None = None
+    params: Policy, domain: Domain, runtime: Runtime, journals: Path | None = None, serving: VllmLayout | None = None
 ) -> AsyncIterator[Sampler]:
     """On leaving, a server that was started is stopped, so that the GPUs are free for training."""
     engine = LazyEngine(lambda: start_engine(params, runtime, sampler.prompt, serving))

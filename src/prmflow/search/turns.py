@@ -19,11 +19,11 @@ from prmflow.rollout.protocol import Policy
 def coordinated(policy: Policy, scorer: Scorer, runtime: Runtime, device: str) -> tuple[Policy, Scorer]:
     """The pair to search with. They take turns only if they share the cores."""
     if device == "cpu" and runtime.has_local_server:
-        return (turns := Turns(policy, scorer)), turns
+        return (turns := TimeSharing(policy, scorer)), turns
     return policy, scorer
 
 
-class Turns:
+class TimeSharing:
     """A turn lasts while any call of its kind is under way. It ends, since a search soon needs the other kind."""
 
     def __init__(self, policy: Policy, scorer: Scorer) -> None:

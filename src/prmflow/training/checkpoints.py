@@ -11,7 +11,7 @@ import torch.distributed as dist
 from prmflow.core.errors import InputError
 from prmflow.core.files import flush_to_disk, read_json, remove, write_json
 from prmflow.core.progress import beat, note
-from prmflow.planning.memory import Zero
+from prmflow.planning.memory import ZeroConfig
 from prmflow.training.deepspeed_internals import checkpoint_files
 
 STATE_FILE = "state.json"
@@ -20,7 +20,7 @@ STATE_FILE = "state.json"
 class Checkpoints:
     """The last two are kept, so a damaged one costs only the steps since the one before."""
 
-    def __init__(self, engine: Any, zero: Zero, folder: Path, seconds: float) -> None:
+    def __init__(self, engine: Any, zero: ZeroConfig, folder: Path, seconds: float) -> None:
         # The optimizer's state is sharded by rank and by stage, and has the precision of its weights.
         self._folder = folder / f"{dist.get_world_size()}-ranks-{engine.module.dtype}-zero{zero.stage}-{zero.offload}"
         self._engine, self._seconds, self._saved_at = engine, seconds, time.monotonic()

@@ -58,7 +58,7 @@ def train_model(
     state: Path,
     features: Path | None = None,
 ) -> Record:
-    """Trains on `trees` as `card` lays them out, and returns the run's `metrics` and its loss `curve`.
+    """Trains on `trees` as `GPU` lays them out, and returns the run's `metrics` and its loss `curve`.
 
     Until it is done, `state` holds what the same training can resume from, and no other. Features go there
     too, unless `features` names a place where they stay.

@@ -70,4 +70,4 @@ if __name__ == "__main__":
         try:
             train(job)
         except torch.OutOfMemoryError as error:
-            raise InputError(f"A card ran out of memory in training. {_memory_advice(job)} {error}") from None
+            raise InputError(f"A GPU ran out of memory in training. {_memory_advice(job)} {error}") from None

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from prmflow.config.training import Train
 from prmflow.inference.attention import without_cudnn
-from prmflow.planning.memory import Zero
+from prmflow.planning.memory import ZeroConfig
 from prmflow.reward.packing import Bundle, pack
 from prmflow.reward.passes import batches, marked_logits
 from prmflow.training.backbone import export, head_parameters
@@ -25,7 +25,7 @@ from prmflow.training.zero import deepspeed_config
 
 
 class Trainer:
-    def __init__(self, network: Any, params: Train, zero: Zero, total_steps: int) -> None:
+    def __init__(self, network: Any, params: Train, zero: ZeroConfig, total_steps: int) -> None:
         self._network, self._params, self._zero = network, params, zero
         body = [each for each in network.base_model.parameters() if each.requires_grad]
         groups = [{"params": body, "lr": params.learning_rate}]

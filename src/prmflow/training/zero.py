@@ -12,25 +12,25 @@ from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.hardware import has_bf16
-from prmflow.inference.shape import Shape
+from prmflow.inference.shape import ModelShape
 from prmflow.inference.source import backbone_source, check_backbone
-from prmflow.planning.memory import BUCKET_ELEMENTS, GATHERED_ELEMENTS, Zero
-from prmflow.planning.training import Training
+from prmflow.planning.memory import BUCKET_ELEMENTS, GATHERED_ELEMENTS, ZeroConfig
+from prmflow.planning.training import TrainingPlan
 from prmflow.training.deepspeed_internals import skip_compiling_extensions
 
 
-def agreed_zero(params: Train, offload: str) -> Zero:
+def agreed_zero(params: Train, offload: str) -> ZeroConfig:
     """Each rank plans for its own GPU, which only it can see, and all take the plan that needs the least memory."""
     check_backbone(params)
-    if (shape := Shape.of_source(backbone_source(params))) is None:
+    if (shape := ModelShape.of_source(backbone_source(params))) is None:
         raise InputError(f"{params.backbone} is no language model. Set train.backbone to a decoder-only model.")
-    own = Training(shape, params, offload, present_gpus(), dist.get_world_size(), has_bf16()).plan()
+    own = TrainingPlan(shape, params, offload, present_gpus(), dist.get_world_size(), has_bf16()).plan()
     choices = [own] * dist.get_world_size()
     dist.all_gather_object(choices, own)
     return max(choices, key=lambda zero: (zero.stage, ("none", "optimizer", "all").index(zero.offload)))
 
 
-def deepspeed_config(params: Train, zero: Zero, dtype: torch.dtype) -> dict[str, Any]:
+def deepspeed_config(params: Train, zero: ZeroConfig, dtype: torch.dtype) -> dict[str, Any]:
     if not torch.cuda.is_available():
         skip_compiling_extensions()
     sharding: dict[str, Any] = {
@@ -63,7 +63,7 @@ def deepspeed_config(params: Train, zero: Zero, dtype: torch.dtype) -> dict[str,
 
 
 @contextmanager
-def loading_in_shards(params: Train, zero: Zero, dtype: torch.dtype) -> Iterator[None]:
+def loading_in_shards(params: Train, zero: ZeroConfig, dtype: torch.dtype) -> Iterator[None]:
     """Under ZeRO-3, a model that is loaded in this block is sharded as it loads, so no rank holds all of it."""
     # transformers keeps only a weak reference to this object.
     config = HfDeepSpeedConfig(deepspeed_config(params, zero, dtype))

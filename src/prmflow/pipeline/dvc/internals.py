@@ -1,13 +1,14 @@
-"""All that prmflow knows of DVC's private files: the cache's layout, the run cache and the rwlock file.
+"""All that prmflow knows of DVC's private side: the cache's layout, the rwlock file, and the Config and Repo classes.
 
 DVC has no public way to repair one cached file, to collect one tool's old outputs and no others (`dvc gc` would take
-the user's data too), or to recover from a damaged rwlock file. tests/pipeline/test_dvc_internals.py checks each
-function against the installed DVC.
+the user's data too), to recover from a damaged rwlock file, to read its merged settings, or to pull from a remote
+that is in no file. tests/pipeline/test_dvc_internals.py checks each function against the installed DVC.
 """
 
 import hashlib
 import json
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -52,3 +53,27 @@ def remove_damaged_rwlock(root: Path) -> None:
             json.loads(rwlock.read_bytes())
         except ValueError:
             rwlock.unlink()
+
+
+def read_config(root: Path) -> Record:
+    from dvc.config import Config
+
+    return dict(Config(str(root / ".dvc")))
+
+
+def contact_remote(root: Path) -> None:
+    from dvc.repo import Repo
+
+    with Repo(str(root)) as repo:
+        store = repo.cloud.get_remote_odb()
+        store.fs.exists(store.path)
+
+
+def pull_from(root: Path, remote: Record, stages: Sequence[str]) -> None:
+    """The remote's options are given in memory, so that no key is copied into a file."""
+    from dvc.repo import Repo
+
+    logging.getLogger("dvc").setLevel(logging.CRITICAL)
+    with Repo(str(root), config={"remote": {"source": remote}}) as repo:
+        targets = [f"{root / 'dvc.yaml'}:{stage}" for stage in stages]
+        repo.pull(targets, remote="source", allow_missing=True, force=True)

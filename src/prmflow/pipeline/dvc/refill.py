@@ -10,7 +10,7 @@ from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.journal import Journal
 
 
-def refill(journal: Journal, workspace: Workspace, output: Path) -> None:
+def refill_journal(journal: Journal, workspace: Workspace, output: Path) -> None:
     """DVC has just deleted `output`, so it is read from DVC's cache."""
     lock, name = workspace.lock_file, output.relative_to(workspace.root).as_posix()
     if not lock.exists() or name not in lock.read_text(encoding="utf-8"):

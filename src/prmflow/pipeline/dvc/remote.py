@@ -1,6 +1,5 @@
 """The workspace's DVC remote and cache."""
 
-import logging
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from prmflow.core.errors import RunError, without_credentials
 from prmflow.core.files import Record
 from prmflow.core.progress import note
+from prmflow.pipeline.dvc.internals import contact_remote, pull_from, read_config
 from prmflow.pipeline.dvc.repro import DVC, STAGES
 from prmflow.pipeline.workspace import Workspace
 
@@ -16,9 +16,7 @@ PUBLIC_OPTIONS = ("url", "endpointurl", "region", "account_name", "projectname")
 
 def default_remote(workspace: Workspace) -> Record:
     """Its options, keys included. Empty if there is none."""
-    from dvc.config import Config
-
-    config = Config(str(workspace.root / ".dvc"))
+    config = read_config(workspace.root)
     return dict(config["remote"].get(config["core"].get("remote", "").lower(), {}))
 
 
@@ -27,9 +25,7 @@ def public_part(remote: Record) -> Record:
 
 
 def cache_folder(workspace: Workspace) -> Path:
-    from dvc.config import Config
-
-    return Path(Config(str(workspace.root / ".dvc"))["cache"].get("dir") or workspace.root / ".dvc/cache").resolve()
+    return Path(read_config(workspace.root)["cache"].get("dir") or workspace.root / ".dvc/cache").resolve()
 
 
 def data_pointers(workspace: Workspace) -> list[str]:
@@ -47,25 +43,16 @@ def push(workspace: Workspace) -> None:
 
 
 def check_reachable(workspace: Workspace) -> None:
-    from dvc.repo import Repo
-
     try:
-        with Repo(str(workspace.root)) as repo:
-            store = repo.cloud.get_remote_odb()
-            store.fs.exists(store.path)
+        contact_remote(workspace.root)
     except Exception as error:  # Each kind of remote has errors of its own.
         raise _failure(str(error)) from None
 
 
 def pull(workspace: Workspace, remote: Record, stages: Sequence[str]) -> None:
-    """Takes what the remote has. Its options are given in memory, so that no key is copied into a file."""
-    from dvc.repo import Repo
-
-    logging.getLogger("dvc").setLevel(logging.CRITICAL)
+    """Takes what the remote has."""
     try:
-        with Repo(str(workspace.root), config={"remote": {"source": remote}}) as repo:
-            targets = [f"{workspace.root / 'dvc.yaml'}:{stage}" for stage in stages]
-            repo.pull(targets, remote="source", allow_missing=True, force=True)
+        pull_from(workspace.root, remote, stages)
     except Exception as error:
         note(f"Could not pull from {public_part(remote)['url']}: {without_credentials(str(error))[:300]}")
 

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from prmflow.inference.hardware import compute
-from prmflow.planning.places import Places
+from prmflow.planning.scorers import Placement
 from prmflow.reward.backends.local import LocalBackend, Model
 from prmflow.reward.backends.workers import start_workers
 from prmflow.reward.batcher import BATCH_SIZE, Batcher
@@ -12,10 +12,10 @@ from prmflow.reward.batcher import BATCH_SIZE, Batcher
 
 @asynccontextmanager
 async def open_replicas(
-    load: Callable[[], Model], places: Places, batch_size: int = BATCH_SIZE
+    load: Callable[[], Model], placement: Placement, batch_size: int = BATCH_SIZE
 ) -> AsyncIterator[Batcher]:
-    if places.is_this_process:
+    if placement.is_this_process:
         yield Batcher(LocalBackend(await compute(load)), batch_size=batch_size)
     else:
-        async with start_workers(load, places) as workers:
+        async with start_workers(load, placement) as workers:
             yield Batcher(*workers, batch_size=batch_size)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from prmflow.clients.endpoint import Keys
+from prmflow.clients.endpoint import ParameterNames
 from prmflow.clients.pool import ServerPool
 from prmflow.clients.vllm import server_command, vllm_server
 from prmflow.config.runtime import Runtime
@@ -64,7 +64,7 @@ async def open_vllm(source: ModelSource, runtime: Runtime, stops_at_context: boo
     if device().type == "cuda" and GPU_SHARE[0] not in runtime.vllm_command:
         command += GPU_SHARE
     async with aiohttp.ClientSession() as session, vllm_server(command, runtime, session) as url:
-        pool = ServerPool(session, source, Runtime(retry_seconds=5), Keys("runtime.vllm_command"))
+        pool = ServerPool(session, source, Runtime(retry_seconds=5), ParameterNames("runtime.vllm_command"))
         await pool.connect([url])
         encoder, context = Encoder(source.load(AutoTokenizer), scoring), context_of(source.load(AutoConfig))
         yield VllmBackend(source.name, pool, scoring, encoder, context, stops_at_context)

@@ -17,7 +17,7 @@ import torch
 from prmflow.core.errors import RunError
 from prmflow.core.progress import beat, note
 from prmflow.inference.gpus import visible_ids
-from prmflow.planning.places import Places
+from prmflow.planning.scorers import Placement
 from prmflow.reward.backends.local import Model
 from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
@@ -53,13 +53,13 @@ class Worker:
 
 
 @asynccontextmanager
-async def start_workers(load: Callable[[], Model], places: Places) -> AsyncIterator[list[Worker]]:
+async def start_workers(load: Callable[[], Model], placement: Placement) -> AsyncIterator[list[Worker]]:
     """`load` is pickled, and called in each. All have loaded on return, so a server can then take what is left."""
     ids, spawn, said = visible_ids(), multiprocessing.get_context("spawn"), set[str]()
-    threads = max(1, torch.get_num_threads() // len(places.cards))
+    threads = max(1, torch.get_num_threads() // len(placement.devices))
     with ExitStack() as stack:
         workers = []
-        for gpu in places.cards:
+        for gpu in placement.devices:
             process = ProcessPoolExecutor(1, spawn, _begin, ("" if gpu is None else ids[gpu], threads))
             stack.callback(process.shutdown, cancel_futures=True)
             workers.append(Worker(process, said))

@@ -1,6 +1,6 @@
 """The fields that a hosted chat model takes. It tells only by refusing the others."""
 
-from prmflow.clients.endpoint import RefusalError
+from prmflow.clients.endpoint import RefusedRequestError
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import note
@@ -19,7 +19,7 @@ class ChatFields:
             body = {NEWER_LIMIT if field == "max_tokens" else field: value for field, value in body.items()}
         return {field: value for field, value in body.items() if field not in self._refused & _spare(request)}
 
-    def learn(self, error: RefusalError, request: Request) -> None:
+    def learn(self, error: RefusedRequestError, request: Request) -> None:
         named = {field for field in ("temperature", "top_p", "seed") if field in error.cause}
         if needed := sorted(named - _spare(request)):
             raise InputError(f"{error.refusal} If this model takes only its default, set policy.{needed[0]} to 1.")

@@ -9,7 +9,7 @@ from typing import Self
 
 import aiohttp
 
-from prmflow.clients.endpoint import Keys, RefusalError, validated
+from prmflow.clients.endpoint import ParameterNames, RefusedRequestError, validated
 from prmflow.clients.pool import ServerPool
 from prmflow.clients.vllm import server_command, vllm_server
 from prmflow.config.runtime import Runtime
@@ -18,11 +18,11 @@ from prmflow.core.files import Record
 from prmflow.inference.completions import Completion, ContextError, Request
 from prmflow.inference.pins import pinned
 from prmflow.inference.source import ModelSource
-from prmflow.planning.serving import Serving
+from prmflow.planning.serving import VllmLayout
 from prmflow.rollout.remote.chat_fields import ChatFields
 from prmflow.rollout.remote.replies import Choice, Reply
 
-POLICY_KEYS = Keys()
+POLICY_PARAMETERS = ParameterNames()
 OWN_SERVER_RETRY_SECONDS = 20.0
 """Nothing restarts a stage's own server but the stage's next try."""
 PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -39,7 +39,11 @@ class RemoteEngine:
 
     @classmethod
     async def start(
-        cls, model: ModelSource, runtime: Runtime, keys: Keys = POLICY_KEYS, serving: Serving | None = None
+        cls,
+        model: ModelSource,
+        runtime: Runtime,
+        keys: ParameterNames = POLICY_PARAMETERS,
+        serving: VllmLayout | None = None,
     ) -> Self:
         """`serving` lays out the server, if this starts one."""
         async with AsyncExitStack() as resources:
@@ -94,7 +98,7 @@ class RemoteEngine:
             sent = self._fields.spoken(body, request)
             try:
                 return (await self._post("/v1/chat/completions", sent, request)).completions(request)[0]
-            except RefusalError as error:
+            except RefusedRequestError as error:
                 self._fields.learn(error, request)
                 if self._fields.spoken(body, request) == sent:
                     raise
@@ -103,7 +107,7 @@ class RemoteEngine:
         for _ in range(TRIES_FOR_A_SAMPLE):
             try:
                 reply: Reply = await self._pool.post(route, body, request.family, partial(validated, Reply))
-            except RefusalError as error:
+            except RefusedRequestError as error:
                 if TOO_LONG.search(error.cause):
                     raise ContextError(error.refusal) from None
                 if FILTERED.search(error.cause):

@@ -23,7 +23,7 @@ Step = tuple[str, Node]
 """A problem's id, and the path to one of its steps."""
 
 
-class Judged(NamedTuple):
+class LabelledRows(NamedTuple):
     """A labelled solution, up to its first error."""
 
     rows: list[int]
@@ -43,7 +43,7 @@ class Examples:
     terms: Tensor  # [terms, steps in a term], of rows
     targets: Tensor  # [terms]
     weights: Tensor  # [terms]
-    solutions: list[Judged]
+    solutions: list[LabelledRows]
     counts: Counter[str]
 
 
@@ -93,7 +93,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
         terms=torch.tensor([[rows[problem, node] for node in term.nodes] for problem, term in terms]),
         targets=torch.tensor([float(term.target) for _, term in terms]),
         weights=torch.tensor([float(term.weight) for _, term in terms]),
-        solutions=[Judged([rows[step] for step in steps], *verdict) for steps, *verdict in solutions],
+        solutions=[LabelledRows([rows[step] for step in steps], *verdict) for steps, *verdict in solutions],
         counts=counts,
     )
 

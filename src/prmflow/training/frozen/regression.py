@@ -14,7 +14,7 @@ BIAS_SCALE = 5.0
 """The bias is one weight among thousands, and would be the slowest to settle."""
 
 
-class Design:
+class DesignMatrix:
     """Standardised features, and a constant in the last column.
 
     vLLM loads no bias for some backbones. So the constant is the mix of features that varies least, and all is linear.

@@ -13,7 +13,7 @@ from prmflow.core.files import Record
 from prmflow.core.progress import Progress
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import FOLDS, Examples
-from prmflow.training.frozen.regression import Design, fit, logits_of, minimise, term_losses
+from prmflow.training.frozen.regression import DesignMatrix, fit, logits_of, minimise, term_losses
 from prmflow.training.frozen.scorer import Head
 from prmflow.training.frozen.store import FeatureStore, read_out
 from prmflow.training.frozen.threshold import at_equal_error_rates, steady_threshold
@@ -26,7 +26,7 @@ NOISE = 0.002
 
 
 @dataclass(frozen=True)
-class Fitted:
+class FittedHead:
     head: Head
     scoring: ScoringConfig
     metrics: Record
@@ -43,7 +43,7 @@ class _Candidate:
     """[rows, classes], each by the head that did not learn from its problem."""
 
 
-def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
+def fit_head(store: FeatureStore, examples: Examples, params: Train) -> FittedHead:
     examples = at_equal_error_rates(examples)
     features, objective = store.features(examples.steps), get_objective(params)
     loss, classes, candidates = objective.loss, objective.classes, list[_Candidate]()
@@ -51,7 +51,7 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
     choices = list(product(store.layers, store.readouts))
     with Progress("choose the head", len(choices), "layers and readouts") as progress:
         for layer, readout in choices:
-            rows = Design(read_out(features, readout, store.layers.index(layer))).rows
+            rows = DesignMatrix(read_out(features, readout, store.layers.index(layer))).rows
             heads, _ = fit(rows, examples, shares, PENALTIES, loss, classes)
             unseen = logits_of(rows, heads)[torch.arange(len(rows)), examples.folds]
             for penalty, logits in zip(PENALTIES, unseen.unbind(1), strict=True):
@@ -62,7 +62,7 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
     best = max(each.auc for each in candidates)
     chosen = min((each for each in candidates if each.auc >= best - NOISE), key=lambda each: (each.layer, -each.auc))
 
-    design = Design(read_out(features, chosen.readout, store.layers.index(chosen.layer)))
+    design = DesignMatrix(read_out(features, chosen.readout, store.layers.index(chosen.layer)))
     heads, curve = fit(design.rows, examples, examples.weights[:, None], [chosen.penalty], loss, classes)
     scale, shift = _calibration(chosen.logits, examples, loss)
     weights = heads[0, 0] * scale
@@ -72,7 +72,7 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train) -> Fitted:
     for each in sorted(candidates, key=lambda each: (each.readout, each.layer, each.auc)):
         metrics.setdefault("auc_by_readout", {}).setdefault(each.readout, {})[f"layer_{each.layer}"] = each.auc
     scoring = replace(store.scoring, readout=chosen.readout, threshold=threshold)
-    return Fitted(Head(chosen.layer, chosen.readout, design.on_features(weights)), scoring, metrics, curve)
+    return FittedHead(Head(chosen.layer, chosen.readout, design.on_features(weights)), scoring, metrics, curve)
 
 
 def _scores(logits: Tensor, scoring: ScoringConfig) -> Tensor:

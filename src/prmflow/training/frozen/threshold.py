@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from prmflow.training.frozen.examples import Examples, Judged
+from prmflow.training.frozen.examples import Examples, LabelledRows
 
 MOST_FACTOR = 4
 """A source's few wrong steps must not come to outweigh all others."""
@@ -49,7 +49,7 @@ def steady_threshold(scores: Tensor, examples: Examples) -> float:
     return CUTS[(a * b / (a + b + 1e-12)).argmax()].sigmoid().item()
 
 
-def _real_if_enough(solutions: list[Judged]) -> list[Judged]:
+def _real_if_enough(solutions: list[LabelledRows]) -> list[LabelledRows]:
     """Planted errors teach a head much. But they are plainer than real ones, and a cut that suits them misses those."""
     real = [each for each in solutions if not each.is_made_up]
     wrong = sum(each.has_error for each in real)

@@ -1,4 +1,4 @@
-"""`prmflow serve`."""
+"""Listening on a socket, and serving until stopped."""
 
 import asyncio
 import ipaddress
