@@ -73,9 +73,7 @@ def test_a_truncated_cached_file_is_copied_again_or_else_removed(hashes, tmp_pat
     assert not copies[1].exists()
 
 
-def test_a_remote_is_read_from_the_settings_and_pulled_from_in_any_folder(
-    repo, tmp_path, tmp_path_factory, monkeypatch
-):
+def test_a_remote_is_read_and_pulled_from_in_any_folder(repo, tmp_path, tmp_path_factory, monkeypatch):
     remote = {"url": str(tmp_path_factory.mktemp("remote"))}
     with repo.config.edit() as config:
         config["remote"]["team"], config["core"]["remote"] = remote, "team"
