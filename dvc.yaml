@@ -385,6 +385,7 @@ stages:
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
       - src/prmflow/data/labels
+      - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
@@ -410,20 +411,21 @@ stages:
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/evaluation/baseline.py
       - src/prmflow/evaluation/calibration.py
-      - src/prmflow/evaluation/cases.py
-      - src/prmflow/evaluation/classes.py
-      - src/prmflow/evaluation/diagnostics.py
+      - src/prmflow/evaluation/figures.py
       - src/prmflow/evaluation/first_errors.py
+      - src/prmflow/evaluation/held_out.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
+      - src/prmflow/evaluation/outcomes.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
+      - src/prmflow/evaluation/solutions.py
       - src/prmflow/evaluation/step_metrics.py
       - src/prmflow/evaluation/votes.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/plugin_code.py
-      - src/prmflow/pipeline/mutants.py
+      - src/prmflow/pipeline/evaluation.py
       - src/prmflow/pipeline/scorer.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning/memory.py
@@ -531,9 +533,10 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
-      - src/prmflow/evaluation/diagnostics.py
+      - src/prmflow/evaluation/figures.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
+      - src/prmflow/evaluation/outcomes.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
       - src/prmflow/evaluation/searches.py

@@ -7,12 +7,11 @@ training problems, and sets the folds. A `_lead` is the paired difference from t
 import argparse
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import chdir
 from pathlib import Path
 from statistics import fmean
 
 import harness
-from held_out import Figures, HeldOut, over_seeds
+from held_out import Figures, TestSets, over_seeds
 from label_sets import Trained, annotated, at_cost
 
 from prmflow.core.errors import InputError
@@ -81,7 +80,7 @@ def fitted_rows(workspace: Workspace, tokens: int, seeds: int) -> Iterator[tuple
 
 def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
-    held_out = HeldOut(workspace, arguments.real_errors)
+    held_out = TestSets(workspace, arguments.real_errors)
     model = own_model_loader(workspace, workspace.params())()
     own = [held_out.measure(Trained(model, Calibration.load(workspace.calibration).scoring))]
     figures = held_out.description() | {"own_model": over_seeds(own, own)}
@@ -89,7 +88,7 @@ def compare(arguments: argparse.Namespace) -> Record:
     results, sizes = defaultdict[str, list[Figures]](list), defaultdict[str, list[int]](list)
     for name, problems, trained in fitted_rows(workspace, arguments.tokens, arguments.seeds):
         note(f"Measuring {name}, seed {len(results[name])}")
-        results[name].append(held_out.measure(held_out.tuned(trained)))
+        results[name].append(held_out.measure(held_out.calibrated(trained)))
         sizes[name].append(problems)
     for name, seeds in results.items():
         rival = "uniform" if name in SELECTIONS else "omegaprm"
@@ -100,7 +99,7 @@ def compare(arguments: argparse.Namespace) -> Record:
 def in_workspace(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
     workspace.params()  # Refuses a folder that is no workspace, before anything is made in it.
-    with workspace.locked(), chdir(workspace.root):
+    with workspace.locked():
         return compare(arguments)
 
 

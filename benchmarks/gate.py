@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from scipy import special, stats
 
 from prmflow.config.registry import Registry
-from prmflow.evaluation.gate import Contender, decide
+from prmflow.evaluation.gate import ModelScores, decide
 from prmflow.evaluation.intervals import lower_bound
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.reward.scores import ScoringConfig
@@ -41,7 +41,7 @@ class Validation:
         return lower_bound((self._rankings(challenger) - self._rankings(champion)).tolist()) > margin
 
     def whole_gate(self, challenger: Scores, champion: Scores) -> bool:
-        decision = decide(self._contender(challenger), self._contender(champion), "weighted_vote", Registry())
+        decision = decide(self._model_scores(challenger), self._model_scores(champion), "weighted_vote", Registry())
         assert (decision.figures["lead_low"] > 0) == self.promotes(challenger, champion)
         return decision.promoted
 
@@ -49,12 +49,12 @@ class Validation:
         pairs = self._right[:, :, None] & ~self._right[:, None, :]
         return np.asarray((pairs & (scores[:, :, None] > scores[:, None, :])).sum((1, 2)) / pairs.sum((1, 2)))
 
-    def _contender(self, scores: Scores) -> Contender:
+    def _model_scores(self, scores: Scores) -> ModelScores:
         problems = [
             ProblemSamples(str(n), [Sample(0 if ok else 1 + i % 3, ok, 1, [row[i]]) for i, ok in enumerate(right)])
             for n, (row, right) in enumerate(zip(scores.tolist(), self._right.tolist(), strict=True))
         ]
-        return Contender(problems, ScoringConfig())
+        return ModelScores(problems, ScoringConfig())
 
 
 def equal_model_promoted(problems: int, trials: int) -> float:

@@ -19,7 +19,7 @@ from prmflow.core.errors import exit_on_error
 from prmflow.core.files import Record
 from prmflow.core.processes import clean_up_on_sigterm, quiet_tools
 from prmflow.core.progress import note
-from prmflow.evaluation.intervals import paired_gain
+from prmflow.evaluation.intervals import mean_estimate
 from prmflow.inference.hardware import has_bf16, keep_freed_memory
 
 CHECKOUT = Path(__file__).parents[1]
@@ -82,8 +82,8 @@ def require(holds: bool, failure: str) -> None:
 
 def require_as_good(ours: Sequence[float], theirs: Sequence[float], what: str) -> None:
     """For sampled results, which differ by chance. Each value is one problem's, from 0 to 1."""
-    difference = paired_gain("gain", ours, theirs)
-    require(difference["gain_high"] >= 0, f"prmflow is measurably worse at {what} ({difference})")
+    difference = mean_estimate([own - other for own, other in zip(ours, theirs, strict=True)], lowest=-1.0)
+    require(difference.high >= 0, f"prmflow is measurably worse at {what} ({difference})")
 
 
 def require_peer(module: str) -> None:

@@ -20,12 +20,14 @@ from prmflow.data.collection import read_sources
 from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
-from prmflow.evaluation.cases import score_cases
-from prmflow.evaluation.intervals import RESAMPLES
-from prmflow.evaluation.leads import outcomes
+from prmflow.evaluation.figures import Estimate
+from prmflow.evaluation.intervals import RESAMPLES, Bootstrap
+from prmflow.evaluation.outcomes import outcomes
+from prmflow.evaluation.samples import Floats
 from prmflow.evaluation.scoring import answered, collect_samples
-from prmflow.evaluation.step_metrics import STEP_METRICS, Floats, Statistic
-from prmflow.evaluation.votes import accuracy, ranking
+from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.step_metrics import STEP_METRICS
+from prmflow.evaluation.votes import ranking
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.backends.local import LocalBackend
 from prmflow.reward.batcher import UNMERGED, Batcher
@@ -42,7 +44,7 @@ class Figure(NamedTuple):
 Figures = dict[str, Figure]
 
 
-class HeldOut:
+class TestSets:
     def __init__(self, workspace: Workspace, real_errors: Path | None) -> None:
         self._domain = get_domain(workspace.params())
         self._validation, test, extra = (
@@ -63,14 +65,14 @@ class HeldOut:
         """The sizes of the sets, and what a step's position and words alone reach on them."""
         figures: Record = {"problems": len(self._sampled)}
         for name, trees in self._labelled.items():
-            baseline = word_baseline(trees)
-            figures |= {f"{name}_problems": len({case.id for case in baseline.cases})}
-            figures |= {f"{name}_solutions": len(baseline.cases)}
-            statistics = {f"{name}_baseline_{metric}": of(*baseline) for metric, of in STEP_METRICS.items()}
-            figures |= {key: round(each.value, 4) for key, each in statistics.items() if each}
+            solutions, scoring = word_baseline(trees)
+            figures |= {f"{name}_problems": len({each.problem_id for each in solutions})}
+            figures |= {f"{name}_solutions": len(solutions)}
+            metrics = {f"{name}_baseline_{metric}": of(solutions, scoring) for metric, of in STEP_METRICS.items()}
+            figures |= {key: round(each.value, 4) for key, each in metrics.items() if each}
         return figures
 
-    def tuned(self, trained: Trained) -> Trained:
+    def calibrated(self, trained: Trained) -> Trained:
         """With the aggregation that ranks best on validation, since no one suits all kinds of labels."""
         problems = [
             collect_samples(tree, self._domain, trained.model.probabilities(answered(tree)))
@@ -89,17 +91,15 @@ class HeldOut:
                 for tree in self._sampled
             ],
         )
-        own = outcomes(problems, scoring)
-        majority = {(each.family, each.id): accuracy(each, "majority_vote", len(each), scoring) for each in problems}
-        statistics = {
-            "ranking": _mean(np.array(list(own["ranking"].values()))),
-            "vote_gain": _mean(np.array([own["weighted_vote"][problem] - majority[problem] for problem in majority])),
-        }
+        ranks, vote, majority = (
+            outcomes(problems, name, scoring) for name in ("ranking", "weighted_vote", "majority_vote")
+        )
+        metrics = {"ranking": _mean(np.array(ranks.values)), "vote_gain": _mean(np.array((vote - majority).values))}
         for name, trees in self._labelled.items():
             scorer = Batcher(LocalBackend(trained.model), batch_size=UNMERGED)
-            cases = asyncio.run(score_cases(trees, scorer, f"score the {name} errors"))
-            statistics |= {f"{name}_{metric}": of(cases, scoring) for metric, of in STEP_METRICS.items()}
-        return {name: Figure(each.value, each.resampled()) for name, each in statistics.items() if each}
+            solutions = asyncio.run(score_solutions(trees, scorer, f"score the {name} errors"))
+            metrics |= {f"{name}_{metric}": of(solutions, scoring) for metric, of in STEP_METRICS.items()}
+        return {name: Figure(each.value, each.resampled()) for name, each in metrics.items() if each}
 
 
 def over_seeds(seeds: Sequence[Figures], rivals: Sequence[Figures]) -> Record:
@@ -119,7 +119,7 @@ def _interval(name: str, seeds: Sequence[Figure]) -> Record:
     drawn = np.random.default_rng(0).integers(len(seeds), size=(len(seeds), RESAMPLES))
     means = np.take_along_axis(np.array([each.resampled for each in seeds]), drawn, 0).mean(0)
     figures = np.mean([each.value for each in seeds]), *np.percentile(means, [2.5, 97.5])
-    return dict(zip((name, f"{name}_low", f"{name}_high"), np.round(figures, 4).tolist(), strict=True))
+    return Estimate(*np.round(figures, 4).tolist()).named(name)
 
 
 def _planted(tree: Tree, models: Models) -> Tree:
@@ -128,5 +128,5 @@ def _planted(tree: Tree, models: Models) -> Tree:
     return Tree(tree.problem, labels=mutants_of_right_solutions(annotation, Mutation(right_solutions=1)))
 
 
-def _mean(values: Floats) -> Statistic | None:
-    return Statistic(len(values), lambda draws: float(draws @ values / draws.sum())) if len(values) else None
+def _mean(values: Floats) -> Bootstrap | None:
+    return Bootstrap(len(values), lambda draws: float(draws @ values / draws.sum())) if len(values) else None

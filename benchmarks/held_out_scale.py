@@ -50,7 +50,8 @@ def new_workspace(root: Path, samples: int) -> Workspace:
         with tree_writer(file):
             pass
     write_problems(workspace.problems("validation"), problems)
-    write_problems(workspace.problems("train"), [])
+    for split in ("train", "test"):
+        write_problems(workspace.problems(split), [])
     with tree_writer(workspace.samples("validation")) as write:
         for problem in problems:
             counts.add(tree := Tree(problem, (_solution(visit, rng) for visit in range(samples))))
@@ -81,34 +82,40 @@ def _solution(visit: int, rng: random.Random) -> Rollout:
 def evaluate(workspace: Workspace) -> None:
     from prmflow.stages import evaluate as stage
 
-    with patch.object(stage, "own_scorer", lambda *_: nullcontext(Batcher(InstantScorer(0)))):
+    from prmflow.pipeline import evaluation
+
+    with patch.object(evaluation, "own_scorer", lambda *_: nullcontext(Batcher(InstantScorer(0)))):
         asyncio.run(stage.evaluate(workspace, workspace.params()))
 
 
 def gate(workspace: Workspace) -> None:
     """Against a champion, which has to score the samples too."""
-    from prmflow.evaluation.gate import decide
-    from prmflow.registry import contenders
-    from prmflow.registry.records import TUNING
-    from prmflow.registry.registration import SCORING_TAG
+    from prmflow.registry import comparison
+    from prmflow.registry.records import CALIBRATION
+    from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
 
-    version: Any = SimpleNamespace(version=1, tags={SCORING_TAG: json.dumps(ScoringConfig().to_record())})
+    tags = {SCORING_TAG: json.dumps(ScoringConfig().to_record()), SELECTION_TAG: "best_of_n"}
+    version: Any = SimpleNamespace(version=1, tags=tags)
     registry: Any = SimpleNamespace(
-        record=lambda _, name: nullcontext(workspace.calibration if name == TUNING else workspace.problems("train")),
+        record=lambda _, name: nullcontext(
+            workspace.calibration if name == CALIBRATION else workspace.problems("train")
+        ),
         checkpoint=lambda _: nullcontext(workspace.model),
     )
-    with patch.object(contenders, "folder_scorer", lambda *_: nullcontext(Batcher(InstantScorer(1)))):
-        held = asyncio.run(contenders.contest(registry, workspace, workspace.params(), version, version))
-    print(decide(held.challenger, held.champion, "best_of_n", held.rules).reason)
+    with patch.object(comparison, "folder_scorer", lambda *_: nullcontext(Batcher(InstantScorer(1)))):
+        decision, _ = asyncio.run(
+            comparison.compare_versions(registry, workspace, workspace.params(), version, version)
+        )
+    print(decision.reason)
 
 
 def report(workspace: Workspace) -> None:
     from prmflow.report import summary
     from prmflow.report.example import marked_example
     from prmflow.report.page import write_report
-    from prmflow.report.verdict import Verdict
+    from prmflow.report.status import Status
 
-    write_report(workspace, Verdict("Not decided", ""))
+    write_report(workspace, Status("Not decided", ""))
     print("\n".join([*summary.results(workspace), *marked_example(workspace)]))
 
 

@@ -18,7 +18,7 @@ from prmflow.config.annotation import Annotate, OmegaPrm
 from prmflow.core.files import Record
 from prmflow.core.tree import ROOT, Rollout, Tree
 from prmflow.domains.math.domain import MathDomain
-from prmflow.evaluation.intervals import named_interval, paired_gain
+from prmflow.evaluation.intervals import mean_estimate
 from prmflow.pipeline.models import open_sampler
 from prmflow.rollout.protocol import Policy
 
@@ -49,9 +49,10 @@ async def compare(arguments: argparse.Namespace) -> Record:
                 results = await asyncio.gather(*(search(method, tree, policy) for tree in trees))
             hits[method], tokens = [float(hit) for hit, _ in results], sum(spent for _, spent in results)
             cost = tokens / max(sum(hits[method]), 1)
-            figures[method] = named_interval("accuracy", hits[method]) | {"tokens_per_error_found": cost}
+            figures[method] = mean_estimate(hits[method]).named("accuracy") | {"tokens_per_error_found": cost}
     ratio = figures["omegaprm"]["tokens_per_error_found"] / figures["adaptive"]["tokens_per_error_found"]
-    gain = paired_gain("accuracy_gain", hits["adaptive"], hits["omegaprm"])
+    differences = [own - other for own, other in zip(hits["adaptive"], hits["omegaprm"], strict=True)]
+    gain = mean_estimate(differences, lowest=-1.0).named("accuracy_gain")
     return {"solutions": len(trees), **figures, **gain, "ratio": ratio}
 
 

@@ -11,7 +11,7 @@ import harness
 
 from prmflow.core.files import Record
 from prmflow.core.tree import ROOT, Tree, read_trees
-from prmflow.evaluation.intervals import named_interval
+from prmflow.evaluation.intervals import mean_estimate
 from prmflow.evaluation.scoring import sets_of
 from prmflow.pipeline.models import open_sampler
 from prmflow.pipeline.workspace import Workspace
@@ -33,7 +33,7 @@ async def solve(arguments: argparse.Namespace) -> Record:
                     problems, 1, policy, drawn.append, concurrency=len(problems), title=f"solve {name}"
                 )
                 solved = [float(tree.tally(ROOT).wins) for tree in drawn]
-                figures[name] = {"problems": len(solved), **named_interval("accuracy", solved)}
+                figures[name] = {"problems": len(solved), **mean_estimate(solved).named("accuracy")}
     return figures
 
 

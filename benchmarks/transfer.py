@@ -7,7 +7,6 @@ too, and `pooled` also treats all labels as one source.
 
 import argparse
 import asyncio
-from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,9 +15,8 @@ import torch
 
 from prmflow.core.files import Record
 from prmflow.core.tree import Tree
-from prmflow.evaluation.cases import score_cases
-from prmflow.evaluation.first_errors import first_error_threshold
-from prmflow.evaluation.step_metrics import first_error_f1, step_auc
+from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold, step_auc
 from prmflow.inference.pins import pinned_backbone
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.backends.local import LocalBackend
@@ -33,19 +31,19 @@ from prmflow.training.frozen.store import FeatureStore
 def measure(fitted: FittedHead, store: FeatureStore, trees: list[Tree]) -> Record:
     """A source with no sound solution has no F1."""
     scorer = Batcher(LocalBackend(StoredScorer(store, fitted.head)), batch_size=UNMERGED)
-    cases = asyncio.run(score_cases(trees, scorer, "score the source"))
-    best = replace(fitted.scoring, threshold=first_error_threshold(cases, fitted.scoring) or fitted.scoring.threshold)
-    statistics = {
-        "f1": first_error_f1(cases, fitted.scoring),
-        "best_f1": first_error_f1(cases, best),
-        "step_auc": step_auc(cases, fitted.scoring),
+    scored = asyncio.run(score_solutions(trees, scorer, "score the source"))
+    best = replace(fitted.scoring, threshold=first_error_threshold(scored, fitted.scoring) or fitted.scoring.threshold)
+    metrics = {
+        "f1": first_error_f1(scored, fitted.scoring),
+        "best_f1": first_error_f1(scored, best),
+        "step_auc": step_auc(scored, fitted.scoring),
     }
-    return {name: round(statistic.value, 3) for name, statistic in statistics.items() if statistic}
+    return {name: round(metric.value, 3) for name, metric in metrics.items() if metric}
 
 
 def compare(arguments: argparse.Namespace) -> Record:
     workspace, figures = Workspace(arguments.workspace), {}
-    with workspace.locked(), chdir(workspace.root):
+    with workspace.locked():
         params, scoring = pinned_backbone(workspace.params().train), ScoringConfig.load(workspace.model)
         store, trees = FeatureStore(workspace.features, params, scoring), list(workspace.training_trees())
         store.readouts = [str(scoring.readout)]

@@ -18,7 +18,7 @@ from public import public_file
 from prmflow import RewardModel
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
-from prmflow.evaluation.intervals import share_interval
+from prmflow.evaluation.intervals import pooled_estimate
 from prmflow.inference.precision import resolved
 
 ONE_OPERATION = re.compile(r"\( (\d+)\.0 ([-+*/]) (\d+)\.0 \)")
@@ -58,7 +58,7 @@ def compare(arguments: argparse.Namespace) -> Record:
             for kind, twin in wrong.items():
                 wins[kind].append([scores[each.format(right)] > scores[each.format(twin)] for each in WORDINGS])
         wins["both"] = [a + b for a, b in zip(*wins.values(), strict=True)]
-        figures[str(folder)] = {kind: share_interval("won", own) for kind, own in wins.items()}
+        figures[str(folder)] = {kind: pooled_estimate(own).named("won") for kind, own in wins.items()}
     return figures
 
 

@@ -14,6 +14,7 @@ from prmflow.core.errors import DiskFullError, InputError, naming_a_full_disk
 from prmflow.core.files import read_json
 from prmflow.core.progress import note
 from prmflow.core.tree import read_trees
+from prmflow.evaluation.figures import AnswerFigures
 from prmflow.evaluation.gate import Decision
 from prmflow.pipeline.data_checks import warn_of_few
 from prmflow.pipeline.dvc import remote, repro
@@ -22,13 +23,14 @@ from prmflow.pipeline.dvc.recovery import recover
 from prmflow.pipeline.placement import check_fit
 from prmflow.pipeline.preflight import check_models, pin_models, update_params
 from prmflow.pipeline.workspace import BusyError, Workspace
+from prmflow.registry.comparison import guard_labels
 from prmflow.registry.connection import open_registry
-from prmflow.registry.contenders import guard_labels
 from prmflow.registry.promotion import promote
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
-from prmflow.report import summary, verdict
+from prmflow.report import status, summary
 from prmflow.report.example import marked_example
+from prmflow.report.tables import caution
 
 from .announcements import leave_artifact, notify
 
@@ -70,13 +72,13 @@ def promote_model(workspace: Workspace, params: Params, version: str) -> tuple[D
 def publish_report(workspace: Workspace, params: Params, anything_stale: bool) -> str:
     """Returns the link to MLflow's copy."""
     with open_registry(workspace, params.registry.name) as registry:
-        run_id, ruling = log_run(registry, workspace, params), verdict.read_verdict(registry, workspace)
-        if anything_stale or not workspace.report.exists() or not verdict.is_logged(registry, run_id, ruling):
+        run_id, current = log_run(registry, workspace, params), status.read_status(registry, workspace)
+        if anything_stale or not workspace.report.exists() or not status.is_logged(registry, run_id, current):
             from prmflow.report.page import write_report  # A run with nothing new need not wait for matplotlib.
 
-            write_report(workspace, ruling)
-            verdict.log_report(registry, run_id, ruling, workspace.report)
-        return verdict.report_link(registry, run_id, workspace.report)
+            write_report(workspace, current)
+            status.log_report(registry, run_id, current, workspace.report)
+        return status.report_link(registry, run_id, workspace.report)
 
 
 @flow(name="prmflow-retrain")
@@ -126,13 +128,13 @@ def _retrain(workspace: Workspace) -> None:
     decision, is_news = promote_model.with_options(**retries)(workspace, params, version)
 
     name, tables = params.registry.name, summary.results(workspace)
-    ruling = summary.ruling(name, version, is_new, decision)
+    outcome = summary.decision_lines(name, version, is_new, decision)
     if not (stale or is_new or is_news):
-        ruling.insert(0, NOTHING_NEW)
-    get_run_logger().info(" ".join(ruling))
+        outcome.insert(0, NOTHING_NEW)
+    get_run_logger().info(" ".join(outcome))
     if is_news and (decision.promoted or decision.awaits_approval):
         state = "is the champion" if decision.promoted else "awaits approval"
-        notify(workspace, f"{name} version {version} {state}", "\n".join(ruling))
+        notify(workspace, f"{name} version {version} {state}", "\n".join(outcome))
     try:
         link = publish_report(workspace, params, stale)
         on_report, ending = f"[The report](<{link}>)", [f"The report is {workspace.report}", *_example(workspace)]
@@ -140,18 +142,18 @@ def _retrain(workspace: Workspace) -> None:
         on_report = f"warning: the report could not be written ({error}). `prmflow report` tries again."
         ending = []
         note(on_report)
-    leave_artifact(workspace, [*ruling, on_report], tables)
+    leave_artifact(workspace, [*outcome, on_report], tables)
     if deployment.id:  # A schedule's log is read for what is new.
-        print("\n".join([*tables, *ruling] if is_new else ruling), flush=True)
+        print("\n".join([*tables, *outcome] if is_new else outcome), flush=True)
     else:
         next_command = summary.next_command(workspace, params, decision.promoted)
-        print("\n".join(["", *tables, *ruling, *ending, "", "Next:", f"  {next_command}"]), flush=True)
+        print("\n".join(["", *tables, *outcome, *ending, "", "Next:", f"  {next_command}"]), flush=True)
 
 
 def _example(workspace: Workspace) -> list[str]:
     """A model that may rank no better than chance has no finds to show."""
-    is_doubtful = summary.caution(read_json(workspace.metrics("evaluate")).get("validation", {}))
-    return [] if is_doubtful else marked_example(workspace)
+    figures = AnswerFigures.read(workspace.metrics("evaluate")).get("validation")
+    return marked_example(workspace) if figures and not caution(figures.ranking) else []
 
 
 def _may_pass(_task: object, _run: object, state: State[Any]) -> bool:

@@ -6,38 +6,39 @@ from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 
 from prmflow.core.errors import RunError
-from prmflow.core.files import Record
 from prmflow.core.progress import note
-from prmflow.evaluation.leads import Outcomes, leads
 from prmflow.pipeline.dvc.recovery import recover
 from prmflow.pipeline.sweep.grid import Grid, Trial, side_workspace, trials
-from prmflow.pipeline.sweep.trials import run_trial
+from prmflow.pipeline.sweep.trials import SweepRow, TrialOutcomes, run_trial
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.tracking import log_comparison, log_run
 
 
 @task(cache_policy=NO_CACHE)
-def logged_trial(workspace: Workspace, side: Workspace, trial: Trial) -> tuple[Record, Outcomes]:
-    figures, outcomes = run_trial(side, trial)
+def logged_trial(workspace: Workspace, side: Workspace, trial: Trial) -> tuple[SweepRow, TrialOutcomes]:
+    row, outcomes = run_trial(side, trial)
     with open_registry(workspace, trial.params.registry.name) as registry:
-        return figures | {"run_id": log_run(registry, side, trial.params)}, outcomes
+        row.run_id = log_run(registry, side, trial.params)
+    return row, outcomes
 
 
 @flow(name="prmflow-sweep")
-def sweep(root: Path, grid: Grid) -> tuple[list[Record], str]:
+def sweep(root: Path, grid: Grid) -> tuple[list[SweepRow], str]:
     """Returns the table's rows, and the MLflow run that holds it. A trial that fails does not end the others."""
-    workspace, rows, first = Workspace(root), list[Record](), None
+    workspace, rows, first = Workspace(root), list[SweepRow](), None
     with workspace.locked(), side_workspace(workspace) as side:
         recover(workspace)
         for trial in trials(workspace, grid):
             note("sweep: " + ", ".join(f"{key}={value}" for key, value in trial.values.items()))
             try:
-                figures, outcomes = logged_trial(workspace, side, trial)
+                row, outcomes = logged_trial(workspace, side, trial)
             except RunError as error:
-                rows.append(trial.values | {"error": str(error)})
+                rows.append(SweepRow(values=trial.values, error=str(error)))
             else:
-                rows.append(trial.values | figures | (leads(outcomes, first) if first else {}))
+                if first:
+                    row.compare(outcomes, first)
+                rows.append(row)
                 first = first or outcomes
         with open_registry(workspace, workspace.params().registry.name) as registry:
             return rows, log_comparison(registry, grid, rows)

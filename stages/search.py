@@ -1,9 +1,9 @@
 """The model and held-out problems in; how well it guides the policy, step by step, out."""
 
 from prmflow.config.params import Params
-from prmflow.core.files import write_json
 from prmflow.core.tree import read_trees
-from prmflow.evaluation.searches import evaluate_searches, search_points
+from prmflow.evaluation.figures import write_figures, write_search_plot
+from prmflow.evaluation.searches import evaluate_searches
 from prmflow.pipeline.models import open_search_models
 from prmflow.pipeline.workspace import Workspace
 
@@ -16,8 +16,8 @@ async def search(workspace: Workspace, params: Params) -> None:
         trees = read_trees(workspace.samples(params.search.split))
         async with open_search_models(params, workspace.model, workspace.journals) as models:
             figures = await evaluate_searches(trees, models, params.search, params.runtime.concurrency)
-    write_json(workspace.metrics("search"), figures)
-    write_json(workspace.plot("search"), {"points": search_points(figures)})
+    write_figures(workspace.metrics("search"), figures)
+    write_search_plot(workspace.plot("search"), figures)
 
 
 if __name__ == "__main__":

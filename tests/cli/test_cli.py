@@ -6,10 +6,12 @@ import pytest
 
 from prmflow.config.params import Params
 from prmflow.core.files import read_json, write_json
+from prmflow.evaluation.figures import Estimate
 from prmflow.evaluation.gate import Decision
 from prmflow.pipeline.dvc.repro import STAGES
 from prmflow.pipeline.workspace import Workspace
-from prmflow.report.summary import caution, next_command, results, ruling, verdict
+from prmflow.report.summary import decision_lines, next_command, results
+from prmflow.report.tables import caution, finding
 from support import TESTS
 from support.commands import dvc, prmflow
 
@@ -109,7 +111,7 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path):
     write_json(workspace.calibration, {"picker": "weighted_vote", "problem_ids": ["a"]})
     decision = Decision(False, "no.")
     suggestion = next_command(workspace, Params(registry={"name": "mine"}), False)
-    output = "\n".join([*results(workspace), *ruling("mine", "3", True, decision), suggestion])
+    output = "\n".join([*results(workspace), *decision_lines("mine", "3", True, decision), suggestion])
     for words in (
         "Reranking on held_out/quiz",
         "First errors in test",
@@ -122,12 +124,11 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path):
 @pytest.mark.parametrize(
     ("low", "high", "words"), [(0.01, 0.2, "beats"), (0, 0.2, "shows no gain"), (-0.2, -0.01, "is worse than")]
 )
-def test_the_verdict_follows_the_interval(low, high, words):
-    row = {"gain": (low + high) / 2, "gain_low": low, "gain_high": high}
-    assert words in verdict("test", {"problems": 9, "samples": 8, "weighted_vote": row}, "weighted_vote")
+def test_a_finding_follows_the_interval(low, high, words):
+    assert words in finding("test", "weighted vote", Estimate((low + high) / 2, low, high), "majority vote", 9)
 
 
 def test_scores_come_with_a_caution_unless_they_rank_above_chance():
-    assert not caution({"ranking_low": 0.51})
-    assert "do not rely" in caution({"ranking_low": 0.5})[0]
-    assert caution({}), "no problem had both a right and a wrong solution"
+    assert not caution(Estimate(0.6, 0.51, 0.7))
+    assert "do not rely" in caution(Estimate(0.6, 0.5, 0.7))[0]
+    assert caution(None), "no problem had both a right and a wrong solution"

@@ -8,17 +8,17 @@ import pytest
 from prmflow import InputError
 from prmflow.cli.versions import print_versions
 from prmflow.config.document import read_document, validate
-from prmflow.core.files import read_json
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.tree import ROOT, Label, Rollout, read_trees
 from prmflow.evaluation.calibration import Calibration
+from prmflow.evaluation.figures import AnswerFigures, StepFigures
 from prmflow.evaluation.samples import Sample, read_samples
 from prmflow.inference.pins import pinned
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.history import History
-from prmflow.report.summary import error_table, table
+from prmflow.report.tables import answer_table, step_table
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.scores import Prompt, ScoringConfig
 from prmflow.rollout.journal import Journal
@@ -67,9 +67,9 @@ def test_scores_tuning_and_card():
 
 
 def test_metrics():
-    lines = table("Test", read_json(FOLDER / "evaluate.json")["test"])
+    lines = answer_table("Test", AnswerFigures.read(FOLDER / "evaluate.json")["test"])
     assert " ".join(lines[-1].split()) == "weighted vote 62.5 [50.0, 75.0] +12.5 [+6.2, +18.8] 400"
-    lines = error_table("Test", read_json(FOLDER / "steps.json")["test"])
+    lines = step_table("Test", StepFigures.read(FOLDER / "steps.json")["test"])
     assert " ".join(lines[1].split()) == "F1 60.0 [25.0, 87.5]"
 
 

@@ -3,13 +3,11 @@ import pytest
 from prmflow.config.evaluation import Evaluate
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout, Tree
-from prmflow.data.builtin import builtin_problems
 from prmflow.domains.math.domain import MathDomain
-from prmflow.evaluation.calibration import calibrate, tuning_ids
-from prmflow.evaluation.diagnostics import calibration_errors, length_bias
-from prmflow.evaluation.intervals import compare
-from prmflow.evaluation.leads import leads, outcomes
-from prmflow.evaluation.measures import measure_reranking, measure_searches
+from prmflow.evaluation.calibration import calibrate
+from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.measures import calibration_errors, length_bias, measure_reranking, measure_searches
+from prmflow.evaluation.outcomes import Outcomes, outcomes
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.evaluation.scoring import answered, collect_samples
 from prmflow.evaluation.votes import accuracy, ranking
@@ -19,6 +17,15 @@ from prmflow.reward.scores import ScoringConfig, StepProbabilities
 def problem(*samples, name="p"):
     """Each sample is its vote and its step scores. Vote 0 is the right answer."""
     return ProblemSamples(name, [Sample(vote, vote == 0, 10, scores) for vote, *scores in samples])
+
+
+def calibrated(problems, scoring=None, **params):
+    named = [ProblemSamples(str(number), each.samples) for number, each in enumerate(problems)]
+    return calibrate(HeldOut(samples=named), scoring or ScoringConfig(), Evaluate(**params))
+
+
+def of(values):
+    return Outcomes([problem((0, 0.5), name=str(number)) for number in range(len(values))], values)
 
 
 WORKED = problem((0, 0.6), (1, 0.7), (0, 0.3), (None,), (2, 0.1), (2, 0.1), (2, 0.1))
@@ -49,25 +56,25 @@ def test_the_filtered_vote_drops_flagged_solutions_unless_all_are(threshold, exp
 
 def test_problems_may_have_unequal_numbers_of_solutions():
     figures, _ = measure_reranking([WORKED, problem((0, 0.5), name="alone")], ScoringConfig())
-    assert (figures["samples"], figures["majority_vote"]["accuracy"]) == (7, 0.5)
+    assert (figures.samples, figures.methods["majority_vote"].accuracy.value) == (7, 0.5)
 
 
 def test_a_worked_example_of_calibration():
     figures = calibration_errors([0.9, 0.9, 0.2, 0.2], [True, False, False, False])
-    assert figures == pytest.approx({"calibration_error": (0.4 + 0.2) / 2, "brier": (0.01 + 0.81 + 0.04 + 0.04) / 4})
+    assert figures == pytest.approx(((0.4 + 0.2) / 2, (0.01 + 0.81 + 0.04 + 0.04) / 4))
 
 
 @pytest.mark.parametrize(("aggregation", "share"), [("product", 1), ("min", 0.5)])
 def test_a_bias_toward_short_solutions_shows_among_equals(aggregation, share):
     samples = problem((0, 0.9), (0, 0.9, 0.9), (1, 0.99, 0.99, 0.99))
-    assert length_bias([samples], ScoringConfig(aggregation=aggregation))["shorter_preferred"] == share
+    assert length_bias(samples, ScoringConfig(aggregation=aggregation)) == share
 
 
-def test_tuning_finds_how_neutral_should_count():
+def test_calibration_finds_how_neutral_should_count():
     samples = [Sample(0, True, 1, [0.6], [0.1]), Sample(1, False, 1, [0.1], [0.8])]
     problems = [ProblemSamples(str(number), samples) for number in range(5)]
-    assert calibrate(problems, [], ScoringConfig(), Evaluate()).scoring.neutral == "negative"
-    fixed = calibrate(problems, [], ScoringConfig(), Evaluate(neutral="positive", threshold=0.25)).scoring
+    assert calibrated(problems).scoring.neutral == "negative"
+    fixed = calibrated(problems, neutral="positive", threshold=0.25).scoring
     assert (fixed.neutral, fixed.threshold) == ("positive", 0.25)
 
 
@@ -100,60 +107,52 @@ def test_the_shortcut_for_votes_parts_no_equal_answers_and_spares_the_algebra_of
 
 def test_intervals_are_paired():
     majority = [0.0, 1.0] * 50
-    figures = compare([1.0] * 16 + majority[16:], majority)
-    assert figures["gain"] == pytest.approx(0.08)
-    assert (figures["gain_low"], figures["gain_high"]) == pytest.approx((0.03, 0.135), abs=0.011)
-    assert figures["accuracy_low"] < 0.5
+    ours = of([1.0] * 16 + majority[16:])
+    gain = (ours - of(majority)).estimate()
+    assert (gain.value, gain.count) == (pytest.approx(0.08), 100)
+    assert (gain.low, gain.high) == pytest.approx((0.03, 0.135), abs=0.011)
+    assert ours.estimate().low < 0.5
 
 
 def test_agreement_on_a_few_problems_is_no_certainty():
-    figures = compare([0.0] * 5, [0.0] * 5)
-    assert (figures["accuracy_low"], figures["accuracy_high"], figures["gain_low"]) == pytest.approx(
-        (0, 0.522, -0.522), abs=1e-3
-    )
+    own = of([0.0] * 5)
+    figures = own.estimate().low, own.estimate().high, (own - own).estimate().low
+    assert figures == pytest.approx((0, 0.522, -0.522), abs=1e-3)
 
 
 def test_the_curve_doubles_n_and_counts_tokens():
     figures, curve = measure_reranking([WORKED], ScoringConfig())
-    assert [(point["samples"], point["tokens"]) for point in curve] == [(1, 10), (2, 20), (4, 40), (7, 70)]
-    assert (figures["weighted_vote"]["gain"], figures["pass_at_1"]["tokens"]) == (1, 10)
+    assert {n: methods["majority_vote"].tokens for n, methods in curve.items()} == {1: 10, 2: 20, 4: 40, 7: 70}
+    assert (figures.methods["weighted_vote"].gain.value, figures.methods["pass_at_1"].tokens) == (1, 10)
 
 
 @pytest.mark.parametrize(("tokens", "samples"), [(21, 3), (30, 3), (900, 7)])
 def test_a_search_is_set_beside_voting_that_costs_as_much(tokens, samples):
-    assert measure_searches([WORKED], {"beam_search": [(True, tokens)]})["samples"] == samples
+    assert measure_searches([WORKED], {"beam_search": [(True, tokens)]}).samples == samples
 
 
-def test_tuning_finds_the_aggregation_and_threshold_that_work():
+def test_calibration_finds_the_aggregation_and_threshold_that_work():
     problems = [problem((0, 0.8, 0.6), (1, 0.2, 0.9))] * 5
-    scoring = calibrate(problems, [], ScoringConfig(), Evaluate()).scoring
+    scoring = calibrated(problems).scoring
     assert (scoring.aggregation, scoring.threshold) == ("min", pytest.approx(0.4))
-    assert calibrate(problems, [], ScoringConfig(), Evaluate(aggregation="mean")).scoring.aggregation == "mean"
-    assert calibrate([], [], ScoringConfig(threshold=0.3), Evaluate()).scoring == ScoringConfig(threshold=0.3)
+    assert calibrated(problems, aggregation="mean").scoring.aggregation == "mean"
+    assert calibrated([], ScoringConfig(threshold=0.3)).scoring == ScoringConfig(threshold=0.3)
 
 
-@pytest.mark.parametrize(("wins", "picker"), [(1, "weighted_vote"), (7, "best_of_n")])
-def test_tuning_leaves_a_default_only_on_evidence(wins, picker):
+@pytest.mark.parametrize(("wins", "selection"), [(1, "weighted_vote"), (7, "best_of_n")])
+def test_calibration_leaves_a_default_only_on_evidence(wins, selection):
     only_best_is_right, both_are_right = problem((0, 0.9), (1, 0.6), (1, 0.6)), problem((0, 0.9), (1, 0.1))
-    assert (
-        calibrate([only_best_is_right] * wins + [both_are_right] * 7, [], ScoringConfig(), Evaluate()).picker == picker
-    )
+    assert calibrated([only_best_is_right] * wins + [both_are_right] * 7).selection == selection
 
 
-def test_a_problem_keeps_its_part_of_validation_as_data_grows():
-    problems = builtin_problems(200)
-    assert tuning_ids(problems[:100], 0.3) == tuning_ids(problems, 0.3) & {each.id for each in problems[:100]}
-    assert len(tuning_ids(problems[:2], 0.999)) == 1
-
-
-def test_a_lead_is_paired_on_the_problems_that_both_models_have():
+@pytest.mark.parametrize("metric", ["ranking", "weighted_vote"])
+def test_a_lead_is_paired_on_the_problems_that_both_models_have(metric):
     def model(right_score, names):
-        return outcomes([problem((0, right_score), (1, 0.5), name=name) for name in names], ScoringConfig())
+        return outcomes([problem((0, right_score), (1, 0.5), name=name) for name in names], metric, ScoringConfig())
 
-    found = leads(model(0.9, "abcdefgh"), model(0.1, "cdefghij"))
-    assert (found["ranking_lead"], found["weighted_vote_lead"]) == (1, 1)
-    assert found["ranking_lead_low"] == pytest.approx(0.025 ** (1 / 6))
-    assert leads(model(0.9, "ab"), model(0.1, "cd")) == {}
+    lead = (model(0.9, "abcdefgh") - model(0.1, "cdefghij")).estimate()
+    assert (lead.value, lead.low) == (1, pytest.approx(0.025 ** (1 / 6)))
+    assert not model(0.9, "ab") - model(0.1, "cd")
 
 
 def test_a_solution_past_the_context_is_counted_and_cannot_win():
@@ -165,4 +164,4 @@ def test_a_solution_past_the_context_is_counted_and_cannot_win():
     tree = Tree(Problem("?", "2"), rollouts)
     samples = collect_samples(tree, MathDomain(), Shortsighted().probabilities(answered(tree)))
     figures, _ = measure_reranking([samples], ScoringConfig())
-    assert (figures["past_context"], figures["best_of_n"]["accuracy"]) == (1, 1)
+    assert (figures.past_context, figures.methods["best_of_n"].accuracy.value) == (1, 1)

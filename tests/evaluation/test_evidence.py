@@ -10,14 +10,14 @@ from prmflow.config.params import Params
 from prmflow.config.registry import Registry
 from prmflow.core.problem import Problem, write_problems
 from prmflow.data.labels.solutions import chain
-from prmflow.evaluation.cases import as_case, labelled_solutions
-from prmflow.evaluation.gate import Contender, decide
-from prmflow.evaluation.intervals import lower_bound, named_interval
+from prmflow.evaluation.gate import ModelScores, decide
+from prmflow.evaluation.intervals import lower_bound, mean_estimate
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
+from prmflow.evaluation.solutions import labelled_solutions, with_scores
 from prmflow.evaluation.step_metrics import first_error_f1
 from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.contenders import untuned_labels
+from prmflow.registry.comparison import uncalibrated_labels
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from support.labelled import labelled_trees, saved
 from support.small import PROBLEMS
@@ -28,10 +28,10 @@ def samples(problem, is_ranked):
     return ProblemSamples(problem.id, own, family=problem.family)
 
 
-def cases(problems, is_found):
+def solutions(problems, is_found):
     trees = [chain(each, [f"Step {value}."], [value], "test") for each in problems for value in (0, 1)]
     return [
-        as_case(each, StepProbabilities([float(each.first_error() < 0 or not is_found(each.problem))], []))
+        with_scores(each, StepProbabilities([float(each.first_error() < 0 or not is_found(each.problem))], []))
         for each in labelled_solutions(trees)
     ]
 
@@ -51,7 +51,7 @@ def test_ties_leave_room_for_problems_that_differ(differences):
 @pytest.mark.parametrize(("problems", "promoted"), [(30, False), (300, True)])
 def test_a_tie_shows_no_worse_only_on_enough_problems(metric, problems, promoted):
     own = variants(problems, 1)
-    model = Contender([samples(each, True) for each in own], ScoringConfig(), cases(own, lambda _: True))
+    model = ModelScores([samples(each, True) for each in own], ScoringConfig(), solutions(own, lambda _: True))
     assert decide(model, model, "best_of_n", Registry(metric=metric, margin=-0.02)).promoted == promoted
 
 
@@ -65,21 +65,21 @@ def test_ten_problems_of_each_wording_are_no_more_evidence_than_one(tmp_path):
         scored = read_samples(tmp_path / "scores", problems)
         reranking, families = measure_reranking(scored, ScoringConfig())[0], [each.family for each in problems]
         bound = lower_bound([is_easy(each) - 0.5 for each in problems], families)
-        f1 = first_error_f1(cases(problems, is_easy), ScoringConfig()).lower_bound()
-        figures.append([reranking["ranking_low"], reranking["best_of_n"]["gain_low"], bound, f1])
+        f1 = first_error_f1(solutions(problems, is_easy), ScoringConfig()).lower_bound()
+        figures.append([reranking.ranking.low, reranking.methods["best_of_n"].gain.low, bound, f1])
     assert figures[1] == pytest.approx(figures[0], abs=0.01)
-    assert named_interval("alone", list(map(is_easy, problems)))["alone_low"] > figures[1][0] + 0.1
+    assert mean_estimate(list(map(is_easy, problems))).low > figures[1][0] + 0.1
 
 
 def test_one_wording_alone_leaves_f1_wide_open():
-    interval = first_error_f1(cases(variants(1, 50), lambda _: True), ScoringConfig()).interval("f1")
-    assert interval == pytest.approx({"f1": 1, "f1_low": 0.025, "f1_high": 1})
+    interval = first_error_f1(solutions(variants(1, 50), lambda _: True), ScoringConfig()).estimate()
+    assert (interval.value, interval.low, interval.high) == pytest.approx((1, 0.025, 1))
 
 
 @pytest.mark.parametrize("metric", ["ranking", "f1"])
 def test_the_gate_counts_a_wording_once(metric):
     own = variants(3, 20)
-    model = Contender([samples(each, True) for each in own], ScoringConfig(), cases(own, lambda _: True))
+    model = ModelScores([samples(each, True) for each in own], ScoringConfig(), solutions(own, lambda _: True))
     reason = decide(model, model, "best_of_n", Registry(metric=metric)).reason
     assert reason.startswith("only 3 validation problems")
     assert "There are 60, but those of one wording" in reason
@@ -97,19 +97,21 @@ def workspace(tmp_path):
 def test_the_guards_have_mutation_labels_too(workspace):
     params = Params(annotate={"method": "mutation"})
     sources = {
-        label.source for tree in asyncio.run(untuned_labels(workspace, params, set(), True)) for label in tree.labels
+        label.source
+        for tree in asyncio.run(uncalibrated_labels(workspace, params, set(), True))
+        for label in tree.labels
     }
     assert sources == {"test", "mutation"}
 
 
-def test_a_file_of_guard_labels_loses_the_problems_that_were_tuned_on_and_their_twins(workspace):
+def test_a_file_of_guard_labels_loses_the_problems_that_were_calibrated_on_and_their_near_duplicates(workspace):
     by_samples, by_labels = PROBLEMS[0], next(each for each in PROBLEMS[40:80] if each.place("tuning") < 0.1)
-    twin, new = replace(by_samples, question=f"{by_samples.question} Why?"), Problem("What is new?", "")
+    near_duplicate, new = replace(by_samples, question=f"{by_samples.question} Why?"), Problem("What is new?", "")
     rows = [
         f'{{"prompt": "{each.question}", "completions": ["A."], "labels": [true]}}'
-        for each in (by_samples, by_labels, twin, new)
+        for each in (by_samples, by_labels, near_duplicate, new)
     ]
     (workspace.root / "guard.jsonl").write_text("\n".join(rows))
     params = Params(registry={"guards": {"labels": "guard.jsonl"}})
-    kept = asyncio.run(untuned_labels(workspace, params, {by_samples.id}, True))
+    kept = asyncio.run(uncalibrated_labels(workspace, params, {by_samples.id}, True))
     assert [tree.problem.question for tree in kept] == [new.question]

@@ -6,9 +6,11 @@ from prmflow.config.evaluation import Evaluate
 from prmflow.core.problem import Problem
 from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.calibration import calibrate
-from prmflow.evaluation.first_errors import first_error_threshold, measure_first_errors
+from prmflow.evaluation.first_errors import measure_steps
+from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from support.scorers import scored_cases
+from support.scorers import scored_solutions
 
 
 class Literal:
@@ -18,7 +20,7 @@ class Literal:
         return [StepProbabilities(list(map(float, steps)), []) for _, steps in solutions]
 
 
-def cases(*solutions):
+def scored(*solutions):
     """Each is its scores, and then its first error."""
     trees = [
         chain(
@@ -29,10 +31,14 @@ def cases(*solutions):
         )
         for number, (*scores, error) in enumerate(solutions)
     ]
-    return scored_cases(trees, Literal())
+    return scored_solutions(trees, Literal())
 
 
-WORKED = cases(
+def measured(solutions, scoring):
+    return measure_steps(solutions, scoring, (solutions, scoring))
+
+
+WORKED = scored(
     (0.9, 0.2, 1),
     (0.4, 0.2, 1),
     (0.9, 0.6, 1),
@@ -45,30 +51,25 @@ WORKED = cases(
 
 
 def test_a_worked_example_of_f1_and_step_accuracy():
-    figures = measure_first_errors(WORKED, ScoringConfig(threshold=0.5))
-    assert (figures["error_accuracy"], figures["correct_accuracy"], figures["f1"]) == (2 / 4, 3 / 4, pytest.approx(0.6))
-    assert figures["f1_low"] < 0.6 < figures["f1_high"]
+    figures = measured(WORKED, ScoringConfig(threshold=0.5))
+    assert (figures.error_accuracy, figures.correct_accuracy, figures.f1.value) == (2 / 4, 3 / 4, pytest.approx(0.6))
+    assert figures.f1.low < 0.6 < figures.f1.high
     # The step after the fourth solution's error has no part in it.
-    assert (figures["steps"], figures["step_accuracy"], figures["majority_class_accuracy"]) == (15, 12 / 15, 11 / 15)
+    assert (figures.steps, figures.step_accuracy, figures.majority_class_accuracy) == (15, 12 / 15, 11 / 15)
 
 
 def test_f1_is_zero_when_nothing_is_right_and_absent_without_both_kinds():
-    assert measure_first_errors(cases((0.9, 0), (0.1, -1)), ScoringConfig())["f1"] == 0
-    assert "f1" not in measure_first_errors(cases((0.9, -1)), ScoringConfig())
+    assert measured(scored((0.9, 0), (0.1, -1)), ScoringConfig()).f1.value == 0
+    assert measured(scored((0.9, -1)), ScoringConfig()).f1 is None
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_threshold_has_a_better_f1_than_the_tuned_one(seed, monkeypatch):
-    monkeypatch.setattr("prmflow.evaluation.step_metrics.RESAMPLES", 1)
+def test_no_threshold_has_a_better_f1_than_the_calibrated_one(seed):
     rng = random.Random(seed)
-    own = cases(*((*(rng.randint(1, 19) / 20 for _ in range(3)), rng.randint(-1, 2)) for _ in range(60)))
-    best = max(measure_first_errors(own, ScoringConfig(threshold=cut / 40))["f1"] for cut in range(41))
-    assert (
-        measure_first_errors(own, ScoringConfig(threshold=first_error_threshold(own, ScoringConfig())))["f1"]
-        == best
-        > 0
-    )
+    own = scored(*((*(rng.randint(1, 19) / 20 for _ in range(3)), rng.randint(-1, 2)) for _ in range(60)))
+    best = max(first_error_f1(own, ScoringConfig(threshold=cut / 40)).value for cut in range(41))
+    assert first_error_f1(own, ScoringConfig(threshold=first_error_threshold(own, ScoringConfig()))).value == best > 0
 
 
 def test_validations_step_labels_set_the_threshold_that_is_saved():
-    assert calibrate([], WORKED, ScoringConfig(), Evaluate()).scoring.threshold == pytest.approx(0.25)
+    assert calibrate(HeldOut(solutions=WORKED), ScoringConfig(), Evaluate()).scoring.threshold == pytest.approx(0.25)

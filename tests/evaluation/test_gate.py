@@ -4,9 +4,9 @@ from dataclasses import replace
 import pytest
 
 from prmflow.config.registry import Guards, Registry
-from prmflow.evaluation.cases import Case, LabelledStep
-from prmflow.evaluation.gate import Contender, Decision, decide, with_latency
+from prmflow.evaluation.gate import Decision, ModelScores, decide, with_latency
 from prmflow.evaluation.samples import ProblemSamples, Sample
+from prmflow.evaluation.solutions import LabelledStep, ScoredSolution
 from prmflow.registry.loading import mismatch
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
@@ -16,19 +16,20 @@ def problem(*samples, name):
     return ProblemSamples(name, [Sample(vote, vote == 0, 10, [score]) for vote, score in samples])
 
 
-def contender(skill, seed, problems=60):
+def model_scores(skill, seed, problems=60):
     """Scores of one fixed set of samples, by a model that adds `skill` to the right ones."""
     truth, noise = random.Random(0), random.Random(seed)
     votes = [[truth.choice([0, 0, 1, 2, 3]) for _ in range(8)] for _ in range(problems)]
     scored = [[(vote, (noise.random() + skill * (vote == 0)) / 2) for vote in row] for row in votes]
-    return Contender([problem(*row, name=str(number)) for number, row in enumerate(scored)], ScoringConfig())
+    return ModelScores([problem(*row, name=str(number)) for number, row in enumerate(scored)], ScoringConfig())
 
 
 def finding_errors(model, found):
     """Ten solutions with an error, of which it finds `found`, and ten sound ones that it clears."""
     readings = [(0.1, 0)] * found + [(0.9, 0)] * (10 - found) + [(0.9, -1)] * 10
-    cases = [
-        Case(
+    solutions = [
+        ScoredSolution(
+            str(number),
             str(number),
             StepProbabilities([score], []),
             error,
@@ -36,7 +37,7 @@ def finding_errors(model, found):
         )
         for number, (score, error) in enumerate(readings)
     ]
-    return replace(model, cases=cases)
+    return replace(model, solutions=solutions)
 
 
 @pytest.mark.parametrize(
@@ -44,28 +45,28 @@ def finding_errors(model, found):
     [(0.4, None, True), (0, None, False), (0.6, 0.2, True), (0.4, 0.4, False), (0.3, 0.6, False)],
 )
 def test_the_gate(skill, champion_skill, promoted):
-    champion = None if champion_skill is None else contender(champion_skill, seed=2)
-    decision = decide(contender(skill, seed=1), champion, "weighted_vote", Registry())
+    champion = None if champion_skill is None else model_scores(champion_skill, seed=2)
+    decision = decide(model_scores(skill, seed=1), champion, "weighted_vote", Registry())
     assert decision.promoted == promoted
     assert ("for the champion" if champion else "for chance") in decision.reason
 
 
 def test_a_model_with_no_skill_rarely_passes():
     passed = [
-        decide(contender(0, seed, 20), None, "best_of_n", Registry(min_problems=15)).promoted for seed in range(200)
+        decide(model_scores(0, seed, 20), None, "best_of_n", Registry(min_problems=15)).promoted for seed in range(200)
     ]
     assert sum(passed) <= 10
 
 
 def test_too_few_problems_is_a_refusal():
-    decision = decide(contender(1, seed=1, problems=10), None, "weighted_vote", Registry())
+    decision = decide(model_scores(1, seed=1, problems=10), None, "weighted_vote", Registry())
     assert not decision.promoted
     assert "registry.min_problems" in decision.reason
 
 
 def test_a_model_that_ranks_well_but_picks_worse_than_majority_is_refused():
     problems = [problem(*[(0, 0.5)] * 4, (1, 0.9), (2, 0.1), (3, 0.1), (4, 0.1), name=str(n)) for n in range(40)]
-    decision = decide(Contender(problems, ScoringConfig()), None, "best_of_n", Registry())
+    decision = decide(ModelScores(problems, ScoringConfig()), None, "best_of_n", Registry())
     assert decision.figures["ranking"] == 0.75
     assert not decision.promoted
     assert "worse than majority vote" in decision.reason
@@ -83,14 +84,14 @@ def test_a_model_that_ranks_well_but_picks_worse_than_majority_is_refused():
     ],
 )
 def test_metric_and_margin(skill, settings, promoted):
-    decision = decide(contender(skill, 1, 200), contender(0.4, 2, 200), "best_of_n", Registry(**settings))
+    decision = decide(model_scores(skill, 1, 200), model_scores(0.4, 2, 200), "best_of_n", Registry(**settings))
     assert decision.promoted == promoted
     assert settings.get("metric", "ranking") in decision.figures
 
 
 def test_a_first_model_must_beat_chance_whatever_the_metric_and_margin():
     settings = Registry(metric="weighted_vote", margin=-0.5)
-    assert not decide(contender(0, 1), None, "weighted_vote", settings).promoted
+    assert not decide(model_scores(0, 1), None, "weighted_vote", settings).promoted
 
 
 @pytest.mark.parametrize(
@@ -103,20 +104,20 @@ def test_a_first_model_must_beat_chance_whatever_the_metric_and_margin():
     ],
 )
 def test_the_first_error_guards(found, guards, objection):
-    ours, theirs = finding_errors(contender(0.9, 1), found), finding_errors(contender(0.2, 2), 8)
+    ours, theirs = finding_errors(model_scores(0.9, 1), found), finding_errors(model_scores(0.2, 2), 8)
     decision = decide(ours, theirs, "best_of_n", Registry(guards=guards))
     assert decision.promoted == (objection is None)
     assert (objection or "for the champion") in decision.reason
 
 
 def test_a_guard_that_was_asked_for_and_cannot_be_measured_refuses():
-    decision = decide(contender(0.9, 1), None, "best_of_n", Registry(guards={"min_f1": 0.1}))
+    decision = decide(model_scores(0.9, 1), None, "best_of_n", Registry(guards={"min_f1": 0.1}))
     assert (decision.promoted, "too few unseen step labels" in decision.reason) == (False, True)
 
 
 def test_the_latency_guard():
-    verdicts = [with_latency(Decision(True, "good."), ms, Guards(max_latency_ms=50)) for ms in (40, 60)]
-    assert [(each.promoted, each.figures["latency_ms"]) for each in verdicts] == [(True, 40), (False, 60)]
+    decisions = [with_latency(Decision(True, "good."), ms, Guards(max_latency_ms=50)) for ms in (40, 60)]
+    assert [(each.promoted, each.figures["latency_ms"]) for each in decisions] == [(True, 40), (False, 60)]
 
 
 @pytest.mark.parametrize(

@@ -8,28 +8,29 @@ from sklearn.metrics import roc_auc_score
 from prmflow.config.registry import Registry
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.labels.solutions import chain
-from prmflow.evaluation.baseline import beside_baseline, word_baseline
-from prmflow.evaluation.cases import Case, LabelledStep
-from prmflow.evaluation.gate import Contender, decide
+from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.first_errors import measure_steps
+from prmflow.evaluation.gate import ModelScores, decide
+from prmflow.evaluation.solutions import LabelledStep, ScoredSolution
 from prmflow.evaluation.step_metrics import first_error_f1, step_auc
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 PROBLEMS = builtin_problems(300)
 
 
-def cases(skill, seed, problems=60):
+def solutions(skill, seed, problems=60):
     """Two steps each. Every other solution's second step is wrong, which takes `skill` off its score."""
     rng, found = random.Random(seed), []
     for number in range(problems):
         error = 1 if number % 2 else -1
         scores = [round(0.3 + 0.7 * rng.random() - skill * (place == error), 1) for place in range(2)]
         steps = {f"{number} {place}": LabelledStep(place, -1 if place == error else 1, "") for place in range(2)}
-        found.append(Case(f"{number:03}", StepProbabilities(scores, []), error, steps))
+        found.append(ScoredSolution(f"{number:03}", str(number), StepProbabilities(scores, []), error, steps))
     return found
 
 
-def contender(skill, seed, problems=60):
-    return Contender([], ScoringConfig(threshold=0.4), cases(skill, seed, problems))
+def model_scores(skill, seed, problems=60):
+    return ModelScores([], ScoringConfig(threshold=0.4), solutions(skill, seed, problems))
 
 
 def labelled(problems, is_wrong, wording):
@@ -40,12 +41,12 @@ def labelled(problems, is_wrong, wording):
 
 
 def test_step_auc_is_that_of_scikit_learn_also_with_ties():
-    own = cases(0.2, 0)
-    truths = [step.rating > 0 for case in own for step in case.labelled.values()]
-    expected = roc_auc_score(truths, [score for case in own for score in case.probabilities.positive])
-    figures = step_auc(own, ScoringConfig()).interval("auc")
-    assert figures["auc_low"] < figures["auc"] == pytest.approx(expected)
-    assert figures["auc"] < figures["auc_high"]
+    own = solutions(0.2, 0)
+    truths = [step.rating > 0 for solution in own for step in solution.labelled.values()]
+    expected = roc_auc_score(truths, [score for solution in own for score in solution.probabilities.positive])
+    figures = step_auc(own, ScoringConfig()).estimate()
+    assert figures.low < figures.value == pytest.approx(expected)
+    assert figures.value < figures.high
     assert step_auc(own[:1], ScoringConfig()) is first_error_f1(own[:1], ScoringConfig()) is None
 
 
@@ -67,9 +68,9 @@ def test_the_baseline_learns_from_the_training_labels_too():
         labelled(own, lambda n: n % 2, lambda n: f"word{n}") for own in (PROBLEMS[:30], PROBLEMS[30:60])
     )
     baseline = word_baseline(judged, training)
-    figures = beside_baseline(*baseline, word_baseline(judged))
-    assert figures["baseline_f1"] < 0.8
-    assert figures["f1_lead"] == pytest.approx(1 - figures["baseline_f1"])
+    figures = measure_steps(*baseline, word_baseline(judged))
+    assert figures.baseline_f1.value < 0.8
+    assert figures.f1_lead.value == pytest.approx(1 - figures.baseline_f1.value)
 
 
 @pytest.mark.parametrize("metric", ["f1", "step_auc"])
@@ -78,9 +79,9 @@ def test_the_baseline_learns_from_the_training_labels_too():
     [(0.7, 0, True, True), (0.2, 0.2, True, False), (0.7, 0.1, False, True), (0.2, 0.7, False, False)],
 )
 def test_the_gate_on_steps(metric, skill, rival_skill, is_first, promoted):
-    rival = contender(rival_skill, 2)
+    rival = model_scores(rival_skill, 2)
     champion, baseline = (None, rival) if is_first else (rival, None)
-    decision = decide(contender(skill, 1), champion, "weighted_vote", Registry(metric=metric), baseline)
+    decision = decide(model_scores(skill, 1), champion, "weighted_vote", Registry(metric=metric), baseline)
     assert decision.promoted == promoted
     assert ("position and words" if is_first else "for the champion") in decision.reason
     assert decision.figures["lead_low"] < decision.figures[metric] - decision.figures[f"{metric}_to_beat"]
@@ -88,23 +89,24 @@ def test_the_gate_on_steps(metric, skill, rival_skill, is_first, promoted):
 
 @pytest.mark.parametrize("metric", ["f1", "step_auc"])
 def test_a_lead_over_a_baseline_that_is_worse_than_chance_is_not_enough(metric):
-    guessing = Contender([], ScoringConfig(threshold=0.6), cases(0, 1, 200))
-    decision = decide(guessing, None, "", Registry(metric=metric), contender(-0.7, 2, 200))
+    guessing = ModelScores([], ScoringConfig(threshold=0.6), solutions(0, 1, 200))
+    decision = decide(guessing, None, "", Registry(metric=metric), model_scores(-0.7, 2, 200))
     assert decision.figures["lead_low"] > 0
     assert not decision.promoted
     assert "not shown to rank steps better than chance" in decision.reason
 
 
 def test_an_equal_model_rarely_passes(monkeypatch):
-    monkeypatch.setattr("prmflow.evaluation.step_metrics.RESAMPLES", 200)
+    monkeypatch.setattr("prmflow.evaluation.intervals.RESAMPLES", 200)
     rules = Registry(metric="f1", guards={"max_f1_drop": None})
     passed = [
-        decide(contender(0.3, seed, 30), contender(0.3, -seed - 999, 30), "", rules).promoted for seed in range(200)
+        decide(model_scores(0.3, seed, 30), model_scores(0.3, -seed - 999, 30), "", rules).promoted
+        for seed in range(200)
     ]
     assert sum(passed) <= 10
 
 
 def test_too_few_labels_or_only_one_kind_is_a_refusal_with_a_remedy():
-    rules, sound = Registry(metric="f1"), Contender([], ScoringConfig(), cases(0, 0)[::2])
-    assert "only 10 validation problems have step labels" in decide(*[contender(1, 0, 10)] * 2, "", rules).reason
+    rules, sound = Registry(metric="f1"), ModelScores([], ScoringConfig(), solutions(0, 0)[::2])
+    assert "only 10 validation problems have step labels" in decide(*[model_scores(1, 0, 10)] * 2, "", rules).reason
     assert "Add solutions with a wrong step" in decide(sound, None, "", rules, sound).reason

@@ -6,22 +6,23 @@ from dataclasses import replace
 import mlflow
 import pytest
 
-from prmflow.core.problem import Problem
+from prmflow.core.problem import Problem, write_problems
 from prmflow.core.tree import ROOT, Rollout, Tree, tree_writer
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
-from prmflow.report import breakdowns, gallery
+from prmflow.report import breakdowns
 from prmflow.report.example import marked_example
 from prmflow.report.formulas import with_formulas
-from prmflow.report.outline import MOST_NODES, first_errors, outline
 from prmflow.report.page import write_report
-from prmflow.report.verdict import Verdict, read_verdict
+from prmflow.report.solutions import KINDS, classify
+from prmflow.report.status import Status, read_status
+from prmflow.report.trees import MOST_NODES, first_errors, pruned
 from prmflow.reward.scores import ScoringConfig
 from support.commands import in_process, prmflow
 
-TUNING = Calibration(ScoringConfig(), "weighted_vote", [])
+CALIBRATION = Calibration(ScoringConfig(), "weighted_vote", [])
 HOSTILE = r"<script>document.title = 'x'</script> <img src=x> $\frac{1}{2}$ and $\text{<b>no</b>} \href{http://a}{b}$"
 
 
@@ -58,7 +59,7 @@ def plant(workspace, text, problems, steps):
             own = scored(problem.id, (0, 0.9), (1, 0.1), (1, 0.1)).samples
             samples.append(ProblemSamples(problem.id, [replace(s, scores=s.scores * (steps + 1)) for s in own]))
     write_samples(workspace.scores("test"), samples)
-    write_report(workspace, Verdict("Not decided", text))
+    write_report(workspace, Status("Not decided", text))
 
 
 @pytest.fixture(scope="module")
@@ -87,18 +88,18 @@ def test_problems_are_sorted_by_what_the_model_did_to_the_vote():
         scored("confident", (0, 0.6), (0, 0.6), (1, 0.95)),
         scored("plain", (0, 0.6), (0, 0.6), (1, 0.1)),
     ]
-    assert gallery.sort_out([scored("timid", (0, 0.1), (1, 0.2))], TUNING)["confident"] == []
-    assert gallery.sort_out(problems, TUNING) == {name: [name] for name in gallery.KINDS}
-    bands = breakdowns.difficulty_bands(problems, TUNING)
-    assert {name: band["problems"] for name, band in bands.items()} == {"to 50%": 1, "to 75%": 3}
-    assert [bands["to 50%"][name]["accuracy"] for name in ("majority_vote", "weighted_vote")] == [0, 1]
-    assert [each["accuracy"] for each in breakdowns.score_bins(problems, TUNING)] == [0, 1, 0, 1, 0.5]
+    assert classify([scored("timid", (0, 0.1), (1, 0.2))], CALIBRATION)["confident"] == []
+    assert classify(problems, CALIBRATION) == {name: [name] for name in KINDS}
+    bands = breakdowns.difficulty_bands(problems, CALIBRATION.scoring, CALIBRATION.selection)
+    assert {name: band.problems for name, band in bands.items()} == {"to 50%": 1, "to 75%": 3}
+    assert [bands["to 50%"].accuracies[name].value for name in ("majority_vote", "weighted_vote")] == [0, 1]
+    assert [each.value for each in breakdowns.score_bins(problems, CALIBRATION.scoring).values()] == [0, 1, 0, 1, 0.5]
 
 
 def test_a_first_error_is_marked_only_where_rollouts_have_placed_it():
     tree = grown(("", "ab!", True), ("", "axy?", False), ("ax", "z?", False), ("", "uv?", False), ("", "ab?", False))
     assert first_errors(tree) == [tuple("ax"), tuple("ab?")]
-    a, u = outline(tree).children
+    a, u = pruned(tree).children
     assert (a.is_open, u.is_open, a.tally.wins, a.tally.visits) == (True, False, 1, 3)
 
 
@@ -108,7 +109,7 @@ def test_a_large_tree_says_how_much_is_not_shown():
         return 1 + sum(shown for shown, _ in below), branch.left_out + sum(hidden for _, hidden in below)
 
     tree = grown(*((ROOT, [f"{n}.{step}" for step in range(100)], n % 2 == 0) for n in range(10)))
-    assert sizes(outline(tree)) == (MOST_NODES, 1001 - MOST_NODES)
+    assert sizes(pruned(tree)) == (MOST_NODES, 1001 - MOST_NODES)
 
 
 @pytest.mark.parametrize("text", ["It costs $5 and $6.", r"$\frac{1}$", "$x^$", r"\(\left(\)", "2 * $3 = $6"])
@@ -137,7 +138,7 @@ def test_the_report_works_in_a_browser(first_run, browser, tmp_path):
     assert "not run here" not in page.locator("#cost").inner_text()
 
     everything = page.locator("article:visible").count()
-    for kind, title in gallery.KINDS.items():
+    for kind, title in KINDS.items():
         if shown := page.locator(f"article.{kind}").count():
             page.get_by_label(title).check()
             assert page.locator("article:visible").count() == shown < everything
@@ -176,10 +177,10 @@ def test_poor_data_is_warned_of(workspace):
         ProblemSamples(each.id, [replace(sample, correct=False) for sample in each.samples])
         for each in read_samples(workspace.scores("test"))
     ]
-    write_report(workspace, Verdict("Not decided", ""))
+    write_report(workspace, Status("Not decided", ""))
     assert "Check their answers" not in workspace.report.read_text()
     write_samples(workspace.scores("test"), unsolved)
-    write_report(workspace, Verdict("Not decided", ""))
+    write_report(workspace, Status("Not decided", ""))
     assert "Held-out problems never solved<br><b>Warning.</b>" in workspace.report.read_text()
 
 
@@ -189,9 +190,9 @@ def test_a_workspace_with_no_run_is_told_to_make_one(first_run, tmp_path):
     assert "prmflow run" in prmflow("report", cwd=tmp_path, status=2).stderr
 
 
-def test_a_model_that_the_registry_does_not_hold_gets_no_verdict(workspace):
+def test_a_model_that_the_registry_does_not_hold_is_said_to_be_missing(workspace):
     with open_registry(workspace, "prm") as registry:
-        assert read_verdict(registry, workspace).headline == "Not in this registry"
+        assert read_status(registry, workspace).headline == "Not in this registry"
 
 
 def test_a_run_ends_with_the_clearest_wrong_step_as_text(tmp_path):
@@ -206,7 +207,8 @@ def test_a_run_ends_with_the_clearest_wrong_step_as_text(tmp_path):
         write(Tree(problem, rollouts))
     samples = [Sample(0, right, 9, scores) for scores, right in solutions.values()]
     write_samples(workspace.scores("validation"), [ProblemSamples(problem.id, samples)])
-    TUNING.save(workspace.calibration)
+    write_problems(workspace.problems("validation"), [problem])
+    CALIBRATION.save(workspace.calibration)
     assert marked_example(workspace)[2:] == [
         "  What is 2 + 3?",
         "  0.90  Add [2J.",

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 
-from prmflow.evaluation.cases import score_cases
+from prmflow.evaluation.solutions import score_solutions
 from prmflow.inference.hardware import compute
 from prmflow.reward.backends.local import LocalBackend
 from prmflow.reward.batcher import Batcher
@@ -16,10 +16,10 @@ def incremental(network):
     return Batcher(LocalBackend(IncrementalScorer(network)))
 
 
-def scored_cases(trees, model):
+def scored_solutions(trees, model):
     """`model` needs only a method `probabilities`."""
     model.scoring = ScoringConfig()
-    return asyncio.run(score_cases(trees, Batcher(LocalBackend(model)), "cases"))
+    return asyncio.run(score_solutions(trees, Batcher(LocalBackend(model)), "solutions"))
 
 
 @asynccontextmanager

@@ -2,39 +2,31 @@
 
 from collections.abc import Sequence
 
-from prmflow.core.files import Record
-from prmflow.report.summary import interval
-
-COLUMNS = {
-    "problems": "problems",
-    "ranking": "right over wrong",
-    "ranking_lead": "lead over first row",
-    "majority_vote": "majority",
-    "weighted_vote_gain": "weighted vote, gain",
-    "best_of_n_gain": "best of N, gain",
-    "f1": "first-error F1",
-    "step_auc": "step AUC",
-    "label_tokens": "label tokens",
-    "search_gain": "search, gain",
-    "search_tokens": "search tokens",
-}
+from prmflow.pipeline.sweep.trials import SweepRow
 
 
-def comparison(rows: Sequence[Record], keys: Sequence[str]) -> list[str]:
-    shown = [name for name in COLUMNS if any(name in row for row in rows)]
-    cells = [[*keys, *(COLUMNS[name] for name in shown)]]
-    cells += [[*(row[key] for key in keys), *(_cell(row, name) for name in shown)] for row in rows]
+def comparison(rows: Sequence[SweepRow], keys: Sequence[str]) -> list[str]:
+    figures = list(map(_cells, rows))
+    shown = [title for title in figures[0] if any(own[title] for own in figures)]
+    cells = [[*keys, *shown]]
+    cells += [[*row.values.values(), *(own[title] for title in shown)] for row, own in zip(rows, figures, strict=True)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     header, *lines = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
-    lines = [
-        f"{line}  failed: {row['error']}" if "error" in row else line for line, row in zip(lines, rows, strict=True)
-    ]
+    lines = [f"{line}  failed: {row.error}" if row.error else line for line, row in zip(lines, rows, strict=True)]
     return ["On validation, in percent, with 95% intervals", header, *lines]
 
 
-def _cell(row: Record, name: str) -> str:
-    if name not in row:
-        return ""
-    if f"{name}_low" in row:
-        return interval(row, name, "+" if name.endswith(("gain", "lead")) else "")
-    return f"{100 * row[name]:.1f}" if name == "majority_vote" else f"{row[name]:.0f}"
+def _cells(row: SweepRow) -> dict[str, str]:
+    return {
+        "problems": "" if row.problems is None else str(row.problems),
+        "right over wrong": row.ranking.percent() if row.ranking else "",
+        "lead over first row": row.ranking_lead.percent("+") if row.ranking_lead else "",
+        "majority": "" if row.majority_vote is None else f"{100 * row.majority_vote:.1f}",
+        "weighted vote, gain": row.weighted_vote.gain.percent("+") if row.weighted_vote else "",
+        "best of N, gain": row.best_of_n.gain.percent("+") if row.best_of_n else "",
+        "first-error F1": row.f1.percent() if row.f1 else "",
+        "step AUC": row.step_auc.percent() if row.step_auc else "",
+        "label tokens": "" if row.label_tokens is None else str(row.label_tokens),
+        "search, gain": row.search.gain.percent("+") if row.search else "",
+        "search tokens": f"{row.search.tokens:.0f}" if row.search else "",
+    }

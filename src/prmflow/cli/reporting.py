@@ -6,7 +6,7 @@ from prmflow.pipeline.dvc.repro import STAGES, stale_stages
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.report.page import write_report
-from prmflow.report.verdict import read_verdict
+from prmflow.report.status import read_status
 
 
 def report() -> None:
@@ -20,9 +20,9 @@ def report() -> None:
                 "with `dvc pull`."
             )
         with open_registry(workspace, params.registry.name) as registry:
-            verdict = read_verdict(registry, workspace)
-        write_report(workspace, verdict, stale := stale_stages(workspace))
-    note(f"{verdict.headline}. {verdict.reason}")
+            status = read_status(registry, workspace)
+        write_report(workspace, status, stale := stale_stages(workspace))
+    note(f"{status.headline}. {status.reason}")
     if stale:
         note(f"warning: these results are out of date from {stale[0]} on. `prmflow run` renews them.")
     print(workspace.report)

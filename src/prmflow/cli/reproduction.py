@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.files import read_json
+from prmflow.evaluation.figures import AnswerFigures
 from prmflow.pipeline.dvc.repro import STAGES
 from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry import reproduction
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import open_registry
-from prmflow.report.summary import HEADER, table
+from prmflow.report.tables import HEADER, answer_table
 
 FROM_TRAINING = ("train", "evaluate", "search")
 
@@ -35,8 +35,9 @@ def reproduce(version: str, into: Path | None, recompute: bool, retrain: bool, s
         print(f"It matches {model.name} version {number}: the weights are bit-identical.")
         return
     split = "test" if "test" in result.recorded_figures else "validation"
-    recorded, new = result.recorded_figures[split], read_json(target.metrics("evaluate"))[split]
-    print("\n".join([HEADER, *table(f"Recorded, on {split}", recorded), *table(f"Reproduced, on {split}", new)]))
+    recorded, new = result.recorded_figures[split], AnswerFigures.read(target.metrics("evaluate"))[split]
+    lines = [*answer_table(f"Recorded, on {split}", recorded), *answer_table(f"Reproduced, on {split}", new)]
+    print("\n".join([HEADER, *lines]))
     first = next(each.stage for each in result.stages if each.differences)
     raise RunError(
         f"It does not match {model.name} version {number}: the weights differ, and the first stage to differ is "

@@ -47,7 +47,7 @@ def print_versions(as_json: bool, name: str | None = None) -> None:
     elif not rows:
         print(f"No version of {registry.name} is registered. Train one with `prmflow run`.")
     for row in [] if as_json else rows:
-        marks = ", ".join([*row["aliases"], *["weights freed"] * row["freed"]])
+        marks = ", ".join([*row["aliases"], "weights freed"] if row["freed"] else row["aliases"])
         print(f"{registry.name} version {row['version']}  {row['created']}  {marks}".rstrip())
         if row["decisions"]:
             print(f"  {outcome(row['decisions'][-1])}")

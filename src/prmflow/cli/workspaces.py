@@ -78,7 +78,7 @@ def sweep(assignments: Sequence[str]) -> None:
     rows, run_id = sweep_flow(workspace.root, grid)
     print("\n" + "\n".join(comparison(rows, list(grid))))
     print(f"\nMLflow has this table as comparison.json of the run {run_id}. No model was registered.")
-    if any("error" in row for row in rows):
+    if any(row.error is not None for row in rows):
         raise RunError("Some combinations failed; the table says why.")
 
 

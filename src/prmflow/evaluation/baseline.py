@@ -9,42 +9,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prmflow.core.files import Record
 from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution
-from prmflow.evaluation.cases import Case, as_case, labelled_solutions, up_to_first_error
-from prmflow.evaluation.first_errors import first_error_threshold
-from prmflow.evaluation.step_metrics import STEP_METRICS
+from prmflow.evaluation.solutions import ScoredSolution, labelled_solutions, up_to_first_error, with_scores
+from prmflow.evaluation.step_metrics import first_error_threshold
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 FOLDS, POSITIONS = 5, 16
 MOST_TRAINING_PROBLEMS = 3000
 
 
-class Baseline(NamedTuple):
-    cases: list[Case]
-    scoring: ScoringConfig
-
-
-def word_baseline(trees: Sequence[Tree], training: Iterable[Tree] = ()) -> Baseline:
+def word_baseline(trees: Sequence[Tree], training: Iterable[Tree] = ()) -> tuple[list[ScoredSolution], ScoringConfig]:
     """A logistic regression, which is given every advantage: besides `training` it learns from the other folds of
     `trees`, and it has the threshold that is best for them."""
     solutions = labelled_solutions(trees)
     known = labelled_solutions(islice(training, MOST_TRAINING_PROBLEMS))
     scores = _out_of_fold_scores(solutions, known)
-    cases = [as_case(each, StepProbabilities([scores[step] for step in _steps(each)], [])) for each in solutions]
-    return Baseline(
-        cases, ScoringConfig(threshold=first_error_threshold(cases, ScoringConfig()) or ScoringConfig.threshold)
-    )
-
-
-def beside_baseline(cases: Sequence[Case], scoring: ScoringConfig, baseline: Baseline) -> Record:
-    """The baseline's figures, and the model's paired lead in each."""
-    figures: Record = {}
-    for name, metric in STEP_METRICS.items():
-        if (ours := metric(cases, scoring)) and (theirs := metric(*baseline)):
-            figures |= theirs.interval(f"baseline_{name}") | (ours - theirs).interval(f"{name}_lead")
-    return figures
+    scored = [with_scores(each, StepProbabilities([scores[step] for step in _steps(each)], [])) for each in solutions]
+    return scored, ScoringConfig(threshold=first_error_threshold(scored, ScoringConfig()) or ScoringConfig.threshold)
 
 
 class _Step(NamedTuple):

@@ -1,56 +1,81 @@
-"""How well a model finds the first wrong step, by ProcessBench's measure (Zheng et al., 2024)."""
+"""Measuring how well a model finds the first wrong step, and tells negative, neutral and positive steps apart."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from statistics import fmean
 
 import numpy as np
 
-from prmflow.core.files import Record
-from prmflow.evaluation.cases import Case
-from prmflow.evaluation.diagnostics import calibration_errors
-from prmflow.evaluation.step_metrics import STEP_METRICS, harmonic_mean, hits, scored_steps
+from prmflow.evaluation.figures import ClassAccuracy, ClassFigures, StepFigures
+from prmflow.evaluation.intervals import pooled_estimate
+from prmflow.evaluation.measures import calibration_errors
+from prmflow.evaluation.solutions import ScoredSolution
+from prmflow.evaluation.step_metrics import ScoredStep, first_error_f1, hits, scored_steps, step_auc
 from prmflow.reward.scores import ScoringConfig
 
-
-def measure_first_errors(cases: Sequence[Case], scoring: ScoringConfig) -> Record:
-    (wrong, found), (sound, cleared) = hits(cases, scoring).sum(0).tolist()
-    problems = len({case.id for case in cases})
-    figures = {"problems": problems, "solutions": len(cases), "with_error": int(wrong), "threshold": scoring.threshold}
-    if past_context := sum(case.is_past_context for case in cases):
-        figures["past_context"] = past_context
-    if wrong:
-        figures["error_accuracy"] = found / wrong
-    if sound:
-        figures["correct_accuracy"] = cleared / sound
-    for name, metric in STEP_METRICS.items():
-        if statistic := metric(cases, scoring):
-            figures |= statistic.interval(name)
-
-    _, scores, truths = zip(*scored_steps(cases, scoring), strict=True)
-    figures["steps"] = len(scores)
-    figures["step_accuracy"] = fmean(np.greater_equal(scores, scoring.threshold) == truths)
-    figures["majority_class_accuracy"] = max(fmean(truths), 1 - fmean(truths))
-    return figures | calibration_errors(scores, truths)
+CLASSES = {-1: "negative", 0: "neutral", 1: "positive"}
 
 
-def first_error_threshold(cases: Iterable[Case], scoring: ScoringConfig) -> float | None:
-    errors, sound = [], []
-    for case in cases:
-        scores = scoring.step_scores(case.probabilities)
-        if case.first_error < 0:
-            sound.append(min(scores))
-        else:
-            errors.append((scores[case.first_error], min(scores[: case.first_error], default=np.inf)))
-    return best_threshold(errors, sound)
+def measure_steps(
+    solutions: Sequence[ScoredSolution], scoring: ScoringConfig, baseline: tuple[list[ScoredSolution], ScoringConfig]
+) -> StepFigures:
+    """The classes are measured only where some step is labelled neutral."""
+    (wrong, found), (sound, cleared) = hits(solutions, scoring).sum(0).tolist()
+    steps = scored_steps(solutions, scoring)
+    scores, truths = [step.score for step in steps], [step.rating >= 0 for step in steps]
+    figures = StepFigures(
+        problems=len({each.problem_id for each in solutions}),
+        solutions=len(solutions),
+        with_error=int(wrong),
+        threshold=scoring.threshold,
+        past_context=sum(each.is_past_context for each in solutions) or None,
+        error_accuracy=found / wrong if wrong else None,
+        correct_accuracy=cleared / sound if sound else None,
+        steps=len(steps),
+        step_accuracy=fmean(np.greater_equal(scores, scoring.threshold) == truths),
+        majority_class_accuracy=max(fmean(truths), 1 - fmean(truths)),
+    )
+    figures.calibration_error, figures.brier = calibration_errors(scores, truths)
+    if (ours := first_error_f1(solutions, scoring)) and (theirs := first_error_f1(*baseline)):
+        figures.f1, figures.baseline_f1 = ours.estimate(), theirs.estimate()
+        figures.f1_lead = (ours - theirs).estimate()
+    if (ours := step_auc(solutions, scoring)) and (theirs := step_auc(*baseline)):
+        figures.step_auc, figures.baseline_step_auc = ours.estimate(), theirs.estimate()
+        figures.step_auc_lead = (ours - theirs).estimate()
+    if any(step.rating == 0 for each in solutions for step in each.labelled.values()):
+        figures.classes = measure_classes(solutions, scoring)
+    return figures
 
 
-def best_threshold(errors: Sequence[tuple[float, float]], sound: Sequence[float]) -> float | None:
-    """The cut with the best F1. An error (low, high) is found by low < cut <= high; a sound solution, given as its
-    lowest score, is cleared by a cut up to that. None without both kinds."""
-    levels = np.unique([level for level in (*np.ravel(errors), *sound) if level < np.inf])
-    if not errors or not sound or len(levels) < 2:
-        return None
-    cuts = (levels[:-1] + levels[1:]) / 2
-    lows, highs = np.sort([low for low, _ in errors]), np.sort([max(low, high) for low, high in errors])
-    found = (lows.searchsorted(cuts) - highs.searchsorted(cuts)) / len(errors)
-    return float(cuts[np.argmax(harmonic_mean(found, 1 - np.sort(sound).searchsorted(cuts) / len(sound)))])
+def measure_classes(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> ClassFigures:
+    by_problem = defaultdict(list)
+    for step in scored_steps(solutions, scoring):
+        by_problem[step.problem_id].append(step)
+    problems, family_of = by_problem.values(), {each.problem_id: each.family for each in solutions}
+    pooled = partial(pooled_estimate, families=[family_of[problem] for problem in by_problem])
+
+    is_named = {
+        rating: [[step.predicted == rating for step in own if step.rating == rating] for own in problems]
+        for rating in CLASSES
+    }
+    counts = {rating: sum(map(len, groups)) for rating, groups in is_named.items()}
+    commonest = max(counts, key=counts.__getitem__)
+    gains = [[(step.predicted == step.rating) - (step.rating == commonest) for step in own] for own in problems]
+    ranks = [[fmean(wins)] if (wins := _sibling_wins(own)) else [] for own in problems]
+    return ClassFigures(
+        **{CLASSES[key]: ClassAccuracy(steps=n, accuracy=pooled(is_named[key])) for key, n in counts.items() if n},
+        accuracy=pooled([[step.predicted == step.rating for step in own] for own in problems]),
+        majority_class=pooled([[step.rating == commonest for step in own] for own in problems]),
+        gain=pooled(gains, lowest=-1.0),
+        sibling_ranking=pooled(ranks) if any(ranks) else None,
+    )
+
+
+def _sibling_wins(steps: Sequence[ScoredStep]) -> list[float]:
+    """A model can score well by knowing which lines have no operator to mutate. Between siblings that is no help."""
+    parents: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for step in steps:
+        parents[step.parent][step.rating].append(step.score)
+    return [0.5 if a == b else float(a > b) for scores in parents.values() for a, b in product(scores[1], scores[-1])]

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
-from prmflow.evaluation.cases import Case
-from prmflow.evaluation.intervals import lower_bound
-from prmflow.evaluation.measures import measure
-from prmflow.evaluation.samples import ProblemSamples, families_of
+from prmflow.evaluation.measures import measure_methods
+from prmflow.evaluation.outcomes import Outcomes, outcomes
+from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.solutions import ScoredSolution
 from prmflow.evaluation.step_metrics import STEP_METRICS, first_error_f1, step_auc
-from prmflow.evaluation.votes import accuracy, ranking
+from prmflow.evaluation.votes import mixed
 from prmflow.reward.scores import ScoringConfig
 
 CHANCE = 0.5
@@ -19,20 +19,12 @@ BASELINE = "a baseline that knows only a step's position and words"
 
 
 @dataclass(frozen=True)
-class Contender:
-    """A model's scores on validation samples, and on any step labels, that neither model was trained or tuned on."""
+class ModelScores:
+    """A model's scores on samples, and on any step labels, that neither model was trained or calibrated on."""
 
     problems: Sequence[ProblemSamples]
     scoring: ScoringConfig
-    cases: Sequence[Case] = ()
-
-    def results(self, metric: str) -> dict[str, float]:
-        """For each problem with a right and a wrong solution. On the others all models do alike."""
-        return {
-            each.id: rank if metric == "ranking" else accuracy(each, metric, len(each), self.scoring)
-            for each in self.problems
-            if (rank := ranking(each, self.scoring)) is not None
-        }
+    solutions: Sequence[ScoredSolution] = ()
 
 
 @dataclass(frozen=True)
@@ -46,7 +38,6 @@ class Decision:
 @dataclass(frozen=True)
 class _Comparison:
     metric: str
-    margin: float
     problems: int
     ours: float
     theirs: float
@@ -56,7 +47,11 @@ class _Comparison:
 
 
 def decide(
-    challenger: Contender, champion: Contender | None, picker: str, params: Registry, baseline: Contender | None = None
+    challenger: ModelScores,
+    champion: ModelScores | None,
+    selection: str,
+    params: Registry,
+    baseline: ModelScores | None = None,
 ) -> Decision:
     """Where step labels decide, a first model must beat `baseline`, and chance: on few labels `baseline` may not."""
     if params.judges_steps:
@@ -66,10 +61,11 @@ def decide(
     if isinstance(compared, Decision):
         return compared
 
-    bound, margin, evidence = compared.bound, compared.margin, compared.evidence
+    bound, evidence = compared.bound, compared.evidence
+    margin = params.margin if champion else max(params.margin, 0)
     figures = {"problems": compared.problems, compared.metric: compared.ours}
     figures |= {f"{compared.metric}_to_beat": compared.theirs, "lead_low": bound, "margin": margin}
-    figures |= _guarded_figures(challenger, champion, picker)
+    figures |= _guarded_figures(challenger, champion, selection)
     lead = f"allowing for noise, the difference may be as low as {100 * bound:+.1f} points"
     if margin:
         lead += f", and registry.margin asks for more than {100 * margin:+.1f}"
@@ -78,54 +74,51 @@ def decide(
         return Decision(False, f"{evidence}, which does not show it to be {claim} ({lead}).", figures)
     if champion is None and params.judges_steps and not _ranks_steps_above_chance(challenger):
         return Decision(False, f"{evidence}, but it is not shown to rank steps better than chance.", figures)
-    if objection := _objection(figures, picker, params.guards):
+    if objection := _objection(figures, selection, params.guards):
         return Decision(False, f"{evidence}, but {objection}.", figures)
     return Decision(True, f"{evidence} ({lead}).", figures)
 
 
-def _on_samples(challenger: Contender, champion: Contender | None, params: Registry) -> _Comparison | Decision:
+def _on_samples(challenger: ModelScores, champion: ModelScores | None, params: Registry) -> _Comparison | Decision:
     """A first model must rank better than chance, whatever the metric: a vote does well on random scores too."""
-    metric, margin = (params.metric, params.margin) if champion else ("ranking", max(params.margin, 0))
-    ours = challenger.results(metric)
-    families = families_of(each for each in challenger.problems if each.id in ours)
-    if len(set(families)) < params.min_problems:
+    metric = params.metric if champion else "ranking"
+    # All models do alike on a problem that lacks a right or a wrong solution.
+    ours = outcomes(mixed(challenger.problems), metric, challenger.scoring)
+    if len(set(ours.families)) < params.min_problems:
         remedy = f"{MORE_VALIDATION} A higher generate.samples.validation helps too."
-        return _too_few(families, "both right and wrong samples", params, remedy)
-    theirs = champion.results(metric) if champion else dict.fromkeys(ours, CHANCE)
-    bound = lower_bound([ours[problem] - theirs[problem] for problem in ours], families)
-    own, other = fmean(ours.values()), fmean(theirs.values())
+        return _too_few(ours.families, "both right and wrong samples", params, remedy)
+    chance = Outcomes(ours.problems, [CHANCE] * len(ours))
+    theirs = outcomes(mixed(champion.problems), metric, champion.scoring) if champion else chance
+    own, other = fmean(ours.values), fmean(theirs.values)
     feat = "it ranks a right solution over a wrong one" if metric == "ranking" else f"its {metric} is right"
     evidence = (
         f"{feat} {own:.1%} of the time on the {len(ours)} problems with right and wrong samples, "
         f"against {other:.1%} for {'the champion' if champion else 'chance'}"
     )
-    return _Comparison(metric, margin, len(ours), own, other, bound, evidence)
+    return _Comparison(metric, len(ours), own, other, (ours - theirs).lower_bound(), evidence)
 
 
 def _on_steps(
-    challenger: Contender, champion: Contender | None, baseline: Contender | None, params: Registry
+    challenger: ModelScores, champion: ModelScores | None, baseline: ModelScores | None, params: Registry
 ) -> _Comparison | Decision:
     metric, rival = params.metric, champion or baseline
-    families = list({case.id: case.family for case in challenger.cases}.values())
+    families = list({each.problem_id: each.family for each in challenger.solutions}.values())
     if len(set(families)) < params.min_problems or rival is None:
         return _too_few(families, "step labels", params, MORE_VALIDATION)
     problems = len(families)
-    ours, theirs = (STEP_METRICS[metric](each.cases, each.scoring) for each in (challenger, rival))
+    ours, theirs = (STEP_METRICS[metric](each.solutions, each.scoring) for each in (challenger, rival))
     if ours is None or theirs is None:
-        reason = (
-            f"its {STEP_TITLES[metric]} cannot be measured. Add solutions with a wrong step and solutions with none."
-        )
-        return Decision(False, reason, {"problems": problems})
+        remedy = "Add solutions with a wrong step and solutions with none."
+        return Decision(False, f"its {STEP_TITLES[metric]} cannot be measured. {remedy}", {"problems": problems})
     evidence = (
         f"its {STEP_TITLES[metric]} is {ours.value:.1%} on the {problems} problems with step labels, "
         f"against {theirs.value:.1%} for {'the champion' if champion else BASELINE}"
     )
-    margin = params.margin if champion else max(params.margin, 0)
-    return _Comparison(metric, margin, problems, ours.value, theirs.value, (ours - theirs).lower_bound(), evidence)
+    return _Comparison(metric, problems, ours.value, theirs.value, (ours - theirs).lower_bound(), evidence)
 
 
-def _ranks_steps_above_chance(contender: Contender) -> bool:
-    auc = step_auc(contender.cases, contender.scoring)
+def _ranks_steps_above_chance(model: ModelScores) -> bool:
+    auc = step_auc(model.solutions, model.scoring)
     return auc is not None and auc.lower_bound() > CHANCE
 
 
@@ -138,14 +131,16 @@ def _too_few(families: Sequence[str], having: str, params: Registry, remedy: str
     return Decision(False, f"{reason} {remedy}", {"problems": problems})
 
 
-def _guarded_figures(challenger: Contender, champion: Contender | None, picker: str) -> dict[str, float]:
+def _guarded_figures(challenger: ModelScores, champion: ModelScores | None, selection: str) -> dict[str, float]:
     figures: dict[str, float] = {}
     if challenger.problems:
         samples = max(map(len, challenger.problems))
-        picking = measure(challenger.problems, samples, challenger.scoring, ("majority_vote", picker))[picker]
-        figures |= {"picker_gain": picking["gain"], "picker_gain_high": picking["gain_high"]}
-    for name, contender in (("f1", challenger), ("f1_to_match", champion)):
-        if contender and (f1 := first_error_f1(contender.cases, contender.scoring)):
+        gain = measure_methods(challenger.problems, samples, challenger.scoring, ("majority_vote", selection))[
+            selection
+        ].gain
+        figures |= {"picker_gain": gain.value, "picker_gain_high": gain.high}
+    for name, model in (("f1", challenger), ("f1_to_match", champion)):
+        if model and (f1 := first_error_f1(model.solutions, model.scoring)):
             figures[name] = f1.value
     return figures
 
@@ -155,17 +150,15 @@ def with_latency(decision: Decision, milliseconds: float | None, guards: Guards)
     if milliseconds is None:
         return decision
     figures = decision.figures | {"latency_ms": milliseconds}
-    if guards.max_latency_ms is None or milliseconds <= guards.max_latency_ms:
+    if (limit := guards.max_latency_ms) is None or milliseconds <= limit:
         return Decision(True, decision.reason, figures)
-    objection = (
-        f"a solution takes it {milliseconds:.3g} ms, and registry.guards.max_latency_ms is {guards.max_latency_ms}"
-    )
+    objection = f"a solution takes it {milliseconds:.3g} ms, and registry.guards.max_latency_ms is {limit}"
     return Decision(False, f"{decision.reason.rstrip('.')}, but {objection}.", figures)
 
 
-def _objection(figures: dict[str, float], picker: str, guards: Guards) -> str | None:
+def _objection(figures: dict[str, float], selection: str, guards: Guards) -> str | None:
     if figures.get("picker_gain_high", 0) < 0:
-        return f"{picker} is measurably worse than majority vote ({100 * figures['picker_gain']:+.1f} points)"
+        return f"{selection} is measurably worse than majority vote ({100 * figures['picker_gain']:+.1f} points)"
     if "f1" not in figures:
         if guards.labels or guards.min_f1 is not None:
             return "there are too few unseen step labels to measure its first-error F1; see registry.guards.labels"

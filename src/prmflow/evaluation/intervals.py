@@ -4,90 +4,98 @@ Samples of one problem are not independent, and neither are problems of one fami
 So families are what is resampled. Where none are given, each problem is its own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import stats
+
+from prmflow.evaluation.figures import Estimate
+from prmflow.evaluation.samples import Floats
 
 RESAMPLES = 4000
 
-Families = Sequence[str] | None
-"""One for each problem."""
+
+def mean_estimate(values: Sequence[float], families: Sequence[str] = (), lowest: float = 0.0) -> Estimate:
+    """Of one value for each problem, from `lowest` to 1."""
+    return pooled_estimate([[value] for value in values], families, lowest)
 
 
-def mean_interval(values: Sequence[float], lowest: float, families: Families = None) -> tuple[float, float, float]:
-    """The mean of values from `lowest` to 1, and its 95% bootstrap interval."""
-    return _interval(*_by_family(values, [1] * len(values), families), lowest)
-
-
-def named_interval(
-    name: str, values: Sequence[float], lowest: float = 0.0, families: Families = None
-) -> dict[str, float]:
-    return _named(name, mean_interval(values, lowest, families))
-
-
-def share_interval(
-    name: str, groups: Sequence[Sequence[float]], lowest: float = 0.0, families: Families = None
-) -> dict[str, float]:
+def pooled_estimate(groups: Sequence[Sequence[float]], families: Sequence[str] = (), lowest: float = 0.0) -> Estimate:
     """The mean of all values, which come in a group for each problem."""
-    sums, sizes = _by_family([sum(group) for group in groups], [len(group) for group in groups], families)
-    return _named(name, _interval(sums[sizes > 0], sizes[sizes > 0], lowest))
+    sums, sizes = _by_family(groups, families)
+    mean = float(sums.sum() / sizes.sum())
+    if np.ptp(sums / sizes) < 1e-12:
+        return _without_spread(mean, mean, len(sums), lowest)
+
+    def ratio(sums: Floats, sizes: Floats, axis: int) -> Floats:
+        return np.asarray(sums.sum(axis) / sizes.sum(axis))
+
+    low, high = stats.bootstrap(
+        (sums, sizes), ratio, paired=True, n_resamples=RESAMPLES, batch=200, method="percentile", rng=0
+    ).confidence_interval
+    return Estimate(mean, float(low), float(high), len(sums))
 
 
-def paired_gain(
-    name: str, outcomes: Sequence[float], baseline: Sequence[float], families: Families = None
-) -> dict[str, float]:
-    return named_interval(name, [own - other for own, other in zip(outcomes, baseline, strict=True)], -1.0, families)
-
-
-def compare(outcomes: Sequence[float], majority: Sequence[float], families: Families = None) -> dict[str, float]:
-    """A method's accuracy, and its gain over majority vote on the same problems."""
-    gain = paired_gain("gain", outcomes, majority, families)
-    accuracy = named_interval("accuracy", outcomes, families=families)
-    return accuracy | (dict.fromkeys(gain, 0.0) if outcomes is majority else gain)
-
-
-def lower_bound(differences: Sequence[float], families: Families = None) -> float:
+def lower_bound(differences: Sequence[float], families: Sequence[str] = ()) -> float:
     """The mean's one-sided bound at 2.5%, by Student's t: on few problems a bootstrap interval is too narrow."""
-    sums, sizes = _by_family(differences, [1] * len(differences), families)
+    sums, sizes = _by_family([[each] for each in differences], families)
     if (count := len(sums)) < 2:
         return -1.0
     mean = sums.sum() / sizes.sum()
     error = (sums - mean * sizes).std(ddof=1) * np.sqrt(count) / sizes.sum()
     # Equal values have no spread, so the more of them there are, the less the spread tells.
     tied = np.unique((sums / sizes).round(9), return_counts=True)[1].max() / count
-    return float(mean - max(stats.t.ppf(0.975, count - 1) * error, tied * unseen_share(count)))
+    return float(mean - max(stats.t.ppf(0.975, count - 1) * error, tied * _unseen_share(count)))
 
 
-def unseen_share(count: int) -> float:
+@dataclass(frozen=True)
+class Bootstrap:
+    """A metric that is no mean, such as F1, as a function of how often each family is drawn."""
+
+    families: int
+    of_draws: Callable[[Floats], float]
+    lowest: float = 0.0
+
+    @property
+    def value(self) -> float:
+        return self.of_draws(np.ones(self.families))
+
+    def resampled(self) -> Floats:
+        """Every metric gets the same resamples, which pairs two models on the same solutions."""
+        rng, count = np.random.default_rng(0), self.families
+        draws = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
+        return np.array([self.of_draws(each.astype(float)) for each in draws])
+
+    def estimate(self) -> Estimate:
+        low, high = np.percentile(self.resampled(), [2.5, 97.5]).tolist()
+        if low == high:
+            return _without_spread(self.value, low, self.families, self.lowest)
+        return Estimate(self.value, low, high, self.families)
+
+    def lower_bound(self) -> float:
+        """As for a mean. Two models that agree on every solution have no spread, and may still differ on others."""
+        spread = stats.t.ppf(0.975, max(self.families - 1, 1)) * self.resampled().std(ddof=1)
+        return self.value - max(float(spread), _unseen_share(self.families))
+
+    def __sub__(self, other: "Bootstrap") -> "Bootstrap":
+        return Bootstrap(self.families, lambda draws: self.of_draws(draws) - other.of_draws(draws), -1.0)
+
+
+def _without_spread(value: float, resampled: float, count: int, lowest: float) -> Estimate:
+    """A bootstrap of equal families has no width, though the families that were not seen may differ."""
+    unseen = _unseen_share(count)
+    return Estimate(value, max(resampled - unseen, lowest), min(resampled + unseen, 1.0), count)
+
+
+def _unseen_share(count: int) -> float:
     """Up to this share of all problems could differ from `count` equal ones, and not have shown among them."""
     return float(1 - 0.025 ** (1 / count))
 
 
-def _by_family(
-    sums: Sequence[float], sizes: Sequence[int], families: Families
-) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+def _by_family(groups: Sequence[Sequence[float]], families: Sequence[str]) -> tuple[Floats, Floats]:
+    """The sum and the number of values, for each family that has any."""
     numbers: dict[object, int] = {}
-    places = [numbers.setdefault(family, len(numbers)) for family in families or range(len(sums))]
-    return np.bincount(places, sums).astype(float), np.bincount(places, sizes).astype(float)
-
-
-def _interval(sums: NDArray[np.float64], sizes: NDArray[np.float64], lowest: float) -> tuple[float, float, float]:
-    mean = float(sums.sum() / sizes.sum())
-    if np.ptp(sums / sizes) < 1e-12:  # A bootstrap of equal values has no width.
-        return mean, max(mean - unseen_share(len(sums)), lowest), min(mean + unseen_share(len(sums)), 1.0)
-    low, high = stats.bootstrap(
-        (sums, sizes),
-        lambda sums, sizes, axis: sums.sum(axis) / sizes.sum(axis),
-        paired=True,
-        n_resamples=RESAMPLES,
-        batch=200,
-        method="percentile",
-        rng=0,
-    ).confidence_interval
-    return mean, float(low), float(high)
-
-
-def _named(name: str, interval: tuple[float, float, float]) -> dict[str, float]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
+    places = [numbers.setdefault(family, len(numbers)) for family in families or range(len(groups))]
+    sums, sizes = (np.bincount(places, list(map(total, groups))).astype(float) for total in (sum, len))
+    return sums[sizes > 0], sizes[sizes > 0]

@@ -1,84 +1,101 @@
-"""The figures in metrics/: each beside majority vote at the same budget, and the pass@N ceiling."""
+"""Measuring reranking and search: each beside majority vote at the same budget, and the pass@N ceiling."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from prmflow.core.files import Record
-from prmflow.evaluation.diagnostics import calibration_errors, length_bias
-from prmflow.evaluation.intervals import compare, named_interval, paired_gain
-from prmflow.evaluation.samples import ProblemSamples, families_of
-from prmflow.evaluation.votes import METHODS, accuracies, accuracy, mixed, ranking
+from prmflow.evaluation.figures import AnswerFigures, Estimate, MethodFigures
+from prmflow.evaluation.outcomes import Outcomes, outcomes
+from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.votes import METHODS, accuracies, wins
 from prmflow.reward.scores import ScoringConfig
 
 GREEDY = "greedy_decoding"
+BINS = 10
 
 Attempt = tuple[bool, int]
 """Whether one problem was solved, and the tokens that it cost."""
+Curve = dict[int, dict[str, MethodFigures]]
+"""By the number of samples."""
 
 
-def sample_counts(problems: Sequence[ProblemSamples]) -> list[int]:
-    """1, 2, 4, ... and all."""
-    total = max(map(len, problems))
-    return sorted({1 << power for power in range(total.bit_length())} | {total})
-
-
-def measure(
+def measure_methods(
     problems: Sequence[ProblemSamples], n: int, scoring: ScoringConfig, methods: Sequence[str] = METHODS
-) -> Record:
-    rows, tokens = [accuracies(problem, methods, n, scoring) for problem in problems], _tokens_per_sample(problems)
-    outcomes = {method: [row[method] for row in rows] for method in methods}
+) -> dict[str, MethodFigures]:
+    results, tokens = _outcomes_at(problems, n, scoring, methods), _tokens_per_sample(problems)
+    majority = results["majority_vote"]
     return {
-        method: compare(outcomes[method], outcomes["majority_vote"], families_of(problems))
-        | {"tokens": tokens * (1 if method == "pass_at_1" else n)}
-        for method in methods
+        name: MethodFigures(
+            accuracy=own.estimate(),
+            gain=Estimate(0.0, 0.0, 0.0) if own is majority else (own - majority).estimate(),
+            tokens=tokens if name == "pass_at_1" else tokens * n,
+        )
+        for name, own in results.items()
     }
 
 
-def measure_reranking(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> tuple[Record, list[Record]]:
-    """The figures with all samples, and a curve of them over N."""
-    by_count = {n: measure(problems, n, scoring) for n in sample_counts(problems)}
-    figures = {"problems": len(problems), "samples": max(by_count)} | by_count[max(by_count)]
-    if ranks := [rank for problem in problems if (rank := ranking(problem, scoring)) is not None]:
-        figures["ranking_problems"] = len(ranks)
-        figures |= named_interval("ranking", ranks, families=families_of(mixed(problems)))
-    scores = np.concatenate([problem.scores(scoring)[problem.is_scored] for problem in problems])
-    figures |= calibration_errors(scores, np.concatenate([problem.correct[problem.is_scored] for problem in problems]))
-    if past_context := sum(problem.past_context for problem in problems):
-        figures["past_context"] = past_context
-    return figures | length_bias(problems, scoring), [_point(n, rows) for n, rows in by_count.items()]
+def measure_reranking(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> tuple[AnswerFigures, Curve]:
+    """The figures with all samples, and those with 1, 2, 4, ... of them."""
+    total = max(map(len, problems))
+    counts = sorted({1 << power for power in range(total.bit_length())} | {total})
+    curve = {n: measure_methods(problems, n, scoring) for n in counts}
+    figures = AnswerFigures(problems=len(problems), samples=total, methods=curve[total])
+    if ranks := outcomes(problems, "ranking", scoring):
+        figures.ranking_problems, figures.ranking = len(ranks), ranks.estimate()
+    if len(scores := np.concatenate([each.scores(scoring)[each.is_scored] for each in problems])):
+        truths = np.concatenate([each.correct[each.is_scored] for each in problems])
+        figures.calibration_error, figures.brier = calibration_errors(scores, truths)
+    figures.past_context = sum(problem.past_context for problem in problems) or None
+    if bias := Outcomes(problems, [length_bias(each, scoring) for each in problems]):
+        figures.shorter_preferred = bias.estimate()
+    return figures, curve
 
 
-def measure_searches(problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[Attempt]]) -> Record:
+def measure_searches(problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[Attempt]]) -> AnswerFigures:
     """Sets searches beside one sample, any greedy decoding, and voting on the fewest samples that cost as much as
     the dearest search, or on all if none do."""
-    correct = {name: [right for right, _ in own] for name, own in attempts.items()}
+    solved = {name: Outcomes(problems, [right for right, _ in own]) for name, own in attempts.items()}
     tokens = {name: fmean(spent for _, spent in own) for name, own in attempts.items()}
-    counts, each_costs = range(1, sample_counts(problems)[-1] + 1), _tokens_per_sample(problems)
+    counts, each_costs = range(1, max(map(len, problems)) + 1), _tokens_per_sample(problems)
     n = next((n for n in counts if n * each_costs >= max(tokens.values())), counts[-1])
-    majority, single = (
-        [accuracy(each, name, n, ScoringConfig()) for each in problems] for name in ("majority_vote", "pass_at_1")
-    )
-    figures: Record = {"problems": len(problems), "samples": n} | measure(
-        problems, n, ScoringConfig(), ("pass_at_1", "majority_vote", "pass_at_n")
-    )
-    families = families_of(problems)
-    for name, own in correct.items():
-        figures[name] = compare(own, majority, families) | {"tokens": tokens[name]}
-        figures[name] |= paired_gain("over_sampling", own, single, families)
-        if GREEDY in correct and name != GREEDY:
-            figures[name] |= paired_gain("over_greedy", own, correct[GREEDY], families)
-    return figures
+    baselines = ("pass_at_1", "majority_vote", "pass_at_n")
+    single, majority, _ = _outcomes_at(problems, n, ScoringConfig(), baselines).values()
+    methods = measure_methods(problems, n, ScoringConfig(), baselines)
+    for name, own in solved.items():
+        methods[name] = MethodFigures(
+            accuracy=own.estimate(),
+            gain=(own - majority).estimate(),
+            tokens=tokens[name],
+            over_sampling=(own - single).estimate(),
+            over_greedy=(own - solved[GREEDY]).estimate() if GREEDY in solved and name != GREEDY else None,
+        )
+    return AnswerFigures(problems=len(problems), samples=n, methods=methods)
 
 
-def _point(n: int, rows: Record) -> Record:
-    """Flat, with each method's accuracy under its own name, since DVC draws one line per column."""
-    point = {"samples": n, "tokens": rows["majority_vote"]["tokens"]}
-    for method, row in rows.items():
-        point[method] = row["accuracy"]
-        point |= {f"{method}_{name}": value for name, value in row.items() if name not in ("accuracy", "tokens")}
-    return point
+def calibration_errors(scores: ArrayLike, truths: ArrayLike) -> tuple[float, float]:
+    """The expected calibration error over bins of equal width, and the Brier score. Both are 0 at best."""
+    errors = np.subtract(scores, truths)
+    bins = np.minimum(np.multiply(scores, BINS).astype(int), BINS - 1)
+    return float(np.abs(np.bincount(bins, errors)).sum() / len(errors)), float(np.mean(errors**2))
+
+
+def length_bias(problem: ProblemSamples, scoring: ScoringConfig) -> float | None:
+    """How often the solution with fewer steps wins, among two that are both right or both wrong. No bias is 0.5."""
+    scores, won, pairs = problem.scores(scoring), 0.0, 0
+    for alike in (problem.is_scored & problem.correct, problem.is_scored & ~problem.correct):
+        for steps in np.unique(problem.steps[alike]):
+            short, long = scores[alike & (problem.steps == steps)], scores[alike & (problem.steps > steps)]
+            won, pairs = won + wins(short, long), pairs + len(short) * len(long)
+    return won / pairs if pairs else None
+
+
+def _outcomes_at(
+    problems: Sequence[ProblemSamples], n: int, scoring: ScoringConfig, methods: Sequence[str]
+) -> dict[str, Outcomes]:
+    rows = [accuracies(problem, methods, n, scoring) for problem in problems]
+    return {method: Outcomes(problems, [row[method] for row in rows]) for method in methods}
 
 
 def _tokens_per_sample(problems: Sequence[ProblemSamples]) -> float:

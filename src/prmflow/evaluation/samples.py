@@ -38,7 +38,7 @@ class ProblemSamples:
     """One problem's samples, as columns. The papers draw a million, whose scores as lists would fill the memory."""
 
     def __init__(self, id: str, samples: Sequence[Sample], past_context: int = 0, family: str = "") -> None:
-        self.id, self.past_context, self.family = id, past_context, family
+        self.id, self.past_context, self.family = id, past_context, family or id
         self.votes = np.array([NO_ANSWER if each.vote is None else each.vote for each in samples], np.int32)
         self.correct = np.array([each.correct for each in samples], bool)
         self.tokens = np.array([each.tokens for each in samples], np.int32)
@@ -107,8 +107,3 @@ def read_samples(path: Path, problems: Iterable[Problem] = ()) -> list[ProblemSa
         return ProblemSamples(record["id"], samples, family=families.get(record["id"], ""))
 
     return list(read_lines(path, "scores", parse))
-
-
-def families_of(problems: Iterable[ProblemSamples]) -> list[str]:
-    """A problem with none stands alone."""
-    return [problem.family or str(number) for number, problem in enumerate(problems)]

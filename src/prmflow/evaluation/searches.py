@@ -7,10 +7,10 @@ from functools import partial
 
 from prmflow.config.evaluation import Search
 from prmflow.core.concurrency import for_each
-from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.progress import Progress, note
 from prmflow.core.tree import ROOT, Tree
+from prmflow.evaluation.figures import AnswerFigures
 from prmflow.evaluation.measures import GREEDY, Attempt, measure_searches
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.scoring import collect_samples, set_name
@@ -22,7 +22,9 @@ Sampled = list[tuple[Problem, ProblemSamples]]
 Solver = Callable[[Problem], Awaitable[Attempt]]
 
 
-async def evaluate_searches(trees: Iterable[Tree], models: SearchModels, params: Search, concurrency: int) -> Record:
+async def evaluate_searches(
+    trees: Iterable[Tree], models: SearchModels, params: Search, concurrency: int
+) -> dict[str, AnswerFigures]:
     """By the name of each held-out set, on its first `params.problems` problems."""
     sets = defaultdict[str, Sampled](list)
     for tree in trees:
@@ -31,18 +33,7 @@ async def evaluate_searches(trees: Iterable[Tree], models: SearchModels, params:
     return {name: await _measure(sampled, models, params, concurrency) for name, sampled in sets.items()}
 
 
-def search_points(figures: Record) -> list[Record]:
-    """DVC draws only points that all have the same fields."""
-    return [
-        {"method": method if len(figures) == 1 else f"{name}: {method}"}
-        | {field: value for field, value in row.items() if not field.startswith("over_")}
-        for name, own in figures.items()
-        for method, row in own.items()
-        if isinstance(row, dict)
-    ]
-
-
-async def _measure(sampled: Sampled, models: SearchModels, params: Search, concurrency: int) -> Record:
+async def _measure(sampled: Sampled, models: SearchModels, params: Search, concurrency: int) -> AnswerFigures:
     problems, past_context = [problem for problem, _ in sampled], 0
 
     async def searched(method: str, problem: Problem) -> Attempt:
@@ -58,7 +49,7 @@ async def _measure(sampled: Sampled, models: SearchModels, params: Search, concu
     figures = measure_searches([samples for _, samples in sampled], attempts)
     if past_context:
         note(f"warning: search: {longer_than_context(past_context, 'candidates')} Such a beam is not continued.")
-        figures["past_context"] = past_context
+        figures.past_context = past_context
     return figures
 
 

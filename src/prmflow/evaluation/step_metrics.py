@@ -1,109 +1,103 @@
-"""First-error F1 and step AUC, as functions of how often a bootstrap draws each family of problems."""
+"""First-error F1, as ProcessBench defines it (Zheng et al., 2024), the threshold that is best for it, and step AUC."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import stats
 
-from prmflow.evaluation.cases import Case
-from prmflow.evaluation.intervals import RESAMPLES, unseen_share
+from prmflow.evaluation.intervals import Bootstrap
+from prmflow.evaluation.samples import Floats
+from prmflow.evaluation.solutions import ScoredSolution
 from prmflow.reward.scores import ScoringConfig
 
-Floats = NDArray[np.float64]
+
+class ScoredStep(NamedTuple):
+    problem_id: str
+    parent: str
+    rating: int
+    predicted: int
+    score: float
 
 
-@dataclass(frozen=True)
-class Statistic:
-    families: int
-    of_draws: Callable[[Floats], float]
-    lowest: float = 0.0
-
-    @property
-    def value(self) -> float:
-        return self.of_draws(np.ones(self.families))
-
-    def resampled(self) -> Floats:
-        """Every statistic gets the same resamples, which pairs two models on the same cases."""
-        rng, count = np.random.default_rng(0), self.families
-        draws = (np.bincount(rng.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
-        return np.array([self.of_draws(each.astype(float)) for each in draws])
-
-    def interval(self, name: str) -> dict[str, float]:
-        low, high = np.percentile(self.resampled(), [2.5, 97.5]).tolist()
-        if low == high:  # As with a single family. The families that were not seen may differ.
-            unseen = unseen_share(self.families)
-            low, high = max(low - unseen, self.lowest), min(high + unseen, 1.0)
-        return {name: self.value, f"{name}_low": low, f"{name}_high": high}
-
-    def lower_bound(self) -> float:
-        """One-sided at 2.5%, by Student's t: on few problems the percentiles are too close.
-
-        Two models that agree on every case have no spread, and may still differ on others.
-        """
-        spread = stats.t.ppf(0.975, max(self.families - 1, 1)) * self.resampled().std(ddof=1)
-        return self.value - max(float(spread), unseen_share(self.families))
-
-    def __sub__(self, other: "Statistic") -> "Statistic":
-        return Statistic(self.families, lambda draws: self.of_draws(draws) - other.of_draws(draws), -1.0)
+def scored_steps(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> list[ScoredStep]:
+    """A labelled step that several solutions share counts once."""
+    steps = {}
+    for each in solutions:
+        read = scoring.read(each.probabilities)
+        for key, (place, rating, parent) in each.labelled.items():
+            steps[key] = ScoredStep(each.problem_id, parent, rating, read.ratings[place], read.scores[place])
+    return list(steps.values())
 
 
-def hits(cases: Sequence[Case], scoring: ScoringConfig) -> Floats:
-    """For each family: its cases with an error, and those found; its cases with none, and those cleared."""
-    numbers = _family_numbers(cases)
+def hits(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> Floats:
+    """For each family: its solutions with an error, and those found; its solutions with none, and those cleared."""
+    numbers = _family_numbers(solutions)
     counts = np.zeros((len(set(numbers.values())), 2, 2))
-    for case in cases:
-        is_hit = scoring.first_error(scoring.step_scores(case.probabilities)) == case.first_error
-        counts[numbers[case.id], int(case.first_error < 0)] += 1, is_hit
+    for each in solutions:
+        is_hit = scoring.first_error(scoring.step_scores(each.probabilities)) == each.first_error
+        counts[numbers[each.problem_id], int(each.first_error < 0)] += 1, is_hit
     return counts
 
 
-def first_error_f1(cases: Sequence[Case], scoring: ScoringConfig) -> Statistic | None:
+def first_error_f1(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> Bootstrap | None:
     """The harmonic mean of the accuracies on solutions with an error and on those with none. None without both."""
-    counts = hits(cases, scoring)
+    counts = hits(solutions, scoring)
 
     def of_draws(draws: Floats) -> float:
         totals, right = (draws @ counts.reshape(-1, 4)).reshape(2, 2).T
-        return float(harmonic_mean(*right / np.maximum(totals, 1)))
+        return float(_harmonic_mean(*right / np.maximum(totals, 1)))
 
-    return Statistic(len(counts), of_draws) if counts[..., 0].sum(0).all() else None
+    return Bootstrap(len(counts), of_draws) if counts[..., 0].sum(0).all() else None
 
 
-def step_auc(cases: Sequence[Case], scoring: ScoringConfig) -> Statistic | None:
+def step_auc(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> Bootstrap | None:
     """How often a right step outscores a wrong one, of any problem. It needs no threshold. None without both."""
-    numbers, steps = _family_numbers(cases), scored_steps(cases, scoring)
-    if len({is_right for _, _, is_right in steps}) < 2:
+    numbers, steps = _family_numbers(solutions), scored_steps(solutions, scoring)
+    truths = np.array([step.rating >= 0 for step in steps])
+    if truths.all() or not truths.any():
         return None
-    problems = np.array([numbers[problem] for problem, _, _ in steps])
-    _, ranks = np.unique([score for _, score, _ in steps], return_inverse=True)
-    truths = np.array([is_right for _, _, is_right in steps])
+    families = np.array([numbers[step.problem_id] for step in steps])
+    _, ranks = np.unique([step.score for step in steps], return_inverse=True)
 
     def of_draws(draws: Floats) -> float:
-        right, wrong = (np.bincount(ranks, draws[problems] * kind) for kind in (truths, ~truths))
+        right, wrong = (np.bincount(ranks, draws[families] * kind) for kind in (truths, ~truths))
         pairs = right.sum() * wrong.sum()
         return float(right @ (wrong.cumsum() - wrong / 2) / pairs) if pairs else 0.5
 
-    return Statistic(len(set(numbers.values())), of_draws)
+    return Bootstrap(len(set(numbers.values())), of_draws)
 
 
 STEP_METRICS = {"f1": first_error_f1, "step_auc": step_auc}
 
 
-def scored_steps(cases: Sequence[Case], scoring: ScoringConfig) -> list[tuple[str, float, bool]]:
-    """Each labelled step once: its problem, its score, and whether it is right."""
-    steps: dict[str, tuple[str, float, bool]] = {}
-    for case in cases:
-        scores = scoring.step_scores(case.probabilities)
-        steps |= {key: (case.id, scores[step.place], step.rating >= 0) for key, step in case.labelled.items()}
-    return list(steps.values())
+def first_error_threshold(solutions: Iterable[ScoredSolution], scoring: ScoringConfig) -> float | None:
+    errors, sound = [], []
+    for each in solutions:
+        scores = scoring.step_scores(each.probabilities)
+        if each.first_error < 0:
+            sound.append(min(scores))
+        else:
+            errors.append((scores[each.first_error], min(scores[: each.first_error], default=np.inf)))
+    return best_threshold(errors, sound)
 
 
-def harmonic_mean(a: Floats | float, b: Floats | float) -> Floats:
+def best_threshold(errors: Sequence[tuple[float, float]], sound: Sequence[float]) -> float | None:
+    """The cut with the best F1. An error (low, high) is found by low < cut <= high; a sound solution, given as its
+    lowest score, is cleared by a cut up to that. None without both kinds."""
+    levels = np.unique([level for level in (*np.ravel(errors), *sound) if level < np.inf])
+    if not errors or not sound or len(levels) < 2:
+        return None
+    cuts = (levels[:-1] + levels[1:]) / 2
+    lows, highs = np.sort([low for low, _ in errors]), np.sort([max(low, high) for low, high in errors])
+    found = (lows.searchsorted(cuts) - highs.searchsorted(cuts)) / len(errors)
+    return float(cuts[np.argmax(_harmonic_mean(found, 1 - np.sort(sound).searchsorted(cuts) / len(sound)))])
+
+
+def _harmonic_mean(a: Floats | float, b: Floats | float) -> Floats:
     return np.asarray(2 * a * b / np.maximum(a + b, 1e-12))
 
 
-def _family_numbers(cases: Sequence[Case]) -> dict[str, int]:
+def _family_numbers(solutions: Sequence[ScoredSolution]) -> dict[str, int]:
     """By problem."""
-    families, numbers = {case.id: case.family for case in cases}, dict[str, int]()
+    families, numbers = {each.problem_id: each.family for each in solutions}, dict[str, int]()
     return {problem: numbers.setdefault(families[problem], len(numbers)) for problem in sorted(families)}

@@ -1,4 +1,4 @@
-"""Ways to pick an answer from N samples, and how often each is right.
+"""Ways to select an answer from N samples, and how often each is right.
 
 Ties are not broken: each tied answer gets its share of the credit, which is what a random choice earns on average.
 """
@@ -18,8 +18,8 @@ from prmflow.reward.scores import ScoringConfig
 MOST_SUBSETS = 100
 
 
-class Ballots(NamedTuple):
-    """Each has a row for each subset of a problem's samples."""
+class Subsets(NamedTuple):
+    """Subsets of a problem's samples. Each array has a row for each subset."""
 
     vote: NDArray[np.int32]
     correct: NDArray[np.bool_]
@@ -29,20 +29,20 @@ class Ballots(NamedTuple):
     """One of its steps scores under the threshold."""
 
 
-def _vote(ballots: Ballots, counted: NDArray[np.bool_], weights: Floats | None = None) -> Floats:
-    subsets, answers = len(ballots.vote), max(int(ballots.vote.max()) + 1, 1)
-    cells = (np.arange(subsets)[:, None] * answers + ballots.vote)[counted]
+def _vote(drawn: Subsets, counted: NDArray[np.bool_], weights: Floats | None = None) -> Floats:
+    subsets, answers = len(drawn.vote), max(int(drawn.vote.max()) + 1, 1)
+    cells = (np.arange(subsets)[:, None] * answers + drawn.vote)[counted]
 
     def tally(values: NDArray[Any] | None) -> NDArray[Any]:
         return np.bincount(cells, None if values is None else values[counted], subsets * answers).reshape(subsets, -1)
 
     votes = tally(None)
-    return _best(votes if weights is None else tally(weights), tally(ballots.correct) / votes.clip(1), votes > 0)
+    return _best(votes if weights is None else tally(weights), tally(drawn.correct) / votes.clip(1), votes > 0)
 
 
-def _filtered_vote(ballots: Ballots) -> Floats:
-    passed = ballots.has_answer & ~ballots.is_flagged
-    return _vote(ballots, np.where(passed.any(1, keepdims=True), passed, ballots.has_answer))
+def _filtered_vote(drawn: Subsets) -> Floats:
+    passed = drawn.has_answer & ~drawn.is_flagged
+    return _vote(drawn, np.where(passed.any(1, keepdims=True), passed, drawn.has_answer))
 
 
 def _best(weights: NDArray[Any], credit: NDArray[Any], stands: NDArray[np.bool_]) -> Floats:
@@ -52,13 +52,13 @@ def _best(weights: NDArray[Any], credit: NDArray[Any], stands: NDArray[np.bool_]
     return shares
 
 
-PICKERS: dict[str, Callable[[Ballots], Floats]] = {
-    "majority_vote": lambda ballots: _vote(ballots, ballots.has_answer),
-    "best_of_n": lambda ballots: _best(ballots.score, ballots.correct, ballots.has_answer),
-    "weighted_vote": lambda ballots: _vote(ballots, ballots.has_answer, ballots.score),
+SELECTIONS: dict[str, Callable[[Subsets], Floats]] = {
+    "majority_vote": lambda drawn: _vote(drawn, drawn.has_answer),
+    "best_of_n": lambda drawn: _best(drawn.score, drawn.correct, drawn.has_answer),
+    "weighted_vote": lambda drawn: _vote(drawn, drawn.has_answer, drawn.score),
     "filtered_vote": _filtered_vote,
 }
-METHODS = ("pass_at_1", *PICKERS, "pass_at_n")
+METHODS = ("pass_at_1", *SELECTIONS, "pass_at_n")
 
 
 def accuracy(problem: ProblemSamples, method: str, n: int, scoring: ScoringConfig) -> float:
@@ -74,9 +74,9 @@ def accuracies(problem: ProblemSamples, methods: Sequence[str], n: int, scoring:
     subsets = np.take_along_axis(subsets, scores[subsets].argsort(1), 1)
     is_flagged = problem.is_scored & (problem.scores(scoring, "min") < scoring.threshold)
     columns = (problem.votes, problem.correct, scores, problem.votes != NO_ANSWER, is_flagged)
-    ballots = Ballots._make(column[subsets] for column in columns)
+    drawn = Subsets._make(column[subsets] for column in columns)
     return {
-        name: found[name] if name in found else math.fsum(PICKERS[name](ballots)) / len(subsets) for name in methods
+        name: found[name] if name in found else math.fsum(SELECTIONS[name](drawn)) / len(subsets) for name in methods
     }
 
 

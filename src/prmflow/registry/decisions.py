@@ -10,10 +10,11 @@ from mlflow.entities.model_registry import ModelVersion
 from prmflow.core.files import Record
 from prmflow.core.problem import ON_BUILTIN
 from prmflow.core.progress import counted
+from prmflow.evaluation.figures import AnswerFigures, StepFigures, unflatten
 from prmflow.evaluation.gate import Decision
 from prmflow.registry.connection import Registry
 from prmflow.registry.history import now
-from prmflow.registry.registration import PICKER_TAG, SCORING_TAG
+from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
 
 DECISION_TAG = "prmflow.decision"
 """The latest. Each one is also kept under this name with its time appended."""
@@ -30,7 +31,7 @@ imported. It was measured on held-out solutions to these problems, and may do wo
 | Backbone | {backbone} |
 | Policy | {policy} |
 | Labels | {labels} on {problems}; annotator {annotator}, loss {loss} |
-| Reading | aggregation {aggregation}, first-error threshold {threshold:.3f}, answers picked by {picker} |
+| Reading | aggregation {aggregation}, first-error threshold {threshold:.3f}, answers picked by {selection} |
 | Lineage | commit {commit}, prmflow {release}; `prmflow reproduce {version}` rebuilds it |
 
 {results}
@@ -57,23 +58,20 @@ def record_decision(registry: Registry, number: str, decision: Decision, **conte
 def write_card(registry: Registry, version: ModelVersion) -> None:
     """As the version's description, and whole as an artifact of its run."""
     run = registry.client.get_run(str(version.run_id)).data
-    params, picker = run.params, version.tags[PICKER_TAG]
-    tables = filter(None, (_reranking_table(run.metrics, picker), _steps_table(run.metrics)))
+    params, selection = run.params, version.tags[SELECTION_TAG]
+    tables = filter(None, (_reranking_table(run.metrics, selection), _steps_table(run.metrics)))
     has_sampled = any(value for name, value in run.metrics.items() if re.fullmatch(r"generate-\w+\.tokens", name))
+    trained = unflatten(run.metrics, "train.")
     card = CARD.format(
         name=registry.name,
         version=version.version,
         backbone=f"{params['train.backbone']}@{params['train.revision']}",
         policy=f"{params['policy.model']}@{params['policy.revision']}" if has_sampled else "none",
-        labels=" and ".join(
-            f"{run.metrics[f'train.{unit}']:.0f} {unit}"
-            for unit in ("labels", "pairs")
-            if f"train.{unit}" in run.metrics
-        ),
-        problems=counted(round(run.metrics["train.problems"]), "problems"),
+        labels=" and ".join(f"{trained[unit]:.0f} {unit}" for unit in ("labels", "pairs") if unit in trained),
+        problems=counted(round(trained["problems"]), "problems"),
         annotator=params["annotate.method"],
         loss=params["train.loss"],
-        picker=picker,
+        selection=selection,
         built_in=f"\n\n{ON_BUILTIN}" if run.metrics.get("prepare.builtin_problems") else "",
         commit=version.tags["prmflow.commit"][:12],
         release=version.tags["prmflow.release"],
@@ -85,30 +83,28 @@ def write_card(registry: Registry, version: ModelVersion) -> None:
     registry.client.update_model_version(registry.name, version.version, card[:LONGEST_DESCRIPTION])
 
 
-def _reranking_table(metrics: dict[str, float], picker: str) -> str:
+def _reranking_table(metrics: dict[str, float], selection: str) -> str:
     rows = []
-    for split, figures in _by_split(metrics, "evaluate").items():
-        gain, low, high = (100 * figures[f"{picker}.gain{end}"] for end in ("", "_low", "_high"))
-        majority, ours, ceiling = (figures[f"{name}.accuracy"] for name in ("majority_vote", picker, "pass_at_n"))
-        cells = f"{majority:.1%} | {ours:.1%} | {gain:+.1f} [{low:+.1f}, {high:+.1f}] | {ceiling:.1%}"
-        rows.append(f"{split} | {figures['problems']:.0f} | {cells}")
-    return _table(f"Split | Problems | Majority vote | {picker} | Gain, with its 95% interval | pass@N", rows)
+    for split, record in _by_split(metrics, "evaluate").items():
+        figures = AnswerFigures.from_record(record)
+        majority, ours, ceiling = (figures.methods[name] for name in ("majority_vote", selection, "pass_at_n"))
+        cells = f"{majority.accuracy.value:.1%} | {ours.accuracy.value:.1%} | {ours.gain.percent('+')}"
+        rows.append(f"{split} | {figures.problems} | {cells} | {ceiling.accuracy.value:.1%}")
+    return _table(f"Split | Problems | Majority vote | {selection} | Gain, with its 95% interval | pass@N", rows)
 
 
 def _steps_table(metrics: dict[str, float]) -> str:
-    rows, names = [], ("f1", "baseline_f1", "step_auc", "baseline_step_auc")
-    for split, figures in _by_split(metrics, "steps").items():
-        cells = " | ".join(f"{figures[name]:.1%}" if name in figures else "" for name in names)
-        rows.append(f"{split} | {figures['problems']:.0f} | {cells}")
+    rows = []
+    for split, record in _by_split(metrics, "steps").items():
+        figures = StepFigures.from_record(record)
+        estimates = (figures.f1, figures.baseline_f1, figures.step_auc, figures.baseline_step_auc)
+        cells = " | ".join(f"{each.value:.1%}" if each else "" for each in estimates)
+        rows.append(f"{split} | {figures.problems} | {cells}")
     return _table("Split | Problems | First-error F1 | By position and words | Step AUC | By position and words", rows)
 
 
-def _by_split(metrics: dict[str, float], stage: str) -> dict[str, dict[str, float]]:
-    return {
-        split: {name.removeprefix(f"{stage}.{split}."): value for name, value in metrics.items()}
-        for split in ("validation", "test")
-        if f"{stage}.{split}.problems" in metrics
-    }
+def _by_split(metrics: dict[str, float], stage: str) -> dict[str, Record]:
+    return {split: record for split in ("validation", "test") if (record := unflatten(metrics, f"{stage}.{split}."))}
 
 
 def _table(header: str, rows: list[str]) -> str:

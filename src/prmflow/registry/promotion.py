@@ -8,17 +8,17 @@ from mlflow.entities.model_registry import ModelVersion
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import digest, file_digest
-from prmflow.evaluation.gate import Decision, decide, with_latency
+from prmflow.evaluation.gate import Decision, with_latency
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.comparison import compare_versions
 from prmflow.registry.connection import CHALLENGER, Registry
-from prmflow.registry.contenders import contest
 from prmflow.registry.decisions import decisions_on, record_decision
 from prmflow.registry.history import History
 from prmflow.registry.lineage import WEIGHTS_TAG
 from prmflow.registry.loading import UnfitError, check_loading
-from prmflow.registry.registration import PICKER_TAG, scoring_of
+from prmflow.registry.registration import scoring_of
 
-MOST_RIVALS = 5
+MOST_ATTEMPTS = 5
 SAME_WEIGHTS = "It is the champion with another aggregation or threshold"
 
 
@@ -26,19 +26,17 @@ def promote(registry: Registry, workspace: Workspace, params: Params, number: st
     """Makes the workspace's model the challenger, and the champion if it passes. Also says whether that is news."""
     version = registry.own_version(number)
     registry.client.set_registered_model_alias(registry.name, CHALLENGER, number)
-    for _ in range(MOST_RIVALS):
+    for _ in range(MOST_ATTEMPTS):
         history = History.settled(registry)
         if (champion := history.champion) == number:
             if not any(each["promoted"] for each in decisions_on(version)):  # A run was killed just after the move.
                 record_decision(registry, number, Decision(True, "it holds the alias."), by="gate")
             return Decision(True, "this version was promoted earlier."), False
         if _was_rejected(registry, history, version):
-            reason = (
-                f"this model was rolled back, or replaced by hand. Only `prmflow models promote {number}` restores it."
-            )
-            return Decision(False, reason), False
+            remedy = f"Only `prmflow models promote {number}` restores it."
+            return Decision(False, f"this model was rolled back, or replaced by hand. {remedy}"), False
 
-        context = {"by": "gate", "champion": champion, "case": _case(workspace, params, champion)}
+        context = {"by": "gate", "champion": champion, "case": _inputs_hash(workspace, params, champion)}
         earlier = next((each for each in decisions_on(version) if each.get("case") == context["case"]), None)
         if earlier and not earlier["promoted"]:  # The same question is never decided twice.
             return Decision(False, earlier["reason"], earlier["figures"], earlier.get("awaits_approval", False)), False
@@ -80,7 +78,7 @@ def roll_back(registry: Registry, reason: str) -> tuple[str, str]:
 
 
 def _was_rejected(registry: Registry, history: History, version: ModelVersion) -> bool:
-    """A new threshold does not bring back rejected weights. Of the champion's own, only a reading can be rejected."""
+    """A new threshold does not bring back rejected weights. The champion's are rejected only with one scoring."""
     same = [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == version.tags[WEIGHTS_TAG]]
     rejected = [each for each in same if str(each.version) in history.rejected]
     if any(str(each.version) == history.champion for each in same):
@@ -92,7 +90,7 @@ def _by_hand(reason: str) -> str:
     return f"by hand: {reason}" if reason else "by hand."
 
 
-def _case(workspace: Workspace, params: Params, champion: str | None) -> str:
+def _inputs_hash(workspace: Workspace, params: Params, champion: str | None) -> str:
     """All that a decision depends on, besides the challenger."""
     labels = params.registry.guards.labels
     evidence = [workspace.root / labels if labels else workspace.imported("validation"), workspace.calibration]
@@ -104,8 +102,7 @@ def _judge(
 ) -> Decision:
     number, settings = str(version.version), params.registry
     champion = registry.own_version(rival) if rival else None
-    held = asyncio.run(contest(registry, workspace, params, version, champion))
-    decision = decide(held.challenger, held.champion, version.tags[PICKER_TAG], held.rules, held.baseline)
+    decision, seen = asyncio.run(compare_versions(registry, workspace, params, version, champion))
     if decision.promoted:
         try:
             decision = with_latency(decision, check_loading(registry, number), settings.guards)
@@ -115,7 +112,7 @@ def _judge(
     elif champion and champion.tags[WEIGHTS_TAG] == version.tags[WEIGHTS_TAG]:
         remedy = f"{SAME_WEIGHTS}: `prmflow models promote {number}` serves it."
         decision = replace(decision, reason=f"{decision.reason} {remedy}")
-    if seen := held.left_out:
+    if seen:
         were = "1 problem was" if seen == 1 else f"{seen} problems were"
         reason = f"{decision.reason} {were} left out, since a model was trained on them or on near-duplicates."
         decision = Decision(decision.promoted, reason, decision.figures | {"problems_trained_on": seen})

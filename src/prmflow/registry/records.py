@@ -11,42 +11,40 @@ from prmflow.core.files import Record, write_json
 from prmflow.core.problem import Problem, write_problems
 from prmflow.core.tree import read_trees, read_trees_of
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.cases import labelled_solutions, up_to_first_error
 from prmflow.evaluation.samples import read_samples
+from prmflow.evaluation.solutions import labelled_solutions, up_to_first_error
 from prmflow.pipeline.dvc.plugin_code import local_sources, plugin_paths
 from prmflow.pipeline.dvc.remote import default_remote, public_part
 from prmflow.pipeline.scorer import own_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
+from prmflow.reward.scores import ScoringConfig
 
-TRAINED_ON, TUNING, PROBE, REMOTE = "trained_on.jsonl", "tuning.json", "probe.json", "remote.json"
+TRAINED_ON, CALIBRATION, PROBE, REMOTE = "trained_on.jsonl", "tuning.json", "probe.json", "remote.json"
 DATA, PLUGINS = "data", "plugins"
 PROBE_SOLUTIONS = 8
 
 
 def store_records(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> None:
-    trees = workspace.training_trees()
-    probes = list(islice(_scored_solutions(workspace), PROBE_SOLUTIONS)) or asyncio.run(
-        _scored_cases(workspace, params)
-    )
+    trees, calibration = workspace.training_trees(), Calibration.load(workspace.calibration)
+    probes = list(islice(_sampled_probes(workspace, calibration.scoring), PROBE_SOLUTIONS))
+    probes = probes or asyncio.run(_labelled_probes(workspace, params, calibration.scoring))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_problems(folder / TRAINED_ON, (Problem(tree.problem.question, "") for tree in trees))
-        Calibration.load(workspace.calibration).save(folder / TUNING)
+        calibration.save(folder / CALIBRATION)
         write_json(folder / PROBE, {"solutions": probes})
         write_json(folder / REMOTE, public_part(default_remote(workspace)))
         registry.client.log_artifacts(run_id, scratch)
     registry.client.log_artifacts(run_id, str(workspace.sources), DATA)
     for _, path in plugin_paths(params):
         for file in local_sources(workspace.root, path):
-            registry.client.log_artifact(
-                run_id, str(file), (PLUGINS / file.parent.relative_to(workspace.root)).as_posix()
-            )
+            place = PLUGINS / file.parent.relative_to(workspace.root)
+            registry.client.log_artifact(run_id, str(file), place.as_posix())
 
 
-def _scored_solutions(workspace: Workspace) -> Iterator[Record]:
+def _sampled_probes(workspace: Workspace, scoring: ScoringConfig) -> Iterator[Record]:
     """One solution for each validation problem, with the step scores that the evaluate stage gave it."""
-    scoring = Calibration.load(workspace.calibration).scoring
     scored = {each.id: each for each in read_samples(workspace.scores("validation"))}
     for tree in read_trees_of(workspace.samples("validation"), scored):
         for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
@@ -56,12 +54,9 @@ def _scored_solutions(workspace: Workspace) -> Iterator[Record]:
                 break
 
 
-async def _scored_cases(workspace: Workspace, params: Params) -> list[Record]:
+async def _labelled_probes(workspace: Workspace, params: Params, scoring: ScoringConfig) -> list[Record]:
     """Where nothing was sampled: solutions from validation's step labels."""
-    scoring, labelled = (
-        Calibration.load(workspace.calibration).scoring,
-        labelled_solutions(read_trees(workspace.imported("validation"))),
-    )
+    labelled = labelled_solutions(read_trees(workspace.imported("validation")))
     solutions = [up_to_first_error(each) for each in labelled[:PROBE_SOLUTIONS]]
     async with own_scorer(workspace, params) as model:
         scored = await model.probabilities(solutions)

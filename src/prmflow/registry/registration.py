@@ -22,7 +22,7 @@ from prmflow.registry.lineage import WEIGHTS_TAG, lineage_tags, weights_hash
 from prmflow.registry.records import store_records
 from prmflow.reward.scores import ScoringConfig
 
-SCORING_TAG, PICKER_TAG = "prmflow.card", "prmflow.picker"
+SCORING_TAG, SELECTION_TAG = "prmflow.card", "prmflow.picker"
 
 SIGNATURE = ModelSignature(
     Schema([ColSpec(DataType.string, "problem"), ColSpec(Array(DataType.string), "steps")]),
@@ -78,7 +78,7 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
     tags = {
         WEIGHTS_TAG: weights,
         SCORING_TAG: json.dumps(calibration.scoring.to_record()),
-        PICKER_TAG: calibration.picker,
+        SELECTION_TAG: calibration.selection,
     }
     # The tags go into the creating call, so that no crash can leave a version that the search above would miss.
     tags |= lineage_tags(workspace, params)

@@ -13,6 +13,7 @@ from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, read_json, staged, write_json, write_text
 from prmflow.core.progress import note
+from prmflow.evaluation.figures import AnswerFigures
 from prmflow.inference.pins import LOCK
 from prmflow.pipeline.creation import DVC_CONFIG
 from prmflow.pipeline.dvc import remote, repro
@@ -38,7 +39,7 @@ class StageResult:
 class Reproduction:
     stages: list[StageResult]
     weights_match: bool
-    recorded_figures: Record
+    recorded_figures: dict[str, AnswerFigures]
 
 
 def reproduce(
@@ -73,7 +74,7 @@ def reproduce(
                 remote.pull(target, source, missing)
         stages = [_stage(target, name, name in redo, recorded[name]) for name in repro.STAGES]
     with registry.record(version, "metrics/evaluate.json") as file:
-        return Reproduction(stages, weights_hash(target.model) == version.tags[WEIGHTS_TAG], read_json(file))
+        return Reproduction(stages, weights_hash(target.model) == plan["weights"], AnswerFigures.read(file))
 
 
 def _restore_inputs(

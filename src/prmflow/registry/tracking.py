@@ -1,13 +1,13 @@
 """Logging a run's params, curves and metrics to MLflow."""
 
 import time
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from mlflow.entities import Metric, Param
 
 from prmflow.config.params import Params
-from prmflow.core.files import Record, read_json
+from prmflow.core.files import read_json
+from prmflow.evaluation.figures import Figures, flatten
 from prmflow.inference.pins import LOCK
 from prmflow.pipeline.dvc.repro import STAGES
 from prmflow.pipeline.workspace import Workspace
@@ -28,13 +28,12 @@ def log_run(registry: Registry, workspace: Workspace, params: Params) -> str:
             return str(run.info.run_id)
         client.delete_run(run.info.run_id)  # It was cut short.
 
-    run_id: str = client.create_run(
-        experiment, tags=lineage_tags(workspace, params) | {RESULTS_TAG: results}
-    ).info.run_id
+    tags = lineage_tags(workspace, params) | {RESULTS_TAG: results}
+    run_id: str = client.create_run(experiment, tags=tags).info.run_id
     now = round(1000 * time.time())
     client.log_batch(
         run_id,
-        params=[Param(name, str(value)) for name, value in _flatten(recorded_params(params))],
+        params=[Param(name, str(value)) for name, value in flatten(recorded_params(params))],
         metrics=[Metric(name, value, now, step) for name, value, step in _metrics(workspace)],
     )
     client.log_dict(run_id, recorded_params(params), "params.yaml")
@@ -46,8 +45,9 @@ def log_run(registry: Registry, workspace: Workspace, params: Params) -> str:
     return run_id
 
 
-def log_comparison(registry: Registry, grid: Mapping[str, object], rows: list[Record]) -> str:
+def log_comparison(registry: Registry, grid: Mapping[str, object], figures: Sequence[Figures]) -> str:
     """A run for a whole sweep, with its table. Each row names the run of its own results."""
+    rows = [dict(flatten(each.to_record(), "_")) for each in figures]
     client, columns = registry.client, dict.fromkeys(name for row in rows for name in row)
     run_id: str = client.create_run(registry.experiment(), run_name=f"sweep of {', '.join(grid)}").info.run_id
     client.log_batch(run_id, params=[Param(name, str(values)) for name, values in grid.items()])
@@ -58,17 +58,9 @@ def log_comparison(registry: Registry, grid: Mapping[str, object], rows: list[Re
 
 def _metrics(workspace: Workspace) -> Iterator[tuple[str, float, int]]:
     for stage in (*(name.replace("@", "-") for name in STAGES), "steps"):
-        yield from ((name, value, 0) for name, value in _flatten({stage: read_json(workspace.metrics(stage))}))
+        yield from ((name, value, 0) for name, value in flatten({stage: read_json(workspace.metrics(stage))}))
     for point in read_json(workspace.plot("loss"))["points"]:
         yield "train.loss", point["loss"], point["step"]
     for split in ("validation", "test"):
         for point in read_json(workspace.plot(split))["points"]:
             yield from ((f"by_samples.{split}.{name}", value, point["samples"]) for name, value in point.items())
-
-
-def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value

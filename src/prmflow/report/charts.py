@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle
 from typing import Any
 
 import matplotlib
@@ -14,7 +15,9 @@ from matplotlib.ticker import PercentFormatter
 
 from prmflow.core.files import Record
 from prmflow.core.progress import counted
-from prmflow.report.summary import method_title, search_rows
+from prmflow.evaluation.figures import AnswerFigures, CurvePoint, Estimate
+from prmflow.report.breakdowns import Band
+from prmflow.report.tables import method_title
 
 GREY, BLUE, ORANGE, SKY = "#555555", "#0072b2", "#e69f00", "#56b4e9"
 LOOKS: dict[str, dict[str, Any]] = {
@@ -47,27 +50,31 @@ class Chart:
     source: str = ""
 
 
-def by_samples(split: str, points: Sequence[Record]) -> Chart:
+def by_samples(split: str, points: Sequence[CurvePoint]) -> Chart:
     chart = Chart(f"Accuracy against samples, on {split}", "Bars are 95% intervals over problems.")
     with _drawing(chart, "samples a problem", "accuracy") as axes:
-        _curves(axes, points, "samples", apart=1.015)  # So that no bar hides another.
+        _curves(
+            axes, points, counts := [point.samples for point in points], apart=1.015
+        )  # So that no bar hides another.
         axes.set_xscale("log", base=2)
-        axes.set_xticks(counts := [point["samples"] for point in points], list(map(str, counts)))
+        axes.set_xticks(counts, list(map(str, counts)))
     return chart
 
 
-def by_tokens(split: str, points: Sequence[Record], searches: Record) -> Chart:
-    rows = search_rows(searches)
-    caption = (
-        f"Searches ran on {counted(searches['problems'], 'problems')} of this split."
-        if rows
-        else "Tokens are the policy's."
-    )
+def by_tokens(split: str, points: Sequence[CurvePoint], searched: AnswerFigures | None) -> Chart:
+    searches, caption = {}, "Tokens are the policy's."
+    if searched:
+        searches, caption = (
+            searched.searches,
+            f"Searches ran on {counted(searched.problems, 'problems')} of this split.",
+        )
     chart = Chart(f"Accuracy against tokens, on {split}", caption)
     with _drawing(chart, "generated tokens a problem", "accuracy") as axes:
-        _curves(axes, points, "tokens")
-        for (name, row), marker in zip(rows.items(), "X*Pvh<>" * len(rows), strict=False):
-            _series(axes, [row["tokens"]], [row], method_title(name, searches), color=GREY, marker=marker, ms=8, ls="")
+        _curves(axes, points, [point.tokens for point in points])
+        for (name, search), marker in zip(searches.items(), cycle("X*Pvh<>")):
+            _series(
+                axes, [search.tokens], [search.accuracy], method_title(name), color=GREY, marker=marker, ms=8, ls=""
+            )
     return chart
 
 
@@ -83,39 +90,34 @@ def loss(points: Sequence[Record]) -> Chart:
     return chart
 
 
-def calibration(bins: Sequence[Record]) -> Chart:
+def calibration(bins: Mapping[float, Estimate]) -> Chart:
     chart = Chart("Calibration", "Held-out solutions, in bins by their score.")
     with _drawing(chart, "score", "right solutions") as axes:
         axes.plot([0, 1], [0, 1], ":", color=GREY, label="calibrated")
-        _series(axes, [each["score"] for each in bins], bins, "this model", **LOOKS["weighted_vote"])
+        _series(axes, list(bins), list(bins.values()), "this model", **LOOKS["weighted_vote"])
     return chart
 
 
-def by_difficulty(bands: Mapping[str, Record], picker: str) -> Chart:
+def by_difficulty(bands: Mapping[str, Band], selection: str) -> Chart:
     chart = Chart("Accuracy by difficulty", "Held-out problems, by how many of their samples are right.")
     with _drawing(chart, "right samples (problems)", "accuracy") as axes:
-        for shift, method in ((-0.08, "majority_vote"), (0.08, picker)):
-            rows = [band[method] for band in bands.values()]
-            _series(axes, np.arange(len(rows)) + shift, rows, _name(method), **LOOKS[method], ls="")
-        axes.set_xticks(range(len(bands)), [f"{name}\n({band['problems']})" for name, band in bands.items()])
+        for shift, method in ((-0.08, "majority_vote"), (0.08, selection)):
+            rows = [band.accuracies[method] for band in bands.values()]
+            _series(axes, np.arange(len(rows)) + shift, rows, method_title(method), **LOOKS[method], ls="")
+        axes.set_xticks(range(len(bands)), [f"{name}\n({band.problems})" for name, band in bands.items()])
     return chart
 
 
-def _curves(axes: Any, points: Sequence[Record], across: str, apart: float = 1) -> None:
+def _curves(axes: Any, points: Sequence[CurvePoint], places: Sequence[float], apart: float = 1) -> None:
     for index, (method, look) in enumerate(LOOKS.items()):
-        ends = {"accuracy": method} | {f"accuracy_{end}": f"{method}_accuracy_{end}" for end in ("low", "high")}
-        rows = [{name: point[key] for name, key in ends.items()} for point in points]
-        _series(axes, [point[across] * apart ** (index - 2) for point in points], rows, _name(method), **look)
+        shifted = [place * apart ** (index - 2) for place in places]
+        _series(axes, shifted, [point.accuracies[method] for point in points], method_title(method), **look)
 
 
-def _series(axes: Any, places: Any, rows: Sequence[Record], label: str, **look: Any) -> None:
-    values, lows, highs = (np.array([row[f"accuracy{end}"] for row in rows]) for end in ("", "_low", "_high"))
+def _series(axes: Any, places: Any, estimates: Sequence[Estimate], label: str, **look: Any) -> None:
+    values, lows, highs = np.array([(each.value, each.low, each.high) for each in estimates]).T
     axes.errorbar(places, values, np.abs([values - lows, highs - values]), label=label, elinewidth=0.6, **look)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-
-
-def _name(method: str) -> str:
-    return method_title(method, {"samples": "N"})
 
 
 @contextmanager

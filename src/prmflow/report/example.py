@@ -5,7 +5,7 @@ import textwrap
 from prmflow.core.steps import bare
 from prmflow.core.tree import read_trees_of
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.samples import read_samples
+from prmflow.pipeline.evaluation import stored_scores
 from prmflow.pipeline.workspace import Workspace
 
 MOST_STEPS, WIDTH = 8, 100
@@ -13,17 +13,17 @@ MOST_STEPS, WIDTH = 8, 100
 
 def marked_example(workspace: Workspace) -> list[str]:
     """Of the short solutions that end wrong, the one in which the first error falls furthest below the steps before."""
-    tuning = Calibration.load(workspace.calibration)
+    calibration = Calibration.load(workspace.calibration)
     scored = {
         each.id: each
-        for each in tuning.untouched(read_samples(workspace.scores("validation")))
+        for each in stored_scores(workspace, "validation").without(calibration.problem_ids).samples
         if (each.is_scored & ~each.correct & (each.steps <= MOST_STEPS)).any()
     }
     found = []
     for tree in read_trees_of(workspace.samples("validation"), scored) if scored else []:
         for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
-            scores = sample.step_scores(tuning.scoring)
-            error = tuning.scoring.first_error(scores)
+            scores = sample.step_scores(calibration.scoring)
+            error = calibration.scoring.first_error(scores)
             if rollout.correct is False and error > 0 and len(scores) <= MOST_STEPS:
                 found.append((min(scores[:error]) - scores[error], tree.problem, rollout.path, scores, error))
         found = [max(found, key=lambda each: each[0])] if found else []
@@ -35,12 +35,8 @@ def marked_example(workspace: Workspace) -> list[str]:
         for place, (step, score) in enumerate(zip(steps, scores, strict=True))
     ]
     question = textwrap.wrap(_printable(problem.question), WIDTH, max_lines=4, placeholder=" ...")
-    return [
-        "",
-        "The model's clearest find in a held-out solution that ends wrong:",
-        *(f"  {line}" for line in question),
-        *lines,
-    ]
+    heading = "The model's clearest find in a held-out solution that ends wrong:"
+    return ["", heading, *(f"  {line}" for line in question), *lines]
 
 
 def _shortened(step: str) -> str:

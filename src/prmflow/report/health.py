@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from prmflow.core.files import read_json
 from prmflow.core.tree import ROOT, Tree
+from prmflow.evaluation.figures import AnswerFigures, StepFigures
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.context import LONGER_CONTEXT
@@ -13,7 +14,7 @@ from prmflow.rollout.context import LONGER_CONTEXT
 
 class Check(NamedTuple):
     title: str
-    cases: int
+    found: int
     total: int
     limit: float
     """A larger share is a warning."""
@@ -21,7 +22,7 @@ class Check(NamedTuple):
 
     @property
     def is_warning(self) -> bool:
-        return self.cases > self.limit * self.total
+        return self.found > self.limit * self.total
 
 
 def count_training(tree: Tree, counts: Counter[str]) -> None:
@@ -38,8 +39,8 @@ def checks(workspace: Workspace, training: Counter[str], held_out: Sequence[Prob
 
 
 def _problems(training: Counter[str], held_out: Sequence[ProblemSamples]) -> Iterator[Check]:
-    verdicts = [set(problem.correct.tolist()) for problem in held_out]
-    counts = Counter(problems=len(verdicts), never=verdicts.count({False}), always=verdicts.count({True}))
+    grades = [set(problem.correct.tolist()) for problem in held_out]
+    counts = Counter(problems=len(grades), never=grades.count({False}), always=grades.count({True}))
     for name, own, loss in (("Training", training, "give no first errors"), ("Held-out", counts, "show no gain")):
         remedy = f"They {loss}. Check their answers, draw more samples, or use a stronger policy."
         yield Check(f"{name} problems never solved", own["never"], own["problems"], 0.4, remedy)
@@ -67,11 +68,13 @@ def _samples(workspace: Workspace) -> Iterator[Check]:
 
 def _lengths(workspace: Workspace) -> Iterator[Check]:
     remedy = "Their last steps have no score. Lower policy.max_tokens, or use a backbone with a longer context."
-    for stage, kind in (("evaluate", "Samples"), ("steps", "Labelled solutions")):
-        sets = read_json(workspace.metrics(stage)).values()
-        if cases := sum(each.get("past_context", 0) for each in sets):
-            total = sum(each.get("solutions") or each["problems"] * each["samples"] for each in sets)
-            yield Check(f"{kind} past the reward model's context", cases, total, 0, remedy)
+    answers, steps = AnswerFigures.read(workspace.metrics("evaluate")), StepFigures.read(workspace.metrics("steps"))
+    for kind, sets in (
+        ("Samples", [(each.past_context or 0, each.problems * each.samples) for each in answers.values()]),
+        ("Labelled solutions", [(each.past_context or 0, each.solutions) for each in steps.values()]),
+    ):
+        if past := sum(past for past, _ in sets):
+            yield Check(f"{kind} past the reward model's context", past, sum(total for _, total in sets), 0, remedy)
 
 
 def _labels(counts: Counter[str]) -> Iterator[Check]:

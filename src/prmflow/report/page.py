@@ -2,23 +2,23 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from prmflow.core.files import read_json, write_text
-from prmflow.core.problem import read_problems
 from prmflow.core.progress import counted
 from prmflow.core.tree import Tree
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.samples import ProblemSamples, read_samples
+from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_curve
+from prmflow.evaluation.samples import ProblemSamples
+from prmflow.pipeline.evaluation import stored_scores
 from prmflow.pipeline.workspace import Workspace
-from prmflow.report import breakdowns, charts, gallery, health, summary
+from prmflow.report import breakdowns, charts, health, solutions, summary, tables
 from prmflow.report.formulas import shortened, with_formulas
-from prmflow.report.outline import first_errors, outline
-from prmflow.report.verdict import Verdict
+from prmflow.report.status import Status
+from prmflow.report.trees import first_errors, pruned
 
 SPLITS = ("validation", "test")
 MOST_TREES = 5
@@ -26,35 +26,32 @@ MOST_TREES = 5
 SOLUTION_BYTES, TREE_BYTES = 5_000_000, 3_000_000
 
 
-def write_report(workspace: Workspace, verdict: Verdict, stale_stages: Sequence[str] = ()) -> None:
-    params, tuning = workspace.params(), Calibration.load(workspace.calibration)
-    scored = {
-        split: tuning.untouched(read_samples(workspace.scores(split), read_problems(workspace.problems(split))))
-        for split in SPLITS
-    }
+def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[str] = ()) -> None:
+    params, calibration = workspace.params(), Calibration.load(workspace.calibration)
+    scored = {split: stored_scores(workspace, split).without(calibration.problem_ids).samples for split in SPLITS}
     held_out = [problem for own in scored.values() for problem in own]
-    kinds, (counts, trees) = gallery.sort_out(held_out, tuning), _survey(workspace)
+    kinds, (counts, trees) = solutions.classify(held_out, calibration), _survey(workspace)
 
     templates = _templates(get_domain(params).is_preformatted)
-    entries = gallery.entries(workspace, scored, kinds, tuning.scoring)
+    entries = solutions.entries(workspace, scored, kinds, calibration.scoring)
     entry, tree = (templates.get_template(f"{name}.html") for name in ("entry", "tree"))
     page = templates.get_template("report.html").render(
         workspace=workspace.root.name,
         params=params,
-        verdict=verdict,
+        status=status,
         stale_stages=stale_stages,
         built_in=summary.on_builtin_problems(workspace),
-        tuning=tuning,
-        reranking=read_json(workspace.metrics("evaluate")),
-        searches=read_json(workspace.metrics("search")),
-        first_errors=read_json(workspace.metrics("steps")),
-        charts=_charts(workspace, held_out, tuning),
+        selection=calibration.selection,
+        reranking=AnswerFigures.read(workspace.metrics("evaluate")),
+        searches=AnswerFigures.read(workspace.metrics("search")),
+        first_errors=StepFigures.read(workspace.metrics("steps")),
+        charts=_charts(workspace, held_out, calibration),
         costs=list(breakdowns.costs(workspace)),
         checks=health.checks(workspace, counts, held_out),
         held_out=len(held_out),
         counts={kind: len(ids) for kind, ids in kinds.items()},
-        entries=_fitting((entry.render(entry=each, scoring=tuning.scoring) for each in entries), SOLUTION_BYTES),
-        trees=_fitting((tree.render(root=outline(each), problem=each.problem) for each in trees), TREE_BYTES),
+        entries=_fitting((entry.render(entry=each, scoring=calibration.scoring) for each in entries), SOLUTION_BYTES),
+        trees=_fitting((tree.render(root=pruned(each), problem=each.problem) for each in trees), TREE_BYTES),
     )
     # A model can write half of a surrogate pair, which UTF-8 cannot hold.
     write_text(workspace.report, page.encode(errors="replace").decode())
@@ -70,14 +67,15 @@ def _survey(workspace: Workspace) -> tuple[Counter[str], list[Tree]]:
     return counts, [tree for _, tree in chosen]
 
 
-def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], tuning: Calibration) -> list[charts.Chart]:
-    drawn, searches = [], read_json(workspace.metrics("search"))
+def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], calibration: Calibration) -> list[charts.Chart]:
+    drawn, searches = [], AnswerFigures.read(workspace.metrics("search"))
     for split in SPLITS:
-        if points := read_json(workspace.plot(split))["points"]:
-            drawn += [charts.by_samples(split, points), charts.by_tokens(split, points, searches.get(split, {}))]
+        if points := list(read_curve(workspace.plot(split))):
+            drawn += [charts.by_samples(split, points), charts.by_tokens(split, points, searches.get(split))]
     if held_out:
-        drawn.append(charts.by_difficulty(breakdowns.difficulty_bands(held_out, tuning), tuning.picker))
-        drawn.append(charts.calibration(breakdowns.score_bins(held_out, tuning)))
+        bands = breakdowns.difficulty_bands(held_out, calibration.scoring, calibration.selection)
+        drawn.append(charts.by_difficulty(bands, calibration.selection))
+        drawn.append(charts.calibration(breakdowns.score_bins(held_out, calibration.scoring)))
     return [*drawn, charts.loss(read_json(workspace.plot("loss"))["points"])]
 
 
@@ -95,16 +93,9 @@ def _templates(is_preformatted: bool) -> Environment:
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    filters: dict[str, Any] = {
-        "text": shortened if is_preformatted else with_formulas,
-        "shortened": shortened,
-        "shade": _shade,
-    }
-    templates.filters |= filters | {"interval": summary.interval, "method_title": summary.method_title}
-    templates.filters["counted"] = counted
-    templates.globals |= {"is_preformatted": is_preformatted, "kinds": gallery.KINDS, "sentence": summary.verdict}
-    templates.globals |= {"caution": summary.caution, "step_sentence": summary.step_verdict}
-    templates.globals["step_estimates"] = summary.STEP_ESTIMATES
+    text = shortened if is_preformatted else with_formulas
+    templates.filters.update(text=text, shortened=shortened, shade=_shade, counted=counted)
+    templates.globals.update(is_preformatted=is_preformatted, kinds=solutions.KINDS, tables=tables)
     return templates
 
 

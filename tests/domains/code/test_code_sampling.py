@@ -13,14 +13,14 @@ from prmflow.config.params import Params
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Label, Tree
 from prmflow.domains.code.grading.sandbox import Sandbox
-from prmflow.evaluation.classes import measure_classes
+from prmflow.evaluation.first_errors import measure_classes
 from prmflow.inference.completions import Completion
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from prmflow.rollout.solutions import sampled_tree
 from prmflow.search.methods import run_search
 from support.coding import BODY, SLIP, rest_of_program
-from support.scorers import scored_cases
+from support.scorers import scored_solutions
 from support.scripted import Scripted
 from support.tiny import tiny_tokenizer
 
@@ -141,12 +141,16 @@ def test_accuracy_per_class_counts_each_step_once():
     labels = [
         Label(tuple(path), float(path[-1] in "abc"), 0, "", path == "ac") for path in ("a", "ab", "ac", "x", "ay", "az")
     ]
-    figures = measure_classes(scored_cases([Tree(TASK, labels=labels)], Model()), ScoringConfig())
+    figures = measure_classes(scored_solutions([Tree(TASK, labels=labels)], Model()), ScoringConfig())
     assert {
-        name: (figures[name]["steps"], figures[name]["accuracy"]) for name in ("negative", "neutral", "positive")
+        name: (own.steps, own.accuracy.value) for name, own in figures if name in ("negative", "neutral", "positive")
     } == {
         "negative": (3, 2 / 3),
         "neutral": (1, 1),
         "positive": (2, 0.5),
     }
-    assert [figures[name] for name in ("accuracy", "majority_class", "sibling_ranking")] == [4 / 6, 3 / 6, 2 / 3]
+    assert [each.value for each in (figures.accuracy, figures.majority_class, figures.sibling_ranking)] == [
+        4 / 6,
+        3 / 6,
+        2 / 3,
+    ]

@@ -43,7 +43,7 @@ def first_errors(tree: Tree) -> list[Node]:
     ]
 
 
-def outline(tree: Tree) -> Branch:
+def pruned(tree: Tree) -> Branch:
     labels, errors = {label.node: label for label in tree.labels}, first_errors(tree)
     paths = [*errors, *labels, *(rollout.path for rollout in tree.rollouts)]
     on_the_way = {error[:depth] for error in errors for depth in range(len(error))}

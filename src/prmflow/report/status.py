@@ -16,7 +16,7 @@ REPORTED_TAG = "prmflow.reported"
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Status:
     headline: str
     reason: str
     is_promoted: bool = False
@@ -26,17 +26,17 @@ class Verdict:
 
     @property
     def stamp(self) -> str:
-        """Tells one verdict on a run from the next."""
+        """Tells one status on a run from the next."""
         return f"{self.headline} {self.time}"
 
 
-def read_verdict(registry: Registry, workspace: Workspace) -> Verdict:
+def read_status(registry: Registry, workspace: Workspace) -> Status:
     versions = versions_of(registry, weights_hash(workspace.model), Calibration.load(workspace.calibration).scoring)
     if not versions:
         remedy = "If another registry does, name it in MLFLOW_TRACKING_URI. `prmflow run` registers it in this one."
-        return Verdict("Not in this registry", f"No version of {registry.name} holds this model. {remedy}")
+        return Status("Not in this registry", f"No version of {registry.name} holds this model. {remedy}")
     if not (decisions := decisions_on(versions[-1])):
-        return Verdict("Not decided", "This model has not been through the gate. `prmflow run` puts it through.")
+        return Status("Not decided", "This model has not been through the gate. `prmflow run` puts it through.")
     number, last = str(versions[-1].version), decisions[-1]
     champion, reason = registry.aliases().get(CHAMPION), last["reason"][:1].upper() + last["reason"][1:]
     state = "Promoted" if last["promoted"] else "Not promoted"
@@ -46,18 +46,18 @@ def read_verdict(registry: Registry, workspace: Workspace) -> Verdict:
         state = "Restored" if last["promoted"] else "Rolled back"
     if champion != number:
         reason += f" The champion is version {champion}." if champion else " There is no champion."
-    return Verdict(
+    return Status(
         f"{state}: {registry.name} version {number}", reason, last["promoted"], _lead(last), last.get("time", "")
     )
 
 
-def is_logged(registry: Registry, run_id: str, verdict: Verdict) -> bool:
-    return bool(registry.client.get_run(run_id).data.tags.get(REPORTED_TAG) == verdict.stamp)
+def is_logged(registry: Registry, run_id: str, status: Status) -> bool:
+    return bool(registry.client.get_run(run_id).data.tags.get(REPORTED_TAG) == status.stamp)
 
 
-def log_report(registry: Registry, run_id: str, verdict: Verdict, file: Path) -> None:
+def log_report(registry: Registry, run_id: str, status: Status, file: Path) -> None:
     registry.client.log_artifact(run_id, str(file))
-    registry.client.set_tag(run_id, REPORTED_TAG, verdict.stamp)
+    registry.client.set_tag(run_id, REPORTED_TAG, status.stamp)
 
 
 def report_link(registry: Registry, run_id: str, file: Path) -> str:
@@ -79,4 +79,4 @@ def _lead(decision: dict[str, dict[str, float]]) -> str:
     points = f"{100 * lead:+z.1f} points of {STEP_TITLES.get(metric, metric.replace('_', ' '))} against {rival}"
     if figures["lead_low"] > 0:
         return f"{points}, and at least {100 * figures['lead_low']:+z.1f} allowing for noise"
-    return f"Not shown to be better: {points}" + ", which is within noise" * (lead > 0)
+    return f"Not shown to be better: {points}{', which is within noise' if lead > 0 else ''}"

@@ -21,24 +21,19 @@ class LabelledStep(NamedTuple):
     place: int
     rating: int
     """-1, 0 for neutral, or 1."""
-    fork: str
-    """What it has in common with its siblings."""
+    parent: str
+    """A hash of the steps before it, which its siblings share."""
 
 
 @dataclass(frozen=True)
-class Case:
-    id: str
-    """Of its problem."""
+class ScoredSolution:
+    problem_id: str
+    family: str
     probabilities: StepProbabilities
     first_error: int
     labelled: dict[str, LabelledStep]
     """The labelled steps up to the first error, each under a key that solutions share."""
     is_past_context: bool = False
-    problem_family: str = ""
-
-    @property
-    def family(self) -> str:
-        return self.problem_family or self.id
 
 
 def labelled_solutions(trees: Iterable[Tree]) -> list[LabelledSolution]:
@@ -51,7 +46,7 @@ def up_to_first_error(solution: LabelledSolution) -> Solution:
     return solution.problem.question, solution.steps[: error + 1] if error >= 0 else solution.steps
 
 
-def as_case(solution: LabelledSolution, probabilities: StepProbabilities) -> Case:
+def with_scores(solution: LabelledSolution, probabilities: StepProbabilities) -> ScoredSolution:
     """A neutral step is not an error. A step that the model could not read passes, so an error there is missed."""
     problem, error = solution.problem.id, solution.first_error()
     labelled = {
@@ -62,31 +57,25 @@ def as_case(solution: LabelledSolution, probabilities: StepProbabilities) -> Cas
         if label
     }
     steps = len(up_to_first_error(solution)[1])
-    return Case(
-        problem,
-        probabilities.padded(steps, 1.0),
-        error,
-        labelled,
-        len(probabilities.positive) < steps,
-        solution.problem.family,
-    )
+    is_cut = len(probabilities.positive) < steps
+    return ScoredSolution(problem, solution.problem.family, probabilities.padded(steps, 1.0), error, labelled, is_cut)
 
 
-async def score_cases(trees: Sequence[Tree], scorer: Batcher, title: str) -> list[Case]:
-    cases, solutions = list[Case](), labelled_solutions(trees)
+async def score_solutions(trees: Sequence[Tree], scorer: Batcher, title: str) -> list[ScoredSolution]:
+    scored, solutions = list[ScoredSolution](), labelled_solutions(trees)
     problems = [list(own) for _, own in groupby(solutions, key=lambda each: each.problem.id)]
     batches = [
         [each for own in problems[first : first + PROBLEMS_AT_ONCE] for each in own]
         for first in range(0, len(problems), PROBLEMS_AT_ONCE)
     ]
 
-    async def score(batch: list[LabelledSolution]) -> list[Case]:
+    async def score(batch: list[LabelledSolution]) -> list[ScoredSolution]:
         probabilities = await scorer.probabilities(list(map(up_to_first_error, batch)))
         progress.advance(len(batch))
-        return list(map(as_case, batch, probabilities))
+        return list(map(with_scores, batch, probabilities))
 
     with Progress(title, len(solutions), "solutions") as progress:
-        await for_each(batches, score, cases.extend, scorer.concurrency, backlog=1)
-    if past_context := sum(case.is_past_context for case in cases):
+        await for_each(batches, score, scored.extend, scorer.concurrency, backlog=1)
+    if past_context := sum(each.is_past_context for each in scored):
         note(f"warning: {title}: {longer_than_context(past_context)} No error past it is found.")
-    return cases
+    return scored

@@ -41,14 +41,14 @@ class Entry:
     answers: list[Answer]
 
 
-def sort_out(problems: Sequence[ProblemSamples], tuning: Calibration) -> dict[str, list[str]]:
+def classify(problems: Sequence[ProblemSamples], calibration: Calibration) -> dict[str, list[str]]:
     """The ids of the problems of each kind. The most confident mistakes come first."""
 
     def outcome(problem: ProblemSamples, method: str) -> float:
-        return accuracy(problem, method, len(problem), tuning.scoring)
+        return accuracy(problem, method, len(problem), calibration.scoring)
 
-    gains = {each.id: outcome(each, tuning.picker) - outcome(each, "majority_vote") for each in problems}
-    scores = {each.id: each.right_and_wrong(tuning.scoring) for each in problems}
+    gains = {each.id: outcome(each, calibration.selection) - outcome(each, "majority_vote") for each in problems}
+    scores = {each.id: each.right_and_wrong(calibration.scoring) for each in problems}
     all_right = np.concatenate([[], *(right for right, _ in scores.values())])
     bar = np.quantile(all_right, CONFIDENT_QUANTILE) if len(all_right) else 0.5
     worst = {key: wrong.max(initial=0) for key, (_, wrong) in scores.items()}
@@ -69,8 +69,8 @@ def entries(
 ) -> Iterator[Entry]:
     """The kinds take turns, so that each gets its share of a page that fills up. Other problems take a turn too."""
     samples = {problem.id: problem for own in scored.values() for problem in own}
-    sorted_out = {key for ids in kinds.values() for key in ids}
-    queues = [ids[:MOST_OF_A_KIND] for ids in (*kinds.values(), [key for key in samples if key not in sorted_out])]
+    classified = {key for ids in kinds.values() for key in ids}
+    queues = [ids[:MOST_OF_A_KIND] for ids in (*kinds.values(), [key for key in samples if key not in classified])]
     wanted = dict.fromkeys(key for turn in zip_longest(*queues) for key in turn if key)
     found = {}
     for split in scored:
@@ -83,7 +83,7 @@ def entries(
 
 def _belong_together(tree: Tree, problem: ProblemSamples) -> bool:
     """They may not, after a run that failed between sampling and scoring."""
-    sampled = [(each.tokens, len(each.path) * (each.answer is not None)) for each in tree.rollouts]
+    sampled = [(each.tokens, 0 if each.answer is None else len(each.path)) for each in tree.rollouts]
     return sampled == list(zip(problem.tokens.tolist(), problem.steps.tolist(), strict=True))
 
 

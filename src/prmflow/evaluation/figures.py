@@ -1,0 +1,186 @@
+"""What evaluation measures, as records, and the flat JSON that they are stored as."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from pydantic import BaseModel
+
+from prmflow.core.files import Record, read_json, write_json
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+    count: int | None = field(default=None, compare=False)
+    """The independent families of problems that it rests on. Files do not keep it."""
+
+    def named(self, name: str) -> dict[str, float]:
+        return {name: self.value, f"{name}_low": self.low, f"{name}_high": self.high}
+
+    def percent(self, sign: str = "") -> str:
+        value, low, high = (format(100 * each, f"{sign}z.1f") for each in (self.value, self.low, self.high))
+        return f"{value} [{low}, {high}]"
+
+
+class Figures(BaseModel):
+    """Stored in the order of its fields. An estimate is three keys, a dict gives its own, and None is left out."""
+
+    def to_record(self) -> Record:
+        record: Record = {}
+        for name, own in self:
+            for key, value in (own if isinstance(own, dict) else {name: own}).items():
+                if isinstance(value, Estimate):
+                    record |= value.named(key)
+                elif value is not None:
+                    record[key] = value.to_record() if isinstance(value, Figures) else value
+        return record
+
+    @classmethod
+    def from_record(cls, record: Record) -> Self:
+        return cls.model_validate(_fields(record))
+
+    @classmethod
+    def read(cls, path: Path) -> dict[str, Self]:
+        """By the name of each held-out set."""
+        return {name: cls.from_record(record) for name, record in read_json(path).items()}
+
+
+class MethodFigures(Figures):
+    """One way to answer. Gains are paired, and `gain` is the one over majority vote."""
+
+    accuracy: Estimate
+    gain: Estimate
+    tokens: float
+    over_sampling: Estimate | None = None
+    """Only a search or greedy decoding has it."""
+    over_greedy: Estimate | None = None
+
+
+class AnswerFigures(Figures):
+    """How well reranking, or search, answers a set's problems. Only reranking has the figures of the scores."""
+
+    problems: int
+    samples: int
+    methods: dict[str, MethodFigures]
+    ranking_problems: int | None = None
+    ranking: Estimate | None = None
+    calibration_error: float | None = None
+    brier: float | None = None
+    past_context: int | None = None
+    shorter_preferred: Estimate | None = None
+
+    @property
+    def searches(self) -> dict[str, MethodFigures]:
+        """Without the baselines that stand beside them."""
+        return {name: method for name, method in self.methods.items() if method.over_sampling}
+
+
+class ClassAccuracy(Figures):
+    steps: int
+    accuracy: Estimate
+
+
+class ClassFigures(Figures):
+    """How well the three classes of steps are told apart, beside always naming the commonest."""
+
+    negative: ClassAccuracy | None = None
+    neutral: ClassAccuracy | None = None
+    positive: ClassAccuracy | None = None
+    accuracy: Estimate
+    majority_class: Estimate
+    gain: Estimate
+    sibling_ranking: Estimate | None = None
+
+
+class StepFigures(Figures):
+    """How well first errors are found. A lead is the paired difference from the baseline."""
+
+    problems: int
+    solutions: int
+    with_error: int
+    threshold: float
+    past_context: int | None = None
+    error_accuracy: float | None = None
+    correct_accuracy: float | None = None
+    f1: Estimate | None = None
+    step_auc: Estimate | None = None
+    steps: int
+    step_accuracy: float
+    majority_class_accuracy: float
+    calibration_error: float | None = None
+    brier: float | None = None
+    baseline_f1: Estimate | None = None
+    f1_lead: Estimate | None = None
+    baseline_step_auc: Estimate | None = None
+    step_auc_lead: Estimate | None = None
+    classes: ClassFigures | None = None
+
+
+class CurvePoint(NamedTuple):
+    samples: int
+    tokens: float
+    accuracies: dict[str, Estimate]
+
+
+def write_figures(path: Path, sets: Mapping[str, Figures]) -> None:
+    write_json(path, {name: figures.to_record() for name, figures in sets.items()})
+
+
+def write_curve(path: Path, curve: Mapping[int, Mapping[str, MethodFigures]]) -> None:
+    """A method's accuracy stands under its bare name, since DVC names each line after its column."""
+    points = []
+    for samples, methods in curve.items():
+        points.append({"samples": samples, "tokens": methods["majority_vote"].tokens})
+        for name, method in methods.items():
+            points[-1] |= {name: method.accuracy.value, f"{name}_accuracy_low": method.accuracy.low}
+            points[-1] |= {f"{name}_accuracy_high": method.accuracy.high} | method.gain.named(f"{name}_gain")
+    write_json(path, {"points": points})
+
+
+def read_curve(path: Path) -> Iterator[CurvePoint]:
+    for point in read_json(path)["points"]:
+        yield CurvePoint(point["samples"], point["tokens"], _estimates(point, "_accuracy"))
+
+
+def write_search_plot(path: Path, sets: Mapping[str, AnswerFigures]) -> None:
+    """DVC draws only points that all have the same fields."""
+    points = [
+        {"method": name if len(sets) == 1 else f"{set_name}: {name}"}
+        | MethodFigures(accuracy=method.accuracy, gain=method.gain, tokens=method.tokens).to_record()
+        for set_name, figures in sets.items()
+        for name, method in figures.methods.items()
+    ]
+    write_json(path, {"points": points})
+
+
+def flatten(record: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in record.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, separator, f"{prefix}{name}{separator}")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def unflatten(flat: Mapping[str, Any], prefix: str) -> Record:
+    """The record whose dotted keys start with `prefix`."""
+    own = {name.removeprefix(prefix): value for name, value in flat.items() if name.startswith(prefix)}
+    return own | {key: unflatten(own, f"{key}.") for key in {name.partition(".")[0] for name in own} - own.keys()}
+
+
+def _fields(record: Record) -> Record:
+    nested = {name: _fields(value) for name, value in record.items() if isinstance(value, dict)}
+    return record | _estimates(record) | nested | {"methods": nested}
+
+
+def _estimates(record: Record, infix: str = "") -> dict[str, Estimate]:
+    return {
+        name: Estimate(value, record[f"{name}{infix}_low"], record[f"{name}{infix}_high"])
+        for name, value in record.items()
+        if f"{name}{infix}_low" in record
+    }

@@ -1,0 +1,110 @@
+"""Evaluating a workspace's model on its held-out sets, and reading its scores back."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from prmflow.annotators.annotator import get_annotator
+from prmflow.config.annotation import Annotate
+from prmflow.config.params import Params
+from prmflow.core.concurrency import for_each
+from prmflow.core.files import count_records
+from prmflow.core.problem import Problem, read_problems
+from prmflow.core.progress import Progress
+from prmflow.core.tree import Tree, read_trees
+from prmflow.domains.domain import Domain
+from prmflow.domains.loading import get_domain
+from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.calibration import Calibration, calibrate
+from prmflow.evaluation.figures import AnswerFigures, StepFigures
+from prmflow.evaluation.first_errors import measure_steps
+from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.measures import Curve, measure_reranking
+from prmflow.evaluation.samples import ProblemSamples, read_samples
+from prmflow.evaluation.scoring import score_trees, set_name, sets_of
+from prmflow.evaluation.solutions import score_solutions
+from prmflow.pipeline.scorer import own_scorer
+from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import ScoringConfig
+from prmflow.training.objective import get_objective
+
+SPLITS = ("validation", "test", "extra")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Each dict is by the name of a held-out set."""
+
+    calibration: Calibration
+    samples: dict[str, list[ProblemSamples]]
+    reranking: dict[str, AnswerFigures]
+    curves: dict[str, Curve]
+    steps: dict[str, StepFigures]
+
+
+async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
+    """Calibrates on one part of validation, and measures on the other part and on every other set."""
+    domain, settings = get_domain(params), params.evaluate
+    labelled = {
+        name: own for split in SPLITS for name, own in sets_of(split, read_trees(workspace.imported(split))).items()
+    }
+    for split in ("validation", "test"):
+        if mutated := await mutated_trees(
+            workspace.samples(split), domain, params.annotate, params.runtime.concurrency
+        ):
+            labelled[split] = [*labelled.get(split, []), *mutated]
+    problems, samples = defaultdict(list), defaultdict(list)
+    async with own_scorer(workspace, params) as model:
+        for split in SPLITS:
+            file, title = workspace.samples(split), f"evaluate on {split}"
+            for problem, own in await score_trees(read_trees(file), count_records(file), domain, model, title):
+                problems[set_name(split, problem)].append(problem)
+                samples[set_name(split, problem)].append(own)
+        solutions = {
+            name: await score_solutions(own, model, f"find errors in {name}") for name, own in labelled.items()
+        }
+    sets = {
+        name: HeldOut(problems[name], samples.get(name, []), labelled.get(name, []), solutions.get(name, []))
+        for name in ("validation", *samples, *labelled)
+    }
+
+    if settings.aggregation == "auto" and (aggregation := get_objective(params.train).aggregation):
+        settings = settings.model_copy(update={"aggregation": aggregation})
+    part = sets["validation"].calibration_part(settings.tuning_share)
+    calibration = calibrate(part, ScoringConfig.load(workspace.model), settings)
+    sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
+
+    found = Evaluation(calibration, dict(samples), {}, {}, {})
+    for name in samples:
+        found.reranking[name], found.curves[name] = measure_reranking(sets[name].samples, calibration.scoring)
+    for name in labelled:
+        if sets[name].solutions:
+            baseline = word_baseline(sets[name].labelled, workspace.training_trees())
+            found.steps[name] = measure_steps(sets[name].solutions, calibration.scoring, baseline)
+    return found
+
+
+def stored_scores(workspace: Workspace, split: str) -> HeldOut:
+    """The samples that the evaluate stage scored, with their problems."""
+    problems = read_problems(workspace.problems(split))
+    samples = read_samples(workspace.scores(split), problems)
+    ids = {each.id for each in samples}
+    return HeldOut([each for each in problems if each.id in ids], samples)
+
+
+async def mutated_trees(samples: Path, domain: Domain, params: Annotate, concurrency: int) -> list[Tree]:
+    """Held-out references give step labels at no cost in sampling."""
+    if not domain.grades_mutants and not get_annotator(params).needs_reference:
+        return []
+    # Otherwise a problem that was given no samples is to stay unseen.
+    trees = (tree for tree in read_trees(samples) if domain.grades_mutants or tree.rollouts)
+    problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
+
+    async def label(problem: Problem) -> Tree:
+        labels = await domain.mutate_reference(problem, params.mutation, Counter())
+        progress.advance()
+        return Tree(problem, labels=labels)
+
+    with Progress(f"mutate {samples.stem}", len(problems), "references") as progress:
+        await for_each(problems, label, labelled.append, concurrency)
+    return [tree for tree in labelled if tree.labels]

@@ -1,0 +1,90 @@
+"""Challenger and champion on the same evidence, of which neither has seen any."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from mlflow.entities.model_registry import ModelVersion
+
+from prmflow.config.params import Params
+from prmflow.core.problem import Problem, read_problems
+from prmflow.core.tree import Tree, read_trees, read_trees_of
+from prmflow.data.labels.formats import format_of, read_labels, require_format
+from prmflow.data.sources import read_file
+from prmflow.domains.loading import get_domain
+from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.calibration import Calibration
+from prmflow.evaluation.gate import Decision, ModelScores, decide
+from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.scoring import score_trees
+from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.votes import mixed
+from prmflow.pipeline.evaluation import mutated_trees, stored_scores
+from prmflow.pipeline.scorer import folder_scorer, own_scorer
+from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.connection import Registry
+from prmflow.registry.records import CALIBRATION, TRAINED_ON
+from prmflow.registry.registration import SELECTION_TAG, scoring_of
+
+
+async def compare_versions(
+    registry: Registry, workspace: Workspace, params: Params, challenger: ModelVersion, champion: ModelVersion | None
+) -> tuple[Decision, int]:
+    """The challenger is the workspace's model. Also counts the problems that were left out as trained on."""
+    trained, calibrated = list[Problem](), set(Calibration.load(workspace.calibration).problem_ids)
+    for version in filter(None, (challenger, champion)):
+        with registry.record(version, TRAINED_ON) as problems, registry.record(version, CALIBRATION) as calibration:
+            trained += read_problems(problems)
+            calibrated.update(Calibration.load(calibration).problem_ids)
+
+    sampled, rules, guards = stored_scores(workspace, "validation"), params.registry, params.registry.guards
+    if not sampled.samples and not rules.judges_steps:  # Step labels are all the evidence that there is.
+        rules = rules.model_copy(update={"metric": "f1"})
+    needs_labels = rules.judges_steps or guards.min_f1 is not None or (champion and guards.max_f1_drop is not None)
+    labelled = await uncalibrated_labels(workspace, params, calibrated, with_mutants=bool(needs_labels))
+    held_out = replace(sampled.without(calibrated), labelled=labelled)
+    unseen = held_out.unseen(trained, params.prepare.near_duplicate)
+    before, after = (len(each.labelled_ids if rules.judges_steps else each.samples) for each in (held_out, unseen))
+    has_enough = rules.judges_steps or guards.labels or len(unseen.labelled_ids) >= rules.min_problems
+    labelled, solutions = unseen.labelled if has_enough else [], []
+
+    if labelled:
+        async with own_scorer(workspace, params) as model:
+            solutions = await score_solutions(labelled, model, "find errors with the challenger")
+    # Each is judged as registered: a version keeps the scoring config that it was given then.
+    ours, theirs, baseline = ModelScores(unseen.samples, scoring_of(challenger), solutions), None, None
+    if champion:
+        # The champion's recorded figures may be from other data, so it scores these very samples.
+        ids = set() if rules.judges_steps else {each.id for each in mixed(unseen.samples)}
+        trees = read_trees_of(workspace.samples("validation"), ids)
+        with registry.checkpoint(str(champion.version)) as folder:
+            async with folder_scorer(folder, params) as model:
+                scored = await score_trees(trees, len(ids), get_domain(params), model, "score the champion")
+                solutions = await score_solutions(labelled, model, "find errors with the champion")
+        theirs = ModelScores([own for _, own in scored], scoring_of(champion), solutions)
+    elif rules.judges_steps and labelled:
+        solutions, scoring = word_baseline(labelled, workspace.training_trees())
+        baseline = ModelScores([], scoring, solutions)
+    return decide(ours, theirs, challenger.tags[SELECTION_TAG], rules, baseline), before - after
+
+
+def guard_labels(file: Path) -> list[Tree]:
+    kind, rows = format_of(read_file(file))
+    return list(read_labels(rows, kind or require_format(next(rows, None), file), []))
+
+
+async def uncalibrated_labels(
+    workspace: Workspace, params: Params, calibrated: set[str], with_mutants: bool
+) -> Sequence[Tree]:
+    """The step labels of the problems that no threshold was set on. `calibrated` has only those with samples."""
+    trees, file = list(read_trees(workspace.imported("validation"))), params.registry.guards.labels
+    if with_mutants and not file:
+        samples = workspace.samples("validation")
+        trees += await mutated_trees(samples, get_domain(params), params.annotate, params.runtime.concurrency)
+    held_out = HeldOut(labelled=trees)
+    calibrated = calibrated | held_out.calibration_part(params.evaluate.tuning_share).ids
+    if file:
+        problems = [*(tree.problem for tree in trees), *read_problems(workspace.problems("validation"))]
+        used = [each for each in problems if each.id in calibrated]
+        held_out = HeldOut(labelled=guard_labels(workspace.root / file)).unseen(used, params.prepare.near_duplicate)
+    return held_out.without(calibrated).labelled

@@ -1,0 +1,105 @@
+"""Figures as tables of text, and as sentences that say what they show."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prmflow.core.progress import counted
+from prmflow.evaluation.figures import AnswerFigures, ClassAccuracy, Estimate, Figures, StepFigures
+from prmflow.reward.protocol import longer_than_context
+
+TITLES = {
+    "pass_at_1": "pass@1",
+    "best_of_n": "best of {samples}",
+    "best_of_n_search": "best of N search",
+    "hgs_search": "HGS",
+    "pass_at_n": "pass@{samples} (ceiling)",
+}
+STEP_ESTIMATES = {
+    "f1": "F1",
+    "baseline_f1": "F1 by position and words alone",
+    "step_auc": "step AUC",
+    "baseline_step_auc": "step AUC by position and words alone",
+}
+STEP_SHARES = {
+    "error_accuracy": "first error found",
+    "correct_accuracy": "solutions with none, cleared",
+    "step_accuracy": "step accuracy",
+    "majority_class_accuracy": "step accuracy of the majority class",
+    "calibration_error": "calibration error",
+}
+CLASS_ESTIMATES = {
+    "accuracy": "accuracy over the three classes",
+    "majority_class": "the same for the majority class",
+    "sibling_ranking": "positive step over a negative sibling",
+}
+STEPS_HEADER = "In percent, with 95% intervals"
+HEADER = f"{STEPS_HEADER:<44}{'accuracy':>19}{'gain over majority':>24}{'tokens':>8}"
+
+
+def answer_table(title: str, figures: AnswerFigures) -> list[str]:
+    lines = [f"{title}: {counted(figures.problems, 'problems')}, {counted(figures.samples, 'samples')}"]
+    for name, method in sorted(figures.methods.items(), key=lambda entry: entry[0] == "pass_at_n"):
+        gain = "" if name == "majority_vote" else method.gain.percent("+")
+        lines.append(f"{_line(method_title(name, figures.samples), method.accuracy)}{gain:>24}{method.tokens:>8.0f}")
+    return lines + _past_context(figures.past_context)
+
+
+def step_table(title: str, figures: StepFigures) -> list[str]:
+    solutions = counted(figures.solutions, "solutions")
+    heading = f"{title}: {solutions}, {figures.with_error} with an error, threshold {figures.threshold:.3f}"
+    rows = titled(figures, STEP_ESTIMATES | STEP_SHARES)
+    if figures.classes:
+        for name, own in figures.classes:
+            if isinstance(own, ClassAccuracy):
+                rows[f"{name} steps ({own.steps}) named so"] = own.accuracy
+        rows |= titled(figures.classes, CLASS_ESTIMATES)
+    return [heading, *map(_line, rows, rows.values()), *_past_context(figures.past_context)]
+
+
+def titled(figures: Figures, titles: Mapping[str, str]) -> dict[str, Any]:
+    """The fields in `titles` that were measured, each under its title."""
+    return {title: value for name, title in titles.items() if (value := getattr(figures, name)) is not None}
+
+
+def method_title(method: str, samples: int | str = "N") -> str:
+    return TITLES.get(method, method.replace("_", " ")).format(samples=samples)
+
+
+def selection_findings(sets: Mapping[str, AnswerFigures], selection: str) -> list[str]:
+    return [
+        finding(name, method_title(selection, own.samples), own.methods[selection].gain, "majority vote", own.problems)
+        for name, own in sets.items()
+    ]
+
+
+def step_findings(sets: Mapping[str, StepFigures]) -> list[str]:
+    return [
+        finding(name, "first-error F1", own.f1_lead, "position and words alone", own.problems)
+        for name, own in sets.items()
+        if own.f1_lead
+    ]
+
+
+def finding(split: str, subject: str, gain: Estimate, baseline: str, problems: int) -> str:
+    points = f"{gain.percent('+')} points on {counted(problems, 'problems')}"
+    if gain.low > 0:
+        return f"On {split}, {subject} beats {baseline}: {points}."
+    if gain.high < 0:
+        return f"On {split}, {subject} is worse than {baseline}: {points}."
+    return f"On {split}, {subject} shows no gain over {baseline}: {points} is within noise."
+
+
+def caution(ranking: Estimate | None) -> list[str]:
+    """A line, if the model may rank no better than chance."""
+    if ranking and ranking.low > 0.5:
+        return []
+    return ["This model is not shown to tell right solutions from wrong ones, so do not rely on its scores."]
+
+
+def _line(title: str, figure: Estimate | float) -> str:
+    text = figure.percent() if isinstance(figure, Estimate) else f"{100 * figure:.1f}"
+    return f"  {title:<40}{text:>21}"
+
+
+def _past_context(solutions: int | None) -> list[str]:
+    return [f"  {longer_than_context(solutions)}"] if solutions else []

@@ -1,0 +1,30 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from prmflow.core.files import read_json
+from prmflow.evaluation.figures import AnswerFigures, StepFigures, flatten, read_curve, unflatten, write_curve
+
+FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
+STORED = [(AnswerFigures, "evaluate.json"), (StepFigures, "steps.json")]
+
+
+@pytest.mark.parametrize(("kind", "file"), STORED)
+def test_figures_are_written_as_they_were_stored(kind, file):
+    assert json.dumps(kind.read(FIXTURES / file)["test"].to_record()) == json.dumps(read_json(FIXTURES / file)["test"])
+
+
+@pytest.mark.parametrize(("kind", "file"), STORED)
+def test_figures_come_back_from_mlflows_flat_floats(kind, file):
+    metrics = {name: float(value) for name, value in flatten(read_json(FIXTURES / file))}
+    assert kind.from_record(unflatten(metrics, "test.")) == kind.read(FIXTURES / file)["test"]
+
+
+def test_a_curve_has_a_column_for_each_method_and_keeps_its_intervals(tmp_path):
+    methods = AnswerFigures.read(FIXTURES / "evaluate.json")["test"].methods
+    write_curve(tmp_path / "curve.json", {8: methods})
+    assert read_json(tmp_path / "curve.json")["points"][0]["weighted_vote"] == 0.625
+    assert list(read_curve(tmp_path / "curve.json")) == [
+        (8, 400, {name: own.accuracy for name, own in methods.items()})
+    ]
