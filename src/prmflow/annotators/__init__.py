@@ -1,1 +1,1 @@
-"""Growing and labelling trees."""
+"""Annotators: the methods that grow a problem's tree and label its steps."""

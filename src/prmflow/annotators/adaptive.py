@@ -1,4 +1,4 @@
-"""Finds first errors one rollout at a time, each drawn where it tells most for its tokens, and stops when sure."""
+"""Bayesian search for first errors: draws the most informative rollout per token, and stops when confident."""
 
 from collections.abc import Iterable
 
@@ -12,16 +12,15 @@ from prmflow.config.annotation import Annotate
 from prmflow.core.tree import ADAPTIVE, Label, Node, Rollout
 
 MOST_PLACES = 64
-"""The belief grows with the square of a solution's steps, so in a longer one it is over evenly spread ones."""
+"""The posterior's size is quadratic in steps, so a longer solution uses this many evenly spaced ones."""
 
 
 async def adaptive(annotation: Annotation, params: Annotate) -> list[Label]:
-    """A share of right endings is biased where its own outcomes ended the sampling. A belief is not, so the steps
-    of a searched solution are labelled with that."""
+    """Labels searched solutions with posterior estimates, since early stopping biases raw success rates."""
     tree, labels = annotation.tree, dict[Node, Label]()
     for solution in {each.path: each for each in annotation.solutions if each.correct is False}.values():
         path = solution.path
-        # One that goes on from an error that was found needs no search.
+        # A solution that continues from a known error needs no search.
         if any(path[:depth] in labels and labels[path[:depth]].value == 0 for depth in range(1, len(path))):
             rates: list[float] | None = []
         else:
@@ -34,11 +33,11 @@ async def adaptive(annotation: Annotation, params: Annotate) -> list[Label]:
 
 
 async def locate(annotation: Annotation, solution: Rollout, params: Annotate) -> list[float] | None:
-    """The success rate after each step before the first wrong one. None if the rollouts ran out before it was sure."""
+    """The success rate after each step before the first wrong one. None if the rollouts ran out too early."""
     path = solution.path
     depths = np.linspace(0, len(path), min(len(path), MOST_PLACES) + 1).round().astype(int).tolist()
     belief = Posterior(len(depths) - 1)
-    # A rollout is taken to be as long as what it replaces.
+    # Assumes that a rollout is as long as the steps that it replaces.
     costs = np.array([len("".join(path[depth:])) for depth in depths[:-1]], float)
 
     def learn(rollouts: Iterable[Rollout]) -> None:
@@ -59,7 +58,7 @@ async def locate(annotation: Annotation, solution: Rollout, params: Annotate) ->
 
 
 def _leaves_at(rollout: Rollout, path: Node) -> int | None:
-    """The last prefix of `path` that the rollout is a sample of. One that repeats all of it speaks for its start."""
+    """The depth at which the rollout leaves `path`. One that repeats all of `path` counts for its start."""
     own = rollout.path
     if own[: len(path)] == path:
         return len(rollout.start) if len(rollout.start) < len(path) else None

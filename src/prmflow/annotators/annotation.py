@@ -17,7 +17,7 @@ from prmflow.rollout.protocol import Policy
 
 class Judge(Protocol):
     async def first_error(self, problem: Problem, steps: Node) -> int | None:
-        """The first wrong step from 0, or -1. None is no verdict."""
+        """The index of the first wrong step, -1 if all are correct, or None if the judge gave no verdict."""
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class Models:
 
 
 class Annotation:
-    """One problem's annotation in progress. All that is sampled through it joins the tree, and is paid for."""
+    """One problem's annotation in progress. Rollouts sampled through it join the tree and use up the budget."""
 
     def __init__(
         self, tree: Tree, models: Models, params: Annotate, on_rollouts: Callable[[int], object] | None = None
     ) -> None:
         self.tree = Tree(tree.problem)
         self.budget = params.budget
-        """The rollouts that are left."""
+        """The number of rollouts left to spend."""
         self.counts: Counter[str] = Counter()
-        """Added up over all problems, in the stage's metrics."""
+        """Counters that are summed over all problems for the stage's metrics."""
         self.domain, self.teacher, self.judge = models.domain, models.teacher, models.judge
         self._on_rollouts = on_rollouts
         self._policy, self._cut_is_wrong = models.policy, params.cut_rollouts == "wrong"
@@ -63,7 +63,7 @@ class Annotation:
     async def _draw(self, node: Node, count: int, one_step: bool) -> list[Rollout]:
         if (count := min(count, self.budget)) <= 0:
             return []
-        # Booked before the wait, so that draws made at the same time get different visits.
+        # Reserved before the await, so that concurrent calls get different visits.
         first = self._drawn[node, one_step]
         self._drawn[node, one_step] += count
         self.budget -= count

@@ -1,4 +1,4 @@
-"""What an annotator is. `annotate.method` names one, and validation, estimates and the stages read its record."""
+"""The record that describes an annotator. Validation, estimates and the stages all read it."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
@@ -21,9 +21,9 @@ class Annotator:
     """Its own parameters, which `annotate.options` is checked against."""
 
     needs_rollouts: bool = False
-    """It continues solutions from their middle, which takes gold answers and a policy that is no chat API."""
+    """It samples from prefixes, which needs gold answers and a policy that is not a chat API."""
     needs_gold: bool = False
-    """It labels by whether solutions end right, so the policy must be right sometimes."""
+    """It labels by final-answer correctness, so the policy must be correct sometimes."""
     needs_mixed_samples: bool = False
     """It can label only problems with both a right and a wrong sample."""
     needs_judge: bool = False

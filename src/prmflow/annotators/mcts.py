@@ -11,7 +11,7 @@ from prmflow.core.uct import Branch, back_up, descend
 
 
 async def mcts(annotation: Annotation, params: Annotate) -> list[Label]:
-    """Values are backed up to the root, so a step's value leans toward the best ways on from it."""
+    """Values are backed up to the root, so a step's value leans toward its best continuations."""
     root, settings = Branch(ROOT), params.mcts
     branches: list[Branch] = []
     final: dict[Node, Rollout] = {}

@@ -18,7 +18,7 @@ async def mutation(annotation: Annotation, params: Annotate) -> list[Label]:
 
 
 def mutants_of_right_solutions(annotation: Annotation, params: Mutation) -> list[Label]:
-    """Beside another annotator's labels. A small policy seldom miscalculates, so its own errors do not teach that."""
+    """Mutants to add to another annotator's labels, since a small policy's own errors are rarely arithmetic."""
     problem, labelled = annotation.tree.problem, {label.node for label in annotation.tree.labels}
     right = [each.path for each in annotation.tree.started_at(ROOT) if each.correct]
     if problem.worked_solution:

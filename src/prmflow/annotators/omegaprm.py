@@ -55,7 +55,7 @@ class _Search:
         return chosen
 
     async def bisect(self, rollout: Rollout) -> Node | None:
-        """Needs at most ceil(log2(steps)) probes. None means that a probe could not be decided."""
+        """Binary search for the first error, in at most ceil(log2(steps)) probes. None if a probe was undecided."""
         path = rollout.path
         sound, wrong = len(rollout.start), len(path)
         while wrong - sound > 1:
@@ -67,7 +67,7 @@ class _Search:
         return path[:wrong]
 
     async def _probe(self, node: Node) -> bool | None:
-        """Whether any rollout through `node` ends right. Those already in the tree count toward the k it needs."""
+        """Whether any rollout through `node` is correct. Those already in the tree count toward the k it needs."""
         # The rollout under search is not one of the k: it was chosen for being wrong.
         missing = self._params.rollouts_per_probe - (self._tree.tally(node).visits - 1)
         if missing > self._annotation.budget:

@@ -1,7 +1,7 @@
-"""Where a wrong solution's first error is, given how rollouts from its prefixes have ended.
+"""The posterior over a wrong solution's first error, given the outcomes of rollouts from its prefixes.
 
-A prefix that holds the error still ends right at some small rate. A sound one does so at a rate that starts at the
-root's, and stays, rises or falls from there. None of those is known, so the belief is over all of them together.
+A prefix with the error still succeeds at a small, lucky rate. A correct prefix's success rate starts at the root's, and
+then stays, rises or falls. None of these is known, so the posterior is over all of them jointly.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ Array = NDArray[np.float64]
 
 ROOT_RATES = np.linspace(0.05, 0.95, 10)
 RISES = {-0.5: 0.1, 0.0: 0.25, 0.5: 0.3, 1.0: 0.35}
-"""With their chances. At 1, every step is as risky as the next, so the rate reaches 1 at the end."""
+"""The prior over how the success rate rises. At 1, all steps are equally risky, so it reaches 1 at the end."""
 LUCKY_RATES = {0.005: 0.4, 0.03: 0.4, 0.1: 0.2}
 
 
@@ -32,19 +32,19 @@ class Posterior:
         self._belief = belief / belief.sum()
 
     def likeliest(self) -> tuple[int, float]:
-        """The first wrong step, from 0, and the chance that it is."""
+        """The index of the most likely first wrong step, and its probability."""
         chances = self._belief.sum((1, 2, 3))
         return int(chances.argmax()), float(chances.max())
 
     def information(self) -> Array:
-        """For each prefix, what one more rollout from it would tell of the error's place, in nats."""
+        """For each prefix, the expected information about the error's position from one more rollout, in nats."""
         chances = self._belief.sum((1, 2, 3))
         right_and_place = np.einsum("erkl,erkld->ed", self._belief, self._rates)
         given_place = _entropy(right_and_place / np.maximum(chances, 1e-300)[:, None])
         return np.asarray(_entropy(right_and_place.sum(0)) - chances @ given_place)
 
     def sound_rates(self) -> Array:
-        """For each prefix, its expected rate if the likeliest step is the first wrong one."""
+        """For each prefix, its expected success rate if the most likely step is the first wrong one."""
         belief = self._belief[self.likeliest()[0]].sum(-1)
         return np.asarray(np.einsum("rk,rkd->d", belief / belief.sum(), self._sound_rates))
 

@@ -71,7 +71,7 @@ async def annotate_trees(
 async def annotate_tree(
     tree: Tree, models: Models, params: Annotate, on_rollouts: Callable[[int], object] | None = None
 ) -> Annotation:
-    """The result's `tree` is `tree`, grown and labelled."""
+    """Labels one problem. The returned annotation's `tree` has the new rollouts and the labels."""
     annotator, annotation = get_annotator(params), Annotation(tree, models, params, on_rollouts)
     if is_eligible(tree, params):
         annotation.solutions = await select(

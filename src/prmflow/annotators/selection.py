@@ -30,11 +30,11 @@ async def select(
 
 
 def _conviction(pair: tuple[Scored, Rollout]) -> float:
-    """A selector cannot be convinced by a solution that is longer than its context."""
+    """The selector's score, or 0 for a solution that is longer than its context."""
     scored, solution = pair
     return scored.score if len(scored.scores) == len(solution.path) else 0.0
 
 
 def finished(solutions: list[Rollout]) -> list[Rollout]:
-    """Each once. A solution that was cut ends in half a step, which a labeller would blame."""
+    """The distinct finished solutions. A truncated one ends in half a step, which a labeller would mark wrong."""
     return list({each.path: each for each in solutions if each.end == "finished"}.values())

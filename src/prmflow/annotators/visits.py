@@ -1,4 +1,4 @@
-"""The rollouts behind a label of the adaptive search."""
+"""Counting the rollouts behind each label of the adaptive annotator."""
 
 from collections import Counter
 from dataclasses import replace
@@ -8,9 +8,9 @@ from prmflow.core.tree import ADAPTIVE, Label, Tree
 
 
 def with_visits(labels: list[Label], tree: Tree) -> list[Label]:
-    """Counts, for each adaptive label that has no count, the graded rollouts that hold its step.
+    """Fills in the `visits` of adaptive labels: the graded rollouts that contain the step.
 
-    A tally leaves out those that start below the step. The belief does not: one that ends right shows it to be sound.
+    Unlike `Tree.tally`, it includes those that start after the step, since a correct one shows the step is correct.
     """
     if not any(map(_is_uncounted, labels)):
         return labels

@@ -1,4 +1,4 @@
-"""One server: sending it a request, and telling a long queue from a failure."""
+"""The client of one server: sends requests, and tells a long queue from a failure."""
 
 import asyncio
 import os
@@ -23,9 +23,9 @@ Schema = TypeVar("Schema", bound=BaseModel)
 SHORT_SECONDS = 30
 SECONDS_BETWEEN_LOOKS = 10
 LOOKS_A_LIMIT = 4
-"""A silent server is asked for its progress at least this often within runtime.request_seconds."""
+"""A silent server is polled for progress at least this many times within runtime.request_seconds."""
 LIMITS_A_REQUEST = 20
-"""After this many times runtime.request_seconds a request counts as lost, though the server works for others."""
+"""After this many times runtime.request_seconds, a request counts as lost even if the server answers others."""
 
 
 class RefusedRequestError(InputError):
@@ -53,7 +53,7 @@ class Models(BaseModel):
 
 
 class ParameterNames(NamedTuple):
-    """The parameters that a message should send the user to."""
+    """The parameters that error messages tell the user to check."""
 
     urls: str = "runtime.urls"
     variable: str = "runtime.api_key_variable"
@@ -65,7 +65,7 @@ class Endpoint:
     ):
         self.url = url.rstrip("/").removesuffix("/v1")
         self.name: str | None = None
-        """Under which it serves the model. None until it is checked, and after a failure: it may have restarted."""
+        """The model's name on the server. None until checked, and after a failure, since it may have restarted."""
         self._session, self._model, self._runtime, self._keys = session, model, runtime, keys
         self._key = key_in(runtime.api_key_variable, keys.variable)
         self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
@@ -125,7 +125,7 @@ class Endpoint:
         beat()
 
     async def _generated_tokens(self) -> dict[str, float]:
-        """By replica. Empty where the server does not say."""
+        """Each replica's count of generated tokens, from vLLM's /metrics. Empty for other servers."""
         if not self.is_vllm:
             return {}
         timeout = aiohttp.ClientTimeout(total=min(self._runtime.request_seconds, SHORT_SECONDS))

@@ -1,4 +1,4 @@
-"""Servers that offer one model: which one a request goes to, and what happens when it fails."""
+"""A pool of servers for one model, with routing, retries and failover."""
 
 import asyncio
 import random
@@ -18,7 +18,7 @@ from prmflow.inference.source import ModelSource
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 FAILURES_BEFORE_MOVING = 3
-"""A passing failure is not worth the loss of a problem's prefix cache."""
+"""Moving a problem to another server loses its prefix cache, so brief failures are retried in place."""
 FIRST_CONTACT_SECONDS = 5.0
 """A misspelt URL should not take as long to report as an outage does."""
 
@@ -63,9 +63,9 @@ class ServerPool:
         return any(server.endpoint.is_vllm for server in self._servers)
 
     async def post(self, route: str, body: Record, family: str = "", read: Callable[[Record], Any] = dict) -> Any:
-        """Requests of one family go to one server, whose prefix cache then holds their prompts.
+        """Requests with the same `family` (a problem) go to the same server, to hit its prefix cache.
 
-        A reply that `read` rejects with a PassingError is asked for again.
+        A reply that `read` rejects with a `TransientError` is requested again.
         """
         failures, deadline = 0, None
         while True:
@@ -88,7 +88,7 @@ class ServerPool:
             return reply
 
     def _server_for(self, family: str) -> _Server:
-        """By rendezvous hashing, so that the loss of a server moves only that server's problems."""
+        """Uses rendezvous hashing, so that losing a server moves only that server's problems."""
         now = time.monotonic()
         usable = [server for server in self._servers if not server.is_lost or server.next_try <= now] or self._servers
         server = max(usable, key=lambda each: digest(family, each.url)) if len(usable) > 1 else usable[0]

@@ -1,4 +1,4 @@
-"""The replicas behind one server: which gets a problem, and how much work each is sent at once."""
+"""Routing among one vLLM server's data-parallel replicas, with a limit on the work in flight."""
 
 import asyncio
 from collections import OrderedDict, deque
@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 SEQUENCES_IN_FLIGHT = 2048
-"""vLLM runs at most 1,024 at a time. As many again keep it busy, and more would only wait there."""
+"""Twice vLLM's maximum batch of 1,024: enough to keep it busy, and more would only queue there."""
 REMEMBERED_FAMILIES = 100_000
 
 
@@ -20,7 +20,7 @@ class Replica:
 
     @asynccontextmanager
     async def room_for(self, sequences: int) -> AsyncIterator[None]:
-        """In the order of asking, so that small requests cannot starve a large one."""
+        """Waits for capacity, first come first served, so that small requests cannot starve a large one."""
         turn = asyncio.get_running_loop().create_future()
         self.load += sequences
         self._waiting.append((sequences, turn))
@@ -47,7 +47,7 @@ class Replica:
 
 
 class Replicas:
-    """Left to itself, vLLM balances each request by load, and a problem's prefix is then read on every replica."""
+    """Pins each problem to one replica. vLLM's own load balancing would prefill its prefix on all of them."""
 
     def __init__(self, ranks: Sequence[str] = ()) -> None:
         self.ranks = list(ranks)
@@ -55,7 +55,7 @@ class Replicas:
         self._homes = OrderedDict[str, Replica]()
 
     def home_of(self, family: str) -> Replica:
-        """A new family goes to the replica with the least to do, and stays there."""
+        """The problem's replica. A new problem is assigned to the least loaded one."""
         if family not in self._homes:
             self._homes[family] = min(self._each, key=lambda each: each.load)
             if len(self._homes) > REMEMBERED_FAMILIES:

@@ -1,4 +1,4 @@
-"""A vLLM server that lives as long as it is needed."""
+"""Starting a vLLM server, and stopping it when it is no longer needed."""
 
 import asyncio
 import re
@@ -24,7 +24,7 @@ LOG_LINES = 10
 CPU_FLAGS = {
     # vLLM 0.32 crashes when the prompt of a seeded request is split over two batches.
     "chunked-prefill": "--no-enable-chunked-prefill",
-    # Each sample reads its prompt's last block again, and on a CPU a block is 128 tokens by default.
+    # Each sample recomputes its prompt's last block, and on a CPU a block is 128 tokens by default.
     "block-size": "--block-size=32",
 }
 
@@ -75,7 +75,7 @@ async def vllm_server(
 
 
 def _gist(log: Path) -> str:
-    """The exceptions, where there are any: the root cause stands far above the log's end."""
+    """The log's exception lines, or else its end. The root cause is usually far above the end."""
     text = log.read_text(errors="replace")
     errors = dict.fromkeys(re.findall(r"(?<!`)\b\w+(?:Error|Exception): .*", text))
     return "\n".join(list(errors)[:LOG_LINES] or text.splitlines()[-LOG_LINES:])

@@ -11,42 +11,42 @@ from prmflow.config.section import Name, NonNegative, Section, Share, or_import_
 
 class OmegaPrm(Section):
     max_searches: PositiveInt = 100
-    """Most binary searches per problem."""
+    """Maximum number of binary searches per problem."""
     alpha: Annotated[float, Field(gt=0, le=1)] = 0.5
     """Lower prefers wrong rollouts from states that are mostly right."""
     beta: Annotated[float, Field(gt=0, le=1)] = 0.9
     """Lower prefers short rollouts."""
     length_scale: PositiveInt = 500
-    """Tokens over which Q falls by a factor of `beta` (the paper's L)."""
+    """Rollout length in tokens over which Q falls by a factor of `beta` (the paper's L)."""
     c_puct: NonNegative = 0.125
-    """Weight of exploration."""
+    """Weight of the exploration term U."""
 
 
 class Adaptive(Section):
     confidence: Annotated[float, Field(gt=0, lt=1)] = 0.75
-    """A search stops when one step is the first error with this chance."""
+    """A search stops when one step is the first error with this probability."""
     max_rollouts: PositiveInt = 48
-    """Most rollouts for one solution."""
+    """Maximum number of rollouts for one solution."""
 
 
 class Mcts(Section):
     iterations: PositiveInt = 500
-    """Most walks from the root per problem."""
+    """Maximum number of MCTS iterations per problem."""
     candidates: Annotated[int, Field(ge=2)] = 6
     """Next steps sampled per expansion."""
     max_depth: PositiveInt = 8
-    """Steps below which the tree is not expanded."""
+    """Maximum depth, in steps, to which the tree is expanded."""
     exploration: NonNegative = 1.0
     """Weight of exploration in UCT."""
 
 
 class Mutation(Section):
     mutants_per_line: PositiveInt = 2
-    """Most mutants of one line of a reference."""
+    """Maximum number of mutants of one line of a reference solution."""
     right_solutions: NonNegativeInt = 0
-    """With another method, on math: right solutions of each problem that are mutated too. Samples come first."""
+    """With another method, on math: also mutate this many correct solutions per problem, sampled ones first."""
     seconds: Seconds = 1.0
-    """For code: processor time after which a mutant has failed, or three times its reference's if that is more."""
+    """For code: a mutant fails after this much CPU time, or three times its reference's if that is more."""
 
 
 class PinnedModel(Section):
@@ -55,14 +55,14 @@ class PinnedModel(Section):
     revision: Name = "main"
     """Hub branch, tag or commit. For a folder, any name for its present content."""
     layout: Literal["token_classifier", "plus_minus", "chat_plus_minus", "qwen"] | None = None
-    """How a model that prmflow did not train reads steps; null goes by its architecture."""
+    """Input format of a reward model that prmflow did not train; null infers it from the architecture."""
     step_tag: Name | None = None
-    """What ends a step in that layout; null is the layout's own."""
+    """The tag that ends a step in that layout; null uses the layout's default."""
 
 
 class Teacher(PinnedModel):
     threshold: Share = 0.2
-    """A step is wrong when the teacher gives that a higher chance than this."""
+    """A step is labelled wrong when the teacher's probability that it is wrong exceeds this."""
     labels: Literal["step", "outcome"] = "step"
     """Label each step up to the first wrong one, or only the whole solution."""
 
@@ -71,7 +71,7 @@ class Judge(Section):
     model: Name | None = None
     """Name of the chat model at `runtime.judge_url`."""
     revision: Name = "main"
-    """Change it when that name comes to mean another model, so that stored verdicts are not reused."""
+    """Change this when the name points to another model, so that stored verdicts are not reused."""
     max_tokens: PositiveInt = 1024
     """Token limit of one verdict."""
 
@@ -82,7 +82,7 @@ class Select(PinnedModel):
     solutions: PositiveInt = 4
     """Solutions chosen per problem."""
     wrong_share: Share = 0.8
-    """With `active`: the share that goes to the wrong solutions with the highest scores."""
+    """With `active`: the fraction of chosen solutions that are the highest-scoring wrong ones."""
 
 
 class Annotate(Section):
@@ -91,17 +91,17 @@ class Annotate(Section):
     method: Annotated[str, or_import_path(*ANNOTATORS)] = "omegaprm"
     """omegaprm, adaptive, every_step, mcts, outcome, teacher, judge, consensus, mutation, or an import path."""
     budget: NonNegativeInt = 64
-    """Most new rollouts per problem; a single sampled step counts as one."""
+    """Maximum number of new rollouts per problem; a single sampled step counts as one."""
     rollouts_per_probe: PositiveInt = 8
     """Rollouts that estimate the value of one prefix."""
     filter: Literal["auto", "mixed", "none"] = "auto"
     """`mixed` labels only problems with right and wrong samples; `auto` is that for omegaprm, adaptive and mcts."""
     spans: Annotated[int, Field(ge=2)] | None = None
-    """Cut solutions into equal spans, this many to a mean solution, in place of the policy's steps."""
+    """Split solutions into equal-length spans, this many for an average solution; null keeps the policy's steps."""
     cut_rollouts: Literal["unknown", "wrong"] = "unknown"
-    """How a rollout cut by the token limit counts."""
+    """Whether a rollout truncated by the token limit is ignored (`unknown`) or counts as `wrong`."""
     options: dict[str, Any] = {}
-    """Free settings for an annotator of your own."""
+    """Parameters for a custom annotator."""
     omegaprm: OmegaPrm = OmegaPrm()
     adaptive: Adaptive = Adaptive()
     mcts: Mcts = Mcts()

@@ -1,4 +1,4 @@
-"""The parameters of running programs."""
+"""The resource limits for running generated programs."""
 
 from typing import Annotated
 
@@ -10,13 +10,13 @@ Seconds = Annotated[float, Field(ge=0.05, le=3600)]
 
 
 class Code(Section):
-    """With `domain: code`: what a program may use while its tests run. One that needs more fails."""
+    """With `domain: code`: resource limits of a program under test. A program that exceeds one fails."""
 
     seconds: Seconds = 10.0
-    """Processor time."""
+    """CPU time limit, in seconds."""
     memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 1024
-    """Memory, in MiB."""
+    """Memory limit, in MiB."""
     output_mb: Annotated[PositiveInt, Field(le=2**20)] = 8
-    """What it may print, and what it may keep in its folder, in MiB each."""
+    """Limit on printed output, and on files in the program's folder, in MiB each."""
     packages: list[Name] = []
-    """Folders of packages that it may import, besides the standard library."""
+    """Folders of packages that a program may import, besides the standard library."""

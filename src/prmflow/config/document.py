@@ -41,7 +41,7 @@ def write_document(path: Path, document: Document) -> None:
 
 
 def make_readable_for_dvc(path: Path) -> None:
-    """Where ruamel's C parser is installed, DVC uses it, and it refuses a list like `[http://host]` without quotes."""
+    """Rewrites the file if ruamel's C parser, which DVC uses if installed, refuses it, as with `[http://host]`."""
     try:
         YAML(typ="safe").load(path.read_bytes())
     except YAMLError:
@@ -49,7 +49,7 @@ def make_readable_for_dvc(path: Path) -> None:
 
 
 class _Representer(RoundTripRepresenter):
-    """A class of its own, since what is added to ruamel's would change how DVC and Prefect write too."""
+    """A subclass, because representers added to ruamel's own class would change how DVC and Prefect write."""
 
     def null(self, _: None) -> Any:
         return self.represent_scalar("tag:yaml.org,2002:null", "null")

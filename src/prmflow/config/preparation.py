@@ -17,15 +17,15 @@ def _is_encoding(name: str) -> str:
 
 class Limits(Section):
     train: PositiveInt | None = None
-    """Most training problems, and most with imported labels; null keeps all."""
+    """Maximum number of training problems, and of problems with imported labels; null keeps all."""
     validation: PositiveInt | None = None
-    """Most validation problems; null keeps all."""
+    """Maximum number of validation problems; null keeps all."""
     test: PositiveInt | None = None
-    """Most test problems; null keeps all."""
+    """Maximum number of test problems; null keeps all."""
     extra: PositiveInt | None = None
-    """Most problems of each set in `data/held_out`; null keeps all."""
+    """Maximum number of problems from each set in `data/held_out`; null keeps all."""
     steps_per_source: PositiveInt | None = None
-    """Most imported steps to train on from each `source`, in place of `train` for those; null has no such limit."""
+    """Maximum imported training steps per `source`. If set, the `train` limit does not apply to imported labels."""
 
 
 class Prepare(Section):
@@ -36,29 +36,29 @@ class Prepare(Section):
     hub: list[Name] = []
     """Hub data sets, each as `NAME[:CONFIG][@REVISION]`."""
     builtin: PositiveInt = 1000
-    """Problems to generate when there is no file and no Hub data set."""
+    """Number of built-in problems to generate when there is no data file and no Hub data set."""
     builtin_with_labels: bool = False
-    """Also generate them when the data holds only step labels, with no answers."""
+    """Also generate the built-in problems when the data has only step labels, and no answers."""
     question_column: str | None = None
     """Column that holds the question; null looks for the usual names."""
     answer_column: str | None = None
     """Column that holds the answer; null looks for the usual names."""
     encoding: Annotated[Name, AfterValidator(_is_encoding)] | None = None
-    """Of text files, such as `cp1251`; null tells UTF-8, UTF-16 and Windows-1252 apart."""
+    """Encoding of text files, such as `cp1251`; null detects UTF-8, UTF-16 and Windows-1252."""
     decimal_comma: bool | None = None
-    """Whether `2,5` in a table's answers is 2.5; null goes by the delimiter and the other answers."""
+    """Whether `2,5` in a table's answers means 2.5; null infers it from the delimiter and the other answers."""
     choice_answer: Literal["auto", "index_from_0", "index_from_1", "text"] = "auto"
-    """What a number means as the answer to a multiple choice; `auto` takes what fits the file."""
+    """How to read a numeric answer to a multiple-choice question; `auto` infers it from the file."""
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    """Share of problems held out for tuning and promotion."""
+    """Fraction of problems held out for calibration and promotion."""
     test_share: Share = 0.15
-    """Share held out for test, besides the data's own test split."""
+    """Fraction of problems held out for test, in addition to the data's own test split."""
     near_duplicate: Annotated[float, Field(gt=0, le=1)] = 0.8
     """Word-set overlap with a held-out problem at which a training problem is dropped."""
     limit: Limits = Limits()
 
     def for_other_files(self) -> "Prepare":
-        """Held-out sets are saved as the data is, and have columns of their own."""
+        """The settings for reading held-out sets, which share the data's encoding but have their own columns."""
         return Prepare(**self.model_dump(include={"encoding", "decimal_comma", "choice_answer"}))
 
     @model_validator(mode="after")

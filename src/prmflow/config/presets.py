@@ -1,4 +1,4 @@
-"""Presets: each is a short file of what differs from the defaults, under a first line that describes it."""
+"""Presets: short YAML files of what differs from the defaults, each described by its first line."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The parameters of registration and the gate."""
+"""The parameters of model registration and the promotion gate."""
 
 from typing import Annotated, Literal
 
@@ -12,28 +12,28 @@ MORE_VALIDATION = "Raise prepare.limit.validation or prepare.validation_share, o
 
 class Guards(Section):
     labels: Name | None = None
-    """File of step labels for the two F1 guards; null takes the imported labels in validation, if there are enough."""
+    """Step-label file for the two F1 guards; null uses validation's imported labels, if there are enough."""
     min_f1: Share | None = None
-    """Lowest first-error F1 of a champion; null is no limit."""
+    """Minimum first-error F1 for promotion; null is no limit."""
     max_f1_drop: Share | None = 0.05
-    """Most that first-error F1 may lie under the champion's; null is no limit."""
+    """Maximum drop in first-error F1 from the current champion's; null is no limit."""
     max_latency_ms: PositiveFloat | None = None
-    """Longest median time to score one solution, on the machine that promotes; null is no limit."""
+    """Maximum median time to score one solution, measured on the machine that promotes; null is no limit."""
 
 
 class Registry(Section):
-    """Registration, and the gate to `champion`."""
+    """Model registration, and the gate for promotion to `champion`."""
 
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "prm"
     """Name of the registered model and of the MLflow experiment."""
     approval: Literal["automatic", "manual"] = "automatic"
     """With `manual`, a model that passes stays `challenger` until `prmflow models promote`."""
     metric: Literal["ranking", "weighted_vote", "best_of_n", "filtered_vote", "f1", "step_auc"] = "ranking"
-    """What the gate compares. `f1` and `step_auc` are of step labels, and with no samples it is `f1`."""
+    """The metric that the gate compares. `f1` and `step_auc` use step labels; with no samples, `f1` is used."""
     margin: Annotated[float, Field(gt=-1, lt=1)] = 0.0
-    """The lead must measurably exceed this fraction. A negative one asks for "no worse"."""
+    """The lead must significantly exceed this fraction. A negative margin asks only for "no worse"."""
     min_problems: Annotated[int, Field(ge=2)] = 30
-    """Fewest validation problems that the gate decides on: with right and wrong samples, or with step labels."""
+    """Minimum number of validation problems for a decision, with right and wrong samples or with step labels."""
     guards: Guards = Guards()
 
     @property

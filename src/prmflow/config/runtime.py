@@ -1,4 +1,4 @@
-"""The settings that shape no result."""
+"""Run-time settings: where and how fast the work runs, with no effect on results."""
 
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
@@ -22,45 +22,45 @@ class Runtime(Section):
     """Where the work runs. No stage goes stale when these change."""
 
     engine: Literal["embedded", "vllm"] = "embedded"
-    """What samples the policy when `urls` is empty."""
+    """The inference engine that samples the policy when `urls` is empty."""
     urls: list[Url] = []
-    """Running servers that offer the policy."""
+    """URLs of running OpenAI-compatible servers that serve the policy."""
     api_key_variable: str | None = None
-    """Name of the environment variable that holds those servers' key."""
+    """Name of the environment variable that holds the API key for `urls`."""
     judge_url: Url | None = None
-    """The server that offers the judge at `/v1/chat/completions`."""
+    """URL of the server that serves the judge at `/v1/chat/completions`."""
     judge_key_variable: str | None = None
-    """Name of the environment variable that holds that server's key."""
+    """Name of the environment variable that holds the API key for `judge_url`."""
     vllm_command: Name = "vllm serve"
-    """Starts the server, with any flags of your own. prmflow adds the model, its address, and the plan's flags."""
+    """Command that starts vLLM, with any flags of your own. prmflow adds the model, address and GPU layout."""
     startup_seconds: PositiveInt = 900
     """How long a server may take to become healthy."""
     request_seconds: PositiveInt = 1200
-    """How long a server may show no progress. A request that waits in a moving queue has not failed."""
+    """How long a server may make no progress. Waiting in a queue that moves does not count."""
     retry_seconds: NonNegative = 600.0
     """How long a request is retried before the stage fails."""
     concurrency: PositiveInt = 128
-    """Problems in progress at once."""
+    """Number of problems processed concurrently."""
     embedded_batch: PositiveInt = 128
-    """Rollouts that the embedded engine decodes at once."""
+    """Number of rollouts that the embedded engine decodes in one batch."""
     processes: PositiveInt | None = None
     """Processes that train or score on this machine; null is one per GPU, or one on a CPU."""
     offload: Literal["auto", "none", "optimizer", "all"] = "auto"
-    """What ZeRO-3 keeps in the machine's memory and not on the GPUs; `auto` is as little as fits."""
+    """What ZeRO-3 offloads from the GPUs to CPU memory; `auto` offloads only what is needed to fit."""
     launcher: Name | None = None
-    """Starts training on several nodes: a command that ends in `torchrun` and its flags. `$NAME` is expanded."""
+    """Command for multi-node training, ending in `torchrun` and its flags. `$NAME` is expanded."""
     checkpoint_seconds: NonNegative = 600.0
     """Time between the checkpoints that an interrupted training resumes from."""
     stall_seconds: PositiveInt | None = 3600
-    """A stage that gets no work done for this long is stopped; null waits for ever."""
+    """A stage that makes no progress for this long is stopped; null waits forever."""
     stage_retries: NonNegativeInt = 1
-    """Further tries of a stage that failed, unless for bad input."""
+    """Number of retries of a failed stage. Bad input is never retried."""
     grader_timeouts: Share = 0.05
-    """A stage stops when the grader has timed out on over this share of its solutions, and on over 10."""
+    """A stage stops when the grader has timed out on more than this fraction of its solutions, and on over 10."""
     notify: list[Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = []
-    """Prefect notification blocks, each as `TYPE/NAME`, that are told of failures and promotions."""
+    """Prefect notification blocks, each as `TYPE/NAME`, to notify of failures and promotions."""
     sandbox: Literal["bubblewrap", "limits_only"] = "bubblewrap"
-    """What confines generated code. `limits_only` leaves your files and the network in its reach."""
+    """Sandbox for generated code. With `limits_only`, the code can reach your files and the network."""
 
     @property
     def has_local_server(self) -> bool:

@@ -12,19 +12,19 @@ class Policy(Section):
     """The model that writes solutions, and how it is sampled."""
 
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    """Hub name or folder."""
+    """Hub name or folder of the policy model."""
     revision: Name = "main"
-    """Hub branch, tag or commit; for a folder or a server, any name for its present weights. Samples are kept by it."""
+    """Hub branch, tag or commit; for a folder or server, any name for its current weights. It keys stored samples."""
     prompt: Literal["few_shot", "chat", "chat_api"] = "few_shot"
-    """Three worked examples as plain text, the model's chat template, or a server that can only chat."""
+    """`few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server."""
     instruction: Name | None = None
-    """Follows the question in a chat prompt; null is the domain's own."""
+    """Text after the question in a chat prompt; null uses the domain's default."""
     steps: Literal["line", "paragraph", "pattern", "thought_expression"] = "line"
-    """What counts as one step."""
+    """How a solution is split into steps."""
     step_pattern: Name = r"(?m)^[^\w\n]*Step \d+"
     """With `pattern`: a step begins wherever this regular expression matches."""
     thinking: Literal["scored", "hidden"] = "scored"
-    """Whether `<think>` text is steps like any other, or is kept from the reward model."""
+    """Whether `<think>` text is scored as ordinary steps, or hidden from the reward model."""
     temperature: NonNegative = 0.7
     """Sampling temperature."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -38,7 +38,7 @@ class Policy(Section):
     expression_prompt: Name = "Each Math line carries out the Thought before it."
     """With `thought_expression`: the instruction under which expressions are sampled."""
     expression_temperature: NonNegative = 0.7
-    """With `thought_expression`: the temperature of expressions. Thoughts have `temperature`."""
+    """With `thought_expression`: the temperature of expressions. Thoughts use `temperature`."""
 
     @model_validator(mode="after")
     def has_a_usable_pattern(self) -> Self:
@@ -60,28 +60,28 @@ def _is_not_one(samples: int) -> int:
 
 class Samples(Section):
     train: NonNegativeInt = 8
-    """Solutions per training problem. With 0, training has the imported labels alone."""
+    """Solutions sampled per training problem. With 0, training uses only imported labels."""
     validation: Annotated[NonNegativeInt, AfterValidator(_is_not_one)] = 8
-    """Solutions per validation problem. With 0, the model is judged on held-out step labels."""
+    """Solutions sampled per validation problem. With 0, the model is evaluated on held-out step labels."""
     test: NonNegativeInt = 8
-    """Solutions per test problem. With 0, test is not reranked, which keeps it unseen while you tune."""
+    """Solutions sampled per test problem. With 0, test is not reranked, so it stays unseen while you tune."""
     extra: NonNegativeInt = 8
-    """Solutions per problem in `data/held_out`; 0 leaves them unseen too."""
+    """Solutions sampled per problem in `data/held_out`. With 0, those sets stay unseen."""
 
 
 class Logged(Section):
     train: bool = False
-    """Take the training problems' logged solutions in place of samples."""
+    """Use the logged solutions of training problems instead of sampling."""
     validation: bool = False
-    """The same for validation."""
+    """Use the logged solutions of validation problems instead of sampling."""
     test: bool = False
-    """The same for test."""
+    """Use the logged solutions of test problems instead of sampling."""
     extra: bool = False
-    """The same for `data/held_out`."""
+    """Use the logged solutions of the problems in `data/held_out` instead of sampling."""
 
 
 class Generate(Section):
-    """Where each problem's first solutions come from."""
+    """Where each problem's initial solutions come from: sampled, or logged in your data."""
 
     samples: Samples = Samples()
     logged: Logged = Logged()

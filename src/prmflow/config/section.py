@@ -35,7 +35,7 @@ class Section(BaseModel):
         return located
 
     def __eq__(self, other: object) -> bool:
-        """By the values alone. pydantic would compare the workspaces too, also to find what differs from a default."""
+        """Compares values only. pydantic would also compare workspaces, even to find what differs from a default."""
         return type(other) is type(self) and vars(other) == vars(self)
 
     def path(self, name: str) -> Path:
@@ -43,12 +43,12 @@ class Section(BaseModel):
 
 
 def path_from(workspace: Path | None, name: str) -> Path:
-    """Relative paths stay relative, so that no message and no output names the place of the workspace."""
+    """Resolves `name` against the workspace. The result stays relative, so no output holds the workspace's path."""
     return Path(os.path.relpath(workspace or os.curdir), name)
 
 
 def or_import_path(*choices: str) -> AfterValidator:
-    """Accepts one of prmflow's own `choices`, or the place of the user's code."""
+    """A validator that accepts one of the built-in `choices`, or an import path such as `module:name`."""
 
     def check(value: str) -> str:
         if value not in choices and not IMPORT_PATH.fullmatch(value):

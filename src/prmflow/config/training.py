@@ -16,44 +16,44 @@ FINE_TUNING_ONLY = (
 
 class Frozen(Section):
     depths: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)] = [0.5, 0.6, 0.7]
-    """The layers to choose among, as shares of all. The deepest sets what a pass costs."""
+    """Candidate layers for the features, as fractions of the model's depth. The deepest sets the cost."""
     question: Name | None = "Is the last step correct?"
-    """Asked after each step, on a branch that later steps do not see; null reads only the steps, which is faster."""
+    """Appended after each step, unseen by later steps; null uses only the steps, which is faster."""
 
 
 class Train(Section):
     """The reward model and its training."""
 
     mode: Literal["fine_tune", "frozen"] = "fine_tune"
-    """Fine-tune the backbone with DeepSpeed, or fit a linear head on its stored features, which suits a CPU."""
+    """Fine-tune the backbone with DeepSpeed, or freeze it and fit a linear head on cached features (for CPUs)."""
     backbone: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """Hub name or folder of the language model to start from."""
     revision: Name = "main"
     """Hub branch, tag or commit of the backbone."""
     view: Literal["full", "math", "last_expression", "next_thought"] = "full"
-    """What the model sees of the steps."""
+    """Which part of the steps the model sees."""
     loss: Annotated[str, or_import_path(*OBJECTIVES)] = "soft"
     """The objective: soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path."""
     neutral: Literal["positive", "negative"] = "positive"
-    """How neutral counts: as a label under a loss with no class for it, and in a score until that is tuned."""
+    """Which class neutral joins: in labels if the loss has no neutral class, and in scores until calibration."""
     pair_gap: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """With `pairwise`: two sibling steps are a pair when their values differ by more than this."""
     pair_target: Literal["hard", "soft"] = "hard"
-    """With `pairwise`: the better step is preferred outright, or with chance (1 + p - q) / 2."""
+    """With `pairwise`: prefer the better step with probability 1 (`hard`) or (1 + p - q) / 2 (`soft`)."""
     stop_at_first_error: bool = False
-    """Leave out the labels below a wrong step."""
+    """Drop the labels of steps that follow a wrong step."""
     min_visits: PositiveInt = 1
-    """Leave out steps seen by fewer rollouts. A step seen once has only an outcome label."""
+    """Drop labels that rest on fewer rollouts than this. A step seen once has only an outcome label."""
     epochs: PositiveInt = 2
     """Passes over the labels."""
     batch_size: PositiveInt = 2
     """Problems per optimizer step, over all processes."""
     learning_rate: PositiveFloat = 5e-5
-    """Peak rate of the backbone."""
+    """Peak learning rate of the backbone."""
     head_learning_rate: PositiveFloat = 1e-3
-    """Peak rate of the new head."""
+    """Peak learning rate of the new head."""
     warmup: Share = 0.1
-    """Share of steps over which the rate rises; it then falls linearly."""
+    """Fraction of optimizer steps used for warmup; the learning rate then decays linearly."""
     weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
     max_grad_norm: NonNegative = 1.0
@@ -61,15 +61,15 @@ class Train(Section):
     lora_rank: PositiveInt | None = None
     """Train LoRA adapters of this rank, which are merged on export; null trains all weights."""
     lora_alpha: PositiveInt = 32
-    """LoRA's update is scaled by this over the rank."""
+    """LoRA's update is scaled by `lora_alpha / lora_rank`."""
     tune_epochs: NonNegativeInt = 0
-    """Passes over the problems' worked solutions, as a language model, before the labels."""
+    """Epochs of supervised fine-tuning (SFT) on the reference solutions, before training on labels."""
     tune_learning_rate: PositiveFloat = 2e-5
-    """Peak rate of those passes."""
+    """Peak learning rate of SFT."""
     freeze_embeddings: bool = True
-    """Leave the token embeddings as they are."""
+    """Do not train the token embeddings."""
     max_length: PositiveInt = 1024
-    """Most tokens of a question and its steps. Labels past it are dropped and counted."""
+    """Maximum tokens of a question and its steps. Labels past the limit are dropped and counted."""
     micro_batch_tokens: PositiveInt = 1024
     """Tokens per forward pass; gradients accumulate until the batch is done."""
     gradient_checkpointing: bool = False
@@ -79,11 +79,11 @@ class Train(Section):
     precision: Literal["auto", "bf16", "fp32", "int8"] = "auto"
     """`auto` is int8 for a frozen backbone on x86 without AMX; otherwise bf16 if the hardware has it, or fp32."""
     seed: NonNegativeInt = 0
-    """Seeds the order of problems, and any dropout; or the folds of a frozen backbone's head."""
+    """Seeds the order of problems and dropout, or a frozen backbone's cross-validation folds."""
     frozen: Frozen = Frozen()
 
     @property
     def unused(self) -> list[str]:
-        """The settings that were changed, and mean nothing to a frozen backbone."""
+        """The fine-tuning settings that were changed although the backbone is frozen, and so have no effect."""
         changed = self.model_dump(exclude_defaults=True)
         return [f"train.{name}" for name in FINE_TUNING_ONLY if name in changed and self.mode == "frozen"]

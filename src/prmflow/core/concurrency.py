@@ -1,4 +1,4 @@
-"""Advancing many problems at once."""
+"""Running a coroutine on many items concurrently, with results in order."""
 
 import asyncio
 from collections import deque
@@ -36,6 +36,6 @@ async def for_each(
             while pending:
                 consume(await pending.popleft())
     except ExceptionGroup as errors:
-        # Problems fail together for one reason, such as a lost server.
+        # Concurrent tasks usually fail for one reason, such as a lost server, so the first error is enough.
         first = errors.exceptions[0]
         raise first from first.__cause__

@@ -38,7 +38,7 @@ def is_full(folder: Path) -> bool:
 
 @contextmanager
 def naming_a_full_disk(folder: Path) -> Iterator[None]:
-    """Each library reports a full disk in its own way, and some not at all."""
+    """Turns any error caused by a full disk into `DiskFullError`, since libraries report it in different ways."""
     try:
         yield
     except (InputError, DiskFullError):
@@ -71,6 +71,6 @@ def exit_on_error() -> Iterator[None]:
 
 
 def reported_error(failure_file: Path) -> RunError | None:
-    """What `exit_on_error` left in a child process."""
+    """The error that a child process's `exit_on_error` wrote to `failure_file`, if any."""
     status, _, message = (failure_file.read_text(encoding="utf-8") if failure_file.exists() else "").partition(" ")
     return (InputError if status == "2" else RunError)(message) if message else None

@@ -33,7 +33,7 @@ def file_digest(*paths: Path) -> str:
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
-    """Yields a place for a file or folder, which takes the name `path` only if the block succeeds."""
+    """Atomic write: yields a temporary path for a file or folder, renamed to `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
@@ -124,7 +124,7 @@ def read_lines(path: Path, kind: str, parse: Callable[[str], Parsed], version: i
 
 
 def parse_record(line: str | bytes) -> Record:
-    """A large tree is 50,000 lists, and Python would search them for cycles again and again as they are made."""
+    """Parses with the garbage collector off, which would keep scanning the 50,000 lists of a large tree."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -140,6 +140,6 @@ def count_records(path: Path) -> int:
 
 
 def check_format(where: object, found: object, known: int | str) -> None:
-    """Each format up to the `known` one is read."""
+    """Raises `InputError` unless `found` is a format version from 1 to `known`."""
     if str(found) not in map(str, range(1, int(known) + 1)):
         raise InputError(f"{where} has format {found!r}, and this prmflow reads up to format {known}. Upgrade prmflow.")

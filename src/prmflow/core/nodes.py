@@ -1,4 +1,4 @@
-"""Nodes of a tree of steps, held so that a path of n steps costs n, and not n prefixes of up to n steps."""
+"""Nodes of a tree of steps. They share prefixes, so a path of n steps takes O(n) memory and not O(n^2)."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
@@ -32,7 +32,7 @@ def node_of(link: Link | None) -> Node:
 
 
 class NodeField:
-    """A dataclass's field that takes a node or a link, and always gives a node."""
+    """A dataclass field that stores a node or a link, and always returns a node."""
 
     def __get__(self, holder: Any, owner: type | None = None) -> Node:
         held = holder.held_node
@@ -47,7 +47,7 @@ class Trie:
 
     def __init__(self) -> None:
         self.numbers: dict[tuple[int, str], int] = {}
-        """By the parent's number and the step."""
+        """Each node's number, keyed by its parent's number and its step."""
         self._linked: dict[Link, int] = {}
 
     def walk(self, path: Iterable[str]) -> Iterator[int]:
@@ -82,7 +82,7 @@ class Trie:
 
 
 class StoredNodes:
-    """From a parent's number and a step for each node but the root.
+    """Looks up nodes by number in a stored tree, which has a (parent's number, step) entry for each but the root.
 
     Most entries follow their parent's, so a node is a few slices of the steps, and needs no walk up through each.
     """
@@ -102,7 +102,7 @@ class StoredNodes:
 
 
 def linked(entries: Iterable[tuple[int, str]]) -> list[Link | None]:
-    """Each numbered node, from a parent's number and a step for each but the root."""
+    """The link of each node by number, given a (parent's number, step) entry for each but the root."""
     links: list[Link | None] = [None]
     for parent, step in entries:
         links.append(Link(links[parent], step))

@@ -36,7 +36,7 @@ class Problem:
 
     @property
     def quoted(self) -> str:
-        """For a message: enough of the question to find it by."""
+        """The start of the question in quotes, to identify the problem in a message."""
         return repr(self.question[:QUOTED_CHARACTERS] + ("..." if len(self.question) > QUOTED_CHARACTERS else ""))
 
     @property
@@ -54,16 +54,16 @@ class Problem:
 
     @property
     def worked_steps(self) -> tuple[str, ...]:
-        """The reference's lines. Calculator notes go, since they would keep the right result beside a mutated one."""
+        """The reference solution's lines, without calculator notes, which would give away a mutated result."""
         return tuple(split_after(CALCULATOR_NOTE.sub("", self.worked_solution) + "\n", "\n"))
 
     @property
     def family(self) -> str:
-        """What problems of one group, or else of one wording, have in common. They are not independent evidence."""
+        """A key shared by problems of one group, or else of one wording, which are not independent evidence."""
         return self._digest_of_family("family")
 
     def place(self, purpose: str) -> float:
-        """A fixed, evenly spread point in [0, 1), which is the same for a whole family."""
+        """A uniform hash in [0, 1) for splitting and ordering. All problems of a family get the same value."""
         return int(self._digest_of_family(purpose), 16) / 16**16
 
     def _digest_of_family(self, purpose: str) -> str:

@@ -29,7 +29,7 @@ QUIET = {
 
 
 def quiet_tools() -> None:
-    """Turns telemetry and chatter off, here and in child processes. The tools read these as they are imported."""
+    """Turns off telemetry and verbose logs, here and in child processes. Call it before importing the tools."""
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
 
@@ -49,7 +49,7 @@ def free_port() -> int:
 
 
 def command_words(command: str, parameter: str, remedy: str, workspace: Path | None) -> list[str]:
-    """A command line from the parameters, whose program exists. It is to be run in `workspace`."""
+    """Splits a command from the parameters, and checks that its program exists when run in `workspace`."""
     try:
         words = shlex.split(command)
     except ValueError as error:

@@ -9,7 +9,7 @@ THOUGHT, EXPRESSION = "Thought:", "Math:"
 """What the two lines of a thought-and-expression step begin with."""
 
 MOST_STEPS = 1024
-"""Of a solution that a user gives. A tree holds each step's whole path, so its size grows with their square."""
+"""The step limit for a user's solution. A tree holds each step's whole path, so its size is quadratic in steps."""
 
 CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 """As in GSM8K's `48/2 = <<48/2=24>>24`."""
@@ -34,7 +34,7 @@ def split_into_spans(text: str, words: int) -> list[str]:
 
 
 def bare(step: str) -> str:
-    """Without the blank lines around it. Its indentation stays, which in code has a meaning."""
+    """Strips the blank lines around a step, but keeps its indentation, which matters in code."""
     return step[step.rfind("\n", 0, len(step) - len(step.lstrip())) + 1 :].rstrip()
 
 
@@ -43,12 +43,12 @@ def is_thinking(text: str) -> bool:
 
 
 def after_thinking(text: str) -> str:
-    """What follows the thinking, which is nothing while it lasts."""
+    """The text after `</think>`, or an empty string if the thinking has not ended."""
     return "" if is_thinking(text) else text.rpartition(END_THINK)[2]
 
 
 def without_thinking(steps: Sequence[str]) -> list[str]:
-    """What is left of each step."""
+    """Each step with its thinking text removed."""
     hidden, visible = len("".join(steps)) - len(after_thinking("".join(steps))), []
     for step in steps:
         visible.append(step[max(hidden, 0) :])
@@ -63,7 +63,7 @@ def fold_thinking(steps: Sequence[str]) -> list[str]:
 
 
 def cut(text: str, places: list[int]) -> list[str]:
-    """A piece that is only white space goes to the step after it, or at the end to the one before."""
+    """Splits at the given offsets. A blank piece joins the next step, or at the end the previous one."""
     steps, blank = [], ""
     for start, end in pairwise([0, *places, len(text)]):
         if text[start:end].strip():

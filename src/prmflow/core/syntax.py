@@ -1,10 +1,10 @@
-"""Parsing Python source that nobody has vouched for."""
+"""Parsing untrusted Python source."""
 
 import ast
 import warnings
 from threading import Lock
 
-# The filter of warnings is one for all threads.
+# The warnings filter is shared by all threads.
 _parsing = Lock()
 
 

@@ -25,7 +25,7 @@ MUTATION = "mutation"
 """The source of the labels of a right solution and of the errors that were planted in it."""
 
 ADAPTIVE = "adaptive"
-"""The source of a label that is a posterior estimate from many rollouts, and not the share of them that were right."""
+"""The source of a label that is a posterior estimate, and not the fraction of rollouts that were correct."""
 
 ROLLOUT_FIELDS = ("end", "tokens", "policy", "visit", "answer", "correct", "one_step")
 LABEL_FIELDS = ("value", "visits", "source", "neutral")
@@ -39,10 +39,10 @@ class Rollout:
     tokens: int
     policy: str
     visit: int
-    """Its place among the draws from `start`, which sets its seed."""
+    """Its index among the samples from `start`, which sets its seed."""
     answer: str | None = None
     correct: bool | None = None
-    """None is unknown: the rollout is not finished, the problem has no gold answer, or the grader timed out."""
+    """None if unknown: the rollout is not finished, the problem has no gold answer, or the grader timed out."""
     one_step: bool = False
     """Whether a single step was asked for. Such draws have visits and seeds of their own."""
 
@@ -52,7 +52,7 @@ class Rollout:
 
     @property
     def is_void(self) -> bool:
-        """Whether the policy got to write nothing: its request failed, or its start filled the context."""
+        """Whether the policy wrote nothing, because its request failed or its prefix filled the context."""
         return self.end == "cut" and not self.tokens
 
 
@@ -60,9 +60,9 @@ class Rollout:
 class Label:
     node: Node
     value: float
-    """From 0, a wrong step, to 1."""
+    """The step's quality, from 0 (wrong) to 1 (correct)."""
     visits: int
-    """The rollouts behind the value, or 0 where it was given and not counted."""
+    """The number of rollouts behind the value, or 0 for a label that does not come from rollouts."""
     source: str
     neutral: bool = False
     """The step is valid and makes no progress. Its value is 1."""
@@ -74,7 +74,7 @@ class Label:
         return self.visits == 1 and self.source != ADAPTIVE
 
 
-# The labels of a deep tree then share their prefixes. In the class's body, this would pass for a default.
+# Lets a deep tree's labels share prefixes. In the class body, dataclass would take it for a default value.
 Label.node = NodeField()  # type: ignore[assignment]
 
 
@@ -105,7 +105,7 @@ class Tree:
 
     @property
     def source(self) -> str:
-        """Where its labels are from: what the data says, or else their format, or prmflow's own sampling."""
+        """Where the labels come from: prmflow's sampling, else the data's `source` column, else the labels' format."""
         if self.rollouts and self.rollouts[0].tokens:
             return "sampling"
         return str(self.problem.extra.get(SOURCE) or (self.labels[0].source if self.labels else ""))
@@ -126,7 +126,7 @@ class Tree:
         for rollout in self.rollouts[self._counted :]:
             if rollout.correct is None:
                 continue
-            # Of single steps only the final ones have an outcome, so they are no fair sample of their start.
+            # A single-step sample has an outcome only if it is final, so it is a biased sample of its start.
             for number in islice(self._trie.walk(rollout.path), len(rollout.start) + rollout.one_step, None):
                 tally = self._tallies[number]
                 tally.visits += 1
@@ -138,7 +138,7 @@ class Tree:
         return 0 < tally.wins < tally.visits
 
     def started_at(self, node: Node) -> list[Rollout]:
-        """The rollouts from `node` that were meant to reach an end."""
+        """The full rollouts from `node`, without single-step samples."""
         return [rollout for rollout in self.rollouts if rollout.start == node and not rollout.one_step]
 
     def siblings(self) -> list[list[Label]]:
@@ -149,7 +149,7 @@ class Tree:
         return list(groups.values())
 
     def rollout_labels(self) -> list[Label]:
-        """Each step's share of right endings."""
+        """Monte Carlo labels: for each step, the fraction of rollouts through it that are correct."""
         self._count()
         links = linked(self._trie.numbers)
         return [
@@ -200,7 +200,7 @@ def parse_tree(line: str | bytes) -> Tree:
 
 
 def read_trees_of(path: Path, ids: Container[str]) -> Iterator[Tree]:
-    """Of any other tree, only the problem is parsed, which is the first object within its line."""
+    """Reads the trees of the given problems. Others are skipped after parsing only the problem, which is first."""
 
     def parse(line: str) -> Tree | None:
         problem, _ = json.JSONDecoder().raw_decode(line, line.index("{", 1))

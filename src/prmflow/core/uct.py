@@ -14,7 +14,7 @@ class Branch:
     reward: float = 0.0
     visits: int = 0
     tries: int = 0
-    """The visits, and the walks through here whose outcome stayed unknown."""
+    """The visits, plus the simulations through this node whose outcome was unknown."""
 
     @property
     def value(self) -> float:

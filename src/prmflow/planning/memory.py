@@ -1,4 +1,4 @@
-"""How many bytes each kind of work takes. `tests/planning/test_memory.py` checks this against measured peaks."""
+"""Memory estimates for training, scoring and serving. `tests/planning/test_memory.py` has measured peaks."""
 
 from typing import Literal, NamedTuple
 
@@ -14,7 +14,7 @@ CUDA_BYTES = 1 * GB
 # DeepSpeed's defaults for these are 5e8 to 1e9 elements, and are allocated in full, whatever the model's size.
 BUCKET_ELEMENTS = 20_000_000
 GATHERED_ELEMENTS = 200_000_000
-"""Under ZeRO-3: the most weights that are whole at one time, and that one call of the optimizer takes."""
+"""Under ZeRO-3: the most weights that are gathered at once, and that one optimizer call updates."""
 ALL_REDUCED_ELEMENTS = 500_000_000
 """Below ZeRO-2, DeepSpeed copies this many gradients at a time, and has no setting for it."""
 
@@ -29,7 +29,7 @@ class ZeroConfig(NamedTuple):
 
 
 class MemoryNeed(NamedTuple):
-    """Of one rank."""
+    """The bytes that one rank needs on its GPU and in CPU memory."""
 
     device: int
     host: int = 0
@@ -38,7 +38,7 @@ class MemoryNeed(NamedTuple):
 def training_bytes(
     shape: ModelShape, params: Train, zero: ZeroConfig, ranks: int, tokens: int, number_bytes: int
 ) -> MemoryNeed:
-    """With `tokens` to a pass. `number_bytes` is 2 in bf16 and 4 in fp32."""
+    """One rank's peak memory with `tokens` per forward pass. `number_bytes` is 2 in bf16 and 4 in fp32."""
     head = shape.head if params.tune_epochs else 0  # Only supervised fine-tuning loads the language model's own.
     held = shape.body + head
     trained = held - shape.embeddings if params.freeze_embeddings else held
@@ -70,12 +70,12 @@ def training_bytes(
 
 
 def scoring_bytes(shape: ModelShape, number_bytes: int, tokens: int = TOKENS_PER_PASS) -> int:
-    """Of a pass over whole trees. No layer's activations outlive the next."""
+    """Peak memory of scoring whole trees. Only one layer's activations are alive at a time."""
     return number_bytes * (shape.weights + tokens * (6 * shape.hidden + 3 * shape.intermediate))
 
 
 def live_scoring_bytes(shape: ModelShape, number_bytes: int) -> int:
-    """Without its cache of prefixes. For each key of a pass there is a copy, a mask, and under a cap the products."""
+    """Peak memory of incremental scoring, less its cache. Each key has a copy, a mask, and logits if capped."""
     masks = RUN_TOKENS * (2 + shape.heads // shape.key_heads)
     products = RUN_TOKENS * shape.heads * 4 if shape.is_capped else 0
     return scoring_bytes(shape, number_bytes) + number_bytes * KEYS_PER_PASS * (shape.kv_numbers + masks + products)
@@ -90,10 +90,10 @@ def cached_tokens(shape: ModelShape, devices: int, bytes_a_gpu: float) -> int:
 
 
 def _activation_bytes(shape: ModelShape, params: Train, tokens: int, number_bytes: int) -> int:
-    """What the backward pass keeps of each token, and what it works on at once."""
+    """The activations stored for the backward pass, plus its working memory."""
     norms = 2 * (FP32 + 2 * number_bytes) * shape.hidden
     attention = number_bytes * (2 * shape.heads * shape.head_size + 2 * shape.kv_numbers)
-    if shape.is_capped:  # No fused kernel, so the products are kept too.
+    if shape.is_capped:  # Soft-capping has no fused kernel, so attention logits are kept too.
         attention += (FP32 + 2 * number_bytes) * shape.heads * min(tokens, params.max_length)
     layer = norms + attention + number_bytes * 4 * shape.intermediate
     kept = shape.layers * number_bytes * shape.hidden + layer if params.gradient_checkpointing else shape.layers * layer

@@ -1,4 +1,4 @@
-"""The sizes of the presets' models, so that GPUs can be chosen before there is a network or a token for the Hub."""
+"""The sizes of the presets' models, so that GPUs can be planned without access to the Hub."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ MODELS = {
 
 
 def published_config(name: str) -> Any:
-    """Only the sizes are the model's own."""
+    """A config with the model's real sizes, and defaults for everything else."""
     from transformers import AutoConfig
 
     model_type, *sizes = MODELS[name]

@@ -1,4 +1,4 @@
-"""Where reward models score: alone, or while a policy samples."""
+"""Placing reward models on GPUs, alone or beside a policy that samples."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,16 +14,16 @@ from prmflow.planning.serving import SHARE, VllmFlags, VllmLayout, fit_serving, 
 from prmflow.planning.training import local_ranks
 
 GPUS_A_SCORER = 4
-"""A scorer reads in one pass what the policy wrote a token at a time, so it needs fewer GPUs."""
+"""One GPU in this many scores. Scoring is prefill only, so it needs fewer than decoding."""
 LEAST_CACHE_BYTES = 1 * GB
 
 
 @dataclass(frozen=True)
 class Placement:
     devices: Sequence[int | None]
-    """One for each process that scores. None is the CPU."""
+    """The GPU of each scoring process, or None for the CPU."""
     cache_bytes: int = CACHE_BYTES
-    """Of each model, for the prefixes that it has read."""
+    """The size of each model's prefix cache."""
     is_this_process: bool = False
 
     @property
@@ -40,10 +40,10 @@ ON_CPU = Placement([None])
 @dataclass(frozen=True)
 class Colocation:
     serving: VllmLayout | None
-    """None where prmflow lays out no server."""
+    """None if prmflow does not choose the server's layout."""
     placement: Placement
     device: str = "cuda"
-    """What the policy samples on."""
+    """The device that the policy samples on."""
 
 
 def on_every_gpu(runtime: Runtime, gpus: Gpus) -> Placement:
@@ -53,7 +53,7 @@ def on_every_gpu(runtime: Runtime, gpus: Gpus) -> Placement:
 
 def plan_scoring(shape: ModelShape, number_bytes: int, runtime: Runtime, gpus: Gpus) -> Placement:
     """For evaluation, the gate and a frozen backbone's features: a whole model on each GPU."""
-    # With the smallest of passes, so that nothing is refused that might run.
+    # Assumes the smallest forward pass, so that nothing is refused that might run.
     if gpus.count and (need := scoring_bytes(shape, number_bytes, 1024) + CUDA_BYTES) > gpus.memory:
         raise InputError(
             f"Scoring holds the whole reward model on one GPU, which needs about {need / GB:.0f} GB, and there are "

@@ -1,4 +1,4 @@
-"""The one batching loop. Requests that wait while a backend is busy share its next batch."""
+"""Dynamic batching for all backends. Requests that arrive while a backend is busy share its next batch."""
 
 import asyncio
 from collections import deque
@@ -32,7 +32,7 @@ class Batcher:
 
     @property
     def concurrency(self) -> int:
-        """The requests that keep every replica busy: one in work, and the next one waiting."""
+        """The number of requests that keeps every replica busy: one running and one waiting for each."""
         return 2 * len(self.queues)
 
     async def score(self, question: str, steps: Sequence[str]) -> Scored:
@@ -40,11 +40,11 @@ class Batcher:
         return self.scoring.read(probabilities)
 
     async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
-        """They are scored in one batch. Cancelled before that begins, they cost the model nothing."""
+        """Scores `solutions` in one batch. A request that is cancelled while it waits is never computed."""
         return await self._queue_for(solutions[0][0]).request(solutions) if solutions else []
 
     def _queue_for(self, question: str) -> "Queue":
-        """Problems are dealt out in turn, and each stays with the replica that has its prefixes cached."""
+        """Assigns problems round-robin. Each stays with the replica that has its prefixes cached."""
         if len(self.queues) == 1:
             return self.queues[0]
         if question not in self._homes:
@@ -58,7 +58,7 @@ class _Request:
     reply: asyncio.Future[list[StepProbabilities]]
 
     def settle(self, result: list[StepProbabilities] | Exception) -> None:
-        if self.reply.done():  # Its caller has gone.
+        if self.reply.done():  # The caller cancelled it.
             return
         if isinstance(result, Exception):
             self.reply.set_exception(result)
@@ -104,7 +104,7 @@ class Queue:
         try:
             results = iter(await self._run([each for request in batch for each in request.solutions]))
         except InputError:
-            # The solutions of a batch share a pass, in which one NaN spreads to the others.
+            # A batch shares one forward pass, where one NaN spreads to the rest, so each is retried alone.
             for request in batch:
                 if not request.reply.done():
                     request.settle(await self._one_by_one(request.solutions))

@@ -1,4 +1,4 @@
-"""Steps to tokens, for training and scoring alike."""
+"""Tokenising a solution's steps, in the same way for training and scoring."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
@@ -11,7 +11,7 @@ from prmflow.reward.views import shown
 
 T = TypeVar("T")
 LONGEST_REMEMBERED = 2**14
-"""Characters. A server would otherwise keep thousands of texts of any size."""
+"""The longest text to cache, in characters. A server would otherwise keep thousands of texts of any size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,13 +20,13 @@ class Encoded:
     ends: dict[int, int]
     """For each step that this sequence scores, the token at which its score is read."""
     pooled: Mapping[int, tuple[range, ...]] = field(default_factory=dict)
-    """For a step that is read at more than that token: spans, whose mean logits are averaged."""
+    """For steps that are pooled over several tokens: the spans whose mean logits are averaged."""
 
     def spans(self, step: int) -> tuple[range, ...]:
         return self.pooled.get(step) or (range(self.ends[step], self.ends[step] + 1),)
 
     def only(self, step: int) -> "Encoded":
-        """As much as it takes to score one step."""
+        """The sequence truncated after `step`, scoring only that step."""
         return Encoded(self.tokens[: self.ends[step] + 1], {step: self.ends[step]}, {step: self.spans(step)})
 
 
@@ -35,16 +35,16 @@ class Layout(Protocol):
         """The sequences that score a solution's steps. Most layouts need one."""
 
     def texts(self, question: str, steps: Sequence[str]) -> list[str]:
-        """Each stands whole in one of those sequences, so it shows how long that is at least."""
+        """Texts that each appear whole in one of those sequences, for a cheap lower bound on its length."""
 
     def ids(self, text: str) -> list[int]:
-        """The tokens of a part of such a text."""
+        """Tokenises part of one of those texts."""
 
 
 class Encoder:
-    """Tokenises the question and each step apart, and notes where each ends.
+    """prmflow's own layout: tokenises the question and each step separately, and records where each step ends.
 
-    So no tag is searched for, no text can pass for one, and a step's tokens never depend on the step after it.
+    So no step tag is needed, no text can be mistaken for one, and a step's tokens never depend on the next step.
     """
 
     def __init__(self, tokenizer: Any, scoring: ScoringConfig) -> None:
@@ -66,7 +66,7 @@ class Encoder:
 
     def texts(self, question: str, steps: Sequence[str]) -> list[str]:
         lines = [line for step in self._visible(steps).values() for line in self._shown(step)]
-        # What the last step holds back is never read.
+        # The last step's held-back line never enters the sequence.
         texts = [self._trimmed(line) for line in (question, *lines[:-1]) if line is not None] if lines else []
         return texts if self._scoring.view == "last_expression" else ["\n".join(texts)]
 
@@ -110,7 +110,7 @@ class Encoder:
         return Encoded(tuple(tokens), {index: span[-1] for index, span in spans.items()}, pooled)
 
     def _alone(self, sequence: Encoded, step: int) -> Encoded:
-        """With the question after it, if that is read. Packed, all the branches share one pass."""
+        """The sequence for one step, then the prompt's question if the readout uses it. Packing merges them."""
         own = sequence.only(step)
         if self._scoring.readout not in ("question", "both"):
             return own

@@ -1,4 +1,4 @@
-"""Scores for solutions that grow: only what no earlier call has read is computed."""
+"""Scoring solutions that grow step by step, with a prefix cache so that only new tokens are computed."""
 
 from collections.abc import Hashable, Iterable
 
@@ -21,7 +21,7 @@ class IncrementalScorer:
         self.network, self.scoring = network, network.scoring
         self.reader = PrefixReader(network.module, cache_bytes=cache_bytes)
         self._logits: dict[Hashable, torch.Tensor] = {}
-        """Where each step has a sequence of its own, a search asks for the earlier ones again and again."""
+        """Cached because, when each step has its own sequence, a search asks for the earlier ones repeatedly."""
 
     @torch.inference_mode()
     def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:

@@ -1,4 +1,4 @@
-"""The inputs that other people's reward models were trained on."""
+"""The input formats of public reward models that prmflow did not train."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class _WholeText:
 
 @dataclass(frozen=True)
 class TokenClassifier(_WholeText):
-    """TRL's: the question, then each step and the tag, all tokenised apart. Read at the tag."""
+    """TRL's format: the question, then each step and the tag, tokenised separately. Scored at the tag."""
 
     tag: str = "\n"
 
@@ -41,7 +41,7 @@ class TokenClassifier(_WholeText):
 
 @dataclass(frozen=True)
 class PlusMinus(_WholeText):
-    """Math-Shepherd's: a line `Step 1: ... tag` for each step. Read at the tag, as the odds of + against -."""
+    """Math-Shepherd's format: a line `Step 1: ... tag` per step. Scored at the tag, as the odds of + against -."""
 
     tag: str = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
     signs = (" -", " +")
@@ -56,7 +56,7 @@ class PlusMinus(_WholeText):
 
 @dataclass(frozen=True)
 class ChatPlusMinus(_WholeText):
-    """RLHFlow's: each step is a user's turn, and the assistant answers + or -."""
+    """RLHFlow's format: each step is a user turn, and the assistant answers + or -."""
 
     tag: str = "+"
     signs = ("-", "+")
@@ -70,7 +70,7 @@ class ChatPlusMinus(_WholeText):
 
 @dataclass(frozen=True)
 class QwenPrm(_WholeText):
-    """Qwen2.5-Math-PRM's: one assistant's turn, with a tag after each step. Read at the tag."""
+    """Qwen2.5-Math-PRM's format: one assistant turn, with a tag after each step. Scored at the tag."""
 
     tag: str = "<extra_0>"
 

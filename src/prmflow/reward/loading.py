@@ -39,7 +39,7 @@ def load_network(
     fast: bool = False,
     precision: str | None = None,
 ) -> Network:
-    """With no `precision` it is the model's own, if it has one."""
+    """Loads a reward model in `precision`, which defaults to the one saved with the model, if any."""
     source.check()
     scoring_file = source.file(SCORING_FILE)
     scoring = ScoringConfig.load(scoring_file.parent) if scoring_file else None
@@ -48,13 +48,13 @@ def load_network(
         speed_up(network.module.base_model, chosen)
         _in_fp32(network.head)
         return network
-    # In bf16, scores shift in the second decimal with the batch. That price is paid on a GPU, and if `fast`.
+    # In bf16, scores shift in the second decimal with the batch. That is accepted on a GPU, or if `fast`.
     dtype = torch.bfloat16 if (fast or device().type == "cuda") and has_bf16() else torch.float32
     return _load(source, scoring, layout, step_tag, dtype)
 
 
 def _in_fp32(head: nn.Module) -> None:
-    """Logits in bf16 are coarse enough to tie."""
+    """Runs the head in fp32, since logits in bf16 are coarse enough to tie."""
     head.float().register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
 
@@ -98,7 +98,7 @@ def _guess_layout(source: ModelSource) -> str:
 
 
 def _whole(source: ModelSource, model_class: Any, dtype: torch.dtype, **options: Any) -> Any:
-    """transformers would fill a missing head with random numbers, and the scores would look real."""
+    """Loads a model and refuses missing weights, which transformers would fill with random numbers."""
     module, report = source.load(model_class, dtype=dtype, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{source.name} lacks the weights {', '.join(missing[:3])}. Check its layout.")

@@ -1,4 +1,4 @@
-"""The reward model, as users of the library see it."""
+"""`RewardModel`, the public Python interface for scoring."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -28,7 +28,7 @@ class RewardModel:
     ) -> Self:
         """Loads a folder or a Hub name. `layout` and `step_tag` are for models that prmflow did not train.
 
-        `precision` is fp32, bf16, int8, or auto for the fastest here. Without it the model has its own.
+        `precision` is fp32, bf16, int8, or auto for the fastest on this machine. The default is the model's own.
         """
         return cls(load_network(ModelSource(str(model), revision, "the model"), layout, step_tag, precision=precision))
 
@@ -36,5 +36,5 @@ class RewardModel:
         return self.score_many([(problem, steps)])[0]
 
     def score_many(self, solutions: Iterable[tuple[str, Sequence[str]]]) -> list[Scored]:
-        """Scores (problem, steps) pairs. What several have in common is computed once."""
+        """Scores (problem, steps) pairs. Shared prefixes are computed once."""
         return [self._network.scoring.read(probabilities) for probabilities in self._network.probabilities(solutions)]

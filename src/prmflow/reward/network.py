@@ -1,4 +1,4 @@
-"""A network with the layout of its input: solutions in, the chances of each step out."""
+"""A transformers model with its input layout: solutions in, step probabilities out."""
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ BATCH_TOKENS = 2048
 
 
 class NotANumberError(InputError):
-    """NaN is under no threshold, so a step that scored it would pass for right."""
+    """The model gave NaN. It compares false with any threshold, so the step would otherwise pass as correct."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Network:
     layout: Layout
     scoring: ScoringConfig
     stops_at_context: bool = False
-    """A solution that is too long gets chances for the steps that fit, and not an error."""
+    """If set, a solution that is too long gets probabilities for the steps that fit, instead of an error."""
 
     @property
     def name(self) -> str:
@@ -46,14 +46,14 @@ class Network:
         )
 
     def head_logits(self, hidden: Tensor) -> Tensor:
-        """As the module gives them for these last hidden states."""
+        """Applies the head, and any logit soft-capping, to final hidden states."""
         logits: Tensor = self.head(hidden)
         cap = hasattr(self.module, "lm_head") and getattr(self.module.config, "final_logit_softcapping", None)
         return (logits / cap).tanh() * cap if cap else logits
 
     @torch.inference_mode()
     def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
-        """What several solutions have in common is computed once."""
+        """Scores the solutions together, so that shared prefixes are computed once."""
         encoded = [self.encode(*solution) for solution in solutions]
         sequences = [each for own, _ in encoded for each in own]
         logits = torch.zeros(0, self.module.config.num_labels)
@@ -99,7 +99,7 @@ def encode_solution(
 def within_context(
     layout: Layout, problem: str, steps: Sequence[str], context: int | None
 ) -> tuple[list[Encoded], int]:
-    """The sequences of as many of the first steps as fit, and how many those are."""
+    """Encodes the longest prefix of `steps` that fits the context. Also returns its number of steps."""
     sequences = layout.encode(problem, steps)
     if not context or _longest(sequences) <= context:
         return sequences, len(steps)
@@ -112,9 +112,9 @@ def _longest(sequences: Sequence[Encoded]) -> int:
 
 
 def to_probabilities(logits: Tensor, sequences: Sequence[Encoded], steps: int, model: str) -> StepProbabilities:
-    """`logits` has a row for each step that the sequences score. A hidden step is not judged, and scores 1.
+    """Converts logits, one row per scored step, to probabilities. A hidden step scores 1.
 
-    Every score passes through here, whatever computed it.
+    Every backend calls this, so it is the one place that checks for NaN.
     """
     if not logits.isfinite().all():
         raise NotANumberError(

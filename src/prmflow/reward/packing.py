@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from prmflow.inference.prefixes import Tokens, shared_length
 
 Mark = tuple[int, int]
-"""A token whose score is wanted, and the caller's number for that score."""
+"""A token's position, and the caller's number for the score that is read there."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class _Trie:
     reach: list[int] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     branch: list[int] = field(default_factory=list)
-    """Where the tokens of the latest path stand."""
+    """The positions in `tokens` of the most recently added path."""
 
     def add(self, path: Tokens, shared: int, marks: Iterable[Mark]) -> None:
         self._close_branch(shared)

@@ -1,4 +1,4 @@
-"""Packed rows through a network: which rows share a pass, and the logits at their marks."""
+"""Batching packed rows, and running the forward pass that gives the logits at their marks."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from prmflow.reward.packing import Bundle, Row
 
 
 def batches(bundles: Iterable[Bundle], capacity: int, branching: bool) -> Iterator[list[Row]]:
-    """Groups bundles, with up to `capacity` tokens to a group. Rows that need padding get at most a tenth of it."""
+    """Groups bundles into batches of up to `capacity` tokens, of which at most a tenth is padding."""
     batch: list[Row] = []
     for bundle in sorted(bundles, key=lambda rows: max(map(len, rows)), reverse=True):
         sizes = [len(row) for row in (*batch, *bundle)]
@@ -36,7 +36,7 @@ def marked_logits(
 
 
 def laid_out(network: Any, rows: Sequence[Row], branching: bool) -> tuple[dict[str, Any], Tensor, NDArray[np.int64]]:
-    """The inputs of one pass, where among its tokens the marks are, and those marks' numbers."""
+    """The inputs of one forward pass, the marks' positions among its tokens, and the marks' numbers."""
     inputs, starts = (_end_to_end if branching else _padded)(network, rows)
     places = np.concatenate([start + row.marks[:, 0] for start, row in zip(starts, rows, strict=True)])
     return inputs, torch.from_numpy(places), np.concatenate([row.marks[:, 1] for row in rows])
@@ -53,7 +53,7 @@ def _end_to_end(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list
 
 
 def _padded(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list[int]]:
-    """The padding goes on the right, where no real token looks."""
+    """Pads the rows into a batch. Padding on the right needs no mask under causal attention."""
     width = max(map(len, rows))
     grid = np.zeros((len(rows), width), np.int64)
     for index, row in enumerate(rows):

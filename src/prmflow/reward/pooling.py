@@ -14,13 +14,13 @@ from prmflow.reward.packing import pack
 from prmflow.reward.passes import batches, laid_out
 
 Outputs = Callable[[dict[str, Any], Tensor], Tensor]
-"""From the inputs of a pass and places among its tokens, to a row for each place."""
+"""Takes a forward pass's inputs and token positions, and returns one row per position."""
 
 
 def span_means(
     network: Any, sequences: Sequence[tuple[Tokens, Sequence[range]]], outputs: Outputs, batch_tokens: int
 ) -> Tensor:
-    """A row in fp32 for each span of each sequence, in order. What sequences have in common is computed once."""
+    """One fp32 row for each span of each sequence, in order. Shared prefixes are computed once."""
     numbers = count()
     paths = [
         (tokens, [(place, number) for span, number in zip(spans, numbers, strict=False) for place in span])
@@ -43,7 +43,7 @@ def span_means(
 
 
 def at_steps(sequence: Encoded, outputs: Tensor) -> Tensor:
-    """From a row for each token of one sequence, to a row for each step that it scores."""
+    """Pools one sequence's per-token outputs into one row per scored step."""
     return torch.stack(
         [
             torch.stack([outputs[span.start : span.stop].mean(0) for span in sequence.spans(step)]).mean(0)

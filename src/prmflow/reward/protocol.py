@@ -22,7 +22,7 @@ class Backend(Protocol):
     def scoring(self) -> ScoringConfig: ...
 
     async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
-        """Of one batch. An InputError means that one of the solutions cannot be scored."""
+        """Scores one batch. An `InputError` means that one of the solutions cannot be scored."""
 
 
 def longer_than_context(count: int, things: str = "solutions") -> str:

@@ -1,4 +1,4 @@
-"""prmflow.json: how a model's input is laid out and its output is read. It travels with the weights."""
+"""Scores, and the scoring config (prmflow.json) that is saved with a model's weights."""
 
 import math
 import statistics
@@ -22,7 +22,7 @@ AGGREGATIONS: dict[str, Callable[[Sequence[float]], float]] = {
 
 
 class StepProbabilities(NamedTuple):
-    """What the network says of each step, before any choice of how to read it."""
+    """The model's raw probabilities for each step, before any threshold or aggregation."""
 
     positive: list[float]
     neutral: list[float]
@@ -36,14 +36,14 @@ class StepProbabilities(NamedTuple):
 
 @dataclass(frozen=True)
 class Scored:
-    """A reward model's reading of one solution."""
+    """A reward model's scores for one solution."""
 
     scores: list[float]
-    """One for each step, in [0, 1]."""
+    """The score of each step, in [0, 1]."""
     score: float
-    """Of the whole solution."""
+    """The score of the whole solution."""
     first_error: int
-    """The first step that scores under the model's threshold, counted from 0, or -1."""
+    """The index (from 0) of the first step that scores under the model's threshold, or -1."""
     ratings: list[int]
     """Each step's likeliest class: -1, 0 for neutral, or 1. With no classes, -1 is a score under the threshold."""
 
@@ -55,7 +55,7 @@ class Prompt:
     opening: str
     before_steps: str
     question: str
-    """Follows one step, on a branch of its own."""
+    """Appended after each step, on a branch that later steps do not see."""
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,10 @@ class ScoringConfig:
     thinking: str = "scored"
     keeps_indentation: bool = False
     readout: str | None = None
-    """Only a head on a frozen backbone has one: the tokens whose logits are averaged. Others read a step's last."""
+    """For a frozen backbone's head: the tokens whose logits are averaged. None is a step's last token."""
     prompt: Prompt | None = None
     precision: str | None = None
-    """What the model is scored in, unless the caller says."""
+    """The default precision for scoring."""
 
     def step_scores(self, probabilities: StepProbabilities) -> list[float]:
         if self.neutral == "negative" or not probabilities.neutral:
@@ -93,7 +93,7 @@ class ScoringConfig:
 
     @property
     def format(self) -> int:
-        """The oldest that can hold it, so that earlier releases still read a fine-tuned model."""
+        """The oldest format version that can hold this config, so that earlier releases can still read it."""
         return SCORING_FORMAT if any(getattr(self, name) for name in SINCE_FORMAT_2) else 1
 
     def to_record(self) -> Record:

@@ -1,4 +1,4 @@
-"""Requests that a server refuses for their length."""
+"""Handling requests that exceed a server's context length."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +11,7 @@ LONGER_CONTEXT = "Give the server a longer context (--max-model-len in vLLM), or
 
 
 class WithinContext:
-    """A question that does not fit is a fault of the set-up. Steps that fill what is left are the policy's doing."""
+    """Retries with a lower `max_tokens` when the steps fill the context. A question that does not fit is an error."""
 
     def __init__(self, complete: Complete) -> None:
         self._complete, self._fitting = complete, set[str]()

@@ -20,7 +20,7 @@ class SampleCounts:
     right: int = 0
     cut: int = 0
     cut_by_context: int = 0
-    """Those of the cut ones that had not reached the token limit."""
+    """How many of the truncated solutions stopped short of the token limit."""
     failed_requests: int = 0
     without_answer: int = 0
     grader_timeouts: int = 0
@@ -28,7 +28,7 @@ class SampleCounts:
     example: str = field(default="", repr=False)
 
     def add(self, tree: Tree, samples: int = 0, max_tokens: int = 0) -> None:
-        """`samples` were asked for, each of up to `max_tokens`."""
+        """Counts one problem, for which `samples` solutions of up to `max_tokens` were requested."""
         self.problems += 1
         self.failed_requests += max(samples - len(tree.rollouts), 0)
         self.mixed_problems += tree.is_mixed(ROOT)

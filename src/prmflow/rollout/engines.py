@@ -1,4 +1,4 @@
-"""Starting the engine that the run-time settings name."""
+"""Starting the inference engine that `runtime` selects."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

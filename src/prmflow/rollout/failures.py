@@ -6,12 +6,12 @@ from prmflow.core.progress import counted, note
 from prmflow.inference.completions import Complete, Completion, Request
 
 MOST_SHARE = 0.1
-"""More than this would leave a biased choice of the problems."""
+"""A higher failure rate would bias which problems have samples."""
 FEW_PROBLEMS = 10
 
 
 class FailedRequests:
-    """A few are named and left out. Many are a fault of the server."""
+    """Tracks failed requests. A few are reported and skipped; many mean a faulty server, and stop the stage."""
 
     def __init__(self, parameter: str) -> None:
         self._parameter, self._asked, self._failed = parameter, 0, 0
@@ -37,7 +37,7 @@ class FailedRequests:
             self.require_few(of=self._asked)
 
     def require_few(self, of: int) -> None:
-        """One problem alone may fail every time, unless it is all that there is."""
+        """Raises if too many samples failed. A single problem may always fail, unless it is the only one."""
         if self._named and self._failed > MOST_SHARE * of and (len(self._named) > 1 or self._failed >= of):
             raise InputError(
                 f"{self._parameter} failed to give {counted(self._failed, 'samples')}, as for "

@@ -23,9 +23,9 @@ FORMAT = 1
 FIELDS = ("start", "visit", "steps", "end", "tokens", "one_step")
 ROLLOUT = TypeAdapter(Rollout)
 OPEN_BYTES = 2**29
-"""The most memory that open journals take. One that was closed is read again when it is needed."""
+"""The memory limit for cached journals. An evicted one is read from disk again when needed."""
 STEP_BYTES, ENTRY_BYTES = 60, 400
-"""What Python takes for a string, and for a rollout or a journal, besides the text."""
+"""Python's memory overhead for a string, and for a rollout or a journal."""
 
 Draw = tuple[Node, int, bool]
 """A start, a visit, and whether a single step was asked for."""
@@ -43,9 +43,9 @@ class Journal:
         return self._journal(problem).get(draw)
 
     def add(self, problem: Problem, rollouts: Iterable[Rollout]) -> None:
-        """Keeps the rollouts of this store's policy that it does not have yet.
+        """Stores this policy's new rollouts.
 
-        One that was cut short of the token limit met the end of a server's context, and another server would go on.
+        One that was truncated by a server's context length is not stored, since another server could finish it.
         """
         journal, lines = self._journal(problem), []
         for rollout in rollouts:
@@ -75,7 +75,7 @@ class Journal:
         return self._journals[problem.id]
 
     def _grow(self, problem: Problem, size: int) -> None:
-        """`problem`'s journal is the newest, and stays open."""
+        """Adds `size` to the problem's journal, and evicts the least recently used others while over the limit."""
         self._sizes[problem.id] += size
         self._bytes += size
         while self._bytes > OPEN_BYTES and len(self._journals) > 1:
@@ -83,7 +83,7 @@ class Journal:
             self._bytes -= self._sizes.pop(oldest)
 
     def _read(self, path: Path, problem: Problem) -> dict[Draw, Rollout]:
-        """What was torn by a crash, or damaged since, is dropped from the file, and sampled again."""
+        """Lines that a crash cut short or that are damaged are dropped from the file, and sampled again."""
         *lines, torn = path.read_bytes().split(b"\n")
         journal, damaged = {}, []
         for number, line in enumerate(lines, start=1):
@@ -106,7 +106,7 @@ class Journal:
         return json.dumps(header) + "\n"
 
     def _is_sample(self, rollout: Rollout) -> bool:
-        """Earlier releases stored failed requests too."""
+        """False for a failed request, which journals from earlier releases may hold."""
         text = "".join(rollout.steps)
         content = after_thinking(text) if rollout.end == "finished" else text
         return not rollout.is_void and bool(content.strip() or not self._by_chat)

@@ -1,4 +1,4 @@
-"""A chat model that names a solution's first wrong step."""
+"""An LLM judge: a chat model that names a solution's first wrong step."""
 
 import re
 from collections.abc import AsyncIterator, Sequence
@@ -36,7 +36,7 @@ VERDICT = re.compile(r"(?i)first wrong step(?: is)?\W*(?:step\W*)?(\d{1,6}|none)
 
 
 def read_verdict(reply: str, steps: int) -> int | None:
-    """The first wrong step from 0, or -1. None is a reply that names no step of this solution."""
+    """The index of the first wrong step, -1 if there is none, or None if the reply names no valid step."""
     if not (verdicts := VERDICT.findall(after_thinking(reply))):
         return None
     if verdicts[-1].lower() == "none":
@@ -45,7 +45,7 @@ def read_verdict(reply: str, steps: int) -> int | None:
 
 
 class ChatJudge:
-    """Its replies are journalled as samples are, each under the steps that it read."""
+    """Asks a chat model for verdicts. Replies are stored in a journal, keyed by the steps that were judged."""
 
     def __init__(self, engine: Engine, journal: Journal, max_tokens: int) -> None:
         self._journal, self._max_tokens, self._failures = journal, max_tokens, FailedRequests("annotate.judge.model")

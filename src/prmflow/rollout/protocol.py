@@ -1,4 +1,4 @@
-"""What annotators and searches see of the model that writes solutions."""
+"""The policy interface that annotators and searches use."""
 
 from typing import Protocol
 

@@ -1,4 +1,4 @@
-"""The real policy: grades what an engine writes, and samples nothing twice."""
+"""The `Policy` implementation: samples through an engine, grades, and reuses what the journal has stored."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -26,7 +26,7 @@ from prmflow.rollout.journal import Journal
 SAMPLING_VERSION = 1
 """Raise it when the same settings would sample differently, as after a change to a prompt or a default."""
 SAMPLES_A_REQUEST = 64
-"""A request is answered, and its samples are stored, only when the last of them ends."""
+"""Limits the loss in a crash, since a request's samples are stored only when the last of them ends."""
 
 
 def policy_identity(params: Policy, domain: str) -> str:

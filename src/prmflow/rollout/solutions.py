@@ -1,4 +1,4 @@
-"""Each problem's first solutions: sampled now, or logged by the user."""
+"""Each problem's initial solutions: sampled now, or logged by the user."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,9 +27,9 @@ async def generate_trees(
     title: str,
     must_be_right: bool = False,
 ) -> SampleCounts:
-    """Writes a tree of graded solutions for each problem, in their order. With no `samples`, those are the logged ones.
+    """Writes a tree of graded solutions for each problem, in order. With `samples` None, uses the logged solutions.
 
-    `must_be_right` ends the sampling early if the policy never is.
+    With `must_be_right`, stops early if the policy is never correct.
     """
     counts, total = SampleCounts(), count_logged(problems) if samples is None else len(problems) * samples
 
@@ -54,7 +54,7 @@ def count_logged(problems: Sequence[Problem]) -> int:
 
 
 async def sampled_tree(problem: Problem, policy: Policy, samples: int) -> Tree:
-    """A request that failed is no solution, and would count as a wrong one."""
+    """Samples a problem's solutions. Failed requests are dropped, since they would count as wrong solutions."""
     rollouts = await policy.sample(problem, ROOT, range(samples))
     return Tree(_without_logs(problem), [each for each in rollouts if not each.is_void])
 

@@ -1,4 +1,4 @@
-"""Searches that go one depth at a time: sample next steps, score them, keep the best."""
+"""Beam search, DVTS and best-of-N: sample candidates, score them, and keep the best."""
 
 import asyncio
 

@@ -21,7 +21,7 @@ class Candidate:
     """None while the solution is unfinished."""
     scored: Scored
     value: float
-    """The step scores under `search.aggregation`."""
+    """The step scores, combined by `search.aggregation`."""
 
 
 class Explorer:
@@ -30,7 +30,7 @@ class Explorer:
     def __init__(self, problem: Problem, policy: Policy, scorer: Scorer, params: Search) -> None:
         self.question = problem.question
         self.tokens = 0
-        """All that the policy has generated, for kept and dropped steps alike."""
+        """All tokens that the policy has generated, including those of discarded steps."""
         self.past_context = 0
         """The candidates that were too long for the reward model. Unfinished ones are dropped."""
         self.seen: list[Candidate] = []
@@ -51,7 +51,7 @@ class Explorer:
         return await self._draw(steps, count, one_step=True) if len(steps) < self._params.max_steps else []
 
     async def complete(self, steps: Node, count: int) -> list[Candidate]:
-        """The same for whole solutions that begin with `steps`. Returns those that state an answer."""
+        """Samples `count` whole solutions that begin with `steps`, and returns those that state an answer."""
         return await self._draw(steps, count, one_step=False)
 
     async def _draw(self, start: Node, count: int, one_step: bool) -> list[Candidate]:
@@ -74,7 +74,7 @@ class Explorer:
                 self.past_context += 1
                 if each.answer is None:
                     continue
-                # It cannot be told from a wrong one, but is an answer to fall back on.
+                # Unread steps are scored as wrong, but the solution is kept as a fallback answer.
                 scored = Scored(scored.scores + [0.0] * unread, 0.0, len(scored.scores), scored.ratings + [-1] * unread)
             found.append(Candidate(each.path, each.answer, scored, 0.0 if unread else aggregate(scored.scores)))
         self.seen += found

@@ -33,7 +33,7 @@ async def hgs(explorer: Explorer, params: Search) -> Candidate | None:
             return chosen
         if chosen:
             trail.append(_Fork(chosen.steps))
-    # Out of moves: the policy finishes, unguided, what is left of the trail.
+    # Out of moves: the policy finishes the current path without guidance.
     await explorer.complete(trail[-1].steps if trail else ROOT, 1)
     return best_finished(explorer.seen)
 

@@ -9,10 +9,10 @@ from prmflow.search.explorer import Candidate, Explorer, best_finished
 async def mcts(explorer: Explorer, params: Search) -> Candidate | None:
     root = Branch(ROOT)
     final: dict[Node, float] = {}
-    """The reward of each node that has no way on: a finished solution's value, or 0 for a dead end."""
+    """The reward of each terminal node: a finished solution's value, or 0 for a dead end."""
     for _ in range(params.walks):
         trail = descend(root, params.exploration)
-        # Each walk goes on to an end. With one expansion a walk, like scores would spend them all near the root.
+        # Each simulation runs to the end. With one expansion each, similar scores would keep all near the root.
         while (leaf := trail[-1]).node not in final:
             children = await explorer.expand(leaf.node, params.candidates)
             final |= {each.steps: each.value for each in children if each.answer is not None}

@@ -24,7 +24,7 @@ class SearchModels:
 @dataclass(frozen=True)
 class SearchResult:
     best: Candidate | None
-    """A solution that states an answer, if the search saw one; failing that, the best of those that got furthest."""
+    """A solution that states an answer, or else the best of the longest partial solutions."""
     tokens: int
     past_context: int = 0
 

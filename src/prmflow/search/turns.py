@@ -1,7 +1,7 @@
-"""A policy server and a scorer that share processor cores, one at work at a time.
+"""Time-sharing the CPU between a policy server and a scorer.
 
-Each runs a thread on every core, and those threads wait for each other after every operation. Side by side, both take
-several times as long.
+Each runs a thread on every core, and those threads synchronise after every operation. Running at the same time, both
+take several times as long.
 """
 
 import asyncio
@@ -17,14 +17,14 @@ from prmflow.rollout.protocol import Policy
 
 
 def coordinated(policy: Policy, scorer: Scorer, runtime: Runtime, device: str) -> tuple[Policy, Scorer]:
-    """The pair to search with. They take turns only if they share the cores."""
+    """The policy and scorer to search with, wrapped to take turns if both run on this machine's CPU."""
     if device == "cpu" and runtime.has_local_server:
         return (turns := TimeSharing(policy, scorer)), turns
     return policy, scorer
 
 
 class TimeSharing:
-    """A turn lasts while any call of its kind is under way. It ends, since a search soon needs the other kind."""
+    """Runs sampling calls or scoring calls, never both. Neither starves, since a search soon needs the other."""
 
     def __init__(self, policy: Policy, scorer: Scorer) -> None:
         self._policy, self._scorer = policy, scorer

@@ -45,8 +45,8 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
             raise HTTPException(401, "Send the key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"})
 
     async def scored(request: Request, solutions: Sequence[Solution], field: str | None) -> Reply:
-        """`field` is the list in the request that an error should point into."""
-        # The body has been read, so all that can still be received is that the client has gone.
+        """Scores a request's solutions. `field` names the request's list that an error should refer to."""
+        # The body has been read, so the only message left to receive is a disconnect.
         scoring, leaving = asyncio.create_task(host.score(solutions)), asyncio.ensure_future(request.receive())
         try:
             await asyncio.wait([scoring, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -114,7 +114,7 @@ def _refusal(error: BadSolutionError, field: str | None) -> HTTPException:
 
 
 class _BodyLimit:
-    """Counts bytes as they come, since a chunked request states no length."""
+    """Limits a request body's size by counting bytes as they arrive, since a chunked one states no length."""
 
     def __init__(self, app: ASGIApp, max_bytes: int) -> None:
         self._app, self._max_bytes = app, max_bytes

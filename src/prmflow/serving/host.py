@@ -1,4 +1,4 @@
-"""The served model: it turns away what it cannot take, and a new version takes over with no request lost."""
+"""The served model, with load shedding and a swap to a new version that loses no request."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from prmflow.serving.lengths import check_length
 TRIAL = [("2 + 3?", ["5"])]
 BATCH_SIZE = 128
 MOST_WAITING = 4096
-"""Solutions. Past this a request is turned away at once, and not after a long wait."""
+"""The queue limit, in solutions. Past it a request is refused at once, and not after a long wait."""
 
 
 class OverloadedError(Exception):
@@ -47,19 +47,19 @@ class Host:
     def __init__(self, model: ServedModel, max_tokens: int) -> None:
         self.model, self._max_tokens, self._earlier_batches = model, max_tokens, 0
         self.unanswered = 0
-        """The solutions that are being measured, are waiting, or are being scored."""
+        """The number of solutions that are being length-checked, are queued, or are being scored."""
 
     @property
     def batches(self) -> int:
         return self._earlier_batches + self.model.batcher.queues[0].batches
 
     async def score(self, solutions: Sequence[Solution]) -> Reply:
-        """One version scores all of them."""
+        """Scores all the solutions with one model version, even during a swap."""
         if self.unanswered >= MOST_WAITING:
             raise OverloadedError
         self.unanswered += len(solutions)
         try:
-            # Before the queue and off the event loop: a refusal waits for no batch, and holds up nobody.
+            # Checked before queueing and off the event loop, so that a refusal neither waits nor blocks others.
             await asyncio.to_thread(self._check_lengths, solutions)
             model = self.model
             return Reply(model, await model.batcher.probabilities(solutions))
@@ -67,7 +67,7 @@ class Host:
             self.unanswered -= len(solutions)
 
     async def is_healthy(self) -> bool:
-        """After a failure it tries again itself: a load balancer sends no requests to a server that is failing."""
+        """After a failure, tries a request itself, since a load balancer sends none to a failing server."""
         [queue] = self.model.batcher.queues
         if queue.has_failed:
             with suppress(Exception):

@@ -1,4 +1,4 @@
-"""Refusing a solution that is too long, at a cost that follows the limit and not the size of what was sent."""
+"""Refusing a solution that is too long, without tokenising much more of it than the limit."""
 
 from prmflow.core.errors import InputError
 from prmflow.reward.encoder import Layout
@@ -6,7 +6,7 @@ from prmflow.reward.protocol import Solution
 
 PIECE_CHARACTERS = 4096
 MARGIN = 2
-"""Text that is tokenised in pieces has a few more tokens than the model would read, and never this many times."""
+"""Tokenising in pieces overcounts a little, but never by this factor."""
 
 
 def check_length(layout: Layout, solution: Solution, limit: int) -> None:

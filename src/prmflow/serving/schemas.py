@@ -18,7 +18,7 @@ Text = Annotated[str, AfterValidator(_is_text)]
 Question = Annotated[Text, Field(pattern=r"\S", examples=["What is 2 + 3 * 4?"])]
 Steps = Annotated[
     list[Text],
-    # Past the first bad step none is looked at: a body can hold a quarter of a million.
+    # Stops at the first invalid step, since a body can hold a quarter of a million.
     Field(min_length=1, max_length=MOST_STEPS, fail_fast=True, examples=[["3 * 4 = 12.", "2 + 12 = 14."]]),
 ]
 
@@ -44,9 +44,9 @@ class ProbabilitiesRequest(Body):
 
 class StepScores(Body):
     scores: list[float]
-    """One for each step, from 0 to 1."""
+    """The score of each step, from 0 to 1."""
     score: float
-    """Of the whole solution."""
+    """The score of the whole solution."""
     first_error: int
     """The first step under the model's threshold, counted from 0, or -1."""
     ratings: list[int]
@@ -65,14 +65,14 @@ class ScoreReply(StepScores, Named):
 
 class Ranked(StepScores):
     index: int
-    """Its place among the request's candidates."""
+    """The candidate's index in the request."""
 
 
 class RerankReply(Named):
     best: int
     """The index of the candidate with the highest score."""
     ranking: list[Ranked]
-    """The best first."""
+    """The candidates, best first."""
 
 
 class Probabilities(Body):
@@ -92,4 +92,4 @@ class Health(Named):
     status: str
     """`ok`, or `failing` with status 503 when the model cannot score."""
     batches: int
-    """Scored since the server started."""
+    """The number of batches scored since the server started."""

@@ -1,4 +1,4 @@
-"""Loading what is to be served, and following an alias."""
+"""Loading the model to serve, and reloading it when its registry alias moves."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -12,7 +12,7 @@ from prmflow.reward.batcher import Batcher
 from prmflow.serving.host import BATCH_SIZE, TRIAL, Host, ServedModel
 
 RETRY_AFTER_POLLS = 30
-"""A version that failed to load may be gigabytes, so it is not fetched again at every look."""
+"""A version that failed to load may be gigabytes, so it is not fetched again at every poll."""
 
 
 async def load(choice: ModelChoice, registry: Registry | None = None, number: str = "") -> ServedModel:
@@ -30,7 +30,7 @@ async def load(choice: ModelChoice, registry: Registry | None = None, number: st
 
 @asynccontextmanager
 async def open_host(choice: ModelChoice, max_tokens: int, poll_seconds: float) -> AsyncIterator[Host]:
-    """An alias is followed for as long as the block lasts."""
+    """Loads the model. If it is named by an alias, polls the registry for as long as the block lasts."""
     if choice.is_url:
         raise InputError("--model is the URL of another server. Give a folder, a Hub name or models:/NAME@ALIAS.")
     with ExitStack() as stack:

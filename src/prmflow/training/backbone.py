@@ -1,4 +1,4 @@
-"""The network that training starts from, and the checkpoint that it ends in."""
+"""Loading the backbone that training starts from, and exporting the trained checkpoint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
 
 
 def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = False) -> Any:
-    """For fine-tuning: under its own head, or under a new one."""
+    """Loads the backbone for fine-tuning, with its language-model head or a new classification head."""
     check_backbone(params)
     torch.manual_seed(params.seed)
     if as_language_model:
@@ -69,7 +69,7 @@ def _cut(config: Any, layers: int) -> None:
 
 @contextmanager
 def _without_load_report() -> Iterator[None]:
-    """It would warn of the new head and of each layer that was cut, which are both meant."""
+    """Hides transformers' warnings about the new head and the dropped layers, which are both intended."""
     before = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -93,7 +93,7 @@ def export(network: Any, weights: dict[str, Tensor], params: Train, folder: Path
     """Writes a stock checkpoint. `network` may be sharded, so only `weights` is read."""
     # ZeRO makes the parameters views of one buffer, which safetensors would take for tied weights.
     weights = {name: each.to("cpu", copy=True) for name, each in weights.items()}
-    # No loss is computed after the last step, or through the weights that no label reaches.
+    # The loss checks miss the last update, and any weights that no label reaches.
     if spoilt := next((name for name, each in weights.items() if not each.isfinite().all()), None):
         raise InputError(
             f"After training, {spoilt} holds NaN or infinity. Lower the learning rates under train, or check the "
@@ -103,7 +103,7 @@ def export(network: Any, weights: dict[str, Tensor], params: Train, folder: Path
 
 
 def _merge_lora(network: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """peft merges only inside a whole network, and under ZeRO-3 that would mean loading a second one."""
+    """Merges LoRA into the state dict. peft needs a whole network, which under ZeRO-3 means a second copy."""
     from peft.tuners.lora import Linear
 
     for name, layer in network.named_modules():
@@ -118,7 +118,7 @@ def _add_lora(network: Any, rank: int, alpha: int) -> None:
     from peft import LoraConfig, inject_adapter_in_model
     from transformers.pytorch_utils import Conv1D
 
-    # On the body alone, which it freezes. The head is trained in full, and so is in the checkpoint.
+    # Applied to the body only, which it freezes. The head is trained in full.
     body = network.base_model
     layers = [name for name, module in body.named_modules() if isinstance(module, torch.nn.Linear | Conv1D)]
     inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=alpha, target_modules=layers), body)

@@ -1,4 +1,4 @@
-"""Saving a training's state as it goes, and resuming from it. Every rank must make each call."""
+"""Saving training checkpoints and resuming from them. Every rank must make each call."""
 
 import time
 from pathlib import Path
@@ -59,7 +59,7 @@ class Checkpoints:
         self._latest, self._saved_at = step, time.monotonic()
 
     def _losses_up_to(self, step: int) -> list[float]:
-        """Empty for a checkpoint whose saving did not end."""
+        """The losses stored with a checkpoint, or an empty list if it was not saved completely."""
         for file in filter(Path.exists, self._state_files(step)):
             try:
                 losses: list[float] = read_json(file)["losses"]

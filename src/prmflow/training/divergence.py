@@ -1,4 +1,4 @@
-"""Telling a training that has diverged, by its loss beside that of a model which only guesses."""
+"""Detecting diverged training, by comparing its loss with that of a uniform guess."""
 
 import math
 from dataclasses import dataclass
@@ -7,9 +7,9 @@ from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 
 HOPELESS = 100
-"""Times a guess's loss. A step this high has logits near 70 on the wrong side, which no hard batch explains."""
+"""A multiple of a guess's loss. It means logits near 70 on the wrong side, which no hard batch explains."""
 WORSE_THAN_A_GUESS = 1.5
-"""Over a whole epoch. Labels with nothing to learn stay near 1."""
+"""The multiple, over a whole epoch, that earns a warning. Labels with nothing to learn stay near 1."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Divergence:
         return math.log(self.classes)
 
     def check_step(self, step: int, loss: float) -> None:
-        if loss <= HOPELESS * self.guess:  # Which NaN is not.
+        if loss <= HOPELESS * self.guess:  # False for NaN.
             return
         if step == 1:
             raise InputError(

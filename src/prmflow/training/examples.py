@@ -1,4 +1,4 @@
-"""Labelled trees, or worked solutions, as packed rows with targets."""
+"""Turning labelled trees, or reference solutions for SFT, into packed rows with targets."""
 
 import sys
 from array import array
@@ -24,7 +24,7 @@ Marked = tuple[Tokens, list[Mark]]
 
 @dataclass
 class Examples:
-    """Term t has the marks numbered from `t * arity`, all in one bundle."""
+    """A training set. The marks of loss term t are numbered from `t * arity`, and are all in one bundle."""
 
     loss: Loss
     arity: int = 1
@@ -37,7 +37,7 @@ class Examples:
     """What was kept, and what was left out for which reason."""
 
     def add_term(self, target: float, weight: float) -> int:
-        """Returns the number of its first mark."""
+        """Adds a loss term, and returns the number of its first mark."""
         self.targets.append(target)
         self.weights.append(weight)
         return (len(self.targets) - 1) * self.arity
@@ -74,7 +74,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
 
 
 def worked_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
-    """For supervised fine-tuning as a language model: each token of a worked solution, and none of its question."""
+    """Examples for SFT, with a next-token loss on each reference solution and none on its question."""
     examples = Examples(categorical, branching=branching)
     for problem in {tree.problem.id: tree.problem for tree in trees if tree.problem.worked_solution}.values():
         [encoded] = encoder.encode(problem.question, split_after(problem.worked_solution, "\n"))
@@ -105,7 +105,7 @@ def _mark(
 
 
 def _keeping_together(groups: Sequence[list[Marked]], capacity: int, branching: bool) -> list[Bundle]:
-    """A pair's loss needs both its steps in one pass, so siblings are never parted, even to fit `capacity`."""
+    """Packs siblings into one bundle, even past `capacity`, since a pairwise loss needs both in one pass."""
     bundles: list[list[Marked]] = []
     for group in sorted(filter(None, groups), key=lambda group: group[0][0]):
         if bundles and branching and trie_size(tokens for tokens, _ in (*bundles[-1], *group)) <= capacity:

@@ -1,4 +1,4 @@
-"""One rank's part in fine-tuning a backbone with DeepSpeed."""
+"""The DeepSpeed fine-tuning loop that each rank runs."""
 
 import random
 import time
@@ -70,7 +70,7 @@ def fine_tune(job: Job) -> None:
     if leads:
         tokenizer.save_pretrained(job.model)
         if get_objective(params).predicts_success:
-            # Such a score is a chance of ending right, so "low" is relative to how often the policy does.
+            # The score is a probability of success, so the threshold is relative to the policy's success rate.
             scoring = replace(scoring, threshold=fmean(examples.targets, examples.weights) / 2)
         if not job.as_language_model:
             scoring.save(job.model)

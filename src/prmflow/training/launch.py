@@ -32,14 +32,14 @@ class Job(BaseModel):
     model: Path
     scoring: ScoringConfig
     folder: Path
-    """For its checkpoints and its report."""
+    """Holds the job's checkpoints and report."""
     checkpoint_seconds: float
     offload: str = "auto"
     features: Path
     """Where a frozen backbone's features are stored."""
     as_language_model: bool = False
     workspace: Path | None = None
-    """That of `params`, which their JSON leaves out."""
+    """The workspace of `params`, which their JSON leaves out."""
 
     @property
     def report(self) -> Path:
@@ -58,13 +58,13 @@ def train_model(
     state: Path,
     features: Path | None = None,
 ) -> Record:
-    """Trains on `trees` as `GPU` lays them out, and returns the run's `metrics` and its loss `curve`.
+    """Trains on `trees`, saves the model in `folder`, and returns the run's `metrics` and its loss `curve`.
 
-    Until it is done, `state` holds what the same training can resume from, and no other. Features go there
-    too, unless `features` names a place where they stay.
+    Until it is done, `state` holds checkpoints that only an identical run resumes from. A frozen backbone's features go
+    there too, unless `features` names a folder that keeps them.
     """
     params = pinned_backbone(params)
-    # Without the defaults, so that a new parameter strands no checkpoint.
+    # Without the defaults, so that adding a parameter does not invalidate existing checkpoints.
     key = digest(
         params.model_dump(exclude_defaults=True),
         scoring.to_record(),
@@ -105,7 +105,7 @@ def _sft_job(job: Job) -> Job:
 
 
 def _run_sft(job: Job, runtime: Runtime) -> Record:
-    """Supervised fine-tuning on worked solutions, which is not done again unless its result was lost."""
+    """Runs SFT on the reference solutions, unless an intact result is already there."""
     if job.model.exists() and job.report.exists():
         if not (damaged := damaged_file(job.model)):
             with suppress(InputError):

@@ -34,7 +34,7 @@ class Objective:
     aggregation: str | None = None
     """What `evaluate.aggregation: auto` means for this objective. None chooses on validation."""
     predicts_success: bool = False
-    """A score is the probability of ending right, so the threshold for an error follows the policy's accuracy."""
+    """Scores are probabilities of success, so the error threshold follows the policy's accuracy."""
     on_whole_solutions: bool = False
     """Each term is a whole solution, and all of its tokens learn the target."""
 

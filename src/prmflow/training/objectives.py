@@ -38,7 +38,7 @@ def _pairs(tree: Tree, params: Train) -> Iterator[Term]:
             p, q = _value(better, params), _value(worse, params)
             # Rounded, or 0.8 - 0.1 would pass a gap of 0.7.
             if round(p - q, 9) > params.pair_gap and better.node != worse.node:
-                # OmegaPRM's rule is for two steps that can both end right. One that never does loses outright.
+                # OmegaPRM's rule is for two steps that can both succeed. One that never does loses outright.
                 is_soft = params.pair_target == "soft" and q > 0
                 yield Term((better.node, worse.node), (1 + p - q) / 2 if is_soft else 1.0)
 

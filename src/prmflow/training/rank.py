@@ -17,7 +17,7 @@ from prmflow.inference.hardware import keep_freed_memory
 from prmflow.training.launch import Job
 
 PATIENCE = timedelta(hours=2)
-"""The other ranks wait while the first loads or saves a large model, or fits a head. NCCL's default is 10 minutes."""
+"""Long, since ranks wait while rank 0 loads or saves a large model, or fits a head. NCCL's default is 10 minutes."""
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def train(job: Job) -> None:
 
 
 def _memory_advice(job: Job) -> str:
-    """Names only the settings that can still be turned."""
+    """Advice after running out of memory, naming only the settings that are not yet in use."""
     params = job.params
     savings = {
         "turn on train.gradient_checkpointing": not params.gradient_checkpointing,

@@ -10,7 +10,7 @@ from prmflow.training.objective import Objective, Term
 
 
 def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[str]) -> list[Term]:
-    """Adds to `counts` the labels that are left out, and the sources of the rest."""
+    """A tree's loss terms. Also counts in `counts` the dropped labels, and the sources of the rest."""
     # Earlier releases stored adaptive labels with no count.
     labels = _usable(with_visits(tree.labels, tree), params, counts)
     counts.update(f"labels_from.{label.source}" for label in labels)

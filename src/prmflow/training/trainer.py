@@ -1,4 +1,4 @@
-"""One rank's part in training. The same code runs on one CPU process and on many GPUs."""
+"""The optimizer step on DeepSpeed. The same code runs on one CPU process and on many GPUs."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,1 +1,1 @@
-"""What computes a reward model's step probabilities. Each is a `reward.protocol.Backend`."""
+"""Backends that compute a reward model's step probabilities. Each is a `reward.protocol.Backend`."""

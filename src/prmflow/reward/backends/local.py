@@ -1,4 +1,4 @@
-"""transformers, in this process."""
+"""The backend that runs transformers in this process."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 
 class Model(Protocol):
-    """What computes in the calling thread: a network, one with a KV cache, or a head on stored features."""
+    """A synchronous model: a network, a network with a KV cache, or a head on stored features."""
 
     @property
     def scoring(self) -> ScoringConfig: ...
@@ -45,7 +45,7 @@ def load_incremental(
     fast: bool = False,
     cache_bytes: int = CACHE_BYTES,
 ) -> IncrementalScorer:
-    """For searches and annotators, whose solutions grow. `neutral` replaces the model's way of counting that class."""
+    """Loads a scorer with a prefix cache, for searches and annotators. `neutral` overrides the model's setting."""
     network = load_network(source, layout, step_tag, fast=fast)
     prepack(network.module.base_model)
     scoring = replace(network.scoring, neutral=neutral or network.scoring.neutral)

@@ -1,4 +1,4 @@
-"""A `prmflow serve` that runs elsewhere."""
+"""The backend that calls a remote `prmflow serve`."""
 
 import os
 from collections.abc import AsyncIterator, Sequence
@@ -14,7 +14,7 @@ from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 KEY_VARIABLE = "PRMFLOW_API_KEY"
 SOLUTIONS_A_REQUEST = 16
-"""Few enough that long ones stay under the server's limit on a body."""
+"""Small enough that long solutions stay under the server's limit on a request body."""
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=1200)
 
 

@@ -1,4 +1,4 @@
-"""A local model on each of its places, behind one batcher."""
+"""Running a local model on each device of a placement, behind one batcher."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager

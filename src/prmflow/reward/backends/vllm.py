@@ -1,4 +1,4 @@
-"""vLLM's pooling runner, in a server of its own."""
+"""The backend that scores with vLLM's pooling runner, in a server that it starts."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -24,7 +24,7 @@ from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import SCORING_FILE, ScoringConfig, StepProbabilities
 
 POOLING = ["--runner", "pooling", "--pooler-config.task", "token_classify"]
-# The next champion's server starts beside the last one's, so each may take under half of the GPU.
+# A new champion's server starts while the old one still runs, so each gets under half of the GPU.
 GPU_SHARE = ["--gpu-memory-utilization", "0.4"]
 
 
@@ -50,7 +50,7 @@ class VllmBackend:
     async def _logits(self, sequence: Encoded) -> torch.Tensor:
         body = {"input": sequence.tokens, "task": "token_classify", "use_activation": False}
         [answer] = (await self.pool.post("/pooling", body))["data"]
-        # JSON has no NaN, so a server may write null, which NumPy reads as that.
+        # JSON has no NaN, so a server may write null, which NumPy converts to NaN.
         return at_steps(sequence, torch.from_numpy(np.array(answer["data"], np.float32)))
 
 

@@ -1,4 +1,4 @@
-"""A reward model in several processes, one to a GPU. When they end, the GPUs are free again."""
+"""The backend that scores in worker processes, one per GPU. The GPUs are freed when they exit."""
 
 import asyncio
 import io
@@ -45,7 +45,7 @@ class Worker:
                 "A scoring process died. If this machine's memory ran out, lower runtime.processes."
             ) from None
         for line in notes.splitlines():
-            if line not in self._said:  # Every worker would say it.
+            if line not in self._said:  # Every worker would print the same message.
                 self._said.add(line)
                 note(line)
         beat()
@@ -54,7 +54,7 @@ class Worker:
 
 @asynccontextmanager
 async def start_workers(load: Callable[[], Model], placement: Placement) -> AsyncIterator[list[Worker]]:
-    """`load` is pickled, and called in each. All have loaded on return, so a server can then take what is left."""
+    """Starts workers that each call the pickled `load`. Waits for them, so that vLLM sees the memory that is left."""
     ids, spawn, said = visible_ids(), multiprocessing.get_context("spawn"), set[str]()
     threads = max(1, torch.get_num_threads() // len(placement.devices))
     with ExitStack() as stack:
@@ -68,7 +68,7 @@ async def start_workers(load: Callable[[], Model], placement: Placement) -> Asyn
 
 
 _model: Model
-"""In a worker."""
+"""The model of this worker process."""
 
 
 def _begin(visible: str, threads: int) -> None:
@@ -79,7 +79,7 @@ def _begin(visible: str, threads: int) -> None:
 
 
 def _end_with_parent() -> None:
-    """One that was killed would otherwise leave its workers holding the GPUs."""
+    """Exits when the parent does, or a killed parent would leave its workers holding the GPUs."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

@@ -79,7 +79,7 @@ class EmbeddedEngine:
             raise InputError(f"The embedded engine needs full attention over {length} tokens. {USE_VLLM}")
 
     def _refuse_unless_faithful(self, model: Any, preamble: Tokens) -> None:
-        """Some architectures cap or scale their logits in code that this engine goes around."""
+        """Compares logits with the stock model's, since some models cap or scale them in code that is bypassed."""
         reader = self.decoder.reader
         ours = model.get_output_embeddings()(reader.hidden(reader.preamble)[:8]).float()
         stock = model(torch.tensor([preamble[:8]], device=model.device), use_cache=False).logits[0].float()

@@ -1,4 +1,4 @@
-"""The fields that a hosted chat model takes. It tells only by refusing the others."""
+"""Adapting a request to a hosted chat model, which reveals the fields it supports only by refusing others."""
 
 from prmflow.clients.endpoint import RefusedRequestError
 from prmflow.core.errors import InputError
@@ -14,7 +14,7 @@ class ChatFields:
         self._refused: set[str] = set()
 
     def spoken(self, body: Record, request: Request) -> Record:
-        """A refused field is left out only where that changes no sample's meaning."""
+        """The body without refused fields. A field is dropped only if that does not change what is sampled."""
         if "max_tokens" in self._refused:
             body = {NEWER_LIMIT if field == "max_tokens" else field: value for field, value in body.items()}
         return {field: value for field, value in body.items() if field not in self._refused & _spare(request)}

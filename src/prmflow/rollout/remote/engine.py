@@ -24,7 +24,7 @@ from prmflow.rollout.remote.replies import Choice, Reply
 
 POLICY_PARAMETERS = ParameterNames()
 OWN_SERVER_RETRY_SECONDS = 20.0
-"""Nothing restarts a stage's own server but the stage's next try."""
+"""Short, because a server that the stage started is restarted only when the stage is retried."""
 PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 """Left unset, vLLM takes these from the model's generation_config.json."""
 TRIES_FOR_A_SAMPLE = 3
@@ -45,7 +45,7 @@ class RemoteEngine:
         keys: ParameterNames = POLICY_PARAMETERS,
         serving: VllmLayout | None = None,
     ) -> Self:
-        """`serving` lays out the server, if this starts one."""
+        """Connects to `runtime.urls`, or else starts vLLM with the GPU layout in `serving`."""
         async with AsyncExitStack() as resources:
             connector = aiohttp.TCPConnector(limit=0)  # Each endpoint has limits of its own.
             session = await resources.enter_async_context(aiohttp.ClientSession(connector=connector))
@@ -78,8 +78,7 @@ class RemoteEngine:
         await self._resources.aclose()
 
     async def _told_apart(self, request: Request, index: int, completion: Completion) -> Completion:
-        """From a server that names no stop, a blank sample is the model's end or a blank line. Without the stop it
-        shows which."""
+        """Tells end-of-text from a blank line, on a server with no `stop_reason`, by resampling with no stop string."""
         if completion.finish != "end_token":
             return completion
         unstopped = replace(request, n=1, seed=request.seed + index, stop=())

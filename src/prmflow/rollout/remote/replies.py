@@ -42,7 +42,7 @@ class Choice(BaseModel):
     message: Message | None = None
     token_ids: list[int] | None = None
     stop_reason: str | int | None = None
-    """Only vLLM has it: the string that matched, and null or a token id where the model ended by itself."""
+    """vLLM only: the stop string that matched, or null or a token id if the model ended by itself."""
 
     @property
     def written(self) -> str:
@@ -50,7 +50,7 @@ class Choice(BaseModel):
 
     @property
     def fault(self) -> str | None:
-        """Why this is not the policy's work, if it is not."""
+        """Why the server gave no real sample, or None if it did."""
         if self.finish_reason == "content_filter":
             return "the server's content_filter stopped it"
         is_silent = self.finish_reason == "stop" and self.message and not self.message.answer.strip()
@@ -92,7 +92,7 @@ class Reply(BaseModel):
             return len(choice.token_ids)
         if choice.finish_reason == "length":
             return request.max_tokens
-        if self.usage and self.usage.completion_tokens is not None:  # It is the whole reply's.
+        if self.usage and self.usage.completion_tokens is not None:  # The usage covers all choices.
             return max(round(self.usage.completion_tokens / len(self.choices)), 1)
         _warn_of_no_usage()
         return 1 + len(choice.written) // CHARACTERS_A_TOKEN

@@ -1,1 +1,1 @@
-"""Training on a frozen backbone: one forward pass for each tree, and a linear head on what it stores."""
+"""Training a linear head on a frozen backbone's stored features, with one forward pass per tree."""

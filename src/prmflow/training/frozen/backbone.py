@@ -29,13 +29,13 @@ class FrozenBackbone:
 
     @torch.inference_mode()
     def features(self, steps: Sequence[Encoded]) -> Tensor:
-        """[steps, spans, layers, hidden size]. The spans are a step's last token, and those that it is read at."""
+        """[steps, spans, layers, hidden size]. The spans are a step's last token, then its pooled spans."""
         spans = [(each.tokens, [(own := each.spans(*each.ends))[0][-1:], *own]) for each in steps]
         means = span_means(self._network, spans, self._hidden_states, PASS_TOKENS)
         return means.view(len(steps), len(spans[0][1]), len(self._layers), -1)
 
     def _hidden_states(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
-        """Each layer's as a model that is cut there gives them: after the final norm."""
+        """The chosen layers' hidden states after the final norm, as a model truncated there would give them."""
         output = self._body(**inputs, output_hidden_states=True)
         earlier = [self._norm(output.hidden_states[layer]) for layer in self._layers[:-1]]
         return torch.cat([*earlier, output.last_hidden_state], 2).flatten(0, 1)[places]

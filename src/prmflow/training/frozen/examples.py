@@ -1,4 +1,4 @@
-"""Labelled trees as rows of features: the terms of the loss, and the solutions that judge a head."""
+"""The training set of a linear head: the loss terms, and the labelled solutions that evaluate the head."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -29,15 +29,15 @@ class LabelledRows(NamedTuple):
     rows: list[int]
     has_error: bool
     is_located: bool
-    """Whether the error is known to be in the last row. One wrong ending says only that it is in some row."""
+    """Whether the error is known to be in the last row. A wrong outcome says only that it is in some row."""
     is_made_up: bool
-    """Whether it is a worked solution or a mutant of one, and so nothing that a model wrote."""
+    """Whether it is a reference solution or a mutant of one, and so not written by a model."""
 
 
 @dataclass(frozen=True)
 class Examples:
     steps: dict[str, list[Encoded]]
-    """A row for each, in this order."""
+    """Each problem's steps. Each step is one row of features, in this order."""
     folds: Tensor  # [rows]
     sources: Tensor  # [rows]
     terms: Tensor  # [terms, steps in a term], of rows
@@ -55,7 +55,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
     solutions: list[tuple[list[Step], bool, bool, bool]] = []
 
     def add(tree: Tree, nodes: Iterable[Node]) -> str | None:
-        """Adds all the steps, or none and says why."""
+        """Adds all the steps, or adds none and returns the reason."""
         known = encoded.get(tree.problem.id, {})
         new = {node: known.get(node) or encoder.last_step(tree.problem.question, node) for node in nodes}
         if not all(new.values()):

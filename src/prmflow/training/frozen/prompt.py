@@ -1,4 +1,4 @@
-"""The prompt under which a frozen backbone reads a solution. Its weights cannot learn the task, so it is told."""
+"""The prompt for a frozen backbone, which must be told the task since its weights cannot learn it."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ REPLY, MESSAGE = "<a reply>", "<the message>"
 
 
 def prompt_for(tokenizer: Any, question: str) -> Prompt:
-    """The solution stands in a user's turn, which the question ends."""
+    """Puts the solution in a user turn that ends with `question`."""
     opening, closing = _user_turn(tokenizer) if tokenizer.chat_template else ("", "\nAnswer:")
     return Prompt(opening + TASK, BEFORE_STEPS, f"\n{question}{closing}")
 
 
 def _user_turn(tokenizer: Any) -> tuple[str, str]:
-    """That of a second turn. Before the first comes a system prompt, which costs tokens and may hold a date."""
+    """The template around a second user turn. The first has a system prompt, which costs tokens and may be dated."""
     turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": REPLY}]
     turns.append({"role": "user", "content": MESSAGE})
     text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, enable_thinking=False)

@@ -17,7 +17,7 @@ BIAS_SCALE = 5.0
 class DesignMatrix:
     """Standardised features, and a constant in the last column.
 
-    vLLM loads no bias for some backbones. So the constant is the mix of features that varies least, and all is linear.
+    vLLM loads no bias for some backbones, so the bias rides on the combination of features that varies least.
     """
 
     def __init__(self, features: Tensor) -> None:
@@ -32,7 +32,7 @@ class DesignMatrix:
         self.rows = torch.cat([scaled - constant * self._means, constant], 1)
 
     def on_features(self, heads: Tensor) -> Tensor:
-        """Weights that give on the raw features what `heads` give on `rows`."""
+        """Converts `heads`, which apply to `rows`, into equivalent weights on the raw features."""
         weights, bias = heads[..., :-1], heads[..., -1]
         on_features: Tensor = (weights + (bias - weights @ self._means)[..., None] * self._constant) / self._scales
         return on_features
@@ -41,12 +41,12 @@ class DesignMatrix:
 def fit(
     rows: Tensor, examples: Examples, shares: Tensor, penalties: Sequence[float], loss: Loss, classes: int
 ) -> tuple[Tensor, list[float]]:
-    """A head for each column of `shares`, which weighs the terms, under each L2 penalty.
+    """Fits a head for each column of term weights in `shares`, under each L2 penalty.
 
-    Returns them as [columns, penalties, classes, row width], and their summed objective as it fell.
+    Returns the heads as [columns, penalties, classes, row width], and the curve of their summed objective.
     """
     shares, penalty = shares / shares.sum(0).clamp(min=1e-12), torch.tensor(penalties)[:, None, None]
-    # Heads with large and small penalties converge together only if they are scaled to a like curvature.
+    # Heads with large and small penalties converge together only if they are scaled to similar curvature.
     scales = (penalty + 0.3).rsqrt().repeat(1, 1, rows.shape[1])
     scales[..., -1] = BIAS_SCALE
     unscaled = torch.zeros(shares.shape[1], len(penalties), classes, rows.shape[1], requires_grad=True)
@@ -66,14 +66,14 @@ def logits_of(rows: Tensor, heads: Tensor) -> Tensor:
 
 
 def term_losses(logits: Tensor, examples: Examples, loss: Loss) -> Tensor:
-    """From [rows, ..., classes] to [terms, ...]."""
+    """Maps logits [rows, ..., classes] to losses [terms, ...]."""
     own = logits[examples.terms].movedim(1, -2)
     shape = own.shape[:-2]
     return loss(own.flatten(0, -3), examples.targets.repeat_interleave(shape[1:].numel())).view(shape)
 
 
 def minimise(objective: Callable[[], Tensor], parameters: list[Tensor]) -> list[float]:
-    """The objectives are convex and smooth, so L-BFGS needs no learning rate. Returns the best value at each try."""
+    """Runs L-BFGS, which suits these smooth convex objectives. Returns the best value after each evaluation."""
     optimizer = torch.optim.LBFGS(parameters, max_iter=ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
     curve: list[float] = []
 

@@ -1,4 +1,4 @@
-"""Scores from stored features: those of the exported checkpoint, with no second pass for any step."""
+"""Scoring from stored features. It matches the exported checkpoint, without a second forward pass."""
 
 from collections import defaultdict
 from collections.abc import Iterable

@@ -40,7 +40,7 @@ class _Candidate:
     penalty: float
     auc: float
     logits: Tensor
-    """[rows, classes], each by the head that did not learn from its problem."""
+    """Out-of-fold logits, [rows, classes]."""
 
 
 def fit_head(store: FeatureStore, examples: Examples, params: Train) -> FittedHead:
@@ -82,8 +82,10 @@ def _scores(logits: Tensor, scoring: ScoringConfig) -> Tensor:
 
 
 def _auc(scores: Tensor, examples: Examples) -> float:
-    """Within each source, where telling the sources apart earns nothing. A solution whose error could be in any step
-    counts by its lowest score."""
+    """Step AUC, averaged over sources so that telling the sources apart earns nothing.
+
+    A solution whose error could be in any step counts by its lowest score.
+    """
     steps: dict[int, dict[int, tuple[float, bool]]] = {}
     own, sources = scores.tolist(), examples.sources.tolist()
     for rows, has_error, is_located, _ in examples.solutions:
@@ -99,12 +101,12 @@ def _auc(scores: Tensor, examples: Examples) -> float:
 
 
 def _calibration(logits: Tensor, examples: Examples, loss: Loss) -> tuple[Tensor, Tensor]:
-    """The penalty that ranks best leaves a head too unsure. This is Platt's scaling, on logits of unseen problems."""
+    """Platt scaling on out-of-fold logits, since the penalty that ranks best leaves a head underconfident."""
     log_scale, shift = torch.zeros((), requires_grad=True), torch.zeros(logits.shape[1], requires_grad=True)
 
     def objective() -> Tensor:
         losses = term_losses(logits * log_scale.exp() + shift, examples, loss)
-        # Labels that can be told apart without fail would drive the scale up for ever.
+        # Regularised, since perfectly separable labels would drive the scale to infinity.
         return (
             (losses * examples.weights).sum() + log_scale.square() + shift.square().sum() / 10
         ) / examples.weights.sum()

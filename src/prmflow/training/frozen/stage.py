@@ -1,4 +1,4 @@
-"""One rank's part in training on a frozen backbone. The ranks share the forward pass, and the first fits the head."""
+"""What each rank runs to train on a frozen backbone. All compute features, and rank 0 fits the head."""
 
 from itertools import chain, islice
 

@@ -1,4 +1,4 @@
-"""A frozen backbone's features, stored in a file for each problem, so that no step is read twice."""
+"""The cache of a frozen backbone's features, one file per problem, so that no step is computed twice."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -64,7 +64,7 @@ class FeatureStore:
         self.__dict__.pop("_backbone", None)
 
     def fill(self, steps: Steps, title: str | None = None) -> None:
-        """Reads what is not stored. Problems share a pass, and each is saved as soon as its pass ends."""
+        """Computes the missing features. Problems share a forward pass, and are saved as soon as it ends."""
         missing = {problem: own for problem in steps if (own := self._missing(problem, steps[problem]))}
         sizes = {problem: trie_size(each.tokens for each in own) for problem, own in missing.items()}
         with Progress(title or "", sum(sizes.values()), "tokens", quiet=not title) as progress:
@@ -114,7 +114,7 @@ class FeatureStore:
 
 
 def read_out(features: Tensor, readout: str, layer: int) -> Tensor:
-    """[steps, hidden size] in fp32. `layer` counts among the stored ones."""
+    """Features as [steps, hidden size] in fp32. `layer` is an index into the stored layers."""
     return features[:, READOUTS[readout], layer].float().mean(1)
 
 

@@ -1,4 +1,4 @@
-"""A first-error threshold that holds on other data, and the weights of labels that this needs."""
+"""Choosing a first-error threshold that transfers to other data, and reweighting labels to that end."""
 
 from dataclasses import replace
 
@@ -8,12 +8,12 @@ from torch import Tensor
 from prmflow.training.frozen.examples import Examples, LabelledRows
 
 MOST_FACTOR = 4
-"""A source's few wrong steps must not come to outweigh all others."""
+"""Caps the reweighting, so that a source's few wrong steps cannot outweigh all others."""
 CUTS = torch.linspace(-6, 6, 241)
 DRIFT = 0.3
 """The scale, in logits, of the shift that scores are expected to have on other data."""
 FEWEST_REAL = 30
-"""With fewer real solutions than this, wrong or sound, their own threshold would be noise."""
+"""With fewer model-written solutions than this, wrong or correct, their own threshold would be noise."""
 
 
 def at_equal_error_rates(examples: Examples) -> Examples:
@@ -32,7 +32,7 @@ def at_equal_error_rates(examples: Examples) -> Examples:
 
 
 def steady_threshold(scores: Tensor, examples: Examples) -> float:
-    """The cut with the best F1 when scores drift. The best cut for the scores as they are is a spike among many."""
+    """The threshold with the best expected F1 under drift. The best one without drift is a noisy spike."""
     logits, found, cleared = scores.logit(1e-6), [], []
     for rows, has_error, is_located, _ in _real_if_enough(examples.solutions):
         own = logits[rows]
@@ -50,7 +50,7 @@ def steady_threshold(scores: Tensor, examples: Examples) -> float:
 
 
 def _real_if_enough(solutions: list[LabelledRows]) -> list[LabelledRows]:
-    """Planted errors teach a head much. But they are plainer than real ones, and a cut that suits them misses those."""
+    """Leaves out mutants if it can: their errors are easier than real ones, so their threshold would miss those."""
     real = [each for each in solutions if not each.is_made_up]
     wrong = sum(each.has_error for each in real)
     return real if min(wrong, len(real) - wrong) >= FEWEST_REAL else solutions
