@@ -1,4 +1,4 @@
-"""Lists and objects that were printed into a cell, as pandas does when it saves a table."""
+"""Parsing lists and objects that were printed into a cell, as pandas does when it saves a table."""
 
 import ast
 import json
@@ -19,7 +19,7 @@ OPENS_A_LIST = re.compile(r"""\[\s*['"]""")
 
 
 def unpacked(cell: object) -> Any:
-    """From JSON, or as Python or NumPy print it. Anything else comes back as it is."""
+    """Parses a cell that holds JSON, or a Python or NumPy repr. Anything else is returned unchanged."""
     if not isinstance(cell, str) or len(cell) > LONGEST_LIST or not cell.lstrip().startswith(("[", "{")):
         return cell
     with suppress(ValueError, RecursionError):
@@ -34,7 +34,7 @@ def unpacked(cell: object) -> Any:
 
 
 def unpacked_fields(row: Row) -> dict[str, Any]:
-    """Under plain names. Only some columns are unpacked, since the answer `[1, 2]` is an interval."""
+    """The row's fields under normalised names. Only some are parsed, since the answer `[1, 2]` is an interval."""
     fields = plain_fields(row)
     for name in fields.keys() & {*LIST_NAMES, *OBJECT_NAMES, *TEXT_LIST_NAMES}:
         if isinstance(fields[name], str) and _belongs_in(name, value := unpacked(fields[name])):

@@ -21,7 +21,7 @@ CONVENTIONS = ("index_from_0", "index_from_1", "text")
 
 
 def take_choices(fields: dict[str, Any]) -> list[str]:
-    """From one column, or from the columns A, B and so on. Empty for any other problem."""
+    """Pops the choices from one column, or from the columns A, B and so on. Empty if there are none."""
     if given := fields.pop("choices", None) or fields.pop("options", None):
         return _choice_texts(given)
     for series in (each for each in COLUMN_SERIES if each[0] in fields):

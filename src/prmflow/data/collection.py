@@ -1,4 +1,4 @@
-"""All that the data folder and the Hub data sets hold: problems once each, and step labels."""
+"""Collecting deduplicated problems and step labels from the data folder and the Hub data sets."""
 
 import re
 from collections import defaultdict
@@ -30,7 +30,7 @@ class SourceRow(NamedTuple):
     problem: Problem
     where: str
     place: int
-    """Among all usable rows."""
+    """The row's index among all usable rows."""
     in_test_split: bool
 
 
@@ -71,7 +71,7 @@ def collect(params: Prepare, domain: ProblemReader) -> Collection:
 
 
 def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
-    """Labels alone give nothing to rerank. Their own problems serve if they have answers, or else built-in ones."""
+    """If the data has no problems, uses those of the step labels that have answers, or else the built-in ones."""
     if collection.problems:
         return
     known = [tree.problem for tree in merged(collection.labelled) if tree.problem.answer]

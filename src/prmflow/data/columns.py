@@ -29,7 +29,7 @@ NO_VALUE = re.compile(r"(?i)nan|null|n/a|tbd|todo|[-?\N{EN DASH}\N{EM DASH}]+|#[
 
 
 class MissingColumnError(InputError):
-    """A fault of the row if other rows have the column, and else of the file."""
+    """A column is missing. Only the row is skipped if other rows have it; otherwise the file is refused."""
 
     def __init__(self, message: str, role: str) -> None:
         super().__init__(message)
@@ -53,7 +53,7 @@ def flat_row(row: Row) -> Row:
 
 
 def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
-    """Those of the question, the answer and logged solutions. The last two may be empty, but not both."""
+    """The columns of the question, the answer and logged solutions. One of the last two may be empty."""
     present = set(map(normalize_name, row.fields))
     has_tests = "tests" in present and "assert" in str(plain_fields(row)["tests"])
     if not params.answer_column and (has_tests or not present.isdisjoint(("test_list", "entry_point"))):
@@ -73,7 +73,7 @@ def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
 
 
 def to_problem(row: Row, params: Prepare, grader: Grader) -> Problem:
-    """`row` is flat, and `params.choice_answer` is settled."""
+    """Converts a row from `flat_row` to a problem. `params.choice_answer` must already be resolved."""
     fields = dict(row.fields)
     question_column, answer_column, response_column = find_columns(row, params)
     question = _question(fields, question_column)

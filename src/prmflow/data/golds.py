@@ -1,4 +1,4 @@
-"""Whether a source's gold answers can be trusted. With wrong ones, every label that follows is wrong."""
+"""Checking a source's gold answers, since wrong ones would make every label wrong."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,7 +15,7 @@ from prmflow.data.rows import GOLD_NAMES, Row, UnusableRowError
 ROWS_CHECKED = 1000
 FEW_WORDS = 3
 PERHAPS_GOLD = ("label", "solution")
-"""These often hold something else: a topic, a verdict, a worked solution."""
+"""Columns that may hold the gold answer, but often hold a topic, a verdict or a worked solution."""
 FLAGS = {"0", "1", "-1", "0.0", "1.0", "true", "false"}
 MOSTLY = 0.8
 NO_FINAL_ANSWER = "a solution that states no final answer"
@@ -24,7 +24,7 @@ Found = Sequence[tuple[Problem, Row]]
 
 
 def stated_gold(text: str, column: str, grader: Grader) -> str | None:
-    """The final answer of a worked solution that stands in an answer's place. None if `text` is an answer itself."""
+    """Extracts the final answer if the answer column holds a worked solution. None if `text` is already one."""
     if stated := grader.extract(text):
         return stated
     is_long = column in ("solution", "output") and len(text.split()) > FEW_WORDS
@@ -34,7 +34,7 @@ def stated_gold(text: str, column: str, grader: Grader) -> str | None:
 
 
 def with_convention(rows: Sequence[Row], params: Prepare) -> Prepare:
-    """With `choice_answer` settled for these rows."""
+    """`params` with `choice_answer: auto` resolved for these rows."""
     if params.choice_answer != "auto":
         return params
     cases = []
@@ -46,7 +46,7 @@ def with_convention(rows: Sequence[Row], params: Prepare) -> Prepare:
 
 
 def refuse_rivals(found: Found, params: Prepare, grader: Grader) -> None:
-    """In a model's logged outputs, `answer` is often the model's own, and the gold stands beside it."""
+    """Raises if another column could be the gold answer and disagrees. In logs, `answer` is often the model's own."""
     for name in () if params.answer_column else (*GOLD_NAMES, *PERHAPS_GOLD):
         both = [(problem, row) for problem, row in found if problem.answer and _has_rival(problem, row, name)]
         pairs = _answers_in(name, both[:: len(both) // ROWS_CHECKED + 1], params, grader)
@@ -66,7 +66,7 @@ def refuse_rivals(found: Found, params: Prepare, grader: Grader) -> None:
 
 
 def warn_of_contradictions(found: Found, grader: Grader) -> None:
-    """Answers that a script cut out of solutions may be mangled. The answer column still has the last word."""
+    """Warns if answers disagree with their solutions, as when a script mangled them. The answer column still wins."""
     solved = [
         (each, row) for each, row in found if each.answer and each.worked_solution and "choices" not in each.extra
     ]
@@ -84,7 +84,7 @@ def warn_of_contradictions(found: Found, grader: Grader) -> None:
 
 
 def _has_rival(problem: Problem, row: Row, name: str) -> bool:
-    """The column that was taken is not among a problem's others."""
+    """Whether the unused column `name` holds something that could be the answer."""
     cell = row.fields.get(name) if name in problem.extra else None
     return cell not in (None, "") and (name in GOLD_NAMES or len(str(cell).split()) <= 3)
 

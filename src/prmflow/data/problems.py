@@ -1,4 +1,4 @@
-"""One source's rows as problems. Each row gives a problem, or is listed with the reason why not."""
+"""Converting one source's rows to problems. A row that cannot be used is listed with the reason."""
 
 from collections.abc import Callable, Iterable
 from functools import partial

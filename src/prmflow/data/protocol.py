@@ -1,4 +1,4 @@
-"""What reading data asks of a domain. `domains.domain.Domain` explains each member."""
+"""The parts of a domain that reading data needs. `domains.domain.Domain` explains each member."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Protocol

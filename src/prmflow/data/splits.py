@@ -41,7 +41,7 @@ class _Pool:
         return self._kept.get(split, self._all[split][: getattr(self._params.limit, split)])
 
     def limit_steps(self, trees: Iterable[Tree], most: int) -> None:
-        """Sources differ in size and in length, and the largest would otherwise use up the training time."""
+        """Caps each source's training steps, since the largest would otherwise use up the training time."""
         steps, self._kept["train"] = Counter[str](), []
         for tree in sorted(merged(_trees_of(trees, self._all["train"])), key=lambda tree: tree.problem.id):
             if steps[tree.source] < most:
@@ -109,7 +109,7 @@ def split(collection: Collection, params: Prepare) -> Splits:
 
 
 def _require_enough(own: _Pool, imported: _Pool, own_test_split: int) -> None:
-    """Step labels can stand in for problems, to train on and to be judged on."""
+    """Raises if a split is too small. Imported step labels can replace problems in training and validation."""
     if imported["train"] and len(imported["validation"]) >= MIN_PROBLEMS["validation"]:
         return
     pool = own if own.total else imported

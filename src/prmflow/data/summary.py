@@ -36,7 +36,7 @@ class TrainingData:
 
 
 def summarise(collection: Collection, splits: Splits, data_folder: str) -> Record:
-    """Tells the user, and returns the stage's metrics."""
+    """Prints a summary of the data, and returns the prepare stage's metrics."""
     counts = {
         "problems": {name: len(problems) for name, problems in splits.problems.items()},
         "logged_solutions": {

@@ -1,4 +1,4 @@
-"""CSV, TSV and xlsx: finding the header among what people put around it."""
+"""Reading CSV, TSV and xlsx, including finding the header below any titles and notes."""
 
 import csv
 import datetime

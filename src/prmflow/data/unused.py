@@ -1,4 +1,4 @@
-"""Columns that prmflow does not read. Step labels under other names would be lost among them."""
+"""Noticing columns that prmflow does not read, in case they hold step labels under other names."""
 
 import re
 from collections.abc import Iterable

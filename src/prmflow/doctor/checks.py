@@ -51,7 +51,7 @@ class Doctor:
         self._workspace, self._params = workspace, params
         self.splits: Splits | None = None
         self.server_speed: float | None = None
-        """Tokens a second, where the policy is behind URLs."""
+        """The measured tokens per second, if the policy is served at `runtime.urls`."""
 
     def findings(self) -> Iterator[Finding]:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
@@ -131,7 +131,7 @@ class Doctor:
         return str(remote.public_part(options)["url"])
 
     async def _trial(self) -> str:
-        """A burst of real requests, as large as a run would keep in progress. Nothing of it is stored."""
+        """Sends as many real requests as a run would have in flight, and stores none of them."""
         runtime = self._params.runtime.model_copy(update={"retry_seconds": 3.0, "request_seconds": TRIAL_SECONDS})
         problems = (
             self.splits.problems["validation"][: runtime.concurrency] if self.splits else [Problem("2 + 3?", "5")]

@@ -33,7 +33,7 @@ from prmflow.training.launch import train_model
 
 PROBLEMS_A_RANK, SAMPLES, EPOCHS = 8, 4, 4
 TOLERANCE = {torch.float32: 0.001, torch.bfloat16: 0.05}
-"""The share of a result by which rounding may move it."""
+"""The relative error that rounding may cause."""
 SCORE_TOLERANCE = 0.05
 
 
@@ -52,7 +52,7 @@ class SelfTest:
         )
 
     def attention(self) -> str:
-        """Outputs and gradients over a random tree, against those of each of its paths alone."""
+        """Compares tree attention's outputs and gradients on a random tree with those of each path run alone."""
         dtype, paths = torch.bfloat16 if has_bf16() else torch.float32, _random_paths()
         ours, plain = (self._classifier(dtype) for _ in range(2))
         rows = pack([(path, [(len(path) - 1, number)]) for number, path in enumerate(paths)], 4096, branching=True)
@@ -89,7 +89,7 @@ class SelfTest:
 
     @asynccontextmanager
     async def side_by_side(self) -> AsyncIterator[tuple[Policy, Scorer | None]]:
-        """As a search has them. There is no scorer where training left no model."""
+        """Opens the policy and the scorer together, as a search does. The scorer is None if training failed."""
         if not self._model.exists():
             async with open_sampler(self._params) as policy:
                 yield policy, None
@@ -134,7 +134,7 @@ class SelfTest:
 
 
 def _random_paths() -> list[tuple[int, ...]]:
-    """Each branches off an earlier one. Together they are longer than a run of tree attention on any device."""
+    """The paths of a random tree, which is longer than one run of tree attention on any device."""
     rng, paths = random.Random(0), [tuple[int, ...]()]
     for _ in range(24):
         parent = rng.choice(paths)

@@ -14,7 +14,7 @@ LAYERS, CONTEXT = 2, 131_072
 
 
 def save_tiny_model(folder: Path) -> None:
-    """Each byte is a token."""
+    """Saves a tiny random Llama with a byte-level tokenizer."""
     names = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

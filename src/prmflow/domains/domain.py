@@ -1,4 +1,4 @@
-"""What a domain is. `domain` in params.yaml names one."""
+"""The base class of a domain, which owns prompts, grading, mutation and reading data."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -21,13 +21,13 @@ from prmflow.domains.prompt import Prompt
 
 
 class Domain(ABC):
-    """A new one needs `extract` and `grade`. The rest suits any problem that ends in a short answer.
+    """A subclass needs `extract` and `grade`. The defaults suit any problem that ends in a short answer.
 
     Its methods may block, and are called from any thread.
     """
 
     name = ""
-    """As params.yaml gives it. Stored samples are kept under it."""
+    """The domain's name in params.yaml. It is part of the key of stored samples."""
     instruction = "Reason step by step, and end with your final answer."
     """Follows the question in a chat prompt."""
     examples: Sequence[tuple[str, Sequence[str]]] = ()
@@ -35,9 +35,9 @@ class Domain(ABC):
     thought_examples: Sequence[tuple[str, Sequence[tuple[str, str]]]] = ()
     """The same, with each step as a thought and an expression. Only `thought_expression` steps need them."""
     example_question = "Your question"
-    """For the `prmflow solve` that a run suggests."""
+    """Shown in the `prmflow solve` command that a run suggests at its end."""
     is_preformatted = False
-    """The solution is itself the answer, and its white space matters: the model reads it, and the report keeps it."""
+    """The solution itself is the answer, and its white space is kept for the model and in the report."""
     grades_mutants = False
     """Mutants are run and not presumed wrong. One that passes is neutral, and held-out references are mutated too."""
 
@@ -68,15 +68,15 @@ class Domain(ABC):
         """Whether `answer` is right, or None if the check timed out."""
 
     def same(self, a: str, b: str) -> bool:
-        """Whether two answers vote together. It is asked of every pair of a problem's distinct answers."""
+        """Whether two answers count as one in a vote. Called for every pair of a problem's distinct answers."""
         return bool(self.grade(a, b))
 
     def answer_of(self, problem: Problem, steps: Node) -> str | None:
-        """What is graded of a finished solution."""
+        """The part of a finished solution that is graded."""
         return answer_or_choice(problem, steps, self)
 
     def row_check(self, row: Row) -> Callable[[], Record]:
-        """For `prmflow grade`: refuses a bad row at once, and returns the work of grading a good one."""
+        """For `prmflow grade`: validates a row at once, and returns a function that grades it."""
         return response_check(row, self)
 
     # Mutation
@@ -104,7 +104,7 @@ class Domain(ABC):
         read_sources([rows], params, self, name)
 
     def gold_in(self, text: str, column: str) -> str | None:
-        """The final answer of a worked solution in the answer's column. None if `text` is an answer as it stands."""
+        """Extracts the final answer if the answer column holds a worked solution. None if `text` is already one."""
         return stated_gold(text, column, self)
 
     def is_gold(self, answer: str) -> bool:
@@ -115,5 +115,5 @@ class Domain(ABC):
         return bool(self.grade(a, b))
 
     def complete(self, collection: Collection, params: Prepare) -> None:
-        """Has the last word on the problems, once all files are read."""
+        """Adjusts the collected problems in place, after all files are read."""
         add_problems_to_sample(collection, params)

@@ -1,4 +1,4 @@
-"""Turning an engine's completions into steps: as the model writes them, or as thoughts and expressions by turns."""
+"""Turning an engine's completions into steps, either as written or as alternating thoughts and expressions."""
 
 import asyncio
 from dataclasses import replace
@@ -89,7 +89,7 @@ class StepGenerator:
 
 
 class ThoughtExpressionGenerator(StepGenerator):
-    """Ma et al.'s two roles: one says what to do next, and the other does it."""
+    """The two roles of Ma et al. (2024): a thought says what to do next, and an expression does it."""
 
     async def generate(self, problem: Problem, start: Node, visits: range, one_step: bool) -> list[Generation]:
         requests = (self._request(problem, start, range(visit, visit + 1), one_step) for visit in visits)

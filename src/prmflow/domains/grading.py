@@ -23,12 +23,12 @@ LETTER = re.compile(r"(?:\\text\w*\{)?(?i:option |choice )?\(?([A-Z])(?:[).:](?:
 
 
 def stated_answer(steps: Sequence[str], domain: "Domain") -> str | None:
-    """An answer inside `<think>` text is a musing, and does not count."""
+    """The solution's final answer. One inside `<think>` text does not count."""
     return domain.extract(after_thinking("".join(steps)))
 
 
 def graded(problem: Problem, rollout: Rollout, domain: "Domain") -> Rollout:
-    """May block."""
+    """The rollout with its answer and verdict filled in. May block."""
     if rollout.end != "finished":
         return rollout
     answer = domain.answer_of(problem, rollout.path)
@@ -68,7 +68,7 @@ def _as_letter(answer: str, choices: Sequence[str], domain: "Domain") -> str:
 
 
 class GraderTimeouts:
-    """A time-out is no verdict. Many of them would leave only the easy answers labelled."""
+    """Stops the stage after many grader timeouts, which would leave only the easy answers labelled."""
 
     def __init__(self, most_share: float) -> None:
         self.most_share, self._graded, self.count = most_share, 0, 0

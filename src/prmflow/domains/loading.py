@@ -1,4 +1,4 @@
-"""Making the domain that params.yaml names."""
+"""Loading the domain that params.yaml names."""
 
 from typing import Any
 

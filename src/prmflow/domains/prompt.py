@@ -35,13 +35,13 @@ class Prompt:
 
     @property
     def stop(self) -> tuple[str, ...]:
-        """A chat model ends its turn. After worked examples, a model would go on to invent the next problem."""
+        """Stop strings. A chat model needs none, but a few-shot one would go on to invent the next problem."""
         if self.is_chat:
             return ()
         return (NEXT_PROBLEM,) if self._policy.steps == "paragraph" else (NEXT_PROBLEM, "\n\n")
 
     def generator(self, complete: Complete) -> StepGenerator:
-        """What samples steps under this prompt."""
+        """The generator that samples steps under this prompt."""
         kind = ThoughtExpressionGenerator if self._policy.steps == "thought_expression" else StepGenerator
         return kind(self._policy, self, complete)
 
@@ -56,7 +56,7 @@ class Prompt:
         return self._frame[2]
 
     def render(self, question: str, start: Node, role: Role = "thought") -> str:
-        """Ends inside the solution, right after `start`, so that the model carries on from there."""
+        """The prompt, ending inside the solution right after `start`, so that the model continues from there."""
         instruction = self._policy.thought_prompt if role == "thought" else self._policy.expression_prompt
         before, after, opening = (part.replace(ROLE, instruction) for part in self._frame)
         return before + question + after + ("".join(start) or opening)

@@ -34,7 +34,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, Scaling], Tensor]
 
 @contextmanager
 def without_cudnn() -> Iterator[None]:
-    """On Hopper and later torch prefers cuDNN, which compiles a plan for each new shape. Nearly all of ours are new."""
+    """Turns off cuDNN attention, torch's default from Hopper on, which compiles a plan for each new shape."""
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         yield
 

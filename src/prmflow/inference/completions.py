@@ -19,13 +19,13 @@ class Request:
     top_p: float
     stop: tuple[str, ...]
     family: str
-    """Requests of one family share prefixes, so they go to the same cache."""
+    """The key for routing and caching, usually the problem's id. Requests with the same one share prefixes."""
     is_message: bool = False
     """The prompt is a user's message to a chat API, and not a text to continue."""
     bare_prompt: str = ""
-    """What the prompt would be with no steps in it."""
+    """The prompt without any steps, to check whether the question alone fits the context."""
     any_temperature: bool = False
-    """Whether the model's own temperature will do, if it takes no other."""
+    """Whether the model's default temperature is acceptable, if it refuses any other."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""The GPUs of this machine, or of one that is only named."""
+"""Detecting this machine's GPUs, or describing others by a name such as 8x80GB."""
 
 import os
 import re
@@ -16,7 +16,7 @@ from prmflow.core.errors import InputError
 
 GB = 10**9
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))
-"""Of NVIDIA, AMD, and Windows' Linux."""
+"""The device files of NVIDIA, AMD and WSL."""
 NAMED = re.compile(r"(?i)([1-9]\d{0,2}) ?x ?([1-9]\d{0,3}(?:\.\d+)?) ?Gi?B?")
 
 
@@ -24,9 +24,9 @@ NAMED = re.compile(r"(?i)([1-9]\d{0,2}) ?x ?([1-9]\d{0,3}(?:\.\d+)?) ?Gi?B?")
 class Gpus:
     count: int = 0
     memory: int = 0
-    """Bytes of the smallest GPU."""
+    """The memory of the smallest GPU, in bytes."""
     host_memory: int | None = None
-    """Bytes of the machine, where that is known."""
+    """The machine's CPU memory in bytes, if known."""
 
     @classmethod
     def named(cls, name: str) -> Self:
@@ -41,7 +41,7 @@ class Gpus:
 
 def present_gpus() -> Gpus:
     if not (shutil.which("nvidia-smi") or any(map(Path.exists, DRIVER_FILES))):
-        return Gpus()  # Without the seconds that torch takes to import.
+        return Gpus()  # Avoids importing torch, which takes seconds.
     import torch
 
     if cause := unusable_gpu():
@@ -73,7 +73,7 @@ def unusable_gpu() -> str | None:
 
 
 def visible_ids() -> list[str]:
-    """What names each of this process's GPUs in a child's CUDA_VISIBLE_DEVICES."""
+    """The ids of this process's GPUs, as a child's CUDA_VISIBLE_DEVICES must give them."""
     import torch
 
     if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
@@ -86,7 +86,7 @@ def _driver_gpus() -> list[str]:
         return []
     query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
     answer = subprocess.run(query, capture_output=True, text=True)
-    # A cluster's image has the program also on its nodes without a GPU.
+    # A cluster's image also has nvidia-smi on its nodes without a GPU.
     return [] if answer.returncode else [line.replace(", ", ", driver ") for line in answer.stdout.splitlines()]
 
 

@@ -1,4 +1,4 @@
-"""What this machine computes on."""
+"""The device and number formats of this machine, and the thread that models run on."""
 
 import asyncio
 import ctypes
@@ -27,7 +27,7 @@ def device() -> torch.device:
 
 @cache
 def _warn_of_an_unusable_gpu() -> None:
-    """For a model that is only asked for scores. A run has refused by now."""
+    """A warning is enough for scoring. A pipeline run has already stopped with this as an error."""
     if cause := unusable_gpu():
         note(f"warning: {cause}")
 

@@ -1,4 +1,4 @@
-"""The limits of a forward pass with prefix caching. They are apart, so that memory planning need not import torch."""
+"""The limits of a forward pass with prefix caching, kept here so that memory planning need not import torch."""
 
 CACHE_BYTES = 2 << 30
 """The size of the prefix cache, unless the memory plan gives another."""

@@ -1,4 +1,4 @@
-"""Why a model does not load, where the libraries name no file or the wrong cause."""
+"""Explaining why a model does not load, when the libraries name no file or the wrong cause."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""models.lock: what each model's name and revision meant when this workspace first used them.
+"""models.lock: pins each model's name and revision to the weights that this workspace first used.
 
 Samples and DVC's stages know a model by name and revision alone. So a Hub branch keeps meaning the commit that it meant
 at first, and a folder or a server that has come to hold another model is refused.
@@ -14,7 +14,7 @@ from prmflow.core.files import read_json, write_json
 from prmflow.inference.source import ModelSource, backbone_source
 
 LOCK = Path("models.lock")
-"""Its place in a workspace. Outside one, nothing is pinned."""
+"""The lock file's path within a workspace. Outside one, nothing is pinned."""
 
 MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer*", "chat_template*", "prmflow.json")
 BLOCK, BLOCKS = 2**16, 256
@@ -26,7 +26,7 @@ def start_lock(root: Path) -> None:
 
 
 def pinned(source: ModelSource) -> ModelSource:
-    """The model as it was first used."""
+    """The source at its pinned commit. Pins it on first use, and refuses a folder whose files have changed."""
     if folder := source.folder:
         check_pin(source, "files", _fingerprint(folder))
         return source
@@ -44,7 +44,7 @@ def pinned_backbone(params: Train) -> Train:
 
 
 def check_pin(source: ModelSource, kind: str, found: str) -> None:
-    """Records what was `found` behind a name, or insists that it is what was recorded."""
+    """Records `found` as the model's pin of this `kind`, or raises if it differs from the recorded one."""
     if (lock := _lock(source)) is None:
         return
     pins = _pins(source)
@@ -69,12 +69,12 @@ def _pins(source: ModelSource) -> dict[str, str]:
 
 
 def _lock(source: ModelSource) -> Path | None:
-    """A sweep's workspace links to the lock of its own, and must write through the link."""
+    """Resolves symlinks, since a sweep's workspace links to its parent's lock and must write through the link."""
     return (source.workspace / LOCK).resolve() if source.workspace and (source.workspace / LOCK).exists() else None
 
 
 def _fingerprint(folder: Path) -> str:
-    """Of a file over 16 MiB, evenly spread blocks are read: every run checks this, and training moves most weights."""
+    """Hashes a model, sampling blocks of files over 16 MiB: every run does this, and training moves most weights."""
     total = hashlib.sha256()
     for path in sorted(file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()):
         size = path.stat().st_size

@@ -15,7 +15,7 @@ Precision = Literal["auto", "bf16", "fp32", "int8"]
 
 
 def resolved(precision: str) -> str:
-    """`auto` is the fastest that this machine has."""
+    """Validates `precision`, and replaces `auto` with the fastest on this machine."""
     if precision not in get_args(Precision):
         raise InputError(f"There is no precision {precision!r}. Choose one of: {', '.join(get_args(Precision))}.")
     has_int8 = device().type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()

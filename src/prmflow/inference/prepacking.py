@@ -1,4 +1,4 @@
-"""Weights laid out once for the CPU's matrix kernels.
+"""Prepacking weights into the layout of the CPU's matrix kernels.
 
 A plain linear layer does that on every call, which on the small batches of decoding costs as much as the product.
 """
@@ -36,6 +36,6 @@ def _has_kernel(weight: Tensor) -> bool:
 
 
 def replace_linear_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
-    """One at a time, so that each old weight is freed before the next is copied."""
+    """Replaces the layers one at a time, so that each old weight is freed before the next is copied."""
     for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
         model.set_submodule(name, replacement(model.get_submodule(name)))

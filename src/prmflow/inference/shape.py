@@ -9,12 +9,12 @@ from prmflow.inference.source import ModelSource
 @dataclass(frozen=True)
 class ModelShape:
     body: int
-    """The weights that a reward model keeps: all but a language model's own head."""
+    """The number of parameters without the language-model head, which a reward model drops."""
     embeddings: int
     head: int
-    """0 where the head is the embeddings."""
+    """The parameters of the language-model head, or 0 if it is tied to the embeddings."""
     linear_sides: int
-    """The inputs and outputs of all the body's linear layers. LoRA adds this many weights for each rank."""
+    """The sum of input and output widths over the body's linear layers: LoRA's parameters per unit of rank."""
     layers: int
     hidden: int
     intermediate: int
@@ -24,7 +24,7 @@ class ModelShape:
     vocabulary: int
     context: int | None
     stored_bytes: float = 2
-    """Of a weight, as a server holds it."""
+    """Bytes per weight when served."""
     is_capped: bool = False
 
     @classmethod
@@ -60,7 +60,7 @@ class ModelShape:
             shape = cls.of_model(AutoModelForCausalLM.from_config(config))
         if not (quantized := getattr(config, "quantization_config", None)):
             return shape
-        # Schemes state their bits in many ways. Where it is not plain, the guess is low, so that nothing is refused.
+        # Quantisation schemes state their bits in many ways. If unsure, guess low, so that nothing is refused.
         return replace(
             shape, stored_bytes=1 if quantized.get("quant_method") == "fp8" else quantized.get("bits", 4) / 8
         )
@@ -85,18 +85,18 @@ class ModelShape:
 
     @property
     def kv_numbers(self) -> int:
-        """A token's keys and values in one layer."""
+        """The size of one token's keys and values in one layer."""
         return 2 * self.key_heads * self.head_size
 
     @property
     def slot_numbers(self) -> int:
-        """What is kept of a token that was read: its keys and values, and its last hidden state."""
+        """The size of one token in the prefix cache: its keys and values, and its last hidden state."""
         return self.layers * self.kv_numbers + self.hidden
 
     def as_reward_model(self) -> Self:
         return replace(self, head=0)
 
     def cut(self, share: float) -> Self:
-        """With only that share of the layers."""
+        """The shape with only that fraction of the layers."""
         body = self.embeddings + round((self.body - self.embeddings) * share)
         return replace(self, body=body, layers=max(1, round(self.layers * share)))

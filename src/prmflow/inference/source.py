@@ -21,7 +21,7 @@ class ModelSource:
     name: str
     revision: str
     parameter: str
-    """What the user changes to choose another."""
+    """The parameter that names this model, for error messages."""
     workspace: Path | None = None
     """Where a relative folder is looked for, and whose models.lock pins the model."""
 
@@ -60,7 +60,7 @@ class ModelSource:
             except RemoteEntryNotFoundError:
                 return None
             except LocalEntryNotFoundError:
-                # On a node with no network, a model that was staged whole has no other files.
+                # Offline, a model that was downloaded whole has no files but those in the cache.
                 if is_offline_mode() and name != "config.json" and self.file("config.json"):
                     return None
                 raise
@@ -76,7 +76,7 @@ class ModelSource:
             return auto_class.from_pretrained(self.location, revision=self.revision, **options)
 
     def _fetch_shards(self) -> None:
-        """By name. transformers would ask for a listing of the repository, which some mirrors of the Hub lack."""
+        """Downloads shards by name. transformers would list the repository, which some Hub mirrors cannot do."""
         with suppress(InputError, ValueError):  # Loading will say what is wrong, if anything is.
             if index := self.file("model.safetensors.index.json"):
                 for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):

@@ -1,1 +1,1 @@
-"""The folder that a pipeline runs in, and DVC's part in it."""
+"""The workspace that a pipeline runs in: its paths, checks, cost estimates, GPU plans and DVC."""

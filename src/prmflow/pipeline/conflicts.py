@@ -1,4 +1,4 @@
-"""Parameters that are each valid, and make no sense together. They are refused before anything is sampled.
+"""Finding parameters that are each valid but conflict, so that a run is refused before anything is sampled.
 
 Nothing here asks which method was chosen. It reads the records of the annotator, the objective and the domain, so a
 plugin is checked as a built-in method is.

@@ -71,7 +71,7 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> list[Path
 
 
 def _first_row(source: Path) -> Row:
-    """Empty where only a parameter of the new workspace can say how to read the file."""
+    """Checks that the file reads, and returns its first row. Empty if reading it needs a `prepare` parameter."""
     try:
         rows = read_file(source)
         first = next(rows, None)
@@ -87,7 +87,7 @@ def _first_row(source: Path) -> Row:
 
 
 def _is_usable(name: Path, source: Path, params: Params) -> bool:
-    """By its first rows. A fault is no error, since the remedy may be a parameter of the new workspace."""
+    """Tries the file's first rows. A failure only warns, since a parameter of the new workspace may fix it."""
     reading = params.prepare.for_other_files() if name.parts[0] == HELD_OUT_FOLDER else params.prepare
     try:
         get_domain(params).try_reading(islice(read_file(source), ROWS_TRIED), reading, source)

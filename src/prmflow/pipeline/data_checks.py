@@ -20,7 +20,7 @@ from prmflow.training.objective import get_objective
 
 
 def check_data(workspace: Workspace, params: Params) -> None:
-    """Refuses a way of training, or of judging, that the prepared data cannot feed."""
+    """Raises if the prepared data lacks what the chosen training or evaluation needs."""
     if not workspace.metrics("prepare").exists():
         return
     prepared = read_json(workspace.metrics("prepare"))
@@ -64,7 +64,7 @@ def data_conflicts(params: Params, data: TrainingData) -> Iterator[str]:
 
 
 def check_generation(problems: Sequence[Problem], split: str, params: Params) -> bool:
-    """Before a split is sampled. Returns whether the annotator will need some of its samples to be right."""
+    """Checks a split before it is sampled. Returns whether the annotator needs some samples to be correct."""
     logged, takes_logged = count_logged(problems), getattr(params.generate.logged, split)
     if takes_logged and problems and not logged:
         raise InputError(
@@ -88,7 +88,7 @@ def check_generation(problems: Sequence[Problem], split: str, params: Params) ->
 
 
 def warn_of_few(problems: int, labelled: Iterable[Tree], params: Params) -> None:
-    """Says before the sampling what the gate would say after the training. Both arguments are of validation."""
+    """Warns before sampling if validation, whose problems and labels are given, is too small for the gate."""
     if params.registry.judges_steps or not _has_samples(problems, params):
         if params.registry.guards.labels:
             return

@@ -30,13 +30,13 @@ from prmflow.rollout.sampler import open_journal
 STARTUP_SECONDS = 120
 CHARACTERS_PER_TOKEN = 3.5
 MIXED_SHARE = 0.6
-"""Of problems that pass the question filter, when nothing is known of the policy."""
+"""The assumed fraction of problems that pass the question filter."""
 MATH_SHARE = 0.6
-"""Of a solution's tokens, in the views that leave out its words. Measured on word problems."""
+"""The fraction of a solution's tokens that the math-only views keep. Measured on word problems."""
 QUESTION_FACTOR = 1.3
-"""By which the questions after the steps lengthen a frozen backbone's input."""
+"""How much the question after each step lengthens a frozen backbone's input."""
 SAMPLING_EFFICIENCY, DENSE_EFFICIENCY = 0.3, 0.5
-"""The shares of a bare matrix product's speed that decoding, and training or scoring, reach."""
+"""The fraction of raw matmul speed that decoding, and training or scoring, reach."""
 CHECKPOINT_BYTES_PER_WEIGHT = 2 * 16  # With Adam's state, and two of them while the next is written.
 STORED_BYTES_PER_TOKEN = 40
 FEATURE_BYTES_PER_TOKEN = 800
@@ -123,7 +123,7 @@ def _sampling_speed(params: Params) -> float:
 
 
 def model_seconds(work: Work, params: Params) -> tuple[float, float]:
-    """For training, and for scoring."""
+    """The seconds of training and of scoring."""
     weights, ranks = _kept_weights(params.train), params.runtime.processes or torch.cuda.device_count()
     on_gpu, is_frozen = device().type == "cuda", params.train.mode == "frozen"
     if is_frozen:
@@ -137,7 +137,7 @@ def model_seconds(work: Work, params: Params) -> tuple[float, float]:
 
 
 def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
-    """What stays, and what training needs besides. The weights lie in outputs, DVC's cache and the registry."""
+    """Kept and temporary bytes. The weights are kept three times: in outputs, DVC's cache and the registry."""
     weights = round(_kept_weights(params.train))
     if params.train.mode == "frozen":
         features = FEATURE_BYTES_PER_TOKEN * (work.trained_tokens + work.scored_tokens)
@@ -148,7 +148,7 @@ def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
 
 
 def _stored_tokens(store: Journal, problem: Problem, samples: int) -> list[int | None]:
-    """None for each sample that is not stored."""
+    """The token count of each of a problem's samples, or None for one that is not stored."""
     rollouts = (store.get(problem, (ROOT, visit, False)) for visit in range(samples))
     return [each.tokens if each else None for each in rollouts]
 
@@ -162,7 +162,7 @@ def _labelled_tokens(trees: Sequence[Tree]) -> float:
 
 
 def _kept_weights(params: Train) -> float:
-    """Of a frozen backbone, only those up to its deepest layer in use."""
+    """The reward model's parameter count. A frozen backbone counts only up to its deepest layer in use."""
     return _weights(backbone_source(params)) * (max(params.frozen.depths) if params.mode == "frozen" else 1)
 
 
@@ -179,7 +179,7 @@ def _held_out_tokens(problems: Mapping[str, list[Problem]], samples: Mapping[str
 
 def _weights(source: ModelSource) -> int:
     shape = ModelShape.of_source(pinned(source))
-    return shape.weights if shape else 1  # One that only vLLM knows. Its sampling is then left out of the estimate.
+    return shape.weights if shape else 1  # An architecture that only vLLM knows is left out of the estimate.
 
 
 def _bf16_if(is_wanted: bool) -> str:

@@ -31,7 +31,7 @@ def files_as_garbage(what: str, paths: Sequence[Path]) -> list[Garbage]:
 
 
 def old_checkpoints(workspace: Workspace) -> list[Garbage]:
-    """Spares the latest while the train stage is unfinished, since the next run may resume from it."""
+    """Checkpoints to delete. The latest is kept while the train stage is unfinished, so that it can resume."""
     folders = sorted(workspace.checkpoints.glob("*"), key=lambda folder: folder.stat().st_mtime)
     if folders and repro.stale_stages(workspace, "train"):
         folders.pop()
@@ -56,7 +56,7 @@ def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]
 
 
 def old_features(workspace: Workspace, params: Params) -> list[Garbage]:
-    """Spares the latest while train.mode is frozen, since the next run reads them."""
+    """Features to delete. The latest are kept while train.mode is frozen, since the next run reads them."""
     folders = sorted(workspace.features.glob("*"), key=lambda folder: folder.stat().st_mtime)
     if folders and params.train.mode == "frozen":
         folders.pop()
@@ -64,7 +64,7 @@ def old_features(workspace: Workspace, params: Params) -> list[Garbage]:
 
 
 def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Garbage]:
-    """Only what prmflow's stages wrote, and only in the workspace's own cache: another project may share one."""
+    """Old outputs of prmflow's stages, and only from the workspace's own cache, since others may be shared."""
     cache = cache_folder(workspace)
     if workspace.root not in cache.parents:
         return []

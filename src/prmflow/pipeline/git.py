@@ -1,4 +1,4 @@
-"""Git, which a workspace can do without."""
+"""Running Git, which is optional for a workspace."""
 
 import subprocess
 from pathlib import Path

@@ -35,7 +35,7 @@ def open_sampler(
 async def open_annotation_models(
     params: Params, journals: Path, with_labellers: bool
 ) -> AsyncIterator[tuple[Models, Sampler, ChatJudge | None]]:
-    """The policy and the judge also come by themselves, for their journal and their counts."""
+    """Yields the annotators' models, and the policy and judge separately for their journal and counts."""
     sources, scorers, serving = labeller_sources(params) if with_labellers else {}, {}, None
     async with AsyncExitStack() as stack:
         if sources:
@@ -66,7 +66,7 @@ async def open_search_models(params: Params, model: Path, journals: Path | None)
 
 
 async def solve_question(question: str, backend: Backend, params: Params) -> Candidate | None:
-    """By the search in `params`. A pipeline may have none, and best-of-N works with any policy."""
+    """Solves one question with the search in `params`, or with best-of-N, which suits any policy, if none is set."""
     search = params.search.model_copy(update={"method": "best_of_n"} if params.search.method == "none" else {})
     settings, serving = search.applied_to(params.policy), serving_beside(backend, params)
     async with open_policy(settings, get_domain(params), params.runtime, None, serving) as policy:

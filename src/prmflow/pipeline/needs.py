@@ -1,4 +1,4 @@
-"""What a run's parameters call for, by the annotator's record."""
+"""Which models and labels a run needs, according to its parameters and the annotator's record."""
 
 from collections.abc import Iterator
 
@@ -29,7 +29,7 @@ def labeller_sources(params: Params) -> dict[str, ModelSource]:
 
 
 def local_models(params: Params) -> Iterator[ModelSource]:
-    """Those that the stages load, and do not reach through a URL."""
+    """The models that the stages load themselves, as opposed to those behind a URL."""
     if needs_policy(params) and not params.runtime.urls:
         yield policy_source(params.policy)
     yield backbone_source(params.train)

@@ -1,4 +1,4 @@
-"""The plan for this machine, or for one that is named."""
+"""Making the GPU plan for this machine or a hypothetical one, and checking that a run fits."""
 
 from collections.abc import Collection
 from typing import Any
@@ -26,7 +26,7 @@ def local_plan(params: Params) -> Plan:
 
 
 def plan_for_named(params: Params, gpus: Gpus) -> Plan:
-    """For GPUs that need not be here, and so for models that may be out of reach."""
+    """The plan for hypothetical GPUs. Uses published sizes for a model that cannot be downloaded."""
     shapes = {}
     for source in local_models(params):
         try:

@@ -1,4 +1,4 @@
-"""The plan of a whole run. It is made anew wherever it is needed and never stored, so it makes no stage stale."""
+"""How each part of a run uses the GPUs. It is recomputed when needed and never stored, so no stage goes stale."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Plan:
         return self.colocation(list(filter(None, shapes)), get_annotator(self.params.annotate).needs_rollouts)
 
     def searching(self, model: ModelSource) -> Colocation:
-        """`model` is the trained one, which is no model to pin."""
+        """The placement for a search. `model` is the pipeline's own output, so it is not pinned."""
         shape = ModelShape.of_source(model) if self.gpus.count else None
         return self.colocation([shape.as_reward_model()] if shape else [])
 

@@ -1,4 +1,4 @@
-"""The Prefect server that a workspace's flows report to. Prefect reads its settings on import, so this comes first."""
+"""Connecting to or starting a Prefect server. Call this before importing Prefect, which reads its settings then."""
 
 import atexit
 import http.client

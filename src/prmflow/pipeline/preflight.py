@@ -35,7 +35,7 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
 
 
 def check_models(workspace: Workspace, params: Params) -> None:
-    """A misspelt backbone or import path, or a missing sandbox, should not come to light after hours of sampling."""
+    """Checks models, plugins and the sandbox now, so that a typo does not surface after hours of sampling."""
     pin_models(workspace, refuse_conflicts(params))
     check_backbone(pinned_backbone(params.train))
     get_domain(params).check_machine()
@@ -46,9 +46,9 @@ def check_models(workspace: Workspace, params: Params) -> None:
 
 
 def pin_models(workspace: Workspace, params: Params) -> None:
-    """Also where nothing is stale: DVC cannot see that a model's folder has changed."""
+    """Pins the run's models. It runs even if no stage is stale, since DVC cannot see a model's folder change."""
     start_lock(workspace.root)
     for source in local_models(params):
-        if source.folder:  # Before it is pinned, so that mending it is no change of model.
+        if source.folder:  # Checked before pinning, so that repairing the folder does not count as a new model.
             source.check()
         pinned(source)

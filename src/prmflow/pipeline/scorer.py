@@ -1,4 +1,4 @@
-"""A trained model on every GPU, for evaluation and the gate."""
+"""Opening a trained model on every GPU, for evaluation and the gate."""
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
@@ -26,7 +26,7 @@ def own_scorer(workspace: Workspace, params: Params) -> AbstractAsyncContextMana
 
 
 def own_model_loader(workspace: Workspace, params: Params) -> Callable[[], "Model"]:
-    """A head on a frozen backbone reads the stored features, so the next head is evaluated in seconds."""
+    """A loader for the workspace's model. A frozen backbone's head reuses stored features, so it scores in seconds."""
     if ScoringConfig.load(workspace.model).readout:
         return partial(_head_on_features, workspace.model, workspace.features, pinned_backbone(params.train))
     return partial(_network, workspace.model, params.evaluate.bf16)

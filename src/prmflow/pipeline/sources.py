@@ -1,4 +1,4 @@
-"""A copy of the data as prepare read it. The data folder moves on, and a registered version must keep its own."""
+"""Snapshots the data that prepare read, since the data folder changes and a registered version needs its own."""
 
 import shutil
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from prmflow.pipeline.workspace import Workspace
 
 @contextmanager
 def copying_sources(workspace: Workspace, name: str) -> Iterator[None]:
-    """DVC hashes a stage's inputs after it ends, so a file that arrived meanwhile would pass for read."""
+    """Copies the data, and raises if it changes meanwhile: DVC hashes a stage's inputs only after it ends."""
     before = _listing(data := workspace.root / name)
     if len(before) < len(problem_files(workspace.home / name)):
         raise InputError(f"DVC left untracked files out of this experiment. Run `git add {name}` first.")

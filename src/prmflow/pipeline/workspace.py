@@ -34,7 +34,7 @@ class Workspace:
         self.calibration = self.outputs / "tuning.json"
         self.report = self.root / "report.html"
         self.state = self.root / ".prmflow"
-        """What DVC and Git do not track."""
+        """Local state that DVC and Git do not track."""
         self.journals = self.home / ".prmflow" / "samples"
         self.checkpoints = self.home / ".prmflow" / "checkpoints"
         self.features = self.home / ".prmflow" / "features"
@@ -86,12 +86,12 @@ class Workspace:
         return self.root / "metrics" / "plots" / f"{name}.json"
 
     def timing(self, stage: str) -> Path:
-        """No DVC output, since those are the same on every run."""
+        """The stage's timings. They are not a DVC output, since outputs must be the same on every run."""
         return self.state / "timings" / f"{stage}.json"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """DVC lets go of its own lock during a stage, so two runs could interleave without this one."""
+        """Locks the workspace for one run. DVC releases its own lock during a stage, so two runs could interleave."""
         self.state.mkdir(exist_ok=True)
         try:
             lock = FileLock(self.state / "run.lock").acquire(timeout=0)
@@ -102,5 +102,5 @@ class Workspace:
 
 
 def params_of(workspace: Workspace | None) -> Params:
-    """Outside a workspace, commands go by the defaults."""
+    """The workspace's parameters, or the defaults outside a workspace."""
     return workspace.params() if workspace else Params()

@@ -1,4 +1,4 @@
-"""How vLLM is laid over the GPUs."""
+"""Choosing vLLM's tensor parallelism, data parallelism and memory share for the GPUs at hand."""
 
 import argparse
 import shlex
@@ -12,16 +12,16 @@ from prmflow.inference.shape import ModelShape
 from prmflow.planning.memory import cached_tokens
 
 SHARE = 0.9
-"""Of a GPU, for all that runs on it."""
+"""The fraction of a GPU's memory that all its processes may use together."""
 PROMPT_TOKENS = 1024
 FEWEST_SEQUENCES, ENOUGH_SEQUENCES = 2, 32
-"""Of full length, in a replica's cache. With fewer than enough, a replica is given more GPUs if there are any."""
+"""Full-length sequences in a replica's KV cache. With fewer than enough, it gets more GPUs if there are any."""
 PLACES_ITSELF = ("CUDA_VISIBLE_DEVICES=", "--config", "--pipeline-parallel-size", "-pp")
 
 
 @dataclass(frozen=True)
 class VllmFlags:
-    """What runtime.vllm_command says of itself."""
+    """The flags that the user has already set in runtime.vllm_command."""
 
     tensor: int | None = None
     replicas: int | None = None
@@ -55,7 +55,7 @@ class VllmLayout:
     tensor: int
     share: float
     flags: tuple[str, ...]
-    """Those that runtime.vllm_command does not have yet."""
+    """The flags to add to runtime.vllm_command."""
 
     @property
     def replicas(self) -> int:
@@ -72,7 +72,7 @@ def gpus_named(devices: range) -> str:
 
 
 def plan_serving(shape: ModelShape | None, policy: Policy, runtime: Runtime, gpus: Gpus) -> VllmLayout | None:
-    """With the GPUs to itself. None leaves everything to the command."""
+    """The layout for vLLM when it has all the GPUs. None if there are none, or the command chooses its own."""
     stated = VllmFlags.read(runtime.vllm_command)
     if not gpus.count or stated.places_itself:
         return None
@@ -98,7 +98,7 @@ def plan_serving(shape: ModelShape | None, policy: Policy, runtime: Runtime, gpu
 def fit_serving(
     shape: ModelShape | None, policy: Policy, stated: VllmFlags, gpus: Gpus, taken: int = 0
 ) -> VllmLayout | None:
-    """On the first GPUs, of each of which `taken` bytes are another's. A model of unknown shape is taken to fit."""
+    """A layout on the first GPUs, of which `taken` bytes each are in use. A model of unknown shape always fits."""
     free = int(100 * (SHARE - taken / gpus.memory) + 1e-6) / 100
     if free <= 0 or (taken and stated.share and stated.share > free):
         return None
@@ -127,6 +127,6 @@ def _room(shape: ModelShape | None, stated: VllmFlags, devices: int, share: floa
         return float("inf")
     if stated.quantization:
         shape = replace(shape, stored_bytes=min(shape.stored_bytes, 1 if stated.quantization == "fp8" else 0.5))
-    # Its activations and CUDA graphs. On larger GPUs it runs more sequences at once.
+    # vLLM's activations and CUDA graphs. On larger GPUs it runs more sequences at once.
     working = 1.5 * GB + 0.05 * gpus.memory
     return cached_tokens(shape, devices, share * gpus.memory - working + stated.offloaded_gb * GB)

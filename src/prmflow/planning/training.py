@@ -1,4 +1,4 @@
-"""ZeRO's stage and offload."""
+"""Choosing the ZeRO stage and offload that fit the GPUs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,14 +10,14 @@ from prmflow.inference.shape import ModelShape
 from prmflow.planning.memory import CUDA_BYTES, MemoryNeed, ZeroConfig, training_bytes
 
 COMFORTABLE_SHARE = 0.85
-"""Of a GPU. The rest is for the allocator's gaps and for the formula's errors."""
+"""The fraction of a GPU to plan for. The rest covers fragmentation and errors in the estimate."""
 LORA_RANK = 16
 FEWEST_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """A fine-tuning on given hardware. `ranks` may span several machines like this one."""
+    """Plans fine-tuning on the given hardware. `ranks` may span several machines like this one."""
 
     shape: ModelShape
     params: Train
@@ -27,7 +27,7 @@ class TrainingPlan:
     has_bf16: bool = True
 
     def plan(self) -> ZeroConfig:
-        """The fastest way that fits, of those that the settings leave open."""
+        """The fastest ZeRO config that the parameters allow and that fits. If none does, raises with a remedy."""
         if zero := self._chosen():
             return zero
         need = min(self.need(zero, self.params.micro_batch_tokens) for zero in self._choices())
@@ -38,7 +38,7 @@ class TrainingPlan:
         raise InputError(f"Training {self.params.backbone} needs {lacking}. {self._remedy()}")
 
     def need(self, zero: ZeroConfig, tokens: int | None = None) -> MemoryNeed:
-        """By default for the largest pass: a solution longer than a micro-batch is not cut."""
+        """One rank's memory, by default for the largest forward pass: a solution can exceed a micro-batch."""
         tokens = tokens or max(self.params.micro_batch_tokens, self.params.max_length)
         device, host = training_bytes(self.shape, self.params, zero, self.ranks, tokens, 2 if self._in_bf16 else 4)
         return MemoryNeed(device + CUDA_BYTES, host)
@@ -51,7 +51,7 @@ class TrainingPlan:
         return self.params.precision == "bf16" or (self.params.precision == "auto" and self.has_bf16)
 
     def _choices(self) -> list[ZeroConfig]:
-        """Fastest first. Below stage 3, DeepSpeed would add up offloaded gradients in bf16."""
+        """The allowed configs, fastest first. Only ZeRO-3 offloads: the others would sum those gradients in bf16."""
         stated = self.params.zero_stage
         # DeepSpeed keeps fp32 gradients for bf16 weights only from stage 1 on, which computes the same as stage 0.
         stages = [2, 3] if stated == "auto" else [max(stated, int(self._in_bf16))]
@@ -78,7 +78,7 @@ class TrainingPlan:
         return "Set train.backbone to a smaller model, or use larger GPUs."
 
     def _savings(self) -> Iterator[dict[str, object]]:
-        """Ever more changes, of which those that leave the model as it is come first."""
+        """Parameter changes that save more and more memory, starting with those that do not affect the model."""
         now = self.params.model_dump() | {"offload": self.offload}
         harmless: dict[str, object] = {"zero_stage": "auto", "offload": "auto"}
         steps = [harmless, harmless := harmless | {"gradient_checkpointing": True}]

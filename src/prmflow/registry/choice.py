@@ -23,14 +23,14 @@ class Registered(NamedTuple):
     name: str
     alias: str
     version: str
-    """One of the last two is empty."""
+    """Exactly one of `alias` and `version` is empty."""
 
 
 @dataclass(frozen=True)
 class ModelChoice:
     workspace: Workspace | None
     model: str | None
-    """None is the workspace's champion."""
+    """None means the workspace's champion."""
     layout: str | None = None
     step_tag: str | None = None
     precision: str | None = None
@@ -49,7 +49,7 @@ class ModelChoice:
         return str(self.model).startswith(("http://", "https://"))
 
     def registered(self) -> Registered | None:
-        """None for a folder or a Hub name."""
+        """The registered model that this names, or None for a folder or a Hub name."""
         if self.model is not None and not self.model.startswith("models:"):
             if not Path(self.model).exists() and ("@" in self.model or self.model in ("champion", "challenger")):
                 meant = self.model if "@" in self.model else f"{self._own_name()}@{self.model}"
@@ -77,9 +77,9 @@ class ModelChoice:
     async def open_checkpoint(
         self, name: str, stops_at_context: bool = False, incremental: bool = False
     ) -> AsyncIterator[tuple[Backend, "Network | VllmBackend"]]:
-        """The backend, and what knows the model's layout and context."""
+        """Yields the backend, and an object that has the model's `layout` and `context`."""
         (source := ModelSource(name, "main", "--model")).check()
-        # Only now, so that a wrong name is reported before torch's import.
+        # Imported here, so that a wrong name is reported before torch's slow import.
         from prmflow.inference.hardware import compute
         from prmflow.reward.backends.local import LocalBackend
         from prmflow.reward.incremental import IncrementalScorer

@@ -97,7 +97,7 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     async def refuse(_: Request, error: RequestValidationError) -> Response:
-        """Without FastAPI's copy of the input, which may be large, or not valid text."""
+        """Answers 422 without FastAPI's copy of the input, which may be large or invalid text."""
         first = error.errors()[:MOST_ERRORS]
         return JSONResponse({"detail": [{key: each[key] for key in ("loc", "msg", "type")} for each in first]}, 422)
 

@@ -1,1 +1,1 @@
-"""Step labels in other people's formats. Each record is read into a tree, and written from one."""
+"""Step labels in public formats. Each record is read into a tree, and written from one."""

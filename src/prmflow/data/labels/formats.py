@@ -1,4 +1,4 @@
-"""Telling the formats apart, and reading and writing whole files."""
+"""Detecting the format of a step-label file, and reading and writing whole files."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator

@@ -29,7 +29,7 @@ class Row(BaseModel):
 
 
 def read(fields: Record) -> Tree:
-    """A node's text may span several paragraphs. It stays one step, since only its end was valued."""
+    """Reads one record. A node of several paragraphs stays one step, since only its end has a value."""
     row = Row.model_validate(fields)
     steps = row.reasoning_steps
     values = _from_tree(steps, ROOT) if isinstance(steps, Branch) else _from_prefixes(row.question, steps)

@@ -74,7 +74,7 @@ def write(solution: LabelledSolution, neutral: str) -> Record:
 
 
 def _signs(text: str, label: str) -> dict[int, float]:
-    """Walks both texts together: the tag is longer than a sign, and signs also occur in the math."""
+    """Each tag's offset and sign. Walks both texts, since the tag is longer than a sign and math has signs too."""
     signs, place, label_place = {}, 0, 0
     *pieces, last = text.split(TAG)
     for piece in pieces:

@@ -1,4 +1,4 @@
-"""A labelled tree seen as separate solutions, which is how most formats and benchmarks hold labels."""
+"""Viewing a labelled tree as separate solutions, which is how most formats and benchmarks hold labels."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ class LabelledSolution:
     """The whole solution, where it is known to be one."""
 
     def verdicts(self, neutral: str = "positive") -> list[bool]:
-        """For each step up to the last label. An unlabelled step before a labelled one counts as right."""
+        """Whether each step is correct, up to the last label. An unlabelled step before that counts as correct."""
         return [label is None or (neutral == "positive" if label.neutral else label.value > 0) for label in self.labels]
 
     def first_error(self, neutral: str = "positive") -> int:
@@ -25,14 +25,14 @@ class LabelledSolution:
 
 
 def solutions_of(tree: Tree) -> list[LabelledSolution]:
-    """One for each labelled step with no label below it, except solutions that are wrong at an unknown step."""
+    """One solution for each labelled leaf, except those that are wrong at an unknown step."""
     labels = {label.node: label for label in reversed(tree.labels)}
     inner = {node[:depth] for node in labels for depth in range(len(node))}
     solutions = []
     for leaf in dict.fromkeys(label.node for label in tree.labels if label.node not in inner):
         if labels[leaf].source == TEACHER_OUTCOME and labels[leaf].value == 0:
             continue
-        # What follows an error needs no label. What follows a right step would pass for right as well.
+        # Unlabelled steps may follow an error, but after a correct step they would be taken as correct too.
         rollouts = (each for each in tree.rollouts if each.end == "finished" and each.path[: len(leaf)] == leaf)
         whole = next((each for each in rollouts if each.path == leaf or labels[leaf].value == 0), None)
         own = [labels.get(leaf[:depth]) for depth in range(1, len(leaf) + 1)]

@@ -45,7 +45,7 @@ class CodeDomain(Domain):
 
     @cached_property
     def sandbox(self) -> Sandbox:
-        """Made on first use, so that a node which only trains needs none."""
+        """Created on first use, so that a node which only trains needs no sandbox."""
         return Sandbox(self._limits, self._kind)
 
     def check_machine(self) -> None:
@@ -68,7 +68,7 @@ class CodeDomain(Domain):
         return self.verdict(answer, gold).passed
 
     def verdict(self, program: str, tests: str) -> Verdict:
-        """The program is tried whole first, since what looks like a demonstration may set it up."""
+        """Runs the whole program first, then without its demo code, since an apparent demo may be needed set-up."""
         verdict = self._run(program, tests)
         if verdict.passed or (shorter := without_demo(program, tests)) is None:
             return verdict

@@ -24,7 +24,7 @@ from prmflow.domains.code.steps import statements, whole_program
 T = TypeVar("T")
 
 SLOWDOWN_ALLOWED = 3
-"""A mutant of a slow reference has not failed just by being as slow."""
+"""A mutant may take this many times its reference's time, so that a slow reference's mutants do not all fail."""
 
 ARITHMETIC = {"+": "- *", "-": "+ *", "*": "+ /", "/": "* //", "//": "/ %", "%": "// *", "**": "*"}
 BITWISE = {"&": "| ^", "|": "& ^", "^": "& |", "<<": ">>", ">>": "<<"}
@@ -104,7 +104,7 @@ class _Finder:
         waiting = [root]
         while waiting:
             yield from self._own_sites(node := waiting.pop())
-            # Annotations have no effect, and before Python 3.12 the places inside an f-string are not reliable.
+            # Skips annotations, which have no effect, and f-strings, whose offsets are unreliable before Python 3.12.
             idle = [getattr(node, name, None) for name in ("annotation", "returns")]
             waiting += [
                 child
@@ -148,5 +148,5 @@ class _Finder:
         return self._place(node.lineno, node.col_offset), self._place(node.end_lineno, node.end_col_offset)
 
     def _place(self, line: int, column: int) -> int:
-        """The tree counts columns in bytes."""
+        """The offset in the source of an AST position, whose column counts bytes."""
         return self._line_starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())

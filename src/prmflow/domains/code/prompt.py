@@ -97,7 +97,7 @@ class CodeGenerator(StepGenerator):
         return Generation(self._prompt.steps_of(code), "cut" if is_cut else "finished", completion.tokens)
 
     async def _statement(self, request: Request) -> Generation:
-        """Samples line after line until a statement is whole. At the program's end there is no step."""
+        """Samples line by line until a statement is complete. At the program's end there is no step."""
         text, tokens = "", 0
         while True:
             left = replace(request, max_tokens=request.max_tokens - tokens, seed=seed_of(request.seed, tokens))
@@ -125,7 +125,7 @@ class CodeGenerator(StepGenerator):
         return Completion(self._new_lines(request, first.text + rest.text), 1 + rest.tokens, rest.finish)
 
     def _new_lines(self, request: Request, text: str) -> str:
-        """Where the prompt stopped short of its line break: all after that. The line itself was a whole step."""
+        """If the prompt's last line break was stripped, drops the text up to the first one: that step was whole."""
         return text if request.prompt.endswith("\n") else text.partition("\n")[2]
 
 

@@ -1,4 +1,4 @@
-"""Code tasks: MBPP's two layouts, HumanEval's, and the user's own."""
+"""Reading code tasks in MBPP's two formats, HumanEval's, and the user's own."""
 
 import ast
 import re
@@ -28,7 +28,7 @@ HUMANEVAL = "HumanEval"
 
 
 def find_task_columns(row: Row, params: Prepare) -> tuple[str, str]:
-    """Those of the question and the tests."""
+    """The names of the question column and the tests column."""
     question = find_column(row, "question", params.question_column, TEXT_NAMES)
     return question, find_column(row, "answer", params.answer_column, TEST_NAMES)
 
@@ -43,7 +43,7 @@ def read_tasks(
 
 
 def to_task(row: Row, params: Prepare) -> Problem:
-    """The tests are the task's answer, so neither the policy nor the reward model ever sees them."""
+    """Converts a row to a problem. The tests become its answer, so neither policy nor reward model sees them."""
     fields, (question_column, tests_column) = unpacked_fields(row), find_task_columns(row, params)
     if not (question := source_text(fields.pop(question_column)).strip()):
         raise UnusableRowError("no question")
@@ -82,7 +82,7 @@ def program_and_tests(row: Row) -> tuple[str, str]:
 
 
 def take_tests(fields: dict[str, object], column: str) -> str:
-    """Set-up code goes with the tests, since it may use what the solution defines."""
+    """Pops the row's tests and joins its set-up code to them, since that may use what the solution defines."""
     own = source_text(fields.pop(column))
     tests = "\n".join(filter(None, [*(source_text(fields.pop(name, None)) for name in SETUP_NAMES), own]))
     tests = with_call(tests, source_text(fields.get("entry_point")).strip())
@@ -108,7 +108,7 @@ def is_humaneval(fields: dict[str, object]) -> bool:
 
 
 def set_humaneval_aside(collection: Collection, params: Prepare) -> None:
-    """It is a benchmark with no training split, so it is a held-out set wherever its file lies."""
+    """Moves HumanEval tasks to a held-out set wherever their file is, since it has no training split."""
     if benchmark := [in_held_out_set(task, HUMANEVAL) for task in collection.problems if is_humaneval(task.extra)]:
         collection.held_out[HUMANEVAL] = Collection(benchmark)
     collection.problems = [task for task in collection.problems if not is_humaneval(task.extra)]
@@ -137,7 +137,7 @@ def faults_of_tests(tasks: Sequence[Problem], sandbox: Sandbox) -> Iterator[str 
 
 
 def _signatures(question: str, reference: str, tests: str) -> Iterator[str]:
-    """MBPP names its functions only in its tests. The reference's signature tells as much, and no result."""
+    """The signatures that the tests call. MBPP names its functions only in its tests, which must stay hidden."""
     used, module = names_in(tests), parse(reference)
     for each in module.body if module else []:
         if not isinstance(each, ast.FunctionDef | ast.ClassDef) or each.name not in used or f"{each.name}(" in question:

@@ -1,4 +1,4 @@
-"""Finding a program in text, and its steps. A policy's code may be broken or half written, so no parser cuts it."""
+"""Extracting a program from text and splitting it into steps, without a parser, since it may be incomplete."""
 
 import ast
 import re
@@ -30,7 +30,7 @@ def with_plain_line_ends(text: str) -> str:
 
 
 def code_in(reply: str) -> str:
-    """Of a reply with fenced blocks, those that define or import something. The others show its use, or test it."""
+    """The program in a reply. Of several fenced blocks, keeps those with definitions or imports, and not demos."""
     reply = with_plain_line_ends(reply)
     if THINKING.search(reply) and not _parse_continuation(reply):
         reply = after_thinking(reply)
@@ -54,7 +54,7 @@ def _parse_continuation(text: str) -> ast.Module | None:
 
 
 def _is_code(text: str) -> bool:
-    """`Solution` and `Answer: yes` are valid Python too."""
+    """Whether `text` is a program. Parsing is not enough: `Solution` and `Answer: yes` are valid Python."""
     module = _parse_continuation(text)
     return module is not None and not all(isinstance(each, ast.Expr | ast.AnnAssign) for each in module.body)
 
@@ -80,7 +80,7 @@ def statement_ends(text: str) -> list[int]:
 
 
 def statements(text: str) -> list[str]:
-    """A comment on a line of its own belongs to the statement after it, or else to the last."""
+    """Splits code into statements. A comment line joins the statement after it, or else the last one."""
     ends = statement_ends(text)
     if ends and not re.sub(r"#.*", "", text[ends[-1] :]).strip():
         ends.pop()
@@ -89,7 +89,7 @@ def statements(text: str) -> list[str]:
 
 @lru_cache(maxsize=4096)
 def starter(question: str) -> str:
-    """A question that ends in the head of a function, as HumanEval's do, is the beginning of its own solution."""
+    """The question, if it ends in a function header as in HumanEval and so starts the solution. Otherwise empty."""
     text = question.rstrip() + "\n"
     last: ast.AST | None = parse(text + EMPTY_BODY if text.endswith(":\n") else text)
     while isinstance(last, ast.Module | ast.ClassDef) and last.body:
@@ -98,7 +98,7 @@ def starter(question: str) -> str:
 
 
 def whole_program(question: str, solution: str) -> str:
-    """A solution may also write the function anew, which a head with no body must make way for."""
+    """Joins the starter code and the solution. If that defines the function again, the header gets an empty body."""
     head = starter(question)
     if head.endswith(":\n") and not solution.lstrip("\n").startswith((" ", "\t")):
         head += EMPTY_BODY

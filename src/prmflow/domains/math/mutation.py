@@ -49,13 +49,13 @@ class Equation:
         return [line for place in self._signs for sign in "+-*/" for line in self._reworked(place, sign)]
 
     def wrong_operands(self, known: Sequence[str]) -> list[str]:
-        """A solver is likelier to take the wrong one of the `known` numbers than to make one up."""
+        """Prefers operands from `known`, since a solver is likelier to pick the wrong number than to invent one."""
         taken = [line for place in self._operands for text in known for line in self._reworked(place, text)]
         near = ((place, text) for place in self._operands for text in _near(self._line[place]))
         return taken or [line for place, text in near for line in self._reworked(place, text)]
 
     def _reworked(self, place: slice, text: str) -> Iterator[str]:
-        """With one part replaced and worked out rightly, if that gives another result of the same form."""
+        """The line with one part replaced and the result recomputed, if that gives another result of the same form."""
         value, stated = self.value(place, text), self._line[self._result]
         if value is not None and value != _number(stated) and (result := _written(value, stated)):
             yield _replaced(_replaced(self._line, self._result, result), place, text)
@@ -91,7 +91,7 @@ def arithmetic_mutants(question: str, steps: Sequence[str], answer: str, most: i
 
 
 def _equations(line: str) -> Iterator[Equation]:
-    """One that does not come out true has been misread, as `20% * 5 = 1` would be, and is left alone."""
+    """The line's true equations. One that evaluates as false was misparsed, like `20% * 5 = 1`, and is skipped."""
     end = 0
     for first in NUMBER.finditer(line):
         operands, signs = [slice(*first.span())], list[slice]()
@@ -113,13 +113,13 @@ def _wrong_answers(line: str, answer: str, known: Sequence[str]) -> list[list[st
 
 
 def _near(number: str) -> list[str]:
-    """Off by 1 to 10 in the last place."""
+    """The numbers that differ from `number` by 1 to 10 in the last digit."""
     unit = Fraction(1, 10 ** _decimals(number))
     return [text for off in range(-10, 11) if off and (text := _written(_number(number) + off * unit, number))]
 
 
 def _written(value: Fraction, like: str) -> str | None:
-    """None if it would stand out, by being negative or needing more decimals."""
+    """Formats `value` like `like`. None if it would stand out, by being negative or needing more decimals."""
     whole, rest = divmod(value * 10 ** _decimals(like), 10 ** _decimals(like))
     if value <= 0 or rest.denominator != 1:
         return None

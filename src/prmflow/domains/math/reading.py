@@ -1,4 +1,4 @@
-"""Gold answers in math data: those inside a worked solution, and those that are no math at all."""
+"""Reading gold answers from math data, and warning of those that do not look like math."""
 
 import re
 
@@ -21,7 +21,7 @@ LINK_OR_ID = re.compile(r"\w://|[^\W\d_]{3}[_/-]\d|\.(?:json|png|jpg|txt)$|^[0-9
 
 
 def last_line_of_solution(text: str, column: str) -> str | None:
-    """For a text that marks no final answer. None if it is no worked solution."""
+    """The last line of a worked solution that marks no final answer. None if `text` is not a worked solution."""
     if not _is_worked_solution(text, column):
         return None
     if "\n" in text and quantity(normalize(last_line := text.rpartition("\n")[2].strip())):
@@ -41,7 +41,7 @@ def _is_worked_solution(text: str, column: str) -> bool:
 
 
 def warn_of_unlikely(found: Found) -> None:
-    """Against answers that no policy would give, every solution is wrong."""
+    """Warns if most gold answers are ones that no policy would give, since every solution would then be wrong."""
     answered = [(problem, row) for problem, row in found if problem.answer and "choices" not in problem.extra]
     sample = answered[:: len(answered) // ROWS_CHECKED + 1]
     flags = [each for each in sample if each[0].answer.lower() in FLAGS and not _asks_yes_or_no(each[0])]

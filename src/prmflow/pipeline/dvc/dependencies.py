@@ -1,4 +1,4 @@
-"""Keeping dvc.yaml's word on what each stage reads: the code of plugins, and what a later release has added."""
+"""Keeping dvc.yaml's dependencies current: the code of plugins, and what a later release has added."""
 
 import io
 from importlib.resources import files
@@ -17,7 +17,7 @@ from prmflow.pipeline.workspace import Workspace
 TEMPLATE = files("prmflow.pipeline") / "pipeline.yaml"
 MARK = "# plugin"
 INSTALLED = "plugins.lock"
-"""Stands in for installed plugins, whose paths differ from machine to machine."""
+"""A file of digests that DVC tracks in place of installed plugins, whose paths differ between machines."""
 READERS = {
     "domain": ("prepare", "generate", "annotate", "evaluate", "search"),
     "annotate.method": ("annotate",),
@@ -27,7 +27,7 @@ READERS = {
 
 
 def declare_dependencies(workspace: Workspace, params: Params) -> bool:
-    """Says whether dvc.yaml had to change. What the user has added to it stays."""
+    """Updates dvc.yaml's deps and params, keeping the user's additions. Returns whether it changed."""
     file, yaml = workspace.root / "dvc.yaml", YAML()
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.preserve_quotes, yaml.width = True, 4096
@@ -70,7 +70,7 @@ def _set_plugin_code(deps: Any, wanted: set[str]) -> bool:
 
 
 def _plugin_code(root: Path, params: Params) -> dict[str, set[str]]:
-    """By stage, as paths in the workspace."""
+    """The plugin files that each stage depends on, as paths in the workspace."""
     code, installed = dict[str, set[str]](), set[str]()
     for parameter, path in plugin_paths(params):
         sources = {file.relative_to(root).as_posix() for file in local_sources(root, path)}

@@ -12,7 +12,7 @@ from prmflow.core.files import file_digest
 
 
 def plugin_paths(params: Params) -> list[tuple[str, str]]:
-    """Each with its parameter."""
+    """(parameter, import path) for each plugin in use."""
     choices = [
         ("domain", params.domain),
         ("annotate.method", params.annotate.method),
@@ -23,7 +23,7 @@ def plugin_paths(params: Params) -> list[tuple[str, str]]:
 
 
 def local_sources(root: Path, path: str) -> list[Path]:
-    """The plugin's files in the workspace, and those there that they import. None if it is installed."""
+    """The plugin's files in the workspace, and those there that they import. Empty if it is installed."""
     sources, names = list[Path](), [_package(path)]
     for name in names:
         own = list(filter(Path.is_file, [root / f"{name}.py", *sorted((root / name).rglob("*.py"))]))
@@ -33,7 +33,7 @@ def local_sources(root: Path, path: str) -> list[Path]:
 
 
 def installed_digest(path: str) -> str | None:
-    """Of the Python files of the plugin's whole package."""
+    """A hash of the Python files in an installed plugin's whole package."""
     if (spec := find_spec(_package(path))) is None:
         return None
     folders = map(Path, spec.submodule_search_locations or [])

@@ -1,4 +1,4 @@
-"""Putting a workspace in order after a run was killed, or ran out of disk."""
+"""Repairing a workspace after a run was killed, or ran out of disk."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

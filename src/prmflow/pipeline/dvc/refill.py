@@ -11,7 +11,7 @@ from prmflow.rollout.journal import Journal
 
 
 def refill_journal(journal: Journal, workspace: Workspace, output: Path) -> None:
-    """DVC has just deleted `output`, so it is read from DVC's cache."""
+    """Restores samples from the last `output`. DVC has just deleted it, so it is read from DVC's cache."""
     lock, name = workspace.lock_file, output.relative_to(workspace.root).as_posix()
     if not lock.exists() or name not in lock.read_text(encoding="utf-8"):
         return

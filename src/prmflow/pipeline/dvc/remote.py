@@ -15,7 +15,7 @@ PUBLIC_OPTIONS = ("url", "endpointurl", "region", "account_name", "projectname")
 
 
 def default_remote(workspace: Workspace) -> Record:
-    """Its options, keys included. Empty if there is none."""
+    """The default remote's options, including keys. Empty if there is none."""
     config = read_config(workspace.root)
     return dict(config["remote"].get(config["core"].get("remote", "").lower(), {}))
 
@@ -50,7 +50,7 @@ def check_reachable(workspace: Workspace) -> None:
 
 
 def pull(workspace: Workspace, remote: Record, stages: Sequence[str]) -> None:
-    """Takes what the remote has."""
+    """Pulls whatever the remote has of these stages. A failure only prints a note."""
     try:
         pull_from(workspace.root, remote, stages)
     except Exception as error:

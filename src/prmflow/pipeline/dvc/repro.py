@@ -36,7 +36,7 @@ DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
 
 
 def stale_stages(workspace: Workspace, *stages: str) -> list[str]:
-    """Among the given ones, or all. Those that only follow a stale one are not listed."""
+    """The stale stages among those given, or among all. One that only follows a stale stage is not listed."""
     make_readable_for_dvc(workspace.params_file)
     declare_dependencies(workspace, workspace.params())
     command = [*DVC, "status", "--json", *(stages or STAGES)]
@@ -78,7 +78,7 @@ def _repro(workspace: Workspace, stages: tuple[str, ...]) -> None:
     # In the workspace, where a launcher's other nodes can reach it.
     (heartbeat := workspace.state / "heartbeat").touch()
     with tempfile.TemporaryDirectory() as scratch:
-        # DVC turns every failure into status 255, so the stage leaves its own word in a file.
+        # DVC turns every failure into status 255, so the stage writes its own status and message to a file.
         failure = Path(scratch) / "failure"
         env = with_own_python() | {FAILURE_FILE_VARIABLE: str(failure), HEARTBEAT_VARIABLE: str(heartbeat)}
         command = [*DVC, "repro", "--single-item", *stages]
@@ -91,7 +91,7 @@ def _repro(workspace: Workspace, stages: tuple[str, ...]) -> None:
 
 
 def _wait(process: subprocess.Popen[bytes], heartbeat: Path, patience: int | None, stages: tuple[str, ...]) -> int:
-    """The file's time is only watched for changes, since another node's clock may set it."""
+    """Waits for DVC, and raises on a stall. The heartbeat's time may be another node's, so only changes count."""
     last_beat, seen_at = heartbeat.stat().st_mtime_ns, time.monotonic()
     while True:
         with suppress(subprocess.TimeoutExpired):

@@ -21,7 +21,7 @@ OPT_OUT = (
 
 
 def bubblewrap_command(packages: Sequence[str], folder_bytes: int) -> list[str]:
-    """To be followed by the command that it confines."""
+    """The command prefix that runs a program inside the sandbox."""
     if (bwrap := shutil.which("bwrap")) is None:
         raise InputError(
             "Generated code is run under bubblewrap, which is not installed. Install it with `apt install bubblewrap`, "

@@ -1,4 +1,4 @@
-"""A reply often goes on to try its program out. Only the task's tests judge it, and not such a demonstration."""
+"""Removing the demo code that a model often appends to its program, so that only the task's tests judge it."""
 
 import ast
 import re
@@ -10,7 +10,7 @@ READS_INPUT = re.compile(r"(?<![\w.])input\(|\b(?:stdin|argv)\b|\b(?:unittest\.m
 
 
 def without_demo(program: str, tests: str) -> str | None:
-    """Without statements that read input or call the program, unless it needs what they set. None if it has none."""
+    """The program without statements that read input or call it, unless they are needed. None if there are none."""
     shown = program if parse(program) else program.partition("\n>>> ")[0]
     if (module := parse(shown)) is None:
         return None
@@ -48,7 +48,7 @@ def _free_names(node: ast.AST) -> set[str]:
 
 
 def _set_names(statement: ast.stmt) -> set[str]:
-    """Also those of which it sets an item or an attribute."""
+    """The names that a statement assigns to, including through an item or an attribute."""
     parts = [
         each.value
         for each in ast.walk(statement)

@@ -90,7 +90,7 @@ def run(program: str, tests: str) -> None:
         import random
 
         random.seed(0)
-    # The program is as if imported, so its main block stays idle. The tests are the script.
+    # The program runs as an imported module, so its `__main__` block does not. The tests run as the script.
     module = sys.modules["solution"] = type(sys)("solution")
     names = vars(module)
     exec(compile(program, "solution.py", "exec"), names)

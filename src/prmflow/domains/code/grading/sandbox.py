@@ -26,7 +26,7 @@ KILLED = (-9, 128 + 9)
 """The status of a killed process, and of bubblewrap after its child was."""
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
 
-# With one program to a core, none waits so long for a turn that it would pass for asleep.
+# One program per core, so that none hits the wall-clock limit just by waiting for the CPU.
 _cores = threading.BoundedSemaphore(CORES)
 
 
@@ -34,9 +34,9 @@ _cores = threading.BoundedSemaphore(CORES)
 class Verdict:
     passed: bool
     reason: str = ""
-    """Why it did not."""
+    """Why the program failed."""
     seconds: float = 0.0
-    """The processor time that it took to pass."""
+    """The CPU time that a passing program took."""
 
 
 class Sandbox:
@@ -59,7 +59,7 @@ class Sandbox:
         }
 
     def run(self, program: str, tests: str, seconds: float | None = None) -> Verdict:
-        """Blocks. A program has passed only if the runner hands back a secret once the last test is through."""
+        """Blocks until done. A program passes only if the runner returns a secret token after the last test."""
         limits, token = self._limits, secrets.token_hex(16)
         seconds, sizes = seconds or limits.seconds, (limits.memory_mb * MEBIBYTE, limits.output_mb * MEBIBYTE)
         # Outside a namespace of its own, the count would be of all the user's threads.
@@ -91,7 +91,7 @@ class Sandbox:
             assert process.stdout is not None
             stack.enter_context(process)
             stack.callback(_kill, process)
-            # A program that sleeps uses no processor time.
+            # A wall-clock limit, since a program that sleeps uses no CPU time.
             alarm = threading.Timer(wall_seconds, _kill, [process])
             stack.callback(alarm.cancel)
             alarm.start()
@@ -106,7 +106,7 @@ class Sandbox:
             return report.removeprefix(runner.STARTED), status
 
     def _failure(self, cause: str) -> RunError:
-        """A sandbox that does not start must never pass for a program that fails."""
+        """The error for a sandbox that did not start, which must never be mistaken for a failing program."""
         if not cause.startswith("bwrap:"):
             return RunError(f"Python did not start in the sandbox ({cause}). Check the limits under `code`.")
         return RunError(

@@ -1,4 +1,4 @@
-"""The tests of a task, as one script."""
+"""Turning a task's tests into one script, and detecting tests that cannot work."""
 
 import ast
 
@@ -18,7 +18,7 @@ def names_in(tests: str) -> set[str]:
 
 
 def flaw(tests: str) -> str | None:
-    """What would make every program fail these tests, or pass some of them unseen."""
+    """Why these tests would fail every program or silently skip some checks, or None if they are usable."""
     if (module := parse(tests)) is None:
         return "tests that are not valid Python"
     used = names_in(tests)

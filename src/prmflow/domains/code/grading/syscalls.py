@@ -10,8 +10,8 @@ import sys
 
 from prmflow.core.errors import InputError
 
-# Each processor's mark in seccomp, its number for clone, and those of the calls that are refused: fork, vfork,
-# unshare, shmget, msgget, and the three that reach the user's keyring.
+# For each architecture: its seccomp id, the number of clone, and the numbers of the refused calls (fork, vfork,
+# unshare, shmget, msgget, and the three that reach the user's keyring).
 PROCESSORS = {
     "x86_64": (0xC000003E, 56, (57, 58, 272, 29, 68, 248, 249, 250)),
     "aarch64": (0xC00000B7, 220, (97, 194, 186, 217, 218, 219)),
