@@ -416,10 +416,8 @@ stages:
       - src/prmflow/evaluation/held_out.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
-      - src/prmflow/evaluation/outcomes.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
-      - src/prmflow/evaluation/solutions.py
       - src/prmflow/evaluation/step_metrics.py
       - src/prmflow/evaluation/votes.py
       - src/prmflow/inference
@@ -536,7 +534,6 @@ stages:
       - src/prmflow/evaluation/figures.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
-      - src/prmflow/evaluation/outcomes.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
       - src/prmflow/evaluation/searches.py

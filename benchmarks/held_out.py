@@ -22,12 +22,10 @@ from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.figures import Estimate
 from prmflow.evaluation.intervals import RESAMPLES, Bootstrap
-from prmflow.evaluation.outcomes import outcomes
 from prmflow.evaluation.samples import Floats
-from prmflow.evaluation.scoring import answered, collect_samples
-from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.scoring import answered, collect_samples, score_solutions
 from prmflow.evaluation.step_metrics import STEP_METRICS
-from prmflow.evaluation.votes import ranking
+from prmflow.evaluation.votes import outcomes, ranking
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.backends.local import LocalBackend
 from prmflow.reward.batcher import UNMERGED, Batcher

@@ -91,8 +91,7 @@ def evaluate(workspace: Workspace) -> None:
 def gate(workspace: Workspace) -> None:
     """Against a champion, which has to score the samples too."""
     from prmflow.registry import comparison
-    from prmflow.registry.records import CALIBRATION
-    from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
+    from prmflow.registry.registration import CALIBRATION, SCORING_TAG, SELECTION_TAG
 
     tags = {SCORING_TAG: json.dumps(ScoringConfig().to_record()), SELECTION_TAG: "best_of_n"}
     version: Any = SimpleNamespace(version=1, tags=tags)
@@ -111,8 +110,8 @@ def gate(workspace: Workspace) -> None:
 
 def report(workspace: Workspace) -> None:
     from prmflow.report import summary
-    from prmflow.report.example import marked_example
     from prmflow.report.page import write_report
+    from prmflow.report.solutions import marked_example
     from prmflow.report.status import Status
 
     write_report(workspace, Status("Not decided", ""))

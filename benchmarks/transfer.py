@@ -15,7 +15,7 @@ import torch
 
 from prmflow.core.files import Record
 from prmflow.core.tree import Tree
-from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.scoring import score_solutions
 from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold, step_auc
 from prmflow.inference.pins import pinned_backbone
 from prmflow.pipeline.workspace import Workspace

@@ -29,7 +29,7 @@ from prmflow.registry.promotion import promote
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
 from prmflow.report import status, summary
-from prmflow.report.example import marked_example
+from prmflow.report.solutions import marked_example
 from prmflow.report.tables import caution
 
 from .announcements import leave_artifact, notify

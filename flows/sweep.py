@@ -8,8 +8,7 @@ from prefect.cache_policies import NO_CACHE
 from prmflow.core.errors import RunError
 from prmflow.core.progress import note
 from prmflow.pipeline.dvc.recovery import recover
-from prmflow.pipeline.sweep.grid import Grid, Trial, side_workspace, trials
-from prmflow.pipeline.sweep.trials import SweepRow, TrialOutcomes, run_trial
+from prmflow.pipeline.sweep import Grid, SweepRow, Trial, TrialOutcomes, run_trial, side_workspace, trials
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.tracking import log_comparison, log_run

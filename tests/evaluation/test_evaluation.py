@@ -7,10 +7,9 @@ from prmflow.domains.math.domain import MathDomain
 from prmflow.evaluation.calibration import calibrate
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.measures import calibration_errors, length_bias, measure_reranking, measure_searches
-from prmflow.evaluation.outcomes import Outcomes, outcomes
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.evaluation.scoring import answered, collect_samples
-from prmflow.evaluation.votes import accuracy, ranking
+from prmflow.evaluation.votes import Outcomes, accuracy, outcomes, ranking
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 

@@ -14,7 +14,7 @@ from prmflow.evaluation.gate import ModelScores, decide
 from prmflow.evaluation.intervals import lower_bound, mean_estimate
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
-from prmflow.evaluation.solutions import labelled_solutions, with_scores
+from prmflow.evaluation.scoring import labelled_solutions, with_scores
 from prmflow.evaluation.step_metrics import first_error_f1
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.comparison import uncalibrated_labels

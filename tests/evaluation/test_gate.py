@@ -6,7 +6,7 @@ import pytest
 from prmflow.config.registry import Guards, Registry
 from prmflow.evaluation.gate import Decision, ModelScores, decide, with_latency
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.evaluation.solutions import LabelledStep, ScoredSolution
+from prmflow.evaluation.scoring import LabelledStep, ScoredSolution
 from prmflow.registry.loading import mismatch
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 

@@ -5,7 +5,7 @@ from prmflow.data.builtin import builtin_problems
 from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.evaluation.solutions import labelled_solutions, with_scores
+from prmflow.evaluation.scoring import labelled_solutions, with_scores
 from prmflow.reward.scores import StepProbabilities
 
 PROBLEMS = builtin_problems(200)

@@ -11,7 +11,7 @@ from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.first_errors import measure_steps
 from prmflow.evaluation.gate import ModelScores, decide
-from prmflow.evaluation.solutions import LabelledStep, ScoredSolution
+from prmflow.evaluation.scoring import LabelledStep, ScoredSolution
 from prmflow.evaluation.step_metrics import first_error_f1, step_auc
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 

@@ -13,10 +13,9 @@ from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, wri
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.report import breakdowns
-from prmflow.report.example import marked_example
 from prmflow.report.formulas import with_formulas
 from prmflow.report.page import write_report
-from prmflow.report.solutions import KINDS, classify
+from prmflow.report.solutions import KINDS, classify, marked_example
 from prmflow.report.status import Status, read_status
 from prmflow.report.trees import MOST_NODES, first_errors, pruned
 from prmflow.reward.scores import ScoringConfig

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 
-from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.scoring import score_solutions
 from prmflow.inference.hardware import compute
 from prmflow.reward.backends.local import LocalBackend
 from prmflow.reward.batcher import Batcher

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from prmflow.pipeline.sweep.trials import SweepRow
+from prmflow.pipeline.sweep import SweepRow
 
 
 def comparison(rows: Sequence[SweepRow], keys: Sequence[str]) -> list[str]:

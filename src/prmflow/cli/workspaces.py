@@ -8,14 +8,12 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 
-from prmflow.cli.comparison import comparison
 from prmflow.config.presets import list_presets
 from prmflow.core.errors import DiskFullError, InputError, RunError, is_full
 from prmflow.core.progress import note
 from prmflow.pipeline.creation import create_workspace
 from prmflow.pipeline.prefect_server import connect_prefect, is_configured
 from prmflow.pipeline.preflight import check_models, update_params
-from prmflow.pipeline.sweep.grid import read_grid, trials
 from prmflow.pipeline.workspace import Workspace
 from prmflow.report.summary import own_command
 
@@ -66,6 +64,9 @@ def schedule(cron: str, timezone: str, port: int) -> None:
 
 
 def sweep(assignments: Sequence[str]) -> None:
+    from prmflow.cli.comparison import comparison  # These load scipy, which the other commands need not wait for.
+    from prmflow.pipeline.sweep import read_grid, trials
+
     workspace = Workspace.current()
     with workspace.locked():
         update_params(workspace)

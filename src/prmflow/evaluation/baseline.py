@@ -11,7 +11,7 @@ import numpy as np
 
 from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution
-from prmflow.evaluation.solutions import ScoredSolution, labelled_solutions, up_to_first_error, with_scores
+from prmflow.evaluation.scoring import ScoredSolution, labelled_solutions, up_to_first_error, with_scores
 from prmflow.evaluation.step_metrics import first_error_threshold
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 

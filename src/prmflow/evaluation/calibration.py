@@ -9,9 +9,9 @@ from typing import Self, TypeVar
 from prmflow.config.evaluation import Evaluate
 from prmflow.core.files import read_json, write_json
 from prmflow.evaluation.held_out import HeldOut
-from prmflow.evaluation.outcomes import Outcomes, outcomes
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.step_metrics import best_threshold, first_error_threshold
+from prmflow.evaluation.votes import Outcomes, outcomes
 from prmflow.reward.scores import AGGREGATIONS, SCORING_FORMAT, ScoringConfig
 
 Option = TypeVar("Option")
@@ -39,10 +39,8 @@ class Calibration:
 def calibrate(part: HeldOut, trained: ScoringConfig, params: Evaluate) -> Calibration:
     aggregations = list(AGGREGATIONS) if params.aggregation == "auto" else [params.aggregation]
     neutrals = [trained.neutral, "positive", "negative"] if params.neutral == "auto" else [params.neutral]
-    options = dict.fromkeys(
-        replace(trained, aggregation=name, neutral=way) for way in neutrals for name in aggregations
-    )
-    scoring = _choose({option: outcomes(part.samples, "ranking", option) for option in options})
+    options = [replace(trained, aggregation=name, neutral=way) for way in neutrals for name in aggregations]
+    scoring = _choose({option: outcomes(part.samples, "ranking", option) for option in dict.fromkeys(options)})
 
     threshold = params.threshold
     if threshold is None and scoring.readout and scoring.neutral == trained.neutral:

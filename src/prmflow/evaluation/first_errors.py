@@ -11,7 +11,7 @@ import numpy as np
 from prmflow.evaluation.figures import ClassAccuracy, ClassFigures, StepFigures
 from prmflow.evaluation.intervals import pooled_estimate
 from prmflow.evaluation.measures import calibration_errors
-from prmflow.evaluation.solutions import ScoredSolution
+from prmflow.evaluation.scoring import ScoredSolution
 from prmflow.evaluation.step_metrics import ScoredStep, first_error_f1, hits, scored_steps, step_auc
 from prmflow.reward.scores import ScoringConfig
 

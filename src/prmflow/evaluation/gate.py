@@ -6,11 +6,10 @@ from statistics import fmean
 
 from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
 from prmflow.evaluation.measures import measure_methods
-from prmflow.evaluation.outcomes import Outcomes, outcomes
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.solutions import ScoredSolution
+from prmflow.evaluation.scoring import ScoredSolution
 from prmflow.evaluation.step_metrics import STEP_METRICS, first_error_f1, step_auc
-from prmflow.evaluation.votes import mixed
+from prmflow.evaluation.votes import Outcomes, mixed, outcomes
 from prmflow.reward.scores import ScoringConfig
 
 CHANCE = 0.5
@@ -135,10 +134,8 @@ def _guarded_figures(challenger: ModelScores, champion: ModelScores | None, sele
     figures: dict[str, float] = {}
     if challenger.problems:
         samples = max(map(len, challenger.problems))
-        gain = measure_methods(challenger.problems, samples, challenger.scoring, ("majority_vote", selection))[
-            selection
-        ].gain
-        figures |= {"picker_gain": gain.value, "picker_gain_high": gain.high}
+        methods = measure_methods(challenger.problems, samples, challenger.scoring, ("majority_vote", selection))
+        figures |= {"picker_gain": methods[selection].gain.value, "picker_gain_high": methods[selection].gain.high}
     for name, model in (("f1", challenger), ("f1_to_match", champion)):
         if model and (f1 := first_error_f1(model.solutions, model.scoring)):
             figures[name] = f1.value

@@ -7,7 +7,7 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import Tree
 from prmflow.data.near_duplicates import without_near_duplicates
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.solutions import ScoredSolution
+from prmflow.evaluation.scoring import ScoredSolution
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from prmflow.evaluation.figures import AnswerFigures, Estimate, MethodFigures
-from prmflow.evaluation.outcomes import Outcomes, outcomes
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.votes import METHODS, accuracies, wins
+from prmflow.evaluation.votes import METHODS, Outcomes, accuracies, outcomes, wins
 from prmflow.reward.scores import ScoringConfig
 
 GREEDY = "greedy_decoding"

@@ -7,7 +7,7 @@ import numpy as np
 
 from prmflow.evaluation.intervals import Bootstrap
 from prmflow.evaluation.samples import Floats
-from prmflow.evaluation.solutions import ScoredSolution
+from prmflow.evaluation.scoring import ScoredSolution
 from prmflow.reward.scores import ScoringConfig
 
 

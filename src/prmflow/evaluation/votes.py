@@ -4,7 +4,7 @@ Ties are not broken: each tied answer gets its share of the credit, which is wha
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from prmflow.core.files import digest
+from prmflow.evaluation.figures import Estimate
+from prmflow.evaluation.intervals import lower_bound, mean_estimate
 from prmflow.evaluation.samples import NO_ANSWER, Floats, ProblemSamples
 from prmflow.reward.scores import ScoringConfig
 
@@ -103,3 +105,36 @@ def _subsets(total: int, n: int, seed: str) -> NDArray[np.int64]:
 def mixed(problems: Sequence[ProblemSamples]) -> list[ProblemSamples]:
     """Those that have a ranking: a right solution, and a wrong one that states an answer."""
     return [problem for problem in problems if len(set(problem.correct[problem.is_scored].tolist())) == 2]
+
+
+class Outcomes:
+    """A metric's value on each problem. Two intervals can overlap where the paired difference is clear."""
+
+    def __init__(self, problems: Sequence[ProblemSamples], values: Iterable[float | None], lowest: float = 0.0) -> None:
+        """A problem whose value is None is left out."""
+        kept = [(problem, value) for problem, value in zip(problems, values, strict=True) if value is not None]
+        self.problems, self.values = [problem for problem, _ in kept], [value for _, value in kept]
+        self.families, self._lowest = [problem.family for problem in self.problems], lowest
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __sub__(self, other: "Outcomes") -> "Outcomes":
+        """On the problems that both have."""
+        theirs = {problem.id: value for problem, value in zip(other.problems, other.values, strict=True)}
+        pairs = zip(self.problems, self.values, strict=True)
+        differences = [own - theirs[each.id] if each.id in theirs else None for each, own in pairs]
+        return Outcomes(self.problems, differences, lowest=-1.0)
+
+    def estimate(self) -> Estimate:
+        return mean_estimate(self.values, self.families, self._lowest)
+
+    def lower_bound(self) -> float:
+        return lower_bound(self.values, self.families)
+
+
+def outcomes(problems: Sequence[ProblemSamples], metric: str, scoring: ScoringConfig) -> Outcomes:
+    """`metric` is `ranking`, or a way to select an answer from all of a problem's samples."""
+    if metric == "ranking":
+        return Outcomes(problems, [ranking(each, scoring) for each in problems])
+    return Outcomes(problems, [accuracy(each, metric, len(each), scoring) for each in problems])

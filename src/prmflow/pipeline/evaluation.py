@@ -21,14 +21,13 @@ from prmflow.evaluation.first_errors import measure_steps
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.measures import Curve, measure_reranking
 from prmflow.evaluation.samples import ProblemSamples, read_samples
-from prmflow.evaluation.scoring import score_trees, set_name, sets_of
-from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.scoring import score_solutions, score_trees, set_name, sets_of
 from prmflow.pipeline.scorer import own_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.objective import get_objective
 
-SPLITS = ("validation", "test", "extra")
+HELD_OUT = ("validation", "test", "extra")
 
 
 @dataclass(frozen=True)
@@ -45,26 +44,22 @@ class Evaluation:
 async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
     """Calibrates on one part of validation, and measures on the other part and on every other set."""
     domain, settings = get_domain(params), params.evaluate
-    labelled = {
-        name: own for split in SPLITS for name, own in sets_of(split, read_trees(workspace.imported(split))).items()
-    }
+    labelled, concurrency = dict[str, list[Tree]](), params.runtime.concurrency
+    for split in HELD_OUT:
+        labelled |= sets_of(split, read_trees(workspace.imported(split)))
     for split in ("validation", "test"):
-        if mutated := await mutated_trees(
-            workspace.samples(split), domain, params.annotate, params.runtime.concurrency
-        ):
+        if mutated := await mutated_trees(workspace.samples(split), domain, params.annotate, concurrency):
             labelled[split] = [*labelled.get(split, []), *mutated]
     problems, samples = defaultdict(list), defaultdict(list)
     async with own_scorer(workspace, params) as model:
-        for split in SPLITS:
+        for split in HELD_OUT:
             file, title = workspace.samples(split), f"evaluate on {split}"
             for problem, own in await score_trees(read_trees(file), count_records(file), domain, model, title):
                 problems[set_name(split, problem)].append(problem)
                 samples[set_name(split, problem)].append(own)
-        solutions = {
-            name: await score_solutions(own, model, f"find errors in {name}") for name, own in labelled.items()
-        }
+        scored = {name: await score_solutions(own, model, f"find errors in {name}") for name, own in labelled.items()}
     sets = {
-        name: HeldOut(problems[name], samples.get(name, []), labelled.get(name, []), solutions.get(name, []))
+        name: HeldOut(problems[name], samples.get(name, []), labelled.get(name, []), scored.get(name, []))
         for name in ("validation", *samples, *labelled)
     }
 

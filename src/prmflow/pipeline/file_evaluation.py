@@ -16,8 +16,7 @@ from prmflow.evaluation.figures import AnswerFigures, StepFigures
 from prmflow.evaluation.first_errors import measure_steps
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.measures import measure_reranking
-from prmflow.evaluation.scoring import score_trees
-from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.scoring import score_solutions, score_trees
 from prmflow.evaluation.step_metrics import first_error_threshold
 from prmflow.pipeline.models import open_sampler
 from prmflow.pipeline.placement import serving_beside

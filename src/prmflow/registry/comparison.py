@@ -16,15 +16,13 @@ from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.gate import Decision, ModelScores, decide
 from prmflow.evaluation.held_out import HeldOut
-from prmflow.evaluation.scoring import score_trees
-from prmflow.evaluation.solutions import score_solutions
+from prmflow.evaluation.scoring import score_solutions, score_trees
 from prmflow.evaluation.votes import mixed
 from prmflow.pipeline.evaluation import mutated_trees, stored_scores
 from prmflow.pipeline.scorer import folder_scorer, own_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
-from prmflow.registry.records import CALIBRATION, TRAINED_ON
-from prmflow.registry.registration import SELECTION_TAG, scoring_of
+from prmflow.registry.registration import CALIBRATION, SELECTION_TAG, TRAINED_ON, scoring_of
 
 
 async def compare_versions(

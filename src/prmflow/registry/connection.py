@@ -102,17 +102,15 @@ def open_registry(workspace: Workspace | None, name: str) -> Iterator[Registry]:
     given = os.environ.get("MLFLOW_TRACKING_URI")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, where its default is four minutes.
     if not given and workspace is None:
-        raise InputError(
-            f"{Path.cwd()} is not in a workspace. Change to one, or name a registry in MLFLOW_TRACKING_URI."
-        )
+        remedy = "Change to one, or name a registry in MLFLOW_TRACKING_URI."
+        raise InputError(f"{Path.cwd()} is not in a workspace. {remedy}")
     try:
         uri = given or embedded_uri(cast(Workspace, workspace))
         # Set for the whole process: registering looks up the logged model there, whatever the client was given.
         mlflow.set_tracking_uri(uri)
         # A server chooses where artifacts go. With a bare database, MLflow would choose the current folder.
-        yield Registry(
-            name, artifact_root(workspace) if workspace and not uri.startswith(("http", "databricks")) else None
-        )
+        is_server = uri.startswith(("http", "databricks"))
+        yield Registry(name, artifact_root(workspace) if workspace and not is_server else None)
     except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
         cause = without_credentials(str(error))[:600]
         raise RunError(f"MLflow failed. Check MLFLOW_TRACKING_URI and run again. {cause}") from None

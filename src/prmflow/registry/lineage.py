@@ -25,9 +25,8 @@ def weights_hash(checkpoint: Path) -> str:
 
 def results_hash(workspace: Workspace, params: Params) -> str:
     """Changes when any stage's output or any recorded parameter does."""
-    return digest(
-        {name: stage.get("outs") for name, stage in locked_stages(workspace).items()}, recorded_params(params)
-    )
+    outputs = {name: stage.get("outs") for name, stage in locked_stages(workspace).items()}
+    return digest(outputs, recorded_params(params))
 
 
 def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:

@@ -13,8 +13,7 @@ from prmflow.core.files import read_json
 from prmflow.core.progress import note
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
-from prmflow.registry.records import PROBE
-from prmflow.registry.registration import scoring_of
+from prmflow.registry.registration import PROBE, scoring_of
 from prmflow.reward.scores import ScoringConfig
 
 # Scores that are computed in bf16 shift in the second decimal with the batch.

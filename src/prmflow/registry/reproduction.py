@@ -24,7 +24,7 @@ from prmflow.pipeline.sources import restore_sources
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
-from prmflow.registry.records import DATA, PLUGINS, REMOTE
+from prmflow.registry.registration import DATA, PLUGINS, REMOTE
 
 
 @dataclass(frozen=True)

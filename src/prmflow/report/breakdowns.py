@@ -11,8 +11,8 @@ from prmflow.core.progress import clock, counted
 from prmflow.evaluation.figures import AnswerFigures, Estimate
 from prmflow.evaluation.intervals import pooled_estimate
 from prmflow.evaluation.measures import BINS
-from prmflow.evaluation.outcomes import outcomes
 from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.votes import outcomes
 from prmflow.pipeline.dvc.repro import STAGES
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig

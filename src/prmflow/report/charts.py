@@ -52,10 +52,9 @@ class Chart:
 
 def by_samples(split: str, points: Sequence[CurvePoint]) -> Chart:
     chart = Chart(f"Accuracy against samples, on {split}", "Bars are 95% intervals over problems.")
+    counts = [point.samples for point in points]
     with _drawing(chart, "samples a problem", "accuracy") as axes:
-        _curves(
-            axes, points, counts := [point.samples for point in points], apart=1.015
-        )  # So that no bar hides another.
+        _curves(axes, points, counts, apart=1.015)  # So that no bar hides another.
         axes.set_xscale("log", base=2)
         axes.set_xticks(counts, list(map(str, counts)))
     return chart
@@ -64,17 +63,14 @@ def by_samples(split: str, points: Sequence[CurvePoint]) -> Chart:
 def by_tokens(split: str, points: Sequence[CurvePoint], searched: AnswerFigures | None) -> Chart:
     searches, caption = {}, "Tokens are the policy's."
     if searched:
-        searches, caption = (
-            searched.searches,
-            f"Searches ran on {counted(searched.problems, 'problems')} of this split.",
-        )
+        searches = searched.searches
+        caption = f"Searches ran on {counted(searched.problems, 'problems')} of this split."
     chart = Chart(f"Accuracy against tokens, on {split}", caption)
     with _drawing(chart, "generated tokens a problem", "accuracy") as axes:
         _curves(axes, points, [point.tokens for point in points])
         for (name, search), marker in zip(searches.items(), cycle("X*Pvh<>")):
-            _series(
-                axes, [search.tokens], [search.accuracy], method_title(name), color=GREY, marker=marker, ms=8, ls=""
-            )
+            look = {"color": GREY, "marker": marker, "ms": 8, "ls": ""}
+            _series(axes, [search.tokens], [search.accuracy], method_title(name), **look)
     return chart
 
 

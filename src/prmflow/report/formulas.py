@@ -33,9 +33,8 @@ ATTRIBUTES = frozenset(["accent", "displaystyle", "fence", "form", "linethicknes
 
 def shortened(text: str) -> str:
     text = text.strip("\n")
-    return (
-        text if len(text) <= MOST_CHARACTERS else f"{text[:MOST_CHARACTERS]} [and {len(text) - MOST_CHARACTERS} more]"
-    )
+    excess = len(text) - MOST_CHARACTERS
+    return f"{text[:MOST_CHARACTERS]} [and {excess} more]" if excess > 0 else text
 
 
 def with_formulas(text: str) -> Markup:

@@ -1,5 +1,6 @@
-"""The held-out problems that are worth reading, each with its rival answers."""
+"""The held-out solutions that are worth reading: for the report, and one for the end of a run."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from prmflow.core.problem import Problem
+from prmflow.core.steps import bare
 from prmflow.core.tree import Tree, read_trees_of
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.votes import accuracy
+from prmflow.evaluation.votes import outcomes
+from prmflow.pipeline.evaluation import stored_scores
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
 
@@ -20,6 +23,7 @@ KINDS = {"fixed": "Fixed by the PRM", "broken": "Broken by the PRM", "confident"
 MOST_OF_A_KIND = 30
 CONFIDENT_QUANTILE = 0.75
 """A wrong solution that scores over a half, and outscores this share of all right ones, is confidently wrong."""
+MOST_STEPS, WIDTH = 8, 100
 
 
 class Answer(NamedTuple):
@@ -43,21 +47,16 @@ class Entry:
 
 def classify(problems: Sequence[ProblemSamples], calibration: Calibration) -> dict[str, list[str]]:
     """The ids of the problems of each kind. The most confident mistakes come first."""
-
-    def outcome(problem: ProblemSamples, method: str) -> float:
-        return accuracy(problem, method, len(problem), calibration.scoring)
-
-    gains = {each.id: outcome(each, calibration.selection) - outcome(each, "majority_vote") for each in problems}
+    ours, majority = (outcomes(problems, way, calibration.scoring) for way in (calibration.selection, "majority_vote"))
+    gains = {each.id: gain for each, gain in zip(problems, (ours - majority).values, strict=True)}
     scores = {each.id: each.right_and_wrong(calibration.scoring) for each in problems}
     all_right = np.concatenate([[], *(right for right, _ in scores.values())])
-    bar = np.quantile(all_right, CONFIDENT_QUANTILE) if len(all_right) else 0.5
+    bar = max(np.quantile(all_right, CONFIDENT_QUANTILE), 0.5) if len(all_right) else 0.5
     worst = {key: wrong.max(initial=0) for key, (_, wrong) in scores.items()}
     return {
         "fixed": sorted((key for key, gain in gains.items() if gain > 0), key=lambda key: -gains[key]),
         "broken": sorted((key for key, gain in gains.items() if gain < 0), key=lambda key: gains[key]),
-        "confident": sorted(
-            (key for key, score in worst.items() if score > max(bar, 0.5)), key=lambda key: -worst[key]
-        ),
+        "confident": sorted((key for key, score in worst.items() if score > bar), key=lambda key: -worst[key]),
     }
 
 
@@ -102,3 +101,41 @@ def _answers(tree: Tree, problem: ProblemSamples, scoring: ScoringConfig) -> lis
     shown = [max(answers, key=lambda each: getattr(each, name)) for name in ("votes", "weight") if answers]
     shown += [each for correct in (True, False) for each in [a for a in answers if a.correct == correct][:1]]
     return sorted((each for each in answers if each in shown), key=lambda each: -each.weight)
+
+
+def marked_example(workspace: Workspace) -> list[str]:
+    """Of the short solutions that end wrong, the one in which the first error falls furthest below the steps before."""
+    calibration = Calibration.load(workspace.calibration)
+    scored = {
+        each.id: each
+        for each in stored_scores(workspace, "validation").without(calibration.problem_ids).samples
+        if (each.is_scored & ~each.correct & (each.steps <= MOST_STEPS)).any()
+    }
+    found = []
+    for tree in read_trees_of(workspace.samples("validation"), scored) if scored else []:
+        for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
+            scores = sample.step_scores(calibration.scoring)
+            error = calibration.scoring.first_error(scores)
+            if rollout.correct is False and error > 0 and len(scores) <= MOST_STEPS:
+                found.append((min(scores[:error]) - scores[error], tree.problem, rollout.path, scores, error))
+        found = [max(found, key=lambda each: each[0])] if found else []
+    if not found:
+        return []
+    [(_, problem, steps, scores, error)] = found
+    lines = [
+        f"  {score:.2f}  {_shortened(step)}{'    <- first wrong step' if place == error else ''}"
+        for place, (step, score) in enumerate(zip(steps, scores, strict=True))
+    ]
+    question = textwrap.wrap(_printable(problem.question), WIDTH, max_lines=4, placeholder=" ...")
+    heading = "The model's clearest find in a held-out solution that ends wrong:"
+    return ["", heading, *(f"  {line}" for line in question), *lines]
+
+
+def _shortened(step: str) -> str:
+    line = _printable(bare(step))
+    return line if len(line) <= WIDTH else f"{line[:WIDTH]} ..."
+
+
+def _printable(text: str) -> str:
+    """A terminal would obey control characters."""
+    return "".join(each if each.isprintable() else " " for each in text)

@@ -46,9 +46,8 @@ def read_status(registry: Registry, workspace: Workspace) -> Status:
         state = "Restored" if last["promoted"] else "Rolled back"
     if champion != number:
         reason += f" The champion is version {champion}." if champion else " There is no champion."
-    return Status(
-        f"{state}: {registry.name} version {number}", reason, last["promoted"], _lead(last), last.get("time", "")
-    )
+    headline = f"{state}: {registry.name} version {number}"
+    return Status(headline, reason, last["promoted"], _lead(last), last.get("time", ""))
 
 
 def is_logged(registry: Registry, run_id: str, status: Status) -> bool:

@@ -1,1 +1,0 @@
-"""Running a grid of parameter values beside a workspace."""
