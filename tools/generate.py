@@ -26,14 +26,15 @@ CHECKS = ("prmflow.pipeline.conflicts", "prmflow.pipeline.data_checks")
 PARAMETERS_INTRODUCTION = """\
 # Parameters
 
-`params.yaml` holds every parameter. Edit it, or pass `prmflow run --set train.epochs=3`, which checks the change and
-then writes it to the file. Values are YAML, so a list is `--set 'runtime.urls=[http://127.0.0.1:8000]'`. Relative
-paths start at the workspace.
+`params.yaml` holds every parameter. Edit the file, or use `--set`, which checks a change before it writes it:
+`prmflow run --set train.epochs=3`. Values are YAML, so a list is `--set 'runtime.urls=[http://127.0.0.1:8000]'`.
+Relative paths start at the workspace.
 
-A stage goes stale when its own section changes. `domain`, `code` and `policy` belong to each stage that uses them, and
-`registry` and `runtime` to none. Keep the keys that `prmflow init` writes: DVC cannot see a default.
+Changing a parameter reruns the stage that its section is named after, and the stages that depend on it. `domain`,
+`code` and `policy` affect every stage that uses them. `registry` and `runtime` rerun nothing. Do not delete the keys
+that `prmflow init` wrote, because DVC cannot track a default.
 
-The tables give the defaults, and each preset's value where it differs.
+The last column lists the presets that change the default.
 """
 
 
