@@ -1,4 +1,4 @@
-"""The training trees in; the same trees, grown and labelled, out."""
+"""Labels the steps of the training trees with the chosen annotator."""
 
 from prmflow.annotators.run import annotate_trees, count_eligible
 from prmflow.config.params import Params

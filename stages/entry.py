@@ -1,4 +1,4 @@
-"""What every stage does around its own work."""
+"""The entry point of every stage: loads and checks the parameters, reports errors, and records the time."""
 
 import asyncio
 import inspect

@@ -1,4 +1,4 @@
-"""One split's problems in; a tree of graded solutions for each out."""
+"""Samples and grades solutions to one split's problems, and writes a tree for each."""
 
 from prmflow.config.params import Params
 from prmflow.core.files import write_json

@@ -1,4 +1,4 @@
-"""Files of problems and step labels in; train, validation, test and extra splits out."""
+"""Reads the problems and step labels, and splits them into train, validation, test and extra."""
 
 from prmflow.config.params import Params
 from prmflow.core.files import record_writer, write_json

@@ -1,4 +1,4 @@
-"""Labelled trees in, annotated or imported; a Hugging Face checkpoint out."""
+"""Trains the reward model on annotated and imported labels, and writes a Hugging Face checkpoint."""
 
 from prmflow.config.params import Params
 from prmflow.core.files import write_json

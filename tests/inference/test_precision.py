@@ -113,5 +113,5 @@ def test_a_frozen_backbone_is_estimated_at_the_speed_of_its_own_precision(backbo
         return estimate.model_seconds(estimate.Work(0, 0, 0, 0, trained_tokens=1000, scored_tokens=500), params)
 
     assert min(seconds("int8")) > 0
-    monkeypatch.setattr(estimate, "_operations_a_second", {"fp32": 1e9, "int8": 4e9}.get)
+    monkeypatch.setattr(estimate, "_measure_flops", {"fp32": 1e9, "int8": 4e9}.get)
     assert seconds("fp32") == pytest.approx([4 * each for each in seconds("int8")])

@@ -134,7 +134,7 @@ def test_live_scoring_pays_only_for_the_new_step(tokenizer):
 def test_live_scores_hold_when_the_cache_is_too_small(tokenizer, cached_tokens):
     network = network_of(tiny_classifier(), tokenizer)
     scorer = IncrementalScorer(
-        network, cache_bytes=cached_tokens * 4 * ModelShape.of_model(network.module).slot_numbers
+        network, cache_bytes=cached_tokens * 4 * ModelShape.of_model(network.module).slot_elements
     )
     for depth in (1, 2, 9):
         solutions = [(question, steps[:depth]) for question, steps in SOLUTIONS]

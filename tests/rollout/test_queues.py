@@ -36,7 +36,7 @@ def test_no_request_fails_in_a_queue_that_is_longer_than_the_time_limit():
         drawn = sample(server, PROBLEMS, 1860, request_seconds=2, concurrency=512)
     assert [[each.visit for each in own] for own in drawn] == [list(range(1860))] * len(PROBLEMS)
     assert sum(request["n"] for request in server.requests) == 1860 * len(PROBLEMS)
-    assert (server.abandoned, max(request["n"] for request in server.requests)) == (0, sampler.SAMPLES_A_REQUEST)
+    assert (server.abandoned, max(request["n"] for request in server.requests)) == (0, sampler.SAMPLES_PER_REQUEST)
     assert server.running < server.most_queued <= replicas.SEQUENCES_IN_FLIGHT
 
 
@@ -59,7 +59,7 @@ def test_samples_are_the_same_however_they_were_split_into_requests(tmp_path, mo
     with serving("policy", Queueing, seconds=0) as server:
         split = sample(server, PROBLEMS[:1], 150)
         with monkeypatch.context() as patch:
-            patch.setattr(sampler, "SAMPLES_A_REQUEST", 1000)
+            patch.setattr(sampler, "SAMPLES_PER_REQUEST", 1000)
             assert sample(server, PROBLEMS[:1], 100, folder=tmp_path)[0] == split[0][:100]
         server.requests.clear()
         assert sample(server, PROBLEMS[:1], 150, folder=tmp_path) == split
@@ -67,12 +67,12 @@ def test_samples_are_the_same_however_they_were_split_into_requests(tmp_path, mo
 
 
 def test_a_cancelled_request_gives_its_room_back():
-    async def check_pin(sequences):
+    async def hold(sequences):
         async with replica.room_for(sequences):
             await asyncio.Event().wait()
 
     async def run():
-        tasks = [asyncio.create_task(check_pin(replicas.SEQUENCES_IN_FLIGHT)) for _ in range(3)]
+        tasks = [asyncio.create_task(hold(replicas.SEQUENCES_IN_FLIGHT)) for _ in range(3)]
         await asyncio.sleep(0)
         for task in reversed(tasks):
             task.cancel()

@@ -143,7 +143,7 @@ def test_a_full_queue_turns_a_request_away(tokenizer, monkeypatch):
         async with busy_server(tokenizer) as (_, client):
             return await asked(client, "second")
 
-    monkeypatch.setattr(host_module, "MOST_WAITING", 1)
+    monkeypatch.setattr(host_module, "MAX_WAITING", 1)
     reply = asyncio.run(run())
     assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
 

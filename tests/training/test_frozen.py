@@ -27,7 +27,7 @@ from prmflow.training.frozen.regression import DesignMatrix, fit
 from prmflow.training.frozen.scorer import Head, StoredScorer
 from prmflow.training.frozen.selection import fit_head
 from prmflow.training.frozen.store import FeatureStore
-from prmflow.training.frozen.threshold import steady_threshold
+from prmflow.training.frozen.threshold import robust_threshold
 from prmflow.training.launch import train_model
 from prmflow.training.losses import binary
 from support.labelled import labelled_trees, saved
@@ -208,7 +208,7 @@ def test_mutants_set_the_threshold_only_where_real_errors_are_few(tmp_path, back
     encoder = FeatureStore(tmp_path, params, ScoringConfig()).encoder
     examples = build_examples(twins("trl", real) + twins("mutation", 100), encoder, params)
     scores = torch.tensor([0.6, 0.9] * real + [0.05, 0.5] * 100)
-    assert lowest < steady_threshold(scores, examples) < highest
+    assert lowest < robust_threshold(scores, examples) < highest
 
 
 @pytest.mark.parametrize(("source", "is_located"), [("adaptive", True), ("rollouts", False)])

@@ -11,7 +11,7 @@ from prmflow.core.tree import Label, Tree
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training import losses
-from prmflow.training.examples import build_examples, worked_examples
+from prmflow.training.examples import build_examples, sft_examples
 from prmflow.training.objective import get_objective
 from prmflow.training.terms import tree_terms
 from support.simulated import rollout
@@ -93,7 +93,7 @@ def test_an_outcome_model_learns_at_every_token_of_a_solution(tokenizer):
 
 
 def test_tuning_predicts_each_token_of_the_worked_solution_and_none_of_the_question(tokenizer):
-    examples = worked_examples(
+    examples = sft_examples(
         [TREE, TREE, Tree(Problem("None?", "1"))], Encoder(tokenizer, ScoringConfig()), Train(), False
     )
     [[[row]]] = examples.problems

@@ -11,7 +11,7 @@ from prmflow.annotators.visits import with_visits
 from prmflow.config.annotation import Annotate
 from prmflow.core.tree import ADAPTIVE, Label, Node, Rollout
 
-MOST_PLACES = 64
+MAX_POSITIONS = 64
 """The posterior's size is quadratic in steps, so a longer solution uses this many evenly spaced ones."""
 
 
@@ -35,7 +35,7 @@ async def adaptive(annotation: Annotation, params: Annotate) -> list[Label]:
 async def locate(annotation: Annotation, solution: Rollout, params: Annotate) -> list[float] | None:
     """The success rate after each step before the first wrong one. None if the rollouts ran out too early."""
     path = solution.path
-    depths = np.linspace(0, len(path), min(len(path), MOST_PLACES) + 1).round().astype(int).tolist()
+    depths = np.linspace(0, len(path), min(len(path), MAX_POSITIONS) + 1).round().astype(int).tolist()
     belief = Posterior(len(depths) - 1)
     # Assumes that a rollout is as long as the steps that it replaces.
     costs = np.array([len("".join(path[depth:])) for depth in depths[:-1]], float)
@@ -47,14 +47,14 @@ async def locate(annotation: Annotation, solution: Rollout, params: Annotate) ->
 
     learn(each for each in annotation.tree.rollouts if each is not solution and not each.one_step)
     for _ in range(params.adaptive.max_rollouts):
-        if belief.likeliest()[1] >= params.adaptive.confidence or not annotation.budget:
+        if belief.most_likely()[1] >= params.adaptive.confidence or not annotation.budget:
             break
-        place = 1 + int((belief.information() / costs)[1:].argmax())
-        learn(await annotation.roll_out(path[: depths[place]], 1))
-    error, chance = belief.likeliest()
-    if chance < params.adaptive.confidence:
+        position = 1 + int((belief.information() / costs)[1:].argmax())
+        learn(await annotation.roll_out(path[: depths[position]], 1))
+    error, probability = belief.most_likely()
+    if probability < params.adaptive.confidence:
         return None
-    return [float(np.interp(depth, depths[:-1], belief.sound_rates())) for depth in range(1, depths[error + 1])]
+    return [float(np.interp(depth, depths[:-1], belief.correct_rates())) for depth in range(1, depths[error + 1])]
 
 
 def _leaves_at(rollout: Rollout, path: Node) -> int | None:

@@ -76,7 +76,7 @@ class Annotation:
     def _grow(self, rollouts: Iterable[Rollout]) -> list[Rollout]:
         grown = []
         for rollout in rollouts:
-            if self._cut_is_wrong and rollout.end == "cut" and not rollout.is_void:
+            if self._cut_is_wrong and rollout.end == "cut" and not rollout.is_empty:
                 rollout = replace(rollout, correct=False)
             if self._span:
                 rollout = replace(rollout, steps=tuple(split_into_spans("".join(rollout.steps), self._span)))

@@ -18,19 +18,19 @@ async def mcts(annotation: Annotation, params: Annotate) -> list[Label]:
     for _ in range(settings.iterations):
         if not annotation.budget:
             break
-        trail = descend(root, settings.exploration)
-        leaf = trail[-1]
+        path = descend(root, settings.exploration)
+        leaf = path[-1]
         # A step is rolled out once before it is expanded. The last of the budget is kept for a rollout.
-        is_ripe = (leaf.tries or leaf is root) and annotation.budget > settings.candidates
-        if is_ripe and leaf.node not in final and len(leaf.node) < settings.max_depth:
+        can_expand = (leaf.tries or leaf is root) and annotation.budget > settings.candidates
+        if can_expand and leaf.node not in final and len(leaf.node) < settings.max_depth:
             steps = {each.path: each for each in await annotation.expand(leaf.node, settings.candidates) if each.steps}
             final |= {node: each for node, each in steps.items() if each.end != "step"}
             leaf.children = [Branch(node) for node in steps]
             branches += leaf.children
-            trail += leaf.children[:1]
-        node = trail[-1].node
+            path += leaf.children[:1]
+        node = path[-1].node
         ending = final.get(node) or (await annotation.roll_out(node, 1))[0]
-        back_up(trail, None if ending.correct is None else float(ending.correct))
+        back_up(path, None if ending.correct is None else float(ending.correct))
     return [Label(each.node, each.value, each.visits, "mcts") for each in branches if each.visits]
 
 

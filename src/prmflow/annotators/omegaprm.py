@@ -57,13 +57,13 @@ class _Search:
     async def bisect(self, rollout: Rollout) -> Node | None:
         """Binary search for the first error, in at most ceil(log2(steps)) probes. None if a probe was undecided."""
         path = rollout.path
-        sound, wrong = len(rollout.start), len(path)
-        while wrong - sound > 1:
-            middle = (sound + wrong) // 2
+        correct, wrong = len(rollout.start), len(path)
+        while wrong - correct > 1:
+            middle = (correct + wrong) // 2
             recovers = await self._probe(path[:middle])
             if recovers is None:
                 return None
-            sound, wrong = (middle, wrong) if recovers else (sound, middle)
+            correct, wrong = (middle, wrong) if recovers else (correct, middle)
         return path[:wrong]
 
     async def _probe(self, node: Node) -> bool | None:

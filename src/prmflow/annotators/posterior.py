@@ -20,10 +20,10 @@ class Posterior:
     def __init__(self, steps: int) -> None:
         # The axes are the first wrong step, the root's rate, its rise, the lucky rate, and a prefix's length.
         depths = np.arange(steps)
-        self._sound_rates = ROOT_RATES[:, None, None] ** (1 - np.multiply.outer(list(RISES), depths / steps))
+        self._correct_rates = ROOT_RATES[:, None, None] ** (1 - np.multiply.outer(list(RISES), depths / steps))
         holds_error = np.less.outer(depths, depths)[:, None, None, None, :]
         lucky = np.array(list(LUCKY_RATES))[:, None]
-        self._rates: Array = np.where(holds_error, lucky, self._sound_rates[:, :, None, :])
+        self._rates: Array = np.where(holds_error, lucky, self._correct_rates[:, :, None, :])
         prior = np.multiply.outer(list(RISES.values()), list(LUCKY_RATES.values()))
         self._belief: Array = np.broadcast_to(prior, self._rates.shape[:-1]) / steps / len(ROOT_RATES)
 
@@ -31,23 +31,23 @@ class Posterior:
         belief = self._belief * (self._rates[..., depth] if is_right else 1 - self._rates[..., depth])
         self._belief = belief / belief.sum()
 
-    def likeliest(self) -> tuple[int, float]:
+    def most_likely(self) -> tuple[int, float]:
         """The index of the most likely first wrong step, and its probability."""
-        chances = self._belief.sum((1, 2, 3))
-        return int(chances.argmax()), float(chances.max())
+        marginal = self._belief.sum((1, 2, 3))
+        return int(marginal.argmax()), float(marginal.max())
 
     def information(self) -> Array:
         """For each prefix, the expected information about the error's position from one more rollout, in nats."""
-        chances = self._belief.sum((1, 2, 3))
-        right_and_place = np.einsum("erkl,erkld->ed", self._belief, self._rates)
-        given_place = _entropy(right_and_place / np.maximum(chances, 1e-300)[:, None])
-        return np.asarray(_entropy(right_and_place.sum(0)) - chances @ given_place)
+        marginal = self._belief.sum((1, 2, 3))
+        right_and_position = np.einsum("erkl,erkld->ed", self._belief, self._rates)
+        given_position = _entropy(right_and_position / np.maximum(marginal, 1e-300)[:, None])
+        return np.asarray(_entropy(right_and_position.sum(0)) - marginal @ given_position)
 
-    def sound_rates(self) -> Array:
+    def correct_rates(self) -> Array:
         """For each prefix, its expected success rate if the most likely step is the first wrong one."""
-        belief = self._belief[self.likeliest()[0]].sum(-1)
-        return np.asarray(np.einsum("rk,rkd->d", belief / belief.sum(), self._sound_rates))
+        belief = self._belief[self.most_likely()[0]].sum(-1)
+        return np.asarray(np.einsum("rk,rkd->d", belief / belief.sum(), self._correct_rates))
 
 
-def _entropy(chance: Array) -> Array:
-    return np.asarray(entr(chance) + entr(np.maximum(1 - chance, 0)))
+def _entropy(p: Array) -> Array:
+    return np.asarray(entr(p) + entr(np.maximum(1 - p, 0)))

@@ -24,12 +24,12 @@ async def select(
     all_scored = await asyncio.gather(*(selector.score(problem.question, each.path) for each in distinct))
     pairs = list(zip(all_scored, distinct, strict=True))
     counts += Counter("solutions_past_context" for scored, each in pairs if len(scored.scores) < len(each.path))
-    ranked = [each for _, each in sorted(pairs, key=_conviction, reverse=True)]
+    ranked = [each for _, each in sorted(pairs, key=_selector_score, reverse=True)]
     wrong = [each for each in ranked if each.correct is False][: round(params.wrong_share * params.solutions)]
     return wrong + [each for each in ranked if each not in wrong][: params.solutions - len(wrong)]
 
 
-def _conviction(pair: tuple[Scored, Rollout]) -> float:
+def _selector_score(pair: tuple[Scored, Rollout]) -> float:
     """The selector's score, or 0 for a solution that is longer than its context."""
     scored, solution = pair
     return scored.score if len(scored.scores) == len(solution.path) else 0.0

@@ -21,10 +21,10 @@ from prmflow.inference.source import ModelSource
 Schema = TypeVar("Schema", bound=BaseModel)
 
 SHORT_SECONDS = 30
-SECONDS_BETWEEN_LOOKS = 10
-LOOKS_A_LIMIT = 4
+SECONDS_BETWEEN_POLLS = 10
+POLLS_PER_TIMEOUT = 4
 """A silent server is polled for progress at least this many times within runtime.request_seconds."""
-LIMITS_A_REQUEST = 20
+TIMEOUTS_PER_REQUEST = 20
 """After this many times runtime.request_seconds, a request counts as lost even if the server answers others."""
 
 
@@ -71,7 +71,7 @@ class Endpoint:
         self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         self._replicas, self._requests = Replicas(), asyncio.Semaphore(runtime.concurrency)
         self.is_vllm, self._generated = False, dict[str, float]()
-        self._progressed_at = self._looked_at = 0.0
+        self._progressed_at = self._polled_at = 0.0
 
     async def check(self) -> None:
         model, offered = self._model, validated(Models, await self._call("/v1/models")).data
@@ -92,7 +92,7 @@ class Endpoint:
     async def post(self, route: str, body: Record, family: str) -> Any:
         if self.name is None:
             await self.check()
-        body, replica = body | {"model": self.name}, self._replicas.home_of(family)
+        body, replica = body | {"model": self.name}, self._replicas.replica_for(family)
         async with replica.room_for(body.get("n", 1)), self._requests:
             call = asyncio.ensure_future(self._call(route, body, replica.headers))
             try:
@@ -106,10 +106,10 @@ class Endpoint:
     async def _watch(self, call: asyncio.Future[Any]) -> None:
         """Waits for as long as the server answers other requests, or its count of generated tokens grows."""
         limit, sent_at = self._runtime.request_seconds, time.monotonic()
-        pause = min(limit / LOOKS_A_LIMIT, SECONDS_BETWEEN_LOOKS)
+        pause = min(limit / POLLS_PER_TIMEOUT, SECONDS_BETWEEN_POLLS)
         while not (await asyncio.wait([call], timeout=pause))[0]:
-            if time.monotonic() - self._looked_at >= pause:
-                self._looked_at = time.monotonic()
+            if time.monotonic() - self._polled_at >= pause:
+                self._polled_at = time.monotonic()
                 if (generated := await self._generated_tokens()) and generated != self._generated:
                     before, self._generated = self._generated or generated, generated
                     count_tokens(max(round(sum(generated.values()) - sum(before.values())), 0))
@@ -117,7 +117,7 @@ class Endpoint:
             now = time.monotonic()
             if not call.done() and now - max(sent_at, self._progressed_at) > limit:
                 raise TransientError(f"it showed no progress for {limit} s") from TimeoutError()
-            if not call.done() and now - sent_at > LIMITS_A_REQUEST * limit:
+            if not call.done() and now - sent_at > TIMEOUTS_PER_REQUEST * limit:
                 raise TransientError(f"a request had no answer after {now - sent_at:.0f} s")
 
     def _progress(self) -> None:
@@ -145,7 +145,7 @@ class Endpoint:
         try:
             async with self._session.request(method, url, json=body, headers=headers, timeout=timeout) as response:
                 if response.status == 200:
-                    return _whole(await response.json())
+                    return _require_result(await response.json())
                 text = await response.text(errors="replace")
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise TransientError(str(error) or type(error).__name__) from error
@@ -176,7 +176,7 @@ def key_in(variable: str | None, parameter: str) -> str | None:
     return variable and os.environ[variable].strip()
 
 
-def _whole(reply: Any) -> Record:
+def _require_result(reply: Any) -> Record:
     if not isinstance(reply, dict) or reply.get("error"):
         raise TransientError("status 200 with no result")
     return reply
@@ -187,5 +187,5 @@ def validated(schema: type[Schema], reply: Record) -> Schema:
         return schema.model_validate(reply)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise TransientError(f"its reply has {first['input']!r:.60} at {place}: {first['msg']}") from None
+        location = ".".join(map(str, first["loc"]))
+        raise TransientError(f"its reply has {first['input']!r:.60} at {location}: {first['msg']}") from None

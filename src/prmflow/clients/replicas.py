@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 SEQUENCES_IN_FLIGHT = 2048
 """Twice vLLM's maximum batch of 1,024: enough to keep it busy, and more would only queue there."""
-REMEMBERED_FAMILIES = 100_000
+MAX_ASSIGNMENTS = 100_000
 
 
 class Replica:
@@ -52,13 +52,13 @@ class Replicas:
     def __init__(self, ranks: Sequence[str] = ()) -> None:
         self.ranks = list(ranks)
         self._each = [Replica(rank) for rank in ranks] if len(ranks) > 1 else [Replica(None)]
-        self._homes = OrderedDict[str, Replica]()
+        self._assigned = OrderedDict[str, Replica]()
 
-    def home_of(self, family: str) -> Replica:
+    def replica_for(self, family: str) -> Replica:
         """The problem's replica. A new problem is assigned to the least loaded one."""
-        if family not in self._homes:
-            self._homes[family] = min(self._each, key=lambda each: each.load)
-            if len(self._homes) > REMEMBERED_FAMILIES:
-                self._homes.popitem(last=False)
-        self._homes.move_to_end(family)
-        return self._homes[family]
+        if family not in self._assigned:
+            self._assigned[family] = min(self._each, key=lambda each: each.load)
+            if len(self._assigned) > MAX_ASSIGNMENTS:
+                self._assigned.popitem(last=False)
+        self._assigned.move_to_end(family)
+        return self._assigned[family]

@@ -58,7 +58,7 @@ async def vllm_server(
         note(f"Starting {serving or 'vLLM'}, with its log in {log.name}")
 
         def failure(what: str) -> RunError:
-            return RunError(f"vLLM {what}. Its log is kept in {log.name}, and says:\n{_gist(Path(log.name))}")
+            return RunError(f"vLLM {what}. Its log is kept in {log.name}, and says:\n{_error_summary(Path(log.name))}")
 
         while not await _is_healthy(session, url):
             if process.poll() is not None:
@@ -74,7 +74,7 @@ async def vllm_server(
     Path(log.name).unlink()
 
 
-def _gist(log: Path) -> str:
+def _error_summary(log: Path) -> str:
     """The log's exception lines, or else its end. The root cause is usually far above the end."""
     text = log.read_text(errors="replace")
     errors = dict.fromkeys(re.findall(r"(?<!`)\b\w+(?:Error|Exception): .*", text))

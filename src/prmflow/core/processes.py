@@ -55,8 +55,8 @@ def command_words(command: str, parameter: str, remedy: str, workspace: Path | N
     except ValueError as error:
         raise InputError(f"{parameter} cannot be read: {error}. Check its quotes.") from None
     program = words[0] if words else ""
-    place = workspace / program if workspace and "/" in program else program
-    if shutil.which(place, path=with_own_python()["PATH"]) is None:
+    path = workspace / program if workspace and "/" in program else program
+    if shutil.which(path, path=with_own_python()["PATH"]) is None:
         raise InputError(f"The program in {parameter} ({program!r}) was not found. {remedy}")
     return words
 

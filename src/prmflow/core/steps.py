@@ -62,10 +62,10 @@ def fold_thinking(steps: Sequence[str]) -> list[str]:
     return ["".join(steps[: first + 1]), *steps[first + 1 :]] if steps else []
 
 
-def cut(text: str, places: list[int]) -> list[str]:
+def cut(text: str, offsets: list[int]) -> list[str]:
     """Splits at the given offsets. A blank piece joins the next step, or at the end the previous one."""
     steps, blank = [], ""
-    for start, end in pairwise([0, *places, len(text)]):
+    for start, end in pairwise([0, *offsets, len(text)]):
         if text[start:end].strip():
             steps.append(blank + text[start:end])
             blank = ""

@@ -23,34 +23,34 @@ PR_SET_CHILD_SUBREAPER = 36
 def supervise(command: list[str]) -> int:
     if sys.platform == "linux":  # Orphans become this process's children, so that they can still be found.
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    dismissed = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: dismissed.set())
+    stopping = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     signal.signal(signal.SIGINT, lambda *_: None)  # The owner gets Ctrl-C too, and decides.
-    threading.Thread(target=_await_end_of_input, args=(dismissed,), daemon=True).start()
+    threading.Thread(target=_await_end_of_input, args=(stopping,), daemon=True).start()
 
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    while (status := child.poll()) is None and not dismissed.is_set():
+    while (status := child.poll()) is None and not stopping.is_set():
         time.sleep(0.05)
     _end_descendants()
     status = -signal.SIGTERM if status is None else status
     return 128 - status if status < 0 else status
 
 
-def _await_end_of_input(dismissed: threading.Event) -> None:
+def _await_end_of_input(stopping: threading.Event) -> None:
     os.read(0, 1)
-    dismissed.set()
+    stopping.set()
 
 
 def _end_descendants() -> None:
-    deadline, warned = time.monotonic() + GRACE_SECONDS, set()
-    while family := psutil.Process().children(recursive=True):
-        for member in family:
+    deadline, terminated = time.monotonic() + GRACE_SECONDS, set()
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
             with suppress(psutil.NoSuchProcess):
                 if time.monotonic() > deadline:
-                    member.kill()
-                elif member not in warned:
-                    member.terminate()
-                    warned.add(member)
+                    process.kill()
+                elif process not in terminated:
+                    process.terminate()
+                    terminated.add(process)
         time.sleep(0.05)
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:

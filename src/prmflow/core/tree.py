@@ -51,7 +51,7 @@ class Rollout:
         return self.start + self.steps
 
     @property
-    def is_void(self) -> bool:
+    def is_empty(self) -> bool:
         """Whether the policy wrote nothing, because its request failed or its prefix filled the context."""
         return self.end == "cut" and not self.tokens
 

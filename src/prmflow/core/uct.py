@@ -29,14 +29,14 @@ def uct(child: Branch, parent: Branch, exploration: float) -> float:
 
 def descend(root: Branch, exploration: float) -> list[Branch]:
     """The branches from the root to a leaf."""
-    trail = [root]
-    while trail[-1].children:
-        trail.append(max(trail[-1].children, key=lambda child: uct(child, trail[-1], exploration)))
-    return trail
+    path = [root]
+    while path[-1].children:
+        path.append(max(path[-1].children, key=lambda child: uct(child, path[-1], exploration)))
+    return path
 
 
-def back_up(trail: Sequence[Branch], reward: float | None) -> None:
-    for branch in trail:
+def back_up(path: Sequence[Branch], reward: float | None) -> None:
+    for branch in path:
         branch.tries += 1
         branch.visits += reward is not None
         branch.reward += reward or 0.0

@@ -29,7 +29,7 @@ class SourceRow(NamedTuple):
 
     problem: Problem
     where: str
-    place: int
+    position: int
     """The row's index among all usable rows."""
     in_test_split: bool
 
@@ -82,7 +82,7 @@ def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
 
 def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: ProblemReader, name: object) -> Collection:
     """A source's first rows tell whether it holds problems or step labels."""
-    collection, copies, places = Collection(), defaultdict(list), count()
+    collection, copies, positions = Collection(), defaultdict(list), count()
     remedy = (
         "Each row needs a question, and a final answer or a solution that ends in \\boxed{} or ####. "
         "prepare.question_column and prepare.answer_column name their columns."
@@ -90,7 +90,9 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Prob
     for source in sources:
         kind, source = format_of(source)
         if kind:
-            remedy = f"It was read as step labels in the format {kind.name}; docs/data.md describes that."
+            remedy = (
+                f"It was read as step labels in the format {kind.name}; docs/reference/data-formats.md describes that."
+            )
             for in_test_split, rows in groupby(source, key=lambda row: row.in_test_split):
                 trees = list(read_labels(rows, kind, collection.skipped))
                 collection.labelled += trees
@@ -98,7 +100,7 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Prob
             continue
         for problem, row in domain.read_problems(source, params, collection.skipped):
             copies[" ".join(TOKEN.findall(problem.question.casefold()))].append(
-                SourceRow(problem, row.where, next(places), row.in_test_split)
+                SourceRow(problem, row.where, next(positions), row.in_test_split)
             )
     for group in copies.values():
         _add_once(group, collection, domain)

@@ -110,7 +110,7 @@ def find_column(row: Row, role: str, chosen: str | None, usual: tuple[str, ...])
         if name in present:
             return name
     raise MissingColumnError(
-        f"{row.where}: found no {role} column ({', '.join(wanted[:4])}{', ...' * (not chosen)}) among "
+        f"{row.where}: found no {role} column ({', '.join(wanted[:4])}{'' if chosen else ', ...'}) among "
         f"{list(row.fields)!s:.200}. Rename the column, or name it with `--set prepare.{role}_column=NAME`.",
         role,
     )

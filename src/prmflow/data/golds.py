@@ -45,10 +45,10 @@ def with_convention(rows: Sequence[Row], params: Prepare) -> Prepare:
     return params.model_copy(update={"choice_answer": convention_of(cases)})
 
 
-def refuse_rivals(found: Found, params: Prepare, grader: Grader) -> None:
+def check_other_gold_columns(found: Found, params: Prepare, grader: Grader) -> None:
     """Raises if another column could be the gold answer and disagrees. In logs, `answer` is often the model's own."""
     for name in () if params.answer_column else (*GOLD_NAMES, *PERHAPS_GOLD):
-        both = [(problem, row) for problem, row in found if problem.answer and _has_rival(problem, row, name)]
+        both = [(problem, row) for problem, row in found if problem.answer and _has_other_gold(problem, row, name)]
         pairs = _answers_in(name, both[:: len(both) // ROWS_CHECKED + 1], params, grader)
         odd = [(ours, theirs, row) for ours, theirs, row in pairs if _differ(ours, theirs, grader)]
         if name in PERHAPS_GOLD and (
@@ -83,7 +83,7 @@ def warn_of_contradictions(found: Found, grader: Grader) -> None:
         )
 
 
-def _has_rival(problem: Problem, row: Row, name: str) -> bool:
+def _has_other_gold(problem: Problem, row: Row, name: str) -> bool:
     """Whether the unused column `name` holds something that could be the answer."""
     cell = row.fields.get(name) if name in problem.extra else None
     return cell not in (None, "") and (name in GOLD_NAMES or len(str(cell).split()) <= 3)

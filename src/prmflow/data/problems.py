@@ -9,7 +9,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.problem import Problem
 from prmflow.core.progress import beat, note
 from prmflow.data.columns import MissingColumnError, flat_row, to_problem
-from prmflow.data.golds import ROWS_CHECKED, refuse_rivals, warn_of_contradictions, with_convention
+from prmflow.data.golds import ROWS_CHECKED, check_other_gold_columns, warn_of_contradictions, with_convention
 from prmflow.data.protocol import Grader
 from prmflow.data.rows import Row, UnusableRowError
 from prmflow.data.unused import how_to_name_labels, seems_labelled, unused_columns
@@ -20,7 +20,7 @@ def usable_problems(
 ) -> list[tuple[Problem, Row]]:
     rows = list(map(flat_row, source))
     found = read_rows(rows, partial(to_problem, params=with_convention(rows, params), grader=grader), skipped)
-    refuse_rivals(found, params, grader)
+    check_other_gold_columns(found, params, grader)
     warn_of_contradictions(found, grader)
     if labelled := next((row for _, row in islice(found, ROWS_CHECKED) if seems_labelled(row)), None):
         unused = ", ".join(unused_columns(problem for problem, _ in found))

@@ -105,8 +105,8 @@ class Doctor:
 
         with open_registry(self._workspace, self._params.registry.name) as registry:
             champion = registry.aliases().get(CHAMPION)
-        place = without_credentials(os.environ.get("MLFLOW_TRACKING_URI") or "in the workspace")
-        return f"{place}; {registry.name} has {f'version {champion} as its' if champion else 'no'} champion"
+        location = without_credentials(os.environ.get("MLFLOW_TRACKING_URI") or "in the workspace")
+        return f"{location}; {registry.name} has {f'version {champion} as its' if champion else 'no'} champion"
 
     def prefect(self) -> str:
         blocks, is_configured = self._params.runtime.notify, prefect_server.is_configured()
@@ -121,8 +121,8 @@ class Doctor:
                 raise InputError(
                     f"Prefect has no block {slug}. Create it there, or take it out of runtime.notify."
                 ) from None
-        place = "the configured server answers" if is_configured else "a server of the workspace's own"
-        return f"{place}; notifies {', '.join(blocks)}" if blocks else place
+        location = "the configured server answers" if is_configured else "a server of the workspace's own"
+        return f"{location}; notifies {', '.join(blocks)}" if blocks else location
 
     def remote(self) -> str:
         if not (options := remote.default_remote(self._workspace)):

@@ -31,7 +31,7 @@ from prmflow.rollout.protocol import Policy
 from prmflow.training.backbone import head_parameters, load_classifier
 from prmflow.training.launch import train_model
 
-PROBLEMS_A_RANK, SAMPLES, EPOCHS = 8, 4, 4
+PROBLEMS_PER_RANK, SAMPLES, EPOCHS = 8, 4, 4
 TOLERANCE = {torch.float32: 0.001, torch.bfloat16: 0.05}
 """The relative error that rounding may cause."""
 SCORE_TOLERANCE = 0.05
@@ -41,7 +41,7 @@ class SelfTest:
     def __init__(self, runtime: Runtime, scratch: Path) -> None:
         save_tiny_model(backbone := scratch / "backbone")
         self._scratch, self._model = scratch, scratch / "model"
-        self._problems = builtin_problems(PROBLEMS_A_RANK * local_ranks(runtime.processes, present_gpus()))
+        self._problems = builtin_problems(PROBLEMS_PER_RANK * local_ranks(runtime.processes, present_gpus()))
         train = {"zero_stage": 3, "epochs": EPOCHS, "batch_size": len(self._problems) // 2, "learning_rate": 2e-4}
         self._params = Params.model_validate(
             {

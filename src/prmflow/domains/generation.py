@@ -62,7 +62,7 @@ class StepGenerator:
         return Generation(steps, "cut" if is_cut else "finished", completion.tokens)
 
     async def _step(self, request: Request, start: Node, opening: str, last: Completion) -> Generation:
-        """Samples on until a step is whole. The first stop may come after a blank line, inside hidden thinking, or
+        """Samples until a step is complete. The first stop may come after a blank line, inside hidden thinking, or
         before the line that shows where a pattern begins the next step."""
         text, tokens = last.text, last.tokens
         while True:

@@ -70,15 +70,15 @@ def _as_letter(answer: str, choices: Sequence[str], domain: "Domain") -> str:
 class GraderTimeouts:
     """Stops the stage after many grader timeouts, which would leave only the easy answers labelled."""
 
-    def __init__(self, most_share: float) -> None:
-        self.most_share, self._graded, self.count = most_share, 0, 0
+    def __init__(self, max_share: float) -> None:
+        self.max_share, self._graded, self.count = max_share, 0, 0
 
     def watch(self, problem: Problem, rollouts: Iterable[Rollout]) -> None:
         for rollout in rollouts:
             self._graded += rollout.end == "finished"
             if timed_out(problem, rollout):
                 self.count += 1
-                if self.count > max(FEW_TIMEOUTS, self.most_share * self._graded):
+                if self.count > max(FEW_TIMEOUTS, self.max_share * self._graded):
                     raise InputError(
                         f"The grader timed out on {self.count} of {self._graded} solutions, last on "
                         f"{rollout.answer!r:.80} against {problem.answer!r:.80}. Check such answers and the machine's "

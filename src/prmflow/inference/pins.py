@@ -80,7 +80,7 @@ def _fingerprint(folder: Path) -> str:
         size = path.stat().st_size
         total.update(f"{path.name} {size}".encode())
         with path.open("rb") as file:
-            for place in range(0, size, max(BLOCK, size // BLOCKS)):
-                file.seek(place)
+            for offset in range(0, size, max(BLOCK, size // BLOCKS)):
+                file.seek(offset)
                 total.update(file.read(BLOCK))
     return total.hexdigest()[:16]

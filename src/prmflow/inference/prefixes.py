@@ -48,7 +48,7 @@ class PrefixReader:
     def __init__(self, model: Any, preamble: Tokens = (), cache_bytes: int = CACHE_BYTES) -> None:
         """`preamble` is the prefix that most sequences share, such as the system prompt. It is never evicted."""
         self.model, self.tokens_read, self._preamble = model, 0, preamble
-        slot_bytes = ModelShape.of_model(model).slot_numbers * model.dtype.itemsize
+        slot_bytes = ModelShape.of_model(model).slot_elements * model.dtype.itemsize
         self._allocate(max(min(cache_bytes // slot_bytes, MAX_SLOTS), len(preamble)))
 
     @property
@@ -72,7 +72,7 @@ class PrefixReader:
                 yield from pending
                 self._cache.release()
                 pending, runs = [], []
-            pending.append(sequence := self._cache.check_pin(family, tokens, cached))
+            pending.append(sequence := self._cache.allocate(family, tokens, cached))
             starts = range(len(cached), len(tokens), RUN_TOKENS)
             runs += [Run(sequence, start, min(start + RUN_TOKENS, len(tokens))) for start in starts]
         self._compute(runs)
@@ -93,7 +93,7 @@ class PrefixReader:
         """For each layer: [slots, 2, key heads, head size]."""
         self._hidden = torch.empty(0)
         if self._preamble:
-            sequence = self._cache.check_pin(None, self._preamble, self._cache.longest_prefix(None, ()))
+            sequence = self._cache.allocate(None, self._preamble, self._cache.longest_prefix(None, ()))
             self._compute([Run(sequence, 0, len(self._preamble))])
             self._cache.keep_as_preamble(sequence)
 

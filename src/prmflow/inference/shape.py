@@ -13,7 +13,7 @@ class ModelShape:
     embeddings: int
     head: int
     """The parameters of the language-model head, or 0 if it is tied to the embeddings."""
-    linear_sides: int
+    linear_widths: int
     """The sum of input and output widths over the body's linear layers: LoRA's parameters per unit of rank."""
     layers: int
     hidden: int
@@ -25,7 +25,7 @@ class ModelShape:
     context: int | None
     stored_bytes: float = 2
     """Bytes per weight when served."""
-    is_capped: bool = False
+    has_softcap: bool = False
 
     @classmethod
     def of_model(cls, model: Any) -> Self:
@@ -39,7 +39,7 @@ class ModelShape:
             body=body,
             embeddings=config.vocab_size * hidden,
             head=model.num_parameters() - body,
-            linear_sides=sum(sum(each.weight.shape) for each in linear),
+            linear_widths=sum(sum(each.weight.shape) for each in linear),
             layers=config.num_hidden_layers,
             hidden=hidden,
             intermediate=getattr(config, "intermediate_size", None) or 4 * hidden,
@@ -48,7 +48,7 @@ class ModelShape:
             head_size=getattr(config, "head_dim", None) or hidden // heads,
             vocabulary=config.vocab_size,
             context=getattr(config, "max_position_embeddings", None),
-            is_capped=bool(getattr(config, "attn_logit_softcapping", None)),
+            has_softcap=bool(getattr(config, "attn_logit_softcapping", None)),
         )
 
     @classmethod
@@ -84,14 +84,14 @@ class ModelShape:
         return self.body + self.head
 
     @property
-    def kv_numbers(self) -> int:
+    def kv_elements(self) -> int:
         """The size of one token's keys and values in one layer."""
         return 2 * self.key_heads * self.head_size
 
     @property
-    def slot_numbers(self) -> int:
+    def slot_elements(self) -> int:
         """The size of one token in the prefix cache: its keys and values, and its last hidden state."""
-        return self.layers * self.kv_numbers + self.hidden
+        return self.layers * self.kv_elements + self.hidden
 
     def as_reward_model(self) -> Self:
         return replace(self, head=0)

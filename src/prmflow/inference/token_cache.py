@@ -51,7 +51,7 @@ class TokenCache:
     def has_room(self, tokens: int) -> bool:
         return bool(np.count_nonzero(self._pinned) + len(self.preamble.slots) + tokens <= self.size)
 
-    def check_pin(self, family: Hashable, tokens: Tokens, cached: SlotNumbers) -> CachedSequence:
+    def allocate(self, family: Hashable, tokens: Tokens, cached: SlotNumbers) -> CachedSequence:
         """Allocates slots for the tokens after the `cached` ones, and pins all of the sequence's until `release`."""
         self._pinned[cached] = True
         needed = len(tokens) - len(cached)

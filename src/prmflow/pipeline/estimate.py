@@ -117,9 +117,7 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
 def _sampling_speed(params: Params) -> float:
     """Tokens a second on this machine. A token costs two operations for each weight."""
     gpus = max(present_gpus().count, 1) if params.runtime.engine == "vllm" else 1
-    return (
-        gpus * SAMPLING_EFFICIENCY * _operations_a_second(_bf16_if(True)) / (2 * _weights(policy_source(params.policy)))
-    )
+    return gpus * SAMPLING_EFFICIENCY * _measure_flops(_bf16_if(True)) / (2 * _weights(policy_source(params.policy)))
 
 
 def model_seconds(work: Work, params: Params) -> tuple[float, float]:
@@ -131,8 +129,8 @@ def model_seconds(work: Work, params: Params) -> tuple[float, float]:
     else:
         trains_in, scores_in = _bf16_if(params.train.precision != "fp32"), _bf16_if(on_gpu or params.evaluate.bf16)
     operations = (2 if is_frozen else 6) * weights * work.trained_tokens
-    training = operations / _operations_a_second(trains_in) / (ranks if on_gpu else 1)
-    scoring = 2 * weights * work.scored_tokens / _operations_a_second(scores_in) / (ranks if on_gpu else 1)
+    training = operations / _measure_flops(trains_in) / (ranks if on_gpu else 1)
+    scoring = 2 * weights * work.scored_tokens / _measure_flops(scores_in) / (ranks if on_gpu else 1)
     return training / DENSE_EFFICIENCY, scoring / DENSE_EFFICIENCY
 
 
@@ -142,9 +140,9 @@ def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
     if params.train.mode == "frozen":
         features = FEATURE_BYTES_PER_TOKEN * (work.trained_tokens + work.scored_tokens)
         return round(3 * weights * 2 + features + STORED_BYTES_PER_TOKEN * work.sampled_tokens), weights * 2
-    stays = 3 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
-    passing = weights * (2 * 4 if params.train.lora_rank else CHECKPOINT_BYTES_PER_WEIGHT)
-    return round(stays + STORED_BYTES_PER_TOKEN * work.sampled_tokens), passing
+    kept = 3 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
+    temporary = weights * (2 * 4 if params.train.lora_rank else CHECKPOINT_BYTES_PER_WEIGHT)
+    return round(kept + STORED_BYTES_PER_TOKEN * work.sampled_tokens), temporary
 
 
 def _stored_tokens(store: Journal, problem: Problem, samples: int) -> list[int | None]:
@@ -187,7 +185,7 @@ def _bf16_if(is_wanted: bool) -> str:
 
 
 @torch.inference_mode()
-def _operations_a_second(precision: str) -> float:
+def _measure_flops(precision: str) -> float:
     size, dtype = 8192 if device().type == "cuda" else 1024, torch.bfloat16 if precision == "bf16" else torch.float32
     matrix = torch.rand(size, size, device=device(), dtype=dtype)
     linear = torch.nn.Linear(size, size, device=device(), dtype=dtype)

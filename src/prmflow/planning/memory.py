@@ -36,66 +36,66 @@ class MemoryNeed(NamedTuple):
 
 
 def training_bytes(
-    shape: ModelShape, params: Train, zero: ZeroConfig, ranks: int, tokens: int, number_bytes: int
+    shape: ModelShape, params: Train, zero: ZeroConfig, ranks: int, tokens: int, dtype_bytes: int
 ) -> MemoryNeed:
-    """One rank's peak memory with `tokens` per forward pass. `number_bytes` is 2 in bf16 and 4 in fp32."""
+    """One rank's peak memory with `tokens` per forward pass. `dtype_bytes` is 2 in bf16 and 4 in fp32."""
     head = shape.head if params.tune_epochs else 0  # Only supervised fine-tuning loads the language model's own.
     held = shape.body + head
     trained = held - shape.embeddings if params.freeze_embeddings else held
     if params.lora_rank:
-        trained = params.lora_rank * shape.linear_sides + head
-    weights, gradients = number_bytes * held, FP32 * trained
+        trained = params.lora_rank * shape.linear_widths + head
+    weights, gradients = dtype_bytes * held, FP32 * trained
     # Adam's two moments, and an fp32 copy of the weights, which only plain fp32 training does without.
     optimizer = FP32 * trained * (2 if zero.stage == 0 else 3)
-    passing = _activation_bytes(shape, params, tokens, number_bytes)
+    temporary = _activation_bytes(shape, params, tokens, dtype_bytes)
     all_reduced = FP32 * min(trained, ALL_REDUCED_ELEMENTS)
     if zero.stage == 0:
-        return MemoryNeed(weights + gradients + optimizer + passing + (all_reduced if ranks > 1 else 0))
+        return MemoryNeed(weights + gradients + optimizer + temporary + (all_reduced if ranks > 1 else 0))
     if zero.stage == 1:
-        passing += number_bytes * trained + all_reduced
-        return MemoryNeed(weights + gradients + optimizer // ranks + passing)
+        temporary += dtype_bytes * trained + all_reduced
+        return MemoryNeed(weights + gradients + optimizer // ranks + temporary)
     if zero.stage == 2:
-        return MemoryNeed(weights + (gradients + optimizer) // ranks + passing)
+        return MemoryNeed(weights + (gradients + optimizer) // ranks + temporary)
 
-    passing += number_bytes * min(held, max(GATHERED_ELEMENTS, shape.embeddings))
+    temporary += dtype_bytes * min(held, max(GATHERED_ELEMENTS, shape.embeddings))
     state = (gradients + optimizer) // ranks
     if zero.offload == "none":
-        return MemoryNeed(weights // ranks + state + FP32 * min(trained // ranks, GATHERED_ELEMENTS) + passing)
+        return MemoryNeed(weights // ranks + state + FP32 * min(trained // ranks, GATHERED_ELEMENTS) + temporary)
     host = state + gradients // ranks
     return (
-        MemoryNeed(weights // ranks + passing, host)
+        MemoryNeed(weights // ranks + temporary, host)
         if zero.offload == "optimizer"
-        else MemoryNeed(passing, host + weights // ranks)
+        else MemoryNeed(temporary, host + weights // ranks)
     )
 
 
-def scoring_bytes(shape: ModelShape, number_bytes: int, tokens: int = TOKENS_PER_PASS) -> int:
+def scoring_bytes(shape: ModelShape, dtype_bytes: int, tokens: int = TOKENS_PER_PASS) -> int:
     """Peak memory of scoring whole trees. Only one layer's activations are alive at a time."""
-    return number_bytes * (shape.weights + tokens * (6 * shape.hidden + 3 * shape.intermediate))
+    return dtype_bytes * (shape.weights + tokens * (6 * shape.hidden + 3 * shape.intermediate))
 
 
-def live_scoring_bytes(shape: ModelShape, number_bytes: int) -> int:
+def live_scoring_bytes(shape: ModelShape, dtype_bytes: int) -> int:
     """Peak memory of incremental scoring, less its cache. Each key has a copy, a mask, and logits if capped."""
     masks = RUN_TOKENS * (2 + shape.heads // shape.key_heads)
-    products = RUN_TOKENS * shape.heads * 4 if shape.is_capped else 0
-    return scoring_bytes(shape, number_bytes) + number_bytes * KEYS_PER_PASS * (shape.kv_numbers + masks + products)
+    products = RUN_TOKENS * shape.heads * 4 if shape.has_softcap else 0
+    return scoring_bytes(shape, dtype_bytes) + dtype_bytes * KEYS_PER_PASS * (shape.kv_elements + masks + products)
 
 
-def cached_tokens(shape: ModelShape, devices: int, bytes_a_gpu: float) -> int:
+def cached_tokens(shape: ModelShape, devices: int, bytes_per_gpu: float) -> int:
     """How many tokens' keys and values a server has room for beside its weights. Negative if those do not fit."""
     copies = max(1, devices / shape.key_heads)
     return int(
-        (devices * bytes_a_gpu - shape.stored_bytes * shape.weights) / (2 * shape.layers * shape.kv_numbers * copies)
+        (devices * bytes_per_gpu - shape.stored_bytes * shape.weights) / (2 * shape.layers * shape.kv_elements * copies)
     )
 
 
-def _activation_bytes(shape: ModelShape, params: Train, tokens: int, number_bytes: int) -> int:
+def _activation_bytes(shape: ModelShape, params: Train, tokens: int, dtype_bytes: int) -> int:
     """The activations stored for the backward pass, plus its working memory."""
-    norms = 2 * (FP32 + 2 * number_bytes) * shape.hidden
-    attention = number_bytes * (2 * shape.heads * shape.head_size + 2 * shape.kv_numbers)
-    if shape.is_capped:  # Soft-capping has no fused kernel, so attention logits are kept too.
-        attention += (FP32 + 2 * number_bytes) * shape.heads * min(tokens, params.max_length)
-    layer = norms + attention + number_bytes * 4 * shape.intermediate
-    kept = shape.layers * number_bytes * shape.hidden + layer if params.gradient_checkpointing else shape.layers * layer
-    logits = (number_bytes + 3 * FP32) * shape.vocabulary if params.tune_epochs else 0
+    norms = 2 * (FP32 + 2 * dtype_bytes) * shape.hidden
+    attention = dtype_bytes * (2 * shape.heads * shape.head_size + 2 * shape.kv_elements)
+    if shape.has_softcap:  # Soft-capping has no fused kernel, so attention logits are kept too.
+        attention += (FP32 + 2 * dtype_bytes) * shape.heads * min(tokens, params.max_length)
+    layer = norms + attention + dtype_bytes * 4 * shape.intermediate
+    kept = shape.layers * dtype_bytes * shape.hidden + layer if params.gradient_checkpointing else shape.layers * layer
+    logits = (dtype_bytes + 3 * FP32) * shape.vocabulary if params.tune_epochs else 0
     return tokens * (kept + layer // 2 + logits)

@@ -14,7 +14,7 @@ from prmflow.planning.memory import cached_tokens
 SHARE = 0.9
 """The fraction of a GPU's memory that all its processes may use together."""
 PROMPT_TOKENS = 1024
-FEWEST_SEQUENCES, ENOUGH_SEQUENCES = 2, 32
+MIN_SEQUENCES, ENOUGH_SEQUENCES = 2, 32
 """Full-length sequences in a replica's KV cache. With fewer than enough, it gets more GPUs if there are any."""
 PLACES_ITSELF = ("CUDA_VISIBLE_DEVICES=", "--config", "--pipeline-parallel-size", "-pp")
 
@@ -108,7 +108,7 @@ def fit_serving(
     length = policy.max_tokens + PROMPT_TOKENS
     enough = [n for n in room if room[n] >= ENOUGH_SEQUENCES * length]
     tensor = enough[0] if enough else max(room, key=room.__getitem__, default=0)
-    if not tensor or room[tensor] < FEWEST_SEQUENCES * length:
+    if not tensor or room[tensor] < MIN_SEQUENCES * length:
         return None
     replicas = stated.replicas or gpus.count // tensor
     # vLLM does not start unless one sequence of the model's whole context fits.

@@ -12,7 +12,7 @@ from prmflow.planning.memory import CUDA_BYTES, MemoryNeed, ZeroConfig, training
 COMFORTABLE_SHARE = 0.85
 """The fraction of a GPU to plan for. The rest covers fragmentation and errors in the estimate."""
 LORA_RANK = 16
-FEWEST_TOKENS = 512
+MIN_MICRO_BATCH_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class TrainingPlan:
         now = self.params.model_dump() | {"offload": self.offload}
         harmless: dict[str, object] = {"zero_stage": "auto", "offload": "auto"}
         steps = [harmless, harmless := harmless | {"gradient_checkpointing": True}]
-        steps += [harmless | {"micro_batch_tokens": min(FEWEST_TOKENS, self.params.micro_batch_tokens)}]
+        steps += [harmless | {"micro_batch_tokens": min(MIN_MICRO_BATCH_TOKENS, self.params.micro_batch_tokens)}]
         steps += [each | {"lora_rank": self.params.lora_rank or LORA_RANK} for each in steps[1:]]
         return ({key: value for key, value in each.items() if now[key] != value} for each in steps)
 

@@ -28,7 +28,7 @@ class Batcher:
         """`backends` are replicas of one model. A batch takes no more requests once it has `batch_size` solutions."""
         self.scoring = backends[0].scoring
         self.queues = [Queue(backend, batch_size) for backend in backends]
-        self._turns, self._homes = cycle(self.queues), dict[str, Queue]()
+        self._turns, self._assigned = cycle(self.queues), dict[str, Queue]()
 
     @property
     def concurrency(self) -> int:
@@ -47,9 +47,9 @@ class Batcher:
         """Assigns problems round-robin. Each stays with the replica that has its prefixes cached."""
         if len(self.queues) == 1:
             return self.queues[0]
-        if question not in self._homes:
-            self._homes[question] = next(self._turns)
-        return self._homes[question]
+        if question not in self._assigned:
+            self._assigned[question] = next(self._turns)
+        return self._assigned[question]
 
 
 @dataclass(eq=False)

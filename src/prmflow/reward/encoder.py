@@ -10,7 +10,7 @@ from prmflow.reward.scores import ScoringConfig
 from prmflow.reward.views import shown
 
 T = TypeVar("T")
-LONGEST_REMEMBERED = 2**14
+MAX_CACHED_CHARACTERS = 2**14
 """The longest text to cache, in characters. A server would otherwise keep thousands of texts of any size."""
 
 
@@ -55,8 +55,8 @@ class Encoder:
         )
         if tokenizer.bos_token_id not in (None, *self._start[:1]):
             self._start = (tokenizer.bos_token_id, *self._start)
-        self._line = _remembering(lambda text: self.ids(self._trimmed(text) + "\n"))
-        self._shown = _remembering(lambda step: shown(step, scoring.view))
+        self._line = _cached(lambda text: self.ids(self._trimmed(text) + "\n"))
+        self._shown = _cached(lambda step: shown(step, scoring.view))
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         sequences = self._sequences(question, steps)
@@ -122,6 +122,6 @@ class Encoder:
         return bare(text) if self._scoring.keeps_indentation else text.strip()
 
 
-def _remembering(work: Callable[[str], T]) -> Callable[[str], T]:
-    remembered = lru_cache(maxsize=4096)(work)
-    return lambda text: remembered(text) if len(text) <= LONGEST_REMEMBERED else work(text)
+def _cached(work: Callable[[str], T]) -> Callable[[str], T]:
+    cached = lru_cache(maxsize=4096)(work)
+    return lambda text: cached(text) if len(text) <= MAX_CACHED_CHARACTERS else work(text)

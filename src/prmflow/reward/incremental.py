@@ -13,7 +13,7 @@ from prmflow.reward.pooling import at_steps
 from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import StepProbabilities
 
-REMEMBERED_SEQUENCES = 10_000
+MAX_CACHED_SEQUENCES = 10_000
 
 
 class IncrementalScorer:
@@ -30,19 +30,17 @@ class IncrementalScorer:
         asked = [(question, each) for (question, _), (own, _) in zip(solutions, encoded, strict=True) for each in own]
         if not asked or not shares_prefixes(network.module.config, max(len(each.tokens) for _, each in asked)):
             return network.probabilities(solutions)
-        if len(self._logits) > REMEMBERED_SEQUENCES:
+        if len(self._logits) > MAX_CACHED_SEQUENCES:
             self._logits.clear()
         new = {_key(each): (question, each) for question, each in asked if _key(each) not in self._logits}
-        readings = self.reader.read([(question, each.tokens) for question, each in new.values()])
-        states = [
-            at_steps(each, self.reader.hidden(own)) for (_, each), own in zip(new.values(), readings, strict=True)
-        ]
+        cached = self.reader.read([(question, each.tokens) for question, each in new.values()])
+        states = [at_steps(each, self.reader.hidden(own)) for (_, each), own in zip(new.values(), cached, strict=True)]
         if states:
             logits = network.head_logits(torch.cat(states)).float().cpu()
             self._logits.update(zip(new, logits.split([len(each) for each in states]), strict=True))
-        return [to_probabilities(self._remembered(own), own, steps, network.name) for own, steps in encoded]
+        return [to_probabilities(self._cached_logits(own), own, steps, network.name) for own, steps in encoded]
 
-    def _remembered(self, sequences: list[Encoded]) -> torch.Tensor:
+    def _cached_logits(self, sequences: list[Encoded]) -> torch.Tensor:
         return torch.cat([self._logits[_key(each)] for each in sequences]) if sequences else torch.zeros(0, 1)
 
 

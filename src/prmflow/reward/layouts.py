@@ -8,7 +8,7 @@ from typing import Any
 from prmflow.reward.encoder import Encoded
 
 QWEN_SYSTEM_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}."
-PLACE = "<a step ends here>"
+STEP_END = "<a step ends here>"
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class ChatPlusMinus(_WholeText):
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         turns = []
         for step in (f"{question} {step.strip()}" if index == 0 else step.strip() for index, step in enumerate(steps)):
-            turns += [{"role": "user", "content": step}, {"role": "assistant", "content": PLACE + self.tag}]
+            turns += [{"role": "user", "content": step}, {"role": "assistant", "content": STEP_END + self.tag}]
         return _read_in_chat(self.tokenizer, turns) if steps else []
 
 
@@ -75,13 +75,13 @@ class QwenPrm(_WholeText):
     tag: str = "<extra_0>"
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
-        solution = "".join(step.strip() + self.tag + PLACE for step in steps)
+        solution = "".join(step.strip() + self.tag + STEP_END for step in steps)
         contents = {"system": QWEN_SYSTEM_PROMPT, "user": question, "assistant": solution}
         return _read_in_chat(self.tokenizer, [{"role": role, "content": text} for role, text in contents.items()])
 
 
 def _read_in_chat(tokenizer: Any, turns: list[dict[str, str]]) -> list[Encoded]:
-    *pieces, _ = tokenizer.apply_chat_template(turns, tokenize=False).split(PLACE)
+    *pieces, _ = tokenizer.apply_chat_template(turns, tokenize=False).split(STEP_END)
     return _read_at_ends(tokenizer, pieces, add_special_tokens=False)
 
 
@@ -93,11 +93,11 @@ def _read_at_ends(tokenizer: Any, pieces: Sequence[str], add_special_tokens: boo
     if not pieces:
         return []
     encoding = tokenizer("".join(pieces), add_special_tokens=add_special_tokens, return_offsets_mapping=True)
-    starts, places = zip(
-        *((start, place) for place, (start, end) in enumerate(encoding["offset_mapping"]) if end), strict=True
+    starts, positions = zip(
+        *((start, position) for position, (start, end) in enumerate(encoding["offset_mapping"]) if end), strict=True
     )
     ends, length = {}, 0
     for index, piece in enumerate(pieces):
         length += len(piece)
-        ends[index] = places[bisect_right(starts, length - 1) - 1]
+        ends[index] = positions[bisect_right(starts, length - 1) - 1]
     return [Encoded(tuple(encoding["input_ids"]), ends)]

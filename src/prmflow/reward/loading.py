@@ -66,7 +66,7 @@ def _load(
     if scoring:
         if layout or step_tag:
             raise InputError(f"{source.name} was trained by prmflow, and knows its layout. Give no layout or step tag.")
-        module = _whole(source, AutoModelForTokenClassification, dtype)
+        module = _load_strictly(source, AutoModelForTokenClassification, dtype)
         return Network(module, Encoder(source.load(AutoTokenizer), scoring), scoring)
 
     layout = layout or _guess_layout(source)
@@ -77,11 +77,11 @@ def _load(
         raise InputError(f"The layout {layout} needs a chat template, and {source.name} has none. Choose another.")
     note(f"{source.name} has no {SCORING_FILE}. Reading it in the layout {layout}, with the step tag {encoder.tag!r}.")
     if layout == "qwen":
-        module = _whole(source, _qwen_class(), dtype, num_labels=2)
+        module = _load_strictly(source, _qwen_class(), dtype, num_labels=2)
     elif layout == "token_classifier":
-        module = _whole(source, AutoModelForTokenClassification, dtype)
+        module = _load_strictly(source, AutoModelForTokenClassification, dtype)
     else:
-        module = _keep_signs(_whole(source, AutoModelForCausalLM, dtype), encoder)
+        module = _keep_signs(_load_strictly(source, AutoModelForCausalLM, dtype), encoder)
     if module.config.num_labels > 3 or not is_causal(module):
         raise InputError(f"{source.name} is not a decoder with at most three labels. Give a process reward model.")
     return Network(module, encoder, ScoringConfig(aggregation="min"))
@@ -97,7 +97,7 @@ def _guess_layout(source: ModelSource) -> str:
     raise InputError(f"{source.name} is {architecture}. Name its layout, if it is one of: {', '.join(LAYOUTS)}.")
 
 
-def _whole(source: ModelSource, model_class: Any, dtype: torch.dtype, **options: Any) -> Any:
+def _load_strictly(source: ModelSource, model_class: Any, dtype: torch.dtype, **options: Any) -> Any:
     """Loads a model and refuses missing weights, which transformers would fill with random numbers."""
     module, report = source.load(model_class, dtype=dtype, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):

@@ -68,8 +68,8 @@ class Network:
             for (start, end), own in zip(bounds, encoded, strict=True)
         ]
 
-    def _token_logits(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
-        logits: Tensor = self.module(**inputs).logits.flatten(0, 1)[places]
+    def _token_logits(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
+        logits: Tensor = self.module(**inputs).logits.flatten(0, 1)[positions]
         return logits
 
     def encode(self, problem: str, steps: Sequence[str]) -> tuple[list[Encoded], int]:
@@ -123,8 +123,8 @@ def to_probabilities(logits: Tensor, sequences: Sequence[Encoded], steps: int, m
         )
     scored, classes = [step for each in sequences for step in each.ends], logits.shape[1]
     positive, neutral = torch.ones(steps), torch.zeros(steps if classes == 3 else 0)
-    shares = logits.sigmoid() if classes == 1 else logits.softmax(1)
-    positive[scored] = shares[:, -1]
+    probabilities = logits.sigmoid() if classes == 1 else logits.softmax(1)
+    positive[scored] = probabilities[:, -1]
     if classes == 3:
-        neutral[scored] = shares[:, 1]
+        neutral[scored] = probabilities[:, 1]
     return StepProbabilities(positive.tolist(), neutral.tolist())

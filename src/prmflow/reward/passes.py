@@ -31,15 +31,17 @@ def marked_logits(
     network: Any, rows: Sequence[Row], branching: bool, engine: Any = None
 ) -> tuple[Tensor, NDArray[np.int64]]:
     """The fp32 logits at the rows' marks, [marks, classes], and those marks' numbers. `engine` may wrap `network`."""
-    inputs, places, numbers = laid_out(network, rows, branching)
-    return (engine or network)(**inputs).logits.flatten(0, 1)[places].float(), numbers
+    inputs, positions, numbers = model_inputs(network, rows, branching)
+    return (engine or network)(**inputs).logits.flatten(0, 1)[positions].float(), numbers
 
 
-def laid_out(network: Any, rows: Sequence[Row], branching: bool) -> tuple[dict[str, Any], Tensor, NDArray[np.int64]]:
+def model_inputs(
+    network: Any, rows: Sequence[Row], branching: bool
+) -> tuple[dict[str, Any], Tensor, NDArray[np.int64]]:
     """The inputs of one forward pass, the marks' positions among its tokens, and the marks' numbers."""
     inputs, starts = (_end_to_end if branching else _padded)(network, rows)
-    places = np.concatenate([start + row.marks[:, 0] for start, row in zip(starts, rows, strict=True)])
-    return inputs, torch.from_numpy(places), np.concatenate([row.marks[:, 1] for row in rows])
+    positions = np.concatenate([start + row.marks[:, 0] for start, row in zip(starts, rows, strict=True)])
+    return inputs, torch.from_numpy(positions), np.concatenate([row.marks[:, 1] for row in rows])
 
 
 def _end_to_end(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list[int]]:

@@ -11,7 +11,7 @@ from prmflow.inference.attention import shares_prefixes, without_cudnn
 from prmflow.inference.prefixes import Tokens
 from prmflow.reward.encoder import Encoded
 from prmflow.reward.packing import pack
-from prmflow.reward.passes import batches, laid_out
+from prmflow.reward.passes import batches, model_inputs
 
 Outputs = Callable[[dict[str, Any], Tensor], Tensor]
 """Takes a forward pass's inputs and token positions, and returns one row per position."""
@@ -23,7 +23,7 @@ def span_means(
     """One fp32 row for each span of each sequence, in order. Shared prefixes are computed once."""
     numbers = count()
     paths = [
-        (tokens, [(place, number) for span, number in zip(spans, numbers, strict=False) for place in span])
+        (tokens, [(position, number) for span, number in zip(spans, numbers, strict=False) for position in span])
         for tokens, spans in sequences
     ]
     sizes = torch.tensor([len(span) for _, spans in sequences for span in spans])
@@ -32,9 +32,9 @@ def span_means(
     rows = pack(paths, max(batch_tokens, 2 * longest), branching)
     sums = None
     for batch in batches([[row] for row in rows], batch_tokens, branching):
-        inputs, places, marks = laid_out(network, batch, branching)
+        inputs, positions, marks = model_inputs(network, batch, branching)
         with without_cudnn():
-            own = outputs(inputs, places).float().cpu()
+            own = outputs(inputs, positions).float().cpu()
         if sums is None:
             sums = torch.zeros(len(sizes), own.shape[1])
         sums.index_add_(0, torch.from_numpy(marks), own)

@@ -28,10 +28,10 @@ class StepProbabilities(NamedTuple):
     neutral: list[float]
     """Empty unless the model has three classes."""
 
-    def padded(self, steps: int, chance: float) -> "StepProbabilities":
-        """With `chance` for each of the `steps` that was not read."""
+    def padded(self, steps: int, probability: float) -> "StepProbabilities":
+        """With `probability` for each of the `steps` that was not read."""
         unread = steps - len(self.positive)
-        return StepProbabilities(self.positive + [chance] * unread, self.neutral and self.neutral + [0.0] * unread)
+        return StepProbabilities(self.positive + [probability] * unread, self.neutral and self.neutral + [0.0] * unread)
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Scored:
     first_error: int
     """The index (from 0) of the first step that scores under the model's threshold, or -1."""
     ratings: list[int]
-    """Each step's likeliest class: -1, 0 for neutral, or 1. With no classes, -1 is a score under the threshold."""
+    """Each step's class: -1 (wrong), 0 (neutral) or 1. A binary model gives -1 to a score under the threshold."""
 
 
 @dataclass(frozen=True)

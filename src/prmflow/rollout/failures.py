@@ -5,7 +5,7 @@ from prmflow.core.problem import Problem
 from prmflow.core.progress import counted, note
 from prmflow.inference.completions import Complete, Completion, Request
 
-MOST_SHARE = 0.1
+MAX_FAILURE_RATE = 0.1
 """A higher failure rate would bias which problems have samples."""
 FEW_PROBLEMS = 10
 
@@ -38,7 +38,7 @@ class FailedRequests:
 
     def require_few(self, of: int) -> None:
         """Raises if too many samples failed. A single problem may always fail, unless it is the only one."""
-        if self._named and self._failed > MOST_SHARE * of and (len(self._named) > 1 or self._failed >= of):
+        if self._named and self._failed > MAX_FAILURE_RATE * of and (len(self._named) > 1 or self._failed >= of):
             raise InputError(
                 f"{self._parameter} failed to give {counted(self._failed, 'samples')}, as for "
                 f"{min(self._named.values())}. Check the server, or remove the problems that are named above. "

@@ -109,7 +109,7 @@ class Journal:
         """False for a failed request, which journals from earlier releases may hold."""
         text = "".join(rollout.steps)
         content = after_thinking(text) if rollout.end == "finished" else text
-        return not rollout.is_void and bool(content.strip() or not self._by_chat)
+        return not rollout.is_empty and bool(content.strip() or not self._by_chat)
 
 
 def _line(rollout: Rollout) -> str:

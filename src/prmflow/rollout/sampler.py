@@ -25,7 +25,7 @@ from prmflow.rollout.journal import Journal
 
 SAMPLING_VERSION = 1
 """Raise it when the same settings would sample differently, as after a change to a prompt or a default."""
-SAMPLES_A_REQUEST = 64
+SAMPLES_PER_REQUEST = 64
 """Limits the loss in a crash, since a request's samples are stored only when the last of them ends."""
 
 
@@ -41,17 +41,17 @@ def open_journal(folder: Path | None, params: Policy, domain: str) -> Journal:
 
 class Sampler:
     def __init__(
-        self, params: Policy, domain: Domain, engine: Engine, journals: Path | None = None, most_timeouts: float = 0.05
+        self, params: Policy, domain: Domain, engine: Engine, journals: Path | None = None, max_timeouts: float = 0.05
     ) -> None:
         """With no folder of `journals`, nothing is stored."""
         self.params, self.domain, self.engine, self.prompt = params, domain, engine, domain.prompt(params)
         self._journals, self.journal = journals, open_journal(journals, params, domain.name)
-        self.failures, self.timeouts = FailedRequests("policy.model"), GraderTimeouts(most_timeouts)
+        self.failures, self.timeouts = FailedRequests("policy.model"), GraderTimeouts(max_timeouts)
         self._generator = self.prompt.generator(WithinContext(self.failures.watching(engine.complete)))
 
     def greedy(self) -> "Sampler":
         """The same policy at temperature 0, on this one's engine."""
-        return Sampler(self.params.greedy(), self.domain, self.engine, self._journals, self.timeouts.most_share)
+        return Sampler(self.params.greedy(), self.domain, self.engine, self._journals, self.timeouts.max_share)
 
     async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
         if self.params.prompt == "chat_api" and (start or one_step):
@@ -90,8 +90,8 @@ def _missing_runs(found: dict[int, Rollout | None]) -> Iterator[range]:
     for is_missing, group in groupby(found, key=lambda visit: found[visit] is None):
         if is_missing:
             visits = list(group)
-            for first in visits[::SAMPLES_A_REQUEST]:
-                yield range(first, min(first + SAMPLES_A_REQUEST, visits[-1] + 1))
+            for first in visits[::SAMPLES_PER_REQUEST]:
+                yield range(first, min(first + SAMPLES_PER_REQUEST, visits[-1] + 1))
 
 
 @asynccontextmanager

@@ -56,7 +56,7 @@ def count_logged(problems: Sequence[Problem]) -> int:
 async def sampled_tree(problem: Problem, policy: Policy, samples: int) -> Tree:
     """Samples a problem's solutions. Failed requests are dropped, since they would count as wrong solutions."""
     rollouts = await policy.sample(problem, ROOT, range(samples))
-    return Tree(_without_logs(problem), [each for each in rollouts if not each.is_void])
+    return Tree(_without_logs(problem), [each for each in rollouts if not each.is_empty])
 
 
 async def logged_tree(problem: Problem, policy: Sampler) -> Tree:

@@ -66,10 +66,10 @@ class Explorer:
             each for each in drawn if each.answer is not None or (each.end == "step" and "".join(each.steps).strip())
         ]
         usable = list({bare("".join(each.steps)): each for each in whole}.values())
-        readings = await asyncio.gather(*(self._scorer.score(self.question, each.path) for each in usable))
+        all_scored = await asyncio.gather(*(self._scorer.score(self.question, each.path) for each in usable))
         aggregate = AGGREGATIONS[self._params.aggregation]
         found = []
-        for each, scored in zip(usable, readings, strict=True):
+        for each, scored in zip(usable, all_scored, strict=True):
             if unread := len(each.path) - len(scored.scores):
                 self.past_context += 1
                 if each.answer is None:

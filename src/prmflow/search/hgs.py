@@ -17,28 +17,28 @@ class _Fork:
 
 
 async def hgs(explorer: Explorer, params: Search) -> Candidate | None:
-    trail = [_Fork(ROOT)]
+    path = [_Fork(ROOT)]
     for _ in range(params.iterations):
-        if not trail or explorer.exhausted:
+        if not path or explorer.exhausted:
             break
-        fork, chosen = trail[-1], None
+        fork, chosen = path[-1], None
         if fork.sampled < params.candidates and len(fork.steps) < params.max_steps:
             fork.sampled += 1
-            chosen = _sort_out(await explorer.expand(fork.steps, 1), fork, params.accept)
+            chosen = _accept_or_defer(await explorer.expand(fork.steps, 1), fork, params.accept)
         elif fork.neutral:
             chosen, *fork.neutral = best_first(fork.neutral)
         else:
-            trail.pop()
+            path.pop()
         if chosen and chosen.answer is not None:
             return chosen
         if chosen:
-            trail.append(_Fork(chosen.steps))
+            path.append(_Fork(chosen.steps))
     # Out of moves: the policy finishes the current path without guidance.
-    await explorer.complete(trail[-1].steps if trail else ROOT, 1)
+    await explorer.complete(path[-1].steps if path else ROOT, 1)
     return best_finished(explorer.seen)
 
 
-def _sort_out(children: list[Candidate], fork: _Fork, accept: float) -> Candidate | None:
+def _accept_or_defer(children: list[Candidate], fork: _Fork, accept: float) -> Candidate | None:
     """Returns a new child if it is positive, and keeps it for later if it is neutral."""
     for child in children:
         rating = child.scored.ratings[-1]

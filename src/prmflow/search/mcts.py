@@ -11,15 +11,15 @@ async def mcts(explorer: Explorer, params: Search) -> Candidate | None:
     final: dict[Node, float] = {}
     """The reward of each terminal node: a finished solution's value, or 0 for a dead end."""
     for _ in range(params.walks):
-        trail = descend(root, params.exploration)
+        path = descend(root, params.exploration)
         # Each simulation runs to the end. With one expansion each, similar scores would keep all near the root.
-        while (leaf := trail[-1]).node not in final:
+        while (leaf := path[-1]).node not in final:
             children = await explorer.expand(leaf.node, params.candidates)
             final |= {each.steps: each.value for each in children if each.answer is not None}
             if not children:
                 final[leaf.node] = 0.0
             # A step's own score counts as its first visit.
             leaf.children = [Branch(each.steps, reward=each.value, visits=1, tries=1) for each in children]
-            trail += leaf.children[:1]
-        back_up(trail, final[leaf.node])
+            path += leaf.children[:1]
+        back_up(path, final[leaf.node])
     return best_finished(explorer.seen)

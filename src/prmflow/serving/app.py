@@ -31,9 +31,9 @@ from prmflow.serving.schemas import (
     ScoreRequest,
 )
 
-MOST_ERRORS = 20
+MAX_ERRORS = 20
 """Listed in a 422."""
-CLIENT_HAS_GONE = 499
+CLIENT_CLOSED_REQUEST = 499
 
 
 def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
@@ -51,7 +51,7 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
         try:
             await asyncio.wait([scoring, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not scoring.done():
-                raise HTTPException(CLIENT_HAS_GONE, "The connection was closed.")
+                raise HTTPException(CLIENT_CLOSED_REQUEST, "The connection was closed.")
             return scoring.result()
         except BadSolutionError as error:
             raise _refusal(error, field) from None
@@ -98,7 +98,7 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def refuse(_: Request, error: RequestValidationError) -> Response:
         """Answers 422 without FastAPI's copy of the input, which may be large or invalid text."""
-        first = error.errors()[:MOST_ERRORS]
+        first = error.errors()[:MAX_ERRORS]
         return JSONResponse({"detail": [{key: each[key] for key in ("loc", "msg", "type")} for each in first]}, 422)
 
     app.include_router(routes)

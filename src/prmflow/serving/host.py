@@ -15,7 +15,7 @@ from prmflow.serving.lengths import check_length
 
 TRIAL = [("2 + 3?", ["5"])]
 BATCH_SIZE = 128
-MOST_WAITING = 4096
+MAX_WAITING = 4096
 """The queue limit, in solutions. Past it a request is refused at once, and not after a long wait."""
 
 
@@ -55,7 +55,7 @@ class Host:
 
     async def score(self, solutions: Sequence[Solution]) -> Reply:
         """Scores all the solutions with one model version, even during a swap."""
-        if self.unanswered >= MOST_WAITING:
+        if self.unanswered >= MAX_WAITING:
             raise OverloadedError
         self.unanswered += len(solutions)
         try:

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from prmflow.core.steps import MOST_STEPS
 
-MOST_CANDIDATES = 256
+MAX_CANDIDATES = 256
 
 
 def _is_text(text: str) -> str:
@@ -34,12 +34,12 @@ class ScoreRequest(Body):
 
 class RerankRequest(Body):
     problem: Question
-    candidates: Annotated[list[Steps], Field(min_length=1, max_length=MOST_CANDIDATES)]
+    candidates: Annotated[list[Steps], Field(min_length=1, max_length=MAX_CANDIDATES)]
     """Solutions, each as its steps."""
 
 
 class ProbabilitiesRequest(Body):
-    solutions: Annotated[list[ScoreRequest], Field(max_length=MOST_CANDIDATES)]
+    solutions: Annotated[list[ScoreRequest], Field(max_length=MAX_CANDIDATES)]
 
 
 class StepScores(Body):

@@ -18,11 +18,11 @@ RETRY_AFTER_POLLS = 30
 async def load(choice: ModelChoice, registry: Registry | None = None, number: str = "") -> ServedModel:
     """With no registry, `choice` names a folder or a Hub name."""
     async with AsyncExitStack() as resources:
-        name = place = str(choice.model)
+        name = location = str(choice.model)
         if registry:
             name = registry.name
-            place = str(await asyncio.to_thread(resources.enter_context, registry.checkpoint(number)))
-        backend, tokens = await resources.enter_async_context(choice.open_checkpoint(place))
+            location = str(await asyncio.to_thread(resources.enter_context, registry.checkpoint(number)))
+        backend, tokens = await resources.enter_async_context(choice.open_checkpoint(location))
         await backend.probabilities(TRIAL)
         version, batcher = int(number) if registry else None, Batcher(backend, batch_size=BATCH_SIZE)
         return ServedModel(name, version, batcher, tokens.layout, tokens.context, resources.pop_all())
@@ -52,7 +52,7 @@ async def open_host(choice: ModelChoice, max_tokens: int, poll_seconds: float) -
 
 async def _follow(host: Host, choice: ModelChoice, registry: Registry, alias: str, seconds: float) -> None:
     """While the registry or a new version fails, the version that is loaded goes on serving."""
-    complaint, bad_version, polls_to_skip = "", None, 0
+    last_error, bad_version, polls_to_skip = "", None, 0
     while True:
         await asyncio.sleep(seconds)
         number = None
@@ -63,11 +63,11 @@ async def _follow(host: Host, choice: ModelChoice, registry: Registry, alias: st
             if int(number) != host.model.version:
                 await host.replace(await load(choice, registry, number))
                 note(f"Serving {registry.name} version {number}")
-            complaint, bad_version = "", None
+            last_error, bad_version = "", None
         except Exception as error:
             bad_version, polls_to_skip = number, RETRY_AFTER_POLLS
-            if not complaint:
-                complaint = without_credentials(str(error))[:300]
+            if not last_error:
+                last_error = without_credentials(str(error))[:300]
                 note(
-                    f"warning: still serving version {host.model.version}, since {alias} cannot be loaded: {complaint}"
+                    f"warning: still serving version {host.model.version}, since {alias} cannot be loaded: {last_error}"
                 )

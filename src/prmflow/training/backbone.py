@@ -94,9 +94,9 @@ def export(network: Any, weights: dict[str, Tensor], params: Train, folder: Path
     # ZeRO makes the parameters views of one buffer, which safetensors would take for tied weights.
     weights = {name: each.to("cpu", copy=True) for name, each in weights.items()}
     # The loss checks miss the last update, and any weights that no label reaches.
-    if spoilt := next((name for name, each in weights.items() if not each.isfinite().all()), None):
+    if non_finite := next((name for name, each in weights.items() if not each.isfinite().all()), None):
         raise InputError(
-            f"After training, {spoilt} holds NaN or infinity. Lower the learning rates under train, or check the "
+            f"After training, {non_finite} holds NaN or infinity. Lower the learning rates under train, or check the "
             "weights of train.backbone."
         )
     network.save_pretrained(folder, state_dict=_merge_lora(network, weights) if params.lora_rank else weights)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 
-HOPELESS = 100
+DIVERGED_FACTOR = 100
 """A multiple of a guess's loss. It means logits near 70 on the wrong side, which no hard batch explains."""
 WORSE_THAN_A_GUESS = 1.5
 """The multiple, over a whole epoch, that earns a warning. Labels with nothing to learn stay near 1."""
@@ -24,7 +24,7 @@ class Divergence:
         return math.log(self.classes)
 
     def check_step(self, step: int, loss: float) -> None:
-        if loss <= HOPELESS * self.guess:  # False for NaN.
+        if loss <= DIVERGED_FACTOR * self.guess:  # False for NaN.
             return
         if step == 1:
             raise InputError(

@@ -65,7 +65,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
             rows = pack((path for group in groups for path in group), params.micro_batch_tokens, branching)
             examples.add_problem([[row] for row in rows])
         else:
-            examples.add_problem(_keeping_together(groups, params.micro_batch_tokens, branching))
+            examples.add_problem(_bundle_siblings(groups, params.micro_batch_tokens, branching))
 
     counts.update(labels_past_max_length=0, labels_hidden=0)
     if not examples.targets:
@@ -73,7 +73,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
     return examples
 
 
-def worked_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
+def sft_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
     """Examples for SFT, with a next-token loss on each reference solution and none on its question."""
     examples = Examples(categorical, branching=branching)
     for problem in {tree.problem.id: tree.problem for tree in trees if tree.problem.worked_solution}.values():
@@ -81,8 +81,8 @@ def worked_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, bran
         if len(tokens := encoded.tokens) > params.max_length:
             examples.counts["solutions_past_max_length"] += 1
             continue
-        places = range(len(encoder.question(problem.question)), len(tokens))
-        marks = [(place - 1, examples.add_term(tokens[place], 1)) for place in places]
+        positions = range(len(encoder.question(problem.question)), len(tokens))
+        marks = [(position - 1, examples.add_term(tokens[position], 1)) for position in positions]
         examples.add_problem([pack([(tokens, marks)], len(tokens), branching=False)])
     if not examples.problems:
         raise InputError(f"No worked solution fits train.max_length ({params.max_length}). Raise it.")
@@ -98,13 +98,13 @@ def _mark(
         return []
     if objective.on_whole_solutions:
         # Every token of the solution learns its outcome, and together they weigh as one label.
-        places = range(len(encoder.question(question)), len(paths[0]))
-        return [(paths[0], [(place, examples.add_term(term.target, 1 / len(places))) for place in places])]
+        positions = range(len(encoder.question(question)), len(paths[0]))
+        return [(paths[0], [(position, examples.add_term(term.target, 1 / len(positions))) for position in positions])]
     first = examples.add_term(term.target, term.weight)
     return [(path, [(len(path) - 1, number)]) for number, path in enumerate(paths, start=first)]
 
 
-def _keeping_together(groups: Sequence[list[Marked]], capacity: int, branching: bool) -> list[Bundle]:
+def _bundle_siblings(groups: Sequence[list[Marked]], capacity: int, branching: bool) -> list[Bundle]:
     """Packs siblings into one bundle, even past `capacity`, since a pairwise loss needs both in one pass."""
     bundles: list[list[Marked]] = []
     for group in sorted(filter(None, groups), key=lambda group: group[0][0]):

@@ -25,7 +25,7 @@ from prmflow.reward.packing import Bundle
 from prmflow.training.backbone import load_backbone
 from prmflow.training.checkpoints import Checkpoints
 from prmflow.training.divergence import Divergence
-from prmflow.training.examples import Examples, build_examples, worked_examples
+from prmflow.training.examples import Examples, build_examples, sft_examples
 from prmflow.training.launch import Job
 from prmflow.training.objective import get_objective
 from prmflow.training.trainer import Trainer
@@ -33,29 +33,29 @@ from prmflow.training.zero import agreed_zero, loading_in_shards
 
 
 def fine_tune(job: Job) -> None:
-    params, leads, title = job.params, dist.get_rank() == 0, "tune" if job.as_language_model else "train"
+    params, is_main, title = job.params, dist.get_rank() == 0, "tune" if job.as_language_model else "train"
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(params.precision) or fastest_dtype("training")
     zero = agreed_zero(params, job.offload)
     with loading_in_shards(params, zero, dtype):
         network = load_backbone(params, dtype, job.as_language_model)
     tokenizer = backbone_source(params).load(AutoTokenizer)
-    branching = shares_prefixes(network.config, params.max_length, quietly=not leads)
+    branching = shares_prefixes(network.config, params.max_length, quietly=not is_main)
     scoring, trees = job.scoring, chain.from_iterable(map(read_trees, job.trees))
-    build = worked_examples if job.as_language_model else build_examples
+    build = sft_examples if job.as_language_model else build_examples
     examples = build(trees, Encoder(tokenizer, scoring), params, branching)
-    if leads and (lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]):
+    if is_main and (lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]):
         note(f"{title}: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
-    if leads and torch.cuda.is_available():
+    if is_main and torch.cuda.is_available():
         note(f"{title}: {zero}, with a world size of {dist.get_world_size()}")
 
     steps = list(_steps(examples, params))
     trainer = Trainer(network, params, zero, len(steps))
     checkpoints = Checkpoints(trainer.engine, zero, job.folder, job.checkpoint_seconds)
-    if (losses := checkpoints.resume()) and leads:
+    if (losses := checkpoints.resume()) and is_main:
         note(f"{title}: resuming after step {len(losses)} of {len(steps)}")
     divergence, started = _divergence(job, network), time.monotonic()
     with ExitStack() as stack:
-        progress = stack.enter_context(Progress(title, len(steps) - len(losses), "steps")) if leads else None
+        progress = stack.enter_context(Progress(title, len(steps) - len(losses), "steps")) if is_main else None
         for bundles in steps[len(losses) :]:
             # Each step has its own seed, so that dropout is the same after a resume.
             torch.manual_seed(int(digest(params.seed, len(losses), dist.get_rank()), 16))
@@ -67,7 +67,7 @@ def fine_tune(job: Job) -> None:
 
     seconds = time.monotonic() - started
     trainer.save(job.model)
-    if leads:
+    if is_main:
         tokenizer.save_pretrained(job.model)
         if get_objective(params).predicts_success:
             # The score is a probability of success, so the threshold is relative to the policy's success rate.

@@ -161,8 +161,8 @@ def run_ranks(command: Sequence[str], processes: int | None) -> int:
     if not gpus.count:
         defaults["DS_ACCELERATOR"] = "cpu"
     with ExitStack() as stack:
-        meeting_place = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "rendezvous"
-        env = defaults | dict(os.environ) | {"WORLD_SIZE": str(ranks), "PRMFLOW_RENDEZVOUS": f"file://{meeting_place}"}
+        rendezvous = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "rendezvous"
+        env = defaults | dict(os.environ) | {"WORLD_SIZE": str(ranks), "PRMFLOW_RENDEZVOUS": f"file://{rendezvous}"}
         children = [
             stack.enter_context(supervised(command, env=env | {"RANK": rank, "LOCAL_RANK": rank}, stdout=2))
             for rank in map(str, range(ranks))

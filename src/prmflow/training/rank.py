@@ -16,7 +16,7 @@ from prmflow.inference.gpus import present_gpus
 from prmflow.inference.hardware import keep_freed_memory
 from prmflow.training.launch import Job
 
-PATIENCE = timedelta(hours=2)
+TIMEOUT = timedelta(hours=2)
 """Long, since ranks wait while rank 0 loads or saves a large model, or fits a head. NCCL's default is 10 minutes."""
 
 
@@ -27,7 +27,7 @@ def process_group() -> Iterator[None]:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     rendezvous = os.environ.get("PRMFLOW_RENDEZVOUS", "env://")  # The latter is torchrun's.
-    dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, rank=rank, world_size=ranks, timeout=PATIENCE)
+    dist.init_process_group("nccl" if on_gpu else "gloo", rendezvous, rank=rank, world_size=ranks, timeout=TIMEOUT)
     yield
     dist.barrier()
     dist.destroy_process_group()

@@ -40,21 +40,21 @@ def read(fields: Record) -> Tree:
 
 def read_listed(fields: Record) -> Tree:
     row = ListedRow.model_validate(fields)
-    places = [tag.start() for tag in re.finditer(TAG, row.input)]
-    if len(places) != len(row.value):
-        raise UnusableRowError(f"{len(row.value)} labels for {len(places)} steps")
-    return _tree(row, dict(zip(places, row.value, strict=True)))
+    offsets = [tag.start() for tag in re.finditer(TAG, row.input)]
+    if len(offsets) != len(row.value):
+        raise UnusableRowError(f"{len(row.value)} labels for {len(offsets)} steps")
+    return _tree(row, dict(zip(offsets, row.value, strict=True)))
 
 
 def _tree(row: Row | ListedRow, signs: dict[int, float]) -> Tree:
     # Solutions repeat "Step 1:" far more often than questions hold it. A tag before it is part of the question.
     if (start := row.input.find(FIRST_STEP)) < 0:
         raise UnusableRowError(f"no {FIRST_STEP!r} to show where its question ends")
-    signs = {place: sign for place, sign in signs.items() if start < place}
+    signs = {offset: sign for offset, sign in signs.items() if start < offset}
     if not signs:
         raise UnusableRowError("no labelled step")
     # A step that lost its tag joins the next one, whose label holds for both.
-    starts = [start, *(place + len(TAG) for place in signs)]
+    starts = [start, *(offset + len(TAG) for offset in signs)]
     steps = [HEADING.sub("", row.input[begin:end]).strip() for begin, end in zip(starts, signs, strict=False)]
     problem = Problem(row.input[:start].strip(), "", {"task": row.task} if row.task else {})
     return chain(problem, steps, list(signs.values()), "math-shepherd")
@@ -75,15 +75,15 @@ def write(solution: LabelledSolution, neutral: str) -> Record:
 
 def _signs(text: str, label: str) -> dict[int, float]:
     """Each tag's offset and sign. Walks both texts, since the tag is longer than a sign and math has signs too."""
-    signs, place, label_place = {}, 0, 0
+    signs, offset, label_offset = {}, 0, 0
     *pieces, last = text.split(TAG)
     for piece in pieces:
-        if not label.startswith(piece, label_place):
+        if not label.startswith(piece, label_offset):
             raise UnusableRowError("a label that differs from its input in more than the tags")
-        place, label_place = place + len(piece), label_place + len(piece)
-        if label.startswith(("+", "-"), label_place):
-            signs[place] = float(label[label_place] == "+")
-        place, label_place = place + len(TAG), label_place + (1 if place in signs else len(TAG))
-    if label[label_place:].strip() != last.strip():
+        offset, label_offset = offset + len(piece), label_offset + len(piece)
+        if label.startswith(("+", "-"), label_offset):
+            signs[offset] = float(label[label_offset] == "+")
+        offset, label_offset = offset + len(TAG), label_offset + (1 if offset in signs else len(TAG))
+    if label[label_offset:].strip() != last.strip():
         raise UnusableRowError("a label that differs from its input in more than the tags")
     return signs

@@ -145,8 +145,8 @@ class _Finder:
     def _span(self, node: ast.expr) -> tuple[int, int]:
         assert node.end_lineno is not None
         assert node.end_col_offset is not None
-        return self._place(node.lineno, node.col_offset), self._place(node.end_lineno, node.end_col_offset)
+        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
 
-    def _place(self, line: int, column: int) -> int:
+    def _offset(self, line: int, column: int) -> int:
         """The offset in the source of an AST position, whose column counts bytes."""
         return self._line_starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())

@@ -41,7 +41,7 @@ class MathDomain(Domain):
         self, rows: Iterable[Row], params: Prepare, skipped: list[dict[str, str]]
     ) -> list[tuple[Problem, Row]]:
         found = super().read_problems(rows, params, skipped)
-        reading.warn_of_unlikely(found)
+        reading.warn_of_unlikely_golds(found)
         return found
 
     def gold_in(self, text: str, column: str) -> str | None:

@@ -19,7 +19,7 @@ SIGNS |= dict.fromkeys(("*", "x", "\N{MULTIPLICATION SIGN}", r"\times", r"\cdot"
 UNIT = r"(?: [a-z]{2,}+(?:/[a-z]++)?){0,2}"
 TERM = re.compile(rf"{UNIT} ?(?P<sign>{'|'.join(map(re.escape, SIGNS))}) ?\$?(?P<operand>{NUMBER.pattern})")
 RESULT = re.compile(rf"{UNIT} ?= ?\$?(?P<result>{NUMBER.pattern})")
-MOST_TERMS = 12
+MAX_TERMS = 12
 
 
 class Equation:
@@ -46,19 +46,19 @@ class Equation:
         return [_replaced(self._line, self._result, text) for text in _near(self._line[self._result])]
 
     def wrong_operations(self) -> list[str]:
-        return [line for place in self._signs for sign in "+-*/" for line in self._reworked(place, sign)]
+        return [line for span in self._signs for sign in "+-*/" for line in self._reworked(span, sign)]
 
     def wrong_operands(self, known: Sequence[str]) -> list[str]:
         """Prefers operands from `known`, since a solver is likelier to pick the wrong number than to invent one."""
-        taken = [line for place in self._operands for text in known for line in self._reworked(place, text)]
-        near = ((place, text) for place in self._operands for text in _near(self._line[place]))
-        return taken or [line for place, text in near for line in self._reworked(place, text)]
+        taken = [line for span in self._operands for text in known for line in self._reworked(span, text)]
+        near = ((span, text) for span in self._operands for text in _near(self._line[span]))
+        return taken or [line for span, text in near for line in self._reworked(span, text)]
 
-    def _reworked(self, place: slice, text: str) -> Iterator[str]:
+    def _reworked(self, span: slice, text: str) -> Iterator[str]:
         """The line with one part replaced and the result recomputed, if that gives another result of the same form."""
-        value, stated = self.value(place, text), self._line[self._result]
+        value, stated = self.value(span, text), self._line[self._result]
         if value is not None and value != _number(stated) and (result := _written(value, stated)):
-            yield _replaced(_replaced(self._line, self._result, result), place, text)
+            yield _replaced(_replaced(self._line, self._result, result), span, text)
 
 
 def mutation_labels(problem: Problem, steps: Node, params: Mutation) -> list[Label]:
@@ -95,7 +95,7 @@ def _equations(line: str) -> Iterator[Equation]:
     end = 0
     for first in NUMBER.finditer(line):
         operands, signs = [slice(*first.span())], list[slice]()
-        while len(signs) < MOST_TERMS and (term := TERM.match(line, operands[-1].stop)):
+        while len(signs) < MAX_TERMS and (term := TERM.match(line, operands[-1].stop)):
             operands.append(slice(*term.span("operand")))
             signs.append(slice(*term.span("sign")))
         if signs and first.start() >= end and (result := RESULT.match(line, operands[-1].stop)):
@@ -139,5 +139,5 @@ def _equal(a: str, b: str) -> bool:
     return _number(a) == _number(b)
 
 
-def _replaced(line: str, place: slice, text: str) -> str:
-    return line[: place.start] + text + line[place.stop :]
+def _replaced(line: str, span: slice, text: str) -> str:
+    return line[: span.start] + text + line[span.stop :]

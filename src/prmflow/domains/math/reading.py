@@ -40,7 +40,7 @@ def _is_worked_solution(text: str, column: str) -> bool:
     return has_parts and words > 3 * FEW_WORDS and re.search(r"\d", text) is not None
 
 
-def warn_of_unlikely(found: Found) -> None:
+def warn_of_unlikely_golds(found: Found) -> None:
     """Warns if most gold answers are ones that no policy would give, since every solution would then be wrong."""
     answered = [(problem, row) for problem, row in found if problem.answer and "choices" not in problem.extra]
     sample = answered[:: len(answered) // ROWS_CHECKED + 1]

@@ -19,15 +19,15 @@ def mend_cache(workspace: Workspace) -> None:
             path, md5 = workspace.root / output["path"], output["md5"]
             hashes = {path: md5}
             if is_listing(md5):
-                _mend(cache, md5, path)
+                _repair(cache, md5, path)
                 hashes = {path / name: each for name, each in listed_files(cache, md5).items()}
             copies = [cached_file(cache, each) for each in hashes.values()]
             if sum(copy.stat().st_size for copy in copies if copy.exists()) != output["size"]:
                 for file, each in hashes.items():
-                    _mend(cache, each, file)
+                    _repair(cache, each, file)
 
 
-def _mend(cache: Path, md5: str, output: Path) -> None:
+def _repair(cache: Path, md5: str, output: Path) -> None:
     cached = cached_file(cache, md5)
     if not cached.exists() or has_hash(cached, md5):
         return

@@ -59,7 +59,7 @@ def _add_missing(stage: Any, template: Any) -> bool:
 
 
 def _set_plugin_code(deps: Any, wanted: set[str]) -> bool:
-    marked = [deps[place] for place, (comment, *_) in deps.ca.items.items() if comment and MARK in comment.value]
+    marked = [deps[index] for index, (comment, *_) in deps.ca.items.items() if comment and MARK in comment.value]
     stale, new = set(marked) - wanted, wanted - set(map(str, deps))
     for path in stale:
         del deps[deps.index(path)]

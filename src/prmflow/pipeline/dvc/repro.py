@@ -90,7 +90,7 @@ def _repro(workspace: Workspace, stages: tuple[str, ...]) -> None:
             )
 
 
-def _wait(process: subprocess.Popen[bytes], heartbeat: Path, patience: int | None, stages: tuple[str, ...]) -> int:
+def _wait(process: subprocess.Popen[bytes], heartbeat: Path, timeout: int | None, stages: tuple[str, ...]) -> int:
     """Waits for DVC, and raises on a stall. The heartbeat's time may be another node's, so only changes count."""
     last_beat, seen_at = heartbeat.stat().st_mtime_ns, time.monotonic()
     while True:
@@ -98,8 +98,8 @@ def _wait(process: subprocess.Popen[bytes], heartbeat: Path, patience: int | Non
             return process.wait(1)
         if (beat := heartbeat.stat().st_mtime_ns) != last_beat:
             last_beat, seen_at = beat, time.monotonic()
-        elif patience and time.monotonic() - seen_at > patience:
+        elif timeout and time.monotonic() - seen_at > timeout:
             raise RunError(
-                f"{' or '.join(stages)} made no progress for {clock(patience)}, and was stopped. Its finished work is "
+                f"{' or '.join(stages)} made no progress for {clock(timeout)}, and was stopped. Its finished work is "
                 "kept. If it was only slow, raise runtime.stall_seconds."
             )

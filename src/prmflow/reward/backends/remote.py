@@ -13,7 +13,7 @@ from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 KEY_VARIABLE = "PRMFLOW_API_KEY"
-SOLUTIONS_A_REQUEST = 16
+SOLUTIONS_PER_REQUEST = 16
 """Small enough that long solutions stay under the server's limit on a request body."""
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=1200)
 
@@ -27,8 +27,8 @@ class RemoteBackend:
 
     async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
         results = []
-        for first in range(0, len(solutions), SOLUTIONS_A_REQUEST):
-            reply = await _post(self.session, self.url, solutions[first : first + SOLUTIONS_A_REQUEST])
+        for first in range(0, len(solutions), SOLUTIONS_PER_REQUEST):
+            reply = await _post(self.session, self.url, solutions[first : first + SOLUTIONS_PER_REQUEST])
             if reply["version"] != self.version:
                 raise RunError(
                     f"{self.url} went from version {self.version} to {reply['version']} meanwhile, and scores of two "

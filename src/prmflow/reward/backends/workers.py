@@ -28,8 +28,8 @@ T = TypeVar("T")
 class Worker:
     scoring: ScoringConfig
 
-    def __init__(self, process: ProcessPoolExecutor, said: set[str]) -> None:
-        self._process, self._said = process, said
+    def __init__(self, process: ProcessPoolExecutor, printed: set[str]) -> None:
+        self._process, self._printed = process, printed
 
     async def load(self, load: Callable[[], Model]) -> None:
         self.scoring = await self._call(_load, load)
@@ -45,8 +45,8 @@ class Worker:
                 "A scoring process died. If this machine's memory ran out, lower runtime.processes."
             ) from None
         for line in notes.splitlines():
-            if line not in self._said:  # Every worker would print the same message.
-                self._said.add(line)
+            if line not in self._printed:  # Every worker would print the same message.
+                self._printed.add(line)
                 note(line)
         beat()
         return result
@@ -55,14 +55,14 @@ class Worker:
 @asynccontextmanager
 async def start_workers(load: Callable[[], Model], placement: Placement) -> AsyncIterator[list[Worker]]:
     """Starts workers that each call the pickled `load`. Waits for them, so that vLLM sees the memory that is left."""
-    ids, spawn, said = visible_ids(), multiprocessing.get_context("spawn"), set[str]()
+    ids, spawn, printed = visible_ids(), multiprocessing.get_context("spawn"), set[str]()
     threads = max(1, torch.get_num_threads() // len(placement.devices))
     with ExitStack() as stack:
         workers = []
         for gpu in placement.devices:
-            process = ProcessPoolExecutor(1, spawn, _begin, ("" if gpu is None else ids[gpu], threads))
+            process = ProcessPoolExecutor(1, spawn, _init_worker, ("" if gpu is None else ids[gpu], threads))
             stack.callback(process.shutdown, cancel_futures=True)
-            workers.append(Worker(process, said))
+            workers.append(Worker(process, printed))
         await asyncio.gather(*(worker.load(load) for worker in workers))
         yield workers
 
@@ -71,7 +71,7 @@ _model: Model
 """The model of this worker process."""
 
 
-def _begin(visible: str, threads: int) -> None:
+def _init_worker(visible: str, threads: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = visible
     torch.set_num_threads(threads)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C for all.

@@ -24,10 +24,10 @@ USE_VLLM = "Set runtime.engine to vllm, or give a server in runtime.urls."
 class EmbeddedEngine:
     def __init__(self, model: Any, tokenizer: Any, preamble: Tokens, batch: int) -> None:
         self._tokenizer, self._config = tokenizer, model.config
-        self._refuse_unless_plain(len(preamble))
+        self._require_full_attention(len(preamble))
         with torch.inference_mode():
             self.decoder = Decoder(model, tokenizer, preamble, batch)
-            self._refuse_unless_faithful(model, preamble)
+            self._require_stock_logits(model, preamble)
         self._new: list[Job] = []
         self._open: dict[Job, asyncio.Future[None]] = {}
         self._loop: asyncio.Task[None] | None = None
@@ -50,7 +50,7 @@ class EmbeddedEngine:
             if request.prompt == request.bare_prompt:
                 return [Completion.failed("its question fills the model's context")] * request.n
             return [Completion("", 0, "length")] * request.n
-        self._refuse_unless_plain(len(job.prompt) + request.max_tokens)
+        self._require_full_attention(len(job.prompt) + request.max_tokens)
         done = self._open[job] = asyncio.get_running_loop().create_future()
         self._new.append(job)
         if self._loop is None or self._loop.done():
@@ -74,11 +74,11 @@ class EmbeddedEngine:
             while self._open:
                 self._open.popitem()[1].set_exception(error)
 
-    def _refuse_unless_plain(self, length: int) -> None:
+    def _require_full_attention(self, length: int) -> None:
         if obstacle_to_sharing(self._config, length):
             raise InputError(f"The embedded engine needs full attention over {length} tokens. {USE_VLLM}")
 
-    def _refuse_unless_faithful(self, model: Any, preamble: Tokens) -> None:
+    def _require_stock_logits(self, model: Any, preamble: Tokens) -> None:
         """Compares logits with the stock model's, since some models cap or scale them in code that is bypassed."""
         reader = self.decoder.reader
         ours = model.get_output_embeddings()(reader.hidden(reader.preamble)[:8]).float()

@@ -13,25 +13,25 @@ class ChatFields:
     def __init__(self) -> None:
         self._refused: set[str] = set()
 
-    def spoken(self, body: Record, request: Request) -> Record:
+    def adapt(self, body: Record, request: Request) -> Record:
         """The body without refused fields. A field is dropped only if that does not change what is sampled."""
         if "max_tokens" in self._refused:
             body = {NEWER_LIMIT if field == "max_tokens" else field: value for field, value in body.items()}
-        return {field: value for field, value in body.items() if field not in self._refused & _spare(request)}
+        return {field: value for field, value in body.items() if field not in self._refused & _optional_fields(request)}
 
     def learn(self, error: RefusedRequestError, request: Request) -> None:
         named = {field for field in ("temperature", "top_p", "seed") if field in error.cause}
-        if needed := sorted(named - _spare(request)):
+        if needed := sorted(named - _optional_fields(request)):
             raise InputError(f"{error.refusal} If this model takes only its default, set policy.{needed[0]} to 1.")
         if "temperature" in named - self._refused and request.temperature != 1:
             note(f"warning: the model refuses a temperature of {request.temperature}, and is asked at its own.")
         self._refused |= named | ({"max_tokens"} if NEWER_LIMIT in error.cause else set())
 
 
-def _spare(request: Request) -> set[str]:
-    is_spare = {
+def _optional_fields(request: Request) -> set[str]:
+    is_optional = {
         "seed": True,
         "top_p": request.top_p == 1,
         "temperature": request.temperature == 1 or request.any_temperature,
     }
-    return {field for field, spare in is_spare.items() if spare}
+    return {field for field, optional in is_optional.items() if optional}

@@ -27,7 +27,7 @@ OWN_SERVER_RETRY_SECONDS = 20.0
 """Short, because a server that the stage started is restarted only when the stage is retried."""
 PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 """Left unset, vLLM takes these from the model's generation_config.json."""
-TRIES_FOR_A_SAMPLE = 3
+TRIES_PER_SAMPLE = 3
 """A reply that was filtered or empty may be so every time, and one problem is not worth the run."""
 TOO_LONG = re.compile(r"context[ _](?:length|size|window)|maximum model length|max_model_len")
 FILTERED = re.compile(r"content_filter|content_policy|content management policy")
@@ -72,12 +72,12 @@ class RemoteEngine:
         completions = reply.completions(request)
         if reply.names_stops or len(request.stop) != 1:
             return completions
-        return await asyncio.gather(*(self._told_apart(request, *each) for each in enumerate(completions)))
+        return await asyncio.gather(*(self._resolve_stop(request, *each) for each in enumerate(completions)))
 
     async def close(self) -> None:
         await self._resources.aclose()
 
-    async def _told_apart(self, request: Request, index: int, completion: Completion) -> Completion:
+    async def _resolve_stop(self, request: Request, index: int, completion: Completion) -> Completion:
         """Tells end-of-text from a blank line, on a server with no `stop_reason`, by resampling with no stop string."""
         if completion.finish != "end_token":
             return completion
@@ -94,16 +94,16 @@ class RemoteEngine:
         }
         body |= PLAIN_SAMPLING if self._pool.is_vllm else {}
         while True:
-            sent = self._fields.spoken(body, request)
+            sent = self._fields.adapt(body, request)
             try:
                 return (await self._post("/v1/chat/completions", sent, request)).completions(request)[0]
             except RefusedRequestError as error:
                 self._fields.learn(error, request)
-                if self._fields.spoken(body, request) == sent:
+                if self._fields.adapt(body, request) == sent:
                     raise
 
     async def _post(self, route: str, body: Record, request: Request) -> Reply:
-        for _ in range(TRIES_FOR_A_SAMPLE):
+        for _ in range(TRIES_PER_SAMPLE):
             try:
                 reply: Reply = await self._pool.post(route, body, request.family, partial(validated, Reply))
             except RefusedRequestError as error:

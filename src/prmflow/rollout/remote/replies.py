@@ -9,7 +9,7 @@ from prmflow.core.progress import note
 from prmflow.core.steps import END_THINK, THINK
 from prmflow.inference.completions import Completion, Request
 
-CHARACTERS_A_TOKEN = 4
+CHARACTERS_PER_TOKEN = 4
 
 
 class Part(BaseModel):
@@ -95,9 +95,9 @@ class Reply(BaseModel):
         if self.usage and self.usage.completion_tokens is not None:  # The usage covers all choices.
             return max(round(self.usage.completion_tokens / len(self.choices)), 1)
         _warn_of_no_usage()
-        return 1 + len(choice.written) // CHARACTERS_A_TOKEN
+        return 1 + len(choice.written) // CHARACTERS_PER_TOKEN
 
 
 @cache
 def _warn_of_no_usage() -> None:
-    note(f"warning: the server reports no usage, so {CHARACTERS_A_TOKEN} characters are counted as a token.")
+    note(f"warning: the server reports no usage, so {CHARACTERS_PER_TOKEN} characters are counted as a token.")

@@ -34,8 +34,8 @@ class FrozenBackbone:
         means = span_means(self._network, spans, self._hidden_states, PASS_TOKENS)
         return means.view(len(steps), len(spans[0][1]), len(self._layers), -1)
 
-    def _hidden_states(self, inputs: dict[str, Any], places: Tensor) -> Tensor:
+    def _hidden_states(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
         """The chosen layers' hidden states after the final norm, as a model truncated there would give them."""
         output = self._body(**inputs, output_hidden_states=True)
         earlier = [self._norm(output.hidden_states[layer]) for layer in self._layers[:-1]]
-        return torch.cat([*earlier, output.last_hidden_state], 2).flatten(0, 1)[places]
+        return torch.cat([*earlier, output.last_hidden_state], 2).flatten(0, 1)[positions]

@@ -16,7 +16,7 @@ from prmflow.training.frozen.examples import FOLDS, Examples
 from prmflow.training.frozen.regression import DesignMatrix, fit, logits_of, minimise, term_losses
 from prmflow.training.frozen.scorer import Head
 from prmflow.training.frozen.store import FeatureStore, read_out
-from prmflow.training.frozen.threshold import at_equal_error_rates, steady_threshold
+from prmflow.training.frozen.threshold import balance_sources, robust_threshold
 from prmflow.training.losses import Loss
 from prmflow.training.objective import get_objective
 
@@ -44,7 +44,7 @@ class _Candidate:
 
 
 def fit_head(store: FeatureStore, examples: Examples, params: Train) -> FittedHead:
-    examples = at_equal_error_rates(examples)
+    examples = balance_sources(examples)
     features, objective = store.features(examples.steps), get_objective(params)
     loss, classes, candidates = objective.loss, objective.classes, list[_Candidate]()
     shares = examples.weights[:, None] * (examples.folds[examples.terms[:, :1]] != torch.arange(FOLDS))
@@ -67,7 +67,7 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train) -> FittedHe
     scale, shift = _calibration(chosen.logits, examples, loss)
     weights = heads[0, 0] * scale
     weights[:, -1] += shift
-    threshold = steady_threshold(_scores(chosen.logits * scale + shift, store.scoring), examples)
+    threshold = robust_threshold(_scores(chosen.logits * scale + shift, store.scoring), examples)
     metrics: Record = {"layer": chosen.layer, "penalty": chosen.penalty, "cross_validated_auc": chosen.auc}
     for each in sorted(candidates, key=lambda each: (each.readout, each.layer, each.auc)):
         metrics.setdefault("auc_by_readout", {}).setdefault(each.readout, {})[f"layer_{each.layer}"] = each.auc
@@ -82,10 +82,7 @@ def _scores(logits: Tensor, scoring: ScoringConfig) -> Tensor:
 
 
 def _auc(scores: Tensor, examples: Examples) -> float:
-    """Step AUC, averaged over sources so that telling the sources apart earns nothing.
-
-    A solution whose error could be in any step counts by its lowest score.
-    """
+    """Step AUC within each source, averaged. A solution with an unlocated error counts by its lowest score."""
     steps: dict[int, dict[int, tuple[float, bool]]] = {}
     own, sources = scores.tolist(), examples.sources.tolist()
     for rows, has_error, is_located, _ in examples.solutions:

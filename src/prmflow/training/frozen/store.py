@@ -68,7 +68,7 @@ class FeatureStore:
         missing = {problem: own for problem in steps if (own := self._missing(problem, steps[problem]))}
         sizes = {problem: trie_size(each.tokens for each in own) for problem, own in missing.items()}
         with Progress(title or "", sum(sizes.values()), "tokens", quiet=not title) as progress:
-            for problems in _sharing_a_pass(sizes):
+            for problems in _batch_problems(sizes):
                 features = self._backbone.features([each for problem in problems for each in missing[problem]])
                 if not features.isfinite().all():
                     raise InputError(f"{self._params.backbone} gives NaN. Check it, or set train.precision to fp32.")
@@ -122,7 +122,7 @@ def _key(step: Encoded) -> str:
     return digest(step.tokens, [span.start for span in step.spans(*step.ends)])
 
 
-def _sharing_a_pass(sizes: Mapping[str, int]) -> Iterable[list[str]]:
+def _batch_problems(sizes: Mapping[str, int]) -> Iterable[list[str]]:
     group, total = list[str](), 0
     for problem, size in sizes.items():
         if group and total + size > PASS_TOKENS:

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from prmflow.training.frozen.examples import Examples, LabelledRows
 
-MOST_FACTOR = 4
+MAX_FACTOR = 4
 """Caps the reweighting, so that a source's few wrong steps cannot outweigh all others."""
 CUTS = torch.linspace(-6, 6, 241)
 DRIFT = 0.3
 """The scale, in logits, of the shift that scores are expected to have on other data."""
-FEWEST_REAL = 30
+MIN_REAL_SOLUTIONS = 30
 """With fewer model-written solutions than this, wrong or correct, their own threshold would be noise."""
 
 
-def at_equal_error_rates(examples: Examples) -> Examples:
+def balance_sources(examples: Examples) -> Examples:
     """Weighs the terms so that wrong steps are as common in each source as in all of them.
 
     Otherwise a head learns each source's rate from its style, and then shifts all scores of data in a new style.
@@ -28,10 +28,10 @@ def at_equal_error_rates(examples: Examples) -> Examples:
         for source in sources[kind].unique():
             own = sources == source
             factors[own & kind] = overall / (weights[own & kind].sum() / weights[own].sum())
-    return replace(examples, weights=weights * factors.clamp(1 / MOST_FACTOR, MOST_FACTOR))
+    return replace(examples, weights=weights * factors.clamp(1 / MAX_FACTOR, MAX_FACTOR))
 
 
-def steady_threshold(scores: Tensor, examples: Examples) -> float:
+def robust_threshold(scores: Tensor, examples: Examples) -> float:
     """The threshold with the best expected F1 under drift. The best one without drift is a noisy spike."""
     logits, found, cleared = scores.logit(1e-6), [], []
     for rows, has_error, is_located, _ in _real_if_enough(examples.solutions):
@@ -53,4 +53,4 @@ def _real_if_enough(solutions: list[LabelledRows]) -> list[LabelledRows]:
     """Leaves out mutants if it can: their errors are easier than real ones, so their threshold would miss those."""
     real = [each for each in solutions if not each.is_made_up]
     wrong = sum(each.has_error for each in real)
-    return real if min(wrong, len(real) - wrong) >= FEWEST_REAL else solutions
+    return real if min(wrong, len(real) - wrong) >= MIN_REAL_SOLUTIONS else solutions
