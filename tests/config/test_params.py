@@ -35,7 +35,7 @@ def test_a_change_touches_its_own_line_alone(workspace):
     assert update_params(workspace, ["train.learning_rate=1e-5"]).train.learning_rate == 1e-5
     after = workspace.params_file.read_text().splitlines()
     [changed] = [new for old, new in zip(before, after, strict=True) if old.split() != new.split()]
-    assert changed.split(maxsplit=2) == ["learning_rate:", "1e-5", "# Peak rate of the backbone."]
+    assert changed.split(maxsplit=2) == ["learning_rate:", "1e-5", "# Peak learning rate of the backbone."]
 
 
 @pytest.mark.parametrize(
