@@ -27,7 +27,7 @@ from prmflow.reward.scores import ScoringConfig
 
 WARM_UP: Solution = ("What is 2 + 3?", ["It is 5."])
 PROFILED_OPERATORS = 6
-MOST_MEAN_DIFFERENCE = 0.03
+MAX_MEAN_DIFFERENCE = 0.03
 
 
 @torch.inference_mode()
@@ -69,7 +69,7 @@ def compare(arguments: argparse.Namespace) -> Record:
     model = RewardModel.load(arguments.model, precision="fp32")
     pairs = list(zip(scored, model.score_many(solutions), strict=True))
     gaps = [abs(a - b) for own, exact in pairs for a, b in zip(own.scores, exact.scores, strict=True)]
-    harness.require(fmean(gaps) <= MOST_MEAN_DIFFERENCE, f"Scores differ from fp32's by {fmean(gaps)} on average")
+    harness.require(fmean(gaps) <= MAX_MEAN_DIFFERENCE, f"Scores differ from fp32's by {fmean(gaps)} on average")
     return {
         "solutions": len(solutions),
         "mean_difference_from_fp32": fmean(gaps),

@@ -84,7 +84,7 @@ def evaluate(workspace: Workspace) -> None:
 
     from prmflow.pipeline import evaluation
 
-    with patch.object(evaluation, "own_scorer", lambda *_: nullcontext(Batcher(InstantScorer(0)))):
+    with patch.object(evaluation, "workspace_scorer", lambda *_: nullcontext(Batcher(InstantScorer(0)))):
         asyncio.run(stage.evaluate(workspace, workspace.params()))
 
 

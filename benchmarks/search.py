@@ -27,7 +27,7 @@ from prmflow.reward.backends.local import LocalBackend, load_incremental
 from prmflow.reward.batcher import Batcher
 from prmflow.rollout.sampler import Sampler
 from prmflow.search.methods import run_search
-from prmflow.search.turns import coordinated
+from prmflow.search.turns import share_cpu
 
 SETTINGS = Search(method="beam", beams=2, candidates=4, max_steps=6)
 
@@ -54,7 +54,7 @@ class Models:
 
 
 async def with_prmflow(problems: Sequence[Problem], policy: Sampler, scorer: Batcher, params: Params) -> Record:
-    models = coordinated(policy, scorer, params.runtime, device().type)
+    models = share_cpu(policy, scorer, params.runtime, device().type)
     with harness.timed("prmflow's beam search") as timing:
         found = await asyncio.gather(*(run_search(problem, *models, SETTINGS) for problem in problems))
     answers = [each.best.answer if each.best else None for each in found]

@@ -93,13 +93,13 @@ def largest_difference(network: Any, row: Row) -> float:
 
 def time_prmflow(examples: Examples, tokens: int, precision: str) -> Record:
     from prmflow.training.trainer import Trainer
-    from prmflow.training.zero import agreed_zero
+    from prmflow.training.zero import choose_zero_config
 
     ordered = sorted(examples.problems, key=lambda bundles: sum(len(row) for [row] in bundles))
     params = PARAMS.model_copy(update={"precision": precision})
     epoch, network = examples.counts["tokens_per_epoch"], load_backbone(params, DTYPES[precision])
     chosen = spread(ordered, tokens / epoch)
-    trainer = Trainer(network, params, agreed_zero(params, "none"), total_steps=len(chosen) + 1)
+    trainer = Trainer(network, params, choose_zero_config(params, "none"), total_steps=len(chosen) + 1)
     trainer.step(ordered[0], examples)  # To warm up, and so that the head is no longer zero.
     gap = largest_difference(network, ordered[len(ordered) // 8][0][0])
     harness.require(gap <= harness.tolerance(network.dtype), f"Two scores of one step differ by {gap}")

@@ -49,7 +49,7 @@ def compare(arguments: argparse.Namespace) -> Record:
         store.readouts = [str(scoring.readout)]
         for source in sorted({tree.source for tree in trees if tree.labels}):
             weighed = build_examples((tree for tree in trees if tree.source != source), store.encoder, params)
-            with_mutants = replace(weighed, solutions=[each._replace(is_made_up=False) for each in weighed.solutions])
+            with_mutants = replace(weighed, solutions=[each._replace(is_synthetic=False) for each in weighed.solutions])
             pooled = replace(with_mutants, sources=torch.zeros_like(weighed.sources))
             variants = {"weighed": weighed, "with_mutants": with_mutants, "pooled": pooled}
             left_out = [tree for tree in trees if tree.source == source]

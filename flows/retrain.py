@@ -10,15 +10,15 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import deployment
 
 from prmflow.config.params import Params
-from prmflow.core.errors import DiskFullError, InputError, naming_a_full_disk
+from prmflow.core.errors import DiskFullError, InputError, detect_full_disk
 from prmflow.core.files import read_json
 from prmflow.core.progress import note
 from prmflow.core.tree import read_trees
 from prmflow.evaluation.figures import AnswerFigures
 from prmflow.evaluation.gate import Decision
-from prmflow.pipeline.data_checks import warn_of_few
+from prmflow.pipeline.data_checks import warn_if_validation_is_small
 from prmflow.pipeline.dvc import remote, repro
-from prmflow.pipeline.dvc.cache import mend_cache
+from prmflow.pipeline.dvc.cache import repair_cache
 from prmflow.pipeline.dvc.recovery import recover
 from prmflow.pipeline.placement import check_fit
 from prmflow.pipeline.preflight import check_models, pin_models, update_params
@@ -86,7 +86,7 @@ def retrain(root: Path) -> None:
     """A challenger that is refused is a normal outcome, and so is a run with nothing to do."""
     workspace = Workspace(root)
     try:
-        with naming_a_full_disk(workspace.root), workspace.locked():
+        with detect_full_disk(workspace.root), workspace.locked():
             _retrain(workspace)
     except Exception as error:
         if deployment.id:  # No command is there to print it.
@@ -101,7 +101,7 @@ def retrain(root: Path) -> None:
 def _retrain(workspace: Workspace) -> None:
     recover(workspace)
     params = update_params(workspace)
-    mend_cache(workspace)
+    repair_cache(workspace)
     stale = bool(stages := repro.stale_stages(workspace))
     if stale:
         check_models(workspace, params)
@@ -121,7 +121,7 @@ def _retrain(workspace: Workspace) -> None:
         run_stage.with_options(name=stage, **retries)(workspace, stage, stale)
         if stale and stage == "prepare":
             problems = read_json(workspace.metrics(stage))["problems"]["validation"]
-            warn_of_few(problems, read_trees(workspace.imported("validation")), params)
+            warn_if_validation_is_small(problems, read_trees(workspace.imported("validation")), params)
     if remote.default_remote(workspace):
         push_outputs.with_options(**retries)(workspace)
     version, is_new = register_model.with_options(**retries)(workspace, params)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from prmflow.core.errors import InputError
-from prmflow.core.files import staged
+from prmflow.core.files import atomic_write
 from prmflow.core.problem import read_problems, write_problems
 from prmflow.core.tree import read_trees, read_trees_of
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
@@ -61,7 +61,7 @@ def flushed(monkeypatch):
 
 
 def test_an_output_reaches_the_disk_before_it_takes_its_name(tmp_path, flushed):
-    with staged(tmp_path / "model") as draft:
+    with atomic_write(tmp_path / "model") as draft:
         draft.mkdir()
         (draft / "weights").write_text("1")
     assert flushed == [draft / "weights", draft, tmp_path]

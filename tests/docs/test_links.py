@@ -10,8 +10,6 @@ from support import TESTS
 ROOT = TESTS.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 MARKDOWN = MarkdownIt().enable("table")
-KNOWN_BROKEN = {"CONTRIBUTING.md", "../CONTRIBUTING.md", "frozen.md#features", "serving.md", "formats.md"}
-KNOWN_BROKEN |= {"docs/data.md", "docs/frozen.md"}
 
 
 def links(page):
@@ -45,7 +43,7 @@ def test_a_missing_page_or_heading_is_noticed(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_and_anchors_resolve(page):
-    assert {link for link in links(page) if not resolves(page, link)} <= KNOWN_BROKEN
+    assert {link for link in links(page) if not resolves(page, link)} == set()
 
 
 def test_the_readme_links_to_every_page():
@@ -59,4 +57,4 @@ def test_the_pages_that_the_code_names_exist():
         files += [file for file in (ROOT / folder).rglob("*") if file.suffix in (".py", ".yaml", ".html")]
     named = {page for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())}
     assert "docs/parameters.md" in named
-    assert {page for page in named if not (ROOT / page).exists()} <= KNOWN_BROKEN
+    assert {page for page in named if not (ROOT / page).exists()} == set()

@@ -9,7 +9,7 @@ from dvc.rwlock import RWLockFileCorruptedError
 from ruamel.yaml import YAML
 
 from prmflow.pipeline.dvc import internals
-from prmflow.pipeline.dvc.cache import mend_cache
+from prmflow.pipeline.dvc.cache import repair_cache
 from prmflow.pipeline.dvc.remote import default_remote
 from prmflow.pipeline.workspace import Workspace
 
@@ -68,7 +68,7 @@ def test_a_truncated_cached_file_is_copied_again_or_else_removed(hashes, tmp_pat
         copy.chmod(0o644)
         copy.write_bytes(copy.read_bytes()[:2])
     shutil.rmtree(tmp_path / "folder")
-    mend_cache(Workspace(tmp_path))
+    repair_cache(Workspace(tmp_path))
     assert copies[0].read_bytes() == b"one\r\ntwo\r\n"
     assert not copies[1].exists()
 

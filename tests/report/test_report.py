@@ -17,7 +17,7 @@ from prmflow.report.formulas import with_formulas
 from prmflow.report.page import write_report
 from prmflow.report.solutions import KINDS, classify, marked_example
 from prmflow.report.status import Status, read_status
-from prmflow.report.trees import MOST_NODES, first_errors, pruned
+from prmflow.report.trees import MAX_NODES, first_errors, pruned
 from prmflow.reward.scores import ScoringConfig
 from support.commands import in_process, prmflow
 
@@ -108,7 +108,7 @@ def test_a_large_tree_says_how_much_is_not_shown():
         return 1 + sum(shown for shown, _ in below), branch.left_out + sum(hidden for _, hidden in below)
 
     tree = grown(*((ROOT, [f"{n}.{step}" for step in range(100)], n % 2 == 0) for n in range(10)))
-    assert sizes(pruned(tree)) == (MOST_NODES, 1001 - MOST_NODES)
+    assert sizes(pruned(tree)) == (MAX_NODES, 1001 - MAX_NODES)
 
 
 @pytest.mark.parametrize("text", ["It costs $5 and $6.", r"$\frac{1}$", "$x^$", r"\(\left(\)", "2 * $3 = $6"])

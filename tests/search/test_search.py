@@ -10,7 +10,7 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from prmflow.search.methods import run_search
-from prmflow.search.turns import coordinated
+from prmflow.search.turns import share_cpu
 from support.simulated import GOLD, Oracle, SimulatedPolicy
 
 PROBLEMS = [Problem(f"Question {number}", GOLD) for number in range(40)]
@@ -186,7 +186,7 @@ def test_a_server_and_a_scorer_on_the_same_cores_take_turns_with_the_same_result
             return await result
 
     async def together():
-        models = coordinated(Slow(), Slow(), runtime, device)
+        models = share_cpu(Slow(), Slow(), runtime, device)
         return await asyncio.gather(*(run_search(each, *models, Search(method=method)) for each in PROBLEMS[:6]))
 
     assert asyncio.run(together()) == [search(method, SimulatedPolicy(), problem=each) for each in PROBLEMS[:6]]

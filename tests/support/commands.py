@@ -7,7 +7,7 @@ from contextlib import chdir
 from typer.testing import CliRunner
 
 from prmflow.cli.app import app
-from prmflow.core.processes import with_own_python
+from prmflow.core.processes import child_environment
 
 
 def run_module(module, *arguments, cwd, status=0, env=None):
@@ -31,7 +31,7 @@ def in_process(*arguments, cwd):
 
 
 def dvc(*arguments, cwd, status=0):
-    return run_module("dvc", *arguments, cwd=cwd, status=status, env=with_own_python())
+    return run_module("dvc", *arguments, cwd=cwd, status=status, env=child_environment())
 
 
 def set_options(settings):

@@ -18,7 +18,7 @@ from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import build_examples
 from prmflow.training.rank import process_group
 from prmflow.training.trainer import Trainer
-from prmflow.training.zero import agreed_zero, loading_in_shards
+from prmflow.training.zero import choose_zero_config, loading_in_shards
 
 REPEATS = 16
 """A power of two, so that dividing the loss by it rounds nothing."""
@@ -45,7 +45,7 @@ def accumulate(backbone, trees, out, stage, offload):
     )
     params = params.model_copy(update={"micro_batch_tokens": 1})
     for repeats in (1, REPEATS):
-        zero = agreed_zero(params, offload)
+        zero = choose_zero_config(params, offload)
         with loading_in_shards(params, zero, torch.bfloat16):
             network = load_backbone(params, torch.bfloat16)
         trainer = Trainer(network, params, zero, total_steps=10)
@@ -66,7 +66,7 @@ def take_step(backbone, trees, out, stage, dtype, offload="none", **options):
         gradient_checkpointing=stage in (1, 3),
         **options,
     )
-    zero, tokenizer = agreed_zero(params, offload), AutoTokenizer.from_pretrained(backbone)
+    zero, tokenizer = choose_zero_config(params, offload), AutoTokenizer.from_pretrained(backbone)
     with loading_in_shards(params, zero, dtype):
         network = load_backbone(params, dtype)
     loaded = sum(getattr(each, "ds_tensor", each).numel() for each in network.parameters())

@@ -51,7 +51,10 @@ def rows_of(tokens, examples):
 
 def training(backbone, offload="none", **changes):
     params = Train(backbone=backbone, **{"precision": "bf16", "micro_batch_tokens": 32} | changes)
-    zero, dtype = settings.agreed_zero(params, offload), torch.bfloat16 if params.precision == "bf16" else torch.float32
+    zero, dtype = (
+        settings.choose_zero_config(params, offload),
+        torch.bfloat16 if params.precision == "bf16" else torch.float32,
+    )
     examples, ranks = Examples(binary, branching=True), dist.get_world_size()
     bundles = [rows_of(params.micro_batch_tokens, examples) for _ in range(ranks)]
 

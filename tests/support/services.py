@@ -9,7 +9,7 @@ from urllib.request import urlopen
 
 import pytest
 
-from prmflow.core.processes import free_port, supervised, with_own_python
+from prmflow.core.processes import child_environment, free_port, supervised
 from support.waiting import wait_for
 
 # PostgreSQL refuses to run as root.
@@ -24,9 +24,9 @@ def answers(url):
 
 @contextmanager
 def running(command, log, is_ready, env=None, cwd=None):
-    if shutil.which(command[0], path=with_own_python()["PATH"]) is None:
+    if shutil.which(command[0], path=child_environment()["PATH"]) is None:
         pytest.skip(f"{command[0]} is not installed; `make test-operations` installs it")
-    options = {"env": with_own_python() | (env or {}), "cwd": cwd, "stderr": subprocess.STDOUT}
+    options = {"env": child_environment() | (env or {}), "cwd": cwd, "stderr": subprocess.STDOUT}
     with log.open("wb") as output, supervised(list(map(str, command)), stdout=output, **options) as process:
         wait_for(lambda: process.poll() is not None or is_ready(), pause=0.3)
         assert process.poll() is None, log.read_text()

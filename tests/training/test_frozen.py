@@ -70,7 +70,7 @@ def fitted(root, params, trees=TREES[:50], **scoring):
 
 
 def by_the_documented_recipe(folder, question, steps):
-    """As docs/formats.md has it, with transformers alone."""
+    """As docs/reference/stored-formats.md has it, with transformers alone."""
     tokenizer, scoring = AutoTokenizer.from_pretrained(folder), json.loads((folder / "prmflow.json").read_text())
     model, report = AutoModelForTokenClassification.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())

@@ -13,7 +13,7 @@ from prmflow.doctor.checks import Doctor, Finding, describe_hardware
 from prmflow.inference.gpus import Gpus
 from prmflow.inference.pins import start_lock
 from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.data_checks import warn_of_few
+from prmflow.pipeline.data_checks import warn_if_validation_is_small
 from prmflow.pipeline.dvc.repro import stale_stages
 from prmflow.pipeline.estimate import Cost, estimate_cost
 from prmflow.pipeline.placement import local_plan, plan_for_named
@@ -34,12 +34,12 @@ def doctor(assignments: Sequence[str]) -> None:
         failures = _print_plan(plan)
     if failures or (splits := checks.splits) is None:
         kind = InputError if all(isinstance(error, InputError) for error in failures) else RunError
-        raise kind("A run would fail. Mend what is marked FAIL, and check again.")
+        raise kind("A run would fail. Fix what is marked FAIL, and check again.")
     if stale := stale_stages(workspace):
         _print_cost(estimate_cost(workspace, params, splits, stale, checks.server_speed), workspace)
     else:
         print("\nNo stage is stale, so the next run has nothing to compute.")
-    warn_of_few(len(splits.problems["validation"]), splits.labelled["validation"], params)
+    warn_if_validation_is_small(len(splits.problems["validation"]), splits.labelled["validation"], params)
 
 
 def plan_for(named: str, assignments: Sequence[str]) -> None:
@@ -50,7 +50,7 @@ def plan_for(named: str, assignments: Sequence[str]) -> None:
         note("With --gpus, --set only tries a setting out. `prmflow run --set` keeps it.")
     start_lock(workspace.root)
     if _print_plan(plan_for_named(params, gpus)):
-        raise InputError(f"A run would not fit {gpus}. Mend what is marked FAIL, and check again.")
+        raise InputError(f"A run would not fit {gpus}. Fix what is marked FAIL, and check again.")
 
 
 def self_test() -> None:
@@ -61,7 +61,7 @@ def self_test() -> None:
 
     _print_findings([("hardware", describe_hardware())])
     if asyncio.run(failures()):
-        raise RunError("A run would fail on this machine. Mend what is marked FAIL, and test again.")
+        raise RunError("A run would fail on this machine. Fix what is marked FAIL, and test again.")
     print("\nAll passed. The speeds are those of a tiny model, and serve to compare machines.")
 
 
@@ -86,7 +86,7 @@ def _print_cost(cost: Cost, workspace: Workspace) -> None:
     work, free = cost.work, shutil.disk_usage(workspace.root).free
     times = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in cost.seconds.items())
     lines = {
-        "rollouts": f"{work.solutions} new ({work.stored_solutions} are stored), up to {work.most_probes} to annotate",
+        "rollouts": f"{work.solutions} new ({work.stored_solutions} are stored), up to {work.max_probes} to annotate",
         "tokens": f"{work.sampled_tokens:,.0f} sampled, {work.trained_tokens:,.0f} trained on",
         "time": f"{_duration(sum(cost.seconds.values()))}: {times}",
         "disk": f"{decimal(cost.kept_bytes)}, and up to {decimal(cost.temporary_bytes)} more while training; "

@@ -8,7 +8,7 @@ from pathlib import Path
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.progress import Progress, clear_line, note
-from prmflow.core.steps import MOST_STEPS, bare
+from prmflow.core.steps import MAX_STEPS, strip_blank_lines
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_json_objects
 from prmflow.domains.loading import get_domain
@@ -54,7 +54,7 @@ def solve(question: str, choice: ModelChoice) -> None:
     if (best := asyncio.run(_solve(question.strip(), choice, params))) is None:
         raise RunError("The policy wrote no usable step. Raise policy.max_tokens or search.candidates.")
     for step, step_score in zip(best.steps, best.scored.scores, strict=True):
-        print(f"{step_score:.2f}  {bare(step)}".replace("\n", "\n      "))
+        print(f"{step_score:.2f}  {strip_blank_lines(step)}".replace("\n", "\n      "))
     if not best.answer:
         print("No answer within the limits under `search` in params.yaml.")
     elif not get_domain(params).is_preformatted:
@@ -73,6 +73,6 @@ def _solution(row: Row) -> Solution:
         raise InputError(f"{row.where}: `problem` must be the question, as a string. Found: {problem!r:.60}")
     if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
         raise InputError(f"{row.where}: `steps` must be a list of strings, one for each step. Found: {steps!r:.60}")
-    if len(steps) > MOST_STEPS:
-        raise InputError(f"{row.where}: {len(steps)} steps, and the limit is {MOST_STEPS}. Join or remove some.")
+    if len(steps) > MAX_STEPS:
+        raise InputError(f"{row.where}: {len(steps)} steps, and the limit is {MAX_STEPS}. Join or remove some.")
     return problem, steps

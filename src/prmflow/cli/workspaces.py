@@ -27,7 +27,7 @@ def init(folder: Path, preset: str, data: Sequence[Path]) -> None:
     unread = create_workspace(folder, preset, data)
     print(f"Made a workspace from the preset {preset}. Its parameters are in {folder / 'params.yaml'}.", end=" ")
     if unread:
-        print("It cannot use its data yet. Mend the file or set the parameter that the warning names, and check with:")
+        print("It cannot use its data yet. Fix the file or set the parameter that the warning names, and check with:")
     else:
         print("Next:")
     command = f"data show {shlex.quote(str(unread[0]))}" if unread else "run"

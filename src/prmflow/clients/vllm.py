@@ -14,7 +14,7 @@ import aiohttp
 
 from prmflow.config.runtime import Runtime
 from prmflow.core.errors import RunError
-from prmflow.core.processes import command_words, free_port, supervised, with_own_python
+from prmflow.core.processes import child_environment, command_words, free_port, supervised
 from prmflow.core.progress import beat, clock, note
 from prmflow.inference.gpus import visible_ids
 from prmflow.inference.source import ModelSource
@@ -46,7 +46,7 @@ async def vllm_server(
     words: list[str], runtime: Runtime, session: aiohttp.ClientSession, serving: VllmLayout | None = None
 ) -> AsyncIterator[str]:
     """Yields the server's URL once it is healthy."""
-    port, started, env = free_port(), time.monotonic(), with_own_python()
+    port, started, env = free_port(), time.monotonic(), child_environment()
     if serving:
         words, ids = [*words, *serving.flags], visible_ids()
         env["CUDA_VISIBLE_DEVICES"] = ",".join(ids[device] for device in serving.devices)

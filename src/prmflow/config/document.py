@@ -25,7 +25,7 @@ def read_document(path: Path) -> Document:
     try:
         document = yaml.load(path.read_bytes())
     except YAMLError as error:
-        raise InputError(f"{path} is not valid YAML. Mend it where this points:\n{error}") from None
+        raise InputError(f"{path} is not valid YAML. Fix it where this points:\n{error}") from None
     if not isinstance(document, dict):
         raise InputError(f"{path} holds no parameters. Make a workspace with `prmflow init DIR` and copy its file.")
     check_format(path, document.get("format", 1), 1)

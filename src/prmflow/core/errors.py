@@ -37,7 +37,7 @@ def is_full(folder: Path) -> bool:
 
 
 @contextmanager
-def naming_a_full_disk(folder: Path) -> Iterator[None]:
+def detect_full_disk(folder: Path) -> Iterator[None]:
     """Turns any error caused by a full disk into `DiskFullError`, since libraries report it in different ways."""
     try:
         yield
@@ -57,7 +57,7 @@ def without_credentials(text: str) -> str:
 def exit_on_error() -> Iterator[None]:
     """Ends the process with the error's message, and status 2 for bad input or 1 for a failure."""
     try:
-        with naming_a_full_disk(Path()):
+        with detect_full_disk(Path()):
             yield
     except (RunError, OSError) as error:
         status = 2 if isinstance(error, InputError) else 1

@@ -32,7 +32,7 @@ def file_digest(*paths: Path) -> str:
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Atomic write: yields a temporary path for a file or folder, renamed to `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
@@ -73,7 +73,7 @@ def size_of(path: Path) -> int:
 
 
 def write_text(path: Path, text: str) -> None:
-    with staged(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
@@ -86,7 +86,7 @@ def read_json(path: Path, version: int = 1) -> Record:
     try:
         content: Record = dict(json.loads(path.read_text(encoding="utf-8")))
     except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged ({error}). Mend it, or restore it from Git or DVC.") from None
+        raise InputError(f"{path} is damaged ({error}). Fix it, or restore it from Git or DVC.") from None
     check_format(path, content.pop("format", None), version)
     return content
 
@@ -100,7 +100,7 @@ def record_writer(
     path: Path, kind: str, version: int = 1, to_line: Callable[[Record], str] = _json_line
 ) -> Iterator[Callable[[Record], object]]:
     """Writes JSON Lines under a first line that gives their kind and format version."""
-    with staged(path) as draft, draft.open("w", encoding="utf-8") as file:
+    with atomic_write(path) as draft, draft.open("w", encoding="utf-8") as file:
         file.write(json.dumps({"kind": kind, "format": version}) + "\n")
         yield lambda record: file.write(to_line(record) + "\n")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from prmflow.core.files import digest, parse_record, read_lines, record_writer
-from prmflow.core.steps import CALCULATOR_NOTE, bare, split_after
+from prmflow.core.steps import CALCULATOR_NOTE, split_after, strip_blank_lines
 
 SPLITS = ("train", "validation", "test")
 
@@ -49,8 +49,8 @@ class Problem:
         """The source's reference solution, or empty."""
         steps, solution = self.extra.get("steps"), self.extra.get("solution")
         if isinstance(steps, list) and steps:
-            return bare("\n".join(map(str, steps)))
-        return bare(solution) if isinstance(solution, str) else ""
+            return strip_blank_lines("\n".join(map(str, steps)))
+        return strip_blank_lines(solution) if isinstance(solution, str) else ""
 
     @property
     def worked_steps(self) -> tuple[str, ...]:

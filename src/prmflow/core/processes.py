@@ -38,7 +38,7 @@ def clean_up_on_sigterm() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
-def with_own_python() -> dict[str, str]:
+def child_environment() -> dict[str, str]:
     """An environment in which `python` is this interpreter, whether or not its virtual environment is active."""
     return os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])}
 
@@ -56,7 +56,7 @@ def command_words(command: str, parameter: str, remedy: str, workspace: Path | N
         raise InputError(f"{parameter} cannot be read: {error}. Check its quotes.") from None
     program = words[0] if words else ""
     path = workspace / program if workspace and "/" in program else program
-    if shutil.which(path, path=with_own_python()["PATH"]) is None:
+    if shutil.which(path, path=child_environment()["PATH"]) is None:
         raise InputError(f"The program in {parameter} ({program!r}) was not found. {remedy}")
     return words
 

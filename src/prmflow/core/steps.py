@@ -8,7 +8,7 @@ THINK, END_THINK = "<think>", "</think>"
 THOUGHT, EXPRESSION = "Thought:", "Math:"
 """What the two lines of a thought-and-expression step begin with."""
 
-MOST_STEPS = 1024
+MAX_STEPS = 1024
 """The step limit for a user's solution. A tree holds each step's whole path, so its size is quadratic in steps."""
 
 CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
@@ -33,7 +33,7 @@ def split_into_spans(text: str, words: int) -> list[str]:
     return cut(text, [word.end() for word in WORD.finditer(text)][words - 1 :: words])
 
 
-def bare(step: str) -> str:
+def strip_blank_lines(step: str) -> str:
     """Strips the blank lines around a step, but keeps its indentation, which matters in code."""
     return step[step.rfind("\n", 0, len(step) - len(step.lstrip())) + 1 :].rstrip()
 

@@ -122,7 +122,7 @@ class _Stream:
                     cause = getattr(error, "msg", str(error)[:60]).removesuffix(" starting at").removesuffix(" at")
                     near = f"near {self._text[max(position - 20, self._position) : position + 20]!r}"
                     raise InputError(
-                        f"{self.where()}: not valid JSON ({cause}, {near}). Mend or remove that record."
+                        f"{self.where()}: not valid JSON ({cause}, {near}). Fix or remove that record."
                     ) from None
         if end - self._position > MAX_CHARACTERS:
             raise too_large(self.where())

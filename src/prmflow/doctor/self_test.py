@@ -9,7 +9,7 @@ from pathlib import Path
 
 from prmflow.config.runtime import Runtime
 from prmflow.core.errors import RunError
-from prmflow.core.processes import with_own_python
+from prmflow.core.processes import child_environment
 from prmflow.doctor.checks import Finding
 from prmflow.doctor.probes import SelfTest
 from prmflow.inference.gpus import present_gpus
@@ -39,5 +39,5 @@ def _local_runtime(workspace: Workspace | None) -> Runtime:
     """Outside a workspace, vLLM is tested if it is installed and has a GPU."""
     if workspace:
         return workspace.params().runtime.model_copy(update={"urls": [], "launcher": None})
-    has_vllm = shutil.which("vllm", path=with_own_python()["PATH"]) and present_gpus().count
+    has_vllm = shutil.which("vllm", path=child_environment()["PATH"]) and present_gpus().count
     return Runtime(engine="vllm" if has_vllm else "embedded")

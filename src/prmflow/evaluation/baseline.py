@@ -16,14 +16,14 @@ from prmflow.evaluation.step_metrics import first_error_threshold
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 FOLDS, POSITIONS = 5, 16
-MOST_TRAINING_PROBLEMS = 3000
+MAX_TRAINING_PROBLEMS = 3000
 
 
 def word_baseline(trees: Sequence[Tree], training: Iterable[Tree] = ()) -> tuple[list[ScoredSolution], ScoringConfig]:
     """A logistic regression, which is given every advantage: besides `training` it learns from the other folds of
     `trees`, and it has the threshold that is best for them."""
     solutions = labelled_solutions(trees)
-    known = labelled_solutions(islice(training, MOST_TRAINING_PROBLEMS))
+    known = labelled_solutions(islice(training, MAX_TRAINING_PROBLEMS))
     scores = _out_of_fold_scores(solutions, known)
     scored = [with_scores(each, StepProbabilities([scores[step] for step in _steps(each)], [])) for each in solutions]
     return scored, ScoringConfig(threshold=first_error_threshold(scored, ScoringConfig()) or ScoringConfig.threshold)

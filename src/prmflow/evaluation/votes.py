@@ -17,7 +17,7 @@ from prmflow.evaluation.intervals import lower_bound, mean_estimate
 from prmflow.evaluation.samples import NO_ANSWER, Floats, ProblemSamples
 from prmflow.reward.scores import ScoringConfig
 
-MOST_SUBSETS = 100
+MAX_SUBSETS = 100
 
 
 class Subsets(NamedTuple):
@@ -96,10 +96,10 @@ def wins(ours: Floats, theirs: Floats) -> float:
 
 def _subsets(total: int, n: int, seed: str) -> NDArray[np.int64]:
     """All subsets where there are few. Each method gets the same ones, which keeps comparisons paired."""
-    if math.comb(total, n) <= MOST_SUBSETS:
+    if math.comb(total, n) <= MAX_SUBSETS:
         return np.array(list(combinations(range(total), n)))
     rng = np.random.default_rng(int(digest(seed), 16))
-    return np.array([rng.choice(total, n, replace=False, shuffle=False) for _ in range(MOST_SUBSETS)])
+    return np.array([rng.choice(total, n, replace=False, shuffle=False) for _ in range(MAX_SUBSETS)])
 
 
 def mixed(problems: Sequence[ProblemSamples]) -> list[ProblemSamples]:

@@ -87,7 +87,7 @@ def check_generation(problems: Sequence[Problem], split: str, params: Params) ->
     return annotator.needs_right_solutions(annotate)
 
 
-def warn_of_few(problems: int, labelled: Iterable[Tree], params: Params) -> None:
+def warn_if_validation_is_small(problems: int, labelled: Iterable[Tree], params: Params) -> None:
     """Warns before sampling if validation, whose problems and labels are given, is too small for the gate."""
     if params.registry.judges_steps or not _has_samples(problems, params):
         if params.registry.guards.labels:

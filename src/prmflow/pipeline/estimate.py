@@ -46,7 +46,7 @@ FEATURE_BYTES_PER_TOKEN = 800
 class Work:
     solutions: int
     stored_solutions: int
-    most_probes: int
+    max_probes: int
     sampled_tokens: float
     trained_tokens: float
     scored_tokens: float

@@ -22,7 +22,7 @@ from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.measures import Curve, measure_reranking
 from prmflow.evaluation.samples import ProblemSamples, read_samples
 from prmflow.evaluation.scoring import score_solutions, score_trees, set_name, sets_of
-from prmflow.pipeline.scorer import own_scorer
+from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.objective import get_objective
@@ -51,7 +51,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
         if mutated := await mutated_trees(workspace.samples(split), domain, params.annotate, concurrency):
             labelled[split] = [*labelled.get(split, []), *mutated]
     problems, samples = defaultdict(list), defaultdict(list)
-    async with own_scorer(workspace, params) as model:
+    async with workspace_scorer(workspace, params) as model:
         for split in HELD_OUT:
             file, title = workspace.samples(split), f"evaluate on {split}"
             for problem, own in await score_trees(read_trees(file), count_records(file), domain, model, title):

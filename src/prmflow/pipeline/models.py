@@ -22,7 +22,7 @@ from prmflow.rollout.judge import ChatJudge, open_judge
 from prmflow.rollout.sampler import Sampler, open_policy
 from prmflow.search.explorer import Candidate
 from prmflow.search.methods import SearchModels, run_search
-from prmflow.search.turns import coordinated
+from prmflow.search.turns import share_cpu
 
 
 def open_sampler(
@@ -62,7 +62,7 @@ async def open_search_models(params: Params, model: Path, journals: Path | None)
         _incremental(source, colocation.placement, fast=True) as scorer,
         open_policy(settings, domain, params.runtime, journals, colocation.serving) as policy,
     ):
-        yield SearchModels(*coordinated(policy, scorer, params.runtime, colocation.device), policy.greedy(), domain)
+        yield SearchModels(*share_cpu(policy, scorer, params.runtime, colocation.device), policy.greedy(), domain)
 
 
 async def solve_question(question: str, backend: Backend, params: Params) -> Candidate | None:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from prmflow.reward.backends.local import Model
 
 
-def own_scorer(workspace: Workspace, params: Params) -> AbstractAsyncContextManager[Batcher]:
+def workspace_scorer(workspace: Workspace, params: Params) -> AbstractAsyncContextManager[Batcher]:
     return _open_batcher(own_model_loader(workspace, params), params.runtime)
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.files import staged
+from prmflow.core.files import atomic_write
 from prmflow.data.sources import problem_files
 from prmflow.pipeline.workspace import Workspace
 
@@ -17,7 +17,7 @@ def copying_sources(workspace: Workspace, name: str) -> Iterator[None]:
     before = _listing(data := workspace.root / name)
     if len(before) < len(problem_files(workspace.home / name)):
         raise InputError(f"DVC left untracked files out of this experiment. Run `git add {name}` first.")
-    with staged(workspace.sources) as draft:
+    with atomic_write(workspace.sources) as draft:
         draft.mkdir()
         (draft / ".keep").touch()  # Neither DVC nor MLflow stores an empty folder.
         for file in before:

@@ -19,7 +19,7 @@ from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.scoring import score_solutions, score_trees
 from prmflow.evaluation.votes import mixed
 from prmflow.pipeline.evaluation import mutated_trees, stored_scores
-from prmflow.pipeline.scorer import folder_scorer, own_scorer
+from prmflow.pipeline.scorer import folder_scorer, workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
 from prmflow.registry.registration import CALIBRATION, SELECTION_TAG, TRAINED_ON, scoring_of
@@ -47,7 +47,7 @@ async def compare_versions(
     labelled, solutions = unseen.labelled if has_enough else [], []
 
     if labelled:
-        async with own_scorer(workspace, params) as model:
+        async with workspace_scorer(workspace, params) as model:
             solutions = await score_solutions(labelled, model, "find errors with the challenger")
     # Each is judged as registered: a version keeps the scoring config that it was given then.
     ours, theirs, baseline = ModelScores(unseen.samples, scoring_of(challenger), solutions), None, None

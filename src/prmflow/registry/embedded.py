@@ -3,7 +3,7 @@
 import mlflow
 from filelock import FileLock
 
-from prmflow.core.files import staged
+from prmflow.core.files import atomic_write
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.mlflow_internals import move_artifact_root
 
@@ -24,6 +24,6 @@ def embedded_uri(workspace: Workspace) -> str:
             move_artifact_root(database, artifact_root(workspace))
         else:
             # MLflow makes its tables in many transactions, and cannot recover if it is interrupted between them.
-            with staged(database) as draft:
+            with atomic_write(database) as draft:
                 mlflow.MlflowClient(f"sqlite:///{draft}").search_experiments()
     return f"sqlite:///{database}"

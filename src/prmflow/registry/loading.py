@@ -18,7 +18,7 @@ from prmflow.reward.scores import ScoringConfig
 
 # Scores that are computed in bf16 shift in the second decimal with the batch.
 TOLERANCE = 0.05
-# In int8 they shift as little on average, but a single one by up to 0.11: see docs/frozen.md.
+# In int8 they shift as little on average, but a single one by up to 0.11: see docs/performance.md.
 TOLERANCE_OF_ONE_IN_INT8 = 0.25
 TIMEOUT_SECONDS = 3600
 

@@ -18,7 +18,7 @@ from prmflow.registry.lineage import WEIGHTS_TAG
 from prmflow.registry.loading import UnfitError, check_loading
 from prmflow.registry.registration import scoring_of
 
-MOST_ATTEMPTS = 5
+MAX_ATTEMPTS = 5
 SAME_WEIGHTS = "It is the champion with another aggregation or threshold"
 
 
@@ -26,7 +26,7 @@ def promote(registry: Registry, workspace: Workspace, params: Params, number: st
     """Makes the workspace's model the challenger, and the champion if it passes. Also says whether that is news."""
     version = registry.own_version(number)
     registry.client.set_registered_model_alias(registry.name, CHALLENGER, number)
-    for _ in range(MOST_ATTEMPTS):
+    for _ in range(MAX_ATTEMPTS):
         history = History.settled(registry)
         if (champion := history.champion) == number:
             if not any(each["promoted"] for each in decisions_on(version)):  # A run was killed just after the move.

@@ -25,7 +25,7 @@ from prmflow.evaluation.samples import read_samples
 from prmflow.evaluation.scoring import labelled_solutions, up_to_first_error
 from prmflow.pipeline.dvc.plugin_code import local_sources, plugin_paths
 from prmflow.pipeline.dvc.remote import default_remote, public_part
-from prmflow.pipeline.scorer import own_scorer
+from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.history import History
@@ -135,7 +135,7 @@ async def _labelled_probes(workspace: Workspace, params: Params, scoring: Scorin
     """Where nothing was sampled: solutions from validation's step labels."""
     labelled = labelled_solutions(read_trees(workspace.imported("validation")))
     solutions = [up_to_first_error(each) for each in labelled[:PROBE_SOLUTIONS]]
-    async with own_scorer(workspace, params) as model:
+    async with workspace_scorer(workspace, params) as model:
         scored = await model.probabilities(solutions)
     return [
         {"problem": question, "steps": steps, "scores": scoring.step_scores(probabilities)}

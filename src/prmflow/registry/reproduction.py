@@ -11,7 +11,7 @@ from mlflow.entities.model_registry import ModelVersion
 from prmflow.config.document import Document, assign, validate, write_document
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
-from prmflow.core.files import Record, read_json, staged, write_json, write_text
+from prmflow.core.files import Record, atomic_write, read_json, write_json, write_text
 from prmflow.core.progress import note
 from prmflow.evaluation.figures import AnswerFigures
 from prmflow.inference.pins import LOCK
@@ -61,7 +61,7 @@ def reproduce(
     elif target.root.exists() and not (target.root.is_dir() and not any(target.root.iterdir())):
         raise InputError(f"{target.root} exists and is not an empty folder. Remove it, or name another with --into.")
     else:
-        with staged(target.root) as draft:
+        with atomic_write(target.root) as draft:
             _restore_inputs(registry, version, Workspace(draft), home, settings)
             write_document(draft / "dvc.lock", {"schema": "2.0", "stages": kept})
             write_json(draft / marker.relative_to(target.root), plan)

@@ -40,7 +40,7 @@ STYLE: Any = {
     "axes.axisbelow": True,
     "grid.color": "#eeeeee",
 }
-MOST_POINTS = 200
+MAX_POINTS = 200
 
 
 @dataclass
@@ -77,7 +77,7 @@ def by_tokens(split: str, points: Sequence[CurvePoint], searched: AnswerFigures 
 def loss(points: Sequence[Record]) -> Chart:
     chart = Chart("Training loss", "The line is a running mean.")
     table = np.array([(point["step"], point["loss"]) for point in points], float)
-    parts: list[Any] = np.array_split(table, min(len(table), MOST_POINTS))
+    parts: list[Any] = np.array_split(table, min(len(table), MAX_POINTS))
     steps, losses = np.array([part.mean(0) for part in parts]).T
     window = np.ones(max(len(steps) // 8, 1))
     with _drawing(chart, "optimizer step", "loss") as axes:

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 from latex2mathml.converter import convert_to_element
 from markupsafe import Markup, escape
 
-MOST_CHARACTERS = 2000
+MAX_CHARACTERS = 2000
 FORMULA = re.compile(
     r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)"
     # A dollar sign opens a formula only if another closes it: "$5 and $6" are prices.
@@ -33,8 +33,8 @@ ATTRIBUTES = frozenset(["accent", "displaystyle", "fence", "form", "linethicknes
 
 def shortened(text: str) -> str:
     text = text.strip("\n")
-    excess = len(text) - MOST_CHARACTERS
-    return f"{text[:MOST_CHARACTERS]} [and {excess} more]" if excess > 0 else text
+    excess = len(text) - MAX_CHARACTERS
+    return f"{text[:MAX_CHARACTERS]} [and {excess} more]" if excess > 0 else text
 
 
 def with_formulas(text: str) -> Markup:

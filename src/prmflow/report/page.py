@@ -21,7 +21,7 @@ from prmflow.report.status import Status
 from prmflow.report.trees import first_errors, pruned
 
 SPLITS = ("validation", "test")
-MOST_TREES = 5
+MAX_TREES = 5
 # All else is of bounded size, so that these keep the file under 10 MB.
 SOLUTION_BYTES, TREE_BYTES = 5_000_000, 3_000_000
 
@@ -62,8 +62,8 @@ def _survey(workspace: Workspace) -> tuple[Counter[str], list[Tree]]:
     counts, chosen = Counter[str](), list[tuple[bool, Tree]]()
     for tree in workspace.training_trees():
         health.count_training(tree, counts)
-        if tree.labels and sum(has_error for has_error, _ in chosen) < MOST_TREES:
-            chosen = sorted([*chosen, (bool(first_errors(tree)), tree)], key=lambda each: not each[0])[:MOST_TREES]
+        if tree.labels and sum(has_error for has_error, _ in chosen) < MAX_TREES:
+            chosen = sorted([*chosen, (bool(first_errors(tree)), tree)], key=lambda each: not each[0])[:MAX_TREES]
     return counts, [tree for _, tree in chosen]
 
 

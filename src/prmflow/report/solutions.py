@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prmflow.core.problem import Problem
-from prmflow.core.steps import bare
+from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import Tree, read_trees_of
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import ProblemSamples
@@ -20,10 +20,10 @@ from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
 
 KINDS = {"fixed": "Fixed by the PRM", "broken": "Broken by the PRM", "confident": "Confidently wrong"}
-MOST_OF_A_KIND = 30
+MAX_OF_A_KIND = 30
 CONFIDENT_QUANTILE = 0.75
 """A wrong solution that scores over a half, and outscores this share of all right ones, is confidently wrong."""
-MOST_STEPS, WIDTH = 8, 100
+MAX_STEPS, WIDTH = 8, 100
 
 
 class Answer(NamedTuple):
@@ -69,7 +69,7 @@ def entries(
     """The kinds take turns, so that each gets its share of a page that fills up. Other problems take a turn too."""
     samples = {problem.id: problem for own in scored.values() for problem in own}
     classified = {key for ids in kinds.values() for key in ids}
-    queues = [ids[:MOST_OF_A_KIND] for ids in (*kinds.values(), [key for key in samples if key not in classified])]
+    queues = [ids[:MAX_OF_A_KIND] for ids in (*kinds.values(), [key for key in samples if key not in classified])]
     wanted = dict.fromkeys(key for turn in zip_longest(*queues) for key in turn if key)
     found = {}
     for split in scored:
@@ -109,14 +109,14 @@ def marked_example(workspace: Workspace) -> list[str]:
     scored = {
         each.id: each
         for each in stored_scores(workspace, "validation").without(calibration.problem_ids).samples
-        if (each.is_scored & ~each.correct & (each.steps <= MOST_STEPS)).any()
+        if (each.is_scored & ~each.correct & (each.steps <= MAX_STEPS)).any()
     }
     found = []
     for tree in read_trees_of(workspace.samples("validation"), scored) if scored else []:
         for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
             scores = sample.step_scores(calibration.scoring)
             error = calibration.scoring.first_error(scores)
-            if rollout.correct is False and error > 0 and len(scores) <= MOST_STEPS:
+            if rollout.correct is False and error > 0 and len(scores) <= MAX_STEPS:
                 found.append((min(scores[:error]) - scores[error], tree.problem, rollout.path, scores, error))
         found = [max(found, key=lambda each: each[0])] if found else []
     if not found:
@@ -132,7 +132,7 @@ def marked_example(workspace: Workspace) -> list[str]:
 
 
 def _shortened(step: str) -> str:
-    line = _printable(bare(step))
+    line = _printable(strip_blank_lines(step))
     return line if len(line) <= WIDTH else f"{line[:WIDTH]} ..."
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from prmflow.core.tree import ADAPTIVE, ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
 
-MOST_NODES, MOST_DEPTH = 300, 60
+MAX_NODES, MAX_DEPTH = 300, 60
 
 
 @dataclass
@@ -51,7 +51,7 @@ def pruned(tree: Tree) -> Branch:
     nearest_shown = dict(branches)
     for node in dict.fromkeys(path[: depth + 1] for path in paths for depth in range(len(path))):
         parent = nearest_shown[node] = nearest_shown[node[:-1]]
-        if len(branches) >= MOST_NODES or len(node) > MOST_DEPTH:
+        if len(branches) >= MAX_NODES or len(node) > MAX_DEPTH:
             parent.left_out += 1
             continue
         branch = Branch(node[-1], tree.tally(node), labels.get(node), node in errors, node in on_the_way)

@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol, TypeVar
 
-from prmflow.core.steps import bare, without_thinking
+from prmflow.core.steps import strip_blank_lines, without_thinking
 from prmflow.reward.scores import ScoringConfig
 from prmflow.reward.views import shown
 
@@ -119,7 +119,7 @@ class Encoder:
         return Encoded(own.tokens + self._asking, {step: asked[-1]}, {step: spans})
 
     def _trimmed(self, text: str) -> str:
-        return bare(text) if self._scoring.keeps_indentation else text.strip()
+        return strip_blank_lines(text) if self._scoring.keeps_indentation else text.strip()
 
 
 def _cached(work: Callable[[str], T]) -> Callable[[str], T]:

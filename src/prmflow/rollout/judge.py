@@ -9,7 +9,7 @@ from prmflow.config.annotation import Judge
 from prmflow.config.runtime import Runtime
 from prmflow.core.files import digest
 from prmflow.core.problem import Problem
-from prmflow.core.steps import after_thinking, bare
+from prmflow.core.steps import after_thinking, strip_blank_lines
 from prmflow.core.tree import End, Node, Rollout
 from prmflow.inference.completions import ContextError, Engine, Request
 from prmflow.inference.source import labeller_source
@@ -66,7 +66,7 @@ class ChatJudge:
         return read_verdict(reply.steps[0], len(steps)) if reply.end == "finished" else None
 
     def _request(self, problem: Problem, steps: Sequence[str]) -> Request:
-        numbered = "\n".join(f"<step {number}> {bare(step)}" for number, step in enumerate(steps, start=1))
+        numbered = "\n".join(f"<step {number}> {strip_blank_lines(step)}" for number, step in enumerate(steps, start=1))
         return Request(
             prompt=PROMPT.format(question=problem.question, steps=numbered),
             add_special_tokens=False,

@@ -7,7 +7,7 @@ from prmflow.core.concurrency import BACKLOG, for_each
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.core.progress import Progress
-from prmflow.core.steps import MOST_STEPS
+from prmflow.core.steps import MAX_STEPS
 from prmflow.core.tree import ROOT, Rollout, Tree
 from prmflow.rollout.counts import SampleCounts
 from prmflow.rollout.protocol import Policy
@@ -63,9 +63,9 @@ async def logged_tree(problem: Problem, policy: Sampler) -> Tree:
     """Logged solutions cost no tokens here, and are taken to be complete."""
     split, texts = policy.prompt.steps_of, problem.extra.get(LOGGED, [])
     rollouts = [Rollout(ROOT, split(text), "finished", 0, "logged", visit) for visit, text in enumerate(texts)]
-    if (longest := max((len(each.steps) for each in rollouts), default=0)) > MOST_STEPS:
+    if (longest := max((len(each.steps) for each in rollouts), default=0)) > MAX_STEPS:
         raise InputError(
-            f"A logged solution to {problem.quoted} has {longest} steps, and the limit is {MOST_STEPS}. Remove "
+            f"A logged solution to {problem.quoted} has {longest} steps, and the limit is {MAX_STEPS}. Remove "
             "it, or set policy.steps to paragraph."
         )
     return Tree(_without_logs(problem), await policy.grade(problem, rollouts))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from prmflow.config.evaluation import Search
 from prmflow.core.problem import Problem
-from prmflow.core.steps import bare
+from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import Node
 from prmflow.reward.protocol import Scorer
 from prmflow.reward.scores import AGGREGATIONS, Scored
@@ -65,7 +65,7 @@ class Explorer:
         whole = [
             each for each in drawn if each.answer is not None or (each.end == "step" and "".join(each.steps).strip())
         ]
-        usable = list({bare("".join(each.steps)): each for each in whole}.values())
+        usable = list({strip_blank_lines("".join(each.steps)): each for each in whole}.values())
         all_scored = await asyncio.gather(*(self._scorer.score(self.question, each.path) for each in usable))
         aggregate = AGGREGATIONS[self._params.aggregation]
         found = []

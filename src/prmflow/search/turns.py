@@ -16,7 +16,7 @@ from prmflow.reward.scores import Scored
 from prmflow.rollout.protocol import Policy
 
 
-def coordinated(policy: Policy, scorer: Scorer, runtime: Runtime, device: str) -> tuple[Policy, Scorer]:
+def share_cpu(policy: Policy, scorer: Scorer, runtime: Runtime, device: str) -> tuple[Policy, Scorer]:
     """The policy and scorer to search with, wrapped to take turns if both run on this machine's CPU."""
     if device == "cpu" and runtime.has_local_server:
         return (turns := TimeSharing(policy, scorer)), turns

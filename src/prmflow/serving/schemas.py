@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from prmflow.core.steps import MOST_STEPS
+from prmflow.core.steps import MAX_STEPS
 
 MAX_CANDIDATES = 256
 
@@ -19,7 +19,7 @@ Question = Annotated[Text, Field(pattern=r"\S", examples=["What is 2 + 3 * 4?"])
 Steps = Annotated[
     list[Text],
     # Stops at the first invalid step, since a body can hold a quarter of a million.
-    Field(min_length=1, max_length=MOST_STEPS, fail_fast=True, examples=[["3 * 4 = 12.", "2 + 12 = 14."]]),
+    Field(min_length=1, max_length=MAX_STEPS, fail_fast=True, examples=[["3 * 4 = 12.", "2 + 12 = 14."]]),
 ]
 
 

@@ -29,13 +29,13 @@ from prmflow.training.examples import Examples, build_examples, sft_examples
 from prmflow.training.launch import Job
 from prmflow.training.objective import get_objective
 from prmflow.training.trainer import Trainer
-from prmflow.training.zero import agreed_zero, loading_in_shards
+from prmflow.training.zero import choose_zero_config, loading_in_shards
 
 
 def fine_tune(job: Job) -> None:
     params, is_main, title = job.params, dist.get_rank() == 0, "tune" if job.as_language_model else "train"
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(params.precision) or fastest_dtype("training")
-    zero = agreed_zero(params, job.offload)
+    zero = choose_zero_config(params, job.offload)
     with loading_in_shards(params, zero, dtype):
         network = load_backbone(params, dtype, job.as_language_model)
     tokenizer = backbone_source(params).load(AutoTokenizer)

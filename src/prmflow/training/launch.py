@@ -16,8 +16,8 @@ from prmflow.config.params import Algorithms
 from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError, RunError, reported_error
-from prmflow.core.files import Record, digest, file_digest, read_json, remove, staged, write_text
-from prmflow.core.processes import command_words, supervised, with_own_python
+from prmflow.core.files import Record, atomic_write, digest, file_digest, read_json, remove, write_text
+from prmflow.core.processes import child_environment, command_words, supervised
 from prmflow.core.progress import note
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.load_errors import damaged_file
@@ -72,7 +72,7 @@ def train_model(
         Algorithms().train,
         version("deepspeed"),
     )
-    with staged(folder) as draft:
+    with atomic_write(folder) as draft:
         job = Job(
             params=params,
             trees=trees,
@@ -111,7 +111,7 @@ def _run_sft(job: Job, runtime: Runtime) -> Record:
             with suppress(InputError):
                 return read_json(job.report)
         note(f"warning: {damaged or job.report} is damaged, so the tuned backbone is made again.")
-    with staged(job.model) as draft:
+    with atomic_write(job.model) as draft:
         return _run(job.model_copy(update={"model": draft}), runtime)
 
 
@@ -122,7 +122,7 @@ def _run(job: Job, runtime: Runtime) -> Record:
     program = ["-m", "prmflow.training.rank", str(job_file)]
     if runtime.launcher:
         command = [*launcher_words(runtime), *program]
-        with supervised(command, cwd=runtime.workspace, env=with_own_python(), stdout=2) as launcher:
+        with supervised(command, cwd=runtime.workspace, env=child_environment(), stdout=2) as launcher:
             status = launcher.wait()
     else:
         status = run_ranks([sys.executable, *program], runtime.processes)

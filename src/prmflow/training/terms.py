@@ -18,7 +18,7 @@ def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[
     if any(len(term.nodes) != objective.steps_per_term for term in terms):
         raise InputError(
             f"Each Term of {params.loss} must hold a tuple of {objective.steps_per_term} nodes, as in "
-            "Term((label.node,), target). Mend it, or its steps_per_term."
+            "Term((label.node,), target). Fix it, or its steps_per_term."
         )
     return terms
 

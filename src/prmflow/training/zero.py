@@ -19,7 +19,7 @@ from prmflow.planning.training import TrainingPlan
 from prmflow.training.deepspeed_internals import skip_compiling_extensions
 
 
-def agreed_zero(params: Train, offload: str) -> ZeroConfig:
+def choose_zero_config(params: Train, offload: str) -> ZeroConfig:
     """Each rank plans for its own GPU, which only it can see, and all take the plan that needs the least memory."""
     check_backbone(params)
     if (shape := ModelShape.of_source(backbone_source(params))) is None:

@@ -9,8 +9,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from prmflow.core.errors import InputError
-from prmflow.core.files import Record, check_format, staged
-from prmflow.core.steps import MOST_STEPS
+from prmflow.core.files import Record, atomic_write, check_format
+from prmflow.core.steps import MAX_STEPS
 from prmflow.core.tree import Tree
 from prmflow.data.cells import unpacked_fields
 from prmflow.data.labels import openr, prm800k, shepherd, stepwise
@@ -103,7 +103,7 @@ def read_labels(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]
 def write_labels(path: Path, records: Iterable[Record]) -> int:
     """Parquet or a JSON array if the name says so, and JSON Lines otherwise. Returns the number of rows."""
     rows = list(records)
-    with staged(path) as draft:
+    with atomic_write(path) as draft:
         if path.suffix == ".parquet":
             import pyarrow.parquet
 
@@ -121,8 +121,8 @@ def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> 
         try:
             # A table has an empty cell where JSON has no field.
             fields = {name: cell for name, cell in unpacked_fields(row).items() if cell != "" or name in kind.columns}
-            if _steps_in(fields) > MOST_STEPS:
-                raise UnusableRowError(f"over {MOST_STEPS} steps, which is the limit")
+            if _steps_in(fields) > MAX_STEPS:
+                raise UnusableRowError(f"over {MAX_STEPS} steps, which is the limit")
             tree = kind.read(fields)
             if tree is not None and not (tree.labels and tree.problem.question):
                 raise UnusableRowError("no question" if tree.labels else "no labelled step")

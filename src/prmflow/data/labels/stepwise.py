@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from prmflow.core.files import Record, digest
 from prmflow.core.problem import SOURCE, Problem
-from prmflow.core.steps import bare
+from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution, chain, whole_solution
 from prmflow.data.rows import UnusableRowError
@@ -39,7 +39,7 @@ def read_trl(fields: Record) -> Tree:
 
 def write_trl(solution: LabelledSolution, neutral: str) -> Record:
     verdicts = solution.verdicts(neutral)
-    steps = [bare(step) for step in solution.steps[: len(verdicts)]]
+    steps = [strip_blank_lines(step) for step in solution.steps[: len(verdicts)]]
     return {"prompt": solution.problem.question, "completions": steps, "labels": verdicts}
 
 

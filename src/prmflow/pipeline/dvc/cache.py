@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from prmflow.core.files import staged
+from prmflow.core.files import atomic_write
 from prmflow.core.progress import note
 from prmflow.pipeline.dvc.internals import cached_file, has_hash, is_listing, listed_files
 from prmflow.pipeline.dvc.remote import cache_folder
@@ -11,7 +11,7 @@ from prmflow.pipeline.dvc.repro import locked_stages
 from prmflow.pipeline.workspace import Workspace
 
 
-def mend_cache(workspace: Workspace) -> None:
+def repair_cache(workspace: Workspace) -> None:
     """Compares sizes with dvc.lock, which is quick. Only an output of the wrong size is hashed."""
     cache = cache_folder(workspace)
     for stage in locked_stages(workspace).values():
@@ -32,7 +32,7 @@ def _repair(cache: Path, md5: str, output: Path) -> None:
     if not cached.exists() or has_hash(cached, md5):
         return
     if output.is_file() and has_hash(output, md5):
-        with staged(cached) as draft:
+        with atomic_write(cached) as draft:
             shutil.copyfile(output, draft)
         note(f"warning: {cached}, DVC's copy of {output}, was damaged, and was copied anew.")
     else:

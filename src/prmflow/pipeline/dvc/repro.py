@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 from prmflow.config.document import make_readable_for_dvc
 from prmflow.core.errors import FAILURE_FILE_VARIABLE, InputError, RunError, reported_error
-from prmflow.core.processes import supervised, with_own_python
+from prmflow.core.processes import child_environment, supervised
 from prmflow.core.progress import HEARTBEAT_VARIABLE, clock
 from prmflow.pipeline.dvc.dependencies import declare_dependencies
 from prmflow.pipeline.dvc.recovery import guarding_lock_file, recover
@@ -80,7 +80,7 @@ def _repro(workspace: Workspace, stages: tuple[str, ...]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         # DVC turns every failure into status 255, so the stage writes its own status and message to a file.
         failure = Path(scratch) / "failure"
-        env = with_own_python() | {FAILURE_FILE_VARIABLE: str(failure), HEARTBEAT_VARIABLE: str(heartbeat)}
+        env = child_environment() | {FAILURE_FILE_VARIABLE: str(failure), HEARTBEAT_VARIABLE: str(heartbeat)}
         command = [*DVC, "repro", "--single-item", *stages]
         with supervised(command, cwd=workspace.root, env=env, stdout=subprocess.DEVNULL) as process:
             status = _wait(process, heartbeat, workspace.params().runtime.stall_seconds, stages)

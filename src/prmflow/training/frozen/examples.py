@@ -30,7 +30,7 @@ class LabelledRows(NamedTuple):
     has_error: bool
     is_located: bool
     """Whether the error is known to be in the last row. A wrong outcome says only that it is in some row."""
-    is_made_up: bool
+    is_synthetic: bool
     """Whether it is a reference solution or a mutant of one, and so not written by a model."""
 
 
@@ -73,12 +73,12 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
             counts[reason or objective.unit] += 1
             parts = _on_every_step(term) if objective.on_whole_solutions else [term]
             terms += [(tree.problem.id, each) for each in parts if not (reason or add(tree, each.nodes))]
-        is_made_up = not tree.rollouts and all(label.source == MUTATION for label in tree.labels)
+        is_synthetic = not tree.rollouts and all(label.source == MUTATION for label in tree.labels)
         for solution in solutions_of(tree) if tree.problem.id in encoded else []:
             nodes, is_located = _judged_nodes(solution)
             if not add(tree, nodes):
                 steps = [(tree.problem.id, node) for node in nodes]
-                solutions.append((steps, solution.first_error() >= 0, is_located, is_made_up))
+                solutions.append((steps, solution.first_error() >= 0, is_located, is_synthetic))
     if not terms:
         raise nothing_to_learn(objective, params, counts)
 

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
-from prmflow.core.files import digest, staged
+from prmflow.core.files import atomic_write, digest
 from prmflow.core.progress import Progress, beat, note
 from prmflow.inference.precision import resolved
 from prmflow.inference.prefixes import trie_size
@@ -106,7 +106,7 @@ class FeatureStore:
         dtype = torch.float32 if self._precision == "fp32" else torch.bfloat16
         new = {_key(each): own.to(dtype, copy=True) for each, own in zip(steps, features, strict=True)}
         # Two workers may be scoring solutions of one problem.
-        with FileLock(self._folder / "lock"), staged(self._file(problem)) as draft:
+        with FileLock(self._folder / "lock"), atomic_write(self._file(problem)) as draft:
             save_file(self._stored(problem) | new, draft, {"format": str(FORMAT)})
 
     def _file(self, problem: str) -> Path:

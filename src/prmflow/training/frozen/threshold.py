@@ -51,6 +51,6 @@ def robust_threshold(scores: Tensor, examples: Examples) -> float:
 
 def _real_if_enough(solutions: list[LabelledRows]) -> list[LabelledRows]:
     """Leaves out mutants if it can: their errors are easier than real ones, so their threshold would miss those."""
-    real = [each for each in solutions if not each.is_made_up]
+    real = [each for each in solutions if not each.is_synthetic]
     wrong = sum(each.has_error for each in real)
     return real if min(wrong, len(real) - wrong) >= MIN_REAL_SOLUTIONS else solutions

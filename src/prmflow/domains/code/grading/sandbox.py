@@ -45,7 +45,7 @@ class Sandbox:
         self._limits, self._filter, self._is_confined = limits, syscall_filter(), kind != "limits_only"
         packages = [str(limits.path(str(Path(folder).expanduser())).resolve()) for folder in limits.packages]
         if missing := [folder for folder in packages if not Path(folder).is_dir()]:
-            raise InputError(f"{missing[0]} is not a folder. Mend code.packages, or fill it by `pip install --target`.")
+            raise InputError(f"{missing[0]} is not a folder. Fix code.packages, or fill it by `pip install --target`.")
         self._command = bubblewrap_command(packages, limits.output_mb * MEBIBYTE) if self._is_confined else []
         self._command += [str(PYTHON), "-S", "-B", "-X", "utf8", "-c", Path(runner.__file__).read_text("utf-8")]
         self._environment = {
