@@ -1,5 +1,6 @@
-"""`prmflow serve --engine vllm`, on the real vLLM that PRMFLOW_TEST_VLLM starts."""
+"""`serve` and `score` with `--engine vllm`, on the real vLLM that PRMFLOW_TEST_VLLM starts."""
 
+import json
 import os
 
 import httpx
@@ -9,6 +10,7 @@ from prmflow import RewardModel
 from prmflow.core.processes import free_port
 from prmflow.reward.scores import Prompt, ScoringConfig
 from support import services
+from support.commands import prmflow
 from support.small import family, small_workspace, started
 from support.tiny import tiny_classifier
 from support.waiting import has_ended, wait_for
@@ -43,5 +45,8 @@ def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, token
     for each in reply["ranking"]:
         assert each["scores"] == pytest.approx(expected[each["index"]].scores, abs=1e-4)
     assert max(expected[1].scores) - min(expected[1].scores) > 0.01
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"problem": PROBLEM, "steps": CANDIDATES[1]}))
+    printed = prmflow("score", tmp_path / "rows.jsonl", *options, cwd=workspace.root).stdout
+    assert json.loads(printed)["scores"] == pytest.approx(expected[1].scores, abs=1e-4)
     assert processes
     assert all(map(has_ended, processes))
