@@ -25,7 +25,7 @@ async def undeclared(annotation, params):
     await annotation.roll_out(annotation.solutions[0].path[:1], 1)
     return []
 
-class Options(BaseModel, extra="forbid"):
+class Options(BaseModel):
     depth: int = 1
 
 rolling = Annotator(undeclared, needs_rollouts=True, options=Options)
@@ -63,7 +63,7 @@ def params(tmp_path, monkeypatch):
         ({"annotate": {"method": "checked:rolling", "options": {"dpeth": 2}}}, r"annotate\.options\.dpeth"),
         ({"annotate": {"method": "checked:judging"}}, "checked:judging, which needs a judge"),
         ({"annotate": {"method": "checked:pairs"}}, "cannot be called"),
-        ({"train": {"loss": "checked:undeclared"}}, "is no prmflow.Objective"),
+        ({"train": {"loss": "checked:undeclared"}}, "not a prmflow.Objective"),
         ({"train": {"loss": "checked:wide"}}, "whose classes is 5"),
         ({"domain": "checked:Ungraded"}, "which lacks grade"),
         ({"domain": "checked:Picky"}, "Picky wants paragraphs"),
@@ -72,6 +72,12 @@ def params(tmp_path, monkeypatch):
 def test_a_conflict_is_refused(params, document, reason):
     with pytest.raises(InputError, match=reason):
         refuse_conflicts(params(document))
+
+
+def test_an_error_in_a_plugins_module_is_shown_with_its_line(params, tmp_path):
+    (tmp_path / "checked.py").write_text("import math\nrolling = Annotator(None)\n")
+    with pytest.raises(InputError, match=r'(?s)checked\.py", line 2.*NameError'):
+        refuse_conflicts(params({"annotate": {"method": "checked:rolling"}}))
 
 
 def test_a_loss_on_pairs_needs_an_annotator_that_gives_them(params):

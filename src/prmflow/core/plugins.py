@@ -1,6 +1,7 @@
 """Loading an annotator, an objective, a domain or a search by its name or import path."""
 
 import sys
+import traceback
 from collections.abc import Mapping
 from importlib import import_module
 from pathlib import Path
@@ -18,11 +19,14 @@ def load_method(choice: str, built_in: Mapping[str, str], parameter: str, worksp
         sys.path.append(folder)
     try:
         plugin = getattr(import_module(module), name, None)
-    except (ImportError, AttributeError, SyntaxError, TypeError) as error:
+    except ImportError as error:
         raise InputError(
-            f"{parameter} is {choice}, which cannot be imported ({error}). Put the module into the workspace, or "
-            "install it."
+            f"{parameter} is {choice}, which cannot be imported ({error}). Check its spelling, and put the module into "
+            "the workspace or install it."
         ) from None
+    except Exception as error:
+        cause = "".join(traceback.format_exception(error, limit=-1, chain=False)[1:]).rstrip()
+        raise InputError(f"{parameter} is {choice}, which cannot be imported. Fix this error:\n{cause}") from None
     if plugin is None:
         raise InputError(
             f"{parameter} is {choice}, which cannot be imported: {module} has no {name}. Check its spelling."

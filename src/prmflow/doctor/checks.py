@@ -23,6 +23,7 @@ from prmflow.inference.gpus import present_gpus
 from prmflow.inference.source import policy_source
 from prmflow.pipeline import prefect_server
 from prmflow.pipeline.dvc import remote
+from prmflow.pipeline.dvc.plugin_code import plugin_paths
 from prmflow.pipeline.needs import local_models, needs_policy
 from prmflow.pipeline.preflight import check_models
 from prmflow.pipeline.workspace import Workspace
@@ -55,7 +56,7 @@ class Doctor:
 
     def findings(self) -> Iterator[Finding]:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        for name in ("hardware", "data", "models", "policy", "judge", "mlflow", "prefect", "remote"):
+        for name in ("hardware", "data", "models", "plugins", "policy", "judge", "mlflow", "prefect", "remote"):
             try:
                 if finding := getattr(self, name)():
                     yield name, finding
@@ -77,6 +78,9 @@ class Doctor:
     def models(self) -> str:
         check_models(self._workspace, self._params)
         return ", ".join(f"{source.parameter} {source.name}" for source in local_models(self._params))
+
+    def plugins(self) -> str:
+        return ", ".join(f"{parameter} {path}" for parameter, path in plugin_paths(self._params))
 
     def policy(self) -> str:
         runtime = self._params.runtime

@@ -7,10 +7,10 @@ plugin is checked as a built-in method is.
 from collections.abc import Iterator
 from pathlib import PurePath
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from prmflow.annotators.annotator import get_annotator
-from prmflow.config.annotation import PinnedModel
+from prmflow.config.annotation import Annotate, PinnedModel
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.domains.loading import get_domain
@@ -72,11 +72,16 @@ def _annotation_conflicts(params: Params) -> Iterator[str]:
     if annotate.select.method == "active":
         yield from _unpinned("annotate.select.model", annotate.select)
     if annotator.options:
-        try:
-            annotator.options.model_validate(annotate.options)
-        except ValidationError as error:
-            for each in error.errors():
-                yield f"{'.'.join(['annotate.options', *map(str, each['loc'])])} does not suit {method}: {each['msg']}."
+        yield from _option_conflicts(annotator.options, annotate)
+
+
+def _option_conflicts(schema: type[BaseModel], params: Annotate) -> Iterator[str]:
+    try:
+        schema.model_validate(params.options, extra=schema.model_config.get("extra", "forbid"))
+    except ValidationError as error:
+        for each in error.errors():
+            key = ".".join(["annotate.options", *map(str, each["loc"])])
+            yield f"{key} does not suit {params.method}: {each['msg']}. Its options are {', '.join(schema.model_fields)}."
 
 
 def _unpinned(key: str, pinned: PinnedModel) -> Iterator[str]:

@@ -52,7 +52,7 @@ def _on_answers(
     selection = calibration["picker"]
     if calibration["problem_ids"]:
         chosen = tables.method_title(selection, validation.samples)
-        lines = [f"Validation leaves out the problems that tuning used. It chose {chosen}."]
+        lines = [f"Some validation problems were set aside for tuning, which chose {chosen}."]
     else:
         lines = ["Validation is too small to tune on, so the model has the default way of picking answers."]
     lines += tables.selection_findings(reranking, selection)

@@ -46,7 +46,9 @@ class Objective:
 def get_objective(params: Train) -> Objective:
     objective = load_method(params.loss, OBJECTIVES, "train.loss", params.workspace)
     if not isinstance(objective, Objective):
-        raise InputError(f"train.loss is {params.loss}, which is no prmflow.Objective. docs/extending.md has one.")
+        raise InputError(
+            f"train.loss is {params.loss}, which is not a prmflow.Objective. Name one, as in Objective(terms)."
+        )
     allowed = {"classes": (1, 3), "steps_per_term": (1, 2), "aggregation": (None, *AGGREGATIONS)}
     for field, choices in allowed.items():
         if (value := getattr(objective, field)) not in choices:
