@@ -79,9 +79,10 @@ def _option_conflicts(schema: type[BaseModel], params: Annotate) -> Iterator[str
     try:
         schema.model_validate(params.options, extra=schema.model_config.get("extra", "forbid"))
     except ValidationError as error:
+        known = ", ".join(schema.model_fields)
         for each in error.errors():
             key = ".".join(["annotate.options", *map(str, each["loc"])])
-            yield f"{key} does not suit {params.method}: {each['msg']}. Its options are {', '.join(schema.model_fields)}."
+            yield f"{key} does not suit {params.method}: {each['msg']}. Its options are {known}."
 
 
 def _unpinned(key: str, pinned: PinnedModel) -> Iterator[str]:
