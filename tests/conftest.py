@@ -11,8 +11,6 @@ LONG_FILES = (
     # `make test`
     "test_first_run.py",
     "test_training.py",
-    "test_memory.py",
-    "test_checkpoints.py",
     "test_gpus.py",
     "test_report.py",
     # `make test-flows`
@@ -21,8 +19,13 @@ LONG_FILES = (
     "test_tutorial.py",
     "test_dependencies.py",
     "test_killed_run.py",
+    "test_memory.py",
+    "test_checkpoints.py",
 )
 """These start first, so that the two workers end together. While one makes `first_run`, the other does not need it."""
+
+FLOWS = ("test_retraining.py", "test_dependencies.py", "test_memory.py", "test_checkpoints.py")
+"""These start process after process, which `make test` has no time for."""
 
 quiet_tools()
 # Only the tests against a real vLLM download a model, or have one large enough to gain from threads.
@@ -33,7 +36,7 @@ if "PRMFLOW_TEST_VLLM" not in os.environ:
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.path.name in ("test_retraining.py", "test_dependencies.py"):
+        if item.path.name in FLOWS and not item.get_closest_marker("operations"):
             item.add_marker(pytest.mark.flows)
     place = {name: number for number, name in enumerate(LONG_FILES)}
     items.sort(key=lambda item: place.get(item.path.name, len(place)))
