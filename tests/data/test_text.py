@@ -70,6 +70,12 @@ def test_a_damaged_file_that_passes_for_another_utf_gives_no_problems(tmp_path, 
         collect(Prepare(data=str(tmp_path / "a.csv")), MathDomain())
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_file_with_no_byte_order_mark_and_little_ascii_is_read(read, encoding):
+    table = "q,a\n" + "小明有几个苹果" * 200 + ",1\n"
+    assert read(table.encode(encoding)) == table
+
+
 def test_a_byte_order_mark_is_dropped_where_utf8_is_named(read):
     assert read("café".encode("utf-8-sig"), "UTF8") == "café"
 

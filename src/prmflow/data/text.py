@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import json
 import re
 import zlib
 from collections.abc import Iterator
@@ -14,14 +15,8 @@ from prmflow.core.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
 SAMPLE_BYTES = 2**24
-UTF = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-"""No detector can tell code pages apart in a short file, so any but Windows-1252 must be named in prepare.encoding."""
-MOJIBAKE = re.compile(
-    rb"[\x80-\xff]{4}"  # A word in another script's code page.
-    rb"|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}"  # UTF-8 with a few bad bytes.
-    rb"|\A(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff|.?\x00)"  # A damaged file that begins as UTF-8, UTF-16 or UTF-32.
-)
-"""Nearly any bytes decode as Windows-1252, and a file with these would be read as nonsense."""
+MOJIBAKE = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
+"""Nearly any bytes decode as Windows-1252. These show another script's code page, or UTF-8 with a few bad bytes."""
 
 
 @contextmanager
@@ -47,13 +42,16 @@ def _open_bytes(path: Path) -> Iterator[Any]:
 
 
 def _detect(sample: bytes, path: Path) -> str:
-    import chardet
-
-    found = chardet.detect(sample, max_bytes=SAMPLE_BYTES, include_encodings=UTF, no_match_encoding=None)["encoding"]
-    if found is None and MOJIBAKE.search(sample):
-        line = sample.decode(errors="replace").partition("\N{REPLACEMENT CHARACTER}")[0].count("\n") + 1
-        raise _unreadable(f"{path}, line {line}", "this is not valid UTF-8, UTF-16, UTF-32 or Windows-1252")
-    return found or "cp1252"
+    """No detector can tell code pages apart in a short file, so any but Windows-1252 must be named."""
+    encoding = json.detect_encoding(sample)
+    try:
+        codecs.getincrementaldecoder(encoding)().decode(sample)
+    except UnicodeDecodeError as error:
+        if encoding != "utf-8" or MOJIBAKE.search(sample):
+            line = sample.count(b"\n", 0, error.start) + 1
+            raise _unreadable(f"{path}, line {line}", f"this is neither {encoding} nor Windows-1252") from None
+        return "cp1252"
+    return encoding
 
 
 def _unreadable(where: str, cause: str) -> InputError:
