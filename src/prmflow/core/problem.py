@@ -71,6 +71,10 @@ class Problem:
         return digest(purpose, self.wording if group in (None, "") else str(group))
 
 
+def count_logged(problems: Iterable[Problem]) -> int:
+    return sum(len(problem.extra.get(LOGGED, [])) for problem in problems)
+
+
 def write_problems(path: Path, problems: Iterable[Problem]) -> None:
     with record_writer(path, "problems") as write:
         for problem in problems:

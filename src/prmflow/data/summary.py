@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from prmflow.core.files import Record
-from prmflow.core.problem import LOGGED, SPLITS
+from prmflow.core.problem import SPLITS, count_logged
 from prmflow.core.progress import listed, note
 from prmflow.data.collection import Collection
 from prmflow.data.splits import Splits
@@ -39,9 +39,7 @@ def summarise(collection: Collection, splits: Splits, data_folder: str) -> Recor
     """Prints a summary of the data, and returns the prepare stage's metrics."""
     counts = {
         "problems": {name: len(problems) for name, problems in splits.problems.items()},
-        "logged_solutions": {
-            name: sum(len(each.extra.get(LOGGED, [])) for each in own) for name, own in splits.problems.items()
-        },
+        "logged_solutions": {name: count_logged(own) for name, own in splits.problems.items()},
         "imported_labels": {name: sum(len(tree.labels) for tree in trees) for name, trees in splits.labelled.items()},
         "left_out": {"duplicates": collection.duplicates, **splits.left_out, "unusable_rows": len(collection.skipped)},
     }

@@ -7,7 +7,7 @@ from prmflow.config.params import Params
 from prmflow.config.registry import MORE_VALIDATION
 from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
-from prmflow.core.problem import Problem
+from prmflow.core.problem import Problem, count_logged
 from prmflow.core.progress import counted, note
 from prmflow.core.tree import Tree
 from prmflow.data.summary import TrainingData
@@ -15,7 +15,6 @@ from prmflow.domains.loading import get_domain
 from prmflow.pipeline.needs import has_own_labels
 from prmflow.pipeline.placement import refusals
 from prmflow.pipeline.workspace import Workspace
-from prmflow.rollout.solutions import count_logged
 from prmflow.training.objective import get_objective
 
 

@@ -10,7 +10,6 @@ from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.core.progress import note
 from prmflow.core.tree import Tree
-from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.figures import AnswerFigures, StepFigures
 from prmflow.evaluation.first_errors import measure_steps
@@ -59,5 +58,5 @@ class FileEvaluator:
         concurrency = params.runtime.concurrency
         async with open_sampler(params, journals, serving) as policy:
             await generate_trees(problems, samples, policy, trees.append, concurrency=concurrency, title=title)
-        scored = await score_trees(trees, len(trees), get_domain(params), self._scorer, "evaluate")
+        scored = await score_trees(trees, len(trees), policy.domain, self._scorer, "evaluate")
         return measure_reranking([each for _, each in scored], self._scoring)[0]

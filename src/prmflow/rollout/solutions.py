@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from prmflow.core.concurrency import BACKLOG, for_each
 from prmflow.core.errors import InputError
-from prmflow.core.problem import LOGGED, Problem
+from prmflow.core.problem import LOGGED, Problem, count_logged
 from prmflow.core.progress import Progress
 from prmflow.core.steps import MAX_STEPS
 from prmflow.core.tree import ROOT, Rollout, Tree
@@ -47,10 +47,6 @@ async def generate_trees(
         progress.advance(0, "the first batch is under way")
         await for_each(problems, first_solutions, write, at_once, backlog=2 if at_once < concurrency else BACKLOG)
     return counts
-
-
-def count_logged(problems: Sequence[Problem]) -> int:
-    return sum(len(problem.extra.get(LOGGED, [])) for problem in problems)
 
 
 async def sampled_tree(problem: Problem, policy: Policy, samples: int) -> Tree:

@@ -20,6 +20,7 @@ from prmflow.inference.precision import resolved
 from prmflow.inference.prefixes import trie_size
 from prmflow.inference.source import backbone_source
 from prmflow.reward.encoder import Encoded, Encoder
+from prmflow.reward.network import context_of
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.backbone import PASS_TOKENS, FrozenBackbone
 from prmflow.training.frozen.prompt import prompt_for
@@ -41,7 +42,7 @@ class FeatureStore:
         self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
         self.backbone_name, self._damaged = source.name, set[Path]()
         config = source.load(AutoConfig).get_text_config()
-        self.context: int | None = getattr(config, "max_position_embeddings", None)
+        self.context = context_of(config)
         self.layers = sorted({max(1, round(depth * config.num_hidden_layers)) for depth in params.frozen.depths})
         self.readouts = list(READOUTS) if question else ["last", "mean"]
         self.scoring = replace(
