@@ -17,6 +17,7 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
       - src/prmflow/core/nodes.py
@@ -87,6 +88,7 @@ stages:
         - src/prmflow/config/section.py
         - src/prmflow/config/training.py
         - src/prmflow/core/concurrency.py
+        - src/prmflow/core/context.py
         - src/prmflow/core/errors.py
         - src/prmflow/core/files.py
         - src/prmflow/core/nodes.py
@@ -99,15 +101,24 @@ stages:
         - src/prmflow/core/tree.py
         - src/prmflow/data/builtin.py
         - src/prmflow/data/cells.py
+        - src/prmflow/data/chat.py
         - src/prmflow/data/choices.py
         - src/prmflow/data/collection.py
         - src/prmflow/data/columns.py
         - src/prmflow/data/decimals.py
         - src/prmflow/data/golds.py
-        - src/prmflow/data/labels
+        - src/prmflow/data/labels/formats.py
+        - src/prmflow/data/labels/logs.py
+        - src/prmflow/data/labels/openr.py
+        - src/prmflow/data/labels/prm800k.py
+        - src/prmflow/data/labels/shepherd.py
+        - src/prmflow/data/labels/solutions.py
+        - src/prmflow/data/labels/stepwise.py
         - src/prmflow/data/objects.py
+        - src/prmflow/data/outcomes.py
         - src/prmflow/data/problems.py
         - src/prmflow/data/protocol.py
+        - src/prmflow/data/responses.py
         - src/prmflow/data/rows.py
         - src/prmflow/data/sources.py
         - src/prmflow/data/stories.py
@@ -184,6 +195,7 @@ stages:
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
       - src/prmflow/core/concurrency.py
+      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
       - src/prmflow/core/nodes.py
@@ -197,15 +209,24 @@ stages:
       - src/prmflow/core/uct.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
+      - src/prmflow/data/chat.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels
+      - src/prmflow/data/labels/formats.py
+      - src/prmflow/data/labels/logs.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/objects.py
+      - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
+      - src/prmflow/data/responses.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
@@ -288,6 +309,7 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
       - src/prmflow/core/nodes.py
@@ -300,6 +322,7 @@ stages:
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
+      - src/prmflow/data/chat.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
@@ -307,8 +330,10 @@ stages:
       - src/prmflow/data/golds.py
       - src/prmflow/data/labels
       - src/prmflow/data/objects.py
+      - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
+      - src/prmflow/data/responses.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
@@ -316,11 +341,13 @@ stages:
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
       - src/prmflow/domains
+      - src/prmflow/domains/code/steps.py
       - src/prmflow/domains/math/grading/options.py
       - src/prmflow/domains/math/mutation.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/scoring_config.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning/memory.py
       - src/prmflow/planning/training.py
@@ -367,6 +394,7 @@ stages:
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
       - src/prmflow/core/concurrency.py
+      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
       - src/prmflow/core/nodes.py
@@ -379,20 +407,30 @@ stages:
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
+      - src/prmflow/data/chat.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels
+      - src/prmflow/data/labels/formats.py
+      - src/prmflow/data/labels/logs.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
+      - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
+      - src/prmflow/data/responses.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
       - src/prmflow/domains
@@ -489,6 +527,7 @@ stages:
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
       - src/prmflow/core/concurrency.py
+      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
       - src/prmflow/core/nodes.py
@@ -502,15 +541,24 @@ stages:
       - src/prmflow/core/uct.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
+      - src/prmflow/data/chat.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels
+      - src/prmflow/data/labels/formats.py
+      - src/prmflow/data/labels/logs.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/objects.py
+      - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
+      - src/prmflow/data/responses.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py

@@ -19,6 +19,7 @@ prepare:
   encoding: null                # Encoding of text files, such as `cp1251`; null detects UTF-8, UTF-16 and Windows-1252.
   decimal_comma: null           # Whether `2,5` in a table's answers means 2.5; null infers it from the delimiter and the other answers.
   choice_answer: auto           # How to read a numeric answer to a multiple-choice question; `auto` infers it from the file.
+  prefer_outcomes: false        # Read a row that has both an outcome and an answer as a log, and not as a problem with a gold answer.
   validation_share: 0.25        # Fraction of problems held out for calibration and promotion.
   test_share: 0.15              # Fraction of problems held out for test, in addition to the data's own test split.
   near_duplicate: 0.8           # Word-set overlap with a held-out problem at which a training problem is dropped.
@@ -118,6 +119,7 @@ train:
   pair_target: hard             # With `pairwise`: prefer the better step with probability 1 (`hard`) or (1 + p - q) / 2 (`soft`).
   stop_at_first_error: true     # Drop the labels of steps that follow a wrong step.
   min_visits: 1                 # Drop labels that rest on fewer rollouts than this. A step seen once has only an outcome label.
+  source_weights: {}            # Weights of labels by their source, as in `{judge: 0.5}`. A review weighs 8 and others 1 unless named here.
   epochs: 2                     # Passes over the labels.
   batch_size: 2                 # Problems per optimizer step, over all processes.
   learning_rate: 0.00005        # Peak learning rate of the backbone.

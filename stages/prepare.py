@@ -17,7 +17,8 @@ from .entry import run_stage
 
 def prepare(workspace: Workspace, params: Params) -> None:
     with copying_sources(workspace, params.prepare.data):
-        collection = collect(params.prepare, get_domain(params))
+        domain = get_domain(params)
+        collection = collect(params.prepare, domain, domain.prompt(params.policy).splitter)
         splits = split(collection, params.prepare)
     for name, problems in splits.problems.items():
         write_problems(workspace.problems(name), problems)

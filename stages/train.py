@@ -3,9 +3,8 @@
 from prmflow.config.params import Params
 from prmflow.core.files import write_json
 from prmflow.core.progress import note
-from prmflow.domains.loading import get_domain
+from prmflow.pipeline.scoring_config import initial_scoring
 from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.scores import ScoringConfig
 from prmflow.training.launch import train_model
 
 from .entry import run_stage
@@ -14,10 +13,7 @@ from .entry import run_stage
 def train(workspace: Workspace, params: Params) -> None:
     if unused := params.train.unused:
         note(f"warning: a frozen backbone has no use for {', '.join(unused)}. Set train.mode to fine_tune to use that.")
-    view, neutral, thinking = params.train.view, params.train.neutral, params.policy.thinking
-    scoring = ScoringConfig(
-        view, neutral=neutral, thinking=thinking, keeps_indentation=get_domain(params).is_preformatted
-    )
+    scoring = initial_scoring(params)
     trees, model = workspace.training_files, workspace.model
     report = train_model(params.train, trees, model, scoring, params.runtime, workspace.checkpoints, workspace.features)
     write_json(workspace.metrics("train"), report["metrics"])

@@ -49,6 +49,8 @@ class Prepare(Section):
     """Whether `2,5` in a table's answers means 2.5; null infers it from the delimiter and the other answers."""
     choice_answer: Literal["auto", "index_from_0", "index_from_1", "text"] = "auto"
     """How to read a numeric answer to a multiple-choice question; `auto` infers it from the file."""
+    prefer_outcomes: bool = False
+    """Read a row that has both an outcome and an answer as a log, and not as a problem with a gold answer."""
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
     """Fraction of problems held out for calibration and promotion."""
     test_share: Share = 0.15
@@ -59,7 +61,7 @@ class Prepare(Section):
 
     def for_other_files(self) -> "Prepare":
         """The settings for reading held-out sets, which share the data's encoding but have their own columns."""
-        return Prepare(**self.model_dump(include={"encoding", "decimal_comma", "choice_answer"}))
+        return Prepare(**self.model_dump(include={"encoding", "decimal_comma", "choice_answer", "prefer_outcomes"}))
 
     @model_validator(mode="after")
     def leaves_training_problems(self) -> Self:

@@ -44,6 +44,8 @@ class Train(Section):
     """Drop the labels of steps that follow a wrong step."""
     min_visits: PositiveInt = 1
     """Drop labels that rest on fewer rollouts than this. A step seen once has only an outcome label."""
+    source_weights: dict[str, NonNegative] = {}
+    """Weights of labels by their source, as in `{judge: 0.5}`. A review weighs 8 and others 1 unless named here."""
     epochs: PositiveInt = 2
     """Passes over the labels."""
     batch_size: PositiveInt = 2

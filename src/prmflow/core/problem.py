@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from prmflow.core.context import own_text
 from prmflow.core.files import digest, parse_record, read_lines, record_writer
 from prmflow.core.steps import CALCULATOR_NOTE, split_after, strip_blank_lines
 
@@ -14,6 +15,8 @@ SPLITS = ("train", "validation", "test")
 
 LOGGED, HELD_OUT_SET = "prmflow.logged", "prmflow.set"
 """Keys in `Problem.extra`: the solutions that the user logged, and the extra held-out set that it belongs to."""
+FROM_LOG = "prmflow.log"
+"""A key in `Problem.extra` of a question from a log, which may stand inside an application's template."""
 SOURCE = "source"
 """The column that says where a row of step labels is from."""
 
@@ -37,12 +40,13 @@ class Problem:
     @property
     def quoted(self) -> str:
         """The start of the question in quotes, to identify the problem in a message."""
-        return repr(self.question[:QUOTED_CHARACTERS] + ("..." if len(self.question) > QUOTED_CHARACTERS else ""))
+        asked = own_text(self.question)
+        return repr(asked[:QUOTED_CHARACTERS] + ("..." if len(asked) > QUOTED_CHARACTERS else ""))
 
     @property
     def wording(self) -> list[str]:
-        """The question's words and operators, with its numbers masked."""
-        return re.findall(r"\w+|[-+*/^=<>]", re.sub(r"\d+(?:[.,]\d+)*", "0", self.question.casefold()))
+        """The question's words and operators, with its numbers masked, and without any system prompt."""
+        return re.findall(r"\w+|[-+*/^=<>]", re.sub(r"\d+(?:[.,]\d+)*", "0", own_text(self.question).casefold()))
 
     @property
     def worked_solution(self) -> str:

@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import ClassVar, Literal, cast
 
-from prmflow.core.files import Record, parse_record, read_lines, record_writer
+from prmflow.core.context import without_mark
+from prmflow.core.files import Record, digest, parse_record, read_lines, record_writer
 from prmflow.core.nodes import ROOT as ROOT
 from prmflow.core.nodes import Link, NodeField, StoredNodes, Trie, linked
 from prmflow.core.nodes import Node as Node
@@ -26,6 +27,15 @@ MUTATION = "mutation"
 
 ADAPTIVE = "adaptive"
 """The source of a label that is a posterior estimate, and not the fraction of rollouts that were correct."""
+
+LOG = "log"
+"""The policy of a rollout that a team logged, and the source of the step labels that came with it."""
+
+OUTCOME = "outcome"
+"""The source of the labels that a log's pass or fail gives its steps. Any other label of a step replaces it."""
+
+REVIEW = "review"
+"""The source of a label that a person gave in review. It replaces all other labels of its step."""
 
 ROLLOUT_FIELDS = ("end", "tokens", "policy", "visit", "answer", "correct", "one_step")
 LABEL_FIELDS = ("value", "visits", "source", "neutral")
@@ -49,6 +59,10 @@ class Rollout:
     @property
     def path(self) -> Node:
         return self.start + self.steps
+
+    @property
+    def is_log(self) -> bool:
+        return self.policy == LOG and not self.tokens
 
     @property
     def is_empty(self) -> bool:
@@ -76,6 +90,11 @@ class Label:
 
 # Lets a deep tree's labels share prefixes. In the class body, dataclass would take it for a default value.
 Label.node = NodeField()  # type: ignore[assignment]
+
+
+def step_id(problem: Problem, node: Node) -> str:
+    """Names a step across files and runs, whatever white space a file keeps around each step."""
+    return digest(problem.id, [without_mark(step).strip() for step in node])
 
 
 def labels_up_to(path: Node, first_error: int, source: str) -> list[Label]:
@@ -108,7 +127,13 @@ class Tree:
         """Where the labels come from: prmflow's sampling, else the data's `source` column, else the labels' format."""
         if self.rollouts and self.rollouts[0].tokens:
             return "sampling"
-        return str(self.problem.extra.get(SOURCE) or (self.labels[0].source if self.labels else ""))
+        own = LOG if self.logs else self.labels[0].source if self.labels else ""
+        return str(self.problem.extra.get(SOURCE) or own)
+
+    @property
+    def logs(self) -> list[Rollout]:
+        """The solutions that a team logged. Their outcome is `correct`, and any of their steps may lack a label."""
+        return [rollout for rollout in self.rollouts if rollout.is_log]
 
     def add(self, rollouts: Iterable[Rollout]) -> None:
         self.rollouts += rollouts

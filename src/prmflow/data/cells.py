@@ -11,8 +11,11 @@ from prmflow.data.objects import depth_of
 from prmflow.data.rows import MAX_NESTING, Row, plain_fields
 
 LONGEST_LIST = 1_000_000
-LIST_NAMES = ("responses", "completions", "steps", "labels", "value", "numbers", "tests", "test_list", "test_imports")
-OBJECT_NAMES = ("question", "label", "prompt", "messages", "reward_model", "extra_info", "reasoning_steps")
+LIST_NAMES = (
+    *("responses", "completions", "steps", "labels", "step_labels", "value", "rewards", "tools"),
+    *("numbers", "tests", "test_list", "test_imports"),
+)
+OBJECT_NAMES = ("question", "label", "prompt", "messages", "reward_model", "extra_info", "reasoning_steps", "metadata")
 TEXT_LIST_NAMES = ("answers", "response", "completion")
 ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[\w.+-]++|[\]}])(\s++(?=[\w'"\[{.+-]))?""", re.DOTALL)
 OPENS_A_LIST = re.compile(r"""\[\s*['"]""")
@@ -48,7 +51,7 @@ def is_broken_list(cell: object) -> bool:
 
 def _belongs_in(name: str, value: object) -> bool:
     if name in LIST_NAMES:
-        return isinstance(value, list)
+        return isinstance(value, list) or (name.endswith("labels") and isinstance(value, dict))
     if name in TEXT_LIST_NAMES:
         return isinstance(value, list) and all(isinstance(each, str) for each in value)
     return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(each, dict | str) for each in value))

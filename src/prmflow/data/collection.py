@@ -8,10 +8,12 @@ from itertools import count, groupby
 from typing import NamedTuple
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.context import context_in
 from prmflow.core.errors import InputError
 from prmflow.core.problem import HELD_OUT_SET, LOGGED, Problem
-from prmflow.core.tree import Tree
+from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.builtin import builtin_problems
+from prmflow.data.chat import Split, by_lines
 from prmflow.data.labels.formats import format_of, read_labels
 from prmflow.data.labels.solutions import merged
 from prmflow.data.protocol import ProblemReader
@@ -41,6 +43,8 @@ class Collection:
     """The problems are generated ones, and not the user's."""
     labelled: list[Tree] = field(default_factory=list)
     """Imported step labels, a tree for each record."""
+    reviews: list[Tree] = field(default_factory=list)
+    """Corrections. They are kept apart, so that adding some changes nothing else about a workspace."""
     test_ids: set[str] = field(default_factory=set)
     """Problems that their source puts in its own test split."""
     held_out: dict[str, "Collection"] = field(default_factory=dict)
@@ -51,20 +55,21 @@ class Collection:
     skipped: list[dict[str, str]] = field(default_factory=list)
 
 
-def collect(params: Prepare, domain: ProblemReader) -> Collection:
+def collect(params: Prepare, domain: ProblemReader, split: Split = by_lines) -> Collection:
     files, folder = problem_files(params.path(params.data)), params.path(params.data) / HELD_OUT_FOLDER
     sources = [*(read_file(file, params) for file in files if folder not in file.parents), *map(read_hub, params.hub)]
-    collection = read_sources(sources, params, domain, params.data) if sources else Collection()
+    collection = read_sources(sources, params, domain, params.data, split) if sources else Collection()
     domain.complete(collection, params)
     for file in (file for file in files if folder in file.parents):
         name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))
         if name in collection.held_out:
             raise InputError(f"There would be two held-out sets named {name}. Rename {file}.")
-        own = read_sources([read_file(file, params.for_other_files())], params.for_other_files(), domain, file)
+        own = read_sources([read_file(file, params.for_other_files())], params.for_other_files(), domain, file, split)
         unanswered = (copies for problem, copies in zip(own.problems, own.copies, strict=True) if not problem.answer)
         own.skipped += [{"where": each.where, "reason": "no answer"} for copies in unanswered for each in copies]
         own.problems = [in_held_out_set(problem, name) for problem in own.problems if problem.answer]
-        own.labelled = [Tree(in_held_out_set(tree.problem, name), tree.rollouts, tree.labels) for tree in own.labelled]
+        trees = (*own.labelled, *own.reviews)
+        own.labelled = [Tree(in_held_out_set(tree.problem, name), tree.rollouts, tree.labels) for tree in trees]
         collection.held_out[name] = own
         collection.skipped += own.skipped
     return collection
@@ -80,7 +85,9 @@ def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
     collection.problems = builtin_problems(params.builtin) if collection.is_builtin else known
 
 
-def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: ProblemReader, name: object) -> Collection:
+def read_sources(
+    sources: Iterable[Iterator[Row]], params: Prepare, domain: ProblemReader, name: object, split: Split = by_lines
+) -> Collection:
     """A source's first rows tell whether it holds problems or step labels."""
     collection, copies, positions = Collection(), defaultdict(list), count()
     remedy = (
@@ -88,24 +95,26 @@ def read_sources(sources: Iterable[Iterator[Row]], params: Prepare, domain: Prob
         "prepare.question_column and prepare.answer_column name their columns."
     )
     for source in sources:
-        kind, source = format_of(source)
+        kind, source = format_of(source, params, split)
         if kind:
             remedy = (
                 f"It was read as step labels in the format {kind.name}; docs/reference/data-formats.md describes that."
             )
             for in_test_split, rows in groupby(source, key=lambda row: row.in_test_split):
-                trees = list(read_labels(rows, kind, collection.skipped))
-                collection.labelled += trees
-                collection.test_ids.update(tree.problem.id for tree in trees if in_test_split)
+                for tree in read_labels(rows, kind, collection.skipped):
+                    is_review = any(label.source == REVIEW for label in tree.labels)
+                    (collection.reviews if is_review else collection.labelled).append(tree)
+                    if in_test_split or (tree.logs and _is_marked_test(tree.problem)):
+                        collection.test_ids.add(tree.problem.id)
             continue
         for problem, row in domain.read_problems(source, params, collection.skipped):
-            copies[" ".join(TOKEN.findall(problem.question.casefold()))].append(
-                SourceRow(problem, row.where, next(positions), row.in_test_split)
-            )
+            copies[_key(problem)].append(SourceRow(problem, row.where, next(positions), row.in_test_split))
     for group in copies.values():
         _add_once(group, collection, domain)
+    if not params.prefer_outcomes:
+        _give_logs_to_their_problems(collection)
 
-    if not collection.problems and not collection.labelled:
+    if not (collection.problems or collection.labelled or collection.reviews):
         cause = "{where} has {reason}".format(**collection.skipped[0]) if collection.skipped else "there are no rows"
         raise InputError(f"No usable problem in {name}: {cause}. {remedy}")
     return collection
@@ -125,8 +134,30 @@ def _add_once(copies: list[SourceRow], collection: Collection, domain: ProblemRe
     collection.problems.append(problem)
     collection.copies.append(copies)
     collection.duplicates += max(sum(LOGGED not in each.extra for each in problems) - 1, 0)
-    if any(each.in_test_split or str(each.problem.extra.get("split")).strip().lower() == "test" for each in copies):
+    if any(each.in_test_split or _is_marked_test(each.problem) for each in copies):
         collection.test_ids.add(problem.id)
+
+
+def _give_logs_to_their_problems(collection: Collection) -> None:
+    """Where another file has the gold answer, a plain log with no step label is a logged solution of that problem."""
+    places, others = {_key(problem): place for place, problem in enumerate(collection.problems)}, []
+    for tree in collection.labelled:
+        texts = ["".join(log.steps) for log in tree.logs]
+        if tree.labels or any(map(context_in, texts)) or (place := places.get(_key(tree.problem))) is None:
+            others.append(tree)
+            continue
+        problem = collection.problems[place]
+        logged = [*problem.extra.get(LOGGED, []), *texts]
+        collection.problems[place] = replace(problem, extra=problem.extra | {LOGGED: logged})
+    collection.labelled = others
+
+
+def _key(problem: Problem) -> str:
+    return " ".join(TOKEN.findall(problem.question.casefold()))
+
+
+def _is_marked_test(problem: Problem) -> bool:
+    return str(problem.extra.get("split")).strip().lower() == "test"
 
 
 def in_held_out_set(problem: Problem, name: str) -> Problem:

@@ -9,6 +9,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.data.cells import is_broken_list, unpacked_fields
 from prmflow.data.choices import answer_letter, take_choices, with_choices
+from prmflow.data.outcomes import is_verdict
 from prmflow.data.protocol import Grader
 from prmflow.data.rows import (
     ANSWER_NAMES,
@@ -76,7 +77,7 @@ def to_problem(row: Row, params: Prepare, grader: Grader) -> Problem:
     """Converts a row from `flat_row` to a problem. `params.choice_answer` must already be resolved."""
     fields = dict(row.fields)
     question_column, answer_column, response_column = find_columns(row, params)
-    question = _question(fields, question_column)
+    question = take_question(fields, question_column)
     if is_broken_list(fields.get(response_column)) and response_column.endswith("s"):
         raise UnusableRowError("a list of solutions that is cut short, or is neither JSON nor Python")
     if response_column and (responses := _texts(fields.pop(response_column))):
@@ -88,6 +89,8 @@ def to_problem(row: Row, params: Prepare, grader: Grader) -> Problem:
         raise UnusableRowError("no answer" if question else "no question")
     if normalize_name(question[:100]) == question_column and normalize_name(answer[:100]) == answer_column:
         raise UnusableRowError("the header over again")
+    if is_verdict(answer) and not choices:
+        raise UnusableRowError("pass or fail for an answer, which is an outcome and needs its `response`")
     if question.isdigit() and not params.question_column:
         raise UnusableRowError("a bare number for a question; prepare.question_column names another column")
     if normalize_name(question[:100]) in ("total", "grand_total", "sum"):
@@ -125,7 +128,7 @@ def _filled_gold(fields: dict[str, Any]) -> str | None:
     return next((name for name in ("label", "correct") if re.fullmatch("[A-J]", str(fields.get(name)))), None)
 
 
-def _question(fields: dict[str, Any], column: str) -> str:
+def take_question(fields: dict[str, Any], column: str) -> str:
     given = fields.pop(column)
     if isinstance(given, list) and given and all(isinstance(turn, dict) for turn in given):
         asked = [turn.get("content") for turn in given if turn.get("role") == "user"]

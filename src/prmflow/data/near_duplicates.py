@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from prmflow.core.problem import Problem
 from prmflow.core.progress import beat
+from prmflow.data.templates import outside, template_of
 
 MAX_PAIRS = 10**8
 """Up to here every pair is compared. Beyond it, only MinHash's candidates are, which keeps the time linear."""
@@ -36,9 +37,10 @@ def _word_sets(problems: Sequence[Problem]) -> tuple[Any, NDArray[np.uint64]]:
     from scipy.sparse import csr_array
 
     vocabulary: dict[str, int] = {}
-    columns, ends = array("i"), array("q", [0])
+    columns, ends, template = array("i"), array("q", [0]), template_of(problems)
     for problem in problems:
-        columns.extend(sorted({vocabulary.setdefault(word, len(vocabulary)) for word in problem.wording or [""]}))
+        words = outside(template, problem.wording) or [""]
+        columns.extend(sorted({vocabulary.setdefault(word, len(vocabulary)) for word in words}))
         ends.append(len(columns))
     hashes = np.array([zlib.crc32(word.encode(errors="replace")) for word in vocabulary], np.uint64)
     return csr_array((np.ones(len(columns), np.int32), np.asarray(columns), np.asarray(ends))), hashes

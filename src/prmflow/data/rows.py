@@ -10,6 +10,7 @@ from prmflow.core.errors import InputError
 MAX_CHARACTERS = 2**24
 """The longest record that is read."""
 MAX_NESTING = 200
+MAX_CELL = 200
 
 QUESTION_NAMES = (
     *("question", "problem", "question_text", "problem_text", "problem_statement", "word_problem", "s_question"),
@@ -50,6 +51,19 @@ def plain_fields(row: Row) -> dict[str, Any]:
             raise duplicate_column(row.where, name)
         fields.setdefault(key, value)
     return fields
+
+
+def other_columns(fields: dict[str, Any]) -> dict[str, Any]:
+    """The short cells of a row of labels, and those of its `metadata`. Results can be sliced by any of them."""
+    if isinstance(metadata := fields.get("metadata"), dict):
+        fields = {normalize_name(name): cell for name, cell in metadata.items()} | fields
+    return {
+        name: cell if isinstance(cell, int) else str(cell)
+        for name, cell in fields.items()
+        if name not in (*QUESTION_NAMES, *ANSWER_NAMES, *RESPONSE_NAMES, "label", "format")
+        and not isinstance(cell, list | dict | None)
+        and 0 < len(str(cell)) <= MAX_CELL
+    }
 
 
 def duplicate_column(where: str, name: str) -> InputError:

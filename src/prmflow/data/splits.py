@@ -10,8 +10,10 @@ from prmflow.core.problem import SPLITS, Problem
 from prmflow.core.progress import counted
 from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection
+from prmflow.data.labels.precedence import with_outcome_labels
 from prmflow.data.labels.solutions import merged
 from prmflow.data.near_duplicates import without_near_duplicates
+from prmflow.data.reviews import add_reviews
 
 MIN_PROBLEMS = {"train": 1, "validation": 2, "test": 1}
 """Validation is split again, into a part that calibrates a model and a part that decides its promotion."""
@@ -104,8 +106,11 @@ def split(collection: Collection, params: Prepare) -> Splits:
 
     problems = {name: own[name] for name in SPLITS} | problems
     labelled = {name: _trees_of(collection.labelled, imported[name]) for name in SPLITS} | labelled
-    labelled["train"] = merged(labelled["train"])
-    return Splits(problems, labelled, own.left_out("") | imported.left_out("imported_"))
+    labelled["train"] = [with_outcome_labels(tree) for tree in merged(labelled["train"])]
+    left_out = own.left_out("") | imported.left_out("imported_")
+    if collection.reviews:
+        left_out["reviews_like_held_out"] = add_reviews(collection.reviews, problems, labelled, params.near_duplicate)
+    return Splits(problems, labelled, left_out)
 
 
 def _require_enough(own: _Pool, imported: _Pool, own_test_split: int) -> None:

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from prmflow.config.sampling import Policy
 from prmflow.core.errors import InputError
-from prmflow.core.steps import EXPRESSION, THINK, THOUGHT, fold_thinking, split_after, split_before
+from prmflow.core.steps import EXPRESSION, THINK, THOUGHT
 from prmflow.core.tree import ROOT, Node
 from prmflow.domains.generation import Role, StepGenerator, ThoughtExpressionGenerator
 from prmflow.domains.grading import stated_answer
+from prmflow.domains.splitter import Splitter
 from prmflow.inference.completions import Complete
 from prmflow.inference.pins import pinned
 from prmflow.inference.source import policy_source
@@ -70,10 +71,12 @@ class Prompt:
         return steps[: next((count for count in counts if self.states_answer(start + steps[:count])), None)]
 
     def steps_of(self, solution: str) -> tuple[str, ...]:
-        patterns = {"pattern": self._policy.step_pattern, "thought_expression": f"(?m)^{THOUGHT}"}
-        pattern = patterns.get(self._policy.steps)
-        steps = split_before(solution, pattern) if pattern else split_after(solution, self.separator)
-        return tuple(fold_thinking(steps) if self._policy.thinking == "hidden" else steps)
+        return self.splitter(solution)
+
+    @cached_property
+    def splitter(self) -> Splitter:
+        policy = self._policy
+        return Splitter(policy.steps, policy.step_pattern if policy.steps == "pattern" else None, policy.thinking)
 
     def states_answer(self, steps: Sequence[str]) -> bool:
         return stated_answer(steps, self._domain) is not None

@@ -1,10 +1,12 @@
 """Tokenising a solution's steps, in the same way for training and scoring."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
+from prmflow.core.context import context_in, own_text, without_mark
 from prmflow.core.steps import strip_blank_lines, without_thinking
 from prmflow.reward.scores import ScoringConfig
 from prmflow.reward.views import shown
@@ -55,7 +57,7 @@ class Encoder:
         )
         if tokenizer.bos_token_id not in (None, *self._start[:1]):
             self._start = (tokenizer.bos_token_id, *self._start)
-        self._line = _cached(lambda text: self.ids(self._trimmed(text) + "\n"))
+        self._line = _cached(lambda text: self.ids(self._trimmed(without_mark(text)) + "\n"))
         self._shown = _cached(lambda step: shown(step, scoring.view))
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
@@ -65,9 +67,11 @@ class Encoder:
         return [self._alone(sequence, step) for sequence in sequences for step in sequence.ends]
 
     def texts(self, question: str, steps: Sequence[str]) -> list[str]:
-        lines = [line for step in self._visible(steps).values() for line in self._shown(step)]
+        visible = self._visible(steps)
+        lines = [line for step in visible.values() for line in self._shown(step)]
         # The last step's held-back line never enters the sequence.
         texts = [self._trimmed(line) for line in (question, *lines[:-1]) if line is not None] if lines else []
+        texts += filter(None, map(context_in, steps[: max(visible, default=-1) + 1]))
         return texts if self._scoring.view == "last_expression" else ["\n".join(texts)]
 
     def ids(self, text: str) -> list[int]:
@@ -86,23 +90,32 @@ class Encoder:
         return encoded.tokens if encoded else None
 
     def _visible(self, steps: Sequence[str]) -> dict[int, str]:
+        """The text that is scored, by the step's index."""
+        texts = [own_text(step) for step in steps]
         if self._scoring.thinking != "hidden":
-            return dict(enumerate(steps))
-        rests = enumerate(without_thinking(steps))
-        return {index: rest for index, rest in rests if rest.strip() or rest == steps[index]}
+            return dict(enumerate(texts))
+        # Each of the assistant's turns has its own thinking.
+        turns = pairwise([0, *(index for index, step in enumerate(steps) if context_in(step)), len(steps)])
+        rests = enumerate(rest for start, end in turns for rest in without_thinking(texts[start:end]))
+        return {index: rest for index, rest in rests if rest.strip() or rest == texts[index]}
 
     def _sequences(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         visible = self._visible(steps)
         if self._scoring.view == "last_expression":
-            return [self._sequence(question, {index: step}) for index, step in visible.items()]
-        return [self._sequence(question, visible)] if visible else []
+            return [self._sequence(question, steps, [index], visible) for index in visible]
+        return [self._sequence(question, steps, range(max(visible) + 1), visible)] if visible else []
 
-    def _sequence(self, question: str, steps: dict[int, str]) -> Encoded:
+    def _sequence(self, question: str, steps: Sequence[str], read: Iterable[int], visible: dict[int, str]) -> Encoded:
         tokens, spans, held_back = list(self.question(question)), {}, None
-        for index, step in steps.items():
+        for index in read:
             if held_back is not None:
                 tokens += self._line(held_back)
-            scored, held_back = self._shown(step)
+            if context := context_in(steps[index]):
+                tokens += self._line(context)
+            if index not in visible:
+                held_back = None
+                continue
+            scored, held_back = self._shown(visible[index])
             start = len(tokens)
             tokens += self._line(scored)
             spans[index] = range(min(start, len(tokens) - 1), len(tokens))  # Some tokenisers drop a blank step.

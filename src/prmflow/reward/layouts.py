@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from prmflow.core.context import without_mark
 from prmflow.reward.encoder import Encoded
 
 QWEN_SYSTEM_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}."
@@ -21,7 +22,7 @@ class _WholeText:
         return ["\n".join([question, *map(str.strip, steps)])]
 
     def ids(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False))
+        return list(self.tokenizer.encode(without_mark(text), add_special_tokens=False))
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def _read_at_ends(tokenizer: Any, pieces: Sequence[str], add_special_tokens: boo
     """
     if not pieces:
         return []
+    pieces = [without_mark(piece) for piece in pieces]
     encoding = tokenizer("".join(pieces), add_special_tokens=add_special_tokens, return_offsets_mapping=True)
     starts, positions = zip(
         *((start, position) for position, (start, end) in enumerate(encoding["offset_mapping"]) if end), strict=True

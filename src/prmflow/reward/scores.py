@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from prmflow.core.files import Record, read_json, write_json
+from prmflow.domains.splitter import Splitter
 
 SCORING_FILE = "prmflow.json"
-SCORING_FORMAT = 2
-SINCE_FORMAT_2 = ("readout", "prompt", "precision")
+SCORING_FORMAT = 3
+ADDED_IN_FORMAT = {"readout": 2, "prompt": 2, "precision": 2, "steps": 3, "step_pattern": 3}
 
 AGGREGATIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "last": lambda scores: scores[-1],
@@ -71,6 +72,14 @@ class ScoringConfig:
     prompt: Prompt | None = None
     precision: str | None = None
     """The default precision for scoring."""
+    steps: str | None = None
+    """The rule that cut the training responses into steps. Models of formats 1 and 2 did not save it."""
+    step_pattern: str | None = None
+
+    @property
+    def splitter(self) -> Splitter:
+        steps = self.steps or ("statement" if self.keeps_indentation else "line")
+        return Splitter(steps, self.step_pattern, self.thinking)
 
     def step_scores(self, probabilities: StepProbabilities) -> list[float]:
         if self.neutral == "negative" or not probabilities.neutral:
@@ -94,10 +103,10 @@ class ScoringConfig:
     @property
     def format(self) -> int:
         """The oldest format version that can hold this config, so that earlier releases can still read it."""
-        return SCORING_FORMAT if any(getattr(self, name) for name in SINCE_FORMAT_2) else 1
+        return max((added for name, added in ADDED_IN_FORMAT.items() if getattr(self, name)), default=1)
 
     def to_record(self) -> Record:
-        return {name: value for name, value in asdict(self).items() if self.format > 1 or name not in SINCE_FORMAT_2}
+        return {name: value for name, value in asdict(self).items() if ADDED_IN_FORMAT.get(name, 1) <= self.format}
 
     @classmethod
     def from_record(cls, record: Record) -> Self:

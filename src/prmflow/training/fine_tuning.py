@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -16,7 +15,7 @@ from transformers import AutoTokenizer
 from prmflow.config.training import Train
 from prmflow.core.files import digest, write_json
 from prmflow.core.progress import Progress, note
-from prmflow.core.tree import read_trees
+from prmflow.data.labels.precedence import training_trees
 from prmflow.inference.attention import shares_prefixes
 from prmflow.inference.hardware import fastest_dtype
 from prmflow.inference.source import backbone_source
@@ -40,7 +39,7 @@ def fine_tune(job: Job) -> None:
         network = load_backbone(params, dtype, job.as_language_model)
     tokenizer = backbone_source(params).load(AutoTokenizer)
     branching = shares_prefixes(network.config, params.max_length, quietly=not is_main)
-    scoring, trees = job.scoring, chain.from_iterable(map(read_trees, job.trees))
+    scoring, trees = job.scoring, training_trees(job.trees)
     build = sft_examples if job.as_language_model else build_examples
     examples = build(trees, Encoder(tokenizer, scoring), params, branching)
     if is_main and (lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]):

@@ -2,22 +2,28 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, atomic_write, check_format
+from prmflow.core.progress import note
 from prmflow.core.steps import MAX_STEPS
-from prmflow.core.tree import Tree
+from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.cells import unpacked_fields
+from prmflow.data.chat import Split, by_lines
 from prmflow.data.labels import openr, prm800k, shepherd, stepwise
+from prmflow.data.labels.logs import LogReader, has_negative_labels, is_log
 from prmflow.data.labels.solutions import LabelledSolution, merged
+from prmflow.data.outcomes import ScaleError
 from prmflow.data.rows import ANSWER_NAMES, Row, UnusableRowError, normalize_name
 
 FIRST_ROWS = 1000
+DEFAULTS = Prepare()
 
 
 def _read_own(fields: Record) -> Tree | None:
@@ -46,6 +52,7 @@ FORMATS = [
     Format("OpenR", ("question", "reasoning_steps"), openr.read),
     Format("prmflow's trees", ("kind", "format"), _read_own),
 ]
+LOGS = Format("logs", (), LogReader(DEFAULTS, by_lines, zero_is_neutral=False).read)
 WRITERS: dict[str, Callable[[LabelledSolution, str], Record]] = {
     "trl": stepwise.write_trl,
     "math-shepherd": shepherd.write,
@@ -53,7 +60,7 @@ WRITERS: dict[str, Callable[[LabelledSolution, str], Record]] = {
 }
 
 
-def detect(row: Row) -> Format | None:
+def detect(row: Row, params: Prepare = DEFAULTS) -> Format | None:
     """Problem files may have a `label` or a `kind` too, so the values of those are checked."""
     fields = unpacked_fields(row)
     is_plausible = {
@@ -63,19 +70,26 @@ def detect(row: Row) -> Format | None:
         "prmflow's trees": fields.get("kind") == "trees",
     }
     matching = (each for each in FORMATS if fields.keys() >= set(each.columns) and is_plausible.get(each.name, True))
-    return next(matching, None)
+    return next(matching, LOGS if is_log(fields, params) else None)
 
 
-def format_of(rows: Iterator[Row]) -> tuple[Format | None, Iterator[Row]]:
+def format_of(
+    rows: Iterator[Row], params: Prepare = DEFAULTS, split: Split = by_lines
+) -> tuple[Format | None, Iterator[Row]]:
     """The format, if any, and all the rows. The first may lack labels, and a problem file may have a stray label."""
     head = list(islice(rows, 1))
-    kind = detect(head[0]) if head else None
+    kind = detect(head[0], params) if head else None
     if head and kind is None:
         head += islice(rows, FIRST_ROWS)
-        kinds = list(filter(None, map(detect, head)))
+        kinds = [kind for row in head if (kind := detect(row, params))]
         has_answer = any(normalize_name(name) in ANSWER_NAMES for name in head[0].fields)
         kind = kinds[0] if kinds and (2 * len(kinds) >= len(head) or not has_answer) else None
-    return kind, chain(head, rows)
+    if kind is not LOGS:
+        return kind, chain(head, rows)
+    head += rows
+    if zero_is_neutral := has_negative_labels(map(unpacked_fields, head)):
+        note(f"{head[0].where} and on: steps are rated -1, 0 and 1, so 0 is read as neutral.")
+    return replace(LOGS, read=LogReader(params, split, zero_is_neutral).read), iter(head)
 
 
 def known_formats() -> str:
@@ -116,7 +130,7 @@ def write_labels(path: Path, records: Iterable[Record]) -> int:
 
 
 def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[Tree]:
-    negative, usable, wrong = list[str](), 0, 0
+    negative, off_scale, usable, wrong = list[str](), list[str](), 0, 0
     for row in rows:
         try:
             # A table has an empty cell where JSON has no field.
@@ -124,9 +138,13 @@ def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> 
             if _steps_in(fields) > MAX_STEPS:
                 raise UnusableRowError(f"over {MAX_STEPS} steps, which is the limit")
             tree = kind.read(fields)
-            if tree is not None and not (tree.labels and tree.problem.question):
-                raise UnusableRowError("no question" if tree.labels else "no labelled step")
+            if tree is not None and not (tree.labels or (tree.logs and fields.get("source") != REVIEW)):
+                raise UnusableRowError("no labelled step")
+            if tree is not None and not tree.problem.question:
+                raise UnusableRowError("no question")
         except UnusableRowError as reason:
+            if isinstance(reason, ScaleError):
+                off_scale.append(f"{row.where} has {reason}")
             skipped.append({"where": row.where, "reason": str(reason)})
         except ValidationError as error:
             first = error.errors()[0]
@@ -144,6 +162,11 @@ def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> 
                 wrong += 1
             if tree:
                 yield tree
+    if len(off_scale) > usable / 10:
+        raise InputError(
+            f"{off_scale[0]}, as have {len(off_scale)} of this file's rows. It is not clear which of them passed. Add "
+            "a column `passed` that is true or false."
+        )
     if usable and len(negative) > wrong:
         raise InputError(
             f"{negative[0]}: a step's label is below 0, as in {len(negative)} of this file's rows. Without them, its "

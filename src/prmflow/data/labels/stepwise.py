@@ -5,18 +5,18 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field
 
 from prmflow.core.files import Record, digest
-from prmflow.core.problem import SOURCE, Problem
+from prmflow.core.problem import Problem
 from prmflow.core.steps import strip_blank_lines
-from prmflow.core.tree import Tree
+from prmflow.core.tree import LOG, REVIEW, Tree
 from prmflow.data.labels.solutions import LabelledSolution, chain, whole_solution
-from prmflow.data.rows import UnusableRowError
+from prmflow.data.rows import UnusableRowError, other_columns
 
 
 class TrlRow(BaseModel):
     prompt: str
     completions: list[str]
-    labels: list[Annotated[float, Field(ge=0, le=1)]]
-    """True and false, or soft labels, which stay soft."""
+    labels: list[Annotated[float, Field(ge=0, le=1)] | None]
+    """True and false, or soft labels, which stay soft. A step with null has no label."""
     source: Any = None
 
 
@@ -33,8 +33,11 @@ def read_trl(fields: Record) -> Tree:
     row = TrlRow.model_validate(fields)
     if len(row.labels) != len(row.completions):
         raise UnusableRowError(f"{len(row.labels)} labels for {len(row.completions)} steps")
-    extra = {SOURCE: row.source} if isinstance(row.source, str) and row.source else {}
-    return chain(Problem(row.prompt.strip(), "", extra), row.completions, row.labels, "trl")
+    problem = Problem(row.prompt.strip(), "", other_columns(fields))
+    tree = chain(problem, row.completions, row.labels, REVIEW if row.source == REVIEW else "trl")
+    if tree.labels and (None in row.labels or row.source == REVIEW):
+        tree.add([whole_solution(row.completions, LOG)])
+    return tree
 
 
 def write_trl(solution: LabelledSolution, neutral: str) -> Record:
@@ -48,7 +51,9 @@ def read_processbench(fields: Record) -> Tree:
     if not -1 <= row.label < len(row.steps):
         raise UnusableRowError(f"the label {row.label}, which is neither -1 nor one of {len(row.steps)} steps from 0")
     values = [1.0] * len(row.steps) if row.label < 0 else [1.0] * row.label + [0.0]
-    tree = chain(Problem(row.problem.strip(), "", {"id": row.id}), row.steps, values, "processbench")
+    tree = chain(
+        Problem(row.problem.strip(), "", other_columns(fields) | {"id": row.id}), row.steps, values, "processbench"
+    )
     tree.add([whole_solution(row.steps, row.generator or "unknown", row.final_answer_correct)])
     return tree
 

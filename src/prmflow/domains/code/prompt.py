@@ -8,9 +8,10 @@ from functools import cached_property
 from prmflow.core.problem import Problem
 from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Node
-from prmflow.domains.code.steps import FENCE, code_in, starter, statement_ends, statements
+from prmflow.domains.code.steps import FENCE, starter, statement_ends
 from prmflow.domains.generation import Generation, Role, StepGenerator, seed_of
 from prmflow.domains.prompt import NEXT_PROBLEM, Prompt
+from prmflow.domains.splitter import Splitter
 from prmflow.inference.completions import Complete, Completion, Request
 from prmflow.inference.source import policy_source
 
@@ -56,8 +57,9 @@ class CodePrompt(Prompt):
         head = starter(question)
         return before + ("Complete the function." if head else question) + after + OPENING + head + "".join(start)
 
-    def steps_of(self, solution: str) -> tuple[str, ...]:
-        return tuple(statements(code_in(solution)))
+    @cached_property
+    def splitter(self) -> Splitter:
+        return Splitter("statement")
 
     @cached_property
     def joins_indentation(self) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from prmflow.config.training import Train
 from prmflow.core.progress import beat
-from prmflow.core.tree import MUTATION, Node, Tree
+from prmflow.core.tree import MUTATION, OUTCOME, Node, Tree
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.inference.prefixes import trie_size
 from prmflow.reward.encoder import Encoded, Encoder
@@ -76,7 +76,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
         is_synthetic = not tree.rollouts and all(label.source == MUTATION for label in tree.labels)
         for solution in solutions_of(tree) if tree.problem.id in encoded else []:
             nodes, is_located = _judged_nodes(solution)
-            if not add(tree, nodes):
+            if nodes and not add(tree, nodes):
                 steps = [(tree.problem.id, node) for node in nodes]
                 solutions.append((steps, solution.first_error() >= 0, is_located, is_synthetic))
     if not terms:
@@ -107,6 +107,7 @@ def _on_every_step(term: Term) -> list[Term]:
 def _judged_nodes(solution: LabelledSolution) -> tuple[list[Node], bool]:
     error = solution.first_error()
     label = solution.labels[error] if error >= 0 else None
-    is_located = label is not None and not label.is_outcome
+    is_located = label is not None and not label.is_outcome and label.source != OUTCOME
     length = error + 1 if is_located else len(solution.labels)
-    return [solution.steps[:depth] for depth in range(1, length + 1)], is_located
+    depths = [depth for depth in range(1, length + 1) if solution.labels[depth - 1] or not solution.is_log]
+    return [solution.steps[:depth] for depth in depths], is_located

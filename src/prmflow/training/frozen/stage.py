@@ -1,13 +1,13 @@
 """What each rank runs to train on a frozen backbone. All compute features, and rank 0 fits the head."""
 
-from itertools import chain, islice
+from itertools import islice
 
 import torch.distributed as dist
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import write_json
 from prmflow.core.progress import note
-from prmflow.core.tree import read_trees
+from prmflow.data.labels.precedence import training_trees
 from prmflow.inference.source import check_backbone
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.export import export
@@ -21,7 +21,7 @@ def train_head(job: Job) -> None:
     params, rank = job.params, dist.get_rank()
     check_backbone(params)
     store = FeatureStore(job.features, params, job.scoring)
-    examples = build_examples(chain.from_iterable(map(read_trees, job.trees)), store.encoder, params)
+    examples = build_examples(training_trees(job.trees), store.encoder, params)
     if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
         note(f"train: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
     if get_objective(params).steps_per_term == 1 and len(examples.targets.unique()) < 2:

@@ -1,0 +1,81 @@
+"""The three ways in which a row gives a solution: as `steps`, as a `response`, or as `messages`."""
+
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from prmflow.core.files import Record
+from prmflow.core.steps import MAX_STEPS
+from prmflow.data.chat import Conversation, Message, Split, read_conversation
+from prmflow.data.rows import QUESTION_NAMES, UnusableRowError
+
+RESPONSE_NAMES = ("response", "completion")
+SYSTEM_NAMES = ("system", "system_prompt")
+
+
+class _Chat(BaseModel):
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+def read_solution(fields: Record, split: Split) -> Conversation:
+    """Given steps are taken as they are. A problem with a response is read as a chat of two messages."""
+    question = next((fields[name] for name in ("problem", *QUESTION_NAMES) if fields.get(name) is not None), None)
+    has_steps = fields.get("steps") is not None and (isinstance(question, str) or not fields.get("messages"))
+    solution = _given_steps(question, fields["steps"]) if has_steps else _chat(question, fields, split)
+    if len(solution.steps) > MAX_STEPS:
+        raise UnusableRowError(f"{len(solution.steps)} steps, and the limit is {MAX_STEPS}")
+    try:
+        "".join([solution.question, *solution.steps]).encode()
+    except UnicodeError:  # JSON can spell half of a surrogate pair, which no tokenizer takes.
+        raise UnusableRowError("characters that are not valid text") from None
+    return solution
+
+
+def _given_steps(question: object, steps: object) -> Conversation:
+    if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
+        raise UnusableRowError(f"`steps` that are not a list of strings ({steps!r:.60})")
+    return Conversation(_question(question), tuple(steps), {})
+
+
+def _chat(question: object, fields: Record, split: Split) -> Conversation:
+    messages = fields.get("messages") or question
+    response = next((fields[name] for name in RESPONSE_NAMES if fields.get(name) is not None), None)
+    if not isinstance(messages, list):
+        if fields.get("messages"):
+            raise UnusableRowError(f"`messages` that are not a list ({messages!r:.60})")
+        messages = [{"role": "system", "content": fields[name]} for name in SYSTEM_NAMES if fields.get(name)]
+        messages.append({"role": "user", "content": _question(question)})
+        if response is None or not str(response).strip():
+            raise UnusableRowError("no `steps`, `response` or `messages`")
+    # Logs often repeat the last message in a column of its own.
+    if response and not (fields.get("messages") and _role(messages[-1]) == "assistant"):
+        messages = [*messages, *_as_messages(response)]
+    try:
+        chat = _Chat(messages=messages, tools=fields.get("tools") or None)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UnusableRowError(f"a bad {'.'.join(map(str, first['loc'][:3]))} ({first['msg']})") from None
+    return read_conversation(chat.messages, chat.tools, split)
+
+
+def _as_messages(response: object) -> list[Any]:
+    if isinstance(response, list) and all(map(_role, response)):
+        return response
+    if isinstance(response, list | dict) and not _role(response):
+        raise UnusableRowError(f"a `response` that is neither text nor a message ({response!r:.60})")
+    return [response if _role(response) else {"role": "assistant", "content": str(response)}]
+
+
+def _question(question: object) -> str:
+    if not isinstance(question, str) or not question.strip():
+        raise UnusableRowError(f"no `problem` that is a question as a string ({question!r:.60})")
+    return question
+
+
+def _role(message: object) -> object:
+    return message.get("role") if isinstance(message, dict) else None
+
+
+def has_reply(messages: object) -> bool:
+    return isinstance(messages, list) and any(_role(message) == "assistant" for message in messages)
