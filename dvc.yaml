@@ -107,13 +107,7 @@ stages:
         - src/prmflow/data/columns.py
         - src/prmflow/data/decimals.py
         - src/prmflow/data/golds.py
-        - src/prmflow/data/labels/formats.py
-        - src/prmflow/data/labels/logs.py
-        - src/prmflow/data/labels/openr.py
-        - src/prmflow/data/labels/prm800k.py
-        - src/prmflow/data/labels/shepherd.py
-        - src/prmflow/data/labels/solutions.py
-        - src/prmflow/data/labels/stepwise.py
+        - src/prmflow/data/labels
         - src/prmflow/data/objects.py
         - src/prmflow/data/outcomes.py
         - src/prmflow/data/problems.py
@@ -215,13 +209,7 @@ stages:
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/formats.py
-      - src/prmflow/data/labels/logs.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/labels
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
@@ -413,13 +401,7 @@ stages:
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/formats.py
-      - src/prmflow/data/labels/logs.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/labels
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
@@ -547,13 +529,7 @@ stages:
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/formats.py
-      - src/prmflow/data/labels/logs.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/labels
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py

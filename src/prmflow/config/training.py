@@ -6,12 +6,15 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from prmflow.config.methods import OBJECTIVES
 from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
+from prmflow.core.tree import REVIEW
 
 FINE_TUNING_ONLY = (
     *("epochs", "batch_size", "learning_rate", "head_learning_rate", "warmup", "weight_decay", "max_grad_norm"),
     *("lora_rank", "lora_alpha", "tune_epochs", "tune_learning_rate", "freeze_embeddings", "micro_batch_tokens"),
     *("gradient_checkpointing", "zero_stage"),
 )
+REVIEW_WEIGHT = 8.0
+"""Reviews are few, and are aimed at what the model gets wrong."""
 
 
 class Frozen(Section):
@@ -83,6 +86,9 @@ class Train(Section):
     seed: NonNegativeInt = 0
     """Seeds the order of problems and dropout, or a frozen backbone's cross-validation folds."""
     frozen: Frozen = Frozen()
+
+    def weight_of(self, source: str) -> float:
+        return self.source_weights.get(source, REVIEW_WEIGHT if source == REVIEW else 1.0)
 
     @property
     def unused(self) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +10,8 @@ from filelock import FileLock, Timeout
 from prmflow.config.document import read_document, validate
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.tree import Tree, read_trees
+from prmflow.core.tree import Tree
+from prmflow.data.labels.precedence import training_trees
 
 
 class BusyError(RunError):
@@ -70,7 +70,7 @@ class Workspace:
         return [self.labels, self.imported("train")]
 
     def training_trees(self) -> Iterator[Tree]:
-        return chain.from_iterable(map(read_trees, self.training_files))
+        return training_trees(self.training_files)
 
     def samples(self, split: str) -> Path:
         return self.outputs / "samples" / f"{split}.jsonl"

@@ -99,7 +99,8 @@ def _mark(
     if objective.on_whole_solutions:
         # Every token of the solution learns its outcome, and together they weigh as one label.
         positions = range(len(encoder.question(question)), len(paths[0]))
-        return [(paths[0], [(position, examples.add_term(term.target, 1 / len(positions))) for position in positions])]
+        weight = term.weight / len(positions)
+        return [(paths[0], [(position, examples.add_term(term.target, weight)) for position in positions])]
     first = examples.add_term(term.target, term.weight)
     return [(path, [(len(path) - 1, number)]) for number, path in enumerate(paths, start=first)]
 

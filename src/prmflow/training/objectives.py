@@ -15,21 +15,25 @@ def _value(label: Label, params: Train) -> float:
     return float(params.neutral == "positive") if label.neutral else label.value
 
 
+def _term(label: Label, target: float, params: Train, weight: float = 1.0) -> Term:
+    return Term((label.node,), target, weight * params.weight_of(label.source))
+
+
 def _soft(tree: Tree, params: Train) -> list[Term]:
-    return [Term((label.node,), _value(label, params)) for label in tree.labels]
+    return [_term(label, _value(label, params), params) for label in tree.labels]
 
 
 def _hard(tree: Tree, params: Train) -> list[Term]:
-    return [Term((label.node,), float(_value(label, params) > 0)) for label in tree.labels]
+    return [_term(label, float(_value(label, params) > 0), params) for label in tree.labels]
 
 
 def _visit_weighted(tree: Tree, params: Train) -> list[Term]:
-    return [Term((label.node,), _value(label, params), max(label.visits, 1)) for label in tree.labels]
+    return [_term(label, _value(label, params), params, max(label.visits, 1)) for label in tree.labels]
 
 
 def _three_class(tree: Tree, params: Train) -> Iterator[Term]:
     for label in tree.labels:
-        yield Term((label.node,), NEUTRAL if label.neutral else POSITIVE if label.value > 0 else NEGATIVE)
+        yield _term(label, NEUTRAL if label.neutral else POSITIVE if label.value > 0 else NEGATIVE, params)
 
 
 def _pairs(tree: Tree, params: Train) -> Iterator[Term]:
@@ -40,12 +44,14 @@ def _pairs(tree: Tree, params: Train) -> Iterator[Term]:
             if round(p - q, 9) > params.pair_gap and better.node != worse.node:
                 # OmegaPRM's rule is for two steps that can both succeed. One that never does loses outright.
                 is_soft = params.pair_target == "soft" and q > 0
-                yield Term((better.node, worse.node), (1 + p - q) / 2 if is_soft else 1.0)
+                weight = (params.weight_of(better.source) + params.weight_of(worse.source)) / 2
+                yield Term((better.node, worse.node), (1 + p - q) / 2 if is_soft else 1.0, weight)
 
 
 def _outcomes(tree: Tree, params: Train) -> list[Term]:
-    values = {label.node: label.value for label in tree.labels}
-    return [Term((each.path,), values[each.path]) for each in tree.started_at(ROOT) if each.path in values]
+    labels = {label.node: label for label in tree.labels}
+    last = (labels[each.path] for each in tree.started_at(ROOT) if each.path in labels)
+    return [_term(label, label.value, params) for label in last]
 
 
 SOFT = Objective(_soft, predicts_success=True)

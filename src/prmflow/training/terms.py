@@ -24,7 +24,11 @@ def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[
 
 
 def nothing_to_learn(objective: Objective, params: Train, counts: Counter[str]) -> InputError:
-    remedy = "Loosen those limits."
+    remedy = (
+        "Loosen those limits, or raise a 0 in train.source_weights."
+        if params.source_weights
+        else "Loosen those limits."
+    )
     if objective.steps_per_term > 1:
         remedy = f"No two siblings differ by more than train.pair_gap ({params.pair_gap}). Lower it, or annotate more."
     return InputError(
@@ -35,6 +39,7 @@ def nothing_to_learn(objective: Objective, params: Train, counts: Counter[str]) 
 
 
 def _usable(labels: list[Label], params: Train, counts: Counter[str]) -> list[Label]:
+    labels = [label for label in labels if params.weight_of(label.source)]
     kept = [label for label in labels if not 0 < label.visits < params.min_visits]
     counts["labels_under_min_visits"] += len(labels) - len(kept)
     if not params.stop_at_first_error:

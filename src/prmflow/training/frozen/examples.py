@@ -101,7 +101,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
 def _on_every_step(term: Term) -> list[Term]:
     """Every step of a solution learns its outcome, and together they weigh as one label."""
     [path] = term.nodes
-    return [Term((path[:depth],), term.target, 1 / len(path)) for depth in range(1, len(path) + 1)]
+    return [Term((path[:depth],), term.target, term.weight / len(path)) for depth in range(1, len(path) + 1)]
 
 
 def _judged_nodes(solution: LabelledSolution) -> tuple[list[Node], bool]:
