@@ -351,7 +351,7 @@ stages:
       - src/prmflow/training/frozen
       - stages/entry.py
       - stages/train.py
-    params: [domain, train, policy.thinking, algorithms.train]
+    params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]
     outs: [outputs/model, metrics/plots/loss.json]
     metrics: [metrics/train.json]
 

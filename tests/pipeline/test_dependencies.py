@@ -75,6 +75,15 @@ def test_the_pipeline_of_an_earlier_release_learns_what_evaluate_reads(workspace
     assert "train" in declared(file.read_text(), "evaluate")["params"]
 
 
+def test_an_earlier_pipeline_trains_again_only_for_a_splitter_that_is_not_the_default(workspace):
+    file = workspace.root / "dvc.yaml"
+    file.write_text((current := file.read_text()).replace(" policy.steps, policy.step_pattern,", ""))
+    assert not declare_dependencies(workspace, Params())
+    assert declare_dependencies(workspace, Params(policy={"steps": "paragraph"}))
+    assert set(declared(file.read_text(), "train")["params"]) == set(declared(current, "train")["params"])
+    assert not declare_dependencies(workspace, Params())
+
+
 @pytest.mark.parametrize("stage", [each for each in STAGES if each not in ("generate@test", "generate@extra")])
 def test_a_stage_reads_only_what_it_declares(first_run, tmp_path, stage):
     root = shutil.copytree(first_run.snapshot, tmp_path / "clone", ignore=shutil.ignore_patterns("ml*", "cache"))

@@ -43,7 +43,7 @@ stages:
     deps:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
-    params: [domain, train, policy.thinking, algorithms.train]
+    params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]
     outs: [outputs/model, metrics/plots/loss.json]
     metrics: [metrics/train.json]
 

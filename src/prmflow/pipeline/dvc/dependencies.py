@@ -24,6 +24,8 @@ READERS = {
     "train.loss": ("train", "evaluate"),
     "search.method": ("search",),
 }
+SPLITTER = ("policy.steps", "policy.step_pattern")
+"""Saved with the model. One that has no splitter splits by lines, so with that rule it need not be trained again."""
 
 
 def declare_dependencies(workspace: Workspace, params: Params) -> bool:
@@ -37,6 +39,8 @@ def declare_dependencies(workspace: Workspace, params: Params) -> bool:
     except (OSError, YAMLError, KeyError, TypeError, AttributeError):
         return False  # DVC says what is wrong with it.
     template = _stages(YAML(typ="safe").load(TEMPLATE.read_text("utf-8")))
+    if params.policy.steps == "line":
+        template["train"]["params"] = [name for name in template["train"]["params"] if name not in SPLITTER]
     code, is_changed = _plugin_code(workspace.root, params), False
     for name in template.keys() & stages.keys():
         is_changed |= _add_missing(stages[name], template[name])
