@@ -54,7 +54,7 @@ stages:
       - src/prmflow/pipeline/workspace.py
       - stages/entry.py
       - stages/prepare.py
-    params: [domain, code, prepare, algorithms.prepare]
+    params: [domain, code, prepare, policy.steps, policy.step_pattern, policy.thinking, algorithms.prepare]
     outs:
       - outputs/sources
       - outputs/problems/train.jsonl

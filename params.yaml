@@ -208,7 +208,7 @@ runtime:
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.
 algorithms:
-  prepare: 4
+  prepare: 5
   generate: 2
   annotate: 2
   train: 1

@@ -72,7 +72,7 @@ def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
         (["run", "--set", "train.epoch=1"], "Did you mean train.epochs?"),
         (["schedule", "--cron", "0 25 * * *"], "no cron expression"),
         (["score", "absent.jsonl"], "absent.jsonl is not a file"),
-        (["score", "data/test.jsonl"], "line 1: `problem` must be"),
+        (["score", "data/test.jsonl"], "line 1: it has no `steps`, `response` or `messages`"),
         (["solve", "1 + 1?"], "has no champion"),
         (["solve", "1 + 1?", "--model", "models:/prm/7"], "no version 7"),
         (["solve", "1 + 1?", "--model", "challenger"], "write models:/prm@challenger"),

@@ -128,6 +128,14 @@ def test_the_card_and_tuning_of_a_head_on_a_frozen_backbone(tmp_path):
         )
 
 
+def test_a_model_that_saved_its_splitter_and_one_that_did_not():
+    folder = FOLDER.with_name("format-3")
+    scoring = ScoringConfig("full", "min", 0.25, steps="pattern", step_pattern="(?m)^Step")
+    assert ScoringConfig.load(folder) == Calibration.load(folder / "tuning.json").scoring == scoring
+    assert scoring.splitter("Step 1\na\nStep 2") == ("Step 1\na\n", "Step 2")
+    assert ScoringConfig.load(FOLDER).splitter("a\nb") == ("a\n", "b")
+
+
 def test_a_later_format_is_refused(tmp_path):
     path = shutil.copy(FOLDER / "trees.jsonl", tmp_path / "trees.jsonl")
     path.write_text(json.dumps({"kind": "trees", "format": 2}) + "\n" + path.read_text().partition("\n")[2])

@@ -94,5 +94,5 @@ def test_requests_share_a_batch_and_one_that_is_too_long_fails_alone(folder):
         return host, await replies
 
     host, (*replies, refusal) = asyncio.run(run())
-    assert [len(reply.scored[0].scores) for reply in replies] == [2, 2, 1]
+    assert [len(reply.results[0]["scores"]) for reply in replies] == [2, 2, 1]
     assert (host.batches, type(refusal)) == (2, BadSolutionError)

@@ -135,7 +135,7 @@ def test_a_client_that_goes_while_its_batch_is_scored_harms_no_other(tokenizer):
         backend.released.set()
         return await asyncio.wait_for(stays, 120)
 
-    assert asyncio.run(run()).scored[0].scores == [0.75]
+    assert asyncio.run(run()).results[0]["scores"] == [0.75]
 
 
 def test_a_full_queue_turns_a_request_away(tokenizer, monkeypatch):

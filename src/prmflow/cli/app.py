@@ -28,8 +28,11 @@ app.add_typer(data_files, name="data")
 
 @app.command()
 def init(
+    context: typer.Context,
     folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="A new or empty folder.")] = None,
-    preset: Annotated[str, typer.Option(metavar="NAME", help="The parameters to start from.")] = "demo",
+    preset: Annotated[
+        str, typer.Option(metavar="NAME", help="The parameters to start from. For logs, the default is `logs`.")
+    ] = "demo",
     data: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="A data file or folder, in place of the preset's problems. Repeatable."),
@@ -44,7 +47,8 @@ def init(
     elif folder is None:
         raise InputError("Name the folder to make, as in `prmflow init my-prm`.")
     else:
-        workspaces.init(folder, preset, data or [])
+        source = context.get_parameter_source("preset")
+        workspaces.init(folder, None if source and source.name == "DEFAULT" else preset, data or [])
 
 
 @app.command()
@@ -57,7 +61,7 @@ def run(assignments: Assignments = None) -> None:
 
 @app.command()
 def score(
-    file: Annotated[Path, typer.Argument(help="JSON Lines with `problem` and `steps`.")],
+    file: Annotated[Path, typer.Argument(help="Rows of `messages`, or of `problem` with `response` or `steps`.")],
     model: Model = None,
     layout: Layout = None,
     step_tag: StepTag = None,
@@ -80,14 +84,14 @@ def solve(
     engine: Engine = "embedded",
 ) -> None:
     """Search for a solution, and show each step's score."""
-    from prmflow.cli import scoring
+    from prmflow.cli import scoring, solving
 
-    scoring.solve(question, scoring.choose(model, layout, step_tag, precision, engine))
+    solving.solve(question, scoring.choose(model, layout, step_tag, precision, engine))
 
 
 @app.command()
 def evaluate(
-    file: Annotated[Path, typer.Argument(help="Problems, or solutions with step labels such as ProcessBench's.")],
+    file: Annotated[Path, typer.Argument(help="Problems, logs, or solutions with step labels such as ProcessBench's.")],
     model: Model = None,
     layout: Layout = None,
     step_tag: StepTag = None,

@@ -9,6 +9,7 @@ from prmflow.cli.conversion import report_skipped
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
+from prmflow.data.chat import Split, by_lines
 from prmflow.data.collection import read_sources
 from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
@@ -16,6 +17,7 @@ from prmflow.evaluation.figures import Figures
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.file_evaluation import FileEvaluator
+from prmflow.pipeline.log_settings import are_logs
 from prmflow.pipeline.workspace import params_of
 from prmflow.registry.choice import ModelChoice
 from prmflow.report.tables import HEADER, STEPS_HEADER, answer_table, step_table
@@ -39,11 +41,13 @@ def evaluate(file: Path, choice: ModelChoice, options: Options) -> None:
 
 async def _evaluate(file: Path, choice: ModelChoice, options: Options) -> tuple[Figures, list[str]]:
     params = refuse_conflicts(params_of(choice.workspace))
-    if not (whole := _read(file, params)).ids:
-        raise InputError(f"{file} has no gold answers and no step labels. Add an `answer` to each problem.")
-    calibration = _calibration_labels(options.tune_on, whole, params) if options.tune_on else None
-    judged, journals = whole.first(options.limit), choice.workspace.journals if choice.workspace else None
+    journals = choice.workspace.journals if choice.workspace else None
+    # Only the model knows how to cut logs into steps. A fault in any other file shows before the wait for it.
+    has_logs = any(are_logs([each], params.prepare.for_other_files()) for each in (file, options.tune_on) if each)
+    early = None if has_logs else _read_both(file, options.tune_on, params, by_lines)
     async with choice.open_backend(stops_at_context=True) as backend:
+        whole, calibration = early or _read_both(file, options.tune_on, params, backend.scoring.splitter)
+        judged = whole.first(options.limit)
         evaluator = FileEvaluator(backend, options.threshold)
         if calibration:
             await evaluator.calibrate(calibration.labelled)
@@ -54,15 +58,26 @@ async def _evaluate(file: Path, choice: ModelChoice, options: Options) -> tuple[
         return answers, [HEADER, *answer_table(f"Reranking on {file.name}", answers)]
 
 
-def _read(file: Path, params: Params) -> HeldOut:
+def _read_both(file: Path, tune_on: Path | None, params: Params, split: Split) -> tuple[HeldOut, HeldOut | None]:
+    if not (whole := _read(file, params, split)).ids:
+        raise InputError(
+            f"{file} has no gold answers, no outcomes and no step labels. Add an `answer` to each problem, or `passed` "
+            "to each log."
+        )
+    return whole, _calibration_labels(tune_on, whole, params, split) if tune_on else None
+
+
+def _read(file: Path, params: Params, split: Split) -> HeldOut:
     reading = params.prepare.for_other_files()
-    found = read_sources([read_file(file, reading)], reading, get_domain(params), file)
+    found = read_sources([read_file(file, reading)], reading, get_domain(params), file, split)
     report_skipped(found.skipped)
-    return HeldOut([each for each in found.problems if each.answer or found.labelled], labelled=found.labelled)
+    trees = (*found.labelled, *found.reviews)
+    labelled = [tree for tree in trees if tree.labels or any(log.correct is not None for log in tree.logs)]
+    return HeldOut([each for each in found.problems if each.answer or labelled], labelled=labelled)
 
 
-def _calibration_labels(file: Path, evaluated: HeldOut, params: Params) -> HeldOut:
-    whole = _read(file, params)
+def _calibration_labels(file: Path, evaluated: HeldOut, params: Params, split: Split) -> HeldOut:
+    whole = _read(file, params, split)
     if not (kept := whole.without(evaluated.ids)).labelled:
         raise InputError(f"{file} has no step labels on problems other than those evaluated. Give another --tune-on.")
     if shared := len(whole.labelled) - len(kept.labelled):

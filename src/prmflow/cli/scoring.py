@@ -1,26 +1,27 @@
-"""`prmflow score` and `prmflow solve`."""
+"""`prmflow score`."""
 
 import asyncio
 import json
-from dataclasses import asdict
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
-from prmflow.config.params import Params
-from prmflow.core.errors import InputError, RunError
-from prmflow.core.progress import Progress, clear_line, note
-from prmflow.core.steps import MAX_STEPS, strip_blank_lines
-from prmflow.data.rows import Row
-from prmflow.data.sources import read_json_objects
-from prmflow.domains.loading import get_domain
-from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.models import solve_question
-from prmflow.pipeline.workspace import Workspace, params_of
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.progress import Progress, clear_line, counted, note
+from prmflow.data.cells import unpacked_fields
+from prmflow.data.chat import Conversation, Split, by_lines
+from prmflow.data.responses import HOW_TO_GIVE, RESPONSE_NAMES, read_solution
+from prmflow.data.rows import Row, UnusableRowError, normalize_name, plain_fields
+from prmflow.data.sources import read_each_row
+from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.choice import ModelChoice
 from prmflow.reward.batcher import Batcher
-from prmflow.reward.protocol import Solution
-from prmflow.search.explorer import Candidate
+from prmflow.reward.results import result_of
 
-SOLUTIONS_AT_ONCE = 32
+ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 32, 2**15
+"""A batch ends at either, so that results keep coming while long logs are scored."""
 
 
 def choose(
@@ -30,49 +31,76 @@ def choose(
 
 
 def score(file: Path, choice: ModelChoice) -> None:
-    solutions = [_solution(row) for row in read_json_objects(file)]
-    if not solutions:
-        raise InputError(f"{file} is empty. Give one JSON object a line, with `problem` and `steps`.")
-    asyncio.run(_print_scores(solutions, choice))
+    counts, first_error = asyncio.run(_print_results(file, choice))
+    if not counts["rows"]:
+        raise InputError(f"{file} is empty. {HOW_TO_GIVE}")
+    if counts["unscored"]:
+        note(f"warning: the model's context ended inside {counted(counts['unscored'], 'rows')}. See `unscored`.")
+    if first_error:
+        raise InputError(f"{counts['error']} of {counts['rows']} rows could not be scored. The first is {first_error}")
 
 
-async def _print_scores(solutions: list[Solution], choice: ModelChoice) -> None:
-    async with choice.open_backend() as backend:
-        scorer = Batcher(backend)
-        with Progress("score", len(solutions), "solutions") as progress:
-            for first in range(0, len(solutions), SOLUTIONS_AT_ONCE):
-                results = await scorer.probabilities(solutions[first : first + SOLUTIONS_AT_ONCE])
-                clear_line()
-                print("\n".join(json.dumps(asdict(scorer.scoring.read(each))) for each in results), flush=True)
-                progress.advance(len(results))
+async def _print_results(file: Path, choice: ModelChoice) -> tuple[Counter[str], str | None]:
+    counts, first_error, scorer = Counter[str](), None, None
+    async with AsyncExitStack() as stack:
+        for rows in _batches(read_each_row(file)):
+            # A file of the wrong kind is refused without the wait for a model.
+            if scorer is None and any(map(_is_solution, rows)):
+                scorer = Batcher(await stack.enter_async_context(choice.open_backend(stops_at_context=True)))
+                progress = stack.enter_context(Progress("score", 0, "rows"))
+            results = await asyncio.gather(*(_result(row, scorer) for row in rows))
+            clear_line()
+            print("\n".join(json.dumps(result, default=str) for result in results), flush=True)
+            counts.update(key for each in results for key in ("error", "unscored") if each.get(key))
+            counts["rows"] += len(rows)
+            first_error = first_error or next((each["error"] for each in results if "error" in each), None)
+            if scorer:
+                progress.advance(len(rows))
+    return counts, first_error
 
 
-def solve(question: str, choice: ModelChoice) -> None:
-    if not question.strip():
-        raise InputError("The question is empty. Give it in quotes, as one argument.")
-    params = refuse_conflicts(params_of(choice.workspace))
-    if (best := asyncio.run(_solve(question.strip(), choice, params))) is None:
-        raise RunError("The policy wrote no usable step. Raise policy.max_tokens or search.candidates.")
-    for step, step_score in zip(best.steps, best.scored.scores, strict=True):
-        print(f"{step_score:.2f}  {strip_blank_lines(step)}".replace("\n", "\n      "))
-    if not best.answer:
-        print("No answer within the limits under `search` in params.yaml.")
-    elif not get_domain(params).is_preformatted:
-        print(f"Answer: {best.answer}")
+async def _result(row: Row, scorer: Batcher | None) -> Record:
+    named = {"id": next((cell for name, cell in row.fields.items() if normalize_name(name) == "id"), None)}
+    if row.fault:
+        return named | {"error": row.fault}
+    try:
+        solution = _solution(row, scorer.scoring.splitter if scorer else by_lines)
+        assert scorer is not None
+        [probabilities] = await scorer.probabilities([(solution.question, solution.steps)])
+    except UnusableRowError as reason:
+        return named | {"error": f"{row.where}: it has {reason}. {HOW_TO_GIVE}"}
+    except InputError as error:
+        return named | {"error": f"{row.where}: {str(error).removeprefix(f'{row.where}: ')}"}
+    if solution.steps and not probabilities.positive:
+        cause = "the problem and its first step have more tokens than the model reads"
+        return named | {"error": f"{row.where}: {cause}. Shorten them, or train on a backbone with a longer context."}
+    return named | result_of(solution.steps, probabilities, scorer.scoring)
 
 
-async def _solve(question: str, choice: ModelChoice, params: Params) -> Candidate | None:
-    async with choice.open_backend(stops_at_context=True, incremental=True) as backend:
-        note(f"Searching with the policy {params.policy.model}")
-        return await solve_question(question, backend, params)
+def _solution(row: Row, split: Split) -> Conversation:
+    # A response that looks like a list is still what the model wrote.
+    texts = {name: cell for name, cell in plain_fields(row).items() if name in RESPONSE_NAMES}
+    return read_solution(unpacked_fields(row) | texts, split)
 
 
-def _solution(row: Row) -> Solution:
-    problem, steps = row.fields.get("problem"), row.fields.get("steps")
-    if not isinstance(problem, str) or not problem.strip():
-        raise InputError(f"{row.where}: `problem` must be the question, as a string. Found: {problem!r:.60}")
-    if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
-        raise InputError(f"{row.where}: `steps` must be a list of strings, one for each step. Found: {steps!r:.60}")
-    if len(steps) > MAX_STEPS:
-        raise InputError(f"{row.where}: {len(steps)} steps, and the limit is {MAX_STEPS}. Join or remove some.")
-    return problem, steps
+def _is_solution(row: Row) -> bool:
+    with suppress(UnusableRowError, InputError):
+        return bool(_solution(row, lambda text: [text]))
+    return False
+
+
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    batch, size = list[Row](), 0
+    try:
+        for row in rows:
+            batch.append(row)
+            size += len(str(row.fields))
+            if len(batch) == ROWS_AT_ONCE or size >= CHARACTERS_AT_ONCE:
+                yield batch
+                batch, size = [], 0
+    except InputError:  # The rows before a fault that ends the file are still scored.
+        if batch:
+            yield batch
+        raise
+    if batch:
+        yield batch

@@ -11,7 +11,9 @@ from cronsim import CronSim, CronSimError
 from prmflow.config.presets import list_presets
 from prmflow.core.errors import DiskFullError, InputError, RunError, is_full
 from prmflow.core.progress import note
+from prmflow.data.sources import problem_files
 from prmflow.pipeline.creation import create_workspace
+from prmflow.pipeline.log_settings import are_logs
 from prmflow.pipeline.prefect_server import connect_prefect, is_configured
 from prmflow.pipeline.preflight import check_models, update_params
 from prmflow.pipeline.workspace import Workspace
@@ -23,7 +25,8 @@ def print_presets() -> None:
         print(f"{name:<13}{description}")
 
 
-def init(folder: Path, preset: str, data: Sequence[Path]) -> None:
+def init(folder: Path, preset: str | None, data: Sequence[Path]) -> None:
+    preset = preset or ("logs" if are_logs([file for path in data for file in problem_files(path)]) else "demo")
     unread = create_workspace(folder, preset, data)
     print(f"Made a workspace from the preset {preset}. Its parameters are in {folder / 'params.yaml'}.", end=" ")
     if unread:

@@ -17,7 +17,7 @@ from prmflow.config.training import Train
 class Algorithms(Section):
     """The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current."""
 
-    prepare: int = 4
+    prepare: int = 5
     generate: int = 2
     annotate: int = 2
     train: int = 1

@@ -63,7 +63,7 @@ def clock(seconds: float) -> str:
 class Progress:
     """Work done and time left: a bar on a terminal, and a plain line now and then in a log.
 
-    A timer updates it, and not the work, which arrives in bursts when a whole batch ends.
+    A timer updates it, and not the work, which arrives in bursts when a whole batch ends. A total of 0 is unknown.
     """
 
     def __init__(self, title: str, total: int, unit: str, quiet: bool = False) -> None:
@@ -97,7 +97,7 @@ class Progress:
 
     def _display(self) -> None:
         bar, logged_at = self._bar, self._started
-        bar.add_task(self.title, total=self.total, unit=self.unit, detail="")
+        bar.add_task(self.title, total=self.total, count="", detail="")
         [task] = bar.tasks
         with bar:
             if not bar.disable:
@@ -105,11 +105,14 @@ class Progress:
             while not self._finished.wait(SECONDS_BETWEEN_UPDATES):
                 tokens = _generated["tokens"] - self._tokens_before
                 details = [f"{tokens:,} tokens written" if tokens else "", self._detail]
-                task.total = self.total  # `update` would start its estimate over whenever the total changes.
-                bar.update(task.id, completed=self._done, detail=", ".join(filter(None, details)), refresh=True)
+                count = f"{self._done}/{self.total} {self.unit}" if self.total else counted(self._done, self.unit)
+                task.total = self.total or None  # `update` would start its estimate over whenever the total changes.
+                bar.update(
+                    task.id, completed=self._done, count=count, detail=", ".join(filter(None, details)), refresh=True
+                )
                 if bar.disable and time.monotonic() - logged_at >= SECONDS_BETWEEN_LOG_LINES:
                     logged_at = time.monotonic()
-                    done = f"{self.title}: {self._done}/{self.total} {self.unit} after {clock(task.elapsed or 0)}"
+                    done = f"{self.title}: {count} after {clock(task.elapsed or 0)}"
                     left = f"about {clock(task.time_remaining)} left" if task.time_remaining else ""
                     note(", ".join(filter(None, [done, *details, left])))
 
@@ -124,7 +127,7 @@ def _rich_progress() -> "rich.progress.Progress":
     return progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(bar_width=10),
-        progress.TextColumn("{task.completed}/{task.total} {task.fields[unit]}", markup=False),
+        progress.TextColumn("{task.fields[count]}", markup=False),
         progress.TimeElapsedColumn(),
         "ETA",
         progress.TimeRemainingColumn(),

@@ -95,7 +95,7 @@ def read_sources(
         "prepare.question_column and prepare.answer_column name their columns."
     )
     for source in sources:
-        kind, source = format_of(source, params, split)
+        kind, source = format_of(source, params, split, domain)
         if kind:
             remedy = (
                 f"It was read as step labels in the format {kind.name}; docs/reference/data-formats.md describes that."

@@ -2,15 +2,18 @@
 
 import datetime
 import re
+from contextlib import suppress
 from typing import Any
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.context import own_text
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.data.cells import is_broken_list, unpacked_fields
 from prmflow.data.choices import answer_letter, take_choices, with_choices
 from prmflow.data.outcomes import is_verdict
 from prmflow.data.protocol import Grader
+from prmflow.data.responses import read_solution, turns_of
 from prmflow.data.rows import (
     ANSWER_NAMES,
     GOLD_NAMES,
@@ -48,6 +51,10 @@ def flat_row(row: Row) -> Row:
         fields = inner | fields
         if "question" in inner:
             fields.pop("prompt", None)
+    if turns_of("assistant", fields.get("messages")) == 1 and fields.keys().isdisjoint(RESPONSE_NAMES):
+        with suppress(UnusableRowError):
+            reply = read_solution({"messages": fields["messages"]}, lambda text: [text])
+            fields["response"] = "\n".join(map(own_text, reply.steps))
     if "messages" in fields and fields.keys().isdisjoint(QUESTION_NAMES):
         fields["prompt"] = fields.pop("messages")
     return Row(fields, row.where, row.in_test_split)

@@ -12,6 +12,7 @@ from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, QUESTION_NAMES, Row, 
 CHUNK = 2**18
 SPACE = re.compile(r"[\s\ufeff\x1a]*")
 """Includes the byte order marks and DOS end-of-file marks that concatenating files leaves behind."""
+NEXT_RECORD = re.compile(r"\n[^\s}\]]")
 
 
 class VerbatimFloat(float):
@@ -32,12 +33,20 @@ def _verbatim(text: str) -> float:
 DECODER = json.JSONDecoder(parse_float=_verbatim, strict=False)
 
 
-def json_rows(file: IO[str], path: Path) -> Iterator[Row]:
+def json_rows(file: IO[str], path: Path, past_faults: bool = False) -> Iterator[Row]:
+    """With `past_faults`, a broken line gives a row with its `fault`. A broken array cannot be read on from."""
     stream, items = _Stream(file, path), 0
+    only_lines = past_faults and stream.peek() != "["
     while character := stream.peek():
-        if character != "[":
+        if character != "[" or only_lines:
             where = stream.where()
-            yield from _unwrapped(stream.value(), where)
+            try:
+                yield from _unwrapped(stream.value(), where)
+            except InputError as error:
+                if not past_faults:
+                    raise
+                yield Row({}, where, fault=str(error))
+                stream.skip_to_next_record()
             stream.skip(",")
             continue
         stream.skip("[")
@@ -104,6 +113,14 @@ class _Stream:
     def skip(self, character: str) -> None:
         if self.peek() == character:
             self._move(self._position + 1)
+
+    def skip_to_next_record(self) -> None:
+        """Moves to the next line that is not indented, as the lines inside a record would be."""
+        while not (found := NEXT_RECORD.search(self._text, self._position)):
+            self._move(max(len(self._text) - 1, self._position))
+            if not self._read_more():
+                return self._move(len(self._text))
+        return self._move(found.start())
 
     def value(self) -> Any:
         while True:

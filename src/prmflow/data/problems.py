@@ -10,6 +10,7 @@ from prmflow.core.problem import Problem
 from prmflow.core.progress import beat, note
 from prmflow.data.columns import MissingColumnError, flat_row, to_problem
 from prmflow.data.golds import ROWS_CHECKED, check_other_gold_columns, warn_of_contradictions, with_convention
+from prmflow.data.labels.logs import is_log
 from prmflow.data.protocol import Grader
 from prmflow.data.rows import Row, UnusableRowError
 from prmflow.data.unused import how_to_name_labels, seems_labelled, unused_columns
@@ -27,6 +28,12 @@ def usable_problems(
         note(
             f"warning: {labelled.where} was read as a problem with no step labels, and these columns were not used: "
             f"{unused:.300}. {how_to_name_labels()}"
+        )
+    as_logs = params.model_copy(update={"prefer_outcomes": True})
+    if found and found[0][0].answer and is_log(rows[0].fields, as_logs):
+        note(
+            f"{rows[0].where} has an answer, so it was read as a problem. To learn from its reply and outcome "
+            "as a log, use --preset logs, or set prepare.prefer_outcomes to true."
         )
     return found
 

@@ -21,7 +21,7 @@ class Grader(Protocol):
     def is_gold(self, answer: str) -> bool: ...
 
 
-class ProblemReader(Protocol):
+class ProblemReader(Grader, Protocol):
     def read_problems(
         self, rows: Iterable[Row], params: Prepare, skipped: list[dict[str, str]]
     ) -> list[tuple[Problem, Row]]: ...

@@ -11,6 +11,7 @@ from prmflow.data.rows import QUESTION_NAMES, UnusableRowError
 
 RESPONSE_NAMES = ("response", "completion")
 SYSTEM_NAMES = ("system", "system_prompt")
+HOW_TO_GIVE = "A row needs `messages`, or a `problem` with a `response` or a list of `steps`."
 
 
 class _Chat(BaseModel):
@@ -77,5 +78,5 @@ def _role(message: object) -> object:
     return message.get("role") if isinstance(message, dict) else None
 
 
-def has_reply(messages: object) -> bool:
-    return isinstance(messages, list) and any(_role(message) == "assistant" for message in messages)
+def turns_of(role: str, messages: object) -> int:
+    return sum(_role(message) == role for message in messages) if isinstance(messages, list) else 0

@@ -34,6 +34,8 @@ class Row:
     fields: dict[str, Any]
     where: str
     in_test_split: bool = False
+    fault: str = ""
+    """Why the record could not be parsed, where the reader was asked to go on past such records."""
 
 
 @lru_cache(maxsize=4096)

@@ -13,7 +13,8 @@ from prmflow.data.text import open_text
 from prmflow.inference.load_errors import cause_of
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+SUFFIXES = (*JSON_SUFFIXES, ".txt", *TABLE_SUFFIXES)
 NOT_DATA = ("README", "LICENSE", "LICENCE", "~$", "THUMBS.DB", "DESKTOP.INI")
 DEFAULTS = Prepare()
 
@@ -60,6 +61,15 @@ def read_file(path: Path, params: Prepare = DEFAULTS) -> Iterator[Row]:
 def read_json_objects(path: Path) -> Iterator[Row]:
     """Reads the file as JSON or JSON Lines, whatever its suffix."""
     return _text(_existing(path), ".json", DEFAULTS)
+
+
+def read_each_row(path: Path) -> Iterator[Row]:
+    """A table by its suffix, and anything else as JSON, in which a broken line gives a row with its `fault`."""
+    if unzipped(_existing(path)).suffix.lower() in TABLE_SUFFIXES:
+        yield from read_file(path)
+        return
+    with open_text(path, None) as file:
+        yield from json_rows(file, path, past_faults=True)
 
 
 def read_hub(spec: str) -> Iterator[Row]:

@@ -25,7 +25,7 @@ from prmflow.data.rows import (
 
 MAX_HEADER_LINE = 50
 QUESTION_SCORE = 2
-CODE_NAMES = ("text", "task", "description")
+OTHER_QUESTION_NAMES = ("text", "task", "description", "messages")
 
 Line = tuple[str, Sequence[Any]]
 """A line's location, for error messages, and its cells."""
@@ -77,7 +77,9 @@ def _header_line(lines: list[str], params: Prepare) -> tuple[int, str]:
 def _header_score(cells: Sequence[Any], params: Prepare) -> int:
     """1 for a line of several texts, 2 if one of them names a question, and 3 if another names an answer."""
     names = {normalize_name(cell) for cell in cells if isinstance(cell, str) and 0 < len(cell.strip()) < 100}
-    questions = [normalize_name(params.question_column)] if params.question_column else [*QUESTION_NAMES, *CODE_NAMES]
+    questions = (
+        [normalize_name(params.question_column)] if params.question_column else [*QUESTION_NAMES, *OTHER_QUESTION_NAMES]
+    )
     answers = [normalize_name(params.answer_column)] if params.answer_column else ANSWER_NAMES
     if len(names) < 2 or names.isdisjoint(questions):
         return 1 if len(names) >= 2 else 0

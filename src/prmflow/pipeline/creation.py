@@ -15,14 +15,15 @@ from prmflow.config.presets import load_preset, render
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import write_text
 from prmflow.core.progress import note
-from prmflow.data.collection import HELD_OUT_FOLDER
-from prmflow.data.labels.formats import detect
+from prmflow.data.collection import HELD_OUT_FOLDER, read_sources
+from prmflow.data.labels.formats import LOGS, detect
 from prmflow.data.rows import Row
 from prmflow.data.sources import is_test_file, problem_files, read_file
 from prmflow.domains.code.reading import is_humaneval
 from prmflow.domains.loading import get_domain
 from prmflow.pipeline.dvc.dependencies import TEMPLATE
 from prmflow.pipeline.git import git
+from prmflow.pipeline.log_settings import suit_to_logs
 
 DEPLOYMENT = files("prmflow.pipeline") / "prefect.yaml"
 IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n/reproduced/\n/report.html\n"
@@ -44,9 +45,11 @@ def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> list[Path
         document["prepare"]["test_share"] = 0
     if data and document.get("search", {}).get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
         document["search"]["split"] = "test"
+    if preset == "logs":
+        suit_to_logs(document, list(copies.values()))
     params = validate(document)
     unread = [name for name, first in firsts.items() if not (first.fields and _is_usable(name, copies[name], params))]
-    if preset == "demo" and firsts and all(map(detect, firsts.values())):
+    if preset == "demo" and firsts and all(detect(first) not in (None, LOGS) for first in firsts.values()):
         note(
             "The data holds only step labels, and the demo preset uses few of them. --preset verifier is made for that."
         )
@@ -90,7 +93,11 @@ def _is_usable(name: Path, source: Path, params: Params) -> bool:
     """Tries the file's first rows. A failure only warns, since a parameter of the new workspace may fix it."""
     reading = params.prepare.for_other_files() if name.parts[0] == HELD_OUT_FOLDER else params.prepare
     try:
-        get_domain(params).try_reading(islice(read_file(source), ROWS_TRIED), reading, source)
+        domain, rows = get_domain(params), list(islice(read_file(source), ROWS_TRIED))
+        if detect(rows[0], reading) is LOGS:
+            read_sources([iter(rows)], reading, domain, source, domain.prompt(params.policy).splitter)
+        else:
+            domain.try_reading(iter(rows), reading, source)
     except InputError as error:
         note(f"warning: {error}")
         return False

@@ -51,7 +51,7 @@ class FileEvaluator:
         own, trees, serving = params.generate.samples, list[Tree](), None
         if samples is None and (logged := [problem for problem in problems if LOGGED in problem.extra]):
             note(f"Using the file's own solutions, which {len(logged)} of {len(problems)} problems have.")
-            problems, title = logged, "grade"
+            problems, title, params = logged, "grade", _splitting_as(self._scoring, params)
         else:
             samples, title = samples or own.test or own.validation or Samples().test, f"sample {params.policy.model}"
             serving = serving_beside(self._backend, params)
@@ -60,3 +60,12 @@ class FileEvaluator:
             await generate_trees(problems, samples, policy, trees.append, concurrency=concurrency, title=title)
         scored = await score_trees(trees, len(trees), policy.domain, self._scorer, "evaluate")
         return measure_reranking([each for _, each in scored], self._scoring)[0]
+
+
+def _splitting_as(scoring: ScoringConfig, params: Params) -> Params:
+    """The parameters with the model's own rule for cutting steps, if it saved one that a policy can have."""
+    if scoring.steps in (None, "statement"):
+        return params
+    pattern = scoring.step_pattern or params.policy.step_pattern
+    rule = {"steps": scoring.steps, "step_pattern": pattern, "thinking": scoring.thinking}
+    return params.model_copy(update={"policy": params.policy.model_copy(update=rule)})

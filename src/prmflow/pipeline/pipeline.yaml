@@ -4,7 +4,7 @@ stages:
     cmd: python -m prmflow.stages.prepare
     deps:
       - ${prepare.data}
-    params: [domain, code, prepare, algorithms.prepare]
+    params: [domain, code, prepare, policy.steps, policy.step_pattern, policy.thinking, algorithms.prepare]
     outs:
       - outputs/sources
       - outputs/problems/train.jsonl

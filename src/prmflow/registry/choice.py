@@ -66,7 +66,7 @@ class ModelChoice:
         if self.is_url:
             from prmflow.reward.backends.remote import open_remote
 
-            async with open_remote(str(self.model)) as remote:
+            async with open_remote(str(self.model), stops_at_context) as remote:
                 yield remote
             return
         with self._folder_or_hub_name() as name:

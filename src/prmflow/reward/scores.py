@@ -29,6 +29,9 @@ class StepProbabilities(NamedTuple):
     neutral: list[float]
     """Empty unless the model has three classes."""
 
+    def after(self, steps: int) -> "StepProbabilities":
+        return StepProbabilities(self.positive[steps:], self.neutral[steps:])
+
     def padded(self, steps: int, probability: float) -> "StepProbabilities":
         """With `probability` for each of the `steps` that was not read."""
         unread = steps - len(self.positive)

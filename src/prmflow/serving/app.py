@@ -3,7 +3,6 @@
 import asyncio
 import hmac
 from collections.abc import Sequence
-from dataclasses import asdict
 from importlib.metadata import version
 from typing import Annotated
 
@@ -18,7 +17,7 @@ from prmflow.core.progress import note
 from prmflow.reward.batcher import BadSolutionError
 from prmflow.reward.network import NotANumberError
 from prmflow.reward.protocol import Solution
-from prmflow.serving.host import Host, OverloadedError, Reply
+from prmflow.serving.host import Host, OverloadedError, Reply, UnreadableError, Unsplit
 from prmflow.serving.schemas import (
     Health,
     Probabilities,
@@ -44,10 +43,13 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
         if not (given and key and hmac.compare_digest(given.credentials.encode(), key.encode())):
             raise HTTPException(401, "Send the key as `Authorization: Bearer KEY`.", {"WWW-Authenticate": "Bearer"})
 
-    async def scored(request: Request, solutions: Sequence[Solution], field: str | None) -> Reply:
+    async def scored(
+        request: Request, solutions: Sequence[Solution | Unsplit], field: str | None, stops_at_context: bool = False
+    ) -> Reply:
         """Scores a request's solutions. `field` names the request's list that an error should refer to."""
         # The body has been read, so the only message left to receive is a disconnect.
-        scoring, leaving = asyncio.create_task(host.score(solutions)), asyncio.ensure_future(request.receive())
+        leaving = asyncio.ensure_future(request.receive())
+        scoring = asyncio.create_task(host.score(solutions, stops_at_context))
         try:
             await asyncio.wait([scoring, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not scoring.done():
@@ -66,21 +68,22 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
     @routes.post("/score")
     async def score(body: ScoreRequest, request: Request) -> ScoreReply:
         """Scores each step of one solution."""
-        reply = await scored(request, [(body.problem, body.steps)], None)
-        return ScoreReply(model=reply.model.name, version=reply.model.version, **asdict(reply.scored[0]))
+        reply = await scored(request, [body.solution()], None)
+        return ScoreReply(model=reply.model.name, version=reply.model.version, **reply.results[0])
 
     @routes.post("/rerank")
     async def rerank(body: RerankRequest, request: Request) -> RerankReply:
         """Orders solutions of one problem by their scores. Ties keep their order."""
-        reply = await scored(request, [(body.problem, each) for each in body.candidates], "candidates")
-        ranking = [Ranked(index=index, **asdict(each)) for index, each in enumerate(reply.scored)]
-        ranking.sort(key=lambda each: -each.score)
+        reply = await scored(request, body.solutions(), "candidates")
+        ranking = [Ranked(index=index, **each) for index, each in enumerate(reply.results)]
+        ranking.sort(key=lambda each: (each.unscored > 0, -each.score))
         return RerankReply(model=reply.model.name, version=reply.model.version, best=ranking[0].index, ranking=ranking)
 
     @routes.post("/probabilities")
     async def probabilities(body: ProbabilitiesRequest, request: Request) -> ProbabilitiesReply:
         """The model's raw outputs and how to read them, for a prmflow that scores through this server."""
-        model, results = await scored(request, [(each.problem, each.steps) for each in body.solutions], "solutions")
+        solutions = [(each.problem, each.steps) for each in body.solutions]
+        model, _, results = await scored(request, solutions, "solutions", body.stops_at_context)
         return ProbabilitiesReply(
             model=model.name,
             version=model.version,
@@ -110,7 +113,7 @@ def _refusal(error: BadSolutionError, field: str | None) -> HTTPException:
     if isinstance(error.cause, NotANumberError):
         note(f"warning: {error.cause}")  # Its folder and the remedy are for whoever runs the server.
         return HTTPException(500, f"{where}The model gives NaN or infinity in place of a score. Serve another version.")
-    return HTTPException(413, f"{where}{error.cause}")
+    return HTTPException(422 if isinstance(error.cause, UnreadableError) else 413, f"{where}{error.cause}")
 
 
 class _BodyLimit:

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.data.responses import read_solution
+from prmflow.data.rows import UnusableRowError
 from prmflow.reward.batcher import BadSolutionError, Batcher
 from prmflow.reward.encoder import Layout
 from prmflow.reward.protocol import Solution
-from prmflow.reward.scores import Scored, StepProbabilities
-from prmflow.serving.lengths import check_length
+from prmflow.reward.results import result_of
+from prmflow.reward.scores import StepProbabilities
+from prmflow.serving.lengths import check_length, fitting_steps
 
 TRIAL = [("2 + 3?", ["5"])]
 BATCH_SIZE = 128
@@ -21,6 +25,10 @@ MAX_WAITING = 4096
 
 class OverloadedError(Exception):
     pass
+
+
+class UnreadableError(InputError):
+    """A response or a chat holds no solution."""
 
 
 @dataclass(frozen=True)
@@ -34,13 +42,31 @@ class ServedModel:
     resources: AsyncExitStack
 
 
+class Unsplit(NamedTuple):
+    """A response or a chat, which the model that scores it cuts into steps. It is scored as far as it fits."""
+
+    fields: Record
+    history: int = 0
+    """How many of its messages are only read. Candidates are ranked by what follows those."""
+
+
+class _Prepared(NamedTuple):
+    fitting: Solution
+    steps: Sequence[str]
+    first: int = 0
+    """The first step that the reply covers."""
+
+
 class Reply(NamedTuple):
     model: ServedModel
+    steps: list[Sequence[str]]
     probabilities: list[StepProbabilities]
 
     @property
-    def scored(self) -> list[Scored]:
-        return list(map(self.model.batcher.scoring.read, self.probabilities))
+    def results(self) -> list[Record]:
+        return [
+            result_of(*each, self.model.batcher.scoring) for each in zip(self.steps, self.probabilities, strict=True)
+        ]
 
 
 class Host:
@@ -53,16 +79,20 @@ class Host:
     def batches(self) -> int:
         return self._earlier_batches + self.model.batcher.queues[0].batches
 
-    async def score(self, solutions: Sequence[Solution]) -> Reply:
+    async def score(self, solutions: Sequence[Solution | Unsplit], stops_at_context: bool = False) -> Reply:
         """Scores all the solutions with one model version, even during a swap."""
         if self.unanswered >= MAX_WAITING:
             raise OverloadedError
         self.unanswered += len(solutions)
         try:
             # Checked before queueing and off the event loop, so that a refusal neither waits nor blocks others.
-            await asyncio.to_thread(self._check_lengths, solutions)
-            model = self.model
-            return Reply(model, await model.batcher.probabilities(solutions))
+            model = None
+            while model is not self.model:  # A new version may split and tokenise them differently.
+                model = self.model
+                prepared = await asyncio.to_thread(self._prepare_all, model, solutions, stops_at_context)
+            results = await model.batcher.probabilities([each.fitting for each in prepared])
+            covered = [result.after(each.first) for each, result in zip(prepared, results, strict=True)]
+            return Reply(model, [each.steps[each.first :] for each in prepared], covered)
         finally:
             self.unanswered -= len(solutions)
 
@@ -81,11 +111,29 @@ class Host:
         await old.batcher.queues[0].join()
         await old.resources.aclose()
 
-    def _check_lengths(self, solutions: Sequence[Solution]) -> None:
-        model = self.model
-        limit = min(self._max_tokens, model.context or self._max_tokens)
+    def _prepare_all(
+        self, model: ServedModel, solutions: Sequence[Solution | Unsplit], stops_at_context: bool
+    ) -> list[_Prepared]:
+        limit, prepared = min(self._max_tokens, model.context or self._max_tokens), []
         for index, solution in enumerate(solutions):
             try:
-                check_length(model.layout, solution, limit)
+                prepared.append(_prepare(model, solution, limit, stops_at_context))
+            except UnusableRowError as reason:
+                raise BadSolutionError(index, UnreadableError(f"The solution has {reason}.")) from None
             except InputError as error:
                 raise BadSolutionError(index, error) from None
+        return prepared
+
+
+def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops_at_context: bool) -> _Prepared:
+    if not isinstance(solution, Unsplit):
+        if stops_at_context:
+            return _Prepared(fitting_steps(model.layout, solution, limit), solution[1])
+        check_length(model.layout, solution, limit)
+        return _Prepared(solution, solution[1])
+    chat = read_solution(solution.fields, model.batcher.scoring.splitter)
+    first = max((step + 1 for message, step in chat.last_steps.items() if message < solution.history), default=0)
+    if first == len(chat.steps):
+        raise UnusableRowError("no reply of the assistant")
+    check_length(model.layout, (chat.question, chat.steps[: first + 1]), limit)
+    return _Prepared(fitting_steps(model.layout, (chat.question, chat.steps), limit), chat.steps, first)

@@ -1,4 +1,6 @@
-"""Refusing a solution that is too long, without tokenising much more of it than the limit."""
+"""Refusing or cutting a solution that is too long, without tokenising much more of it than the limit."""
+
+from bisect import bisect_left
 
 from prmflow.core.errors import InputError
 from prmflow.reward.encoder import Layout
@@ -16,6 +18,22 @@ def check_length(layout: Layout, solution: Solution, limit: int) -> None:
     length = max((len(each.tokens) for each in layout.encode(*solution)), default=0)
     if length > limit:
         raise _too_long(str(length), limit)
+
+
+def fitting_steps(layout: Layout, solution: Solution, limit: int) -> Solution:
+    """The solution up to the last step that fits."""
+    question, steps = solution
+
+    def is_too_long(count: int) -> bool:
+        try:
+            check_length(layout, (question, steps[:count]), limit)
+        except InputError:
+            return True
+        return False
+
+    if not is_too_long(len(steps)):
+        return solution
+    return question, steps[: bisect_left(range(1, len(steps)), True, key=is_too_long)]
 
 
 def _is_far_over(layout: Layout, text: str, limit: int) -> bool:

@@ -1,10 +1,12 @@
 """The bodies of requests and replies."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from prmflow.core.steps import MAX_STEPS
+from prmflow.reward.protocol import Solution
+from prmflow.serving.host import Unsplit
 
 MAX_CANDIDATES = 256
 
@@ -21,36 +23,87 @@ Steps = Annotated[
     # Stops at the first invalid step, since a body can hold a quarter of a million.
     Field(min_length=1, max_length=MAX_STEPS, fail_fast=True, examples=[["3 * 4 = 12.", "2 + 12 = 14."]]),
 ]
+Message = dict[str, Any]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=4 * MAX_STEPS, fail_fast=True)]
 
 
 class Body(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
 
 
-class ScoreRequest(Body):
+class Asking(Body):
+    problem: Question | None = None
+    messages: Messages | None = None
+    """A chat in OpenAI's format, in place of `problem`."""
+    tools: list[Message] | None = None
+    """The tools that the chat's assistant could call."""
+
+
+class ScoreRequest(Asking):
+    steps: Steps | None = None
+    response: Text | None = None
+    """A solution as one text, which the model cuts into steps."""
+
+    @model_validator(mode="after")
+    def has_a_solution(self) -> Self:
+        if not (self.messages or (self.problem and (self.steps or self.response))):
+            raise ValueError("Send `messages`, or a `problem` with a `response` or a list of `steps`")
+        return self
+
+    def solution(self) -> Solution | Unsplit:
+        return (self.problem, self.steps) if self.problem and self.steps else Unsplit(dict(self))
+
+
+class RerankRequest(Asking):
+    candidates: Annotated[list[Steps | Text | Message | Messages], Field(min_length=1, max_length=MAX_CANDIDATES)]
+    """Solutions, each as its steps, as one text, or as the message or messages that would come next."""
+
+    @model_validator(mode="after")
+    def has_a_question(self) -> Self:
+        if not self.problem and (not self.messages or any(map(_is_steps, self.candidates))):
+            raise ValueError("Send a `problem`, or `messages` with candidates that are texts or messages")
+        return self
+
+    def solutions(self) -> list[Solution | Unsplit]:
+        return [self._solution(candidate) for candidate in self.candidates]
+
+    def _solution(self, candidate: Any) -> Solution | Unsplit:
+        if self.problem and _is_steps(candidate):
+            return self.problem, candidate
+        history = self.messages or [{"role": "user", "content": self.problem}]
+        reply = {"role": "assistant", "content": candidate} if isinstance(candidate, str) else candidate
+        messages = [*history, *(reply if isinstance(reply, list) else [reply])]
+        return Unsplit({"messages": messages, "tools": self.tools}, len(history))
+
+
+def _is_steps(candidate: object) -> bool:
+    return isinstance(candidate, list) and isinstance(candidate[0], str)
+
+
+class SplitSolution(Body):
     problem: Question
     steps: Steps
 
 
-class RerankRequest(Body):
-    problem: Question
-    candidates: Annotated[list[Steps], Field(min_length=1, max_length=MAX_CANDIDATES)]
-    """Solutions, each as its steps."""
-
-
 class ProbabilitiesRequest(Body):
-    solutions: Annotated[list[ScoreRequest], Field(max_length=MAX_CANDIDATES)]
+    solutions: Annotated[list[SplitSolution], Field(max_length=MAX_CANDIDATES)]
+    stops_at_context: bool = False
+    """Score a solution that is too long as far as it fits, and do not refuse it."""
 
 
 class StepScores(Body):
-    scores: list[float]
-    """The score of each step, from 0 to 1."""
+    steps: list[str]
+    """What was scored: the given steps, or what the assistant wrote, as the model cut it."""
+    scores: list[float | None]
+    """The score of each step, from 0 to 1. Null for a step past the model's context."""
     score: float
-    """The score of the whole solution."""
+    """The score of the whole solution, as far as it was scored."""
     first_error: int
     """The first step under the model's threshold, counted from 0, or -1."""
-    ratings: list[int]
+    ratings: list[int | None]
     """Each step's class: -1, 0 for neutral, or 1."""
+    unscored: int
+    """The number of steps past the model's context."""
 
 
 class Named(Body):
@@ -72,7 +125,7 @@ class RerankReply(Named):
     best: int
     """The index of the candidate with the highest score."""
     ranking: list[Ranked]
-    """The candidates, best first."""
+    """The candidates, best first. Those with unscored steps come last."""
 
 
 class Probabilities(Body):

@@ -8,7 +8,8 @@ from prmflow.config.methods import OBJECTIVES
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.core.plugins import load_method
-from prmflow.core.tree import Node, Tree
+from prmflow.core.problem import SOURCE
+from prmflow.core.tree import REVIEW, Label, Node, Tree
 from prmflow.reward.scores import AGGREGATIONS
 from prmflow.training.losses import Loss, binary
 
@@ -41,6 +42,13 @@ class Objective:
     @property
     def unit(self) -> str:
         return "labels" if self.steps_per_term == 1 else "pairs"
+
+
+def label_weight(tree: Tree, label: Label, params: Train) -> float:
+    """By the data's `source` column if `train.source_weights` names its value, and else by what made the label."""
+    column = str(tree.problem.extra.get(SOURCE))
+    is_named = column in params.source_weights and REVIEW not in (column, label.source)
+    return params.weight_of(column if is_named else label.source)
 
 
 def get_objective(params: Train) -> Objective:

@@ -6,7 +6,7 @@ from itertools import combinations
 from prmflow.config.training import Train
 from prmflow.core.tree import ROOT, Label, Tree
 from prmflow.training.losses import bradley_terry, categorical
-from prmflow.training.objective import Objective, Term
+from prmflow.training.objective import Objective, Term, label_weight
 
 NEGATIVE, NEUTRAL, POSITIVE = range(3)
 
@@ -15,25 +15,25 @@ def _value(label: Label, params: Train) -> float:
     return float(params.neutral == "positive") if label.neutral else label.value
 
 
-def _term(label: Label, target: float, params: Train, weight: float = 1.0) -> Term:
-    return Term((label.node,), target, weight * params.weight_of(label.source))
+def _term(tree: Tree, label: Label, target: float, params: Train, weight: float = 1.0) -> Term:
+    return Term((label.node,), target, weight * label_weight(tree, label, params))
 
 
 def _soft(tree: Tree, params: Train) -> list[Term]:
-    return [_term(label, _value(label, params), params) for label in tree.labels]
+    return [_term(tree, label, _value(label, params), params) for label in tree.labels]
 
 
 def _hard(tree: Tree, params: Train) -> list[Term]:
-    return [_term(label, float(_value(label, params) > 0), params) for label in tree.labels]
+    return [_term(tree, label, float(_value(label, params) > 0), params) for label in tree.labels]
 
 
 def _visit_weighted(tree: Tree, params: Train) -> list[Term]:
-    return [_term(label, _value(label, params), params, max(label.visits, 1)) for label in tree.labels]
+    return [_term(tree, label, _value(label, params), params, max(label.visits, 1)) for label in tree.labels]
 
 
 def _three_class(tree: Tree, params: Train) -> Iterator[Term]:
     for label in tree.labels:
-        yield _term(label, NEUTRAL if label.neutral else POSITIVE if label.value > 0 else NEGATIVE, params)
+        yield _term(tree, label, NEUTRAL if label.neutral else POSITIVE if label.value > 0 else NEGATIVE, params)
 
 
 def _pairs(tree: Tree, params: Train) -> Iterator[Term]:
@@ -44,14 +44,14 @@ def _pairs(tree: Tree, params: Train) -> Iterator[Term]:
             if round(p - q, 9) > params.pair_gap and better.node != worse.node:
                 # OmegaPRM's rule is for two steps that can both succeed. One that never does loses outright.
                 is_soft = params.pair_target == "soft" and q > 0
-                weight = (params.weight_of(better.source) + params.weight_of(worse.source)) / 2
+                weight = (label_weight(tree, better, params) + label_weight(tree, worse, params)) / 2
                 yield Term((better.node, worse.node), (1 + p - q) / 2 if is_soft else 1.0, weight)
 
 
 def _outcomes(tree: Tree, params: Train) -> list[Term]:
     labels = {label.node: label for label in tree.labels}
     last = (labels[each.path] for each in tree.started_at(ROOT) if each.path in labels)
-    return [_term(label, label.value, params) for label in last]
+    return [_term(tree, label, label.value, params) for label in last]
 
 
 SOFT = Objective(_soft, predicts_success=True)

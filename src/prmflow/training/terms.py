@@ -6,13 +6,14 @@ from prmflow.annotators.visits import with_visits
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.core.tree import Label, Tree
-from prmflow.training.objective import Objective, Term
+from prmflow.training.objective import Objective, Term, label_weight
 
 
 def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[str]) -> list[Term]:
     """A tree's loss terms. Also counts in `counts` the dropped labels, and the sources of the rest."""
     # Earlier releases stored adaptive labels with no count.
-    labels = _usable(with_visits(tree.labels, tree), params, counts)
+    labels = [label for label in with_visits(tree.labels, tree) if label_weight(tree, label, params)]
+    labels = _usable(labels, params, counts)
     counts.update(f"labels_from.{label.source}" for label in labels)
     terms = list(objective.terms(Tree(tree.problem, tree.rollouts, labels), params))
     if any(len(term.nodes) != objective.steps_per_term for term in terms):
@@ -39,7 +40,6 @@ def nothing_to_learn(objective: Objective, params: Train, counts: Counter[str]) 
 
 
 def _usable(labels: list[Label], params: Train, counts: Counter[str]) -> list[Label]:
-    labels = [label for label in labels if params.weight_of(label.source)]
     kept = [label for label in labels if not 0 < label.visits < params.min_visits]
     counts["labels_under_min_visits"] += len(labels) - len(kept)
     if not params.stop_at_first_error:

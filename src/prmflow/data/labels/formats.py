@@ -11,7 +11,6 @@ from pydantic import ValidationError
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, atomic_write, check_format
-from prmflow.core.progress import note
 from prmflow.core.steps import MAX_STEPS
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.cells import unpacked_fields
@@ -20,6 +19,7 @@ from prmflow.data.labels import openr, prm800k, shepherd, stepwise
 from prmflow.data.labels.logs import LogReader, has_negative_labels, is_log
 from prmflow.data.labels.solutions import LabelledSolution, merged
 from prmflow.data.outcomes import ScaleError
+from prmflow.data.protocol import Grader
 from prmflow.data.rows import ANSWER_NAMES, Row, UnusableRowError, normalize_name
 
 FIRST_ROWS = 1000
@@ -74,7 +74,7 @@ def detect(row: Row, params: Prepare = DEFAULTS) -> Format | None:
 
 
 def format_of(
-    rows: Iterator[Row], params: Prepare = DEFAULTS, split: Split = by_lines
+    rows: Iterator[Row], params: Prepare = DEFAULTS, split: Split = by_lines, grader: Grader | None = None
 ) -> tuple[Format | None, Iterator[Row]]:
     """The format, if any, and all the rows. The first may lack labels, and a problem file may have a stray label."""
     head = list(islice(rows, 1))
@@ -87,9 +87,8 @@ def format_of(
     if kind is not LOGS:
         return kind, chain(head, rows)
     head += rows
-    if zero_is_neutral := has_negative_labels(map(unpacked_fields, head)):
-        note(f"{head[0].where} and on: steps are rated -1, 0 and 1, so 0 is read as neutral.")
-    return replace(LOGS, read=LogReader(params, split, zero_is_neutral).read), iter(head)
+    reader = LogReader(params, split, has_negative_labels(map(unpacked_fields, head)), grader)
+    return replace(LOGS, read=reader.read), iter(head)
 
 
 def known_formats() -> str:

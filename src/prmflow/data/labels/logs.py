@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prmflow.config.preparation import Prepare
+from prmflow.core.context import own_text
 from prmflow.core.files import Record, check_format
 from prmflow.core.problem import FROM_LOG, SOURCE, Problem
 from prmflow.core.tree import LOG, REVIEW, Label, Rollout, Tree
@@ -13,7 +14,8 @@ from prmflow.data.chat import Conversation, Split
 from prmflow.data.columns import TEST_NAMES, take_question
 from prmflow.data.labels.solutions import whole_solution
 from prmflow.data.outcomes import is_verdict, outcome_columns, outcome_of
-from prmflow.data.responses import RESPONSE_NAMES, has_reply, read_solution
+from prmflow.data.protocol import Grader
+from prmflow.data.responses import RESPONSE_NAMES, read_solution, turns_of
 from prmflow.data.rows import ANSWER_NAMES, QUESTION_NAMES, UnusableRowError, normalize_name, other_columns
 
 REVIEWS_FORMAT = 1
@@ -27,15 +29,16 @@ WRITTEN_NAMES = ("output", "solution", "answer")
 
 def is_log(fields: Record, params: Prepare) -> bool:
     """A gold answer makes a row a problem to sample, unless it has step labels or a chat that no policy could write."""
-    is_chat = has_reply(fields.get("messages"))
+    messages = fields.get("messages")
+    is_chat = turns_of("assistant", messages) > 0
     names = (*RESPONSE_NAMES, *LIST_NAMES, "steps", *(WRITTEN_NAMES if params.prefer_outcomes else ()))
     if not is_chat and not any(fields.get(name) for name in names):
         return False
-    has_outcome = bool(outcome_columns(fields))
+    has_outcome, has_gold = bool(outcome_columns(fields)), _gold(fields, params) is not None
     if any(isinstance(fields.get(name), list | dict) for name in LABEL_NAMES) and not _lists_responses(fields):
-        return "step_labels" in fields or not _has_gold(fields, params) or _are_ratings(fields["labels"])
-    if _has_gold(fields, params) and not (has_outcome and params.prefer_outcomes):
-        return is_chat and has_outcome and sum(map(has_reply, ([each] for each in fields["messages"]))) > 1
+        return "step_labels" in fields or not has_gold or _are_ratings(fields["labels"])
+    if has_gold and not params.prefer_outcomes:
+        return is_chat and (turns_of("user", messages) > 1 or (has_outcome and turns_of("assistant", messages) > 1))
     return is_chat or has_outcome
 
 
@@ -49,6 +52,7 @@ class LogReader:
     params: Prepare
     split: Split
     zero_is_neutral: bool
+    grader: Grader | None = None
 
     def read(self, fields: Record) -> Tree:
         if is_review := fields.get(SOURCE) == REVIEW:
@@ -56,7 +60,7 @@ class LogReader:
         fields, logs, labels = self._with_usual_names(fields), list[Rollout](), list[Label]()
         for own in _each_response(fields):
             solution = read_solution(own, self.split)
-            logs.append(whole_solution(solution.steps, LOG, outcome_of(own)))
+            logs.append(whole_solution(solution.steps, LOG, self._outcome(own, solution)))
             labels += self._labels(solution, _label_cell(own), REVIEW if is_review else LOG)
         if not all(log.steps for log in logs):
             raise UnusableRowError("no steps")
@@ -72,6 +76,15 @@ class LogReader:
             written = (fields[name] for name in WRITTEN_NAMES if fields.get(name) and not is_verdict(fields[name]))
             fields["response"] = next(written, None) if self.params.prefer_outcomes else None
         return fields
+
+    def _outcome(self, fields: Record, solution: Conversation) -> bool | None:
+        """A chat with a gold answer and no outcome is graded on its last message."""
+        gold = _gold(fields, self.params)
+        if outcome_columns(fields) or not (self.grader and solution.last_steps and isinstance(gold, str | int | float)):
+            return outcome_of(fields)
+        start = [-1, *solution.last_steps.values()][-2] + 1
+        answer = self.grader.extract("".join(map(own_text, solution.steps[start:])))
+        return None if answer is None else self.grader.grade(self.grader.extract(str(gold)) or str(gold), answer)
 
     def _labels(self, solution: Conversation, cell: object, source: str) -> list[Label]:
         labels = []
@@ -132,10 +145,10 @@ def _lists_responses(fields: Record) -> Sequence[str]:
     return next((cell for cell in lists if all(isinstance(each, str) for each in cell)), [])
 
 
-def _has_gold(fields: Record, params: Prepare) -> bool:
+def _gold(fields: Record, params: Prepare) -> object:
     names = [normalize_name(params.answer_column)] if params.answer_column else (*ANSWER_NAMES, *TEST_NAMES)
     golds = (fields.get(name) for name in (*names, "reward_model") if name not in outcome_columns(fields))
-    return any(gold not in (None, "") for gold in golds)
+    return next((gold for gold in golds if gold not in (None, "")), None)
 
 
 def _label_cell(fields: Record) -> object:

@@ -33,7 +33,7 @@ def read_trl(fields: Record) -> Tree:
     row = TrlRow.model_validate(fields)
     if len(row.labels) != len(row.completions):
         raise UnusableRowError(f"{len(row.labels)} labels for {len(row.completions)} steps")
-    problem = Problem(row.prompt.strip(), "", other_columns(fields))
+    problem = Problem(row.prompt.strip(), "", _slice_columns(fields))
     tree = chain(problem, row.completions, row.labels, REVIEW if row.source == REVIEW else "trl")
     if tree.labels and (None in row.labels or row.source == REVIEW):
         tree.add([whole_solution(row.completions, LOG)])
@@ -52,7 +52,7 @@ def read_processbench(fields: Record) -> Tree:
         raise UnusableRowError(f"the label {row.label}, which is neither -1 nor one of {len(row.steps)} steps from 0")
     values = [1.0] * len(row.steps) if row.label < 0 else [1.0] * row.label + [0.0]
     tree = chain(
-        Problem(row.problem.strip(), "", other_columns(fields) | {"id": row.id}), row.steps, values, "processbench"
+        Problem(row.problem.strip(), "", _slice_columns(fields) | {"id": row.id}), row.steps, values, "processbench"
     )
     tree.add([whole_solution(row.steps, row.generator or "unknown", row.final_answer_correct)])
     return tree
@@ -69,3 +69,8 @@ def write_processbench(solution: LabelledSolution, neutral: str) -> Record:
         "final_answer_correct": rollout.correct if rollout else None,
         "label": solution.first_error(neutral),
     }
+
+
+def _slice_columns(fields: Record) -> Record:
+    """These formats have always been split by the question alone, and a `group` would move their problems."""
+    return {name: cell for name, cell in other_columns(fields).items() if name != "group"}

@@ -24,11 +24,13 @@ class RemoteBackend:
     url: str
     version: int | None
     scoring: ScoringConfig
+    stops_at_context: bool
 
     async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
         results = []
         for first in range(0, len(solutions), SOLUTIONS_PER_REQUEST):
-            reply = await _post(self.session, self.url, solutions[first : first + SOLUTIONS_PER_REQUEST])
+            batch = solutions[first : first + SOLUTIONS_PER_REQUEST]
+            reply = await _post(self.session, self.url, batch, self.stops_at_context)
             if reply["version"] != self.version:
                 raise RunError(
                     f"{self.url} went from version {self.version} to {reply['version']} meanwhile, and scores of two "
@@ -39,18 +41,23 @@ class RemoteBackend:
 
 
 @asynccontextmanager
-async def open_remote(url: str) -> AsyncIterator[RemoteBackend]:
+async def open_remote(url: str, stops_at_context: bool = False) -> AsyncIterator[RemoteBackend]:
     if without_credentials(url) != url:
         raise InputError(f"A URL must not hold a password. Export the server's key as {KEY_VARIABLE}.")
     url, key = url.rstrip("/").removesuffix("/v1"), os.environ.get(KEY_VARIABLE, "").strip()
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     async with aiohttp.ClientSession(headers=headers, timeout=TIMEOUT) as session:
-        reply = await _post(session, url, [])
-        yield RemoteBackend(session, url, reply["version"], ScoringConfig.from_record(reply["scoring"]))
+        reply = await _post(session, url, [], stops_at_context)
+        yield RemoteBackend(
+            session, url, reply["version"], ScoringConfig.from_record(reply["scoring"]), stops_at_context
+        )
 
 
-async def _post(session: aiohttp.ClientSession, url: str, solutions: Sequence[Solution]) -> Record:
-    body = {"solutions": [{"problem": problem, "steps": list(steps)} for problem, steps in solutions]}
+async def _post(
+    session: aiohttp.ClientSession, url: str, solutions: Sequence[Solution], stops_at_context: bool
+) -> Record:
+    asked = [{"problem": problem, "steps": list(steps)} for problem, steps in solutions]
+    body = {"solutions": asked, "stops_at_context": stops_at_context}
     try:
         async with session.post(f"{url}/v1/probabilities", json=body, allow_redirects=False) as response:
             if response.status == 200 and "scoring" in (reply := await response.json()):

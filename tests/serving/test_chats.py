@@ -1,0 +1,71 @@
+"""The routes on chats and on responses that are not cut into steps."""
+
+import asyncio
+import json
+
+import pytest
+from fastapi.testclient import TestClient
+
+from prmflow.registry.choice import ModelChoice
+from prmflow.reward.scores import ScoringConfig
+from prmflow.serving.app import make_app
+from prmflow.serving.host import Host
+from prmflow.serving.versions import load
+from support.commands import in_process
+from support.logs import TOOLS, call, chat, write_rows
+from support.tiny import tiny_classifier
+
+ASKS = {"role": "user", "content": "Why?"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tokenizer):
+    place = tmp_path_factory.mktemp("served")
+    tiny_classifier(max_position_embeddings=300).save_pretrained(place)
+    tokenizer.save_pretrained(place)
+    ScoringConfig(aggregation="min", steps="paragraph").save(place)
+    return place
+
+
+@pytest.fixture(scope="module")
+def client(folder):
+    host = Host(asyncio.run(load(ModelChoice(None, str(folder)))), max_tokens=4096)
+    with TestClient(make_app(host, None, max_bytes=10**6)) as client:
+        yield client
+
+
+def test_the_route_answers_as_the_command_does(client, folder):
+    rows = [{"problem": "Why?", "response": "a\nb\n\nc"}, {"messages": chat(), "tools": TOOLS}]
+    rows.append({"messages": chat(price="3, " * 5000)})
+    printed = in_process("score", write_rows(folder / "rows.jsonl", rows), "--model", folder, cwd=folder)
+    for row, expected in zip(rows, map(json.loads, printed.splitlines()), strict=True):
+        reply = client.post("/v1/score", json=row).json()
+        assert reply["scores"] == [score and pytest.approx(score, abs=1e-5) for score in expected["scores"]]
+        assert (reply["steps"], reply["unscored"]) == (expected["steps"], expected["unscored"])
+    assert reply["unscored"] == 2
+
+
+def test_candidates_are_ranked_by_their_own_steps_and_a_cut_one_comes_last(client):
+    calling = {"role": "assistant", "tool_calls": [call("price", "{}")]}
+    body = {"messages": chat()[:-1], "candidates": ["6.\n\n" + "So 6. " * 500, "2 * 3.\n\nSo 6.", calling]}
+    ranking = client.post("/v1/rerank", json=body).json()["ranking"]
+    by_index = {each["index"]: each for each in ranking}
+    whole = client.post("/v1/score", json={"messages": chat(reply="2 * 3.\n\nSo 6.")}).json()
+    assert by_index[1]["scores"] == pytest.approx(whole["scores"][1:], abs=1e-5)
+    assert (by_index[2]["steps"], ranking[-1]["index"], ranking[-1]["unscored"]) == (["Call price({})"], 0, 1)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "cause"),
+    [
+        ("score", {"problem": "Why?"}, 422, "Send `messages`"),
+        ("score", {"messages": [ASKS]}, 422, "no reply of the assistant"),
+        ("score", {"messages": [{"role": "robot"}]}, 422, "messages.0.role"),
+        ("score", {"problem": "Why? " * 500, "response": "So."}, 413, "the limit is 300"),
+        ("rerank", {"messages": [ASKS], "candidates": [["a", "b"]]}, 422, "Send a `problem`"),
+        ("rerank", {"messages": chat(), "candidates": ["a", ""]}, 422, "candidates[1]: The solution has no reply"),
+    ],
+)
+def test_a_bad_chat_is_refused_with_the_cause(client, route, body, status, cause):
+    reply = client.post(f"/v1/{route}", json=body)
+    assert (reply.status_code, cause in reply.text) == (status, True)
