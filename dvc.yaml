@@ -435,6 +435,7 @@ stages:
       - src/prmflow/evaluation/first_errors.py
       - src/prmflow/evaluation/held_out.py
       - src/prmflow/evaluation/intervals.py
+      - src/prmflow/evaluation/label_metrics.py
       - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py

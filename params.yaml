@@ -174,9 +174,9 @@ search:
 registry:
   name: prm                     # Name of the registered model and of the MLflow experiment.
   approval: automatic           # With `manual`, a model that passes stays `challenger` until `prmflow models promote`.
-  metric: ranking               # The metric that the gate compares. `f1` and `step_auc` use step labels; with no samples, `f1` is used.
+  metric: ranking               # The metric that the gate compares. Where it lacks evidence, one on step labels or on outcomes takes its place.
   margin: 0.0                   # The lead must significantly exceed this fraction. A negative margin asks only for "no worse".
-  min_problems: 12              # Minimum number of validation problems for a decision, with right and wrong samples or with step labels.
+  min_problems: 12              # Minimum number of validation problems for a decision, with right and wrong samples, step labels or outcomes.
   guards:
     labels: null                # Step-label file for the two F1 guards; null uses validation's imported labels, if there are enough.
     min_f1: null                # Minimum first-error F1 for promotion; null is no limit.
@@ -212,5 +212,5 @@ algorithms:
   generate: 2
   annotate: 2
   train: 1
-  evaluate: 3
+  evaluate: 4
   search: 2

@@ -110,7 +110,7 @@ def _retrain(workspace: Workspace) -> None:
         pin_models(workspace, params)
         _log("Every stage is up to date.")
     if labels := params.registry.guards.labels:
-        guard_labels(workspace.root / labels)
+        guard_labels(workspace.root / labels, params)
 
     retries: dict[str, Any] = {
         "retries": params.runtime.stage_retries,

@@ -53,7 +53,7 @@ async def _evaluate(file: Path, choice: ModelChoice, options: Options) -> tuple[
             await evaluator.calibrate(calibration.labelled)
         if whole.labelled:
             steps = await evaluator.first_errors(judged, whole)
-            return steps, [STEPS_HEADER, *step_table(f"First errors in {file.name}", steps)]
+            return steps, [STEPS_HEADER, *step_table(file.name, steps)]
         answers = await evaluator.reranking(judged.problems, options.samples, params, journals)
         return answers, [HEADER, *answer_table(f"Reranking on {file.name}", answers)]
 

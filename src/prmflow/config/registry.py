@@ -28,14 +28,17 @@ class Registry(Section):
     """Name of the registered model and of the MLflow experiment."""
     approval: Literal["automatic", "manual"] = "automatic"
     """With `manual`, a model that passes stays `challenger` until `prmflow models promote`."""
-    metric: Literal["ranking", "weighted_vote", "best_of_n", "filtered_vote", "f1", "step_auc"] = "ranking"
-    """The metric that the gate compares. `f1` and `step_auc` use step labels; with no samples, `f1` is used."""
+    metric: Literal["ranking", "weighted_vote", "best_of_n", "filtered_vote", "f1", "step_auc", "outcome_auc"] = (
+        "ranking"
+    )
+    """The metric that the gate compares. Where it lacks evidence, one on step labels or on outcomes takes its place."""
     margin: Annotated[float, Field(gt=-1, lt=1)] = 0.0
     """The lead must significantly exceed this fraction. A negative margin asks only for "no worse"."""
     min_problems: Annotated[int, Field(ge=2)] = 30
-    """Minimum number of validation problems for a decision, with right and wrong samples or with step labels."""
+    """Minimum number of validation problems for a decision, with right and wrong samples, step labels or outcomes."""
     guards: Guards = Guards()
 
     @property
     def judges_steps(self) -> bool:
-        return self.metric in ("f1", "step_auc")
+        """Whether step labels or logs decide, and not samples."""
+        return self.metric in ("f1", "step_auc", "outcome_auc")

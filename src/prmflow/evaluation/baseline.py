@@ -1,31 +1,39 @@
-"""What can be told of a step from its position and its words alone, with no sight of the problem or other steps.
+"""What can be told of a step from its position and its words alone, and of a log from its length and its words.
 
-Labels often leak through style: one source's solutions may all be wrong. A model is only as good as its lead over this.
+Labels often leak through style: one source's solutions may all be wrong, and an agent that fails tends to go on for
+longer. A model is only as good as its lead over this.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from prmflow.core.context import context_in, own_text, without_mark
 from prmflow.core.tree import Tree
 from prmflow.data.labels.solutions import LabelledSolution
-from prmflow.evaluation.scoring import ScoredSolution, labelled_solutions, up_to_first_error, with_scores
+from prmflow.evaluation.samples import Floats
+from prmflow.evaluation.scoring import ScoredSolution, labelled_solutions, measured_part, outcome_of, with_scores
 from prmflow.evaluation.step_metrics import first_error_threshold
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 FOLDS, POSITIONS = 5, 16
 MAX_TRAINING_PROBLEMS = 3000
+TRAINING = -1
+"""The fold that is always learnt from."""
 
 
 def word_baseline(trees: Sequence[Tree], training: Iterable[Tree] = ()) -> tuple[list[ScoredSolution], ScoringConfig]:
-    """A logistic regression, which is given every advantage: besides `training` it learns from the other folds of
-    `trees`, and it has the threshold that is best for them."""
+    """Logistic regressions, which are given every advantage: besides `training` they learn from the other folds of
+    `trees`, and they have the threshold that is best for them."""
     solutions = labelled_solutions(trees)
     known = labelled_solutions(islice(training, MAX_TRAINING_PROBLEMS))
-    scores = _out_of_fold_scores(solutions, known)
-    scored = [with_scores(each, StepProbabilities([scores[step] for step in _steps(each)], [])) for each in solutions]
+    of_steps, of_logs, scored = _step_scores(solutions, known), iter(_log_scores(solutions, known)), []
+    for each in solutions:
+        own = with_scores(each, StepProbabilities([of_steps.get(step, 1.0) for step in _steps(each)], []))
+        scored.append(own if own.outcome is None else replace(own, whole_score=next(of_logs)))
     return scored, ScoringConfig(threshold=first_error_threshold(scored, ScoringConfig()) or ScoringConfig.threshold)
 
 
@@ -35,32 +43,70 @@ class _Step(NamedTuple):
     path: tuple[str, ...]
 
 
+def _fold(solution: LabelledSolution) -> int:
+    return int(solution.problem.place("baseline") * FOLDS)
+
+
 def _steps(solution: LabelledSolution) -> list[_Step]:
-    _, path = up_to_first_error(solution)
-    fold = int(solution.problem.place("baseline") * FOLDS)
+    (_, path), fold = measured_part(solution), _fold(solution)
     return [_Step(fold, solution.problem.id, tuple(path[:depth])) for depth in range(1, len(path) + 1)]
 
 
-def _out_of_fold_scores(solutions: list[LabelledSolution], known: list[LabelledSolution]) -> dict[_Step, float]:
+def _truths(solutions: list[LabelledSolution]) -> dict[_Step, bool]:
+    """An unlabelled step of a log is neither right nor wrong."""
+    truths = {}
+    for each in solutions:
+        for step, label, is_right in zip(_steps(each), each.labels, each.verdicts(), strict=False):
+            if label or not each.is_log:
+                truths[step] = is_right
+    return truths
+
+
+def _step_scores(solutions: list[LabelledSolution], known: list[LabelledSolution]) -> dict[_Step, float]:
+    if not (judged := _truths(solutions)):
+        return {}
+    learnt = _truths(known)
+    steps, folds = [*judged, *learnt], [*(step.fold for step in judged), *[TRAINING] * len(learnt)]
+    texts, positions = (step.path[-1] for step in steps), _one_hot([len(step.path) for step in steps])
+    scores = _out_of_fold(texts, positions, [*judged.values(), *learnt.values()], folds)
+    return dict(zip(judged, scores, strict=False))
+
+
+def _log_scores(solutions: list[LabelledSolution], known: list[LabelledSolution]) -> list[float]:
+    """Of each solution that has an outcome."""
+    judged, learnt = ([each for each in own if outcome_of(each) is not None] for own in (solutions, known))
+    if not judged:
+        return []
+    logs, folds = [*judged, *learnt], [*map(_fold, judged), *[TRAINING] * len(learnt)]
+    characters = [[sum(len(part(step)) for step in log.steps) for part in (own_text, context_in)] for log in logs]
+    steps = [len(log.steps) for log in logs]
+    lengths = np.log1p(np.column_stack([steps, characters]))
+    lengths = np.hstack([(lengths - lengths.mean(0)) / lengths.std(0).clip(1e-6), _one_hot(steps)])
+    texts, outcomes = ("\n".join(log.steps) for log in logs), [bool(outcome_of(log)) for log in logs]
+    # Unbalanced, a fold of many passes is scored by a model that saw few, which pushes the AUC over all folds down.
+    return _out_of_fold(texts, lengths, outcomes, folds, class_weight="balanced")[: len(judged)]
+
+
+def _one_hot(counts: Sequence[int]) -> Floats:
+    return np.eye(POSITIONS)[[min(count, POSITIONS) - 1 for count in counts]]
+
+
+def _out_of_fold(
+    texts: Iterable[str], others: Floats, truths: list[bool], folds: list[int], class_weight: str | None = None
+) -> list[float]:
     from scipy.sparse import hstack
     from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
     from sklearn.linear_model import LogisticRegression
 
-    judged, learnt = (
-        {step: place != each.first_error() for each in own for place, step in enumerate(_steps(each))}
-        for own in (solutions, known)
-    )
-    steps, truths = [*judged, *learnt], np.array([*judged.values(), *learnt.values()])
-    folds = np.array([*(step.fold for step in judged), *[-1] * len(learnt)])
     words = HashingVectorizer(
         token_pattern=r"\w+|[^\w\s]", ngram_range=(1, 2), n_features=2**17, alternate_sign=False, norm=None
     )
-    weighted = TfidfTransformer(sublinear_tf=True).fit_transform(words.transform(step.path[-1] for step in steps))
-    positions = np.eye(POSITIONS)[[min(len(step.path), POSITIONS) - 1 for step in steps]]
-    features, scores = hstack([weighted, positions], format="csr"), np.full(len(steps), 0.5)
-    for fold in set(folds) - {-1}:
-        if len(set(truths[folds != fold])) == 2:
-            model = LogisticRegression(solver="liblinear", random_state=0)
-            model.fit(features[folds != fold], truths[folds != fold])
-            scores[folds == fold] = model.predict_proba(features[folds == fold])[:, 1]
-    return dict(zip(judged, scores.tolist(), strict=False))
+    weighted = TfidfTransformer(sublinear_tf=True).fit_transform(words.transform(map(without_mark, texts)))
+    features, scores, targets = hstack([weighted, others], format="csr"), np.full(len(truths), 0.5), np.array(truths)
+    for fold in set(folds) - {TRAINING}:
+        is_judged = np.equal(folds, fold)
+        if len(set(targets[~is_judged])) == 2:
+            model = LogisticRegression(solver="liblinear", random_state=0, class_weight=class_weight)
+            model.fit(features[~is_judged], targets[~is_judged])
+            scores[is_judged] = model.predict_proba(features[is_judged])[:, 1]
+    return list(scores.tolist())

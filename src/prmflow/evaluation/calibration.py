@@ -1,6 +1,5 @@
 """The choices made on one part of validation, so that the other part can judge them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,7 +9,8 @@ from prmflow.config.evaluation import Evaluate
 from prmflow.core.files import read_json, write_json
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.step_metrics import best_threshold, first_error_threshold
+from prmflow.evaluation.scoring import ScoredSolution
+from prmflow.evaluation.step_metrics import first_error_threshold, outcome_auc, outcome_threshold
 from prmflow.evaluation.votes import Outcomes, outcomes
 from prmflow.reward.scores import AGGREGATIONS, SCORING_FORMAT, ScoringConfig
 
@@ -41,6 +41,8 @@ def calibrate(part: HeldOut, trained: ScoringConfig, params: Evaluate) -> Calibr
     neutrals = [trained.neutral, "positive", "negative"] if params.neutral == "auto" else [params.neutral]
     options = [replace(trained, aggregation=name, neutral=way) for way in neutrals for name in aggregations]
     scoring = _choose({option: outcomes(part.samples, "ranking", option) for option in dict.fromkeys(options)})
+    if not part.samples:
+        scoring = _choose_on_logs(part.solutions, options)
 
     threshold = params.threshold
     if threshold is None and scoring.readout and scoring.neutral == trained.neutral:
@@ -59,10 +61,17 @@ def _choose(results: dict[Option, Outcomes]) -> Option:
     return best if results[best] and (results[best] - results[default]).lower_bound() > 0 else default
 
 
+def _choose_on_logs(solutions: Sequence[ScoredSolution], options: Sequence[ScoringConfig]) -> ScoringConfig:
+    """By the same rule, on outcome AUC."""
+    default, results = options[0], {option: auc for option in options if (auc := outcome_auc(solutions, option))}
+    best = max(results, key=lambda option: results[option].value, default=default)
+    return best if best != default and (results[best] - results[default]).lower_bound() > 0 else default
+
+
 def _outcome_threshold(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> float | None:
-    """Where no step has a label: best at flagging some step of wrong solutions, and none of right ones."""
+    """Where no step has a label."""
     lowest = [problem.right_and_wrong(scoring, "min") for problem in problems]
-    return best_threshold(
-        [(low, math.inf) for _, wrong in lowest for low in wrong.tolist()],
+    return outcome_threshold(
         [low for right, _ in lowest for low in right.tolist()],
+        [low for _, wrong in lowest for low in wrong.tolist()],
     )

@@ -99,7 +99,7 @@ class ClassFigures(Figures):
 
 
 class StepFigures(Figures):
-    """How well first errors are found. A lead is the paired difference from the baseline."""
+    """How well first errors are found, and outcomes told apart. A lead is the paired difference from the baseline."""
 
     problems: int
     solutions: int
@@ -111,8 +111,8 @@ class StepFigures(Figures):
     f1: Estimate | None = None
     step_auc: Estimate | None = None
     steps: int
-    step_accuracy: float
-    majority_class_accuracy: float
+    step_accuracy: float | None = None
+    majority_class_accuracy: float | None = None
     calibration_error: float | None = None
     brier: float | None = None
     baseline_f1: Estimate | None = None
@@ -120,6 +120,19 @@ class StepFigures(Figures):
     baseline_step_auc: Estimate | None = None
     step_auc_lead: Estimate | None = None
     classes: ClassFigures | None = None
+    logs: int | None = None
+    """How many of the solutions are logs. Only a set that has some has the fields below."""
+    step_problems: int | None = None
+    step_solutions: int | None = None
+    """The solutions with a step label."""
+    unread_steps: int | None = None
+    """The labelled steps of logs that lie past the model's context, which `steps` leaves out."""
+    outcome_problems: int | None = None
+    passed: int | None = None
+    failed: int | None = None
+    outcome_auc: Estimate | None = None
+    baseline_outcome_auc: Estimate | None = None
+    outcome_auc_lead: Estimate | None = None
 
 
 class CurvePoint(NamedTuple):

@@ -1,4 +1,4 @@
-"""Measuring how well a model finds the first wrong step, and tells negative, neutral and positive steps apart."""
+"""Measuring how well a model finds the first wrong step, and tells the classes of steps and the outcomes apart."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,17 +10,23 @@ import numpy as np
 
 from prmflow.evaluation.figures import ClassAccuracy, ClassFigures, StepFigures
 from prmflow.evaluation.intervals import pooled_estimate
+from prmflow.evaluation.label_metrics import LABEL_METRICS, Scores, paired
 from prmflow.evaluation.measures import calibration_errors
 from prmflow.evaluation.scoring import ScoredSolution
-from prmflow.evaluation.step_metrics import ScoredStep, first_error_f1, hits, scored_steps, step_auc
+from prmflow.evaluation.step_metrics import (
+    ScoredStep,
+    hits,
+    scored_steps,
+    unread_steps,
+    with_outcomes,
+    with_step_labels,
+)
 from prmflow.reward.scores import ScoringConfig
 
 CLASSES = {-1: "negative", 0: "neutral", 1: "positive"}
 
 
-def measure_steps(
-    solutions: Sequence[ScoredSolution], scoring: ScoringConfig, baseline: tuple[list[ScoredSolution], ScoringConfig]
-) -> StepFigures:
+def measure_steps(solutions: Sequence[ScoredSolution], scoring: ScoringConfig, baseline: Scores) -> StepFigures:
     """The classes are measured only where some step is labelled neutral."""
     (wrong, found), (sound, cleared) = hits(solutions, scoring).sum(0).tolist()
     steps = scored_steps(solutions, scoring)
@@ -34,19 +40,30 @@ def measure_steps(
         error_accuracy=found / wrong if wrong else None,
         correct_accuracy=cleared / sound if sound else None,
         steps=len(steps),
-        step_accuracy=fmean(np.greater_equal(scores, scoring.threshold) == truths),
-        majority_class_accuracy=max(fmean(truths), 1 - fmean(truths)),
     )
-    figures.calibration_error, figures.brier = calibration_errors(scores, truths)
-    if (ours := first_error_f1(solutions, scoring)) and (theirs := first_error_f1(*baseline)):
-        figures.f1, figures.baseline_f1 = ours.estimate(), theirs.estimate()
-        figures.f1_lead = (ours - theirs).estimate()
-    if (ours := step_auc(solutions, scoring)) and (theirs := step_auc(*baseline)):
-        figures.step_auc, figures.baseline_step_auc = ours.estimate(), theirs.estimate()
-        figures.step_auc_lead = (ours - theirs).estimate()
-    if any(step.rating == 0 for each in solutions for step in each.labelled.values()):
+    if steps:
+        figures.step_accuracy = fmean(np.greater_equal(scores, scoring.threshold) == truths)
+        figures.majority_class_accuracy = max(fmean(truths), 1 - fmean(truths))
+        figures.calibration_error, figures.brier = calibration_errors(scores, truths)
+    for metric in LABEL_METRICS:
+        if pair := paired(metric, (solutions, scoring), baseline):
+            ours, theirs = pair
+            for name, own in ((metric, ours), (f"baseline_{metric}", theirs), (f"{metric}_lead", ours - theirs)):
+                setattr(figures, name, own.estimate())
+    if any(step.rating == 0 for step in steps):
         figures.classes = measure_classes(solutions, scoring)
+    if any(each.is_log for each in solutions):
+        _count_logs(solutions, figures)
     return figures
+
+
+def _count_logs(solutions: Sequence[ScoredSolution], figures: StepFigures) -> None:
+    labelled, ended = with_step_labels(solutions), with_outcomes(solutions)
+    figures.logs = sum(each.is_log for each in solutions)
+    figures.step_problems, figures.step_solutions = len({each.problem_id for each in labelled}), len(labelled)
+    figures.unread_steps = len(unread_steps(solutions))
+    figures.outcome_problems = len({each.problem_id for each in ended})
+    figures.passed, figures.failed = (sum(each.outcome == outcome for each in ended) for outcome in (True, False))
 
 
 def measure_classes(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> ClassFigures:

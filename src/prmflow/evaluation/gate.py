@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
+from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
 from prmflow.evaluation.measures import measure_methods
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.scoring import ScoredSolution
-from prmflow.evaluation.step_metrics import STEP_METRICS, first_error_f1, step_auc
+from prmflow.evaluation.step_metrics import first_error_f1, outcome_auc, step_auc, with_step_labels
 from prmflow.evaluation.votes import Outcomes, mixed, outcomes
 from prmflow.reward.scores import ScoringConfig
 
 CHANCE = 0.5
-STEP_TITLES = {"f1": "first-error F1", "step_auc": "step AUC"}
-BASELINE = "a baseline that knows only a step's position and words"
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def decide(
     params: Registry,
     baseline: ModelScores | None = None,
 ) -> Decision:
-    """Where step labels decide, a first model must beat `baseline`, and chance: on few labels `baseline` may not."""
+    """Where labels or logs decide, a first model must beat `baseline`, and chance: on few labels `baseline` may not."""
     if params.judges_steps:
         compared = _on_steps(challenger, champion, baseline, params)
     else:
@@ -64,15 +63,17 @@ def decide(
     margin = params.margin if champion else max(params.margin, 0)
     figures = {"problems": compared.problems, compared.metric: compared.ours}
     figures |= {f"{compared.metric}_to_beat": compared.theirs, "lead_low": bound, "margin": margin}
-    figures |= _guarded_figures(challenger, champion, selection)
+    figures |= _guarded_figures(challenger, champion, selection, params)
     lead = f"allowing for noise, the difference may be as low as {100 * bound:+.1f} points"
     if margin:
         lead += f", and registry.margin asks for more than {100 * margin:+.1f}"
     if bound <= margin:
         claim = "no worse" if margin < 0 else "better"
         return Decision(False, f"{evidence}, which does not show it to be {claim} ({lead}).", figures)
-    if champion is None and params.judges_steps and not _ranks_steps_above_chance(challenger):
-        return Decision(False, f"{evidence}, but it is not shown to rank steps better than chance.", figures)
+    if champion is None and params.judges_steps and not _ranks_above_chance(challenger, params.metric):
+        return Decision(
+            False, f"{evidence}, but it is not shown to rank {_unit(params.metric)}s better than chance.", figures
+        )
     if objection := _objection(figures, selection, params.guards):
         return Decision(False, f"{evidence}, but {objection}.", figures)
     return Decision(True, f"{evidence} ({lead}).", figures)
@@ -101,23 +102,31 @@ def _on_steps(
     challenger: ModelScores, champion: ModelScores | None, baseline: ModelScores | None, params: Registry
 ) -> _Comparison | Decision:
     metric, rival = params.metric, champion or baseline
-    families = list({each.problem_id: each.family for each in challenger.solutions}.values())
+    title, having, known = LABEL_METRICS[metric]
+    families = list({each.problem_id: each.family for each in evidence_for(metric, challenger.solutions)}.values())
     if len(set(families)) < params.min_problems or rival is None:
-        return _too_few(families, "step labels", params, MORE_VALIDATION)
+        return _too_few(families, having, params, MORE_VALIDATION)
     problems = len(families)
-    ours, theirs = (STEP_METRICS[metric](each.solutions, each.scoring) for each in (challenger, rival))
-    if ours is None or theirs is None:
+    if (pair := paired(metric, (challenger.solutions, challenger.scoring), (rival.solutions, rival.scoring))) is None:
         remedy = "Add solutions with a wrong step and solutions with none."
-        return Decision(False, f"its {STEP_TITLES[metric]} cannot be measured. {remedy}", {"problems": problems})
+        if metric == "outcome_auc":
+            remedy = "Add logs that passed and logs that failed."
+        return Decision(False, f"its {title} cannot be measured. {remedy}", {"problems": problems})
+    ours, theirs = pair
+    other = "the champion" if champion else f"a baseline that knows only a {_unit(metric)}'s {known}"
     evidence = (
-        f"its {STEP_TITLES[metric]} is {ours.value:.1%} on the {problems} problems with step labels, "
-        f"against {theirs.value:.1%} for {'the champion' if champion else BASELINE}"
+        f"its {title} is {ours.value:.1%} on the {problems} problems with {having}, "
+        f"against {theirs.value:.1%} for {other}"
     )
     return _Comparison(metric, problems, ours.value, theirs.value, (ours - theirs).lower_bound(), evidence)
 
 
-def _ranks_steps_above_chance(model: ModelScores) -> bool:
-    auc = step_auc(model.solutions, model.scoring)
+def _unit(metric: str) -> str:
+    return "log" if metric == "outcome_auc" else "step"
+
+
+def _ranks_above_chance(model: ModelScores, metric: str) -> bool:
+    auc = (outcome_auc if metric == "outcome_auc" else step_auc)(model.solutions, model.scoring)
     return auc is not None and auc.lower_bound() > CHANCE
 
 
@@ -130,12 +139,17 @@ def _too_few(families: Sequence[str], having: str, params: Registry, remedy: str
     return Decision(False, f"{reason} {remedy}", {"problems": problems})
 
 
-def _guarded_figures(challenger: ModelScores, champion: ModelScores | None, selection: str) -> dict[str, float]:
+def _guarded_figures(
+    challenger: ModelScores, champion: ModelScores | None, selection: str, params: Registry
+) -> dict[str, float]:
     figures: dict[str, float] = {}
     if challenger.problems:
         samples = max(map(len, challenger.problems))
         methods = measure_methods(challenger.problems, samples, challenger.scoring, ("majority_vote", selection))
         figures |= {"picker_gain": methods[selection].gain.value, "picker_gain_high": methods[selection].gain.high}
+    labelled = {each.problem_id for each in with_step_labels(challenger.solutions)}
+    if params.metric == "outcome_auc" and not params.guards.labels and len(labelled) < params.min_problems:
+        return figures  # Among many logs, the F1 of a few that were reviewed is noise.
     for name, model in (("f1", challenger), ("f1_to_match", champion)):
         if model and (f1 := first_error_f1(model.solutions, model.scoring)):
             figures[name] = f1.value

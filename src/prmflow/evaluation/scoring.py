@@ -1,22 +1,23 @@
 """Scoring held-out samples and labelled solutions, a few problems at a time: all of them may not fit in memory."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prmflow.core.concurrency import for_each
 from prmflow.core.files import digest
 from prmflow.core.problem import HELD_OUT_SET, Problem
 from prmflow.core.progress import Progress, note
-from prmflow.core.tree import Tree
+from prmflow.core.tree import Label, Tree
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.domains.domain import Domain
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.protocol import Solution, longer_than_context
-from prmflow.reward.scores import StepProbabilities
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 PROBLEMS_AT_ONCE = 8
 
@@ -36,8 +37,38 @@ class ScoredSolution:
     probabilities: StepProbabilities
     first_error: int
     labelled: dict[str, LabelledStep]
-    """The labelled steps up to the first error, each under a key that solutions share."""
-    is_past_context: bool = False
+    """The labelled steps up to the first error, each under a key that solutions share. A log has all of its own."""
+    unread: int = 0
+    """How many of its last steps lie past the model's context. Their probability is 1."""
+    is_log: bool = False
+    outcome: bool | None = None
+    """Whether a log passed."""
+    whole_score: float | None = None
+    """From a baseline that scores a log as a whole, in place of the aggregate of its steps."""
+    columns: Mapping[str, Any] = field(default_factory=dict)
+    """The other cells of its own record."""
+
+    @property
+    def is_past_context(self) -> bool:
+        return self.unread > 0
+
+    @property
+    def steps_read(self) -> int:
+        return len(self.probabilities.positive) - self.unread
+
+    def judged_scores(self, scoring: ScoringConfig) -> list[float]:
+        """The step scores, in which a log's unlabelled steps can never be flagged."""
+        scores = scoring.step_scores(self.probabilities)
+        if not self.is_log:
+            return scores
+        places = {step.place for step in self.labelled.values()}
+        return [score if place in places else math.inf for place, score in enumerate(scores)]
+
+    def score(self, scoring: ScoringConfig) -> float:
+        """As for a sample, the model cannot vouch for a step that it has not read."""
+        if self.whole_score is not None:
+            return self.whole_score
+        return scoring.aggregate(scoring.step_scores(self.probabilities)[: self.steps_read] + [0.0] * self.unread)
 
 
 def labelled_solutions(trees: Iterable[Tree]) -> list[LabelledSolution]:
@@ -45,24 +76,48 @@ def labelled_solutions(trees: Iterable[Tree]) -> list[LabelledSolution]:
 
 
 def up_to_first_error(solution: LabelledSolution) -> Solution:
-    """No measure looks past the first error, so the rest need not be read."""
     error = solution.first_error()
     return solution.problem.question, solution.steps[: error + 1] if error >= 0 else solution.steps
 
 
+def measured_part(solution: LabelledSolution) -> Solution:
+    """A log is read whole. In any other solution no measure looks past the first error."""
+    return (solution.problem.question, solution.steps) if solution.is_log else up_to_first_error(solution)
+
+
+def outcome_of(solution: LabelledSolution) -> bool | None:
+    return solution.rollout.correct if solution.rollout and solution.is_log else None
+
+
+def rating_of(label: Label) -> int:
+    if label.neutral:
+        return 0
+    return 1 if label.value > 0 else -1
+
+
 def with_scores(solution: LabelledSolution, probabilities: StepProbabilities) -> ScoredSolution:
     """A neutral step is not an error. A step that the model could not read passes, so an error there is missed."""
-    problem, error = solution.problem.id, solution.first_error()
+    problem, steps = solution.problem, len(measured_part(solution)[1])
+    labels = [(place, label) for place, label in enumerate(solution.labels[:steps]) if label]
+    # Two logs may begin alike and be labelled differently, so they share no key.
+    owner = problem.id
+    if solution.is_log:
+        owner = digest(owner, solution.steps, [(place, rating_of(label)) for place, label in labels])
     labelled = {
-        digest(problem, label.node): LabelledStep(
-            place, -1 if place == error else int(not label.neutral), digest(label.node[:-1])
-        )
-        for place, label in enumerate(solution.labels[: error + 1] if error >= 0 else solution.labels)
-        if label
+        digest(owner, label.node): LabelledStep(place, rating_of(label), digest(label.node[:-1]))
+        for place, label in labels
     }
-    steps = len(up_to_first_error(solution)[1])
-    is_cut = len(probabilities.positive) < steps
-    return ScoredSolution(problem, solution.problem.family, probabilities.padded(steps, 1.0), error, labelled, is_cut)
+    return ScoredSolution(
+        problem.id,
+        problem.family,
+        probabilities.padded(steps, 1.0),
+        solution.first_error(),
+        labelled,
+        unread=steps - len(probabilities.positive),
+        is_log=solution.is_log,
+        outcome=outcome_of(solution),
+        columns=problem.extra,
+    )
 
 
 async def score_solutions(trees: Sequence[Tree], scorer: Batcher, title: str) -> list[ScoredSolution]:
@@ -74,7 +129,7 @@ async def score_solutions(trees: Sequence[Tree], scorer: Batcher, title: str) ->
     ]
 
     async def score(batch: list[LabelledSolution]) -> list[ScoredSolution]:
-        probabilities = await scorer.probabilities(list(map(up_to_first_error, batch)))
+        probabilities = await scorer.probabilities(list(map(measured_part, batch)))
         progress.advance(len(batch))
         return list(map(with_scores, batch, probabilities))
 

@@ -1,6 +1,6 @@
-"""First-error F1, as ProcessBench defines it (Zheng et al., 2024), the threshold that is best for it, and step AUC."""
+"""First-error F1, as ProcessBench defines it (Zheng et al., 2024), its best threshold, and step and outcome AUC."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,22 +19,40 @@ class ScoredStep(NamedTuple):
     score: float
 
 
-def scored_steps(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> list[ScoredStep]:
-    """A labelled step that several solutions share counts once."""
-    steps = {}
+def with_step_labels(solutions: Sequence[ScoredSolution]) -> list[ScoredSolution]:
+    """Without the logs that have only an outcome."""
+    return [each for each in solutions if each.labelled or not each.is_log]
+
+
+def with_outcomes(solutions: Sequence[ScoredSolution]) -> list[ScoredSolution]:
+    return [each for each in solutions if each.outcome is not None]
+
+
+def unread_steps(solutions: Sequence[ScoredSolution]) -> set[str]:
+    """The keys of the labelled steps of logs that lie past the model's context."""
+    cut = (each for each in solutions if each.is_log and each.is_past_context)
+    return {key for each in cut for key, step in each.labelled.items() if step.place >= each.steps_read}
+
+
+def scored_steps(
+    solutions: Sequence[ScoredSolution], scoring: ScoringConfig, left_out: Container[str] = ()
+) -> list[ScoredStep]:
+    """A labelled step that several solutions share counts once. A log's unread steps do not count."""
+    steps, unread = {}, unread_steps(solutions)
     for each in solutions:
         read = scoring.read(each.probabilities)
         for key, (place, rating, parent) in each.labelled.items():
-            steps[key] = ScoredStep(each.problem_id, parent, rating, read.ratings[place], read.scores[place])
+            if key not in unread and key not in left_out:
+                steps[key] = ScoredStep(each.problem_id, parent, rating, read.ratings[place], read.scores[place])
     return list(steps.values())
 
 
 def hits(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> Floats:
     """For each family: its solutions with an error, and those found; its solutions with none, and those cleared."""
-    numbers = _family_numbers(solutions)
+    numbers = _family_numbers(solutions := with_step_labels(solutions))
     counts = np.zeros((len(set(numbers.values())), 2, 2))
     for each in solutions:
-        is_hit = scoring.first_error(scoring.step_scores(each.probabilities)) == each.first_error
+        is_hit = scoring.first_error(each.judged_scores(scoring)) == each.first_error
         counts[numbers[each.problem_id], int(each.first_error < 0)] += 1, is_hit
     return counts
 
@@ -50,14 +68,27 @@ def first_error_f1(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) 
     return Bootstrap(len(counts), of_draws) if counts[..., 0].sum(0).all() else None
 
 
-def step_auc(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> Bootstrap | None:
+def step_auc(
+    solutions: Sequence[ScoredSolution], scoring: ScoringConfig, left_out: Container[str] = ()
+) -> Bootstrap | None:
     """How often a right step outscores a wrong one, of any problem. It needs no threshold. None without both."""
-    numbers, steps = _family_numbers(solutions), scored_steps(solutions, scoring)
-    truths = np.array([step.rating >= 0 for step in steps])
+    cases = [(step.problem_id, step.score, step.rating >= 0) for step in scored_steps(solutions, scoring, left_out)]
+    return _auc(cases, _family_numbers(with_step_labels(solutions)))
+
+
+def outcome_auc(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> Bootstrap | None:
+    """How often a log that passed outscores one that failed, of any problem. None without both."""
+    logs = with_outcomes(solutions)
+    return _auc([(log.problem_id, log.score(scoring), bool(log.outcome)) for log in logs], _family_numbers(logs))
+
+
+def _auc(cases: Sequence[tuple[str, float, bool]], numbers: dict[str, int]) -> Bootstrap | None:
+    """Each case is its problem, its score and its truth. `numbers` has each problem's family."""
+    truths = np.array([truth for _, _, truth in cases], bool)
     if truths.all() or not truths.any():
         return None
-    families = np.array([numbers[step.problem_id] for step in steps])
-    _, ranks = np.unique([step.score for step in steps], return_inverse=True)
+    families = np.array([numbers[problem] for problem, _, _ in cases])
+    _, ranks = np.unique([score for _, score, _ in cases], return_inverse=True)
 
     def of_draws(draws: Floats) -> float:
         right, wrong = (np.bincount(ranks, draws[families] * kind) for kind in (truths, ~truths))
@@ -70,15 +101,24 @@ def step_auc(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> Boo
 STEP_METRICS = {"f1": first_error_f1, "step_auc": step_auc}
 
 
-def first_error_threshold(solutions: Iterable[ScoredSolution], scoring: ScoringConfig) -> float | None:
+def first_error_threshold(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> float | None:
+    """From the step labels, or else from the outcomes of logs."""
     errors, sound = [], []
-    for each in solutions:
-        scores = scoring.step_scores(each.probabilities)
+    for each in with_step_labels(solutions):
+        scores = each.judged_scores(scoring)
         if each.first_error < 0:
             sound.append(min(scores))
         else:
             errors.append((scores[each.first_error], min(scores[: each.first_error], default=np.inf)))
-    return best_threshold(errors, sound)
+    lowest: dict[bool | None, list[float]] = {True: [], False: []}
+    for log in with_outcomes(solutions):
+        lowest[log.outcome].append(min(scoring.step_scores(log.probabilities)))
+    return best_threshold(errors, sound) or outcome_threshold(lowest[True], lowest[False])
+
+
+def outcome_threshold(right: Sequence[float], wrong: Sequence[float]) -> float | None:
+    """Best at flagging some step of wrong solutions, and none of right ones. Each is given as its lowest score."""
+    return best_threshold([(low, np.inf) for low in wrong], right)
 
 
 def best_threshold(errors: Sequence[tuple[float, float]], sound: Sequence[float]) -> float | None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.params import Params
+from prmflow.config.registry import Registry as GateRules
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.tree import Tree, read_trees, read_trees_of
 from prmflow.data.labels.formats import format_of, read_labels, require_format
@@ -16,6 +17,7 @@ from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.gate import Decision, ModelScores, decide
 from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.label_metrics import choose_metric
 from prmflow.evaluation.scoring import score_solutions, score_trees
 from prmflow.evaluation.votes import mixed
 from prmflow.pipeline.evaluation import mutated_trees, stored_scores
@@ -36,15 +38,15 @@ async def compare_versions(
             calibrated.update(Calibration.load(calibration).problem_ids)
 
     sampled, rules, guards = stored_scores(workspace, "validation"), params.registry, params.registry.guards
-    if not sampled.samples and not rules.judges_steps:  # Step labels are all the evidence that there is.
-        rules = rules.model_copy(update={"metric": "f1"})
-    needs_labels = rules.judges_steps or guards.min_f1 is not None or (champion and guards.max_f1_drop is not None)
-    labelled = await uncalibrated_labels(workspace, params, calibrated, with_mutants=bool(needs_labels))
+    guards_f1 = guards.min_f1 is not None or (champion is not None and guards.max_f1_drop is not None)
+    needs_labels = rules.judges_steps or not sampled.samples or guards_f1
+    labelled = await uncalibrated_labels(workspace, params, calibrated, with_mutants=needs_labels)
     held_out = replace(sampled.without(calibrated), labelled=labelled)
     unseen = held_out.unseen(trained, params.prepare.near_duplicate)
+    metric, why = choose_metric(replace(unseen, samples=sampled.samples), rules)
+    rules = rules.model_copy(update={"metric": metric})
     before, after = (len(each.labelled_ids if rules.judges_steps else each.samples) for each in (held_out, unseen))
-    has_enough = rules.judges_steps or guards.labels or len(unseen.labelled_ids) >= rules.min_problems
-    labelled, solutions = unseen.labelled if has_enough else [], []
+    labelled, solutions = _worth_scoring(unseen.labelled, rules), []
 
     if labelled:
         async with workspace_scorer(workspace, params) as model:
@@ -63,11 +65,23 @@ async def compare_versions(
     elif rules.judges_steps and labelled:
         solutions, scoring = word_baseline(labelled, workspace.training_trees())
         baseline = ModelScores([], scoring, solutions)
-    return decide(ours, theirs, challenger.tags[SELECTION_TAG], rules, baseline), before - after
+    decision = decide(ours, theirs, challenger.tags[SELECTION_TAG], rules, baseline)
+    return replace(decision, reason=f"{decision.reason} {why}".rstrip()), before - after
 
 
-def guard_labels(file: Path) -> list[Tree]:
-    kind, rows = format_of(read_file(file))
+def _worth_scoring(trees: Sequence[Tree], rules: GateRules) -> Sequence[Tree]:
+    """Outcomes serve only their own metric, and a few step labels are too noisy for the guards."""
+    if rules.metric == "outcome_auc":
+        return trees
+    labelled = [tree for tree in trees if tree.labels]
+    has_enough = len({tree.problem.id for tree in labelled}) >= rules.min_problems
+    return labelled if rules.judges_steps or rules.guards.labels or has_enough else []
+
+
+def guard_labels(file: Path, params: Params) -> list[Tree]:
+    """Read as the workspace's own data is, so that logs are cut into the steps that the model was trained on."""
+    reading = params.prepare.for_other_files()
+    kind, rows = format_of(read_file(file, reading), reading, get_domain(params).prompt(params.policy).splitter)
     return list(read_labels(rows, kind or require_format(next(rows, None), file), []))
 
 
@@ -84,5 +98,9 @@ async def uncalibrated_labels(
     if file:
         problems = [*(tree.problem for tree in trees), *read_problems(workspace.problems("validation"))]
         used = [each for each in problems if each.id in calibrated]
-        held_out = HeldOut(labelled=guard_labels(workspace.root / file)).unseen(used, params.prepare.near_duplicate)
+        own = HeldOut(labelled=guard_labels(workspace.root / file, params)).unseen(used, params.prepare.near_duplicate)
+        # The file replaces validation's step labels, and its outcomes only if it has some.
+        has_outcomes = any(log.correct is not None for tree in own.labelled for log in tree.logs)
+        logs = [Tree(tree.problem, tree.logs) for tree in trees if tree.logs and not has_outcomes]
+        held_out = HeldOut(labelled=[*own.labelled, *logs])
     return held_out.without(calibrated).labelled

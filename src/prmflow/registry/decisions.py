@@ -59,7 +59,9 @@ def write_card(registry: Registry, version: ModelVersion) -> None:
     """As the version's description, and whole as an artifact of its run."""
     run = registry.client.get_run(str(version.run_id)).data
     params, selection = run.params, version.tags[SELECTION_TAG]
-    tables = filter(None, (_reranking_table(run.metrics, selection), _steps_table(run.metrics)))
+    tables = filter(
+        None, (_reranking_table(run.metrics, selection), _steps_table(run.metrics), _outcomes_table(run.metrics))
+    )
     has_sampled = any(value for name, value in run.metrics.items() if re.fullmatch(r"generate-\w+\.tokens", name))
     trained = unflatten(run.metrics, "train.")
     card = CARD.format(
@@ -99,8 +101,18 @@ def _steps_table(metrics: dict[str, float]) -> str:
         figures = StepFigures.from_record(record)
         estimates = (figures.f1, figures.baseline_f1, figures.step_auc, figures.baseline_step_auc)
         cells = " | ".join(f"{each.value:.1%}" if each else "" for each in estimates)
-        rows.append(f"{split} | {figures.problems} | {cells}")
+        if figures.steps:
+            rows.append(f"{split} | {figures.step_problems or figures.problems} | {cells}")
     return _table("Split | Problems | First-error F1 | By position and words | Step AUC | By position and words", rows)
+
+
+def _outcomes_table(metrics: dict[str, float]) -> str:
+    rows = []
+    for split, record in _by_split(metrics, "steps").items():
+        figures = StepFigures.from_record(record)
+        if (ours := figures.outcome_auc) and (theirs := figures.baseline_outcome_auc):
+            rows.append(f"{split} | {figures.outcome_problems} | {ours.value:.1%} | {theirs.value:.1%}")
+    return _table("Split | Problems | Outcome AUC | By length and words", rows)
 
 
 def _by_split(metrics: dict[str, float], stage: str) -> dict[str, Record]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from prmflow.core.files import read_json
-from prmflow.core.tree import ROOT, Tree
+from prmflow.core.tree import OUTCOME, ROOT, Tree
 from prmflow.evaluation.figures import AnswerFigures, StepFigures
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.pipeline.workspace import Workspace
@@ -29,7 +29,9 @@ def count_training(tree: Tree, counts: Counter[str]) -> None:
     root, values = tree.tally(ROOT), [label.value for label in tree.labels]
     if any(rollout.tokens for rollout in tree.rollouts) and root.visits:
         counts.update(problems=1, never=int(not root.wins), always=int(root.wins == root.visits))
-    counts.update(labels=len(values), wrong=values.count(0), once=sum(label.visits == 1 for label in tree.labels))
+    once = sum(label.visits == 1 and label.source != OUTCOME for label in tree.labels)
+    counts.update(labels=len(values), wrong=values.count(0), once=once)
+    counts.update(outcomes=sum(label.source == OUTCOME for label in tree.labels))
 
 
 def checks(workspace: Workspace, training: Counter[str], held_out: Sequence[ProblemSamples]) -> list[Check]:
@@ -82,4 +84,6 @@ def _labels(counts: Counter[str]) -> Iterator[Check]:
     yield Check("Labels that say a step is wrong", counts["wrong"], total, 0.9, remedy)
     yield Check("Labels that say a step can end right", total - counts["wrong"], total, 0.9, remedy)
     remedy = "They hold only that rollout's outcome. Raise annotate.budget, or leave them out with train.min_visits."
-    yield Check("Labels that rest on one rollout", counts["once"], total, 0.9, remedy)
+    if outcomes := counts["outcomes"]:
+        yield Check("Labels that hold only a log's outcome", outcomes, total, 1, "")
+    yield Check("Labels that rest on one rollout", counts["once"], total - outcomes, 0.9, remedy)

@@ -1,11 +1,13 @@
 """The report: one HTML file, with no script and nothing to fetch."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from prmflow.core.context import context_in, own_text
 from prmflow.core.files import read_json, write_text
 from prmflow.core.progress import counted
 from prmflow.core.tree import Tree
@@ -93,10 +95,18 @@ def _templates(is_preformatted: bool) -> Environment:
     templates = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    text = shortened if is_preformatted else with_formulas
+    text = partial(_with_context, shortened if is_preformatted else with_formulas)
     templates.filters.update(text=text, shortened=shortened, shade=_shade, counted=counted)
     templates.globals.update(is_preformatted=is_preformatted, kinds=solutions.KINDS, tables=tables)
     return templates
+
+
+def _with_context(show: Callable[[str], str], step: str) -> str:
+    """What users and tools said stands apart from the text that was scored."""
+    # The context ends by naming the next speaker, which the layout shows.
+    if context := context_in(step).removesuffix("Assistant: ").removesuffix("User: ").strip():
+        return Markup('<span class="context">{}</span>{}').format(shortened(context), show(own_text(step)))
+    return show(own_text(step))
 
 
 def _shade(score: float) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prmflow.core.context import own_text
 from prmflow.core.problem import Problem
 from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import Tree, read_trees_of
@@ -126,13 +127,13 @@ def marked_example(workspace: Workspace) -> list[str]:
         f"  {score:.2f}  {_shortened(step)}{'    <- first wrong step' if place == error else ''}"
         for place, (step, score) in enumerate(zip(steps, scores, strict=True))
     ]
-    question = textwrap.wrap(_printable(problem.question), WIDTH, max_lines=4, placeholder=" ...")
+    question = textwrap.wrap(_printable(own_text(problem.question)), WIDTH, max_lines=4, placeholder=" ...")
     heading = "The model's clearest find in a held-out solution that ends wrong:"
     return ["", heading, *(f"  {line}" for line in question), *lines]
 
 
 def _shortened(step: str) -> str:
-    line = _printable(strip_blank_lines(step))
+    line = _printable(strip_blank_lines(own_text(step)))
     return line if len(line) <= WIDTH else f"{line[:WIDTH]} ..."
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from prmflow.core.errors import without_credentials
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.gate import STEP_TITLES
+from prmflow.evaluation.label_metrics import LABEL_METRICS
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import CHAMPION, Registry
 from prmflow.registry.decisions import decisions_on
@@ -72,10 +72,12 @@ def _lead(decision: dict[str, dict[str, float]]) -> str:
     figures = decision["figures"]
     if (metric := next((name for name in figures if f"{name}_to_beat" in figures), None)) is None:
         return ""
-    first_rival = "position and words alone" if metric in STEP_TITLES else "chance"
+    title, first_rival = metric.replace("_", " "), "chance"
+    if metric in LABEL_METRICS:
+        title, first_rival = LABEL_METRICS[metric].title, f"{LABEL_METRICS[metric].baseline} alone"
     rival = f"version {decision['champion']}" if decision.get("champion") else first_rival
     lead = figures[metric] - figures[f"{metric}_to_beat"]
-    points = f"{100 * lead:+z.1f} points of {STEP_TITLES.get(metric, metric.replace('_', ' '))} against {rival}"
+    points = f"{100 * lead:+z.1f} points of {title} against {rival}"
     if figures["lead_low"] > 0:
         return f"{points}, and at least {100 * figures['lead_low']:+z.1f} allowing for noise"
     return f"Not shown to be better: {points}{', which is within noise' if lead > 0 else ''}"

@@ -36,7 +36,7 @@ def results(workspace: Workspace) -> list[str]:
         for split, figures in sets.items():
             lines += tables.answer_table(f"{kind} on {split}", figures)
     for split, own in steps.items():
-        lines += tables.step_table(f"First errors in {split}", own)
+        lines += tables.step_table(split, own)
     on_answers = _on_answers(workspace, reranking, searches) if "validation" in reranking else []
     return [*lines, "", *on_answers, *tables.step_findings(steps), *on_builtin_problems(workspace)]
 

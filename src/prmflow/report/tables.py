@@ -20,6 +20,7 @@ STEP_ESTIMATES = {
     "step_auc": "step AUC",
     "baseline_step_auc": "step AUC by position and words alone",
 }
+OUTCOME_ESTIMATES = {"outcome_auc": "outcome AUC", "baseline_outcome_auc": "outcome AUC by length and words alone"}
 STEP_SHARES = {
     "error_accuracy": "first error found",
     "correct_accuracy": "solutions with none, cleared",
@@ -44,16 +45,42 @@ def answer_table(title: str, figures: AnswerFigures) -> list[str]:
     return lines + _past_context(figures.past_context)
 
 
-def step_table(title: str, figures: StepFigures) -> list[str]:
-    solutions = counted(figures.solutions, "solutions")
-    heading = f"{title}: {solutions}, {figures.with_error} with an error, threshold {figures.threshold:.3f}"
+def step_table(name: str, figures: StepFigures) -> list[str]:
+    """The figures on the step labels of the set `name`, and those on its outcomes."""
+    lines = []
+    if figures.step_solutions != 0:
+        lines += [f"{steps_heading(name, figures)}, threshold {figures.threshold:.3f}", *_step_lines(figures)]
+    if figures.outcome_problems:
+        rows = titled(figures, OUTCOME_ESTIMATES)
+        lines += [outcomes_heading(name, figures), *map(_line, rows, rows.values())]
+        if not rows:
+            lines.append("  Outcome AUC needs logs that passed and logs that failed.")
+    lines += _past_context(figures.past_context)
+    if figures.unread_steps:
+        lines.append(f"  Step AUC leaves out {counted(figures.unread_steps, 'labelled steps')} past it.")
+    return lines
+
+
+def steps_heading(name: str, figures: StepFigures) -> str:
+    solutions = counted(figures.step_solutions or figures.solutions, "solutions")
+    return f"First errors in {name}: {solutions}, {figures.with_error} with an error"
+
+
+def outcomes_heading(name: str, figures: StepFigures) -> str:
+    logs = counted((figures.passed or 0) + (figures.failed or 0), "logs")
+    return (
+        f"Outcomes in {name}: {logs} of {counted(figures.outcome_problems or 0, 'problems')}, {figures.failed} failed"
+    )
+
+
+def _step_lines(figures: StepFigures) -> list[str]:
     rows = titled(figures, STEP_ESTIMATES | STEP_SHARES)
     if figures.classes:
         for name, own in figures.classes:
             if isinstance(own, ClassAccuracy):
                 rows[f"{name} steps ({own.steps}) named so"] = own.accuracy
         rows |= titled(figures.classes, CLASS_ESTIMATES)
-    return [heading, *map(_line, rows, rows.values()), *_past_context(figures.past_context)]
+    return list(map(_line, rows, rows.values()))
 
 
 def titled(figures: Figures, titles: Mapping[str, str]) -> dict[str, Any]:
@@ -73,11 +100,17 @@ def selection_findings(sets: Mapping[str, AnswerFigures], selection: str) -> lis
 
 
 def step_findings(sets: Mapping[str, StepFigures]) -> list[str]:
-    return [
-        finding(name, "first-error F1", own.f1_lead, "position and words alone", own.problems)
-        for name, own in sets.items()
-        if own.f1_lead
-    ]
+    lines = []
+    for name, own in sets.items():
+        problems = own.step_problems or own.problems
+        if own.f1_lead:
+            lines.append(finding(name, "first-error F1", own.f1_lead, "position and words alone", problems))
+        if own.logs and own.step_auc_lead:  # F1 sees nothing of a log past its first error.
+            lines.append(finding(name, "step AUC", own.step_auc_lead, "position and words alone", problems))
+        if own.outcome_auc_lead and own.outcome_problems:
+            lead, problems = own.outcome_auc_lead, own.outcome_problems
+            lines.append(finding(name, "outcome AUC", lead, "length and words alone", problems))
+    return lines
 
 
 def finding(split: str, subject: str, gain: Estimate, baseline: str, problems: int) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from prmflow.core.tree import ADAPTIVE, ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
+from prmflow.core.tree import ADAPTIVE, OUTCOME, ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree
 
 MAX_NODES, MAX_DEPTH = 300, 60
 
@@ -33,12 +33,14 @@ def first_errors(tree: Tree) -> list[Node]:
     """The wrong steps that follow a sound one. Where a single rollout passed, the error may lie further on."""
     values = {label.node: label.value for label in tree.labels}
     parents = {label.node[:-1] for label in tree.labels}
+    is_logged = bool(tree.logs)  # A log's labels go on after an error, and may have gaps.
     return [
         label.node
         for label in tree.labels
         if label.value == 0
-        and label.source != TEACHER_OUTCOME
+        and label.source not in (TEACHER_OUTCOME, OUTCOME)
         and values.get(label.node[:-1]) != 0
+        and not (is_logged and any(values.get(label.node[:depth]) == 0 for depth in range(len(label.node))))
         and (not _is_share(label) or label.visits > 1 or label.node not in parents)
     ]
 
