@@ -29,7 +29,14 @@ stages:
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data
-      - src/prmflow/data/labels
+      - src/prmflow/data/labels/formats.py
+      - src/prmflow/data/labels/logs.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/precedence.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
@@ -107,7 +114,14 @@ stages:
         - src/prmflow/data/columns.py
         - src/prmflow/data/decimals.py
         - src/prmflow/data/golds.py
-        - src/prmflow/data/labels
+        - src/prmflow/data/labels/formats.py
+        - src/prmflow/data/labels/logs.py
+        - src/prmflow/data/labels/openr.py
+        - src/prmflow/data/labels/precedence.py
+        - src/prmflow/data/labels/prm800k.py
+        - src/prmflow/data/labels/shepherd.py
+        - src/prmflow/data/labels/solutions.py
+        - src/prmflow/data/labels/stepwise.py
         - src/prmflow/data/objects.py
         - src/prmflow/data/outcomes.py
         - src/prmflow/data/problems.py
@@ -209,7 +223,14 @@ stages:
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels
+      - src/prmflow/data/labels/formats.py
+      - src/prmflow/data/labels/logs.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/precedence.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
@@ -316,7 +337,14 @@ stages:
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels
+      - src/prmflow/data/labels/formats.py
+      - src/prmflow/data/labels/logs.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/precedence.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
@@ -401,7 +429,14 @@ stages:
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels
+      - src/prmflow/data/labels/formats.py
+      - src/prmflow/data/labels/logs.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/precedence.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
@@ -530,7 +565,14 @@ stages:
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels
+      - src/prmflow/data/labels/formats.py
+      - src/prmflow/data/labels/logs.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/precedence.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py

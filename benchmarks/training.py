@@ -35,7 +35,8 @@ from prmflow.core.tree import Tree
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import Collection, read_sources
 from prmflow.data.labels.solutions import merged, solutions_of
-from prmflow.data.labels.stepwise import read_trl, write_trl
+from prmflow.data.labels.stepwise import read_trl
+from prmflow.data.labels.writers import write_trl
 from prmflow.data.sources import read_file
 from prmflow.data.splits import split
 from prmflow.domains.math.domain import MathDomain

@@ -6,9 +6,10 @@ from prmflow import InputError
 from prmflow.cli.conversion import convert
 from prmflow.core.problem import Problem
 from prmflow.core.tree import TEACHER_OUTCOME, Label, Tree, tree_writer
-from prmflow.data.labels.formats import WRITERS, detect, read_labels
+from prmflow.data.labels.formats import detect, read_labels
 from prmflow.data.labels.shepherd import TAG
 from prmflow.data.labels.solutions import solutions_of
+from prmflow.data.labels.writers import WRITERS
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from support.simulated import rollout

@@ -20,8 +20,9 @@ from prmflow.core.steps import split_into_spans
 from prmflow.core.tree import Label, Rollout, Tree
 from prmflow.data import objects
 from prmflow.data.collection import read_sources
-from prmflow.data.labels.formats import FORMATS, WRITERS, read_labels, require_format, write_labels
+from prmflow.data.labels.formats import FORMATS, read_labels, require_format
 from prmflow.data.labels.solutions import chain, solutions_of
+from prmflow.data.labels.writers import WRITERS, write_labels
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.domains.math import domain as math

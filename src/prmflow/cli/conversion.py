@@ -6,8 +6,9 @@ from pathlib import Path
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.core.tree import TEACHER_OUTCOME
-from prmflow.data.labels.formats import WRITERS, format_of, read_labels, require_format, write_labels
+from prmflow.data.labels.formats import format_of, read_labels, require_format
 from prmflow.data.labels.solutions import solutions_of
+from prmflow.data.labels.writers import WRITERS, write_labels
 from prmflow.data.sources import read_file
 
 

@@ -1,6 +1,5 @@
-"""Detecting the format of a step-label file, and reading and writing whole files."""
+"""Detecting the format of a step-label file, and reading whole files."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
@@ -10,14 +9,14 @@ from pydantic import ValidationError
 
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
-from prmflow.core.files import Record, atomic_write, check_format
+from prmflow.core.files import Record, check_format
 from prmflow.core.steps import MAX_STEPS
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.cells import unpacked_fields
 from prmflow.data.chat import Split, by_lines
 from prmflow.data.labels import openr, prm800k, shepherd, stepwise
 from prmflow.data.labels.logs import LogReader, has_negative_labels, is_log
-from prmflow.data.labels.solutions import LabelledSolution, merged
+from prmflow.data.labels.solutions import merged
 from prmflow.data.outcomes import ScaleError
 from prmflow.data.protocol import Grader
 from prmflow.data.rows import ANSWER_NAMES, Row, UnusableRowError, normalize_name
@@ -53,11 +52,6 @@ FORMATS = [
     Format("prmflow's trees", ("kind", "format"), _read_own),
 ]
 LOGS = Format("logs", (), LogReader(DEFAULTS, by_lines, zero_is_neutral=False).read)
-WRITERS: dict[str, Callable[[LabelledSolution, str], Record]] = {
-    "trl": stepwise.write_trl,
-    "math-shepherd": shepherd.write,
-    "processbench": stepwise.write_processbench,
-}
 
 
 def detect(row: Row, params: Prepare = DEFAULTS) -> Format | None:
@@ -111,21 +105,6 @@ def read_labels(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]
     if not kind.is_flat:
         return trees
     return (merged(group)[0] for _, group in groupby(trees, key=lambda tree: tree.problem.question))
-
-
-def write_labels(path: Path, records: Iterable[Record]) -> int:
-    """Parquet or a JSON array if the name says so, and JSON Lines otherwise. Returns the number of rows."""
-    rows = list(records)
-    with atomic_write(path) as draft:
-        if path.suffix == ".parquet":
-            import pyarrow.parquet
-
-            pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), draft)
-        else:
-            lines = [json.dumps(row) for row in rows]
-            text = "[\n" + ",\n".join(lines) + "\n]" if path.suffix == ".json" else "\n".join(lines)
-            draft.write_text(text + "\n", encoding="utf-8")
-    return len(rows)
 
 
 def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[Tree]:

@@ -9,7 +9,7 @@ from prmflow.config.section import Share
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Tree
-from prmflow.data.labels.solutions import LabelledSolution, chain
+from prmflow.data.labels.solutions import chain
 from prmflow.data.rows import UnusableRowError
 
 TAG = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
@@ -58,19 +58,6 @@ def _tree(row: Row | ListedRow, signs: dict[int, float]) -> Tree:
     steps = [HEADING.sub("", row.input[begin:end]).strip() for begin, end in zip(starts, signs, strict=False)]
     problem = Problem(row.input[:start].strip(), "", {"task": row.task} if row.task else {})
     return chain(problem, steps, list(signs.values()), "math-shepherd")
-
-
-def write(solution: LabelledSolution, neutral: str) -> Record:
-    verdicts = solution.verdicts(neutral)
-
-    def text(tags: list[str]) -> str:
-        pairs = enumerate(zip(solution.steps, tags, strict=False), start=1)
-        return (
-            solution.problem.question + " " + "\n".join(f"Step {n}: {step.strip()} {tag}" for n, (step, tag) in pairs)
-        )
-
-    signs = ["+" if right else "-" for right in verdicts]
-    return {"input": text([TAG] * len(signs)), "label": text(signs), "task": solution.problem.extra.get("task", "")}
 
 
 def _signs(text: str, label: str) -> dict[int, float]:

@@ -4,12 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
-from prmflow.core.files import Record, digest
+from prmflow.core.files import Record
 from prmflow.core.problem import Problem
-from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import LOG, REVIEW, Tree
-from prmflow.data.labels.solutions import LabelledSolution, chain, whole_solution
-from prmflow.data.rows import UnusableRowError, other_columns
+from prmflow.data.labels.solutions import chain, whole_solution
+from prmflow.data.rows import UnusableRowError
 
 
 class TrlRow(BaseModel):
@@ -40,12 +39,6 @@ def read_trl(fields: Record) -> Tree:
     return tree
 
 
-def write_trl(solution: LabelledSolution, neutral: str) -> Record:
-    verdicts = solution.verdicts(neutral)
-    steps = [strip_blank_lines(step) for step in solution.steps[: len(verdicts)]]
-    return {"prompt": solution.problem.question, "completions": steps, "labels": verdicts}
-
-
 def read_processbench(fields: Record) -> Tree:
     row = ProcessBenchRow.model_validate(fields)
     if not -1 <= row.label < len(row.steps):
@@ -56,21 +49,3 @@ def read_processbench(fields: Record) -> Tree:
     )
     tree.add([whole_solution(row.steps, row.generator or "unknown", row.final_answer_correct)])
     return tree
-
-
-def write_processbench(solution: LabelledSolution, neutral: str) -> Record:
-    problem, rollout = solution.problem, solution.rollout
-    is_case = any(label and label.source == "processbench" for label in solution.labels)
-    return {
-        "id": (is_case and problem.extra.get("id")) or digest(problem.question, solution.steps),
-        "generator": rollout.policy if rollout else "unknown",
-        "problem": problem.question,
-        "steps": [step.strip("\n") for step in solution.steps],
-        "final_answer_correct": rollout.correct if rollout else None,
-        "label": solution.first_error(neutral),
-    }
-
-
-def _slice_columns(fields: Record) -> Record:
-    """These formats have always been split by the question alone, and a `group` would move their problems."""
-    return {name: cell for name, cell in other_columns(fields).items() if name != "group"}
