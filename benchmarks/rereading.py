@@ -8,10 +8,12 @@ from pathlib import Path
 
 import harness
 import torch
+from backbones import save_random_model
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer
+from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from prmflow.config.training import Train
+from prmflow.inference.attention import without_cudnn
 from prmflow.inference.hardware import compute
 from prmflow.inference.prepacking import prepack
 from prmflow.inference.source import ModelSource, backbone_source
@@ -30,19 +32,21 @@ def add_model_option(parser: argparse.ArgumentParser) -> None:
 
 
 @contextmanager
-def reward_model(name: str | None) -> Iterator[ModelSource]:
+def reward_model(name: str | None, shape: str | None = None) -> Iterator[ModelSource]:
     with tempfile.TemporaryDirectory() as folder:
-        if name is None:
+        if shape:
+            save_random_model(shape, AutoModelForTokenClassification, Path(folder))
+        elif name is None:
             network = load_backbone(Train(), harness.precision())
             torch.nn.init.normal_(*head_parameters(network), std=0.02)  # type: ignore[arg-type,misc]
             network.save_pretrained(folder)
             backbone_source(Train()).load(AutoTokenizer).save_pretrained(folder)
-            ScoringConfig().save(Path(folder))
+        ScoringConfig().save(Path(folder))
         yield ModelSource(name or folder, "main", "--model")
 
 
 class Rereader:
-    """It has the precision and the prepacked weights that prmflow's search has."""
+    """It has the precision, the prepacked weights and the choice of attention kernels that prmflow's search has."""
 
     def __init__(self, network: Network) -> None:
         self._network, self.tokens_read = network, 0
@@ -55,14 +59,15 @@ class Rereader:
     async def last_scores(self, solutions: Sequence[Solution]) -> list[float]:
         return await compute(lambda: self._read([self._network.encode(*each)[0][0].tokens for each in solutions]))
 
+    @without_cudnn()
     def _read(self, sequences: list[tuple[int, ...]]) -> list[float]:
         module, scores = self._network.module, [0.0] * len(sequences)
         by_length, size = sorted(range(len(sequences)), key=lambda n: len(sequences[n])), BATCH[module.device.type]
         for batch in (by_length[first : first + size] for first in range(0, len(by_length), size)):
             # Padded on the right, a causal model needs no mask, and takes the fastest kernel.
             tokens = pad_sequence([torch.tensor(sequences[n]) for n in batch], batch_first=True).to(module.device)
-            probabilities = module(tokens, use_cache=False).logits[..., -1].float().sigmoid().tolist()
-            for n, row in zip(batch, probabilities, strict=True):
-                scores[n] = row[len(sequences[n]) - 1]
+            logits = module(tokens, use_cache=False).logits[range(len(batch)), [len(sequences[n]) - 1 for n in batch]]
+            for n, score in zip(batch, logits[:, -1].float().sigmoid().tolist(), strict=True):
+                scores[n] = score
         self.tokens_read += sum(map(len, sequences))
         return scores

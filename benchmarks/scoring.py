@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from itertools import count
 
 import harness
+from backbones import add_shape_option
 from public import public_file
 from rereading import Rereader, add_model_option, reward_model
 
+from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.data.sources import read_file
 from prmflow.inference.hardware import compute
@@ -22,7 +24,6 @@ from prmflow.reward.batcher import Batcher
 from prmflow.reward.protocol import Solution
 
 CANDIDATES = 4
-WARM_UP: Solution = ("What is 2 + 3?", ["It is 5."])
 
 
 def depths(solutions: int) -> Iterator[list[Solution]]:
@@ -40,12 +41,22 @@ def depths(solutions: int) -> Iterator[list[Solution]]:
         ]
 
 
+def warm_up(device: str) -> list[Solution]:
+    """On a GPU it fills whole batches, since each size of matrix loads its own kernels."""
+    count = 256 if device == "cuda" else 1
+    return [(f"What is {n} + 3?", [f"It is {n + 3}. " * (1 + n % 40)]) for n in range(count)]
+
+
 async def compare(arguments: argparse.Namespace) -> Record:
+    if arguments.model and arguments.shape:
+        raise InputError("Give --model or --shape, and not both.")
     levels = list(depths(arguments.solutions))
-    with reward_model(arguments.model) as source:
+    with reward_model(arguments.model, arguments.shape) as source:
         model = await compute(lambda: load_incremental(source, fast=True))
         scorer, rereader = Batcher(LocalBackend(model)), await Rereader.start(source)
-        await asyncio.gather(scorer.score(*WARM_UP), rereader.last_scores([WARM_UP]))
+        unseen = warm_up(arguments.device)
+        await asyncio.gather(scorer.probabilities(unseen), rereader.last_scores(unseen))
+        model.reader.tokens_read = rereader.tokens_read = 0
         with harness.timed("prmflow's scorer") as ours:
             kept = [await asyncio.gather(*(scorer.score(*each) for each in level)) for level in levels]
         with harness.timed("re-reading") as theirs:
@@ -66,4 +77,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--solutions", type=harness.positive, default=12, help="Default: %(default)s.")
     add_model_option(parser)
+    add_shape_option(parser)
     harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

@@ -1,6 +1,6 @@
 """Labelled steps a second against TRL's PRMTrainer: on PRM800K phase 1 (`ratio`), and on the demo's trees.
 
-Both sides train the 135M backbone on the same tokens and hard labels, with frozen embeddings. A step counts once,
+Both sides train the same backbone on the same tokens and hard labels, with frozen embeddings. A step counts once,
 however many of TRL's rows repeat it. An epoch of TRL's would take hours on a CPU, so each side is timed on batches
 spread evenly from its shortest to its longest, and is credited with their share of its epoch's tokens.
 """
@@ -11,13 +11,15 @@ import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import harness
 import numpy as np
 import torch
+from backbones import add_shape_option, save_random_model
 from public import public_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl_side import labelled_prefixes, spread, time_trl, tokenised
 
 from prmflow.annotators.annotation import Models
@@ -53,6 +55,8 @@ from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import Examples, build_examples
 
 PARAMS = Train(loss="hard", max_length=8192, micro_batch_tokens=4096)
+ON_GPU = {"batch_size": 16, "zero_stage": "auto"}
+"""As in the gsm8k preset."""
 STEPS_CHECKED = 6
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -92,21 +96,25 @@ def largest_difference(network: Any, row: Row) -> float:
     return float(max(gaps))
 
 
-def time_prmflow(examples: Examples, tokens: int, precision: str) -> Record:
+def time_prmflow(examples: Examples, params: Train, tokens: int) -> Record:
     from prmflow.training.trainer import Trainer
     from prmflow.training.zero import choose_zero_config
 
     ordered = sorted(examples.problems, key=lambda bundles: sum(len(row) for [row] in bundles))
-    params = PARAMS.model_copy(update={"precision": precision})
-    epoch, network = examples.counts["tokens_per_epoch"], load_backbone(params, DTYPES[precision])
+    epoch, network = examples.counts["tokens_per_epoch"], load_backbone(params, DTYPES[params.precision])
     chosen = spread(ordered, tokens / epoch)
-    trainer = Trainer(network, params, choose_zero_config(params, "none"), total_steps=len(chosen) + 1)
-    trainer.step(ordered[0], examples)  # To warm up, and so that the head is no longer zero.
+    steps = [
+        [bundle for each in chosen[first : first + params.batch_size] for bundle in each]
+        for first in range(0, len(chosen), params.batch_size)
+    ]
+    trainer = Trainer(network, params, choose_zero_config(params, "none"), total_steps=2 * len(steps))
+    for bundles in steps if torch.cuda.is_available() else ordered[:1]:  # Afterwards the head is no longer zero.
+        trainer.step(bundles, examples)
     gap = largest_difference(network, ordered[len(ordered) // 8][0][0])
     harness.require(gap <= harness.tolerance(network.dtype), f"Two scores of one step differ by {gap}")
     with harness.timed("prmflow's trainer") as timing:
-        for first in range(0, len(chosen), PARAMS.batch_size):
-            trainer.step([bundle for each in chosen[first : first + PARAMS.batch_size] for bundle in each], examples)
+        for bundles in steps:
+            trainer.step(bundles, examples)
     trainer.engine.destroy()
     timed = sum(len(row) for bundles in chosen for [row] in bundles)
     return {"epoch_tokens": epoch, "tokens_timed": timed, "seconds": timing.seconds}
@@ -150,19 +158,26 @@ def compare(arguments: argparse.Namespace) -> Record:
     precision = arguments.precision or ("bf16" if has_bf16() else "fp32")
     if precision == "bf16" and not has_bf16():
         raise InputError("This machine would emulate bf16, which nobody trains in. Give --precision fp32.")
-    tokenizer = backbone_source(PARAMS).load(AutoTokenizer)
+    params = PARAMS.model_copy(update={"precision": precision} | (ON_GPU if arguments.device == "cuda" else {}))
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.shape:
+            save_random_model(arguments.shape, AutoModelForCausalLM, Path(folder))
+            params = params.model_copy(update={"backbone": folder})
+        return both_sides(params, arguments.tokens, arguments.own_problems)
+
+
+def both_sides(params: Train, timed_tokens: int, own_problems: int) -> Record:
+    tokenizer, dtype = backbone_source(PARAMS).load(AutoTokenizer), DTYPES[params.precision]
     sets = {
-        "prm800k": (*inputs(prm800k(), tokenizer), arguments.tokens),
-        "own_trees": (*inputs(asyncio.run(demo_trees(arguments.own_problems)), tokenizer), arguments.tokens // 2),
+        "prm800k": (*inputs(prm800k(), tokenizer), timed_tokens),
+        "own_trees": (*inputs(asyncio.run(demo_trees(own_problems)), tokenizer), timed_tokens // 2),
     }
     # TRL goes first: in a process group it would wrap its model in DDP, which one process has no use for.
     note("Timing TRL's trainer")
-    theirs = {
-        name: time_trl(rows, tokenizer, PARAMS, tokens, DTYPES[precision]) for name, (_, rows, tokens) in sets.items()
-    }
+    theirs = {name: time_trl(rows, tokenizer, params, tokens, dtype) for name, (_, rows, tokens) in sets.items()}
     with one_rank():
-        ours = {name: time_prmflow(examples, tokens, precision) for name, (examples, _, tokens) in sets.items()}
-    figures: Record = {"precision": precision}
+        ours = {name: time_prmflow(examples, params, tokens) for name, (examples, _, tokens) in sets.items()}
+    figures: Record = {"precision": params.precision}
     for name, (_, rows, _) in sets.items():
         steps = len(labelled_prefixes(rows))
         for side in (ours[name], theirs[name]):
@@ -177,4 +192,5 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=harness.positive, default=12000, help="Timed on PRM800K; half on own trees.")
     parser.add_argument("--own-problems", type=harness.positive, default=40, help="Of the demo's 40.")
     parser.add_argument("--precision", choices=DTYPES, help="Of both sides. Default: bf16 where it is native.")
+    add_shape_option(parser)
     harness.run(parser, compare)

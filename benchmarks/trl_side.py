@@ -1,4 +1,4 @@
-"""TRL's PRMTrainer, set up to be as fast as it gets: no gradient checkpointing, and batches of like length."""
+"""TRL's PRMTrainer, set up to be as fast as it gets: no checkpointing, batches of like length, no cuDNN plans."""
 
 import tempfile
 from collections.abc import Sequence
@@ -10,9 +10,12 @@ from transformers import AutoModelForTokenClassification, TrainerCallback
 
 from prmflow.config.training import Train
 from prmflow.core.files import Record
+from prmflow.inference.attention import without_cudnn
 from prmflow.inference.source import backbone_source
 
-BATCH = 8
+CPU_BATCH = 8
+GPU_BATCH_TOKENS = 16384
+"""On a GPU a batch has as many rows as keep the longest batch within this, which fills 80 GB at 1.5B weights."""
 IGNORED = -100
 
 Item = TypeVar("Item")
@@ -48,31 +51,37 @@ def labelled_prefixes(rows: Sequence[Record]) -> set[tuple[tuple[int, ...], floa
 
 
 def time_trl(rows: Sequence[Record], tokenizer: Any, params: Train, tokens: int, dtype: torch.dtype) -> Record:
-    """Times about `tokens` of an epoch over `rows`, after one step to warm up."""
+    """Times about `tokens` of an epoch over `rows`, after warming up: one step on a CPU, and all of them on a GPU."""
     from datasets import Dataset
     from trl.experimental.prm import PRMConfig, PRMTrainer
 
     ordered, epoch = sorted(rows, key=lambda row: len(row["input_ids"])), sum(len(row["input_ids"]) for row in rows)
-    batches = [ordered[first : first + BATCH] for first in range(0, len(ordered), BATCH)]
+    on_gpu = torch.cuda.is_available()
+    size = max(1, GPU_BATCH_TOKENS // len(ordered[-1]["input_ids"])) if on_gpu else CPU_BATCH
+    batches = [ordered[first : first + size] for first in range(0, len(ordered), size)]
     chosen = [row for batch in spread(batches, tokens / epoch) for row in batch]
+    # Filled up to whole batches, so that the timed ones start where they should.
+    warm_up = [*chosen, *chosen[-1:] * (-len(chosen) % size)] if on_gpu else ordered[:1] * size
     model = backbone_source(params).load(AutoModelForTokenClassification, num_labels=2, dtype=dtype)
     model.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
     clock = Clock()
     with tempfile.TemporaryDirectory() as folder:
         settings = PRMConfig(
             folder,
-            per_device_train_batch_size=BATCH,
+            per_device_train_batch_size=size,
             num_train_epochs=1,
             train_sampling_strategy="sequential",
             gradient_checkpointing=False,
             optim="adamw_torch_fused",
             bf16=dtype == torch.bfloat16,
-            use_cpu=not torch.cuda.is_available(),
+            use_cpu=not on_gpu,
             save_strategy="no",
             logging_strategy="no",
             report_to="none",
         )
-        data = Dataset.from_list([*ordered[:1] * BATCH, *chosen])
-        PRMTrainer(model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[clock]).train()
+        data = Dataset.from_list([*warm_up, *chosen])
+        with without_cudnn():
+            PRMTrainer(model, settings, train_dataset=data, processing_class=tokenizer, callbacks=[clock]).train()
     timed = sum(len(row["input_ids"]) for row in chosen)
-    return {"epoch_tokens": epoch, "tokens_timed": timed, "seconds": clock.times[-1] - clock.times[0]}
+    seconds = clock.times[-1] - clock.times[len(warm_up) // size - 1]
+    return {"epoch_tokens": epoch, "tokens_timed": timed, "seconds": seconds}
