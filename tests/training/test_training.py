@@ -95,6 +95,21 @@ def test_bf16_gradients_of_two_ranks_are_those_of_plain_autograd(steps_taken, pl
     assert (ours - plain).norm() < 0.05 * plain.norm()
 
 
+@pytest.mark.gpu
+def test_a_gpu_gives_the_gradients_of_plain_autograd(tmp_path, backbone, plain_step):
+    trees = saved(TREES, tmp_path / "trees.jsonl")
+    assert run_ranks([sys.executable, RANK_PROGRAM, backbone, str(trees), str(tmp_path)], 1) == 0
+    stages = [f"zero{stage}-{precision}" for stage in range(4) for precision in ("fp32", "bf16")]
+    for run in (*stages, *OFFLOADED, "pairwise", "visit_weighted"):
+        found = torch.load(tmp_path / run / "step.pt", map_location="cpu")["gradients"]
+        _, expected = plain_step.get(run, plain_step["soft"])
+        ours, plain = (torch.cat([each[name].flatten() for name in found]) for each in (found, expected))
+        assert (ours - plain).norm() < (0.05 if run.endswith("bf16") else 1e-4) * plain.norm(), run
+    for run in ("zero1-none", "zero2-none", "zero3-none", "zero3-optimizer"):
+        once, repeated = torch.load(tmp_path / f"sums-{run}.pt")
+        torch.testing.assert_close(repeated, once, rtol=1e-4, atol=0)
+
+
 def test_under_zero3_a_rank_loads_only_its_share(steps_taken):
     one, two = (torch.load(steps_taken / ranks / "zero3-fp32/step.pt")["loaded"] for ranks in "12")
     assert two == one / 2

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
+from numpy.typing import NDArray
 
 from prmflow.core.progress import note
 from prmflow.inference.gpus import unusable_gpu
@@ -23,6 +24,12 @@ _compute_thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
 def device() -> torch.device:
     _warn_of_an_unusable_gpu()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def to_device(array: NDArray[Any], target: torch.device) -> torch.Tensor:
+    """A plain copy would wait for all the work that is queued on a GPU, which then idles until more is launched."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(target, non_blocking=True) if target.type == "cuda" else tensor
 
 
 @cache

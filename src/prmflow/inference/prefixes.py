@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from prmflow.inference.attention import Attend, Scaling, attending, blocking, masked_attention, without_cudnn
+from prmflow.inference.hardware import to_device
 from prmflow.inference.limits import CACHE_BYTES, KEYS_PER_PASS, RUN_TOKENS, TOKENS_PER_PASS
 from prmflow.inference.shape import ModelShape
-from prmflow.inference.token_cache import CachedSequence, TokenCache
+from prmflow.inference.token_cache import CachedSequence, SlotNumbers, TokenCache
 from prmflow.inference.token_cache import Tokens as Tokens
 from prmflow.inference.token_cache import shared_length as shared_length
 
@@ -23,7 +24,7 @@ MAX_SLOTS = 1 << 20
 
 def forward(model: Any, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
     """The last hidden states, [tokens, hidden size], under the given attention."""
-    ids, position_ids = torch.tensor([[tokens], [positions]], device=model.device)
+    ids, position_ids = to_device(np.array([[tokens], [positions]], np.int64), model.device)
     with without_cudnn():
         output = model.base_model(input_ids=ids, position_ids=position_ids, **attending(model, attend))
     hidden: Tensor = output.last_hidden_state[0]
@@ -55,10 +56,10 @@ class PrefixReader:
     def preamble(self) -> CachedSequence:
         return self._cache.preamble
 
-    def read(self, sequences: Sequence[tuple[Hashable, Tokens]]) -> Iterator[CachedSequence]:
+    def read(self, sequences: Sequence[tuple[Hashable, Tokens]]) -> Iterator[list[CachedSequence]]:
         """Runs (family, tokens) pairs. Each reuses the longest prefix that is cached for its family.
 
-        Use each result before asking for the next, which may overwrite its slots.
+        Yields them in order, one forward pass at a time. Use each pass before the next, which may overwrite its slots.
         """
         longest = max((len(tokens) for _, tokens in sequences), default=0) + len(self._preamble)
         if longest > self._cache.size:
@@ -69,22 +70,23 @@ class PrefixReader:
             cached = self._cache.longest_prefix(family, tokens)
             if pending and not (self._cache.has_room(len(tokens)) and _fits_in_pass(runs, len(cached), len(tokens))):
                 self._compute(runs)
-                yield from pending
+                yield pending
                 self._cache.release()
                 pending, runs = [], []
             pending.append(sequence := self._cache.allocate(family, tokens, cached))
             starts = range(len(cached), len(tokens), RUN_TOKENS)
             runs += [Run(sequence, start, min(start + RUN_TOKENS, len(tokens))) for start in starts]
-        self._compute(runs)
-        yield from pending
+        if pending:
+            self._compute(runs)
+            yield pending
 
-    def hidden(self, sequence: CachedSequence, start: int = 0) -> Tensor:
-        """The last hidden states from token `start` on: [tokens, hidden size]."""
-        return self._hidden[torch.from_numpy(sequence.slots[start:])]
+    def hidden(self, slots: SlotNumbers) -> Tensor:
+        """The last hidden states of the tokens in `slots`: [tokens, hidden size]."""
+        return self._hidden[to_device(slots, self.model.device)]
 
     def kv(self, sequence: CachedSequence, start: int = 0) -> Tensor:
         """The keys and values from token `start` on: [layers, 2, key heads, tokens, head size]."""
-        slots = torch.from_numpy(sequence.slots[start:]).to(self.model.device)
+        slots = to_device(sequence.slots[start:], self.model.device)
         return torch.stack([layer[slots].permute(1, 2, 0, 3) for layer in self._kv.values()])
 
     def _allocate(self, slots: int) -> None:
@@ -101,7 +103,7 @@ class PrefixReader:
         if not runs:
             return
         device, size = self.model.device, self._cache.size
-        new = torch.from_numpy(np.concatenate([sequence.slots[start:end] for sequence, start, end in runs])).to(device)
+        new = to_device(np.concatenate([sequence.slots[start:end] for sequence, start, end in runs]), device)
         queries, is_real, keys, blocked = _padded(runs, device)
         mask = blocking(blocked[:, None], self.model.dtype)
 
@@ -146,5 +148,5 @@ def _padded(runs: Sequence[Run], device: torch.device) -> tuple[Tensor, Tensor, 
     positions = np.arange(ends.max())
     keys = np.stack([run.sequence.slots[np.minimum(positions, run.end - 1)] for run in runs])
     arrays = (queries, real, keys, positions, offsets + starts[:, None])
-    on_device = [torch.from_numpy(each).to(device) for each in arrays]
+    on_device = [to_device(each, device) for each in arrays]
     return on_device[0], on_device[1], on_device[2], on_device[3] > on_device[4][..., None]

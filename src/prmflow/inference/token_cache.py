@@ -31,7 +31,10 @@ class TokenCache:
     def __init__(self, size: int) -> None:
         self.size = size
         self._ref_counts = np.zeros(size, np.int32)
-        self._pinned = np.zeros(size, bool)
+        """For each slot: how many cached sequences hold it, and one more if it is pinned."""
+        self._pinned, self._pinned_count = np.zeros(size, bool), 0
+        # A stack, since a GPU's cache has up to a million slots, and searching them takes longer than scoring a step.
+        self._free, self._free_count = np.arange(size)[::-1].copy(), size
         self._sorted: dict[Hashable, list[CachedSequence]] = {}
         self._families: OrderedDict[CachedSequence, Hashable] = OrderedDict()
         self.preamble = CachedSequence((), np.zeros(0, np.int64))
@@ -49,23 +52,25 @@ class TokenCache:
         return sequence.slots[:length]
 
     def has_room(self, tokens: int) -> bool:
-        return bool(np.count_nonzero(self._pinned) + len(self.preamble.slots) + tokens <= self.size)
+        return self._pinned_count + len(self.preamble.slots) + tokens <= self.size
 
     def allocate(self, family: Hashable, tokens: Tokens, cached: SlotNumbers) -> CachedSequence:
         """Allocates slots for the tokens after the `cached` ones, and pins all of the sequence's until `release`."""
-        self._pinned[cached] = True
+        self._pin(cached)
         needed = len(tokens) - len(cached)
         if not needed:
             return CachedSequence(tokens, cached)
-        while len(free := np.flatnonzero((self._ref_counts == 0) & ~self._pinned)) < needed:
+        while self._free_count < needed:
             self._evict(next(iter(self._families)))
-        sequence = CachedSequence(tokens, np.concatenate([cached, free[:needed]]))
-        self._pinned[sequence.slots] = True
+        self._free_count -= needed
+        self._pin(new := self._free[self._free_count : self._free_count + needed][::-1])
+        sequence = CachedSequence(tokens, np.concatenate([cached, new]))
         self._insert(family, sequence)
         return sequence
 
     def release(self) -> None:
-        self._pinned[:] = False
+        self._drop(np.flatnonzero(self._pinned))
+        self._pinned[:], self._pinned_count = False, 0
 
     def keep_as_preamble(self, sequence: CachedSequence) -> None:
         self.preamble = sequence
@@ -74,6 +79,18 @@ class TokenCache:
     def clear(self) -> None:
         for sequence in list(self._families):
             self._evict(sequence)
+
+    def _pin(self, slots: SlotNumbers) -> None:
+        slots = slots[~self._pinned[slots]]
+        self._pinned[slots] = True
+        self._ref_counts[slots] += 1
+        self._pinned_count += len(slots)
+
+    def _drop(self, slots: SlotNumbers) -> None:
+        self._ref_counts[slots] -= 1
+        freed = slots[self._ref_counts[slots] == 0]
+        self._free[self._free_count : self._free_count + len(freed)] = freed[::-1]
+        self._free_count += len(freed)
 
     def _insert(self, family: Hashable, sequence: CachedSequence) -> None:
         siblings = self._sorted.get(family, [])
@@ -88,7 +105,7 @@ class TokenCache:
     def _evict(self, sequence: CachedSequence) -> None:
         family = self._families.pop(sequence)
         self._sorted[family].remove(sequence)
-        self._ref_counts[sequence.slots] -= 1
+        self._drop(sequence.slots)
         if not self._sorted[family]:
             del self._sorted[family]
 

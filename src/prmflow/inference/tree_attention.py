@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from prmflow.inference.attention import Scaling, blocking, masked_attention
+from prmflow.inference.hardware import to_device
 
 # A longer run wastes more work on its own masked pairs, and launches fewer kernels.
 RUN_TOKENS = {"cpu": 128, "cuda": 1024}
@@ -22,10 +23,10 @@ class TreeAttention:
         """Token j attends to token i when i <= j < reach[i]."""
         self._run = RUN_TOKENS[device.type]
         self._masks, seen = [], []
-        ends = torch.from_numpy(reach).to(device)
+        ends = to_device(reach, device)
         for start in range(0, len(reach), self._run):
             end = min(start + self._run, len(reach))
-            seen.append(keys := torch.from_numpy(np.flatnonzero(reach[:end] > start)).to(device))
+            seen.append(keys := to_device(np.flatnonzero(reach[:end] > start), device))
             queries = torch.arange(start, end, device=device)[:, None]
             blocked = (keys > queries) | (ends[keys] <= queries)
             self._masks.append(blocking(blocked[None, None], dtype))

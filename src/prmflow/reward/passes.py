@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from prmflow.inference.attention import attending
+from prmflow.inference.hardware import to_device
 from prmflow.inference.tree_attention import TreeAttention
 from prmflow.reward.packing import Bundle, Row
 
@@ -41,7 +41,7 @@ def model_inputs(
     """The inputs of one forward pass, the marks' positions among its tokens, and the marks' numbers."""
     inputs, starts = (_end_to_end if branching else _padded)(network, rows)
     positions = np.concatenate([start + row.marks[:, 0] for start, row in zip(starts, rows, strict=True)])
-    return inputs, torch.from_numpy(positions), np.concatenate([row.marks[:, 1] for row in rows])
+    return inputs, to_device(positions, network.device), np.concatenate([row.marks[:, 1] for row in rows])
 
 
 def _end_to_end(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list[int]]:
@@ -49,7 +49,7 @@ def _end_to_end(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list
     starts = np.cumsum([0, *map(len, rows[:-1])]).tolist()
     parts = [(row.tokens, row.depths, start + row.reach) for start, row in zip(starts, rows, strict=True)]
     table = np.concatenate(parts, axis=1, dtype=np.int64)
-    tokens, depths = torch.from_numpy(table[:2, None]).to(network.device)
+    tokens, depths = to_device(table[:2, None], network.device)
     attend = TreeAttention(table[2], network.device, network.dtype)
     return {"input_ids": tokens, "position_ids": depths} | attending(network, attend), starts
 
@@ -60,5 +60,5 @@ def _padded(network: Any, rows: Sequence[Row]) -> tuple[dict[str, Any], list[int
     grid = np.zeros((len(rows), width), np.int64)
     for index, row in enumerate(rows):
         grid[index, : len(row)] = row.tokens
-    inputs = {"input_ids": torch.from_numpy(grid).to(network.device), "use_cache": False}
+    inputs = {"input_ids": to_device(grid, network.device), "use_cache": False}
     return inputs, list(range(0, grid.size, width))

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from prmflow.config.training import Train
 from prmflow.inference.attention import without_cudnn
+from prmflow.inference.hardware import to_device
 from prmflow.planning.memory import ZeroConfig
 from prmflow.reward.packing import Bundle, pack
 from prmflow.reward.passes import batches, marked_logits
@@ -55,9 +56,9 @@ class Trainer:
             logits, numbers = marked_logits(self._network, batch, branching, self.engine)
             order = numbers.argsort().reshape(-1, arity)
             terms = numbers[order[:, 0]] // arity
-            term_targets = torch.from_numpy(targets[terms]).to(logits.device)
-            term_weights = torch.from_numpy(weights[terms]).to(logits.device)
-            loss = (examples.loss(logits[torch.from_numpy(order)], term_targets) * term_weights).sum()
+            term_targets = to_device(targets[terms], logits.device)
+            term_weights = to_device(weights[terms], logits.device)
+            loss = (examples.loss(logits[to_device(order, logits.device)], term_targets) * term_weights).sum()
             # Divided by the whole step's weight, so that batching changes nothing. DeepSpeed averages over the ranks.
             self.engine.backward(loss * ranks / weight, scale_wrt_gas=False)
             total += loss.detach()

@@ -4,7 +4,7 @@ import random
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from prmflow.inference.completions import Completion, Request
 from prmflow.inference.prefixes import PrefixReader, Tokens, shared_length
 from prmflow.rollout.embedded.kv_cache import KVCache
 
-# Few enough rows of the vocabulary's probabilities to stay in the processor's cache.
-SAMPLING_ROWS = 8
+# A CPU samples few enough rows of probabilities at once for its cache. A GPU is waited for after each batch of rows.
+SAMPLING_ROWS = {"cpu": 8, "cuda": 128}
 
 
 @dataclass(eq=False)
@@ -60,8 +60,9 @@ class Decoder:
         hidden = [self._kv_cache.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
         hidden += self._admit()
         logits, tokens = self._model.get_output_embeddings()(torch.cat(hidden)), []
-        for first in range(0, len(logits), SAMPLING_ROWS):
-            tokens += _sample(logits[first : first + SAMPLING_ROWS], self._active[first : first + SAMPLING_ROWS])
+        rows = SAMPLING_ROWS[logits.device.type]
+        for first in range(0, len(logits), rows):
+            tokens += _sample(logits[first : first + rows], self._active[first : first + rows])
 
         finished, self.written = [], len(tokens)
         for slot in reversed(range(len(self._active))):
@@ -83,13 +84,13 @@ class Decoder:
             return []
         drafts = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
         counts = {job: len(list(own)) for job, own in groupby(drafts, key=lambda draft: draft.job)}
-        prompts, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
-        for count, prompt in zip(counts.values(), prompts, strict=True):
+        passes, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
+        for count, prompt in zip(counts.values(), chain.from_iterable(passes), strict=True):
             start = shared_length(self.reader.preamble.tokens, prompt.tokens)
             kv = self.reader.kv(prompt, start)
             for _ in range(count):
                 self._kv_cache.add(start, kv)
-            hidden += [self.reader.hidden(prompt, -1)] * count
+            hidden += [self.reader.hidden(prompt.slots[-1:])] * count
         self._active += drafts
         return hidden
 

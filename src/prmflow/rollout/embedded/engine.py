@@ -81,7 +81,7 @@ class EmbeddedEngine:
     def _require_stock_logits(self, model: Any, preamble: Tokens) -> None:
         """Compares logits with the stock model's, since some models cap or scale them in code that is bypassed."""
         reader = self.decoder.reader
-        ours = model.get_output_embeddings()(reader.hidden(reader.preamble)[:8]).float()
+        ours = model.get_output_embeddings()(reader.hidden(reader.preamble.slots[:8])).float()
         stock = model(torch.tensor([preamble[:8]], device=model.device), use_cache=False).logits[0].float()
         if (ours - stock).norm() > 0.1 * stock.norm() or getattr(self._config, "attn_logit_softcapping", None):
             raise InputError(f"The embedded engine cannot reproduce a {self._config.model_type} model. {USE_VLLM}")
