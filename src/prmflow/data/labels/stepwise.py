@@ -8,7 +8,7 @@ from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.tree import LOG, REVIEW, Tree
 from prmflow.data.labels.solutions import chain, whole_solution
-from prmflow.data.rows import UnusableRowError
+from prmflow.data.rows import UnusableRowError, other_columns
 
 
 class TrlRow(BaseModel):
@@ -49,3 +49,8 @@ def read_processbench(fields: Record) -> Tree:
     )
     tree.add([whole_solution(row.steps, row.generator or "unknown", row.final_answer_correct)])
     return tree
+
+
+def _slice_columns(fields: Record) -> Record:
+    """These formats have always been split by the question alone, and a `group` would move their problems."""
+    return {name: cell for name, cell in other_columns(fields).items() if name != "group"}

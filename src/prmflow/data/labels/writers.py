@@ -42,11 +42,6 @@ def write_processbench(solution: LabelledSolution, neutral: str) -> Record:
     }
 
 
-def _slice_columns(fields: Record) -> Record:
-    """These formats have always been split by the question alone, and a `group` would move their problems."""
-    return {name: cell for name, cell in other_columns(fields).items() if name != "group"}
-
-
 WRITERS: dict[str, Callable[[LabelledSolution, str], Record]] = {
     "trl": write_trl,
     "math-shepherd": write_shepherd,
