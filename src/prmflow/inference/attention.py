@@ -16,8 +16,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
 
 from prmflow.core.progress import note
+from prmflow.inference.hardware import has_amx
 
 NAME = "prmflow"
+LONG_CONTEXT = 1024
+"""From about this many keys on, attention takes much of a small model's time."""
 
 
 class Scaling(NamedTuple):
@@ -46,11 +49,16 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scaling: Sca
     if scaling.cap:  # No fused kernel has a soft cap.
         products = (stacked @ k.mT * (scaling.factor / scaling.cap)).tanh() * scaling.cap
         output = (products + mask).softmax(3, dtype=torch.float32).to(v.dtype) @ v
-    elif q.is_cpu and q.requires_grad and len(q) == 1:  # The fused kernel's backward pass is slow on a CPU.
+    elif q.is_cpu and len(q) == 1 and _is_faster_unfused(q, k):
         output = torch.baddbmm(mask[0], stacked[0], k[0].mT, alpha=scaling.factor).softmax(2) @ v[0]
     else:
         output = scaled_dot_product_attention(stacked, k, v, mask, scale=scaling.factor)
     return output.reshape(*q.shape[:3], v.shape[3])
+
+
+def _is_faster_unfused(q: Tensor, k: Tensor) -> bool:
+    """On a CPU the fused kernel has a slow backward pass, and without AMX it gains nothing from bf16."""
+    return q.requires_grad or (q.dtype == torch.bfloat16 and k.shape[2] > LONG_CONTEXT and not has_amx())
 
 
 def blocking(blocked: Tensor, dtype: torch.dtype) -> Tensor:

@@ -4,6 +4,7 @@ A run of consecutive tokens sees only itself and the ancestors of its first toke
 alone, and the cost grows with the tries' size times their depth, where a full mask would cost its square.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,12 @@ class TreeAttention:
         """How many keys each run attends to."""
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
-        # One gather for all runs, since the backward pass of each gather fills a whole tensor.
-        keys, values = (each.index_select(1, self._seen)[None].split(self.widths, 2) for each in (k, v))
-        runs = zip(q[None].split(self._run, 2), keys, values, self._masks, strict=True)
+        runs = zip(q[None].split(self._run, 2), self._gathered(k), self._gathered(v), self._masks, strict=True)
         return torch.cat([masked_attention(*run, scaling)[0] for run in runs], 1)
+
+    def _gathered(self, states: Tensor) -> Iterable[Tensor]:
+        """The keys or values that each run sees."""
+        if states.is_cpu and not states.requires_grad:  # All at once, they grow with the square of a long log.
+            return (states.index_select(1, seen)[None] for seen in self._seen.split(self.widths))
+        # One gather for all runs, since the backward pass of each gather fills a whole tensor.
+        return states.index_select(1, self._seen)[None].split(self.widths, 2)
