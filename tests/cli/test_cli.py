@@ -34,7 +34,7 @@ def test_help_imports_none_of_the_heavy_tools():
 
 def test_presets_are_listed_name_first(tmp_path):
     lines = prmflow("init", "--list", cwd=tmp_path).stdout.splitlines()
-    names = ["code", "cpu", "demo", "gsm8k", "hgs", "math", "omegaprm", "step-reward", "verifier", "verify"]
+    names = ["code", "cpu", "demo", "gsm8k", "hgs", "logs", "math", "omegaprm", "step-reward", "verifier", "verify"]
     assert [line.split()[0] for line in lines] == names
 
 
@@ -72,7 +72,6 @@ def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
         (["run", "--set", "train.epoch=1"], "Did you mean train.epochs?"),
         (["schedule", "--cron", "0 25 * * *"], "no cron expression"),
         (["score", "absent.jsonl"], "absent.jsonl is not a file"),
-        (["score", "data/test.jsonl"], "line 1: it has no `steps`, `response` or `messages`"),
         (["solve", "1 + 1?"], "has no champion"),
         (["solve", "1 + 1?", "--model", "models:/prm/7"], "no version 7"),
         (["solve", "1 + 1?", "--model", "challenger"], "write models:/prm@challenger"),

@@ -32,7 +32,7 @@ def scored(model, folder, *rows):
 
 def test_a_response_is_cut_by_the_models_own_rule(model, tmp_path):
     [result] = scored(model, tmp_path, GOOD)
-    assert (result["id"], result["steps"], result["unscored"]) == (7, ["2 + 3\n= 5.\n\n", "So 5."], 0)
+    assert (result["id"], result["steps"], result["unscored"]) == (7, ["2 + 3\n= 5.\n\n", "So 5."], [])
     expected = RewardModel.load(model).score(GOOD["problem"], result["steps"])
     assert result["scores"] == pytest.approx(expected.scores, abs=1e-5)
 
@@ -47,8 +47,8 @@ def test_a_tools_result_changes_the_scores_after_it_and_the_system_prompt_all(mo
 
 def test_a_long_trace_is_scored_as_far_as_it_fits(model, tmp_path):
     short, long = scored(model, tmp_path, {"messages": chat()}, {"messages": chat(price="3, " * 500)})
-    assert (long["scores"], long["unscored"]) == ([pytest.approx(short["scores"][0], abs=1e-5), None, None], 2)
-    assert (long["score"], long["ratings"][1:], len(long["steps"])) == (long["scores"][0], [None, None], 3)
+    assert (long["steps"], long["unscored"]) == (short["steps"][:1], short["steps"][1:])
+    assert long["scores"] == [long["score"]] == pytest.approx(short["scores"][:1], abs=1e-5)
 
 
 def test_rows_that_cannot_be_scored_get_an_error_and_the_others_their_scores(model, tmp_path):

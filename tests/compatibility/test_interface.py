@@ -110,7 +110,7 @@ def route_fields(openapi):
                 for body in (operation.get("requestBody", {}), operation["responses"]["200"])
             )
             routes[f"{method} {path}"] = {
-                "takes": outline(takes, openapi),
+                "takes": outline(takes, openapi, variants=1),
                 "gives": outline(gives, openapi),
                 "needs": dict.fromkeys(takes.get("required", [])),
                 "always gives": dict.fromkeys(gives.get("required", [])),
@@ -122,10 +122,12 @@ def resolved(schema, openapi):
     return openapi["components"]["schemas"][schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
 
 
-def outline(schema, openapi):
+def outline(schema, openapi, variants=None):
+    """A request's field may come to take more kinds of value, after the one that was released."""
     schema = resolved(schema, openapi)
     if "properties" in schema:
-        return {name: outline(field, openapi) for name, field in schema["properties"].items()}
+        return {name: outline(field, openapi, variants) for name, field in schema["properties"].items()}
     if "items" in schema:
-        return [outline(schema["items"], openapi)]
-    return [outline(variant, openapi) for variant in schema["anyOf"]] if "anyOf" in schema else schema.get("type")
+        return [outline(schema["items"], openapi, variants)]
+    kinds = [outline(variant, openapi, variants) for variant in schema.get("anyOf", [])[:variants]]
+    return kinds[0] if len(kinds) == 1 else kinds or schema.get("type")

@@ -114,7 +114,6 @@ def test_two_columns_that_could_be_the_gold_and_differ_are_refused(file_of):
         ({"answer": "B", "answer_index": 1, "choices": ["7", "8"]}, "B"),
         ({"answer": 5, "label": "algebra", "output": "6"}, "5"),
         ({"answer": None, "target": 3}, "3"),
-        ({"response": "It is 3.", "correct": True}, ""),
     ],
 )
 def test_columns_that_agree_or_mean_something_else_are_no_rivals(file_of, row, answer):
@@ -152,7 +151,7 @@ def test_step_labels_under_other_names_are_not_passed_over(file_of, capsys):
     read(file_of({"prompt": "Q", "completions": ["a", "b"], "label": [True, False]}))
     assert "not used: label." in capsys.readouterr().err
     with pytest.raises(InputError, match=r"no answer column.*TRL stepwise \(prompt, completions, labels\)"):
-        read(file_of({"steps": ["a", "b"], "labels": [1, 0]}))
+        read(file_of({"steps": ["a", "b"], "ratings": [1, 0]}))
     with pytest.raises(InputError, match=r"OpenRLHF \(input, value\)"):
         read(file_of({"text": f"Step 1: a {TAG}", "signs": ["+"], "values": [1]}))
 

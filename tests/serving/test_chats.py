@@ -40,9 +40,9 @@ def test_the_route_answers_as_the_command_does(client, folder):
     printed = in_process("score", write_rows(folder / "rows.jsonl", rows), "--model", folder, cwd=folder)
     for row, expected in zip(rows, map(json.loads, printed.splitlines()), strict=True):
         reply = client.post("/v1/score", json=row).json()
-        assert reply["scores"] == [score and pytest.approx(score, abs=1e-5) for score in expected["scores"]]
+        assert reply["scores"] == pytest.approx(expected["scores"], abs=1e-5)
         assert (reply["steps"], reply["unscored"]) == (expected["steps"], expected["unscored"])
-    assert reply["unscored"] == 2
+    assert len(reply["unscored"]) == 2
 
 
 def test_candidates_are_ranked_by_their_own_steps_and_a_cut_one_comes_last(client):
@@ -52,7 +52,7 @@ def test_candidates_are_ranked_by_their_own_steps_and_a_cut_one_comes_last(clien
     by_index = {each["index"]: each for each in ranking}
     whole = client.post("/v1/score", json={"messages": chat(reply="2 * 3.\n\nSo 6.")}).json()
     assert by_index[1]["scores"] == pytest.approx(whole["scores"][1:], abs=1e-5)
-    assert (by_index[2]["steps"], ranking[-1]["index"], ranking[-1]["unscored"]) == (["Call price({})"], 0, 1)
+    assert (by_index[2]["steps"], ranking[-1]["index"], len(ranking[-1]["unscored"])) == (["Call price({})"], 0, 1)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,13 @@
 """What the prepare stage found, for its metrics and for the user."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Self
 
 from prmflow.core.files import Record
 from prmflow.core.problem import SPLITS, count_logged
 from prmflow.core.progress import listed, note
+from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection
 from prmflow.data.splits import Splits
 
@@ -20,6 +22,7 @@ class TrainingData:
     """The most that two imported sibling labels differ by."""
     worked_solutions: int
     extra_problems: int = 0
+    logs: int = 0
 
     @classmethod
     def of(cls, splits: Splits) -> Self:
@@ -32,7 +35,12 @@ class TrainingData:
             widest_pair_gap=max((max(each) - min(each) for each in values), default=0),
             worked_solutions=len({problem.id for problem in problems if problem.worked_solution}),
             extra_problems=len(splits.problems["extra"]),
+            logs=sum(len(tree.logs) for tree in trees),
         )
+
+
+def _outcomes(trees: Iterable[Tree]) -> int:
+    return sum(log.correct is not None for tree in trees for log in tree.logs)
 
 
 def summarise(collection: Collection, splits: Splits, data_folder: str) -> Record:
@@ -41,6 +49,8 @@ def summarise(collection: Collection, splits: Splits, data_folder: str) -> Recor
         "problems": {name: len(problems) for name, problems in splits.problems.items()},
         "logged_solutions": {name: count_logged(own) for name, own in splits.problems.items()},
         "imported_labels": {name: sum(len(tree.labels) for tree in trees) for name, trees in splits.labelled.items()},
+        "logs": {name: sum(len(tree.logs) for tree in trees) for name, trees in splits.labelled.items()},
+        "outcomes": {name: _outcomes(trees) for name, trees in splits.labelled.items()},
         "left_out": {"duplicates": collection.duplicates, **splits.left_out, "unusable_rows": len(collection.skipped)},
     }
     builtin = sum(len(splits.problems[name]) for name in SPLITS) if collection.is_builtin else 0
@@ -49,7 +59,7 @@ def summarise(collection: Collection, splits: Splits, data_folder: str) -> Recor
             note(f"prepare: {title.replace('_', ' ')}: {listed(figures)}.")
     if builtin:
         note(f"prepare: these are prmflow's built-in problems. To use your own, put them into {data_folder}.")
-    if not collection.problems:
+    if not collection.problems and not any(counts["logs"].values()):
         note(
             "prepare: the data holds only step labels, so nothing is sampled, and the model is judged on held-out "
             "labels. prepare.builtin_with_labels would add built-in problems."

@@ -24,11 +24,12 @@ def check_data(workspace: Workspace, params: Params) -> None:
         return
     prepared = read_json(workspace.metrics("prepare"))
     reasons = list(data_conflicts(params, TrainingData(**prepared["for_training"])))
-    if not _has_samples(prepared["problems"]["validation"], params) and not prepared["imported_labels"]["validation"]:
-        reasons.append(
-            "Validation has no samples and no step labels, so the model could not be judged. Put a file of step labels "
-            "into the data folder, or raise generate.samples.validation."
-        )
+    has_labels = prepared["imported_labels"]["validation"] or prepared.get("outcomes", {}).get("validation")
+    if not _has_samples(prepared["problems"]["validation"], params) and not has_labels:
+        remedy = "Put a file of step labels into the data folder, or raise generate.samples.validation."
+        if any(prepared.get("logs", {}).values()):
+            remedy = "Give the logs a column `passed`, or step labels. A judge labels only those for training."
+        reasons.append(f"Validation has no samples and no step labels, so the model could not be judged. {remedy}")
     if reasons:
         raise InputError("\n".join(reasons))
 
@@ -38,7 +39,12 @@ def data_conflicts(params: Params, data: TrainingData) -> Iterator[str]:
     annotates, import_some = has_own_labels(params), "Put a file of step labels, such as PRM800K, into the data folder"
     gives_neutral = annotator.gives_neutral or (annotator.needs_reference and get_domain(params).grades_mutants)
     gives_pairs = annotator.gives_pairs or params.annotate.mutation.right_solutions
-    if not annotates and not data.imported_labels:
+    if not annotates and not data.imported_labels and data.logs:
+        yield (
+            f"None of the {counted(data.logs, 'training logs')} has an outcome or a step label. Add a column `passed`, "
+            "rate some steps with `prmflow review`, or set annotate.method to judge."
+        )
+    elif not annotates and not data.imported_labels:
         yield f"generate.samples.train is 0, and no imported label is left for training. {import_some}, or raise it."
     elif objective.classes == 3 and not (data.neutral_labels or (annotates and gives_neutral)):
         yield f"train.loss is {train.loss}, and no training label is neutral. {import_some}, or use the hard loss."

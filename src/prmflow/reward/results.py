@@ -9,8 +9,5 @@ from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 
 def result_of(steps: Sequence[str], probabilities: StepProbabilities, scoring: ScoringConfig) -> Record:
-    """The steps past the model's context have None for a score, so that the lists stay aligned."""
-    scored = scoring.read(probabilities)
-    unscored = [None] * (len(steps) - len(scored.scores))
-    aligned = {"scores": [*scored.scores, *unscored], "ratings": [*scored.ratings, *unscored]}
-    return {"steps": [own_text(step) for step in steps]} | asdict(scored) | aligned | {"unscored": len(unscored)}
+    texts, read = [own_text(step) for step in steps], len(probabilities.positive)
+    return {"steps": texts[:read]} | asdict(scoring.read(probabilities)) | {"unscored": texts[read:]}

@@ -76,7 +76,7 @@ def make_app(host: Host, key: str | None, max_bytes: int) -> FastAPI:
         """Orders solutions of one problem by their scores. Ties keep their order."""
         reply = await scored(request, body.solutions(), "candidates")
         ranking = [Ranked(index=index, **each) for index, each in enumerate(reply.results)]
-        ranking.sort(key=lambda each: (each.unscored > 0, -each.score))
+        ranking.sort(key=lambda each: (bool(each.unscored), -each.score))
         return RerankReply(model=reply.model.name, version=reply.model.version, best=ranking[0].index, ranking=ranking)
 
     @routes.post("/probabilities")

@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from prmflow.core.steps import MAX_STEPS
 from prmflow.reward.protocol import Solution
@@ -25,6 +33,15 @@ Steps = Annotated[
 ]
 Message = dict[str, Any]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=4 * MAX_STEPS, fail_fast=True)]
+
+
+def _unless_unsplit(candidate: Any, as_steps: ValidatorFunctionWrapHandler) -> Any:
+    """A plain union would answer one bad step with an error for each of its kinds."""
+    first = candidate[0] if isinstance(candidate, list) and candidate else None
+    return candidate if isinstance(candidate, str | dict) or isinstance(first, dict) else as_steps(candidate)
+
+
+Candidate = Annotated[Steps, WrapValidator(_unless_unsplit, json_schema_input_type=Steps | str | Message | Messages)]
 
 
 class Body(BaseModel):
@@ -55,7 +72,7 @@ class ScoreRequest(Asking):
 
 
 class RerankRequest(Asking):
-    candidates: Annotated[list[Steps | Text | Message | Messages], Field(min_length=1, max_length=MAX_CANDIDATES)]
+    candidates: Annotated[list[Candidate], Field(min_length=1, max_length=MAX_CANDIDATES)]
     """Solutions, each as its steps, as one text, or as the message or messages that would come next."""
 
     @model_validator(mode="after")
@@ -94,16 +111,16 @@ class ProbabilitiesRequest(Body):
 class StepScores(Body):
     steps: list[str]
     """What was scored: the given steps, or what the assistant wrote, as the model cut it."""
-    scores: list[float | None]
-    """The score of each step, from 0 to 1. Null for a step past the model's context."""
+    scores: list[float]
+    """The score of each step, from 0 to 1."""
     score: float
     """The score of the whole solution, as far as it was scored."""
     first_error: int
     """The first step under the model's threshold, counted from 0, or -1."""
-    ratings: list[int | None]
+    ratings: list[int]
     """Each step's class: -1, 0 for neutral, or 1."""
-    unscored: int
-    """The number of steps past the model's context."""
+    unscored: list[str]
+    """The steps that follow those, past the model's context."""
 
 
 class Named(Body):

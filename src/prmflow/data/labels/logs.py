@@ -64,7 +64,9 @@ class LogReader:
             labels += self._labels(solution, _label_cell(own), REVIEW if is_review else LOG)
         if not all(log.steps for log in logs):
             raise UnusableRowError("no steps")
-        return Tree(Problem(solution.question.strip(), "", other_columns(fields) | {FROM_LOG: True}), logs, labels)
+        # A policy can be sampled on a plain problem with a gold answer, as on those of other step labels.
+        gold = "" if self.params.prefer_outcomes or fields.get("messages") else self._gold_answer(fields)
+        return Tree(Problem(solution.question.strip(), gold, other_columns(fields) | {FROM_LOG: True}), logs, labels)
 
     def _with_usual_names(self, fields: Record) -> Record:
         fields, chosen = dict(fields), normalize_name(self.params.question_column or "")
@@ -79,12 +81,20 @@ class LogReader:
 
     def _outcome(self, fields: Record, solution: Conversation) -> bool | None:
         """A chat with a gold answer and no outcome is graded on its last message."""
-        gold = _gold(fields, self.params)
-        if outcome_columns(fields) or not (self.grader and solution.last_steps and isinstance(gold, str | int | float)):
+        if outcome_columns(fields) or not (
+            self.grader and fields.get("messages") and (gold := self._gold_answer(fields))
+        ):
             return outcome_of(fields)
         start = [-1, *solution.last_steps.values()][-2] + 1
         answer = self.grader.extract("".join(map(own_text, solution.steps[start:])))
-        return None if answer is None else self.grader.grade(self.grader.extract(str(gold)) or str(gold), answer)
+        return None if answer is None else self.grader.grade(gold, answer)
+
+    def _gold_answer(self, fields: Record) -> str:
+        gold = _gold(fields, self.params)
+        if not (self.grader and isinstance(gold, str | int | float)):
+            return ""
+        answer = self.grader.extract(str(gold)) or str(gold).strip()
+        return answer if self.grader.is_gold(answer) else ""
 
     def _labels(self, solution: Conversation, cell: object, source: str) -> list[Label]:
         labels = []
