@@ -466,6 +466,7 @@ stages:
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/evaluation/baseline.py
       - src/prmflow/evaluation/calibration.py
+      - src/prmflow/evaluation/corrections.py
       - src/prmflow/evaluation/figures.py
       - src/prmflow/evaluation/first_errors.py
       - src/prmflow/evaluation/held_out.py
@@ -474,6 +475,7 @@ stages:
       - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
+      - src/prmflow/evaluation/slices.py
       - src/prmflow/evaluation/step_metrics.py
       - src/prmflow/evaluation/votes.py
       - src/prmflow/inference

@@ -12,8 +12,8 @@ from .entry import run_stage
 async def evaluate(workspace: Workspace, params: Params) -> None:
     found = await evaluate_model(workspace, params)
     found.calibration.save(workspace.calibration)
-    write_figures(workspace.metrics("evaluate"), found.reranking)
-    write_figures(workspace.metrics("steps"), found.steps)
+    write_figures(workspace.metrics("evaluate"), found.reranking, found.answer_slices)
+    write_figures(workspace.metrics("steps"), found.steps, found.step_slices, found.corrections)
     for split in ("validation", "test"):
         write_samples(workspace.scores(split), found.samples.get(split, []))
         write_curve(workspace.plot(split), found.curves.get(split, {}))

@@ -4,7 +4,17 @@ from pathlib import Path
 import pytest
 
 from prmflow.core.files import read_json
-from prmflow.evaluation.figures import AnswerFigures, StepFigures, flatten, read_curve, unflatten, write_curve
+from prmflow.evaluation.figures import (
+    AnswerFigures,
+    StepFigures,
+    flatten,
+    read_corrections,
+    read_curve,
+    read_slices,
+    unflatten,
+    write_curve,
+    write_figures,
+)
 
 FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
 STORED = [(AnswerFigures, "evaluate.json"), (StepFigures, "steps.json")]
@@ -19,6 +29,14 @@ def test_figures_are_written_as_they_were_stored(kind, file):
 def test_figures_come_back_from_mlflows_flat_floats(kind, file):
     metrics = {name: float(value) for name, value in flatten(read_json(FIXTURES / file))}
     assert kind.from_record(unflatten(metrics, "test.")) == kind.read(FIXTURES / file)["test"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_only_corrections_and_slices_need_the_second_format(version, tmp_path):
+    file = FIXTURES.with_name(f"format-{version}") / "steps.json"
+    slices = {"validation": []} | read_slices(file)
+    write_figures(tmp_path / "steps.json", StepFigures.read(file), slices, read_corrections(file))
+    assert json.loads((tmp_path / "steps.json").read_text()) == json.loads(file.read_text())
 
 
 def test_a_curve_has_a_column_for_each_method_and_keeps_its_intervals(tmp_path):

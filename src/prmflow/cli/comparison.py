@@ -26,6 +26,7 @@ def _cells(row: SweepRow) -> dict[str, str]:
         "best of N, gain": row.best_of_n.gain.percent("+") if row.best_of_n else "",
         "first-error F1": row.f1.percent() if row.f1 else "",
         "step AUC": row.step_auc.percent() if row.step_auc else "",
+        "outcome AUC": row.outcome_auc.percent() if row.outcome_auc else "",
         "label tokens": "" if row.label_tokens is None else str(row.label_tokens),
         "search, gain": row.search.gain.percent("+") if row.search else "",
         "search tokens": f"{row.search.tokens:.0f}" if row.search else "",

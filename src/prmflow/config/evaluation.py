@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 
 from prmflow.config.methods import SEARCHES
 from prmflow.config.sampling import Policy
-from prmflow.config.section import NonNegative, Section, Share, or_import_path
+from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
 
 
 class Evaluate(Section):
@@ -20,6 +20,8 @@ class Evaluate(Section):
     """A step that scores below this is an error, and `filtered_vote` drops its solution; null calibrates it."""
     tuning_share: Annotated[float, Field(gt=0, lt=1)] = 0.3
     """Fraction of validation used for calibration. The rest is reported, and decides promotion."""
+    slices: list[Name] = []
+    """Columns of the data, such as `[topic, level]`. The metrics and the report give the results for each value."""
     bf16: bool = False
     """Score in bf16 on CPUs that support it, as GPUs always do. Faster, but scores shift in the second decimal."""
 

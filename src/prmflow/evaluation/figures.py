@@ -1,13 +1,18 @@
 """What evaluation measures, as records, and the flat JSON that they are stored as."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel
 
-from prmflow.core.files import Record, read_json, write_json
+from prmflow.core.files import Record, digest, read_json, write_json
+
+FIGURES_FORMAT = 2
+CORRECTIONS, SLICES = "corrections", "slices"
+"""The keys of format 2, which stand beside the held-out sets. A file that needs neither is still of format 1."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,8 @@ class Figures(BaseModel):
     @classmethod
     def read(cls, path: Path) -> dict[str, Self]:
         """By the name of each held-out set."""
-        return {name: cls.from_record(record) for name, record in read_json(path).items()}
+        records = read_json(path, FIGURES_FORMAT)
+        return {name: cls.from_record(own) for name, own in records.items() if name not in (CORRECTIONS, SLICES)}
 
 
 class MethodFigures(Figures):
@@ -135,14 +141,73 @@ class StepFigures(Figures):
     outcome_auc_lead: Estimate | None = None
 
 
+class SliceFigures(Figures):
+    """The results on the rows that have one value in one column. A slice that is too small has only its counts."""
+
+    column: str
+    value: str
+    problems: int
+    solutions: int
+    ranking: Estimate | None = None
+    majority_vote: Estimate | None = None
+    accuracy: Estimate | None = None
+    """Of the way to pick answers that calibration chose."""
+    gain: Estimate | None = None
+    f1: Estimate | None = None
+    f1_lead: Estimate | None = None
+    step_auc: Estimate | None = None
+    step_auc_lead: Estimate | None = None
+    outcome_auc: Estimate | None = None
+    outcome_auc_lead: Estimate | None = None
+
+
+class CorrectionFigures(Figures):
+    """Counts of reviewed steps. All but `held_out` are of those in the training data."""
+
+    reviewed: int
+    agreed: int
+    past_context: int
+    held_out: int
+
+
 class CurvePoint(NamedTuple):
     samples: int
     tokens: float
     accuracies: dict[str, Estimate]
 
 
-def write_figures(path: Path, sets: Mapping[str, Figures]) -> None:
-    write_json(path, {name: figures.to_record() for name, figures in sets.items()})
+def write_figures(
+    path: Path,
+    sets: Mapping[str, Figures],
+    slices: Mapping[str, Sequence[SliceFigures]] | None = None,
+    corrections: CorrectionFigures | None = None,
+) -> None:
+    """`slices` is by the name of each set."""
+    added: Record = {CORRECTIONS: corrections.to_record()} if corrections else {}
+    for name, own in (slices or {}).items():
+        for each in own:
+            column = added.setdefault(SLICES, {}).setdefault(name, {}).setdefault(_key(each.column), {})
+            column[_key(each.value)] = each.to_record()
+    records = {name: figures.to_record() for name, figures in sets.items()}
+    write_json(path, records | added, FIGURES_FORMAT if added else 1)
+
+
+def read_slices(path: Path) -> dict[str, list[SliceFigures]]:
+    return {
+        name: [SliceFigures.from_record(record) for column in columns.values() for record in column.values()]
+        for name, columns in read_json(path, FIGURES_FORMAT).get(SLICES, {}).items()
+    }
+
+
+def read_corrections(path: Path) -> CorrectionFigures | None:
+    record = read_json(path, FIGURES_FORMAT).get(CORRECTIONS)
+    return CorrectionFigures.from_record(record) if record else None
+
+
+def _key(text: str) -> str:
+    """MLflow refuses most punctuation in a metric's name, and it and DVC both join keys with dots."""
+    plain = re.sub(r"[^A-Za-z0-9_-]+", "_", text)[:40]
+    return text if plain == text else f"{plain.strip('_')}-{digest(text)[:6]}".lstrip("-")
 
 
 def write_curve(path: Path, curve: Mapping[int, Mapping[str, MethodFigures]]) -> None:

@@ -9,6 +9,7 @@ from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
 from prmflow.evaluation.measures import measure_methods
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.scoring import ScoredSolution
+from prmflow.evaluation.slice_guard import Verdict, check_slices
 from prmflow.evaluation.step_metrics import first_error_f1, outcome_auc, step_auc, with_step_labels
 from prmflow.evaluation.votes import Outcomes, mixed, outcomes
 from prmflow.reward.scores import ScoringConfig
@@ -67,16 +68,19 @@ def decide(
     lead = f"allowing for noise, the difference may be as low as {100 * bound:+.1f} points"
     if margin:
         lead += f", and registry.margin asks for more than {100 * margin:+.1f}"
+    slices = Verdict(None, "")
+    if champion and params.guards.slices:
+        slices = check_slices(challenger, champion, compared.metric, params.guards.slices)
     if bound <= margin:
-        claim = "no worse" if margin < 0 else "better"
-        return Decision(False, f"{evidence}, which does not show it to be {claim} ({lead}).", figures)
+        claim, also = "no worse" if margin < 0 else "better", f", and {slices.objection}" if slices.objection else ""
+        return Decision(False, f"{evidence}, which does not show it to be {claim} ({lead}){also}.", figures)
     if champion is None and params.judges_steps and not _ranks_above_chance(challenger, params.metric):
         return Decision(
             False, f"{evidence}, but it is not shown to rank {_unit(params.metric)}s better than chance.", figures
         )
-    if objection := _objection(figures, selection, params.guards):
+    if objection := slices.objection or _objection(figures, selection, params.guards):
         return Decision(False, f"{evidence}, but {objection}.", figures)
-    return Decision(True, f"{evidence} ({lead}).", figures)
+    return Decision(True, f"{evidence} ({lead}). {slices.remark}".rstrip(), figures)
 
 
 def _on_samples(challenger: ModelScores, champion: ModelScores | None, params: Registry) -> _Comparison | Decision:

@@ -14,6 +14,8 @@ from prmflow.evaluation.figures import Estimate
 from prmflow.evaluation.samples import Floats
 
 RESAMPLES = 4000
+LEVEL = 0.025
+"""The chance that a one-sided bound is wrong."""
 
 
 def mean_estimate(values: Sequence[float], families: Sequence[str] = (), lowest: float = 0.0) -> Estimate:
@@ -37,8 +39,8 @@ def pooled_estimate(groups: Sequence[Sequence[float]], families: Sequence[str] =
     return Estimate(mean, float(low), float(high), len(sums))
 
 
-def lower_bound(differences: Sequence[float], families: Sequence[str] = ()) -> float:
-    """The mean's one-sided bound at 2.5%, by Student's t: on few problems a bootstrap interval is too narrow."""
+def lower_bound(differences: Sequence[float], families: Sequence[str] = (), level: float = LEVEL) -> float:
+    """The mean's one-sided bound, by Student's t: on few problems a bootstrap interval is too narrow."""
     sums, sizes = _by_family([[each] for each in differences], families)
     if (count := len(sums)) < 2:
         return -1.0
@@ -46,7 +48,7 @@ def lower_bound(differences: Sequence[float], families: Sequence[str] = ()) -> f
     error = (sums - mean * sizes).std(ddof=1) * np.sqrt(count) / sizes.sum()
     # Equal values have no spread, so the more of them there are, the less the spread tells.
     tied = np.unique((sums / sizes).round(9), return_counts=True)[1].max() / count
-    return float(mean - max(stats.t.ppf(0.975, count - 1) * error, tied * _unseen_share(count)))
+    return float(mean - max(stats.t.ppf(1 - level, count - 1) * error, tied * _unseen_share(count, level)))
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,10 @@ class Bootstrap:
             return _without_spread(self.value, low, self.families, self.lowest)
         return Estimate(self.value, low, high, self.families)
 
-    def lower_bound(self) -> float:
+    def lower_bound(self, level: float = LEVEL) -> float:
         """As for a mean. Two models that agree on every solution have no spread, and may still differ on others."""
-        spread = stats.t.ppf(0.975, max(self.families - 1, 1)) * self.resampled().std(ddof=1)
-        return self.value - max(float(spread), _unseen_share(self.families))
+        spread = stats.t.ppf(1 - level, max(self.families - 1, 1)) * self.resampled().std(ddof=1)
+        return self.value - max(float(spread), _unseen_share(self.families, level))
 
     def __sub__(self, other: "Bootstrap") -> "Bootstrap":
         return Bootstrap(self.families, lambda draws: self.of_draws(draws) - other.of_draws(draws), -1.0)
@@ -88,9 +90,9 @@ def _without_spread(value: float, resampled: float, count: int, lowest: float) -
     return Estimate(value, max(resampled - unseen, lowest), min(resampled + unseen, 1.0), count)
 
 
-def _unseen_share(count: int) -> float:
+def _unseen_share(count: int, level: float = LEVEL) -> float:
     """Up to this share of all problems could differ from `count` equal ones, and not have shown among them."""
-    return float(1 - 0.025 ** (1 / count))
+    return float(1 - level ** (1 / count))
 
 
 def _by_family(groups: Sequence[Sequence[float]], families: Sequence[str]) -> tuple[Floats, Floats]:

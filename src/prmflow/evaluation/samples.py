@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json, to_json
 
-from prmflow.core.files import read_lines, record_writer
+from prmflow.core.files import Record, read_lines, record_writer
 from prmflow.core.problem import Problem
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
@@ -37,8 +37,11 @@ class Sample:
 class ProblemSamples:
     """One problem's samples, as columns. The papers draw a million, whose scores as lists would fill the memory."""
 
-    def __init__(self, id: str, samples: Sequence[Sample], past_context: int = 0, family: str = "") -> None:
+    def __init__(
+        self, id: str, samples: Sequence[Sample], past_context: int = 0, family: str = "", columns: Record | None = None
+    ) -> None:
         self.id, self.past_context, self.family = id, past_context, family or id
+        self.columns = columns or {}
         self.votes = np.array([NO_ANSWER if each.vote is None else each.vote for each in samples], np.int32)
         self.correct = np.array([each.correct for each in samples], bool)
         self.tokens = np.array([each.tokens for each in samples], np.int32)
@@ -98,12 +101,14 @@ def write_samples(path: Path, problems: Iterable[ProblemSamples]) -> None:
 
 
 def read_samples(path: Path, problems: Iterable[Problem] = ()) -> list[ProblemSamples]:
-    """Intervals need the families, which only `problems` has."""
-    families = {problem.id: problem.family for problem in problems}
+    """Intervals need the families and slices the columns, which only `problems` has."""
+    known = {problem.id: problem for problem in problems}
 
     def parse(line: str) -> ProblemSamples:
         record = from_json(line)
         samples = [Sample(**sample) for sample in record["samples"]]
-        return ProblemSamples(record["id"], samples, family=families.get(record["id"], ""))
+        if problem := known.get(record["id"]):
+            return ProblemSamples(problem.id, samples, family=problem.family, columns=problem.extra)
+        return ProblemSamples(record["id"], samples)
 
     return list(read_lines(path, "scores", parse))

@@ -190,7 +190,7 @@ def collect_samples(tree: Tree, domain: Domain, probabilities: list[StepProbabil
             # The model cannot vouch for what it has not read.
             own = own.padded(len(rollout.path), 0.0)
         samples.append(Sample(vote, bool(rollout.correct), rollout.tokens, *own))
-    return ProblemSamples(tree.problem.id, samples, past_context, tree.problem.family)
+    return ProblemSamples(tree.problem.id, samples, past_context, tree.problem.family, tree.problem.extra)
 
 
 def _votes(answers: Iterable[str], domain: Domain) -> dict[str, int]:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from prmflow.core.files import digest
 from prmflow.evaluation.figures import Estimate
-from prmflow.evaluation.intervals import lower_bound, mean_estimate
+from prmflow.evaluation.intervals import LEVEL, lower_bound, mean_estimate
 from prmflow.evaluation.samples import NO_ANSWER, Floats, ProblemSamples
 from prmflow.reward.scores import ScoringConfig
 
@@ -129,8 +129,8 @@ class Outcomes:
     def estimate(self) -> Estimate:
         return mean_estimate(self.values, self.families, self._lowest)
 
-    def lower_bound(self) -> float:
-        return lower_bound(self.values, self.families)
+    def lower_bound(self, level: float = LEVEL) -> float:
+        return lower_bound(self.values, self.families, level)
 
 
 def outcomes(problems: Sequence[ProblemSamples], metric: str, scoring: ScoringConfig) -> Outcomes:

@@ -14,6 +14,7 @@ from prmflow.data.summary import TrainingData
 from prmflow.domains.loading import get_domain
 from prmflow.pipeline.needs import has_own_labels
 from prmflow.pipeline.placement import refusals
+from prmflow.pipeline.slice_columns import missing_slices
 from prmflow.pipeline.workspace import Workspace
 from prmflow.training.objective import get_objective
 
@@ -30,6 +31,7 @@ def check_data(workspace: Workspace, params: Params) -> None:
         if any(prepared.get("logs", {}).values()):
             remedy = "Give the logs a column `passed`, or step labels. A judge labels only those for training."
         reasons.append(f"Validation has no samples and no step labels, so the model could not be judged. {remedy}")
+    reasons += missing_slices(workspace, params)
     if reasons:
         raise InputError("\n".join(reasons))
 

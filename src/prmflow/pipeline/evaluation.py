@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from prmflow.annotators.annotator import get_annotator
@@ -12,16 +13,19 @@ from prmflow.core.files import count_records
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.progress import Progress
 from prmflow.core.tree import Tree, read_trees
+from prmflow.data.labels.precedence import read_reviews
 from prmflow.domains.domain import Domain
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import Calibration, calibrate
-from prmflow.evaluation.figures import AnswerFigures, StepFigures
+from prmflow.evaluation.corrections import measure_corrections, reviewed_logs
+from prmflow.evaluation.figures import AnswerFigures, CorrectionFigures, SliceFigures, StepFigures
 from prmflow.evaluation.first_errors import measure_steps
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.measures import Curve, measure_reranking
 from prmflow.evaluation.samples import ProblemSamples, read_samples
 from prmflow.evaluation.scoring import score_solutions, score_trees, set_name, sets_of
+from prmflow.evaluation.slices import slice_answers, slice_steps
 from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
@@ -39,6 +43,9 @@ class Evaluation:
     reranking: dict[str, AnswerFigures]
     curves: dict[str, Curve]
     steps: dict[str, StepFigures]
+    answer_slices: dict[str, list[SliceFigures]]
+    step_slices: dict[str, list[SliceFigures]]
+    corrections: CorrectionFigures | None
 
 
 async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
@@ -51,6 +58,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
         if mutated := await mutated_trees(workspace.samples(split), domain, params.annotate, concurrency):
             labelled[split] = [*labelled.get(split, []), *mutated]
     problems, samples = defaultdict(list), defaultdict(list)
+    reviews = list(reviewed_logs(read_reviews(workspace.training_files)))
     async with workspace_scorer(workspace, params) as model:
         for split in HELD_OUT:
             file, title = workspace.samples(split), f"evaluate on {split}"
@@ -58,6 +66,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
                 problems[set_name(split, problem)].append(problem)
                 samples[set_name(split, problem)].append(own)
         scored = {name: await score_solutions(own, model, f"find errors in {name}") for name, own in labelled.items()}
+        reviewed = await score_solutions(reviews, model, "check the corrections") if reviews else []
     sets = {
         name: HeldOut(problems[name], samples.get(name, []), labelled.get(name, []), scored.get(name, []))
         for name in ("validation", *samples, *labelled)
@@ -69,13 +78,17 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
     calibration = calibrate(part, ScoringConfig.load(workspace.model), settings)
     sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
 
-    found = Evaluation(calibration, dict(samples), {}, {}, {})
+    scoring, columns = calibration.scoring, settings.slices
+    corrections = measure_corrections(reviewed, chain.from_iterable(labelled.values()), scoring)
+    found = Evaluation(calibration, dict(samples), {}, {}, {}, {}, {}, corrections)
     for name in samples:
-        found.reranking[name], found.curves[name] = measure_reranking(sets[name].samples, calibration.scoring)
+        found.reranking[name], found.curves[name] = measure_reranking(sets[name].samples, scoring)
+        found.answer_slices[name] = list(slice_answers(sets[name].samples, columns, scoring, calibration.selection))
     for name in labelled:
         if sets[name].solutions:
             baseline = word_baseline(sets[name].labelled, workspace.training_trees())
-            found.steps[name] = measure_steps(sets[name].solutions, calibration.scoring, baseline)
+            found.steps[name] = measure_steps(sets[name].solutions, scoring, baseline)
+            found.step_slices[name] = list(slice_steps((sets[name].solutions, scoring), baseline, columns))
     return found
 
 

@@ -106,6 +106,8 @@ class SweepRow(Figures):
     step_auc: Estimate | None = None
     f1_lead: Estimate | None = None
     step_auc_lead: Estimate | None = None
+    outcome_auc: Estimate | None = None
+    outcome_auc_lead: Estimate | None = None
     ranking_problems: int | None = None
     ranking: Estimate | None = None
     majority_vote: float | None = None
@@ -137,6 +139,7 @@ def _row(side: Workspace, trial: Trial) -> SweepRow:
     if steps := StepFigures.read(side.metrics("steps")).get("validation"):
         row.problems, row.f1, row.step_auc = steps.problems, steps.f1, steps.step_auc
         row.f1_lead, row.step_auc_lead = steps.f1_lead, steps.step_auc_lead
+        row.outcome_auc, row.outcome_auc_lead = steps.outcome_auc, steps.outcome_auc_lead
     if answers := AnswerFigures.read(side.metrics("evaluate")).get("validation"):
         row.problems, row.ranking_problems, row.ranking = answers.problems, answers.ranking_problems, answers.ranking
         row.majority_vote = answers.methods["majority_vote"].accuracy.value

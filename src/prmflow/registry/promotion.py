@@ -94,7 +94,12 @@ def _inputs_hash(workspace: Workspace, params: Params, champion: str | None) -> 
     """All that a decision depends on, besides the challenger."""
     labels = params.registry.guards.labels
     evidence = [workspace.root / labels if labels else workspace.imported("validation"), workspace.calibration]
-    return digest(champion, file_digest(workspace.scores("validation"), *evidence), params.registry.model_dump())
+    rules = params.registry.model_dump()
+    if params.registry.guards.slices:
+        evidence.append(workspace.problems("validation"))  # It has the columns of the samples.
+    else:
+        del rules["guards"]["slices"]  # A case that an earlier release decided stays decided.
+    return digest(champion, file_digest(workspace.scores("validation"), *evidence), rules)
 
 
 def _judge(

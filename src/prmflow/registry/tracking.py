@@ -7,7 +7,7 @@ from mlflow.entities import Metric, Param
 
 from prmflow.config.params import Params
 from prmflow.core.files import read_json
-from prmflow.evaluation.figures import Figures, flatten
+from prmflow.evaluation.figures import FIGURES_FORMAT, Figures, flatten
 from prmflow.inference.pins import LOCK
 from prmflow.pipeline.dvc.repro import STAGES
 from prmflow.pipeline.workspace import Workspace
@@ -58,7 +58,8 @@ def log_comparison(registry: Registry, grid: Mapping[str, object], figures: Sequ
 
 def _metrics(workspace: Workspace) -> Iterator[tuple[str, float, int]]:
     for stage in (*(name.replace("@", "-") for name in STAGES), "steps"):
-        yield from ((name, value, 0) for name, value in flatten({stage: read_json(workspace.metrics(stage))}))
+        figures = flatten({stage: read_json(workspace.metrics(stage), FIGURES_FORMAT)})
+        yield from ((name, value, 0) for name, value in figures if not isinstance(value, str))  # A slice has a name.
     for point in read_json(workspace.plot("loss"))["points"]:
         yield "train.loss", point["loss"], point["step"]
     for split in ("validation", "test"):

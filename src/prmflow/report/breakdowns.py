@@ -8,7 +8,7 @@ import numpy as np
 
 from prmflow.core.files import Record, read_json
 from prmflow.core.progress import clock, counted
-from prmflow.evaluation.figures import AnswerFigures, Estimate
+from prmflow.evaluation.figures import FIGURES_FORMAT, SLICES, AnswerFigures, Estimate
 from prmflow.evaluation.intervals import pooled_estimate
 from prmflow.evaluation.measures import BINS
 from prmflow.evaluation.samples import ProblemSamples
@@ -60,7 +60,7 @@ def costs(workspace: Workspace) -> Iterator[Cost]:
     for stage in STAGES:
         timing = workspace.timing(stage)
         time = clock(read_json(timing)["seconds"]) if timing.exists() else "not run here"
-        work, tokens = _work(stage.partition("@")[0], read_json(workspace.metrics(stage)))
+        work, tokens = _work(stage.partition("@")[0], read_json(workspace.metrics(stage), FIGURES_FORMAT))
         if work:
             yield Cost(stage, time, work, tokens)
 
@@ -74,12 +74,14 @@ def _work(stage: str, metrics: Record) -> tuple[str, int | None]:
             return f"{metrics['solutions']:,} solutions" if metrics["solutions"] else "", metrics["tokens"]
         case "annotate":
             work = f"{metrics['rollouts']:,} rollouts, {metrics.get('labels', 0):,} labels"
-            return work, metrics["tokens"] + metrics["judge_tokens"]
+            return work if metrics["rollouts"] or metrics.get("labels") else "", metrics["tokens"] + metrics[
+                "judge_tokens"
+            ]
         case "train" if "layer" in metrics:
             return f"{metrics['tokens_per_epoch']:,} tokens, for a head on layer {metrics['layer']}", None
         case "train":
             return f"{metrics['steps']:,} steps, {metrics['tokens_per_epoch']:,} tokens an epoch", None
-    sets = list(map(AnswerFigures.from_record, metrics.values()))
+    sets = [AnswerFigures.from_record(record) for name, record in metrics.items() if name != SLICES]
     if stage == "evaluate":
         return counted(sum(each.problems for each in sets), "problems reported on") if sets else "", None
     rows = [(each.problems, search.tokens) for each in sets for search in each.searches.values()]

@@ -7,17 +7,19 @@ from functools import partial
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from prmflow.config.training import Train
 from prmflow.core.context import context_in, own_text
 from prmflow.core.files import read_json, write_text
 from prmflow.core.progress import counted
 from prmflow.core.tree import Tree
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_curve
+from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_curve, read_slices
 from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.slices import MIN_FAMILIES
 from prmflow.pipeline.evaluation import stored_scores
 from prmflow.pipeline.workspace import Workspace
-from prmflow.report import breakdowns, charts, health, solutions, summary, tables
+from prmflow.report import breakdowns, charts, health, solutions, sources, summary, tables
 from prmflow.report.formulas import shortened, with_formulas
 from prmflow.report.status import Status
 from prmflow.report.trees import first_errors, pruned
@@ -32,7 +34,7 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
     params, calibration = workspace.params(), Calibration.load(workspace.calibration)
     scored = {split: stored_scores(workspace, split).without(calibration.problem_ids).samples for split in SPLITS}
     held_out = [problem for own in scored.values() for problem in own]
-    kinds, (counts, trees) = solutions.classify(held_out, calibration), _survey(workspace)
+    kinds, (counts, by_source, trees) = solutions.classify(held_out, calibration), _survey(workspace, params.train)
 
     templates = _templates(get_domain(params).is_preformatted)
     entries = solutions.entries(workspace, scored, kinds, calibration.scoring)
@@ -47,6 +49,11 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
         reranking=AnswerFigures.read(workspace.metrics("evaluate")),
         searches=AnswerFigures.read(workspace.metrics("search")),
         first_errors=StepFigures.read(workspace.metrics("steps")),
+        answer_slices=read_slices(workspace.metrics("evaluate")),
+        step_slices=read_slices(workspace.metrics("steps")),
+        corrections=summary.on_corrections(workspace),
+        sources=by_source.most_common(),
+        conflicts=sources.count_conflicts(workspace.training_files),
         charts=_charts(workspace, held_out, calibration),
         costs=list(breakdowns.costs(workspace)),
         checks=health.checks(workspace, counts, held_out),
@@ -59,14 +66,15 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
     write_text(workspace.report, page.encode(errors="replace").decode())
 
 
-def _survey(workspace: Workspace) -> tuple[Counter[str], list[Tree]]:
-    """The training trees' counts, and a few of the trees: those with a first error, if there are any."""
-    counts, chosen = Counter[str](), list[tuple[bool, Tree]]()
+def _survey(workspace: Workspace, params: Train) -> tuple[Counter[str], Counter[tuple[str, float]], list[Tree]]:
+    """The training trees' counts, their labels by source, and a few trees: those with a first error, if any has one."""
+    counts, by_source, chosen = Counter[str](), Counter[tuple[str, float]](), list[tuple[bool, Tree]]()
     for tree in workspace.training_trees():
         health.count_training(tree, counts)
+        sources.count_sources(tree, params, by_source)
         if tree.labels and sum(has_error for has_error, _ in chosen) < MAX_TREES:
             chosen = sorted([*chosen, (bool(first_errors(tree)), tree)], key=lambda each: not each[0])[:MAX_TREES]
-    return counts, [tree for _, tree in chosen]
+    return counts, by_source, [tree for _, tree in chosen]
 
 
 def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], calibration: Calibration) -> list[charts.Chart]:
@@ -97,7 +105,9 @@ def _templates(is_preformatted: bool) -> Environment:
     )
     text = partial(_with_context, shortened if is_preformatted else with_formulas)
     templates.filters.update(text=text, shortened=shortened, shade=_shade, counted=counted)
-    templates.globals.update(is_preformatted=is_preformatted, kinds=solutions.KINDS, tables=tables)
+    templates.globals.update(
+        is_preformatted=is_preformatted, kinds=solutions.KINDS, tables=tables, min_families=MIN_FAMILIES
+    )
     return templates
 
 

@@ -11,9 +11,10 @@ from prmflow.config.params import Params
 from prmflow.core.files import read_json
 from prmflow.core.problem import ON_BUILTIN
 from prmflow.core.progress import counted
+from prmflow.core.tree import REVIEW
 from prmflow.domains.loading import get_domain
 from prmflow.domains.math.domain import MathDomain
-from prmflow.evaluation.figures import AnswerFigures, StepFigures
+from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_corrections
 from prmflow.pipeline.workspace import Workspace
 from prmflow.report import tables
 from prmflow.reward.scores import SCORING_FORMAT
@@ -24,6 +25,12 @@ if TYPE_CHECKING:
 EXAMPLE_SOLUTION = {
     "problem": MathDomain.example_question,
     "steps": ["Mia has 3 * 5 = 15 apples.", "She has 15 + 2 = 17 apples left.", "The answer is 17."],
+}
+EXAMPLE_LOG = {
+    "messages": [
+        {"role": "user", "content": "Which city is the capital of Australia?"},
+        {"role": "assistant", "content": "Sydney is its largest city, so it is Sydney."},
+    ]
 }
 
 
@@ -38,7 +45,30 @@ def results(workspace: Workspace) -> list[str]:
     for split, own in steps.items():
         lines += tables.step_table(split, own)
     on_answers = _on_answers(workspace, reranking, searches) if "validation" in reranking else []
-    return [*lines, "", *on_answers, *tables.step_findings(steps), *on_builtin_problems(workspace)]
+    findings = [*tables.step_findings(steps), *on_corrections(workspace)]
+    return [*lines, "", *on_answers, *findings, *on_builtin_problems(workspace)]
+
+
+def on_corrections(workspace: Workspace) -> list[str]:
+    """A line, if any step was reviewed."""
+    figures, sentences = read_corrections(workspace.metrics("steps")), []
+    if figures and figures.reviewed:
+        sentences.append(
+            f"the model agrees with {figures.agreed} of the {counted(figures.reviewed, 'reviewed steps')}."
+        )
+        if workspace.params().train.weight_of(REVIEW):
+            sentences.append("It was trained on them, so this says nothing of how it does on new steps.")
+        else:
+            sentences.append("It was not trained on them, since train.source_weights gives reviews no weight.")
+        if figures.past_context:
+            sentences.append(f"It cannot read {figures.past_context} of them, past its context.")
+    else:
+        sentences.append("no reviewed step is in the training data.")
+    if held_out := figures.held_out if figures else 0:
+        sentences.append(f"Held out with their problems, and not trained on: {counted(held_out, 'reviewed steps')}.")
+    if left_out := read_json(workspace.metrics("prepare"))["left_out"].get("reviews_like_held_out"):
+        sentences.append(f"Left out for being like a held-out problem: {counted(left_out, 'reviewed solutions')}.")
+    return [" ".join(["Corrections:", *sentences])] if figures or left_out else []
 
 
 def on_builtin_problems(workspace: Workspace) -> list[str]:
@@ -80,8 +110,9 @@ def decision_lines(name: str, version: str, is_new: bool, decision: "Decision") 
 
 def next_command(workspace: Workspace, params: Params, is_champion: bool) -> str:
     model = f"--model models:/{params.registry.name}@{'champion' if is_champion else 'challenger'}"
-    if not read_json(workspace.metrics("evaluate")):  # Nothing was sampled, so there may be no policy to solve with.
-        solution = shlex.quote(json.dumps(EXAMPLE_SOLUTION))
+    if not AnswerFigures.read(workspace.metrics("evaluate")):  # With no samples, there may be no policy to solve with.
+        has_logs = any(each.logs for each in StepFigures.read(workspace.metrics("steps")).values())
+        solution = shlex.quote(json.dumps(EXAMPLE_LOG if has_logs else EXAMPLE_SOLUTION))
         return f"echo {solution} > try.jsonl && {own_command()} score try.jsonl {model}"
     example = shlex.quote(get_domain(params).example_question)
     return f"{own_command()} solve {example} {model}"

@@ -1,10 +1,10 @@
 """Figures as tables of text, and as sentences that say what they show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prmflow.core.progress import counted
-from prmflow.evaluation.figures import AnswerFigures, ClassAccuracy, Estimate, Figures, StepFigures
+from prmflow.evaluation.figures import AnswerFigures, ClassAccuracy, Estimate, Figures, SliceFigures, StepFigures
 from prmflow.reward.protocol import longer_than_context
 
 TITLES = {
@@ -32,6 +32,18 @@ CLASS_ESTIMATES = {
     "accuracy": "accuracy over the three classes",
     "majority_class": "the same for the majority class",
     "sibling_ranking": "positive step over a negative sibling",
+}
+SLICE_ESTIMATES = {
+    "majority_vote": "Majority vote",
+    "accuracy": "Chosen way",
+    "gain": "Its gain",
+    "ranking": "Right over wrong",
+    "f1": "F1",
+    "f1_lead": "F1 lead",
+    "step_auc": "Step AUC",
+    "step_auc_lead": "Step AUC lead",
+    "outcome_auc": "Outcome AUC",
+    "outcome_auc_lead": "Outcome AUC lead",
 }
 STEPS_HEADER = "In percent, with 95% intervals"
 HEADER = f"{STEPS_HEADER:<44}{'accuracy':>19}{'gain over majority':>24}{'tokens':>8}"
@@ -86,6 +98,11 @@ def _step_lines(figures: StepFigures) -> list[str]:
 def titled(figures: Figures, titles: Mapping[str, str]) -> dict[str, Any]:
     """The fields in `titles` that were measured, each under its title."""
     return {title: value for name, title in titles.items() if (value := getattr(figures, name)) is not None}
+
+
+def measured(slices: Sequence[SliceFigures]) -> list[str]:
+    """The fields that some slice has."""
+    return [name for name in SLICE_ESTIMATES if any(getattr(each, name) for each in slices)]
 
 
 def method_title(method: str, samples: int | str = "N") -> str:
