@@ -141,6 +141,24 @@ def grade(
 
 
 @app.command()
+def review(
+    model: Annotated[
+        str | None,
+        typer.Option(
+            metavar="M", help="The model that orders the solutions, as in `score`. Default: the last trained."
+        ),
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="N", help="Default: 8420, or any that is free.")
+    ] = None,
+) -> None:
+    """Rate the steps of training solutions, on a page in your browser."""
+    from prmflow.cli import reviewing
+
+    reviewing.review(model, port)
+
+
+@app.command()
 def sweep(
     grid: Annotated[list[str], typer.Option(metavar="KEY=A,B", help="A parameter and its values. Repeatable.")],
 ) -> None:

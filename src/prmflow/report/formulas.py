@@ -10,6 +10,8 @@ from latex2mathml.converter import convert_to_element
 from markupsafe import Markup, escape
 
 MAX_CHARACTERS = 2000
+MAX_SEARCHED = 20_000
+"""The search for formulas takes quadratic time on a text with many that are never closed."""
 FORMULA = re.compile(
     r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)"
     # A dollar sign opens a formula only if another closes it: "$5 and $6" are prices.
@@ -38,17 +40,26 @@ def shortened(text: str) -> str:
 
 
 def with_formulas(text: str) -> Markup:
-    text, parts, end = shortened(text), [], 0
+    return whole_with_formulas(shortened(text))
+
+
+def whole_with_formulas(text: str) -> Markup:
+    if len(text) > MAX_SEARCHED:
+        return escape(text)
+    parts, end = [], 0
     for match in FORMULA.finditer(text):
-        parts += [escape(text[end : match.start()]), _formula(match[match.lastindex or 0]) or escape(match[0])]
+        formula = _formula(match[match.lastindex or 0], is_displayed=match[0].startswith(("$$", r"\[")))
+        parts += [escape(text[end : match.start()]), formula or escape(match[0])]
         end = match.end()
     return Markup().join([*parts, text[end:]])
 
 
-def _formula(latex: str) -> Markup | None:
+def _formula(latex: str, is_displayed: bool) -> Markup | None:
     """None for LaTeX that is broken or would not be shown in full, which is shown as it was written."""
     try:
         formula = convert_to_element(PERCENT.sub(lambda mark: mark[1] or r"\%", latex))
+        if is_displayed:
+            formula.set("displaystyle", "true")
         return _markup(formula) if _is_faithful(formula, latex) else None
     except Exception:  # Its errors have no common type.
         return None

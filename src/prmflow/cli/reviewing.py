@@ -1,0 +1,15 @@
+"""`prmflow review`."""
+
+from prmflow.inference.source import ModelSource
+from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.choice import ModelChoice
+from prmflow.review.server import serve
+
+
+def review(model: str | None, port: int | None) -> None:
+    workspace = Workspace.current()
+    choice = ModelChoice(workspace, model)
+    # The model loads behind the page, so a wrong name is caught here.
+    if model is not None and not choice.is_url and choice.registered() is None:
+        ModelSource(model, "main", "--model").check()
+    serve(workspace, model, port)

@@ -1,0 +1,120 @@
+"""Which solution comes next. Only a bounded part of a large workspace is read and scored at a time."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from prmflow.review.candidates import Candidate, TrainingSolutions
+from prmflow.review.finished import Finished
+from prmflow.review.priority import priority
+from prmflow.review.ratings import Review, ReviewFile
+from prmflow.review.scoring import BackgroundScorer
+
+READ_AT_ONCE, READ_SECONDS, PER_PROBLEM = 5000, 2, 16
+SCORED_AT_ONCE, FEW_SCORED = 300, 30
+REPEAT_PENALTY = 0.2
+"""Taken off a solution's priority for each solution of its problem that was reviewed or skipped."""
+
+
+class ReviewQueue:
+    def __init__(self, solutions: TrainingSolutions, file: ReviewFile, scorer: BackgroundScorer) -> None:
+        self.file, self.scorer = file, scorer
+        self.candidates: dict[str, Candidate] = {}
+        self._solutions, self._unread = solutions, solutions.by_problem()
+        self._shown, self._passed, self._looked_for = set[str](), set[str](), set[str]()
+        reviews = file.read()
+        self._elsewhere = solutions.rated_in_other_files(file)
+        finished = Finished(reviews, self._elsewhere)
+        self._read_more(finished)
+        self._score_more(self._unfinished(finished))
+
+    def next(self, after: str | None) -> Candidate | None:
+        """`after` is the solution that the tab leaves. Without it, the tab is new, and may get one shown before."""
+        reviews = self.file.read()
+        finished = Finished(reviews, self._elsewhere)
+        if after:
+            self._passed.add(after)
+        taken = self._passed | self._shown if after else self._passed
+        half_rated = [each for each in self._half_rated(reviews, finished) if each.id not in taken]
+        while not (left := [each for each in self._unfinished(finished) if each.id not in taken]):
+            if not self._read_more(finished):
+                return None
+        seen = {review.solution.id: review.solution for review in reviews}
+        seen |= {key: self.candidates[key] for key in self._passed & self.candidates.keys()}
+        repeats = Counter(solution.problem.id for solution in seen.values())
+        last = seen[after].problem.id if after in seen else None
+
+        def rank(candidate: Candidate) -> tuple[bool, float]:
+            value = priority(candidate, self.scorer.scores.get(candidate.id)).value
+            return candidate.problem.id != last, value - REPEAT_PENALTY * repeats[candidate.problem.id]
+
+        chosen = half_rated[0] if half_rated else max(left, key=rank)
+        self._shown.add(chosen.id)
+        if sum(each.id in self.scorer.scores for each in left) < FEW_SCORED:
+            self._score_more(left)
+        self.scorer.hurry(chosen)
+        return chosen
+
+    def reopen(self, candidate: Candidate) -> None:
+        """A solution whose rating is changed is being worked on again, so it resumes in a new tab."""
+        self._passed.discard(candidate.id)
+
+    def has_half_rated(self) -> bool:
+        reviews = self.file.read()
+        return bool(self._half_rated(reviews, Finished(reviews, self._elsewhere)))
+
+    def skipped(self) -> int:
+        finished = Finished(self.file.read(), self._elsewhere)
+        return sum(each.id in self._passed for each in self._unfinished(finished))
+
+    def _unfinished(self, finished: Finished) -> list[Candidate]:
+        return [each for each in self.candidates.values() if each not in finished]
+
+    def _half_rated(self, reviews: Sequence[Review], finished: Finished) -> list[Candidate]:
+        """The latest first. They may be anywhere in the outputs, or no longer in training."""
+        begun = [each.solution for each in reversed(reviews) if each.solution not in finished]
+        missing = {each.id: each.problem.id for each in begun if each.id not in self.candidates}
+        if missing.keys() - self._looked_for:
+            self._looked_for.update(missing)
+            for candidate in self._solutions.of_problems(set(missing.values())):
+                if candidate.id in missing:
+                    self.candidates.setdefault(candidate.id, candidate)
+        return [self.candidates[each.id] for each in begun if each.id in self.candidates]
+
+    def _read_more(self, finished: Finished) -> bool:
+        """Starts again at the end of the outputs, for solutions past a problem's limit and those of a new run."""
+        before, deadline = len(self.candidates), time.monotonic() + READ_SECONDS
+        for _ in range(2):
+            for of_problem in self._unread:
+                new = (each for each in of_problem if each.id not in self.candidates and each not in finished)
+                self.candidates.update((each.id, each) for each in _mostly_wrong(new)[:PER_PROBLEM])
+                added = len(self.candidates) - before
+                if added >= READ_AT_ONCE or (added and time.monotonic() > deadline):
+                    return True
+            self._unread = self._solutions.by_problem()
+            if len(self.candidates) > before:
+                return True
+        return False
+
+    def _score_more(self, candidates: Sequence[Candidate]) -> None:
+        """Takes one solution of each problem before a second of any."""
+        turns = Counter[str]()
+
+        def turn(candidate: Candidate) -> int:
+            turns[candidate.problem.id] += 1
+            return turns[candidate.problem.id]
+
+        unscored = sorted((each for each in candidates if each.id not in self.scorer.scores), key=turn)
+        # A frozen backbone has stored the features of labelled steps, so those take no time.
+        self.scorer.start(sorted(_mostly_wrong(unscored)[:SCORED_AT_ONCE], key=lambda each: not all(each.labels)))
+
+
+def _mostly_wrong(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Three known wrong solutions to one other, since the model can disagree with the labels of any."""
+    counts = Counter[bool]()
+
+    def place(candidate: Candidate) -> int:
+        counts[is_wrong := candidate.is_known_wrong] += 1
+        return counts[is_wrong] if is_wrong else 3 * counts[is_wrong]
+
+    return sorted(candidates, key=place)

@@ -1,0 +1,97 @@
+"""A solution as HTML, and apart from it, what would bias its rater: the scores, the labels and the outcome."""
+
+import re
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from prmflow.core.context import context_in, own_text, without_mark
+from prmflow.core.files import Record
+from prmflow.core.steps import strip_blank_lines
+from prmflow.core.tree import ADAPTIVE, Label
+from prmflow.report.formulas import whole_with_formulas
+from prmflow.review.candidates import Candidate
+from prmflow.review.priority import StepScores, priority
+from prmflow.review.turns import turns_in
+
+OUTCOMES = {True: "The outcome is right.", False: "The outcome is wrong.", None: "No outcome is known."}
+TOOL_CALL = re.compile(r"Call ([^\s(]+)\((.*)\)\s*", re.DOTALL)
+CODE = re.compile(r"(```.*?(?:```|\Z)|`[^`\n]+`)", re.DOTALL)
+
+TEMPLATES = Environment(
+    loader=PackageLoader("prmflow.review", "page"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+def solution_html(candidate: Candidate, is_code: bool) -> str:
+    question, steps, in_fence = candidate.problem.question, [], False
+    for step in candidate.steps:
+        text = without_mark(own_text(step))
+        # A fenced block with blank lines in it is cut into several steps.
+        in_fence = in_fence and not context_in(step)
+        steps.append((turns_in(context_in(step)), _step_html(text, is_code, in_fence)))
+        in_fence ^= text.count("```") % 2 == 1
+    asked = own_text(question)
+    return TEMPLATES.get_template("solution.html").render(
+        opening=turns_in(context_in(question)),
+        asker="User" if any(map(context_in, (question, *candidate.steps))) else "Problem",
+        question=_preformatted(asked) if is_code else _prose(asked),
+        steps=steps,
+        prose=_prose,
+    )
+
+
+def hints(candidate: Candidate, scored: StepScores | None, shows_answer: bool) -> Record:
+    scores = list(scored.scores) if scored else []
+    steps = [
+        {
+            "score": scores[index] if index < len(scores) else None,
+            "flagged": scored is not None and index < len(scores) and scores[index] < scored.threshold,
+            "label": _described(label, verdict) if label else None,
+            "verdict": verdict,
+        }
+        for index, (label, verdict) in enumerate(zip(candidate.labels, candidate.verdicts, strict=True))
+    ]
+    facts = [OUTCOMES[candidate.correct]]
+    if shows_answer and candidate.problem.answer:
+        facts.append(f"The gold answer is {candidate.problem.answer}.")
+    if scored and len(scores) < len(steps):
+        facts.append(f"The model could score {len(scores)} of the {len(steps)} steps.")
+    if scored and scores:
+        facts += [f"The model's threshold is {scored.threshold:.2f}.", priority(candidate, scored).reason]
+    return {"steps": steps, "summary": " ".join(facts).strip()}
+
+
+def _described(label: Label, verdict: bool | None) -> str:
+    source = label.source.replace("_", " ")
+    if label.neutral:
+        return f"{source}: neutral"
+    if label.value in (0, 1) and verdict is not None and not label.visits:
+        return f"{source}: {'right' if verdict else 'wrong'}"
+    if label.visits and label.source != ADAPTIVE:
+        return f"{source}: {round(label.value * label.visits)} of {label.visits} ended right"
+    return f"{source}: {label.value:.2f}"
+
+
+def _step_html(text: str, is_code: bool, in_fence: bool) -> Markup:
+    if is_code or in_fence:
+        return _preformatted(text)
+    if call := TOOL_CALL.fullmatch(text):
+        return Markup('<pre><span class="call">Call</span> <b>{}</b>({})</pre>').format(*call.groups())
+    return _prose(text)
+
+
+def _preformatted(text: str) -> Markup:
+    return Markup("<pre>{}</pre>").format(strip_blank_lines(text))
+
+
+def _prose(text: str) -> Markup:
+    """A dollar sign in code opens no formula."""
+    parts = enumerate(CODE.split(strip_blank_lines(text)))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if place % 2 else whole_with_formulas(part) for place, part in parts
+    )
