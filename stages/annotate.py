@@ -1,25 +1,48 @@
-"""Labels the steps of the training trees with the chosen annotator."""
+"""Labels the steps of the training trees, and of training logs, with the chosen annotator."""
 
-from prmflow.annotators.run import annotate_trees, count_eligible
+from collections.abc import Iterator
+from dataclasses import replace
+
+from prmflow.annotators.annotator import get_annotator
+from prmflow.annotators.budget import BudgetedJudge
+from prmflow.annotators.logs import logs_to_label
+from prmflow.annotators.run import annotate_trees, count_eligible, tell_judge
+from prmflow.annotators.verdicts import LastRun
 from prmflow.config.params import Params
 from prmflow.core.files import write_json
 from prmflow.core.progress import listed, note
-from prmflow.core.tree import read_trees, tree_writer
+from prmflow.core.tree import Tree, read_trees, tree_writer
+from prmflow.pipeline.dvc.last_output import last_trees
 from prmflow.pipeline.dvc.refill import refill_journal
 from prmflow.pipeline.models import open_annotation_models
 from prmflow.pipeline.needs import has_own_labels
 from prmflow.pipeline.workspace import Workspace
+from prmflow.rollout.judge import judge_identity
 
 from .entry import run_stage
 
 
 async def annotate(workspace: Workspace, params: Params) -> None:
-    samples, concurrency = workspace.samples("train"), params.runtime.concurrency
-    eligible = count_eligible(read_trees(samples), params.annotate, must_label=has_own_labels(params))
+    annotator, concurrency, last = get_annotator(params.annotate), params.runtime.concurrency, LastRun()
+    if annotator.needs_judge:
+        problems = (tree.problem for tree in last_trees(workspace, workspace.labels))
+        last = LastRun.of(problems, judge_identity(params.annotate.judge))
+
+    def trees() -> Iterator[Tree]:
+        yield from read_trees(workspace.samples("train"))
+        if annotator.labels_logs:
+            yield from logs_to_label(workspace.imported("train"), last.has_reply)
+
+    eligible = count_eligible(trees(), params.annotate, must_label=has_own_labels(params))
     async with open_annotation_models(params, workspace.journals, bool(eligible)) as (models, policy, judge):
         refill_journal(policy.journal, workspace, workspace.labels)
+        budgeted = BudgetedJudge(judge, last) if judge and annotator.needs_judge and eligible else None
+        if budgeted:
+            await tell_judge(budgeted, trees(), models, params.annotate, concurrency)
+            budgeted.plan(workspace.state / "judge.json")
+            models = replace(models, judge=budgeted)
         with tree_writer(workspace.labels) as write:
-            counts = await annotate_trees(read_trees(samples), eligible, models, params.annotate, write, concurrency)
+            counts = await annotate_trees(trees(), eligible, models, params.annotate, write, concurrency, budgeted)
     counts.update(judge_tokens=judge.tokens if judge else 0, grader_timeouts=policy.timeouts.count)
     write_json(workspace.metrics("annotate"), dict(sorted(counts.items())))
     if eligible:

@@ -43,7 +43,8 @@ class Annotation:
         self.domain, self.teacher, self.judge = models.domain, models.teacher, models.judge
         self._on_rollouts = on_rollouts
         self._policy, self._cut_is_wrong = models.policy, params.cut_rollouts == "wrong"
-        self._span = _span_words(tree, params.spans)
+        # A log keeps its steps, since its outcome labels and any reviews name them.
+        self._span = None if tree.logs else _span_words(tree, params.spans)
         self._drawn = Counter((rollout.start, rollout.one_step) for rollout in tree.rollouts)
         for rollout in tree.rollouts:  # A failed request has left a gap in the visits.
             draws = rollout.start, rollout.one_step

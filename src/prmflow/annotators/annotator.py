@@ -47,6 +47,12 @@ class Annotator:
     )
     """What to tell the user when it labels nothing."""
 
+    @property
+    def labels_logs(self) -> bool:
+        """Whether it asks another model and needs nothing else, so that it can label a team's logs too."""
+        needs_more = self.needs_rollouts or self.needs_gold or self.needs_reference
+        return (self.needs_judge or self.needs_teacher) and self.labels_samples and not needs_more
+
     def filters_problems(self, params: Annotate) -> bool:
         """Whether only problems with a right and a wrong sample are labelled."""
         return params.filter == "mixed" or (params.filter == "auto" and self.needs_mixed_samples)

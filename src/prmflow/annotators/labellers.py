@@ -20,6 +20,8 @@ async def teacher(annotation: Annotation, params: Annotate) -> list[Label]:
         if len(scored.scores) < len(solution.path):
             annotation.counts["solutions_past_context"] += 1
             if error < 0:  # The error may lie in what the teacher did not read.
+                if solution.is_log:
+                    annotation.counts["logs_too_long"] += 1
                 continue
         annotation.counts["first_errors"] += error >= 0
         if params.teacher.labels == "outcome":

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 
 from prmflow.annotators.annotation import Annotation, Models
 from prmflow.annotators.annotator import get_annotator
+from prmflow.annotators.budget import BudgetedJudge
 from prmflow.annotators.mutation import mutants_of_right_solutions
-from prmflow.annotators.selection import select
+from prmflow.annotators.selection import finished, select
 from prmflow.config.annotation import Annotate
 from prmflow.core.concurrency import for_each
 from prmflow.core.errors import InputError
@@ -39,6 +40,19 @@ def count_eligible(trees: Iterable[Tree], params: Annotate, must_label: bool) ->
     return sum(eligible)
 
 
+async def tell_judge(
+    judge: BudgetedJudge, trees: Iterable[Tree], models: Models, params: Annotate, concurrency: int
+) -> None:
+    """Tells the judge of every solution that it will be asked about, so that it can share out its budget."""
+
+    async def tell(tree: Tree) -> None:
+        solutions = Annotation(tree, models, params).solutions
+        chosen = await select(tree.problem, solutions, models.selector, params.select, Counter())
+        judge.expect(tree.problem, finished(chosen))
+
+    await for_each((tree for tree in trees if is_eligible(tree, params)), tell, lambda _: None, concurrency)
+
+
 async def annotate_trees(
     trees: Iterable[Tree],
     eligible: int,
@@ -46,6 +60,7 @@ async def annotate_trees(
     params: Annotate,
     write: Callable[[Tree], object],
     concurrency: int,
+    judge: BudgetedJudge | None = None,
 ) -> Counter[str]:
     """Writes each tree, grown and labelled, in the order given. Returns the counts for the stage's metrics."""
     annotator, counts = get_annotator(params), Counter(rollouts=0, tokens=0)
@@ -58,12 +73,18 @@ async def annotate_trees(
             annotation = await annotate_tree(tree, models, params)
             progress.advance(is_eligible(tree, params))
         counts.update(annotation.counts)
+        if judge and is_eligible(tree, params):
+            judge.keep_verdicts(annotation.tree, finished(annotation.solutions))
         return annotation.tree
 
     work = (eligible * params.budget, "rollouts") if annotator.needs_rollouts else (eligible, "problems")
     with Progress("annotate", *work) as progress:
         await for_each(trees, label, write, concurrency)
-        if eligible and not counts["labels"]:
+        if judge:
+            judge.report(counts)
+        # Training may have other labels, such as the logs' outcomes.
+        is_skipped = counts["solutions_over_judge_budget"] or counts["logs_too_long"]
+        if eligible and not counts["labels"] and (counts["solutions_without_verdict"] or not is_skipped):
             raise InputError(f"{params.method} labelled no step ({listed(counts)}). {annotator.remedy}")
     return counts
 
@@ -79,7 +100,7 @@ async def annotate_tree(
         )
         # Solutions that share a prefix give its label more than once.
         annotation.tree.labels = list(dict.fromkeys(await annotator.label(annotation, params)))
-    if params.mutation.right_solutions and not annotator.needs_reference:
+    if params.mutation.right_solutions and not annotator.needs_reference and not tree.logs:
         annotation.tree.labels += mutants_of_right_solutions(annotation, params.mutation)
     labels = annotation.tree.labels
     annotation.counts.update(

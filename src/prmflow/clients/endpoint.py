@@ -10,6 +10,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, ValidationError
 
+from prmflow.clients.limits import RequestLimits
 from prmflow.clients.replicas import Replicas
 from prmflow.config.runtime import Runtime
 from prmflow.core.errors import InputError
@@ -89,11 +90,12 @@ class Endpoint:
             self._replicas = Replicas(ranks)
         self.name = entry.id
 
-    async def post(self, route: str, body: Record, family: str) -> Any:
+    async def post(self, route: str, body: Record, family: str, limits: RequestLimits) -> Any:
         if self.name is None:
             await self.check()
         body, replica = body | {"model": self.name}, self._replicas.replica_for(family)
         async with replica.room_for(body.get("n", 1)), self._requests:
+            await limits.admit()
             call = asyncio.ensure_future(self._call(route, body, replica.headers))
             try:
                 await self._watch(call)

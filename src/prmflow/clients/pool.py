@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from prmflow.clients.endpoint import Endpoint, ParameterNames, TransientError
+from prmflow.clients.limits import RequestLimits
 from prmflow.config.runtime import Runtime
 from prmflow.core.errors import RunError
 from prmflow.core.files import Record, digest
@@ -36,9 +37,15 @@ class _Server:
 
 class ServerPool:
     def __init__(
-        self, session: aiohttp.ClientSession, model: ModelSource, runtime: Runtime, keys: ParameterNames
+        self,
+        session: aiohttp.ClientSession,
+        model: ModelSource,
+        runtime: Runtime,
+        keys: ParameterNames,
+        limits: RequestLimits | None = None,
     ) -> None:
         self._session, self._model, self._runtime, self._keys = session, model, runtime, keys
+        self._limits = limits or RequestLimits()
         self._servers: list[_Server] = []
 
     async def connect(self, urls: Sequence[str]) -> None:
@@ -71,7 +78,7 @@ class ServerPool:
         while True:
             server = self._server_for(family)
             try:
-                reply = read(await server.endpoint.post(route, body, family))
+                reply = read(await server.endpoint.post(route, body, family, self._limits))
             except TransientError as error:
                 server.endpoint.name, failures = None, failures + 1
                 deadline = deadline or time.monotonic() + self._runtime.retry_seconds

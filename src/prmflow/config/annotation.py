@@ -74,6 +74,8 @@ class Judge(Section):
     """Change this when the name points to another model, so that stored verdicts are not reused."""
     max_tokens: PositiveInt = 1024
     """Token limit of one verdict."""
+    max_requests: NonNegativeInt | None = None
+    """Most requests in a run, retries included; null is no limit. Stored verdicts cost none."""
 
 
 class Select(PinnedModel):

@@ -31,6 +31,8 @@ class Runtime(Section):
     """URL of the server that serves the judge at `/v1/chat/completions`."""
     judge_key_variable: str | None = None
     """Name of the environment variable that holds the API key for `judge_url`."""
+    judge_requests_per_minute: PositiveInt | None = None
+    """Most requests a minute to the judge, retries included; null is no limit."""
     vllm_command: Name = "vllm serve"
     """Command that starts vLLM, with any flags of your own. prmflow adds the model, address and GPU layout."""
     startup_seconds: PositiveInt = 900

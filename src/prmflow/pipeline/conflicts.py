@@ -58,7 +58,9 @@ def _chat_api_conflicts(params: Params) -> Iterator[str]:
 
 def _annotation_conflicts(params: Params) -> Iterator[str]:
     annotate, method, annotator = params.annotate, params.annotate.method, get_annotator(params.annotate)
-    if annotator.filters_problems(annotate) and not params.generate.logged.train and params.generate.samples.train < 2:
+    samples = params.generate.samples.train
+    takes_logs = params.generate.logged.train or (annotator.labels_logs and not samples)
+    if annotator.filters_problems(annotate) and not takes_logs and samples < 2:
         yield "annotate.filter needs a right and a wrong sample of a problem. Set generate.samples.train to 2 or more."
     yield from annotator.conflicts(annotate, params.policy)
     if not annotator.labels_samples and annotate.select.method != "all":
@@ -101,10 +103,12 @@ def _outcome_conflicts(params: Params) -> Iterator[str]:
         f"train.loss is {params.train.loss}, which learns from whole solutions",
     )
     teacher_stops_at_errors = annotator.needs_teacher and params.annotate.teacher.labels == "step"
-    if not has_own_labels(params) or not annotator.gives_outcomes or teacher_stops_at_errors:
+    # With nothing to annotate, the outcomes are those that prepare has read from logs.
+    lacks_samples = annotator.needs_rollouts and not has_own_labels(params)
+    if lacks_samples or not annotator.gives_outcomes or teacher_stops_at_errors:
         yield (
-            f"{learns}, and none gets an outcome label. Sample training solutions, and set annotate.method to "
-            "outcome, or to teacher with annotate.teacher.labels: outcome."
+            f"{learns}, and none gets an outcome label. Use logs with outcomes or sample training solutions, and set "
+            "annotate.method to outcome, or to teacher with annotate.teacher.labels: outcome."
         )
     if params.train.view in ("last_expression", "next_thought"):
         yield f"{learns}, and the view {params.train.view} never shows one. Set train.view to full or math."

@@ -9,8 +9,8 @@ from prmflow.inference.source import ModelSource, backbone_source, labeller_sour
 
 def has_own_labels(params: Params) -> bool:
     """Whether the annotate stage has anything to label. If not, training has only the imported labels."""
-    generate = params.generate
-    return generate.logged.train or generate.samples.train > 0 or get_annotator(params.annotate).needs_reference
+    generate, annotator = params.generate, get_annotator(params.annotate)
+    return generate.logged.train or generate.samples.train > 0 or annotator.needs_reference or annotator.labels_logs
 
 
 def needs_policy(params: Params) -> bool:

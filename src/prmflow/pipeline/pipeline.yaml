@@ -34,6 +34,7 @@ stages:
     cmd: python -m prmflow.stages.annotate
     deps:
       - outputs/samples/train.jsonl
+      - outputs/imported/train.jsonl
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
     outs: [outputs/labels.jsonl]
     metrics: [metrics/annotate.json]

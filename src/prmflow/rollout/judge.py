@@ -1,35 +1,29 @@
 """An LLM judge: a chat model that names a solution's first wrong step."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
+from prmflow.clients.limits import RequestLimits
 from prmflow.config.annotation import Judge
 from prmflow.config.runtime import Runtime
 from prmflow.core.files import digest
 from prmflow.core.problem import Problem
-from prmflow.core.steps import after_thinking, strip_blank_lines
+from prmflow.core.steps import after_thinking
 from prmflow.core.tree import End, Node, Rollout
-from prmflow.inference.completions import ContextError, Engine, Request
+from prmflow.inference.completions import Completion, ContextError, Engine, Request
 from prmflow.inference.source import labeller_source
 from prmflow.rollout.context import too_long
 from prmflow.rollout.engines import LazyEngine
 from prmflow.rollout.failures import FailedRequests
 from prmflow.rollout.journal import Journal
-
-PROMPT = """\
-Check this solution, one step at a time.
-
-Problem: {question}
-
-{steps}
-
-A step is wrong if it has a false statement, a miscalculation, or reasoning that does not follow from the problem and \
-the steps before it. Keep your check short. End with one line: "First wrong step: N", with that step's number, or \
-"First wrong step: none"."""
+from prmflow.rollout.judge_prompts import CONVERSATION_PROMPT, PROMPT, is_conversation, judge_prompt
 
 LONGER_CONTEXT = "Give the judge's server a longer context, or lower annotate.judge.max_tokens."
+MINUTES_QUEUED = 2
+"""How many minutes' requests may be under way. A retry waits behind them, and has only runtime.retry_seconds."""
 
 # A judge may quote the step's arithmetic in place of its number.
 VERDICT = re.compile(r"(?i)first wrong step(?: is)?\W*(?:step\W*)?(\d{1,6}|none)\b(?! ?[-+*/=x] ?\d|\.\d)")
@@ -47,28 +41,49 @@ def read_verdict(reply: str, steps: int) -> int | None:
 class ChatJudge:
     """Asks a chat model for verdicts. Replies are stored in a journal, keyed by the steps that were judged."""
 
-    def __init__(self, engine: Engine, journal: Journal, max_tokens: int) -> None:
-        self._journal, self._max_tokens, self._failures = journal, max_tokens, FailedRequests("annotate.judge.model")
+    def __init__(self, engine: Engine, params: Judge, journals: Path | None, limits: RequestLimits) -> None:
+        self.identity, self.limits, self.tokens = judge_identity(params), limits, 0
+        self._max_tokens, self._failures = params.max_tokens, FailedRequests("annotate.judge.model")
         self._complete = self._failures.watching(engine.complete)
-        self.tokens = 0
+        self._solutions, self._conversations = (
+            Journal(journals, _identity(params, prompt), params.max_tokens, by_chat=True)
+            for prompt in (PROMPT, CONVERSATION_PROMPT)
+        )
+        self._first_request, self._has_answered = asyncio.Lock(), False
+        self._queue = asyncio.Semaphore(MINUTES_QUEUED * limits.per_minute) if limits.per_minute else nullcontext()
+
+    def has_reply(self, problem: Problem, steps: Node) -> bool:
+        return self._journal(problem, steps).get(problem, (steps, 0, False)) is not None
 
     async def first_error(self, problem: Problem, steps: Node) -> int | None:
-        if (reply := self._journal.get(problem, (steps, 0, False))) is None:
+        journal = self._journal(problem, steps)
+        if (reply := journal.get(problem, (steps, 0, False))) is None:
             try:
-                [completion] = await self._complete(self._request(problem, steps))
+                [completion] = await self._send(self._request(problem, steps))
             except ContextError as error:
-                raise too_long(problem, error, LONGER_CONTEXT) from None
+                raise ContextError(str(too_long(problem, error, LONGER_CONTEXT))) from None
             self._failures.report(problem)
             end: End = "cut" if completion.finish == "length" else "finished"
-            reply = Rollout(steps, (completion.text,), end, completion.tokens, self._journal.policy, 0)
-            self._journal.add(problem, [reply])
+            reply = Rollout(steps, (completion.text,), end, completion.tokens, journal.policy, 0)
+            journal.add(problem, [reply])
         self.tokens += reply.tokens
         return read_verdict(reply.steps[0], len(steps)) if reply.end == "finished" else None
 
+    async def _send(self, request: Request) -> list[Completion]:
+        """With a budget, the first request goes alone. A hosted model may refuse a field that all of them have."""
+        async with self._first_request:
+            if self.limits.budget is not None and not self._has_answered:
+                completions, self._has_answered = await self._complete(request), True
+                return completions
+        async with self._queue:
+            return await self._complete(request)
+
+    def _journal(self, problem: Problem, steps: Node) -> Journal:
+        return self._conversations if is_conversation(problem.question, steps) else self._solutions
+
     def _request(self, problem: Problem, steps: Sequence[str]) -> Request:
-        numbered = "\n".join(f"<step {number}> {strip_blank_lines(step)}" for number, step in enumerate(steps, start=1))
         return Request(
-            prompt=PROMPT.format(question=problem.question, steps=numbered),
+            prompt=judge_prompt(problem.question, steps),
             add_special_tokens=False,
             n=1,
             seed=0,
@@ -83,7 +98,11 @@ class ChatJudge:
 
 
 def judge_identity(judge: Judge) -> str:
-    return f"{judge.model}@{judge.revision}#{digest(PROMPT, judge.max_tokens)[:12]}"
+    return _identity(judge, PROMPT + CONVERSATION_PROMPT)
+
+
+def _identity(judge: Judge, prompt: str) -> str:
+    return f"{judge.model}@{judge.revision}#{digest(prompt, judge.max_tokens)[:12]}"
 
 
 @asynccontextmanager
@@ -91,6 +110,7 @@ async def open_judge(judge: Judge, runtime: Runtime, journals: Path | None = Non
     if judge.model is None or runtime.judge_url is None:
         yield None
         return
+    limits = RequestLimits(runtime.judge_requests_per_minute, judge.max_requests)
 
     async def connect() -> Engine:
         from prmflow.clients.endpoint import ParameterNames
@@ -98,11 +118,10 @@ async def open_judge(judge: Judge, runtime: Runtime, journals: Path | None = Non
 
         own = runtime.model_copy(update={"urls": [runtime.judge_url], "api_key_variable": runtime.judge_key_variable})
         keys = ParameterNames("runtime.judge_url", "runtime.judge_key_variable")
-        return await RemoteEngine.start(labeller_source(judge, "judge"), own, keys)
+        return await RemoteEngine.start(labeller_source(judge, "judge"), own, keys, limits=limits)
 
     engine = LazyEngine(connect)
     try:
-        replies = Journal(journals, judge_identity(judge), judge.max_tokens, by_chat=True)
-        yield ChatJudge(engine, replies, judge.max_tokens)
+        yield ChatJudge(engine, judge, journals, limits)
     finally:
         await engine.close()

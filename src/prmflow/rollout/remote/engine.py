@@ -10,6 +10,7 @@ from typing import Self
 import aiohttp
 
 from prmflow.clients.endpoint import ParameterNames, RefusedRequestError, validated
+from prmflow.clients.limits import RequestLimits
 from prmflow.clients.pool import ServerPool
 from prmflow.clients.vllm import server_command, vllm_server
 from prmflow.config.runtime import Runtime
@@ -29,7 +30,9 @@ PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 """Left unset, vLLM takes these from the model's generation_config.json."""
 TRIES_PER_SAMPLE = 3
 """A reply that was filtered or empty may be so every time, and one problem is not worth the run."""
-TOO_LONG = re.compile(r"context[ _](?:length|size|window)|maximum model length|max_model_len")
+TOO_LONG = re.compile(
+    r"context[ _](?:length|size|window)|maximum model length|max_model_len|prompt is too long|^status 413"
+)
 FILTERED = re.compile(r"content_filter|content_policy|content management policy")
 
 
@@ -44,6 +47,7 @@ class RemoteEngine:
         runtime: Runtime,
         keys: ParameterNames = POLICY_PARAMETERS,
         serving: VllmLayout | None = None,
+        limits: RequestLimits | None = None,
     ) -> Self:
         """Connects to `runtime.urls`, or else starts vLLM with the GPU layout in `serving`."""
         async with AsyncExitStack() as resources:
@@ -54,7 +58,7 @@ class RemoteEngine:
                 server = vllm_server(command, runtime, session, serving)
                 urls = [await resources.enter_async_context(server)]
                 runtime = runtime.model_copy(update={"retry_seconds": OWN_SERVER_RETRY_SECONDS})
-            pool = ServerPool(session, model, runtime, keys)
+            pool = ServerPool(session, model, runtime, keys, limits)
             await pool.connect(urls)
             return cls(pool, resources.pop_all())
 
