@@ -61,6 +61,8 @@ def server(monkeypatch):
 def workspace(tmp_path, server):
     create_workspace(tmp_path / "work", "logs", [write_rows(tmp_path / "logs.jsonl", LOGS[:40])])
     workspace = Workspace(tmp_path / "work")
+    labelled = [{"messages": row["messages"], "labels": [True, row["passed"], None]} for row in agent_logs(80)]
+    write_rows(workspace.root / "data/labelled.jsonl", labelled[len(LOGS) :])
     judge = {"annotate__method": "judge", "annotate__judge__model": "judge", "runtime__judge_url": server.url}
     configure(workspace, prepare__near_duplicate=1, **judge)
     return workspace
@@ -81,7 +83,9 @@ def run(workspace, rows=None, **changes):
 
 
 def training_logs(workspace):
-    return [tree for tree in read_trees(workspace.imported("train")) if tree.logs]
+    """Those that came with no step label."""
+    trees = read_trees(workspace.imported("train"))
+    return [tree for tree in trees if all(label.source == "outcome" for label in tree.labels)]
 
 
 def judged(workspace):
@@ -138,11 +142,8 @@ def test_logs_with_step_labels_or_reviews_are_not_sent(workspace, server):
 
 
 def test_logs_with_no_outcome_are_labelled(workspace):
-    rows = [{"messages": row["messages"]} for row in LOGS]
-    run(workspace, annotate__method="outcome")
-    training = {tree.problem.extra["id"] for tree in training_logs(workspace)}
-    rows = [bare if row["id"] in training else row for row, bare in zip(LOGS[:40], rows, strict=False)]
-    assert run(workspace, rows, annotate__method="judge")["labelled_problems"] == len(training)
+    rows = [{"messages": row["messages"]} for row in LOGS[:40]]
+    assert run(workspace, rows)["labelled_problems"] == len(training_logs(workspace)) > 10
 
 
 def test_a_log_that_is_too_long_is_counted_and_skipped(workspace, capsys):

@@ -137,6 +137,12 @@ def test_openrs_two_forms_give_one_tree():
     assert list(map(values, trees)) == [{"x = 1": 0.25, "x = 1 so": 0, "x = 12": 1}] * 2
 
 
+def own_columns(path):
+    """The rows, with only what their format defines."""
+    added = ("step_ids", "values", "visits", "sources")
+    return [{name: cell for name, cell in row.fields.items() if name not in added} for row in read_file(path)]
+
+
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".parquet"])
 @pytest.mark.parametrize("to", WRITERS)
 def test_own_labels_survive_each_format(tmp_path, to, suffix):
@@ -146,7 +152,7 @@ def test_own_labels_survive_each_format(tmp_path, to, suffix):
         write(tree)
     convert(tmp_path / "labels.jsonl", tmp_path / f"out{suffix}", to, "positive")
     convert(tmp_path / f"out{suffix}", tmp_path / "back.jsonl", "trl", "positive")
-    assert [row.fields for row in read_file(tmp_path / "back.jsonl")] == [
+    assert own_columns(tmp_path / "back.jsonl") == [
         {"prompt": "Q - 1?", "completions": ["a +", "b"], "labels": [True, True]},
         {"prompt": "Q - 1?", "completions": ["a +", "c\n\nd"], "labels": [True, False]},
     ]
@@ -175,9 +181,7 @@ def test_a_conversion_that_cannot_be_done_writes_nothing(tmp_path, content, targ
 )
 def test_public_files_come_back_as_they_were(public_data, tmp_path, name, to):
     convert(public_data / name, tmp_path / "out.jsonl", to, "positive")
-    assert [row.fields for row in read_file(tmp_path / "out.jsonl")] == [
-        row.fields for row in read_file(public_data / name)
-    ]
+    assert own_columns(tmp_path / "out.jsonl") == own_columns(public_data / name)
 
 
 def test_a_verdict_on_a_whole_solution_blames_no_step(tmp_path):
@@ -193,7 +197,7 @@ def test_free_steps_survive_math_shepherds_layout(public_data, tmp_path):
     convert(public_data / "processbench/math.json", tmp_path / "direct.jsonl", "trl", "positive")
     convert(public_data / "processbench/math.json", tmp_path / "between.jsonl", "math-shepherd", "positive")
     convert(tmp_path / "between.jsonl", tmp_path / "back.jsonl", "trl", "positive")
-    assert (tmp_path / "back.jsonl").read_text().splitlines() == (tmp_path / "direct.jsonl").read_text().splitlines()
+    assert own_columns(tmp_path / "back.jsonl") == own_columns(tmp_path / "direct.jsonl")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,25 @@
 """`prmflow data convert`."""
 
 from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from prmflow.config.document import validate
+from prmflow.config.presets import load_preset
 from prmflow.core.errors import InputError
-from prmflow.core.progress import note
-from prmflow.core.tree import TEACHER_OUTCOME
-from prmflow.data.labels.formats import format_of, read_labels, require_format
-from prmflow.data.labels.solutions import solutions_of
-from prmflow.data.labels.writers import WRITERS, write_labels
+from prmflow.core.progress import counted, note
+from prmflow.core.tree import REVIEW, TEACHER_OUTCOME, Label, Tree, step_id
+from prmflow.data.labels.formats import Format, format_of, read_labels, require_format
+from prmflow.data.labels.solutions import LabelledSolution, solutions_of
+from prmflow.data.labels.writers import WRITERS, export_rows, write_labels
+from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
+from prmflow.domains.loading import get_domain
+from prmflow.pipeline.log_settings import are_logs, suit_to_logs
+from prmflow.pipeline.workspace import Workspace
+
+JUDGE_THEM = "Set annotate.method to judge, run, and convert outputs/labels.jsonl, or rate steps with `prmflow review`."
 
 
 def convert(source: Path, target: Path, to: str, neutral: str) -> None:
@@ -23,7 +33,7 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
         )
     if target.resolve() == source.resolve():
         raise InputError(f"{target} is the file to be read. Name a new file for the result.")
-    kind, rows = format_of(read_file(source))
+    kind, rows = _rows_of(source)
     kind = kind or require_format(next(rows, None), source)
     skipped: list[dict[str, str]] = []
     trees = list(read_labels(rows, kind, skipped))
@@ -35,9 +45,50 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
             f"{source} holds a teacher's verdicts on whole solutions, and {to} must say which step is wrong. Annotate "
             "with annotate.teacher.labels set to step."
         )
-    count = write_labels(target, (WRITERS[to](each, neutral) for tree in trees for each in solutions_of(tree)))
-    labels = sum(len(tree.labels) for tree in trees)
+    if not (labels := sum(len(tree.labels) for tree in trees)):
+        raise InputError(f"{source} holds logs with at most an outcome, and {to} must label steps. {JUDGE_THEM}")
+    solutions = _with_reviews(trees)
+    if outcomes := sum(not each.labels for each in solutions):
+        note(f"Left out {counted(outcomes, 'logs')} with an outcome and no step label.")
+    count = write_labels(target, export_rows([each for each in solutions if each.labels], to, neutral))
     print(f"Read {labels} labels as {kind.name}, and wrote {count} solutions to {target} as {to}.")
+
+
+def _rows_of(source: Path) -> tuple[Format | None, Iterator[Row]]:
+    """Logs are cut into steps as this workspace cuts them, or else as `prmflow init` would have them cut."""
+    if not are_logs([source]):
+        return format_of(read_file(source))
+    if workspace := Workspace.find():
+        params = workspace.params()
+    else:
+        suit_to_logs(document := load_preset("logs"), [source])
+        params = validate(document)
+    domain = get_domain(params)
+    return format_of(read_file(source), params.prepare, domain.prompt(params.policy).splitter, domain)
+
+
+def _with_reviews(trees: Sequence[Tree]) -> list[LabelledSolution]:
+    """The solutions, with each step's last review as its label. A review is a row only if no other has its steps."""
+    reviews, others = list[Tree](), list[Tree]()
+    for tree in trees:
+        (reviews if any(label.source == REVIEW for label in tree.labels) else others).append(tree)
+    reviewed = {
+        step_id(tree.problem, each.node): each for tree in reviews for each in tree.labels if each.source == REVIEW
+    }
+    problems, placed, solutions = {tree.problem.id for tree in reviews}, set[str](), list[LabelledSolution]()
+    for tree in (*others, *reviews):
+        if tree.problem.id in problems:
+            nodes = [label.node for label in tree.labels]
+            nodes += [log.path[:depth] for log in tree.logs for depth in range(1, len(log.path) + 1)]
+            steps = {node: step for node in nodes if (step := step_id(tree.problem, node)) in reviewed}
+            if all(label.source == REVIEW for label in tree.labels) and tree.labels and placed >= set(steps.values()):
+                continue
+            placed.update(steps.values())
+            corrected = (replace(reviewed[step], node=node) for node, step in steps.items())
+            labels: list[Label] = [*(label for label in tree.labels if label.node not in steps), *corrected]
+            tree = Tree(tree.problem, tree.rollouts, labels)
+        solutions += solutions_of(tree)
+    return solutions
 
 
 def report_skipped(skipped: list[dict[str, str]]) -> None:
