@@ -3,7 +3,7 @@
 import asyncio
 import re
 import shutil
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 
 import pytest
 from aiohttp import web
@@ -17,10 +17,12 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
 from prmflow.core.problem import Problem
 from prmflow.core.tree import read_trees
+from prmflow.pipeline import models
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.creation import create_workspace
 from prmflow.pipeline.data_checks import check_data
 from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from prmflow.rollout.judge import open_judge
 from prmflow.training.objectives import OUTCOME
 from support.commands import dvc
@@ -127,6 +129,22 @@ def test_a_plain_solution_keeps_its_released_prompt_and_key(workspace, server):
     )
     [journal] = workspace.journals.rglob("*.jsonl")
     assert '"policy": "judge@main#55209558f5b2"' in journal.read_text()
+
+
+class LogTeacher:
+    async def score(self, question, steps):
+        return ScoringConfig().read(StepProbabilities([float("Oops" not in step) for step in steps], []))
+
+
+def test_a_teacher_labels_logs_by_the_same_path(workspace, monkeypatch, backbone):
+    monkeypatch.setattr(models, "_incremental", lambda *_, **__: nullcontext(LogTeacher()))
+    run(workspace, annotate__method="teacher", annotate__teacher__model=backbone)
+    labelled = judged(workspace)
+    assert len(labelled) == len(training_logs(workspace))
+    assert {(tree.logs[0].correct, *(label.value for label in tree.labels)) for tree in labelled.values()} == {
+        (True, 1, 1, 1),
+        (False, 1, 0),
+    }
 
 
 def test_logs_with_step_labels_or_reviews_are_not_sent(workspace, server):

@@ -109,7 +109,7 @@ def test_the_last_review_wins_over_other_labels(tmp_path):
 def test_logs_with_only_outcomes_are_left_out_or_refused(tmp_path, capsys):
     bare = {"messages": chat("How?"), "passed": True}
     assert len(exported(write_rows(tmp_path / "in.jsonl", [PARTIAL, bare]))) == 1
-    assert "Left out 1 log with an outcome and no step label" in capsys.readouterr().err
+    assert "Left out 1 log with no step label" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"at most an outcome.*annotate.method to judge"):
         exported(write_rows(tmp_path / "in.jsonl", [bare]))
 
@@ -129,11 +129,11 @@ def test_a_workspaces_splitter_cuts_its_logs(tmp_path, monkeypatch, steps, compl
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".parquet"])
 def test_trl_takes_an_export(tmp_path, tokenizer, suffix):
     import datasets
-    from trl.experimental.prm import PRMTrainer
 
+    trainer = pytest.importorskip("trl.experimental.prm").PRMTrainer
     plain = {"problem": "Why?", "steps": ["a", "b"], "labels": [True, False]}
     exported(write_rows(tmp_path / "in.jsonl", [plain, PARTIAL]), suffix=suffix)
     load = datasets.Dataset.from_parquet if suffix == ".parquet" else datasets.Dataset.from_json
     rows = load(str(tmp_path / f"out{suffix}"), cache_dir=str(tmp_path / "cache"))
-    tokenized = [PRMTrainer.tokenize_row(row, tokenizer, "\n", None, None, False, False) for row in rows]
+    tokenized = [trainer.tokenize_row(row, tokenizer, "\n", None, None, False, False) for row in rows]
     assert [[label for label in row["labels"] if label >= 0] for row in tokenized] == [[1, 0], [0]]

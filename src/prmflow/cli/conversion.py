@@ -47,10 +47,11 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
         )
     if not (labels := sum(len(tree.labels) for tree in trees)):
         raise InputError(f"{source} holds logs with at most an outcome, and {to} must label steps. {JUDGE_THEM}")
-    solutions = _with_reviews(trees)
-    if outcomes := sum(not each.labels for each in solutions):
-        note(f"Left out {counted(outcomes, 'logs')} with an outcome and no step label.")
-    count = write_labels(target, export_rows([each for each in solutions if each.labels], to, neutral))
+    solutions = [each for each in _with_reviews(trees) if each.labels]
+    written = {step_id(each.problem, each.steps) for each in solutions}
+    if unlabelled := sum(step_id(tree.problem, log.path) not in written for tree in trees for log in tree.logs):
+        note(f"Left out {counted(unlabelled, 'logs')} with no step label.")
+    count = write_labels(target, export_rows(solutions, to, neutral))
     print(f"Read {labels} labels as {kind.name}, and wrote {count} solutions to {target} as {to}.")
 
 
