@@ -188,6 +188,7 @@ stages:
     cmd: python -m prmflow.stages.annotate
     deps:
       - outputs/samples/train.jsonl
+      - outputs/imported/train.jsonl
       - src/prmflow/annotators
       - src/prmflow/clients
       - src/prmflow/config/annotation.py
@@ -258,6 +259,7 @@ stages:
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/last_output.py
       - src/prmflow/pipeline/dvc/plugin_code.py
       - src/prmflow/pipeline/dvc/refill.py
       - src/prmflow/pipeline/models.py
@@ -288,6 +290,7 @@ stages:
       - src/prmflow/rollout/failures.py
       - src/prmflow/rollout/journal.py
       - src/prmflow/rollout/judge.py
+      - src/prmflow/rollout/judge_prompts.py
       - src/prmflow/rollout/protocol.py
       - src/prmflow/rollout/remote
       - src/prmflow/rollout/sampler.py
@@ -638,6 +641,7 @@ stages:
       - src/prmflow/rollout/failures.py
       - src/prmflow/rollout/journal.py
       - src/prmflow/rollout/judge.py
+      - src/prmflow/rollout/judge_prompts.py
       - src/prmflow/rollout/protocol.py
       - src/prmflow/rollout/remote
       - src/prmflow/rollout/sampler.py

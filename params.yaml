@@ -98,6 +98,7 @@ annotate:
     model: null                 # Name of the chat model at `runtime.judge_url`.
     revision: main              # Change this when the name points to another model, so that stored verdicts are not reused.
     max_tokens: 1024            # Token limit of one verdict.
+    max_requests: null          # Most requests in a run, retries included; null is no limit. Stored verdicts cost none.
   select:
     model: null                 # Hub name or folder of a reward model.
     revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
@@ -192,6 +193,7 @@ runtime:
   api_key_variable: null        # Name of the environment variable that holds the API key for `urls`.
   judge_url: null               # URL of the server that serves the judge at `/v1/chat/completions`.
   judge_key_variable: null      # Name of the environment variable that holds the API key for `judge_url`.
+  judge_requests_per_minute: null  # Most requests a minute to the judge, retries included; null is no limit.
   vllm_command: vllm serve      # Command that starts vLLM, with any flags of your own. prmflow adds the model, address and GPU layout.
   startup_seconds: 900          # How long a server may take to become healthy.
   request_seconds: 1200         # How long a server may make no progress. Waiting in a queue that moves does not count.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from prmflow.annotators.annotator import get_annotator
 from prmflow.annotators.budget import BudgetedJudge
@@ -28,12 +29,16 @@ async def annotate(workspace: Workspace, params: Params) -> None:
         problems = (tree.problem for tree in last_trees(workspace, workspace.labels))
         last = LastRun.of(problems, judge_identity(params.annotate.judge))
 
+    is_needed, logs = has_own_labels(params), partial(logs_to_label, workspace.imported("train"), last.has_reply)
+    if annotator.labels_logs and not is_needed and any(logs()):
+        note(f"warning: {params.annotate.method} labels no log here. Set prepare.prefer_outcomes to true for that.")
+
     def trees() -> Iterator[Tree]:
         yield from read_trees(workspace.samples("train"))
-        if annotator.labels_logs:
-            yield from logs_to_label(workspace.imported("train"), last.has_reply)
+        if annotator.labels_logs and is_needed:
+            yield from logs()
 
-    eligible = count_eligible(trees(), params.annotate, must_label=has_own_labels(params))
+    eligible = count_eligible(trees(), params.annotate, must_label=is_needed)
     async with open_annotation_models(params, workspace.journals, bool(eligible)) as (models, policy, judge):
         refill_journal(policy.journal, workspace, workspace.labels)
         budgeted = BudgetedJudge(judge, last) if judge and annotator.needs_judge and eligible else None

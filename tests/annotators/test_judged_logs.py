@@ -147,6 +147,12 @@ def test_a_teacher_labels_logs_by_the_same_path(workspace, monkeypatch, backbone
     }
 
 
+def test_a_teacher_that_waits_for_samples_is_not_loaded(workspace, capsys):
+    metrics = run(workspace, annotate__method="teacher", prepare__prefer_outcomes=False)
+    assert "labels" not in metrics
+    assert "teacher labels no log here" in capsys.readouterr().err
+
+
 def test_logs_with_step_labels_or_reviews_are_not_sent(workspace, server):
     run(workspace, annotate__method="outcome")
     assert (list(read_trees(workspace.labels)), server.requests) == ([], [])

@@ -10,7 +10,10 @@ from prmflow.inference.source import ModelSource, backbone_source, labeller_sour
 def has_own_labels(params: Params) -> bool:
     """Whether the annotate stage has anything to label. If not, training has only the imported labels."""
     generate, annotator = params.generate, get_annotator(params.annotate)
-    return generate.logged.train or generate.samples.train > 0 or annotator.needs_reference or annotator.labels_logs
+    # A workspace of step labels may name a teacher that waits for samples, and must not load it until then.
+    has_judge = annotator.needs_judge and params.annotate.judge.model is not None
+    labels_logs = annotator.labels_logs and (params.prepare.prefer_outcomes or has_judge)
+    return generate.logged.train or generate.samples.train > 0 or annotator.needs_reference or labels_logs
 
 
 def needs_policy(params: Params) -> bool:
