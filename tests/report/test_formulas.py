@@ -12,6 +12,7 @@ from prmflow.report.formulas import with_formulas
         (r"\(20\% + 5%\)", "20%+5%"),
         (r"$\text{20\% of \$}5$", "20% of $5"),
         (r"\boxed{50% + x}", "50%+x"),
+        (r"So \begin{align*} a &= 1 \\ b &= 2 \end{align*}", "So a=1b=2"),
         (r"$\mathbf{12} \le x^2$", "12≤x2"),
     ],
 )

@@ -16,6 +16,7 @@ FORMULA = re.compile(
     r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)"
     # A dollar sign opens a formula only if another closes it: "$5 and $6" are prices.
     r"|(?<!\\)\$(?!\s)((?:\\\$|[^$\n])+)(?<![\s(=\\])\$(?!\d)"
+    r"|(\\begin\{align\*?\}.+?\\end\{align\*?\})"
     r"|(\\boxed\{[^\n]*\})",
     re.DOTALL,
 )
@@ -30,7 +31,9 @@ TAGS = frozenset(
     {"math", "mi", "mn", "mo", "mtext", "mspace", "mrow", "mstyle", "mpadded", "mphantom", "menclose", "mfrac", "msqrt"}
     | {"mroot", "msub", "msup", "msubsup", "munder", "mover", "munderover", "mtable", "mtr", "mtd"}
 )
-ATTRIBUTES = frozenset(["accent", "displaystyle", "fence", "form", "linethickness", "mathvariant", "stretchy"])
+ATTRIBUTES = frozenset(
+    ["accent", "columnalign", "displaystyle", "fence", "form", "linethickness", "mathvariant", "stretchy"]
+)
 
 
 def shortened(text: str) -> str:
@@ -48,7 +51,7 @@ def whole_with_formulas(text: str) -> Markup:
         return escape(text)
     parts, end = [], 0
     for match in FORMULA.finditer(text):
-        formula = _formula(match[match.lastindex or 0], is_displayed=match[0].startswith(("$$", r"\[")))
+        formula = _formula(match[match.lastindex or 0], is_displayed=match[0].startswith(("$$", r"\[", r"\begin")))
         parts += [escape(text[end : match.start()]), formula or escape(match[0])]
         end = match.end()
     return Markup().join([*parts, text[end:]])
