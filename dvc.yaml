@@ -161,6 +161,7 @@ stages:
         - src/prmflow/inference/token_cache.py
         - src/prmflow/inference/torch_internals.py
         - src/prmflow/pipeline/dvc/dependencies.py
+        - src/prmflow/pipeline/dvc/last_output.py
         - src/prmflow/pipeline/dvc/plugin_code.py
         - src/prmflow/pipeline/dvc/refill.py
         - src/prmflow/pipeline/workspace.py

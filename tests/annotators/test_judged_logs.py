@@ -28,7 +28,7 @@ from prmflow.training.objectives import OUTCOME
 from support.commands import dvc
 from support.logs import agent_logs, write_rows
 from support.server import StandIn, serving
-from support.small import configure
+from support.small import PROBLEMS, configure, write_problems
 
 LOGS = list(agent_logs(60))
 
@@ -256,6 +256,7 @@ def test_logged_solutions_with_an_outcome_are_still_judged(workspace):
         {"problem": row["messages"][1]["content"], "response": row["messages"][-1]["content"], "correct": row["passed"]}
         for row in LOGS[:40]
     ]
+    write_problems(workspace.root / "data/golds.jsonl", PROBLEMS[100:140])
     metrics = run(workspace, rows, prepare__prefer_outcomes=False, generate__logged__train=True)
     assert metrics["labelled_problems"] == len(training_logs(workspace)) > 10
 

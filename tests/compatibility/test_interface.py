@@ -94,9 +94,9 @@ def test_routes_answer_as_they_did(release, url):
 
 def test_routes_keep_their_fields_and_ask_for_no_new_one(release, url):
     today, released = route_fields(httpx.get(f"{url}/openapi.json").json()), route_fields(release.read("openapi"))
-    assert differences(today, released) == []
     for route, fields in released.items():
-        assert set(today[route]["needs"]) <= set(fields["needs"])
+        assert set(today[route]["needs"]) <= set(fields.pop("needs"))
+        assert differences(today[route], fields) == []
         assert set(today[route]["always gives"]) >= set(fields["always gives"])
 
 

@@ -90,6 +90,18 @@ def test_a_log_keeps_its_context_and_gets_no_new_label(tmp_path, to):
     ]
 
 
+def test_a_corrected_row_of_a_conversation_finds_its_steps(tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [PARTIAL | {"labels": [None, False, False]}])
+    [row], [log] = exported(source), read(source).labelled
+    fixed = row | {"labels": [True, False], "source": "review"}
+    read_back = read(write_rows(tmp_path / "fixed.jsonl", [fixed, fixed | {"completions": ["Other", "text"]}]))
+    [review], [skipped] = read_back.reviews, read_back.skipped
+    assert review.problem.question == log.problem.question
+    assert [step.strip() for step in review.logs[0].steps] == [step.strip() for step in log.logs[0].steps]
+    assert [step_id(review.problem, label.node) for label in review.labels] == row["step_ids"]
+    assert "not the exported one" in skipped["reason"]
+
+
 def test_processbench_does_not_call_a_logs_last_unlabelled_steps_correct(tmp_path):
     [row] = exported(write_rows(tmp_path / "in.jsonl", [PARTIAL | {"labels": [True, None, None]}]), "processbench")
     assert (row["steps"], row["label"]) == (['Call price({"item": "pen"})'], -1)

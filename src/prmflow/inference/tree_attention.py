@@ -42,6 +42,6 @@ class TreeAttention:
     def _gathered(self, states: Tensor) -> Iterable[Tensor]:
         """The keys or values that each run sees."""
         if states.is_cpu and not states.requires_grad:  # All at once, they grow with the square of a long log.
-            return (states.index_select(1, seen)[None] for seen in self._seen.split(self.widths))
+            return (states.index_select(1, seen)[None] for seen in torch.split(self._seen, self.widths))
         # One gather for all runs, since the backward pass of each gather fills a whole tensor.
-        return states.index_select(1, self._seen)[None].split(self.widths, 2)
+        return torch.split(states.index_select(1, self._seen)[None], self.widths, 2)

@@ -73,7 +73,9 @@ def data_conflicts(params: Params, data: TrainingData) -> Iterator[str]:
 def check_generation(problems: Sequence[Problem], split: str, params: Params) -> bool:
     """Checks a split before it is sampled. Returns whether the annotator needs some samples to be correct."""
     logged, takes_logged = count_logged(problems), getattr(params.generate.logged, split)
-    if takes_logged and problems and not logged:
+    # Responses with an outcome and no gold answer are logs, which a judge or a teacher reads from the imported trees.
+    may_be_logs = split == "train" and get_annotator(params.annotate).labels_logs
+    if takes_logged and problems and not logged and not may_be_logs:
         raise InputError(
             f"generate.logged.{split} is true, and no {split} problem has a logged solution. Put rows with a "
             "`response` into the data folder, or set it to false."
