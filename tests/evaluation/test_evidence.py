@@ -20,6 +20,8 @@ from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.comparison import uncalibrated_labels
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from support.labelled import labelled_trees, saved
+from support.logs import write_rows
+from support.scored_logs import log
 from support.small import PROBLEMS
 
 
@@ -115,3 +117,12 @@ def test_a_file_of_guard_labels_loses_the_problems_that_were_calibrated_on_and_t
     params = Params(registry={"guards": {"labels": "guard.jsonl"}})
     kept = asyncio.run(uncalibrated_labels(workspace, params, {by_samples.id}, True))
     assert [tree.problem.question for tree in kept] == [new.question]
+
+
+def test_a_guard_file_is_split_as_the_workspace_splits_and_leaves_validation_its_outcomes(workspace):
+    saved([log(number, ["A step."], True, [1]) for number in range(20)], workspace.imported("validation"))
+    write_rows(workspace.root / "guard.jsonl", [{"problem": "New?", "response": "a\nb\n\nc", "step_labels": [1, 0]}])
+    params = Params(policy={"steps": "paragraph"}, registry={"guards": {"labels": "guard.jsonl"}})
+    own, *logs = asyncio.run(uncalibrated_labels(workspace, params, set(), False))
+    assert [label.node[-1] for label in own.labels] == ["a\nb\n\n", "c"]
+    assert {(tree.logs[0].correct, len(tree.labels)) for tree in logs} == {(True, 0)}
