@@ -22,8 +22,8 @@ from prmflow.core.problem import SOURCE, Problem
 from prmflow.core.tree import REVIEW, Node, step_id
 from prmflow.data.labels.logs import NEUTRAL, RATINGS, REVIEWS_FORMAT
 from prmflow.data.text import open_text
+from prmflow.pipeline.dvc.internals import is_in_use
 from prmflow.pipeline.workspace import Workspace
-from prmflow.review.dvc_internals import is_in_use
 
 FILE_NAME = "reviews.jsonl"
 LOCK_SECONDS = 10

@@ -11,10 +11,10 @@ import uvicorn
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.domains.loading import get_domain
+from prmflow.pipeline.dvc.internals import is_in_use
 from prmflow.pipeline.workspace import Workspace
 from prmflow.review.app import make_app
 from prmflow.review.candidates import TrainingSolutions
-from prmflow.review.dvc_internals import is_in_use
 from prmflow.review.queue import ReviewQueue
 from prmflow.review.ratings import ReviewFile
 from prmflow.review.scoring import BackgroundScorer

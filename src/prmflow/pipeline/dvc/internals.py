@@ -1,8 +1,9 @@
 """All that prmflow knows of DVC's private side: the cache's layout, the rwlock file, and the Config and Repo classes.
 
 DVC has no public way to repair one cached file, to collect one tool's old outputs and no others (`dvc gc` would take
-the user's data too), to recover from a damaged rwlock file, to read its merged settings, or to pull from a remote
-that is in no file. tests/pipeline/test_dvc_internals.py checks each function against the installed DVC.
+the user's data too), to tell which files a stage is using, to recover from a damaged rwlock file, to read its merged
+settings, or to pull from a remote that is in no file. tests/pipeline/test_dvc_internals.py and
+tests/review/test_runs.py check each function against the installed DVC.
 """
 
 import hashlib
@@ -11,9 +12,12 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import psutil
 from ruamel.yaml import YAML
 
 from prmflow.core.files import Record
+
+RWLOCK = Path(".dvc/tmp/rwlock")
 
 
 def cached_file(cache: Path, md5: str) -> Path:
@@ -48,11 +52,25 @@ def cached_runs(cache: Path) -> Iterator[tuple[Path, Record]]:
 
 def remove_damaged_rwlock(root: Path) -> None:
     """DVC rewrites this file in place, and refuses to run any stage once it was cut short."""
-    if (rwlock := root / ".dvc" / "tmp" / "rwlock").exists():
+    if (rwlock := root / RWLOCK).exists():
         try:
             json.loads(rwlock.read_bytes())
         except ValueError:
             rwlock.unlink()
+
+
+def is_in_use(root: Path, path: Path) -> bool:
+    """Whether a running stage reads or writes `path`, or a folder that holds it."""
+    try:
+        locks = json.loads((root / RWLOCK).read_bytes())
+    except (OSError, ValueError):  # DVC rewrites the file in place, just before a stage and just after it.
+        return False
+    holders = [(name, holder) for name, holders in locks.get("read", {}).items() for holder in holders]
+    holders += locks.get("write", {}).items()
+    path = path.parent.resolve() / path.name
+    return any(
+        path.is_relative_to((root / name).resolve()) and psutil.pid_exists(holder["pid"]) for name, holder in holders
+    )
 
 
 def read_config(root: Path) -> Record:
