@@ -41,6 +41,7 @@ def test_the_assistants_text_is_the_steps_and_the_rest_is_context():
     [
         {"problem": "Why?", "response": "One.\r\n\r\nTwo."},
         {"prompt": [ASKS], "completion": [says("One.\n\nTwo.")]},
+        {"messages": [{"role": "User ", "content": "Why?"}, {"role": "ASSISTANT", "content": "One.\n\nTwo."}]},
         {"messages": [ASKS], "response": "One.\n\nTwo."},
         {"messages": [ASKS, says("One.\n\nTwo.")], "response": "One.\n\nTwo."},
         {"messages": [ASKS, says([{"type": "text", "text": "One.\n"}, {"type": "output_text", "text": "Two."}])]},

@@ -40,6 +40,7 @@ def labels_of(tree):
         ("success", 1, 0),
         ("reward", 0.5, 0.49),
         ("reward", 1.0, -1),
+        ("reward", "0,75", "0,125"),
         ("result", "pass", "FAIL"),
         ("answer", "passed", "failed"),
         ("label", True, False),

@@ -47,6 +47,10 @@ async def _print_results(file: Path, choice: ModelChoice) -> tuple[Counter[str],
             # A file of the wrong kind is refused without the wait for a model.
             if scorer is None and any(map(_is_solution, rows)):
                 scorer = Batcher(await stack.enter_async_context(choice.open_backend(stops_at_context=True)))
+                if not scorer.scoring.steps and any(row.fields.get("steps") is None for row in rows if not row.fault):
+                    note(
+                        f"This model saved no rule for steps, so responses are cut by {scorer.scoring.splitter.steps}."
+                    )
                 progress = stack.enter_context(Progress("score", 0, "rows"))
             results = await asyncio.gather(*(_result(row, scorer) for row in rows))
             clear_line()

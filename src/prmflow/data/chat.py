@@ -3,9 +3,9 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
 from prmflow.core.context import with_context
 from prmflow.core.steps import END_THINK, THINK, split_after
@@ -14,6 +14,7 @@ from prmflow.data.rows import UnusableRowError
 Split = Callable[[str], Sequence[str]]
 """Cuts what a model wrote into steps."""
 
+Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
 TOOL_ROLES = ("tool", "function")
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url", "file", "input_file")
@@ -21,6 +22,10 @@ MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "vid
 
 def by_lines(text: str) -> list[str]:
     return split_after(text, "\n")
+
+
+def role_name(role: object) -> object:
+    return role.strip().lower() if isinstance(role, str) else role
 
 
 class Function(BaseModel):
@@ -38,7 +43,7 @@ class ToolCall(BaseModel):
 
 
 class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: Annotated[Role, BeforeValidator(role_name)]
     content: str | list[Any] | dict[str, Any] | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     refusal: str | None = None

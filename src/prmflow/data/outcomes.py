@@ -1,5 +1,7 @@
 """Reading whether a logged solution passed."""
 
+import re
+
 from prmflow.core.files import Record
 from prmflow.data.rows import UnusableRowError
 
@@ -24,6 +26,8 @@ WORDS = PASS_OR_FAIL | {"success": True, "correct": True, "failure": False, "inc
 FLAGS = {"true": True, "yes": True, "right": True, "false": False, "no": False, "wrong": False}
 UNKNOWN = ("", "none", "null", "nan", "n/a", "unknown")
 PASS_MARK = 0.5
+DECIMAL_COMMA = re.compile(r",(?!000$)")
+"""Only 1,000 could be either a thousand or a reward."""
 
 
 class ScaleError(UnusableRowError):
@@ -53,7 +57,7 @@ def _passed(name: str, cell: object) -> bool:
     if (word := _word(cell)) in WORDS | FLAGS:
         return (WORDS | FLAGS)[word]
     try:
-        number = float(word)
+        number = float(DECIMAL_COMMA.sub(".", word))
     except ValueError:
         raise UnusableRowError(f"a `{name}` that is neither a pass, a fail nor a number ({cell!r:.40})") from None
     if not -1 <= number <= 1:

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ValidationError
 
 from prmflow.core.files import Record
 from prmflow.core.steps import MAX_STEPS
-from prmflow.data.chat import Conversation, Message, Split, read_conversation
+from prmflow.data.chat import Conversation, Message, Split, read_conversation, role_name
 from prmflow.data.rows import QUESTION_NAMES, UnusableRowError
 
 RESPONSE_NAMES = ("response", "completion")
@@ -75,7 +75,7 @@ def _question(question: object) -> str:
 
 
 def _role(message: object) -> object:
-    return message.get("role") if isinstance(message, dict) else None
+    return role_name(message.get("role")) if isinstance(message, dict) else None
 
 
 def turns_of(role: str, messages: object) -> int:
