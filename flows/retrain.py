@@ -20,11 +20,13 @@ from prmflow.pipeline.data_checks import warn_if_validation_is_small
 from prmflow.pipeline.dvc import remote, repro
 from prmflow.pipeline.dvc.cache import repair_cache
 from prmflow.pipeline.dvc.recovery import recover
+from prmflow.pipeline.parents import parent_lines
 from prmflow.pipeline.placement import check_fit
 from prmflow.pipeline.preflight import check_models, pin_models, update_params
 from prmflow.pipeline.workspace import BusyError, Workspace
 from prmflow.registry.comparison import guard_labels
 from prmflow.registry.connection import open_registry
+from prmflow.registry.parents import pin_parent
 from prmflow.registry.promotion import promote
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
@@ -100,8 +102,9 @@ def retrain(root: Path) -> None:
 
 def _retrain(workspace: Workspace) -> None:
     recover(workspace)
-    params = update_params(workspace)
+    update_params(workspace)
     repair_cache(workspace)
+    params = pin_parent(workspace)
     stale = bool(stages := repro.stale_stages(workspace))
     if stale:
         check_models(workspace, params)
@@ -118,6 +121,8 @@ def _retrain(workspace: Workspace) -> None:
         "retry_condition_fn": _may_pass,
     }
     for stage in repro.STAGES:
+        if stale and stage == "train" and params.train.is_warm:
+            params = pin_parent(workspace)  # Only now is it known whether the labels have changed.
         run_stage.with_options(name=stage, **retries)(workspace, stage, stale)
         if stale and stage == "prepare":
             problems = read_json(workspace.metrics(stage))["problems"]["validation"]
@@ -129,6 +134,7 @@ def _retrain(workspace: Workspace) -> None:
 
     name, tables = params.registry.name, summary.results(workspace)
     outcome = summary.decision_lines(name, version, is_new, decision)
+    outcome[1:1] = parent_lines(workspace, params)
     if not (stale or is_new or is_news):
         outcome.insert(0, NOTHING_NEW)
     get_run_logger().info(" ".join(outcome))

@@ -1,5 +1,6 @@
 """The sweep flow: a grid of runs that share what they can, and one table that compares them."""
 
+from functools import cache, partial
 from pathlib import Path
 
 from prefect import flow, task
@@ -8,15 +9,19 @@ from prefect.cache_policies import NO_CACHE
 from prmflow.core.errors import RunError
 from prmflow.core.progress import note
 from prmflow.pipeline.dvc.recovery import recover
+from prmflow.pipeline.parents import parent_lines
 from prmflow.pipeline.sweep import Grid, SweepRow, Trial, TrialOutcomes, run_trial, side_workspace, trials
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
+from prmflow.registry.parents import current_parent
 from prmflow.registry.tracking import log_comparison, log_run
 
 
 @task(cache_policy=NO_CACHE)
 def logged_trial(workspace: Workspace, side: Workspace, trial: Trial) -> tuple[SweepRow, TrialOutcomes]:
     row, outcomes = run_trial(side, trial)
+    for line in parent_lines(side, trial.params):
+        note(line)
     with open_registry(workspace, trial.params.registry.name) as registry:
         row.run_id = log_run(registry, side, trial.params)
     return row, outcomes
@@ -28,7 +33,7 @@ def sweep(root: Path, grid: Grid) -> tuple[list[SweepRow], str]:
     workspace, rows, first = Workspace(root), list[SweepRow](), None
     with workspace.locked(), side_workspace(workspace) as side:
         recover(workspace)
-        for trial in trials(workspace, grid):
+        for trial in trials(workspace, grid, cache(partial(current_parent, workspace))):
             note("sweep: " + ", ".join(f"{key}={value}" for key, value in trial.values.items()))
             try:
                 row, outcomes = logged_trial(workspace, side, trial)

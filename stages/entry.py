@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from prmflow.config.params import Algorithms
+from prmflow.config.versions import PARENTS
 from prmflow.core.errors import InputError, exit_on_error
 from prmflow.core.files import write_json
 from prmflow.core.processes import clean_up_on_sigterm
@@ -27,6 +28,9 @@ def run_stage(stage: Callable[..., object]) -> None:
         # `dvc exp run --temp` works in a copy, and names the original in DVC_ROOT.
         is_experiment = "DVC_EXP_BASELINE_REV" in os.environ
         workspace = Workspace(Path.cwd(), Path(os.environ.get("DVC_ROOT", ".")) if is_experiment else None)
+        if workspace.home != workspace.root and not (parents := workspace.root / PARENTS).is_symlink():
+            workspace.state.mkdir(exist_ok=True)
+            parents.symlink_to(workspace.home / PARENTS)
         params = refuse_conflicts(workspace.params())
         if params.algorithms != Algorithms():
             raise InputError(

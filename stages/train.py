@@ -5,7 +5,7 @@ from prmflow.core.files import write_json
 from prmflow.core.progress import note
 from prmflow.pipeline.scoring_config import initial_scoring
 from prmflow.pipeline.workspace import Workspace
-from prmflow.training.launch import train_model
+from prmflow.training.warm_start import train_from_backbone
 
 from .entry import run_stage
 
@@ -15,7 +15,8 @@ def train(workspace: Workspace, params: Params) -> None:
         note(f"warning: a frozen backbone has no use for {', '.join(unused)}. Set train.mode to fine_tune to use that.")
     scoring = initial_scoring(params)
     trees, model = workspace.training_files, workspace.model
-    report = train_model(params.train, trees, model, scoring, params.runtime, workspace.checkpoints, workspace.features)
+    stores = workspace.checkpoints, workspace.features
+    report = train_from_backbone(params.train, trees, model, scoring, params.runtime, *stores)
     write_json(workspace.metrics("train"), report["metrics"])
     write_json(workspace.plot("loss"), {"points": report["curve"]})
 

@@ -10,12 +10,14 @@ from prmflow.config.document import read_document, validate
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.progress import clear_line, note
 from prmflow.doctor.checks import Doctor, Finding, describe_hardware
+from prmflow.doctor.warm_cost import after_warm_start
 from prmflow.inference.gpus import Gpus
 from prmflow.inference.pins import start_lock
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.data_checks import warn_if_validation_is_small
 from prmflow.pipeline.dvc.repro import stale_stages
 from prmflow.pipeline.estimate import Cost, estimate_cost
+from prmflow.pipeline.needs import running_backbone
 from prmflow.pipeline.placement import local_plan, plan_for_named
 from prmflow.pipeline.plan import Plan
 from prmflow.pipeline.preflight import update_params
@@ -27,8 +29,9 @@ def doctor(assignments: Sequence[str]) -> None:
     if assignments:
         with workspace.locked():
             update_params(workspace, assignments)
-    checks = Doctor(workspace, params := refuse_conflicts(workspace.params()))
+    checks = Doctor(workspace, refuse_conflicts(workspace.params()))
     failures = _print_findings(checks.findings())
+    params = checks.params
     if not failures and (plan := local_plan(params)).gpus.count:
         print()
         failures = _print_plan(plan)
@@ -36,7 +39,9 @@ def doctor(assignments: Sequence[str]) -> None:
         kind = InputError if all(isinstance(error, InputError) for error in failures) else RunError
         raise kind("A run would fail. Fix what is marked FAIL, and check again.")
     if stale := stale_stages(workspace):
-        _print_cost(estimate_cost(workspace, params, splits, stale, checks.server_speed), workspace)
+        as_run = params.model_copy(update={"train": running_backbone(params.train)})
+        cost = estimate_cost(workspace, as_run, splits, stale, checks.server_speed)
+        _print_cost(after_warm_start(cost, params.train, splits), workspace)
     else:
         print("\nNo stage is stale, so the next run has nothing to compute.")
     warn_if_validation_is_small(len(splits.problems["validation"]), splits.labelled["validation"], params)
@@ -49,6 +54,10 @@ def plan_for(named: str, assignments: Sequence[str]) -> None:
     if assignments:
         note("With --gpus, --set only tries a setting out. `prmflow run --set` keeps it.")
     start_lock(workspace.root)
+    if params.train.is_warm:
+        from prmflow.registry.parents import with_next_parent
+
+        params = with_next_parent(workspace, params)
     if _print_plan(plan_for_named(params, gpus)):
         raise InputError(f"A run would not fit {gpus}. Fix what is marked FAIL, and check again.")
 

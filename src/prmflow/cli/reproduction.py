@@ -5,6 +5,7 @@ from pathlib import Path
 
 from prmflow.core.errors import InputError, RunError
 from prmflow.evaluation.figures import AnswerFigures
+from prmflow.inference.source import pinned_version
 from prmflow.pipeline.dvc.repro import STAGES
 from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry import reproduction
@@ -30,6 +31,8 @@ def reproduce(version: str, into: Path | None, recompute: bool, retrain: bool, s
     for each in result.stages:
         likeness = f"differs in {', '.join(each.differences)}" if each.differences else "identical"
         print(f"{each.stage:<21}{'recomputed' if each.was_recomputed else 'restored':<12}{likeness}")
+    if parent := pinned_version(target.params().train):
+        print(f"Its parent is {parent}.")
     print(f"The reproduction is the workspace {target.root}")
     if result.weights_match:
         print(f"It matches {model.name} version {number}: the weights are bit-identical.")

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 
+from prmflow.config.versions import PinnedVersion
 from prmflow.core.files import Record
 from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
 from prmflow.registry.decisions import decisions_on, outcome
 from prmflow.registry.history import History, Move
+from prmflow.registry.lineage import PARENT_TAG
 from prmflow.registry.promotion import SAME_WEIGHTS, promote_by_hand, roll_back
 
 ACTIONS = {"gate": "passed the gate", "promote": "by hand", "rollback": "rollback", "outside": "moved outside prmflow"}
@@ -39,6 +41,7 @@ def print_versions(as_json: bool, name: str | None = None) -> None:
                     "reason": decisions[-1]["reason"] if decisions else None,
                     "decisions": decisions,
                     "freed": FREED_TAG in version.tags,
+                    "parent": version.tags.get(PARENT_TAG),
                 }
             )
 
@@ -49,6 +52,8 @@ def print_versions(as_json: bool, name: str | None = None) -> None:
     for row in [] if as_json else rows:
         marks = ", ".join([*row["aliases"], "weights freed"] if row["freed"] else row["aliases"])
         print(f"{registry.name} version {row['version']}  {row['created']}  {marks}".rstrip())
+        if row["parent"]:
+            print(f"  Its parent is {PinnedVersion.parse(row['parent'])}.")
         if row["decisions"]:
             print(f"  {outcome(row['decisions'][-1])}")
 

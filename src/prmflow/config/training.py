@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from prmflow.config.methods import OBJECTIVES
 from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
+from prmflow.config.versions import PIN
 from prmflow.core.tree import REVIEW
 
 FINE_TUNING_ONLY = (
@@ -30,9 +31,11 @@ class Train(Section):
     mode: Literal["fine_tune", "frozen"] = "fine_tune"
     """Fine-tune the backbone with DeepSpeed, or freeze it and fit a linear head on cached features (for CPUs)."""
     backbone: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """Hub name or folder of the language model to start from."""
+    """Hub name or folder of the model to start from, or for a warm start a version, as in models:/prm@champion."""
     revision: Name = "main"
     """Hub branch, tag or commit of the backbone."""
+    parent: Annotated[str, Field(pattern=f"^{PIN}$")] | None = None
+    """The version that a backbone in the registry stands for. `prmflow run` keeps this current."""
     view: Literal["full", "math", "last_expression", "next_thought"] = "full"
     """Which part of the steps the model sees."""
     loss: Annotated[str, or_import_path(*OBJECTIVES)] = "soft"
@@ -86,6 +89,11 @@ class Train(Section):
     seed: NonNegativeInt = 0
     """Seeds the order of problems and dropout, or a frozen backbone's cross-validation folds."""
     frozen: Frozen = Frozen()
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the backbone is in the registry."""
+        return self.backbone.startswith("models:")
 
     def weight_of(self, source: str) -> float:
         return self.source_weights.get(source, REVIEW_WEIGHT if source == REVIEW else 1.0)

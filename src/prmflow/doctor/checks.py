@@ -20,15 +20,18 @@ from prmflow.data.collection import collect
 from prmflow.data.splits import Splits, split
 from prmflow.domains.loading import get_domain
 from prmflow.inference.gpus import present_gpus
+from prmflow.inference.pins import pinned_backbone
 from prmflow.inference.source import policy_source
 from prmflow.pipeline import prefect_server
 from prmflow.pipeline.dvc import remote
 from prmflow.pipeline.dvc.plugin_code import plugin_paths
 from prmflow.pipeline.needs import local_models, needs_policy
 from prmflow.pipeline.preflight import check_models
-from prmflow.pipeline.workspace import Workspace
+from prmflow.pipeline.workspace import BusyError, Workspace
 from prmflow.rollout.judge import open_judge
 from prmflow.rollout.sampler import open_policy
+from prmflow.training.parent import parent_of
+from prmflow.training.warm_start import warnings_about
 
 TRIAL_SECONDS = 120
 
@@ -54,6 +57,11 @@ class Doctor:
         self.server_speed: float | None = None
         """The measured tokens per second, if the policy is served at `runtime.urls`."""
 
+    @property
+    def params(self) -> Params:
+        """After the checks, with the parent that the next run would start from."""
+        return self._params
+
     def findings(self) -> Iterator[Finding]:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         for name in ("hardware", "data", "models", "plugins", "policy", "judge", "mlflow", "prefect", "remote"):
@@ -76,8 +84,22 @@ class Doctor:
         return f"{found}, which `prmflow data show FILE` lists" if collection.skipped else found
 
     def models(self) -> str:
+        if self._params.train.is_warm:
+            self._params = self._with_parent()
         check_models(self._workspace, self._params)
-        return ", ".join(f"{source.parameter} {source.name}" for source in local_models(self._params))
+        found = ", ".join(f"{source.parameter} {source.name}" for source in local_models(self._params))
+        if not (parent := parent_of(pinned_backbone(self._params.train))):
+            return found
+        return " ".join([f"{found}. The parent is {parent.name}.", *warnings_about(parent, self._params.train)])
+
+    def _with_parent(self) -> Params:
+        from prmflow.registry.parents import pin_parent, with_next_parent
+
+        try:
+            with self._workspace.locked():
+                return pin_parent(self._workspace)
+        except BusyError:  # params.yaml must not change under a run.
+            return with_next_parent(self._workspace, self._params)
 
     def plugins(self) -> str:
         return ", ".join(f"{parameter} {path}" for parameter, path in plugin_paths(self._params))

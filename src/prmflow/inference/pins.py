@@ -28,7 +28,7 @@ def start_lock(root: Path) -> None:
 def pinned(source: ModelSource) -> ModelSource:
     """The source at its pinned commit. Pins it on first use, and refuses a folder whose files have changed."""
     if folder := source.folder:
-        check_pin(source, "files", _fingerprint(folder))
+        check_pin(source, "files", fingerprint(folder))
         return source
     commit = _pins(source).get("commit")
     source_at_commit = replace(source, revision=commit or source.revision)
@@ -41,6 +41,11 @@ def pinned(source: ModelSource) -> ModelSource:
 
 def pinned_backbone(params: Train) -> Train:
     return params.model_copy(update={"revision": pinned(backbone_source(params)).revision})
+
+
+def pins_of(source: ModelSource) -> dict[str, str]:
+    """What identifies the weights of a source that is pinned, as models.lock has it."""
+    return {"files": fingerprint(source.folder)} if source.folder else {"commit": source.revision}
 
 
 def check_pin(source: ModelSource, kind: str, found: str) -> None:
@@ -73,7 +78,7 @@ def _lock(source: ModelSource) -> Path | None:
     return (source.workspace / LOCK).resolve() if source.workspace and (source.workspace / LOCK).exists() else None
 
 
-def _fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path) -> str:
     """Hashes a model, sampling blocks of files over 16 MiB: every run does this, and training moves most weights."""
     total = hashlib.sha256()
     for path in sorted(file for pattern in MODEL_FILES for file in folder.glob(pattern) if file.is_file()):

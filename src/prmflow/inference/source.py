@@ -12,6 +12,7 @@ from prmflow.config.annotation import Judge, PinnedModel
 from prmflow.config.sampling import Policy
 from prmflow.config.section import path_from
 from prmflow.config.training import Train
+from prmflow.config.versions import PinnedVersion, Registered
 from prmflow.core.errors import InputError
 from prmflow.inference.load_errors import cause_of, damaged_file
 
@@ -118,7 +119,30 @@ def policy_source(params: Policy) -> ModelSource:
 
 
 def backbone_source(params: Train) -> ModelSource:
-    return ModelSource(params.backbone, params.revision, "train.backbone", params.workspace)
+    """A version is read from the workspace's copy of it, since the stages do not open the registry."""
+    if not params.is_warm:
+        return ModelSource(params.backbone, params.revision, "train.backbone", params.workspace)
+    remedy = "`prmflow run` does that, and so does `prmflow doctor`, which trains nothing."
+    if (pin := pinned_version(params)) is None:
+        raise InputError(f"train.backbone is {params.backbone}, which is not pinned to a version yet. {remedy}")
+    source = ModelSource(pin.folder, "main", "train.backbone", params.workspace)
+    if not source.folder:
+        raise InputError(f"train.backbone is pinned to {pin}, which must be fetched from the registry. {remedy}")
+    return source
+
+
+def awaits_parent(params: Train) -> bool:
+    """Whether the backbone is a version that has yet to be pinned or fetched."""
+    pin = pinned_version(params)
+    return params.is_warm and not (pin and params.path(pin.folder).is_dir())
+
+
+def pinned_version(params: Train) -> PinnedVersion | None:
+    """None also if train.parent is left from another train.backbone."""
+    if not params.is_warm:
+        return None
+    named, pin = Registered.parse(params.backbone), PinnedVersion.parse(params.parent) if params.parent else None
+    return pin if pin and named.name == pin.name and named.version in ("", pin.version) else None
 
 
 def check_backbone(params: Train) -> None:

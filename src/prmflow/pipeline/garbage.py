@@ -6,12 +6,16 @@ from functools import partial
 from pathlib import Path
 
 from prmflow.config.params import Params
+from prmflow.config.training import Train
+from prmflow.config.versions import PARENTS, PinnedVersion
 from prmflow.core.files import Record, digest, remove, size_of
 from prmflow.core.problem import SPLITS, read_problems
+from prmflow.inference.source import pinned_version
 from prmflow.pipeline.dvc import repro
 from prmflow.pipeline.dvc.internals import cached_file, cached_runs, is_listing, listed_files
 from prmflow.pipeline.dvc.remote import cache_folder, data_pointers
 from prmflow.pipeline.git import git
+from prmflow.pipeline.needs import running_backbone
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.judge import judge_identity
 from prmflow.rollout.sampler import policy_identity
@@ -61,6 +65,17 @@ def old_features(workspace: Workspace, params: Params) -> list[Garbage]:
     if folders and params.train.mode == "frozen":
         folders.pop()
     return files_as_garbage(f"features of earlier backbones and layers ({len(folders)})", folders)
+
+
+def old_parents(workspace: Workspace, params: Params) -> list[Garbage]:
+    """Copies of versions that the workspace no longer trains from. A run fetches one again if it needs it."""
+    in_use = {workspace.root / pin.folder for pin in parents_in_use(params.train)}
+    folders = sorted(set((workspace.root / PARENTS).glob("*")) - in_use)
+    return files_as_garbage(f"copies of earlier parents ({len(folders)})", folders)
+
+
+def parents_in_use(params: Train) -> set[PinnedVersion]:
+    return set(filter(None, map(pinned_version, (params, running_backbone(params)))))
 
 
 def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Garbage]:

@@ -1,10 +1,14 @@
 """Which models and labels a run needs, according to its parameters and the annotator's record."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from prmflow.annotators.annotator import get_annotator
 from prmflow.config.params import Params
-from prmflow.inference.source import ModelSource, backbone_source, labeller_source, policy_source
+from prmflow.config.training import Train
+from prmflow.core.errors import InputError
+from prmflow.inference.source import ModelSource, awaits_parent, backbone_source, labeller_source, policy_source
+from prmflow.training.parent import base_of
 
 
 def has_own_labels(params: Params) -> bool:
@@ -35,5 +39,14 @@ def local_models(params: Params) -> Iterator[ModelSource]:
     """The models that the stages load themselves, as opposed to those behind a URL."""
     if needs_policy(params) and not params.runtime.urls:
         yield policy_source(params.policy)
-    yield backbone_source(params.train)
+    if not awaits_parent(params.train):
+        yield from dict.fromkeys([backbone_source(params.train), backbone_source(running_backbone(params.train))])
     yield from labeller_sources(params).values()
+
+
+def running_backbone(params: Train) -> Train:
+    """For plans and estimates, which must not need the Hub: a model there is taken to be what training runs."""
+    with suppress(InputError):  # Checking the folder says what is wrong with it.
+        if backbone_source(params).folder:
+            return base_of(params)
+    return params

@@ -10,7 +10,7 @@ from prmflow.core.errors import InputError
 from prmflow.inference.gpus import GB, Gpus
 from prmflow.inference.shape import ModelShape
 from prmflow.inference.source import ModelSource, backbone_source, policy_source
-from prmflow.pipeline.needs import labeller_sources, needs_policy
+from prmflow.pipeline.needs import labeller_sources, needs_policy, running_backbone
 from prmflow.planning.memory import CUDA_BYTES, scoring_bytes
 from prmflow.planning.scorers import Colocation, plan_colocation, plan_scoring
 from prmflow.planning.serving import VllmLayout, gpus_named, plan_serving
@@ -70,7 +70,7 @@ class Plan:
 
     @cached_property
     def _backbone(self) -> ModelShape:
-        train = self.params.train
+        train = running_backbone(self.params.train)
         if (shape := self.shape_of(backbone_source(train))) is None:
             raise InputError(f"transformers has no language model like {train.backbone}. Check train.backbone.")
         return shape.cut(max(train.frozen.depths)) if train.mode == "frozen" else shape

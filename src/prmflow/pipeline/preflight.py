@@ -7,7 +7,7 @@ from prmflow.config.params import Algorithms, Params
 from prmflow.data.sources import problem_files
 from prmflow.domains.loading import get_domain
 from prmflow.inference.pins import pinned, pinned_backbone, start_lock
-from prmflow.inference.source import check_backbone
+from prmflow.inference.source import awaits_parent, check_backbone
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.needs import local_models
 from prmflow.pipeline.workspace import Workspace
@@ -37,7 +37,8 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
 def check_models(workspace: Workspace, params: Params) -> None:
     """Checks models, plugins and the sandbox now, so that a typo does not surface after hours of sampling."""
     pin_models(workspace, refuse_conflicts(params))
-    check_backbone(pinned_backbone(params.train))
+    if not awaits_parent(params.train):  # The flow checks again once it has the version.
+        check_backbone(pinned_backbone(params.train))
     get_domain(params).check_machine()
     for method in params.search.methods:
         get_search(method, params.search)

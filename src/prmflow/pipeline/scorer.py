@@ -16,6 +16,7 @@ from prmflow.pipeline.workspace import Workspace
 from prmflow.planning.scorers import on_every_gpu
 from prmflow.reward.batcher import UNMERGED, Batcher
 from prmflow.reward.scores import ScoringConfig
+from prmflow.training.parent import base_of
 
 if TYPE_CHECKING:
     from prmflow.reward.backends.local import Model
@@ -28,7 +29,8 @@ def workspace_scorer(workspace: Workspace, params: Params) -> AbstractAsyncConte
 def own_model_loader(workspace: Workspace, params: Params) -> Callable[[], "Model"]:
     """A loader for the workspace's model. A frozen backbone's head reuses stored features, so it scores in seconds."""
     if ScoringConfig.load(workspace.model).readout:
-        return partial(_head_on_features, workspace.model, workspace.features, pinned_backbone(params.train))
+        base = base_of(pinned_backbone(params.train))
+        return partial(_head_on_features, workspace.model, workspace.features, base)
     return partial(_network, workspace.model, params.evaluate.bf16)
 
 

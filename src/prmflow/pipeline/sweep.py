@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
@@ -14,6 +14,7 @@ from ruamel.yaml.error import YAMLError
 
 from prmflow.config.document import Document, assign, read_document, validate, write_document
 from prmflow.config.params import Params
+from prmflow.config.versions import PARENTS, PinnedVersion
 from prmflow.core.errors import InputError
 from prmflow.core.files import read_json, write_text
 from prmflow.evaluation.calibration import Calibration
@@ -57,8 +58,8 @@ def read_grid(assignments: Sequence[str]) -> Grid:
     return grid
 
 
-def trials(workspace: Workspace, grid: Grid) -> list[Trial]:
-    """Every combination, checked."""
+def trials(workspace: Workspace, grid: Grid, pin: Callable[[str], PinnedVersion] | None = None) -> list[Trial]:
+    """Every combination, checked. `pin` gives the version that a backbone in the registry names."""
     # A search that does not vary is not worth its cost.
     search = "search.split=validation" if any(key.startswith("search.") for key in grid) else "search.method=none"
     found = []
@@ -68,7 +69,11 @@ def trials(workspace: Workspace, grid: Grid) -> list[Trial]:
         for assignment in (*assignments, search, *TEST_UNSEEN):
             assign(document, assignment)
         try:
-            check_models(workspace, params := validate(document, workspace.root))
+            params = validate(document, workspace.root)
+            if pin and (params.train.is_warm or params.train.parent):
+                parent = pin(params.train.backbone).text if params.train.is_warm else "null"
+                params = validate(document, workspace.root, [f"train.parent={parent}"])
+            check_models(workspace, params)
         except InputError as error:
             raise InputError(f"With {', '.join(assignments)}: {error}") from None
         found.append(Trial(values, document, params))
@@ -92,7 +97,8 @@ def side_workspace(workspace: Workspace) -> Iterator[Workspace]:
         write_text(side.root / ".dvcignore", "__pycache__/\n")
         write_text(side.root / ".dvc" / "config", f'{DVC_CONFIG}    no_scm = true\n[cache]\n    dir = "{cache}"\n')
         side.state.mkdir()
-        for own, shared in ((side.journals, workspace.journals), (side.features, workspace.features)):
+        stores = [(side.journals, workspace.journals), (side.features, workspace.features)]
+        for own, shared in (*stores, (side.root / PARENTS, workspace.root / PARENTS)):
             shared.mkdir(exist_ok=True)
             own.symlink_to(shared)
         yield side

@@ -1,12 +1,12 @@
 """The reward model that a command is given: a folder, a Hub name, a registered version, or a server's URL."""
 
-import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from prmflow.config.versions import Registered
 from prmflow.core.errors import InputError
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.workspace import Workspace, params_of
@@ -15,15 +15,6 @@ from prmflow.reward.protocol import Backend
 if TYPE_CHECKING:
     from prmflow.reward.backends.vllm import VllmBackend
     from prmflow.reward.network import Network
-
-REGISTERED = re.compile(r"models:/(?P<name>[\w.-]+)(?:@(?P<alias>[\w-]+)|/(?P<version>\d+))")
-
-
-class Registered(NamedTuple):
-    name: str
-    alias: str
-    version: str
-    """Exactly one of `alias` and `version` is empty."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +46,7 @@ class ModelChoice:
                 meant = self.model if "@" in self.model else f"{self._own_name()}@{self.model}"
                 raise InputError(f"{self.model} is not a folder. For a registered model, write models:/{meant}.")
             return None
-        model = self.model or f"models:/{self._own_name()}@champion"
-        if not (uri := REGISTERED.fullmatch(model)):
-            raise InputError(f"{model} names no version. Write models:/NAME@ALIAS or models:/NAME/VERSION.")
-        return Registered(**uri.groupdict(""))
+        return Registered.parse(self.model or f"models:/{self._own_name()}@champion")
 
     @asynccontextmanager
     async def open_backend(self, stops_at_context: bool = False, incremental: bool = False) -> AsyncIterator[Backend]:

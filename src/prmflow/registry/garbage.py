@@ -1,20 +1,33 @@
 """What `prmflow gc` frees: all that the workspace, the aliases and the rollbacks can do without."""
 
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 
 from mlflow.artifacts import list_artifacts
 from mlflow.entities.model_registry import ModelVersion
+from mlflow.exceptions import MlflowException
 
 from prmflow.config.params import Params
+from prmflow.config.versions import PinnedVersion
 from prmflow.core.errors import RunError
 from prmflow.pipeline.dvc.repro import stages_in
-from prmflow.pipeline.garbage import Garbage, old_checkpoints, old_features, old_outputs, old_samples
+from prmflow.pipeline.garbage import (
+    Garbage,
+    old_checkpoints,
+    old_features,
+    old_outputs,
+    old_parents,
+    old_samples,
+    parents_in_use,
+)
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.history import History, now
-from prmflow.registry.lineage import FORMAT_TAG
+from prmflow.registry.lineage import FORMAT_TAG, ORIGIN_TAG, PARENT_TAG
 from prmflow.registry.mlflow_internals import delete_artifacts
+from prmflow.registry.parents import pin_of
 
 WEIGHTS = f"artifacts/{CHECKPOINT}"
 
@@ -33,7 +46,8 @@ def find_garbage(
         *old_samples(workspace, in_use),
         *old_features(workspace, params),
         *old_outputs(workspace, locks),
-        *old_weights(registry, rollbacks),
+        *old_parents(workspace, params),
+        *old_weights(registry, rollbacks, parents_in_use(params.train)),
     ]
     return garbage, spared
 
@@ -45,17 +59,37 @@ def spared_versions(registry: Registry, rollbacks: int | None) -> list[ModelVers
     return [each for each in versions if str(each.version) in spared or each is versions[-1]]
 
 
-def old_weights(registry: Registry, rollbacks: int | None) -> list[Garbage]:
-    """A version keeps its tags, decisions and data, so it can still be reproduced."""
-    spared, garbage = {each.version for each in spared_versions(registry, rollbacks)}, []
+def old_weights(registry: Registry, rollbacks: int | None, in_use: Iterable[PinnedVersion] = ()) -> list[Garbage]:
+    """A version keeps its tags, decisions and data, so it can still be reproduced.
+
+    The parent of a version that is kept keeps its weights, since that version cannot be trained again without them.
+    """
+    spared, garbage = spared_versions(registry, rollbacks), []
+    needed = {*map(pin_of, spared), *in_use, *(pin for each in spared for pin in _parents(each))}
+    others = _children_of_any_name(registry)
     for version in _own_versions(registry):
-        if version.version not in spared:
+        if (pin := pin_of(version)) not in needed:
             number = str(version.version)
             uri = registry.client.get_model_version_download_uri(registry.name, number)
             if size := sum(file.file_size or 0 for file in list_artifacts(f"{uri}/{WEIGHTS}")):
                 free = partial(_free, registry, number, uri, rollbacks)
-                garbage.append(Garbage(f"weights of {registry.name} version {number}", size, free))
+                what = f"weights of {pin}"
+                if children := ", ".join(sorted({str(pin_of(each)) for each in others if pin in _parents(each)})):
+                    what += f"; training {children} again will need `prmflow reproduce {number}` first"
+                garbage.append(Garbage(what, size, free))
     return garbage
+
+
+def _parents(version: ModelVersion) -> list[PinnedVersion]:
+    return [PinnedVersion.parse(version.tags[tag]) for tag in (PARENT_TAG, ORIGIN_TAG) if tag in version.tags]
+
+
+def _children_of_any_name(registry: Registry) -> list[ModelVersion]:
+    """The versions that may have a parent under this registry's name."""
+    found = _own_versions(registry)
+    with suppress(MlflowException):  # Unity Catalog takes no such filter.
+        found += registry.client.search_model_versions(f"tags.`{PARENT_TAG}` LIKE '{registry.name}/%'")
+    return found
 
 
 def _own_versions(registry: Registry) -> list[ModelVersion]:

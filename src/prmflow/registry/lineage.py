@@ -5,13 +5,18 @@ from importlib.metadata import version
 from pathlib import Path
 
 from prmflow.config.params import Params
+from prmflow.config.training import Train
 from prmflow.core.files import Record, digest, file_digest
+from prmflow.inference.source import pinned_version
 from prmflow.pipeline.dvc.repro import locked_stages
 from prmflow.pipeline.git import git
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
+from prmflow.training.parent import base_of
 
 FORMAT_TAG, WEIGHTS_TAG = "prmflow.format", "prmflow.weights_sha256"
+PARENT_TAG, ORIGIN_TAG = "prmflow.parent", "prmflow.origin"
+"""The version that training started from, and another that a frozen model was cut from, each as `train.parent`."""
 
 
 def recorded_params(params: Params) -> Record:
@@ -33,7 +38,7 @@ def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
     stages = locked_stages(workspace)
     hashes = {entry["path"]: entry["md5"] for stage in stages.values() for entry in (*stage["deps"], *stage["outs"])}
     data = {path: md5 for path, md5 in hashes.items() if path.endswith(".jsonl") or path == params.prepare.data}
-    return {
+    return _parent_tags(params.train) | {
         FORMAT_TAG: str(ScoringConfig.load(workspace.model).format),
         "prmflow.release": version("prmflow"),
         "prmflow.commit": git(workspace.root, "rev-parse", "HEAD") or "none",
@@ -41,3 +46,10 @@ def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
         "prmflow.params": json.dumps(recorded_params(params)),
         "prmflow.data_md5": json.dumps(data),
     }
+
+
+def _parent_tags(params: Train) -> dict[str, str]:
+    if not (parent := pinned_version(params)):
+        return {}
+    origin = pinned_version(base_of(params))
+    return {PARENT_TAG: parent.text} | ({ORIGIN_TAG: origin.text} if origin and origin != parent else {})

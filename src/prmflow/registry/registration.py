@@ -18,7 +18,6 @@ from mlflow.types.schema import Array, ColSpec, DataType, Schema
 import prmflow
 from prmflow.config.params import Params
 from prmflow.core.files import Record, write_json
-from prmflow.core.problem import Problem, write_problems
 from prmflow.core.tree import read_trees, read_trees_of
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import read_samples
@@ -27,10 +26,13 @@ from prmflow.pipeline.dvc.plugin_code import local_sources, plugin_paths
 from prmflow.pipeline.dvc.remote import default_remote, public_part
 from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.ancestry import CALIBRATION as CALIBRATION
+from prmflow.registry.ancestry import write_records
 from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.history import History
 from prmflow.registry.lineage import WEIGHTS_TAG, lineage_tags, weights_hash
 from prmflow.reward.scores import ScoringConfig
+from prmflow.training.ancestry import TRAINED_ON as TRAINED_ON
 
 SCORING_TAG, SELECTION_TAG = "prmflow.card", "prmflow.picker"
 
@@ -47,7 +49,7 @@ SIGNATURE = ModelSignature(
 )
 SCRATCH = "registering-"
 SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "pydantic", "torch", "transformers")
-TRAINED_ON, CALIBRATION, PROBE, REMOTE = "trained_on.jsonl", "tuning.json", "probe.json", "remote.json"
+PROBE, REMOTE = "probe.json", "remote.json"
 DATA, PLUGINS = "data", "plugins"
 PROBE_SOLUTIONS = 8
 
@@ -103,13 +105,12 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
 
 
 def _store_records(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> None:
-    trees, calibration = workspace.training_trees(), Calibration.load(workspace.calibration)
+    calibration = Calibration.load(workspace.calibration)
     probes = list(islice(_sampled_probes(workspace, calibration.scoring), PROBE_SOLUTIONS))
     probes = probes or asyncio.run(_labelled_probes(workspace, params, calibration.scoring))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_problems(folder / TRAINED_ON, (Problem(tree.problem.question, "") for tree in trees))
-        calibration.save(folder / CALIBRATION)
+        write_records(folder, workspace, params)
         write_json(folder / PROBE, {"solutions": probes})
         write_json(folder / REMOTE, public_part(default_remote(workspace)))
         registry.client.log_artifacts(run_id, scratch)

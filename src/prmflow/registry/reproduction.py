@@ -15,6 +15,7 @@ from prmflow.core.files import Record, atomic_write, read_json, write_json, writ
 from prmflow.core.progress import note
 from prmflow.evaluation.figures import AnswerFigures
 from prmflow.inference.pins import LOCK
+from prmflow.inference.source import pinned_version
 from prmflow.pipeline.creation import DVC_CONFIG
 from prmflow.pipeline.dvc import remote, repro
 from prmflow.pipeline.dvc.dependencies import TEMPLATE
@@ -24,7 +25,9 @@ from prmflow.pipeline.sources import restore_sources
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.registry.parents import fetch_parent
 from prmflow.registry.registration import DATA, PLUGINS, REMOTE
+from prmflow.training.ancestry import ANCESTRY, Ancestry
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def reproduce(
         for source in _stores(registry, version, home) if kept else []:
             if missing := repro.stale_stages(target, *kept):
                 remote.pull(target, source, missing)
+        _restore_parent(target, home)
         stages = [_stage(target, name, name in redo, recorded[name]) for name in repro.STAGES]
     with registry.record(version, "metrics/evaluate.json") as file:
         return Reproduction(stages, weights_hash(target.model) == plan["weights"], AnswerFigures.read(file))
@@ -100,7 +104,22 @@ def _restore_inputs(
     if registry.client.list_artifacts(str(version.run_id), PLUGINS):
         with registry.record(version, PLUGINS) as plugins:
             shutil.copytree(plugins, new.root, dirs_exist_ok=True)
-    for name in _folder_names(params):
+    _link_folders(_folder_names(params), new, home)
+
+
+def _restore_parent(target: Workspace, home: Workspace | None) -> None:
+    """The recorded version, wherever its alias points now. A model that is restored whole has no need of it."""
+    params = target.params().train
+    if not (pin := pinned_version(params)):
+        return
+    # A frozen model is evaluated on the features of the backbone that its parent names.
+    if repro.stale_stages(target, "train", *(["evaluate"] if params.mode == "frozen" else [])):
+        fetch_parent(pin, target, home)
+        _link_folders([Ancestry.load(target.root / pin.folder / ANCESTRY).params.backbone], target, home)
+
+
+def _link_folders(names: Sequence[str], new: Workspace, home: Workspace | None) -> None:
+    for name in names:
         if home and _is_inside(name) and (home.root / name).is_dir() and not (new.root / name).exists():
             (new.root / name).parent.mkdir(parents=True, exist_ok=True)
             (new.root / name).symlink_to(home.root / name)

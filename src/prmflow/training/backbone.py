@@ -15,19 +15,21 @@ from prmflow.core.errors import InputError
 from prmflow.inference.hardware import is_causal
 from prmflow.inference.source import backbone_source, check_backbone
 from prmflow.training.objective import get_objective
+from prmflow.training.parent import config_of, is_classifier, parent_of
 from prmflow.training.zero import gathered
 
 CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
 
 
 def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = False) -> Any:
-    """Loads the backbone for fine-tuning, with its language-model head or a new classification head."""
+    """Loads the backbone for fine-tuning, with its language-model head or a classification head."""
     check_backbone(params)
     torch.manual_seed(params.seed)
     if as_language_model:
         network = _require_causal(backbone_source(params).load(AutoModelForCausalLM, dtype=dtype), params)
     else:
-        network = load_classifier(params, dtype)
+        parent = parent_of(params)
+        network = load_classifier(params, dtype, keeps_head=bool(parent and not parent.head_obstacle(params)))
     network.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
     if params.lora_rank:
         _add_lora(network, params.lora_rank, params.lora_alpha)
@@ -36,8 +38,8 @@ def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = F
     return network.train()
 
 
-def load_classifier(params: Train, dtype: Any, layers: int | None = None) -> Any:
-    """The backbone, or its first `layers`, as a stock token classifier."""
+def load_classifier(params: Train, dtype: Any, layers: int | None = None, keeps_head: bool = False) -> Any:
+    """The backbone, or its first `layers`, as a stock token classifier. Its head is zero unless it is kept."""
     source = backbone_source(params)
     config = source.load(AutoConfig)
     # With no bias the head also loads as a sequence classifier, and in vLLM.
@@ -46,16 +48,21 @@ def load_classifier(params: Train, dtype: Any, layers: int | None = None) -> Any
         config.update({"id2label": CLASSES, "label2id": {name: number for number, name in CLASSES.items()}})
     if layers:
         _cut(config.get_text_config(), layers)
+    # The head that is replaced may have another size.
+    options = {"ignore_mismatched_sizes": is_classifier(config_of(source)) and not keeps_head}
     with _without_load_report():
         network, report = source.load(
-            AutoModelForTokenClassification, config=config, dtype=dtype, output_loading_info=True
+            AutoModelForTokenClassification, config=config, dtype=dtype, output_loading_info=True, **options
         )
-    if missing := sorted(name for name in report["missing_keys"] if name.startswith(network.base_model_prefix)):
+    needed = "" if keeps_head else network.base_model_prefix
+    unloaded = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
+    if missing := sorted(name for name in unloaded if name.startswith(needed)):
         raise InputError(f"{params.backbone} lacks the weights {', '.join(missing[:3])}. Check train.backbone.")
-    # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
-    with gathered(head := head_parameters(network)):
-        for parameter in head:
-            parameter.detach().zero_()
+    if not keeps_head:
+        # A random head on a trained backbone starts out confidently wrong, and a short run is spent unlearning that.
+        with gathered(head := head_parameters(network)):
+            for parameter in head:
+                parameter.detach().zero_()
     return _require_causal(network, params)
 
 

@@ -31,6 +31,8 @@ class Examples:
     branching: bool = False
     """Whether a row may hold a whole trie, and not only one path."""
     problems: list[list[Bundle]] = field(default_factory=list)
+    problem_ids: list[str] = field(default_factory=list)
+    """One for each of `problems`."""
     targets: "array[float]" = field(default_factory=lambda: array("f"))
     weights: "array[float]" = field(default_factory=lambda: array("f"))
     counts: Counter[str] = field(default_factory=Counter)
@@ -42,9 +44,10 @@ class Examples:
         self.weights.append(weight)
         return (len(self.targets) - 1) * self.arity
 
-    def add_problem(self, bundles: list[Bundle]) -> None:
+    def add_problem(self, problem_id: str, bundles: list[Bundle]) -> None:
         if bundles:
             self.problems.append(bundles)
+            self.problem_ids.append(problem_id)
         self.counts.update(problems=int(bool(bundles)), tokens_per_epoch=sum(len(r) for rows in bundles for r in rows))
 
 
@@ -63,9 +66,9 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
             groups.append([path for paths in marked for path in paths])
         if examples.arity == 1:
             rows = pack((path for group in groups for path in group), params.micro_batch_tokens, branching)
-            examples.add_problem([[row] for row in rows])
+            examples.add_problem(tree.problem.id, [[row] for row in rows])
         else:
-            examples.add_problem(_bundle_siblings(groups, params.micro_batch_tokens, branching))
+            examples.add_problem(tree.problem.id, _bundle_siblings(groups, params.micro_batch_tokens, branching))
 
     counts.update(labels_past_max_length=0, labels_hidden=0)
     if not examples.targets:
@@ -83,7 +86,7 @@ def sft_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branchi
             continue
         positions = range(len(encoder.question(problem.question)), len(tokens))
         marks = [(position - 1, examples.add_term(tokens[position], 1)) for position in positions]
-        examples.add_problem([pack([(tokens, marks)], len(tokens), branching=False)])
+        examples.add_problem(problem.id, [pack([(tokens, marks)], len(tokens), branching=False)])
     if not examples.problems:
         raise InputError(f"No worked solution fits train.max_length ({params.max_length}). Raise it.")
     return examples

@@ -1,6 +1,5 @@
 """The DeepSpeed fine-tuning loop that each rank runs."""
 
-import random
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -27,8 +26,12 @@ from prmflow.training.divergence import Divergence
 from prmflow.training.examples import Examples, build_examples, sft_examples
 from prmflow.training.launch import Job
 from prmflow.training.objective import get_objective
+from prmflow.training.parent import parent_of
+from prmflow.training.replay import epochs, new_to, replayed
 from prmflow.training.trainer import Trainer
 from prmflow.training.zero import choose_zero_config, loading_in_shards
+
+Problems = list[list[Bundle]]
 
 
 def fine_tune(job: Job) -> None:
@@ -47,7 +50,8 @@ def fine_tune(job: Job) -> None:
     if is_main and torch.cuda.is_available():
         note(f"{title}: {zero}, with a world size of {dist.get_world_size()}")
 
-    steps = list(_steps(examples, params))
+    new, old = _new_and_old(job, examples, quietly=not is_main)
+    steps = list(_steps(new, old, params))
     trainer = Trainer(network, params, zero, len(steps))
     checkpoints = Checkpoints(trainer.engine, zero, job.folder, job.checkpoint_seconds)
     if (losses := checkpoints.resume()) and is_main:
@@ -74,6 +78,9 @@ def fine_tune(job: Job) -> None:
         if not job.as_language_model:
             scoring.save(job.model)
         summary = {"steps": len(steps), "last_epoch_loss": fmean(losses[-len(steps) // params.epochs :])}
+        if old:
+            summary |= {"new_problems": len(new), "replayed_per_epoch": replayed(len(new), len(old))}
+            summary["tokens_trained"] = sum(len(row) for bundles in steps for rows in bundles for row in rows)
         divergence.warn_of_last_epoch(summary["last_epoch_loss"])
         curve = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
         metrics = dict(sorted(examples.counts.items())) | summary
@@ -86,9 +93,23 @@ def _divergence(job: Job, network: Any) -> Divergence:
     return Divergence(max(network.config.num_labels, 2), "train.learning_rate and train.head_learning_rate")
 
 
-def _steps(examples: Examples, params: Train) -> Iterator[list[Bundle]]:
-    rng, problems = random.Random(params.seed), list(examples.problems)
-    for _ in range(params.epochs):
-        rng.shuffle(problems)
+def _new_and_old(job: Job, examples: Examples, quietly: bool) -> tuple[Problems, Problems]:
+    """Every epoch trains on all that are new, and on some that are old. Without a parent, all are new."""
+    parent = parent_of(job.params)
+    if not parent or parent.head_obstacle(job.params):
+        return examples.problems, []
+    ids, new, old = new_to(parent, job.params, job.trees, job.scoring) or set(), Problems(), Problems()
+    for problem, bundles in zip(examples.problem_ids, examples.problems, strict=True):
+        (new if problem in ids else old).append(bundles)
+    if not new:  # Then it is the settings that are new, and they apply to every problem.
+        new, old = old, []
+    if not quietly:
+        some = f"{len(new)} new or relabelled problems and {replayed(len(new), len(old))} of the {len(old)} others"
+        note(f"train: warm start from {parent.name}, with its head. An epoch has {some if old else 'all problems'}")
+    return new, old
+
+
+def _steps(new: Problems, old: Problems, params: Train) -> Iterator[list[Bundle]]:
+    for problems in epochs(new, old, params):
         for first in range(0, len(problems), params.batch_size):
             yield [bundle for bundles in problems[first : first + params.batch_size] for bundle in bundles]

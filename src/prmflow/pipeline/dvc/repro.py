@@ -37,6 +37,25 @@ DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
 
 def stale_stages(workspace: Workspace, *stages: str) -> list[str]:
     """The stale stages among those given, or among all. One that only follows a stale stage is not listed."""
+    return list(_status(workspace, stages))
+
+
+def changed_inputs(workspace: Workspace, *stages: str) -> set[str]:
+    """The files, and the parameters as FILE:NAME, that are not as these stages last read them.
+
+    A file that is only missing does not count, since `dvc pull` or its stage brings it back as it was.
+    """
+    changed = set[str]()
+    for reason in (each for own in _status(workspace, stages).values() for each in own if isinstance(each, dict)):
+        for path, state in reason.get("changed deps", {}).items():
+            if isinstance(state, dict):
+                changed.update(f"{path}:{name}" for name in state)
+            elif state != "deleted":
+                changed.add(path)
+    return changed
+
+
+def _status(workspace: Workspace, stages: tuple[str, ...]) -> dict[str, Any]:
     make_readable_for_dvc(workspace.params_file)
     declare_dependencies(workspace, workspace.params())
     command = [*DVC, "status", "--json", *(stages or STAGES)]
@@ -46,7 +65,7 @@ def stale_stages(workspace: Workspace, *stages: str) -> list[str]:
             f"DVC cannot read the pipeline in {workspace.root}. Compare its params.yaml and dvc.yaml with those of a "
             f"new workspace (`prmflow init DIR`). {status.stderr.strip()}"
         )
-    return list(json.loads(status.stdout))
+    return dict(json.loads(status.stdout))
 
 
 def reproduce(workspace: Workspace, *stages: str) -> bool:

@@ -6,7 +6,7 @@ from transformers import AutoModelForTokenClassification
 
 from prmflow.config.training import Train
 from prmflow.inference.source import ModelSource
-from prmflow.reward.scores import ScoringConfig
+from prmflow.reward.scores import SCORING_FILE, ScoringConfig
 from prmflow.training.backbone import head_parameters, load_classifier
 from prmflow.training.frozen.scorer import Head
 
@@ -17,7 +17,9 @@ def export(head: Head, params: Train, folder: Path) -> None:
     network.save_pretrained(folder)
 
 
-def load_head(folder: Path) -> Head:
-    network = ModelSource(str(folder), "main", "the model").load(AutoModelForTokenClassification, dtype="auto")
+def load_head(model: Path | ModelSource) -> Head:
+    source = model if isinstance(model, ModelSource) else ModelSource(str(model), "main", "the model")
+    network = source.load(AutoModelForTokenClassification, dtype="auto")
+    folder = Path(str(source.file(SCORING_FILE))).parent
     layer, readout = network.config.get_text_config().num_hidden_layers, str(ScoringConfig.load(folder).readout)
     return Head(layer, readout, head_parameters(network)[0].detach().float().clone())

@@ -43,12 +43,13 @@ class _Candidate:
     """Out-of-fold logits, [rows, classes]."""
 
 
-def fit_head(store: FeatureStore, examples: Examples, params: Train) -> FittedHead:
+def fit_head(store: FeatureStore, examples: Examples, params: Train, only: tuple[int, str] | None = None) -> FittedHead:
+    """`only` is the layer and the readout to use, in place of a search."""
     examples = balance_sources(examples)
     features, objective = store.features(examples.steps), get_objective(params)
     loss, classes, candidates = objective.loss, objective.classes, list[_Candidate]()
     shares = examples.weights[:, None] * (examples.folds[examples.terms[:, :1]] != torch.arange(FOLDS))
-    choices = list(product(store.layers, store.readouts))
+    choices = [only] if only else list(product(store.layers, store.readouts))
     with Progress("choose the head", len(choices), "layers and readouts") as progress:
         for layer, readout in choices:
             rows = DesignMatrix(read_out(features, readout, store.layers.index(layer))).rows

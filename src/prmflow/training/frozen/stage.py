@@ -11,14 +11,16 @@ from prmflow.data.labels.precedence import training_trees
 from prmflow.inference.source import check_backbone
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.export import export
+from prmflow.training.frozen.inheritance import fit_child
 from prmflow.training.frozen.selection import fit_head
 from prmflow.training.frozen.store import FeatureStore
 from prmflow.training.launch import Job
 from prmflow.training.objective import get_objective
+from prmflow.training.parent import base_of, parent_of
 
 
 def train_head(job: Job) -> None:
-    params, rank = job.params, dist.get_rank()
+    params, rank = base_of(job.params), dist.get_rank()
     check_backbone(params)
     store = FeatureStore(job.features, params, job.scoring)
     examples = build_examples(training_trees(job.trees), store.encoder, params)
@@ -35,7 +37,10 @@ def train_head(job: Job) -> None:
     if rank:
         return
 
-    fitted = fit_head(store, examples, params)
+    if (parent := parent_of(job.params)) and not parent.head_obstacle(params):
+        fitted = fit_child(parent, store, examples, params)
+    else:
+        fitted = fit_head(store, examples, params)
     export(fitted.head, params, job.model)
     store.tokenizer.save_pretrained(job.model)
     fitted.scoring.save(job.model)

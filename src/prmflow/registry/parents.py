@@ -1,0 +1,132 @@
+"""Warm starts from the registry: pinning the version that `train.backbone` names, and fetching it for the stages."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from mlflow.entities.model_registry import ModelVersion
+
+from prmflow.config.params import Params
+from prmflow.config.training import Train
+from prmflow.config.versions import HASH_DIGITS, PinnedVersion, Registered
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.files import atomic_write, read_json, write_json
+from prmflow.core.progress import note
+from prmflow.inference.load_errors import damaged_file
+from prmflow.inference.source import pinned_version
+from prmflow.pipeline.parents import last_trained_with, settled_pin, write_pin
+from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.ancestry import ancestry_of
+from prmflow.registry.connection import FREED_TAG, Registry, open_registry
+from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.registry.registration import scoring_of
+from prmflow.training.ancestry import ANCESTRY, REPORT, TRAINED_ON, Ancestry
+
+
+def pin_parent(workspace: Workspace) -> Params:
+    """Writes the parent of the next run into params.yaml. The caller holds the workspace's lock."""
+    before = workspace.params()
+    if (params := with_next_parent(workspace, before)) != before:
+        write_pin(workspace, params.train.parent)
+    return params
+
+
+def with_next_parent(workspace: Workspace, params: Params) -> Params:
+    """As `pin_parent`, and leaves params.yaml as it is."""
+    pin = _next_parent(workspace, params.train)
+    return params.model_copy(update={"train": params.train.model_copy(update={"parent": pin.text if pin else None})})
+
+
+def _next_parent(workspace: Workspace, params: Train) -> PinnedVersion | None:
+    """The version that the next run's model comes from, which is also fetched. None if train.backbone names none."""
+    if not params.is_warm:
+        return None
+    if not (pin := settled_pin(workspace, params)):
+        return current_parent(workspace, params.backbone)
+    with open_registry(workspace, pin.name):
+        fetch_parent(pin, workspace, workspace)
+    return pin
+
+
+def current_parent(workspace: Workspace, backbone: str) -> PinnedVersion:
+    """The version that `backbone` names at this moment, which is also fetched."""
+    named = Registered.parse(backbone)
+    with open_registry(workspace, named.name) as registry:
+        if not (number := named.version or registry.aliases().get(named.alias)):
+            raise InputError(f"train.backbone is {backbone}, and {_without_alias(registry, named.alias, workspace)}")
+        pin = pin_of(registry.own_version(number))
+        fetch_parent(pin, workspace, workspace)
+    return pin
+
+
+def pin_of(version: ModelVersion) -> PinnedVersion:
+    return PinnedVersion(version.name, str(version.version), version.tags[WEIGHTS_TAG][:HASH_DIGITS])
+
+
+def fetch_parent(pin: PinnedVersion, workspace: Workspace, home: Workspace | None) -> None:
+    """Copies the version and its records into `workspace`, unless they are there. A registry must be open."""
+    folder = workspace.root / pin.folder
+    if not _is_whole(folder):
+        _fetch(pin, folder, home)
+    # A frozen model may have been cut from another version. Training can do without that one, and then says so.
+    own = Ancestry.load(folder / ANCESTRY).params
+    if own.mode == "frozen" and (origin := pinned_version(own)) and not _is_whole(workspace.root / origin.folder):
+        with suppress(InputError):
+            _fetch(origin, workspace.root / origin.folder, home)
+
+
+def _is_whole(folder: Path) -> bool:
+    return all((folder / name).is_file() for name in (ANCESTRY, TRAINED_ON, REPORT)) and not damaged_file(folder)
+
+
+def _fetch(pin: PinnedVersion, folder: Path, home: Workspace | None) -> None:
+    registry = Registry(pin.name, None)
+    version = next((each for each in registry.versions() if WEIGHTS_TAG in each.tags and pin_of(each) == pin), None)
+    if version is None:
+        raise InputError(
+            f"The model was trained from {pin} with the weights {pin.weights}, which this registry does not have. "
+            "Name the registry that does in MLFLOW_TRACKING_URI."
+        )
+    note(f"Fetching {pin} to train from")
+    with atomic_write(folder) as draft:
+        with _weights(registry, version, home) as checkpoint:
+            shutil.copytree(checkpoint, draft, copy_function=shutil.copyfile)
+        if weights_hash(draft) != version.tags[WEIGHTS_TAG]:
+            raise RunError(f"The stored weights of {pin} are damaged. Set train.backbone to another version.")
+        scoring_of(version).save(draft)
+        ancestry_of(registry, version).save(draft)
+        with registry.record(version, TRAINED_ON) as problems, registry.record(version, "metrics") as metrics:
+            shutil.copyfile(problems, draft / TRAINED_ON)
+            curve = read_json(metrics / "plots/loss.json")["points"]
+            write_json(draft / REPORT, {"metrics": read_json(metrics / "train.json"), "curve": curve})
+
+
+@contextmanager
+def _weights(registry: Registry, version: ModelVersion, home: Workspace | None) -> Iterator[Path]:
+    """From the registry, or if they were freed there, from a reproduction of the version."""
+    pin = pin_of(version)
+    if FREED_TAG not in version.tags:
+        with registry.checkpoint(pin.version) as folder:
+            yield folder
+        return
+    reproductions = (home.root if home else Path()).glob("reproduced/*/outputs/model")
+    if not (rebuilt := next((each for each in reproductions if weights_hash(each) == version.tags[WEIGHTS_TAG]), None)):
+        raise InputError(
+            f"Training starts from {pin}, whose weights `prmflow gc` has freed. Rebuild them with `prmflow reproduce "
+            f"models:/{pin.name}/{pin.version}`, and run this again."
+        )
+    yield rebuilt
+
+
+def _without_alias(registry: Registry, alias: str, workspace: Workspace) -> str:
+    lacks = f"{registry.name} has no {alias}"
+    if others := " or ".join(f"models:/{registry.name}@{other}" for other in registry.aliases()):
+        return f"{lacks}. Set it to {others}, or to a language model."
+    last = last_trained_with(workspace)
+    example = last if last and not last.is_warm else Train()
+    return (
+        f"{lacks} to start from. Train the first one from a language model, as with `prmflow run --set "
+        f"train.backbone={example.backbone}`, and then set train.backbone back. If it is in another registry, name "
+        "that in MLFLOW_TRACKING_URI."
+    )

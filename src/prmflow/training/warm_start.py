@@ -1,0 +1,81 @@
+"""Training from a parent: what is kept of it, what is new to it, and what the user is told of both."""
+
+import shutil
+from pathlib import Path
+
+from prmflow.config.runtime import Runtime
+from prmflow.config.training import Train
+from prmflow.core.files import Record, atomic_write, read_json
+from prmflow.core.progress import note
+from prmflow.data.labels.precedence import training_trees
+from prmflow.inference.pins import pinned_backbone
+from prmflow.inference.source import backbone_source
+from prmflow.reward.scores import ScoringConfig
+from prmflow.training.ancestry import ANCESTRY, REPORT, TRAINED_ON, UNKNOWN
+from prmflow.training.launch import train_model
+from prmflow.training.parent import Parent, base_of, config_of, is_classifier, parent_of
+
+
+def train_from_backbone(
+    params: Train,
+    trees: list[Path],
+    folder: Path,
+    scoring: ScoringConfig,
+    runtime: Runtime,
+    state: Path,
+    features: Path | None = None,
+) -> Record:
+    """As `train_model`, for any backbone: a language model, or a model that prmflow has trained."""
+    if parent := parent_of(own := pinned_backbone(params)):
+        if (report := parent.record(REPORT)) and _has_nothing_to_learn(parent, params, trees, scoring):
+            note(f"train: no label and no setting is new to {parent.name}, so its weights are kept as they are")
+            with atomic_write(folder) as draft:
+                records = shutil.ignore_patterns(ANCESTRY, TRAINED_ON, REPORT)
+                shutil.copytree(parent.source.location, draft, ignore=records, copy_function=shutil.copyfile)
+            return read_json(report)
+        params = _started_from(parent, params)
+    elif is_classifier(config_of(backbone_source(own))):
+        note(f"warning: {params.backbone} has no prmflow.json to say how its head is read, so a new head replaces it.")
+    return train_model(params, trees, folder, scoring, runtime, state, features)
+
+
+def warnings_about(parent: Parent, params: Train) -> list[str]:
+    """What a user should know before a run from this parent."""
+    found = []
+    if not parent.ancestry:
+        found.append(
+            f"{parent.name} has no record of what it was trained on. All labels count as new to it, and the gate and "
+            "the held-out figures may include problems that it has seen. A version such as models:/NAME@champion has "
+            "that record."
+        )
+    if obstacle := parent.head_obstacle(params):
+        found.append(f"The head of {parent.name} cannot be kept: {obstacle}. A new head is trained on all labels.")
+    if parent.is_frozen and not parent.origin(params):
+        found.append(
+            f"{parent.name} ends at its head's layer, and the backbone that it was cut from is unknown or gone. Its "
+            "own layers are all used, and the features that were stored for that backbone are not."
+        )
+    return found
+
+
+def _started_from(parent: Parent, params: Train) -> Train:
+    for warning in warnings_about(parent, params):
+        note(f"warning: {warning}")
+    if parent.ancestry and UNKNOWN in parent.ancestry.labels.values():
+        note(f"train: {parent.name} did not record all its labels, so of the changed ones only reviews count as new")
+    if params.mode == "frozen":
+        return params
+    if parent.is_frozen and parent.origin(params):
+        params = base_of(params)
+        note(f"train: starting from {params.backbone}, which {parent.name} was cut from")
+    if params.tune_epochs and parent_of(pinned_backbone(params)):
+        note(f"warning: train.tune_epochs is passed over, since SFT needs a language model and {parent.name} is none.")
+        return params.model_copy(update={"tune_epochs": 0})
+    return params
+
+
+def _has_nothing_to_learn(parent: Parent, params: Train, trees: list[Path], scoring: ScoringConfig) -> bool:
+    ancestry = parent.ancestry
+    if not ancestry or ancestry.changed_settings(params) or not parent.reads_steps_as(scoring):
+        return False
+    return not ancestry.new_problems(training_trees(trees))

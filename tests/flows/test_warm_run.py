@@ -1,0 +1,63 @@
+"""Retraining from the champion, generation after generation."""
+
+import json
+import shutil
+
+import pytest
+
+from prmflow.core.errors import InputError
+from prmflow.core.files import read_json
+from prmflow.core.problem import read_problems
+from prmflow.core.tree import read_trees
+from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.connection import open_registry
+from prmflow.registry.garbage import old_weights
+from prmflow.registry.history import History
+from prmflow.registry.parents import pin_parent
+from prmflow.training.ancestry import TRAINED_ON
+from support.commands import in_process, prmflow, set_options
+from support.first_run import stages_run, versions
+from support.small import configure
+
+pytestmark = pytest.mark.flows
+
+
+def questions(registry, number):
+    with registry.record(registry.version(number), TRAINED_ON) as file:
+        return {problem.question for problem in read_problems(file)}
+
+
+def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_run, tmp_path):
+    root = shutil.copytree(first_run.snapshot, tmp_path / "clone")
+    workspace = Workspace(root)
+    first_run.point_at_server(root)
+    # Some of the parent's problems move to validation, and new ones take their places.
+    settings = {"train.backbone": "models:/prm@champion", "prepare.validation_share": 0.33, "search.method": "none"}
+    run = prmflow("run", *set_options(settings), cwd=root)
+    assert "Registered prm version 2.\nIts parent is prm version 1." in run.stdout
+    assert "problems in validation, or on near-duplicates. The gate leaves those out" in run.stdout
+    assert "left out, since a model was trained on them" in run.stdout
+    metrics = read_json(workspace.metrics("train"))
+    assert 0 < metrics["new_problems"] + metrics["replayed_per_epoch"] < metrics["problems"]
+    pin = workspace.params().train.parent
+    assert [each["parent"] for each in json.loads(in_process("models", "list", "--json", cwd=root))] == [None, pin]
+
+    with open_registry(workspace, "prm") as registry:
+        own = {tree.problem.question for tree in read_trees(workspace.labels)}
+        assert questions(registry, "2") == own | questions(registry, "1") != own
+        History.settled(registry).move("promote", "2")
+        assert old_weights(registry, rollbacks=0) == [], "version 2 cannot be trained again without version 1"
+    again = prmflow("run", cwd=root)
+    assert (stages_run(again), workspace.params().train.parent) == ([], pin)
+    assert versions(root) == {1: [], 2: ["challenger", "champion"]}
+
+    shutil.rmtree(root / ".prmflow/parents")
+    rebuilt = prmflow("reproduce", "2", "--retrain", cwd=root).stdout
+    assert "Its parent is prm version 1." in rebuilt
+    assert "the weights are bit-identical" in rebuilt
+
+    configure(workspace, train__epochs=3)
+    assert pin_parent(workspace).train.parent.startswith("prm/2@")
+    configure(workspace, train__backbone="models:/prm@other")
+    with pytest.raises(InputError, match=r"prm has no other\. Set it to models:/prm@cha"):
+        pin_parent(workspace)
