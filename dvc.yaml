@@ -17,6 +17,7 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/config/versions.py
       - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
@@ -94,6 +95,7 @@ stages:
         - src/prmflow/config/sampling.py
         - src/prmflow/config/section.py
         - src/prmflow/config/training.py
+        - src/prmflow/config/versions.py
         - src/prmflow/core/concurrency.py
         - src/prmflow/core/context.py
         - src/prmflow/core/errors.py
@@ -204,6 +206,7 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/config/versions.py
       - src/prmflow/core/concurrency.py
       - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
@@ -298,6 +301,10 @@ stages:
       - src/prmflow/search/explorer.py
       - src/prmflow/search/methods.py
       - src/prmflow/search/turns.py
+      - src/prmflow/training/ancestry.py
+      - src/prmflow/training/losses.py
+      - src/prmflow/training/objective.py
+      - src/prmflow/training/parent.py
       - stages/annotate.py
       - stages/entry.py
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
@@ -322,6 +329,7 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/config/versions.py
       - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
@@ -413,6 +421,7 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/config/versions.py
       - src/prmflow/core/concurrency.py
       - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
@@ -508,6 +517,7 @@ stages:
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
       - src/prmflow/rollout/protocol.py
+      - src/prmflow/training/ancestry.py
       - src/prmflow/training/backbone.py
       - src/prmflow/training/deepspeed_internals.py
       - src/prmflow/training/frozen/backbone.py
@@ -518,6 +528,7 @@ stages:
       - src/prmflow/training/losses.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/objectives.py
+      - src/prmflow/training/parent.py
       - src/prmflow/training/zero.py
       - stages/entry.py
       - stages/evaluate.py
@@ -550,6 +561,7 @@ stages:
       - src/prmflow/config/sampling.py
       - src/prmflow/config/section.py
       - src/prmflow/config/training.py
+      - src/prmflow/config/versions.py
       - src/prmflow/core/concurrency.py
       - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
@@ -647,6 +659,10 @@ stages:
       - src/prmflow/rollout/remote
       - src/prmflow/rollout/sampler.py
       - src/prmflow/search
+      - src/prmflow/training/ancestry.py
+      - src/prmflow/training/losses.py
+      - src/prmflow/training/objective.py
+      - src/prmflow/training/parent.py
       - stages/entry.py
       - stages/search.py
     params: [domain, code, policy, search, algorithms.search]

@@ -111,8 +111,9 @@ annotate:
 # The reward model and its training.
 train:
   mode: frozen                  # Fine-tune the backbone with DeepSpeed, or freeze it and fit a linear head on cached features (for CPUs).
-  backbone: HuggingFaceTB/SmolLM2-1.7B-Instruct  # Hub name or folder of the language model to start from.
+  backbone: HuggingFaceTB/SmolLM2-1.7B-Instruct  # Hub name or folder of the model to start from, or for a warm start a version, as in models:/prm@champion.
   revision: main                # Hub branch, tag or commit of the backbone.
+  parent: null                  # The version that a backbone in the registry stands for. `prmflow run` keeps this current.
   view: full                    # Which part of the steps the model sees.
   loss: hard                    # The objective: soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path.
   neutral: positive             # Which class neutral joins: in labels if the loss has no neutral class, and in scores until calibration.

@@ -9,6 +9,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import read_trees
+from prmflow.pipeline.dvc.repro import stale_stages
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights
@@ -16,7 +17,7 @@ from prmflow.registry.history import History
 from prmflow.registry.parents import pin_parent
 from prmflow.training.ancestry import TRAINED_ON
 from support.commands import in_process, prmflow, set_options
-from support.first_run import stages_run, versions
+from support.first_run import versions
 from support.small import configure
 
 pytestmark = pytest.mark.flows
@@ -47,9 +48,8 @@ def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_
         assert questions(registry, "2") == own | questions(registry, "1") != own
         History.settled(registry).move("promote", "2")
         assert old_weights(registry, rollbacks=0) == [], "version 2 cannot be trained again without version 1"
-    again = prmflow("run", cwd=root)
-    assert (stages_run(again), workspace.params().train.parent) == ([], pin)
     assert versions(root) == {1: [], 2: ["challenger", "champion"]}
+    assert (pin_parent(workspace).train.parent, stale_stages(workspace)) == (pin, []), "only the alias has moved"
 
     shutil.rmtree(root / ".prmflow/parents")
     rebuilt = prmflow("reproduce", "2", "--retrain", cwd=root).stdout
