@@ -1,5 +1,7 @@
 """From logs to the gate, the summary and the report, and then again with corrections."""
 
+import json
+
 import mlflow
 import pytest
 
@@ -7,7 +9,8 @@ from prmflow.core.context import MARK
 from prmflow.core.tree import read_trees
 from prmflow.evaluation.figures import read_corrections
 from prmflow.pipeline.workspace import Workspace
-from support.commands import prmflow, set_options
+from prmflow.reward.scores import ScoringConfig
+from support.commands import in_process, prmflow, set_options
 from support.logs import agent_logs, write_rows
 
 HOSTILE = "<b>a.b & c</b>"
@@ -29,9 +32,9 @@ def review(tree):
 @pytest.mark.presets
 def test_logs_are_gated_sliced_and_corrected(tmp_path, backbone):
     write_rows(tmp_path / "logs.jsonl", rows())
-    prmflow("init", "w", "--preset", "logs", "--data", "logs.jsonl", cwd=tmp_path)
+    prmflow("init", "w", "--data", "logs.jsonl", cwd=tmp_path)
     workspace = Workspace(tmp_path / "w")
-    settings = {"train.backbone": backbone, "train.max_length": 512, "prepare.near_duplicate": 1}
+    settings = {"train.backbone": backbone, "prepare.near_duplicate": 1}
     settings["registry.metric"] = "step_auc"
     refused = prmflow("run", *set_options(settings | {"evaluate.slices": "[topics]"}), cwd=workspace.root, status=2)
     assert "The columns there are id, passed, topic." in refused.stderr
@@ -45,6 +48,12 @@ def test_logs_are_gated_sliced_and_corrected(tmp_path, backbone):
     version = client.get_model_version("prm", 1)
     assert "steps.slices.validation.topic.shop.outcome_auc_low" in client.get_run(version.run_id).data.metrics
     assert "| Outcome AUC |" in version.description
+
+    assert ScoringConfig.load(workspace.model).steps == "paragraph"
+    measured = json.loads(
+        in_process("evaluate", "../logs.jsonl", "--model", "outputs/model", "--json", cwd=workspace.root)
+    )
+    assert (measured["solutions"], measured["outcome_auc"] > 0.8) == (160, True)
 
     prmflow("models", "promote", 1, cwd=workspace.root)
     train, test = (list(read_trees(workspace.imported(split))) for split in ("train", "test"))
