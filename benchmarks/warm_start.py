@@ -87,7 +87,7 @@ def compare(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", type=harness.positive, default=500, help="The parent's. Default: %(default)s.")
+    parser.add_argument("--problems", type=harness.positive, default=350, help="The parent's. Default: %(default)s.")
     parser.add_argument("--part", choices=list(PARTS), default="test", help="Try recipes on validation only.")
     parser.add_argument("--seed", type=int, default=0, help="Orders the problems and draws the replay.")
     harness.run(parser, compare)

@@ -68,7 +68,7 @@ def test_a_child_keeps_the_head_and_trains_on_the_new_problems_and_a_replay(cold
     assert (metrics["new_problems"], metrics["replayed_per_epoch"]) == (2, 2 * REPLAY)
     assert metrics["tokens_trained"] < metrics["tokens_per_epoch"] * cold.epochs / 2
     before, after = (load_file(each / "model.safetensors")["score.weight"] for each in (parent, tmp_path / "child"))
-    assert 0 < (after - before).abs().max() < 0.02
+    assert 0 < (after - before).abs().max() < 1.5 * cold.head_learning_rate, "six steps at lowered rates"
     assert f"warm start from {parent}, with its head" in capfd.readouterr().err
 
 

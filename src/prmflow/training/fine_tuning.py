@@ -27,7 +27,7 @@ from prmflow.training.examples import Examples, build_examples, sft_examples
 from prmflow.training.launch import Job
 from prmflow.training.objective import get_objective
 from prmflow.training.parent import parent_of
-from prmflow.training.replay import epochs, new_to, replayed
+from prmflow.training.replay import epochs, new_to, replayed, with_lower_rates
 from prmflow.training.trainer import Trainer
 from prmflow.training.zero import choose_zero_config, loading_in_shards
 
@@ -52,7 +52,7 @@ def fine_tune(job: Job) -> None:
 
     new, old = _new_and_old(job, examples, quietly=not is_main)
     steps = list(_steps(new, old, params))
-    trainer = Trainer(network, params, zero, len(steps))
+    trainer = Trainer(network, with_lower_rates(params) if old else params, zero, len(steps))
     checkpoints = Checkpoints(trainer.engine, zero, job.folder, job.checkpoint_seconds)
     if (losses := checkpoints.resume()) and is_main:
         note(f"{title}: resuming after step {len(losses)} of {len(steps)}")

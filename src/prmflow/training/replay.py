@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 REPLAY = 2
 """Old problems for each new one, in each epoch."""
+RATE_FACTOR = 0.3
+"""The parent's rates had decayed to zero. At their full height, a short run undoes more than it adds."""
 
 
 def new_to(parent: Parent, params: Train, trees: Sequence[Path], scoring: ScoringConfig) -> set[str] | None:
@@ -35,6 +37,11 @@ def epochs(new: Sequence[T], old: Sequence[T], params: Train) -> Iterator[list[T
             problems = [*new, *rng.sample(old, replayed(len(new), len(old)))]
         rng.shuffle(problems)
         yield list(problems)
+
+
+def with_lower_rates(params: Train) -> Train:
+    rates = {name: RATE_FACTOR * getattr(params, name) for name in ("learning_rate", "head_learning_rate")}
+    return params.model_copy(update=rates)
 
 
 def replayed(new: int, old: int) -> int:
