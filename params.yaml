@@ -134,7 +134,7 @@ train:
   tune_epochs: 0                # Epochs of supervised fine-tuning (SFT) on the reference solutions, before training on labels.
   tune_learning_rate: 0.00002   # Peak learning rate of SFT.
   freeze_embeddings: true       # Do not train the token embeddings.
-  max_length: 1024              # Maximum tokens of a question and its steps. Labels past the limit are dropped and counted.
+  max_length: 1024              # Maximum tokens of a question and its steps. Labels past it, or past the context, are dropped and counted.
   micro_batch_tokens: 1024      # Tokens per forward pass; gradients accumulate until the batch is done.
   gradient_checkpointing: false  # Recompute activations to save memory.
   zero_stage: 0                 # DeepSpeed's ZeRO stage; `auto` is the fastest that fits the GPUs.

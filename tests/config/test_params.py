@@ -30,6 +30,12 @@ def test_each_preset_is_valid_and_survives_its_file(name):
     assert YAML(typ="safe").load(render(params)) == params.model_dump()
 
 
+def test_only_fine_tuning_needs_a_max_length_within_the_context(workspace):
+    assert update_params(workspace, ["train.mode=frozen", "train.max_length=9999"]).train.max_length == 9999
+    with pytest.raises(InputError, match="reads at most 2048"):
+        update_params(workspace, ["train.mode=fine_tune"])
+
+
 def test_a_change_touches_its_own_line_alone(workspace):
     before = workspace.params_file.read_text().splitlines()
     assert update_params(workspace, ["train.learning_rate=1e-5"]).train.learning_rate == 1e-5
@@ -50,7 +56,6 @@ def test_a_change_touches_its_own_line_alone(workspace):
         ("prepare.data=absent.jsonl", r"absent\.jsonl does not exist"),
         ("train.backbone=./absent/model", r"Set train\.backbone to"),
         ("policy.model=.", r"Set policy\.model to"),
-        ("train.max_length=9999", "reads at most 2048"),
         ("policy.step_pattern=(", "not a regular expression"),
         ("search.method=bean", "none of beam, dvts"),
         ("search.method=absent:search", "cannot be imported"),

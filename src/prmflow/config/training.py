@@ -77,7 +77,7 @@ class Train(Section):
     freeze_embeddings: bool = True
     """Do not train the token embeddings."""
     max_length: PositiveInt = 1024
-    """Maximum tokens of a question and its steps. Labels past the limit are dropped and counted."""
+    """Maximum tokens of a question and its steps. Labels past it, or past the context, are dropped and counted."""
     micro_batch_tokens: PositiveInt = 1024
     """Tokens per forward pass; gradients accumulate until the batch is done."""
     gradient_checkpointing: bool = False

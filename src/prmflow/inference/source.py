@@ -152,7 +152,7 @@ def check_backbone(params: Train) -> None:
         config = json.loads(Path(str(source.file("config.json"))).read_bytes())
     config = config.get("text_config") or config
     context = config.get("max_position_embeddings") or config.get("n_positions") or params.max_length
-    if params.max_length > context:
+    if params.max_length > context and params.mode == "fine_tune":  # A frozen backbone is read as far as it goes.
         raise InputError(f"{params.backbone} reads at most {context} tokens. Lower train.max_length to that.")
 
 

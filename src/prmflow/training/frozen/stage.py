@@ -23,9 +23,12 @@ def train_head(job: Job) -> None:
     params, rank = base_of(job.params), dist.get_rank()
     check_backbone(params)
     store = FeatureStore(job.features, params, job.scoring)
-    examples = build_examples(training_trees(job.trees), store.encoder, params)
+    longest = min(params.max_length, store.context or params.max_length)
+    examples = build_examples(
+        training_trees(job.trees), store.encoder, params.model_copy(update={"max_length": longest})
+    )
     if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
-        note(f"train: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
+        note(f"train: {lost} examples lie past train.max_length or the context ({longest}) and are left out")
     if get_objective(params).steps_per_term == 1 and len(examples.targets.unique()) < 2:
         raise InputError(
             f"All {len(examples.targets)} training labels are {'right' if examples.targets[0] else 'wrong'} steps, "
