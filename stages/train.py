@@ -5,6 +5,7 @@ from prmflow.core.files import write_json
 from prmflow.core.progress import note
 from prmflow.pipeline.scoring_config import initial_scoring
 from prmflow.pipeline.workspace import Workspace
+from prmflow.training.terms import warn_of_unknown_sources
 from prmflow.training.warm_start import train_from_backbone
 
 from .entry import run_stage
@@ -13,6 +14,7 @@ from .entry import run_stage
 def train(workspace: Workspace, params: Params) -> None:
     if unused := params.train.unused:
         note(f"warning: a frozen backbone has no use for {', '.join(unused)}. Set train.mode to fine_tune to use that.")
+    warn_of_unknown_sources(workspace.training_trees(), params.train)
     scoring = initial_scoring(params)
     trees, model = workspace.training_files, workspace.model
     stores = workspace.checkpoints, workspace.features

@@ -15,7 +15,7 @@ from prmflow.data.splits import split
 from prmflow.domains.math.domain import MathDomain
 from prmflow.domains.splitter import Splitter
 from prmflow.training.objective import get_objective
-from prmflow.training.terms import tree_terms
+from prmflow.training.terms import tree_terms, warn_of_unknown_sources
 from support.logs import agent_logs, write_rows
 
 
@@ -101,3 +101,9 @@ def test_sources_have_weights(loss, weights, column, expected):
     labels = [Label((source,), 1.0, 0, source) for source in ("judge", "trl", "review")]
     params, tree = Train(loss=loss, source_weights=weights), Tree(Problem("Why?", "", column), labels=labels)
     assert [term.weight for term in tree_terms(tree, get_objective(params), params, Counter())] == expected
+
+
+def test_a_weight_for_no_source_is_warned_of(capsys):
+    trees = [Tree(Problem("Why?", "", {"source": "vendor"}), labels=[Label(("So.",), 1.0, 0, "judge")])]
+    warn_of_unknown_sources(trees, Train(source_weights={"jugde": 2, "vendor": 2, "review": 2}))
+    assert "names jugde, and no training label is from there. The sources are judge, vendor." in capsys.readouterr().err

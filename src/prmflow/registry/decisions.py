@@ -24,7 +24,7 @@ CARD = """\
 # {name} version {version}
 
 A process reward model: it scores each step of a solution. Its step labels are model-labelled, apart from any that were
-imported. It was measured on held-out solutions to these problems, and may do worse on others.{built_in}
+imported or reviewed. It was measured on held-out solutions to these problems, and may do worse on others.{built_in}
 
 | | |
 |---|---|
@@ -67,7 +67,7 @@ def write_card(registry: Registry, version: ModelVersion) -> None:
     card = CARD.format(
         name=registry.name,
         version=version.version,
-        backbone=f"{params['train.backbone']}@{params['train.revision']}",
+        backbone=version.tags.get("prmflow.parent") or f"{params['train.backbone']}@{params['train.revision']}",
         policy=f"{params['policy.model']}@{params['policy.revision']}" if has_sampled else "none",
         labels=" and ".join(f"{trained[unit]:.0f} {unit}" for unit in ("labels", "pairs") if unit in trained),
         problems=counted(round(trained["problems"]), "problems"),

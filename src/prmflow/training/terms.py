@@ -1,11 +1,14 @@
 """From a tree's labels to the terms of the loss, under any objective."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from prmflow.annotators.visits import with_visits
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
-from prmflow.core.tree import Label, Tree
+from prmflow.core.problem import SOURCE
+from prmflow.core.progress import note
+from prmflow.core.tree import REVIEW, Label, Tree
 from prmflow.training.objective import Objective, Term, label_weight
 
 
@@ -22,6 +25,22 @@ def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[
             "Term((label.node,), target). Fix it, or its steps_per_term."
         )
     return terms
+
+
+def warn_of_unknown_sources(trees: Iterable[Tree], params: Train) -> None:
+    """A misspelt name would otherwise weigh nothing, in silence. Reviews may be yet to come."""
+    if not (named := params.source_weights.keys() - {REVIEW}):
+        return
+    sources = set[str]()
+    for tree in trees:
+        sources.update(label.source for label in tree.labels)
+        if tree.labels and SOURCE in tree.problem.extra:
+            sources.add(str(tree.problem.extra[SOURCE]))
+    if unknown := sorted(named - sources):
+        note(
+            f"warning: train.source_weights names {', '.join(unknown)}, and no training label is from there. The "
+            f"sources are {', '.join(sorted(sources)):.300}."
+        )
 
 
 def nothing_to_learn(objective: Objective, params: Train, counts: Counter[str]) -> InputError:
