@@ -39,7 +39,8 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
     trees = list(read_labels(rows, kind, skipped))
     report_skipped(skipped)
     if not trees:
-        raise InputError(f"{source} looks like {kind.name}, and has no usable label. Give a file that has some.")
+        remedy = "Give a file that has some. A workspace's logs and reviews are in outputs/imported/train.jsonl."
+        raise InputError(f"{source} looks like {kind.name}, and has no usable label. {remedy}")
     if any(label.source == TEACHER_OUTCOME for tree in trees for label in tree.labels):
         raise InputError(
             f"{source} holds a teacher's verdicts on whole solutions, and {to} must say which step is wrong. Annotate "

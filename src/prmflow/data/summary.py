@@ -7,7 +7,7 @@ from typing import Self
 from prmflow.core.files import Record
 from prmflow.core.problem import SPLITS, count_logged
 from prmflow.core.progress import listed, note
-from prmflow.core.tree import Tree
+from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.collection import Collection
 from prmflow.data.splits import Splits
 
@@ -35,8 +35,18 @@ class TrainingData:
             widest_pair_gap=max((max(each) - min(each) for each in values), default=0),
             worked_solutions=len({problem.id for problem in problems if problem.worked_solution}),
             extra_problems=len(splits.problems["extra"]),
-            logs=sum(len(tree.logs) for tree in trees),
+            logs=_logs(trees),
         )
+
+
+def _logs(trees: Iterable[Tree]) -> int:
+    """A review has the shape of a log, and repeats a solution that is counted already."""
+    return sum(len(tree.logs) for tree in trees if not _is_review(tree))
+
+
+def _is_review(tree: Tree) -> bool:
+    has_outcome = any(log.correct is not None for log in tree.logs)
+    return not has_outcome and {label.source for label in tree.labels} == {REVIEW}
 
 
 def _outcomes(trees: Iterable[Tree]) -> int:
@@ -49,7 +59,7 @@ def summarise(collection: Collection, splits: Splits, data_folder: str) -> Recor
         "problems": {name: len(problems) for name, problems in splits.problems.items()},
         "logged_solutions": {name: count_logged(own) for name, own in splits.problems.items()},
         "imported_labels": {name: sum(len(tree.labels) for tree in trees) for name, trees in splits.labelled.items()},
-        "logs": {name: sum(len(tree.logs) for tree in trees) for name, trees in splits.labelled.items()},
+        "logs": {name: _logs(trees) for name, trees in splits.labelled.items()},
         "outcomes": {name: _outcomes(trees) for name, trees in splits.labelled.items()},
         "left_out": {"duplicates": collection.duplicates, **splits.left_out, "unusable_rows": len(collection.skipped)},
     }

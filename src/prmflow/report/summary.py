@@ -46,6 +46,8 @@ def results(workspace: Workspace) -> list[str]:
         lines += tables.step_table(split, own)
     on_answers = _on_answers(workspace, reranking, searches) if "validation" in reranking else []
     findings = [*tables.step_findings(steps), *on_corrections(workspace)]
+    if columns := workspace.params().evaluate.slices:
+        findings.append(f"The report has these figures for each value of {' and '.join(columns)}.")
     return [*lines, "", *on_answers, *findings, *on_builtin_problems(workspace)]
 
 

@@ -50,7 +50,7 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train, only: tuple
     loss, classes, candidates = objective.loss, objective.classes, list[_Candidate]()
     shares = examples.weights[:, None] * (examples.folds[examples.terms[:, :1]] != torch.arange(FOLDS))
     choices = [only] if only else list(product(store.layers, store.readouts))
-    with Progress("choose the head", len(choices), "layers and readouts") as progress:
+    with Progress("choose the head", len(choices), "candidates") as progress:
         for layer, readout in choices:
             rows = DesignMatrix(read_out(features, readout, store.layers.index(layer))).rows
             heads, _ = fit(rows, examples, shares, PENALTIES, loss, classes)
