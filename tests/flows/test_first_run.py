@@ -11,6 +11,7 @@ from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
 from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import SCORING_FORMAT
 from support import TESTS
 from support.commands import dvc, in_process, prmflow
 from support.first_run import results, stages_run, versions
@@ -120,5 +121,7 @@ def test_evaluate_finds_first_errors_and_reranks_a_file(first_run, tmp_path):
         (tmp_path / "file.json").write_text(json.dumps(rows))
         figures.append(json.loads(in_process("evaluate", tmp_path / "file.json", "--json", cwd=first_run.root)))
     assert figures[0]["f1"] == 1
-    assert figures[0]["threshold"] == read_json(Workspace(first_run.root).calibration)["card"]["threshold"]
+    assert (
+        figures[0]["threshold"] == read_json(Workspace(first_run.root).calibration, SCORING_FORMAT)["card"]["threshold"]
+    )
     assert (figures[1]["majority_vote"]["accuracy"], figures[1]["best_of_n"]["accuracy"]) == (0, 1)

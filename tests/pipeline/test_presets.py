@@ -16,6 +16,7 @@ from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
 from prmflow.pipeline.creation import create_workspace
 from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.scores import SCORING_FORMAT
 from support.coding import CodingStandIn, humaneval_rows, mbpp_rows
 from support.commands import dvc, prmflow, set_options
 from support.first_run import stages_run
@@ -100,7 +101,7 @@ def test_omegaprm_labels_spans(scaled_down):
     assert metrics["annotate"]["first_errors"] > 0
     assert metrics["train"]["labels"] == metrics["train"]["labels_from.rollouts"] > 0
     assert max(len(label.node[-1].split()) for tree in read_trees(workspace.labels) for label in tree.labels) <= 3
-    assert read_json(workspace.calibration)["card"]["aggregation"] == "product"
+    assert read_json(workspace.calibration, SCORING_FORMAT)["card"]["aggregation"] == "product"
 
 
 def test_step_reward_trains_on_pairs_of_expressions(scaled_down, server):
@@ -108,7 +109,7 @@ def test_step_reward_trains_on_pairs_of_expressions(scaled_down, server):
     metrics = reproduced(workspace)
     assert metrics["train"]["pairs"] > 0
     assert metrics["search"]["test"]["beam_search"]["tokens"] > 0
-    assert read_json(workspace.model / "prmflow.json")["view"] == "math"
+    assert read_json(workspace.model / "prmflow.json", SCORING_FORMAT)["view"] == "math"
     temperatures = {(request["prompt"].rpartition("\n")[2], request["temperature"]) for request in server.requests}
     assert temperatures == {("Thought:", 1.3), ("Math:", 0.7), ("Thought:", 0.7), ("Math:", 0)}
 
@@ -193,7 +194,7 @@ def test_code_learns_from_mutants_and_searches_humaneval_by_lines(scaled_down, b
         metrics = reproduced(workspace)
     assert metrics["generate-train"]["solutions"] == 0
     assert min(metrics["annotate"][name] for name in ("positive", "neutral", "negative")) > 0
-    assert read_json(workspace.model / "prmflow.json")["keeps_indentation"]
+    assert read_json(workspace.model / "prmflow.json", SCORING_FORMAT)["keeps_indentation"]
     classes = metrics["steps"]["test"]["classes"]
     assert (classes["gain_low"] > 0, classes["sibling_ranking_low"] > 0.5) == (True, True)
     searches = metrics["search"]["held_out/HumanEval"]

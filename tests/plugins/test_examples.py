@@ -6,6 +6,7 @@ import pytest
 
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
+from prmflow.reward.scores import SCORING_FORMAT
 from support import TESTS
 from support.commands import dvc
 from support.server import serving
@@ -35,6 +36,6 @@ def test_an_annotator_an_objective_a_domain_and_a_search_run_together(tmp_path, 
     assert {label.source for label in labels} == {"last_step"}
     # No model can get under the entropy of the smoothed targets, and the soft loss would choose its own aggregation.
     assert min(point["loss"] for point in read_json(workspace.plot("loss"))["points"]) > 0.325
-    assert read_json(workspace.calibration)["card"]["aggregation"] == "min"
+    assert read_json(workspace.calibration, SCORING_FORMAT)["card"]["aggregation"] == "min"
     assert read_json(workspace.metrics("search"))["test"]["greedy_search"]["tokens"] > 0
     assert "smoothed.py" in (workspace.root / "dvc.yaml").read_text()
