@@ -51,6 +51,15 @@ def test_a_long_trace_is_scored_as_far_as_it_fits(model, tmp_path):
     assert long["scores"] == [long["score"]] == pytest.approx(short["scores"][:1], abs=1e-5)
 
 
+@pytest.mark.parametrize("step", ["So 5.", " " * 2000 + "5"])
+def test_a_trace_of_any_number_of_steps_is_scored_as_its_start_is(model, tmp_path, step):
+    rows = ({"problem": "Why?", "response": f"{step}\n\n" * count} for count in (1500, 150))
+    long, shorter = scored(model, tmp_path, *rows)
+    assert long["scores"] == pytest.approx(shorter["scores"], abs=1e-5)
+    assert len(long["steps"]) + len(long["unscored"]) == 1500
+    assert len(long["steps"]) > 20
+
+
 def test_rows_that_cannot_be_scored_get_an_error_and_the_others_their_scores(model, tmp_path):
     bad = ['{"id": "a", "problem": "Why?"}', '{"problem": "cut sho', "[1, 2]", "nonsense"]
     bad.append(json.dumps({"id": "b", "problem": "Why? " * 500, "steps": ["So."]}))

@@ -85,7 +85,7 @@ def test_no_text_can_pose_as_the_end_of_context():
         ({"messages": "Why?"}, "not a list"),
         ({"messages": [ASKS, says([{"type": "tool_use"}])]}, "type 'tool_use'"),
         ({"messages": [ASKS, says("\ud800")]}, "not valid text"),
-        ({"problem": "Why?", "response": "a\n\n" * 1025}, "1025 steps, and the limit is 1024"),
+        ({"problem": "Why?", "steps": ["a"] * 1025}, "1025 steps, and the limit is 1024"),
         ({"problem": "Why?", "response": " "}, "no `steps`, `response` or `messages`"),
         ({"problem": "Why?", "response": ["a", "b"]}, "neither text nor a message"),
     ],

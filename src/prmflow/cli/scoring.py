@@ -10,6 +10,7 @@ from pathlib import Path
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import Progress, clear_line, counted, note
+from prmflow.core.steps import MAX_STEPS
 from prmflow.data.cells import unpacked_fields
 from prmflow.data.chat import Conversation, Split, by_lines
 from prmflow.data.responses import HOW_TO_GIVE, RESPONSE_NAMES, read_solution
@@ -70,7 +71,7 @@ async def _result(row: Row, scorer: Batcher | None) -> Record:
     try:
         solution = _solution(row, scorer.scoring.splitter if scorer else by_lines)
         assert scorer is not None
-        [probabilities] = await scorer.probabilities([(solution.question, solution.steps)])
+        [probabilities] = await scorer.probabilities([(solution.question, solution.steps[:MAX_STEPS])])
     except UnusableRowError as reason:
         return named | {"error": f"{row.where}: it has {reason}. {HOW_TO_GIVE}"}
     except InputError as error:

@@ -1,5 +1,6 @@
 """The three ways in which a row gives a solution: as `steps`, as a `response`, or as `messages`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -24,8 +25,6 @@ def read_solution(fields: Record, split: Split) -> Conversation:
     question = next((fields[name] for name in ("problem", *QUESTION_NAMES) if fields.get(name) is not None), None)
     has_steps = fields.get("steps") is not None and (isinstance(question, str) or not fields.get("messages"))
     solution = _given_steps(question, fields["steps"]) if has_steps else _chat(question, fields, split)
-    if len(solution.steps) > MAX_STEPS:
-        raise UnusableRowError(f"{len(solution.steps)} steps, and the limit is {MAX_STEPS}")
     try:
         "".join([solution.question, *solution.steps]).encode()
     except UnicodeError:  # JSON can spell half of a surrogate pair, which no tokenizer takes.
@@ -33,9 +32,15 @@ def read_solution(fields: Record, split: Split) -> Conversation:
     return solution
 
 
+def require_few_steps(steps: Sequence[str]) -> None:
+    if len(steps) > MAX_STEPS:
+        raise UnusableRowError(f"{len(steps)} steps, and the limit is {MAX_STEPS}")
+
+
 def _given_steps(question: object, steps: object) -> Conversation:
     if not isinstance(steps, list) or not all(isinstance(step, str) for step in steps):
         raise UnusableRowError(f"`steps` that are not a list of strings ({steps!r:.60})")
+    require_few_steps(steps)
     return Conversation(_question(question), tuple(steps), {})
 
 

@@ -16,6 +16,8 @@ from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 BATCH_TOKENS = 2048
+CHARACTERS_PER_TOKEN = 8
+"""More than nearly any text has."""
 
 
 class NotANumberError(InputError):
@@ -100,10 +102,17 @@ def within_context(
     layout: Layout, problem: str, steps: Sequence[str], context: int | None
 ) -> tuple[list[Encoded], int]:
     """Encodes the longest prefix of `steps` that fits the context. Also returns its number of steps."""
-    sequences = layout.encode(problem, steps)
+    # A log may be hundreds of times the context, and encoding all of it would fill the memory.
+    lengths = list(accumulate(map(len, steps)))
+    count = bisect_right(lengths, CHARACTERS_PER_TOKEN * context) + 1 if context else len(steps)
+    sequences = layout.encode(problem, steps[:count])
+    if count < len(steps) and _longest(sequences) <= (context or 0):
+        sequences, count = layout.encode(problem, steps), len(steps)
     if not context or _longest(sequences) <= context:
         return sequences, len(steps)
-    fitting = bisect_right(range(1, len(steps)), context, key=lambda end: _longest(layout.encode(problem, steps[:end])))
+    fitting = bisect_right(
+        range(1, min(count, len(steps))), context, key=lambda end: _longest(layout.encode(problem, steps[:end]))
+    )
     return layout.encode(problem, steps[:fitting]) if fitting else [], fitting
 
 

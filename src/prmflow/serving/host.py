@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
-from prmflow.data.responses import read_solution
+from prmflow.core.steps import MAX_STEPS
+from prmflow.data.responses import read_solution, require_few_steps
 from prmflow.data.rows import UnusableRowError
 from prmflow.reward.batcher import BadSolutionError, Batcher
 from prmflow.reward.encoder import Layout
@@ -135,5 +136,6 @@ def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops
     first = max((step + 1 for message, step in chat.last_steps.items() if message < solution.history), default=0)
     if first == len(chat.steps):
         raise UnusableRowError("no reply of the assistant")
+    require_few_steps(chat.steps[: first + 1])
     check_length(model.layout, (chat.question, chat.steps[: first + 1]), limit)
-    return _Prepared(fitting_steps(model.layout, (chat.question, chat.steps), limit), chat.steps, first)
+    return _Prepared(fitting_steps(model.layout, (chat.question, chat.steps[:MAX_STEPS]), limit), chat.steps, first)

@@ -15,7 +15,7 @@ from prmflow.data.columns import TEST_NAMES, take_question
 from prmflow.data.labels.solutions import whole_solution
 from prmflow.data.outcomes import is_verdict, outcome_columns, outcome_of
 from prmflow.data.protocol import Grader
-from prmflow.data.responses import RESPONSE_NAMES, read_solution, turns_of
+from prmflow.data.responses import RESPONSE_NAMES, read_solution, require_few_steps, turns_of
 from prmflow.data.rows import ANSWER_NAMES, QUESTION_NAMES, UnusableRowError, normalize_name, other_columns
 
 REVIEWS_FORMAT = 1
@@ -60,6 +60,7 @@ class LogReader:
         fields, logs, labels = self._with_usual_names(fields), list[Rollout](), list[Label]()
         for own in _each_response(fields):
             solution = read_solution(own, self.split)
+            require_few_steps(solution.steps)
             logs.append(whole_solution(solution.steps, LOG, self._outcome(own, solution)))
             labels += self._labels(solution, _label_cell(own), REVIEW if is_review else LOG)
         if not all(log.steps for log in logs):

@@ -52,15 +52,21 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
     encoded: dict[str, dict[Node, Encoded]] = defaultdict(dict)
     origins: dict[str, tuple[int, str]] = {}
     terms: list[tuple[str, Term]] = []
+    too_long: list[Node] = []
     solutions: list[tuple[list[Step], bool, bool, bool]] = []
 
     def add(tree: Tree, nodes: Iterable[Node]) -> str | None:
         """Adds all the steps, or adds none and returns the reason."""
-        known = encoded.get(tree.problem.id, {})
+        known, nodes = encoded.get(tree.problem.id, {}), list(nodes)
+        # A log may go on far past the limit, and each of those steps would be tokenised from its start.
+        if any(node[: len(start)] == start for start in too_long for node in nodes):
+            return "labels_past_max_length"
         new = {node: known.get(node) or encoder.last_step(tree.problem.question, node) for node in nodes}
         if not all(new.values()):
             return "labels_hidden"
-        if any(each and len(each.tokens) > params.max_length for each in new.values()):
+        if past := [node for node, each in new.items() if each and len(each.tokens) > params.max_length]:
+            if tree.logs and params.view == "full":  # In other views, a later step may have a shorter sequence.
+                too_long.append(min(past, key=len))
             return "labels_past_max_length"
         encoded[tree.problem.id] |= {node: each for node, each in new.items() if each}
         origins.setdefault(tree.problem.id, (int(tree.problem.place(f"fold {params.seed}") * FOLDS), tree.source))
@@ -68,6 +74,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train) -> Ex
 
     for tree in trees:
         beat()
+        too_long.clear()
         for term in tree_terms(tree, objective, params, counts):
             reason = add(tree, term.nodes)
             counts[reason or objective.unit] += 1
