@@ -21,6 +21,8 @@ LONG_FILES = (
     "test_killed_run.py",
     "test_memory.py",
     "test_checkpoints.py",
+    # `make test-presets`
+    "test_report_on_logs.py",
 )
 """These start first, so that the two workers end together. While one makes `first_run`, the other does not need it."""
 

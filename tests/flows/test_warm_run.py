@@ -20,7 +20,7 @@ from support.commands import in_process, prmflow, set_options
 from support.first_run import versions
 from support.small import configure
 
-pytestmark = pytest.mark.flows
+pytestmark = pytest.mark.operations
 
 
 def questions(registry, number):

@@ -77,7 +77,7 @@ def test_the_pipeline_of_an_earlier_release_learns_what_evaluate_reads(workspace
 
 def test_an_earlier_pipeline_trains_again_only_for_a_splitter_that_is_not_the_default(workspace):
     file = workspace.root / "dvc.yaml"
-    file.write_text((current := file.read_text()).replace(" policy.steps, policy.step_pattern,", ""))
+    file.write_text((current := file.read_text()).replace("train, policy.steps, policy.step_pattern,", "train,"))
     assert not declare_dependencies(workspace, Params())
     assert declare_dependencies(workspace, Params(policy={"steps": "paragraph"}))
     assert set(declared(file.read_text(), "train")["params"]) == set(declared(current, "train")["params"])

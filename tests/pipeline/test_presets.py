@@ -92,6 +92,7 @@ def reproduced(workspace, *command):
 
 def test_no_preset_goes_untested():
     tested = {name.split("_")[1] for name in globals() if name.startswith("test_")}
+    tested.add("logs")  # tests/report/test_report_on_logs.py runs it.
     assert {name.partition("-")[0] for name in list_presets()} <= tested
 
 

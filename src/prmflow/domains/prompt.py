@@ -31,8 +31,11 @@ TEMPLATE_DATE = date(2025, 1, 1)
 class Prompt:
     def __init__(self, policy: Policy, domain: "Domain") -> None:
         self._policy, self._domain = policy, domain
-        self.is_chat = policy.prompt != "few_shot"
         self.separator = "\n\n" if policy.steps == "paragraph" else "\n"
+
+    @property
+    def is_chat(self) -> bool:
+        return self._policy.prompt != "few_shot"
 
     @property
     def stop(self) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from prmflow.inference.pins import LOCK
 from prmflow.inference.source import pinned_version
 from prmflow.pipeline.creation import DVC_CONFIG
 from prmflow.pipeline.dvc import remote, repro
-from prmflow.pipeline.dvc.dependencies import TEMPLATE
+from prmflow.pipeline.dvc.dependencies import SPLITTER, TEMPLATE
 from prmflow.pipeline.dvc.recovery import recover
 from prmflow.pipeline.preflight import update_params
 from prmflow.pipeline.sources import restore_sources
@@ -59,6 +59,8 @@ def reproduce(
     with registry.record(version, "dvc.lock") as file:
         recorded = repro.stages_in(file.read_text(encoding="utf-8"))
     kept = {name: stage for name, stage in recorded.items() if name not in redo}
+    if "train" in kept:
+        _lock_splitter(kept["train"], json.loads(version.tags["prmflow.params"])["policy"])
     if marker.exists() and read_json(marker) == plan:
         note(f"Going on with the reproduction in {target.root}")
     elif target.root.exists() and not (target.root.is_dir() and not any(target.root.iterdir())):
@@ -79,6 +81,12 @@ def reproduce(
         stages = [_stage(target, name, name in redo, recorded[name]) for name in repro.STAGES]
     with registry.record(version, "metrics/evaluate.json") as file:
         return Reproduction(stages, weights_hash(target.model) == plan["weights"], AnswerFigures.read(file))
+
+
+def _lock_splitter(train: Record, policy: Record) -> None:
+    """Earlier releases did not lock these. DVC would take them for a change, and train a restored model again."""
+    for name in SPLITTER:
+        train["params"]["params.yaml"].setdefault(name, policy[name.removeprefix("policy.")])
 
 
 def _restore_inputs(

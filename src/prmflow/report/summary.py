@@ -14,7 +14,7 @@ from prmflow.core.progress import counted
 from prmflow.core.tree import REVIEW
 from prmflow.domains.loading import get_domain
 from prmflow.domains.math.domain import MathDomain
-from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_corrections
+from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_corrections, read_slices
 from prmflow.pipeline.workspace import Workspace
 from prmflow.report import tables
 from prmflow.reward.scores import SCORING_FORMAT
@@ -46,8 +46,8 @@ def results(workspace: Workspace) -> list[str]:
         lines += tables.step_table(split, own)
     on_answers = _on_answers(workspace, reranking, searches) if "validation" in reranking else []
     findings = [*tables.step_findings(steps), *on_corrections(workspace)]
-    if columns := workspace.params().evaluate.slices:
-        findings.append(f"The report has these figures for each value of {' and '.join(columns)}.")
+    if any(read_slices(workspace.metrics(name)) for name in ("evaluate", "steps")):
+        findings.append("The report has these figures for each slice.")
     return [*lines, "", *on_answers, *findings, *on_builtin_problems(workspace)]
 
 
