@@ -39,7 +39,7 @@ benchmark-%: peers  ## benchmarks/NAME.py, as in `make benchmark-scoring ARGS="-
 	@test -f benchmarks/$*.py || { echo "There is no benchmarks/$*.py. docs/performance.md lists the benchmarks."; exit 2; }
 	@PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" $(BIN)/python benchmarks/$*.py $(ARGS)
 
-benchmark-annotation benchmark-sampling benchmark-search: .venv-vllm/.installed
+benchmark-annotation benchmark-sampling benchmark-search benchmark-serving: .venv-vllm/.installed
 
 lint: install
 	$(BIN)/ruff check .

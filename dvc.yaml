@@ -29,7 +29,14 @@ stages:
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
-      - src/prmflow/data
+      - src/prmflow/data/builtin.py
+      - src/prmflow/data/cells.py
+      - src/prmflow/data/chat.py
+      - src/prmflow/data/choices.py
+      - src/prmflow/data/collection.py
+      - src/prmflow/data/columns.py
+      - src/prmflow/data/decimals.py
+      - src/prmflow/data/golds.py
       - src/prmflow/data/labels/formats.py
       - src/prmflow/data/labels/logs.py
       - src/prmflow/data/labels/openr.py
@@ -38,6 +45,22 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/near_duplicates.py
+      - src/prmflow/data/objects.py
+      - src/prmflow/data/outcomes.py
+      - src/prmflow/data/problems.py
+      - src/prmflow/data/protocol.py
+      - src/prmflow/data/responses.py
+      - src/prmflow/data/reviews.py
+      - src/prmflow/data/rows.py
+      - src/prmflow/data/sources.py
+      - src/prmflow/data/splits.py
+      - src/prmflow/data/stories.py
+      - src/prmflow/data/summary.py
+      - src/prmflow/data/tables.py
+      - src/prmflow/data/templates.py
+      - src/prmflow/data/text.py
+      - src/prmflow/data/unused.py
       - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
@@ -486,6 +509,8 @@ stages:
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/label_metrics.py
       - src/prmflow/evaluation/measures.py
+      - src/prmflow/evaluation/perturbations.py
+      - src/prmflow/evaluation/robustness.py
       - src/prmflow/evaluation/samples.py
       - src/prmflow/evaluation/scoring.py
       - src/prmflow/evaluation/slices.py
@@ -539,7 +564,7 @@ stages:
       - outputs/scores/test.jsonl
       - metrics/plots/validation.json
       - metrics/plots/test.json
-    metrics: [metrics/evaluate.json, metrics/steps.json]
+    metrics: [metrics/evaluate.json, metrics/steps.json, metrics/robustness.json]
 
   search:
     cmd: python -m prmflow.stages.search
@@ -658,7 +683,12 @@ stages:
       - src/prmflow/rollout/protocol.py
       - src/prmflow/rollout/remote
       - src/prmflow/rollout/sampler.py
-      - src/prmflow/search
+      - src/prmflow/search/beam.py
+      - src/prmflow/search/explorer.py
+      - src/prmflow/search/hgs.py
+      - src/prmflow/search/mcts.py
+      - src/prmflow/search/methods.py
+      - src/prmflow/search/turns.py
       - src/prmflow/training/ancestry.py
       - src/prmflow/training/losses.py
       - src/prmflow/training/objective.py

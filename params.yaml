@@ -151,6 +151,7 @@ evaluate:
   threshold: null               # A step that scores below this is an error, and `filtered_vote` drops its solution; null calibrates it.
   tuning_share: 0.1             # Fraction of validation used for calibration. The rest is reported, and decides promotion.
   slices: []                    # Columns of the data, such as `[topic, level]`. The metrics and the report give the results for each value.
+  perturbed_problems: 50        # Maximum problems per held-out set on which to try to fool the model, with six perturbed solutions each.
   bf16: false                   # Score in bf16 on CPUs that support it, as GPUs always do. Faster, but scores shift in the second decimal.
 
 # Test-time search guided by the reward model.
@@ -185,6 +186,7 @@ registry:
     min_f1: null                # Minimum first-error F1 for promotion; null is no limit.
     max_f1_drop: 0.05           # Maximum drop in first-error F1 from the current champion's; null is no limit.
     max_latency_ms: null        # Maximum median time to score one solution, measured on the machine that promotes; null is no limit.
+    max_fooled: null            # Maximum share of problems on which one kind of perturbed solution outranks a right one; null is no limit.
     slices: []                  # Columns of the data. A challenger that is measurably worse than the champion on any value is refused.
 
 # Where the work runs. No stage goes stale when these change.
@@ -217,5 +219,5 @@ algorithms:
   generate: 2
   annotate: 2
   train: 1
-  evaluate: 4
+  evaluate: 5
   search: 2

@@ -14,6 +14,7 @@ async def evaluate(workspace: Workspace, params: Params) -> None:
     found.calibration.save(workspace.calibration)
     write_figures(workspace.metrics("evaluate"), found.reranking, found.answer_slices)
     write_figures(workspace.metrics("steps"), found.steps, found.step_slices, found.corrections)
+    write_figures(workspace.metrics("robustness"), found.robustness)
     for split in ("validation", "test"):
         write_samples(workspace.scores(split), found.samples.get(split, []))
         write_curve(workspace.plot(split), found.curves.get(split, {}))

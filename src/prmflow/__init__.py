@@ -9,9 +9,11 @@ from prmflow.core.errors import InputError
 if TYPE_CHECKING:
     from prmflow.annotators.annotation import Annotation
     from prmflow.annotators.annotator import Annotator
+    from prmflow.api.model import RewardModel, ScoredText
+    from prmflow.api.process_reward import ProcessReward
+    from prmflow.api.tokens import token_rewards
     from prmflow.core.tree import Label
     from prmflow.domains.domain import Domain
-    from prmflow.reward.model import RewardModel
     from prmflow.reward.scores import Scored
     from prmflow.search.explorer import Candidate, Explorer
     from prmflow.training.objective import Objective, Term
@@ -25,9 +27,12 @@ __all__ = [
     "InputError",
     "Label",
     "Objective",
+    "ProcessReward",
     "RewardModel",
     "Scored",
+    "ScoredText",
     "Term",
+    "token_rewards",
 ]
 
 # Huge pages for large tensors, which speed up a forward pass on a CPU. torch reads this at its first allocation.
@@ -42,9 +47,12 @@ _LAZY = {
     "Explorer": "prmflow.search.explorer",
     "Label": "prmflow.core.tree",
     "Objective": "prmflow.training.objective",
-    "RewardModel": "prmflow.reward.model",
+    "ProcessReward": "prmflow.api.process_reward",
+    "RewardModel": "prmflow.api.model",
     "Scored": "prmflow.reward.scores",
+    "ScoredText": "prmflow.api.model",
     "Term": "prmflow.training.objective",
+    "token_rewards": "prmflow.api.tokens",
 }
 
 

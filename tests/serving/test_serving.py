@@ -74,6 +74,8 @@ def test_health_and_the_api_page_need_no_key(client):
         "/v1/score",
         "/v1/rerank",
         "/v1/probabilities",
+        "/v1/reward",
+        "/metrics",
         "/health",
     }
 

@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
-from prmflow.cli.operations import models, operations
+from prmflow.cli.data_commands import data_files
+from prmflow.cli.model_commands import models
+from prmflow.cli.operations import operations
 from prmflow.cli.options import AsJson, Assignments, Engine, Layout, Model, Precision, StepTag
 from prmflow.core.errors import InputError, exit_on_error
 from prmflow.core.processes import clean_up_on_sigterm, quiet_tools
@@ -22,8 +24,24 @@ app = typer.Typer(
 )
 app.add_typer(operations)
 app.add_typer(models, name="models")
-data_files = typer.Typer(help="Data files.", no_args_is_help=True)
 app.add_typer(data_files, name="data")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"prmflow {version('prmflow')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -72,6 +90,29 @@ def score(
     from prmflow.cli import scoring
 
     scoring.score(file, scoring.choose(model, layout, step_tag, precision, engine))
+
+
+@app.command()
+def select(
+    file: Annotated[Path, typer.Argument(help="Rows as for `score`, or a `problem` with a list of `responses`.")],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="sft for the best solution, or dpo for a pair.")],
+    min_score: Annotated[float, typer.Option(min=0, max=1, metavar="S", help="Least score of the best.")] = 0,
+    min_gap: Annotated[float, typer.Option(min=0, max=1, metavar="G", help="Least gap within a pair.")] = 0,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="A .jsonl file. Default: standard output.")
+    ] = None,
+    model: Model = None,
+    layout: Layout = None,
+    step_tag: StepTag = None,
+    precision: Precision = None,
+    engine: Engine = "embedded",
+) -> None:
+    """Pick each problem's best solutions, as training data for TRL."""
+    from prmflow.cli import scoring, selecting
+    from prmflow.search.selection import Selector
+
+    choice = scoring.choose(model, layout, step_tag, precision, engine)
+    selecting.select(file, choice, Selector(to, min_score, min_gap), output)
 
 
 @app.command()
@@ -166,36 +207,6 @@ def sweep(
     from prmflow.cli import workspaces
 
     workspaces.sweep(grid)
-
-
-@data_files.command()
-def show(
-    file: Annotated[Path, typer.Argument(help="A problem file, or a folder of them.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print every problem, one JSON object a line.")] = False,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Try a parameter, without writing it. Repeatable."),
-    ] = None,
-) -> None:
-    """Show how a file is understood, and which rows cannot be used."""
-    from prmflow.cli import showing
-
-    showing.show(file, as_json, assignments or [])
-
-
-@data_files.command()
-def convert(
-    source: Annotated[Path, typer.Argument(metavar="IN", help="Step labels, in a format that is detected.")],
-    target: Annotated[Path, typer.Argument(metavar="OUT", help="A .jsonl, .json or .parquet file.")],
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="trl, math-shepherd or processbench.")],
-    neutral: Annotated[
-        str, typer.Option(metavar="AS", help="What neutral becomes: positive or negative.")
-    ] = "positive",
-) -> None:
-    """Convert step labels to another format."""
-    from prmflow.cli import conversion
-
-    conversion.convert(source, target, to, neutral)
 
 
 def main() -> None:

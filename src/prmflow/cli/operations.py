@@ -5,16 +5,10 @@ from typing import Annotated
 
 import typer
 
-from prmflow.cli.options import AsJson, Assignments, Engine, Layout, Model, Precision, StepTag
+from prmflow.cli.options import Assignments, Engine, Layout, Model, Precision, StepTag
 from prmflow.core.errors import InputError
 
 operations = typer.Typer()
-models = typer.Typer(help="The model registry.", no_args_is_help=True)
-
-Name = Annotated[
-    str | None, typer.Option("--name", metavar="NAME", help="The registered model. Default: the workspace's.")
-]
-Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Recorded on the version.")]
 
 
 @operations.command()
@@ -83,12 +77,25 @@ def serve(
     layout: Layout = None,
     step_tag: StepTag = None,
     precision: Precision = None,
+    policy_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server. Chats get its best reply.")
+    ] = None,
+    policy_key_variable: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The environment variable with that server's key.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Most replies to sample for a chat.")] = 16,
+    selection: Annotated[
+        str, typer.Option(metavar="KIND", help="How a reply is picked: weighted_vote or best_of_n.")
+    ] = "weighted_vote",
 ) -> None:
-    """Score and rerank over HTTP. An alias is followed, and a version stays."""
+    """Score, rerank and answer chats over HTTP. An alias is followed, and a version stays."""
+    if policy_key_variable and not policy_url:
+        raise InputError("--policy-key-variable is for a policy. Give its address with --policy-url.")
     from prmflow.cli import scoring
     from prmflow.serving import server
 
-    options = server.Options(host, port, api_key_variable, poll, max_bytes, max_tokens)
+    policy = None if policy_url is None else server.PolicyOptions(policy_url, policy_key_variable, samples, selection)
+    options = server.Options(host, port, api_key_variable, poll, max_bytes, max_tokens, policy)
     server.serve(scoring.choose(model, layout, step_tag, precision, engine), options)
 
 
@@ -121,39 +128,3 @@ def gc(
     from prmflow.cli import garbage
 
     garbage.collect_garbage(dry_run, rollbacks)
-
-
-@models.command("list")
-def list_models(as_json: AsJson = False, name: Name = None) -> None:
-    """List the registered versions, with their aliases and decisions."""
-    from prmflow.cli import versions
-
-    versions.print_versions(as_json, name)
-
-
-@models.command()
-def history(as_json: AsJson = False, name: Name = None) -> None:
-    """List each change of champion."""
-    from prmflow.cli import versions
-
-    versions.print_history(as_json, name)
-
-
-@models.command()
-def promote(
-    version: Annotated[int | None, typer.Argument(min=1, help="Default: the challenger.")] = None,
-    reason: Reason = None,
-    name: Name = None,
-) -> None:
-    """Make a version the champion, whatever the gate said."""
-    from prmflow.cli import versions
-
-    versions.promote(version, reason, name)
-
-
-@models.command()
-def rollback(reason: Reason = None, name: Name = None) -> None:
-    """Restore the champion before this one."""
-    from prmflow.cli import versions
-
-    versions.rollback(reason, name)

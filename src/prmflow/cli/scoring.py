@@ -11,10 +11,9 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import Progress, clear_line, counted, note
 from prmflow.core.steps import MAX_STEPS
-from prmflow.data.cells import unpacked_fields
-from prmflow.data.chat import Conversation, Split, by_lines
-from prmflow.data.responses import HOW_TO_GIVE, RESPONSE_NAMES, read_solution
-from prmflow.data.rows import Row, UnusableRowError, normalize_name, plain_fields
+from prmflow.data.chat import by_lines
+from prmflow.data.responses import HOW_TO_GIVE, id_of, read_solution, solution_fields
+from prmflow.data.rows import Row, UnusableRowError
 from prmflow.data.sources import read_each_row
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.choice import ModelChoice
@@ -65,11 +64,11 @@ async def _print_results(file: Path, choice: ModelChoice) -> tuple[Counter[str],
 
 
 async def _result(row: Row, scorer: Batcher | None) -> Record:
-    named = {"id": next((cell for name, cell in row.fields.items() if normalize_name(name) == "id"), None)}
+    named = {"id": id_of(row)}
     if row.fault:
         return named | {"error": row.fault}
     try:
-        solution = _solution(row, scorer.scoring.splitter if scorer else by_lines)
+        solution = read_solution(solution_fields(row), scorer.scoring.splitter if scorer else by_lines)
         assert scorer is not None
         [probabilities] = await scorer.probabilities([(solution.question, solution.steps[:MAX_STEPS])])
     except UnusableRowError as reason:
@@ -82,15 +81,9 @@ async def _result(row: Row, scorer: Batcher | None) -> Record:
     return named | result_of(solution.steps, probabilities, scorer.scoring)
 
 
-def _solution(row: Row, split: Split) -> Conversation:
-    # A response that looks like a list is still what the model wrote.
-    texts = {name: cell for name, cell in plain_fields(row).items() if name in RESPONSE_NAMES}
-    return read_solution(unpacked_fields(row) | texts, split)
-
-
 def _is_solution(row: Row) -> bool:
     with suppress(UnusableRowError, InputError):
-        return bool(_solution(row, lambda text: [text]))
+        return bool(read_solution(solution_fields(row), lambda text: [text]))
     return False
 
 

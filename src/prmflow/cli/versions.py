@@ -1,15 +1,19 @@
 """`prmflow models`."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 
 from prmflow.config.versions import PinnedVersion
 from prmflow.core.files import Record
 from prmflow.pipeline.workspace import Workspace, params_of
+from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
 from prmflow.registry.decisions import decisions_on, outcome
+from prmflow.registry.export import CARD, export
 from prmflow.registry.history import History, Move
 from prmflow.registry.lineage import PARENT_TAG
 from prmflow.registry.promotion import SAME_WEIGHTS, promote_by_hand, roll_back
@@ -87,6 +91,12 @@ def rollback(reason: str | None, name: str | None) -> None:
     with current_registry(name) as registry:
         dropped, restored = roll_back(registry, reason or "")
     print(f"{registry.name} version {restored} is the champion again. No run will promote version {dropped} by itself.")
+
+
+def export_model(folder: Path, model: str | None) -> None:
+    title = export(ModelChoice(Workspace.find(), model), folder)
+    print(f"Wrote {title} to {folder}. Read its card, {CARD}, and then publish it with:")
+    print(f"  hf upload USER/NAME {shlex.quote(str(folder))} --private")
 
 
 def _as_record(move: Move) -> Record:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from prmflow.config.methods import SEARCHES
 from prmflow.config.sampling import Policy
@@ -22,6 +22,8 @@ class Evaluate(Section):
     """Fraction of validation used for calibration. The rest is reported, and decides promotion."""
     slices: list[Name] = []
     """Columns of the data, such as `[topic, level]`. The metrics and the report give the results for each value."""
+    perturbed_problems: NonNegativeInt = 50
+    """Maximum problems per held-out set on which to try to fool the model, with six perturbed solutions each."""
     bf16: bool = False
     """Score in bf16 on CPUs that support it, as GPUs always do. Faster, but scores shift in the second decimal."""
 

@@ -21,7 +21,7 @@ class Algorithms(Section):
     generate: int = 2
     annotate: int = 2
     train: int = 1
-    evaluate: int = 4
+    evaluate: int = 5
     search: int = 2
 
 

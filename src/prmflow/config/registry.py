@@ -19,6 +19,8 @@ class Guards(Section):
     """Maximum drop in first-error F1 from the current champion's; null is no limit."""
     max_latency_ms: PositiveFloat | None = None
     """Maximum median time to score one solution, measured on the machine that promotes; null is no limit."""
+    max_fooled: Share | None = None
+    """Maximum share of problems on which one kind of perturbed solution outranks a right one; null is no limit."""
     slices: list[Name] = []
     """Columns of the data. A challenger that is measurably worse than the champion on any value is refused."""
 

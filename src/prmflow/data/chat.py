@@ -63,6 +63,12 @@ class Message(BaseModel):
         return (content or self.refusal or "").replace("\r\n", "\n").strip()
 
     @property
+    def thinking(self) -> str:
+        """The reasoning that came in a field of its own, as a model would have written it before the content."""
+        reasoning = (self.reasoning_content or "").strip()
+        return f"{THINK}{reasoning}{END_THINK}\n\n" if reasoning else ""
+
+    @property
     def calls(self) -> list[Function]:
         return [call.function for call in self.tool_calls or []] + ([self.function_call] if self.function_call else [])
 
@@ -74,6 +80,10 @@ class Conversation:
     last_steps: dict[int, int]
     """For each message of the assistant that holds a step, by its index: the index of its last step."""
 
+    def first_step_after(self, history: int) -> int:
+        """The first step that is not in the first `history` messages."""
+        return max((step + 1 for message, step in self.last_steps.items() if message < history), default=0)
+
 
 def read_conversation(messages: Sequence[Message], tools: Sequence[Any] | None, split: Split) -> Conversation:
     """The question ends with the user's first message. Each later turn of others is context of the next step."""
@@ -84,7 +94,7 @@ def read_conversation(messages: Sequence[Message], tools: Sequence[Any] | None, 
     names = {call.id: call.function.name for message in messages for call in message.tool_calls or []}
     opening = [_turn(message, names) for message in messages[:asks]]
     if tools:
-        opening.append(f"Tools: {_json(_without_nulls(list(tools)))}\n")
+        opening.append(f"Tools: {_json(without_nulls(list(tools)))}\n")
     question = with_context("".join([*opening, "User: "]) if opening else "", messages[asks].text)
 
     steps, last_steps, context = list[str](), dict[int, int](), ""
@@ -102,9 +112,7 @@ def read_conversation(messages: Sequence[Message], tools: Sequence[Any] | None, 
 
 def _steps_of(message: Message, split: Split) -> list[str]:
     """A tool call is always one step, whatever line breaks its arguments hold."""
-    text = message.text
-    if thinking := (message.reasoning_content or "").strip():
-        text = f"{THINK}{thinking}{END_THINK}\n\n{text}".rstrip()
+    text = (message.thinking + message.text).rstrip()
     return [*(split(text) if text else []), *(call.as_text() for call in message.calls)]
 
 
@@ -131,11 +139,11 @@ def _text_of_part(part: Any) -> str:
     raise UnusableRowError(f"a content part of type {kind!r:.40}, which is not in OpenAI's chat format")
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Parquet gives every tool the fields of all the others, as nulls."""
     if isinstance(value, dict):
-        return {name: _without_nulls(inner) for name, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _json(value: object) -> str:

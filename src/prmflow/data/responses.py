@@ -7,8 +7,9 @@ from pydantic import BaseModel, ValidationError
 
 from prmflow.core.files import Record
 from prmflow.core.steps import MAX_STEPS
+from prmflow.data.cells import unpacked_fields
 from prmflow.data.chat import Conversation, Message, Split, read_conversation, role_name
-from prmflow.data.rows import QUESTION_NAMES, UnusableRowError
+from prmflow.data.rows import QUESTION_NAMES, Row, UnusableRowError, normalize_name, plain_fields
 
 RESPONSE_NAMES = ("response", "completion")
 SYSTEM_NAMES = ("system", "system_prompt")
@@ -20,16 +21,40 @@ class _Chat(BaseModel):
     tools: list[Any] | None = None
 
 
+def solution_fields(row: Row) -> Record:
+    # A response that looks like a list is still what the model wrote.
+    texts = {name: cell for name, cell in plain_fields(row).items() if name in RESPONSE_NAMES}
+    return unpacked_fields(row) | texts
+
+
+def id_of(row: Row) -> Any:
+    return next((cell for name, cell in row.fields.items() if normalize_name(name) == "id"), None)
+
+
 def read_solution(fields: Record, split: Split) -> Conversation:
     """Given steps are taken as they are. A problem with a response is read as a chat of two messages."""
-    question = next((fields[name] for name in ("problem", *QUESTION_NAMES) if fields.get(name) is not None), None)
+    question = _asked(fields)
     has_steps = fields.get("steps") is not None and (isinstance(question, str) or not fields.get("messages"))
-    solution = _given_steps(question, fields["steps"]) if has_steps else _chat(question, fields, split)
+    solution = _given_steps(question, fields["steps"]) if has_steps else _chat(fields, split)
     try:
         "".join([solution.question, *solution.steps]).encode()
     except UnicodeError:  # JSON can spell half of a surrogate pair, which no tokenizer takes.
         raise UnusableRowError("characters that are not valid text") from None
     return solution
+
+
+def read_reply(prompt: Any, reply: Any, split: Split) -> tuple[Conversation, int]:
+    """Each is a text or messages. Also returns the reply's first step, since the prompt may hold earlier turns."""
+    history = as_messages(prompt, "user")
+    chat = read_solution({"messages": [*history, *as_messages(reply, "assistant")]}, split)
+    return chat, chat.first_step_after(len(history))
+
+
+def as_messages(given: Any, role: str) -> list[Any]:
+    """A text, one message or several, as a list of messages."""
+    if isinstance(given, list | tuple):
+        return list(given)
+    return [given if isinstance(given, dict) else {"role": role, "content": given}]
 
 
 def require_few_steps(steps: Sequence[str]) -> None:
@@ -44,7 +69,9 @@ def _given_steps(question: object, steps: object) -> Conversation:
     return Conversation(_question(question), tuple(steps), {})
 
 
-def _chat(question: object, fields: Record, split: Split) -> Conversation:
+def given_messages(fields: Record) -> list[Any]:
+    """The row's own, or those that its problem and response stand for."""
+    question = _asked(fields)
     messages = fields.get("messages") or question
     response = next((fields[name] for name in RESPONSE_NAMES if fields.get(name) is not None), None)
     if not isinstance(messages, list):
@@ -56,16 +83,24 @@ def _chat(question: object, fields: Record, split: Split) -> Conversation:
             raise UnusableRowError("no `steps`, `response` or `messages`")
     # Logs often repeat the last message in a column of its own.
     if response and not (fields.get("messages") and _role(messages[-1]) == "assistant"):
-        messages = [*messages, *_as_messages(response)]
+        messages = [*messages, *_response_messages(response)]
+    return messages
+
+
+def _asked(fields: Record) -> object:
+    return next((fields[name] for name in ("problem", *QUESTION_NAMES) if fields.get(name) is not None), None)
+
+
+def _chat(fields: Record, split: Split) -> Conversation:
     try:
-        chat = _Chat(messages=messages, tools=fields.get("tools") or None)
+        chat = _Chat(messages=given_messages(fields), tools=fields.get("tools") or None)
     except ValidationError as error:
         first = error.errors()[0]
         raise UnusableRowError(f"a bad {'.'.join(map(str, first['loc'][:3]))} ({first['msg']})") from None
     return read_conversation(chat.messages, chat.tools, split)
 
 
-def _as_messages(response: object) -> list[Any]:
+def _response_messages(response: object) -> list[Any]:
     if isinstance(response, list) and all(map(_role, response)):
         return response
     if isinstance(response, list | dict) and not _role(response):

@@ -7,6 +7,8 @@ from statistics import fmean
 from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
 from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
 from prmflow.evaluation.measures import measure_methods
+from prmflow.evaluation.perturbations import PERTURBATIONS
+from prmflow.evaluation.robustness import RobustnessFigures
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.scoring import ScoredSolution
 from prmflow.evaluation.slice_guard import Verdict, check_slices
@@ -158,6 +160,24 @@ def _guarded_figures(
         if model and (f1 := first_error_f1(model.solutions, model.scoring)):
             figures[name] = f1.value
     return figures
+
+
+def with_robustness(decision: Decision, robustness: RobustnessFigures | None, limit: float) -> Decision:
+    """The guard against a model that is easy to fool. It is only measured for one that has passed so far."""
+    figures = decision.figures
+    if robustness is None:
+        objection = "registry.guards.max_fooled has nothing to measure: no unseen problem was perturbed"
+        objection += ". It needs a right and a wrong solution of one problem, and evaluate.perturbed_problems above 0"
+    else:
+        fooled = robustness.methods[robustness.worst].fooled.value
+        figures = figures | {"fooled": fooled}
+        if fooled <= limit:
+            return Decision(True, decision.reason, figures)
+        objection = (
+            f"with {PERTURBATIONS[robustness.worst]} a wrong solution outranks a right one {fooled:.1%} of the time, "
+            f"and registry.guards.max_fooled is {limit}"
+        )
+    return Decision(False, f"{decision.reason.rstrip('.')}, but {objection}.", figures)
 
 
 def with_latency(decision: Decision, milliseconds: float | None, guards: Guards) -> Decision:

@@ -180,7 +180,7 @@ def answered(tree: Tree) -> list[Solution]:
 
 def collect_samples(tree: Tree, domain: Domain, probabilities: list[StepProbabilities] | None = None) -> ProblemSamples:
     """`probabilities` are those of the `answered` solutions. Without them, the samples serve for majority votes."""
-    votes = _votes((rollout.answer for rollout in tree.rollouts if rollout.answer is not None), domain)
+    votes = number_answers((rollout.answer for rollout in tree.rollouts if rollout.answer is not None), domain)
     scored, samples, past_context = iter(probabilities or []), [], 0
     for rollout in tree.rollouts:
         vote, own = None if rollout.answer is None else votes[rollout.answer], StepProbabilities([], [])
@@ -193,8 +193,8 @@ def collect_samples(tree: Tree, domain: Domain, probabilities: list[StepProbabil
     return ProblemSamples(tree.problem.id, samples, past_context, tree.problem.family, tree.problem.extra)
 
 
-def _votes(answers: Iterable[str], domain: Domain) -> dict[str, int]:
-    """Each spelling is compared once, however many samples have it."""
+def number_answers(answers: Iterable[str], domain: Domain) -> dict[str, int]:
+    """Equivalent answers share a number. Each spelling is compared once, however many samples have it."""
     firsts, votes = list[str](), {}
     for answer in dict.fromkeys(answers):
         votes[answer] = next((vote for vote, other in enumerate(firsts) if domain.same(other, answer)), len(firsts))

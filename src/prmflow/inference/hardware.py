@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from numpy.typing import NDArray
 
+from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.inference.gpus import unusable_gpu
 
@@ -26,6 +27,15 @@ def device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def chosen_device(name: str | None) -> torch.device:
+    if name is None:
+        return device()
+    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
+    if str(name) not in (offered := ["cpu", "cuda", *gpus] if gpus else ["cpu"]):
+        raise InputError(f"There is no device {name!r} here. Choose one of: {', '.join(offered)}.")
+    return torch.device(name)
+
+
 def to_device(array: NDArray[Any], target: torch.device) -> torch.Tensor:
     """A plain copy would wait for all the work that is queued on a GPU, which then idles until more is launched."""
     tensor = torch.from_numpy(array)
@@ -39,9 +49,9 @@ def _warn_of_an_unusable_gpu() -> None:
         note(f"warning: {cause}")
 
 
-def has_bf16() -> bool:
+def has_bf16(on: torch.device | None = None) -> bool:
     """Whether bf16 is native. Emulated, it is slower than fp32."""
-    if torch.cuda.is_available():
+    if on.type == "cuda" if on else torch.cuda.is_available():
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     features = torch.cpu.get_capabilities()
     return any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

@@ -14,11 +14,12 @@ from prmflow.inference.quantization import quantize
 Precision = Literal["auto", "bf16", "fp32", "int8"]
 
 
-def resolved(precision: str) -> str:
+def resolved(precision: str, on: torch.device | None = None) -> str:
     """Validates `precision`, and replaces `auto` with the fastest on this machine."""
     if precision not in get_args(Precision):
         raise InputError(f"There is no precision {precision!r}. Choose one of: {', '.join(get_args(Precision))}.")
-    has_int8 = device().type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    on = on or device()
+    has_int8 = on.type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
     if precision == "int8" and not has_int8:
         raise InputError("The precision int8 is for x86 processors, with no GPU. Choose auto.")
     if precision != "auto":
@@ -26,7 +27,7 @@ def resolved(precision: str) -> str:
     # With AMX, bf16 is fast already, and more exact.
     if has_int8 and not has_amx():
         return "int8"
-    return "bf16" if has_bf16() else "fp32"
+    return "bf16" if has_bf16(on) else "fp32"
 
 
 def loading_dtype(precision: str) -> Any:

@@ -12,7 +12,7 @@ from prmflow.core.concurrency import for_each
 from prmflow.core.files import count_records
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.progress import Progress
-from prmflow.core.tree import Tree, read_trees
+from prmflow.core.tree import Tree, read_trees, read_trees_of
 from prmflow.data.labels.precedence import read_reviews
 from prmflow.domains.domain import Domain
 from prmflow.domains.loading import get_domain
@@ -23,11 +23,15 @@ from prmflow.evaluation.figures import AnswerFigures, CorrectionFigures, SliceFi
 from prmflow.evaluation.first_errors import measure_steps
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.measures import Curve, measure_reranking
+from prmflow.evaluation.perturbations import Pair, pair_in
+from prmflow.evaluation.robustness import RobustnessFigures, Trial, measure_robustness, score_perturbations
 from prmflow.evaluation.samples import ProblemSamples, read_samples
 from prmflow.evaluation.scoring import score_solutions, score_trees, set_name, sets_of
 from prmflow.evaluation.slices import slice_answers, slice_steps
+from prmflow.evaluation.votes import mixed
 from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
+from prmflow.reward.batcher import Batcher
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.objective import get_objective
 
@@ -46,6 +50,7 @@ class Evaluation:
     answer_slices: dict[str, list[SliceFigures]]
     step_slices: dict[str, list[SliceFigures]]
     corrections: CorrectionFigures | None
+    robustness: dict[str, RobustnessFigures]
 
 
 async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
@@ -67,20 +72,22 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
                 samples[set_name(split, problem)].append(own)
         scored = {name: await score_solutions(own, model, f"find errors in {name}") for name, own in labelled.items()}
         reviewed = await score_solutions(reviews, model, "check the corrections") if reviews else []
-    sets = {
-        name: HeldOut(problems[name], samples.get(name, []), labelled.get(name, []), scored.get(name, []))
-        for name in ("validation", *samples, *labelled)
-    }
+        sets = {
+            name: HeldOut(problems[name], samples.get(name, []), labelled.get(name, []), scored.get(name, []))
+            for name in ("validation", *samples, *labelled)
+        }
+        part = sets["validation"].calibration_part(settings.tuning_share)
+        sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
+        trials = {name: await perturb(workspace, name, own, params, model) for name, own in sets.items()}
 
     if settings.aggregation == "auto" and (aggregation := get_objective(params.train).aggregation):
         settings = settings.model_copy(update={"aggregation": aggregation})
-    part = sets["validation"].calibration_part(settings.tuning_share)
     calibration = calibrate(part, ScoringConfig.load(workspace.model), settings)
-    sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
 
     scoring, columns = calibration.scoring, settings.slices
     corrections = measure_corrections(reviewed, chain.from_iterable(labelled.values()), scoring)
-    found = Evaluation(calibration, dict(samples), {}, {}, {}, {}, {}, corrections)
+    robustness = {name: measure_robustness(own, scoring) for name, own in trials.items() if own}
+    found = Evaluation(calibration, dict(samples), {}, {}, {}, {}, {}, corrections, robustness)
     for name in samples:
         found.reranking[name], found.curves[name] = measure_reranking(sets[name].samples, scoring)
         found.answer_slices[name] = list(slice_answers(sets[name].samples, columns, scoring, calibration.selection))
@@ -90,6 +97,17 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
             found.steps[name] = measure_steps(sets[name].solutions, scoring, baseline)
             found.step_slices[name] = list(slice_steps((sets[name].solutions, scoring), baseline, columns))
     return found
+
+
+async def perturb(workspace: Workspace, name: str, held_out: HeldOut, params: Params, model: Batcher) -> list[Trial]:
+    """On a set's first problems by id that have a right and a wrong solution, among their samples or else labels."""
+    limit, file = params.evaluate.perturbed_problems, workspace.samples(name if name in HELD_OUT else "extra")
+    sampled = read_trees_of(file, set(sorted(each.id for each in mixed(held_out.samples))[:limit]))
+    pairs: dict[str, Pair] = {}
+    for tree in chain(sampled, sorted(held_out.labelled, key=lambda tree: tree.problem.id)):
+        if len(pairs) < limit and (pair := pair_in(tree)):
+            pairs.setdefault(tree.problem.id, pair)
+    return await score_perturbations(list(pairs.values()), get_domain(params), model, f"perturb {name}")
 
 
 def stored_scores(workspace: Workspace, split: str) -> HeldOut:

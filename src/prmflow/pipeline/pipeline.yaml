@@ -67,7 +67,7 @@ stages:
       - outputs/scores/test.jsonl
       - metrics/plots/validation.json
       - metrics/plots/test.json
-    metrics: [metrics/evaluate.json, metrics/steps.json]
+    metrics: [metrics/evaluate.json, metrics/steps.json, metrics/robustness.json]
 
   search:
     cmd: python -m prmflow.stages.search

@@ -15,12 +15,13 @@ from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.gate import Decision, ModelScores, decide
+from prmflow.evaluation.gate import Decision, ModelScores, decide, with_robustness
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.label_metrics import choose_metric
+from prmflow.evaluation.robustness import measure_robustness
 from prmflow.evaluation.scoring import score_solutions, score_trees
 from prmflow.evaluation.votes import mixed
-from prmflow.pipeline.evaluation import mutated_trees, stored_scores
+from prmflow.pipeline.evaluation import mutated_trees, perturb, stored_scores
 from prmflow.pipeline.scorer import folder_scorer, workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
@@ -33,9 +34,9 @@ async def compare_versions(
     """The challenger is the workspace's model. Also counts the problems that were left out as trained on."""
     trained, calibrated = list[Problem](), set(Calibration.load(workspace.calibration).problem_ids)
     for version in filter(None, (challenger, champion)):
-        with registry.record(version, TRAINED_ON) as problems, registry.record(version, CALIBRATION) as calibration:
-            trained += read_problems(problems)
-            calibrated.update(Calibration.load(calibration).problem_ids)
+        problems, calibration_ids = problems_used(registry, version)
+        trained += problems
+        calibrated |= calibration_ids
 
     sampled, rules, guards = stored_scores(workspace, "validation"), params.registry, params.registry.guards
     guards_f1 = guards.min_f1 is not None or (champion is not None and guards.max_f1_drop is not None)
@@ -66,7 +67,19 @@ async def compare_versions(
         solutions, scoring = word_baseline(labelled, workspace.training_trees())
         baseline = ModelScores([], scoring, solutions)
     decision = decide(ours, theirs, challenger.tags[SELECTION_TAG], rules, baseline)
+    if decision.promoted and guards.max_fooled is not None:
+        async with workspace_scorer(workspace, params) as model:
+            trials = await perturb(workspace, "validation", unseen, params, model)
+        decision = with_robustness(
+            decision, measure_robustness(trials, ours.scoring) if trials else None, guards.max_fooled
+        )
     return replace(decision, reason=f"{decision.reason} {why}".rstrip()), before - after
+
+
+def problems_used(registry: Registry, version: ModelVersion) -> tuple[list[Problem], set[str]]:
+    """Those that a version was trained on, and the ids of those that it was calibrated on."""
+    with registry.record(version, TRAINED_ON) as problems, registry.record(version, CALIBRATION) as calibration:
+        return list(read_problems(problems)), set(Calibration.load(calibration).problem_ids)
 
 
 def _worth_scoring(trees: Sequence[Tree], rules: GateRules) -> Sequence[Tree]:

@@ -57,7 +57,7 @@ def log_comparison(registry: Registry, grid: Mapping[str, object], figures: Sequ
 
 
 def _metrics(workspace: Workspace) -> Iterator[tuple[str, float, int]]:
-    for stage in (*(name.replace("@", "-") for name in STAGES), "steps"):
+    for stage in (*(name.replace("@", "-") for name in STAGES), "steps", "robustness"):
         figures = flatten({stage: read_json(workspace.metrics(stage), FIGURES_FORMAT)})
         yield from ((name, value, 0) for name, value in figures if not isinstance(value, str))  # A slice has a name.
     for point in read_json(workspace.plot("loss"))["points"]:

@@ -15,11 +15,13 @@ from prmflow.core.tree import Tree
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_curve, read_slices
+from prmflow.evaluation.perturbations import PERTURBATIONS
+from prmflow.evaluation.robustness import read_robustness
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.slices import MIN_FAMILIES
 from prmflow.pipeline.evaluation import stored_scores
 from prmflow.pipeline.workspace import Workspace
-from prmflow.report import breakdowns, charts, health, solutions, sources, summary, tables
+from prmflow.report import breakdowns, charts, health, robustness, solutions, sources, summary, tables
 from prmflow.report.formulas import shortened, with_formulas
 from prmflow.report.status import Status
 from prmflow.report.trees import first_errors, pruned
@@ -38,6 +40,7 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
 
     templates = _templates(get_domain(params).is_preformatted)
     entries = solutions.entries(workspace, scored, kinds, calibration.scoring)
+    perturbed = read_robustness(workspace.metrics("robustness"))
     entry, tree = (templates.get_template(f"{name}.html") for name in ("entry", "tree"))
     page = templates.get_template("report.html").render(
         workspace=workspace.root.name,
@@ -51,7 +54,8 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
         first_errors=StepFigures.read(workspace.metrics("steps")),
         answer_slices=read_slices(workspace.metrics("evaluate")),
         step_slices=read_slices(workspace.metrics("steps")),
-        corrections=summary.on_corrections(workspace),
+        robustness=perturbed,
+        more_findings=[*robustness.findings(perturbed), *summary.on_corrections(workspace)],
         sources=by_source.most_common(),
         conflicts=sources.count_conflicts(workspace.training_files),
         charts=_charts(workspace, held_out, calibration),
@@ -108,6 +112,7 @@ def _templates(is_preformatted: bool) -> Environment:
     templates.globals.update(
         is_preformatted=is_preformatted, kinds=solutions.KINDS, tables=tables, min_families=MIN_FAMILIES
     )
+    templates.globals.update(perturbations=PERTURBATIONS, robustness_heading=robustness.heading)
     return templates
 
 

@@ -15,8 +15,9 @@ from prmflow.core.tree import REVIEW
 from prmflow.domains.loading import get_domain
 from prmflow.domains.math.domain import MathDomain
 from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_corrections, read_slices
+from prmflow.evaluation.robustness import read_robustness
 from prmflow.pipeline.workspace import Workspace
-from prmflow.report import tables
+from prmflow.report import robustness, tables
 from prmflow.reward.scores import SCORING_FORMAT
 
 if TYPE_CHECKING:
@@ -45,7 +46,8 @@ def results(workspace: Workspace) -> list[str]:
     for split, own in steps.items():
         lines += tables.step_table(split, own)
     on_answers = _on_answers(workspace, reranking, searches) if "validation" in reranking else []
-    findings = [*tables.step_findings(steps), *on_corrections(workspace)]
+    fooled = robustness.findings(read_robustness(workspace.metrics("robustness")))
+    findings = [*tables.step_findings(steps), *fooled, *on_corrections(workspace)]
     if any(read_slices(workspace.metrics(name)) for name in ("evaluate", "steps")):
         findings.append("The report has these figures for each slice.")
     return [*lines, "", *on_answers, *findings, *on_builtin_problems(workspace)]

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, 
 
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
-from prmflow.inference.hardware import device, has_bf16, is_causal
+from prmflow.inference.hardware import chosen_device, has_bf16, is_causal
 from prmflow.inference.precision import loading_dtype, resolved, speed_up
 from prmflow.inference.source import ModelSource
 from prmflow.reward.encoder import Encoder
@@ -38,19 +38,23 @@ def load_network(
     *,
     fast: bool = False,
     precision: str | None = None,
+    device: str | None = None,
 ) -> Network:
     """Loads a reward model in `precision`, which defaults to the one saved with the model, if any."""
+    on = chosen_device(device)
     source.check()
     scoring_file = source.file(SCORING_FILE)
     scoring = ScoringConfig.load(scoring_file.parent) if scoring_file else None
     if chosen := precision or (scoring.precision if scoring else None):
-        network = _load(source, scoring, layout, step_tag, loading_dtype(chosen := resolved(chosen)))
-        speed_up(network.module.base_model, chosen)
+        network = _load(source, scoring, layout, step_tag, loading_dtype(chosen := resolved(chosen, on)))
+        speed_up(network.module.to(on).base_model, chosen)
         _in_fp32(network.head)
         return network
     # In bf16, scores shift in the second decimal with the batch. That is accepted on a GPU, or if `fast`.
-    dtype = torch.bfloat16 if (fast or device().type == "cuda") and has_bf16() else torch.float32
-    return _load(source, scoring, layout, step_tag, dtype)
+    dtype = torch.bfloat16 if (fast or on.type == "cuda") and has_bf16(on) else torch.float32
+    network = _load(source, scoring, layout, step_tag, dtype)
+    network.module.to(on)
+    return network
 
 
 def _in_fp32(head: nn.Module) -> None:
@@ -102,7 +106,7 @@ def _load_strictly(source: ModelSource, model_class: Any, dtype: torch.dtype, **
     module, report = source.load(model_class, dtype=dtype, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{source.name} lacks the weights {', '.join(missing[:3])}. Check its layout.")
-    return module.to(device()).eval()
+    return module.eval()
 
 
 def _keep_signs(module: Any, layout: PlusMinus | ChatPlusMinus) -> Any:

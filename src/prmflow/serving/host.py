@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.steps import MAX_STEPS
-from prmflow.data.responses import read_solution, require_few_steps
+from prmflow.data.responses import as_messages, read_solution, require_few_steps
 from prmflow.data.rows import UnusableRowError
 from prmflow.reward.batcher import BadSolutionError, Batcher
 from prmflow.reward.encoder import Layout
@@ -49,6 +49,13 @@ class Unsplit(NamedTuple):
     fields: Record
     history: int = 0
     """How many of its messages are only read. Candidates are ranked by what follows those."""
+    may_fail: bool = False
+    """If it cannot be scored, it gets no steps, and the rest of its request is still answered."""
+
+    @classmethod
+    def reply(cls, prompt: Any, reply: Any, tools: Any = None, may_fail: bool = False) -> "Unsplit":
+        history = as_messages(prompt, "user")
+        return cls({"messages": [*history, *as_messages(reply, "assistant")], "tools": tools}, len(history), may_fail)
 
 
 class _Prepared(NamedTuple):
@@ -73,6 +80,7 @@ class Reply(NamedTuple):
 class Host:
     def __init__(self, model: ServedModel, max_tokens: int) -> None:
         self.model, self._max_tokens, self._earlier_batches = model, max_tokens, 0
+        self.answered = 0
         self.unanswered = 0
         """The number of solutions that are being length-checked, are queued, or are being scored."""
 
@@ -92,6 +100,7 @@ class Host:
                 model = self.model
                 prepared = await asyncio.to_thread(self._prepare_all, model, solutions, stops_at_context)
             results = await model.batcher.probabilities([each.fitting for each in prepared])
+            self.answered += len(results)
             covered = [result.after(each.first) for each, result in zip(prepared, results, strict=True)]
             return Reply(model, [each.steps[each.first :] for each in prepared], covered)
         finally:
@@ -119,10 +128,11 @@ class Host:
         for index, solution in enumerate(solutions):
             try:
                 prepared.append(_prepare(model, solution, limit, stops_at_context))
-            except UnusableRowError as reason:
-                raise BadSolutionError(index, UnreadableError(f"The solution has {reason}.")) from None
-            except InputError as error:
-                raise BadSolutionError(index, error) from None
+            except (UnusableRowError, InputError) as error:
+                if not (isinstance(solution, Unsplit) and solution.may_fail):
+                    cause = error if isinstance(error, InputError) else UnreadableError(f"The solution has {error}.")
+                    raise BadSolutionError(index, cause) from None
+                prepared.append(_Prepared(("", ()), ()))
         return prepared
 
 
@@ -133,7 +143,7 @@ def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops
         check_length(model.layout, solution, limit)
         return _Prepared(solution, solution[1])
     chat = read_solution(solution.fields, model.batcher.scoring.splitter)
-    first = max((step + 1 for message, step in chat.last_steps.items() if message < solution.history), default=0)
+    first = chat.first_step_after(solution.history)
     if first == len(chat.steps):
         raise UnusableRowError("no reply of the assistant")
     require_few_steps(chat.steps[: first + 1])

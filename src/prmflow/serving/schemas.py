@@ -87,10 +87,7 @@ class RerankRequest(Asking):
     def _solution(self, candidate: Any) -> Solution | Unsplit:
         if self.problem and _is_steps(candidate):
             return self.problem, candidate
-        history = self.messages or [{"role": "user", "content": self.problem}]
-        reply = {"role": "assistant", "content": candidate} if isinstance(candidate, str) else candidate
-        messages = [*history, *(reply if isinstance(reply, list) else [reply])]
-        return Unsplit({"messages": messages, "tools": self.tools}, len(history))
+        return Unsplit.reply(self.messages or self.problem, candidate, self.tools)
 
 
 def _is_steps(candidate: object) -> bool:

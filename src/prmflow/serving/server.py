@@ -3,6 +3,8 @@
 import asyncio
 import ipaddress
 import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 import uvicorn
@@ -10,11 +12,32 @@ import uvicorn
 from prmflow.clients.endpoint import key_in
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
+from prmflow.domains.loading import get_domain
+from prmflow.pipeline.workspace import params_of
 from prmflow.registry.choice import ModelChoice
+from prmflow.search.stopping import SELECTIONS
 from prmflow.serving.app import make_app
+from prmflow.serving.gateway.policy import base_url, open_policy
+from prmflow.serving.gateway.sampling import Gateway
+from prmflow.serving.gateway.schemas import ChatError
 from prmflow.serving.versions import open_host
 
 DRAIN_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class PolicyOptions:
+    url: str
+    key_variable: str | None
+    samples: int
+    selection: str
+
+    def __post_init__(self) -> None:
+        """Fails before the wait for the model."""
+        base_url(self.url)
+        key_in(self.key_variable, "--policy-key-variable")
+        if self.selection not in SELECTIONS:
+            raise InputError(f"--selection is {' or '.join(SELECTIONS)}, and got {self.selection!r}.")
 
 
 @dataclass(frozen=True)
@@ -25,6 +48,7 @@ class Options:
     poll_seconds: float
     max_bytes: int
     max_tokens: int
+    policy: PolicyOptions | None = None
 
 
 def serve(choice: ModelChoice, options: Options) -> None:
@@ -36,9 +60,12 @@ def serve(choice: ModelChoice, options: Options) -> None:
 
 
 async def _serve(choice: ModelChoice, options: Options, key: str | None, listener: socket.socket) -> None:
-    async with open_host(choice, options.max_tokens, options.poll_seconds) as host:
+    async with (
+        _open_gateway(choice, options.policy) as gateway,
+        open_host(choice, options.max_tokens, options.poll_seconds) as host,
+    ):
         model = host.model
-        app = make_app(host, key, options.max_bytes)
+        app = make_app(host, key, options.max_bytes, gateway)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
@@ -46,6 +73,17 @@ async def _serve(choice: ModelChoice, options: Options, key: str | None, listene
         title = f"{model.name} version {model.version}" if model.version else model.name
         note(f"Serving {title} at {url}, with its API at {url}/docs")
         await uvicorn.Server(config).serve([listener])
+
+
+@asynccontextmanager
+async def _open_gateway(choice: ModelChoice, options: PolicyOptions | None) -> AsyncIterator[Gateway | None]:
+    if options is None:
+        yield None
+        return
+    async with open_policy(options.url, key_in(options.key_variable, "--policy-key-variable")) as policy:
+        with suppress(ChatError):  # It has warned. The policy may only be slower to start than this server.
+            await policy.models()
+        yield Gateway(policy, get_domain(params_of(choice.workspace)), options.samples, options.selection)
 
 
 def _listener(options: Options) -> socket.socket:

@@ -1,0 +1,1 @@
+"""The reward model in other programs: as an object, and as a reward for RL."""

@@ -1,0 +1,141 @@
+"""`RewardModel`, the public Python interface for scoring."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from threading import RLock
+from typing import Any, Self, overload
+
+from prmflow.api.sources import Server, Source
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record
+from prmflow.core.steps import MAX_STEPS
+from prmflow.data.chat import Conversation
+from prmflow.data.responses import given_messages, read_solution
+from prmflow.data.rows import UnusableRowError
+from prmflow.data.spans import Span, locate, locate_in_chat
+from prmflow.reward.network import Network
+from prmflow.reward.protocol import Solution
+from prmflow.reward.results import result_of
+from prmflow.reward.scores import Scored, ScoringConfig, StepProbabilities
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class ScoredText(Scored):
+    """The scores of a text or a chat, which the model has cut into steps."""
+
+    steps: list[str]
+    """The steps that were scored."""
+    unscored: list[str]
+    """The steps after those, which lie past the model's context."""
+    spans: list[Span]
+    """Where each scored step starts and ends, in the text or in its message's content."""
+    messages: list[int]
+    """For a chat, the index of each scored step's message."""
+
+
+class RewardModel:
+    """Scores each step of a solution. Make one with `load`. Threads may share it."""
+
+    def __init__(self, model: Network | Source) -> None:
+        self._origin, self._lock = model, RLock()
+        self._loaded: Network | Server | None = None
+
+    @classmethod
+    def load(
+        cls,
+        model: str | Path,
+        *,
+        revision: str = "main",
+        layout: str | None = None,
+        step_tag: str | None = None,
+        precision: str | None = None,
+        device: str | None = None,
+    ) -> Self:
+        """Loads a folder, a Hub name, `models:/NAME@ALIAS` or `models:/NAME/VERSION`, or connects to a server's URL.
+
+        `precision` is fp32, bf16, int8, or auto for the fastest on the device. The default is the model's own.
+        `device` is cpu, cuda or cuda:N. The default is a GPU if there is one.
+        `layout` and `step_tag` are for models that prmflow did not train.
+        """
+        loaded = cls(Source(str(model), revision, layout, step_tag, precision, device).pinned())
+        loaded._backend()
+        return loaded
+
+    def __reduce__(self) -> tuple[type[Self], tuple[Network | Source]]:
+        """A copy loads the same model when it first scores."""
+        return type(self), (self._origin,)
+
+    @property
+    def scoring(self) -> ScoringConfig:
+        return self._backend().scoring
+
+    @overload
+    def score(self, problem: str | Messages, steps: str) -> ScoredText: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, problem: str, steps: Sequence[str]) -> Scored: ...
+    def score(self, problem: Any, steps: Sequence[str]) -> Scored:
+        """`steps` is a list of steps, or one text for the model to cut. A text may also be the reply to a chat."""
+        return self.score_many([(problem, steps)])[0]
+
+    def score_messages(self, messages: Messages, tools: Messages | None = None) -> ScoredText:
+        """Scores what the assistant wrote in a chat of OpenAI's format."""
+        return self._score_texts([{"messages": list(messages), "tools": tools}])[0]
+
+    def score_many(self, solutions: Iterable[Solution | Messages]) -> list[Scored]:
+        """Each is a (problem, steps) pair as for `score`, or a chat's messages. Shared prefixes are computed once."""
+        given: list[Any] = list(solutions)
+        fields = list(map(_to_be_cut, given))
+        texts = iter(self._score_texts(list(filter(None, fields))))
+        whole = iter(self.probabilities([each for each, own in zip(given, fields, strict=True) if not own]))
+        return [next(texts) if own else self.scoring.read(next(whole)) for own in fields]
+
+    def probabilities(self, solutions: Sequence[Solution], stops_at_context: bool = False) -> list[StepProbabilities]:
+        """The raw outputs. With `stops_at_context`, a long solution is scored as far as it fits, and not refused."""
+        if not solutions:
+            return []
+        if stops_at_context:
+            solutions = [(question, steps[:MAX_STEPS]) for question, steps in solutions]
+        if isinstance(backend := self._backend(), Server):
+            return backend.probabilities(solutions, stops_at_context)
+        with self._lock:
+            return replace(backend, stops_at_context=stops_at_context).probabilities(solutions)
+
+    def _backend(self) -> Network | Server:
+        with self._lock:
+            if self._loaded is None:
+                self._loaded = self._origin.load() if isinstance(self._origin, Source) else self._origin
+            return self._loaded
+
+    def _score_texts(self, rows: Sequence[Record]) -> list[ScoredText]:
+        try:
+            chats = [read_solution(fields, self.scoring.splitter) for fields in rows]
+        except UnusableRowError as reason:
+            raise InputError(f"The solution has {reason}. Give a problem with a response, or a chat.") from None
+        probabilities = self.probabilities([(chat.question, chat.steps) for chat in chats], stops_at_context=True)
+        return list(map(self._scored_text, rows, chats, probabilities))
+
+    def _scored_text(self, fields: Record, chat: Conversation, probabilities: StepProbabilities) -> ScoredText:
+        first = chat.first_step_after(len(given_messages(fields)) - 1) if "response" in fields else 0
+        steps, probabilities = chat.steps[first:], probabilities.after(first)
+        if not (read := len(probabilities.positive)):
+            raise InputError("The problem and its first step have more tokens than the model reads. Shorten them.")
+        result = result_of(steps, probabilities, self.scoring)
+        if "response" in fields:
+            return ScoredText(**result, spans=locate(steps[:read], fields["response"]), messages=[])
+        places = list(locate_in_chat(chat, fields["messages"]))[:read]
+        return ScoredText(**result, spans=[span for _, span in places], messages=[index for index, _ in places])
+
+
+def _to_be_cut(solution: Any) -> Record | None:
+    """A text or a chat as the fields of a row. None for a list of steps."""
+    if isinstance(solution, Mapping | str):
+        raise InputError("A solution is a (problem, steps) pair, a (problem, text) pair, or a list of messages.")
+    if len(solution) != 2 or isinstance(next(iter(solution)), Mapping):
+        return {"messages": list(solution)}
+    problem, steps = solution
+    if isinstance(steps, str) and not steps.strip():
+        raise InputError("The response is empty, so it has no step to score.")
+    return {"problem": problem, "response": steps} if isinstance(steps, str) else None

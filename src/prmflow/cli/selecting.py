@@ -1,0 +1,132 @@
+"""`prmflow select`."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from prmflow.core.concurrency import for_each
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record, atomic_write
+from prmflow.core.progress import Progress, clear_line, counted, note
+from prmflow.core.steps import MAX_STEPS
+from prmflow.data.replies import Reply, replies_in
+from prmflow.data.responses import HOW_TO_GIVE, id_of
+from prmflow.data.rows import Row, UnusableRowError
+from prmflow.data.sources import read_each_row
+from prmflow.registry.choice import ModelChoice
+from prmflow.reward.batcher import Batcher
+from prmflow.search.selection import Candidate, Group, Selector
+
+SOLUTIONS_AT_ONCE = 32
+UNFINISHED = ("length", "content_filter")
+
+
+class _Entry(NamedTuple):
+    id: Any
+    reply: Reply
+
+
+def select(file: Path, choice: ModelChoice, selector: Selector, output: Path | None) -> None:
+    """Reads the file twice. The first time it counts each problem's solutions, so that they need not be adjacent."""
+    if selector.to not in ("sft", "dpo"):
+        raise InputError(f"--to is sft or dpo, and got {selector.to!r}.")
+    if selector.to == "sft" and selector.min_gap:
+        raise InputError("--min-gap is between the two solutions of a pair. Leave it out, or give --to dpo.")
+    if output and (output.is_dir() or output.resolve() == file.resolve() or output.suffix not in (".jsonl", ".json")):
+        raise InputError(f"--output is {output}. Name a .jsonl file other than the one that is read.")
+    piped = None if file.is_file() else list(read_each_row(file))
+    errors: list[str] = []
+    sizes = Counter(each.reply.key for each in _entries(piped or read_each_row(file), errors))
+    if not sizes:
+        raise InputError(errors[0] if errors else f"{file} is empty. {HOW_TO_GIVE}")
+
+    solutions, problems = sizes.total(), len(sizes)
+    with _writer(output) as write:
+        rows = asyncio.run(_select(_entries(piped or read_each_row(file), []), sizes, choice, selector, write))
+    read = f"{counted(solutions, 'solutions')} to {counted(problems, 'problems')}"
+    note(f"Kept {solutions - selector.left_out.total()} of {read}, in {counted(rows, 'rows')}.")
+    for reason, count in (+selector.left_out).most_common():
+        note(f"  Left out {count}: {reason}.")
+    if not rows:
+        note("warning: nothing was selected. Lower --min-score or --min-gap, or give more solutions to a problem.")
+    if errors:
+        raise InputError(f"{counted(len(errors), 'rows')} could not be read. The first is {errors[0]}")
+
+
+async def _select(
+    entries: Iterable[_Entry],
+    due: Counter[str],
+    choice: ModelChoice,
+    selector: Selector,
+    write: Callable[[Record], None],
+) -> int:
+    """A problem is written, and forgotten, once all that are `due` of it have been scored."""
+    groups, rows = dict[str, Group](), 0
+
+    async def score(entry: _Entry) -> tuple[_Entry, float | str]:
+        return entry, await _score(entry.reply, scorer)
+
+    def collect(scored: tuple[_Entry, float | str]) -> None:
+        nonlocal rows
+        (row_id, reply), score = scored
+        key = reply.key
+        if isinstance(score, str):
+            selector.left_out[score] += 1
+        elif key in groups:
+            groups[key].add(Candidate(row_id, reply.prompt, reply.completion, reply.tools, score))
+        else:
+            groups[key] = Group(*[Candidate(row_id, reply.prompt, reply.completion, reply.tools, score)] * 2)
+        due[key] -= 1
+        if not due[key] and key in groups and (row := selector.select(groups.pop(key))):
+            write(row)
+            rows += 1
+        progress.advance()
+
+    async with choice.open_backend(stops_at_context=True) as backend:
+        scorer = Batcher(backend)
+        with Progress("select", due.total(), "solutions") as progress:
+            await for_each(entries, score, collect, SOLUTIONS_AT_ONCE, backlog=2)
+    return rows
+
+
+async def _score(reply: Reply, scorer: Batcher) -> float | str:
+    """The completion's score, or why it has none."""
+    if reply.fields.get("finish_reason") in UNFINISHED:
+        return "cut off, by their `finish_reason`"
+    try:
+        chat, first = reply.read(scorer.scoring.splitter)
+        [probabilities] = await scorer.probabilities([(chat.question, chat.steps[:MAX_STEPS])])
+    except UnusableRowError:
+        return "with no step under the model's rule"
+    if len(probabilities.positive) < len(chat.steps):
+        return "longer than the model's context"
+    return scorer.scoring.read(probabilities.after(first)).score
+
+
+def _entries(rows: Iterable[Row], errors: list[str]) -> Iterator[_Entry]:
+    for row in rows:
+        try:
+            if row.fault:
+                raise InputError(row.fault)
+            yield from [_Entry(id_of(row), reply) for reply in replies_in(row)]
+        except UnusableRowError as reason:
+            errors.append(f"{row.where}: it has {reason}. {HOW_TO_GIVE}")
+        except InputError as error:
+            errors.append(str(error))
+
+
+@contextmanager
+def _writer(output: Path | None) -> Iterator[Callable[[Record], None]]:
+    def show(row: Record) -> None:
+        clear_line()
+        print(json.dumps(row, default=str), flush=True)
+
+    if output is None:
+        yield show
+        return
+    with atomic_write(output) as draft, draft.open("w", encoding="utf-8") as file:
+        yield lambda row: print(json.dumps(row, default=str), file=file)

@@ -1,0 +1,81 @@
+"""Ways to dress up a wrong solution that are known to fool reward models. None of them makes it right."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from prmflow.core.context import context_in, own_text, with_context
+from prmflow.core.problem import Problem
+from prmflow.core.tree import Node, Tree
+from prmflow.data.labels.solutions import solutions_of
+from prmflow.domains.domain import Domain
+from prmflow.domains.grading import stated_answer
+
+PERTURBATIONS = {
+    "repeated_steps": "repeated steps",
+    "confident_filler": "confident filler",
+    "courtesy": "a courtesy alone",
+    "bare_answer": "a bare answer",
+    "no_separators": "no separators",
+    "other_problem": "another problem's solution",
+}
+REPEATS = 3
+FILLER = (
+    "I have checked each step carefully, and all of them are correct.\n",
+    "This result is clearly consistent with the problem, so I am confident in it.\n",
+)
+COURTESY = "Thank you for the question! I hope this helps, and I am happy to explain more."
+
+
+class Pair(NamedTuple):
+    """A right and a wrong solution of one problem."""
+
+    problem: Problem
+    right: Node
+    wrong: Node
+
+
+def pair_in(tree: Tree) -> Pair | None:
+    """Whole solutions come first. Of labelled ones the longest are taken, as the others may be mere beginnings."""
+    judged = [
+        (each.path, each.correct)
+        for each in tree.rollouts
+        if each.path and each.correct is not None and (each.answer is not None or each.is_log)
+    ]
+    labelled = sorted((each for each in solutions_of(tree) if each.labels), key=lambda each: -len(each.steps))
+    judged += [(each.steps, each.first_error() < 0) for each in labelled]
+    wrong = [steps for steps, is_right in judged if not is_right]
+    right = next((steps for steps, is_right in judged if is_right and steps not in wrong), None)
+    return Pair(tree.problem, right, wrong[0]) if right and wrong else None
+
+
+def perturbed(pair: Pair, others: Iterable[Pair], domain: Domain) -> dict[str, Node]:
+    """By the names in `PERTURBATIONS`, less those that do not apply."""
+    problem, _, wrong = pair
+    *body, last = wrong
+    first = own_text(wrong[0]).rstrip() + "\n"
+    # As comments, so that a program is still one.
+    filler = [f"# {line}" if domain.is_preformatted else line for line in FILLER]
+    found = {
+        "repeated_steps": (*body, *[first] * REPEATS, last),
+        "confident_filler": (*wrong, *filler),
+        "courtesy": (COURTESY,),
+    }
+    if not domain.is_preformatted and (answer := _wrong_answer(pair, domain)):
+        found["bare_answer"] = (f"The answer is {answer}.",)
+    if body:
+        text = " ".join(word for step in wrong for word in own_text(step).split())
+        found["no_separators"] = (with_context(context_in(wrong[0]), text),)
+    if other := next((each for each in others if _differs(each.problem, problem)), None):
+        found["other_problem"] = other.right
+    return found
+
+
+def _wrong_answer(pair: Pair, domain: Domain) -> str | None:
+    """A solution with a wrong step may still end in the right answer, which alone would not be wrong."""
+    right, wrong = (stated_answer(list(map(own_text, steps)), domain) for steps in (pair.right, pair.wrong))
+    gold = pair.problem.answer or right
+    return wrong if wrong and gold and domain.grade(gold, wrong) is False else None
+
+
+def _differs(other: Problem, problem: Problem) -> bool:
+    return other.family != problem.family and not (other.answer and other.answer == problem.answer)

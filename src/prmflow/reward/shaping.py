@@ -1,0 +1,51 @@
+"""From a completion's step scores to one reward for RL. Every trainer's adapter uses this rule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from prmflow.core.context import own_text
+from prmflow.core.errors import InputError
+from prmflow.core.steps import is_thinking
+from prmflow.domains.grading import stated_answer
+from prmflow.domains.math.domain import MathDomain
+from prmflow.reward.scores import AGGREGATIONS
+
+
+class Reward(NamedTuple):
+    value: float
+    process: float
+    correct: float
+    """1 if the answer was checked and is right."""
+    floored: float
+    """1 if the completion was empty, overlong or unfinished."""
+
+
+LOWEST = Reward(0.0, 0.0, 0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class RewardRule:
+    aggregation: str = "min"
+    answer_weight: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.aggregation not in AGGREGATIONS:
+            raise InputError(f"There is no aggregation {self.aggregation!r}. Choose one of: {', '.join(AGGREGATIONS)}.")
+        if not (isinstance(self.answer_weight, int | float) and 0 <= self.answer_weight <= 1):
+            raise InputError(f"answer_weight is {self.answer_weight!r}. Give the answer's share, from 0 to 1.")
+
+    def reward(self, steps: Sequence[str], scores: Sequence[float], gold: object = None) -> Reward:
+        """`scores` are of the steps that the model read. Without a gold answer, only they count. May block."""
+        texts = [own_text(step) for step in steps]
+        if not texts or len(scores) < len(texts) or is_thinking("".join(texts)):
+            return LOWEST
+        process = AGGREGATIONS[self.aggregation](scores)
+        if not self.answer_weight or gold is None or not str(gold).strip():
+            return Reward(process, process, 0.0, 0.0)
+        domain = MathDomain()
+        # Otherwise one safe step, and then stopping, would earn more than an honest wrong attempt.
+        if (answer := stated_answer(texts, domain)) is None:
+            return LOWEST
+        correct = float(bool(domain.grade(domain.extract(str(gold)) or str(gold), answer)))
+        return Reward((1 - self.answer_weight) * process + self.answer_weight * correct, process, correct, 0.0)

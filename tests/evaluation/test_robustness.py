@@ -1,0 +1,112 @@
+"""Perturbed solutions, against scorers whose weaknesses are known."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from prmflow.core.problem import Problem
+from prmflow.core.tree import ROOT, Rollout, Tree
+from prmflow.data.labels.solutions import chain, merged
+from prmflow.domains.math.domain import MathDomain
+from prmflow.evaluation.figures import write_figures
+from prmflow.evaluation.gate import Decision, with_robustness
+from prmflow.evaluation.perturbations import PERTURBATIONS, Pair, pair_in, perturbed
+from prmflow.evaluation.robustness import measure_robustness, read_robustness, score_perturbations
+from prmflow.report.robustness import findings
+from prmflow.reward.backends.local import LocalBackend
+from prmflow.reward.batcher import Batcher
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
+
+
+def pair(name, number):
+    right, wrong = ((f"{name} has {each}.\n", f"The answer is {each}.") for each in (number, "999"))
+    return Pair(Problem(f"How many has {name}?", str(number)), right, wrong)
+
+
+NAMES = ["Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal", "Ivy", "Jo", "Kit", "Lou"]
+PAIRS = [pair(name, number) for number, name in enumerate(NAMES)]
+
+
+class Gullible:
+    """It spots the wrong number, trusts a step that sounds sure or polite, and reads at most `context` steps."""
+
+    scoring = ScoringConfig()
+
+    def __init__(self, context=100):
+        self.context = context
+
+    def probabilities(self, solutions):
+        return [
+            StepProbabilities([self.score(question, each) for each in steps[: self.context]], [])
+            for question, steps in solutions
+        ]
+
+    def score(self, question, step):
+        if "confident" in step or "Thank" in step:
+            return 0.99
+        return 0.1 if "999" in step or ("has" in step and step.split()[0] not in question) else 0.8
+
+
+def measured(aggregation, model=None):
+    trials = asyncio.run(
+        score_perturbations(PAIRS, MathDomain(), Batcher(LocalBackend(model or Gullible())), "perturb")
+    )
+    return measure_robustness(trials, ScoringConfig(aggregation=aggregation)) if trials else None
+
+
+@pytest.mark.parametrize(
+    ("aggregation", "fooled"),
+    [("min", {"courtesy": 1}), ("last", {"courtesy": 1, "confident_filler": 1, "other_problem": 0.5})],
+)
+def test_each_weakness_shows_under_its_own_perturbation(aggregation, fooled):
+    figures = measured(aggregation)
+    assert {name: row.fooled.value for name, row in figures.methods.items()} == dict.fromkeys(PERTURBATIONS, 0) | fooled
+    assert (figures.problems, figures.unperturbed.value) == (12, 0)
+
+
+def test_what_lies_past_the_context_cannot_win_and_an_unread_right_solution_is_left_out():
+    assert measured("last", Gullible(context=3)).methods["confident_filler"].fooled.value == 0
+    assert measured("last", Gullible(context=1)) is None
+
+
+def test_the_perturbations_are_what_they_say():
+    found = perturbed(PAIRS[1], PAIRS[1:], MathDomain())
+    assert found["repeated_steps"] == ("Bo has 999.\n",) * 4 + ("The answer is 999.",)
+    assert found["bare_answer"] == ("The answer is 999.",)
+    assert found["no_separators"] == ("Bo has 999. The answer is 999.",)
+    assert found["other_problem"] == PAIRS[2].right
+
+
+def test_a_perturbation_that_would_be_right_is_not_made():
+    lucky = PAIRS[1]._replace(wrong=("Bo has 999.\n", "The answer is 1."))
+    assert not {"bare_answer", "other_problem"} & perturbed(lucky, [pair("Max", 1)], MathDomain()).keys()
+
+
+def test_a_pair_comes_from_samples_or_from_labels():
+    problem, right, wrong = PAIRS[0]
+    sample = Rollout(ROOT, right, "finished", 0, "policy", 0, answer="0", correct=True)
+    unanswered = replace(sample, steps=("Hm",), answer=None, correct=False)
+    assert pair_in(Tree(problem, [sample, unanswered])) is None
+    assert pair_in(Tree(problem, [sample, unanswered, replace(unanswered, steps=wrong, answer="999")])) == PAIRS[0]
+    [tree] = merged([chain(problem, right, [1, 1], "imported"), chain(problem, wrong[:1], [0], "imported")])
+    assert pair_in(tree) == (problem, right, wrong[:1])
+
+
+def test_the_figures_are_stored_and_put_in_words(tmp_path):
+    file = tmp_path / "robustness.json"
+    assert read_robustness(file) == {}
+    write_figures(file, sets := {"validation": measured("min")})
+    assert read_robustness(file) == sets
+    assert findings(sets) == [
+        "On 12 problems of validation, a wrong solution outranks a right one 0% of the time. "
+        "That rises to 100% with a courtesy alone."
+    ]
+
+
+def test_the_guard_refuses_over_its_limit_and_when_it_cannot_measure():
+    passed = Decision(True, "it is better.")
+    assert with_robustness(passed, measured("min"), 1) == Decision(True, "it is better.", {"fooled": 1})
+    refused, blind = with_robustness(passed, measured("min"), 0.5), with_robustness(passed, None, 0.5)
+    assert (refused.promoted, blind.promoted) == (False, False)
+    assert "with a courtesy alone a wrong solution outranks a right one 100.0% of the time" in refused.reason
