@@ -1,26 +1,46 @@
-"""The model card that goes with an exported checkpoint."""
+"""The model card: of a registered version, and of an exported folder."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+import json
+import re
 
-from huggingface_hub import ModelCardData
+from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.core.files import Record
-from prmflow.evaluation.figures import AnswerFigures, StepFigures
+from prmflow.core.problem import ON_BUILTIN
+from prmflow.core.progress import counted
+from prmflow.evaluation.figures import AnswerFigures, StepFigures, unflatten
 from prmflow.evaluation.perturbations import PERTURBATIONS
-from prmflow.evaluation.robustness import read_robustness
+from prmflow.evaluation.robustness import RobustnessFigures
+from prmflow.registry.connection import Registry
+from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
 from prmflow.reward.scores import ScoringConfig
 
-USAGE = """## Use
+CARD = """\
+# {name} version {version}
+
+A process reward model: it scores each step of a solution. Its step labels are model-labelled, apart from any that were
+imported or reviewed. It was measured on held-out solutions to these problems, and may do worse on others.{built_in}
+
+| | |
+|---|---|
+| Backbone | {backbone} |
+| Policy | {policy} |
+| Labels | {labels} on {problems}; annotator {annotator}, loss {loss} |
+| Reading | aggregation {aggregation}, first-error threshold {threshold:.3f}, answers picked by {selection} |
+| Lineage | commit {commit}, prmflow {release}; `prmflow reproduce {version}` rebuilds it |
+
+{results}
+
+{usage}"""
+
+USAGE = """\
+## Use
 
 ```python
 from prmflow import ProcessReward, RewardModel
 
 model = RewardModel.load("FOLDER_OR_HUB_NAME")
-scored = model.score("What is 2 + 3 * 4?", "3 * 4 = 12.\\n\\n2 + 12 = 15.")
-print(scored.steps, scored.scores, scored.first_error)
-
+print(model.score("What is 2 + 3 * 4?", "3 * 4 = 12.\\n\\n2 + 12 = 15."))
 reward = ProcessReward(model)  # For `reward_funcs` in TRL.
 ```
 
@@ -29,66 +49,83 @@ error, but reads the head at a token that it was not trained on, so the rewards 
 """
 
 
-@dataclass(frozen=True)
-class Provenance:
-    """What is known of a checkpoint. A bare folder has only a title."""
-
-    title: str
-    params: Record | None = None
-    metrics: Path | None = None
-    selection: str = "weighted_vote"
+def folder_card(title: str, scoring: ScoringConfig) -> str:
+    """Only the registry knows how a model was made and measured."""
+    reading = f"Its aggregation is {scoring.aggregation}, and its first-error threshold {scoring.threshold:.3f}."
+    return f"# {title}\n\nA process reward model: it scores each step of a solution. {reading}\n\n{USAGE}"
 
 
-def model_card(scoring: ScoringConfig, origin: Provenance) -> str:
-    backbone = origin.params["train"]["backbone"] if origin.params else ""
-    # A folder's path means nothing on the Hub, and may name a user.
-    is_on_hub = backbone.count("/") == 1 and not backbone.startswith((".", "/")) and not Path(backbone).exists()
-    header = ModelCardData(
-        library_name="transformers",
-        pipeline_tag="token-classification",
-        base_model=backbone if is_on_hub else None,
-        tags=["process-reward-model", "prmflow"],
+def version_card(registry: Registry, version: ModelVersion) -> str:
+    run = registry.client.get_run(str(version.run_id)).data
+    params, selection = run.params, version.tags[SELECTION_TAG]
+    tables = [_reranking_table(run.metrics, selection)]
+    tables += [table(run.metrics) for table in (_steps_table, _outcomes_table, _robustness_table)]
+    has_sampled = any(value for name, value in run.metrics.items() if re.fullmatch(r"generate-\w+\.tokens", name))
+    trained = unflatten(run.metrics, "train.")
+    return CARD.format(
+        name=registry.name,
+        version=version.version,
+        backbone=version.tags.get("prmflow.parent") or f"{params['train.backbone']}@{params['train.revision']}",
+        policy=f"{params['policy.model']}@{params['policy.revision']}" if has_sampled else "none",
+        labels=" and ".join(f"{trained[unit]:.0f} {unit}" for unit in ("labels", "pairs") if unit in trained),
+        problems=counted(round(trained["problems"]), "problems"),
+        annotator=params["annotate.method"],
+        loss=params["train.loss"],
+        selection=selection,
+        built_in=f"\n\n{ON_BUILTIN}" if run.metrics.get("prepare.builtin_problems") else "",
+        commit=version.tags["prmflow.commit"][:12],
+        release=version.tags["prmflow.release"],
+        results="\n\n".join(filter(None, tables)),
+        usage=USAGE,
+        **json.loads(version.tags[SCORING_TAG]),
     )
-    parts = [
-        f"---\n{header.to_yaml()}\n---\n",
-        f"# {origin.title}\n",
-        "A process reward model, trained with prmflow. It gives the probability that each step is right.\n",
-        USAGE,
-        "## How scores are read\n",
-        f"- A response is cut into steps by the rule `{scoring.splitter.steps}`.",
-        f"- A solution's score is the `{scoring.aggregation}` of its steps' scores.",
-        f"- A step that scores under {scoring.threshold:.3g} counts as an error.\n",
-        "These settings are in `prmflow.json`.\n",
-    ]
-    if origin.metrics and (rows := list(_results(origin.metrics, origin.selection))):
-        parts += [
-            "## Results\n",
-            "In percent, with 95% intervals, on data that was held out from its own training set. They say nothing "
-            "of other kinds of problems.\n",
-            "| Set | Problems | Measure | This model | Beside |\n|---|---|---|---|---|",
-            *(f"| {' | '.join(str(cell).replace('|', '/') for cell in row)} |" for row in rows),
-        ]
-    return "\n".join(parts).rstrip() + "\n"
 
 
-def _results(metrics: Path, selection: str) -> Iterator[tuple[object, ...]]:
-    for name, answers in AnswerFigures.read(metrics / "evaluate.json").items():
-        own, majority = (answers.methods[each].accuracy.percent() for each in (selection, "majority_vote"))
-        measure = f"Accuracy of `{selection}` on {answers.samples} samples"
-        yield name, answers.problems, measure, own, f"{majority} for majority vote"
-        if answers.ranking:
-            yield (
-                name,
-                answers.ranking_problems,
-                "A right solution outranks a wrong one",
-                answers.ranking.percent(),
-                "50",
-            )
-    for name, steps in StepFigures.read(metrics / "steps.json").items():
-        for metric, measure in (("f1", "First-error F1"), ("step_auc", "Step AUC"), ("outcome_auc", "Outcome AUC")):
-            if (found := getattr(steps, metric)) and (baseline := getattr(steps, f"baseline_{metric}")):
-                yield name, steps.problems, measure, found.percent(), f"{baseline.percent()} for a baseline on words"
-    for name, robustness in read_robustness(metrics / "robustness.json").items():
-        for kind, row in robustness.methods.items():
-            beside = f"a rise of {row.rise.percent('+')} over the wrong solution as it was"
-            yield name, row.problems, f"Fooled by {PERTURBATIONS[kind]}", row.fooled.percent(), beside
+def _reranking_table(metrics: dict[str, float], selection: str) -> str:
+    rows = []
+    for split, record in _by_split(metrics, "evaluate").items():
+        figures = AnswerFigures.from_record(record)
+        majority, ours, ceiling = (figures.methods[name] for name in ("majority_vote", selection, "pass_at_n"))
+        cells = f"{majority.accuracy.value:.1%} | {ours.accuracy.value:.1%} | {ours.gain.percent('+')}"
+        rows.append(f"{split} | {figures.problems} | {cells} | {ceiling.accuracy.value:.1%}")
+    return _table(f"Split | Problems | Majority vote | {selection} | Gain, with its 95% interval | pass@N", rows)
+
+
+def _steps_table(metrics: dict[str, float]) -> str:
+    rows = []
+    for split, record in _by_split(metrics, "steps").items():
+        figures = StepFigures.from_record(record)
+        estimates = (figures.f1, figures.baseline_f1, figures.step_auc, figures.baseline_step_auc)
+        cells = " | ".join(f"{each.value:.1%}" if each else "" for each in estimates)
+        if figures.steps:
+            rows.append(f"{split} | {figures.step_problems or figures.problems} | {cells}")
+    return _table("Split | Problems | First-error F1 | By position and words | Step AUC | By position and words", rows)
+
+
+def _outcomes_table(metrics: dict[str, float]) -> str:
+    rows = []
+    for split, record in _by_split(metrics, "steps").items():
+        figures = StepFigures.from_record(record)
+        if (ours := figures.outcome_auc) and (theirs := figures.baseline_outcome_auc):
+            rows.append(f"{split} | {figures.outcome_problems} | {ours.value:.1%} | {theirs.value:.1%}")
+    return _table("Split | Problems | Outcome AUC | By length and words", rows)
+
+
+def _robustness_table(metrics: dict[str, float]) -> str:
+    rows = []
+    for split, record in _by_split(metrics, "robustness").items():
+        figures = RobustnessFigures.from_record(record | {"aggregation": ""})  # MLflow keeps only the numbers.
+        rows.append(f"{split} | none | {figures.problems} | {figures.unperturbed.percent()}")
+        for name, title in PERTURBATIONS.items():
+            if own := figures.methods.get(name):
+                rows.append(f"{split} | {title} | {own.problems} | {own.fooled.percent()}")
+    return _table("Split | Perturbation | Problems | A wrong solution outranks a right one, in percent", rows)
+
+
+def _by_split(metrics: dict[str, float], stage: str) -> dict[str, Record]:
+    return {split: record for split in ("validation", "test") if (record := unflatten(metrics, f"{stage}.{split}."))}
+
+
+def _table(header: str, rows: list[str]) -> str:
+    rule = " | ".join("---" for _ in header.split("|"))
+    return "\n".join(f"| {line} |" for line in (header, rule, *rows)) if rows else ""

@@ -1,0 +1,104 @@
+"""A first run's version, put to work: loaded in Python, exported, compared, and guarded against being fooled."""
+
+import asyncio
+import json
+import pickle
+import shutil
+
+import pytest
+import torch
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file, save_file
+
+from prmflow import InputError, RewardModel
+from prmflow.evaluation.calibration import Calibration
+from prmflow.evaluation.perturbations import PERTURBATIONS
+from prmflow.evaluation.robustness import read_robustness
+from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.comparison import compare_versions
+from prmflow.registry.connection import open_registry
+from prmflow.reward.scores import ScoringConfig
+from support.commands import in_process
+from support.small import configure
+
+SOLUTION = ("What is 2 + 3?", ["So, 2 + 3 = 5.", "The answer is 5."])
+
+
+@pytest.fixture(scope="module")
+def workspace(first_run, tmp_path_factory):
+    return Workspace(shutil.copytree(first_run.snapshot, tmp_path_factory.mktemp("versions") / "clone"))
+
+
+@pytest.fixture(scope="module")
+def exported(workspace):
+    assert "hf upload" in in_process("models", "export", "exported", cwd=workspace.root)
+    return workspace.root / "exported"
+
+
+def test_an_alias_loads_calibrated_and_its_pickle_keeps_the_version_outside_the_workspace(workspace, monkeypatch):
+    with monkeypatch.context() as inside:
+        inside.chdir(workspace.root)
+        model = RewardModel.load("models:/prm@champion")
+    assert model.scoring == Calibration.load(workspace.calibration).scoring != ScoringConfig.load(workspace.model)
+    assert b"models:/prm/1" in pickle.dumps(model)
+    assert pickle.loads(pickle.dumps(model)).score(*SOLUTION) == model.score(*SOLUTION)
+
+
+def test_an_export_is_calibrated_and_has_a_card_for_the_hub(workspace, exported):
+    in_process("models", "export", "from-folder", "--model", "outputs/model", cwd=workspace.root)
+    for folder in (exported, workspace.root / "from-folder"):
+        assert RewardModel.load(folder).scoring == Calibration.load(workspace.calibration).scoring
+        card = ModelCard.load(folder / "README.md")
+        assert (card.data.library_name, card.data.base_model) == ("transformers", None)
+        assert "Do not load it as a sequence classifier" in card.text
+    fooled = read_robustness(workspace.metrics("robustness"))["test"].methods["courtesy"]
+    assert (
+        f"| test | a courtesy alone | {fooled.problems} | {fooled.fooled.percent()} |"
+        in (exported / "README.md").read_text()
+    )
+
+
+def test_an_export_overwrites_nothing(workspace, exported):
+    with pytest.raises(InputError, match="not an empty folder"):
+        in_process("models", "export", exported, cwd=workspace.root)
+
+
+def test_a_version_does_not_differ_from_itself(workspace):
+    printed = in_process("models", "compare", "1", "champion", cwd=workspace.root)
+    assert "No difference is measurable." in printed
+    assert "disagree" not in printed
+
+
+def test_a_model_with_its_head_reversed_is_worse_on_the_gates_own_problems(workspace, exported):
+    weights = load_file(shutil.copytree(exported, workspace.root / "reversed") / "model.safetensors")
+    reverse = {name: torch.neg(each) for name, each in weights.items() if name.startswith("score.")}
+    save_file(weights | reverse, workspace.root / "reversed/model.safetensors", {"format": "pt"})
+    found = json.loads(in_process("models", "compare", "champion", "reversed", "--json", cwd=workspace.root))
+    [version] = json.loads(in_process("models", "list", "--json", cwd=workspace.root))
+    ranking, gate = found["metrics"]["ranking"], version["decisions"][-1]["figures"]
+    assert (ranking["problems"], ranking["a"]) == (gate["problems"], pytest.approx(gate["ranking"], abs=0.01))
+    assert ranking["difference"] == pytest.approx(ranking["b"] - ranking["a"])
+    assert ranking["difference_high"] < 0 < found["left_out"]
+    gaps = [abs(each["a"]["score"] - each["b"]["score"]) for each in found["disagreements"]]
+    assert (len(gaps), gaps) == (5, sorted(gaps, reverse=True))
+    printed = in_process("models", "compare", "reversed", "1", cwd=workspace.root)
+    assert "B is measurably better on right over wrong" in printed
+
+
+def test_the_run_and_its_report_say_how_often_the_model_is_fooled(first_run, workspace):
+    sets, report = read_robustness(workspace.metrics("robustness")), workspace.report.read_text()
+    assert [list(sets[split].methods) for split in ("validation", "test")] == [list(PERTURBATIONS)] * 2
+    assert "a wrong solution outranks a right one" in first_run.output
+    assert all(row.fooled.percent() in report for row in sets["test"].methods.values())
+
+
+def test_the_gate_guards_on_the_worst_perturbation(workspace):
+    figures = read_robustness(workspace.metrics("robustness"))["validation"]
+    worst, decisions = figures.methods[figures.worst].fooled.value, []
+    for limit in (worst - 0.01, worst):
+        configure(workspace, registry__guards__max_fooled=limit)
+        with open_registry(workspace, "prm") as registry:
+            comparing = compare_versions(registry, workspace, workspace.params(), registry.version("1"), None)
+            decisions.append(asyncio.run(comparing)[0])
+    assert [(each.promoted, each.figures["fooled"]) for each in decisions] == [(False, worst), (True, worst)]
+    assert f"with {PERTURBATIONS[figures.worst]} a wrong solution" in decisions[0].reason
