@@ -12,7 +12,7 @@ from prmflow.config.params import Algorithms
 from prmflow.config.versions import PARENTS
 from prmflow.core.errors import InputError, exit_on_error
 from prmflow.core.files import write_json
-from prmflow.core.processes import clean_up_on_sigterm
+from prmflow.core.processes import clean_up_on_sigterm, collect_garbage_rarely
 from prmflow.core.progress import note
 from prmflow.inference.pins import start_lock
 from prmflow.pipeline.conflicts import refuse_conflicts
@@ -24,6 +24,7 @@ from prmflow.pipeline.workspace import Workspace
 def run_stage(stage: Callable[..., object]) -> None:
     """Calls `stage(workspace, params, *command_line_arguments)` in the folder where DVC started it."""
     clean_up_on_sigterm()
+    collect_garbage_rarely()
     with exit_on_error():
         # `dvc exp run --temp` works in a copy, and names the original in DVC_ROOT.
         is_experiment = "DVC_EXP_BASELINE_REV" in os.environ

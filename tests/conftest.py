@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from prmflow.core.processes import quiet_tools
+from prmflow.core.processes import collect_garbage_rarely, quiet_tools
 
 STARTED_IN = Path.cwd()
 LONG_FILES = (
@@ -30,6 +30,7 @@ FLOWS = ("test_retraining.py", "test_dependencies.py", "test_memory.py", "test_c
 """These start process after process, which `make test` has no time for."""
 
 quiet_tools()
+collect_garbage_rarely()
 # Only the tests against a real vLLM download a model, or have one large enough to gain from threads.
 if "PRMFLOW_TEST_VLLM" not in os.environ:
     os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")

@@ -1,6 +1,7 @@
 import shutil
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
@@ -30,6 +31,10 @@ def test_help_imports_none_of_the_heavy_tools():
     modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "typer" in modules
     assert not modules & {"torch", "transformers", "mlflow", "prefect", "dvc", "numpy", "pydantic"}
+
+
+def test_the_version_is_the_installed_one(tmp_path):
+    assert prmflow("--version", cwd=tmp_path).stdout == f"prmflow {version('prmflow')}\n"
 
 
 def test_presets_are_listed_name_first(tmp_path):

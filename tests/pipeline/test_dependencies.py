@@ -75,6 +75,16 @@ def test_the_pipeline_of_an_earlier_release_learns_what_evaluate_reads(workspace
     assert "train" in declared(file.read_text(), "evaluate")["params"]
 
 
+def test_an_earlier_pipeline_gets_the_new_metrics_and_keeps_the_users_options_on_its_own(workspace):
+    file, own = workspace.root / "dvc.yaml", "{metrics/steps.json: {cache: false}}"
+    file.write_text(file.read_text().replace("metrics/steps.json, metrics/robustness.json", own))
+    assert declare_dependencies(workspace, Params())
+    assert declared(file.read_text(), "evaluate")["metrics"][1:] == [
+        {"metrics/steps.json": {"cache": False}},
+        "metrics/robustness.json",
+    ]
+
+
 def test_an_earlier_pipeline_trains_again_only_for_a_splitter_that_is_not_the_default(workspace):
     file = workspace.root / "dvc.yaml"
     file.write_text((current := file.read_text()).replace("train, policy.steps, policy.step_pattern,", "train,"))

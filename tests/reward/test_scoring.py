@@ -14,6 +14,7 @@ from prmflow.reward.encoder import Encoder
 from prmflow.reward.incremental import IncrementalScorer
 from prmflow.reward.packing import pack
 from prmflow.reward.scores import Prompt, ScoringConfig, StepProbabilities
+from support.reward_models import save_random
 from support.scorers import incremental
 from support.simulated import continue_solution
 from support.tiny import tiny_classifier
@@ -211,3 +212,14 @@ def test_hidden_thinking_changes_no_score(tokenizer):
     assert hiding.score("q", steps).scores == pytest.approx([1, *plain])
     assert hiding.score("q", ["<think>Never done."]).scores == [1]
     assert showing.score("q", steps).scores[1:] != pytest.approx(plain, abs=1e-3)
+
+
+@pytest.mark.gpu
+def test_a_model_goes_to_the_device_that_it_is_given(tmp_path, tokenizer):
+    folder, scores = save_random(tmp_path, tokenizer), {}
+    for device in ("cpu", "cuda:0"):
+        before = torch.cuda.memory_allocated()
+        model = RewardModel.load(folder, device=device, precision="fp32")
+        assert (torch.cuda.memory_allocated() > before) == (device != "cpu")
+        scores[device] = model.score("What is 2 + 3?", "2 + 3 = 5.\nSo 5.").scores
+    assert scores["cuda:0"] == pytest.approx(scores["cpu"], abs=1e-3)

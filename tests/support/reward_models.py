@@ -5,7 +5,6 @@ import threading
 from contextlib import contextmanager
 
 import torch
-import uvicorn
 
 from prmflow.reward.scores import ScoringConfig
 from support.tiny import tiny_classifier
@@ -36,6 +35,8 @@ def save_disliking(folder, tokenizer, character, context=256, **scoring):
 
 @contextmanager
 def listening(app):
+    import uvicorn  # The tests on a GPU use this module, and need no server.
+
     server = uvicorn.Server(uvicorn.Config(app, log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()

@@ -12,7 +12,7 @@ from prmflow.cli.model_commands import models
 from prmflow.cli.operations import operations
 from prmflow.cli.options import AsJson, Assignments, Engine, Layout, Model, Precision, StepTag
 from prmflow.core.errors import InputError, exit_on_error
-from prmflow.core.processes import clean_up_on_sigterm, quiet_tools
+from prmflow.core.processes import clean_up_on_sigterm, collect_garbage_rarely, quiet_tools
 
 app = typer.Typer(
     help="Problems with checkable answers in, a registered process reward model out.",
@@ -213,6 +213,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A problem may hold characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     quiet_tools()
+    collect_garbage_rarely()
     clean_up_on_sigterm()
     with exit_on_error():
         app(prog_name="prmflow")

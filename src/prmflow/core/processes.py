@@ -1,5 +1,7 @@
 """Child processes that do not outlive their purpose, and the environment that they start in."""
 
+import atexit
+import gc
 import os
 import shlex
 import shutil
@@ -32,6 +34,12 @@ def quiet_tools() -> None:
     """Turns off telemetry and verbose logs, here and in child processes. Call it before importing the tools."""
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
+
+
+def collect_garbage_rarely() -> None:
+    """For prmflow's own processes. By default, a quarter of the time that torch's import takes is spent collecting."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # Otherwise Python searches all its objects several times more on the way out.
 
 
 def clean_up_on_sigterm() -> None:

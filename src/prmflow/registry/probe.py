@@ -3,6 +3,7 @@
 It imports nothing of prmflow, so that the code which runs is the version's own copy.
 """
 
+import gc
 import json
 import statistics
 import sys
@@ -12,9 +13,11 @@ import mlflow
 import pandas as pd
 
 if __name__ == "__main__":
+    gc.set_threshold(50_000)  # Loading imports torch, which is slowed by frequent collections.
     model, scores, seconds = mlflow.pyfunc.load_model(sys.argv[1]), [], []
     for solution in json.load(sys.stdin):
         frame, started = pd.DataFrame([solution], columns=["problem", "steps"]), time.perf_counter()
         scores.append(list(model.predict(frame)["scores"][0]))
         seconds.append(time.perf_counter() - started)
     print(json.dumps({"scores": scores, "latency_ms": 1000 * statistics.median(seconds) if seconds else None}))
+    gc.freeze()

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from prmflow.core.errors import FAILURE_FILE_VARIABLE, InputError, exit_on_error
+from prmflow.core.processes import collect_garbage_rarely
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.hardware import keep_freed_memory
 from prmflow.training.launch import Job
@@ -61,6 +62,8 @@ def _memory_advice(job: Job) -> str:
 
 if __name__ == "__main__":
     keep_freed_memory()
+    if not present_gpus().count:  # On a GPU, a tensor in a cycle would hold scarce memory for longer.
+        collect_garbage_rarely()
     # DeepSpeed calls collectives by names that torch has deprecated, and ZeRO would warn of that at every step.
     warnings.filterwarnings("ignore", "`torch.distributed.", FutureWarning)
     job = Job.model_validate_json(Path(sys.argv[1]).read_bytes())

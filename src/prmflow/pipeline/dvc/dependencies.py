@@ -29,7 +29,7 @@ SPLITTER = ("policy.steps", "policy.step_pattern")
 
 
 def declare_dependencies(workspace: Workspace, params: Params) -> bool:
-    """Updates dvc.yaml's deps and params, keeping the user's additions. Returns whether it changed."""
+    """Updates dvc.yaml's deps, params and metrics, keeping the user's additions. Returns whether it changed."""
     file, yaml = workspace.root / "dvc.yaml", YAML()
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.preserve_quotes, yaml.width = True, 4096
@@ -57,6 +57,10 @@ def _stages(pipeline: Any) -> dict[str, Any]:
 
 def _add_missing(stage: Any, template: Any) -> bool:
     missing = [(key, entry) for key in ("deps", "params") for entry in template[key] if entry not in stage.get(key, [])]
+    # An entry with options, such as `cache: false`, is a mapping from its path.
+    listed = [*stage.get("outs", []), *stage.get("metrics", [])]
+    written = {entry if isinstance(entry, str) else next(iter(entry)) for entry in listed}
+    missing += [("metrics", path) for path in template["metrics"] if path not in written]
     for key, entry in missing:
         stage.setdefault(key, YAML().seq()).append(entry)
     return bool(missing)
