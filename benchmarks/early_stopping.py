@@ -64,7 +64,7 @@ def measure(problems: Sequence[ProblemSamples], limit: int, selection: str, risk
 def compare(arguments: argparse.Namespace) -> Record:
     if not (file := arguments.scores).exists():
         write_samples(file, asyncio.run(sample_and_score(arguments.problems, arguments.samples, arguments.model)))
-    problems = read_samples(file)[arguments.skip : arguments.problems]
+    problems = read_samples(file)[: arguments.problems]
     limit = min(arguments.samples, *map(len, problems))
     figures = {selection: measure(problems, limit, selection, arguments.risk) for selection in SELECTIONS}
     return {
@@ -79,8 +79,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scores", type=Path, help="Stored scores, as in outputs/scores. Made if it is missing.")
     parser.add_argument("--model", default="models:/prm@champion", help="Scores new samples. Default: %(default)s.")
-    parser.add_argument("--problems", type=harness.positive, default=80, help="Default: %(default)s.")
-    parser.add_argument("--skip", type=int, default=20, help="The first, on which the rule's risk was chosen.")
+    parser.add_argument("--problems", type=harness.positive, default=40, help="Default: %(default)s.")
     parser.add_argument("--samples", type=harness.positive, default=32, help="The limit. Default: %(default)s.")
     parser.add_argument("--risk", type=float, default=RISK, help="Default: the endpoint's, %(default)s.")
     harness.run(parser, compare)

@@ -12,6 +12,7 @@ from prmflow.core.problem import Problem, read_problems
 from prmflow.core.tree import ROOT, Label, Rollout, read_trees
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.figures import AnswerFigures, StepFigures
+from prmflow.evaluation.robustness import read_robustness
 from prmflow.evaluation.samples import Sample, read_samples
 from prmflow.inference.pins import pinned
 from prmflow.inference.source import ModelSource
@@ -71,6 +72,11 @@ def test_metrics():
     assert " ".join(lines[-1].split()) == "weighted vote 62.5 [50.0, 75.0] +12.5 [+6.2, +18.8] 400"
     lines = step_table("Test", StepFigures.read(FOLDER / "steps.json")["test"])
     assert " ".join(lines[1].split()) == "F1 60.0 [25.0, 87.5]"
+
+
+def test_figures_on_perturbed_solutions():
+    figures = read_robustness(FOLDER.with_name("robustness-1") / "robustness.json")["validation"]
+    assert (figures.worst, figures.methods["courtesy"].rise.percent("+")) == ("courtesy", "+90.0 [+75.0, +100.0]")
 
 
 def test_a_registered_version_with_its_history(tmp_path, monkeypatch, capsys):

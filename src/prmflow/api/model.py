@@ -73,7 +73,7 @@ class RewardModel:
         return self._backend().scoring
 
     @overload
-    def score(self, problem: str | Messages, steps: str) -> ScoredText: ...  # type: ignore[overload-overlap]
+    def score(self, problem: str | Messages, steps: str) -> ScoredText: ...
     @overload
     def score(self, problem: str, steps: Sequence[str]) -> Scored: ...
     def score(self, problem: Any, steps: Sequence[str]) -> Scored:

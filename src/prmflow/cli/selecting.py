@@ -76,10 +76,9 @@ async def _select(
         key = reply.key
         if isinstance(score, str):
             selector.left_out[score] += 1
-        elif key in groups:
-            groups[key].add(Candidate(row_id, reply.prompt, reply.completion, reply.tools, score))
         else:
-            groups[key] = Group(*[Candidate(row_id, reply.prompt, reply.completion, reply.tools, score)] * 2)
+            candidate = Candidate(row_id, reply.prompt, reply.completion, reply.tools, score)
+            groups.setdefault(key, Group(candidate, candidate)).add(candidate)
         due[key] -= 1
         if not due[key] and key in groups and (row := selector.select(groups.pop(key))):
             write(row)

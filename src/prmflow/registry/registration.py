@@ -15,7 +15,6 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.models import ModelSignature
 from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
-import prmflow
 from prmflow.config.params import Params
 from prmflow.core.files import Record, write_json
 from prmflow.core.tree import read_trees, read_trees_of
@@ -87,7 +86,7 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
                 artifacts={CHECKPOINT: str(checkpoint)},
                 signature=SIGNATURE,
                 # With its own copy of the scoring code, a version loads where prmflow is not installed.
-                code_paths=[str(Path(prmflow.__file__).parent)],
+                code_paths=[str(Path(__file__).parents[1])],
                 pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in SCORING_PACKAGES],
             )
     tags = {

@@ -21,7 +21,7 @@ class Group:
 
     best: Candidate
     worst: Candidate
-    size: int = 1
+    size: int = 0
 
     def add(self, candidate: Candidate) -> None:
         self.best = max(self.best, candidate, key=lambda each: each.score)
