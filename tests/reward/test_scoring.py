@@ -223,3 +223,10 @@ def test_a_model_goes_to_the_device_that_it_is_given(tmp_path, tokenizer):
         assert (torch.cuda.memory_allocated() > before) == (device != "cpu")
         scores[device] = model.score("What is 2 + 3?", "2 + 3 = 5.\nSo 5.").scores
     assert scores["cuda:0"] == pytest.approx(scores["cpu"], abs=1e-3)
+
+
+def test_a_threshold_from_another_processor_is_the_same_and_a_chosen_one_is_not():
+    scoring = ScoringConfig(threshold=0.8340659439563751)
+    assert scoring.matches(ScoringConfig(threshold=0.8340659737586975))
+    assert not scoring.matches(ScoringConfig(threshold=0.834))
+    assert not scoring.matches(ScoringConfig(threshold=scoring.threshold, aggregation="min"))

@@ -82,7 +82,7 @@ def _was_rejected(registry: Registry, history: History, version: ModelVersion) -
     same = [each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == version.tags[WEIGHTS_TAG]]
     rejected = [each for each in same if str(each.version) in history.rejected]
     if any(str(each.version) == history.champion for each in same):
-        return scoring_of(version) in map(scoring_of, rejected)
+        return any(scoring_of(version).matches(scoring_of(each)) for each in rejected)
     return bool(rejected)
 
 

@@ -60,7 +60,9 @@ def scoring_of(version: ModelVersion) -> ScoringConfig:
 def versions_of(registry: Registry, weights: str, scoring: ScoringConfig) -> list[ModelVersion]:
     """A model is its weights and how they are read: with another threshold, it gives other answers."""
     return [
-        each for each in registry.versions() if each.tags.get(WEIGHTS_TAG) == weights and scoring_of(each) == scoring
+        each
+        for each in registry.versions()
+        if each.tags.get(WEIGHTS_TAG) == weights and scoring.matches(scoring_of(each))
     ]
 
 

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -13,6 +13,7 @@ from prmflow.domains.splitter import Splitter
 SCORING_FILE = "prmflow.json"
 SCORING_FORMAT = 3
 ADDED_IN_FORMAT = {"readout": 2, "prompt": 2, "precision": 2, "steps": 3, "step_pattern": 3}
+THRESHOLD_ROUNDING = 1e-5
 
 AGGREGATIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "last": lambda scores: scores[-1],
@@ -102,6 +103,11 @@ class ScoringConfig:
         else:
             ratings = [-1 if score < self.threshold else 1 for score in scores]
         return Scored(scores, self.aggregate(scores), self.first_error(scores), ratings)
+
+    def matches(self, other: "ScoringConfig") -> bool:
+        """Calibrating the same weights on another processor moves the threshold by a rounding error."""
+        is_close = math.isclose(self.threshold, other.threshold, abs_tol=THRESHOLD_ROUNDING)
+        return is_close and replace(other, threshold=self.threshold) == self
 
     @property
     def format(self) -> int:
