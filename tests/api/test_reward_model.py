@@ -16,6 +16,7 @@ from prmflow import InputError, ProcessReward, RewardModel, ScoredText, token_re
 from prmflow.data.responses import read_solution
 from prmflow.data.spans import locate
 from prmflow.domains.splitter import Splitter
+from prmflow.inference.hardware import gpu_of_this_rank
 from prmflow.registry.choice import ModelChoice
 from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
@@ -158,3 +159,10 @@ def test_each_token_gets_its_steps_score_with_any_tokenizer(tokenizer):
 def test_tokens_of_another_text_are_refused(tokenizer):
     with pytest.raises(InputError, match="do not spell the step"):
         token_rewards(scored_as(["So 5."], [0.5]), tokenizer.encode("So 6."), tokenizer)
+
+
+@pytest.mark.parametrize(("rank", "device"), [("1", "cuda:1"), ("2", None), ("-1", None), ("", None)])
+def test_each_rank_of_a_trainer_takes_its_own_gpu(monkeypatch, rank, device):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setenv("LOCAL_RANK", rank)
+    assert gpu_of_this_rank() == device

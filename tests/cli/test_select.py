@@ -21,7 +21,7 @@ ROWS = [
     {"id": "a-good", "problem": "A?", "response": GOOD},
     {"id": "c-alone", "problem": "C?", "response": BAD},
     {"id": "b-fair", "problem": "B?", "response": FAIR},
-    {"id": "a-fair", "problem": "A?", "response": FAIR},
+    {"id": "a-fair", "problem": "A? ", "response": FAIR},
     {"id": "a-long", "problem": "A?", "response": "5\n" * 500},
     {"id": "a-cut", "problem": "A?", "response": "5", "finish_reason": "length"},
 ]

@@ -10,13 +10,14 @@ from fastapi import FastAPI, Request
 from fastapi.responses import JSONResponse
 
 from prmflow import InputError
+from prmflow.core.processes import free_port
 from prmflow.domains.math.domain import MathDomain
 from prmflow.registry.choice import ModelChoice
 from prmflow.serving.app import make_app
 from prmflow.serving.gateway.policy import open_policy
 from prmflow.serving.gateway.sampling import Gateway
 from prmflow.serving.host import Host
-from prmflow.serving.server import PolicyOptions
+from prmflow.serving.server import Options, PolicyOptions, serve
 from prmflow.serving.versions import load
 from support.logs import chat
 from support.reward_models import listening, save_disliking
@@ -236,3 +237,9 @@ def test_models_are_the_policys_and_need_the_key(url):
 def test_bad_options_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         PolicyOptions(*options)
+
+
+def test_a_server_does_not_take_itself_for_the_policy():
+    own = PolicyOptions(f"http://localhost:{(port := free_port())}/v1", None, 4, "best_of_n")
+    with pytest.raises(InputError, match="own address"):
+        serve(ModelChoice(None, "unused"), Options("127.0.0.1", port, None, 5, 1000, 64, own))

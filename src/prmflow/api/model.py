@@ -57,7 +57,7 @@ class RewardModel:
         """Loads a folder, a Hub name, `models:/NAME@ALIAS` or `models:/NAME/VERSION`, or connects to a server's URL.
 
         `precision` is fp32, bf16, int8, or auto for the fastest on the device. The default is the model's own.
-        `device` is cpu, cuda or cuda:N. The default is a GPU if there is one.
+        `device` is cpu, cuda or cuda:N. The default is this process's GPU, if there is one.
         `layout` and `step_tag` are for models that prmflow did not train.
         """
         loaded = cls(Source(str(model), revision, layout, step_tag, precision, device).pinned())

@@ -10,6 +10,7 @@ from typing import Self
 
 from prmflow.config.versions import Registered
 from prmflow.core.errors import InputError
+from prmflow.inference.hardware import gpu_of_this_rank
 from prmflow.inference.source import ModelSource
 from prmflow.reward.batcher import BadSolutionError, Batcher
 from prmflow.reward.loading import load_network
@@ -53,7 +54,8 @@ class Source:
             return Server(self.model)
         with self._checkpoint() as name:
             source = ModelSource(name, self.revision, "the model")
-            return load_network(source, self.layout, self.step_tag, precision=self.precision, device=self.device)
+            device = self.device or gpu_of_this_rank()
+            return load_network(source, self.layout, self.step_tag, precision=self.precision, device=device)
 
     @contextmanager
     def _checkpoint(self) -> Iterator[str]:

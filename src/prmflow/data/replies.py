@@ -1,10 +1,10 @@
 """A row's solutions as prompts with completions, which is how trainers take them."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from prmflow.core.context import context_in
 from prmflow.core.files import Record, digest
 from prmflow.data.chat import Conversation, Split, role_name, without_nulls
 from prmflow.data.responses import given_messages, read_solution, solution_fields
@@ -18,11 +18,8 @@ class Reply:
     completion: list[Record]
     tools: list[Record] | None
     fields: Record
-
-    @property
-    def key(self) -> str:
-        """Equal for all replies to one prompt."""
-        return digest(json.dumps([self.prompt, self.tools], sort_keys=True, default=str))
+    key: str
+    """Equal for prompts that a model reads alike, whatever their white space or their ids of tool calls."""
 
     def read(self, split: Split) -> tuple[Conversation, int]:
         """All the steps, and the first that is the completion's."""
@@ -45,16 +42,17 @@ def replies_in(row: Row) -> Iterator[Reply]:
 
 def _reply(fields: Record) -> Reply:
     whole = read_solution(fields, lambda text: [text])
-    if not whole.last_steps:  # It was given as steps.
-        if not whole.steps:
-            raise UnusableRowError("an empty list of `steps`")
+    if not whole.steps:
+        raise UnusableRowError("an empty list of `steps`")
+    if whole.last_steps:
+        messages = list(map(_plain, given_messages(fields)[: max(whole.last_steps) + 1]))
+    else:
         text = "".join(step if step.endswith("\n") else f"{step}\n" for step in whole.steps).rstrip()
-        return Reply(
-            [{"role": "user", "content": whole.question}], [{"role": "assistant", "content": text}], None, fields
-        )
-    messages = list(map(_plain, given_messages(fields)[: max(whole.last_steps) + 1]))
-    asked = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
-    return Reply(messages[: asked + 1], messages[asked + 1 :], without_nulls(fields.get("tools")) or None, fields)
+        messages = [{"role": "user", "content": whole.question}, {"role": "assistant", "content": text}]
+    asked = 1 + max((index for index, each in enumerate(messages) if each["role"] == "user"), default=0)
+    first = whole.first_step_after(asked)
+    key = digest(whole.question.strip(), whole.steps[:first], context_in(whole.steps[first]))
+    return Reply(messages[:asked], messages[asked:], without_nulls(fields.get("tools")) or None, fields, key)
 
 
 def _plain(message: Any) -> Record:

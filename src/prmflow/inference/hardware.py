@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import os
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,12 @@ def chosen_device(name: str | None) -> torch.device:
     if str(name) not in (offered := ["cpu", "cuda", *gpus] if gpus else ["cpu"]):
         raise InputError(f"There is no device {name!r} here. Choose one of: {', '.join(offered)}.")
     return torch.device(name)
+
+
+def gpu_of_this_rank() -> str | None:
+    """Under torchrun or accelerate, until the trainer is built, every process's current GPU is the first."""
+    rank = os.environ.get("LOCAL_RANK", "")
+    return f"cuda:{rank}" if rank.isdecimal() and int(rank) < torch.cuda.device_count() else None
 
 
 def to_device(array: NDArray[Any], target: torch.device) -> torch.Tensor:

@@ -6,6 +6,7 @@ import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 import uvicorn
 
@@ -39,6 +40,11 @@ class PolicyOptions:
         if self.selection not in SELECTIONS:
             raise InputError(f"--selection is {' or '.join(SELECTIONS)}, and got {self.selection!r}.")
 
+    def is_at(self, address: str, port: int) -> bool:
+        """vLLM's default port is the same as ours, and a server that sampled from itself would never answer."""
+        hosts = [address, "localhost", "127.0.0.1"] if address in ("127.0.0.1", "0.0.0.0") else [address]
+        return urlsplit(self.url).netloc in [f"{host}:{port}" for host in hosts]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -54,6 +60,8 @@ class Options:
 def serve(choice: ModelChoice, options: Options) -> None:
     key = key_in(options.key_variable, "--api-key-variable")
     with _listener(options) as listener:
+        if options.policy and options.policy.is_at(*listener.getsockname()[:2]):
+            raise InputError("--policy-url is this server's own address. Give one of the two another port.")
         if not key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             note(f"warning: anyone who can reach {options.host} can use this model. --api-key-variable asks for a key.")
         asyncio.run(_serve(choice, options, key, listener))
