@@ -31,10 +31,10 @@ from prmflow.search.stopping import RISK, SELECTIONS, Ballot, next_round, ranked
 ORDERS = 50
 
 
-async def sample_and_score(count: int, samples: int, model: str) -> list[ProblemSamples]:
+async def sample_and_score(skip: int, count: int, samples: int, model: str) -> list[ProblemSamples]:
     trees = list[Tree]()
     async with open_sampler(PARAMS, Workspace(harness.CHECKOUT).journals) as policy:
-        await generate_trees(mawps(count), samples, policy, trees.append, concurrency=4, title="sample")
+        await generate_trees(mawps(skip + count)[skip:], samples, policy, trees.append, concurrency=4, title="sample")
     async with ModelChoice(Workspace.find(), model).open_backend(stops_at_context=True) as backend:
         return [own for _, own in await score_trees(trees, count, policy.domain, Batcher(backend), "score")]
 
@@ -63,8 +63,9 @@ def measure(problems: Sequence[ProblemSamples], limit: int, selection: str, risk
 
 def compare(arguments: argparse.Namespace) -> Record:
     if not (file := arguments.scores).exists():
-        write_samples(file, asyncio.run(sample_and_score(arguments.problems, arguments.samples, arguments.model)))
-    problems = read_samples(file)[: arguments.problems]
+        sampling = sample_and_score(arguments.skip, arguments.problems, arguments.samples, arguments.model)
+        write_samples(file, asyncio.run(sampling))
+    problems = read_samples(file)
     limit = min(arguments.samples, *map(len, problems))
     figures = {selection: measure(problems, limit, selection, arguments.risk) for selection in SELECTIONS}
     return {
@@ -79,7 +80,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scores", type=Path, help="Stored scores, as in outputs/scores. Made if it is missing.")
     parser.add_argument("--model", default="models:/prm@champion", help="Scores new samples. Default: %(default)s.")
-    parser.add_argument("--problems", type=harness.positive, default=40, help="Default: %(default)s.")
+    parser.add_argument("--problems", type=harness.positive, default=30, help="Default: %(default)s.")
+    parser.add_argument("--skip", type=int, default=40, help="The rule was chosen on the first 40.")
     parser.add_argument("--samples", type=harness.positive, default=32, help="The limit. Default: %(default)s.")
     parser.add_argument("--risk", type=float, default=RISK, help="Default: the endpoint's, %(default)s.")
     harness.run(parser, compare)

@@ -5,14 +5,19 @@ from dataclasses import replace
 
 import pytest
 
+from prmflow.config.params import Params
+from prmflow.core.files import record_writer
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Rollout, Tree
-from prmflow.data.labels.solutions import chain, merged
+from prmflow.data.labels.solutions import chain
 from prmflow.domains.math.domain import MathDomain
 from prmflow.evaluation.figures import write_figures
 from prmflow.evaluation.gate import Decision, with_robustness
-from prmflow.evaluation.perturbations import PERTURBATIONS, Pair, pair_in, perturbed
+from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.perturbations import PERTURBATIONS, Attempt, Pair, pairs_in, perturbed
 from prmflow.evaluation.robustness import measure_robustness, read_robustness, score_perturbations
+from prmflow.pipeline.evaluation import perturb
+from prmflow.pipeline.workspace import Workspace
 from prmflow.report.robustness import findings
 from prmflow.reward.backends.local import LocalBackend
 from prmflow.reward.batcher import Batcher
@@ -21,7 +26,8 @@ from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 def pair(name, number):
     right, wrong = ((f"{name} has {each}.\n", f"The answer is {each}.") for each in (number, "999"))
-    return Pair(Problem(f"How many has {name}?", str(number)), right, wrong)
+    problem = Problem(f"How many has {name}?", str(number))
+    return Pair(Attempt(problem, right), Attempt(problem, wrong))
 
 
 NAMES = ["Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal", "Ivy", "Jo", "Kit", "Lou"]
@@ -75,22 +81,38 @@ def test_the_perturbations_are_what_they_say():
     assert found["repeated_steps"] == ("Bo has 999.\n",) * 4 + ("The answer is 999.",)
     assert found["bare_answer"] == ("The answer is 999.",)
     assert found["no_separators"] == ("Bo has 999. The answer is 999.",)
-    assert found["other_problem"] == PAIRS[2].right
+    assert found["other_problem"] == PAIRS[2].right.steps
 
 
 def test_a_perturbation_that_would_be_right_is_not_made():
-    lucky = PAIRS[1]._replace(wrong=("Bo has 999.\n", "The answer is 1."))
+    lucky = PAIRS[1]._replace(wrong=PAIRS[1].wrong._replace(steps=("Bo has 999.\n", "The answer is 1.")))
     assert not {"bare_answer", "other_problem"} & perturbed(lucky, [pair("Max", 1)], MathDomain()).keys()
 
 
 def test_a_pair_comes_from_samples_or_from_labels():
-    problem, right, wrong = PAIRS[0]
+    (problem, right), (_, wrong) = PAIRS[0]
     sample = Rollout(ROOT, right, "finished", 0, "policy", 0, answer="0", correct=True)
     unanswered = replace(sample, steps=("Hm",), answer=None, correct=False)
-    assert pair_in(Tree(problem, [sample, unanswered])) is None
-    assert pair_in(Tree(problem, [sample, unanswered, replace(unanswered, steps=wrong, answer="999")])) == PAIRS[0]
-    [tree] = merged([chain(problem, right, [1, 1], "imported"), chain(problem, wrong[:1], [0], "imported")])
-    assert pair_in(tree) == (problem, right, wrong[:1])
+    assert pairs_in([Tree(problem, [sample, unanswered])], 5) == []
+    tree = Tree(problem, [sample, unanswered, replace(unanswered, steps=wrong, answer="999")])
+    assert (pairs_in([tree, tree], 5), pairs_in([tree], 0)) == (PAIRS[:1], [])
+
+
+def test_labelled_records_of_one_problem_are_paired_first_and_then_those_of_different_problems(tmp_path):
+    (right, wrong), (other_right, _), (_, other_wrong) = PAIRS[:3]
+    records = [chain(*each, [1, 1], "imported") for each in (other_right, right)]
+    records += [chain(problem, steps[:1], [0], "imported") for problem, steps in (other_wrong, wrong)]
+    with record_writer(Workspace(tmp_path).samples("test"), "trees"):
+        pass
+    for limit, problems in ((1, 1), (5, 2)):
+        params = Params(evaluate={"perturbed_problems": limit})
+        scoring = perturb(
+            Workspace(tmp_path), "test", HeldOut(labelled=records), params, Batcher(LocalBackend(Gullible()))
+        )
+        trials = asyncio.run(scoring)
+        assert [each.family for each in trials] == [wrong.problem.family, other_wrong.problem.family][:problems]
+        assert all(each.probabilities["right"].positive == [0.8, 0.8] for each in trials)
+        assert all(each.probabilities["bare_answer"].positive == [0.1] for each in trials)
 
 
 def test_the_figures_are_stored_and_put_in_words(tmp_path):

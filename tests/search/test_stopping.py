@@ -22,7 +22,7 @@ def test_a_vote_adds_scores_and_a_sample_with_no_answer_comes_last():
 @pytest.mark.parametrize("selection", SELECTIONS)
 def test_agreement_stops_it_unless_the_model_doubts_the_answer(selection):
     assert drawn([Ballot(0, 0.95)] * 32, selection) <= 9
-    assert drawn([Ballot(0, 0.02)] * 32, selection) > 16
+    assert drawn([Ballot(0, 0.002)] * 32, selection) > 16
     assert drawn([Ballot(None, 0.0)] * 32, selection) == 32
 
 

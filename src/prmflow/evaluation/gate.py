@@ -167,7 +167,7 @@ def with_robustness(decision: Decision, robustness: RobustnessFigures | None, li
     figures = decision.figures
     if robustness is None:
         objection = "registry.guards.max_fooled has nothing to measure: no unseen problem was perturbed"
-        objection += ". It needs a right and a wrong solution of one problem, and evaluate.perturbed_problems above 0"
+        objection += ". It needs right and wrong solutions, and evaluate.perturbed_problems above 0"
     else:
         fooled = robustness.methods[robustness.worst].fooled.value
         figures = figures | {"fooled": fooled}

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from prmflow.core.concurrency import for_each
 from prmflow.core.progress import Progress
-from prmflow.core.tree import Node
 from prmflow.domains.domain import Domain
 from prmflow.evaluation.figures import Estimate, Figures
 from prmflow.evaluation.intervals import mean_estimate
@@ -51,14 +50,14 @@ async def score_perturbations(pairs: Sequence[Pair], domain: Domain, scorer: Bat
     trials = list[Trial | None]()
 
     async def score(index: int) -> Trial | None:
-        problem, right, wrong = pair = pairs[index]
-        solutions: dict[str, Node] = {"right": right, "wrong": wrong}
-        solutions |= perturbed(pair, [*pairs[index + 1 :], *pairs[:index]], domain)
-        read = await scorer.probabilities([(problem.question, steps) for steps in solutions.values()])
+        right, wrong = pair = pairs[index]
+        variants = {"wrong": wrong.steps} | perturbed(pair, [*pairs[index + 1 :], *pairs[:index]], domain)
+        solutions = {"right": right} | {name: wrong._replace(steps=steps) for name, steps in variants.items()}
+        read = await scorer.probabilities([(problem.question, steps) for problem, steps in solutions.values()])
         progress.advance()
         # As for a sample, the model cannot vouch for what it has not read.
-        padded = {name: own.padded(len(solutions[name]), 0.0) for name, own in zip(solutions, read, strict=True)}
-        return Trial(problem.family, padded) if len(read[0].positive) == len(right) else None
+        padded = {name: own.padded(len(solutions[name].steps), 0.0) for name, own in zip(solutions, read, strict=True)}
+        return Trial(wrong.problem.family, padded) if len(read[0].positive) == len(right.steps) else None
 
     if pairs:
         with Progress(title, len(pairs), "problems") as progress:

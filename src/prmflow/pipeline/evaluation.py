@@ -14,6 +14,7 @@ from prmflow.core.problem import Problem, read_problems
 from prmflow.core.progress import Progress
 from prmflow.core.tree import Tree, read_trees, read_trees_of
 from prmflow.data.labels.precedence import read_reviews
+from prmflow.data.labels.solutions import merged
 from prmflow.domains.domain import Domain
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
@@ -23,7 +24,7 @@ from prmflow.evaluation.figures import AnswerFigures, CorrectionFigures, SliceFi
 from prmflow.evaluation.first_errors import measure_steps
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.measures import Curve, measure_reranking
-from prmflow.evaluation.perturbations import Pair, pair_in
+from prmflow.evaluation.perturbations import pairs_in
 from prmflow.evaluation.robustness import RobustnessFigures, Trial, measure_robustness, score_perturbations
 from prmflow.evaluation.samples import ProblemSamples, read_samples
 from prmflow.evaluation.scoring import score_solutions, score_trees, set_name, sets_of
@@ -100,14 +101,12 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
 
 
 async def perturb(workspace: Workspace, name: str, held_out: HeldOut, params: Params, model: Batcher) -> list[Trial]:
-    """On a set's first problems by id that have a right and a wrong solution, among their samples or else labels."""
+    """On a set's first problems by id: those with right and wrong samples, and then those with labels."""
     limit, file = params.evaluate.perturbed_problems, workspace.samples(name if name in HELD_OUT else "extra")
     sampled = read_trees_of(file, set(sorted(each.id for each in mixed(held_out.samples))[:limit]))
-    pairs: dict[str, Pair] = {}
-    for tree in chain(sampled, sorted(held_out.labelled, key=lambda tree: tree.problem.id)):
-        if len(pairs) < limit and (pair := pair_in(tree)):
-            pairs.setdefault(tree.problem.id, pair)
-    return await score_perturbations(list(pairs.values()), get_domain(params), model, f"perturb {name}")
+    labelled = sorted(merged(held_out.labelled), key=lambda tree: tree.problem.id)
+    pairs = pairs_in(chain(sampled, labelled), limit)
+    return await score_perturbations(pairs, get_domain(params), model, f"perturb {name}")
 
 
 def stored_scores(workspace: Workspace, split: str) -> HeldOut:

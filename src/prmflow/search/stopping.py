@@ -11,6 +11,8 @@ FIRST_ROUND = 4
 RISK = 0.1
 """Sampling stops when the remaining samples have less than this chance of changing the answer."""
 SIMULATIONS = 1000
+LEAST_RIVAL_SCORE = 0.1
+"""So that samples which the model rejects do not settle the answer by agreeing."""
 
 
 class Ballot(NamedTuple):
@@ -41,14 +43,15 @@ def next_round(ballots: Sequence[Ballot], limit: int, selection: str, risk: floa
 
 
 def chance_of_change(ballots: Sequence[Ballot], remaining: int, selection: str) -> float:
-    """Future samples are taken to be like those so far, or like one more that gives a rival answer a full score."""
+    """Future samples are taken to be like those so far, or like one more that gives a rival the best score yet."""
     weights, leader = _weights(ballots), ballots[ranked(ballots, selection)[0]].answer
     if leader is None:
         return 1.0
     rivals = {answer: weight for answer, weight in weights.items() if answer != leader}
+    best = max(LEAST_RIVAL_SCORE, *(each.score for each in ballots if each.answer is not None))
     if selection == "best_of_n":
         has_new_best = remaining / (len(ballots) + remaining)
-        return has_new_best * (sum(rivals.values()) + 1) / (sum(weights.values()) + 1)
+        return has_new_best * (sum(rivals.values()) + best) / (sum(weights.values()) + best)
 
     # Column 0 is the leader's, and column 1 the runner-up's, or that of an answer which is yet to be seen.
     columns = [leader, *sorted(rivals, key=rivals.__getitem__, reverse=True)]
@@ -56,7 +59,7 @@ def chance_of_change(ballots: Sequence[Ballot], remaining: int, selection: str) 
     for row, (answer, score) in enumerate(ballots):
         if answer is not None:
             worth[row, columns.index(answer)] = score
-    worth[-1, 1] = 1.0
+    worth[-1, 1] = best
     rng = np.random.default_rng(0)
     future = rng.multinomial(remaining, rng.dirichlet(np.ones(len(worth)), SIMULATIONS))
     return float(np.mean((worth[:-1].sum(0) + future @ worth).argmax(1) != 0))
