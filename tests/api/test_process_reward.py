@@ -153,3 +153,5 @@ def test_verl_loads_the_file_by_its_path_and_calls_it_from_threads(model, folder
     assert (right["correct"], wrong["correct"], empty.keys()) == (1, 0, right.keys())
     with pytest.raises(InputError, match="extra_info"):
         call(RIGHT, {"index": 3})
+    with pytest.raises(InputError, match="Write 'answer_weight'"):
+        module.compute_score("gsm8k", RIGHT, "5", {"question": PROBLEM}, model=folder, answer_wieght=0.5)

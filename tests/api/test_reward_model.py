@@ -95,6 +95,7 @@ def test_a_programs_spans_are_inside_its_fence():
     ("call", "message"),
     [
         (lambda model, _: model.score(PROBLEM, " "), "response is empty"),
+        (lambda model, _: model.score(PROBLEM, None), "a list of strings"),
         (lambda model, _: model.score(PROBLEM, "5 + " * 500), "more tokens than the model reads"),
         (lambda model, _: model.score_messages([{"role": "user", "content": "Hi"}]), "no reply of the assistant"),
         (lambda model, _: model.score_many([{"problem": PROBLEM}]), "A solution is a"),
@@ -138,7 +139,9 @@ def test_a_pickle_scores_in_another_folder_and_imports_no_pipeline_tool(folder, 
 
 
 def scored_as(steps, scores, unscored=()):
-    return ScoredText(scores, min(scores), -1, [1] * len(scores), steps, list(unscored), [], [])
+    return ScoredText(
+        scores, min(scores), -1, [1] * len(scores), steps, list(unscored), locate(steps, "".join(steps)), []
+    )
 
 
 def test_each_token_gets_its_steps_score_with_any_tokenizer(tokenizer):
@@ -159,6 +162,8 @@ def test_each_token_gets_its_steps_score_with_any_tokenizer(tokenizer):
 def test_tokens_of_another_text_are_refused(tokenizer):
     with pytest.raises(InputError, match="do not spell the step"):
         token_rewards(scored_as(["So 5."], [0.5]), tokenizer.encode("So 6."), tokenizer)
+    with pytest.raises(InputError, match="those of the prompt"):
+        token_rewards(scored_as(["So 5."], [0.5]), tokenizer.encode("Why? So 5."), tokenizer)
 
 
 @pytest.mark.parametrize(("rank", "device"), [("1", "cuda:1"), ("2", None), ("-1", None), ("", None)])

@@ -63,6 +63,20 @@ def test_a_list_of_responses_is_one_problem_and_copies_make_no_pair(model, tmp_p
     assert "all score the same" in result.stderr
 
 
+def test_with_gold_answers_a_well_scored_courtesy_is_rejected_and_never_chosen(model, tmp_path):
+    right = "7 - 2 = 5.\nThe answer is 5."
+    given = [
+        {"problem": name, "responses": ["Thanks!", right], "Answer": gold} for name, gold in (("A?", 5), ("B?", 6))
+    ]
+    assert select(model, tmp_path, given, "--to", "dpo")[0][0]["chosen"][0]["content"] == "Thanks!"
+    [row], result = select(model, tmp_path, given, "--to", "dpo", "--answer-column", "answer")
+    assert (row["chosen"][0]["content"], row["rejected"][0]["content"], row["rejected_score"]) == (right, "Thanks!", 0)
+    assert "Left out 2: of a problem with no right answer" in result.stderr
+    assert "no gold answer in 'gold'" in str(
+        select(model, tmp_path, given, "--to", "sft", "--answer-column", "gold")[1].exception
+    )
+
+
 def test_a_chat_is_split_after_the_users_last_message_and_earlier_turns_do_not_count(model, tmp_path):
     history = [
         {"role": "user", "content": "A?"},

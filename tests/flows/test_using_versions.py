@@ -63,8 +63,14 @@ def test_an_export_overwrites_nothing(workspace, exported):
         in_process("models", "export", exported, cwd=workspace.root)
 
 
-def test_a_version_does_not_differ_from_itself(workspace):
-    printed = in_process("models", "compare", "1", "champion", cwd=workspace.root)
+@pytest.mark.parametrize(("other", "message"), [("champion", "Both are models:/prm/1"), ("./none", "no such folder")])
+def test_a_comparison_that_can_tell_nothing_is_refused(workspace, other, message):
+    with pytest.raises(InputError, match=message):
+        in_process("models", "compare", "1", other, cwd=workspace.root)
+
+
+def test_a_version_does_not_differ_from_its_export(workspace, exported):
+    printed = in_process("models", "compare", "1", exported, cwd=workspace.root)
     assert "No difference is measurable." in printed
     assert "disagree" not in printed
 

@@ -204,7 +204,7 @@ def test_a_bad_request_is_refused_in_openais_shape_before_any_sampling(url, poli
         (({"error": {"message": f"Too long for {POLICY_KEY}", "code": 400}}, 400), 400, "Too long for ..."),
         (({"object": "error", "message": "No such model"}, 404), 404, "No such model"),
         (({"error": {"message": "Slow down"}}, 429), 429, "Slow down"),
-        (({"error": f"Bad key {POLICY_KEY}"}, 401), 502, "refused this server's key"),
+        (({"error": f"Bad key {POLICY_KEY}"}, 401), 502, "wants a key"),
         (({"choices": []}, 200), 502, "other than a chat completion"),
         (({}, 307, {"Location": "/v1/models"}), 502, "status 307"),
     ],
@@ -218,8 +218,17 @@ def test_the_policys_failures_keep_their_meaning_and_never_show_its_key(url, pol
     assert POLICY_KEY not in refusal.value.response.text
 
 
+def test_the_client_is_told_how_long_the_policy_wants_it_to_wait(url, policy):
+    policy.says(failure=({"error": {"message": "Slow down"}}, 429, {"Retry-After": "7"}))
+    with pytest.raises(openai.RateLimitError) as refusal:
+        ask(url)
+    assert refusal.value.response.headers["Retry-After"] == "7"
+
+
 def test_models_are_the_policys_and_need_the_key(url):
-    assert [each.id for each in client_of(url).models.list()] == ["tiny"]
+    assert [each.id for each in client_of(url).models.list()] == ["tiny"] == [client_of(url).models.retrieve("tiny").id]
+    with pytest.raises(openai.NotFoundError, match="no such model"):
+        client_of(url).models.retrieve("some/other")
     with pytest.raises(openai.AuthenticationError) as refusal:
         client_of(url, key="other").models.list()
     assert refusal.value.code == "invalid_api_key"

@@ -55,7 +55,7 @@ def test_the_reward_is_the_same_under_every_template(client, folder):
         assert reply == {
             "rewards": expected,
             "scores": expected,
-            "extra_logs": {"process": expected, "correct": [0], "floored": [0]},
+            "extra_logs": {"floored": [0]},
         }, name
 
 
@@ -84,6 +84,11 @@ def test_the_url_can_mix_in_the_checked_answer(client):
 @pytest.mark.parametrize("body", [{"query": ["a b"], "prompts": []}, {"query": ["a b"], "prompts": ["c"]}])
 def test_a_query_without_its_prompt_is_refused(client, body):
     assert client.post("/v1/reward", json=body).status_code == 422
+
+
+def test_a_misspelt_or_misplaced_setting_is_refused(client):
+    assert post(client, PROBLEM, RIGHT, "/v1/reward?answer-weight=0.5").status_code == 422
+    assert "in the URL" in client.post("/v1/reward", json={"query": ["a b"], "prompts": ["a"], "answer_weight": 1}).text
 
 
 def test_metrics_count_by_route_and_never_by_a_made_up_path(client, folder):

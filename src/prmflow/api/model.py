@@ -14,7 +14,7 @@ from prmflow.data.chat import Conversation
 from prmflow.data.responses import given_messages, read_solution
 from prmflow.data.rows import UnusableRowError
 from prmflow.data.spans import Span, locate, locate_in_chat
-from prmflow.reward.network import Network
+from prmflow.reward.network import Network, require_strings
 from prmflow.reward.protocol import Solution
 from prmflow.reward.results import result_of
 from prmflow.reward.scores import Scored, ScoringConfig, StepProbabilities
@@ -136,6 +136,9 @@ def _to_be_cut(solution: Any) -> Record | None:
     if len(solution) != 2 or isinstance(next(iter(solution)), Mapping):
         return {"messages": list(solution)}
     problem, steps = solution
-    if isinstance(steps, str) and not steps.strip():
+    if not isinstance(steps, str):
+        require_strings(problem, steps)
+        return None
+    if not steps.strip():
         raise InputError("The response is empty, so it has no step to score.")
-    return {"problem": problem, "response": steps} if isinstance(steps, str) else None
+    return {"problem": problem, "response": steps}

@@ -8,6 +8,7 @@ from typing import Any
 from prmflow.api.model import Messages, RewardModel
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
+from prmflow.core.steps import MAX_STEPS
 from prmflow.data.responses import read_reply
 from prmflow.data.rows import UnusableRowError
 from prmflow.reward.protocol import Solution
@@ -34,7 +35,7 @@ class ProcessReward:
         A completion is unfinished unless its last token is in `eos_token_ids`. The default is the TRL trainer's own.
         """
         self.__name__ = "process_reward"  # TRL logs the reward under it.
-        self._rule, self._answer_column = RewardRule(aggregation, answer_weight), answer_column
+        self.rule, self._answer_column = RewardRule(aggregation, answer_weight), answer_column
         self._eos_token_ids, self._has_warned = eos_token_ids, False
         self.model = model if isinstance(model, RewardModel) else RewardModel.load(model)
 
@@ -46,14 +47,14 @@ class ProcessReward:
         log_metric: Callable[[str, float], None] | None = None,
         **columns: Any,
     ) -> list[float]:
-        if self._rule.answer_weight and self._answer_column not in columns:
+        if self.rule.answer_weight and self._answer_column not in columns:
             raise InputError(f"The data has no column {self._answer_column!r}. Name the gold answers in answer_column.")
         if completion_ids is not None and (ends := self._eos_token_ids or _end_tokens_of_trainer(log_metric)):
             pairs = zip(completions, completion_ids, strict=True)
             completions = [completion if len(ids) and ids[-1] in ends else "" for completion, ids in pairs]
         rewards = self.rewards(prompts, completions, columns.get(self._answer_column))
         if log_metric and rewards:
-            for name in ("process", "correct", "floored") if self._rule.answer_weight else ("floored",):
+            for name in self.rule.parts:
                 log_metric(f"{self.__name__}/{name}", fmean(getattr(each, name) for each in rewards))
         if len(rewards) > 1 and all(each.floored for each in rewards) and not self._has_warned:
             self._has_warned = True
@@ -70,7 +71,7 @@ class ProcessReward:
         read = [self._read(*pair) for pair in zip(prompts, completions, strict=True)]
         probabilities = self.model.probabilities([solution for solution, _ in read], stops_at_context=True)
         return [
-            self._rule.reward(steps[first:], self.model.scoring.step_scores(own.after(first)), gold)
+            self.rule.reward(steps[first:], self.model.scoring.step_scores(own.after(first)), gold)
             for ((_, steps), first), own, gold in zip(read, probabilities, golds or [None] * len(read), strict=True)
         ]
 
@@ -80,7 +81,7 @@ class ProcessReward:
             chat, first = read_reply(prompt, completion, self.model.scoring.splitter)
         except UnusableRowError:
             return ("", ()), 0
-        return (chat.question, chat.steps), first
+        return ((chat.question, chat.steps), first) if len(chat.steps) <= MAX_STEPS else (("", ()), 0)
 
 
 def _end_tokens_of_trainer(log_metric: object) -> set[int]:

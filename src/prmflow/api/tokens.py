@@ -15,6 +15,8 @@ def token_rewards(scored: ScoredText, token_ids: Sequence[int], tokenizer: Any) 
     `scored` is of the text that `token_ids` decode to. A token between two steps belongs to the earlier one.
     Only the tokenizer's `decode` is used: a policy may sample other tokens than encoding their text would give.
     """
+    if not isinstance(scored, ScoredText):
+        raise InputError("These are the scores of a list of steps. Score the completion as one text.")
     ids = [int(each) for each in token_ids]
 
     def decoded(count: int) -> str:
@@ -24,6 +26,8 @@ def token_rewards(scored: ScoredText, token_ids: Sequence[int], tokenizer: Any) 
     spans = locate([*scored.steps, *scored.unscored[:1]], text)
     if missing := [step for step, (start, end) in zip(scored.steps, spans, strict=False) if start == end]:
         raise InputError(f"The tokens do not spell the step {missing[0]!r:.60}. Score the text that they decode to.")
+    if len(text[: spans[0][0]].strip()) > scored.spans[0][0]:
+        raise InputError("The tokens begin with text that was not scored. Leave out those of the prompt.")
 
     rewards: list[float] = []
     for score, (following, _) in zip(scored.scores, spans[1:], strict=False):

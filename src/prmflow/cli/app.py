@@ -98,6 +98,10 @@ def select(
     to: Annotated[str, typer.Option(metavar="FORMAT", help="sft for the best solution, or dpo for a pair.")],
     min_score: Annotated[float, typer.Option(min=0, max=1, metavar="S", help="Least score of the best.")] = 0,
     min_gap: Annotated[float, typer.Option(min=0, max=1, metavar="G", help="Least gap within a pair.")] = 0,
+    answer_column: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The gold answers. A solution that misses its own is never chosen."),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="A .jsonl file. Default: standard output.")
     ] = None,
@@ -112,7 +116,7 @@ def select(
     from prmflow.search.selection import Selector
 
     choice = scoring.choose(model, layout, step_tag, precision, engine)
-    selecting.select(file, choice, Selector(to, min_score, min_gap), output)
+    selecting.select(file, choice, Selector(to, min_score, min_gap, answer_column), output)
 
 
 @app.command()

@@ -9,14 +9,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from prmflow.core.concurrency import for_each
+from prmflow.core.context import own_text
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, atomic_write
 from prmflow.core.progress import Progress, clear_line, counted, note
 from prmflow.core.steps import MAX_STEPS
 from prmflow.data.replies import Reply, replies_in
 from prmflow.data.responses import HOW_TO_GIVE, id_of
-from prmflow.data.rows import Row, UnusableRowError
+from prmflow.data.rows import Row, UnusableRowError, normalize_name, plain_fields
 from prmflow.data.sources import read_each_row
+from prmflow.domains.domain import Domain
+from prmflow.domains.grading import grade_against, stated_answer
+from prmflow.domains.math.domain import MathDomain
 from prmflow.registry.choice import ModelChoice
 from prmflow.reward.batcher import Batcher
 from prmflow.search.selection import Candidate, Group, Selector
@@ -28,6 +32,7 @@ UNFINISHED = ("length", "content_filter")
 class _Entry(NamedTuple):
     id: Any
     reply: Reply
+    gold: object
 
 
 def select(file: Path, choice: ModelChoice, selector: Selector, output: Path | None) -> None:
@@ -40,13 +45,15 @@ def select(file: Path, choice: ModelChoice, selector: Selector, output: Path | N
         raise InputError(f"--output is {output}. Name a .jsonl file other than the one that is read.")
     piped = None if file.is_file() else list(read_each_row(file))
     errors: list[str] = []
-    sizes = Counter(each.reply.key for each in _entries(piped or read_each_row(file), errors))
+    sizes = Counter(each.reply.key for each in _entries(piped or read_each_row(file), selector.answer_column, errors))
     if not sizes:
         raise InputError(errors[0] if errors else f"{file} is empty. {HOW_TO_GIVE}")
 
     solutions, problems = sizes.total(), len(sizes)
     with _writer(output) as write:
-        rows = asyncio.run(_select(_entries(piped or read_each_row(file), []), sizes, choice, selector, write))
+        rows = asyncio.run(
+            _select(_entries(piped or read_each_row(file), selector.answer_column, []), sizes, choice, selector, write)
+        )
     read = f"{counted(solutions, 'solutions')} to {counted(problems, 'problems')}"
     note(f"Kept {solutions - selector.left_out.total()} of {read}, in {counted(rows, 'rows')}.")
     for reason, count in (+selector.left_out).most_common():
@@ -65,19 +72,17 @@ async def _select(
     write: Callable[[Record], None],
 ) -> int:
     """A problem is written, and forgotten, once all that are `due` of it have been scored."""
-    groups, rows = dict[str, Group](), 0
+    groups, rows, domain = dict[str, Group](), 0, MathDomain()
 
-    async def score(entry: _Entry) -> tuple[_Entry, float | str]:
-        return entry, await _score(entry.reply, scorer)
+    async def score(entry: _Entry) -> tuple[str, Candidate | str]:
+        return entry.reply.key, await _candidate(entry, scorer, domain)
 
-    def collect(scored: tuple[_Entry, float | str]) -> None:
+    def collect(scored: tuple[str, Candidate | str]) -> None:
         nonlocal rows
-        (row_id, reply), score = scored
-        key = reply.key
-        if isinstance(score, str):
-            selector.left_out[score] += 1
+        key, candidate = scored
+        if isinstance(candidate, str):
+            selector.left_out[candidate] += 1
         else:
-            candidate = Candidate(row_id, reply.prompt, reply.completion, reply.tools, score)
             groups.setdefault(key, Group(candidate, candidate)).add(candidate)
         due[key] -= 1
         if not due[key] and key in groups and (row := selector.select(groups.pop(key))):
@@ -92,26 +97,35 @@ async def _select(
     return rows
 
 
-async def _score(reply: Reply, scorer: Batcher) -> float | str:
-    """The completion's score, or why it has none."""
+async def _candidate(entry: _Entry, scorer: Batcher, domain: Domain) -> Candidate | str:
+    """The scored completion, or why it has no score."""
+    reply = entry.reply
+    unscored = Candidate(entry.id, reply.prompt, reply.completion, reply.tools, 0.0)
     if reply.fields.get("finish_reason") in UNFINISHED:
         return "cut off, by their `finish_reason`"
     try:
         chat, first = reply.read(scorer.scoring.splitter)
-        [probabilities] = await scorer.probabilities([(chat.question, chat.steps[:MAX_STEPS])])
     except UnusableRowError:
         return "with no step under the model's rule"
+    if entry.gold is not None:
+        answer = stated_answer(list(map(own_text, chat.steps[first:])), domain)
+        if answer is None or not await asyncio.to_thread(grade_against, entry.gold, answer, domain):
+            return unscored._replace(is_wrong=True)
+    [probabilities] = await scorer.probabilities([(chat.question, chat.steps[:MAX_STEPS])])
     if len(probabilities.positive) < len(chat.steps):
         return "longer than the model's context"
-    return scorer.scoring.read(probabilities.after(first)).score
+    return unscored._replace(score=scorer.scoring.read(probabilities.after(first)).score)
 
 
-def _entries(rows: Iterable[Row], errors: list[str]) -> Iterator[_Entry]:
+def _entries(rows: Iterable[Row], answer_column: str | None, errors: list[str]) -> Iterator[_Entry]:
     for row in rows:
         try:
             if row.fault:
                 raise InputError(row.fault)
-            yield from [_Entry(id_of(row), reply) for reply in replies_in(row)]
+            gold = plain_fields(row).get(normalize_name(answer_column)) if answer_column else None
+            if answer_column and (gold is None or not str(gold).strip()):
+                raise InputError(f"{row.where}: it has no gold answer in {answer_column!r}. Check --answer-column.")
+            yield from [_Entry(id_of(row), reply, gold) for reply in replies_in(row)]
         except UnusableRowError as reason:
             errors.append(f"{row.where}: it has {reason}. {HOW_TO_GIVE}")
         except InputError as error:

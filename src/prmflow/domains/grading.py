@@ -27,6 +27,11 @@ def stated_answer(steps: Sequence[str], domain: "Domain") -> str | None:
     return domain.extract(after_thinking("".join(steps)))
 
 
+def grade_against(gold: object, answer: str, domain: "Domain") -> bool | None:
+    """`gold` is a user's cell: an answer, or a worked solution that ends in one. May block."""
+    return domain.grade(domain.extract(str(gold)) or str(gold), answer)
+
+
 def graded(problem: Problem, rollout: Rollout, domain: "Domain") -> Rollout:
     """The rollout with its answer and verdict filled in. May block."""
     if rollout.end != "finished":
@@ -52,7 +57,7 @@ def response_check(row: Row, domain: "Domain") -> Callable[[], Record]:
 
     def check() -> Record:
         answer = stated_answer([response], domain)
-        correct = answer is not None and domain.grade(domain.extract(str(gold)) or str(gold), answer)
+        correct = answer is not None and grade_against(gold, answer, domain)
         return {"correct": bool(correct), "answer": answer, "timed_out": correct is None}
 
     return check

@@ -40,12 +40,14 @@ USAGE = """\
 from prmflow import ProcessReward, RewardModel
 
 model = RewardModel.load("FOLDER_OR_HUB_NAME")
-print(model.score("What is 2 + 3 * 4?", "3 * 4 = 12.\\n\\n2 + 12 = 15."))
+print(model.score("YOUR PROBLEM", "YOUR SOLUTION"))
 reward = ProcessReward(model)  # For `reward_funcs` in TRL.
 ```
 
 **Do not load it as a sequence classifier.** TRL does so when `reward_funcs` is this model's name. That runs with no
 error, but reads the head at a token that it was not trained on, so the rewards are noise. Pass `ProcessReward` instead.
+
+A reward model can be fooled, often by a reply that attempts nothing. In RL, mix in a checked answer (`answer_weight`).
 """
 
 

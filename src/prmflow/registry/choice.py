@@ -45,6 +45,8 @@ class ModelChoice:
             if not Path(self.model).exists() and ("@" in self.model or self.model in ("champion", "challenger")):
                 meant = self.model if "@" in self.model else f"{self._own_name()}@{self.model}"
                 raise InputError(f"{self.model} is not a folder. For a registered model, write models:/{meant}.")
+            if self.model.isdecimal() and not Path(self.model).exists():
+                raise InputError(f"{self.model} is not a folder. Write models:/{self._own_name()}/{self.model}.")
             return None
         return Registered.parse(self.model or f"models:/{self._own_name()}@champion")
 
@@ -69,6 +71,7 @@ class ModelChoice:
         (source := ModelSource(name, "main", "--model")).check()
         # Imported here, so that a wrong name is reported before torch's slow import.
         from prmflow.inference.hardware import compute
+        from prmflow.inference.prepacking import prepack
         from prmflow.reward.backends.local import LocalBackend
         from prmflow.reward.incremental import IncrementalScorer
         from prmflow.reward.loading import load_network
@@ -81,6 +84,7 @@ class ModelChoice:
         else:
             # On the scoring thread, as loading changes torch's default dtype for the whole process.
             network = await compute(lambda: load_network(source, self.layout, self.step_tag, precision=self.precision))
+            await compute(lambda: prepack(network.module.base_model))
             network = replace(network, stops_at_context=stops_at_context)
             yield LocalBackend(IncrementalScorer(network) if incremental else network), network
 

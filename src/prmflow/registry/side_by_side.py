@@ -16,6 +16,7 @@ from prmflow.evaluation.differences import Difference, Disagreement, differences
 from prmflow.evaluation.gate import ModelScores
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.scoring import score_solutions, score_trees
+from prmflow.inference.source import ModelSource
 from prmflow.pipeline.evaluation import stored_scores
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.choice import ModelChoice
@@ -41,7 +42,9 @@ async def compare_models(workspace: Workspace, models: Sequence[str]) -> SideByS
     params, names, trained = workspace.params(), [], list[Problem]()
     calibrated = set(Calibration.load(workspace.calibration).problem_ids)
     for model in models:
-        if (named := ModelChoice(workspace, model).registered()) is None:
+        if (named := (choice := ModelChoice(workspace, model)).registered()) is None:
+            if not choice.is_url:
+                ModelSource(model, "main", "the model to compare").check()
             note(f"warning: {model} is not a registered version, so what it was trained on is not left out.")
             names.append(model)
             continue
@@ -51,6 +54,8 @@ async def compare_models(workspace: Workspace, models: Sequence[str]) -> SideByS
         names.append(f"models:/{named.name}/{version.version}")
         trained += problems
         calibrated |= ids
+    if names[0] == names[1]:
+        raise InputError(f"Both are {names[0]}. `prmflow models list` shows the other versions.")
 
     sampled = stored_scores(workspace, "validation")
     labelled = await uncalibrated_labels(workspace, params, calibrated, with_mutants=True)

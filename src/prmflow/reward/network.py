@@ -82,13 +82,18 @@ def context_of(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def require_strings(problem: object, steps: object) -> None:
+    is_list = isinstance(steps, Iterable) and not isinstance(steps, str) and all(isinstance(s, str) for s in steps)
+    if not (isinstance(problem, str) and is_list):
+        raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
+
+
 def encode_solution(
     layout: Layout, solution: Solution, context: int | None, stops_at_context: bool
 ) -> tuple[list[Encoded], int]:
     """The sequences, and how many steps they cover."""
     problem, steps = solution
-    if not isinstance(problem, str) or isinstance(steps, str) or not all(isinstance(s, str) for s in steps):
-        raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
+    require_strings(problem, steps)
     sequences, fitting = within_context(layout, problem, steps, context)
     if fitting < len(steps) and not stops_at_context:
         raise InputError(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from prmflow.core.context import own_text
 from prmflow.core.errors import InputError
 from prmflow.core.steps import is_thinking
-from prmflow.domains.grading import stated_answer
+from prmflow.domains.grading import grade_against, stated_answer
 from prmflow.domains.math.domain import MathDomain
 from prmflow.reward.scores import AGGREGATIONS
 
@@ -35,6 +35,11 @@ class RewardRule:
         if not (isinstance(self.answer_weight, int | float) and 0 <= self.answer_weight <= 1):
             raise InputError(f"answer_weight is {self.answer_weight!r}. Give the answer's share, from 0 to 1.")
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        """The fields of a reward that are worth logging."""
+        return ("process", "correct", "floored") if self.answer_weight else ("floored",)
+
     def reward(self, steps: Sequence[str], scores: Sequence[float], gold: object = None) -> Reward:
         """`scores` are of the steps that the model read. Without a gold answer, only they count. May block."""
         texts = [own_text(step) for step in steps]
@@ -47,5 +52,5 @@ class RewardRule:
         # Otherwise one safe step, and then stopping, would earn more than an honest wrong attempt.
         if (answer := stated_answer(texts, domain)) is None:
             return LOWEST
-        correct = float(bool(domain.grade(domain.extract(str(gold)) or str(gold), answer)))
+        correct = float(bool(grade_against(gold, answer, domain)))
         return Reward((1 - self.answer_weight) * process + self.answer_weight * correct, process, correct, 0.0)

@@ -13,6 +13,8 @@ class Candidate(NamedTuple):
     completion: list[Record]
     tools: list[Record] | None
     score: float
+    is_wrong: bool = False
+    """Its answer was checked, and is wrong or missing. Its score is then 0."""
 
 
 @dataclass
@@ -24,7 +26,7 @@ class Group:
     size: int = 0
 
     def add(self, candidate: Candidate) -> None:
-        self.best = max(self.best, candidate, key=lambda each: each.score)
+        self.best = max(self.best, candidate, key=lambda each: (not each.is_wrong, each.score))
         self.worst = min(self.worst, candidate, key=lambda each: each.score)
         self.size += 1
 
@@ -34,6 +36,7 @@ class Selector:
     to: str
     min_score: float = 0.0
     min_gap: float = 0.0
+    answer_column: str | None = None
     left_out: Counter[str] = field(default_factory=Counter)
     """How many solutions were left out, for each reason."""
 
@@ -54,6 +57,8 @@ class Selector:
         return row | ({"tools": best.tools} if best.tools else {})
 
     def _objection(self, group: Group) -> str | None:
+        if group.best.is_wrong:
+            return "of a problem with no right answer among them"
         if group.best.score < self.min_score:
             return "of a problem whose best scores under --min-score"
         if self.to == "sft":

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 from importlib.metadata import version
-from typing import Annotated, Literal
+from typing import Annotated
 
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
@@ -16,7 +16,7 @@ from prmflow.serving.gateway.routes import chat_routes
 from prmflow.serving.gateway.sampling import Gateway
 from prmflow.serving.host import Host
 from prmflow.serving.metrics import Metrics, Timed
-from prmflow.serving.openrlhf import RewardReply, RewardRequest
+from prmflow.serving.openrlhf import RewardReply, RewardRequest, RewardSettings
 from prmflow.serving.schemas import (
     Health,
     Probabilities,
@@ -70,17 +70,14 @@ def make_app(host: Host, key: str | None, max_bytes: int, gateway: Gateway | Non
 
     @routes.post("/reward")
     async def reward(
-        body: RewardRequest,
-        request: Request,
-        aggregation: Literal["min", "last", "product", "mean"] = "min",
-        answer_weight: Annotated[float, Query(ge=0, le=1)] = 0.0,
+        body: RewardRequest, request: Request, settings: Annotated[RewardSettings, Query()]
     ) -> RewardReply:
         """OpenRLHF's remote reward. An empty, overlong or unfinished response gets 0."""
-        if answer_weight and not body.labels:
+        if settings.answer_weight and not body.labels:
             raise HTTPException(422, "`answer_weight` needs the gold answers in `labels`.")
-        rule, reply = RewardRule(aggregation, answer_weight), await answered(request, host.score(body.solutions()))
+        rule, reply = RewardRule(**dict(settings)), await answered(request, host.score(body.solutions()))
         scores, golds = [each["scores"] for each in reply.results], body.labels or [None] * len(body.query)
-        return RewardReply.of(await asyncio.to_thread(list, map(rule.reward, reply.steps, scores, golds)))
+        return RewardReply.of(await asyncio.to_thread(list, map(rule.reward, reply.steps, scores, golds)), rule.parts)
 
     @app.get("/metrics")
     async def prometheus() -> Response:

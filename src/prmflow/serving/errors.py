@@ -47,11 +47,11 @@ async def answered(request: Request, work: Coroutine[Any, Any, Result], field: s
 def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(ChatError)
     async def refuse_chat(_: Request, error: ChatError) -> Response:
-        return Response(json.dumps(error.to_record()), error.status, media_type="application/json")
+        return Response(json.dumps(error.to_record()), error.status, error.headers, media_type="application/json")
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
-        if not request.url.path.endswith(OPENAI_ROUTES):
+        if not _is_openais(request):
             return await http_exception_handler(request, error)
         code = "invalid_api_key" if error.status_code == 401 else None
         return JSONResponse(
@@ -62,11 +62,15 @@ def handle_errors(app: FastAPI) -> None:
     async def refuse_body(request: Request, error: RequestValidationError) -> Response:
         """Leaves out FastAPI's copy of the input, which may be large or invalid text."""
         first = error.errors()[:MAX_ERRORS]
-        if not request.url.path.endswith(OPENAI_ROUTES):
+        if not _is_openais(request):
             return JSONResponse({"detail": [{key: each[key] for key in ("loc", "msg", "type")} for each in first]}, 422)
         field = ".".join(map(str, first[0]["loc"][1:])) if first[0]["type"] != "json_invalid" else ""
         message = first[0]["msg"].removeprefix("Value error, ")
         return await refuse_chat(request, ChatError(400, f"`{field}`: {message}" if field else message, field or None))
+
+
+def _is_openais(request: Request) -> bool:
+    return any(route in request.url.path for route in OPENAI_ROUTES)
 
 
 def _refusal(error: BadSolutionError, field: str | None) -> HTTPException:

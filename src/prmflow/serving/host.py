@@ -50,7 +50,7 @@ class Unsplit(NamedTuple):
     history: int = 0
     """How many of its messages are only read. Candidates are ranked by what follows those."""
     may_fail: bool = False
-    """If it cannot be scored, it gets no steps, and the rest of its request is still answered."""
+    """If it cannot be scored whole, it gets no steps, and the rest of its request is still answered."""
 
     @classmethod
     def reply(cls, prompt: Any, reply: Any, tools: Any = None, may_fail: bool = False) -> "Unsplit":
@@ -146,6 +146,7 @@ def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops
     first = chat.first_step_after(solution.history)
     if first == len(chat.steps):
         raise UnusableRowError("no reply of the assistant")
-    require_few_steps(chat.steps[: first + 1])
-    check_length(model.layout, (chat.question, chat.steps[: first + 1]), limit)
+    required = chat.steps if solution.may_fail else chat.steps[: first + 1]
+    require_few_steps(required)
+    check_length(model.layout, (chat.question, required), limit)
     return _Prepared(fitting_steps(model.layout, (chat.question, chat.steps[:MAX_STEPS]), limit), chat.steps, first)

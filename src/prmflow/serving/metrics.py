@@ -58,6 +58,6 @@ class Timed:
         try:
             return await self._app(scope, receive, noted)
         finally:
-            route = scope["path"] if "route" in scope else "other"
+            route = scope["route"].path if "route" in scope else "other"
             self._metrics.requests.labels(route, status).inc()
             self._metrics.seconds.labels(route).observe(time.perf_counter() - started)

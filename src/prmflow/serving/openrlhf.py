@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from prmflow.core.files import Record
 from prmflow.reward.shaping import Reward
@@ -21,7 +21,18 @@ SPECIAL = re.compile(rf"<{BAR}[\w\N{{LOWER ONE EIGHTH BLOCK}}]+{BAR}>|</?s>|<(?:
 ROLES = {"inst": "user", "/inst": "assistant", "model": "assistant", "ipython": "tool"}
 
 
+class RewardSettings(Body):
+    """In the URL, which is all that OpenRLHF lets its user set."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    aggregation: Literal["min", "last", "product", "mean"] = "min"
+    answer_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+
 class RewardRequest(Body):
+    model_config = ConfigDict(extra="allow")
+
     query: Annotated[list[str], Field(min_length=1, max_length=MAX_CANDIDATES)]
     """Each prompt, with the policy's response after it."""
     prompts: list[str]
@@ -30,6 +41,8 @@ class RewardRequest(Body):
 
     @model_validator(mode="after")
     def has_a_prompt_in_each_query(self) -> Self:
+        if (self.model_extra or {}).keys() & RewardSettings.model_fields.keys():
+            raise ValueError("`aggregation` and `answer_weight` go in the URL, as in /v1/reward?answer_weight=0.5")
         if len(self.prompts) != len(self.query) or len(self.labels or self.query) != len(self.query):
             raise ValueError("Send as many `prompts` and `labels` as there are in `query`")
         if any(_prompt_end(*pair) is None for pair in zip(self.query, self.prompts, strict=True)):
@@ -45,13 +58,15 @@ class RewardReply(Body):
     scores: list[float]
     """The same. OpenRLHF filters its samples by these."""
     extra_logs: dict[str, list[float]]
-    """Each reward's parts: `process`, `correct` and `floored`."""
+    """Whether each was `floored`, and with a checked answer its parts `process` and `correct`."""
 
     @classmethod
-    def of(cls, rewards: Sequence[Reward]) -> Self:
-        columns = {name: [getattr(each, name) for each in rewards] for name in Reward._fields}
-        values = columns.pop("value")
-        return cls(rewards=values, scores=values, extra_logs=columns)
+    def of(cls, rewards: Sequence[Reward], parts: Sequence[str]) -> Self:
+        values, logs = (
+            [each.value for each in rewards],
+            {name: [getattr(each, name) for each in rewards] for name in parts},
+        )
+        return cls(rewards=values, scores=values, extra_logs=logs)
 
 
 def _prompt_end(query: str, prompt: str) -> int | None:

@@ -14,6 +14,7 @@ from prmflow.clients.endpoint import key_in
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.domains.loading import get_domain
+from prmflow.inference.hardware import keep_freed_memory
 from prmflow.pipeline.workspace import params_of
 from prmflow.registry.choice import ModelChoice
 from prmflow.search.stopping import SELECTIONS
@@ -59,6 +60,7 @@ class Options:
 
 def serve(choice: ModelChoice, options: Options) -> None:
     key = key_in(options.key_variable, "--api-key-variable")
+    keep_freed_memory()
     with _listener(options) as listener:
         if options.policy and options.policy.is_at(*listener.getsockname()[:2]):
             raise InputError("--policy-url is this server's own address. Give one of the two another port.")

@@ -47,15 +47,20 @@ class Policy:
                 return dict(json.loads(text))
         text = text.replace(self._key, "...") if self._key else text  # A server may quote the request.
         if status in CLIENTS_FAULTS:
-            raise _refusal(status, text)
+            refusal = _refusal(status, text)
+            if (pause := response.headers.get("Retry-After", "")).isascii() and pause.isdigit():
+                refusal.headers["Retry-After"] = pause
+            raise refusal
         if status in (401, 403):
-            raise self._failure(502, "refused this server's key", "Name its variable in --policy-key-variable.")
+            raise self._failure(
+                502, "wants a key that this server lacks", "Name its variable in --policy-key-variable."
+            )
         raise self._failure(502, f"failed with status {status}", text[:300])
 
     def _failure(self, status: int, what: str, detail: str) -> ChatError:
         """Only the operator is told the address and the detail."""
         note(f"warning: the policy at {self._url} {what}. {detail}")
-        return ChatError(status, f"The policy {what}. Try again, or see the server's log.", code="policy_failed")
+        return ChatError(status, f"The policy {what}. See the server's log.", code="policy_failed")
 
 
 @asynccontextmanager

@@ -34,4 +34,11 @@ def chat_routes(gateway: Gateway | None, host: Host, metrics: Metrics) -> APIRou
         """The policy's models."""
         return Response(json.dumps(await required().policy.models()), media_type="application/json")
 
+    @routes.get("/models/{name:path}")
+    async def model(name: str) -> Response:
+        for entry in (await required().policy.models()).get("data", []):
+            if entry.get("id") == name:
+                return Response(json.dumps(entry), media_type="application/json")
+        raise ChatError(404, "The policy has no such model. /v1/models lists its own.", "model", "model_not_found")
+
     return routes

@@ -30,7 +30,7 @@ class Gateway:
             _count_round(rounds[-1], metrics)
             replies = [Unsplit.reply(request.messages, each.message, request.tools, may_fail=True) for each in new]
             scored = await host.score(replies)
-            scores += [each["score"] if each["steps"] and not each["unscored"] else None for each in scored.results]
+            scores += [each["score"] if each["steps"] else None for each in scored.results]
             choices += new
             votes = await asyncio.to_thread(ballots, choices, scores, self.domain)
         metrics.samples_saved.inc(limit - len(choices))

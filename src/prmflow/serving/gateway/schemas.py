@@ -24,6 +24,7 @@ class ChatError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
+        self.headers: dict[str, str] = {}
 
     def to_record(self) -> Record:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
