@@ -94,7 +94,7 @@ def test_a_lower_precision_gives_nearly_the_same_scores(folder, kind):
 )
 def test_auto_is_int8_on_x86_without_amx(monkeypatch, amx, bf16, fastest):
     monkeypatch.setattr(precision, "has_amx", lambda: amx)
-    monkeypatch.setattr(precision, "has_bf16", lambda: bf16)
+    monkeypatch.setattr(precision, "has_bf16", lambda _: bf16)
     assert precision.resolved("auto") == fastest
 
 

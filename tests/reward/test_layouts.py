@@ -43,7 +43,7 @@ def check(folder, network, ids, places, columns, **options):
     model = RewardModel.load(folder, **options)
     assert max(expected) - min(expected) > 0.01
     assert model.score_many([(QUESTION, STEPS[:1]), (QUESTION, STEPS)])[1].scores == pytest.approx(expected, abs=1e-5)
-    assert asyncio.run(incremental(model._network).score(QUESTION, STEPS)).scores == pytest.approx(expected, abs=1e-5)
+    assert asyncio.run(incremental(model._backend()).score(QUESTION, STEPS)).scores == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("tag", [None, "\n\n"])
