@@ -18,6 +18,7 @@ from prmflow.data.spans import locate
 from prmflow.domains.splitter import Splitter
 from prmflow.inference.hardware import gpu_of_this_rank
 from prmflow.registry.choice import ModelChoice
+from prmflow.registry.registration import SCORING_PACKAGES
 from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
 from prmflow.serving.versions import load
@@ -171,3 +172,14 @@ def test_each_rank_of_a_trainer_takes_its_own_gpu(monkeypatch, rank, device):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("LOCAL_RANK", rank)
     assert gpu_of_this_rank() == device
+
+
+def test_scoring_imports_only_the_packages_that_a_registered_version_requires():
+    program = (
+        "import sys, pydantic.main, transformers.models.llama.modeling_llama; before = set(sys.modules);"
+        "import prmflow.api.model; print(*set(sys.modules) - before)"
+    )
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
+    # The others come with pydantic and transformers.
+    assert packages <= {"prmflow", *SCORING_PACKAGES, "annotated_types", "typing_inspection", "pydantic_core"}

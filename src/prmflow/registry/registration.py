@@ -47,7 +47,7 @@ SIGNATURE = ModelSignature(
     ),
 )
 SCRATCH = "registering-"
-SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "pydantic", "torch", "transformers")
+SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "psutil", "pydantic", "torch", "transformers")
 PROBE, REMOTE = "probe.json", "remote.json"
 DATA, PLUGINS = "data", "plugins"
 PROBE_SOLUTIONS = 8
