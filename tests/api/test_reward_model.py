@@ -182,4 +182,5 @@ def test_scoring_imports_only_the_packages_that_a_registered_version_requires():
     modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     packages = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names
     # The others come with pydantic and transformers.
-    assert packages <= {"prmflow", *SCORING_PACKAGES, "annotated_types", "typing_inspection", "pydantic_core"}
+    others = {"annotated_types", "pydantic_core", "tokenizers", "typing_inspection"}
+    assert packages <= {"prmflow", *SCORING_PACKAGES, *others}

@@ -87,7 +87,8 @@ def test_an_earlier_pipeline_gets_the_new_metrics_and_keeps_the_users_options_on
 
 def test_an_earlier_pipeline_trains_again_only_for_a_splitter_that_is_not_the_default(workspace):
     file = workspace.root / "dvc.yaml"
-    file.write_text((current := file.read_text()).replace(" policy.steps, policy.step_pattern,", ""))
+    current = file.read_text()
+    file.write_text(current.replace("policy.steps, policy.step_pattern, algorithms.train", "algorithms.train"))
     assert not declare_dependencies(workspace, Params())
     assert declare_dependencies(workspace, Params(policy={"steps": "paragraph"}))
     assert set(declared(file.read_text(), "train")["params"]) == set(declared(current, "train")["params"])
