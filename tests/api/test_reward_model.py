@@ -22,8 +22,9 @@ from prmflow.registry.registration import SCORING_PACKAGES
 from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
 from prmflow.serving.versions import load
+from support.listening import listening
 from support.logs import chat
-from support.reward_models import listening, save_random
+from support.reward_models import save_random
 
 PROBLEM, TEXT = "What is 2 + 3?", "  2 + 3 = 5.\r\n\r\nSo 5 €.\r\nSo 5 €.\n"
 

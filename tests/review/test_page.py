@@ -19,7 +19,8 @@ from prmflow.data.labels.logs import LogReader
 from prmflow.review import ratings
 from prmflow.reward.scores import ScoringConfig
 from support import reviewing
-from support.reviewing import TOKEN, chat_log, empty_workspace, labels_in, queue_of, sampled, serving, with_trees
+from support.listening import listening
+from support.reviewing import TOKEN, chat_log, empty_workspace, labels_in, queue_of, sampled, with_trees
 from support.small import family, started
 from support.tiny import tiny_classifier
 from support.waiting import has_ended, wait_for
@@ -60,7 +61,7 @@ def visit(page):
     with ExitStack() as stack:
 
         def visit(workspace, scores=None):
-            url = stack.enter_context(serving(reviewing.app_of(queue_of(workspace, scores))))
+            url = stack.enter_context(listening(reviewing.app_of(queue_of(workspace, scores))))
             page.goto(f"{url}/#{TOKEN}")
             page.wait_for_selector(".step")
             return url
@@ -206,7 +207,7 @@ def test_another_site_can_neither_frame_the_page_nor_post_to_it(page, workspace,
         const headers = {"X-Review-Token": token, "Content-Type": "application/json"};
         return fetch(url, {method: "POST", body, headers}).then(() => "answered", () => "refused");
     }"""
-    with serving(site) as other:
+    with listening(site) as other:
         page.goto(other)
         assert page.frames[1].locator("nav").count() == 0
         assert page.evaluate(post, [f"{url}/api/rate", rating, TOKEN]) == "refused"

@@ -2,12 +2,9 @@
 
 import asyncio
 import json
-import socket
-import threading
 from dataclasses import replace
 
 import pytest
-import uvicorn
 
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.processes import free_port
@@ -18,6 +15,7 @@ from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
 from prmflow.serving.versions import load
 from support.commands import in_process
+from support.listening import listening
 from support.tiny import tiny_classifier
 
 ROWS = [{"problem": f"What is {n} + 3?", "steps": [f"{n} + 3 = 5.", "So 5."], "label": n % 3 - 1} for n in range(40)]
@@ -31,12 +29,8 @@ def served(tmp_path_factory, tokenizer):
     ScoringConfig(aggregation="product", threshold=0.66).save(folder)
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     host = Host(asyncio.run(load(ModelChoice(None, str(folder)))), max_tokens=64)
-    server = uvicorn.Server(uvicorn.Config(make_app(host, "sesame", 2**21), log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        yield folder, f"http://127.0.0.1:{listener.getsockname()[1]}", host
-        server.should_exit = True
-        thread.join()
+    with listening(make_app(host, "sesame", 2**21)) as url:
+        yield folder, url, host
 
 
 @pytest.fixture(autouse=True)

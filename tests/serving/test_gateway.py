@@ -19,8 +19,9 @@ from prmflow.serving.gateway.sampling import Gateway
 from prmflow.serving.host import Host
 from prmflow.serving.server import Options, PolicyOptions, serve
 from prmflow.serving.versions import load
+from support.listening import listening
 from support.logs import chat
-from support.reward_models import listening, save_disliking
+from support.reward_models import save_disliking
 
 QUESTION = [{"role": "user", "content": "What is 2 + 3?"}]
 GOOD, BAD = "2 + 3 = 5.\nThe answer is 5.", "7 7 7\nThe answer is 7."

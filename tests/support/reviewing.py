@@ -1,11 +1,6 @@
 """Workspaces to review, and the page's server on one."""
 
 import json
-import socket
-import threading
-from contextlib import contextmanager
-
-import uvicorn
 
 from prmflow.config.document import validate
 from prmflow.config.presets import load_preset, render
@@ -74,18 +69,6 @@ def chat_log(question, result="Dry."):
         {"role": "assistant", "content": "Yes."},
     ]
     return {"messages": messages, "passed": False}
-
-
-@contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()
 
 
 def app_of(queue):

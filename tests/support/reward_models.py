@@ -1,8 +1,4 @@
-"""Small reward models on disk, and a server for them."""
-
-import socket
-import threading
-from contextlib import contextmanager
+"""Small reward models on disk."""
 
 import torch
 
@@ -31,17 +27,3 @@ def save_disliking(folder, tokenizer, character, context=256, **scoring):
     tokenizer.save_pretrained(folder)
     ScoringConfig(**{"aggregation": "min", "steps": "line", "readout": "mean"} | scoring).save(folder)
     return str(folder)
-
-
-@contextmanager
-def listening(app):
-    import uvicorn  # The tests on a GPU use this module, and need no server.
-
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        (thread := threading.Thread(target=server.run, args=([listener],))).start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-        finally:
-            server.should_exit = True
-            thread.join()

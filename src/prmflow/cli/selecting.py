@@ -14,6 +14,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record, atomic_write
 from prmflow.core.progress import Progress, clear_line, counted, note
 from prmflow.core.steps import MAX_STEPS
+from prmflow.data.chat import CUT_OFF
 from prmflow.data.replies import Reply, replies_in
 from prmflow.data.responses import HOW_TO_GIVE, id_of
 from prmflow.data.rows import Row, UnusableRowError, normalize_name, plain_fields
@@ -26,7 +27,6 @@ from prmflow.reward.batcher import Batcher
 from prmflow.search.selection import Candidate, Group, Selector
 
 SOLUTIONS_AT_ONCE = 32
-UNFINISHED = ("length", "content_filter")
 
 
 class _Entry(NamedTuple):
@@ -101,7 +101,7 @@ async def _candidate(entry: _Entry, scorer: Batcher, domain: Domain) -> Candidat
     """The scored completion, or why it has no score."""
     reply = entry.reply
     unscored = Candidate(entry.id, reply.prompt, reply.completion, reply.tools, 0.0)
-    if reply.fields.get("finish_reason") in UNFINISHED:
+    if reply.fields.get("finish_reason") in CUT_OFF:
         return "cut off, by their `finish_reason`"
     try:
         chat, first = reply.read(scorer.scoring.splitter)

@@ -68,6 +68,11 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
+def is_taken(path: Path) -> bool:
+    """Whether anything but an empty folder is there."""
+    return path.exists() and not (path.is_dir() and not any(path.iterdir()))
+
+
 def size_of(path: Path) -> int:
     return sum(file.lstat().st_size for file in (path, *path.rglob("*")) if file.is_file())
 

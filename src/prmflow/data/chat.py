@@ -16,6 +16,8 @@ Split = Callable[[str], Sequence[str]]
 
 Role = Literal["system", "developer", "user", "assistant", "tool", "function"]
 TOOL_ROLES = ("tool", "function")
+CUT_OFF = ("length", "content_filter")
+"""The values of `finish_reason` for a reply that was not finished."""
 TEXT_PARTS = ("text", "input_text", "output_text")
 MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "video", "video_url", "file", "input_file")
 

@@ -13,7 +13,7 @@ from prmflow.config.document import validate
 from prmflow.config.params import Params
 from prmflow.config.presets import load_preset, render
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.files import write_text
+from prmflow.core.files import is_taken, write_text
 from prmflow.core.progress import note
 from prmflow.data.collection import HELD_OUT_FOLDER, read_sources
 from prmflow.data.labels.formats import LOGS, detect
@@ -33,7 +33,7 @@ DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 
 def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> list[Path]:
     """Returns the files that it cannot use as they are, by their paths in the workspace."""
-    if root.exists() and not (root.is_dir() and not any(root.iterdir())):
+    if is_taken(root):
         raise InputError(f"{root} exists and is not an empty folder. Choose another name.")
     document, copies = load_preset(preset), _copies(data)
     firsts = {name: _first_row(source) for name, source in copies.items()}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from huggingface_hub import ModelCardData, snapshot_download
 
 from prmflow.core.errors import InputError
-from prmflow.core.files import atomic_write
+from prmflow.core.files import atomic_write, is_taken
 from prmflow.evaluation.calibration import Calibration
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.dvc.repro import stale_stages
@@ -36,7 +36,7 @@ class _Found(NamedTuple):
 
 def export(choice: ModelChoice, target: Path) -> str:
     """Returns the model's title."""
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+    if is_taken(target):
         raise InputError(f"{target} exists and is not an empty folder. Remove it, or name another.")
     with _found(choice) as model:
         if (target := target.resolve()).is_relative_to(model.checkpoint.resolve()) or target == Path.cwd():

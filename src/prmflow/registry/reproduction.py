@@ -11,7 +11,7 @@ from mlflow.entities.model_registry import ModelVersion
 from prmflow.config.document import Document, assign, validate, write_document
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
-from prmflow.core.files import Record, atomic_write, read_json, write_json, write_text
+from prmflow.core.files import Record, atomic_write, is_taken, read_json, write_json, write_text
 from prmflow.core.progress import note
 from prmflow.evaluation.figures import AnswerFigures
 from prmflow.inference.pins import LOCK
@@ -63,7 +63,7 @@ def reproduce(
         _lock_splitter(kept["train"], json.loads(version.tags["prmflow.params"])["policy"])
     if marker.exists() and read_json(marker) == plan:
         note(f"Going on with the reproduction in {target.root}")
-    elif target.root.exists() and not (target.root.is_dir() and not any(target.root.iterdir())):
+    elif is_taken(target.root):
         raise InputError(f"{target.root} exists and is not an empty folder. Remove it, or name another with --into.")
     else:
         with atomic_write(target.root) as draft:

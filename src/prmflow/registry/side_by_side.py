@@ -64,7 +64,7 @@ async def compare_models(workspace: Workspace, models: Sequence[str]) -> SideByS
         raise InputError("Validation has no problem that is new to both models. Add problems, and run again.")
     a, b = [await _scores(ModelChoice(workspace, name), workspace, params, unseen) for name in names]
     trees = read_trees_of(workspace.samples("validation"), {each.id for each in a.problems})
-    solutions = chain(on_labels(unseen.labelled, a, b), *(on_samples(tree, a, b) for tree in trees))
+    solutions = chain(on_labels(unseen.labelled, a, b), (each for tree in trees for each in on_samples(tree, a, b)))
     # One for each problem, or a single problem's samples could fill the list.
     widest: dict[str, Disagreement] = {}
     for each in solutions:

@@ -4,15 +4,13 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
-from prmflow.data.chat import Function, Message
+from prmflow.data.chat import CUT_OFF, Function, Message
 from prmflow.data.rows import UnusableRowError
 from prmflow.domains.domain import Domain
 from prmflow.domains.grading import stated_answer
 from prmflow.evaluation.scoring import number_answers
 from prmflow.search.stopping import Ballot
 from prmflow.serving.gateway.schemas import Choice
-
-CUT_OFF = ("length", "content_filter")
 
 
 def ballots(choices: Sequence[Choice], scores: Sequence[float | None], domain: Domain) -> list[Ballot]:
