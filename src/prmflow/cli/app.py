@@ -58,15 +58,15 @@ def init(
     list_presets: Annotated[bool, typer.Option("--list", help="Print the presets.")] = False,
 ) -> None:
     """Make a workspace."""
-    from prmflow.cli import workspaces
+    from prmflow.cli import creation
 
     if list_presets:
-        workspaces.print_presets()
+        creation.print_presets()
     elif folder is None:
         raise InputError("Name the folder to make, as in `prmflow init my-prm`.")
     else:
         source = context.get_parameter_source("preset")
-        workspaces.init(folder, None if source and source.name == "DEFAULT" else preset, data or [])
+        creation.init(folder, None if source and source.name == "DEFAULT" else preset, data or [])
 
 
 @app.command()

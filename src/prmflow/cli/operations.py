@@ -49,9 +49,9 @@ def schedule(
     ] = 4200,
 ) -> None:
     """Retrain on a schedule, until stopped."""
-    from prmflow.cli import workspaces
+    from prmflow.cli import scheduling
 
-    workspaces.schedule(cron, timezone, port)
+    scheduling.schedule(cron, timezone, port)
 
 
 @operations.command()
