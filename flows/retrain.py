@@ -93,10 +93,10 @@ def retrain(root: Path) -> None:
     except Exception as error:
         if deployment.id:  # No command is there to print it.
             note(f"error: {error}")
-        if not isinstance(error, BusyError):
-            notify(workspace, "the run failed", str(error))
+        what = "was skipped" if isinstance(error, BusyError) else "failed"
+        notify(workspace, f"the run {what}", str(error))
         with suppress(Exception):  # The run's own error is the one to report.
-            leave_artifact(workspace, ["The run failed.", str(error)])
+            leave_artifact(workspace, [f"The run {what}.", str(error)])
         raise
 
 

@@ -25,6 +25,7 @@ class Workspace:
         self.home = (home or root).resolve()
         self.params_file = self.root / "params.yaml"
         self.lock_file = self.root / "dvc.lock"
+        self.splits_lock = self.root / "splits.lock"
         self.outputs = self.root / "outputs"
         self.sources = self.outputs / "sources"
         """The data as prepare read it."""

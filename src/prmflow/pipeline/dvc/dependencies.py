@@ -19,7 +19,7 @@ MARK = "# plugin"
 INSTALLED = "plugins.lock"
 """A file of digests that DVC tracks in place of installed plugins, whose paths differ between machines."""
 READERS = {
-    "domain": ("prepare", "generate", "annotate", "evaluate", "search"),
+    "domain": ("prepare", "generate", "annotate", "train", "evaluate", "search"),
     "annotate.method": ("annotate",),
     "train.loss": ("train", "evaluate"),
     "search.method": ("search",),
