@@ -392,9 +392,19 @@ stages:
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
       - src/prmflow/domains
-      - src/prmflow/domains/code/steps.py
+      - src/prmflow/domains/code
+      - src/prmflow/domains/code/grading
+      - src/prmflow/domains/math
+      - src/prmflow/domains/math/grading/answers.py
+      - src/prmflow/domains/math/grading/equivalence.py
+      - src/prmflow/domains/math/grading/exact.py
+      - src/prmflow/domains/math/grading/notation.py
+      - src/prmflow/domains/math/grading/number_words.py
       - src/prmflow/domains/math/grading/options.py
-      - src/prmflow/domains/math/mutation.py
+      - src/prmflow/domains/math/grading/qualifiers.py
+      - src/prmflow/domains/math/grading/quantities.py
+      - src/prmflow/domains/math/grading/sentences.py
+      - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/plugin_code.py
