@@ -5,9 +5,13 @@ from contextlib import suppress
 
 from prmflow.annotators.annotator import get_annotator
 from prmflow.config.params import Params
+from prmflow.config.sampling import Policy
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
+from prmflow.core.files import digest
 from prmflow.inference.source import ModelSource, awaits_parent, backbone_source, labeller_source, policy_source
+from prmflow.rollout.judge import reply_identities
+from prmflow.rollout.sampler import policy_identity
 from prmflow.training.parent import base_of
 
 
@@ -25,6 +29,17 @@ def needs_policy(params: Params) -> bool:
     draws = any(count and not getattr(logged, split) for split, count in params.generate.samples if split != "extra")
     rolls_out = has_own_labels(params) and get_annotator(params.annotate).needs_rollouts
     return draws or rolls_out or bool(params.search.methods)
+
+
+def sampled_policies(params: Params) -> list[Policy]:
+    """The settings that the stages sample with: the policy's own, a search's, and greedy decoding."""
+    return [params.policy, searching := params.search.applied_to(params.policy), searching.greedy()]
+
+
+def journals_in_use(params: Params) -> set[str]:
+    """The folders of .prmflow/samples that a run reads. It loads no plugin, whose code may have changed or gone."""
+    policies = [policy_identity(each, params.domain) for each in sampled_policies(params)]
+    return {digest(identity) for identity in (*policies, *reply_identities(params.annotate.judge))}
 
 
 def labeller_sources(params: Params) -> dict[str, ModelSource]:

@@ -46,8 +46,7 @@ class ChatJudge:
         self._max_tokens, self._failures = params.max_tokens, FailedRequests("annotate.judge.model")
         self._complete = self._failures.watching(engine.complete)
         self._solutions, self._conversations = (
-            Journal(journals, _identity(params, prompt), params.max_tokens, by_chat=True)
-            for prompt in (PROMPT, CONVERSATION_PROMPT)
+            Journal(journals, identity, params.max_tokens, by_chat=True) for identity in reply_identities(params)
         )
         self._first_request, self._has_answered = asyncio.Lock(), False
         self._queue = asyncio.Semaphore(MINUTES_QUEUED * limits.per_minute) if limits.per_minute else nullcontext()
@@ -99,6 +98,11 @@ class ChatJudge:
 
 def judge_identity(judge: Judge) -> str:
     return _identity(judge, PROMPT + CONVERSATION_PROMPT)
+
+
+def reply_identities(judge: Judge) -> list[str]:
+    """What the judge's replies are stored under: those on solutions, and those on conversations."""
+    return [_identity(judge, prompt) for prompt in (PROMPT, CONVERSATION_PROMPT)]
 
 
 def _identity(judge: Judge, prompt: str) -> str:

@@ -24,15 +24,32 @@ from prmflow.rollout.failures import FailedRequests
 from prmflow.rollout.journal import Journal
 
 SAMPLING_VERSION = 1
-"""Raise it when the same settings would sample differently, as after a change to a prompt or a default."""
+"""Raise it when the same settings would sample differently, as after a change to a built-in domain's prompt."""
+UNSTATED = {
+    "model": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "revision": "main",
+    "prompt": "few_shot",
+    "instruction": None,
+    "steps": "line",
+    "step_pattern": r"(?m)^[^\w\n]*Step \d+",
+    "thinking": "scored",
+    "temperature": 0.7,
+    "top_p": 1.0,
+    "max_tokens": 128,
+    "seed": 0,
+    "thought_prompt": "Each Thought says in words what to find next.",
+    "expression_prompt": "Each Math line carries out the Thought before it.",
+    "expression_temperature": 0.7,
+}
+"""The value that each setting has where an identity leaves it out. These are part of the stored format, and stay when
+a default changes. A new setting is added here with the value that samples as before it existed."""
 SAMPLES_PER_REQUEST = 64
 """Limits the loss in a crash, since a request's samples are stored only when the last of them ends."""
 
 
 def policy_identity(params: Policy, domain: str) -> str:
-    # Without the defaults, so that a new parameter leaves the identity of stored samples as it is.
-    settings = digest(params.model_dump(exclude_defaults=True), domain, SAMPLING_VERSION)
-    return f"{params.model}@{params.revision}#{settings[:12]}"
+    stated = {name: value for name, value in params.model_dump().items() if value != UNSTATED[name]}
+    return f"{params.model}@{params.revision}#{digest(stated, domain, SAMPLING_VERSION)[:12]}"
 
 
 def open_journal(folder: Path | None, params: Policy, domain: str) -> Journal:
