@@ -17,6 +17,7 @@ from prmflow.pipeline.dvc.last_output import last_trees
 from prmflow.pipeline.dvc.refill import refill_journal
 from prmflow.pipeline.models import open_annotation_models
 from prmflow.pipeline.needs import has_own_labels
+from prmflow.pipeline.unkeyed_samples import carry_over_samples
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.judge import judge_identity
 
@@ -40,6 +41,7 @@ async def annotate(workspace: Workspace, params: Params) -> None:
 
     eligible = count_eligible(trees(), params.annotate, must_label=is_needed)
     async with open_annotation_models(params, workspace.journals, bool(eligible)) as (models, policy, judge):
+        carry_over_samples(workspace, params, policy, workspace.labels)
         refill_journal(policy.journal, workspace, workspace.labels)
         budgeted = BudgetedJudge(judge, last) if judge and annotator.needs_judge and eligible else None
         if budgeted:

@@ -7,6 +7,7 @@ from prmflow.core.tree import tree_writer
 from prmflow.domains.loading import get_domain
 from prmflow.pipeline.data_checks import check_generation
 from prmflow.pipeline.dvc.refill import refill_journal
+from prmflow.pipeline.unkeyed_samples import carry_over_samples
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.sampler import open_policy
 from prmflow.rollout.solutions import generate_trees
@@ -19,6 +20,7 @@ async def generate(workspace: Workspace, params: Params, split: str) -> None:
     must_be_right = check_generation(problems, split, params)
     samples = None if getattr(params.generate.logged, split) else getattr(params.generate.samples, split)
     async with open_policy(params.policy, get_domain(params), params.runtime, workspace.journals) as policy:
+        carry_over_samples(workspace, params, policy, workspace.samples(split))
         refill_journal(policy.journal, workspace, workspace.samples(split))
         with tree_writer(workspace.samples(split)) as write:
             counts = await generate_trees(

@@ -15,6 +15,7 @@ from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import read_json
 from prmflow.core.problem import write_problems
 from prmflow.core.tree import ROOT, Rollout, read_trees
+from prmflow.domains.math.domain import MathDomain
 from prmflow.pipeline.models import open_sampler
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.judge import open_judge
@@ -109,7 +110,7 @@ def test_a_failed_request_in_an_old_journal_is_sampled_again(server, tmp_path, p
 
 
 def test_a_failed_request_in_an_old_output_does_not_refill_a_journal(server, tmp_path):
-    store = open_journal(tmp_path, params_for(server).policy, "math")
+    store = open_journal(tmp_path, params_for(server).policy, MathDomain())
     store.add(FIRST, [Rollout(ROOT, (), "cut", 0, store.policy, 0)])
     assert store.get(FIRST, (ROOT, 0, False)) is None
 

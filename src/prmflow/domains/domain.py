@@ -27,7 +27,7 @@ class Domain(ABC):
     """
 
     name = ""
-    """The domain's name in params.yaml. It is part of the key of stored samples."""
+    """The domain's name in params.yaml. Stored samples are keyed by it, and a plugin's also by its prompt."""
     instruction = "Reason step by step, and end with your final answer."
     """Follows the question in a chat prompt."""
     examples: Sequence[tuple[str, Sequence[str]]] = ()

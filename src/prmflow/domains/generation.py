@@ -8,19 +8,22 @@ from prmflow.config.sampling import Policy
 from prmflow.core.files import digest
 from prmflow.core.problem import Problem
 from prmflow.core.steps import END_THINK, EXPRESSION, THOUGHT, after_thinking, is_thinking
-from prmflow.core.tree import ROOT, End, Node
+from prmflow.core.tree import ROOT, End, Node, Rollout
 from prmflow.inference.completions import Complete, Completion, Request
 
 if TYPE_CHECKING:
     from prmflow.domains.prompt import Prompt
 
 Role = Literal["thought", "expression"]
+NEXT_PROBLEM = "\nProblem:"
 
 
 class Generation(NamedTuple):
     steps: tuple[str, ...]
     end: End
     tokens: int
+    stopped_at: str | None = None
+    """The answer that ended it, where the policy wrote on or might have."""
 
 
 class StepGenerator:
@@ -37,6 +40,16 @@ class StepGenerator:
         return await asyncio.gather(
             *(self._step(own, start, opening, each) for own, each in zip(requests, completions, strict=True))
         )
+
+    def as_it_ends_now(self, stored: Rollout) -> Rollout | None:
+        """A stored sample under today's `extract`. None if it was stopped at what no longer counts as an answer."""
+        if self._prompt.is_chat and not stored.one_step and self._policy.steps != "thought_expression":
+            return stored
+        steps = self._prompt.split("".join(stored.steps), stored.start)
+        if not self._prompt.states_answer(stored.start + steps):
+            return stored if stored.answer is None else None
+        is_over = stored.end == "step" or (not self._prompt.is_chat and "".join(steps).endswith("\n"))
+        return replace(stored, steps=steps, end="finished" if is_over else stored.end)
 
     def _request(self, problem: Problem, start: Node, visits: range, one_step: bool) -> Request:
         return Request(
@@ -59,7 +72,13 @@ class StepGenerator:
         # After worked examples the answer's line is the end, whatever the model went on to write.
         has_answer_line = "".join(steps).endswith("\n") and self._prompt.states_answer(start + steps)
         is_cut = completion.finish == "length" and (self._prompt.is_chat or not has_answer_line)
-        return Generation(steps, "cut" if is_cut else "finished", completion.tokens)
+        if is_cut:
+            return Generation(steps, "cut", completion.tokens)
+        rest = (opening + completion.text).removeprefix("".join(steps))
+        wrote_on = completion.finish == "length" or ("\n" + rest).partition(NEXT_PROBLEM)[0].strip()
+        return Generation(
+            steps, "finished", completion.tokens, self._prompt.answer(start + steps) if wrote_on else None
+        )
 
     async def _step(self, request: Request, start: Node, opening: str, last: Completion) -> Generation:
         """Samples until a step is complete. The first stop may come after a blank line, inside hidden thinking, or
@@ -68,11 +87,13 @@ class StepGenerator:
         while True:
             steps = self._prompt.split(opening + text, start)
             if len(steps) > 1:
-                is_final = self._prompt.states_answer(start + steps[:1])
-                return Generation(steps[:1], "finished" if is_final else "step", tokens)
+                answer = self._prompt.answer(start + steps[:1])
+                return Generation(steps[:1], "step" if answer is None else "finished", tokens, answer)
             is_over = any(stop in "\n" + text for stop in self._prompt.stop)
-            if last.finish != "stop_string" or is_over or self._prompt.states_answer(start + steps):
+            if last.finish != "stop_string" or is_over:
                 return self._solution(start, opening, Completion(text, tokens, last.finish))
+            if (answer := self._prompt.answer(start + steps)) is not None:
+                return Generation(steps, "finished", tokens, answer)
             shown = after_thinking(opening + text) if self._policy.thinking == "hidden" else text
             if shown.strip() and self._policy.steps != "pattern":
                 return Generation(steps, "step", tokens)
@@ -118,8 +139,8 @@ class ThoughtExpressionGenerator(StepGenerator):
                 if line.finish == "length":
                     return Generation((*steps, step), "cut", tokens)
             steps += (step,)
-            if self._prompt.states_answer(start + steps) or not line.text.strip():
-                return Generation(steps, "finished", tokens)
+            if (answer := self._prompt.answer(start + steps)) is not None or not line.text.strip():
+                return Generation(steps, "finished", tokens, answer)
             if one_step:
                 return Generation(steps, "step", tokens)
 

@@ -10,7 +10,7 @@ from prmflow.config.sampling import Policy
 from prmflow.core.errors import InputError
 from prmflow.core.steps import EXPRESSION, THINK, THOUGHT
 from prmflow.core.tree import ROOT, Node
-from prmflow.domains.generation import Role, StepGenerator, ThoughtExpressionGenerator
+from prmflow.domains.generation import NEXT_PROBLEM, Role, StepGenerator, ThoughtExpressionGenerator
 from prmflow.domains.grading import stated_answer
 from prmflow.domains.splitter import Splitter
 from prmflow.inference.completions import Complete
@@ -20,7 +20,6 @@ from prmflow.inference.source import policy_source
 if TYPE_CHECKING:
     from prmflow.domains.domain import Domain
 
-NEXT_PROBLEM = "\nProblem:"
 QUESTION, ROLE = "<the question>", "<the role>"
 
 # Some chat templates print today's date, which would change every prompt overnight.
@@ -81,8 +80,11 @@ class Prompt:
         policy = self._policy
         return Splitter(policy.steps, policy.step_pattern if policy.steps == "pattern" else None, policy.thinking)
 
+    def answer(self, steps: Sequence[str]) -> str | None:
+        return stated_answer(steps, self._domain)
+
     def states_answer(self, steps: Sequence[str]) -> bool:
-        return stated_answer(steps, self._domain) is not None
+        return self.answer(steps) is not None
 
     @cached_property
     def _frame(self) -> tuple[str, str, str]:

@@ -15,6 +15,7 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
 from prmflow.data.labels.solutions import merged
 from prmflow.data.splits import Splits
+from prmflow.domains.loading import get_domain
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.hardware import device, has_bf16
 from prmflow.inference.pins import pinned
@@ -74,7 +75,7 @@ def estimate_cost(
 
 
 def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Collection[str]) -> Work:
-    store, annotate = open_journal(workspace.journals, params.policy, params.domain), params.annotate
+    store, annotate = open_journal(workspace.journals, params.policy, get_domain(params)), params.annotate
     annotator = get_annotator(annotate)
     budget = annotate.budget if annotator.needs_rollouts else 0
     wanted = {name: 0 if getattr(params.generate.logged, name) else count for name, count in params.generate.samples}

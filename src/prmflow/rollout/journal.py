@@ -7,7 +7,7 @@ answer then costs only what changed. Verdicts are not stored here: they depend o
 import json
 import os
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,7 +20,8 @@ from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Node, Rollout
 
 FORMAT = 1
-FIELDS = ("start", "visit", "steps", "end", "tokens", "one_step")
+FIELDS = ("start", "visit", "steps", "end", "tokens", "one_step", "answer")
+"""Only a plugin's samples have an `answer`: the one at which they were stopped."""
 ROLLOUT = TypeAdapter(Rollout)
 OPEN_BYTES = 2**29
 """The memory limit for cached journals. An evicted one is read from disk again when needed."""
@@ -32,10 +33,17 @@ Draw = tuple[Node, int, bool]
 
 
 class Journal:
-    def __init__(self, root: Path | None, policy: str, max_tokens: int = 0, by_chat: bool = False) -> None:
-        """With no `root`, nothing is kept on disk. `by_chat` is for the replies of a chat API."""
-        self.policy, self._max_tokens, self._by_chat = policy, max_tokens, by_chat
-        self._folder = root and root / digest(policy)
+    def __init__(
+        self, root: Path | None, policy: str, max_tokens: int = 0, by_chat: bool = False, prompt: str | None = None
+    ) -> None:
+        """With no `root`, nothing is kept on disk. `by_chat` is for the replies of a chat API.
+
+        `prompt` is the digest of a plugin's prompt. Its samples lie within the policy's folder, so that `prmflow gc`
+        can spare them without the plugin's code.
+        """
+        self.policy, self._max_tokens, self._by_chat = f"{policy}/{prompt}" if prompt else policy, max_tokens, by_chat
+        self._folder = root and root / digest(policy) / (prompt or "")
+        self._is_plugins = prompt is not None
         self._journals: OrderedDict[str, dict[Draw, Rollout]] = OrderedDict()
         self._sizes, self._bytes = Counter[str](), 0
 
@@ -52,8 +60,8 @@ class Journal:
             draw = (rollout.start, rollout.visit, rollout.one_step)
             is_cut_early = rollout.end == "cut" and rollout.tokens < self._max_tokens
             if rollout.policy == self.policy and draw not in journal and self._is_sample(rollout) and not is_cut_early:
-                journal[draw] = replace(rollout, answer=None, correct=None)
-                lines.append(_line(rollout))
+                journal[draw] = replace(rollout, answer=rollout.answer if self._is_plugins else None, correct=None)
+                lines.append(_line(journal[draw]))
                 self._grow(problem, _size(rollout))
         if lines and (path := self._path(problem)):
             if not path.exists():
@@ -62,6 +70,23 @@ class Journal:
                 file.write("".join(lines))
                 file.flush()
                 os.fsync(file.fileno())
+
+    def discard(self, problem: Problem, draw: Draw) -> None:
+        """Makes way for a new rollout. In the file, its line then overrides the earlier one."""
+        del self._journal(problem)[draw]
+
+    def adopt_unkeyed(self, answer: Callable[[Node], str | None]) -> None:
+        """Takes the samples that an earlier release stored for this plugin, under no prompt, to be of this prompt.
+
+        They do not say whether they were stopped at their `answer`, so each that has one is taken to have been.
+        """
+        for file in list(self._folder.parent.glob("*/*.jsonl")) if self._folder and self._is_plugins else []:
+            try:
+                problem = Problem(parse_record(file.read_bytes().partition(b"\n")[0])["question"], "")
+            except (ValueError, KeyError, TypeError):
+                continue
+            self.add(problem, [replace(each, answer=answer(each.path)) for each in self._read(file, problem).values()])
+            file.unlink()
 
     def _path(self, problem: Problem) -> Path | None:
         return self._folder and self._folder / problem.id[:2] / f"{problem.id}.jsonl"
@@ -113,7 +138,7 @@ class Journal:
 
 
 def _line(rollout: Rollout) -> str:
-    return json.dumps({name: getattr(rollout, name) for name in FIELDS}) + "\n"
+    return json.dumps({name: value for name in FIELDS if (value := getattr(rollout, name)) is not None}) + "\n"
 
 
 def _stored(fields: Record, policy: str) -> Rollout:

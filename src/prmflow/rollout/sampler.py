@@ -7,6 +7,7 @@ from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
+from prmflow.config.methods import DOMAINS
 from prmflow.config.runtime import Runtime
 from prmflow.config.sampling import Policy
 from prmflow.core.concurrency import for_each
@@ -16,12 +17,13 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import Node, Rollout
 from prmflow.domains.domain import Domain
 from prmflow.domains.grading import GraderTimeouts, graded
+from prmflow.domains.prompt_digest import prompt_digest
 from prmflow.inference.completions import ContextError, Engine
 from prmflow.planning.serving import VllmLayout
 from prmflow.rollout.context import WithinContext, too_long
 from prmflow.rollout.engines import LazyEngine, start_engine
 from prmflow.rollout.failures import FailedRequests
-from prmflow.rollout.journal import Journal
+from prmflow.rollout.journal import Draw, Journal
 
 SAMPLING_VERSION = 1
 """Raise it when the same settings would sample differently, as after a change to a built-in domain's prompt."""
@@ -52,8 +54,9 @@ def policy_identity(params: Policy, domain: str) -> str:
     return f"{params.model}@{params.revision}#{digest(stated, domain, SAMPLING_VERSION)[:12]}"
 
 
-def open_journal(folder: Path | None, params: Policy, domain: str) -> Journal:
-    return Journal(folder, policy_identity(params, domain), params.max_tokens, params.prompt == "chat_api")
+def open_journal(folder: Path | None, params: Policy, domain: Domain) -> Journal:
+    prompt = None if domain.name in DOMAINS else prompt_digest(domain, params)
+    return Journal(folder, policy_identity(params, domain.name), params.max_tokens, params.prompt == "chat_api", prompt)
 
 
 class Sampler:
@@ -62,7 +65,7 @@ class Sampler:
     ) -> None:
         """With no folder of `journals`, nothing is stored."""
         self.params, self.domain, self.engine, self.prompt = params, domain, engine, domain.prompt(params)
-        self._journals, self.journal = journals, open_journal(journals, params, domain.name)
+        self._journals, self.journal = journals, open_journal(journals, params, domain)
         self.failures, self.timeouts = FailedRequests("policy.model"), GraderTimeouts(max_timeouts)
         self._generator = self.prompt.generator(WithinContext(self.failures.watching(engine.complete)))
 
@@ -76,7 +79,7 @@ class Sampler:
                 "policy.prompt is chat_api, which can write only whole solutions, and a rollout from the middle of one "
                 "was asked for. Set it to chat or few_shot, or set annotate.method to outcome, teacher or judge."
             )
-        found = {visit: self.journal.get(problem, (start, visit, one_step)) for visit in visits}
+        found = {visit: self._stored(problem, (start, visit, one_step)) for visit in visits}
 
         async def draw(run: range) -> None:
             try:
@@ -85,8 +88,8 @@ class Sampler:
                 raise too_long(problem, error) from None
             self.failures.report(problem)
             drawn = [
-                Rollout(start, *each, self.journal.policy, visit, one_step=one_step)
-                for visit, each in zip(run, generations, strict=True)
+                Rollout(start, steps, end, tokens, self.journal.policy, visit, stopped_at, one_step=one_step)
+                for visit, (steps, end, tokens, stopped_at) in zip(run, generations, strict=True)
             ]
             self.journal.add(problem, drawn)
             found.update(zip(run, drawn, strict=True))
@@ -96,6 +99,15 @@ class Sampler:
         # Split anew, since a journal that was refilled from annotated trees may hold spans.
         split = [replace(each, steps=self.prompt.steps_of("".join(each.steps))) for each in found.values() if each]
         return await self.grade(problem, split)
+
+    def _stored(self, problem: Problem, draw: Draw) -> Rollout | None:
+        stored = self.journal.get(problem, draw)
+        if stored is None or self.domain.name in DOMAINS:
+            return stored
+        # A plugin's `extract` says where a sample ends, and may have been edited since.
+        if (rollout := self._generator.as_it_ends_now(stored)) is None:
+            self.journal.discard(problem, draw)
+        return rollout
 
     async def grade(self, problem: Problem, rollouts: list[Rollout]) -> list[Rollout]:
         rollouts = await asyncio.to_thread(lambda: [graded(problem, each, self.domain) for each in rollouts])

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from prmflow.core.problem import Problem
 from prmflow.core.steps import after_thinking
-from prmflow.core.tree import Node
+from prmflow.core.tree import Node, Rollout
 from prmflow.domains.code.steps import FENCE, starter, statement_ends
-from prmflow.domains.generation import Generation, Role, StepGenerator, seed_of
-from prmflow.domains.prompt import NEXT_PROBLEM, Prompt
+from prmflow.domains.generation import NEXT_PROBLEM, Generation, Role, StepGenerator, seed_of
+from prmflow.domains.prompt import Prompt
 from prmflow.domains.splitter import Splitter
 from prmflow.inference.completions import Complete, Completion, Request
 from prmflow.inference.source import policy_source
@@ -92,6 +92,10 @@ class CodeGenerator(StepGenerator):
         if self._prompt.joins_indentation:
             request = replace(request, prompt=request.prompt.rstrip("\n"))
         return [self._program(self._new_lines(request, each.text), each) for each in await self._complete(request)]
+
+    def as_it_ends_now(self, stored: Rollout) -> Rollout:
+        """Where a program ends does not depend on `extract`."""
+        return stored
 
     def _program(self, text: str, completion: Completion) -> Generation:
         code, *rest = [text] if self._policy.prompt == "chat_api" else _up_to_ending(text)
