@@ -61,9 +61,12 @@ stages:
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
-      - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
+      - src/prmflow/domains/domain.py
+      - src/prmflow/domains/generation.py
+      - src/prmflow/domains/grading.py
+      - src/prmflow/domains/loading.py
       - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
@@ -75,6 +78,8 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/prompt.py
+      - src/prmflow/domains/splitter.py
       - src/prmflow/inference/completions.py
       - src/prmflow/inference/load_errors.py
       - src/prmflow/inference/pins.py
@@ -105,6 +110,8 @@ stages:
       cmd: python -m prmflow.stages.generate ${item}
       deps:
         - outputs/problems/${item}.jsonl
+        - src/prmflow/annotators/annotation.py
+        - src/prmflow/annotators/annotator.py
         - src/prmflow/clients
         - src/prmflow/config/annotation.py
         - src/prmflow/config/code.py
@@ -186,22 +193,26 @@ stages:
         - src/prmflow/inference/token_cache.py
         - src/prmflow/inference/torch_internals.py
         - src/prmflow/pipeline/dvc/dependencies.py
+        - src/prmflow/pipeline/dvc/internals.py
         - src/prmflow/pipeline/dvc/last_output.py
         - src/prmflow/pipeline/dvc/plugin_code.py
+        - src/prmflow/pipeline/dvc/recovery.py
         - src/prmflow/pipeline/dvc/refill.py
+        - src/prmflow/pipeline/dvc/repro.py
+        - src/prmflow/pipeline/needs.py
+        - src/prmflow/pipeline/unkeyed_samples.py
         - src/prmflow/pipeline/workspace.py
         - src/prmflow/planning/memory.py
         - src/prmflow/planning/serving.py
-        - src/prmflow/rollout/context.py
-        - src/prmflow/rollout/counts.py
+        - src/prmflow/reward/protocol.py
+        - src/prmflow/reward/scores.py
+        - src/prmflow/rollout
         - src/prmflow/rollout/embedded
-        - src/prmflow/rollout/engines.py
-        - src/prmflow/rollout/failures.py
-        - src/prmflow/rollout/journal.py
-        - src/prmflow/rollout/protocol.py
         - src/prmflow/rollout/remote
-        - src/prmflow/rollout/sampler.py
-        - src/prmflow/rollout/solutions.py
+        - src/prmflow/training/ancestry.py
+        - src/prmflow/training/losses.py
+        - src/prmflow/training/objective.py
+        - src/prmflow/training/parent.py
         - stages/entry.py
         - stages/generate.py
       params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
@@ -286,13 +297,17 @@ stages:
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/internals.py
       - src/prmflow/pipeline/dvc/last_output.py
       - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/dvc/recovery.py
       - src/prmflow/pipeline/dvc/refill.py
+      - src/prmflow/pipeline/dvc/repro.py
       - src/prmflow/pipeline/models.py
       - src/prmflow/pipeline/needs.py
       - src/prmflow/pipeline/placement.py
       - src/prmflow/pipeline/plan.py
+      - src/prmflow/pipeline/unkeyed_samples.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning
       - src/prmflow/reward/backends/local.py
@@ -391,9 +406,12 @@ stages:
       - src/prmflow/data/tables.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
-      - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
+      - src/prmflow/domains/domain.py
+      - src/prmflow/domains/generation.py
+      - src/prmflow/domains/grading.py
+      - src/prmflow/domains/loading.py
       - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
@@ -405,6 +423,8 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/prompt.py
+      - src/prmflow/domains/splitter.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/plugin_code.py
@@ -496,9 +516,12 @@ stages:
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
-      - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
+      - src/prmflow/domains/domain.py
+      - src/prmflow/domains/generation.py
+      - src/prmflow/domains/grading.py
+      - src/prmflow/domains/loading.py
       - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
@@ -510,6 +533,8 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/prompt.py
+      - src/prmflow/domains/splitter.py
       - src/prmflow/evaluation/baseline.py
       - src/prmflow/evaluation/calibration.py
       - src/prmflow/evaluation/corrections.py
