@@ -1,14 +1,18 @@
 """What a run leaves in Prefect: an artifact, and word to the notification blocks."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 from prefect.blocks.core import Block
+from prefect.client.schemas.objects import FlowRun, State
 
 from prmflow.config.document import read_document
 from prmflow.core.errors import InputError
+from prmflow.core.files import read_json, write_json
 from prmflow.core.progress import note
 from prmflow.pipeline.workspace import Workspace
 
@@ -20,17 +24,35 @@ def leave_artifact(workspace: Workspace, paragraphs: Sequence[str], tables: Sequ
     create_markdown_artifact("\n\n".join(blocks), key, paragraphs[0])
 
 
-def notify(workspace: Workspace, subject: str, body: str) -> None:
+def notify(workspace: Workspace, subject: str, body: str, loaded: Mapping[str, Block] | None = None) -> None:
     """A notification that fails is reported, and changes no outcome."""
-    for slug in _blocks(workspace):
+    for slug in block_names(workspace):
         try:
-            Block.load(slug).notify(body, f"prmflow in {workspace.root.name}: {subject}")  # type: ignore[union-attr]
+            block = (loaded or {}).get(slug) or Block.load(slug)
+            block.notify(body, f"prmflow in {workspace.root.name}: {subject}")  # type: ignore[union-attr]
         except Exception as error:  # Its text is left out: a webhook's URL is a secret.
             note(f"warning: the notification block {slug} failed ({type(error).__name__}). Try it in Prefect.")
 
 
-def _blocks(workspace: Workspace) -> list[str]:
-    """Read without validation, since bad parameters are a failure to be told of."""
-    with suppress(InputError, OSError, KeyError, TypeError):
-        return list(map(str, read_document(workspace.params_file)["runtime"]["notify"]))
-    return []
+def notify_of_crash(flow: object, flow_run: FlowRun, state: State[Any]) -> None:
+    """A hook. A run that is killed can tell nobody, so the schedule or the worker that started it calls this."""
+    if flow_run.deployment_id:  # Otherwise it is Ctrl-C, which the user knows of.
+        note(f"error: the run crashed. {state.message}")
+        notify(Workspace(Path(flow_run.parameters["root"])), "the run crashed", state.message or "")
+
+
+def block_names(workspace: Workspace) -> list[str]:
+    """Bad parameters are a failure to be told of. So these are read without validation, and kept for a broken file."""
+    kept = workspace.state / "notify.json"
+    known: list[str] = []
+    with suppress(InputError, OSError, KeyError):
+        known = read_json(kept)["blocks"]
+    try:
+        given = read_document(workspace.params_file).get("runtime", {}).get("notify", [])
+        names = [given] if isinstance(given, str) else list(map(str, given))
+    except (InputError, OSError, AttributeError, TypeError):
+        return known
+    if names != known:
+        with suppress(OSError):
+            write_json(kept, {"blocks": names})
+    return names

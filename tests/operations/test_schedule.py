@@ -1,51 +1,31 @@
 """Retraining that nobody starts."""
 
 import os
+import shutil
+import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import httpx
-from aiohttp import web
 
 from prmflow.core.problem import SPLITS, Problem, read_problems
 from prmflow.core.processes import free_port
 from prmflow.core.tree import read_trees
+from prmflow.pipeline.prefect_database import rebuild_if_refused
 from prmflow.pipeline.workspace import BusyError
 from support import services
-from support.commands import run_module
+from support.commands import prmflow
 from support.first_run import versions
-from support.server import StandIn, serving
+from support.server import serving
+from support.services import Inbox, ended_runs, runs, save_block
 from support.small import PROBLEMS, configure, family, running, small_workspace, started, write_problems
 from support.waiting import has_ended, wait_for
 
 OLD, NEW = PROBLEMS[:300], PROBLEMS[300:]
-SAVE_BLOCK = """\
-import sys
-from prefect.blocks.notifications import CustomWebhookNotificationBlock
-
-body = {"subject": "{{subject}}", "body": "{{body}}"}
-CustomWebhookNotificationBlock(name="team", url=sys.argv[1], json_data=body).save("team")
-"""
-
-
-class Inbox(StandIn):
-    def app(self):
-        async def receive(request):
-            self.requests.append(await request.json())
-            return web.Response()
-
-        app = web.Application()
-        app.router.add_post("/", receive)
-        return app
-
-
-def ended_runs(api):
-    states = {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}}}
-    return httpx.post(
-        f"{api}/flow_runs/filter", json={"flow_runs": states, "sort": "START_TIME_ASC"}, timeout=60
-    ).json()
 
 
 def artifact(api, run):
@@ -93,8 +73,7 @@ def test_a_schedule_picks_up_changes_at_their_own_cost(tmp_path, backbone, polic
         started("schedule", "--cron", "* * * * *", "--port", port, cwd=workspace.root, log=log) as schedule,
     ):
         wait_for(lambda: schedule.poll() is not None or services.answers(f"{api}/health"))
-        env = os.environ | {"PREFECT_API_URL": api, "PREFECT_HOME": str(tmp_path / "home")}
-        subprocess.run([sys.executable, "-c", SAVE_BLOCK, inbox.url], env=env, check=True)
+        save_block(api, inbox, tmp_path)
         [first, *_] = wait_for(lambda: ended_runs(api), pause=1)
         assert (first["state_type"], first["auto_scheduled"]) == ("COMPLETED", True), log.read_text()
         assert "Promoted to champion" in artifact(api, first)
@@ -131,9 +110,7 @@ def test_a_schedule_picks_up_changes_at_their_own_cost(tmp_path, backbone, polic
         (data / "broken.jsonl").unlink()
         configure(workspace, train__epochs=1000)
         wait_for(lambda: "steps after" in log.read_text().rpartition("broken.jsonl")[2], pause=1)
-        [training] = httpx.post(
-            f"{api}/flow_runs/filter", json={"flow_runs": {"state": {"type": {"any_": ["RUNNING"]}}}}
-        ).json()
+        [training] = runs(api, "RUNNING")
         ranks = running("prmflow.training.rank", schedule)
         httpx.post(f"{api}/flow_runs/{training['id']}/set_state", json={"state": {"type": "CANCELLING"}})
         wait_for(lambda: ranks and all(map(has_ended, ranks)))
@@ -142,19 +119,82 @@ def test_a_schedule_picks_up_changes_at_their_own_cost(tmp_path, backbone, polic
     assert not services.answers(f"{api}/health")
 
 
-def test_prefect_yaml_deploys_to_a_work_pool(tmp_path, backbone, policy, monkeypatch):
+def test_a_killed_run_and_a_skipped_one_notify_and_a_restart_resumes_the_schedule(tmp_path, backbone, policy):
+    workspace = small_workspace(tmp_path / "w", backbone, policy, OLD[:60], runtime__notify=["custom-webhook/team"])
+    api, log = f"http://127.0.0.1:{(port := free_port())}/api", tmp_path / "log"
+    command = ("schedule", "--cron", "0 3 */2 * 1", "--timezone", "Asia/Tokyo", "--port", port)
+
+    def start_a_run():
+        [deployment] = httpx.post(f"{api}/deployments/filter").json()
+        httpx.post(f"{api}/deployments/{deployment['id']}/create_flow_run", json={}).raise_for_status()
+
+    def planned():
+        assert schedule.poll() is None, log.read_text()
+        return services.answers(f"{api}/health") and runs(api, "SCHEDULED")
+
+    with serving("", Inbox) as inbox:
+        with started(*command, cwd=workspace.root, log=log) as schedule:
+            first = min(datetime.fromisoformat(run["expected_start_time"]) for run in wait_for(planned, pause=1))
+            assert f"{first.astimezone(ZoneInfo('Asia/Tokyo')):%Y-%m-%d %H:%M}" in log.read_text()
+            prmflow("schedule", "--cron", "* * * * *", "--port", free_port(), cwd=workspace.root, status=1)
+            save_block(api, inbox, tmp_path)
+            with workspace.locked():
+                start_a_run()
+                wait_for(lambda: ended_runs(api), pause=1)
+        with started(*command, cwd=workspace.root, log=log) as schedule:
+            wait_for(planned, pause=1)
+            start_a_run()
+            wait_for(lambda: runs(api, "RUNNING"), pause=0.5)
+            [flow] = running("--multiprocessing-fork", schedule)
+            flow.kill()
+            wait_for(lambda: len(inbox.requests) > 1, seconds=120)
+    assert inbox.subjects() == ["the run was skipped", "the run crashed"]
+
+
+def test_a_schedule_that_gets_no_runs_exits(tmp_path, backbone, policy, monkeypatch):
     workspace = small_workspace(tmp_path / "w", backbone, policy, OLD[:60])
+    monkeypatch.setenv("PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED", "false")
+    monkeypatch.setenv("PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS", "1")
     with services.prefect_server(tmp_path) as variables:
-        for name, value in (variables | {"PWD": str(workspace.root)}).items():
+        for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        for command in (
-            "work-pool create prmflow --type process",
-            "deploy --all",
-            "deployment run prmflow-retrain/retrain",
-            "worker start --pool prmflow --run-once",
-        ):
-            run_module(
-                "prefect", "--no-prompt", *command.split(), cwd=tmp_path if "worker" in command else workspace.root
-            )
-        assert [run["state_type"] for run in ended_runs(variables["PREFECT_API_URL"])] == ["COMPLETED"]
+        assert "cannot fire" in prmflow("schedule", "--cron", "0 2 * * 1", cwd=workspace.root, status=1).stderr
+
+
+def test_prefect_yaml_deploys_each_copy_of_a_workspace_to_a_work_pool(tmp_path, backbone, policy, monkeypatch):
+    workspace = small_workspace(tmp_path / "w", backbone, policy, OLD[:60], runtime__notify=["custom-webhook/team"])
+    copy = shutil.copytree(workspace.root, tmp_path / "elsewhere/w")
+    (copy / "data/broken.jsonl").write_text("{")
+
+    def prefect(command, cwd=tmp_path):
+        subprocess.run([sys.executable, "-m", "prefect", "--no-prompt", *command.split()], cwd=cwd, check=True)
+
+    with services.prefect_server(tmp_path) as variables, serving("", Inbox) as inbox:
+        api = variables["PREFECT_API_URL"]
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        save_block(api, inbox, tmp_path)
+        prefect("work-pool create prmflow --type process")
+        for root in (workspace.root, copy):
+            prefect("deploy --all", root)
+        deployments = {each["parameters"]["root"]: each for each in httpx.post(f"{api}/deployments/filter").json()}
+        assert set(deployments) == {str(workspace.root), str(copy)}
+        for root in (workspace.root, workspace.root, copy):
+            httpx.post(f"{api}/deployments/{deployments[str(root)]['id']}/create_flow_run", json={})
+        with services.proxy() as (env, asked):
+            # The worker is Prefect's own command, so only the user can keep its requests from the proxy.
+            env |= {"PREFECT_API_URL": api.replace("127.0.0.1", "localhost"), "no_proxy": "localhost"}
+            worker = [sys.executable, "-m", "prefect", "--no-prompt", "worker", "start", "--pool", "prmflow"]
+            with services.running(worker, tmp_path / "worker.log", lambda: True, env, tmp_path):
+                wait_for(lambda: len(ended_runs(api)) == 3, pause=1)
+        assert sorted(run["state_type"] for run in ended_runs(api)) == ["COMPLETED", "COMPLETED", "FAILED"]
+    assert (inbox.subjects().count("the run failed"), asked) == (1, [])
     assert 1 in versions(workspace.root)
+
+
+def test_a_damaged_database_is_kept_and_replaced(tmp_path):
+    (database := tmp_path / "prefect.db").write_bytes(damaged := b"not a database" * 100)
+    assert rebuild_if_refused(database, os.environ | {"PREFECT_HOME": str(tmp_path)})
+    assert [kept.read_bytes() for kept in tmp_path.glob("prefect-*.db")] == [damaged]
+    with closing(sqlite3.connect(database)) as sql:
+        assert sql.execute("select count(*) from flow_run").fetchone() == (0,)

@@ -7,13 +7,23 @@ import sys
 from contextlib import contextmanager, suppress
 from urllib.request import urlopen
 
+import httpx
 import pytest
+from aiohttp import web
 
 from prmflow.core.processes import child_environment, free_port, supervised
+from support.server import StandIn, serving
 from support.waiting import wait_for
 
 # PostgreSQL refuses to run as root.
 AS_A_USER = ["bwrap", "--dev-bind", "/", "/", "--unshare-user", "--uid", "1000"] * (os.geteuid() == 0)
+SAVE_BLOCK = """\
+import sys
+from prefect.blocks.notifications import CustomWebhookNotificationBlock
+
+body = {"subject": "{{subject}}", "body": "{{body}}"}
+CustomWebhookNotificationBlock(name="team", url=sys.argv[1], json_data=body).save("team")
+"""
 
 
 def answers(url):
@@ -74,3 +84,51 @@ def prefect_server(folder):
     command = [sys.executable, "-m", "prefect", "server", "start", "--no-ui", "--host", "127.0.0.1", "--port", port]
     with running(command, folder / "prefect.log", lambda: answers(f"{env['PREFECT_API_URL']}/health"), env):
         yield env
+
+
+def runs(api, *states):
+    wanted = {"flow_runs": {"state": {"type": {"any_": states}}}, "sort": "START_TIME_ASC"}
+    return httpx.post(f"{api}/flow_runs/filter", json=wanted, timeout=60).json()
+
+
+def ended_runs(api):
+    return runs(api, "COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+
+
+class Inbox(StandIn):
+    """Where the block that `save_block` saves sends its notifications."""
+
+    def app(self):
+        async def receive(request):
+            self.requests.append(await request.json())
+            return web.Response()
+
+        app = web.Application()
+        app.router.add_post("/", receive)
+        return app
+
+    def subjects(self):
+        return [message["subject"].partition(": ")[2] for message in self.requests]
+
+
+def save_block(api, inbox, folder):
+    """As custom-webhook/team."""
+    env = os.environ | {"PREFECT_API_URL": api, "PREFECT_HOME": str(folder / "client")}
+    subprocess.run([sys.executable, "-c", SAVE_BLOCK, inbox.url], env=env, check=True)
+
+
+class _Proxy(StandIn):
+    def app(self):
+        @web.middleware
+        async def refuse(request, handler):
+            self.requests.append(f"{request.method} {request.raw_path}")
+            return web.Response(status=503)
+
+        return web.Application(middlewares=[refuse])
+
+
+@contextmanager
+def proxy():
+    """One that forwards nothing. Yields the variables that lead to it, and the list of its requests."""
+    with serving("", _Proxy) as server:
+        yield {"http_proxy": server.url, "https_proxy": server.url, "no_proxy": "", "NO_PROXY": ""}, server.requests

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -28,12 +29,31 @@ QUIET = {
     "MLFLOW_LOGGING_LEVEL": "ERROR",
     "TRANSFORMERS_VERBOSITY": "error",
 }
+LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+LOOPBACK_HOST = re.compile(r"(?<=[/@])127(?:\.\d+){3}")
+SERVER_VARIABLES = ("PREFECT_API_URL", "MLFLOW_TRACKING_URI")
 
 
 def quiet_tools() -> None:
-    """Turns off telemetry and verbose logs, here and in child processes. Call it before importing the tools."""
+    """Turns off telemetry, verbose logs and the proxy for loopback, here and in child processes.
+
+    Call it before importing the tools.
+    """
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
+    if any(name.lower().endswith("_proxy") for name in os.environ):
+        _exempt_loopback()
+
+
+def _exempt_loopback() -> None:
+    """A proxy cannot reach this machine's loopback, yet HTTP and websocket clients send it that traffic too."""
+    # Most clients take no range such as 127.0.0.0/8, so any other address of it has to be named.
+    named = LOOPBACK_HOST.findall(" ".join(os.environ.get(name, "") for name in SERVER_VARIABLES))
+    for name in ("no_proxy", "NO_PROXY"):
+        given = os.environ.get(name) or os.environ.get(name.swapcase(), "")
+        hosts = [host.strip() for host in given.split(",") if host.strip()]
+        # urllib takes `*` for all hosts only where it stands alone.
+        os.environ[name] = "*" if "*" in hosts else ",".join(dict.fromkeys([*hosts, *LOOPBACK, *named]))
 
 
 def collect_garbage_rarely() -> None:

@@ -5,67 +5,114 @@ import http.client
 import logging
 import os
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.files import remove
 from prmflow.core.processes import free_port, supervised
+from prmflow.pipeline.prefect_database import rebuild_if_refused
 from prmflow.pipeline.workspace import Workspace
 
 STARTUP_SECONDS = 180
+CONSOLE_LEVEL = "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"
 # What Prefect's own temporary server runs. Started here, it cannot outlive a run that is killed.
 TEMPORARY = ("uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "error")
+
+
+class OwnServer:
+    """A server on loopback, from `start` until this process ends, with its database in the workspace.
+
+    Only one on a `lasting_port` fires schedules and has a web page.
+    """
+
+    def __init__(self, workspace: Workspace, lasting_port: int | None) -> None:
+        home, self._port = workspace.state / "prefect", lasting_port or free_port()
+        home.mkdir(parents=True, exist_ok=True)
+        self.url, self._log, self._is_lasting = (
+            f"http://127.0.0.1:{self._port}",
+            home / "server.log",
+            bool(lasting_port),
+        )
+        self._database = Path(os.environ.setdefault("PREFECT_HOME", str(home))).expanduser() / "prefect.db"
+        os.environ["PREFECT_API_URL"] = f"{self.url}/api"
+        self._resources = ExitStack()
+        atexit.register(self._resources.close)  # After Prefect's own hooks, which send its last events.
+
+    def start(self) -> None:
+        _require_unused(self._port)
+        program = ("prefect", "server", "start") if self._is_lasting else TEMPORARY
+        own = {} if self._is_lasting else {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
+        command = [sys.executable, "-m", *program, "--host", "127.0.0.1", "--port", str(self._port)]
+        with self._log.open("ab") as output:  # A schedule's server may be writing to it too.
+            self._log_start = output.tell()
+            self._process = self._resources.enter_context(
+                supervised(
+                    command,
+                    env=os.environ | own | {CONSOLE_LEVEL: "NOTSET", "COLUMNS": "200"},
+                    stdout=output,
+                    stderr=subprocess.STDOUT,
+                    start_new_session=True,  # So that after Ctrl-C it is still there to record the run's end.
+                )
+            )
+
+    def wait(self) -> None:
+        """Until it answers."""
+        if self._comes_up():
+            return
+        self._resources.close()
+        try:
+            if rebuild_if_refused(self._database, os.environ):
+                self.start()
+                if self._comes_up():
+                    return
+        except sqlite3.Error as error:
+            raise RunError(f"Prefect cannot open {self._database}, and rebuilding it failed: {error}.") from None
+        raise RunError(f"Prefect's server did not start. {self.last_words()}")
+
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
+
+    def last_words(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(self._log_start, self._log.stat().st_size - 1000))
+            return f"Its log, {self._log}, ends with:\n{log.read().decode(errors='replace').strip()}"
+
+    def _comes_up(self) -> bool:
+        deadline = time.monotonic() + STARTUP_SECONDS
+        while not _is_healthy(self._port):
+            if self.has_ended() or time.monotonic() > deadline:
+                return False
+            time.sleep(0.1)
+        return True
 
 
 def is_configured() -> bool:
     return bool(os.environ.get("PREFECT_API_URL") or os.environ.get("PREFECT_PROFILE"))
 
 
-def connect_prefect(workspace: Workspace, lasting_port: int | None = None) -> Callable[[], None]:
-    """With no server configured, starts one on loopback until this process ends, with its database in the workspace.
-
-    Only one on a `lasting_port` fires schedules and has a web page. Returns a function that waits until it answers.
-    """
+def choose_server(workspace: Workspace, lasting_port: int | None = None) -> OwnServer | None:
+    """Points Prefect at the configured server, or else returns the workspace's own, which is not started yet."""
     # The stages report their own progress and errors. Prefect's log still goes to its server.
-    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault(CONSOLE_LEVEL, "CRITICAL")
     logging.raiseExceptions = False  # Else each batch of its log that the server does not take is printed as an error.
-    if is_configured():
-        return _require_answer
-    home, port = workspace.state / "prefect", _unused(lasting_port) if lasting_port else free_port()
-    home.mkdir(parents=True, exist_ok=True)
-    if not (made := home / "database-is-whole").exists():  # Making it takes many transactions.
-        for part in home.glob("prefect.db*"):
-            remove(part)
-    os.environ.setdefault("PREFECT_HOME", str(home))
-    os.environ["PREFECT_API_URL"] = f"http://127.0.0.1:{port}/api"
-
-    program = ("prefect", "server", "start") if lasting_port else TEMPORARY
-    own = {} if lasting_port else {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
-    command, log = [sys.executable, "-m", *program, "--host", "127.0.0.1", "--port", str(port)], home / "server.log"
-    resources = ExitStack()
-    atexit.register(resources.close)  # After Prefect's own hooks, which send its last events.
-    with log.open("wb") as output:
-        # In a session of its own, so that after Ctrl-C it is still there to record the run's end.
-        options = {"stdout": output, "stderr": subprocess.STDOUT, "start_new_session": True}
-        server = resources.enter_context(supervised(command, env=os.environ | own, **options))
-
-    def wait() -> None:
-        deadline = time.monotonic() + STARTUP_SECONDS
-        while not _is_healthy(port):
-            if server.poll() is not None or time.monotonic() > deadline:
-                ending = log.read_text(errors="replace")[-600:]
-                raise RunError(f"Prefect's server did not start. Its log, {log}, ends with:\n{ending}")
-            time.sleep(0.1)
-        made.touch()
-
-    return wait
+    return None if is_configured() else OwnServer(workspace, lasting_port)
 
 
-def _require_answer() -> None:
+def connect_prefect(workspace: Workspace) -> Callable[[], None]:
+    """Returns a function that waits until the server answers, so that the caller can import Prefect meanwhile."""
+    if (server := choose_server(workspace)) is None:
+        return require_answer
+    server.start()
+    return server.wait
+
+
+def require_answer() -> None:
+    """Of the configured server."""
     from prefect.client.orchestration import get_client
     from prefect.settings import get_current_settings
 
@@ -76,14 +123,13 @@ def _require_answer() -> None:
             raise RunError(f"Prefect's server does not answer ({type(error).__name__}). Check PREFECT_API_URL.")
 
 
-def _unused(port: int) -> int:
+def _require_unused(port: int) -> None:
     try:
         socket.create_server(("127.0.0.1", port)).close()
     except OSError:
         raise InputError(
             f"Port {port} is in use. Choose another with --port, or set PREFECT_API_URL to use a server that runs."
         ) from None
-    return port
 
 
 def _is_healthy(port: int) -> bool:

@@ -1,0 +1,20 @@
+import os
+from urllib.request import proxy_bypass
+
+import httpx
+import pytest
+from requests.utils import should_bypass_proxies
+
+from prmflow.core.processes import quiet_tools
+
+
+@pytest.mark.parametrize("given", [{}, {"no_proxy": "intranet"}, {"NO_PROXY": "intranet, other"}, {"NO_PROXY": "*"}])
+def test_a_proxy_is_kept_for_all_but_loopback(given, monkeypatch):
+    proxy = {"HTTP_PROXY": "http://proxy.invalid:3128", "MLFLOW_TRACKING_URI": "http://me:pw@127.0.1.1:5000"}
+    monkeypatch.setattr(os, "environ", proxy | given)
+    quiet_tools()
+    httpx.Client().close()  # It refuses some spellings of a host.
+    expected = dict.fromkeys(["localhost", "127.0.0.1", "127.0.1.1"], True)
+    expected |= {"intranet": bool(given), "hub.invalid": "*" in given.values()}
+    for host, is_direct in expected.items():
+        assert bool(proxy_bypass(f"{host}:80")) == should_bypass_proxies(f"http://{host}:80", None) == is_direct
