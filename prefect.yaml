@@ -2,16 +2,20 @@
 #   prefect work-pool create prmflow --type process
 #   prefect deploy --all
 #   prefect worker start --pool prmflow
+build:
+  - prmflow.flows.schedule.pool_deployment:  # This folder's path, and a name made from it.
+      id: workspace
 deployments:
-  - name: retrain  # Give each workspace on one server a name of its own.
+  - name: "{{ workspace.name }}"
     entrypoint: prmflow.flows.retrain:retrain
     parameters:
-      root: "{{ $PWD }}"
+      root: "{{ workspace.root }}"
     schedules:
       - cron: "0 2 * * 1"
         timezone: UTC
+    concurrency_limit: 1  # A run waits for the one before it.
     work_pool:
       name: prmflow
     pull:
       - prefect.deployments.steps.set_working_directory:
-          directory: "{{ $PWD }}"
+          directory: "{{ workspace.root }}"
