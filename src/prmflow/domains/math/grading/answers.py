@@ -13,15 +13,21 @@ BETWEEN_BOXES = re.compile(
     r"(?:[\s$,;]|\\[()\[\], ]|\\q?quad|\\text\{[\sandor,]*\}|\b(?:and|or)\b|\b[a-z](?:_\w)? ?=)*"
 )
 # So do boxes in two clauses side by side, unless the second is worked out from the first.
-NEXT_CLAUSE = re.compile(r"[^\d\n.:;]{0,30}?(?:\b(?:and|while|whereas|or else)\b|;)[^\n.:]{0,80}")
+NEXT_CLAUSE = re.compile(r"[^\d\n.:;]{0,30}?(?:\b(?:and|while|whereas|or else|as well as)\b|;)[^\n.:]{0,80}")
+# "The other" needs no conjunction, and may start a sentence.
+THE_OTHER = re.compile(
+    r"(?i)[^\d\n.:;]{0,30}[.,\n][\s*-]{0,9}(?:and |but |while |with )?"
+    r"(?:the other(?! way| method| approach)|another(?= one| root))(?: \w+){0,2} (?:is|being|equals)\b[^.,]{0,30}"
+)
 INFERENCE = re.compile(
     r"(?i)\b(?:so|then|thus|hence|therefore|consequently|finally|now|total|sum|product|difference|together|altogether"
-    r"|answer|result|final|this|that|which|we|after|by|since|because|if|not|but|instead|wait|actually|wrong)\b"
-    r"|(?<!the )\b\w+ing\b"
+    r"|answer|result|final|this|that|which|we|after|by|since|because|if|not|instead|wait|actually|wrong)\b"
+    r"|\bbut\b(?! the other)|(?<!the )\b(?!being)\w+ing\b"
 )
 DECORATION = rf"(?:[ \t\#*_>]|{EMOJI}|\\(?:textbf|text|section\*?)\{{){{0,12}}"
 HEADING = (
-    rf"^{DECORATION}(?:(?:step[ ])?\d+[:.)]?{DECORATION}(?:-[ ])?)?(?:the[ ])?(?:(?:final[ ])?answer|final[ ]result:?)"
+    rf"^{DECORATION}(?:(?:step[ ])?\d+[:.)]?{DECORATION}(?:[-\u2013\u2014][ ])?)?"
+    r"(?:the[ ])?(?:(?:final[ ])?answer|final[ ]result:?)"
     rf"(?:[ \t*_}}.]|{EMOJI})*$"
 )
 FIELD_NAME = r"""(?i:["'](?:final[_ ]?)?answer["']\s*:)"""
@@ -101,7 +107,7 @@ def _last_answer(text: str) -> str | None:
 def _joins_boxes(between: str) -> bool:
     if BETWEEN_BOXES.fullmatch(between):
         return "\n" not in between or re.search("and|or|,", between) is not None
-    return NEXT_CLAUSE.fullmatch(between) is not None and not INFERENCE.search(between)
+    return bool(NEXT_CLAUSE.fullmatch(between) or THE_OTHER.fullmatch(between)) and not INFERENCE.search(between)
 
 
 def _after_marker(text: str, start: int = 0) -> str | None:

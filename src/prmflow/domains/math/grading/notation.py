@@ -9,7 +9,7 @@ SYMBOLS = str.maketrans(
     | dict.fromkeys("\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}\N{DOT OPERATOR}", r"\times ")
     | {"\N{DIVISION SIGN}": "/", "±": r"\pm ", "π": r"\pi ", "∞": r"\infty ", "≥": r"\geq ", "≤": r"\leq "}
     | {"≠": r"\neq ", "∈": r"\in ", "\N{UNION}": r"\cup ", "√": r"\sqrt ", "\N{MASCULINE ORDINAL INDICATOR}": "°"}
-    | {"∛": r"\sqrt[3] ", "∜": r"\sqrt[4] ", "∀": r"\forall "}
+    | {"∛": r"\sqrt[3] ", "∜": r"\sqrt[4] ", "∀": r"\forall ", "∃": r"\exists "}
 )
 EMOJI = "[\u2600-\u27bf\u2b50\ufe0f\U0001f300-\U0001faff]"
 SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
@@ -27,13 +27,14 @@ REWRITES = [
         (r"\^(-\d+)", r"^{\1}"),
         (r"\{,\}|,\\!\s*", ","),
         (r"\\(?:displaystyle|left|right|[bB]igg?[lr]?|rm|bf)(?![a-zA-Z])", ""),
-        (r"\\math(?:rm|it|bf)\{\s*([a-zA-Z])\s*\}", r"{\1}"),  # An upright e or i is no unit.
+        # An upright e or i is no unit.
+        (r"\\math(?:rm(?!\{\s*[ghklmsA-Z])|it|bf)\{\s*([a-zA-Z])\s*\}", r"{\1}"),
         *[(rf"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|it)|mbox|boxed|underline)\s*{GROUP}", r" \1 ")] * 2,
         (r"\\%|(?i:\bper ?cent\b)", "%"),
         (r"\^\s*\{?\s*\\circ\s*\}?|\\degree|°", " degrees "),
         (r"\\q?quad|~|(?<!\\)\\ ", " "),
         # Decoration: currency, math delimiters and spacing. A row break (\\) is kept.
-        (r"(\\\\)|\\?[$€£¥₹¢]|\b(?:USD|EUR|GBP|Rs)\b\.?|\\[()\[\]!,;:]", r"\1"),
+        (r"(\\\\)|\(\\?[$€£]\)|\\?[$€£¥₹¢]|\b(?:USD|EUR|GBP|Rs)\b\.?|\\[()\[\]!,;:]", r"\1"),
         (r"\+/-|^\s*\+-", r"\\pm "),
         (r"(?<![\\a-zA-Z])(sqrt|pi)(?![a-zA-Z])", r"\\\1"),
         (r"(?<![\\a-zA-Z])cbrt(?![a-zA-Z])", r"\\sqrt[3]"),

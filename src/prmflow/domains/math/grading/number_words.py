@@ -21,31 +21,54 @@ DENOMINATORS = {word: value for value, word in enumerate(PARTS.split(), 3)} | {
     "hundredth": 100,
     "thousandth": 1000,
 }
-AT_START = r"(?:^|(?<=^negative )|(?<=^minus ))"
-WHOLE = rf"(?:(?:{TENS.replace(' ', '|')})[ -])?(?:{'|'.join(NUMBER_WORDS)})"
-WHOLE_NUMBER = re.compile(rf"(?ai){AT_START}{WHOLE}\b")
+SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+WORD, SCALE = (rf"(?:{'|'.join(words)})\b" for words in (NUMBER_WORDS, SCALES))
+WHOLE = rf"(?:{WORD}|a(?= {SCALE}))(?:[ -](?:{SCALE}(?:(?:(?<!hundred),| and) {WORD})?|{WORD})){{0,30}}"
+DIGIT = "|".join(SMALL.split()[:10])
+DECIMAL = re.compile(rf"(?ai)\b(?P<whole>{WHOLE})(?: point(?P<places>(?: (?:{DIGIT})\b)+))?")
 FRACTION = re.compile(
-    rf"(?ai){AT_START}(?:(?P<whole>{WHOLE}|\d+)[ -]and[ -])?(?:(?P<top>{WHOLE}|\d+|an?)(?P<gap>[ -]))?"
+    rf"(?ai)\b(?:(?P<whole>{WHOLE}|\d+)[ -]and[ -])?(?:(?P<top>{WHOLE}|\d+|an?)(?P<gap>[ -]))?"
     rf"(?P<part>{'|'.join(DENOMINATORS)})(?P<plural>s)?(?= |$)"
 )
 
 
 def in_digits(text: str) -> str:
-    """Rewrites a number in words at the start of `text` in digits."""
-    return WHOLE_NUMBER.sub(lambda words: str(_value(words[0])), FRACTION.sub(_fraction, text))
+    """Rewrites the numbers that `text` has in words."""
+    return DECIMAL.sub(_decimal, FRACTION.sub(_fraction, text))
+
+
+def _decimal(words: re.Match[str]) -> str:
+    if (whole := _value(words["whole"])) is None:
+        return words[0]
+    places = "".join(str(_value(word)) for word in (words["places"] or "").split())
+    return f"{whole}.{places}" if places else str(whole)
 
 
 def _fraction(words: re.Match[str]) -> str:
     part, rest = words["part"].lower(), words.string[words.end() :]
-    top = _value(words["top"] or "one")
+    whole, top = _value(words["whole"] or "zero"), _value(words["top"] or "one")
     is_ordinal = (top != 1 and not words["plural"]) or (not words["top"] and part != "half")
     # "One fifth grader" is a child, and "three quarters" may be coins.
     is_plain = words["whole"] or words["gap"] == "-" or rest.startswith(" of ") or (not rest and part != "quarter")
-    if is_ordinal or not is_plain:
+    if is_ordinal or not is_plain or None in (whole, top):
         return words[0]
-    whole = f"{_value(words['whole'])} " if words["whole"] else ""
-    return f"{whole}{top}/{DENOMINATORS[part]}"
+    return f"{whole or ''} {top}/{DENOMINATORS[part]}".lstrip()
 
 
-def _value(words: str) -> int:
-    return int(words) if words.isdigit() else sum(NUMBER_WORDS.get(word, 1) for word in re.split("[ -]", words.lower()))
+def _value(words: str) -> int | None:
+    """None if the words are several numbers, as in "one hundred and two hundred"."""
+    if words.isdigit():
+        return int(words)
+    terms: list[tuple[int, int]] = []  # Each with the limit below which the next must stay.
+    for word in re.findall(r"\b(?!and)\w+", words.lower()):
+        if limit := SCALES.get(word):
+            value = 0
+            while terms and terms[-1][1] < limit:
+                value += terms.pop()[0] * limit
+        else:
+            value = NUMBER_WORDS.get(word, 1)
+            limit = 10 if value >= 20 else 0
+        if terms and not 0 < value < terms[-1][1]:
+            return None
+        terms.append((value, limit))
+    return sum(value for value, _ in terms)

@@ -5,7 +5,7 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from prmflow.domains.math.grading.number_words import NUMBER_WORDS, in_digits
+from prmflow.domains.math.grading.number_words import NUMBER_WORDS, SCALES, in_digits
 
 MAX_NUMBER_LENGTH = 200
 ROUNDED_DIGITS = 6
@@ -20,13 +20,12 @@ NUMBER = re.compile(
 IN_BRACKETS = re.compile(r" ?[(\[] ?(?!a )([^()\[\]]+?)(?:(?<=m)[23])? ?[)\]]")
 ASIDE = re.compile(r" \((?!or |\\)[^()]*\)$| (?:for|after|per) \d[\d.]* [a-z ]+$")
 WORKING = re.compile(r"[a-zA-Z]|[a-zA-Z ]{4,}|(?:[\d\s+\-*/().]|(?<=\d),(?=\d{3})|\\times|\\div|\\cdot)+")
-SENTENCE = re.compile(r"([A-Za-z][A-Za-z', ]* )(-?\d.*)")
-SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SENTENCE = re.compile(r"([A-Za-z][A-Za-z', ]*? )((?:-|negative )?\d.*)")
 CHANGES_VALUE = re.compile(
     r"(?i)\b(?:or|not|no|plus|minus|over|than(?! [a-z]{2})|least|most|under|above|below|between"
-    r"|squared|cubed|factorial|root"
-    r"|half|halves|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?$|sin|cos|tan|log|ln|abc|xyz|[ap]\.?m"
-    rf"|o'clock|{'|'.join([*NUMBER_WORDS, *SCALES])})\b"
+    r"|squared|cubed|factorial|root|twice|thrice"
+    r"|half|halves|(?:(?:and |(?<![a-z] ))first|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth)s?$"
+    rf"|sin|cos|tan|log|ln|abc|xyz|[ap]\.?m|o'clock|{'|'.join([*NUMBER_WORDS, *SCALES])})\b"
 )
 UNITS = {
     "mm": "millimet(?:er|re)s?",
@@ -48,6 +47,24 @@ UNITS = {
     "h": "hrs?|hours?",
 }
 SHORT_UNITS = {*UNITS, "hr", "mg", "sq", "cu", "kw", "hz", "kj", "of", "to", "on", "at", "is"}
+OHM, MICRO = "\N{GREEK CAPITAL LETTER OMEGA}", "\N{GREEK SMALL LETTER MU}"
+UNIT_NAMES = UNITS | {
+    OHM: "ohms?",
+    "V": "volts?",
+    "A": "amps?|amperes?",
+    "W": "watts?",
+    "J": "joules?",
+    "N": "newtons?",
+    "Hz": "hertz",
+    "Pa": "pascals?",
+    "K": "kelvins?",
+    "C": "celsius|coulombs?",
+    "F": "fahrenheit|farads?",
+}
+UNIT_SYMBOL = (
+    rf"(?:(?:[kMm] ?)?(?:{OHM}|\\Omega)|\\AA|Å|h|dB|AU|Nm|Ns|[kMGT][Bb]"
+    rf"|(?!pm)(?:[GMkdcmnp]|(?:{MICRO}|\\mu) ?)?(?:Pa|Hz|eV|[WA]h|Wb|mol|cal|[mgslLNJWVAKCTFH]))\b"
+)
 
 
 class Quantity(NamedTuple):
@@ -56,7 +73,7 @@ class Quantity(NamedTuple):
     """How far off it may be for being rounded."""
     is_percent: bool
     measure: str | None
-    """Its unit, if that is a known one of length, mass, volume or time."""
+    """Its unit, if that is a known one."""
 
     def equals(self, other: "Quantity") -> bool:
         """With a percent sign on one side only, 40% is both 40 and 0.4: data sets write it both ways."""
@@ -79,7 +96,7 @@ def quantity(text: str) -> Quantity | None:
     tolerance, rest = _rounding(match["decimal"] or "", value), match["rest"]
     if (aside := IN_BRACKETS.fullmatch(rest)) and (aside[1] == "%" or is_unit(f" {aside[1]}")):
         rest = f" {aside[1]}"
-    if rest.split() and (scale := SCALES.get(rest.split()[0].lower())):
+    while rest.split() and (scale := SCALES.get(rest.split()[0].lower())):
         value, tolerance, rest = value * scale, tolerance * scale, rest.lstrip().partition(" ")[2]
         rest = rest and f" {rest}"
     is_percent = rest.lstrip().startswith("%")
@@ -88,8 +105,15 @@ def quantity(text: str) -> Quantity | None:
     return Quantity(value, tolerance, is_percent, unit_name(rest.strip()) if rest else None)
 
 
+@lru_cache(maxsize=4096)
 def unit_name(unit: str) -> str | None:
-    return next((name for name, spelt in UNITS.items() if re.fullmatch(f"{name}|{spelt}", unit.lower())), None)
+    """One spelling for each unit that is known."""
+    unit = unit.removeprefix("degrees ")
+    for name, spelt in UNIT_NAMES.items():
+        if re.fullmatch(f"{name}|{spelt}", unit.lower()):
+            return name
+    is_symbol = re.fullmatch(UNIT_SYMBOL, unit)
+    return unit.replace(r"\Omega", OHM).replace(r"\mu", MICRO).replace(" ", "") if is_symbol else None
 
 
 @lru_cache(maxsize=4096)
@@ -131,6 +155,8 @@ def is_unit(rest: str) -> bool:
         return False
     first = re.match(r" ?([^\W\d_]*)", rest)
     word = first[1].lower() if first else ""
+    if re.match(r" \w \w\b(?! )", rest):  # The m of `1/2 m v^2` is a mass.
+        return False
     if len(word) == 1:
         return (word in SHORT_UNITS and rest.startswith(" ")) or rest.startswith(" a ")
     return len(word) > 2 or word in SHORT_UNITS
