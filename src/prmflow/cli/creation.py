@@ -1,13 +1,23 @@
 """`prmflow init`."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from prmflow.config.params import Params
+from prmflow.config.preparation import Limits
 from prmflow.config.presets import list_presets
-from prmflow.data.sources import problem_files
+from prmflow.core.errors import InputError
+from prmflow.core.problem import count_logged
+from prmflow.core.progress import counted, listed, note
+from prmflow.core.tree import OUTCOME
+from prmflow.data.splits import Splits
 from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.log_settings import are_logs
+from prmflow.pipeline.data_checks import warn_if_validation_is_small
+from prmflow.pipeline.needs import needs_policy
+from prmflow.pipeline.survey import Survey, questions_in
+from prmflow.pipeline.workspace import Workspace
 from prmflow.report.summary import own_command
 
 
@@ -17,12 +27,67 @@ def print_presets() -> None:
 
 
 def init(folder: Path, preset: str | None, data: Sequence[Path]) -> None:
-    preset = preset or ("logs" if are_logs([file for path in data for file in problem_files(path)]) else "demo")
-    unread = create_workspace(folder, preset, data)
-    print(f"Made a workspace from the preset {preset}. Its parameters are in {folder / 'params.yaml'}.", end=" ")
-    if unread:
-        print("It cannot use its data yet. Fix the file or set the parameter that the warning names, and check with:")
-    else:
+    created = create_workspace(folder, preset, data)
+    made = f"Made a workspace from the preset {created.preset}. Its parameters are in {folder / 'params.yaml'}."
+    command = "run"
+    if created.unread:
+        command = f"data show {shlex.quote(str(created.unread[0]))}"
+        print(made, "It cannot use its data yet. Fix the file or set the parameter that the warning names, then check:")
+    elif created.survey:
+        print(made)
+        _print_first_run(Workspace(folder), created.survey, preset)
         print("Next:")
-    command = f"data show {shlex.quote(str(unread[0]))}" if unread else "run"
+    else:
+        print(made, "Next:")
     print(f"  cd {shlex.quote(str(folder))} && {own_command()} {command}")
+
+
+def _print_first_run(workspace: Workspace, survey: Survey, chosen: str | None) -> None:
+    from prmflow.pipeline.estimate import duration, first_run_seconds
+
+    params = workspace.params()
+    try:
+        splits, whole = survey.splits(params), survey.splits(params, Limits())
+    except InputError as error:
+        note(f"warning: {error}")
+        return
+    lines = [*_data_lines(survey, splits, whole), *_model_lines(survey, params)]
+    with suppress(InputError):  # A GPU that torch cannot use.
+        time = f"roughly {duration(first_run_seconds(workspace, params, splits))} on this machine, plus downloads"
+        if whole is not splits:
+            time += f"; {duration(first_run_seconds(workspace, params, whole))} with no limit"
+        lines.append(("time", time))
+    print("\n".join(f"  {name:<12}{line}" for name, line in lines))
+
+    if limits := ", ".join(f"{name} {limit}" for name, limit in params.prepare.limit if limit):
+        why = "the preset's, and is not sized to your data as it is without --preset" if chosen else "to save time"
+        print(f"prepare.limit ({limits}) is {why}.")
+        print("It also holds for data that you add later. To use all of a split, set its limit to null.")
+    else:
+        print("Data that you add later is used too. For a shorter run, set prepare.limit.train.")
+    print(f"`{own_command()} doctor --set KEY=VALUE` changes a parameter, and estimates the time again.")
+    warn_if_validation_is_small(len(splits.problems["validation"]), splits.labelled["validation"], params)
+
+
+def _data_lines(survey: Survey, splits: Splits, whole: Splits) -> Iterator[tuple[str, str]]:
+    for name, trees in splits.labelled.items():
+        if not (used := questions_in(splits, name)):
+            continue
+        steps = sum(label.source != OUTCOME for tree in trees for label in tree.labels)
+        held = listed({"logs": sum(len(tree.logs) for tree in trees), "labelled steps": steps})
+        line = counted(used, "problems") + (f", with {held}" if held else "")
+        left_out = questions_in(whole, name) - used
+        yield name, f"{line}; prepare.limit leaves out {left_out} more" if left_out > 0 else line
+    collection = survey.collection
+    counts = {"duplicates": collection.duplicates, **whole.left_out, "unusable_rows": len(collection.skipped)}
+    if unused := listed(counts | {"logged solutions (see generate.logged)": count_logged(collection.problems)}):
+        yield "not used", unused
+
+
+def _model_lines(survey: Survey, params: Params) -> Iterator[tuple[str, str]]:
+    policy, train = params.policy, params.train
+    if needs_policy(params):
+        yield "policy", f"{policy.model}, with up to {policy.max_tokens} tokens a sample (policy.max_tokens)"
+    mode = "frozen" if train.mode == "frozen" else "fine-tuned"
+    cut = ", which some of your solutions may exceed" if survey.labelled_tokens(1) > train.max_length else ""
+    yield "backbone", f"{train.backbone}, {mode}, reading up to {train.max_length} tokens (train.max_length){cut}"

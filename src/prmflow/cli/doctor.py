@@ -16,7 +16,7 @@ from prmflow.inference.pins import start_lock
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.data_checks import warn_if_validation_is_small
 from prmflow.pipeline.dvc.repro import stale_stages
-from prmflow.pipeline.estimate import Cost, estimate_cost
+from prmflow.pipeline.estimate import Cost, duration, estimate_cost
 from prmflow.pipeline.needs import running_backbone
 from prmflow.pipeline.placement import local_plan, plan_for_named
 from prmflow.pipeline.plan import Plan
@@ -93,18 +93,14 @@ def _print_plan(plan: Plan) -> list[Exception]:
 
 def _print_cost(cost: Cost, workspace: Workspace) -> None:
     work, free = cost.work, shutil.disk_usage(workspace.root).free
-    times = ", ".join(f"{name} {_duration(seconds)}" for name, seconds in cost.seconds.items())
+    times = ", ".join(f"{name} {duration(seconds)}" for name, seconds in cost.seconds.items())
     lines = {
         "rollouts": f"{work.solutions} new ({work.stored_solutions} are stored), up to {work.max_probes} to annotate",
         "tokens": f"{work.sampled_tokens:,.0f} sampled, {work.trained_tokens:,.0f} trained on",
-        "time": f"{_duration(sum(cost.seconds.values()))}: {times}",
+        "time": f"{duration(sum(cost.seconds.values()))}: {times}",
         "disk": f"{decimal(cost.kept_bytes)}, and up to {decimal(cost.temporary_bytes)} more while training; "
         f"{decimal(free)} are free",
     }
     print("\n".join(["", "The next run, roughly:", *(f"  {name:<10}{line}" for name, line in lines.items())]))
     if cost.kept_bytes + cost.temporary_bytes > free:
         print("warning: the disk may run out. Free some space, as with `prmflow gc`.")
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

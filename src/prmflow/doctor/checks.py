@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterator
 
-import psutil
 from joblib import cpu_count
 from rich.filesize import decimal
 
@@ -19,7 +18,7 @@ from prmflow.core.tree import ROOT
 from prmflow.data.collection import collect
 from prmflow.data.splits import Splits, split
 from prmflow.domains.loading import get_domain
-from prmflow.inference.gpus import present_gpus
+from prmflow.inference.gpus import host_memory, present_gpus
 from prmflow.inference.pins import pinned_backbone
 from prmflow.inference.source import policy_source
 from prmflow.pipeline import prefect_server
@@ -45,7 +44,7 @@ def describe_hardware() -> str:
     from prmflow.inference.hardware import has_bf16
 
     gpus = present_gpus()
-    machine = f"{cpu_count()} cores, {decimal(psutil.virtual_memory().total)} of memory"
+    machine = f"{cpu_count()} cores, {decimal(host_memory())} of memory"
     devices = f"{gpus} ({torch.cuda.get_device_name()})" if gpus.count else gpus
     return f"{machine}, {devices}, {'BF16' if has_bf16() else 'no BF16, so models run in fp32 or int8, and slower'}"
 
@@ -75,11 +74,14 @@ class Doctor:
         return describe_hardware()
 
     def data(self) -> str:
-        collection = collect(self._params.prepare, get_domain(self._params))
+        domain = get_domain(self._params)
+        collection = collect(self._params.prepare, domain, domain.prompt(self._params.policy).splitter)
         self.splits = split(collection, self._params.prepare)
         labels = sum(len(tree.labels) for trees in self.splits.labelled.values() for tree in trees)
         others = listed({"imported_labels": labels, "unusable_rows": len(collection.skipped)})
+        over = sum(count for name, count in self.splits.left_out.items() if name.endswith("over_limit"))
         found = f"{listed({name: len(own) for name, own in self.splits.problems.items()}) or 'no'} problems"
+        found += f"; prepare.limit leaves out {over} more" if over else ""
         found += f"; {others}" if others else ""
         return f"{found}, which `prmflow data show FILE` lists" if collection.skipped else found
 

@@ -103,6 +103,10 @@ class Domain(ABC):
         """For `prmflow init`: raises if these rows cannot be used. It must be quick, and run nothing."""
         read_sources([rows], params, self, name)
 
+    def unchecked(self) -> "Domain":
+        """For `prmflow init`: a domain that reads the same rows, and leaves out the checks that take time."""
+        return self
+
     def gold_in(self, text: str, column: str) -> str | None:
         """Extracts the final answer if the answer column holds a worked solution. None if `text` is already one."""
         return stated_gold(text, column, self)

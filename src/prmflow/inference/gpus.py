@@ -17,6 +17,7 @@ from prmflow.core.errors import InputError
 GB = 10**9
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/kfd"), Path("/dev/dxg"))
 """The device files of NVIDIA, AMD and WSL."""
+MEMORY_LIMIT_FILES = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 NAMED = re.compile(r"(?i)([1-9]\d{0,2}) ?x ?([1-9]\d{0,3}(?:\.\d+)?) ?Gi?B?")
 
 
@@ -48,7 +49,13 @@ def present_gpus() -> Gpus:
         raise InputError(cause)
     devices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
     sizes = [torch.cuda.get_device_properties(index).total_memory for index in devices]
-    return Gpus(len(sizes), min(sizes, default=0), psutil.virtual_memory().total)
+    return Gpus(len(sizes), min(sizes, default=0), host_memory())
+
+
+def host_memory() -> int:
+    """The machine's memory in bytes, or its container's limit if that is less."""
+    limits = (file.read_text().strip() for file in MEMORY_LIMIT_FILES if file.exists())
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdecimal())])
 
 
 @cache

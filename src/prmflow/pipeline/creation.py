@@ -5,11 +5,12 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 
-from prmflow.config.document import validate
+from prmflow.config.document import Document, validate
 from prmflow.config.params import Params
 from prmflow.config.presets import load_preset, render
 from prmflow.core.errors import InputError, RunError
@@ -24,53 +25,107 @@ from prmflow.domains.loading import get_domain
 from prmflow.pipeline.dvc.dependencies import TEMPLATE
 from prmflow.pipeline.git import git
 from prmflow.pipeline.log_settings import suit_to_logs
+from prmflow.pipeline.preset_choice import choose_preset, suit_to_machine
+from prmflow.pipeline.sizing import fit_lengths, lift_limits, size_to_data
+from prmflow.pipeline.survey import Survey
+from prmflow.pipeline.workspace import Workspace
 
 DEPLOYMENT = files("prmflow.pipeline") / "prefect.yaml"
-IGNORED = "/.prmflow/\n/outputs/\n/metrics/\n/mlflow.db\n/mlartifacts/\n/reproduced/\n/report.html\n"
+IGNORED = """\
+/.prmflow/
+/outputs/
+/metrics/
+/mlflow.db
+/mlartifacts/
+/reproduced/
+/report.html
+
+# DVC and `prmflow reproduce` need these in Git, whatever an outer or global rule says. Rules for data/ still hold.
+!/params.yaml
+!/dvc.yaml
+!/prefect.yaml
+!/*.lock
+!*.dvc
+!/.dvc/config
+!/.dvcignore
+!.gitignore
+"""
 ROWS_TRIED = 1000
 DVC_CONFIG = "[core]\n    analytics = false\n    check_update = false\n"
 
 
-def create_workspace(root: Path, preset: str, data: Sequence[Path]) -> list[Path]:
-    """Returns the files that it cannot use as they are, by their paths in the workspace."""
+@dataclass(frozen=True)
+class Created:
+    preset: str
+    unread: list[Path]
+    """The files that it cannot use as they are, by their paths in the workspace."""
+    survey: Survey | None
+    """None if there is no data, or it cannot be read yet."""
+
+
+def create_workspace(root: Path, preset: str | None, data: Sequence[Path]) -> Created:
+    """With no `preset`, the data and the machine choose one, and it is sized to them."""
     if is_taken(root):
         raise InputError(f"{root} exists and is not an empty folder. Choose another name.")
-    document, copies = load_preset(preset), _copies(data)
+    copies = _copies(data)
     firsts = {name: _first_row(source) for name, source in copies.items()}
-    if data and document["prepare"].get("hub"):
-        document["prepare"]["hub"] = []
-        if document["prepare"].get("test_share") == 0:  # The preset's problems brought their own test split.
-            del document["prepare"]["test_share"]
-    if any(_is_test_split(name, first) for name, first in firsts.items()):
-        document["prepare"]["test_share"] = 0
-    if data and document.get("search", {}).get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
-        document["search"]["split"] = "test"
-    if preset == "logs":
-        suit_to_logs(document, list(copies.values()))
+    is_sized = bool(data) and preset is None
+    trained_on = [source for name, source in copies.items() if name.parts[0] != HELD_OUT_FOLDER]
+    preset = preset or choose_preset(trained_on or list(copies.values()))
+    document = _document(preset, copies, firsts)
+    if is_sized:
+        suit_to_machine(document)
+        lift_limits(document)
     params = validate(document)
     unread = [name for name, first in firsts.items() if not (first.fields and _is_usable(name, copies[name], params))]
-    if preset == "demo" and firsts and all(detect(first) not in (None, LOGS) for first in firsts.values()):
-        note(
-            "The data holds only step labels, and the demo preset uses few of them. --preset verifier is made for that."
-        )
 
     existed = root.exists()
     try:
-        write_text(root / "params.yaml", render(params))
-        write_text(root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
-        write_text(root / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
-        write_text(root / ".gitignore", IGNORED)
         write_text(root / "data" / ".gitkeep", "")
         for name, source in copies.items():
             (root / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, root / "data" / name)
+        if survey := _survey(validate(document, root.resolve())) if data and not unread else None:
+            if is_sized:
+                size_to_data(document, Workspace(root), survey)
+            else:
+                fit_lengths(document, survey, only_if_cut=True)
+        write_text(root / "params.yaml", render(validate(document)))
+        write_text(root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
+        write_text(root / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
+        write_text(root / ".gitignore", IGNORED)
         _start_version_control(root)
     except BaseException:
         shutil.rmtree(root, ignore_errors=True)
         if existed:
             root.mkdir(exist_ok=True)
         raise
-    return ["data" / name for name in unread]
+    return Created(preset, ["data" / name for name in unread], survey)
+
+
+def _document(preset: str, copies: dict[Path, Path], firsts: dict[Path, Row]) -> Document:
+    """The preset, with the user's files in place of its own problems."""
+    document = load_preset(preset)
+    if copies and document["prepare"].get("hub"):
+        document["prepare"]["hub"] = []
+        if document["prepare"].get("test_share") == 0:  # The preset's problems brought their own test split.
+            del document["prepare"]["test_share"]
+    if any(_is_test_split(name, first) for name, first in firsts.items()):
+        document["prepare"]["test_share"] = 0
+    search = document.get("search", {})
+    if copies and search.get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
+        search["split"] = "test"
+    if preset == "logs":
+        suit_to_logs(document, list(copies.values()))
+    return document
+
+
+def _survey(params: Params) -> Survey | None:
+    try:
+        return Survey(params)
+    except InputError as error:
+        note(f"warning: {error}")
+        return None
 
 
 def _first_row(source: Path) -> Row:
@@ -145,5 +200,6 @@ def _start_version_control(root: Path) -> None:
     elif has_git:
         nameless = git(root, "config", "user.email") is None
         identity = ["-c", "user.name=prmflow", "-c", "user.email=prmflow@localhost"] if nameless else []
-        git(root, "add", "params.yaml", "dvc.yaml", "prefect.yaml", ".gitignore", ".dvc", ".dvcignore", "data/.gitkeep")
+        git(root, "add", "params.yaml", "dvc.yaml", "prefect.yaml", ".gitignore", ".dvc", ".dvcignore")
+        git(root, "add", "--force", "data/.gitkeep")
         git(root, *identity, "commit", "--message", "Create a prmflow workspace")

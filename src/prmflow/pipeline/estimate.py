@@ -3,6 +3,7 @@
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from statistics import fmean
 
 import torch
@@ -23,8 +24,10 @@ from prmflow.inference.precision import resolved
 from prmflow.inference.quantization import Int8Linear
 from prmflow.inference.shape import ModelShape
 from prmflow.inference.source import ModelSource, backbone_source, policy_source
+from prmflow.pipeline.needs import has_own_labels
 from prmflow.pipeline.plan import BEFORE_TRAINING
 from prmflow.pipeline.workspace import Workspace
+from prmflow.planning.published import MODELS, published_weights
 from prmflow.rollout.journal import Journal
 from prmflow.rollout.sampler import open_journal
 
@@ -74,6 +77,14 @@ def estimate_cost(
     return Cost(work, seconds | {"starting and registering": STARTUP_SECONDS}, *disk)
 
 
+def first_run_seconds(workspace: Workspace, params: Params, splits: Splits) -> float:
+    return sum(estimate_cost(workspace, params, splits, BEFORE_TRAINING, None).seconds.values())
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
 def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Collection[str]) -> Work:
     store, annotate = open_journal(workspace.journals, params.policy, get_domain(params)), params.annotate
     annotator = get_annotator(annotate)
@@ -85,7 +96,7 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     }
     stored = [tokens for rows in draws.values() for row in rows for tokens in row if tokens is not None]
     missing = {name: sum(row.count(None) for row in rows) for name, rows in draws.items()}
-    length = fmean(stored) if stored else params.policy.max_tokens / 2
+    length = fmean(stored) if stored else _sample_length(params, splits.problems["train"])
 
     to_annotate = len(draws["train"]) if "annotate" in stale else sum(None in row for row in draws["train"])
     probes = to_annotate * budget
@@ -99,7 +110,8 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
 
     shown = length * (MATH_SHARE if params.train.view in ("math", "last_expression") else 1)
     per_tree = shown * (wanted["train"] + budget / 2)
-    own = sum(_tokens(each) + per_tree + _mutated(each, annotate) for each in splits.problems["train"]) * labelled_share
+    trained = [_tokens(each) + per_tree + _mutated(each, annotate) for each in splits.problems["train"]]
+    own = sum(trained) * labelled_share if has_own_labels(params) else 0
     imported = _labelled_tokens(splits.labelled["train"])
     labelled = sum(_labelled_tokens(merged(trees)) for name, trees in splits.labelled.items() if name != "train")
     held_out = _held_out_tokens(splits.problems, wanted, shown)
@@ -113,6 +125,13 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
         (own + imported) * asked * (1 if is_frozen else params.train.epochs),
         (held_out + labelled + searched * shown) * asked,
     )
+
+
+def _sample_length(params: Params, problems: Sequence[Problem]) -> float:
+    """After worked examples, a sample is about as long as its reference, or half again as long as its question."""
+    lengths = [len("".join(each.worked_steps).strip()) or 1.5 * len(each.question) for each in problems]
+    half = params.policy.max_tokens / 2
+    return min(fmean(lengths) / CHARACTERS_PER_TOKEN, half) if lengths and params.policy.prompt == "few_shot" else half
 
 
 def _sampling_speed(params: Params) -> float:
@@ -152,12 +171,17 @@ def _stored_tokens(store: Journal, problem: Problem, samples: int) -> list[int |
     return [each.tokens if each else None for each in rollouts]
 
 
-def _tokens(problem: Problem, steps: Sequence[str] = ()) -> float:
+def _tokens(problem: Problem, steps: Collection[str] = ()) -> float:
     return sum(map(len, [problem.question, *steps])) / CHARACTERS_PER_TOKEN
 
 
 def _labelled_tokens(trees: Sequence[Tree]) -> float:
-    return sum(_tokens(tree.problem, [label.node[-1] for label in tree.labels]) for tree in trees)
+    return sum(_tokens(tree.problem, _steps_read(tree)) for tree in trees)
+
+
+def _steps_read(tree: Tree) -> set[str]:
+    """A log is read whole, also where it has only an outcome."""
+    return {label.node[-1] for label in tree.labels} | {step for log in tree.logs for step in log.steps}
 
 
 def _kept_weights(params: Train) -> float:
@@ -177,6 +201,8 @@ def _held_out_tokens(problems: Mapping[str, list[Problem]], samples: Mapping[str
 
 
 def _weights(source: ModelSource) -> int:
+    if source.name in MODELS and not source.folder:
+        return published_weights(source.name)
     shape = ModelShape.of_source(pinned(source))
     return shape.weights if shape else 1  # An architecture that only vLLM knows is left out of the estimate.
 
@@ -185,6 +211,7 @@ def _bf16_if(is_wanted: bool) -> str:
     return "bf16" if is_wanted and has_bf16() else "fp32"
 
 
+@cache
 @torch.inference_mode()
 def _measure_flops(precision: str) -> float:
     size, dtype = 8192 if device().type == "cuda" else 1024, torch.bfloat16 if precision == "bf16" else torch.float32

@@ -23,10 +23,21 @@ MODELS = {
 }
 
 
+def published_sizes(name: str) -> dict[str, Any]:
+    return dict(zip(FIELDS, MODELS[name][1:], strict=True))
+
+
+def published_weights(name: str) -> int:
+    """The number of parameters, less norms and biases. It needs no import of transformers, which takes seconds."""
+    layers, hidden, intermediate, heads, key_heads, vocabulary, _, is_tied = published_sizes(name).values()
+    attention = 2 * hidden * hidden * (heads + key_heads) // heads
+    return int(layers * (attention + 3 * hidden * intermediate) + vocabulary * hidden * (1 if is_tied else 2))
+
+
 def published_config(name: str) -> Any:
     """A config with the model's real sizes, and defaults for everything else."""
     from transformers import AutoConfig
 
-    model_type, *sizes = MODELS[name]
+    model_type = MODELS[name][0]
     own = {"head_dim": 128} if model_type == "gemma2" else {}
-    return AutoConfig.for_model(model_type, **dict(zip(FIELDS, sizes, strict=True)), **own)
+    return AutoConfig.for_model(model_type, **published_sizes(name), **own)

@@ -30,6 +30,6 @@ train:
   micro_batch_tokens: 4096
   gradient_checkpointing: true
   zero_stage: auto
-search: {method: beam, beams: 1, candidates: 5, max_steps: 8, temperature: 0.7, expression_temperature: 0}
+search: {method: beam, beams: 1, candidates: 5, max_steps: 8, aggregation: last, temperature: 0.7, expression_temperature: 0}
 registry: {min_problems: 100}
 runtime: {engine: vllm, concurrency: 512}

@@ -17,6 +17,7 @@ from prmflow.core.syntax import parse
 from prmflow.core.tree import Label, Node
 from prmflow.data.collection import Collection
 from prmflow.data.labels.formats import format_of
+from prmflow.data.problems import read_rows
 from prmflow.data.rows import Row
 from prmflow.domains.code import reading
 from prmflow.domains.code.grading.demos import without_demo
@@ -104,12 +105,26 @@ class CodeDomain(Domain):
         else:
             reading.find_task_columns(next(rows), params)
 
+    def unchecked(self) -> Domain:
+        return _UncheckedCode(self._limits)
+
     def golds_agree(self, a: str, b: str) -> bool:
         """Two sets of tests for one task can both be right."""
         return True
 
     def complete(self, collection: Collection, params: Prepare) -> None:
         reading.set_humaneval_aside(collection, params)
+
+
+class _UncheckedCode(CodeDomain):
+    def read_problems(
+        self, rows: Iterable[Row], params: Prepare, skipped: list[dict[str, str]]
+    ) -> list[tuple[Problem, Row]]:
+        return read_rows(list(rows), partial(reading.to_task, params=params), skipped)
+
+    def grade(self, gold: str, answer: str) -> bool:
+        """Only a log's outcome asks for it, which is not counted."""
+        return False
 
 
 @lru_cache(maxsize=4096)

@@ -44,8 +44,19 @@ class MathDomain(Domain):
         reading.warn_of_unlikely_golds(found)
         return found
 
+    def unchecked(self) -> Domain:
+        return _UncheckedMath()
+
     def gold_in(self, text: str, column: str) -> str | None:
         return self.extract(text) or reading.last_line_of_solution(text, column) or super().gold_in(text, column)
 
     def is_gold(self, answer: str) -> bool:
         return has_balanced_braces(answer) and not ENDS_IN_AN_OPERATOR.search(answer) and super().is_gold(answer)
+
+
+class _UncheckedMath(MathDomain):
+    def grade(self, gold: str, answer: str) -> bool | None:
+        return gold == answer or None
+
+    def golds_agree(self, a: str, b: str) -> bool:
+        return True
