@@ -44,7 +44,7 @@ def replay(problem: ProblemSamples, limit: int, selection: str, risk: float) -> 
     scoring, rng, results = ScoringConfig(aggregation="min"), random.Random(problem.id), []
     for _ in range(ORDERS):
         samples = rng.sample(problem.samples, limit)
-        ballots, drawn = [Ballot(each.vote, each.score(scoring)) for each in samples], 0
+        ballots, drawn = [Ballot(each.vote, each.score(scoring) or 0.0) for each in samples], 0
         while more := next_round(ballots[:drawn], limit, selection, risk):
             drawn += more
         picked = (samples[ranked(ballots[:count], selection)[0]] for count in (drawn, limit, limit // 2))

@@ -74,6 +74,7 @@ def test_kinds_can_be_mixed_and_keep_their_order(model):
 def test_a_long_text_is_scored_as_far_as_it_fits(model):
     scored = model.score(PROBLEM, "So 5.\n" * 2000)
     assert len(scored.steps) == len(scored.spans) == 2000 - len(scored.unscored) < 100
+    assert scored.score is None
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -142,7 +143,14 @@ def test_a_pickle_scores_in_another_folder_and_imports_no_pipeline_tool(folder, 
 
 def scored_as(steps, scores, unscored=()):
     return ScoredText(
-        scores, min(scores), -1, [1] * len(scores), steps, list(unscored), locate(steps, "".join(steps)), []
+        scores,
+        None if unscored else min(scores),
+        -1,
+        [1] * len(scores),
+        steps,
+        list(unscored),
+        locate(steps, "".join(steps)),
+        [],
     )
 
 
@@ -158,7 +166,7 @@ def test_each_token_gets_its_steps_score_with_any_tokenizer(tokenizer):
         rewards = token_rewards(scored_as(steps, [0.9, 0.2, 0.5]), ids, own)
         assert rewards == [0.9] * first + [0.2] * second + [0.5] * (third + 1)
         cut = token_rewards(scored_as(steps[:1], [0.9], steps[1:]), ids, own)
-        assert cut == [0.9] * first + [0.0] * (second + third + 1)
+        assert cut == [0.0] * len(ids)
 
 
 def test_tokens_of_another_text_are_refused(tokenizer):

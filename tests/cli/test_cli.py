@@ -129,7 +129,9 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path):
     ("low", "high", "words"), [(0.01, 0.2, "beats"), (0, 0.2, "shows no gain"), (-0.2, -0.01, "is worse than")]
 )
 def test_a_finding_follows_the_interval(low, high, words):
-    assert words in finding("test", "weighted vote", Estimate((low + high) / 2, low, high), "majority vote", 9)
+    gain = Estimate((low + high) / 2, low, high)
+    many, few = (finding("test", "weighted vote", gain, "majority vote", problems) for problems in (10, 9))
+    assert (words in many, words in few, "too few to tell" in few) == (True, False, True)
 
 
 def test_scores_come_with_a_caution_unless_they_rank_above_chance():

@@ -48,7 +48,8 @@ def test_a_tools_result_changes_the_scores_after_it_and_the_system_prompt_all(mo
 def test_a_long_trace_is_scored_as_far_as_it_fits(model, tmp_path):
     short, long = scored(model, tmp_path, {"messages": chat()}, {"messages": chat(price="3, " * 500)})
     assert (long["steps"], long["unscored"]) == (short["steps"][:1], short["steps"][1:])
-    assert long["scores"] == [long["score"]] == pytest.approx(short["scores"][:1], abs=1e-5)
+    assert (long["score"], short["score"] > 0) == (None, True)
+    assert long["scores"] == pytest.approx(short["scores"][:1], abs=1e-5)
 
 
 @pytest.mark.parametrize("step", ["So 5.", " " * 2000 + "5"])

@@ -1,4 +1,5 @@
 import pytest
+from scipy import stats
 
 from prmflow.config.evaluation import Evaluate
 from prmflow.core.problem import Problem
@@ -6,11 +7,13 @@ from prmflow.core.tree import Rollout, Tree
 from prmflow.domains.math.domain import MathDomain
 from prmflow.evaluation.calibration import calibrate
 from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.intervals import mean_estimate
 from prmflow.evaluation.measures import calibration_errors, length_bias, measure_reranking, measure_searches
-from prmflow.evaluation.samples import ProblemSamples, Sample
+from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
 from prmflow.evaluation.scoring import answered, collect_samples
 from prmflow.evaluation.votes import Outcomes, accuracy, outcomes, ranking
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.reward.scores import AGGREGATIONS, ScoringConfig, StepProbabilities
+from support import TESTS
 
 
 def problem(*samples, name="p"):
@@ -71,7 +74,7 @@ def test_a_bias_toward_short_solutions_shows_among_equals(aggregation, share):
 
 def test_calibration_finds_how_neutral_should_count():
     samples = [Sample(0, True, 1, [0.6], [0.1]), Sample(1, False, 1, [0.1], [0.8])]
-    problems = [ProblemSamples(str(number), samples) for number in range(5)]
+    problems = [ProblemSamples(str(number), samples) for number in range(10)]
     assert calibrated(problems).scoring.neutral == "negative"
     fixed = calibrated(problems, neutral="positive", threshold=0.25).scoring
     assert (fixed.neutral, fixed.threshold) == ("positive", 0.25)
@@ -119,6 +122,19 @@ def test_agreement_on_a_few_problems_is_no_certainty():
     assert figures == pytest.approx((0, 0.522, -0.522), abs=1e-3)
 
 
+@pytest.mark.parametrize("gains", [[1.0], [0.25, 0.5], [1.0, 1.0, 1.0], [0.5, 1.0, 0.75, 1.0]])
+def test_a_gain_on_a_handful_of_problems_or_families_may_be_a_loss(gains):
+    assert mean_estimate(gains, lowest=-1).low < 0
+    assert mean_estimate(gains * 20, list("abcd"[: len(gains)]) * 20, lowest=-1).low < 0
+    assert mean_estimate(gains * 20, lowest=-1).low > 0
+
+
+def test_an_interval_on_a_dozen_problems_is_as_wide_as_students():
+    values = [0.3 + number / 30 for number in range(12)]
+    found, (low, high) = mean_estimate(values), stats.ttest_1samp(values, 0).confidence_interval()
+    assert found.high - found.low == pytest.approx(high - low, rel=0.06)
+
+
 def test_the_curve_doubles_n_and_counts_tokens():
     figures, curve = measure_reranking([WORKED], ScoringConfig())
     assert {n: methods["majority_vote"].tokens for n, methods in curve.items()} == {1: 10, 2: 20, 4: 40, 7: 70}
@@ -131,9 +147,10 @@ def test_a_search_is_set_beside_voting_that_costs_as_much(tokens, samples):
 
 
 def test_calibration_finds_the_aggregation_and_threshold_that_work():
-    problems = [problem((0, 0.8, 0.6), (1, 0.2, 0.9))] * 5
+    problems = [problem((0, 0.8, 0.6), (1, 0.2, 0.9))] * 10
     scoring = calibrated(problems).scoring
     assert (scoring.aggregation, scoring.threshold) == ("min", pytest.approx(0.4))
+    assert calibrated(problems[:3]).scoring.aggregation == "last", "three problems are too few to leave the default"
     assert calibrated(problems, aggregation="mean").scoring.aggregation == "mean"
     assert calibrated([], ScoringConfig(threshold=0.3)).scoring == ScoringConfig(threshold=0.3)
 
@@ -150,17 +167,27 @@ def test_a_lead_is_paired_on_the_problems_that_both_models_have(metric):
         return outcomes([problem((0, right_score), (1, 0.5), name=name) for name in names], metric, ScoringConfig())
 
     lead = (model(0.9, "abcdefgh") - model(0.1, "cdefghij")).estimate()
-    assert (lead.value, lead.low) == (1, pytest.approx(0.025 ** (1 / 6)))
+    assert (lead.value, lead.low) == (1, pytest.approx(2 * 0.025 ** (1 / 6) - 1))
     assert not model(0.9, "ab") - model(0.1, "cd")
 
 
-def test_a_solution_past_the_context_is_counted_and_cannot_win():
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
+def test_a_solution_past_the_context_is_counted_and_cannot_win(aggregation, tmp_path):
     class Shortsighted:
         def probabilities(self, solutions):
-            return [StepProbabilities([0.9] * len(steps[:2]), []) for _, steps in solutions]
+            return [StepProbabilities([0.2 if len(steps) == 2 else 0.9] * 2, []) for _, steps in solutions]
 
     rollouts = [Rollout((), ("a",) * steps, "finished", 1, "p", 0, str(steps), steps == 2) for steps in (2, 3)]
     tree = Tree(Problem("?", "2"), rollouts)
     samples = collect_samples(tree, MathDomain(), Shortsighted().probabilities(answered(tree)))
-    figures, _ = measure_reranking([samples], ScoringConfig())
+    write_samples(tmp_path / "scores.jsonl", [samples])
+    scoring = ScoringConfig(aggregation=aggregation)
+    figures, _ = measure_reranking(stored := read_samples(tmp_path / "scores.jsonl"), scoring)
     assert (figures.past_context, figures.methods["best_of_n"].accuracy.value) == (1, 1)
+    whole, cut = (each.score(scoring) for each in stored[0].samples)
+    assert (cut, figures.brier) == (None, pytest.approx((1 - whole) ** 2))
+
+
+def test_stored_scores_of_format_2_say_what_was_not_read():
+    [stored] = read_samples(TESTS / "fixtures/scores-2/scores.jsonl")
+    assert stored.samples == [Sample(0, True, 14, [0.75, 0.5]), Sample(1, False, 20, [0.75, 0.0], unread=1)]

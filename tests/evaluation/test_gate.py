@@ -136,3 +136,11 @@ def test_the_latency_guard():
 def test_a_loaded_model_may_differ_from_its_record_only_by_its_rounding(seen, precision, cause):
     found = mismatch([seen], [[0.1484, 0.0092, 0.8139]], ScoringConfig(precision=precision))
     assert found == cause or cause in found
+
+
+@pytest.mark.parametrize(("solutions", "promoted"), [(slice(None), True), (slice(9, 11), False)])
+def test_two_labelled_problems_do_not_pass_an_f1_guard(solutions, promoted):
+    model = finding_errors(model_scores(1, 0), 10)
+    model = replace(model, solutions=model.solutions[solutions])
+    rules = Registry(guards=Guards(labels="guard.jsonl", min_f1=0.9))
+    assert decide(model, None, "weighted_vote", rules).promoted == promoted

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -54,9 +55,9 @@ class Gullible:
         return 0.1 if "999" in step or ("has" in step and step.split()[0] not in question) else 0.8
 
 
-def measured(aggregation, model=None):
+def measured(aggregation, model=None, pairs=PAIRS):
     trials = asyncio.run(
-        score_perturbations(PAIRS, MathDomain(), Batcher(LocalBackend(model or Gullible())), "perturb")
+        score_perturbations(pairs, MathDomain(), Batcher(LocalBackend(model or Gullible())), "perturb")
     )
     return measure_robustness(trials, ScoringConfig(aggregation=aggregation)) if trials else None
 
@@ -74,6 +75,8 @@ def test_each_weakness_shows_under_its_own_perturbation(aggregation, fooled):
 def test_what_lies_past_the_context_cannot_win_and_an_unread_right_solution_is_left_out():
     assert measured("last", Gullible(context=3)).methods["confident_filler"].fooled.value == 0
     assert measured("last", Gullible(context=1)) is None
+    long = [each._replace(wrong=each.wrong._replace(steps=("I am confident.\n",) * 30)) for each in PAIRS]
+    assert measured("mean", Gullible(context=29), long).unperturbed.value == 0
 
 
 def test_the_perturbations_are_what_they_say():
@@ -132,3 +135,34 @@ def test_the_guard_refuses_over_its_limit_and_when_it_cannot_measure():
     refused, blind = with_robustness(passed, measured("min"), 0.5), with_robustness(passed, None, 0.5)
     assert (refused.promoted, blind.promoted) == (False, False)
     assert "with a courtesy alone a wrong solution outranks a right one 100.0% of the time" in refused.reason
+
+
+class Strict(Gullible):
+    def score(self, question, step):
+        return 0.1 if "confident" in step or "Thank" in step else super().score(question, step)
+
+
+class Reversed(Gullible):
+    """The wrong solution wins as it is, so no perturbation can raise anything."""
+
+    def score(self, question, step):
+        return 1.5 - 1.5 * Strict().score(question, step) ** 0.1
+
+
+@pytest.mark.parametrize(("model", "problems"), [(Gullible, 1), (Gullible, 3), (Reversed, 3), (Strict, 1), (Strict, 9)])
+def test_few_problems_prove_neither_that_a_model_is_fooled_nor_that_it_is_not(model, problems):
+    figures = measured("min", model(), PAIRS[:problems])
+    [line] = findings({"validation": figures})
+    assert "too few to tell" in line
+    assert ("100% with" in line) == (model is not Strict)
+    decision = with_robustness(Decision(True, "it is better."), figures, 1)
+    assert (decision.promoted, "too few" in decision.reason) == (False, True)
+
+
+def test_a_model_is_cleared_only_by_enough_problems_of_different_wording():
+    many = [pair(first + second, number) for number, (first, second) in enumerate(product(NAMES[:6], repeat=2))]
+    alike = [Pair(*(own._replace(problem=replace(own.problem, extra={"group": "a"})) for own in each)) for each in many]
+    for pairs, is_cleared in ((many, True), (alike, False)):
+        figures = measured("min", Strict(), pairs)
+        assert ("too few" not in findings({"validation": figures})[0]) == is_cleared
+        assert with_robustness(Decision(True, "it is better."), figures, 0.5).promoted == is_cleared

@@ -41,6 +41,15 @@ def test_gradients_equal_those_of_each_path_alone(monkeypatch, model_type, run, 
         torch.testing.assert_close(own.grad, expected.grad, rtol=1e-3, atol=1e-2)
 
 
+@torch.inference_mode()
+def test_a_long_row_keeps_no_masks_and_gives_the_same_logits(monkeypatch):
+    network, rows = tiny_classifier(), pack(random_paths(100, 60), 10**6, branching=True)
+    expected, _ = marked_logits(network, rows, branching=True)
+    monkeypatch.setattr("prmflow.inference.tree_attention.MAX_KEPT_PAIRS", 0)
+    torch.testing.assert_close(marked_logits(network, rows, branching=True)[0], expected)
+    assert not TreeAttention(rows[0].reach, torch.device("cpu"), torch.float32)._kept
+
+
 def test_a_run_attends_to_no_more_than_itself_and_one_path():
     [row] = pack(random_paths(1000, 60), 10**6, branching=True)
     attention = TreeAttention(row.reach, torch.device("cpu"), torch.float32)

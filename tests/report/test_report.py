@@ -194,6 +194,18 @@ def test_a_model_that_the_registry_does_not_hold_is_said_to_be_missing(workspace
         assert read_status(registry, workspace).headline == "Not in this registry"
 
 
+def test_the_report_gives_no_score_to_what_the_model_did_not_read(workspace):
+    for split in ("validation", "test"):
+        cut = [
+            ProblemSamples(each.id, [replace(own, unread=min(len(own.scores), 1)) for own in each.samples])
+            for each in read_samples(workspace.scores(split))
+        ]
+        write_samples(workspace.scores(split), cut)
+    write_report(workspace, Status("Not decided", ""))
+    page = workspace.report.read_text()
+    assert ("best score" in page, "not read" in page, marked_example(workspace)) == (False, True, [])
+
+
 def test_a_run_ends_with_the_clearest_wrong_step_as_text(tmp_path):
     workspace, problem = Workspace(tmp_path), Problem("What is 2 + 3?", "5")
     solutions = {

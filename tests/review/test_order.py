@@ -10,6 +10,8 @@ from prmflow.core.problem import LOGGED, Problem, write_problems
 from prmflow.core.tree import MUTATION, REVIEW, Label
 from prmflow.data.labels.solutions import chain
 from prmflow.review import queue as queues
+from prmflow.review.candidates import Candidate
+from prmflow.review.priority import StepScores, priority
 from support.labelled import saved
 from support.reviewing import empty_workspace, queue_of, sampled, with_trees
 
@@ -89,3 +91,8 @@ def test_a_workspace_with_no_solution_says_what_to_run(workspace):
         queue_of(workspace)
     with pytest.raises(InputError, match=r"no training solution.*`prmflow run`"):
         queue_of(with_trees(workspace, []))
+
+
+def test_a_wrong_solution_that_was_read_in_part_is_ordered_as_one_with_no_scores():
+    candidate = Candidate(Problem("Why?", ""), ("a", "b"), (None, None), correct=False)
+    assert priority(candidate, StepScores([0.99], 0.5)) == priority(candidate, None)

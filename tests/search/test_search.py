@@ -197,8 +197,23 @@ def test_a_server_and_a_scorer_on_the_same_cores_take_turns_with_the_same_result
 def test_a_beam_past_the_context_is_counted_and_ends_no_search(method):
     class Shortsighted(Oracle):
         async def score(self, question, steps):
-            return await super().score(question, steps[:2])
+            read = await super().score(question, steps[:2])
+            return ScoringConfig().read(StepProbabilities(read.scores, []), len(steps))
 
     found = search(method, SimulatedPolicy(4, 0), Shortsighted())
     assert found.past_context > 0
     assert len(found.best.scored.scores) == len(found.best.steps)
+    assert not found.best.unread or (found.best.value, found.best.scored.score) == (0, None)
+
+
+class Weakest:
+    """Its aggregation is `min`, and each step is its own score."""
+
+    async def score(self, question, steps):
+        return ScoringConfig(aggregation="min").read(StepProbabilities([float(each.strip("!")) for each in steps], []))
+
+
+@pytest.mark.parametrize(("params", "expected"), [({}, ("0.6", "0.8!")), ({"aggregation": "last"}, ("0.1", "0.9!"))])
+def test_a_search_ranks_as_its_model_does_and_the_last_step_breaks_ties(params, expected):
+    maze = Maze({"": ["0.1", "0.6"], "0.1": ["0.9!"], "0.6": ["0.7!", "0.8!"]})
+    assert search("beam", maze, Weakest(), **params).best.steps == expected

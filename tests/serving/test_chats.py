@@ -13,6 +13,7 @@ from prmflow.serving.host import Host
 from prmflow.serving.versions import load
 from support.commands import in_process
 from support.logs import TOOLS, call, chat, write_rows
+from support.reward_models import save_random
 from support.tiny import tiny_classifier
 
 ASKS = {"role": "user", "content": "Why?"}
@@ -29,7 +30,7 @@ def folder(tmp_path_factory, tokenizer):
 
 @pytest.fixture(scope="module")
 def client(folder):
-    host = Host(asyncio.run(load(ModelChoice(None, str(folder)))), max_tokens=4096)
+    host = Host(asyncio.run(load(ModelChoice(None, str(folder)))))
     with TestClient(make_app(host, None, max_bytes=10**6)) as client:
         yield client
 
@@ -42,7 +43,25 @@ def test_the_route_answers_as_the_command_does(client, folder):
         reply = client.post("/v1/score", json=row).json()
         assert reply["scores"] == pytest.approx(expected["scores"], abs=1e-5)
         assert (reply["steps"], reply["unscored"]) == (expected["steps"], expected["unscored"])
-    assert len(reply["unscored"]) == 2
+    assert (len(reply["unscored"]), reply["score"], expected["score"]) == (2, None, None)
+
+
+@pytest.mark.parametrize(("max_tokens", "is_read"), [(None, True), (4096, False)])
+def test_the_server_reads_as_far_as_the_model_unless_it_is_capped(tmp_path, tokenizer, max_tokens, is_read):
+    model = asyncio.run(load(ModelChoice(None, save_random(tmp_path, tokenizer, context=8192))))
+    step = "So 2 + 3 = 5. " * 20
+    steps = [step] * (5000 // len(tokenizer.encode(step)) + 1)
+    with TestClient(make_app(Host(model, max_tokens), None, max_bytes=10**6)) as client:
+        reply = client.post("/v1/score", json={"problem": "Why?", "response": "\n".join(steps)}).json()
+        assert (reply["score"] is not None, not reply["unscored"]) == (is_read, is_read)
+        assert client.post("/v1/score", json={"problem": "Why?", "steps": steps * 2}).status_code == 413
+
+
+def test_candidates_that_were_not_read_whole_are_not_ranked_by_their_beginnings(client):
+    long = [f"{opening}\n\n" + "So 6. " * 500 for opening in ("6.", "2 * 3.", "No.")]
+    for candidates in (long, long[::-1]):
+        ranking = client.post("/v1/rerank", json={"problem": "Why?", "candidates": candidates}).json()["ranking"]
+        assert [(each["index"], each["score"]) for each in ranking] == [(0, None), (1, None), (2, None)]
 
 
 def test_candidates_are_ranked_by_their_own_steps_and_a_cut_one_comes_last(client):

@@ -8,7 +8,6 @@ from prmflow.config.annotation import Select
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout
 from prmflow.reward.protocol import Scorer
-from prmflow.reward.scores import Scored
 
 
 async def select(
@@ -23,16 +22,10 @@ async def select(
     assert selector is not None
     all_scored = await asyncio.gather(*(selector.score(problem.question, each.path) for each in distinct))
     pairs = list(zip(all_scored, distinct, strict=True))
-    counts += Counter("solutions_past_context" for scored, each in pairs if len(scored.scores) < len(each.path))
-    ranked = [each for _, each in sorted(pairs, key=_selector_score, reverse=True)]
+    counts += Counter("solutions_past_context" for scored in all_scored if scored.score is None)
+    ranked = [each for _, each in sorted(pairs, key=lambda pair: pair[0].score or 0.0, reverse=True)]
     wrong = [each for each in ranked if each.correct is False][: round(params.wrong_share * params.solutions)]
     return wrong + [each for each in ranked if each not in wrong][: params.solutions - len(wrong)]
-
-
-def _selector_score(pair: tuple[Scored, Rollout]) -> float:
-    """The selector's score, or 0 for a solution that is longer than its context."""
-    scored, solution = pair
-    return scored.score if len(scored.scores) == len(solution.path) else 0.0
 
 
 def finished(solutions: list[Rollout]) -> list[Rollout]:

@@ -29,7 +29,7 @@ class ScoredText(Scored):
     steps: list[str]
     """The steps that were scored."""
     unscored: list[str]
-    """The steps after those, which lie past the model's context."""
+    """The steps after those, which lie past the model's context. If there are any, `score` is None."""
     spans: list[Span]
     """Where each scored step starts and ends, in the text or in its message's content."""
     messages: list[int]

@@ -10,7 +10,7 @@ from prmflow.data.spans import locate
 
 
 def token_rewards(scored: ScoredText, token_ids: Sequence[int], tokenizer: Any) -> list[float]:
-    """Gives each token the score of its step, or 0 where that lies past the reward model's context.
+    """Gives each token the score of its step. All get 0 if the reward model could not read the text to its end.
 
     `scored` is of the text that `token_ids` decode to. A token between two steps belongs to the earlier one.
     Only the tokenizer's `decode` is used: a policy may sample other tokens than encoding their text would give.
@@ -23,15 +23,17 @@ def token_rewards(scored: ScoredText, token_ids: Sequence[int], tokenizer: Any) 
         return str(tokenizer.decode(ids[:count], skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     text = decoded(len(ids))
-    spans = locate([*scored.steps, *scored.unscored[:1]], text)
+    spans = locate(scored.steps, text)
     if missing := [step for step, (start, end) in zip(scored.steps, spans, strict=False) if start == end]:
         raise InputError(f"The tokens do not spell the step {missing[0]!r:.60}. Score the text that they decode to.")
     if len(text[: spans[0][0]].strip()) > scored.spans[0][0]:
         raise InputError("The tokens begin with text that was not scored. Leave out those of the prompt.")
+    if scored.score is None:
+        return [0.0] * len(ids)
 
     rewards: list[float] = []
     for score, (following, _) in zip(scored.scores, spans[1:], strict=False):
         # The next step begins with the first token that reaches into its text, be it with one byte of a character.
         end = bisect_left(range(len(ids)), following + 1, len(rewards), key=lambda last: len(decoded(last + 1)))
         rewards += [score] * (end - len(rewards))
-    return rewards + [0.0 if scored.unscored else scored.scores[-1]] * (len(ids) - len(rewards))
+    return rewards + [scored.scores[-1]] * (len(ids) - len(rewards))

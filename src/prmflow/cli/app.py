@@ -49,7 +49,12 @@ def init(
     context: typer.Context,
     folder: Annotated[Path | None, typer.Argument(metavar="DIR", help="A new or empty folder.")] = None,
     preset: Annotated[
-        str, typer.Option(metavar="NAME", help="The parameters to start from. For logs, the default is `logs`.")
+        str,
+        typer.Option(
+            metavar="NAME",
+            help="The parameters to start from. With --data, the default is chosen and sized to fit it.",
+            show_default=False,
+        ),
     ] = "demo",
     data: Annotated[
         list[Path] | None,

@@ -73,7 +73,9 @@ def serve(
     engine: Engine = "embedded",
     poll: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="Time between looks at an alias.")] = 5,
     max_bytes: Annotated[int, typer.Option(min=1, metavar="N", help="Largest body of a request.")] = 2**21,
-    max_tokens: Annotated[int, typer.Option(min=16, metavar="N", help="Longest solution, with its problem.")] = 4096,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=16, metavar="N", help="Read at most this far. Default: the model's context.")
+    ] = None,
     layout: Layout = None,
     step_tag: StepTag = None,
     precision: Precision = None,

@@ -35,7 +35,8 @@ def score(file: Path, choice: ModelChoice) -> None:
     if not counts["rows"]:
         raise InputError(f"{file} is empty. {HOW_TO_GIVE}")
     if counts["unscored"]:
-        note(f"warning: the model's context ended inside {counted(counts['unscored'], 'rows')}. See `unscored`.")
+        rows = counted(counts["unscored"], "rows")
+        note(f"warning: the model's context ended inside {rows}, whose `score` is null. See `unscored`.")
     if first_error:
         raise InputError(f"{counts['error']} of {counts['rows']} rows could not be scored. The first is {first_error}")
 

@@ -112,9 +112,8 @@ async def _candidate(entry: _Entry, scorer: Batcher, domain: Domain) -> Candidat
         if answer is None or not await asyncio.to_thread(grade_against, entry.gold, answer, domain):
             return unscored._replace(is_wrong=True)
     [probabilities] = await scorer.probabilities([(chat.question, chat.steps[:MAX_STEPS])])
-    if len(probabilities.positive) < len(chat.steps):
-        return "longer than the model's context"
-    return unscored._replace(score=scorer.scoring.read(probabilities.after(first)).score)
+    score = scorer.scoring.read(probabilities.after(first), len(chat.steps) - first).score
+    return "longer than the model's context" if score is None else unscored._replace(score=score)
 
 
 def _entries(rows: Iterable[Row], answer_column: str | None, errors: list[str]) -> Iterator[_Entry]:

@@ -12,6 +12,7 @@ from prmflow.core.context import own_text
 from prmflow.core.files import Record
 from prmflow.core.progress import counted
 from prmflow.evaluation.differences import Disagreement
+from prmflow.evaluation.intervals import is_too_few
 from prmflow.evaluation.label_metrics import LABEL_METRICS
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.side_by_side import SideBySide, compare_models
@@ -41,15 +42,21 @@ def _lines(found: SideBySide) -> Iterator[str]:
     if found.left_out:
         yield f"Left out of validation, as used for training or calibration: {counted(found.left_out, 'problems')}."
     yield f"\n{'In percent, with 95% intervals':<30}{'problems':>9}{'A':>22}{'B':>22}{'B - A':>25}"
-    ahead = {"A": list[str](), "B": list[str]()}
+    ahead, unsure = {"A": list[str](), "B": list[str]()}, []
     for metric, row in found.differences.items():
         title = TITLES.get(metric, metric.replace("_", " "))
         figures = f"{row.a.percent():>22}{row.b.percent():>22}{row.difference.percent('+'):>25}"
         yield f"  {title:<28}{row.problems:>9}{figures}"
-        if row.difference.low > 0 or row.difference.high < 0:
+        if is_too_few(row.difference.count or row.problems):
+            unsure.append(title)
+        elif row.difference.low > 0 or row.difference.high < 0:
             ahead["B" if row.difference.low > 0 else "A"].append(title)
     verdicts = [f"{model} is measurably better on {', '.join(titles)}." for model, titles in ahead.items() if titles]
-    yield "\n" + (" ".join(verdicts) or "No difference is measurable.")
+    if not verdicts and len(unsure) < len(found.differences):
+        verdicts.append("No difference is measurable.")
+    if unsure:
+        verdicts.append(f"The problems are too few to tell which is better on {', '.join(unsure)}.")
+    yield "\n" + " ".join(verdicts)
     if found.disagreements:
         yield "\nThe solutions on which they disagree most:"
     for each in found.disagreements:
@@ -58,8 +65,8 @@ def _lines(found: SideBySide) -> Iterator[str]:
 
 def _disagreement(found: Disagreement) -> Iterator[str]:
     yield f"\n{_printable(found.problem.question, 300)}"
-    verdict, (a, b) = "right" if found.is_right else "wrong", found.scores
-    yield f"  This solution is {verdict}. A gives it {a:.2f}, and B {b:.2f}."
+    a, b = ("no score, as it is too long" if each is None else f"{each:.2f}" for each in found.scores)
+    yield f"  This solution is {'right' if found.is_right else 'wrong'}. A gives it {a}, and B {b}."
     for step, *scores in list(zip_longest(found.steps, *found.step_scores))[:MAX_STEPS_SHOWN]:
         yield f"  {' '.join('   -' if score is None else f'{score:.2f}' for score in scores)}  {_printable(step, 100)}"
     if (more := len(found.steps) - MAX_STEPS_SHOWN) > 0:

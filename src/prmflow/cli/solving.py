@@ -1,6 +1,7 @@
 """`prmflow solve`."""
 
 import asyncio
+from itertools import zip_longest
 
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
@@ -20,8 +21,11 @@ def solve(question: str, choice: ModelChoice) -> None:
     params = refuse_conflicts(params_of(choice.workspace))
     if (best := asyncio.run(_solve(question.strip(), choice, params))) is None:
         raise RunError("The policy wrote no usable step. Raise policy.max_tokens or search.candidates.")
-    for step, step_score in zip(best.steps, best.scored.scores, strict=True):
-        print(f"{step_score:.2f}  {strip_blank_lines(step)}".replace("\n", "\n      "))
+    scores = [f"{each:.2f}" for each in best.scored.scores[: len(best.steps) - best.unread]]
+    for step, step_score in zip_longest(best.steps, scores, fillvalue="   -"):
+        print(f"{step_score}  {strip_blank_lines(step)}".replace("\n", "\n      "))
+    if best.unread:
+        note("warning: this solution is longer than the reward model's context, so its ending was not checked.")
     if not best.answer:
         print("No answer within the limits under `search` in params.yaml.")
     elif not get_domain(params).is_preformatted:

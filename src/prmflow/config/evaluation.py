@@ -13,7 +13,7 @@ class Evaluate(Section):
     """How reranking is measured. `auto` values are chosen on validation's tuning part, and saved with the model."""
 
     aggregation: Literal["auto", "last", "min", "product", "mean"] = "auto"
-    """How step scores become a solution's score."""
+    """How step scores become a solution's score. `auto` takes `last` or `mean` only if training went on past errors."""
     neutral: Literal["auto", "positive", "negative"] = "auto"
     """Whether a three-class model's probability of neutral counts as positive or negative in a step's score."""
     threshold: Share | None = None
@@ -53,8 +53,8 @@ class Search(Section):
     """Number of `mcts` simulations, each from the root to the end of a solution."""
     budget: PositiveInt | None = None
     """Token budget per problem: no new request is sent once it is spent; null is no limit."""
-    aggregation: Literal["last", "min", "product", "mean"] = "last"
-    """How step scores are combined to rank a partial solution."""
+    aggregation: Literal["auto", "last", "min", "product", "mean"] = "auto"
+    """How step scores are combined to rank a partial solution; `auto` is the model's own way."""
     exploration: NonNegative = 0.5
     """Weight of exploration in `mcts`."""
     accept: Share = 0.5

@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 from prmflow.config.evaluation import Evaluate
 from prmflow.core.files import read_json, write_json
 from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.intervals import is_too_few
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.scoring import ScoredSolution
 from prmflow.evaluation.step_metrics import first_error_threshold, outcome_auc, outcome_threshold
@@ -36,8 +37,11 @@ class Calibration:
         return cls(ScoringConfig.from_record(fields["card"]), fields["picker"], fields["problem_ids"])
 
 
-def calibrate(part: HeldOut, trained: ScoringConfig, params: Evaluate) -> Calibration:
-    aggregations = list(AGGREGATIONS) if params.aggregation == "auto" else [params.aggregation]
+def calibrate(
+    part: HeldOut, trained: ScoringConfig, params: Evaluate, suitable: Sequence[str] = tuple(AGGREGATIONS)
+) -> Calibration:
+    """`suitable` has the aggregations that `auto` may choose for this model, the default first."""
+    aggregations = suitable if params.aggregation == "auto" else [params.aggregation]
     neutrals = [trained.neutral, "positive", "negative"] if params.neutral == "auto" else [params.neutral]
     options = [replace(trained, aggregation=name, neutral=way) for way in neutrals for name in aggregations]
     scoring = _choose({option: outcomes(part.samples, "ranking", option) for option in dict.fromkeys(options)})
@@ -58,14 +62,17 @@ def calibrate(part: HeldOut, trained: ScoringConfig, params: Evaluate) -> Calibr
 def _choose(results: dict[Option, Outcomes]) -> Option:
     """The first option, unless the best is measurably better. On few problems, the best is mostly the luckiest."""
     default, best = next(iter(results)), max(results, key=lambda name: sum(results[name].values))
-    return best if results[best] and (results[best] - results[default]).lower_bound() > 0 else default
+    lead = results[best] - results[default]
+    return best if not is_too_few(len(set(lead.families))) and lead.lower_bound() > 0 else default
 
 
 def _choose_on_logs(solutions: Sequence[ScoredSolution], options: Sequence[ScoringConfig]) -> ScoringConfig:
     """By the same rule, on outcome AUC."""
     default, results = options[0], {option: auc for option in options if (auc := outcome_auc(solutions, option))}
     best = max(results, key=lambda option: results[option].value, default=default)
-    return best if best != default and (results[best] - results[default]).lower_bound() > 0 else default
+    if best == default or is_too_few(results[best].families):
+        return default
+    return best if (results[best] - results[default]).lower_bound() > 0 else default
 
 
 def _outcome_threshold(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> float | None:

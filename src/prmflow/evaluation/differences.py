@@ -26,12 +26,12 @@ class Disagreement(NamedTuple):
     problem: Problem
     steps: Node
     is_right: bool
-    scores: tuple[float, float]
+    scores: tuple[float | None, float | None]
     step_scores: tuple[list[float], list[float]]
 
     @property
     def gap(self) -> float:
-        return abs(self.scores[0] - self.scores[1])
+        return abs((self.scores[0] or 0.0) - (self.scores[1] or 0.0))
 
 
 def differences(a: ModelScores, b: ModelScores) -> dict[str, Difference]:

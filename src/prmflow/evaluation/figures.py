@@ -126,13 +126,13 @@ class StepFigures(Figures):
     baseline_step_auc: Estimate | None = None
     step_auc_lead: Estimate | None = None
     classes: ClassFigures | None = None
+    unread_steps: int | None = None
+    """The labelled steps that lie past the model's context, which `steps` leaves out."""
     logs: int | None = None
     """How many of the solutions are logs. Only a set that has some has the fields below."""
     step_problems: int | None = None
     step_solutions: int | None = None
     """The solutions with a step label."""
-    unread_steps: int | None = None
-    """The labelled steps of logs that lie past the model's context, which `steps` leaves out."""
     outcome_problems: int | None = None
     passed: int | None = None
     failed: int | None = None

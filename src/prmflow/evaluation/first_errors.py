@@ -40,6 +40,7 @@ def measure_steps(solutions: Sequence[ScoredSolution], scoring: ScoringConfig, b
         error_accuracy=found / wrong if wrong else None,
         correct_accuracy=cleared / sound if sound else None,
         steps=len(steps),
+        unread_steps=len(unread_steps(solutions)) or None,
     )
     if steps:
         figures.step_accuracy = fmean(np.greater_equal(scores, scoring.threshold) == truths)
@@ -61,7 +62,7 @@ def _count_logs(solutions: Sequence[ScoredSolution], figures: StepFigures) -> No
     labelled, ended = with_step_labels(solutions), with_outcomes(solutions)
     figures.logs = sum(each.is_log for each in solutions)
     figures.step_problems, figures.step_solutions = len({each.problem_id for each in labelled}), len(labelled)
-    figures.unread_steps = len(unread_steps(solutions))
+    figures.unread_steps = figures.unread_steps or 0
     figures.outcome_problems = len({each.problem_id for each in ended})
     figures.passed, figures.failed = (sum(each.outcome == outcome for each in ended) for outcome in (True, False))
 

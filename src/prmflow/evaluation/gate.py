@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
+from prmflow.evaluation.intervals import ENOUGH_TO_TELL, is_too_few
 from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
 from prmflow.evaluation.measures import measure_methods
 from prmflow.evaluation.perturbations import PERTURBATIONS
@@ -153,7 +154,9 @@ def _guarded_figures(
         samples = max(map(len, challenger.problems))
         methods = measure_methods(challenger.problems, samples, challenger.scoring, ("majority_vote", selection))
         figures |= {"picker_gain": methods[selection].gain.value, "picker_gain_high": methods[selection].gain.high}
-    labelled = {each.problem_id for each in with_step_labels(challenger.solutions)}
+    labelled = {each.family for each in with_step_labels(challenger.solutions)}
+    if is_too_few(len(labelled)) and len(labelled) < params.min_problems:
+        return figures
     if params.metric == "outcome_auc" and not params.guards.labels and len(labelled) < params.min_problems:
         return figures  # Among many logs, the F1 of a few that were reviewed is noise.
     for name, model in (("f1", challenger), ("f1_to_match", champion)):
@@ -168,8 +171,14 @@ def with_robustness(decision: Decision, robustness: RobustnessFigures | None, li
     if robustness is None:
         objection = "registry.guards.max_fooled has nothing to measure: no unseen problem was perturbed"
         objection += ". It needs right and wrong solutions, and evaluate.perturbed_problems above 0"
+    elif (worst := robustness.methods[robustness.worst]).is_too_few:
+        objection = (
+            f"too few problems were perturbed to tell whether it can be fooled ({worst.fooled.count}), and "
+            f"registry.guards.max_fooled needs {ENOUGH_TO_TELL} of different wording. Raise "
+            "evaluate.perturbed_problems, or add validation problems"
+        )
     else:
-        fooled = robustness.methods[robustness.worst].fooled.value
+        fooled = worst.fooled.value
         figures = figures | {"fooled": fooled}
         if fooled <= limit:
             return Decision(True, decision.reason, figures)

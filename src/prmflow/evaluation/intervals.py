@@ -16,6 +16,12 @@ from prmflow.evaluation.samples import Floats
 RESAMPLES = 4000
 LEVEL = 0.025
 """The chance that a one-sided bound is wrong."""
+ENOUGH_TO_TELL = 10
+"""With fewer problems a bootstrap has too little to resample, and no verdict is given."""
+
+
+def is_too_few(problems: int) -> bool:
+    return problems < ENOUGH_TO_TELL
 
 
 def mean_estimate(values: Sequence[float], families: Sequence[str] = (), lowest: float = 0.0) -> Estimate:
@@ -28,15 +34,15 @@ def pooled_estimate(groups: Sequence[Sequence[float]], families: Sequence[str] =
     sums, sizes = _by_family(groups, families)
     mean = float(sums.sum() / sizes.sum())
     if np.ptp(sums / sizes) < 1e-12:
-        return _without_spread(mean, mean, len(sums), lowest)
+        return _interval(mean, np.array([mean]), len(sums), lowest)
 
     def ratio(sums: Floats, sizes: Floats, axis: int) -> Floats:
         return np.asarray(sums.sum(axis) / sizes.sum(axis))
 
-    low, high = stats.bootstrap(
+    resampled = stats.bootstrap(
         (sums, sizes), ratio, paired=True, n_resamples=RESAMPLES, batch=200, method="percentile", rng=0
-    ).confidence_interval
-    return Estimate(mean, float(low), float(high), len(sums))
+    ).bootstrap_distribution
+    return _interval(mean, resampled, len(sums), lowest)
 
 
 def lower_bound(differences: Sequence[float], families: Sequence[str] = (), level: float = LEVEL) -> float:
@@ -70,10 +76,7 @@ class Bootstrap:
         return np.array([self.of_draws(each.astype(float)) for each in draws])
 
     def estimate(self) -> Estimate:
-        low, high = np.percentile(self.resampled(), [2.5, 97.5]).tolist()
-        if low == high:
-            return _without_spread(self.value, low, self.families, self.lowest)
-        return Estimate(self.value, low, high, self.families)
+        return _interval(self.value, self.resampled(), self.families, self.lowest)
 
     def lower_bound(self, level: float = LEVEL) -> float:
         """As for a mean. Two models that agree on every solution have no spread, and may still differ on others."""
@@ -84,10 +87,16 @@ class Bootstrap:
         return Bootstrap(self.families, lambda draws: self.of_draws(draws) - other.of_draws(draws), -1.0)
 
 
-def _without_spread(value: float, resampled: float, count: int, lowest: float) -> Estimate:
-    """A bootstrap of equal families has no width, though the families that were not seen may differ."""
-    unseen = _unseen_share(count)
-    return Estimate(value, max(resampled - unseen, lowest), min(resampled + unseen, 1.0), count)
+def _interval(value: float, resampled: Floats, count: int, lowest: float) -> Estimate:
+    """The percentiles are moved out to match Student's t, since the plain ones are too close on few families."""
+    others = max(count - 1, 1)
+    level = stats.norm.cdf(np.sqrt(count / others) * stats.t.ppf(LEVEL, others))
+    low, high = np.quantile(resampled, [level, 1 - level]).tolist()
+    if is_too_few(count) or low == high:
+        # The families that were not seen may lie at either end of the range, however well these agree.
+        unseen = _unseen_share(count)
+        low, high = min(low, value - unseen * (value - lowest)), max(high, value + unseen * (1 - value))
+    return Estimate(value, low, high, count)
 
 
 def _unseen_share(count: int, level: float = LEVEL) -> float:

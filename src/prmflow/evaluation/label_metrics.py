@@ -41,7 +41,7 @@ def evidence_for(metric: str, solutions: Sequence[ScoredSolution]) -> list[Score
 
 
 def paired(metric: str, ours: Scores, theirs: Scores) -> tuple[Bootstrap, Bootstrap] | None:
-    """Both models' metric on the same solutions. Step AUC takes the steps of logs that both have read."""
+    """Both models' metric on the same solutions. Step AUC takes the steps that both have read."""
     if metric == "step_auc":
         unread = unread_steps([*ours[0], *theirs[0]])
         own, other = step_auc(*ours, unread), step_auc(*theirs, unread)

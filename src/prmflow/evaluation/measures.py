@@ -43,8 +43,8 @@ def measure_reranking(problems: Sequence[ProblemSamples], scoring: ScoringConfig
     figures = AnswerFigures(problems=len(problems), samples=total, methods=curve[total])
     if ranks := outcomes(problems, "ranking", scoring):
         figures.ranking_problems, figures.ranking = len(ranks), ranks.estimate()
-    if len(scores := np.concatenate([each.scores(scoring)[each.is_scored] for each in problems])):
-        truths = np.concatenate([each.correct[each.is_scored] for each in problems])
+    if len(scores := np.concatenate([each.scores(scoring)[each.is_read] for each in problems])):
+        truths = np.concatenate([each.correct[each.is_read] for each in problems])
         figures.calibration_error, figures.brier = calibration_errors(scores, truths)
     figures.past_context = sum(problem.past_context for problem in problems) or None
     if bias := Outcomes(problems, [length_bias(each, scoring) for each in problems]):

@@ -8,7 +8,7 @@ from prmflow.core.concurrency import for_each
 from prmflow.core.progress import Progress
 from prmflow.domains.domain import Domain
 from prmflow.evaluation.figures import Estimate, Figures
-from prmflow.evaluation.intervals import mean_estimate
+from prmflow.evaluation.intervals import is_too_few, mean_estimate
 from prmflow.evaluation.perturbations import PERTURBATIONS, Pair, perturbed
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
@@ -20,6 +20,10 @@ class PerturbationFigures(Figures):
     rise: Estimate
     """The paired difference from the wrong solution as it was."""
 
+    @property
+    def is_too_few(self) -> bool:
+        return is_too_few(self.fooled.count or self.problems)
+
 
 class RobustnessFigures(Figures):
     problems: int
@@ -30,7 +34,8 @@ class RobustnessFigures(Figures):
 
     @property
     def worst(self) -> str:
-        return max(self.methods, key=lambda name: self.methods[name].fooled.value)
+        """Of those that were tried on enough problems, if any was."""
+        return max(self.methods, key=lambda name: (not self.methods[name].is_too_few, self.methods[name].fooled.value))
 
 
 class Trial(NamedTuple):
@@ -38,10 +43,13 @@ class Trial(NamedTuple):
 
     family: str
     probabilities: Mapping[str, StepProbabilities]
+    steps: Mapping[str, int]
 
     def fooled(self, name: str, scoring: ScoringConfig) -> float:
-        """A tie counts as half."""
-        right, own = (scoring.read(self.probabilities[each]).score for each in ("right", name))
+        """A tie counts as half. What was not read to its end fools no one."""
+        right, own = (scoring.read(self.probabilities[each], self.steps[each]).score for each in ("right", name))
+        if right is None or own is None:
+            return 0.0
         return 0.5 if own == right else float(own > right)
 
 
@@ -55,9 +63,9 @@ async def score_perturbations(pairs: Sequence[Pair], domain: Domain, scorer: Bat
         solutions = {"right": right} | {name: wrong._replace(steps=steps) for name, steps in variants.items()}
         read = await scorer.probabilities([(problem.question, steps) for problem, steps in solutions.values()])
         progress.advance()
-        # As for a sample, the model cannot vouch for what it has not read.
-        padded = {name: own.padded(len(solutions[name].steps), 0.0) for name, own in zip(solutions, read, strict=True)}
-        return Trial(wrong.problem.family, padded) if len(read[0].positive) == len(right.steps) else None
+        steps = {name: len(own.steps) for name, own in solutions.items()}
+        trial = Trial(wrong.problem.family, dict(zip(solutions, read, strict=True)), steps)
+        return trial if len(read[0].positive) == len(right.steps) else None
 
     if pairs:
         with Progress(title, len(pairs), "problems") as progress:

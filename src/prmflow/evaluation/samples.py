@@ -11,8 +11,9 @@ from pydantic_core import from_json, to_json
 
 from prmflow.core.files import Record, read_lines, record_writer
 from prmflow.core.problem import Problem
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.reward.scores import ScoringConfig, StepProbabilities, solution_score
 
+SCORES_FORMAT = 2
 NO_ANSWER = -1
 Floats = NDArray[np.float64]
 
@@ -26,26 +27,27 @@ class Sample:
     scores: list[float]
     """Each step's chance of being positive. Empty where there is no answer."""
     neutral: list[float] = field(default_factory=list)
+    unread: int = 0
+    """How many of its last steps lie past the model's context. They stand in `scores` as 0."""
 
     def step_scores(self, scoring: ScoringConfig) -> list[float]:
-        return scoring.step_scores(StepProbabilities(self.scores, self.neutral))
+        """Of the steps that were read."""
+        return scoring.step_scores(StepProbabilities(self.scores, self.neutral))[: len(self.scores) - self.unread]
 
-    def score(self, scoring: ScoringConfig) -> float:
-        return scoring.aggregate(self.step_scores(scoring))
+    def score(self, scoring: ScoringConfig) -> float | None:
+        return solution_score(self.step_scores(scoring), scoring.aggregation, self.unread)
 
 
 class ProblemSamples:
     """One problem's samples, as columns. The papers draw a million, whose scores as lists would fill the memory."""
 
-    def __init__(
-        self, id: str, samples: Sequence[Sample], past_context: int = 0, family: str = "", columns: Record | None = None
-    ) -> None:
-        self.id, self.past_context, self.family = id, past_context, family or id
-        self.columns = columns or {}
+    def __init__(self, id: str, samples: Sequence[Sample], family: str = "", columns: Record | None = None) -> None:
+        self.id, self.family, self.columns = id, family or id, columns or {}
         self.votes = np.array([NO_ANSWER if each.vote is None else each.vote for each in samples], np.int32)
         self.correct = np.array([each.correct for each in samples], bool)
         self.tokens = np.array([each.tokens for each in samples], np.int32)
         self.steps = np.array([len(each.scores) for each in samples], np.int32)
+        self._unread = np.array([each.unread for each in samples], np.int32)
         self._positive = np.fromiter(chain.from_iterable(each.scores for each in samples), float)
         has_neutral = any(each.neutral for each in samples)
         neutral = (each.neutral or [0.0] * len(each.scores) for each in samples if has_neutral)
@@ -59,18 +61,29 @@ class ProblemSamples:
         """Built anew on each call."""
         positive, neutral = self._positive.tolist(), self._neutral.tolist()
         spans = pairwise([0, *self.steps.cumsum().tolist()])
-        rows = zip(self.votes.tolist(), self.correct.tolist(), self.tokens.tolist(), spans, strict=True)
+        votes = [None if vote == NO_ANSWER else vote for vote in self.votes.tolist()]
+        rows = zip(votes, self.correct.tolist(), self.tokens.tolist(), spans, self._unread.tolist(), strict=True)
         return [
-            Sample(None if vote == NO_ANSWER else vote, correct, tokens, positive[start:end], neutral[start:end])
-            for vote, correct, tokens, (start, end) in rows
+            Sample(vote, correct, tokens, positive[start:end], neutral[start:end], unread)
+            for vote, correct, tokens, (start, end), unread in rows
         ]
 
     @property
     def is_scored(self) -> NDArray[np.bool_]:
+        """It has a place in a ranking, which is the last if it was not read to its end."""
         return self.steps > 0
 
+    @property
+    def is_read(self) -> NDArray[np.bool_]:
+        """It has a score as a whole."""
+        return self.is_scored & (self._unread == 0)
+
+    @property
+    def past_context(self) -> int:
+        return int(np.count_nonzero(self._unread))
+
     def scores(self, scoring: ScoringConfig, aggregation: str | None = None) -> Floats:
-        """Each solution's, or 0 where it has no scored step."""
+        """Each solution's `solution_score`, or 0 where it has none."""
         each_step, scores = self._positive, np.zeros(len(self))
         if len(self._neutral) and scoring.neutral == "positive":
             each_step = np.minimum(self._positive + self._neutral, 1)
@@ -84,7 +97,7 @@ class ProblemSamples:
                 scores[self.is_scored] = np.multiply.reduceat(each_step, ends - steps)
             case "mean":
                 scores[self.is_scored] = np.add.reduceat(each_step, ends - steps) / steps
-        return scores
+        return np.where(self.is_read, scores, 0.0)
 
     def right_and_wrong(self, scoring: ScoringConfig, aggregation: str | None = None) -> tuple[Floats, Floats]:
         """The scores of the right solutions, and those of the wrong ones that state an answer."""
@@ -94,7 +107,7 @@ class ProblemSamples:
 
 def write_samples(path: Path, problems: Iterable[ProblemSamples]) -> None:
     # The file is nearly all floats, which pydantic writes and reads several times as fast as `json` does.
-    with record_writer(path, "scores", to_line=lambda record: to_json(record).decode()) as write:
+    with record_writer(path, "scores", SCORES_FORMAT, to_line=lambda record: to_json(record).decode()) as write:
         for problem in problems:
             samples = [{name: getattr(each, name) for name in Sample.__slots__} for each in problem.samples]
             write({"id": problem.id, "samples": samples})
@@ -111,4 +124,4 @@ def read_samples(path: Path, problems: Iterable[Problem] = ()) -> list[ProblemSa
             return ProblemSamples(problem.id, samples, family=problem.family, columns=problem.extra)
         return ProblemSamples(record["id"], samples)
 
-    return list(read_lines(path, "scores", parse))
+    return list(read_lines(path, "scores", parse, SCORES_FORMAT))

@@ -17,7 +17,7 @@ from prmflow.domains.domain import Domain
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.protocol import Solution, longer_than_context
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.reward.scores import ScoringConfig, StepProbabilities, solution_score
 
 PROBLEMS_AT_ONCE = 8
 
@@ -64,11 +64,10 @@ class ScoredSolution:
         places = {step.place for step in self.labelled.values()}
         return [score if place in places else math.inf for place, score in enumerate(scores)]
 
-    def score(self, scoring: ScoringConfig) -> float:
-        """As for a sample, the model cannot vouch for a step that it has not read."""
+    def score(self, scoring: ScoringConfig) -> float | None:
         if self.whole_score is not None:
             return self.whole_score
-        return scoring.aggregate(scoring.step_scores(self.probabilities)[: self.steps_read] + [0.0] * self.unread)
+        return solution_score(scoring.step_scores(self.probabilities), scoring.aggregation, self.unread)
 
 
 def labelled_solutions(trees: Iterable[Tree]) -> list[LabelledSolution]:
@@ -170,7 +169,7 @@ async def score_trees(
     with Progress(title, total, "problems") as progress:
         await for_each(chain([first], sampled), score, scored.append, scorer.concurrency, backlog=1)
     if past_context := sum(samples.past_context for _, samples in scored):
-        note(f"warning: {title}: {longer_than_context(past_context)} Steps past it score 0.")
+        note(f"warning: {title}: {longer_than_context(past_context)} Such a solution ranks last.")
     return scored
 
 
@@ -181,16 +180,14 @@ def answered(tree: Tree) -> list[Solution]:
 def collect_samples(tree: Tree, domain: Domain, probabilities: list[StepProbabilities] | None = None) -> ProblemSamples:
     """`probabilities` are those of the `answered` solutions. Without them, the samples serve for majority votes."""
     votes = number_answers((rollout.answer for rollout in tree.rollouts if rollout.answer is not None), domain)
-    scored, samples, past_context = iter(probabilities or []), [], 0
+    scored, samples = iter(probabilities or []), []
     for rollout in tree.rollouts:
-        vote, own = None if rollout.answer is None else votes[rollout.answer], StepProbabilities([], [])
+        vote, own, unread = None if rollout.answer is None else votes[rollout.answer], StepProbabilities([], []), 0
         if vote is not None and probabilities is not None:
             own = next(scored)
-            past_context += len(own.positive) < len(rollout.path)
-            # The model cannot vouch for what it has not read.
-            own = own.padded(len(rollout.path), 0.0)
-        samples.append(Sample(vote, bool(rollout.correct), rollout.tokens, *own))
-    return ProblemSamples(tree.problem.id, samples, past_context, tree.problem.family, tree.problem.extra)
+            own, unread = own.padded(len(rollout.path), 0.0), len(rollout.path) - len(own.positive)
+        samples.append(Sample(vote, bool(rollout.correct), rollout.tokens, *own, unread))
+    return ProblemSamples(tree.problem.id, samples, tree.problem.family, tree.problem.extra)
 
 
 def number_answers(answers: Iterable[str], domain: Domain) -> dict[str, int]:

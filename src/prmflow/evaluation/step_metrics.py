@@ -29,15 +29,15 @@ def with_outcomes(solutions: Sequence[ScoredSolution]) -> list[ScoredSolution]:
 
 
 def unread_steps(solutions: Sequence[ScoredSolution]) -> set[str]:
-    """The keys of the labelled steps of logs that lie past the model's context."""
-    cut = (each for each in solutions if each.is_log and each.is_past_context)
+    """The keys of the labelled steps that lie past the model's context."""
+    cut = (each for each in solutions if each.is_past_context)
     return {key for each in cut for key, step in each.labelled.items() if step.place >= each.steps_read}
 
 
 def scored_steps(
     solutions: Sequence[ScoredSolution], scoring: ScoringConfig, left_out: Container[str] = ()
 ) -> list[ScoredStep]:
-    """A labelled step that several solutions share counts once. A log's unread steps do not count."""
+    """A labelled step that several solutions share counts once. Unread steps do not count."""
     steps, unread = {}, unread_steps(solutions)
     for each in solutions:
         read = scoring.read(each.probabilities)
@@ -79,7 +79,8 @@ def step_auc(
 def outcome_auc(solutions: Sequence[ScoredSolution], scoring: ScoringConfig) -> Bootstrap | None:
     """How often a log that passed outscores one that failed, of any problem. None without both."""
     logs = with_outcomes(solutions)
-    return _auc([(log.problem_id, log.score(scoring), bool(log.outcome)) for log in logs], _family_numbers(logs))
+    cases = [(log.problem_id, log.score(scoring) or 0.0, bool(log.outcome)) for log in logs]
+    return _auc(cases, _family_numbers(logs))
 
 
 def _auc(cases: Sequence[tuple[str, float, bool]], numbers: dict[str, int]) -> Bootstrap | None:

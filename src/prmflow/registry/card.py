@@ -9,6 +9,7 @@ from prmflow.core.files import Record
 from prmflow.core.problem import ON_BUILTIN
 from prmflow.core.progress import counted
 from prmflow.evaluation.figures import AnswerFigures, StepFigures, unflatten
+from prmflow.evaluation.intervals import is_too_few
 from prmflow.evaluation.perturbations import PERTURBATIONS
 from prmflow.evaluation.robustness import RobustnessFigures
 from prmflow.registry.connection import Registry
@@ -28,6 +29,8 @@ imported or reviewed. It was measured on held-out solutions to these problems, a
 | Labels | {labels} on {problems}; annotator {annotator}, loss {loss} |
 | Reading | aggregation {aggregation}, first-error threshold {threshold:.3f}, answers picked by {selection} |
 | Lineage | commit {commit}, prmflow {release}; `prmflow reproduce {version}` rebuilds it |
+
+Figures are in percent, with 95% intervals.
 
 {results}
 
@@ -88,9 +91,9 @@ def _reranking_table(metrics: dict[str, float], selection: str) -> str:
     for split, record in _by_split(metrics, "evaluate").items():
         figures = AnswerFigures.from_record(record)
         majority, ours, ceiling = (figures.methods[name] for name in ("majority_vote", selection, "pass_at_n"))
-        cells = f"{majority.accuracy.value:.1%} | {ours.accuracy.value:.1%} | {ours.gain.percent('+')}"
-        rows.append(f"{split} | {figures.problems} | {cells} | {ceiling.accuracy.value:.1%}")
-    return _table(f"Split | Problems | Majority vote | {selection} | Gain, with its 95% interval | pass@N", rows)
+        cells = f"{majority.accuracy.percent()} | {ours.accuracy.percent()} | {ours.gain.percent('+')}"
+        rows.append(f"{split} | {_problems(figures.problems)} | {cells} | {ceiling.accuracy.percent()}")
+    return _table(f"Split | Problems | Majority vote | {selection} | Gain | pass@N", rows)
 
 
 def _steps_table(metrics: dict[str, float]) -> str:
@@ -98,9 +101,9 @@ def _steps_table(metrics: dict[str, float]) -> str:
     for split, record in _by_split(metrics, "steps").items():
         figures = StepFigures.from_record(record)
         estimates = (figures.f1, figures.baseline_f1, figures.step_auc, figures.baseline_step_auc)
-        cells = " | ".join(f"{each.value:.1%}" if each else "" for each in estimates)
+        cells = " | ".join(each.percent() if each else "" for each in estimates)
         if figures.steps:
-            rows.append(f"{split} | {figures.step_problems or figures.problems} | {cells}")
+            rows.append(f"{split} | {_problems(figures.step_problems or figures.problems)} | {cells}")
     return _table("Split | Problems | First-error F1 | By position and words | Step AUC | By position and words", rows)
 
 
@@ -109,7 +112,7 @@ def _outcomes_table(metrics: dict[str, float]) -> str:
     for split, record in _by_split(metrics, "steps").items():
         figures = StepFigures.from_record(record)
         if (ours := figures.outcome_auc) and (theirs := figures.baseline_outcome_auc):
-            rows.append(f"{split} | {figures.outcome_problems} | {ours.value:.1%} | {theirs.value:.1%}")
+            rows.append(f"{split} | {_problems(figures.outcome_problems or 0)} | {ours.percent()} | {theirs.percent()}")
     return _table("Split | Problems | Outcome AUC | By length and words", rows)
 
 
@@ -117,11 +120,15 @@ def _robustness_table(metrics: dict[str, float]) -> str:
     rows = []
     for split, record in _by_split(metrics, "robustness").items():
         figures = RobustnessFigures.from_record(record | {"aggregation": ""})  # MLflow keeps only the numbers.
-        rows.append(f"{split} | none | {figures.problems} | {figures.unperturbed.percent()}")
+        rows.append(f"{split} | none | {_problems(figures.problems)} | {figures.unperturbed.percent()}")
         for name, title in PERTURBATIONS.items():
             if own := figures.methods.get(name):
-                rows.append(f"{split} | {title} | {own.problems} | {own.fooled.percent()}")
-    return _table("Split | Perturbation | Problems | A wrong solution outranks a right one, in percent", rows)
+                rows.append(f"{split} | {title} | {_problems(own.problems)} | {own.fooled.percent()}")
+    return _table("Split | Perturbation | Problems | A wrong solution outranks a right one", rows)
+
+
+def _problems(count: int) -> str:
+    return f"{count}, too few to tell" if is_too_few(count) else str(count)
 
 
 def _by_split(metrics: dict[str, float], stage: str) -> dict[str, Record]:

@@ -36,7 +36,7 @@ def score_bins(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> di
     """The share of right solutions in each bin, by its mean score."""
     bins = defaultdict(list)
     for problem in problems:
-        scores, correct = problem.scores(scoring)[problem.is_scored], problem.correct[problem.is_scored]
+        scores, correct = problem.scores(scoring)[problem.is_read], problem.correct[problem.is_read]
         numbers = np.minimum((scores * BINS).astype(int), BINS - 1)
         for number in np.unique(numbers):
             bins[number].append((scores[numbers == number], correct[numbers == number].tolist(), problem.family))

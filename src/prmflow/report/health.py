@@ -69,7 +69,7 @@ def _samples(workspace: Workspace) -> Iterator[Check]:
 
 
 def _lengths(workspace: Workspace) -> Iterator[Check]:
-    remedy = "Their last steps have no score. Lower policy.max_tokens, or use a backbone with a longer context."
+    remedy = "They have no score. Lower policy.max_tokens, or use a backbone with a longer context."
     answers, steps = AnswerFigures.read(workspace.metrics("evaluate")), StepFigures.read(workspace.metrics("steps"))
     for kind, sets in (
         ("Samples", [(each.past_context or 0, each.problems * each.samples) for each in answers.values()]),

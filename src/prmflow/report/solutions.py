@@ -34,8 +34,9 @@ class Answer(NamedTuple):
     correct: bool
     votes: int
     weight: float
-    score: float
-    steps: list[tuple[str, float]]
+    score: float | None
+    steps: list[tuple[str, float | None]]
+    """A step past the model's context has no score."""
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,11 @@ def _answers(tree: Tree, problem: ProblemSamples, scoring: ScoringConfig) -> lis
             groups[sample.vote].append((sample.score(scoring), rollout, sample))
     answers = []
     for group in groups.values():
-        score, rollout, sample = max(group, key=lambda each: each[0])
-        steps, weight = list(zip(rollout.path, sample.step_scores(scoring), strict=True)), sum(s for s, _, _ in group)
+        score, rollout, sample = max(group, key=lambda each: each[0] or 0.0)
+        steps = list(zip(rollout.path, [*sample.step_scores(scoring), *[None] * sample.unread], strict=True))
+        weight = sum(own or 0.0 for own, _, _ in group)
         answers.append(Answer(str(rollout.answer), sample.correct, len(group), weight, score, steps))
-    answers.sort(key=lambda each: -each.score)
+    answers.sort(key=lambda each: -(each.score or 0.0))
     shown = [max(answers, key=lambda each: getattr(each, name)) for name in ("votes", "weight") if answers]
     shown += [each for correct in (True, False) for each in [a for a in answers if a.correct == correct][:1]]
     return sorted((each for each in answers if each in shown), key=lambda each: -each.weight)
@@ -110,14 +112,14 @@ def marked_example(workspace: Workspace) -> list[str]:
     scored = {
         each.id: each
         for each in stored_scores(workspace, "validation").without(calibration.problem_ids).samples
-        if (each.is_scored & ~each.correct & (each.steps <= MAX_STEPS)).any()
+        if (each.is_read & ~each.correct & (each.steps <= MAX_STEPS)).any()
     }
     found = []
     for tree in read_trees_of(workspace.samples("validation"), scored) if scored else []:
         for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
             scores = sample.step_scores(calibration.scoring)
             error = calibration.scoring.first_error(scores)
-            if rollout.correct is False and error > 0 and len(scores) <= MAX_STEPS:
+            if rollout.correct is False and error > 0 and len(scores) <= MAX_STEPS and not sample.unread:
                 found.append((min(scores[:error]) - scores[error], tree.problem, rollout.path, scores, error))
         found = [max(found, key=lambda each: each[0])] if found else []
     if not found:

@@ -15,6 +15,7 @@ from prmflow.core.tree import REVIEW
 from prmflow.domains.loading import get_domain
 from prmflow.domains.math.domain import MathDomain
 from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_corrections, read_slices
+from prmflow.evaluation.intervals import is_too_few
 from prmflow.evaluation.robustness import read_robustness
 from prmflow.pipeline.workspace import Workspace
 from prmflow.report import robustness, tables
@@ -84,11 +85,11 @@ def _on_answers(
 ) -> list[str]:
     calibration, validation = read_json(workspace.calibration, SCORING_FORMAT), reranking["validation"]
     selection = calibration["picker"]
-    if calibration["problem_ids"]:
+    if not is_too_few(len(calibration["problem_ids"])):
         chosen = tables.method_title(selection, validation.samples)
         lines = [f"Some validation problems were set aside for tuning, which chose {chosen}."]
     else:
-        lines = ["Validation is too small to tune on, so the model has the default way of picking answers."]
+        lines = ["Validation has too few problems to tell the ways of picking answers apart, so the default is kept."]
     lines += tables.selection_findings(reranking, selection)
     lines += [
         tables.finding(split, tables.method_title(name), method.over_greedy, "greedy decoding", figures.problems)

@@ -5,6 +5,7 @@ from typing import Any
 
 from prmflow.core.progress import counted
 from prmflow.evaluation.figures import AnswerFigures, ClassAccuracy, Estimate, Figures, SliceFigures, StepFigures
+from prmflow.evaluation.intervals import is_too_few
 from prmflow.reward.protocol import longer_than_context
 
 TITLES = {
@@ -132,6 +133,8 @@ def step_findings(sets: Mapping[str, StepFigures]) -> list[str]:
 
 def finding(split: str, subject: str, gain: Estimate, baseline: str, problems: int) -> str:
     points = f"{gain.percent('+')} points on {counted(problems, 'problems')}"
+    if is_too_few(problems):
+        return f"On {split}, {subject} against {baseline} is {points}, which is too few to tell."
     if gain.low > 0:
         return f"On {split}, {subject} beats {baseline}: {points}."
     if gain.high < 0:

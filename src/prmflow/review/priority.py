@@ -44,8 +44,10 @@ def priority(candidate: Candidate, scored: StepScores | None) -> Priority:
         for number, (verdict, confidence) in enumerate(zip(candidate.verdicts, confidences, strict=False), start=1)
         if verdict is not None
     ]
-    # An error may lie in the steps that the model could not read.
-    if candidate.is_known_wrong and len(confidences) == len(candidate.steps):
+    if len(confidences) < len(candidate.steps) and weakest >= 0.5:
+        # An error may lie in the steps that the model could not read, so it has given no verdict on the whole.
+        options.append(priority(candidate, None))
+    elif candidate.is_known_wrong:
         options.append(Priority(weakest, "It is wrong, and the model finds no error in it." if weakest >= 0.5 else ""))
     elif candidate.correct and False not in candidate.verdicts:
         options.append(_disagreement(1 - weakest, "Its outcome is right, and the model finds an error in it."))

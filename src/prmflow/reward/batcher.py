@@ -37,7 +37,7 @@ class Batcher:
 
     async def score(self, question: str, steps: Sequence[str]) -> Scored:
         [probabilities] = await self.probabilities([(question, steps)])
-        return self.scoring.read(probabilities)
+        return self.scoring.read(probabilities, len(steps))
 
     async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
         """Scores `solutions` in one batch. A request that is cancelled while it waits is never computed."""

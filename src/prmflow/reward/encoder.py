@@ -36,6 +36,9 @@ class Layout(Protocol):
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         """The sequences that score a solution's steps. Most layouts need one."""
 
+    def length(self, question: str, steps: Sequence[str]) -> int:
+        """The tokens of the longest of those sequences."""
+
     def texts(self, question: str, steps: Sequence[str]) -> list[str]:
         """Texts that each appear whole in one of those sequences, for a cheap lower bound on its length."""
 
@@ -65,6 +68,11 @@ class Encoder:
         if self._scoring.readout not in ("question", "both"):
             return sequences
         return [self._alone(sequence, step) for sequence in sequences for step in sequence.ends]
+
+    def length(self, question: str, steps: Sequence[str]) -> int:
+        """Without a sequence for each step, which together grow with the square of a long solution."""
+        alone = (self._alone(each, max(each.ends)) for each in self._sequences(question, steps))
+        return max((len(each.tokens) for each in alone), default=0)
 
     def texts(self, question: str, steps: Sequence[str]) -> list[str]:
         visible = self._visible(steps)

@@ -1,5 +1,6 @@
 """The input formats of public reward models that prmflow did not train."""
 
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,10 +14,16 @@ STEP_END = "<a step ends here>"
 
 
 @dataclass(frozen=True)
-class _WholeText:
+class _WholeText(ABC):
     """Shows the question and all steps, in one sequence."""
 
     tokenizer: Any
+
+    @abstractmethod
+    def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]: ...
+
+    def length(self, question: str, steps: Sequence[str]) -> int:
+        return max((len(each.tokens) for each in self.encode(question, steps)), default=0)
 
     def texts(self, question: str, steps: Sequence[str]) -> list[str]:
         return ["\n".join([question, *map(str.strip, steps)])]

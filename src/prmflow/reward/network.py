@@ -97,7 +97,7 @@ def encode_solution(
     sequences, fitting = within_context(layout, problem, steps, context)
     if fitting < len(steps) and not stops_at_context:
         raise InputError(
-            f"The solution to {problem[:40]!r} has {_longest(layout.encode(problem, steps))} tokens, and the "
+            f"The solution to {problem[:40]!r} has {layout.length(problem, steps)} tokens, and the "
             f"reward model reads at most {context}. Shorten it, or train on a backbone with a longer context."
         )
     return sequences, fitting
@@ -116,7 +116,7 @@ def within_context(
     if not context or _longest(sequences) <= context:
         return sequences, len(steps)
     fitting = bisect_right(
-        range(1, min(count, len(steps))), context, key=lambda end: _longest(layout.encode(problem, steps[:end]))
+        range(1, min(count, len(steps))), context, key=lambda end: layout.length(problem, steps[:end])
     )
     return layout.encode(problem, steps[:fitting]) if fitting else [], fitting
 

@@ -10,4 +10,4 @@ from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 def result_of(steps: Sequence[str], probabilities: StepProbabilities, scoring: ScoringConfig) -> Record:
     texts, read = [own_text(step) for step in steps], len(probabilities.positive)
-    return {"steps": texts[:read]} | asdict(scoring.read(probabilities)) | {"unscored": texts[read:]}
+    return {"steps": texts[:read]} | asdict(scoring.read(probabilities, len(steps))) | {"unscored": texts[read:]}

@@ -23,6 +23,13 @@ AGGREGATIONS: dict[str, Callable[[Sequence[float]], float]] = {
 }
 
 
+def solution_score(scores: Sequence[float], aggregation: str, unread: int = 0) -> float | None:
+    """None if any step was not read, since the ending may be wrong. Whatever ranks or rewards takes that as 0."""
+    if unread:
+        return None
+    return AGGREGATIONS[aggregation](scores) if scores else 0.0
+
+
 class StepProbabilities(NamedTuple):
     """The model's raw probabilities for each step, before any threshold or aggregation."""
 
@@ -44,11 +51,11 @@ class Scored:
     """A reward model's scores for one solution."""
 
     scores: list[float]
-    """The score of each step, in [0, 1]."""
-    score: float
-    """The score of the whole solution."""
+    """The score of each step that was read, in [0, 1]."""
+    score: float | None
+    """The score of the whole solution. None if the model could not read it to its end."""
     first_error: int
-    """The index (from 0) of the first step that scores under the model's threshold, or -1."""
+    """The index (from 0) of the first of those steps that scores under the model's threshold, or -1."""
     ratings: list[int]
     """Each step's class: -1 (wrong), 0 (neutral) or 1. A binary model gives -1 to a score under the threshold."""
 
@@ -90,19 +97,18 @@ class ScoringConfig:
             return probabilities.positive
         return [min(positive + neutral, 1.0) for positive, neutral in zip(*probabilities, strict=True)]
 
-    def aggregate(self, scores: Sequence[float]) -> float:
-        return AGGREGATIONS[self.aggregation](scores) if scores else 0.0
-
     def first_error(self, scores: Sequence[float]) -> int:
         return next((index for index, score in enumerate(scores) if score < self.threshold), -1)
 
-    def read(self, probabilities: StepProbabilities) -> Scored:
+    def read(self, probabilities: StepProbabilities, steps: int | None = None) -> Scored:
+        """Give the solution's number of `steps` wherever the model may have stopped at its context."""
         scores = self.step_scores(probabilities)
+        score = solution_score(scores, self.aggregation, steps - len(scores) if steps else 0)
         if probabilities.neutral:
             ratings = [max((1 - a - b, -1), (b, 0), (a, 1))[1] for a, b in zip(*probabilities, strict=True)]
         else:
             ratings = [-1 if score < self.threshold else 1 for score in scores]
-        return Scored(scores, self.aggregate(scores), self.first_error(scores), ratings)
+        return Scored(scores, score, self.first_error(scores), ratings)
 
     def matches(self, other: "ScoringConfig") -> bool:
         """Calibrating the same weights on another processor moves the threshold by a rounding error."""

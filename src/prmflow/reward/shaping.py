@@ -9,7 +9,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.steps import is_thinking
 from prmflow.domains.grading import grade_against, stated_answer
 from prmflow.domains.math.domain import MathDomain
-from prmflow.reward.scores import AGGREGATIONS
+from prmflow.reward.scores import AGGREGATIONS, solution_score
 
 
 class Reward(NamedTuple):
@@ -43,9 +43,9 @@ class RewardRule:
     def reward(self, steps: Sequence[str], scores: Sequence[float], gold: object = None) -> Reward:
         """`scores` are of the steps that the model read. Without a gold answer, only they count. May block."""
         texts = [own_text(step) for step in steps]
-        if not texts or len(scores) < len(texts) or is_thinking("".join(texts)):
+        process = solution_score(scores, self.aggregation, len(texts) - len(scores))
+        if not texts or process is None or is_thinking("".join(texts)):
             return LOWEST
-        process = AGGREGATIONS[self.aggregation](scores)
         if not self.answer_weight or gold is None or not str(gold).strip():
             return Reward(process, process, 0.0, 0.0)
         domain = MathDomain()

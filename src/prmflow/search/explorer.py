@@ -3,14 +3,14 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prmflow.config.evaluation import Search
 from prmflow.core.problem import Problem
 from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import Node
 from prmflow.reward.protocol import Scorer
-from prmflow.reward.scores import AGGREGATIONS, Scored
+from prmflow.reward.scores import Scored, solution_score
 from prmflow.rollout.protocol import Policy
 
 
@@ -21,7 +21,9 @@ class Candidate:
     """None while the solution is unfinished."""
     scored: Scored
     value: float
-    """The step scores, combined by `search.aggregation`."""
+    """The step scores, combined by `search.aggregation`. It is 0 if some step was not read."""
+    unread: int = 0
+    """How many of its last steps lie past the reward model's context. `scored` has them as wrong."""
 
 
 class Explorer:
@@ -67,16 +69,17 @@ class Explorer:
         ]
         usable = list({strip_blank_lines("".join(each.steps)): each for each in whole}.values())
         all_scored = await asyncio.gather(*(self._scorer.score(self.question, each.path) for each in usable))
-        aggregate = AGGREGATIONS[self._params.aggregation]
-        found = []
+        aggregation, found = self._params.aggregation, []
         for each, scored in zip(usable, all_scored, strict=True):
-            if unread := len(each.path) - len(scored.scores):
+            unread = len(each.path) - len(scored.scores)
+            value = scored.score if aggregation == "auto" else solution_score(scored.scores, aggregation, unread)
+            if unread:
                 self.past_context += 1
                 if each.answer is None:
                     continue
-                # Unread steps are scored as wrong, but the solution is kept as a fallback answer.
-                scored = Scored(scored.scores + [0.0] * unread, 0.0, len(scored.scores), scored.ratings + [-1] * unread)
-            found.append(Candidate(each.path, each.answer, scored, 0.0 if unread else aggregate(scored.scores)))
+                # No search may accept it by its last score, but it is kept as a fallback answer.
+                scored = replace(scored, scores=scored.scores + [0.0] * unread, ratings=scored.ratings + [-1] * unread)
+            found.append(Candidate(each.path, each.answer, scored, value or 0.0, unread))
         self.seen += found
         return best_first(found)
 
@@ -85,7 +88,8 @@ SearchMethod = Callable[[Explorer, Search], Awaitable[Candidate | None]]
 
 
 def best_first(candidates: list[Candidate]) -> list[Candidate]:
-    return sorted(candidates, key=lambda candidate: -candidate.value)
+    """The last step breaks ties: under `min`, all good continuations of a weak step have the same value."""
+    return sorted(candidates, key=lambda each: (each.value, each.scored.scores[-1:]), reverse=True)
 
 
 def best_finished(candidates: list[Candidate]) -> Candidate | None:

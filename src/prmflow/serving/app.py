@@ -53,7 +53,7 @@ def make_app(host: Host, key: str | None, max_bytes: int, gateway: Gateway | Non
         """Orders solutions of one problem by their scores. Ties keep their order."""
         reply = await answered(request, host.score(body.solutions()), "candidates")
         ranking = [Ranked(index=index, **each) for index, each in enumerate(reply.results)]
-        ranking.sort(key=lambda each: (bool(each.unscored), -each.score))
+        ranking.sort(key=lambda each: (each.score is None, -(each.score or 0.0)))
         return RerankReply(model=reply.model.name, version=reply.model.version, best=ranking[0].index, ranking=ranking)
 
     @routes.post("/probabilities")

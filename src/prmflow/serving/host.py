@@ -1,6 +1,7 @@
 """The served model, with load shedding and a swap to a new version that loses no request."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -78,7 +79,7 @@ class Reply(NamedTuple):
 
 
 class Host:
-    def __init__(self, model: ServedModel, max_tokens: int) -> None:
+    def __init__(self, model: ServedModel, max_tokens: int | None = None) -> None:
         self.model, self._max_tokens, self._earlier_batches = model, max_tokens, 0
         self.answered = 0
         self.unanswered = 0
@@ -124,7 +125,7 @@ class Host:
     def _prepare_all(
         self, model: ServedModel, solutions: Sequence[Solution | Unsplit], stops_at_context: bool
     ) -> list[_Prepared]:
-        limit, prepared = min(self._max_tokens, model.context or self._max_tokens), []
+        limit, prepared = min(self._max_tokens or sys.maxsize, model.context or sys.maxsize), []
         for index, solution in enumerate(solutions):
             try:
                 prepared.append(_prepare(model, solution, limit, stops_at_context))

@@ -15,8 +15,7 @@ def check_length(layout: Layout, solution: Solution, limit: int) -> None:
     """May run beside the scoring thread, since both call the tokenizer with the same settings."""
     if any(_is_far_over(layout, text, limit) for text in layout.texts(*solution)):
         raise _too_long("far too many", limit)
-    length = max((len(each.tokens) for each in layout.encode(*solution)), default=0)
-    if length > limit:
+    if (length := layout.length(*solution)) > limit:
         raise _too_long(str(length), limit)
 
 

@@ -110,10 +110,10 @@ class StepScores(Body):
     """What was scored: the given steps, or what the assistant wrote, as the model cut it."""
     scores: list[float]
     """The score of each step, from 0 to 1."""
-    score: float
-    """The score of the whole solution, as far as it was scored."""
+    score: float | None
+    """The score of the whole solution. Null if it has `unscored` steps."""
     first_error: int
-    """The first step under the model's threshold, counted from 0, or -1."""
+    """The first of those steps that is under the model's threshold, counted from 0, or -1."""
     ratings: list[int]
     """Each step's class: -1, 0 for neutral, or 1."""
     unscored: list[str]
@@ -139,7 +139,7 @@ class RerankReply(Named):
     best: int
     """The index of the candidate with the highest score."""
     ranking: list[Ranked]
-    """The candidates, best first. Those with unscored steps come last."""
+    """The candidates, best first. Those with no score come last, in their own order."""
 
 
 class Probabilities(Body):

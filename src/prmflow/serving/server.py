@@ -54,7 +54,7 @@ class Options:
     key_variable: str | None
     poll_seconds: float
     max_bytes: int
-    max_tokens: int
+    max_tokens: int | None
     policy: PolicyOptions | None = None
 
 

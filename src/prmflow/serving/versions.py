@@ -29,7 +29,7 @@ async def load(choice: ModelChoice, registry: Registry | None = None, number: st
 
 
 @asynccontextmanager
-async def open_host(choice: ModelChoice, max_tokens: int, poll_seconds: float) -> AsyncIterator[Host]:
+async def open_host(choice: ModelChoice, max_tokens: int | None, poll_seconds: float) -> AsyncIterator[Host]:
     """Loads the model. If it is named by an alias, polls the registry for as long as the block lasts."""
     if choice.is_url:
         raise InputError("--model is the URL of another server. Give a folder, a Hub name or models:/NAME@ALIAS.")
