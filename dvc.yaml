@@ -440,8 +440,25 @@ stages:
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
-      - src/prmflow/training
+      - src/prmflow/training/ancestry.py
+      - src/prmflow/training/backbone.py
+      - src/prmflow/training/checkpoints.py
+      - src/prmflow/training/deepspeed_internals.py
+      - src/prmflow/training/divergence.py
+      - src/prmflow/training/examples.py
+      - src/prmflow/training/fine_tuning.py
       - src/prmflow/training/frozen
+      - src/prmflow/training/launch.py
+      - src/prmflow/training/losses.py
+      - src/prmflow/training/objective.py
+      - src/prmflow/training/objectives.py
+      - src/prmflow/training/parent.py
+      - src/prmflow/training/rank.py
+      - src/prmflow/training/replay.py
+      - src/prmflow/training/terms.py
+      - src/prmflow/training/trainer.py
+      - src/prmflow/training/warm_start.py
+      - src/prmflow/training/zero.py
       - stages/entry.py
       - stages/train.py
     params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]

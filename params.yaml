@@ -146,7 +146,7 @@ train:
 
 # How reranking is measured. `auto` values are chosen on validation's tuning part, and saved with the model.
 evaluate:
-  aggregation: min              # How step scores become a solution's score.
+  aggregation: min              # How step scores become a solution's score. `auto` takes `last` or `mean` only if training went on past errors.
   neutral: auto                 # Whether a three-class model's probability of neutral counts as positive or negative in a step's score.
   threshold: null               # A step that scores below this is an error, and `filtered_vote` drops its solution; null calibrates it.
   tuning_share: 0.1             # Fraction of validation used for calibration. The rest is reported, and decides promotion.
@@ -167,7 +167,7 @@ search:
   iterations: 32                # Maximum moves of `hgs`. A move samples a step, falls back on a neutral one, or backtracks.
   walks: 4                      # Number of `mcts` simulations, each from the root to the end of a solution.
   budget: null                  # Token budget per problem: no new request is sent once it is spent; null is no limit.
-  aggregation: min              # How step scores are combined to rank a partial solution.
+  aggregation: min              # How step scores are combined to rank a partial solution; `auto` is the model's own way.
   exploration: 0.5              # Weight of exploration in `mcts`.
   accept: 0.5                   # In `hgs`: a step that is not an error but scores below this counts as neutral.
   temperature: null             # Overrides `policy.temperature` during search; null keeps it.
