@@ -2,12 +2,12 @@
 
 Each release gets a folder of its own under tests/fixtures, which then never changes. From the checkout's root:
 
-    PYTHONPATH=tests .venv/bin/python -m compatibility.record_release a7230a9 tests/fixtures/release-1
+    PYTHONPATH=tests .venv/bin/python -m compatibility.record_release af8c1fd tests/fixtures/release-2
 
 The release's code runs in the present environment, with the simulated policy's server. It registers three versions: the
-first becomes the champion, the second is refused, and the third takes over. One thing is not the release's own work:
-since trained weights cannot be committed, each time that it has trained they are replaced with `formula_weights`,
-before it evaluates and registers them.
+first becomes the champion, the second is refused, and the third, a warm start from the first, takes over. One thing is
+not the release's own work: since trained weights cannot be committed, each time that it has trained they are replaced
+with `formula_weights`, before it evaluates and registers them.
 """
 
 import json
@@ -29,18 +29,21 @@ from support import TESTS
 from support.commands import set_options
 from support.server import serving
 from support.simulated import MISTAKE
-from support.small import PROBLEMS, write_problems
+from support.small import FINE_TUNED, PROBLEMS, write_problems
 from support.tiny import tiny_config, tiny_tokenizer
 
-SETTINGS = {
+SETTINGS = FINE_TUNED | {
     "policy.model": "simulated",
     "prepare.near_duplicate": 1,
     "prepare.limit.train": 12,
     "prepare.limit.validation": 40,
     "prepare.limit.test": 6,
     "train.backbone": "backbone",
-    "train.precision": "fp32",
     "train.epochs": 1,
+    "generate.samples.validation": 8,
+    "generate.samples.test": 8,
+    "search.method": "beam",
+    "search.split": "test",
     "search.problems": 2,
 }
 ALERTNESS = (2, 0, 128)
@@ -116,16 +119,15 @@ def register_versions(root, server):
     write_problems(root / "data/problems.jsonl", PROBLEMS[:200])
     [token] = tokenizer.encode(MISTAKE, add_special_tokens=False)
 
-    # Not through --set: the first release writes a list of URLs in a way that DVC cannot read.
-    params = root / "params.yaml"
-    params.write_text(re.sub(r"  urls: \[\].*", f"  urls:\n    - {server.url}", params.read_text()))
-    python("-m", "prmflow", "doctor", *set_options(SETTINGS), cwd=root)
+    python("-m", "prmflow", "doctor", *set_options(SETTINGS | {"runtime.urls": [server.url]}), cwd=root)
     python("-m", "dvc", "repro", "annotate", cwd=root)
     for seed, alertness in enumerate(ALERTNESS, 1):
         recipes.append({"seed": seed, "mistake_token": token, "alertness": alertness})
-        python("-m", "prmflow", "doctor", "--set", f"train.seed={seed}", cwd=root)
+        backbone = "models:/prm/1" if seed == len(ALERTNESS) else "backbone"
+        python("-m", "prmflow", "doctor", *set_options({"train.seed": seed, "train.backbone": backbone}), cwd=root)
         python("-m", "dvc", "repro", "--no-commit", "--no-run-cache", "train", cwd=root)
-        (root / "outputs/model/model.safetensors").write_bytes(formula_weights(**recipes[-1]))
+        newest = max(root.glob("outputs/*/model.safetensors"), key=lambda file: file.stat().st_mtime)
+        newest.write_bytes(formula_weights(**recipes[-1]))
         python("-m", "dvc", "commit", "--force", "train", cwd=root)
         print(python("-m", "prmflow", "run", cwd=root))
     return recipes
