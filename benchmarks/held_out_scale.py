@@ -68,7 +68,7 @@ def new_workspace(root: Path, samples: int) -> Workspace:
     write_json(workspace.metrics("train"), {"steps": 1, "tokens_per_epoch": 0})
     write_json(workspace.metrics("search"), {})
     write_json(workspace.plot("loss"), {"points": [{"step": 1, "loss": 1.0}]})
-    ScoringConfig().save(workspace.model)
+    ScoringConfig().save(workspace.weights)
     return workspace
 
 
@@ -91,14 +91,14 @@ def evaluate(workspace: Workspace) -> None:
 def gate(workspace: Workspace) -> None:
     """Against a champion, which has to score the samples too."""
     from prmflow.registry import comparison
-    from prmflow.registry.registration import CALIBRATION, SCORING_TAG, SELECTION_TAG
+    from prmflow.registry.ancestry import CALIBRATION
+    from prmflow.registry.lineage import RECORDS_TAG
+    from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
 
-    tags = {SCORING_TAG: json.dumps(ScoringConfig().to_record()), SELECTION_TAG: "best_of_n"}
+    tags = {SCORING_TAG: json.dumps(ScoringConfig().to_record()), SELECTION_TAG: "best_of_n", RECORDS_TAG: "2"}
     version: Any = SimpleNamespace(version=1, tags=tags)
     registry: Any = SimpleNamespace(
-        record=lambda _, name: nullcontext(
-            workspace.calibration if name == CALIBRATION else workspace.problems("train")
-        ),
+        record=lambda _, name: nullcontext(workspace.calibration if name == CALIBRATION else workspace.model / name),
         checkpoint=lambda _: nullcontext(workspace.model),
     )
     with patch.object(comparison, "folder_scorer", lambda *_: nullcontext(Batcher(InstantScorer(1)))):

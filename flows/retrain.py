@@ -10,7 +10,7 @@ from prefect.client.schemas.objects import State
 from prefect.runtime import deployment
 
 from prmflow.config.params import Params
-from prmflow.core.errors import DiskFullError, InputError, detect_full_disk
+from prmflow.core.errors import DiskFullError, InputError, RunError, detect_full_disk
 from prmflow.core.files import read_json
 from prmflow.core.progress import note
 from prmflow.core.tree import read_trees
@@ -26,15 +26,16 @@ from prmflow.pipeline.preflight import check_models, pin_models, update_params
 from prmflow.pipeline.workspace import BusyError, Workspace
 from prmflow.registry.comparison import guard_labels
 from prmflow.registry.connection import open_registry
+from prmflow.registry.lineage import recorded_params
 from prmflow.registry.parents import pin_parent
 from prmflow.registry.promotion import promote
-from prmflow.registry.registration import register
+from prmflow.registry.registration import check_registry, register
 from prmflow.registry.tracking import log_run
 from prmflow.report import status, summary
 from prmflow.report.solutions import marked_example
 from prmflow.report.tables import caution
 
-from .announcements import leave_artifact, notify
+from .announcements import block_names, leave_artifact, notify, notify_of_crash
 
 RETRY_DELAY_SECONDS = 10
 NOTHING_NEW = "Nothing is new: the data, the parameters and the models are as they were in the last run."
@@ -50,8 +51,6 @@ def run_stage(workspace: Workspace, stage: str, anything_stale: bool) -> None:
 
 @task(name="push", cache_policy=NO_CACHE)
 def push_outputs(workspace: Workspace) -> None:
-    if pointers := remote.data_pointers(workspace):
-        repro.reproduce(workspace, *pointers)
     remote.push(workspace)
     _log("push: the DVC remote has all outputs")
 
@@ -78,15 +77,17 @@ def publish_report(workspace: Workspace, params: Params, anything_stale: bool) -
         if anything_stale or not workspace.report.exists() or not status.is_logged(registry, run_id, current):
             from prmflow.report.page import write_report  # A run with nothing new need not wait for matplotlib.
 
-            write_report(workspace, current)
-            status.log_report(registry, run_id, current, workspace.report)
-        return status.report_link(registry, run_id, workspace.report)
+            without_examples = write_report(workspace, current)
+            page = workspace.report.read_text(encoding="utf-8") if params.registry.copy_data else without_examples
+            status.log_report(registry, run_id, current, page)
+        return status.report_link(registry, run_id)
 
 
-@flow(name="prmflow-retrain")
+@flow(name="prmflow-retrain", on_crashed=[notify_of_crash])
 def retrain(root: Path) -> None:
     """A challenger that is refused is a normal outcome, and so is a run with nothing to do."""
     workspace = Workspace(root)
+    block_names(workspace)  # Keeps them for a later run that cannot read params.yaml.
     try:
         with detect_full_disk(workspace.root), workspace.locked():
             _retrain(workspace)
@@ -104,6 +105,7 @@ def _retrain(workspace: Workspace) -> None:
     recover(workspace)
     update_params(workspace)
     repair_cache(workspace)
+    check_registry(workspace, workspace.params().registry.name)
     params = pin_parent(workspace)
     stale = bool(stages := repro.stale_stages(workspace))
     if stale:
@@ -127,6 +129,8 @@ def _retrain(workspace: Workspace) -> None:
         if stale and stage == "prepare":
             problems = read_json(workspace.metrics(stage))["problems"]["validation"]
             warn_if_validation_is_small(problems, read_trees(workspace.imported("validation")), params)
+    if recorded_params(workspace.params()) != recorded_params(params):
+        raise RunError("params.yaml was edited during the run, so nothing was registered. Run again to finish.")
     if remote.default_remote(workspace):
         push_outputs.with_options(**retries)(workspace)
     version, is_new = register_model.with_options(**retries)(workspace, params)

@@ -14,6 +14,7 @@ from prmflow.pipeline.sweep import Grid, SweepRow, Trial, TrialOutcomes, run_tri
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.parents import current_parent
+from prmflow.registry.registration import check_registry
 from prmflow.registry.tracking import log_comparison, log_run
 
 
@@ -33,6 +34,7 @@ def sweep(root: Path, grid: Grid) -> tuple[list[SweepRow], str]:
     workspace, rows, first = Workspace(root), list[SweepRow](), None
     with workspace.locked(), side_workspace(workspace) as side:
         recover(workspace)
+        check_registry(workspace, workspace.params().registry.name)
         for trial in trials(workspace, grid, cache(partial(current_parent, workspace))):
             note("sweep: " + ", ".join(f"{key}={value}" for key, value in trial.values.items()))
             try:

@@ -18,6 +18,7 @@ from prmflow.inference.pins import start_lock
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.data_checks import check_data
 from prmflow.pipeline.dvc.dependencies import declare_dependencies
+from prmflow.pipeline.dvc.migration import WEIGHTS
 from prmflow.pipeline.workspace import Workspace
 
 
@@ -38,7 +39,10 @@ def run_stage(stage: Callable[..., object]) -> None:
                 "params.yaml is from another release of prmflow. Run `prmflow run`, or set its `algorithms` to "
                 f"{Algorithms().model_dump()}."
             )
+        was_current = WEIGHTS in (workspace.root / "dvc.yaml").read_text(encoding="utf-8")
         if declare_dependencies(workspace, params):  # Under plain DVC, which has read the file by now.
+            if not was_current:
+                raise InputError("dvc.yaml was from an earlier release, and is now up to date. Run this again.")
             note("dvc.yaml now lists more of what the stages read, so DVC may run them once more.")
         start_lock(workspace.root)
         if stage.__name__ != "prepare":

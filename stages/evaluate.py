@@ -1,16 +1,25 @@
-"""The model, held-out samples and held-out step labels in; how well it picks answers and finds errors out."""
+"""The weights, held-out samples and held-out step labels in; the calibrated model and how good it is out."""
 
 from prmflow.config.params import Params
+from prmflow.core.files import atomic_write, copy_folder, remove
+from prmflow.data.fingerprints import Fingerprints
 from prmflow.evaluation.figures import write_curve, write_figures
 from prmflow.evaluation.samples import write_samples
 from prmflow.pipeline.evaluation import evaluate_model
+from prmflow.pipeline.parents import INHERITED, inherited
 from prmflow.pipeline.workspace import Workspace
 
 from .entry import run_stage
 
 
 async def evaluate(workspace: Workspace, params: Params) -> None:
+    remove(workspace.trained)  # DVC has the weights by now.
     found = await evaluate_model(workspace, params)
+    with atomic_write(workspace.model) as draft:
+        copy_folder(workspace.weights, draft, without=[INHERITED])
+        found.calibration.scoring.save(draft)
+        own = Fingerprints.of(tree.problem for tree in workspace.training_trees())
+        (own | inherited(workspace, params.train)).save(draft)
     found.calibration.save(workspace.calibration)
     write_figures(workspace.metrics("evaluate"), found.reranking, found.answer_slices)
     write_figures(workspace.metrics("steps"), found.steps, found.step_slices, found.corrections)

@@ -1,10 +1,16 @@
 """Trains the reward model on annotated and imported labels, and writes a Hugging Face checkpoint."""
 
 from prmflow.config.params import Params
-from prmflow.core.files import write_json
+from prmflow.core.files import copy_folder, read_json, remove, write_json
 from prmflow.core.progress import note
+from prmflow.inference.load_errors import damaged_file
+from prmflow.inference.pins import pinned_backbone
+from prmflow.pipeline.dvc.dependencies import code_digest
+from prmflow.pipeline.parents import save_inherited
 from prmflow.pipeline.scoring_config import initial_scoring
 from prmflow.pipeline.workspace import Workspace
+from prmflow.training.ancestry import REPORT
+from prmflow.training.launch import training_key
 from prmflow.training.terms import warn_of_unknown_sources
 from prmflow.training.warm_start import train_from_backbone
 
@@ -16,9 +22,18 @@ def train(workspace: Workspace, params: Params) -> None:
         note(f"warning: a frozen backbone has no use for {', '.join(unused)}. Set train.mode to fine_tune to use that.")
     warn_of_unknown_sources(workspace.training_trees(), params.train)
     scoring = initial_scoring(params)
-    trees, model = workspace.training_files, workspace.model
-    stores = workspace.checkpoints, workspace.features
-    report = train_from_backbone(params.train, trees, model, scoring, params.runtime, *stores)
+    trees, code = workspace.training_files, code_digest(workspace, "train")
+    # DVC caches the weights only after this stage has ended. Should that fail, the next try takes them from here.
+    result = workspace.trained / training_key(pinned_backbone(params.train), trees, scoring, code)
+    if result.exists() and not damaged_file(result):
+        note("train: the last try had finished training, and its model is used")
+    else:
+        remove(workspace.trained)
+        stores = workspace.checkpoints, workspace.features
+        train_from_backbone(params.train, trees, result, scoring, params.runtime, *stores, code)
+    copy_folder(result, workspace.weights, without=[REPORT])
+    save_inherited(workspace, params.train)
+    report = read_json(result / REPORT)
     write_json(workspace.metrics("train"), report["metrics"])
     write_json(workspace.plot("loss"), {"points": report["curve"]})
 

@@ -16,6 +16,8 @@ LONG_FILES = (
     # `make test-flows`
     "test_retraining.py",
     "test_released_workspace.py",
+    "test_scheduling.py",
+    "test_private_data.py",
     "test_tutorial.py",
     "test_dependencies.py",
     "test_killed_run.py",

@@ -13,6 +13,8 @@ import pytest
 
 from compatibility.releases import differences, json_values
 from compatibility.serving import served
+from prmflow.evaluation.calibration import Calibration
+from prmflow.reward.scores import ScoringConfig
 from support.commands import dvc, in_process, prmflow, set_options
 from support.first_run import stages_run, versions
 from support.simulated import MISTAKE
@@ -77,6 +79,9 @@ def test_a_run_samples_nothing_trains_nothing_and_registers_nothing(upgrade, unt
     assert "train" not in stages_run(run)
     for name in ("outputs/labels.jsonl", "outputs/model/model.safetensors"):
         assert (root / name).read_bytes() == (untouched / name).read_bytes()
+    assert ScoringConfig.load(root / "outputs/model").matches(
+        Calibration.load(untouched / "outputs/tuning.json").scoring
+    )
     assert versions(root) == ALIASES
     assert "warning: the report" not in run.stderr
 
@@ -113,7 +118,7 @@ def test_a_server_follows_a_rollback_and_no_run_undoes_it(release, upgraded, tmp
         assert differences(score(), first_version) == []
 
     assert "rolled back" in prmflow("run", cwd=upgraded).stdout
-    assert versions(upgraded) == {1: ["champion"], 2: [], 3: ["challenger"]}
+    assert versions(upgraded) == {1: ["champion"], 2: [], 3: []}
     last = json.loads(in_process("models", "history", "--json", cwd=upgraded))[-1]
     assert differences(last, {"action": "rollback", "before": 3, "after": 1, "reason": "users complain"}) == []
     assert "no champion before" in prmflow("models", "rollback", cwd=upgraded, status=2).stderr
@@ -129,7 +134,7 @@ def test_gc_frees_the_refused_version_and_keeps_what_reproduce_needs(upgraded, p
 
     shutil.rmtree(upgraded / "outputs")
     dvc("checkout", cwd=upgraded)
-    assert "It matches prm version 1" in prmflow("reproduce", "1", cwd=upgraded).stdout
+    assert "It matches prm version 3" in prmflow("reproduce", "3", cwd=upgraded).stdout
     # The search stage has changed since the release, so it runs again. It asks for single steps, and no other does.
     assert [request for request in policy.requests[requests:] if "\n" not in request["stop"]] == []
 

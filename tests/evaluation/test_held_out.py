@@ -2,6 +2,7 @@ from dataclasses import replace
 
 from prmflow.core.problem import Problem
 from prmflow.data.builtin import builtin_problems
+from prmflow.data.fingerprints import Fingerprints
 from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.samples import ProblemSamples, Sample
@@ -44,7 +45,7 @@ def test_each_kind_of_evidence_keeps_a_problem_to_judge_on():
 def test_what_a_model_has_seen_is_left_out_with_its_near_duplicates():
     seen, new = PROBLEMS[0], Problem("What is new?", "1")
     own = [seen, replace(seen, question=f"{seen.question} Why?"), new]
-    assert scored_ids(held_out(own, own).unseen([seen], 0.8)) == {new.id}
+    assert scored_ids(held_out(own, own).unseen(Fingerprints.of([seen]), 0.8)) == {new.id}
 
 
 def test_a_limit_takes_the_same_problems_in_any_order():

@@ -64,6 +64,7 @@ def test_the_champion_loads_through_pyfunc_in_a_new_process_and_gives_the_same_s
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", program], cwd=first_run.root).splitlines()[-1])
     for other in (champion, folder):
         assert [row["scores"] for row in loaded] == [pytest.approx(row["scores"], abs=1e-6) for row in other]
+    assert folder == champion
     assert [row["first_error"] for row in loaded] == [row["first_error"] for row in champion] == [-1, 1]
 
 

@@ -65,18 +65,20 @@ def test_a_new_threshold_is_a_new_version_and_a_report_that_fails_leaves_the_run
     (clone / "report.html").unlink()
     (clone / "report.html").mkdir()
     result = prmflow("run", "--set", "evaluate.threshold=0.123", cwd=clone)
-    assert stages_run(result) == ["evaluate"]
+    assert stages_run(result) == ["evaluate", "search"]
     assert "`prmflow models promote 2` serves it" in result.stdout
     assert "warning: the report could not be written" in result.stderr
     in_process("models", "promote", "2", cwd=clone)
     with open_registry(Workspace(clone), "prm") as registry, registry.checkpoint("2") as folder:
         assert ScoringConfig.load(folder).threshold == 0.123
     assert versions(clone) == {1: [], 2: ["challenger", "champion"]}
+    in_process("models", "rollback", cwd=clone)
+    assert versions(clone) == {1: ["champion"], 2: []}
 
 
 def test_a_cut_file_in_the_cache_is_named_and_costs_only_its_stage(first_run, clone):
     before, requests = results(clone), len(first_run.server.requests)
-    samples, weights = clone / "outputs/samples/test.jsonl", clone / "outputs/model/model.safetensors"
+    samples, weights = clone / "outputs/samples/test.jsonl", clone / "outputs/weights/model.safetensors"
     for output in (samples, weights):
         md5 = hashlib.md5(output.read_bytes()).hexdigest()
         (cached := clone / ".dvc/cache/files/md5" / md5[:2] / md5[2:]).chmod(0o644)

@@ -39,7 +39,8 @@ def test_an_alias_loads_calibrated_and_its_pickle_keeps_the_version_outside_the_
     with monkeypatch.context() as inside:
         inside.chdir(workspace.root)
         model = RewardModel.load("models:/prm@champion")
-    assert model.scoring == Calibration.load(workspace.calibration).scoring != ScoringConfig.load(workspace.model)
+    assert model.scoring == Calibration.load(workspace.calibration).scoring == ScoringConfig.load(workspace.model)
+    assert model.scoring != ScoringConfig.load(workspace.weights)
     assert b"models:/prm/1" in pickle.dumps(model)
     assert pickle.loads(pickle.dumps(model)).score(*SOLUTION) == model.score(*SOLUTION)
 

@@ -9,13 +9,14 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import read_trees
+from prmflow.evaluation.samples import read_samples
 from prmflow.pipeline.dvc.repro import stale_stages
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.ancestry import fingerprints_of
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights
 from prmflow.registry.history import History
 from prmflow.registry.parents import pin_parent
-from prmflow.training.ancestry import TRAINED_ON
 from support.commands import in_process, prmflow, set_options
 from support.first_run import versions
 from support.small import configure
@@ -23,9 +24,8 @@ from support.small import configure
 pytestmark = pytest.mark.operations
 
 
-def questions(registry, number):
-    with registry.record(registry.version(number), TRAINED_ON) as file:
-        return {problem.question for problem in read_problems(file)}
+def trained_ids(registry, number):
+    return fingerprints_of(registry, registry.version(number)).ids
 
 
 def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_run, tmp_path):
@@ -36,18 +36,21 @@ def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_
     settings = {"train.backbone": "models:/prm@champion", "prepare.validation_share": 0.33, "search.method": "none"}
     run = prmflow("run", *set_options(settings), cwd=root)
     assert "Registered prm version 2.\nIts parent is prm version 1." in run.stdout
-    assert "problems in validation, or on near-duplicates. The gate leaves those out" in run.stdout
-    assert "left out, since a model was trained on them" in run.stdout
     metrics = read_json(workspace.metrics("train"))
     assert 0 < metrics["new_problems"] + metrics["replayed_per_epoch"] < metrics["problems"]
     pin = workspace.params().train.parent
     assert [each["parent"] for each in json.loads(in_process("models", "list", "--json", cwd=root))] == [None, pin]
 
     with open_registry(workspace, "prm") as registry:
-        own = {tree.problem.question for tree in read_trees(workspace.labels)}
-        assert questions(registry, "2") == own | questions(registry, "1") != own
+        own = {tree.problem.id for tree in read_trees(workspace.labels)}
+        assert trained_ids(registry, "2") == own | (inherited := trained_ids(registry, "1")) != own
+        held_out = {problem.id for problem in read_problems(workspace.problems("validation"))}
+        scored = {each.id for each in read_samples(workspace.scores("validation"))}
+        assert (bool(held_out & inherited), bool(scored), scored & inherited) == (True, True, set())
         History.settled(registry).move("promote", "2")
-        assert old_weights(registry, rollbacks=0) == [], "version 2 cannot be trained again without version 1"
+        assert old_weights(registry, workspace, rollbacks=0) == [], (
+            "version 2 cannot be trained again without version 1"
+        )
     assert versions(root) == {1: [], 2: ["challenger", "champion"]}
     assert (pin_parent(workspace).train.parent, stale_stages(workspace)) == (pin, []), "only the alias has moved"
 

@@ -45,7 +45,7 @@ def test_a_change_to_a_plugin_or_what_it_imports_makes_its_stages_stale_under_pl
 
 def test_plugins_come_and_go_in_the_stages_that_use_them_and_the_users_own_lines_stay(workspace):
     file = workspace.root / "dvc.yaml"
-    file.write_text(own := file.read_text().replace("- outputs/model\n", "- outputs/model\n      - own.py  # mine\n"))
+    file.write_text(own := file.read_text().replace("split}.jsonl\n", "split}.jsonl\n      - own.py  # mine\n"))
     for name in ("first", "second"):
         (workspace.root / f"{name}.py").touch()
         assert declare_dependencies(workspace, params := Params(search={"method": f"{name}:search"}))

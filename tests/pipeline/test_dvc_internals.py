@@ -21,13 +21,13 @@ def repo(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "input").write_bytes(b"one\r\ntwo\r\n")  # DVC 2 changed line ends before it hashed.
     with Repo.init(no_scm=True) as repo:
-        repo.run(name="copy", cmd=COMMAND, deps=["input"], outs=["single", "folder"])
+        repo.run(name="prepare", cmd=COMMAND, deps=["input"], outs=["single", "folder"])
         yield repo
 
 
 @pytest.fixture
 def stage(repo, tmp_path):
-    return YAML(typ="safe").load(tmp_path / "dvc.lock")["stages"]["copy"]
+    return YAML(typ="safe").load(tmp_path / "dvc.lock")["stages"]["prepare"]
 
 
 @pytest.fixture
@@ -54,10 +54,10 @@ def test_dvc_runs_again_once_a_truncated_rwlock_file_is_removed(repo, tmp_path):
     internals.remove_damaged_rwlock(tmp_path)
     rwlock.write_bytes(rwlock.read_bytes()[:-1])
     with pytest.raises(ReproductionError) as refusal:
-        repo.reproduce("copy", force=True)
+        repo.reproduce("prepare", force=True)
     assert isinstance(refusal.value.__cause__, RWLockFileCorruptedError)
     internals.remove_damaged_rwlock(tmp_path)
-    assert [each.name for each in repo.reproduce("copy", force=True)] == ["copy"]
+    assert [each.name for each in repo.reproduce("prepare", force=True)] == ["prepare"]
 
 
 def test_a_truncated_cached_file_is_copied_again_or_else_removed(hashes, tmp_path):
@@ -83,5 +83,9 @@ def test_a_remote_is_read_and_pulled_from_in_any_folder(repo, tmp_path, tmp_path
     internals.contact_remote(tmp_path)
     shutil.rmtree(tmp_path / ".dvc/cache")
     shutil.rmtree(tmp_path / "folder")
-    internals.pull_from(tmp_path, remote, ["copy"])
+    internals.pull_from(tmp_path, remote, ["prepare"])
     assert (tmp_path / "folder/inner/file").read_text() == "nested\n"
+    internals.fetch_from(
+        tmp_path, remote, {tmp_path / "found": internals.hash_of(tmp_path / "single"), tmp_path / "not": "0" * 32}
+    )
+    assert ((tmp_path / "found").read_bytes(), (tmp_path / "not").exists()) == (b"one\r\ntwo\r\n", False)

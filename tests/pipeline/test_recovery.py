@@ -57,6 +57,18 @@ def test_a_lock_file_that_was_cut_anywhere_loses_no_stage(tmp_path):
     assert workspace.lock_file.read_text() == after
 
 
+@pytest.mark.parametrize(
+    "own", ["", "    deps:\n    - path: in\n      etag: abc\n", "    outs:\n    - path: s3://b/out\n"]
+)
+def test_a_failure_keeps_a_lock_file_with_any_stage_of_the_users(tmp_path, own):
+    workspace, before = Workspace(tmp_path), lock_file("prepare") + f"  mine:\n    cmd: run\n{own}"
+    workspace.lock_file.write_text(before)
+    with pytest.raises(RunError), guarding_lock_file(workspace):
+        raise RunError
+    recover(workspace)
+    assert workspace.lock_file.read_text() == before
+
+
 def test_drafts_of_dead_processes_are_removed(tmp_path):
     workspace = Workspace(tmp_path)
     with subprocess.Popen(["true"]) as ended:

@@ -62,10 +62,10 @@ def test_a_move_that_another_machine_marks_as_applied_at_the_same_moment_stands(
     assert registry.aliases() == {"champion": "1"}
 
 
-def test_rollbacks_go_back_one_champion_at_a_time(registry):
+def test_rollbacks_go_back_one_champion_at_a_time(registry, workspace):
     history = moved(registry, ("gate", "1"), ("gate", "2"), ("gate", "3"), ("rollback", "2"), ("gate", "4"))
     assert (history.succession, history.rejected) == (["1", "2", "4"], {"3"})
-    assert [[each.version for each in spared_versions(registry, depth)] for depth in (None, 1, 0)] == [
+    assert [[each.version for each in spared_versions(registry, workspace, depth)] for depth in (None, 1, 0)] == [
         [1, 2, 4, 5],
         [2, 4, 5],
         [4, 5],

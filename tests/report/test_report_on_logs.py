@@ -53,7 +53,9 @@ def test_logs_are_gated_sliced_and_corrected(tmp_path, backbone):
     measured = json.loads(
         in_process("evaluate", "../logs.jsonl", "--model", "outputs/model", "--json", cwd=workspace.root)
     )
-    assert (measured["solutions"], measured["outcome_auc"] > 0.8) == (160, True)
+    trained_on = sum(len(tree.logs) for tree in read_trees(workspace.imported("train")))
+    assert 20 < measured["solutions"] <= 160 - trained_on < 160
+    assert measured["outcome_auc"] > 0.8
 
     prmflow("models", "promote", 1, cwd=workspace.root)
     train, test = (list(read_trees(workspace.imported(split))) for split in ("train", "test"))

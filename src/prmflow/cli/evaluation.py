@@ -11,6 +11,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.data.chat import Split, by_lines
 from prmflow.data.collection import read_sources
+from prmflow.data.fingerprints import Fingerprints
 from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.figures import Figures
@@ -19,6 +20,7 @@ from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.file_evaluation import FileEvaluator
 from prmflow.pipeline.log_settings import are_logs
 from prmflow.pipeline.workspace import params_of
+from prmflow.registry.ancestry import trained_on
 from prmflow.registry.choice import ModelChoice
 from prmflow.report.tables import HEADER, STEPS_HEADER, answer_table, step_table
 
@@ -45,9 +47,10 @@ async def _evaluate(file: Path, choice: ModelChoice, options: Options) -> tuple[
     # Only the model knows how to cut logs into steps. A fault in any other file shows before the wait for it.
     has_logs = any(are_logs([each], params.prepare.for_other_files()) for each in (file, options.tune_on) if each)
     early = None if has_logs else _read_both(file, options.tune_on, params, by_lines)
+    seen = trained_on(choice)
     async with choice.open_backend(stops_at_context=True) as backend:
         whole, calibration = early or _read_both(file, options.tune_on, params, backend.scoring.splitter)
-        judged = whole.first(options.limit)
+        judged = _unseen(whole, seen, file, params).first(options.limit)
         evaluator = FileEvaluator(backend, options.threshold)
         if calibration:
             await evaluator.calibrate(calibration.labelled)
@@ -56,6 +59,17 @@ async def _evaluate(file: Path, choice: ModelChoice, options: Options) -> tuple[
             return steps, [STEPS_HEADER, *step_table(file.name, steps)]
         answers = await evaluator.reranking(judged.problems, options.samples, params, journals)
         return answers, [HEADER, *answer_table(f"Reranking on {file.name}", answers)]
+
+
+def _unseen(whole: HeldOut, trained_on: Fingerprints, file: Path, params: Params) -> HeldOut:
+    unseen = whole.unseen(trained_on, params.prepare.near_duplicate)
+    if not (unseen.labelled if whole.labelled else unseen.problems):
+        raise InputError(
+            f"The model was trained on every problem in {file}, or on near-duplicates. Give other problems."
+        )
+    if seen := len(whole.ids - unseen.ids):
+        note(f"Left out {seen} of {len(whole.ids)} problems: the model was trained on them, or on near-duplicates.")
+    return unseen
 
 
 def _read_both(file: Path, tune_on: Path | None, params: Params, split: Split) -> tuple[HeldOut, HeldOut | None]:

@@ -14,14 +14,15 @@ def run(assignments: Sequence[str]) -> None:
     # Before Prefect starts, so that a mistake is reported at once.
     if is_full(workspace.root):
         raise DiskFullError(workspace.root)
+    # Held to the end, so that no other command's settings get in between these and their run.
     with workspace.locked():
         update_params(workspace, assignments)
-    note(f"Starting the flow in {workspace.root}")
-    await_server = connect_prefect(workspace)
-    from prmflow.flows.retrain import retrain
+        note(f"Starting the flow in {workspace.root}")
+        await_server = connect_prefect(workspace)
+        from prmflow.flows.retrain import retrain
 
-    await_server()
-    retrain(workspace.root)
+        await_server()
+        retrain(workspace.root)
 
 
 def sweep(assignments: Sequence[str]) -> None:

@@ -17,12 +17,12 @@ from prmflow.config.training import Train
 class Algorithms(Section):
     """The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current."""
 
-    prepare: int = 5
-    generate: int = 2
-    annotate: int = 2
+    prepare: int = 6
+    generate: int = 3
+    annotate: int = 3
     train: int = 1
-    evaluate: int = 5
-    search: int = 2
+    evaluate: int = 6
+    search: int = 3
 
 
 class Params(Section):

@@ -40,6 +40,8 @@ class Registry(Section):
     """The lead must significantly exceed this fraction. A negative margin asks only for "no worse"."""
     min_problems: Annotated[int, Field(ge=2)] = 30
     """Minimum number of validation problems for a decision, with right and wrong samples, step labels or outcomes."""
+    copy_data: bool = False
+    """Also uploads the data files, and the report's examples, with each version. All who read the registry see them."""
     guards: Guards = Guards()
 
     @property

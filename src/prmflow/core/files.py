@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -66,6 +66,12 @@ def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
+
+
+def copy_folder(source: Path, target: Path, without: Sequence[str] = ()) -> None:
+    """Atomically, and without the files' modes, since those of a cache are read-only."""
+    with atomic_write(target) as draft:
+        shutil.copytree(source, draft, ignore=shutil.ignore_patterns(*without), copy_function=shutil.copyfile)
 
 
 def is_taken(path: Path) -> bool:

@@ -24,7 +24,7 @@ MAX_BUCKET_SIZE = 8
 def without_near_duplicates(candidates: list[Problem], held_out: Sequence[Problem], threshold: float) -> list[Problem]:
     if not candidates or not held_out:
         return candidates
-    matrix, hashes = _word_sets([*held_out, *candidates])
+    matrix, hashes = word_sets([*held_out, *candidates])
     if len(candidates) * len(held_out) <= MAX_PAIRS:
         is_duplicate = _by_all_pairs(matrix, len(held_out), threshold)
     else:
@@ -32,7 +32,7 @@ def without_near_duplicates(candidates: list[Problem], held_out: Sequence[Proble
     return [problem for problem, duplicate in zip(candidates, is_duplicate, strict=True) if not duplicate]
 
 
-def _word_sets(problems: Sequence[Problem]) -> tuple[Any, NDArray[np.uint64]]:
+def word_sets(problems: Sequence[Problem]) -> tuple[Any, NDArray[np.uint64]]:
     """A sparse binary matrix of problems by words, and a hash of each word."""
     from scipy.sparse import csr_array
 

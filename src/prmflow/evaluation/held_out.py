@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Tree
-from prmflow.data.near_duplicates import without_near_duplicates
+from prmflow.data.fingerprints import Fingerprints
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.scoring import ScoredSolution
 
@@ -40,9 +40,9 @@ class HeldOut:
     def without(self, ids: Collection[str]) -> "HeldOut":
         return self._excluding(lambda _: set(ids))
 
-    def unseen(self, seen: Sequence[Problem], similarity: float) -> "HeldOut":
+    def unseen(self, trained_on: Fingerprints, similarity: float) -> "HeldOut":
         """A near-duplicate counts as seen: it may have been held out only after a model had learnt from the other."""
-        return self._excluding(lambda own: _ids(own) - _ids(without_near_duplicates(own, seen, similarity)))
+        return self.without(trained_on.seen([*self.problems, *(tree.problem for tree in self.labelled)], similarity))
 
     def _excluding(self, choose: Callable[[list[Problem]], set[str]]) -> "HeldOut":
         """`choose` is asked once for each kind of evidence."""

@@ -3,19 +3,16 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 
 from prmflow.annotators.annotator import get_annotator
-from prmflow.config.annotation import Annotate
 from prmflow.config.params import Params
 from prmflow.core.concurrency import for_each
 from prmflow.core.files import count_records
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.progress import Progress
-from prmflow.core.tree import Tree, read_trees, read_trees_of
+from prmflow.core.tree import Tree, read_trees_of
 from prmflow.data.labels.precedence import read_reviews
 from prmflow.data.labels.solutions import merged
-from prmflow.domains.domain import Domain
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import Calibration, calibrate
@@ -30,6 +27,7 @@ from prmflow.evaluation.samples import ProblemSamples, read_samples
 from prmflow.evaluation.scoring import score_solutions, score_trees, set_name, sets_of
 from prmflow.evaluation.slices import slice_answers, slice_steps
 from prmflow.evaluation.votes import mixed
+from prmflow.pipeline.parents import new_to_parent
 from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.batcher import Batcher
@@ -57,18 +55,19 @@ class Evaluation:
 async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
     """Calibrates on one part of validation, and measures on the other part and on every other set."""
     domain, settings = get_domain(params), params.evaluate
-    labelled, concurrency = dict[str, list[Tree]](), params.runtime.concurrency
+    labelled = dict[str, list[Tree]]()
     for split in HELD_OUT:
-        labelled |= sets_of(split, read_trees(workspace.imported(split)))
+        labelled |= sets_of(split, new_to_parent(workspace.imported(split), workspace, params))
     for split in ("validation", "test"):
-        if mutated := await mutated_trees(workspace.samples(split), domain, params.annotate, concurrency):
+        if mutated := await mutated_trees(workspace, split, params):
             labelled[split] = [*labelled.get(split, []), *mutated]
     problems, samples = defaultdict(list), defaultdict(list)
     reviews = list(reviewed_logs(read_reviews(workspace.training_files)))
     async with workspace_scorer(workspace, params) as model:
         for split in HELD_OUT:
             file, title = workspace.samples(split), f"evaluate on {split}"
-            for problem, own in await score_trees(read_trees(file), count_records(file), domain, model, title):
+            trees = new_to_parent(file, workspace, params)
+            for problem, own in await score_trees(trees, count_records(file), domain, model, title):
                 problems[set_name(split, problem)].append(problem)
                 samples[set_name(split, problem)].append(own)
         scored = {name: await score_solutions(own, model, f"find errors in {name}") for name, own in labelled.items()}
@@ -83,7 +82,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
 
     if settings.aggregation == "auto" and (aggregation := get_objective(params.train).aggregation):
         settings = settings.model_copy(update={"aggregation": aggregation})
-    calibration = calibrate(part, ScoringConfig.load(workspace.model), settings)
+    calibration = calibrate(part, ScoringConfig.load(workspace.weights), settings)
 
     scoring, columns = calibration.scoring, settings.slices
     corrections = measure_corrections(reviewed, chain.from_iterable(labelled.values()), scoring)
@@ -117,19 +116,21 @@ def stored_scores(workspace: Workspace, split: str) -> HeldOut:
     return HeldOut([each for each in problems if each.id in ids], samples)
 
 
-async def mutated_trees(samples: Path, domain: Domain, params: Annotate, concurrency: int) -> list[Tree]:
+async def mutated_trees(workspace: Workspace, split: str, params: Params) -> list[Tree]:
     """Held-out references give step labels at no cost in sampling."""
-    if not domain.grades_mutants and not get_annotator(params).needs_reference:
+    domain = get_domain(params)
+    if not domain.grades_mutants and not get_annotator(params.annotate).needs_reference:
         return []
     # Otherwise a problem that was given no samples is to stay unseen.
-    trees = (tree for tree in read_trees(samples) if domain.grades_mutants or tree.rollouts)
+    sampled = new_to_parent(workspace.samples(split), workspace, params)
+    trees = (tree for tree in sampled if domain.grades_mutants or tree.rollouts)
     problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
 
     async def label(problem: Problem) -> Tree:
-        labels = await domain.mutate_reference(problem, params.mutation, Counter())
+        labels = await domain.mutate_reference(problem, params.annotate.mutation, Counter())
         progress.advance()
         return Tree(problem, labels=labels)
 
-    with Progress(f"mutate {samples.stem}", len(problems), "references") as progress:
-        await for_each(problems, label, labelled.append, concurrency)
+    with Progress(f"mutate {split}", len(problems), "references") as progress:
+        await for_each(problems, label, labelled.append, params.runtime.concurrency)
     return [tree for tree in labelled if tree.labels]

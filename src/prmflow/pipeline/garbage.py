@@ -8,17 +8,16 @@ from pathlib import Path
 from prmflow.config.params import Params
 from prmflow.config.training import Train
 from prmflow.config.versions import PARENTS, PinnedVersion
-from prmflow.core.files import Record, digest, remove, size_of
+from prmflow.core.files import Record, remove, size_of
 from prmflow.core.problem import SPLITS, read_problems
 from prmflow.inference.source import pinned_version
 from prmflow.pipeline.dvc import repro
 from prmflow.pipeline.dvc.internals import cached_file, cached_runs, is_listing, listed_files
-from prmflow.pipeline.dvc.remote import cache_folder, data_pointers
+from prmflow.pipeline.dvc.lock_file import all_stages, read_lock_file
+from prmflow.pipeline.dvc.remote import cache_folder
 from prmflow.pipeline.git import git
-from prmflow.pipeline.needs import running_backbone
+from prmflow.pipeline.needs import journals_in_use, running_backbone
 from prmflow.pipeline.workspace import Workspace
-from prmflow.rollout.judge import judge_identity
-from prmflow.rollout.sampler import policy_identity
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ def old_checkpoints(workspace: Workspace) -> list[Garbage]:
 
 def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]:
     """The samples of policies that no parameters in `in_use` name, and of problems that are no longer in a split."""
-    policies = {digest(identity) for params in in_use for identity in _identities(params)}
+    policies = {name for params in in_use for name in journals_in_use(params)}
     folders = sorted(workspace.journals.glob("*"))
     others = [folder for folder in folders if folder.name not in policies]
     garbage = files_as_garbage(f"samples of earlier policies ({len(others)})", others)
@@ -52,7 +51,7 @@ def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]
         return garbage
     ids = {problem.id for split in (*SPLITS, "extra") for problem in read_problems(workspace.problems(split))}
     gone = [
-        file for folder in folders if folder not in others for file in folder.glob("*/*.jsonl") if file.stem not in ids
+        file for folder in folders if folder not in others for file in folder.rglob("*.jsonl") if file.stem not in ids
     ]
     return garbage + files_as_garbage(
         f"samples of problems that are in no split ({len({file.stem for file in gone})})", gone
@@ -83,16 +82,18 @@ def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Ga
     cache = cache_folder(workspace)
     if workspace.root not in cache.parents:
         return []
-    committed = repro.stages_in(git(workspace.root, "show", "HEAD:./dvc.lock") or "")
-    locks = [repro.locked_stages(workspace), committed, *locks_in_use]
-    needed = {md5 for lock in locks for stage in lock.values() for md5 in _cached_hashes(cache, stage["outs"])}
-    # The user's own data in this cache has the same hashes as prepare's copy of it.
-    spared = {workspace.sources.relative_to(workspace.root).as_posix()} if data_pointers(workspace) else set()
+    committed = all_stages(git(workspace.root, "show", "HEAD:./dvc.lock") or "")
+    stages = [
+        stage for lock in (all_stages(read_lock_file(workspace)), committed, *locks_in_use) for stage in lock.values()
+    ]
+    needed = {md5 for stage in stages for md5 in _cached_hashes(cache, stage.get("outs", []))}
+    # It may be the only copy of the data that an earlier version was made from.
+    sources = workspace.sources.relative_to(workspace.root).as_posix()
     unneeded: set[str] = set()
     entries = []
     for entry, run in cached_runs(cache):
         if "prmflow.stages" in str(run.get("cmd")):
-            outs = [out for out in run.get("outs", []) if out["path"] not in spared]
+            outs = [out for out in run.get("outs", []) if out["path"] != sources]
             if hashes := set(_cached_hashes(cache, outs)) - needed:
                 unneeded |= hashes
                 entries.append(entry)
@@ -101,14 +102,8 @@ def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Ga
     return files_as_garbage("earlier outputs in DVC's cache", ordered)
 
 
-def _identities(params: Params) -> Iterator[str]:
-    for each in (params.policy, searching := params.search.applied_to(params.policy), searching.greedy()):
-        yield policy_identity(each, params.domain)
-    yield judge_identity(params.annotate.judge)
-
-
 def _cached_hashes(cache: Path, outs: Iterable[Record]) -> Iterator[str]:
-    for out in outs:
+    for out in (each for each in outs if "md5" in each):  # A user's stage may write to a URL.
         for md5 in (out["md5"], *listed_files(cache, out["md5"]).values()):
             if cached_file(cache, md5).exists():
                 yield md5

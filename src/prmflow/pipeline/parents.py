@@ -1,26 +1,30 @@
 """The parent of a warm start in a workspace: when its pin stays, and which held-out problems it has seen."""
 
+from collections.abc import Iterator
+from pathlib import Path
+
 from prmflow.config.document import assign, read_document, write_document
 from prmflow.config.params import Params
 from prmflow.config.training import Train
 from prmflow.config.versions import PinnedVersion
 from prmflow.core.problem import read_problems
-from prmflow.core.tree import read_trees
-from prmflow.data.near_duplicates import without_near_duplicates
+from prmflow.core.tree import Tree, read_trees
+from prmflow.data.fingerprints import FINGERPRINTS, Fingerprints
 from prmflow.inference.pins import pinned_backbone
 from prmflow.inference.source import pinned_version
 from prmflow.pipeline.dvc import repro
+from prmflow.pipeline.dvc.lock_file import locked_stages
 from prmflow.pipeline.workspace import Workspace
-from prmflow.training.ancestry import TRAINED_ON
 from prmflow.training.parent import parent_of
 from prmflow.training.warm_start import warnings_about
 
+INHERITED = "inherited"
 UP_TO_TRAINING = repro.STAGES[: repro.STAGES.index("train") + 1]
 
 
 def last_trained_with(workspace: Workspace) -> Train | None:
     """The settings in dvc.lock."""
-    locked = repro.locked_stages(workspace).get("train", {}).get("params", {}).get("params.yaml", {}).get("train")
+    locked = locked_stages(workspace).get("train", {}).get("params", {}).get("params.yaml", {}).get("train")
     return Train(**locked) if locked else None
 
 
@@ -42,20 +46,42 @@ def write_pin(workspace: Workspace, pin: str | None) -> None:
     write_document(workspace.params_file, document)
 
 
+def save_inherited(workspace: Workspace, params: Train) -> None:
+    """Beside the weights, so that they can be evaluated where the parent is not at hand."""
+    if (parent := parent_of(pinned_backbone(params))) and parent.trained_on:
+        parent.trained_on.save(workspace.weights / INHERITED)
+
+
+def inherited(workspace: Workspace, params: Train) -> Fingerprints:
+    """What the ancestors of the workspace's model have learnt from."""
+    if (file := workspace.weights / INHERITED / FINGERPRINTS).exists():
+        return Fingerprints.load(file)
+    # Weights from an earlier release have no such file.
+    parent = parent_of(pinned_backbone(params)) if pinned_version(params) else None
+    return (parent and parent.trained_on) or Fingerprints()
+
+
+def new_to_parent(file: Path, workspace: Workspace, params: Params) -> Iterator[Tree]:
+    """A held-out file's trees, less those that the parent has seen. The splits keep them from the model's own data."""
+    seen, known = set[str](), inherited(workspace, params.train)
+    if known.ids:
+        seen = known.seen([tree.problem for tree in read_trees(file)], params.prepare.near_duplicate)
+    return (tree for tree in read_trees(file) if tree.problem.id not in seen)
+
+
 def parent_lines(workspace: Workspace, params: Params) -> list[str]:
     """What a run's summary says of the model's parent."""
     if not (parent := parent_of(pinned_backbone(params.train))):
         return []
     lines = [f"Its parent is {parent.name}.", *(f"warning: {each}" for each in warnings_about(parent, params.train))]
-    if not (record := parent.record(TRAINED_ON)):
-        return lines
-    seen = read_problems(record)
     for split in ("validation", "test", "extra"):
-        labelled = (tree.problem for tree in read_trees(workspace.imported(split)))
-        own = list({each.id: each for each in (*read_problems(workspace.problems(split)), *labelled)}.values())
-        if overlap := len(own) - len(without_near_duplicates(own, seen, params.prepare.near_duplicate)):
+        own = [
+            *read_problems(workspace.problems(split)),
+            *(each.problem for each in read_trees(workspace.imported(split))),
+        ]
+        if parent.trained_on and (seen := parent.trained_on.seen(own, params.prepare.near_duplicate)):
             lines.append(
-                f"warning: {parent.name} or its ancestors trained on {overlap} of the {len(own)} problems in {split}, "
-                "or on near-duplicates. The gate leaves those out, but the figures on that split include them."
+                f"The figures and the gate leave out {len(seen)} of the {len({each.id for each in own})} problems in "
+                f"{split}: {parent.name} or its ancestors trained on them, or on near-duplicates."
             )
     return lines

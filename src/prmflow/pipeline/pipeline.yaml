@@ -1,4 +1,4 @@
-# prmflow's pipeline, format 1. `dvc repro` runs what is stale; `prmflow run` also registers the model.
+# prmflow's pipeline, format 2. `dvc repro` runs what is stale; `prmflow run` also registers the model.
 stages:
   prepare:
     cmd: python -m prmflow.stages.prepare
@@ -45,13 +45,13 @@ stages:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
     params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]
-    outs: [outputs/model, metrics/plots/loss.json]
+    outs: [outputs/weights, metrics/plots/loss.json]
     metrics: [metrics/train.json]
 
   evaluate:
     cmd: python -m prmflow.stages.evaluate
     deps:
-      - outputs/model
+      - outputs/weights
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
       - outputs/samples/validation.jsonl
@@ -62,6 +62,7 @@ stages:
       - outputs/imported/extra.jsonl
     params: [domain, code, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
     outs:
+      - outputs/model
       - outputs/tuning.json
       - outputs/scores/validation.jsonl
       - outputs/scores/test.jsonl

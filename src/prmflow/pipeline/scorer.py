@@ -28,10 +28,10 @@ def workspace_scorer(workspace: Workspace, params: Params) -> AbstractAsyncConte
 
 def own_model_loader(workspace: Workspace, params: Params) -> Callable[[], "Model"]:
     """A loader for the workspace's model. A frozen backbone's head reuses stored features, so it scores in seconds."""
-    if ScoringConfig.load(workspace.model).readout:
+    if ScoringConfig.load(workspace.weights).readout:
         base = base_of(pinned_backbone(params.train))
-        return partial(_head_on_features, workspace.model, workspace.features, base)
-    return partial(_network, workspace.model, params.evaluate.bf16)
+        return partial(_head_on_features, workspace.weights, workspace.features, base)
+    return partial(_network, workspace.weights, params.evaluate.bf16)
 
 
 def folder_scorer(folder: Path, params: Params) -> AbstractAsyncContextManager[Batcher]:

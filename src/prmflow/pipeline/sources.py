@@ -1,5 +1,6 @@
 """Snapshots the data that prepare read, since the data folder changes and a registered version needs its own."""
 
+import filecmp
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from prmflow.core.files import atomic_write
 from prmflow.data.sources import problem_files
 from prmflow.pipeline.workspace import Workspace
 
+KEEP = ".keep"
+"""Neither DVC nor MLflow stores an empty folder."""
+
 
 @contextmanager
 def copying_sources(workspace: Workspace, name: str) -> Iterator[None]:
@@ -19,14 +23,21 @@ def copying_sources(workspace: Workspace, name: str) -> Iterator[None]:
         raise InputError(f"DVC left untracked files out of this experiment. Run `git add {name}` first.")
     with atomic_write(workspace.sources) as draft:
         draft.mkdir()
-        (draft / ".keep").touch()  # Neither DVC nor MLflow stores an empty folder.
+        (draft / KEEP).touch()
         for file in before:
-            target = draft / (file.relative_to(data) if data.is_dir() else file.name)
+            target = _copy_of(file, data, draft)
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, target)
         yield
         if _listing(data) != before:
             raise RunError(f"{data} changed while it was read. Run again once its files are whole.")
+
+
+def was_all_read(workspace: Workspace, name: str) -> bool:
+    """Whether the data is as prepare read it. DVC takes a file for read that arrived just after that stage's end."""
+    data, read = workspace.root / name, {file for file in workspace.sources.rglob("*") if file.is_file()}
+    copies = {_copy_of(file, data, workspace.sources): file for file in problem_files(data)}
+    return read - {workspace.sources / KEEP} == copies.keys() and all(filecmp.cmp(*pair) for pair in copies.items())
 
 
 def restore_sources(copy: Path, data: Path) -> None:
@@ -35,6 +46,10 @@ def restore_sources(copy: Path, data: Path) -> None:
         shutil.copyfile(copy / data.name, data)
     else:
         shutil.copytree(copy, data, dirs_exist_ok=True)
+
+
+def _copy_of(file: Path, data: Path, folder: Path) -> Path:
+    return folder / (file.relative_to(data) if data.is_dir() else file.name)
 
 
 def _listing(data: Path) -> dict[Path, tuple[int, int]]:

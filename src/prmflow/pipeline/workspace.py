@@ -12,6 +12,7 @@ from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.tree import Tree
 from prmflow.data.labels.precedence import training_trees
+from prmflow.pipeline.dvc.internals import process_using
 
 
 class BusyError(RunError):
@@ -31,11 +32,17 @@ class Workspace:
         """The data as prepare read it."""
         self.skipped = self.outputs / "problems" / "skipped.jsonl"
         self.labels = self.outputs / "labels.jsonl"
+        self.weights = self.outputs / "weights"
+        """What training gave. Only calibration reads it."""
         self.model = self.outputs / "model"
         self.calibration = self.outputs / "tuning.json"
         self.report = self.root / "report.html"
         self.state = self.root / ".prmflow"
         """Local state that DVC and Git do not track."""
+        self.trained = self.state / "trained"
+        """A finished training's result, until DVC has its own copy."""
+        self.registered = self.state / "registered"
+        """An empty file for each version that this workspace registered, named after its logged model."""
         self.journals = self.home / ".prmflow" / "samples"
         self.checkpoints = self.home / ".prmflow" / "checkpoints"
         self.features = self.home / ".prmflow" / "features"
@@ -92,13 +99,18 @@ class Workspace:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Locks the workspace for one run. DVC releases its own lock during a stage, so two runs could interleave."""
+        """Locks the workspace for one run. DVC releases its own lock during a stage, so two runs could interleave.
+
+        The thread that holds the lock may take it again.
+        """
         self.state.mkdir(exist_ok=True)
         try:
-            lock = FileLock(self.state / "run.lock").acquire(timeout=0)
+            lock = FileLock(self.state / "run.lock", is_singleton=True).acquire(timeout=0)
         except Timeout:
             raise BusyError(f"Another run is going on in {self.root}. Wait for it to end, or stop it.") from None
         with lock:
+            if pid := process_using(self.root, self.outputs):
+                raise BusyError(f"DVC is running a stage in {self.root}, as process {pid}. Wait for it, or stop it.")
             yield
 
 

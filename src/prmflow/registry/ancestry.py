@@ -1,6 +1,7 @@
 """The records of what a version and all its ancestors were trained and calibrated on."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,16 +10,20 @@ from mlflow.entities.model_registry import ModelVersion
 from prmflow.config.params import Params
 from prmflow.config.training import Train
 from prmflow.core.files import read_json
-from prmflow.core.problem import Problem, read_problems, write_problems
+from prmflow.core.progress import note
 from prmflow.core.tree import read_trees
+from prmflow.data.fingerprints import FINGERPRINTS, QUESTIONS, Fingerprints
 from prmflow.data.labels.precedence import training_trees
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.inference.pins import LOCK, pinned_backbone, pins_of
-from prmflow.inference.source import backbone_source
+from prmflow.inference.source import ModelSource, backbone_source
 from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.connection import Registry
-from prmflow.training.ancestry import ANCESTRY, TRAINED_ON, UNKNOWN, Ancestry, label_hashes
+from prmflow.registry.choice import ModelChoice
+from prmflow.registry.connection import Registry, open_registry
+from prmflow.registry.lineage import FORMAT_TAG, RECORDS_TAG
+from prmflow.reward.scores import SCORING_FILE
+from prmflow.training.ancestry import ANCESTRY, UNKNOWN, Ancestry, label_hashes
 from prmflow.training.parent import base_of, parent_of
 
 CALIBRATION = "tuning.json"
@@ -29,11 +34,7 @@ def write_records(folder: Path, workspace: Workspace, params: Params) -> None:
     parent = parent_of(train := pinned_backbone(params.train))
     inherited = (parent and parent.ancestry) or Ancestry({}, [], {}, {})
 
-    questions = [tree.problem.question for tree in workspace.training_trees()]
-    if parent and (record := parent.record(TRAINED_ON)):
-        questions += [problem.question for problem in read_problems(record)]
-    write_problems(folder / TRAINED_ON, (Problem(question, "") for question in dict.fromkeys(questions)))
-
+    shutil.copyfile(workspace.model / FINGERPRINTS, folder / FINGERPRINTS)
     calibration = Calibration.load(workspace.calibration)
     calibrated = list(dict.fromkeys([*calibration.problem_ids, *inherited.calibrated]))
     replace(calibration, problem_ids=calibrated).save(folder / CALIBRATION)
@@ -47,19 +48,39 @@ def write_records(folder: Path, workspace: Workspace, params: Params) -> None:
     Ancestry(labels, calibrated, settings, pins_of(backbone_source(base))).save(folder)
 
 
+def fingerprints_of(registry: Registry, version: ModelVersion) -> Fingerprints:
+    with registry.record(version, FINGERPRINTS if RECORDS_TAG in version.tags else QUESTIONS) as file:
+        return Fingerprints.load(file)
+
+
+def trained_on(choice: ModelChoice) -> Fingerprints:
+    """What any model has learnt from, as far as can be known."""
+    if named := choice.registered():
+        with open_registry(choice.workspace, named.name) as registry:
+            version = registry.version(named.version or registry.resolve(named.alias))
+            return fingerprints_of(registry, version) if FORMAT_TAG in version.tags else Fingerprints()
+    found, workspace = None, choice.workspace
+    if not choice.is_url:
+        (source := ModelSource(str(choice.model), "main", "--model")).check()
+        if (found := Fingerprints.find(source.file)) is None and not source.file(SCORING_FILE):
+            return Fingerprints()  # Someone else's.
+    if found is None and workspace and workspace.labels.exists():
+        note(f"{choice.model} does not say what it was trained on, so this workspace's training problems stand in.")
+        return Fingerprints.of(tree.problem for tree in workspace.training_trees())
+    if found is None:
+        note(f"warning: {choice.model} does not say what it was trained on. Name it in the registry to leave that out.")
+    return found or Fingerprints()
+
+
 def ancestry_of(registry: Registry, version: ModelVersion) -> Ancestry:
-    if any(each.path == ANCESTRY for each in registry.client.list_artifacts(str(version.run_id))):
+    if registry.has_record(version, ANCESTRY):
         with registry.record(version, ANCESTRY) as file:
             return Ancestry.load(file)
     # A version without that record has no registered parent, and its other records hold all but its labels.
     train = Train(**json.loads(version.tags["prmflow.params"])["train"])
-    with (
-        registry.record(version, TRAINED_ON) as problems,
-        registry.record(version, CALIBRATION) as calibration,
-        registry.record(version, LOCK.name) as lock,
-    ):
+    with registry.record(version, CALIBRATION) as calibration, registry.record(version, LOCK.name) as lock:
         return Ancestry(
-            {problem.id: UNKNOWN for problem in read_problems(problems)},
+            dict.fromkeys(sorted(fingerprints_of(registry, version).ids), UNKNOWN),
             Calibration.load(calibration).problem_ids,
             train.model_dump(),
             read_json(lock).get(f"{train.backbone}@{train.revision}", {}),

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.params import Params
 from prmflow.config.registry import Registry as GateRules
-from prmflow.core.problem import Problem, read_problems
+from prmflow.core.problem import read_problems
 from prmflow.core.tree import Tree, read_trees, read_trees_of
+from prmflow.data.fingerprints import Fingerprints
 from prmflow.data.labels.formats import format_of, read_labels, require_format
 from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
@@ -19,23 +21,28 @@ from prmflow.evaluation.gate import Decision, ModelScores, decide, with_robustne
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.label_metrics import choose_metric
 from prmflow.evaluation.robustness import measure_robustness
-from prmflow.evaluation.scoring import score_solutions, score_trees
+from prmflow.evaluation.samples import read_samples
+from prmflow.evaluation.scoring import labelled_solutions, measured_part, score_solutions, score_trees
 from prmflow.evaluation.votes import mixed
 from prmflow.pipeline.evaluation import mutated_trees, perturb, stored_scores
 from prmflow.pipeline.scorer import folder_scorer, workspace_scorer
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.ancestry import CALIBRATION, fingerprints_of
 from prmflow.registry.connection import Registry
-from prmflow.registry.registration import CALIBRATION, SELECTION_TAG, TRAINED_ON, scoring_of
+from prmflow.registry.registration import SELECTION_TAG, scoring_of
+from prmflow.reward.protocol import Solution
+
+TIMED_SOLUTIONS = 8
 
 
 async def compare_versions(
     registry: Registry, workspace: Workspace, params: Params, challenger: ModelVersion, champion: ModelVersion | None
 ) -> tuple[Decision, int]:
     """The challenger is the workspace's model. Also counts the problems that were left out as trained on."""
-    trained, calibrated = list[Problem](), set(Calibration.load(workspace.calibration).problem_ids)
+    trained, calibrated = Fingerprints(), set(Calibration.load(workspace.calibration).problem_ids)
     for version in filter(None, (challenger, champion)):
         problems, calibration_ids = problems_used(registry, version)
-        trained += problems
+        trained |= problems
         calibrated |= calibration_ids
 
     sampled, rules, guards = stored_scores(workspace, "validation"), params.registry, params.registry.guards
@@ -76,10 +83,22 @@ async def compare_versions(
     return replace(decision, reason=f"{decision.reason} {why}".rstrip()), before - after
 
 
-def problems_used(registry: Registry, version: ModelVersion) -> tuple[list[Problem], set[str]]:
+def problems_used(registry: Registry, version: ModelVersion) -> tuple[Fingerprints, set[str]]:
     """Those that a version was trained on, and the ids of those that it was calibrated on."""
-    with registry.record(version, TRAINED_ON) as problems, registry.record(version, CALIBRATION) as calibration:
-        return list(read_problems(problems)), set(Calibration.load(calibration).problem_ids)
+    with registry.record(version, CALIBRATION) as calibration:
+        return fingerprints_of(registry, version), set(Calibration.load(calibration).problem_ids)
+
+
+def typical_solutions(workspace: Workspace) -> list[Solution]:
+    """A few of validation's that fit the model's context, on which to time it."""
+    scored = {each.id: each.samples for each in read_samples(workspace.scores("validation"))}
+    sampled = (
+        (tree.problem.question, tree.rollouts[0].path)
+        for tree in read_trees_of(workspace.samples("validation"), scored)
+        if tree.rollouts[0].path
+    )
+    labelled = map(measured_part, labelled_solutions(read_trees(workspace.imported("validation"))))
+    return list(islice(sampled, TIMED_SOLUTIONS)) or list(islice(labelled, TIMED_SOLUTIONS))
 
 
 def _worth_scoring(trees: Sequence[Tree], rules: GateRules) -> Sequence[Tree]:
@@ -104,13 +123,12 @@ async def uncalibrated_labels(
     """The step labels of the problems that no threshold was set on. `calibrated` has only those with samples."""
     trees, file = list(read_trees(workspace.imported("validation"))), params.registry.guards.labels
     if with_mutants and not file:
-        samples = workspace.samples("validation")
-        trees += await mutated_trees(samples, get_domain(params), params.annotate, params.runtime.concurrency)
+        trees += await mutated_trees(workspace, "validation", params)
     held_out = HeldOut(labelled=trees)
     calibrated = calibrated | held_out.calibration_part(params.evaluate.tuning_share).ids
     if file:
         problems = [*(tree.problem for tree in trees), *read_problems(workspace.problems("validation"))]
-        used = [each for each in problems if each.id in calibrated]
+        used = Fingerprints.of(each for each in problems if each.id in calibrated)
         own = HeldOut(labelled=guard_labels(workspace.root / file, params)).unseen(used, params.prepare.near_duplicate)
         # The file replaces validation's step labels, and its outcomes only if it has some.
         has_outcomes = any(log.correct is not None for tree in own.labelled for log in tree.logs)

@@ -11,24 +11,27 @@ from typing import cast
 import mlflow
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
+from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from prmflow.core.errors import InputError, RunError, without_credentials
-from prmflow.core.files import check_format
+from prmflow.core.files import check_format, digest
 from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.embedded import artifact_root, embedded_uri
-from prmflow.registry.lineage import FORMAT_TAG
+from prmflow.registry.embedded import artifact_root, embedded_uri, is_artifact_root
+from prmflow.registry.lineage import FORMAT_TAG, RECORDS_FORMAT, RECORDS_TAG
 from prmflow.reward.scores import SCORING_FORMAT
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 FREED_TAG = "prmflow.freed"
 CHECKPOINT = "checkpoint"
 """The folder, among a logged model's artifacts, that holds the Hugging Face checkpoint."""
+REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED")
+"""The registry was reached, and another try would get the same answer."""
 
 
 class Registry:
-    def __init__(self, name: str, artifact_location: str | None) -> None:
-        self.name, self.artifact_location = name, artifact_location
+    def __init__(self, name: str, artifact_location: str | None = None, is_embedded: bool = False) -> None:
+        self.name, self.artifact_location, self.is_embedded = name, artifact_location, is_embedded
         self.client = mlflow.MlflowClient()
 
     def versions(self) -> list[ModelVersion]:
@@ -73,11 +76,22 @@ class Registry:
         if FORMAT_TAG not in found.tags:
             raise InputError(f"prmflow did not register version {number} of {self.name}. Choose another version.")
         check_format(f"Version {number} of {self.name}", found.tags[FORMAT_TAG], SCORING_FORMAT)
+        check_format(f"Version {number} of {self.name}", found.tags.get(RECORDS_TAG, 1), RECORDS_FORMAT)
         return found
 
     def experiment(self) -> str:
-        found = self.client.get_experiment_by_name(self.name)
-        return str(found.experiment_id if found else self.client.create_experiment(self.name, self.artifact_location))
+        """An experiment decides where its runs' files lie. One that another workspace put in its folder is not used."""
+        name, location = self.name, self.artifact_location
+        found = self.client.get_experiment_by_name(name)
+        if found and location and is_artifact_root(found.artifact_location) and found.artifact_location != location:
+            found = self.client.get_experiment_by_name(name := f"{name} ({digest(location)[:6]})")
+        if found and found.lifecycle_stage != "active":
+            raise InputError(
+                f"MLflow's experiment {name!r} was deleted. Restore it with `MLFLOW_TRACKING_URI="
+                f"{without_credentials(str(self.client.tracking_uri))} mlflow experiments restore --experiment-id "
+                f"{found.experiment_id}`, or start afresh under another registry.name."
+            )
+        return str(found.experiment_id if found else self.client.create_experiment(name, location))
 
     @contextmanager
     def checkpoint(self, version: str) -> Iterator[Path]:
@@ -90,6 +104,9 @@ class Registry:
         source = f"{self.client.get_model_version_download_uri(self.name, version)}/artifacts/{CHECKPOINT}"
         with _fetched(source) as folder:
             yield folder
+
+    def has_record(self, version: ModelVersion, name: str) -> bool:
+        return any(each.path == name for each in self.client.list_artifacts(str(version.run_id)))
 
     def record(self, version: ModelVersion, name: str) -> AbstractContextManager[Path]:
         """A file or folder that was stored beside a version, at a local path."""
@@ -108,17 +125,27 @@ def open_registry(workspace: Workspace | None, name: str) -> Iterator[Registry]:
         uri = given or embedded_uri(cast(Workspace, workspace))
         # Set for the whole process: registering looks up the logged model there, whatever the client was given.
         mlflow.set_tracking_uri(uri)
-        # A server chooses where artifacts go. With a bare database, MLflow would choose the current folder.
-        is_server = uri.startswith(("http", "databricks"))
-        yield Registry(name, artifact_root(workspace) if workspace and not is_server else None)
+        yield Registry(name, _artifact_location(uri, workspace), is_embedded=not given)
     except (MlflowException, SQLAlchemyError, sqlite3.Error) as error:
         cause = without_credentials(str(error))[:600]
-        raise RunError(f"MLflow failed. Check MLFLOW_TRACKING_URI and run again. {cause}") from None
+        if isinstance(error, MlflowException) and error.error_code in REFUSALS:
+            raise InputError(f"MLflow refused a request: {cause}") from None
+        remedy = "Check the server or database in MLFLOW_TRACKING_URI" if given else "Check the workspace's mlflow.db"
+        raise RunError(f"MLflow failed: {cause}\n{remedy}, and run again.") from None
     finally:
         # MLflow has kept and exported the URI, which would lead the next workspace to this registry.
         mlflow.set_tracking_uri(None)  # type: ignore[arg-type]
         if given:
             os.environ["MLFLOW_TRACKING_URI"] = given
+
+
+def _artifact_location(uri: str, workspace: Workspace | None) -> str | None:
+    """A server chooses its own. With a bare database, MLflow would choose the current folder."""
+    if uri.startswith(
+        "sqlite:"
+    ):  # Beside the file, where all who share it can reach, and no workspace takes them along.
+        return artifact_root(Path(str(make_url(uri).database)).resolve().parent)
+    return artifact_root(workspace.root) if workspace and not uri.startswith(("http", "databricks")) else None
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,11 +10,11 @@ from typing import NamedTuple
 from huggingface_hub import ModelCardData, snapshot_download
 
 from prmflow.core.errors import InputError
-from prmflow.core.files import atomic_write, is_taken
-from prmflow.evaluation.calibration import Calibration
+from prmflow.core.files import atomic_write, copy_folder, is_taken
+from prmflow.data.fingerprints import FINGERPRINTS, QUESTIONS, Fingerprints
 from prmflow.inference.source import ModelSource
-from prmflow.pipeline.dvc.repro import stale_stages
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.ancestry import fingerprints_of
 from prmflow.registry.card import folder_card, version_card
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import open_registry
@@ -29,9 +28,10 @@ HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 class _Found(NamedTuple):
     title: str
     checkpoint: Path
-    scoring: ScoringConfig
     card: str
     backbone: str = ""
+    trained_on: Fingerprints | None = None
+    """The checkpoint of an earlier release lacks these."""
 
 
 def export(choice: ModelChoice, target: Path) -> str:
@@ -42,9 +42,9 @@ def export(choice: ModelChoice, target: Path) -> str:
         if (target := target.resolve()).is_relative_to(model.checkpoint.resolve()) or target == Path.cwd():
             raise InputError(f"{target} is the current folder, or inside the model's own. Name a new folder elsewhere.")
         with atomic_write(target) as draft:
-            # Without their modes, since a cache's files are read-only.
-            shutil.copytree(model.checkpoint, draft, copy_function=shutil.copyfile, ignore=shutil.ignore_patterns(".*"))
-            model.scoring.save(draft)
+            copy_folder(model.checkpoint, draft, without=[".*", QUESTIONS])
+            if model.trained_on:
+                model.trained_on.save(draft)
             if not (draft / CARD).exists():
                 (draft / CARD).write_text(f"---\n{_header(model.backbone)}\n---\n\n{model.card}", encoding="utf-8")
     return model.title
@@ -77,7 +77,7 @@ def _found(choice: ModelChoice) -> Iterator[_Found]:
                 version_card(registry, version),
                 json.loads(version.tags["prmflow.params"])["train"]["backbone"],
             )
-            yield _Found(f"{named.name} version {number}", folder, ScoringConfig.load(folder), card, backbone)
+            yield _Found(f"{named.name} version {number}", folder, card, backbone, fingerprints_of(registry, version))
 
 
 def _unregistered(source: ModelSource) -> _Found:
@@ -87,9 +87,7 @@ def _unregistered(source: ModelSource) -> _Found:
     with source.loading():
         folder = (source.folder or Path(snapshot_download(source.name))).resolve()
     scoring, workspace = ScoringConfig.load(folder), Workspace(folder.parent.parent)
-    # The train stage writes its folder before the threshold is chosen.
-    if folder == workspace.model and workspace.params_file.exists():
-        if stale_stages(workspace, "evaluate"):
-            raise InputError(f"{source.name} has changed since it was calibrated. Run `prmflow run`, and export again.")
-        scoring = Calibration.load(workspace.calibration).scoring
-    return _Found(source.name, folder, scoring, folder_card(Path(source.name).name, scoring))
+    # It may be from an earlier release, which wrote that folder before the threshold was chosen.
+    if folder == workspace.model and workspace.params_file.exists() and not (folder / FINGERPRINTS).exists():
+        raise InputError(f"{source.name} is not calibrated yet. Run `prmflow run`, and export again.")
+    return _Found(source.name, folder, folder_card(Path(source.name).name, scoring))

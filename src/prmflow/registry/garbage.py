@@ -12,7 +12,7 @@ from mlflow.exceptions import MlflowException
 from prmflow.config.params import Params
 from prmflow.config.versions import PinnedVersion
 from prmflow.core.errors import RunError
-from prmflow.pipeline.dvc.repro import stages_in
+from prmflow.pipeline.dvc.lock_file import all_stages
 from prmflow.pipeline.garbage import (
     Garbage,
     old_checkpoints,
@@ -23,9 +23,10 @@ from prmflow.pipeline.garbage import (
     parents_in_use,
 )
 from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
+from prmflow.registry.connection import CHAMPION, CHECKPOINT, FREED_TAG, Registry
+from prmflow.registry.decisions import decisions_on
 from prmflow.registry.history import History, now
-from prmflow.registry.lineage import FORMAT_TAG, ORIGIN_TAG, PARENT_TAG
+from prmflow.registry.lineage import FORMAT_TAG, ORIGIN_TAG, PARENT_TAG, RECORDS_TAG
 from prmflow.registry.mlflow_internals import delete_artifacts
 from prmflow.registry.parents import pin_of
 
@@ -36,10 +37,10 @@ def find_garbage(
     registry: Registry, workspace: Workspace, params: Params, rollbacks: int | None
 ) -> tuple[list[Garbage], list[ModelVersion]]:
     """Also returns the versions that are kept, with their samples and labels."""
-    spared, locks = spared_versions(registry, rollbacks), []
+    spared, locks = spared_versions(registry, workspace, rollbacks), []
     for version in spared:
         with registry.record(version, "dvc.lock") as file:
-            locks.append(stages_in(file.read_text(encoding="utf-8")))
+            locks.append(all_stages(file.read_text(encoding="utf-8")))
     in_use = [params, *(Params(**json.loads(version.tags["prmflow.params"])) for version in spared)]
     garbage = [
         *old_checkpoints(workspace),
@@ -47,37 +48,61 @@ def find_garbage(
         *old_features(workspace, params),
         *old_outputs(workspace, locks),
         *old_parents(workspace, params),
-        *old_weights(registry, rollbacks, parents_in_use(params.train)),
+        *old_weights(registry, workspace, rollbacks, parents_in_use(params.train)),
     ]
     return garbage, spared
 
 
-def spared_versions(registry: Registry, rollbacks: int | None) -> list[ModelVersion]:
-    """Those with an alias, those that `rollbacks` rollbacks would restore, and the latest, which may await the gate."""
-    versions, champions = _own_versions(registry), History.read(registry).succession
-    spared = {*registry.aliases().values(), *(champions if rollbacks is None else champions[-rollbacks - 1 :])}
-    return [each for each in versions if str(each.version) in spared or each is versions[-1]]
+def spared_versions(registry: Registry, workspace: Workspace, rollbacks: int | None) -> list[ModelVersion]:
+    """Those with an alias, those that `rollbacks` rollbacks would restore, and those that may yet be promoted."""
+    champions, aliases = History.read(registry).succession, registry.aliases()
+    spared = {*aliases.values(), *(champions if rollbacks is None else champions[-rollbacks - 1 :])}
+    spared.update(str(latest.version) for latest in _registered_here(registry, workspace)[-1:])
+    return [
+        each
+        for each in _versions(registry)
+        if str(each.version) in spared or _awaits_approval(each, aliases.get(CHAMPION))
+    ]
 
 
-def old_weights(registry: Registry, rollbacks: int | None, in_use: Iterable[PinnedVersion] = ()) -> list[Garbage]:
-    """A version keeps its tags, decisions and data, so it can still be reproduced.
+def old_weights(
+    registry: Registry, workspace: Workspace, rollbacks: int | None, in_use: Iterable[PinnedVersion] = ()
+) -> list[Garbage]:
+    """Of the versions that this workspace registered. Each keeps its tags and records, so it can still be reproduced.
 
     The parent of a version that is kept keeps its weights, since that version cannot be trained again without them.
     """
-    spared, garbage = spared_versions(registry, rollbacks), []
-    needed = {*map(pin_of, spared), *in_use, *(pin for each in spared for pin in _parents(each))}
+    own, garbage = _registered_here(registry, workspace), []
+    foreign = [each for each in _versions(registry) if FREED_TAG not in each.tags and each not in own]
+    kept = [*spared_versions(registry, workspace, rollbacks), *foreign]
+    needed = {*map(pin_of, kept), *in_use, *(pin for each in kept for pin in _parents(each))}
     others = _children_of_any_name(registry)
-    for version in _own_versions(registry):
+    for version in own:
         if (pin := pin_of(version)) not in needed:
             number = str(version.version)
             uri = registry.client.get_model_version_download_uri(registry.name, number)
             if size := sum(file.file_size or 0 for file in list_artifacts(f"{uri}/{WEIGHTS}")):
-                free = partial(_free, registry, number, uri, rollbacks)
+                free = partial(_free, registry, workspace, number, uri, rollbacks)
                 what = f"weights of {pin}"
                 if children := ", ".join(sorted({str(pin_of(each)) for each in others if pin in _parents(each)})):
                     what += f"; training {children} again will need `prmflow reproduce {number}` first"
                 garbage.append(Garbage(what, size, free))
     return garbage
+
+
+def _registered_here(registry: Registry, workspace: Workspace) -> list[ModelVersion]:
+    """An earlier release did not note which those are. They are taken to be all in the workspace's own registry."""
+    noted = {f"models:/{file.name}" for file in workspace.registered.glob("*")}
+    return [
+        each
+        for each in _versions(registry)
+        if each.source in noted or (registry.is_embedded and RECORDS_TAG not in each.tags)
+    ]
+
+
+def _awaits_approval(version: ModelVersion, champion: str | None) -> bool:
+    """It passed the gate against the champion of today."""
+    return any(each.get("awaits_approval") and each["champion"] == champion for each in decisions_on(version)[-1:])
 
 
 def _parents(version: ModelVersion) -> list[PinnedVersion]:
@@ -86,20 +111,21 @@ def _parents(version: ModelVersion) -> list[PinnedVersion]:
 
 def _children_of_any_name(registry: Registry) -> list[ModelVersion]:
     """The versions that may have a parent under this registry's name."""
-    found = _own_versions(registry)
+    found = _versions(registry)
     with suppress(MlflowException):  # Unity Catalog takes no such filter.
         found += registry.client.search_model_versions(f"tags.`{PARENT_TAG}` LIKE '{registry.name}/%'")
     return found
 
 
-def _own_versions(registry: Registry) -> list[ModelVersion]:
+def _versions(registry: Registry) -> list[ModelVersion]:
+    """Those that prmflow registered."""
     return [version for version in registry.versions() if FORMAT_TAG in version.tags]
 
 
-def _free(registry: Registry, number: str, uri: str, rollbacks: int | None) -> None:
+def _free(registry: Registry, workspace: Workspace, number: str, uri: str, rollbacks: int | None) -> None:
     # The tag bars any new promotion. One that happened just before is caught by checking again.
     registry.client.set_model_version_tag(registry.name, number, FREED_TAG, now())
-    if number in {str(each.version) for each in spared_versions(registry, rollbacks)}:
+    if number in {str(each.version) for each in spared_versions(registry, workspace, rollbacks)}:
         registry.client.delete_model_version_tag(registry.name, number, FREED_TAG)
         raise RunError(f"Version {number} was given an alias meanwhile, and is kept. Run `prmflow gc` again.")
     delete_artifacts(uri, WEIGHTS)

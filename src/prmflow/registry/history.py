@@ -12,7 +12,7 @@ from typing import Literal, Self
 
 from mlflow.exceptions import MlflowException
 
-from prmflow.core.errors import RunError
+from prmflow.core.errors import InputError
 from prmflow.core.files import check_format
 from prmflow.registry.connection import CHAMPION, Registry
 from prmflow.registry.lineage import FORMAT_TAG
@@ -137,7 +137,10 @@ class History:
     def _reload(self) -> None:
         run = self._registry.client.get_run(self._run_id)
         if run.info.lifecycle_stage != "active":
-            raise RunError(f"The MLflow run {self._run_id} holds the champion's history, and was deleted. Restore it.")
+            raise InputError(
+                f"The MLflow run {self._run_id} holds the champion's history, and was deleted. Restore it with "
+                f"`mlflow runs restore --run-id {self._run_id}`, after its experiment if that was deleted too."
+            )
         check_format(f"The history of {self._registry.name}", run.data.tags.get(FORMAT_TAG), FORMAT)
         self.moves = [Move(**json.loads(run.data.params[_key(place)])) for place in range(len(run.data.params))]
         self._is_applied = not self.moves or f"applied.{_key(len(self.moves) - 1)}" in run.data.tags

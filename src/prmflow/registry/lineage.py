@@ -8,13 +8,15 @@ from prmflow.config.params import Params
 from prmflow.config.training import Train
 from prmflow.core.files import Record, digest, file_digest
 from prmflow.inference.source import pinned_version
-from prmflow.pipeline.dvc.repro import locked_stages
+from prmflow.pipeline.dvc.lock_file import locked_stages
 from prmflow.pipeline.git import git
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.parent import base_of
 
 FORMAT_TAG, WEIGHTS_TAG = "prmflow.format", "prmflow.weights_sha256"
+RECORDS_TAG, RECORDS_FORMAT = "prmflow.records", "2"
+"""The format of what is stored beside a version. Format 1 has no tag, and holds the data's text in place of hashes."""
 PARENT_TAG, ORIGIN_TAG = "prmflow.parent", "prmflow.origin"
 """The version that training started from, and another that a frozen model was cut from, each as `train.parent`."""
 
@@ -35,8 +37,8 @@ def results_hash(workspace: Workspace, params: Params) -> str:
 
 
 def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
-    stages = locked_stages(workspace)
-    hashes = {entry["path"]: entry["md5"] for stage in stages.values() for entry in (*stage["deps"], *stage["outs"])}
+    entries = [entry for stage in locked_stages(workspace).values() for entry in (*stage["deps"], *stage["outs"])]
+    hashes = {entry["path"]: entry["md5"] for entry in entries if "md5" in entry}  # A URL that a user added has none.
     data = {path: md5 for path, md5 in hashes.items() if path.endswith(".jsonl") or path == params.prepare.data}
     return _parent_tags(params.train) | {
         FORMAT_TAG: str(ScoringConfig.load(workspace.model).format),

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 
 from prmflow.core.errors import RunError, without_credentials
 from prmflow.core.files import read_json
@@ -14,6 +14,7 @@ from prmflow.core.progress import note
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.registration import PROBE, scoring_of
+from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig
 
 # Scores that are computed in bf16 shift in the second decimal with the batch.
@@ -27,8 +28,8 @@ class UnfitError(RunError):
     """A version does not load, or is not the model that was measured."""
 
 
-def check_loading(registry: Registry, number: str) -> float | None:
-    """The version must load in a new process, and give its recorded scores. Returns its latency, in milliseconds."""
+def check_loading(registry: Registry, number: str, timed: Sequence[Solution] = ()) -> float | None:
+    """The version must load in a new process, and give its recorded scores. Returns its median ms on `timed`."""
     note(f"Loading version {number} in a new process")
     version = registry.own_version(number)
 
@@ -43,7 +44,7 @@ def check_loading(registry: Registry, number: str) -> float | None:
     try:
         result = subprocess.run(
             [sys.executable, "-P", Path(__file__).with_name("probe.py"), f"models:/{registry.name}/{number}"],
-            input=json.dumps(solutions),
+            input=json.dumps([*((each["problem"], each["steps"]) for each in solutions), *timed]),
             env=os.environ | {"MLFLOW_TRACKING_URI": registry.client.tracking_uri},
             capture_output=True,
             text=True,
@@ -55,10 +56,10 @@ def check_loading(registry: Registry, number: str) -> float | None:
         cause = without_credentials(result.stderr.strip().rpartition("\n")[2])
         raise unfit(f"it does not load here ({cause}). Check this machine's packages and memory.")
     seen = json.loads(result.stdout.splitlines()[-1])
-    if difference := mismatch(seen["scores"], [solution["scores"] for solution in solutions], scoring_of(version)):
+    scores, seconds = seen["scores"][: len(solutions)], seen["seconds"][len(solutions) :]
+    if difference := mismatch(scores, [solution["scores"] for solution in solutions], scoring_of(version)):
         raise unfit(f"{difference}. Check this machine's packages against its own.")
-    latency: float | None = seen["latency_ms"]
-    return latency
+    return 1000 * float(median(seconds)) if seconds else None
 
 
 def mismatch(

@@ -1,6 +1,5 @@
 """Warm starts from the registry: pinning the version that `train.backbone` names, and fetching it for the stages."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,17 +10,18 @@ from prmflow.config.params import Params
 from prmflow.config.training import Train
 from prmflow.config.versions import HASH_DIGITS, PinnedVersion, Registered
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.files import atomic_write, read_json, write_json
+from prmflow.core.files import atomic_write, copy_folder, read_json, write_json
 from prmflow.core.progress import note
+from prmflow.data.fingerprints import FINGERPRINT_FILES
 from prmflow.inference.load_errors import damaged_file
 from prmflow.inference.source import pinned_version
 from prmflow.pipeline.parents import last_trained_with, settled_pin, write_pin
 from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.ancestry import ancestry_of
+from prmflow.registry.ancestry import ancestry_of, fingerprints_of
 from prmflow.registry.connection import FREED_TAG, Registry, open_registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.registration import scoring_of
-from prmflow.training.ancestry import ANCESTRY, REPORT, TRAINED_ON, Ancestry
+from prmflow.training.ancestry import ANCESTRY, REPORT, Ancestry
 
 
 def pin_parent(workspace: Workspace) -> Params:
@@ -77,11 +77,12 @@ def fetch_parent(pin: PinnedVersion, workspace: Workspace, home: Workspace | Non
 
 
 def _is_whole(folder: Path) -> bool:
-    return all((folder / name).is_file() for name in (ANCESTRY, TRAINED_ON, REPORT)) and not damaged_file(folder)
+    names = {file.name for file in folder.glob("*")}
+    return names >= {ANCESTRY, REPORT} and not names.isdisjoint(FINGERPRINT_FILES) and not damaged_file(folder)
 
 
 def _fetch(pin: PinnedVersion, folder: Path, home: Workspace | None) -> None:
-    registry = Registry(pin.name, None)
+    registry = Registry(pin.name)
     version = next((each for each in registry.versions() if WEIGHTS_TAG in each.tags and pin_of(each) == pin), None)
     if version is None:
         raise InputError(
@@ -91,13 +92,13 @@ def _fetch(pin: PinnedVersion, folder: Path, home: Workspace | None) -> None:
     note(f"Fetching {pin} to train from")
     with atomic_write(folder) as draft:
         with _weights(registry, version, home) as checkpoint:
-            shutil.copytree(checkpoint, draft, copy_function=shutil.copyfile)
+            copy_folder(checkpoint, draft)
         if weights_hash(draft) != version.tags[WEIGHTS_TAG]:
             raise RunError(f"The stored weights of {pin} are damaged. Set train.backbone to another version.")
         scoring_of(version).save(draft)
         ancestry_of(registry, version).save(draft)
-        with registry.record(version, TRAINED_ON) as problems, registry.record(version, "metrics") as metrics:
-            shutil.copyfile(problems, draft / TRAINED_ON)
+        fingerprints_of(registry, version).save(draft)
+        with registry.record(version, "metrics") as metrics:
             curve = read_json(metrics / "plots/loss.json")["points"]
             write_json(draft / REPORT, {"metrics": read_json(metrics / "train.json"), "curve": curve})
 

@@ -5,7 +5,6 @@ It imports nothing of prmflow, so that the code which runs is the version's own 
 
 import gc
 import json
-import statistics
 import sys
 import time
 
@@ -19,5 +18,5 @@ if __name__ == "__main__":
         frame, started = pd.DataFrame([solution], columns=["problem", "steps"]), time.perf_counter()
         scores.append(list(model.predict(frame)["scores"][0]))
         seconds.append(time.perf_counter() - started)
-    print(json.dumps({"scores": scores, "latency_ms": 1000 * statistics.median(seconds) if seconds else None}))
+    print(json.dumps({"scores": scores, "seconds": seconds}))
     gc.freeze()

@@ -10,7 +10,7 @@ from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import digest, file_digest
 from prmflow.evaluation.gate import Decision, with_latency
 from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.comparison import compare_versions
+from prmflow.registry.comparison import compare_versions, typical_solutions
 from prmflow.registry.connection import CHALLENGER, Registry
 from prmflow.registry.decisions import decisions_on, record_decision
 from prmflow.registry.history import History
@@ -25,14 +25,17 @@ SAME_WEIGHTS = "It is the champion with another aggregation or threshold"
 def promote(registry: Registry, workspace: Workspace, params: Params, number: str) -> tuple[Decision, bool]:
     """Makes the workspace's model the challenger, and the champion if it passes. Also says whether that is news."""
     version = registry.own_version(number)
-    registry.client.set_registered_model_alias(registry.name, CHALLENGER, number)
     for _ in range(MAX_ATTEMPTS):
         history = History.settled(registry)
+        if is_rejected := history.champion != number and _was_rejected(registry, history, version):
+            _withdraw(registry, number)
+        else:
+            registry.client.set_registered_model_alias(registry.name, CHALLENGER, number)
         if (champion := history.champion) == number:
             if not any(each["promoted"] for each in decisions_on(version)):  # A run was killed just after the move.
                 record_decision(registry, number, Decision(True, "it holds the alias."), by="gate")
             return Decision(True, "this version was promoted earlier."), False
-        if _was_rejected(registry, history, version):
+        if is_rejected:
             remedy = f"Only `prmflow models promote {number}` restores it."
             return Decision(False, f"this model was rolled back, or replaced by hand. {remedy}"), False
 
@@ -57,6 +60,7 @@ def promote_by_hand(registry: Registry, number: str, reason: str) -> str | None:
     while (before := (history := History.settled(registry)).champion) != number:
         if history.move("promote", number, reason):
             record_decision(registry, number, Decision(True, _by_hand(reason)), by="hand", champion=before)
+            _withdraw(registry, before)
             break
     return before
 
@@ -71,10 +75,17 @@ def roll_back(registry: Registry, reason: str) -> tuple[str, str]:
     check_loading(registry, restored)
     if not history.move("rollback", restored, reason):
         raise RunError("The champion changed meanwhile, so nothing was rolled back. See `prmflow models list`.")
+    _withdraw(registry, dropped)
     record_decision(registry, dropped, Decision(False, _by_hand(reason)), by="rollback", champion=dropped)
     restoring = Decision(True, f"version {dropped} was rolled back.")
     record_decision(registry, restored, restoring, by="rollback", champion=dropped)
     return dropped, restored
+
+
+def _withdraw(registry: Registry, number: str | None) -> None:
+    """Takes the challenger's alias from a version that a person has rejected, or `models promote` would restore it."""
+    if number and registry.aliases().get(CHALLENGER) == number:
+        registry.client.delete_registered_model_alias(registry.name, CHALLENGER)
 
 
 def _was_rejected(registry: Registry, history: History, version: ModelVersion) -> bool:
@@ -94,7 +105,7 @@ def _inputs_hash(workspace: Workspace, params: Params, champion: str | None) -> 
     """All that a decision depends on, besides the challenger."""
     labels = params.registry.guards.labels
     evidence = [workspace.root / labels if labels else workspace.imported("validation"), workspace.calibration]
-    rules = params.registry.model_dump()
+    rules = params.registry.model_dump(exclude={"copy_data"})
     if params.registry.guards.slices:
         evidence.append(workspace.problems("validation"))  # It has the columns of the samples.
     else:
@@ -114,7 +125,9 @@ def _judge(
     decision, seen = asyncio.run(compare_versions(registry, workspace, params, version, champion))
     if decision.promoted:
         try:
-            decision = with_latency(decision, check_loading(registry, number), settings.guards)
+            decision = with_latency(
+                decision, check_loading(registry, number, typical_solutions(workspace)), settings.guards
+            )
         except UnfitError as error:
             record_decision(registry, number, Decision(False, str(error), decision.figures), by="gate", champion=rival)
             raise

@@ -5,9 +5,7 @@ import json
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
 from importlib.metadata import version as installed
-from itertools import islice
 from pathlib import Path
 
 import mlflow
@@ -16,22 +14,20 @@ from mlflow.models import ModelSignature
 from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
 from prmflow.config.params import Params
-from prmflow.core.files import Record, write_json
-from prmflow.core.tree import read_trees, read_trees_of
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.files import Record, write_json, write_text
+from prmflow.core.progress import note
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.samples import read_samples
-from prmflow.evaluation.scoring import labelled_solutions, up_to_first_error
 from prmflow.pipeline.dvc.plugin_code import local_sources, plugin_paths
-from prmflow.pipeline.dvc.remote import default_remote, public_part
 from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.ancestry import CALIBRATION as CALIBRATION
 from prmflow.registry.ancestry import write_records
-from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry
+from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry, open_registry
+from prmflow.registry.data_files import COPY, write_data_records
 from prmflow.registry.history import History
-from prmflow.registry.lineage import WEIGHTS_TAG, lineage_tags, weights_hash
+from prmflow.registry.lineage import RECORDS_FORMAT, RECORDS_TAG, WEIGHTS_TAG, lineage_tags, weights_hash
+from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig
-from prmflow.training.ancestry import TRAINED_ON as TRAINED_ON
 
 SCORING_TAG, SELECTION_TAG = "prmflow.card", "prmflow.picker"
 
@@ -48,9 +44,18 @@ SIGNATURE = ModelSignature(
 )
 SCRATCH = "registering-"
 SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "psutil", "pydantic", "torch", "transformers")
-PROBE, REMOTE = "probe.json", "remote.json"
-DATA, PLUGINS = "data", "plugins"
-PROBE_SOLUTIONS = 8
+PROBE, PLUGINS = "probe.json", "plugins"
+PROBES: list[Solution] = [
+    ("A crate holds 6 jars. How many jars are in 7 crates?", ["6 * 7 = 42.", "The answer is 42."]),
+    ("A crate holds 6 jars. How many jars are in 7 crates?", ["6 + 7 = 13.", "So there are 13.", "The answer is 13."]),
+    ("Solve 3x - 4 = 11.", ["Add 4 to both sides: 3x = 15.", "Divide by 3: x = 5.", "The answer is 5."]),
+    ("Solve 3x - 4 = 11.", ["Take 4 from both sides: 3x = 7.", "The answer is 7/3."]),
+    ("Which river runs through Vienna?", ["I will look up Vienna.", "It lies on the Danube.", "The Danube."]),
+    ("Which river runs through Vienna?", ["I will look up Venice.", "It has no river, so it is the Rhine."]),
+    ("Write last(xs), which returns a list's last item.", ["def last(xs):", "    return xs[-1]"]),
+    ("Write last(xs), which returns a list's last item.", ["def last(xs):", "    return xs[len(xs)]"]),
+]
+"""A version must give these the scores that the workspace's model gave them. They are fixed, so none is a user's."""
 
 
 def scoring_of(version: ModelVersion) -> ScoringConfig:
@@ -66,6 +71,18 @@ def versions_of(registry: Registry, weights: str, scoring: ScoringConfig) -> lis
     ]
 
 
+def check_registry(workspace: Workspace, name: str) -> None:
+    """Before the stages. An outage may be over by the time that they are, and their results keep until it is."""
+    try:
+        with open_registry(workspace, name) as registry:
+            registry.experiment()
+            History.read(registry)
+    except InputError:
+        raise
+    except RunError as error:
+        note(f"warning: the stages run, but their model cannot be registered while this lasts. {error}")
+
+
 def register(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> tuple[str, bool]:
     """Returns the version that holds this model, and whether it is new."""
     weights, calibration = weights_hash(workspace.model), Calibration.load(workspace.calibration)
@@ -77,9 +94,8 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
     for old in workspace.state.glob(f"{SCRATCH}*"):  # From a registration that was killed.
         shutil.rmtree(old)
     with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=workspace.state) as scratch:
-        # The trained checkpoint, with the aggregation and threshold that validation chose.
+        # MLflow stores a folder under its own name, and follows no link.
         checkpoint = shutil.copytree(workspace.model, Path(scratch) / CHECKPOINT)
-        calibration.scoring.save(checkpoint)
         # MLflow warns that there are no type hints and no example to infer a signature from. One is given.
         with mlflow.start_run(run_id), warnings.catch_warnings(action="ignore", category=UserWarning):
             logged = mlflow.pyfunc.log_model(
@@ -93,12 +109,14 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
             )
     tags = {
         WEIGHTS_TAG: weights,
+        RECORDS_TAG: RECORDS_FORMAT,
         SCORING_TAG: json.dumps(calibration.scoring.to_record()),
         SELECTION_TAG: calibration.selection,
     }
     # The tags go into the creating call, so that no crash can leave a version that the search above would miss.
     tags |= lineage_tags(workspace, params)
     History.start(registry)
+    write_text(workspace.registered / logged.model_id, "")
     created = registry.client.create_model_version(
         registry.name, logged.model_uri, run_id, tags=tags, model_id=logged.model_id
     )
@@ -106,41 +124,26 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
 
 
 def _store_records(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> None:
-    calibration = Calibration.load(workspace.calibration)
-    probes = list(islice(_sampled_probes(workspace, calibration.scoring), PROBE_SOLUTIONS))
-    probes = probes or asyncio.run(_labelled_probes(workspace, params, calibration.scoring))
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_records(folder, workspace, params)
-        write_json(folder / PROBE, {"solutions": probes})
-        write_json(folder / REMOTE, public_part(default_remote(workspace)))
+        write_data_records(folder, workspace)
+        write_json(folder / PROBE, {"solutions": asyncio.run(_scored_probes(workspace, params))})
         registry.client.log_artifacts(run_id, scratch)
-    registry.client.log_artifacts(run_id, str(workspace.sources), DATA)
+    if params.registry.copy_data:
+        registry.client.log_artifacts(run_id, str(workspace.sources), COPY)
     for _, path in plugin_paths(params):
         for file in local_sources(workspace.root, path):
             place = PLUGINS / file.parent.relative_to(workspace.root)
             registry.client.log_artifact(run_id, str(file), place.as_posix())
 
 
-def _sampled_probes(workspace: Workspace, scoring: ScoringConfig) -> Iterator[Record]:
-    """One solution for each validation problem, with the step scores that the evaluate stage gave it."""
-    scored = {each.id: each for each in read_samples(workspace.scores("validation"))}
-    for tree in read_trees_of(workspace.samples("validation"), scored):
-        for rollout, sample in zip(tree.rollouts, scored[tree.problem.id].samples, strict=False):
-            # A step past the model's context has a score of exactly 0, and the model as served would refuse it.
-            if sample.scores and sample.scores[-1]:
-                yield {"problem": tree.problem.question, "steps": rollout.path, "scores": sample.step_scores(scoring)}
-                break
-
-
-async def _labelled_probes(workspace: Workspace, params: Params, scoring: ScoringConfig) -> list[Record]:
-    """Where nothing was sampled: solutions from validation's step labels."""
-    labelled = labelled_solutions(read_trees(workspace.imported("validation")))
-    solutions = [up_to_first_error(each) for each in labelled[:PROBE_SOLUTIONS]]
+async def _scored_probes(workspace: Workspace, params: Params) -> list[Record]:
+    scoring = ScoringConfig.load(workspace.model)
     async with workspace_scorer(workspace, params) as model:
-        scored = await model.probabilities(solutions)
+        scored = await model.probabilities(PROBES)
     return [
         {"problem": question, "steps": steps, "scores": scoring.step_scores(probabilities)}
-        for (question, steps), probabilities in zip(solutions, scored, strict=True)
+        for (question, steps), probabilities in zip(PROBES, scored, strict=True)
         if len(probabilities.positive) == len(steps)
     ]

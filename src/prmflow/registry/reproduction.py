@@ -2,9 +2,10 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from mlflow.entities.model_registry import ModelVersion
 
@@ -19,14 +20,18 @@ from prmflow.inference.source import pinned_version
 from prmflow.pipeline.creation import DVC_CONFIG
 from prmflow.pipeline.dvc import remote, repro
 from prmflow.pipeline.dvc.dependencies import SPLITTER, TEMPLATE
+from prmflow.pipeline.dvc.lock_file import locked_stages, own_stages
+from prmflow.pipeline.dvc.migration import migrate_locked
 from prmflow.pipeline.dvc.recovery import recover
+from prmflow.pipeline.parents import INHERITED
 from prmflow.pipeline.preflight import update_params
 from prmflow.pipeline.sources import restore_sources
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
+from prmflow.registry.data_files import fetch_data, stores_of
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.parents import fetch_parent
-from prmflow.registry.registration import DATA, PLUGINS, REMOTE
+from prmflow.registry.registration import PLUGINS
 from prmflow.training.ancestry import ANCESTRY, Ancestry
 
 
@@ -57,7 +62,7 @@ def reproduce(
     version, marker = registry.own_version(number), target.state / "reproduction.json"
     plan = {"weights": version.tags[WEIGHTS_TAG], "redo": list(redo)}
     with registry.record(version, "dvc.lock") as file:
-        recorded = repro.stages_in(file.read_text(encoding="utf-8"))
+        migrate_locked(recorded := own_stages(file.read_text(encoding="utf-8")))
     kept = {name: stage for name, stage in recorded.items() if name not in redo}
     if "train" in kept:
         _lock_splitter(kept["train"], json.loads(version.tags["prmflow.params"])["policy"])
@@ -74,7 +79,7 @@ def reproduce(
     with target.locked():
         recover(target)
         update_params(target)
-        for source in _stores(registry, version, home) if kept else []:
+        for source in stores_of(registry, version, home) if kept else []:
             if missing := repro.stale_stages(target, *kept):
                 remote.pull(target, source, missing)
         _restore_parent(target, home)
@@ -99,17 +104,21 @@ def _restore_inputs(
             raise InputError(f"--set {setting} would make another model. Here it takes only settings under runtime.")
         assign(document, setting)
     if not _is_inside(document["prepare"]["data"]):
-        document["prepare"]["data"] = DATA
+        document["prepare"]["data"] = "data"
     params = validate(document)
     # As recorded: with the keys of a later release added, DVC would take the stages for stale.
     write_document(new.params_file, document)
     write_text(new.root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
     write_text(new.root / ".dvcignore", "__pycache__/\n")
     write_text(new.root / ".dvc/config", f"{DVC_CONFIG}    no_scm = true\n")
-    with registry.record(version, DATA) as data, registry.record(version, LOCK.name) as pins:
-        restore_sources(data, new.root / params.prepare.data)
-        shutil.copyfile(pins, new.root / LOCK)
-    if registry.client.list_artifacts(str(version.run_id), PLUGINS):
+    with tempfile.TemporaryDirectory(dir=new.root) as data:
+        fetch_data(registry, version, Path(data), new, home)
+        restore_sources(Path(data), new.root / params.prepare.data)
+    for name in (LOCK.name, new.splits_lock.name):
+        if registry.has_record(version, name):
+            with registry.record(version, name) as file:
+                shutil.copyfile(file, new.root / name)
+    if registry.has_record(version, PLUGINS):
         with registry.record(version, PLUGINS) as plugins:
             shutil.copytree(plugins, new.root, dirs_exist_ok=True)
     _link_folders(_folder_names(params), new, home)
@@ -121,7 +130,8 @@ def _restore_parent(target: Workspace, home: Workspace | None) -> None:
     if not (pin := pinned_version(params)):
         return
     # A frozen model is evaluated on the features of the backbone that its parent names.
-    if repro.stale_stages(target, "train", *(["evaluate"] if params.mode == "frozen" else [])):
+    evaluates_alone = params.mode != "frozen" and (target.weights / INHERITED).exists()
+    if repro.stale_stages(target, "train", *([] if evaluates_alone else ["evaluate"])):
         fetch_parent(pin, target, home)
         _link_folders([Ancestry.load(target.root / pin.folder / ANCESTRY).params.backbone], target, home)
 
@@ -143,22 +153,9 @@ def _is_inside(path: str) -> bool:
     return not PurePath(path).is_absolute() and ".." not in PurePath(path).parts
 
 
-def _stores(registry: Registry, version: ModelVersion, home: Workspace | None) -> Iterator[Record]:
-    """The nearest first. A DVC cache has the layout of a remote."""
-    own = remote.default_remote(home) if home else {}
-    if home and remote.cache_folder(home).is_dir():
-        yield {"url": str(remote.cache_folder(home))}
-    if own:
-        yield own
-    with registry.record(version, REMOTE) as file:
-        recorded = read_json(file)
-    if recorded and recorded != remote.public_part(own):
-        yield recorded
-
-
 def _stage(workspace: Workspace, name: str, is_redone: bool, recorded: Record) -> StageResult:
     if is_stale := bool(repro.stale_stages(workspace, name)):
         repro.reproduce(workspace, name)
-    found = {out["path"]: out["md5"] for out in repro.locked_stages(workspace)[name]["outs"]}
+    found = {out["path"]: out["md5"] for out in locked_stages(workspace)[name]["outs"]}
     differences = [out["path"] for out in recorded["outs"] if found.get(out["path"]) != out["md5"]]
     return StageResult(name, is_stale or is_redone, differences)

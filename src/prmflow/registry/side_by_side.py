@@ -7,18 +7,17 @@ from itertools import chain
 
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
-from prmflow.core.problem import Problem
-from prmflow.core.progress import note
 from prmflow.core.tree import read_trees_of
+from prmflow.data.fingerprints import Fingerprints
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.differences import Difference, Disagreement, differences, on_labels, on_samples
 from prmflow.evaluation.gate import ModelScores
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.scoring import score_solutions, score_trees
-from prmflow.inference.source import ModelSource
 from prmflow.pipeline.evaluation import stored_scores
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.ancestry import trained_on
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.comparison import problems_used, uncalibrated_labels
 from prmflow.registry.connection import open_registry
@@ -39,20 +38,18 @@ class SideBySide:
 async def compare_models(workspace: Workspace, models: Sequence[str]) -> SideBySide:
     if not workspace.calibration.exists():
         raise InputError(f"{workspace.root} has no held-out data yet. Make it with `prmflow run`, or `dvc pull`.")
-    params, names, trained = workspace.params(), [], list[Problem]()
+    params, names, trained = workspace.params(), [], Fingerprints()
     calibrated = set(Calibration.load(workspace.calibration).problem_ids)
     for model in models:
         if (named := (choice := ModelChoice(workspace, model)).registered()) is None:
-            if not choice.is_url:
-                ModelSource(model, "main", "the model to compare").check()
-            note(f"warning: {model} is not a registered version, so what it was trained on is not left out.")
+            trained |= trained_on(choice)
             names.append(model)
             continue
         with open_registry(workspace, named.name) as registry:
             version = registry.own_version(named.version or registry.resolve(named.alias))
             problems, ids = problems_used(registry, version)
         names.append(f"models:/{named.name}/{version.version}")
-        trained += problems
+        trained |= problems
         calibrated |= ids
     if names[0] == names[1]:
         raise InputError(f"Both are {names[0]}. `prmflow models list` shows the other versions.")

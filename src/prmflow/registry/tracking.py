@@ -1,12 +1,13 @@
 """Logging a run's params, curves and metrics to MLflow."""
 
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from mlflow.entities import Metric, Param
 
 from prmflow.config.params import Params
-from prmflow.core.files import read_json
+from prmflow.core.files import digest, read_json
 from prmflow.evaluation.figures import FIGURES_FORMAT, Figures, flatten
 from prmflow.inference.pins import LOCK
 from prmflow.pipeline.dvc.repro import STAGES
@@ -15,6 +16,7 @@ from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import lineage_tags, recorded_params, results_hash
 
 RESULTS_TAG, LOGGED_TAG = "prmflow.results", "prmflow.logged"
+LONGEST_KEY = 240
 
 
 def log_run(registry: Registry, workspace: Workspace, params: Params) -> str:
@@ -33,12 +35,13 @@ def log_run(registry: Registry, workspace: Workspace, params: Params) -> str:
     now = round(1000 * time.time())
     client.log_batch(
         run_id,
-        params=[Param(name, str(value)) for name, value in flatten(recorded_params(params))],
-        metrics=[Metric(name, value, now, step) for name, value, step in _metrics(workspace)],
+        params=[Param(_key(name), str(value)) for name, value in flatten(recorded_params(params))],
+        metrics=[Metric(_key(name), value, now, step) for name, value, step in _metrics(workspace)],
     )
     client.log_dict(run_id, recorded_params(params), "params.yaml")
-    for name in ("dvc.yaml", "dvc.lock", LOCK.name):
-        client.log_artifact(run_id, str(workspace.root / name))
+    for file in (workspace.root / "dvc.yaml", workspace.lock_file, workspace.root / LOCK, workspace.splits_lock):
+        if file.exists():
+            client.log_artifact(run_id, str(file))
     client.log_artifacts(run_id, str(workspace.root / "metrics"), "metrics")
     client.set_tag(run_id, LOGGED_TAG, "true")
     client.set_terminated(run_id)
@@ -54,6 +57,12 @@ def log_comparison(registry: Registry, grid: Mapping[str, object], figures: Sequ
     client.log_table(run_id, {name: [row.get(name) for row in rows] for name in columns}, "comparison.json")
     client.set_terminated(run_id)
     return run_id
+
+
+def _key(name: str) -> str:
+    """MLflow takes few kinds of character, and a name may hold a source's, a slice's or a file's."""
+    plain = re.sub(r"[^\w.\- :/]|/(?![\w-])", "_", name)[:LONGEST_KEY]
+    return name if plain == name else f"{plain}_{digest(name)[:6]}"
 
 
 def _metrics(workspace: Workspace) -> Iterator[tuple[str, float, int]]:

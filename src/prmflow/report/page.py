@@ -32,7 +32,8 @@ MAX_TREES = 5
 SOLUTION_BYTES, TREE_BYTES = 5_000_000, 3_000_000
 
 
-def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[str] = ()) -> None:
+def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[str] = ()) -> str:
+    """Returns the same page without the sections that quote the data."""
     params, calibration = workspace.params(), Calibration.load(workspace.calibration)
     scored = {split: stored_scores(workspace, split).without(calibration.problem_ids).samples for split in SPLITS}
     held_out = [problem for own in scored.values() for problem in own]
@@ -42,7 +43,8 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
     entries = solutions.entries(workspace, scored, kinds, calibration.scoring)
     perturbed = read_robustness(workspace.metrics("robustness"))
     entry, tree = (templates.get_template(f"{name}.html") for name in ("entry", "tree"))
-    page = templates.get_template("report.html").render(
+    page = partial(
+        templates.get_template("report.html").render,
         workspace=workspace.root.name,
         params=params,
         status=status,
@@ -63,11 +65,16 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
         checks=health.checks(workspace, counts, held_out),
         held_out=len(held_out),
         counts={kind: len(ids) for kind, ids in kinds.items()},
-        entries=_fitting((entry.render(entry=each, scoring=calibration.scoring) for each in entries), SOLUTION_BYTES),
-        trees=_fitting((tree.render(root=pruned(each), problem=each.problem) for each in trees), TREE_BYTES),
     )
+    examples = {
+        "entries": _fitting(
+            (entry.render(entry=each, scoring=calibration.scoring) for each in entries), SOLUTION_BYTES
+        ),
+        "trees": _fitting((tree.render(root=pruned(each), problem=each.problem) for each in trees), TREE_BYTES),
+    }
     # A model can write half of a surrogate pair, which UTF-8 cannot hold.
-    write_text(workspace.report, page.encode(errors="replace").decode())
+    write_text(workspace.report, page(examples=examples).encode(errors="replace").decode())
+    return page(examples=None)
 
 
 def _survey(workspace: Workspace, params: Train) -> tuple[Counter[str], Counter[tuple[str, float]], list[Tree]]:

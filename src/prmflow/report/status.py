@@ -12,7 +12,7 @@ from prmflow.registry.decisions import decisions_on
 from prmflow.registry.lineage import weights_hash
 from prmflow.registry.registration import versions_of
 
-REPORTED_TAG = "prmflow.reported"
+REPORT, REPORTED_TAG = "report.html", "prmflow.reported"
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,17 @@ def is_logged(registry: Registry, run_id: str, status: Status) -> bool:
     return bool(registry.client.get_run(run_id).data.tags.get(REPORTED_TAG) == status.stamp)
 
 
-def log_report(registry: Registry, run_id: str, status: Status, file: Path) -> None:
-    registry.client.log_artifact(run_id, str(file))
+def log_report(registry: Registry, run_id: str, status: Status, page: str) -> None:
+    registry.client.log_text(run_id, page, REPORT)
     registry.client.set_tag(run_id, REPORTED_TAG, status.stamp)
 
 
-def report_link(registry: Registry, run_id: str, file: Path) -> str:
+def report_link(registry: Registry, run_id: str) -> str:
     """To the run's own copy, which later runs leave alone."""
     run, server = registry.client.get_run(run_id).info, without_credentials(str(registry.client.tracking_uri))
     if server.startswith("http"):
-        return f"{server.rstrip('/')}/#/experiments/{run.experiment_id}/runs/{run_id}/artifacts/{file.name}"
-    place = without_credentials(f"{run.artifact_uri}/{file.name}")
+        return f"{server.rstrip('/')}/#/experiments/{run.experiment_id}/runs/{run_id}/artifacts/{REPORT}"
+    place = without_credentials(f"{run.artifact_uri}/{REPORT}")
     return Path(place).as_uri() if place.startswith("/") else place
 
 

@@ -11,7 +11,7 @@ from prmflow.core.files import Record, digest, read_json, write_json
 from prmflow.core.progress import beat
 from prmflow.core.tree import REVIEW, Tree
 
-ANCESTRY, TRAINED_ON, REPORT = "ancestry.json", "trained_on.jsonl", "training.json"
+ANCESTRY, REPORT = "ancestry.json", "training.json"
 """The records that lie beside a fetched version's weights. The last has the metrics and the curve of its training."""
 UNKNOWN = ""
 """Stands for the labels of a version that recorded only its questions."""

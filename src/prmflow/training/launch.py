@@ -16,7 +16,7 @@ from prmflow.config.params import Algorithms
 from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError, RunError, reported_error
-from prmflow.core.files import Record, atomic_write, digest, file_digest, read_json, remove, write_text
+from prmflow.core.files import Record, atomic_write, digest, file_digest, read_json, remove, write_json, write_text
 from prmflow.core.processes import child_environment, command_words, supervised
 from prmflow.core.progress import note
 from prmflow.inference.gpus import present_gpus
@@ -24,6 +24,7 @@ from prmflow.inference.load_errors import damaged_file
 from prmflow.inference.pins import pinned_backbone
 from prmflow.planning.training import local_ranks
 from prmflow.reward.scores import ScoringConfig
+from prmflow.training.ancestry import REPORT
 
 
 class Job(BaseModel):
@@ -57,21 +58,15 @@ def train_model(
     runtime: Runtime,
     state: Path,
     features: Path | None = None,
+    code: str = "",
 ) -> Record:
     """Trains on `trees`, saves the model in `folder`, and returns the run's `metrics` and its loss `curve`.
 
     Until it is done, `state` holds checkpoints that only an identical run resumes from. A frozen backbone's features go
-    there too, unless `features` names a folder that keeps them.
+    there too, unless `features` names a folder that keeps them. `code` identifies any plugin that shapes the model.
     """
     params = pinned_backbone(params)
-    # Without the defaults, so that adding a parameter does not invalidate existing checkpoints.
-    key = digest(
-        params.model_dump(exclude_defaults=True),
-        scoring.to_record(),
-        file_digest(*trees),
-        Algorithms().train,
-        version("deepspeed"),
-    )
+    key = training_key(params, trees, scoring, code)
     with atomic_write(folder) as draft:
         job = Job(
             params=params,
@@ -90,8 +85,16 @@ def train_model(
             sft = {"tuning": _run_sft(first, runtime)["metrics"]}
             job.params = params.model_copy(update={"backbone": str(first.model)})
         result = _run(job, runtime)
+        result["metrics"] |= sft
+        write_json(draft / REPORT, result)
     remove(job.folder)
-    return result | {"metrics": result["metrics"] | sft}
+    return result
+
+
+def training_key(params: Train, trees: list[Path], scoring: ScoringConfig, code: str) -> str:
+    """Equal for runs that would train the same model."""
+    releases = Algorithms().train, version("deepspeed")
+    return digest(params.model_dump(), scoring.to_record(), file_digest(*trees), code, *releases)
 
 
 def _sft_job(job: Job) -> Job:

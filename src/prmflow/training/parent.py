@@ -9,6 +9,7 @@ from pathlib import Path
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
+from prmflow.data.fingerprints import Fingerprints
 from prmflow.inference.pins import fingerprint
 from prmflow.inference.source import ModelSource, backbone_source, pinned_version
 from prmflow.reward.scores import SCORING_FILE, ScoringConfig
@@ -26,9 +27,14 @@ class Parent:
 
     @cached_property
     def ancestry(self) -> Ancestry | None:
-        """None for a copy, which has only the weights."""
+        """None for a copy, which has no record of its labels."""
         file = self.record(ANCESTRY)
         return Ancestry.load(file) if file else None
+
+    @cached_property
+    def trained_on(self) -> Fingerprints | None:
+        """With the problems of its ancestors."""
+        return Fingerprints.find(self.source.file)
 
     def record(self, name: str) -> Path | None:
         return self.source.file(name) if self.source.folder else None

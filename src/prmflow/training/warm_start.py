@@ -1,17 +1,17 @@
 """Training from a parent: what is kept of it, what is new to it, and what the user is told of both."""
 
-import shutil
 from pathlib import Path
 
 from prmflow.config.runtime import Runtime
 from prmflow.config.training import Train
-from prmflow.core.files import Record, atomic_write, read_json
+from prmflow.core.files import Record, copy_folder, read_json
 from prmflow.core.progress import note
+from prmflow.data.fingerprints import FINGERPRINT_FILES
 from prmflow.data.labels.precedence import training_trees
 from prmflow.inference.pins import pinned_backbone
 from prmflow.inference.source import backbone_source
 from prmflow.reward.scores import ScoringConfig
-from prmflow.training.ancestry import ANCESTRY, REPORT, TRAINED_ON, UNKNOWN
+from prmflow.training.ancestry import ANCESTRY, REPORT, UNKNOWN
 from prmflow.training.launch import train_model
 from prmflow.training.parent import Parent, base_of, config_of, is_classifier, parent_of
 
@@ -24,30 +24,31 @@ def train_from_backbone(
     runtime: Runtime,
     state: Path,
     features: Path | None = None,
+    code: str = "",
 ) -> Record:
     """As `train_model`, for any backbone: a language model, or a model that prmflow has trained."""
     if parent := parent_of(own := pinned_backbone(params)):
         if (report := parent.record(REPORT)) and _has_nothing_to_learn(parent, params, trees, scoring):
             note(f"train: no label and no setting is new to {parent.name}, so its weights are kept as they are")
-            with atomic_write(folder) as draft:
-                records = shutil.ignore_patterns(ANCESTRY, TRAINED_ON, REPORT)
-                shutil.copytree(parent.source.location, draft, ignore=records, copy_function=shutil.copyfile)
+            copy_folder(report.parent, folder, without=(ANCESTRY, *FINGERPRINT_FILES))
             return read_json(report)
         params = _started_from(parent, params)
     elif is_classifier(config_of(backbone_source(own))):
         note(f"warning: {params.backbone} has no prmflow.json to say how its head is read, so a new head replaces it.")
-    return train_model(params, trees, folder, scoring, runtime, state, features)
+    return train_model(params, trees, folder, scoring, runtime, state, features, code)
 
 
 def warnings_about(parent: Parent, params: Train) -> list[str]:
     """What a user should know before a run from this parent."""
     found = []
-    if not parent.ancestry:
+    if parent.trained_on is None:
         found.append(
             f"{parent.name} has no record of what it was trained on. All labels count as new to it, and the gate and "
             "the held-out figures may include problems that it has seen. A version such as models:/NAME@champion has "
-            "that record."
+            "that record, and so has a folder that `prmflow models export` writes."
         )
+    elif not parent.ancestry:
+        found.append(f"{parent.name} is a copy, which has no record of its labels. All labels count as new to it.")
     if obstacle := parent.head_obstacle(params):
         found.append(f"The head of {parent.name} cannot be kept: {obstacle}. A new head is trained on all labels.")
     if parent.is_frozen and not parent.origin(params):

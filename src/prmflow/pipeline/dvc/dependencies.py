@@ -1,6 +1,7 @@
 """Keeping dvc.yaml's dependencies current: the code of plugins, and what a later release has added."""
 
 import io
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,12 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
+from prmflow.config.methods import DOMAINS
 from prmflow.config.params import Params
-from prmflow.core.files import write_text
+from prmflow.core.files import file_digest, write_text
+from prmflow.domains.loading import get_domain
+from prmflow.domains.prompt_digest import prompt_digest
+from prmflow.pipeline.dvc.migration import migrate_pipeline, migrate_results
 from prmflow.pipeline.dvc.plugin_code import installed_digest, local_sources, plugin_paths
 from prmflow.pipeline.workspace import Workspace
 
@@ -18,6 +23,8 @@ TEMPLATE = files("prmflow.pipeline") / "pipeline.yaml"
 MARK = "# plugin"
 INSTALLED = "plugins.lock"
 """A file of digests that DVC tracks in place of installed plugins, whose paths differ between machines."""
+PROMPTED = "domain.lock"
+"""A digest of a plugin domain's prompt, which may come from a file or a variable that DVC does not see."""
 READERS = {
     "domain": ("prepare", "generate", "annotate", "train", "evaluate", "search"),
     "annotate.method": ("annotate",),
@@ -41,7 +48,9 @@ def declare_dependencies(workspace: Workspace, params: Params) -> bool:
     template = _stages(YAML(typ="safe").load(TEMPLATE.read_text("utf-8")))
     if params.policy.steps == "line":
         template["train"]["params"] = [name for name in template["train"]["params"] if name not in SPLITTER]
-    code, is_changed = _plugin_code(workspace.root, params), False
+    with suppress(YAMLError, KeyError, TypeError, ValueError):  # DVC says what is wrong with a damaged dvc.lock.
+        migrate_results(workspace)
+    code, is_changed = _plugin_code(workspace.root, params), migrate_pipeline(stages)
     for name in template.keys() & stages.keys():
         is_changed |= _add_missing(stages[name], template[name])
         is_changed |= _set_plugin_code(stages[name]["deps"], code.get(name, set()))
@@ -49,6 +58,13 @@ def declare_dependencies(workspace: Workspace, params: Params) -> bool:
         yaml.dump(pipeline, text := io.StringIO())
         write_text(file, text.getvalue())
     return is_changed
+
+
+def code_digest(workspace: Workspace, stage: str) -> str:
+    """A hash of the code that dvc.yaml lists for a stage: that of plugins, and in prmflow's checkout its own."""
+    deps = _stages(YAML(typ="safe").load(workspace.root / "dvc.yaml"))[stage]["deps"]
+    paths = [workspace.root / dep for dep in deps if not dep.startswith("outputs/")]
+    return file_digest(*(file for path in paths for file in (path, *sorted(path.rglob("*.py"))) if file.is_file()))
 
 
 def _stages(pipeline: Any) -> dict[str, Any]:
@@ -87,6 +103,11 @@ def _plugin_code(root: Path, params: Params) -> dict[str, set[str]]:
             installed.add(f"{path} {digest}\n")
         for stage in READERS[parameter]:
             code.setdefault(stage, set()).update(sources)
+    if params.domain not in DOMAINS:
+        domain = get_domain(params)
+        write_text(root / PROMPTED, f"{prompt_digest(domain, params.policy)} {domain.is_preformatted}\n")
+        for stage in ("generate", "annotate", "train", "search"):
+            code.setdefault(stage, set()).add(PROMPTED)
     if installed:
         write_text(root / INSTALLED, "".join(sorted(installed)))
     return code

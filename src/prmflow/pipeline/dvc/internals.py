@@ -9,8 +9,9 @@ tests/review/test_runs.py check each function against the installed DVC.
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 from ruamel.yaml import YAML
@@ -38,10 +39,13 @@ def listed_files(cache: Path, md5: str) -> dict[str, str]:
     return {entry["relpath"]: entry["md5"] for entry in json.loads(listing.read_bytes())}
 
 
-def has_hash(path: Path, md5: str) -> bool:
+def hash_of(path: Path) -> str:
     with path.open("rb") as file:
-        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
-    return found.hexdigest() == md5.removesuffix(".dir")
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+def has_hash(path: Path, md5: str) -> bool:
+    return path.is_file() and hash_of(path) == md5.removesuffix(".dir")
 
 
 def cached_runs(cache: Path) -> Iterator[tuple[Path, Record]]:
@@ -61,16 +65,24 @@ def remove_damaged_rwlock(root: Path) -> None:
 
 def is_in_use(root: Path, path: Path) -> bool:
     """Whether a running stage reads or writes `path`, or a folder that holds it."""
+    path = path.parent.resolve() / path.name
+    return any(path.is_relative_to((root / name).resolve()) for name, _ in _held(root))
+
+
+def process_using(root: Path, folder: Path) -> int | None:
+    """The id of a DVC process whose stage reads or writes something in `folder`."""
+    return next((pid for name, pid in _held(root) if (root / name).is_relative_to(folder)), None)
+
+
+def _held(root: Path) -> list[tuple[str, int]]:
+    """Each path that a running DVC command holds, with that command's process."""
     try:
         locks = json.loads((root / RWLOCK).read_bytes())
     except (OSError, ValueError):  # DVC rewrites the file in place, just before a stage and just after it.
-        return False
+        return []
     holders = [(name, holder) for name, holders in locks.get("read", {}).items() for holder in holders]
     holders += locks.get("write", {}).items()
-    path = path.parent.resolve() / path.name
-    return any(
-        path.is_relative_to((root / name).resolve()) and psutil.pid_exists(holder["pid"]) for name, holder in holders
-    )
+    return [(name, holder["pid"]) for name, holder in holders if psutil.pid_exists(holder["pid"])]
 
 
 def read_config(root: Path) -> Record:
@@ -88,10 +100,23 @@ def contact_remote(root: Path) -> None:
 
 
 def pull_from(root: Path, remote: Record, stages: Sequence[str]) -> None:
+    with _with_remote(root, remote) as repo:
+        targets = [f"{root / 'dvc.yaml'}:{stage}" for stage in stages]
+        repo.pull(targets, remote="source", allow_missing=True, force=True)
+
+
+def fetch_from(root: Path, remote: Record, files: Mapping[Path, str]) -> None:
+    """Writes each file whose hash the remote has."""
+    with _with_remote(root, remote) as repo:
+        store = repo.cloud.get_remote_odb("source")
+        for file, md5 in files.items():
+            if store.exists(md5):
+                store.fs.get_file(store.oid_to_path(md5), str(file))
+
+
+def _with_remote(root: Path, remote: Record) -> Any:
     """The remote's options are given in memory, so that no key is copied into a file."""
     from dvc.repo import Repo
 
     logging.getLogger("dvc").setLevel(logging.CRITICAL)
-    with Repo(str(root), config={"remote": {"source": remote}}) as repo:
-        targets = [f"{root / 'dvc.yaml'}:{stage}" for stage in stages]
-        repo.pull(targets, remote="source", allow_missing=True, force=True)
+    return Repo(str(root), config={"remote": {"source": remote}})

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
-from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from prmflow.core.files import remove, write_text
+from prmflow.core.files import Record, remove, write_text
 from prmflow.pipeline.dvc.internals import remove_damaged_rwlock
+from prmflow.pipeline.dvc.lock_file import STAGES, all_stages, read_lock_file
 from prmflow.pipeline.workspace import Workspace
 
 
@@ -17,8 +17,7 @@ from prmflow.pipeline.workspace import Workspace
 def guarding_lock_file(workspace: Workspace) -> Iterator[None]:
     """DVC rewrites dvc.lock in place, so a copy is kept until it has done so."""
     workspace.state.mkdir(exist_ok=True)
-    before = workspace.lock_file.read_text(encoding="utf-8") if workspace.lock_file.exists() else ""
-    write_text(_backup(workspace), before)
+    write_text(_backup(workspace), read_lock_file(workspace))
     yield
     _backup(workspace).unlink()
 
@@ -56,8 +55,12 @@ def _backup(workspace: Workspace) -> Path:
 def _complete_stages(lock_file: Path) -> set[str]:
     """The names of the stages in a lock file, or none if it is truncated."""
     try:
-        stages = YAML(typ="safe").load(lock_file)["stages"]
-        complete = all(isinstance(out["size"], int) for stage in stages.values() for out in stage.get("outs", [{}]))
-    except (OSError, YAMLError, KeyError, TypeError, AttributeError):
+        stages = all_stages(lock_file.read_text(encoding="utf-8"))
+        return set(stages) if all(_is_complete(name, stage) for name, stage in stages.items()) else set()
+    except (OSError, YAMLError, KeyError, TypeError, ValueError, AttributeError):
         return set()
-    return set(stages) if complete else set()
+
+
+def _is_complete(name: str, stage: Record) -> bool:
+    """prmflow's stages end with their outputs' sizes. A user's may have a command and nothing else."""
+    return all(isinstance(out["size"], int) for out in stage["outs"]) if name in STAGES else bool(stage["cmd"])

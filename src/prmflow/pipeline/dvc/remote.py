@@ -1,13 +1,16 @@
 """The workspace's DVC remote and cache."""
 
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from ruamel.yaml import YAML
 
 from prmflow.core.errors import RunError, without_credentials
 from prmflow.core.files import Record
 from prmflow.core.progress import note
-from prmflow.pipeline.dvc.internals import contact_remote, pull_from, read_config
+from prmflow.pipeline.dvc.internals import contact_remote, fetch_from, pull_from, read_config
 from prmflow.pipeline.dvc.repro import DVC, STAGES
 from prmflow.pipeline.workspace import Workspace
 
@@ -36,10 +39,24 @@ def data_pointers(workspace: Workspace) -> list[str]:
 
 
 def push(workspace: Workspace) -> None:
-    command = [*DVC, "push", *STAGES, *data_pointers(workspace)]
-    result = subprocess.run(command, cwd=workspace.root, capture_output=True, text=True)
-    if result.returncode:
+    """Pushes the outputs, and the data that is under DVC as it is now. No command here writes to the data."""
+    pointers = data_pointers(workspace)
+    if added := list(filter(_is_added, pointers)):
+        result = _dvc(workspace, "commit", "--force", "--no-relink", *added)
+        if result.returncode:
+            raise RunError(f"DVC could not record the data, which is as you left it. {result.stderr.strip()}")
+    if (result := _dvc(workspace, "push", *STAGES, *pointers)).returncode:
         raise _failure(result.stderr.strip())
+
+
+def _is_added(pointer: str) -> bool:
+    """Whether it is for data that is there, and that no other repository or URL is the source of."""
+    entry = YAML(typ="safe").load(Path(pointer))
+    return "deps" not in entry and all((Path(pointer).parent / out["path"]).exists() for out in entry["outs"])
+
+
+def _dvc(workspace: Workspace, *arguments: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([*DVC, *arguments], cwd=workspace.root, capture_output=True, text=True)
 
 
 def check_reachable(workspace: Workspace) -> None:
@@ -51,8 +68,20 @@ def check_reachable(workspace: Workspace) -> None:
 
 def pull(workspace: Workspace, remote: Record, stages: Sequence[str]) -> None:
     """Pulls whatever the remote has of these stages. A failure only prints a note."""
-    try:
+    with _noting_failure(remote):
         pull_from(workspace.root, remote, stages)
+
+
+def fetch(workspace: Workspace, remote: Record, files: Mapping[Path, str]) -> None:
+    """Writes those files whose hashes the remote has. A failure only prints a note."""
+    with _noting_failure(remote):
+        fetch_from(workspace.root, remote, files)
+
+
+@contextmanager
+def _noting_failure(remote: Record) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:
         note(f"Could not pull from {public_part(remote)['url']}: {without_credentials(str(error))[:300]}")
 

@@ -9,28 +9,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
+import psutil
 
 from prmflow.config.document import make_readable_for_dvc
 from prmflow.core.errors import FAILURE_FILE_VARIABLE, InputError, RunError, reported_error
 from prmflow.core.processes import child_environment, supervised
 from prmflow.core.progress import HEARTBEAT_VARIABLE, clock
 from prmflow.pipeline.dvc.dependencies import declare_dependencies
+from prmflow.pipeline.dvc.lock_file import STAGES as STAGES
+from prmflow.pipeline.dvc.lock_file import locked_stages
 from prmflow.pipeline.dvc.recovery import guarding_lock_file, recover
-from prmflow.pipeline.workspace import Workspace
-
-STAGES = (
-    "prepare",
-    "generate@train",
-    "annotate",
-    "train",
-    "generate@validation",
-    "generate@test",
-    "generate@extra",
-    "evaluate",
-    "search",
-)
-"""Training comes before the held-out samples, so that a run which cannot train wastes none."""
+from prmflow.pipeline.git import git
+from prmflow.pipeline.sources import was_all_read
+from prmflow.pipeline.workspace import BusyError, Workspace
 
 DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
 
@@ -61,46 +52,55 @@ def _status(workspace: Workspace, stages: tuple[str, ...]) -> dict[str, Any]:
     command = [*DVC, "status", "--json", *(stages or STAGES)]
     status = subprocess.run(command, cwd=workspace.root, capture_output=True, text=True)
     if status.returncode:
-        raise InputError(
-            f"DVC cannot read the pipeline in {workspace.root}. Compare its params.yaml and dvc.yaml with those of a "
-            f"new workspace (`prmflow init DIR`). {status.stderr.strip()}"
-        )
+        raise _unreadable(workspace, status.stderr)
     return dict(json.loads(status.stdout))
 
 
+def _unreadable(workspace: Workspace, output: str) -> RunError:
+    """DVC's exit status tells no causes apart, so its words have to."""
+    cause = output.strip().removeprefix("ERROR: ")
+    if "is busy" in cause:
+        return BusyError(f"Another DVC command is working in {workspace.root}. Wait for it, or stop it. {cause}")
+    if "git-ignored" in cause:
+        rules = git(workspace.root, "check-ignore", "--verbose", "dvc.yaml", "dvc.lock") or "see .gitignore"
+        return InputError(
+            f"DVC refuses a file that Git ignores: {cause} Remove the rule ({rules}), or exempt the file with a line "
+            f"such as `!dvc.lock` in {workspace.root / '.gitignore'}."
+        )
+    return InputError(
+        f"DVC cannot read the pipeline in {workspace.root}: {cause}\nMend what that names. A new workspace (`prmflow "
+        "init DIR`) has a params.yaml and a dvc.yaml to compare with."
+    )
+
+
 def reproduce(workspace: Workspace, *stages: str) -> bool:
-    """Brings the stages up to date in their order, and says whether that changed anything."""
+    """Brings stages of prmflow's up to date in their order, and says whether that changed anything."""
     declare_dependencies(workspace, workspace.params())
     before = locked_stages(workspace)
     try:
         with guarding_lock_file(workspace):
             _repro(workspace, stages)
-    except RunError:
+            if stages == ("prepare",) and not was_all_read(workspace, workspace.params().prepare.data):
+                _repro(workspace, stages, "--force")
+    except BaseException:  # Also Ctrl-C, and a run that is cancelled.
         with suppress(OSError):
             recover(workspace)
-        # DVC deleted the stage's last results before it started. They are still in its cache.
-        subprocess.run([*DVC, "checkout", "--force", *stages], cwd=workspace.root, capture_output=True)
+        # DVC deleted the stage's last results before it started. They are still in its cache. In a session of its
+        # own, a second Ctrl-C does not cut the copying short.
+        command = [*DVC, "checkout", "--force", *stages]
+        subprocess.run(command, cwd=workspace.root, capture_output=True, start_new_session=True)
         raise
     return locked_stages(workspace) != before
 
 
-def locked_stages(workspace: Workspace) -> dict[str, Any]:
-    """dvc.lock: the hashes of what each stage last read and wrote."""
-    return stages_in(workspace.lock_file.read_text(encoding="utf-8")) if workspace.lock_file.exists() else {}
-
-
-def stages_in(lock_file: str) -> dict[str, Any]:
-    return dict((YAML(typ="safe").load(lock_file) or {}).get("stages", {}))
-
-
-def _repro(workspace: Workspace, stages: tuple[str, ...]) -> None:
+def _repro(workspace: Workspace, stages: tuple[str, ...], *options: str) -> None:
     # In the workspace, where a launcher's other nodes can reach it.
     (heartbeat := workspace.state / "heartbeat").touch()
     with tempfile.TemporaryDirectory() as scratch:
         # DVC turns every failure into status 255, so the stage writes its own status and message to a file.
         failure = Path(scratch) / "failure"
         env = child_environment() | {FAILURE_FILE_VARIABLE: str(failure), HEARTBEAT_VARIABLE: str(heartbeat)}
-        command = [*DVC, "repro", "--single-item", *stages]
+        command = [*DVC, "repro", "--single-item", *options, *stages]
         with supervised(command, cwd=workspace.root, env=env, stdout=subprocess.DEVNULL) as process:
             status = _wait(process, heartbeat, workspace.params().runtime.stall_seconds, stages)
         if status:
@@ -115,7 +115,9 @@ def _wait(process: subprocess.Popen[bytes], heartbeat: Path, timeout: int | None
     while True:
         with suppress(subprocess.TimeoutExpired):
             return process.wait(1)
-        if (beat := heartbeat.stat().st_mtime_ns) != last_beat:
+        # With no stage under it, DVC is hashing or copying a large output, which sends no heartbeat.
+        has_stage = len(psutil.Process(process.pid).children(recursive=True)) > 1
+        if (beat := heartbeat.stat().st_mtime_ns) != last_beat or not has_stage:
             last_beat, seen_at = beat, time.monotonic()
         elif timeout and time.monotonic() - seen_at > timeout:
             raise RunError(
