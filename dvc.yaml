@@ -1,5 +1,5 @@
 # Written by `make generated` from src/prmflow/pipeline/pipeline.yaml and the stages' imports.
-# prmflow's pipeline, format 1. `dvc repro` runs what is stale; `prmflow run` also registers the model.
+# prmflow's pipeline, format 2. `dvc repro` runs what is stale; `prmflow run` also registers the model.
 stages:
   prepare:
     cmd: python -m prmflow.stages.prepare
@@ -61,12 +61,9 @@ stages:
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
+      - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/generation.py
-      - src/prmflow/domains/grading.py
-      - src/prmflow/domains/loading.py
       - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
@@ -78,13 +75,14 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
-      - src/prmflow/domains/prompt.py
-      - src/prmflow/domains/splitter.py
       - src/prmflow/inference/completions.py
       - src/prmflow/inference/load_errors.py
       - src/prmflow/inference/pins.py
       - src/prmflow/inference/source.py
       - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/internals.py
+      - src/prmflow/pipeline/dvc/lock_file.py
+      - src/prmflow/pipeline/dvc/migration.py
       - src/prmflow/pipeline/dvc/plugin_code.py
       - src/prmflow/pipeline/sources.py
       - src/prmflow/pipeline/workspace.py
@@ -145,6 +143,7 @@ stages:
         - src/prmflow/data/collection.py
         - src/prmflow/data/columns.py
         - src/prmflow/data/decimals.py
+        - src/prmflow/data/fingerprints.py
         - src/prmflow/data/golds.py
         - src/prmflow/data/labels/formats.py
         - src/prmflow/data/labels/logs.py
@@ -154,6 +153,7 @@ stages:
         - src/prmflow/data/labels/shepherd.py
         - src/prmflow/data/labels/solutions.py
         - src/prmflow/data/labels/stepwise.py
+        - src/prmflow/data/near_duplicates.py
         - src/prmflow/data/objects.py
         - src/prmflow/data/outcomes.py
         - src/prmflow/data/problems.py
@@ -163,6 +163,7 @@ stages:
         - src/prmflow/data/sources.py
         - src/prmflow/data/stories.py
         - src/prmflow/data/tables.py
+        - src/prmflow/data/templates.py
         - src/prmflow/data/text.py
         - src/prmflow/data/unused.py
         - src/prmflow/domains
@@ -195,11 +196,15 @@ stages:
         - src/prmflow/pipeline/dvc/dependencies.py
         - src/prmflow/pipeline/dvc/internals.py
         - src/prmflow/pipeline/dvc/last_output.py
+        - src/prmflow/pipeline/dvc/lock_file.py
+        - src/prmflow/pipeline/dvc/migration.py
         - src/prmflow/pipeline/dvc/plugin_code.py
         - src/prmflow/pipeline/dvc/recovery.py
         - src/prmflow/pipeline/dvc/refill.py
         - src/prmflow/pipeline/dvc/repro.py
+        - src/prmflow/pipeline/git.py
         - src/prmflow/pipeline/needs.py
+        - src/prmflow/pipeline/sources.py
         - src/prmflow/pipeline/unkeyed_samples.py
         - src/prmflow/pipeline/workspace.py
         - src/prmflow/planning/memory.py
@@ -261,6 +266,7 @@ stages:
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
+      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/golds.py
       - src/prmflow/data/labels/formats.py
       - src/prmflow/data/labels/logs.py
@@ -270,6 +276,7 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
@@ -279,6 +286,7 @@ stages:
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
       - src/prmflow/domains
@@ -299,14 +307,18 @@ stages:
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/internals.py
       - src/prmflow/pipeline/dvc/last_output.py
+      - src/prmflow/pipeline/dvc/lock_file.py
+      - src/prmflow/pipeline/dvc/migration.py
       - src/prmflow/pipeline/dvc/plugin_code.py
       - src/prmflow/pipeline/dvc/recovery.py
       - src/prmflow/pipeline/dvc/refill.py
       - src/prmflow/pipeline/dvc/repro.py
+      - src/prmflow/pipeline/git.py
       - src/prmflow/pipeline/models.py
       - src/prmflow/pipeline/needs.py
       - src/prmflow/pipeline/placement.py
       - src/prmflow/pipeline/plan.py
+      - src/prmflow/pipeline/sources.py
       - src/prmflow/pipeline/unkeyed_samples.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning
@@ -386,6 +398,7 @@ stages:
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
+      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/golds.py
       - src/prmflow/data/labels/formats.py
       - src/prmflow/data/labels/logs.py
@@ -395,6 +408,7 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
@@ -404,14 +418,12 @@ stages:
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
+      - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/generation.py
-      - src/prmflow/domains/grading.py
-      - src/prmflow/domains/loading.py
       - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
@@ -423,12 +435,18 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
-      - src/prmflow/domains/prompt.py
-      - src/prmflow/domains/splitter.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/internals.py
+      - src/prmflow/pipeline/dvc/lock_file.py
+      - src/prmflow/pipeline/dvc/migration.py
       - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/dvc/recovery.py
+      - src/prmflow/pipeline/dvc/repro.py
+      - src/prmflow/pipeline/git.py
+      - src/prmflow/pipeline/parents.py
       - src/prmflow/pipeline/scoring_config.py
+      - src/prmflow/pipeline/sources.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning/memory.py
       - src/prmflow/planning/training.py
@@ -462,13 +480,13 @@ stages:
       - stages/entry.py
       - stages/train.py
     params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]
-    outs: [outputs/model, metrics/plots/loss.json]
+    outs: [outputs/weights, metrics/plots/loss.json]
     metrics: [metrics/train.json]
 
   evaluate:
     cmd: python -m prmflow.stages.evaluate
     deps:
-      - outputs/model
+      - outputs/weights
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
       - outputs/samples/validation.jsonl
@@ -511,6 +529,7 @@ stages:
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
+      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/golds.py
       - src/prmflow/data/labels/formats.py
       - src/prmflow/data/labels/logs.py
@@ -533,12 +552,9 @@ stages:
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
+      - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/generation.py
-      - src/prmflow/domains/grading.py
-      - src/prmflow/domains/loading.py
       - src/prmflow/domains/math
       - src/prmflow/domains/math/grading/answers.py
       - src/prmflow/domains/math/grading/equivalence.py
@@ -550,8 +566,6 @@ stages:
       - src/prmflow/domains/math/grading/quantities.py
       - src/prmflow/domains/math/grading/sentences.py
       - src/prmflow/domains/math/grading/symbolic.py
-      - src/prmflow/domains/prompt.py
-      - src/prmflow/domains/splitter.py
       - src/prmflow/evaluation/baseline.py
       - src/prmflow/evaluation/calibration.py
       - src/prmflow/evaluation/corrections.py
@@ -570,9 +584,17 @@ stages:
       - src/prmflow/evaluation/votes.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/internals.py
+      - src/prmflow/pipeline/dvc/lock_file.py
+      - src/prmflow/pipeline/dvc/migration.py
       - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/dvc/recovery.py
+      - src/prmflow/pipeline/dvc/repro.py
       - src/prmflow/pipeline/evaluation.py
+      - src/prmflow/pipeline/git.py
+      - src/prmflow/pipeline/parents.py
       - src/prmflow/pipeline/scorer.py
+      - src/prmflow/pipeline/sources.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning/memory.py
       - src/prmflow/planning/scorers.py
@@ -602,15 +624,18 @@ stages:
       - src/prmflow/training/frozen/prompt.py
       - src/prmflow/training/frozen/scorer.py
       - src/prmflow/training/frozen/store.py
+      - src/prmflow/training/launch.py
       - src/prmflow/training/losses.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/objectives.py
       - src/prmflow/training/parent.py
+      - src/prmflow/training/warm_start.py
       - src/prmflow/training/zero.py
       - stages/entry.py
       - stages/evaluate.py
     params: [domain, code, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
     outs:
+      - outputs/model
       - outputs/tuning.json
       - outputs/scores/validation.jsonl
       - outputs/scores/test.jsonl
@@ -659,6 +684,7 @@ stages:
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
+      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/golds.py
       - src/prmflow/data/labels/formats.py
       - src/prmflow/data/labels/logs.py
@@ -668,6 +694,7 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
@@ -677,6 +704,7 @@ stages:
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
       - src/prmflow/data/unused.py
       - src/prmflow/domains
@@ -702,11 +730,19 @@ stages:
       - src/prmflow/evaluation/votes.py
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
+      - src/prmflow/pipeline/dvc/internals.py
+      - src/prmflow/pipeline/dvc/lock_file.py
+      - src/prmflow/pipeline/dvc/migration.py
       - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/dvc/recovery.py
+      - src/prmflow/pipeline/dvc/repro.py
+      - src/prmflow/pipeline/git.py
       - src/prmflow/pipeline/models.py
       - src/prmflow/pipeline/needs.py
+      - src/prmflow/pipeline/parents.py
       - src/prmflow/pipeline/placement.py
       - src/prmflow/pipeline/plan.py
+      - src/prmflow/pipeline/sources.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning
       - src/prmflow/reward/backends/local.py
@@ -742,9 +778,11 @@ stages:
       - src/prmflow/search/methods.py
       - src/prmflow/search/turns.py
       - src/prmflow/training/ancestry.py
+      - src/prmflow/training/launch.py
       - src/prmflow/training/losses.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/parent.py
+      - src/prmflow/training/warm_start.py
       - stages/entry.py
       - stages/search.py
     params: [domain, code, policy, search, algorithms.search]

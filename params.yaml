@@ -181,6 +181,7 @@ registry:
   metric: ranking               # The metric that the gate compares. Where it lacks evidence, one on step labels or on outcomes takes its place.
   margin: 0.0                   # The lead must significantly exceed this fraction. A negative margin asks only for "no worse".
   min_problems: 12              # Minimum number of validation problems for a decision, with right and wrong samples, step labels or outcomes.
+  copy_data: false              # Also uploads the data files, and the report's examples, with each version. All who read the registry see them.
   guards:
     labels: null                # Step-label file for the two F1 guards; null uses validation's imported labels, if there are enough.
     min_f1: null                # Minimum first-error F1 for promotion; null is no limit.
@@ -215,9 +216,9 @@ runtime:
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.
 algorithms:
-  prepare: 5
-  generate: 2
-  annotate: 2
+  prepare: 6
+  generate: 3
+  annotate: 3
   train: 1
-  evaluate: 5
-  search: 2
+  evaluate: 6
+  search: 3
