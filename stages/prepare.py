@@ -9,6 +9,8 @@ from prmflow.data.collection import collect
 from prmflow.data.splits import split
 from prmflow.data.summary import summarise
 from prmflow.domains.loading import get_domain
+from prmflow.pipeline.data_checks import check_data_files
+from prmflow.pipeline.given_splits import extending_splits
 from prmflow.pipeline.sources import copying_sources
 from prmflow.pipeline.workspace import Workspace
 
@@ -16,10 +18,13 @@ from .entry import run_stage
 
 
 def prepare(workspace: Workspace, params: Params) -> None:
+    check_data_files(workspace, params)
     with copying_sources(workspace, params.prepare.data):
         domain = get_domain(params)
         collection = collect(params.prepare, domain, domain.prompt(params.policy).splitter)
-        splits = split(collection, params.prepare)
+    collection.marks.report()
+    with extending_splits(workspace, collection, params.prepare) as lock:
+        splits = split(collection, params.prepare, lock)
     for name, problems in splits.problems.items():
         write_problems(workspace.problems(name), problems)
         with tree_writer(workspace.imported(name)) as write_tree:

@@ -60,7 +60,7 @@ def test_a_hub_data_set_keeps_its_own_test_split(tmp_path, monkeypatch):
     write_rows(tmp_path / "set/train.jsonl", ROWS[:1])
     write_rows(tmp_path / "set/test.jsonl", ROWS[1:])
     collection = read(tmp_path / "empty", hub=[str(tmp_path / "set")])
-    assert [(each.answer, each.id in collection.test_ids) for each in collection.problems] == [
+    assert [(each.answer, collection.marks.held_out(each) == "test") for each in collection.problems] == [
         ("025", False),
         ("1/2", True),
     ]
@@ -138,7 +138,7 @@ def test_a_workbook_is_read_as_its_author_sees_it(tmp_path):
         sheet.cell(sheet.max_row, 3).number_format = layout
     book.save(tmp_path / "a.xlsx")
     collection = read(tmp_path / "a.xlsx")
-    assert ([each.answer for each in collection.problems], len(collection.test_ids)) == (
+    assert ([each.answer for each in collection.problems], len(collection.marks.splits)) == (
         ["025", "40%", "0.3", "4:30"],
         4,
     )

@@ -10,6 +10,7 @@ from prmflow.data import near_duplicates
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import Collection, collect
 from prmflow.data.labels.solutions import chain
+from prmflow.data.marks import Marks
 from prmflow.data.splits import split
 from prmflow.domains.math.domain import MathDomain
 
@@ -17,7 +18,7 @@ PROBLEMS = builtin_problems(600)
 
 
 def places(problems, test_ids=(), **params):
-    splits = split(Collection(problems, test_ids=set(test_ids)), Prepare(**params))
+    splits = split(Collection(problems, marks=Marks(dict.fromkeys(test_ids, "test"))), Prepare(**params))
     return {problem.id: name for name, members in splits.problems.items() for problem in members}
 
 

@@ -10,9 +10,10 @@ from prmflow.config.presets import load_preset
 from prmflow.core.errors import InputError
 from prmflow.core.progress import counted, note
 from prmflow.core.tree import REVIEW, TEACHER_OUTCOME, Label, Tree, step_id
-from prmflow.data.labels.formats import Format, format_of, read_labels, require_format
+from prmflow.data.labels.formats import Format, format_of, read_records, require_format
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.data.labels.writers import WRITERS, export_rows, write_labels
+from prmflow.data.marks import Marks
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
@@ -36,7 +37,10 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
     kind, rows = _rows_of(source)
     kind = kind or require_format(next(rows, None), source)
     skipped: list[dict[str, str]] = []
-    trees = list(read_labels(rows, kind, skipped))
+    trees, marks = list[Tree](), Marks()
+    for tree, own in read_records(rows, kind, skipped):
+        trees.append(tree)
+        marks.add(tree.problem, [marks.read(row, tree.problem) for row in own])
     report_skipped(skipped)
     if not trees:
         remedy = "Give a file that has some. A workspace's logs and reviews are in outputs/imported/train.jsonl."
@@ -52,7 +56,11 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
     written = {step_id(each.problem, each.steps) for each in solutions}
     if unlabelled := sum(step_id(tree.problem, log.path) not in written for tree in trees for log in tree.logs):
         note(f"Left out {counted(unlabelled, 'logs')} with no step label.")
-    count = write_labels(target, export_rows(solutions, to, neutral))
+    exported = export_rows(solutions, to, neutral)
+    if marks.causes:  # Or the new file's held-out rows would be trained on.
+        splits = [marks.splits.get(each.problem.id) for each in solutions]
+        exported = [row | {"split": split} for row, split in zip(exported, splits, strict=True)]
+    count = write_labels(target, exported)
     print(f"Read {labels} labels as {kind.name}, and wrote {count} solutions to {target} as {to}.")
 
 

@@ -14,6 +14,7 @@ from prmflow.core.problem import LOGGED
 from prmflow.core.progress import note
 from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection, read_sources
+from prmflow.data.marks import HELD_OUT
 from prmflow.data.sources import problem_files, read_file
 from prmflow.data.unused import unused_columns
 from prmflow.domains.loading import get_domain
@@ -31,8 +32,10 @@ def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
     if workspace is None and are_logs(files):  # Shown as `prmflow init` would have them read.
         suit_to_logs(document := load_preset("logs"), files)
     domain = get_domain(params := validate(document, workspace.root if workspace else None, assignments))
-    sources = [read_file(file, params.prepare) for file in files]
+    data = params.prepare.path(params.prepare.data).resolve()
+    sources = [read_file(file, params.prepare, _data_folder(path, data)) for file in files]
     collection = read_sources(sources, params.prepare, domain, path, domain.prompt(params.policy).splitter)
+    collection.marks.require_clear()
 
     rows = _rows(collection)
     for row in rows if as_json else rows[:SHOWN]:
@@ -40,6 +43,7 @@ def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
     for skipped in collection.skipped[: None if as_json else LISTED]:
         note(f"Left out {skipped['where']}: {', '.join(filter(None, [skipped['reason'], skipped.get('answers')]))}.")
     report_skipped(collection.skipped if len(collection.skipped) > SHOWN else [])
+    collection.marks.report()
     if unused := unused_columns(collection.problems):
         note(
             f"Columns that were not used: {', '.join(unused):.300}. Answers are named in prepare.answer_column, and "
@@ -50,6 +54,11 @@ def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
     more = "" if as_json or len(rows) <= SHOWN else " --json prints all."
     problems = len(collection.problems) + len(collection.labelled) + len(collection.reviews)
     note(f"Problems: {problems}. Duplicates: {collection.duplicates}. Unusable rows: {len(collection.skipped)}.{more}")
+
+
+def _data_folder(path: Path, data: Path) -> Path:
+    """Where the names of folders begin to count: at the workspace's data folder, if `path` is in it."""
+    return next((folder for folder in path.parents if folder.resolve() == data), path)
 
 
 def _log_counts(trees: Sequence[Tree], rule: str) -> str:
@@ -66,11 +75,16 @@ def _rows(collection: Collection) -> list[Record]:
     """In the order of their files. A duplicate, which prepare leaves out, names the row that it repeats."""
     rows = []
     for copies in collection.copies:
-        for number, (problem, where, place, _) in enumerate(copies):
+        for number, (problem, where, place, mark) in enumerate(copies):
             row: Record = {"question": problem.question, "answer": problem.answer, "where": where}
             row |= {"logged_solutions": len(problem.extra[LOGGED])} if LOGGED in problem.extra else {}
+            row |= {"split": mark} if mark in HELD_OUT else {}
             rows.append((place, row | ({"duplicate_of": copies[0].where} if number else {})))
-    labelled = [row for tree in (*collection.labelled, *collection.reviews) for row in _labelled_rows(tree)]
+    labelled = [
+        row | ({"split": mark} if (mark := collection.marks.held_out(tree.problem)) else {})
+        for tree in (*collection.labelled, *collection.reviews)
+        for row in _labelled_rows(tree)
+    ]
     return [row for _, row in sorted(rows, key=lambda entry: entry[0])] + labelled
 
 
@@ -98,6 +112,7 @@ def _described_log(row: Record) -> str:
         lines.append(("context:", context.removesuffix("Assistant: ")))
         lines.append((f"step {number}:", f"[{label}] {step}" if label else step))
     lines.append(("outcome:", {True: "passed", False: "failed", None: "not given"}[row["passed"]]))
+    lines.append(("split:", row.get("split", "")))
     return "".join(f"{name:<10} {_one_line(text)}\n" for name, text in lines if text)
 
 

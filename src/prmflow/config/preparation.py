@@ -52,9 +52,11 @@ class Prepare(Section):
     prefer_outcomes: bool = False
     """Read a row that has both an outcome and an answer as a log, and not as a problem with a gold answer."""
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    """Fraction of problems held out for calibration and promotion."""
+    """Fraction of problems held out for calibration and promotion, in addition to the data's own validation split."""
     test_share: Share = 0.15
     """Fraction of problems held out for test, in addition to the data's own test split."""
+    split_revision: PositiveInt = 1
+    """A question keeps its split when the shares change. Raise this to split all data afresh."""
     near_duplicate: Annotated[float, Field(gt=0, le=1)] = 0.8
     """Word-set overlap with a held-out problem at which a training problem is dropped."""
     limit: Limits = Limits()

@@ -62,6 +62,11 @@ class Problem:
         return tuple(split_after(CALCULATOR_NOTE.sub("", self.worked_solution) + "\n", "\n"))
 
     @property
+    def group(self) -> str:
+        """The user's name for problems that belong together, or empty."""
+        return "" if (group := self.extra.get("group")) is None else str(group)
+
+    @property
     def family(self) -> str:
         """A key shared by problems of one group, or else of one wording, which are not independent evidence."""
         return self._digest_of_family("family")
@@ -71,8 +76,7 @@ class Problem:
         return int(self._digest_of_family(purpose), 16) / 16**16
 
     def _digest_of_family(self, purpose: str) -> str:
-        group = self.extra.get("group")
-        return digest(purpose, self.wording if group in (None, "") else str(group))
+        return digest(purpose, self.group or self.wording)
 
 
 def count_logged(problems: Iterable[Problem]) -> int:

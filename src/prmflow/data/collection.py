@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import count, groupby
+from itertools import count
 from typing import NamedTuple
 
 from prmflow.config.preparation import Prepare
@@ -14,10 +14,11 @@ from prmflow.core.problem import HELD_OUT_SET, LOGGED, Problem
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.chat import Split, by_lines
-from prmflow.data.labels.formats import format_of, read_labels
+from prmflow.data.labels.formats import format_of, read_records
 from prmflow.data.labels.solutions import merged
+from prmflow.data.marks import Marks
 from prmflow.data.protocol import ProblemReader
-from prmflow.data.rows import Row
+from prmflow.data.rows import Row, normalize_name
 from prmflow.data.sources import problem_files, read_file, read_hub, unzipped
 
 HELD_OUT_FOLDER = "held_out"
@@ -33,7 +34,7 @@ class SourceRow(NamedTuple):
     where: str
     position: int
     """The row's index among all usable rows."""
-    in_test_split: bool
+    mark: str | None
 
 
 @dataclass
@@ -45,20 +46,28 @@ class Collection:
     """Imported step labels, a tree for each record."""
     reviews: list[Tree] = field(default_factory=list)
     """Corrections. They are kept apart, so that adding some changes nothing else about a workspace."""
-    test_ids: set[str] = field(default_factory=set)
-    """Problems that their source puts in its own test split."""
+    marks: Marks = field(default_factory=Marks)
     held_out: dict[str, "Collection"] = field(default_factory=dict)
     """The extra evaluation sets, by name."""
     duplicates: int = 0
     copies: list[list[SourceRow]] = field(default_factory=list)
     """For each problem, the rows that gave it."""
     skipped: list[dict[str, str]] = field(default_factory=list)
+    rows: dict[str, list[Problem]] = field(default_factory=dict)
+    """By a problem's id, what each row gave to it. Each may have a group and logged solutions of its own."""
+    groups: dict[Tree, str] = field(default_factory=dict)
+    """The groups of records whose format keeps no such column."""
+
+    def group_of(self, tree: Tree) -> str:
+        return tree.problem.group or self.groups.get(tree, "")
 
 
 def collect(params: Prepare, domain: ProblemReader, split: Split = by_lines) -> Collection:
-    files, folder = problem_files(params.path(params.data)), params.path(params.data) / HELD_OUT_FOLDER
-    sources = [*(read_file(file, params) for file in files if folder not in file.parents), *map(read_hub, params.hub)]
+    files, folder = problem_files(data := params.path(params.data)), data / HELD_OUT_FOLDER
+    sources = [read_file(file, params, data) for file in files if folder not in file.parents]
+    sources += [read_hub(spec, params.workspace) for spec in params.hub]
     collection = read_sources(sources, params, domain, params.data, split) if sources else Collection()
+    collection.marks.require_clear()
     domain.complete(collection, params)
     for file in (file for file in files if folder in file.parents):
         name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))
@@ -83,6 +92,9 @@ def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
     wants_builtin = params.builtin_with_labels or not collection.labelled
     collection.is_builtin = wants_builtin and not known
     collection.problems = builtin_problems(params.builtin) if collection.is_builtin else known
+    for tree in collection.labelled if known else ():
+        group = {} if (own := collection.group_of(tree)) == tree.problem.group else {"group": own}
+        collection.rows.setdefault(tree.problem.id, []).append(replace(tree.problem, extra=tree.problem.extra | group))
 
 
 def read_sources(
@@ -100,15 +112,12 @@ def read_sources(
             remedy = (
                 f"It was read as step labels in the format {kind.name}; docs/reference/data-formats.md describes that."
             )
-            for in_test_split, rows in groupby(source, key=lambda row: row.in_test_split):
-                for tree in read_labels(rows, kind, collection.skipped):
-                    is_review = any(label.source == REVIEW for label in tree.labels)
-                    (collection.reviews if is_review else collection.labelled).append(tree)
-                    if in_test_split or (tree.logs and _is_marked_test(tree.problem)):
-                        collection.test_ids.add(tree.problem.id)
+            for tree, rows in read_records(source, kind, collection.skipped):
+                _add_record(tree, rows, collection)
             continue
         for problem, row in domain.read_problems(source, params, collection.skipped):
-            copies[_key(problem)].append(SourceRow(problem, row.where, next(positions), row.in_test_split))
+            mark = collection.marks.read(row, problem)
+            copies[_key(problem)].append(SourceRow(problem, row.where, next(positions), mark))
     for group in copies.values():
         _add_once(group, collection, domain)
     if not params.prefer_outcomes:
@@ -118,6 +127,15 @@ def read_sources(
         cause = "{where} has {reason}".format(**collection.skipped[0]) if collection.skipped else "there are no rows"
         raise InputError(f"No usable problem in {name}: {cause}. {remedy}")
     return collection
+
+
+def _add_record(tree: Tree, rows: list[Row], collection: Collection) -> None:
+    is_review = any(label.source == REVIEW for label in tree.labels)
+    (collection.reviews if is_review else collection.labelled).append(tree)
+    collection.marks.add(tree.problem, [collection.marks.read(row, tree.problem) for row in rows])
+    cells = (cell for name, cell in rows[0].fields.items() if normalize_name(name) == "group")
+    if not tree.problem.group and (group := next(cells, None)) not in (None, ""):
+        collection.groups[tree] = str(group)
 
 
 def _add_once(copies: list[SourceRow], collection: Collection, domain: ProblemReader) -> None:
@@ -134,8 +152,8 @@ def _add_once(copies: list[SourceRow], collection: Collection, domain: ProblemRe
     collection.problems.append(problem)
     collection.copies.append(copies)
     collection.duplicates += max(sum(LOGGED not in each.extra for each in problems) - 1, 0)
-    if any(each.in_test_split or _is_marked_test(each.problem) for each in copies):
-        collection.test_ids.add(problem.id)
+    collection.rows[problem.id] = problems
+    collection.marks.add(problem, (each.mark for each in copies))
 
 
 def _give_logs_to_their_problems(collection: Collection) -> None:
@@ -149,15 +167,13 @@ def _give_logs_to_their_problems(collection: Collection) -> None:
         problem = collection.problems[place]
         logged = [*problem.extra.get(LOGGED, []), *texts]
         collection.problems[place] = replace(problem, extra=problem.extra | {LOGGED: logged})
+        collection.rows[problem.id].append(replace(tree.problem, extra=tree.problem.extra | {LOGGED: texts}))
+        collection.marks.add(problem, [collection.marks.splits.get(tree.problem.id)])
     collection.labelled = others
 
 
 def _key(problem: Problem) -> str:
     return " ".join(TOKEN.findall(problem.question.casefold()))
-
-
-def _is_marked_test(problem: Problem) -> bool:
-    return str(problem.extra.get("split")).strip().lower() == "test"
 
 
 def in_held_out_set(problem: Problem, name: str) -> Problem:

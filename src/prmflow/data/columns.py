@@ -57,7 +57,7 @@ def flat_row(row: Row) -> Row:
             fields["response"] = "\n".join(map(own_text, reply.steps))
     if "messages" in fields and fields.keys().isdisjoint(QUESTION_NAMES):
         fields["prompt"] = fields.pop("messages")
-    return Row(fields, row.where, row.in_test_split)
+    return Row(fields, row.where, row.names)
 
 
 def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -82,13 +83,16 @@ def _unwrapped(value: object, where: str) -> Iterator[Row]:
         for index in dict.fromkeys(index for each in columns.values() for index in each):
             yield Row({name: each.get(index) for name, each in columns.items()}, f"{where}, index {index}")
         return
-    lists = [each for each in row.fields.values() if isinstance(each, list) and each and _is_problem(each[0])]
+    lists = [(name, each) for name, each in columns.items() if isinstance(each, list) and each and _is_problem(each[0])]
     if len(lists) != 1 or any(
         isinstance(each, str) and normalize_name(name) in QUESTION_NAMES for name, each in row.fields.items()
     ):
         yield row
-    else:
-        yield from (_row(each, f"{where}, item {number}") for number, each in enumerate(lists[0], start=1))
+        return
+    [(key, items)] = lists
+    names = (key, *(str(each) for name, each in columns.items() if normalize_name(name) == "split"))
+    for number, each in enumerate(items, start=1):
+        yield replace(_row(each, f"{where}, item {number}"), names=names)
 
 
 def _is_problem(value: object) -> bool:

@@ -1,7 +1,7 @@
 """Where reviewed labels go. They follow their problem's split, and no limit leaves them out."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from prmflow.core.problem import Problem
@@ -14,6 +14,7 @@ def add_reviews(
     problems: Mapping[str, Sequence[Problem]],
     labelled: Mapping[str, list[Tree]],
     similarity: float,
+    is_held_out: Callable[[Problem], bool],
 ) -> int:
     """Adds the reviews to `labelled`, and returns how many were left out for being like a held-out problem."""
     known = {
@@ -22,7 +23,7 @@ def add_reviews(
         for problem in (*problems[split], *(tree.problem for tree in labelled[split]))
     }
     held_out = [problem for split, problem in known.values() if split != "train"]
-    new = [tree.problem for tree in reviews if tree.problem.id not in known]
+    new = [tree.problem for tree in reviews if tree.problem.id not in known and not is_held_out(tree.problem)]
     families = {problem.family for problem in held_out}
     for problem in without_near_duplicates([each for each in new if each.family not in families], held_out, similarity):
         known[problem.id] = "train", problem

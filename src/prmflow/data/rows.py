@@ -33,7 +33,8 @@ class UnusableRowError(Exception):
 class Row:
     fields: dict[str, Any]
     where: str
-    in_test_split: bool = False
+    names: tuple[str, ...] = ()
+    """Of the folders, the file and the sheet or Hub split that it is in. They may name its split."""
     fault: str = ""
     """Why the record could not be parsed, where the reader was asked to go on past such records."""
 

@@ -1,16 +1,18 @@
 """Rows from files and Hub data sets, each with its location for error messages."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
+from prmflow.core.progress import note
+from prmflow.data.marks import splits_named
 from prmflow.data.objects import depth_of, json_rows
 from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, Row, too_deep, too_large
 from prmflow.data.tables import delimited_rows, workbook_rows
 from prmflow.data.text import open_text
 from prmflow.inference.load_errors import cause_of
+from prmflow.inference.pins import data_set_commit, pin_data_set
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
@@ -21,30 +23,45 @@ DEFAULTS = Prepare()
 
 def problem_files(path: Path) -> list[Path]:
     """The file itself, or all that a folder holds apart from hidden files and notes."""
+    _refuse_broken_link(path)
     if not path.exists():
         raise InputError(f"{path} does not exist. Give the path of a problem file, or of a folder of them.")
     if not path.is_dir():
         return [path]
+    entries = sorted(path.rglob("*"))
+    entries = [each for each in entries if not any(part.startswith(".") for part in each.relative_to(path).parts)]
+    for link in filter(Path.is_symlink, entries):
+        _refuse_broken_link(link)
+        if link.is_dir():
+            raise InputError(
+                f"{link} is a link to a folder. DVC does not look into such links, so no run would notice a new file "
+                f"there. Copy the folder, link each of its files, or set prepare.data to {link.resolve()}."
+            )
     return [
         file
-        for file in sorted(path.rglob("*"))
-        if file.is_file()
-        and not any(part.startswith(".") for part in file.relative_to(path).parts)
-        and file.suffix not in (".md", ".dvc")
-        and not file.name.upper().startswith(NOT_DATA)
+        for file in entries
+        if file.is_file() and file.suffix not in (".md", ".dvc") and not file.name.upper().startswith(NOT_DATA)
     ]
+
+
+def _refuse_broken_link(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise InputError(
+            f"{path} is a link to {path.readlink()}, which does not exist. Restore that, or remove the link."
+        )
 
 
 def is_test_file(path: Path) -> bool:
     """`test.jsonl`, `gsm8k_test.csv` or `test-00000-of-00001.parquet`."""
-    return re.search(r"(^|[-_.])test(-\d+-of-\d+)?$", unzipped(path).stem.lower()) is not None
+    return splits_named(unzipped(path).stem) == {"test"}
 
 
 def unzipped(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
-def read_file(path: Path, params: Prepare = DEFAULTS) -> Iterator[Row]:
+def read_file(path: Path, params: Prepare = DEFAULTS, within: Path | None = None) -> Iterator[Row]:
+    """The names of the folders between `within` and the file go with its rows, as its own name does."""
     suffix = unzipped(_existing(path)).suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not of a kind that prmflow reads. Save it as one of: {', '.join(SUFFIXES)}.")
@@ -54,8 +71,8 @@ def read_file(path: Path, params: Prepare = DEFAULTS) -> Iterator[Row]:
         rows = workbook_rows(path, params)
     else:
         rows = _text(path, suffix, params)
-    in_test_split = is_test_file(path)
-    return (Row(row.fields, row.where, in_test_split or row.in_test_split) for row in rows)
+    names = (*(path.relative_to(within).parent.parts if within else ()), unzipped(path).stem)
+    return (Row(row.fields, row.where, (*names, *row.names)) for row in rows)
 
 
 def read_json_objects(path: Path) -> Iterator[Row]:
@@ -72,21 +89,30 @@ def read_each_row(path: Path) -> Iterator[Row]:
         yield from json_rows(file, path, past_faults=True)
 
 
-def read_hub(spec: str) -> Iterator[Row]:
+def read_hub(spec: str, workspace: Path | None = None) -> Iterator[Row]:
+    """In a workspace, at the commit that the data set had when it was first used there."""
     import datasets
 
     name, _, revision = spec.partition("@")
     name, _, config = name.partition(":")
+    commit = data_set_commit(workspace, name, revision)
     try:
-        splits = datasets.load_dataset(name, config or None, revision=revision or None)
+        builder = datasets.load_dataset_builder(name, config or None, revision=commit or revision or None)
+        builder.download_and_prepare()
+        splits = builder.as_dataset()
     except Exception as error:  # It has no one type for a wrong name, a missing config and a failed download.
         raise InputError(
-            f"The Hub data set {spec!r} could not be loaded. Check its spelling in prepare.hub, and set HF_TOKEN if it "
-            f"is private or gated. Cause: {cause_of(error, 'data set')}"
+            f"The Hub data set {spec!r} could not be loaded{f' at its pinned commit {commit}' if commit else ''}. "
+            "Check its spelling in prepare.hub, and set HF_TOKEN if it is private or gated. Cause: "
+            f"{cause_of(error, 'data set')}"
         ) from error
+    if builder.repo_id:  # A folder has no commit.
+        pin_data_set(workspace, name, revision, builder.hash)
     for split, rows in splits.items():
+        if not splits_named(split):
+            note(f"warning: {spec} has a split {split!r}, which is not validation or test, so it may be trained on.")
         for number, fields in enumerate(rows, start=1):
-            yield _within_limits(Row(fields, f"{spec}, {split} row {number}", split == "test"))
+            yield _within_limits(Row(fields, f"{spec}, {split} row {number}", (str(split),)))
 
 
 def _text(path: Path, suffix: str, params: Prepare) -> Iterator[Row]:

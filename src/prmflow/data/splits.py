@@ -1,7 +1,7 @@
-"""Train, validation and test. A problem's split depends on that problem alone, so adding data never moves one."""
+"""Train, validation and test. What has a split keeps it, and a newcomer that conflicts with it is left out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from prmflow.config.preparation import Prepare
@@ -12,8 +12,11 @@ from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection
 from prmflow.data.labels.precedence import with_outcome_labels
 from prmflow.data.labels.solutions import merged
+from prmflow.data.marks import HELD_OUT
 from prmflow.data.near_duplicates import without_near_duplicates
+from prmflow.data.placement import Placement
 from prmflow.data.reviews import add_reviews
+from prmflow.data.splits_lock import GROUP, LABELS, PROBLEM, SplitsLock, wording_of
 
 MIN_PROBLEMS = {"train": 1, "validation": 2, "test": 1}
 """Validation is split again, into a part that calibrates a model and a part that decides its promotion."""
@@ -25,18 +28,20 @@ class Splits:
     labelled: dict[str, list[Tree]]
     """One tree per question in train. Elsewhere one per record, since each record is evaluated on its own."""
     left_out: dict[str, int]
+    unmoved: int = 0
+    """How many questions keep a split that today's shares and marks would not give them."""
 
 
 class _Pool:
     """The user's own problems, or those of imported labels, by split. Indexing applies the split's limit."""
 
-    def __init__(self, problems: Iterable[Problem], split_of: Callable[[Problem], str], params: Prepare) -> None:
-        self._params = params
+    def __init__(self, kind: str, problems: Iterable[Problem], placement: Placement, params: Prepare) -> None:
+        self.kind, self._given, self._params = kind, placement.given, params
         self._all: dict[str, list[Problem]] = {name: [] for name in SPLITS}
         self._kept: dict[str, list[Problem]] = {}
         self.near_duplicates = self.in_held_out_sets = 0
         for problem in _by_id(problems):
-            self._all[split_of(problem)].append(problem)
+            self._all[placement.splits[kind, problem.id]].append(problem)
         self.total = sum(map(len, self._all.values()))
 
     def __getitem__(self, split: str) -> list[Problem]:
@@ -50,8 +55,36 @@ class _Pool:
                 steps[tree.source] += len(tree.labels)
                 self._kept["train"].append(tree.problem)
 
+    def given(self, split: str) -> list[Problem]:
+        return [problem for problem in self._all[split] if not self._is_new(problem)]
+
+    def ever_used(self, split: str) -> list[Problem]:
+        """With those that newer problems have pushed past the limit, since a higher limit brings them back."""
+        return _by_id([*self[split], *self.given(split)])
+
     def drop_near_duplicates(self, split: str, of: Sequence[Problem]) -> None:
-        distinct = without_near_duplicates(self._all[split], of, self._params.near_duplicate)
+        self._keep_distinct(split, without_near_duplicates(self._all[split], of, self._params.near_duplicate))
+
+    def drop_once_held_out(self, lock: SplitsLock) -> None:
+        """The lock also knows the wording of questions that have left the data."""
+        self._keep_distinct("train", [each for each in self._all["train"] if not _was_held_out(each, lock)])
+
+    def drop_newcomers(self, split: str, like: Sequence[Problem], lock: SplitsLock) -> None:
+        """Drops new held-out problems that are like older ones, which would otherwise have to give way."""
+        if not any(map(self._is_new, self[split])):
+            return
+        problems, limit, kept = self._all[split], getattr(self._params.limit, split), list[Problem]()
+        new = without_near_duplicates(list(filter(self._is_new, problems)), like, self._params.near_duplicate)
+        distinct = {problem.id for problem in new if "train" not in lock.splits_of(wording_of(problem))}
+        for problem in problems:
+            if (limit and len(kept) >= limit) or problem.id in distinct or not self._is_new(problem):
+                kept.append(problem)
+        self._keep_distinct(split, kept)
+
+    def _is_new(self, problem: Problem) -> bool:
+        return (self.kind, problem.id) not in self._given
+
+    def _keep_distinct(self, split: str, distinct: list[Problem]) -> None:
         self.near_duplicates += len(self._all[split]) - len(distinct)
         self._all[split] = distinct
 
@@ -73,13 +106,21 @@ class _Pool:
         return {prefix + name: count for name, count in counts.items()}
 
 
-def split(collection: Collection, params: Prepare) -> Splits:
-    def split_of(problem: Problem) -> str:
-        return "test" if problem.id in collection.test_ids else _split_of(problem, params)
+def split(collection: Collection, params: Prepare, lock: SplitsLock | None = None) -> Splits:
+    """Adds to `lock` the splits that it gives. Without one, nothing has been given before."""
+    if lock is None:
+        return _split(collection, params, SplitsLock())
+    # What one pass adds could change the next, and a run must give the same splits with the lock that it leaves.
+    while True:
+        size, splits = len(lock), _split(collection, params, lock)
+        if len(lock) == size:
+            return splits
 
-    # A problem with no answer cannot be evaluated on.
-    own = _Pool(collection.problems, lambda problem: split_of(problem) if problem.answer else "train", params)
-    imported = _Pool((tree.problem for tree in collection.labelled), split_of, params)
+
+def _split(collection: Collection, params: Prepare, lock: SplitsLock) -> Splits:
+    placement = Placement(collection, params, lock)
+    own = _Pool(PROBLEM, placement.problems, placement, params)
+    imported = _Pool(LABELS, (tree.problem for tree in placement.labelled), placement, params)
     problems: dict[str, list[Problem]] = {"extra": []}
     labelled: dict[str, list[Tree]] = {"extra": []}
     extra: list[Problem] = []
@@ -90,30 +131,67 @@ def split(collection: Collection, params: Prepare) -> Splits:
         # All of the set counts, also past its limit: the model may be evaluated on the whole file later.
         extra += [*each.problems, *with_labels]
     extra_ids = {problem.id for problem in extra}
+    reviewed = (tree.problem for tree in collection.reviews)
+    trained = _by_id([*placement.given_to_train(), *(each for each in reviewed if _was_trained_on(each, lock))])
     for pool in (own, imported):
         pool.keep_only("test", [problem for problem in pool.unlimited("test") if problem.id not in extra_ids])
-    tested = [*own["test"], *imported["test"], *extra]
+        pool.drop_newcomers("test", [*trained, *imported.given("validation")], lock)
+    tested = [*own.ever_used("test"), *imported.ever_used("test"), *extra]
 
     # Validation calibrates and promotes the model, so it must not overlap the sets that evaluate it afterwards.
     own.keep_only("validation", without_near_duplicates(own.unlimited("validation"), extra, params.near_duplicate))
     # Imported validation labels set the first-error threshold, which must not be tuned on what it is tested on.
     imported.drop_near_duplicates("validation", of=tested)
     for pool in (own, imported):
-        pool.drop_near_duplicates("train", of=[*tested, *own["validation"], *imported["validation"]])
+        pool.drop_newcomers("validation", trained, lock)
+    held_out = [*tested, *own.ever_used("validation"), *imported.ever_used("validation")]
+    for pool in (own, imported):
+        pool.drop_near_duplicates("train", of=held_out)
+        pool.drop_once_held_out(lock)
     if params.limit.steps_per_source:
-        imported.limit_steps(collection.labelled, params.limit.steps_per_source)
-    _require_enough(own, imported, len(collection.test_ids))
+        imported.limit_steps(placement.labelled, params.limit.steps_per_source)
+    _require_enough(own, imported, collection, placement)
 
     problems = {name: own[name] for name in SPLITS} | problems
-    labelled = {name: _trees_of(collection.labelled, imported[name]) for name in SPLITS} | labelled
+    labelled = {name: _trees_of(placement.labelled, imported[name]) for name in SPLITS} | labelled
     labelled["train"] = [with_outcome_labels(tree) for tree in merged(labelled["train"])]
     left_out = own.left_out("") | imported.left_out("imported_")
+    if placement.left_out:
+        left_out["split_conflicts"] = placement.left_out
     if collection.reviews:
-        left_out["reviews_like_held_out"] = add_reviews(collection.reviews, problems, labelled, params.near_duplicate)
-    return Splits(problems, labelled, left_out)
+
+        def is_held_out(problem: Problem) -> bool:
+            return placement.is_held_out(problem) or _was_held_out(problem, lock)
+
+        left_out["reviews_like_held_out"] = add_reviews(
+            collection.reviews, problems, labelled, params.near_duplicate, is_held_out
+        )
+    splits = Splits(problems, labelled, left_out, placement.unmoved)
+    _record(splits, extra, placement, lock)
+    return splits
 
 
-def _require_enough(own: _Pool, imported: _Pool, own_test_split: int) -> None:
+def _record(splits: Splits, extra: Iterable[Problem], placement: Placement, lock: SplitsLock) -> None:
+    """Only what is used, so that a problem past a limit is still free to go anywhere."""
+    for name in SPLITS:
+        used = {(PROBLEM, problem.id): problem for problem in splits.problems[name]}
+        used |= {(LABELS, tree.problem.id): tree.problem for tree in splits.labelled[name]}
+        for key, problem in used.items():
+            for each in (key, wording_of(problem), *((GROUP, group) for group in placement.groups_of(key))):
+                lock.add(each, name)
+    for problem in extra:
+        lock.add(wording_of(problem), "test")
+
+
+def _was_held_out(problem: Problem, lock: SplitsLock) -> bool:
+    return not lock.splits_of(wording_of(problem)).isdisjoint(HELD_OUT)
+
+
+def _was_trained_on(problem: Problem, lock: SplitsLock) -> bool:
+    return "train" in lock.splits_of((LABELS, problem.id))
+
+
+def _require_enough(own: _Pool, imported: _Pool, collection: Collection, placement: Placement) -> None:
     """Raises if a split is too small. Imported step labels can replace problems in training and validation."""
     if imported["train"] and len(imported["validation"]) >= MIN_PROBLEMS["validation"]:
         return
@@ -123,8 +201,12 @@ def _require_enough(own: _Pool, imported: _Pool, own_test_split: int) -> None:
             remedy = f"raise prepare.{name}_share or prepare.limit.{name}"
             if name == "train":
                 remedy = f"lower the held-out shares ({pool.near_duplicates} nearly repeated a held-out problem)"
-            if name != "test" and own_test_split:
-                remedy += f". The `split` column or the file's name makes {counted(own_test_split, 'test problems')}"
+            if marked := sum(split in HELD_OUT and split != name for split in collection.marks.splits.values()):
+                remedy += f". A `split` column or a file's or folder's name holds out {counted(marked, 'problems')}"
+            if placement.given:
+                remedy += (
+                    ". Problems keep the split that splits.lock gives them, until you raise prepare.split_revision"
+                )
             raise InputError(
                 f"The {name} split has {len(pool[name])} of the {counted(pool.total, 'problems')}, and needs at least "
                 f"{minimum}. Problems that differ only in their numbers stay together. Add problems with answers or "
@@ -140,11 +222,3 @@ def _by_id(problems: Iterable[Problem]) -> list[Problem]:
 def _trees_of(trees: Iterable[Tree], problems: Iterable[Problem]) -> list[Tree]:
     ids = {problem.id for problem in problems}
     return [tree for tree in trees if tree.problem.id in ids]
-
-
-def _split_of(problem: Problem, params: Prepare) -> str:
-    place = problem.place("split")
-    # The two shares grow from opposite ends, so changing one leaves the other split as it is.
-    if place < params.validation_share:
-        return "validation"
-    return "test" if place >= 1 - params.test_share else "train"

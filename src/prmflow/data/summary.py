@@ -6,7 +6,7 @@ from typing import Self
 
 from prmflow.core.files import Record
 from prmflow.core.problem import SPLITS, count_logged
-from prmflow.core.progress import listed, note
+from prmflow.core.progress import counted, listed, note
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.collection import Collection
 from prmflow.data.splits import Splits
@@ -67,6 +67,16 @@ def summarise(collection: Collection, splits: Splits, data_folder: str) -> Recor
     for title, figures in counts.items():
         if any(figures.values()):
             note(f"prepare: {title.replace('_', ' ')}: {listed(figures)}.")
+    if conflicts := splits.left_out.get("split_conflicts"):
+        note(
+            f"prepare: left out {counted(conflicts, 'rows')} that would be both trained on and held out, by their "
+            "question, their group or their `split`."
+        )
+    if splits.unmoved:
+        note(
+            f"warning: splits.lock keeps {counted(splits.unmoved, 'questions')} in another split than the shares and "
+            "marks now ask for. To split all data afresh, raise prepare.split_revision."
+        )
     if builtin:
         note(f"prepare: these are prmflow's built-in problems. To use your own, put them into {data_folder}.")
     if not collection.problems and not any(counts["logs"].values()):

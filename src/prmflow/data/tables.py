@@ -49,7 +49,7 @@ def delimited_rows(file: IO[str], path: Path, params: Prepare) -> list[Row]:
 
 
 def workbook_rows(path: Path, params: Prepare) -> Iterator[Row]:
-    """Each visible sheet that has a question column. A sheet that is called `test` is a test split."""
+    """Each visible sheet that has a question column."""
     sheets = {name: table for name, table in _sheets(path).items() if any(any(cells) for _, cells in table)}
     scores = {
         name: [_header_score(cells, params) for _, cells in table[:MAX_HEADER_LINE]] for name, table in sheets.items()
@@ -60,7 +60,7 @@ def workbook_rows(path: Path, params: Prepare) -> Iterator[Row]:
             note(f"{path}: the sheet {name!r} has no question column, and is not read.")
             continue
         for row in with_decimal_points(_rows(sheets[name][own.index(max(own)) :], None), ",", params):
-            yield Row(row.fields, row.where, name.strip().lower() == "test")
+            yield Row(row.fields, row.where, (name,))
 
 
 def _header_line(lines: list[str], params: Prepare) -> tuple[int, str]:

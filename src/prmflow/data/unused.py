@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.data.labels.formats import known_formats
 from prmflow.data.labels.shepherd import TAG
+from prmflow.data.marks import COLUMNS
 from prmflow.data.rows import Row
 
-READ = ("solution", "steps", "choices", "group", "split", "numbers", "body", "context", "passage", LOGGED)
+READ = ("solution", "steps", "choices", "group", "numbers", "body", "context", "passage", LOGGED, *COLUMNS)
 OF_STEPS = re.compile(r"(?<![a-z])(?:error|mistake|wrong|step_.*(?:label|rating|score|reward|correct))")
 OF_VERDICTS = re.compile(r"label|rating|reward|verdict|annotation|value|correct")
 

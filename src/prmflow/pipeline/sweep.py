@@ -33,6 +33,7 @@ Grid = dict[str, list[str]]
 NOT_SHARED = {"params.yaml", "dvc.yaml", "dvc.lock", "outputs", "metrics", "mlflow.db", "mlartifacts", "reproduced"}
 # Choosing between runs is tuning.
 TEST_UNSEEN = ("generate.samples.test=0", "generate.samples.extra=0")
+SPLITTING = ("prepare.validation_share", "prepare.test_share", "prepare.split_revision")
 TrialOutcomes = tuple[Outcomes, Outcomes]
 """Of ranking, and of the weighted vote."""
 
@@ -54,6 +55,11 @@ def read_grid(assignments: Sequence[str]) -> Grid:
             values = []
         if not values or key in grid:
             raise InputError(f"--grid takes each key once, as in train.loss=soft,hard, and got {assignment!r}.")
+        if key in SPLITTING:
+            raise InputError(
+                f"--grid cannot vary {key}: questions keep their splits, and all trials are judged on the same ones. "
+                "To vary how much is trained on, use prepare.limit.train."
+            )
         grid[key] = [each if isinstance(each, str) else json.dumps(each) for each in values]
     return grid
 
@@ -93,6 +99,8 @@ def side_workspace(workspace: Workspace) -> Iterator[Workspace]:
         for entry in workspace.root.iterdir():
             if entry.name not in NOT_SHARED and not entry.name.startswith("."):
                 (side.root / entry.name).symlink_to(entry)
+        if not side.splits_lock.is_symlink():  # What a trial trains or tunes on is recorded, also before any run.
+            side.splits_lock.symlink_to(workspace.splits_lock)
         shutil.copy(workspace.root / "dvc.yaml", side.root)
         write_text(side.root / ".dvcignore", "__pycache__/\n")
         write_text(side.root / ".dvc" / "config", f'{DVC_CONFIG}    no_scm = true\n[cache]\n    dir = "{cache}"\n')

@@ -100,14 +100,21 @@ def require_format(first: Row | None, path: Path) -> Format:
 
 
 def read_labels(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[Tree]:
-    """A tree for each record. Rows that cannot be used are added to `skipped`."""
-    trees = _trees(rows, kind, skipped)
+    return (tree for tree, _ in read_records(rows, kind, skipped))
+
+
+def read_records(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[tuple[Tree, list[Row]]]:
+    """A tree for each record, with the rows that gave it. Rows that cannot be used are added to `skipped`."""
+    found = _trees(rows, kind, skipped)
     if not kind.is_flat:
-        return trees
-    return (merged(group)[0] for _, group in groupby(trees, key=lambda tree: tree.problem.question))
+        yield from ((tree, [row]) for tree, row in found)
+        return
+    for _, neighbours in groupby(found, key=lambda each: each[0].problem.question):
+        trees, own = zip(*neighbours, strict=True)
+        yield merged(trees)[0], list(own)
 
 
-def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[Tree]:
+def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> Iterator[tuple[Tree, Row]]:
     negative, off_scale, usable, wrong = list[str](), list[str](), 0, 0
     for row in rows:
         try:
@@ -139,7 +146,7 @@ def _trees(rows: Iterable[Row], kind: Format, skipped: list[dict[str, str]]) -> 
             if tree is not None and any(label.value == 0 for label in tree.labels):
                 wrong += 1
             if tree:
-                yield tree
+                yield tree, row
     if len(off_scale) > usable / 10:
         raise InputError(
             f"{off_scale[0]}, as have {len(off_scale)} of this file's rows. It is not clear which of them passed. Add "

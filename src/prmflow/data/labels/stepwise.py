@@ -80,5 +80,5 @@ def read_processbench(fields: Record) -> Tree:
 
 
 def _slice_columns(fields: Record) -> Record:
-    """These formats have always been split by the question alone, and a `group` would move their problems."""
+    """Without `group`, which would change the stored trees. The collection keeps it beside them."""
     return {name: cell for name, cell in other_columns(fields).items() if name != "group"}
