@@ -67,6 +67,9 @@ def summarise(collection: Collection, splits: Splits, data_folder: str) -> Recor
     for title, figures in counts.items():
         if any(figures.values()):
             note(f"prepare: {title.replace('_', ' ')}: {listed(figures)}.")
+    over = sum(count for name, count in splits.left_out.items() if name.endswith("over_limit"))
+    if over and not collection.is_builtin:
+        note(f"warning: prepare.limit leaves out {counted(over, 'problems')}, new ones too. A limit of null uses all.")
     if conflicts := splits.left_out.get("split_conflicts"):
         note(
             f"prepare: left out {counted(conflicts, 'rows')} that would be both trained on and held out, by their "

@@ -38,7 +38,8 @@ class Survey:
     def questions(self) -> int:
         """Those that the shares apply to."""
         own = self.collection
-        return len({each.id for each in (*own.problems, *(tree.problem for tree in own.labelled))} - own.test_ids)
+        problems = (*own.problems, *(tree.problem for tree in own.labelled))
+        return len({each.id for each in problems if not own.marks.held_out(each)})
 
     def sample_tokens(self, share: float) -> float:
         """The tokens in which a policy can be expected to solve that share of the problems."""
