@@ -12,7 +12,7 @@ from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, Row, too_deep, too_la
 from prmflow.data.tables import delimited_rows, workbook_rows
 from prmflow.data.text import open_text
 from prmflow.inference.load_errors import cause_of
-from prmflow.inference.pins import data_set_commit, pin_data_set
+from prmflow.inference.models_lock import pin, recorded_pins
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
@@ -95,7 +95,8 @@ def read_hub(spec: str, workspace: Path | None = None) -> Iterator[Row]:
 
     name, _, revision = spec.partition("@")
     name, _, config = name.partition(":")
-    commit = data_set_commit(workspace, name, revision)
+    key = f"datasets/{name}@{revision or 'main'}"
+    commit = recorded_pins(workspace, key).get("commit")
     try:
         builder = datasets.load_dataset_builder(name, config or None, revision=commit or revision or None)
         builder.download_and_prepare()
@@ -106,8 +107,12 @@ def read_hub(spec: str, workspace: Path | None = None) -> Iterator[Row]:
             "Check its spelling in prepare.hub, and set HF_TOKEN if it is private or gated. Cause: "
             f"{cause_of(error, 'data set')}"
         ) from error
-    if builder.repo_id:  # A folder has no commit.
-        pin_data_set(workspace, name, revision, builder.hash)
+    # A folder has no commit. Without the Hub, `datasets` loads its latest cached one, whichever was asked for.
+    if builder.repo_id and pin(workspace, key, "commit", builder.hash) != builder.hash:
+        raise InputError(
+            f"The Hub data set {name} is pinned to commit {commit}, and without the Hub only the cached commit "
+            f"{builder.hash} loads. Connect to the Hub, or to use that commit, put it after an @ in prepare.hub."
+        )
     for split, rows in splits.items():
         if not splits_named(split):
             note(f"warning: {spec} has a split {split!r}, which is not validation or test, so it may be trained on.")

@@ -1,4 +1,4 @@
-"""models.lock: pins the name and revision of each model and Hub data set to what this workspace first used.
+"""models.lock: pins each model's name and revision to the weights that this workspace first used.
 
 Samples and DVC's stages know a model by name and revision alone. So a Hub branch keeps meaning the commit that it meant
 at first, and a folder or a server that has come to hold another model is refused.
@@ -10,11 +10,10 @@ from pathlib import Path
 
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
-from prmflow.core.files import read_json, write_json
+from prmflow.core.files import write_json
+from prmflow.inference.models_lock import LOCK as LOCK
+from prmflow.inference.models_lock import pin, recorded_pins
 from prmflow.inference.source import ModelSource, backbone_source
-
-LOCK = Path("models.lock")
-"""The lock file's path within a workspace. Outside one, nothing is pinned."""
 
 MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer*", "chat_template*", "prmflow.json")
 BLOCK, BLOCKS = 2**16, 256
@@ -30,7 +29,7 @@ def pinned(source: ModelSource) -> ModelSource:
     if folder := source.folder:
         check_pin(source, "files", fingerprint(folder))
         return source
-    commit = _pins(source.workspace, _key(source)).get("commit")
+    commit = recorded_pins(source.workspace, _key(source)).get("commit")
     source_at_commit = replace(source, revision=commit or source.revision)
     source_at_commit.check()
     # The Hub's cache keeps each file in a folder that is named after its commit.
@@ -50,7 +49,7 @@ def pins_of(source: ModelSource) -> dict[str, str]:
 
 def check_pin(source: ModelSource, kind: str, found: str) -> None:
     """Records `found` as the model's pin of this `kind`, or raises if it differs from the recorded one."""
-    if (known := _pin(source.workspace, _key(source), kind, found)) != found:
+    if (known := pin(source.workspace, _key(source), kind, found)) != found:
         source.refuse_if_damaged()
         revision = f"{source.parameter.rpartition('.')[0]}.revision"
         raise InputError(
@@ -60,43 +59,8 @@ def check_pin(source: ModelSource, kind: str, found: str) -> None:
         )
 
 
-def data_set_commit(workspace: Path | None, name: str, revision: str) -> str | None:
-    return _pins(workspace, _data_set_key(name, revision)).get("commit")
-
-
-def pin_data_set(workspace: Path | None, name: str, revision: str, commit: str) -> None:
-    """Without the Hub, `datasets` loads its latest cached commit, whichever was asked for."""
-    key = _data_set_key(name, revision)
-    if (known := _pin(workspace, key, "commit", commit)) != commit:
-        raise InputError(
-            f"The Hub data set {name} is pinned to commit {known}, and without the Hub only the cached commit {commit} "
-            f"loads. Connect to the Hub, or to use that commit, name it in prepare.hub as {name}@{commit}."
-        )
-
-
 def _key(source: ModelSource) -> str:
     return f"{source.name}@{source.revision}"
-
-
-def _data_set_key(name: str, revision: str) -> str:
-    return f"datasets/{name}@{revision or 'main'}"
-
-
-def _pin(workspace: Path | None, key: str, kind: str, found: str) -> str:
-    """The recorded pin of this `kind`. If there is none, `found` becomes it."""
-    pins = _pins(workspace, key)
-    if kind not in pins and (lock := _lock(workspace)):
-        write_json(lock, read_json(lock) | {key: pins | {kind: found}})
-    return pins.get(kind, found)
-
-
-def _pins(workspace: Path | None, key: str) -> dict[str, str]:
-    return dict(read_json(lock).get(key, {})) if (lock := _lock(workspace)) else {}
-
-
-def _lock(workspace: Path | None) -> Path | None:
-    """Resolves symlinks, since a sweep's workspace links to its parent's lock and must write through the link."""
-    return (workspace / LOCK).resolve() if workspace and (workspace / LOCK).exists() else None
 
 
 def fingerprint(folder: Path) -> str:
