@@ -45,9 +45,11 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/marks.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
+      - src/prmflow/data/placement.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
       - src/prmflow/data/responses.py
@@ -55,6 +57,7 @@ stages:
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/splits.py
+      - src/prmflow/data/splits_lock.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/summary.py
       - src/prmflow/data/tables.py
@@ -77,6 +80,7 @@ stages:
       - src/prmflow/domains/math/grading/symbolic.py
       - src/prmflow/inference/completions.py
       - src/prmflow/inference/load_errors.py
+      - src/prmflow/inference/models_lock.py
       - src/prmflow/inference/pins.py
       - src/prmflow/inference/source.py
       - src/prmflow/pipeline/dvc/dependencies.py
@@ -84,6 +88,10 @@ stages:
       - src/prmflow/pipeline/dvc/lock_file.py
       - src/prmflow/pipeline/dvc/migration.py
       - src/prmflow/pipeline/dvc/plugin_code.py
+      - src/prmflow/pipeline/dvc/recovery.py
+      - src/prmflow/pipeline/dvc/repro.py
+      - src/prmflow/pipeline/git.py
+      - src/prmflow/pipeline/given_splits.py
       - src/prmflow/pipeline/sources.py
       - src/prmflow/pipeline/workspace.py
       - stages/entry.py
@@ -153,6 +161,7 @@ stages:
         - src/prmflow/data/labels/shepherd.py
         - src/prmflow/data/labels/solutions.py
         - src/prmflow/data/labels/stepwise.py
+        - src/prmflow/data/marks.py
         - src/prmflow/data/near_duplicates.py
         - src/prmflow/data/objects.py
         - src/prmflow/data/outcomes.py
@@ -186,6 +195,7 @@ stages:
         - src/prmflow/inference/hardware.py
         - src/prmflow/inference/limits.py
         - src/prmflow/inference/load_errors.py
+        - src/prmflow/inference/models_lock.py
         - src/prmflow/inference/pins.py
         - src/prmflow/inference/prefixes.py
         - src/prmflow/inference/prepacking.py
@@ -276,6 +286,7 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/marks.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
@@ -408,6 +419,7 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/marks.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
@@ -539,6 +551,7 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/marks.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
@@ -694,6 +707,7 @@ stages:
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/marks.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py

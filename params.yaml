@@ -20,8 +20,9 @@ prepare:
   decimal_comma: null           # Whether `2,5` in a table's answers means 2.5; null infers it from the delimiter and the other answers.
   choice_answer: auto           # How to read a numeric answer to a multiple-choice question; `auto` infers it from the file.
   prefer_outcomes: false        # Read a row that has both an outcome and an answer as a log, and not as a problem with a gold answer.
-  validation_share: 0.25        # Fraction of problems held out for calibration and promotion.
+  validation_share: 0.25        # Fraction of problems held out for calibration and promotion, in addition to the data's own validation split.
   test_share: 0.15              # Fraction of problems held out for test, in addition to the data's own test split.
+  split_revision: 1             # A question keeps its split when the shares change. Raise this to split all data afresh.
   near_duplicate: 0.8           # Word-set overlap with a held-out problem at which a training problem is dropped.
   limit:
     train: 40                   # Maximum number of training problems, and of problems with imported labels; null keeps all.
