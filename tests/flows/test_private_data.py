@@ -57,7 +57,7 @@ def copy(workspace, tmp_path):
 
 def test_the_registry_and_prefect_hold_none_of_the_text(workspace):
     assert marked(workspace.report) == ["report.html"]
-    assert len(list((workspace.root / "mlartifacts").rglob("report.html"))) == 1
+    assert len(list((workspace.root / "mlartifacts").glob("*/artifacts/report.html"))) == 1
     assert marked(workspace.root / "mlartifacts", workspace.root / "mlflow.db", workspace.state / "prefect") == []
 
 
@@ -116,7 +116,7 @@ def test_a_model_that_dvc_failed_to_cache_is_not_trained_again_and_data_is_copie
     assert (copy.model / "model.safetensors").read_bytes() == before
 
     (copy.root / "dvc.yaml").write_text(pipeline)
-    configure(copy, runtime__launcher="false", evaluate__threshold=0.25)  # Any training would fail.
+    configure(copy, runtime__launcher="'false'", evaluate__threshold=0.25)  # Any training would fail.
     prmflow("run", cwd=copy.root)
     assert not copy.trained.exists()
     assert marked(copy.root / "mlartifacts") == ["logs.jsonl", "report.html"]

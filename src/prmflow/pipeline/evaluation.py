@@ -32,7 +32,7 @@ from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.scores import ScoringConfig
-from prmflow.training.objective import get_objective
+from prmflow.training.aggregations import suitable_aggregations
 
 HELD_OUT = ("validation", "test", "extra")
 
@@ -80,9 +80,8 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
         sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
         trials = {name: await perturb(workspace, name, own, params, model) for name, own in sets.items()}
 
-    if settings.aggregation == "auto" and (aggregation := get_objective(params.train).aggregation):
-        settings = settings.model_copy(update={"aggregation": aggregation})
-    calibration = calibrate(part, ScoringConfig.load(workspace.weights), settings)
+    suitable = suitable_aggregations(workspace.training_trees(), params.train)
+    calibration = calibrate(part, ScoringConfig.load(workspace.weights), settings, suitable)
 
     scoring, columns = calibration.scoring, settings.slices
     corrections = measure_corrections(reviewed, chain.from_iterable(labelled.values()), scoring)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
@@ -21,8 +21,7 @@ from prmflow.evaluation.gate import Decision, ModelScores, decide, with_robustne
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.label_metrics import choose_metric
 from prmflow.evaluation.robustness import measure_robustness
-from prmflow.evaluation.samples import read_samples
-from prmflow.evaluation.scoring import labelled_solutions, measured_part, score_solutions, score_trees
+from prmflow.evaluation.scoring import score_solutions, score_trees
 from prmflow.evaluation.votes import mixed
 from prmflow.pipeline.evaluation import mutated_trees, perturb, stored_scores
 from prmflow.pipeline.scorer import folder_scorer, workspace_scorer
@@ -89,16 +88,15 @@ def problems_used(registry: Registry, version: ModelVersion) -> tuple[Fingerprin
         return fingerprints_of(registry, version), set(Calibration.load(calibration).problem_ids)
 
 
-def typical_solutions(workspace: Workspace) -> list[Solution]:
-    """A few of validation's that fit the model's context, on which to time it."""
-    scored = {each.id: each.samples for each in read_samples(workspace.scores("validation"))}
-    sampled = (
-        (tree.problem.question, tree.rollouts[0].path)
-        for tree in read_trees_of(workspace.samples("validation"), scored)
-        if tree.rollouts[0].path
-    )
-    labelled = map(measured_part, labelled_solutions(read_trees(workspace.imported("validation"))))
-    return list(islice(sampled, TIMED_SOLUTIONS)) or list(islice(labelled, TIMED_SOLUTIONS))
+async def typical_solutions(workspace: Workspace, params: Params) -> list[Solution]:
+    """The longest of each of a few validation problems, as far as the model reads it, on which to time it."""
+    trees = chain(read_trees(workspace.samples("validation")), read_trees(workspace.imported("validation")))
+    paths = ((tree, [*(each.path for each in tree.rollouts), *(each.node for each in tree.labels)]) for tree in trees)
+    found = ((tree.problem.question, max(own, key=len)) for tree, own in paths if any(own))
+    async with workspace_scorer(workspace, params) as model:
+        scored = await model.probabilities(solutions := list(islice(found, TIMED_SOLUTIONS)))
+    read = zip(solutions, (len(each.positive) for each in scored), strict=True)
+    return [(question, steps[:count]) for (question, steps), count in read if count]
 
 
 def _worth_scoring(trees: Sequence[Tree], rules: GateRules) -> Sequence[Tree]:

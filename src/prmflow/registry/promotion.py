@@ -124,10 +124,9 @@ def _judge(
     champion = registry.own_version(rival) if rival else None
     decision, seen = asyncio.run(compare_versions(registry, workspace, params, version, champion))
     if decision.promoted:
+        timed = asyncio.run(typical_solutions(workspace, params)) if settings.guards.max_latency_ms else []
         try:
-            decision = with_latency(
-                decision, check_loading(registry, number, typical_solutions(workspace)), settings.guards
-            )
+            decision = with_latency(decision, check_loading(registry, number, timed), settings.guards)
         except UnfitError as error:
             record_decision(registry, number, Decision(False, str(error), decision.figures), by="gate", champion=rival)
             raise
