@@ -509,6 +509,7 @@ stages:
       - outputs/imported/extra.jsonl
       - src/prmflow/annotators/annotation.py
       - src/prmflow/annotators/annotator.py
+      - src/prmflow/annotators/visits.py
       - src/prmflow/config/annotation.py
       - src/prmflow/config/code.py
       - src/prmflow/config/document.py
@@ -629,6 +630,7 @@ stages:
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/views.py
       - src/prmflow/rollout/protocol.py
+      - src/prmflow/training/aggregations.py
       - src/prmflow/training/ancestry.py
       - src/prmflow/training/backbone.py
       - src/prmflow/training/deepspeed_internals.py
@@ -642,6 +644,7 @@ stages:
       - src/prmflow/training/objective.py
       - src/prmflow/training/objectives.py
       - src/prmflow/training/parent.py
+      - src/prmflow/training/terms.py
       - src/prmflow/training/warm_start.py
       - src/prmflow/training/zero.py
       - stages/entry.py
