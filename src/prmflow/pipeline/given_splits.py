@@ -12,7 +12,7 @@ from prmflow.core.problem import SPLITS, Problem
 from prmflow.core.progress import beat, note
 from prmflow.data.collection import Collection
 from prmflow.data.splits_lock import GROUP, LABELS, PROBLEM, SplitsLock, wording_of
-from prmflow.pipeline.dvc.repro import locked_stages
+from prmflow.pipeline.dvc.lock_file import locked_stages
 from prmflow.pipeline.workspace import Workspace
 
 
