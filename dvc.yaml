@@ -88,9 +88,6 @@ stages:
       - src/prmflow/pipeline/dvc/lock_file.py
       - src/prmflow/pipeline/dvc/migration.py
       - src/prmflow/pipeline/dvc/plugin_code.py
-      - src/prmflow/pipeline/dvc/recovery.py
-      - src/prmflow/pipeline/dvc/repro.py
-      - src/prmflow/pipeline/git.py
       - src/prmflow/pipeline/given_splits.py
       - src/prmflow/pipeline/sources.py
       - src/prmflow/pipeline/workspace.py
