@@ -1,6 +1,7 @@
 """Serving the retraining flow on a schedule, and making sure that the schedule can fire."""
 
 import asyncio
+import multiprocessing
 import re
 import time
 from contextlib import suppress
@@ -109,6 +110,8 @@ class _Served:
             await asyncio.sleep(SECONDS_BETWEEN_CHECKS)
             if self._server and self._server.has_ended():
                 fault = "Prefect's server has ended."
+                for run in multiprocessing.active_children():  # The runner would wait for it. The next run resumes.
+                    run.kill()
                 break
             try:
                 async with asyncio.timeout(SLACK_SECONDS):
@@ -136,7 +139,7 @@ class _Served:
                 limit=1,
             )
         if stored.paused or not any(each.active for each in stored.schedules):  # Someone chose that.
-            if self._told:
+            if self._told and self._runner.started:
                 note("warning: the schedule was paused in Prefect. No run starts until it is resumed there.")
             self._told = None
             return True

@@ -119,7 +119,7 @@ def test_a_schedule_picks_up_changes_at_their_own_cost(tmp_path, backbone, polic
     assert not services.answers(f"{api}/health")
 
 
-def test_a_killed_run_and_a_skipped_one_notify_and_a_restart_resumes_the_schedule(tmp_path, backbone, policy):
+def test_a_skipped_run_a_killed_run_and_a_killed_server_notify(tmp_path, backbone, policy):
     workspace = small_workspace(tmp_path / "w", backbone, policy, OLD[:60], runtime__notify=["custom-webhook/team"])
     api, log = f"http://127.0.0.1:{(port := free_port())}/api", tmp_path / "log"
     command = ("schedule", "--cron", "0 3 */2 * 1", "--timezone", "Asia/Tokyo", "--port", port)
@@ -148,7 +148,15 @@ def test_a_killed_run_and_a_skipped_one_notify_and_a_restart_resumes_the_schedul
             [flow] = running("--multiprocessing-fork", schedule)
             flow.kill()
             wait_for(lambda: len(inbox.requests) > 1, seconds=120)
-    assert inbox.subjects() == ["the run was skipped", "the run crashed"]
+
+            configure(workspace, train__epochs=10_000)
+            start_a_run()
+            [rank, *_] = wait_for(lambda: running("prmflow.training.rank", schedule), pause=1)
+            [server] = running("server", schedule)
+            server.kill()
+            assert schedule.wait(120) == 1
+            wait_for(lambda: has_ended(rank), seconds=60)
+    assert inbox.subjects() == ["the run was skipped", "the run crashed", "the schedule has stopped"]
 
 
 def test_a_schedule_that_gets_no_runs_exits(tmp_path, backbone, policy, monkeypatch):
