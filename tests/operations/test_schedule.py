@@ -193,10 +193,15 @@ def test_prefect_yaml_deploys_each_copy_of_a_workspace_to_a_work_pool(tmp_path, 
             # The worker is Prefect's own command, so only the user can keep its requests from the proxy.
             env |= {"PREFECT_API_URL": api.replace("127.0.0.1", "localhost"), "no_proxy": "localhost"}
             worker = [sys.executable, "-m", "prefect", "--no-prompt", "worker", "start", "--pool", "prmflow"]
-            with services.running(worker, tmp_path / "worker.log", lambda: True, env, tmp_path):
+            with services.running(worker, tmp_path / "worker.log", lambda: True, env, tmp_path) as started_worker:
+                [train, *_] = wait_for(lambda: running("prmflow.training.rank", started_worker), pause=0.3)
+                lock = str(workspace.state / "run.lock")
+                flow = next(each for each in train.parents() if lock in [file.path for file in each.open_files()])
+                flow.kill()
                 wait_for(lambda: len(ended_runs(api)) == 3, pause=1)
-        assert sorted(run["state_type"] for run in ended_runs(api)) == ["COMPLETED", "COMPLETED", "FAILED"]
-    assert (inbox.subjects().count("the run failed"), asked) == (1, [])
+        assert sorted(run["state_type"] for run in ended_runs(api)) == ["COMPLETED", "CRASHED", "FAILED"]
+    assert sorted(each for each in inbox.subjects() if "the run" in each) == ["the run crashed", "the run failed"]
+    assert asked == []
     assert 1 in versions(workspace.root)
 
 
