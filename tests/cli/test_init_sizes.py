@@ -168,3 +168,12 @@ def test_each_preset_is_estimated_without_the_hub(init, preset):
 @pytest.mark.parametrize("name", [name for name in MODELS if "SmolLM" in name or "1.5B" in name][::2])
 def test_the_quick_count_of_weights_is_that_of_transformers(name):
     assert published_weights(name) == pytest.approx(ModelShape.of_config(published_config(name)).weights, rel=0.001)
+
+
+@pytest.mark.parametrize("given", [["train", "test"], ["train/a.jsonl", "test/b.jsonl"]])
+def test_folders_that_name_splits_keep_their_names(tmp_path, given):
+    logs = list(agent_logs(80))
+    write_rows(tmp_path / "train/a.jsonl", logs[:60])
+    write_rows(tmp_path / "test/b.jsonl", logs[60:])
+    creation.create_workspace(tmp_path / "w", "logs", [tmp_path / each for each in given])
+    assert (tmp_path / "w/data/test/b.jsonl").exists()

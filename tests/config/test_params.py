@@ -149,7 +149,8 @@ def test_a_stage_depends_on_the_code_that_it_uses_and_on_no_run_time_setting():
     stages = YAML(typ="safe").load(generate.checkout_pipeline())["stages"]
     stages["generate"] = stages["generate"]["do"]
     assert stages.keys() == {name.partition("@")[0] for name in STAGES}
-    assert [name for name, stage in stages.items() if "src/prmflow/training" in stage["deps"]] == ["train"]
+    trainer = {"src/prmflow/training", "src/prmflow/training/trainer.py"}
+    assert [name for name, stage in stages.items() if trainer & set(stage["deps"])] == ["train"]
     assert [name for name, stage in stages.items() if "src/prmflow/annotators" in stage["deps"]] == ["annotate"]
     assert not [key for stage in stages.values() for key in stage["params"] if key.startswith(("runtime", "registry"))]
 

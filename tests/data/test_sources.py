@@ -105,3 +105,9 @@ def test_a_data_set_keeps_the_commit_that_it_had_at_first(hub, tmp_path, monkeyp
     assert (read(), read(f"team/sums@{second}"), read(workspace=None)) == ([first], [second], [second])
     with pytest.raises(InputError, match=f"pinned to commit {first}"):
         read(offline=True)
+
+
+def test_only_notices_are_passed_over(tmp_path):
+    for name in ("LICENSE-MIT", "README.pdf", "readme_first.txt", "~$book.xlsx", "license_questions.jsonl"):
+        (tmp_path / name).touch()
+    assert [file.name for file in problem_files(tmp_path)] == ["license_questions.jsonl"]

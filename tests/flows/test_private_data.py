@@ -1,5 +1,6 @@
 """A team's logs with a marker in every field, a DVC remote, and stages of its own."""
 
+import json
 import shutil
 
 import mlflow
@@ -46,7 +47,8 @@ def workspace(tmp_path_factory, backbone):
     dvc("repro", "hello", "note", cwd=root)
     dvc("remote", "add", "--default", "team", folder / "remote", cwd=root)
     settings = {"train.backbone": backbone, "train.source_weights": "{'agent@v2 (a+b)': 2}"}
-    prmflow("run", *set_options(settings | {"prepare.near_duplicate": 1}), cwd=root)
+    settings |= {"prepare.near_duplicate": 1, "registry.guards.max_latency_ms": 60_000}
+    prmflow("run", *set_options(settings), cwd=root)
     return Workspace(root)
 
 
@@ -59,6 +61,11 @@ def test_the_registry_and_prefect_hold_none_of_the_text(workspace):
     assert marked(workspace.report) == ["report.html"]
     assert len(list((workspace.root / "mlartifacts").glob("*/artifacts/report.html"))) == 1
     assert marked(workspace.root / "mlartifacts", workspace.root / "mlflow.db", workspace.state / "prefect") == []
+
+
+def test_latency_is_still_measured(workspace):
+    [version] = json.loads(in_process("models", "list", "--json", cwd=workspace.root))
+    assert (version["promoted"], version["decisions"][0]["figures"]["latency_ms"] > 0) == (True, True)
 
 
 def test_any_name_of_a_source_is_logged(workspace):

@@ -34,6 +34,7 @@ def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_
     first_run.point_at_server(root)
     # Some of the parent's problems move to validation, and new ones take their places.
     settings = {"train.backbone": "models:/prm@champion", "prepare.validation_share": 0.33, "search.method": "none"}
+    settings["prepare.split_revision"] = 2
     run = prmflow("run", *set_options(settings), cwd=root)
     assert "Registered prm version 2.\nIts parent is prm version 1." in run.stdout
     metrics = read_json(workspace.metrics("train"))

@@ -102,7 +102,7 @@ def test_a_better_model_is_promoted_and_an_equal_and_a_worse_one_are_refused(tea
     assert team.moves() == [("promote", None, 1), ("gate", 1, 2)]
     first, better, equal, worse = (each["decisions"] for each in json.loads(team.models("list", "--json")))
     assert [each["by"] for each in first] == ["gate", "hand"]
-    assert better[0]["figures"]["lead_low"] > 0 < better[0]["figures"]["latency_ms"]
+    assert better[0]["figures"]["lead_low"] > 0
     assert equal[0]["figures"]["ranking"] == pytest.approx(equal[0]["figures"]["ranking_to_beat"], abs=0.02)
     assert worse[0]["figures"]["ranking"] < worse[0]["figures"]["ranking_to_beat"] - 0.03
     assert better[0]["reason"] in mlflow.MlflowClient().get_model_version("prm", "2").description

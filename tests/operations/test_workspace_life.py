@@ -29,7 +29,7 @@ def workspace(tmp_path_factory, backbone, policy):
     solutions = sum(read_json(workspace.metrics(f"generate-{split}"))["solutions"] for split in SPLITS)
     assert f"rollouts  {solutions} new" in estimate
     for changes in (
-        {"policy__seed": 1, "prepare__validation_share": 0.4},
+        {"policy__seed": 1, "prepare__validation_share": 0.4, "prepare__split_revision": 2},
         {"policy__seed": 2, "prepare__limit__test": 5},
     ):
         configure(workspace, **changes)

@@ -6,7 +6,9 @@ from pydantic import Field, PositiveFloat
 
 from prmflow.config.section import Name, Section, Share
 
-MORE_VALIDATION = "Raise prepare.limit.validation or prepare.validation_share, or add problems."
+MORE_VALIDATION = (
+    "Raise prepare.limit.validation, add problems, or raise both prepare.validation_share and prepare.split_revision."
+)
 """The remedy when there are fewer than `min_problems`."""
 
 

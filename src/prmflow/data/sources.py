@@ -17,7 +17,7 @@ from prmflow.inference.models_lock import pin, recorded_pins
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 SUFFIXES = (*JSON_SUFFIXES, ".txt", *TABLE_SUFFIXES)
-NOT_DATA = ("README", "LICENSE", "LICENCE", "~$", "THUMBS.DB", "DESKTOP.INI")
+NOTICES, LEFT_BY_PROGRAMS = ("README", "LICENSE", "LICENCE"), ("~$", "THUMBS.DB", "DESKTOP.INI")
 DEFAULTS = Prepare()
 
 
@@ -37,11 +37,14 @@ def problem_files(path: Path) -> list[Path]:
                 f"{link} is a link to a folder. DVC does not look into such links, so no run would notice a new file "
                 f"there. Copy the folder, link each of its files, or set prepare.data to {link.resolve()}."
             )
-    return [
-        file
-        for file in entries
-        if file.is_file() and file.suffix not in (".md", ".dvc") and not file.name.upper().startswith(NOT_DATA)
-    ]
+    return [file for file in entries if file.is_file() and not _is_note(file)]
+
+
+def _is_note(file: Path) -> bool:
+    """`LICENSE-MIT` is one, and `license_questions.jsonl` is not."""
+    name = file.name.upper()
+    is_notice = name.startswith(NOTICES) and (file.stem.upper() in NOTICES or file.suffix in ("", ".txt"))
+    return is_notice or file.suffix in (".md", ".dvc") or name.startswith(LEFT_BY_PROGRAMS)
 
 
 def _refuse_broken_link(path: Path) -> None:

@@ -22,8 +22,10 @@ from prmflow.inference.gpus import host_memory, present_gpus
 from prmflow.inference.pins import pinned_backbone
 from prmflow.inference.source import policy_source
 from prmflow.pipeline import prefect_server
+from prmflow.pipeline.data_checks import check_data_files
 from prmflow.pipeline.dvc import remote
 from prmflow.pipeline.dvc.plugin_code import plugin_paths
+from prmflow.pipeline.given_splits import given_splits
 from prmflow.pipeline.needs import local_models, needs_policy
 from prmflow.pipeline.preflight import check_models
 from prmflow.pipeline.workspace import BusyError, Workspace
@@ -74,9 +76,10 @@ class Doctor:
         return describe_hardware()
 
     def data(self) -> str:
-        domain = get_domain(self._params)
-        collection = collect(self._params.prepare, domain, domain.prompt(self._params.policy).splitter)
-        self.splits = split(collection, self._params.prepare)
+        check_data_files(self._workspace, self._params)
+        prepare, domain = self._params.prepare, get_domain(self._params)
+        collection = collect(prepare, domain, domain.prompt(self._params.policy).splitter)
+        self.splits = split(collection, prepare, given_splits(self._workspace, collection, prepare))
         labels = sum(len(tree.labels) for trees in self.splits.labelled.values() for tree in trees)
         others = listed({"imported_labels": labels, "unusable_rows": len(collection.skipped)})
         over = sum(count for name, count in self.splits.left_out.items() if name.endswith("over_limit"))

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 from prmflow.config.training import Train
-from prmflow.core.problem import read_problems
 from prmflow.data.splits import Splits
 from prmflow.inference.pins import pinned_backbone
 from prmflow.pipeline.estimate import Cost
-from prmflow.training.ancestry import TARGETS, TRAINED_ON
+from prmflow.training.ancestry import TARGETS
 from prmflow.training.parent import parent_of
 from prmflow.training.replay import replayed
 
@@ -19,8 +18,7 @@ def after_warm_start(cost: Cost, params: Train, splits: Splits) -> Cost:
         return cost
     changed = parent.ancestry.changed_settings(params)
     ids = {each.id for each in splits.problems["train"]} | {tree.problem.id for tree in splits.labelled["train"]}
-    record = parent.record(TRAINED_ON)
-    new = len(ids - {each.id for each in read_problems(record)} if record else ids)
+    new = len(ids - parent.trained_on.ids if parent.trained_on else ids)
     if set(changed).intersection(TARGETS) or (changed and not new) or not ids:
         return cost
     # A frozen backbone's features of the old problems are stored.

@@ -18,6 +18,7 @@ from prmflow.core.files import is_taken, write_text
 from prmflow.core.progress import note
 from prmflow.data.collection import HELD_OUT_FOLDER, read_sources
 from prmflow.data.labels.formats import LOGS, detect
+from prmflow.data.marks import splits_named
 from prmflow.data.rows import Row
 from prmflow.data.sources import is_test_file, problem_files, read_file
 from prmflow.domains.code.reading import is_humaneval
@@ -170,11 +171,15 @@ def _is_extra(name: Path, first: Row) -> bool:
 def _copies(data: Sequence[Path]) -> dict[Path, Path]:
     """Each problem file, by its name in the data folder."""
     copies: dict[Path, Path] = {}
+    folders = {path: (path if path.is_dir() else path.parent).resolve() for path in data}
     for path in data:
         if not (found := problem_files(path)):
             raise InputError(f"{path} holds no problem file. Give a file, or a folder that has some.")
         for file in found:
             name = file.relative_to(path) if path.is_dir() else Path(file.name)
+            # With `--data train --data test`, only the folders' names say which rows are held out.
+            if len(set(folders.values())) > 1 and splits_named(folders[path].name):
+                name = folders[path].name / name
             if name in copies:
                 name = file.resolve().parent.name / name
             if name in copies:

@@ -13,6 +13,7 @@ from prmflow.core.tree import Tree
 from prmflow.data.sources import problem_files
 from prmflow.data.summary import TrainingData
 from prmflow.domains.loading import get_domain
+from prmflow.pipeline.dvc.internals import unignored_files
 from prmflow.pipeline.needs import has_own_labels
 from prmflow.pipeline.placement import refusals
 from prmflow.pipeline.slice_columns import missing_slices
@@ -22,11 +23,8 @@ from prmflow.training.objective import get_objective
 
 def check_data_files(workspace: Workspace, params: Params) -> None:
     """Raises if prepare would read a file that DVC does not hash, since a change to it would start no run."""
-    from dvc.fs import localfs
-    from dvc.ignore import DvcIgnoreFilter
-
     files = problem_files(data := workspace.root / params.prepare.data)
-    hashed = {str(data), *DvcIgnoreFilter(localfs, str(workspace.root)).find(localfs, str(data))}
+    hashed = {str(data), *unignored_files(workspace.root, data)}
     if hidden := next((file for file in files if str(file) not in hashed), None):
         raise InputError(
             f"DVC ignores {hidden}, so no run would notice a change to it. Take its rule out of .dvcignore, or move "

@@ -155,12 +155,12 @@ def model_seconds(work: Work, params: Params) -> tuple[float, float]:
 
 
 def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
-    """Kept and temporary bytes. The weights are kept three times: in outputs, DVC's cache and the registry."""
+    """Kept and temporary bytes. The weights are kept in outputs (twice), DVC's cache and the registry."""
     weights = round(_kept_weights(params.train))
     if params.train.mode == "frozen":
         features = FEATURE_BYTES_PER_TOKEN * (work.trained_tokens + work.scored_tokens)
-        return round(3 * weights * 2 + features + STORED_BYTES_PER_TOKEN * work.sampled_tokens), weights * 2
-    kept = 3 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
+        return round(4 * weights * 2 + features + STORED_BYTES_PER_TOKEN * work.sampled_tokens), weights * 2
+    kept = 4 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
     temporary = weights * (2 * 4 if params.train.lora_rank else CHECKPOINT_BYTES_PER_WEIGHT)
     return round(kept + STORED_BYTES_PER_TOKEN * work.sampled_tokens), temporary
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from prmflow.config.document import read_document, validate, write_document
 from prmflow.config.params import Algorithms, Params
-from prmflow.data.sources import problem_files
 from prmflow.domains.loading import get_domain
 from prmflow.inference.pins import pinned, pinned_backbone, start_lock
 from prmflow.inference.source import awaits_parent, check_backbone
 from prmflow.pipeline.conflicts import refuse_conflicts
+from prmflow.pipeline.data_checks import check_data_files
 from prmflow.pipeline.needs import local_models
 from prmflow.pipeline.workspace import Workspace
 from prmflow.search.methods import get_search
@@ -26,7 +26,7 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
     params = refuse_conflicts(validate(document, workspace.root, [*assignments, *outdated]))
     if params.prepare.data == "data":  # Git keeps no empty folder, and DVC wants each dependency to exist.
         (workspace.root / "data").mkdir(exist_ok=True)
-    problem_files(workspace.root / params.prepare.data)
+    check_data_files(workspace, params)
     if assignments:
         check_models(workspace, params)
     if assignments or outdated:

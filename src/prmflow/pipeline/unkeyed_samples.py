@@ -10,8 +10,8 @@ from prmflow.core.progress import note
 from prmflow.pipeline.dvc.dependencies import INSTALLED
 from prmflow.pipeline.dvc.internals import has_hash
 from prmflow.pipeline.dvc.last_output import last_trees
+from prmflow.pipeline.dvc.lock_file import locked_stages
 from prmflow.pipeline.dvc.plugin_code import local_sources
-from prmflow.pipeline.dvc.repro import locked_stages
 from prmflow.pipeline.needs import sampled_policies
 from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.sampler import Sampler, open_journal, policy_identity

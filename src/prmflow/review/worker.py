@@ -13,7 +13,7 @@ from typing import TextIO
 from prmflow.config.document import read_document
 from prmflow.core.errors import exit_on_error
 from prmflow.evaluation.calibration import Calibration
-from prmflow.pipeline.dvc.repro import locked_stages
+from prmflow.pipeline.dvc.lock_file import locked_stages
 from prmflow.pipeline.scorer import own_model_loader
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.choice import ModelChoice

@@ -2,8 +2,8 @@
 
 DVC has no public way to repair one cached file, to collect one tool's old outputs and no others (`dvc gc` would take
 the user's data too), to tell which files a stage is using, to recover from a damaged rwlock file, to read its merged
-settings, or to pull from a remote that is in no file. tests/pipeline/test_dvc_internals.py and
-tests/review/test_runs.py check each function against the installed DVC.
+settings and its ignore rules, or to pull from a remote that is in no file. tests/pipeline/test_dvc_internals.py,
+tests/review/test_runs.py and tests/data/test_sources.py check each function against the installed DVC.
 """
 
 import hashlib
@@ -83,6 +83,14 @@ def _held(root: Path) -> list[tuple[str, int]]:
     holders = [(name, holder) for name, holders in locks.get("read", {}).items() for holder in holders]
     holders += locks.get("write", {}).items()
     return [(name, holder["pid"]) for name, holder in holders if psutil.pid_exists(holder["pid"])]
+
+
+def unignored_files(root: Path, folder: Path) -> list[str]:
+    """Those that DVC hashes for a folder."""
+    from dvc.fs import localfs
+    from dvc.ignore import DvcIgnoreFilter
+
+    return list(DvcIgnoreFilter(localfs, str(root)).find(localfs, str(folder)))
 
 
 def read_config(root: Path) -> Record:

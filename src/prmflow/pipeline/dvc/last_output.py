@@ -18,7 +18,7 @@ def last_trees(workspace: Workspace, output: Path) -> Iterator[Tree]:
     from dvc.api import DVCFileSystem
     from dvc.exceptions import DvcException
 
-    with suppress(FileNotFoundError, DvcException), DVCFileSystem(str(workspace.root)).open(name) as file:
+    with suppress(FileNotFoundError, DvcException), DVCFileSystem(str(workspace.root)).open(f"/{name}") as file:
         for line in islice(file, 1, None):
             try:
                 yield parse_tree(line)
