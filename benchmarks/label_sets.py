@@ -25,7 +25,7 @@ class Trained:
     scoring: ScoringConfig
 
     async def score(self, question: str, steps: Sequence[str]) -> Scored:
-        return self.scoring.read(*self.model.probabilities([(question, steps)]))
+        return self.scoring.read(self.model.probabilities([(question, steps)])[0], len(steps))
 
 
 def annotated(

@@ -140,8 +140,9 @@ def test_a_challenger_that_gains_overall_and_loses_on_a_slice_is_refused_by_name
     assert "and on 5 more" in decide(champion, challenger, "best_of_n", Registry(**rules)).reason
 
 
-def test_the_guard_says_what_it_could_not_test_and_refuses_a_column_that_is_not_there():
-    ours, theirs = on_logs({"a": 1}, 0, each=4), on_logs({"a": 0}, 1, each=4)
+@pytest.mark.parametrize("problems", [4, 8])
+def test_the_guard_says_what_it_could_not_test_and_refuses_a_column_that_is_not_there(problems):
+    ours, theirs = on_logs({"a": 1}, 0, each=problems), on_logs({"a": 0}, 1, each=problems)
     assert check_slices(ours, theirs, "outcome_auc", ["topic"]).remark.startswith("1 slice could not be tested")
     assert "has the column 'level'" in check_slices(ours, theirs, "outcome_auc", ["topic", "level"]).objection
 

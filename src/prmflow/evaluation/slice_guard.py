@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 from prmflow.core.progress import counted
-from prmflow.evaluation.intervals import LEVEL, Bootstrap
+from prmflow.evaluation.intervals import ENOUGH_TO_TELL, LEVEL, Bootstrap, is_too_few
 from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
-from prmflow.evaluation.slices import MIN_FAMILIES, Slice, column_names, is_measurable, slices_of
+from prmflow.evaluation.slices import Slice, column_names, is_measurable, slices_of
 from prmflow.evaluation.votes import Outcomes, mixed, outcomes
 
 if TYPE_CHECKING:
@@ -40,10 +40,12 @@ def check_slices(challenger: "ModelScores", champion: "ModelScores", metric: str
     tests = [test for test in found if test.loss]
     worse = [test for test in tests if test.loss and test.loss.lower_bound(LEVEL / len(tests)) > 0]
     if not worse:
-        remark = f"It is not measurably worse on any slice ({len(tests)} tested)."
-        if untested := len(found) - len(tests):
-            lack = f"fewer than {MIN_FAMILIES} problems, or only one kind of solution"
-            remark = f"{remark if tests else ''} {counted(untested, 'slices')} could not be tested, with {lack}."
+        # A large loss shows on a small slice too, but finding none there clears nothing.
+        cleared = sum(not is_too_few(test.problems) for test in tests)
+        remark = f"It is not measurably worse on any slice ({cleared} tested)." if cleared else ""
+        if untested := len(found) - cleared:
+            lack = f"under {ENOUGH_TO_TELL} problems are too few to tell, as is only one kind of solution"
+            remark += f" {counted(untested, 'slices')} could not be tested: {lack}."
         return Verdict(None, remark.strip())
     worse.sort(key=lambda test: test.ours - test.theirs)
     named = [

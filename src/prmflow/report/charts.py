@@ -111,7 +111,7 @@ def _curves(axes: Any, points: Sequence[CurvePoint], places: Sequence[float], ap
 
 
 def _series(axes: Any, places: Any, estimates: Sequence[Estimate], label: str, **look: Any) -> None:
-    values, lows, highs = np.array([(each.value, each.low, each.high) for each in estimates]).T
+    values, lows, highs = np.array([(each.value, each.low, each.high) for each in estimates]).reshape(-1, 3).T
     axes.errorbar(places, values, np.abs([values - lows, highs - values]), label=label, elinewidth=0.6, **look)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
 
