@@ -57,7 +57,8 @@ def _take(request: Path) -> list[tuple[str, str, list[str]]]:
 
 @asynccontextmanager
 async def _open_backend(workspace: Workspace, model: str | None) -> AsyncIterator[Backend]:
-    if model is None and _is_trained_with_current_parameters(workspace):
+    # An earlier release left no outputs/weights.
+    if model is None and workspace.weights.exists() and _is_trained_with_current_parameters(workspace):
         from prmflow.inference.hardware import compute
         from prmflow.reward.backends.local import LocalBackend
 
