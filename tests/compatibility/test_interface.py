@@ -76,6 +76,7 @@ def test_reward_model_gives_the_released_scores(release, root):
     rows = json_values((root / "inputs/solutions.jsonl").read_text())
     solutions = [(row["problem"], row["steps"]) for row in rows]
     released = release.read("answers")["commands"]["score inputs/solutions.jsonl --model outputs/model"]
+    released = [{name: row[name] for name in ("scores", "score", "first_error", "ratings")} for row in released]
     model = prmflow.RewardModel.load(str(root / "outputs/model"))
     for scored in (model.score_many(solutions), [model.score(problem, steps) for problem, steps in solutions]):
         assert differences([dataclasses.asdict(each) for each in scored], released) == []

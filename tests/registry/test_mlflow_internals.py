@@ -21,7 +21,7 @@ def original(tmp_path_factory):
     for name in ("weights/model.safetensors", "MLmodel"):
         (files / name).write_text("1234")
     client = MlflowClient(uri := embedded_uri(workspace), uri)
-    experiment = client.create_experiment("prm", artifact_root(workspace))
+    experiment = client.create_experiment("prm", artifact_root(workspace.root))
     run_id = client.create_run(experiment).info.run_id
     model = client.create_logged_model(experiment, source_run_id=run_id)
     client.log_model_artifacts(model.model_id, str(files))
@@ -39,10 +39,10 @@ def rows_that_name(folder, workspace):
 
 def test_no_table_of_a_copied_workspace_points_at_the_original(original, tmp_path):
     copy = Workspace(shutil.copytree(original.root, tmp_path / "copy"))
-    before = rows_that_name(artifact_root(original), copy)
+    before = rows_that_name(artifact_root(original.root), copy)
     embedded_uri(copy)
-    assert rows_that_name(artifact_root(original), copy) == []
-    assert len(rows_that_name(artifact_root(copy), copy)) == len(before) >= 4
+    assert rows_that_name(artifact_root(original.root), copy) == []
+    assert len(rows_that_name(artifact_root(copy.root), copy)) == len(before) >= 4
 
 
 def test_deleting_a_versions_weights_keeps_its_other_files_and_the_originals(original, tmp_path):

@@ -10,6 +10,7 @@ from dvc.repo import Repo
 from prmflow.stages.train import train
 
 from prmflow.config.document import read_document
+from prmflow.pipeline.dvc.dependencies import TEMPLATE
 from prmflow.review.ratings import DataInUseError
 from prmflow.review.scoring import BATCH_FILE, URGENT_FILE, BackgroundScorer
 from prmflow.review.server import open_queue
@@ -71,9 +72,11 @@ def test_a_frozen_model_scores_from_stored_features_unless_its_parameters_change
     workspace = empty_workspace(tmp_path, train__backbone=backbone, train__precision="fp32")
     trees = labelled_trees(PROBLEMS[:12])
     saved(trees, with_trees(workspace, trees).labels)
+    (tmp_path / "dvc.yaml").write_text(TEMPLATE.read_text())
     train(workspace, workspace.params())
+    workspace.weights.rename(workspace.model)
     locked = {"params": {"params.yaml": {"train": read_document(workspace.params_file)["train"]}}}
-    workspace.lock_file.write_text(json.dumps({"stages": {"train": locked}}))
+    workspace.lock_file.write_text(json.dumps({"stages": {"evaluate": locked}}))
     rows = [(tree.problem.id, tree.problem.question, tree.rollouts[0].steps[:1]) for tree in trees[:3]]
 
     def scores():

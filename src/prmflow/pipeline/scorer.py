@@ -23,15 +23,15 @@ if TYPE_CHECKING:
 
 
 def workspace_scorer(workspace: Workspace, params: Params) -> AbstractAsyncContextManager[Batcher]:
-    return _open_batcher(own_model_loader(workspace, params), params.runtime)
+    """For the steps' probabilities, which are the same before and after calibration."""
+    return _open_batcher(own_model_loader(workspace.weights, workspace, params), params.runtime)
 
 
-def own_model_loader(workspace: Workspace, params: Params) -> Callable[[], "Model"]:
-    """A loader for the workspace's model. A frozen backbone's head reuses stored features, so it scores in seconds."""
-    if ScoringConfig.load(workspace.weights).readout:
-        base = base_of(pinned_backbone(params.train))
-        return partial(_head_on_features, workspace.weights, workspace.features, base)
-    return partial(_network, workspace.weights, params.evaluate.bf16)
+def own_model_loader(folder: Path, workspace: Workspace, params: Params) -> Callable[[], "Model"]:
+    """For a model that `params` trained. A frozen backbone's head reuses stored features, so it scores in seconds."""
+    if ScoringConfig.load(folder).readout:
+        return partial(_head_on_features, folder, workspace.features, base_of(pinned_backbone(params.train)))
+    return partial(_network, folder, params.evaluate.bf16)
 
 
 def folder_scorer(folder: Path, params: Params) -> AbstractAsyncContextManager[Batcher]:

@@ -57,12 +57,11 @@ def _take(request: Path) -> list[tuple[str, str, list[str]]]:
 
 @asynccontextmanager
 async def _open_backend(workspace: Workspace, model: str | None) -> AsyncIterator[Backend]:
-    # An earlier release left no outputs/weights.
-    if model is None and workspace.weights.exists() and _is_trained_with_current_parameters(workspace):
+    if model is None and _is_trained_with_current_parameters(workspace):
         from prmflow.inference.hardware import compute
         from prmflow.reward.backends.local import LocalBackend
 
-        yield LocalBackend(await compute(own_model_loader(workspace, workspace.params())))
+        yield LocalBackend(await compute(own_model_loader(workspace.model, workspace, workspace.params())))
     else:
         async with ModelChoice(workspace, model or str(workspace.model)).open_backend(stops_at_context=True) as backend:
             yield backend
@@ -70,7 +69,7 @@ async def _open_backend(workspace: Workspace, model: str | None) -> AsyncIterato
 
 def _is_trained_with_current_parameters(workspace: Workspace) -> bool:
     """Stored features are found by params.yaml, which may name another backbone by now."""
-    trained_with = locked_stages(workspace).get("train", {}).get("params", {}).get(workspace.params_file.name, {})
+    trained_with = locked_stages(workspace).get("evaluate", {}).get("params", {}).get(workspace.params_file.name, {})
     return bool(trained_with) and trained_with.get("train") == read_document(workspace.params_file).get("train")
 
 
