@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 import re
 import time
+import warnings
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -64,6 +65,7 @@ def serve(workspace: Workspace, times: CronSchedule, server: OwnServer | None) -
     this runner takes one run at a time, and the workspace's lock keeps out all others.
     """
     with_next_parent(workspace, workspace.params())  # A parent that is missing is reported now, and not at night.
+    warnings.filterwarnings("ignore", "coroutine 'Runner.astop'")  # Prefect's handler of SIGTERM causes it.
     served = _Served(workspace, times, server)
     try:
         asyncio.run(served.run())

@@ -18,3 +18,10 @@ def test_a_proxy_is_kept_for_all_but_loopback(given, monkeypatch):
     expected |= {"intranet": bool(given), "hub.invalid": "*" in given.values()}
     for host, is_direct in expected.items():
         assert bool(proxy_bypass(f"{host}:80")) == should_bypass_proxies(f"http://{host}:80", None) == is_direct
+
+
+@pytest.mark.parametrize("scheme", ["socks", "socks5"])
+def test_prefects_http_library_makes_a_client_behind_a_socks_proxy(scheme, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"all_proxy": f"{scheme}://proxy.invalid:1080/"})
+    quiet_tools()
+    httpx.Client().close()

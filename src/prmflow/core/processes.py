@@ -41,7 +41,10 @@ def quiet_tools() -> None:
     """
     for name, value in QUIET.items():
         os.environ.setdefault(name, value)
-    if any(name.lower().endswith("_proxy") for name in os.environ):
+    proxies = [name for name in os.environ if name.lower().endswith("_proxy")]
+    for name in proxies:  # GNOME writes this scheme, with which httpx makes no client at all.
+        os.environ[name] = re.sub("^socks://", "socks5://", os.environ[name])
+    if proxies:
         _exempt_loopback()
 
 
