@@ -81,7 +81,7 @@ def fitted_rows(workspace: Workspace, tokens: int, seeds: int) -> Iterator[tuple
 def compare(arguments: argparse.Namespace) -> Record:
     workspace = Workspace(arguments.workspace)
     held_out = TestSets(workspace, arguments.real_errors)
-    model = own_model_loader(workspace, workspace.params())()
+    model = own_model_loader(workspace.model, workspace, workspace.params())()
     own = [held_out.measure(Trained(model, Calibration.load(workspace.calibration).scoring))]
     figures = held_out.description() | {"own_model": over_seeds(own, own)}
 
