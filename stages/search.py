@@ -1,10 +1,10 @@
 """The model and held-out problems in; how well it guides the policy, step by step, out."""
 
 from prmflow.config.params import Params
+from prmflow.data.fingerprints import FINGERPRINTS, Fingerprints
 from prmflow.evaluation.figures import write_figures, write_search_plot
 from prmflow.evaluation.searches import evaluate_searches
 from prmflow.pipeline.models import open_search_models
-from prmflow.pipeline.parents import new_to_parent
 from prmflow.pipeline.workspace import Workspace
 
 from .entry import run_stage
@@ -13,7 +13,8 @@ from .entry import run_stage
 async def search(workspace: Workspace, params: Params) -> None:
     figures = {}
     if params.search.methods:
-        trees = new_to_parent(workspace.samples(params.search.split), workspace, params)
+        trained_on = Fingerprints.load(workspace.model / FINGERPRINTS)
+        trees = trained_on.unseen_trees(workspace.samples(params.search.split), params.prepare.near_duplicate)
         async with open_search_models(params, workspace.model, workspace.journals) as models:
             figures = await evaluate_searches(trees, models, params.search, params.runtime.concurrency)
     write_figures(workspace.metrics("search"), figures)

@@ -23,9 +23,10 @@ class Release:
     def workspace(self, root, policy):
         return unpack(self.folder / "workspace.tar.xz", root, policy.url)
 
-    def champion_scores(self):
-        """Of the workspace's inputs/solutions.jsonl."""
-        return self.read("answers")["commands"]["score inputs/solutions.jsonl"]
+    def scores(self, model=None):
+        """Of the workspace's inputs/solutions.jsonl, in the fields that every interface gives."""
+        rows = self.read("answers")["commands"]["score inputs/solutions.jsonl" + (f" --model {model}" if model else "")]
+        return [{name: row[name] for name in ("scores", "score", "first_error", "ratings")} for row in rows]
 
 
 RELEASES = [Release(folder) for folder in sorted(TESTS.glob("fixtures/release-*"))]

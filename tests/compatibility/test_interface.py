@@ -60,10 +60,10 @@ def test_commands_answer_as_they_did_in_the_releases_workspace(release, root):
 
 def test_the_recorded_scores_tell_steps_and_versions_apart(release):
     """Else any model would pass the tests here."""
-    first = release.read("answers")["commands"]["score inputs/solutions.jsonl --model models:/prm/1"]
-    scores = [score for row in release.champion_scores() for score in row["scores"]]
+    first = release.scores("models:/prm/1")
+    scores = [score for row in release.scores() for score in row["scores"]]
     assert len({round(score, 3) for score in scores}) > 10
-    assert len(differences(first, release.champion_scores())) >= len(scores)
+    assert len(differences(first, release.scores())) >= len(scores)
 
 
 def test_labels_convert_to_the_same_rows(release, root):
@@ -75,8 +75,7 @@ def test_labels_convert_to_the_same_rows(release, root):
 def test_reward_model_gives_the_released_scores(release, root):
     rows = json_values((root / "inputs/solutions.jsonl").read_text())
     solutions = [(row["problem"], row["steps"]) for row in rows]
-    released = release.read("answers")["commands"]["score inputs/solutions.jsonl --model outputs/model"]
-    released = [{name: row[name] for name in ("scores", "score", "first_error", "ratings")} for row in released]
+    released = release.scores("outputs/model")
     model = prmflow.RewardModel.load(str(root / "outputs/model"))
     for scored in (model.score_many(solutions), [model.score(problem, steps) for problem, steps in solutions]):
         assert differences([dataclasses.asdict(each) for each in scored], released) == []

@@ -23,6 +23,10 @@ from support.waiting import wait_for
 pytestmark = pytest.mark.flows
 
 ALIASES = {1: [], 2: [], 3: ["challenger", "champion"]}
+PLUGINS = {
+    "release-1": {"annotate.method": "first_steps", "domain": "Numbers"},
+    "release-2": {"annotate.method": "LAST_STEP", "domain": "Units", "train.loss": "SMOOTHED"},
+}
 PYFUNC = """
 import mlflow, pandas
 model = mlflow.pyfunc.load_model("models:/prm@champion")
@@ -90,7 +94,7 @@ def test_a_run_samples_nothing_trains_nothing_and_registers_nothing(upgrade, unt
 def test_mlflow_loads_the_champion(release, untouched, first_line):
     output = subprocess.check_output([sys.executable, "-c", first_line + PYFUNC], cwd=untouched, text=True)
     *_, rows, package = output.splitlines()
-    assert differences(json.loads(rows), release.champion_scores()) == []
+    assert differences(json.loads(rows), release.scores()) == []
     assert ("mlartifacts" in package) == (not first_line)
 
 
@@ -106,13 +110,13 @@ def test_doctor_report_and_solve_work_before_any_run(untouched):
 
 def test_a_server_follows_a_rollback_and_no_run_undoes_it(release, upgraded, tmp_path):
     [body, *_] = json_values((upgraded / "inputs/solutions.jsonl").read_text())
-    [first_version, *_] = release.read("answers")["commands"]["score inputs/solutions.jsonl --model models:/prm/1"]
+    [first_version, *_] = release.scores("models:/prm/1")
     with served(upgraded, tmp_path / "serve.log", "--poll", 0.2) as url:
 
         def score():
             return httpx.post(f"{url}/v1/score", json=body, timeout=60).raise_for_status().json()
 
-        assert differences(score(), release.champion_scores()[0] | {"version": 3}) == []
+        assert differences(score(), release.scores()[0] | {"version": 3}) == []
         in_process("models", "rollback", "--reason", "users complain", cwd=upgraded)
         wait_for(lambda: score()["version"] == 1, seconds=120)
         assert differences(score(), first_version) == []
@@ -141,10 +145,10 @@ def test_gc_frees_the_refused_version_and_keeps_what_reproduce_needs(upgraded, p
 
 def test_the_documented_search_annotator_and_domain_work_unchanged(release, untouched):
     (untouched / "my_methods.py").write_text((release.folder / "documented_plugins.txt").read_text() + DOMAIN)
-    plugins = {"search.method": "greedy", "annotate.method": "first_steps", "domain": "Numbers"}
+    plugins = {"search.method": "greedy"} | PLUGINS[release.folder.name]
     prmflow("run", *set_options({key: f"my_methods:{name}" for key, name in plugins.items()}), cwd=untouched)
 
     _, *trees = json_values((untouched / "outputs/labels.jsonl").read_text())
-    assert {label["source"] for tree in trees for label in tree["labels"]} == {"first_steps"}
+    assert {label["source"] for tree in trees for label in tree["labels"]} == {plugins["annotate.method"].lower()}
     assert json.loads((untouched / "metrics/search.json").read_text())["test"]["greedy_search"]["tokens"] > 0
     assert 4 in versions(untouched)

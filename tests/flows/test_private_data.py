@@ -1,6 +1,6 @@
 """A team's logs with a marker in every field, a DVC remote, and stages of its own."""
 
-import json
+import asyncio
 import shutil
 
 import mlflow
@@ -11,8 +11,10 @@ from prmflow.core.tree import read_trees
 from prmflow.pipeline.dvc import repro
 from prmflow.pipeline.git import git
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.comparison import typical_solutions
 from prmflow.registry.connection import open_registry
 from prmflow.registry.data_files import fetch_data
+from prmflow.registry.loading import check_loading
 from support.commands import dvc, in_process, prmflow, set_options
 from support.logs import agent_logs, call, write_rows
 from support.small import configure
@@ -47,8 +49,7 @@ def workspace(tmp_path_factory, backbone):
     dvc("repro", "hello", "note", cwd=root)
     dvc("remote", "add", "--default", "team", folder / "remote", cwd=root)
     settings = {"train.backbone": backbone, "train.source_weights": "{'agent@v2 (a+b)': 2}"}
-    settings |= {"prepare.near_duplicate": 1, "registry.guards.max_latency_ms": 60_000}
-    prmflow("run", *set_options(settings), cwd=root)
+    prmflow("run", *set_options(settings | {"prepare.near_duplicate": 1}), cwd=root)
     return Workspace(root)
 
 
@@ -63,9 +64,11 @@ def test_the_registry_and_prefect_hold_none_of_the_text(workspace):
     assert marked(workspace.root / "mlartifacts", workspace.root / "mlflow.db", workspace.state / "prefect") == []
 
 
-def test_latency_is_still_measured(workspace):
-    [version] = json.loads(in_process("models", "list", "--json", cwd=workspace.root))
-    assert (version["promoted"], version["decisions"][0]["figures"]["latency_ms"] > 0) == (True, True)
+def test_a_frozen_version_gives_the_probes_their_scores_and_is_timed_on_logs(workspace):
+    timed = asyncio.run(typical_solutions(workspace, workspace.params()))
+    assert len(timed) == 8
+    with open_registry(workspace, "prm") as registry:
+        assert check_loading(registry, "1", timed) > 0
 
 
 def test_any_name_of_a_source_is_logged(workspace):

@@ -17,6 +17,9 @@ from prmflow.evaluation.robustness import read_robustness
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.comparison import compare_versions
 from prmflow.registry.connection import open_registry
+from prmflow.registry.promotion import promote
+from prmflow.registry.registration import register
+from prmflow.registry.tracking import log_run
 from prmflow.reward.scores import ScoringConfig
 from support.commands import in_process
 from support.small import configure
@@ -57,6 +60,16 @@ def test_an_export_is_calibrated_and_has_a_card_for_the_hub(workspace, exported)
         f"| test | a courtesy alone | {fooled.problems} | {fooled.fooled.percent()} |"
         in (exported / "README.md").read_text()
     )
+
+
+@pytest.mark.flows
+def test_a_model_that_is_too_slow_is_refused(first_run, tmp_path):
+    workspace = Workspace(shutil.copytree(first_run.snapshot, tmp_path / "clone"))
+    configure(workspace, registry__name="timed", registry__guards__max_latency_ms=0.001)
+    with open_registry(workspace, "timed") as registry:
+        version, _ = register(registry, workspace, params := workspace.params(), log_run(registry, workspace, params))
+        decision, _ = promote(registry, workspace, params, version)
+    assert (decision.promoted, decision.figures["latency_ms"] > 0.001) == (False, True)
 
 
 def test_an_export_overwrites_nothing(workspace, exported):

@@ -6,7 +6,7 @@ problems whose words overlap by J agree in a share of J ** WORDS_IN_BAND of thei
 
 import base64
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from prmflow.core.files import digest, read_json, write_json
 from prmflow.core.problem import FROM_LOG, Problem, read_problems
 from prmflow.core.progress import beat
+from prmflow.core.tree import Tree, read_trees
 from prmflow.data.near_duplicates import word_sets
 
 FINGERPRINTS, QUESTIONS = FINGERPRINT_FILES = "fingerprints.json", "trained_on.jsonl"
@@ -53,6 +54,10 @@ class Fingerprints:
             agreeing = (own[start : start + BLOCK] @ known).tocoo()
             seen.update(problems[start + row].id for row in np.unique(agreeing.row[agreeing.data >= needed]))
         return seen
+
+    def unseen_trees(self, file: Path, similarity: float) -> Iterator[Tree]:
+        seen = self.seen([tree.problem for tree in read_trees(file)], similarity) if self.ids else set()
+        return (tree for tree in read_trees(file) if tree.problem.id not in seen)
 
     def save(self, folder: Path) -> None:
         bands = [base64.b64encode(row.astype(BAND).tobytes()).decode() for row in self.bands]

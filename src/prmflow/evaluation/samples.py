@@ -76,7 +76,7 @@ class ProblemSamples:
     @property
     def is_read(self) -> NDArray[np.bool_]:
         """It has a score as a whole."""
-        return self.is_scored & ~self._unread.astype(bool)
+        return np.asarray(self.is_scored & (self._unread == 0))
 
     @property
     def past_context(self) -> int:

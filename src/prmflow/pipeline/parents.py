@@ -63,10 +63,7 @@ def inherited(workspace: Workspace, params: Train) -> Fingerprints:
 
 def new_to_parent(file: Path, workspace: Workspace, params: Params) -> Iterator[Tree]:
     """A held-out file's trees, less those that the parent has seen. The splits keep them from the model's own data."""
-    seen, known = set[str](), inherited(workspace, params.train)
-    if known.ids:
-        seen = known.seen([tree.problem for tree in read_trees(file)], params.prepare.near_duplicate)
-    return (tree for tree in read_trees(file) if tree.problem.id not in seen)
+    return inherited(workspace, params.train).unseen_trees(file, params.prepare.near_duplicate)
 
 
 def parent_lines(workspace: Workspace, params: Params) -> list[str]:

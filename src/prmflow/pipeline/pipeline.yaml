@@ -60,7 +60,7 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-    params: [domain, code, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
+    params: [domain, code, prepare.near_duplicate, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
     outs:
       - outputs/model
       - outputs/tuning.json
@@ -75,7 +75,7 @@ stages:
     deps:
       - outputs/model
       - outputs/samples/${search.split}.jsonl
-    params: [domain, code, policy, search, algorithms.search]
+    params: [domain, code, prepare.near_duplicate, policy, search, algorithms.search]
     outs: [metrics/plots/search.json]
     metrics: [metrics/search.json]
 
