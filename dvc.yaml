@@ -638,7 +638,7 @@ stages:
       - src/prmflow/training/zero.py
       - stages/entry.py
       - stages/evaluate.py
-    params: [domain, code, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
+    params: [domain, code, prepare.near_duplicate, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
     outs:
       - outputs/model
       - outputs/tuning.json
@@ -740,15 +740,10 @@ stages:
       - src/prmflow/pipeline/dvc/lock_file.py
       - src/prmflow/pipeline/dvc/migration.py
       - src/prmflow/pipeline/dvc/plugin_code.py
-      - src/prmflow/pipeline/dvc/recovery.py
-      - src/prmflow/pipeline/dvc/repro.py
-      - src/prmflow/pipeline/git.py
       - src/prmflow/pipeline/models.py
       - src/prmflow/pipeline/needs.py
-      - src/prmflow/pipeline/parents.py
       - src/prmflow/pipeline/placement.py
       - src/prmflow/pipeline/plan.py
-      - src/prmflow/pipeline/sources.py
       - src/prmflow/pipeline/workspace.py
       - src/prmflow/planning
       - src/prmflow/reward/backends/local.py
@@ -784,14 +779,12 @@ stages:
       - src/prmflow/search/methods.py
       - src/prmflow/search/turns.py
       - src/prmflow/training/ancestry.py
-      - src/prmflow/training/launch.py
       - src/prmflow/training/losses.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/parent.py
-      - src/prmflow/training/warm_start.py
       - stages/entry.py
       - stages/search.py
-    params: [domain, code, policy, search, algorithms.search]
+    params: [domain, code, prepare.near_duplicate, policy, search, algorithms.search]
     outs: [metrics/plots/search.json]
     metrics: [metrics/search.json]
 
