@@ -196,7 +196,7 @@ def test_code_learns_from_mutants_and_searches_humaneval_by_lines(scaled_down, b
     assert metrics["generate-train"]["solutions"] == 0
     assert min(metrics["annotate"][name] for name in ("positive", "neutral", "negative")) > 0
     assert read_json(workspace.model / "prmflow.json", SCORING_FORMAT)["keeps_indentation"]
-    classes = metrics["steps"]["test"]["classes"]
+    classes = metrics["steps"]["validation"]["classes"]  # Test has too few problems to tell.
     assert (classes["gain_low"] > 0, classes["sibling_ranking_low"] > 0.5) == (True, True)
     searches = metrics["search"]["held_out/HumanEval"]
     assert 0 < searches["pass_at_1"]["accuracy"] < 1
