@@ -73,6 +73,12 @@ def test_rollbacks_go_back_one_champion_at_a_time(registry, workspace):
     assert moved(registry, ("promote", "3")).rejected == {"4"}
 
 
+def test_an_earlier_releases_version_from_another_repository_is_not_the_workspaces_own(registry, workspace):
+    tags = {"prmflow.format": "1", "prmflow.commit": "a" * 40}
+    registry.client.create_model_version(registry.name, str(workspace.root), tags=tags)
+    assert [each.version for each in spared_versions(registry, workspace, None)] == [5], "its own latest"
+
+
 def test_an_alias_that_was_moved_in_mlflow_is_respected(registry):
     moved(registry, ("gate", "1"), ("gate", "2"))
     registry.client.set_registered_model_alias(registry.name, "champion", "1")

@@ -22,11 +22,12 @@ from prmflow.pipeline.garbage import (
     old_samples,
     parents_in_use,
 )
+from prmflow.pipeline.git import git
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import CHAMPION, CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.decisions import decisions_on
 from prmflow.registry.history import History, now
-from prmflow.registry.lineage import FORMAT_TAG, ORIGIN_TAG, PARENT_TAG, RECORDS_TAG
+from prmflow.registry.lineage import COMMIT_TAG, FORMAT_TAG, ORIGIN_TAG, PARENT_TAG, RECORDS_TAG
 from prmflow.registry.mlflow_internals import delete_artifacts
 from prmflow.registry.parents import pin_of
 
@@ -91,13 +92,16 @@ def old_weights(
 
 
 def _registered_here(registry: Registry, workspace: Workspace) -> list[ModelVersion]:
-    """An earlier release did not note which those are. They are taken to be all in the workspace's own registry."""
     noted = {f"models:/{file.name}" for file in workspace.registered.glob("*")}
-    return [
-        each
-        for each in _versions(registry)
-        if each.source in noted or (registry.is_embedded and RECORDS_TAG not in each.tags)
-    ]
+
+    def is_own(version: ModelVersion) -> bool:
+        if RECORDS_TAG in version.tags:
+            return version.source in noted
+        # An earlier release noted nothing. Others may have used the workspace's registry, but from other commits.
+        commit = version.tags.get(COMMIT_TAG, "none")
+        return registry.is_embedded and (commit == "none" or git(workspace.root, "cat-file", "-t", commit) == "commit")
+
+    return list(filter(is_own, _versions(registry)))
 
 
 def _awaits_approval(version: ModelVersion, champion: str | None) -> bool:

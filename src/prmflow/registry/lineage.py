@@ -14,7 +14,7 @@ from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.parent import base_of
 
-FORMAT_TAG, WEIGHTS_TAG = "prmflow.format", "prmflow.weights_sha256"
+FORMAT_TAG, WEIGHTS_TAG, COMMIT_TAG = "prmflow.format", "prmflow.weights_sha256", "prmflow.commit"
 RECORDS_TAG, RECORDS_FORMAT = "prmflow.records", "2"
 """The format of what is stored beside a version. Format 1 has no tag, and holds the data's text in place of hashes."""
 PARENT_TAG, ORIGIN_TAG = "prmflow.parent", "prmflow.origin"
@@ -43,7 +43,7 @@ def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
     return _parent_tags(params.train) | {
         FORMAT_TAG: str(ScoringConfig.load(workspace.model).format),
         "prmflow.release": version("prmflow"),
-        "prmflow.commit": git(workspace.root, "rev-parse", "HEAD") or "none",
+        COMMIT_TAG: git(workspace.root, "rev-parse", "HEAD") or "none",
         "prmflow.uncommitted_changes": json.dumps(bool(git(workspace.root, "diff", "--name-only", "HEAD", "--", "."))),
         "prmflow.params": json.dumps(recorded_params(params)),
         "prmflow.data_md5": json.dumps(data),
