@@ -138,6 +138,8 @@ def _retrain(workspace: Workspace) -> None:
 
     name, tables = params.registry.name, summary.results(workspace)
     outcome = summary.decision_lines(name, version, is_new, decision)
+    if decision.promoted and not is_news:
+        outcome[-1] = "It is the champion already."
     outcome[1:1] = parent_lines(workspace, params)
     if not (stale or is_new or is_news):
         outcome.insert(0, NOTHING_NEW)
@@ -156,7 +158,7 @@ def _retrain(workspace: Workspace) -> None:
     if deployment.id:  # A schedule's log is read for what is new.
         print("\n".join([*tables, *outcome] if is_new else outcome), flush=True)
     else:
-        next_command = summary.next_command(workspace, params, decision.promoted)
+        next_command = summary.next_command(workspace, params, version, decision.promoted)
         print("\n".join(["", *tables, *outcome, *ending, "", "Next:", f"  {next_command}"]), flush=True)
 
 

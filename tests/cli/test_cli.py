@@ -114,13 +114,13 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path):
         write_json(workspace.metrics(name), content)
     write_json(workspace.calibration, {"picker": "weighted_vote", "problem_ids": ["a"]})
     decision = Decision(False, "no.")
-    suggestion = next_command(workspace, Params(registry={"name": "mine"}), False)
+    suggestion = next_command(workspace, Params(registry={"name": "mine"}), "3", False)
     output = "\n".join([*results(workspace), *decision_lines("mine", "3", True, decision), suggestion])
     for words in (
         "Reranking on held_out/quiz",
         "First errors in test",
         "Registered mine version 3",
-        "models:/mine@chall",
+        "models:/mine/3",
     ):
         assert words in output
 

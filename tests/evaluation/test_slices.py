@@ -61,11 +61,11 @@ def test_two_logs_of_one_question_fall_into_their_own_slices():
 
     trees = [tree for n in range(6) for own in (("a", 0.9, 0.1), ("b", 0.2, 0.8)) for tree in both_kinds(n, *own)]
     model = scored([*trees, *both_kinds(0, "rare", 0.9, 0.1), log(1, [0.5], True)]), SCORING
-    a, b, rare, none = slice_steps(model, model, ["Agent Name", "absent"])
+    a, b, none, rare = slice_steps(model, model, ["Agent Name", "absent"])
     assert [(each.value, each.problems, each.solutions) for each in (a, b, rare, none)] == [
         ("a", 6, 12),
         ("b", 6, 12),
-        ("rare", 1, 2),
+        (OTHERS, 1, 2),
         (NO_VALUE, 1, 1),
     ]
     assert (a.outcome_auc.value, b.outcome_auc.value, rare.outcome_auc, a.step_auc) == (1, 0, None, None)

@@ -49,7 +49,7 @@ def workspace(tmp_path_factory, backbone):
     dvc("repro", "hello", "note", cwd=root)
     dvc("remote", "add", "--default", "team", folder / "remote", cwd=root)
     settings = {"train.backbone": backbone, "train.source_weights": "{'agent@v2 (a+b)': 2}"}
-    prmflow("run", *set_options(settings | {"prepare.near_duplicate": 1}), cwd=root)
+    prmflow("run", *set_options(settings | {"prepare.near_duplicate": 1, "evaluate.slices": "[id]"}), cwd=root)
     return Workspace(root)
 
 

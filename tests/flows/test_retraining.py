@@ -26,7 +26,7 @@ def test_a_training_parameter_reruns_train_and_what_follows_and_a_worse_model_is
     assert stages_run(result) == ["train", "evaluate", "search"]
     assert "Not promoted" in result.stdout
     assert "for the champion" in result.stdout
-    assert result.stdout.endswith("--model models:/prm@challenger\n")
+    assert result.stdout.endswith("--model models:/prm/2\n")
     assert versions(clone) == {1: ["champion"], 2: ["challenger"]}
     assert "Not shown to be better: -" in (clone / "report.html").read_text()
     assert len(list((clone / "mlartifacts").rglob("model.safetensors"))) == 2, "a copy keeps its models to itself"

@@ -142,8 +142,8 @@ def test_a_reproduction_on_other_samples_says_that_it_does_not_match(team, tmp_p
 def test_a_rollback_restores_the_champion_before_and_no_run_undoes_it(team):
     assert "version 1 is the champion again" in team.models("rollback", "--reason", "users complain")
     configure(team.workspace, **MODELS["better"], train__seed=0)
-    assert "Not promoted: this model was rolled back" in prmflow("run", cwd=team.workspace.root).stdout
-    assert versions(team.workspace.root) == {1: ["champion"], 2: ["challenger"], 3: [], 4: []}
+    assert "rolled back" in prmflow("run", cwd=team.workspace.root).stdout
+    assert versions(team.workspace.root) == {1: ["champion"], 2: [], 3: [], 4: ["challenger"]}
     assert "Rolled back: by hand: users complain" in team.models("list")
     assert team.models("history").endswith("2 -> 1  rollback: users complain\n")
     assert "no champion before" in prmflow("models", "rollback", cwd=team.workspace.root, status=2).stderr

@@ -16,6 +16,7 @@ from prmflow.registry.embedded import artifact_root
 from prmflow.registry.garbage import old_weights
 from prmflow.registry.registration import check_registry, register
 from prmflow.registry.tracking import log_run
+from support.commands import in_process
 from support.small import configure
 
 pytestmark = pytest.mark.flows
@@ -53,6 +54,13 @@ def test_gc_frees_only_its_own_versions_and_no_workspace_holds_anothers(workspac
     shutil.rmtree(a.root)
     with open_registry(b, "shared") as registry, registry.checkpoint("2") as folder:
         assert (folder / "model.safetensors").read_bytes() == (b.model / "model.safetensors").read_bytes()
+
+
+def test_gc_is_refused_under_another_registry_than_the_last_runs(workspaces, monkeypatch):
+    register_anew(workspace := workspaces[0], 0.1)
+    monkeypatch.delenv("MLFLOW_TRACKING_URI")
+    with pytest.raises(InputError, match="team/mlflow"):
+        in_process("gc", cwd=workspace.root)
 
 
 def test_an_experiment_in_another_workspaces_folder_gets_no_more_runs(workspaces):

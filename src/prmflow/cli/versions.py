@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from prmflow.config.versions import PinnedVersion
+from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry.choice import ModelChoice
@@ -76,7 +77,8 @@ def print_history(as_json: bool, name: str | None) -> None:
 
 def promote(version: int | None, reason: str | None, name: str | None) -> None:
     with current_registry(name) as registry:
-        number = str(version or registry.resolve(CHALLENGER))
+        if not (number := str(version or registry.aliases().get(CHALLENGER, ""))):
+            raise InputError(f"{registry.name} has no challenger. Give a number from `prmflow models list`.")
         gate = [each for each in decisions_on(registry.own_version(number)) if each.get("by") == "gate"]
         before = promote_by_hand(registry, number, reason or "")
     if before == number:

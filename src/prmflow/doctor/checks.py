@@ -83,7 +83,9 @@ class Doctor:
         labels = sum(len(tree.labels) for trees in self.splits.labelled.values() for tree in trees)
         others = listed({"imported_labels": labels, "unusable_rows": len(collection.skipped)})
         over = sum(count for name, count in self.splits.left_out.items() if name.endswith("over_limit"))
-        found = f"{listed({name: len(own) for name, own in self.splits.problems.items()}) or 'no'} problems"
+        problems = listed({name: len(own) for name, own in self.splits.problems.items()})
+        logs = listed({name: sum(len(tree.logs) for tree in own) for name, own in self.splits.labelled.items()})
+        found = f"{problems} problems" if problems else f"{logs} logs" if logs else "nothing to sample"
         found += f"; prepare.limit leaves out {over} more" if over else ""
         found += f"; {others}" if others else ""
         return f"{found}, which `prmflow data show FILE` lists" if collection.skipped else found

@@ -45,7 +45,7 @@ def column_names(names: Sequence[str]) -> list[str]:
 
 
 def slices_of(rows: Sequence[Evidence], names: Sequence[str]) -> Iterator[Slice]:
-    """A column that none of the rows has gives none. One with many values keeps its largest, and pools the rest."""
+    """A column that none of the rows has gives none. Rare values, and all but the commonest, are pooled."""
     for column in column_names(names):
         groups = defaultdict(list)
         for place, row in enumerate(rows):
@@ -53,9 +53,9 @@ def slices_of(rows: Sequence[Evidence], names: Sequence[str]) -> Iterator[Slice]
         if set(groups) == {NO_VALUE}:
             continue
         sizes = {value: len({rows[place].family for place in places}) for value, places in groups.items()}
-        kept = sorted(groups, key=lambda value: (-sizes[value], value))
-        if len(kept) > MAX_SLICES:
-            kept = [value for value in kept[: MAX_SLICES - 1] if sizes[value] >= MIN_FAMILIES and value != OTHERS]
+        # A rare value gives no figure, and may be a person's. Its name would reach the registry.
+        common = [value for value in groups if value == NO_VALUE or (sizes[value] >= MIN_FAMILIES and value != OTHERS)]
+        kept = sorted(common, key=lambda value: (-sizes[value], value))[: MAX_SLICES - (len(groups) > MAX_SLICES)]
         for value in sorted(kept, key=lambda value: (value == NO_VALUE, _natural(value))):
             yield Slice(column, value, groups.pop(value))
         if groups:

@@ -43,6 +43,8 @@ class Workspace:
         """A finished training's result, until DVC has its own copy."""
         self.registered = self.state / "registered"
         """An empty file for each version that this workspace registered, named after its logged model."""
+        self.last_registry = self.state / "registry.txt"
+        """The address of the registry that the last run used. Empty for the workspace's own."""
         self.journals = self.home / ".prmflow" / "samples"
         self.checkpoints = self.home / ".prmflow" / "checkpoints"
         self.features = self.home / ".prmflow" / "features"

@@ -34,6 +34,11 @@ class Registry:
         self.name, self.artifact_location, self.is_embedded = name, artifact_location, is_embedded
         self.client = mlflow.MlflowClient()
 
+    @property
+    def address(self) -> str:
+        """Empty for the workspace's own, which moves with it."""
+        return "" if self.is_embedded else without_credentials(str(self.client.tracking_uri)).partition("?")[0]
+
     def versions(self) -> list[ModelVersion]:
         found: list[ModelVersion] = []
         token = None

@@ -11,7 +11,7 @@ from mlflow.exceptions import MlflowException
 
 from prmflow.config.params import Params
 from prmflow.config.versions import PinnedVersion
-from prmflow.core.errors import RunError
+from prmflow.core.errors import InputError, RunError
 from prmflow.pipeline.dvc.lock_file import all_stages
 from prmflow.pipeline.garbage import (
     Garbage,
@@ -30,6 +30,7 @@ from prmflow.registry.history import History, now
 from prmflow.registry.lineage import COMMIT_TAG, FORMAT_TAG, ORIGIN_TAG, PARENT_TAG, RECORDS_TAG
 from prmflow.registry.mlflow_internals import delete_artifacts
 from prmflow.registry.parents import pin_of
+from prmflow.registry.registration import other_registry
 
 WEIGHTS = f"artifacts/{CHECKPOINT}"
 
@@ -38,6 +39,11 @@ def find_garbage(
     registry: Registry, workspace: Workspace, params: Params, rollbacks: int | None
 ) -> tuple[list[Garbage], list[ModelVersion]]:
     """Also returns the versions that are kept, with their samples and labels."""
+    if change := other_registry(registry, workspace):
+        raise InputError(
+            f"{change} That one does not know which versions' results to keep. Set the variable as it was, or move to "
+            "the new registry with `prmflow run`."
+        )
     spared, locks = spared_versions(registry, workspace, rollbacks), []
     for version in spared:
         with registry.record(version, "dvc.lock") as file:

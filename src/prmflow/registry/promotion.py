@@ -37,7 +37,9 @@ def promote(registry: Registry, workspace: Workspace, params: Params, number: st
             return Decision(True, "this version was promoted earlier."), False
         if is_rejected:
             remedy = f"Only `prmflow models promote {number}` restores it."
-            return Decision(False, f"this model was rolled back, or replaced by hand. {remedy}"), False
+            return Decision(
+                False, f"a version with these weights was rolled back, or replaced by hand. {remedy}"
+            ), False
 
         context = {"by": "gate", "champion": champion, "case": _inputs_hash(workspace, params, champion)}
         earlier = next((each for each in decisions_on(version) if each.get("case") == context["case"]), None)

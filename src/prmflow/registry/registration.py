@@ -71,12 +71,23 @@ def versions_of(registry: Registry, weights: str, scoring: ScoringConfig) -> lis
     ]
 
 
+def other_registry(registry: Registry, workspace: Workspace) -> str | None:
+    """Says so if the last run used another registry, as when a shell or a service lacks MLFLOW_TRACKING_URI."""
+    file = workspace.last_registry
+    if not file.exists() or (last := file.read_text(encoding="utf-8")) == registry.address:
+        return None
+    then, now = (address or "the workspace's own registry" for address in (last, registry.address))
+    return f"The last run registered in {then}, and MLFLOW_TRACKING_URI now leads to {now}."
+
+
 def check_registry(workspace: Workspace, name: str) -> None:
     """Before the stages. An outage may be over by the time that they are, and their results keep until it is."""
     try:
         with open_registry(workspace, name) as registry:
             registry.experiment()
             History.read(registry)
+            if change := other_registry(registry, workspace):
+                note(f"warning: {change}")
     except InputError:
         raise
     except RunError as error:
@@ -85,6 +96,7 @@ def check_registry(workspace: Workspace, name: str) -> None:
 
 def register(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> tuple[str, bool]:
     """Returns the version that holds this model, and whether it is new."""
+    write_text(workspace.last_registry, registry.address)
     weights, calibration = weights_hash(workspace.model), Calibration.load(workspace.calibration)
     for known in versions_of(registry, weights, calibration.scoring):
         if FREED_TAG not in known.tags:

@@ -113,8 +113,8 @@ def decision_lines(name: str, version: str, is_new: bool, decision: "Decision") 
     ]
 
 
-def next_command(workspace: Workspace, params: Params, is_champion: bool) -> str:
-    model = f"--model models:/{params.registry.name}@{'champion' if is_champion else 'challenger'}"
+def next_command(workspace: Workspace, params: Params, version: str, is_champion: bool) -> str:
+    model = f"--model models:/{params.registry.name}{'@champion' if is_champion else f'/{version}'}"
     if not AnswerFigures.read(workspace.metrics("evaluate")):  # With no samples, there may be no policy to solve with.
         has_logs = any(each.logs for each in StepFigures.read(workspace.metrics("steps")).values())
         solution = shlex.quote(json.dumps(EXAMPLE_LOG if has_logs else EXAMPLE_SOLUTION))
