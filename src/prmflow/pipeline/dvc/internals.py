@@ -82,7 +82,15 @@ def _held(root: Path) -> list[tuple[str, int]]:
         return []
     holders = [(name, holder) for name, holders in locks.get("read", {}).items() for holder in holders]
     holders += locks.get("write", {}).items()
-    return [(name, holder["pid"]) for name, holder in holders if psutil.pid_exists(holder["pid"])]
+    return [(name, holder["pid"]) for name, holder in holders if _is_running(holder["pid"])]
+
+
+def _is_running(pid: int) -> bool:
+    """A process that was killed keeps its id until it is reaped, which may take seconds."""
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def unignored_files(root: Path, folder: Path) -> list[str]:
