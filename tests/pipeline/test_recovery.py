@@ -1,5 +1,6 @@
 """What a stopped process leaves behind."""
 
+import json
 import subprocess
 import sys
 
@@ -7,10 +8,12 @@ import psutil
 import pytest
 
 from prmflow.core.errors import RunError
+from prmflow.core.files import write_text
 from prmflow.core.processes import supervised
+from prmflow.pipeline.dvc.internals import RWLOCK
 from prmflow.pipeline.dvc.recovery import guarding_lock_file, recover
 from prmflow.pipeline.sources import copying_sources
-from prmflow.pipeline.workspace import Workspace
+from prmflow.pipeline.workspace import BusyError, Workspace
 from support.waiting import has_ended, wait_for
 
 # The shell ends at once, and leaves its child an orphan in another session.
@@ -67,6 +70,20 @@ def test_a_failure_keeps_a_lock_file_with_any_stage_of_the_users(tmp_path, own):
         raise RunError
     recover(workspace)
     assert workspace.lock_file.read_text() == before
+
+
+def test_a_stage_that_was_killed_and_not_yet_reaped_keeps_no_workspace_busy(tmp_path):
+    workspace = Workspace(tmp_path)
+    with subprocess.Popen(["sleep", "600"]) as stage:
+        write_text(tmp_path / RWLOCK, json.dumps({"write": {"outputs/weights": {"pid": stage.pid, "cmd": "dvc"}}}))
+        try:
+            with pytest.raises(BusyError), workspace.locked():
+                pass
+        finally:
+            stage.kill()
+        wait_for(lambda: psutil.Process(stage.pid).status() == psutil.STATUS_ZOMBIE)
+        with workspace.locked():
+            pass
 
 
 def test_drafts_of_dead_processes_are_removed(tmp_path):
