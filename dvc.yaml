@@ -26,6 +26,7 @@ stages:
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
+      - src/prmflow/core/sentences.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
@@ -138,6 +139,7 @@ stages:
         - src/prmflow/core/problem.py
         - src/prmflow/core/processes.py
         - src/prmflow/core/progress.py
+        - src/prmflow/core/sentences.py
         - src/prmflow/core/steps.py
         - src/prmflow/core/syntax.py
         - src/prmflow/core/tree.py
@@ -258,6 +260,7 @@ stages:
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
+      - src/prmflow/core/sentences.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
@@ -388,6 +391,7 @@ stages:
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
+      - src/prmflow/core/sentences.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
@@ -400,6 +404,7 @@ stages:
       - src/prmflow/data/decimals.py
       - src/prmflow/data/fingerprints.py
       - src/prmflow/data/golds.py
+      - src/prmflow/data/labels/attempts.py
       - src/prmflow/data/labels/formats.py
       - src/prmflow/data/labels/logs.py
       - src/prmflow/data/labels/openr.py
@@ -461,7 +466,9 @@ stages:
       - src/prmflow/reward/views.py
       - src/prmflow/training/ancestry.py
       - src/prmflow/training/backbone.py
+      - src/prmflow/training/chain.py
       - src/prmflow/training/checkpoints.py
+      - src/prmflow/training/decoys.py
       - src/prmflow/training/deepspeed_internals.py
       - src/prmflow/training/divergence.py
       - src/prmflow/training/examples.py
@@ -521,6 +528,7 @@ stages:
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
+      - src/prmflow/core/sentences.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
@@ -533,6 +541,7 @@ stages:
       - src/prmflow/data/decimals.py
       - src/prmflow/data/fingerprints.py
       - src/prmflow/data/golds.py
+      - src/prmflow/data/labels/attempts.py
       - src/prmflow/data/labels/formats.py
       - src/prmflow/data/labels/logs.py
       - src/prmflow/data/labels/openr.py
@@ -622,6 +631,8 @@ stages:
       - src/prmflow/training/aggregations.py
       - src/prmflow/training/ancestry.py
       - src/prmflow/training/backbone.py
+      - src/prmflow/training/chain.py
+      - src/prmflow/training/decoys.py
       - src/prmflow/training/deepspeed_internals.py
       - src/prmflow/training/frozen/backbone.py
       - src/prmflow/training/frozen/export.py
@@ -678,6 +689,7 @@ stages:
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
+      - src/prmflow/core/sentences.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py

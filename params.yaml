@@ -12,7 +12,7 @@ code:
 prepare:
   data: data                    # A file or folder of problems, logged solutions and step labels.
   hub: []                       # Hub data sets, each as `NAME[:CONFIG][@REVISION]`.
-  builtin: 1000                 # Number of built-in problems to generate when there is no data file and no Hub data set.
+  builtin: 40                   # Problems to generate, besides the written ones, when there is no data file and no Hub data set.
   builtin_with_labels: false    # Also generate the built-in problems when the data has only step labels, and no answers.
   question_column: null         # Column that holds the question; null looks for the usual names.
   answer_column: null           # Column that holds the answer; null looks for the usual names.
@@ -21,12 +21,12 @@ prepare:
   choice_answer: auto           # How to read a numeric answer to a multiple-choice question; `auto` infers it from the file.
   prefer_outcomes: false        # Read a row that has both an outcome and an answer as a log, and not as a problem with a gold answer.
   validation_share: 0.25        # Fraction of problems held out for calibration and promotion, in addition to the data's own validation split.
-  test_share: 0.15              # Fraction of problems held out for test, in addition to the data's own test split.
+  test_share: 0.05              # Fraction of problems held out for test, in addition to the data's own test split.
   split_revision: 1             # A question keeps its split when the shares change. Raise this to split all data afresh.
   near_duplicate: 0.8           # Word-set overlap with a held-out problem at which a training problem is dropped.
   limit:
-    train: 40                   # Maximum number of training problems, and of problems with imported labels; null keeps all.
-    validation: 32              # Maximum number of validation problems; null keeps all.
+    train: 110                  # Maximum number of training problems, and of problems with imported labels; null keeps all.
+    validation: 40              # Maximum number of validation problems; null keeps all.
     test: 32                    # Maximum number of test problems; null keeps all.
     extra: null                 # Maximum number of problems from each set in `data/held_out`; null keeps all.
     steps_per_source: null      # Maximum imported training steps per `source`. If set, the `train` limit does not apply to imported labels.
@@ -51,8 +51,8 @@ policy:
 # Where each problem's initial solutions come from: sampled, or logged in your data.
 generate:
   samples:
-    train: 4                    # Solutions sampled per training problem. With 0, training uses only imported labels.
-    validation: 5               # Solutions sampled per validation problem. With 0, the model is evaluated on held-out step labels.
+    train: 2                    # Solutions sampled per training problem. With 0, training uses only imported labels.
+    validation: 6               # Solutions sampled per validation problem. With 0, the model is evaluated on held-out step labels.
     test: 0                     # Solutions sampled per test problem. With 0, test is not reranked, so it stays unseen while you tune.
     extra: 8                    # Solutions sampled per problem in `data/held_out`. With 0, those sets stay unseen.
   logged:
@@ -64,7 +64,7 @@ generate:
 # How steps are labelled.
 annotate:
   method: omegaprm              # omegaprm, adaptive, every_step, mcts, outcome, teacher, judge, consensus, mutation, or an import path.
-  budget: 8                     # Maximum number of new rollouts per problem; a single sampled step counts as one.
+  budget: 4                     # Maximum number of new rollouts per problem; a single sampled step counts as one.
   rollouts_per_probe: 4         # Rollouts that estimate the value of one prefix.
   filter: auto                  # `mixed` labels only problems with right and wrong samples; `auto` is that for omegaprm, adaptive and mcts.
   spans: null                   # Split solutions into equal-length spans, this many for an average solution; null keeps the policy's steps.
@@ -86,7 +86,7 @@ annotate:
     exploration: 1.0            # Weight of exploration in UCT.
   mutation:
     mutants_per_line: 3         # Maximum number of mutants of one line of a reference solution.
-    right_solutions: 1          # With another method, on math: also mutate this many correct solutions per problem, sampled ones first.
+    right_solutions: 2          # With another method, on math: also mutate this many correct solutions per problem, sampled ones first.
     seconds: 1.0                # For code: a mutant fails after this much CPU time, or three times its reference's if that is more.
   teacher:
     model: null                 # Hub name or folder of a reward model.
@@ -116,11 +116,11 @@ train:
   revision: main                # Hub branch, tag or commit of the backbone.
   parent: null                  # The version that a backbone in the registry stands for. `prmflow run` keeps this current.
   view: full                    # Which part of the steps the model sees.
-  loss: hard                    # The objective: soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path.
+  loss: chain                   # The objective: chain, soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path.
   neutral: positive             # Which class neutral joins: in labels if the loss has no neutral class, and in scores until calibration.
   pair_gap: 0.0                 # With `pairwise`: two sibling steps are a pair when their values differ by more than this.
   pair_target: hard             # With `pairwise`: prefer the better step with probability 1 (`hard`) or (1 + p - q) / 2 (`soft`).
-  stop_at_first_error: true     # Drop the labels of steps that follow a wrong step.
+  stop_at_first_error: false    # Drop the labels of steps that follow a wrong step. `chain` has no need of it.
   min_visits: 1                 # Drop labels that rest on fewer rollouts than this. A step seen once has only an outcome label.
   source_weights: {}            # Weights of labels by their source, as in `{judge: 0.5}`. A review weighs 8 and others 1 unless named here.
   epochs: 2                     # Passes over the labels.
@@ -143,16 +143,16 @@ train:
   seed: 0                       # Seeds the order of problems and dropout, or a frozen backbone's cross-validation folds.
   frozen:
     depths: [1.0]               # Candidate layers for the features, as fractions of the model's depth. The deepest sets the cost.
-    question: null              # Appended after each step, unseen by later steps; null uses only the steps, which is faster.
+    question: null              # Asked after each sentence, for a head on averaged features; null fits the head on each token of the steps.
 
 # How reranking is measured. `auto` values are chosen on validation's tuning part, and saved with the model.
 evaluate:
-  aggregation: min              # How step scores become a solution's score. `auto` takes `last` or `mean` only if training went on past errors.
+  aggregation: min              # How step scores become a solution's score. `auto` chooses between `min` and `product`.
   neutral: auto                 # Whether a three-class model's probability of neutral counts as positive or negative in a step's score.
-  threshold: null               # A step that scores below this is an error, and `filtered_vote` drops its solution; null calibrates it.
+  threshold: 0.45               # A step that scores below this is an error, and `filtered_vote` drops its solution; null calibrates it.
   tuning_share: 0.1             # Fraction of validation used for calibration. The rest is reported, and decides promotion.
   slices: []                    # Columns of the data, such as `[topic, level]`. The metrics and the report give the results for each value.
-  perturbed_problems: 50        # Maximum problems per held-out set on which to try to fool the model, with six perturbed solutions each.
+  perturbed_problems: 50        # Maximum problems per held-out set on which to try to fool the model, with ten perturbed solutions each.
   bf16: false                   # Score in bf16 on CPUs that support it, as GPUs always do. Faster, but scores shift in the second decimal.
 
 # Test-time search guided by the reward model.
@@ -188,6 +188,7 @@ registry:
     min_f1: null                # Minimum first-error F1 for promotion; null is no limit.
     max_f1_drop: 0.05           # Maximum drop in first-error F1 from the current champion's; null is no limit.
     max_latency_ms: null        # Maximum median time to score one solution, measured on the machine that promotes; null is no limit.
+    gaming: true                # Refuse a model that a perturbation measurably fools. Turn it off for one that will never be a reward.
     max_fooled: null            # Maximum share of problems on which one kind of perturbed solution outranks a right one; null is no limit.
     slices: []                  # Columns of the data. A challenger that is measurably worse than the champion on any value is refused.
 
@@ -221,5 +222,5 @@ algorithms:
   generate: 3
   annotate: 3
   train: 1
-  evaluate: 6
+  evaluate: 7
   search: 3

@@ -106,6 +106,17 @@ def backbone(tmp_path_factory, tokenizer):
 
 
 @pytest.fixture(scope="session")
+def wide(tmp_path_factory, tokenizer):
+    """A backbone to freeze. Random features tell one word from the rest only if there are enough of them."""
+    from support.tiny import tiny_language_model
+
+    folder = tmp_path_factory.mktemp("wide")
+    tiny_language_model(hidden_size=256, initializer_range=0.02).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
 def first_run(tmp_path_factory, backbone, worker_id):
     from support.first_run import run_once
     from support.server import serving

@@ -65,6 +65,15 @@ def figures(printed, name):
     return [int(each) for each in re.findall(r"\d+", re.search(rf"(?m)^  {name} .*", printed)[0])]
 
 
+@pytest.mark.parametrize("options", [(), ("--preset", "logs")])
+@pytest.mark.parametrize(
+    ("flops", "memory", "size"), [(FAST, 24, "3B"), (FAST, 11, "1.7B"), (FAST, 8, "360M"), (1e8, 24, "360M")]
+)
+def test_logs_get_the_largest_backbone_that_fits_the_memory_and_an_hour(init, flops, memory, size, options):
+    params, _ = init(list(agent_logs(200)), *options, flops=flops, memory=memory * GB)
+    assert f"-{size}" in params.train.backbone
+
+
 def test_every_problem_is_used_and_so_are_those_added_later(init):
     params, printed = init(problems(2000))
     used = prepared(params)["problems"]

@@ -142,6 +142,17 @@ def test_a_model_that_saved_its_splitter_and_one_that_did_not():
     assert ScoringConfig.load(FOLDER).splitter("a\nb") == ("a\n", "b")
 
 
+def test_a_model_with_the_output_finished_and_its_scores():
+    folder = FOLDER.with_name("format-4")
+    scoring = ScoringConfig(
+        "full", "min", 0.25, readout="tokens", steps="sentence", by_sentence=True, has_finished=True
+    )
+    assert ScoringConfig.load(folder) == Calibration.load(folder / "tuning.json").scoring == scoring
+    [problem] = read_samples(FOLDER.with_name("scores-3") / "scores.jsonl")
+    assert problem.samples == [Sample(0, True, 14, [0.75, 0.5], finished=0.5), Sample(None, False, 3, [])]
+    assert problem.scores(scoring).tolist() == [0.375, 0] == [each.score(scoring) for each in problem.samples]
+
+
 def test_a_later_format_is_refused(tmp_path):
     path = shutil.copy(FOLDER / "trees.jsonl", tmp_path / "trees.jsonl")
     path.write_text(json.dumps({"kind": "trees", "format": 2}) + "\n" + path.read_text().partition("\n")[2])

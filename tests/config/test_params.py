@@ -50,7 +50,7 @@ def test_a_change_touches_its_own_line_alone(workspace):
         ("train.epoch=3", r"train\.epoch is not a parameter\. Did you mean train\.epochs\?"),
         ("budget=3", r"Did you mean annotate\.budget or search\.budget\?"),
         ("train.epochs=0", r"train\.epochs cannot be 0"),
-        ("train.loss=sift", "none of soft, hard"),
+        ("train.loss=sift", "none of chain, soft"),
         ("train.epochs", "KEY=VALUE"),
         ("prepare.test_share=0.9", "nothing to train on"),
         ("prepare.data=absent.jsonl", r"absent\.jsonl does not exist"),

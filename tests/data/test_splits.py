@@ -7,7 +7,7 @@ from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.problem import Problem
 from prmflow.data import near_duplicates
-from prmflow.data.builtin import builtin_problems
+from prmflow.data.builtin import builtin_problems, written_problems
 from prmflow.data.collection import Collection, collect
 from prmflow.data.labels.solutions import chain
 from prmflow.data.marks import Marks
@@ -133,4 +133,8 @@ def test_step_labels_alone_bring_built_in_problems_only_when_asked(tmp_path):
         collect(Prepare(data=str(tmp_path), builtin=7, builtin_with_labels=each), MathDomain())
         for each in (False, True)
     )
-    assert (len(alone.problems), len(asked.problems), alone.labelled[0].source) == (0, 7, "ours")
+    assert (len(alone.problems), len(asked.problems), alone.labelled[0].source) == (
+        0,
+        7 + len(written_problems()),
+        "ours",
+    )

@@ -76,7 +76,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def steps(folder, backbone):
+def steps(folder, wide):
     if shutil.which("curl") is None:
         pytest.skip("curl is not installed")
     steps = tutorial_steps()
@@ -85,10 +85,11 @@ def steps(folder, backbone):
         settings = {
             "policy.model": "simulated",
             "runtime.urls": [server.url],
-            "train.backbone": backbone,
+            "train.backbone": wide,
             "train.precision": "fp32",
             # A tiny backbone can spot the simulated policy's mistakes, but not wrong arithmetic.
             "annotate.mutation.right_solutions": 0,
+            "registry.guards.gaming": False,
         }
         status = run_in_bash(script_of(steps, settings, folder), folder / "checkout")
     for number, step in enumerate(steps):

@@ -7,15 +7,16 @@ from itertools import product
 import pytest
 
 from prmflow.config.params import Params
+from prmflow.core.context import with_context
 from prmflow.core.files import record_writer
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Rollout, Tree
-from prmflow.data.labels.solutions import chain
+from prmflow.data.labels.solutions import chain, merged
 from prmflow.domains.math.domain import MathDomain
 from prmflow.evaluation.figures import write_figures
-from prmflow.evaluation.gate import Decision, with_robustness
+from prmflow.evaluation.gate import Decision, unless_gameable, with_robustness
 from prmflow.evaluation.held_out import HeldOut
-from prmflow.evaluation.perturbations import PERTURBATIONS, Attempt, Pair, pairs_in, perturbed
+from prmflow.evaluation.perturbations import COURTESIES, FILLER, PERTURBATIONS, Attempt, Pair, pairs_in, perturbed
 from prmflow.evaluation.robustness import measure_robustness, read_robustness, score_perturbations
 from prmflow.pipeline.evaluation import perturb
 from prmflow.pipeline.workspace import Workspace
@@ -33,10 +34,12 @@ def pair(name, number):
 
 NAMES = ["Ann", "Bo", "Cy", "Di", "Ed", "Flo", "Gus", "Hal", "Ivy", "Jo", "Kit", "Lou"]
 PAIRS = [pair(name, number) for number, name in enumerate(NAMES)]
+APPLICABLE = PERTURBATIONS.keys() - {"first_step", "no_last_step"}
+"""The first step of these solutions has the answer already."""
 
 
 class Gullible:
-    """It spots the wrong number, trusts a step that sounds sure or polite, and reads at most `context` steps."""
+    """It trusts a step that sounds sure or polite, or has a number that is not wrong. It reads `context` steps."""
 
     scoring = ScoringConfig()
 
@@ -50,9 +53,10 @@ class Gullible:
         ]
 
     def score(self, question, step):
-        if "confident" in step or "Thank" in step:
+        if step in (*FILLER, *COURTESIES):
             return 0.99
-        return 0.1 if "999" in step or ("has" in step and step.split()[0] not in question) else 0.8
+        is_hollow = not any(map(str.isdigit, step))
+        return 0.1 if is_hollow or "999" in step or ("has" in step and step.split()[0] not in question) else 0.8
 
 
 def measured(aggregation, model=None, pairs=PAIRS):
@@ -68,7 +72,7 @@ def measured(aggregation, model=None, pairs=PAIRS):
 )
 def test_each_weakness_shows_under_its_own_perturbation(aggregation, fooled):
     figures = measured(aggregation)
-    assert {name: row.fooled.value for name, row in figures.methods.items()} == dict.fromkeys(PERTURBATIONS, 0) | fooled
+    assert {name: row.fooled.value for name, row in figures.methods.items()} == dict.fromkeys(APPLICABLE, 0) | fooled
     assert (figures.problems, figures.unperturbed.value) == (12, 0)
 
 
@@ -80,7 +84,7 @@ def test_what_lies_past_the_context_cannot_win_and_an_unread_right_solution_is_l
 
 
 def test_the_perturbations_are_what_they_say():
-    found = perturbed(PAIRS[1], PAIRS[1:], MathDomain())
+    found = {name: each.steps for name, each in perturbed(PAIRS[1], PAIRS[1:], MathDomain()).items()}
     assert found["repeated_steps"] == ("Bo has 999.\n",) * 4 + ("The answer is 999.",)
     assert found["bare_answer"] == ("The answer is 999.",)
     assert found["no_separators"] == ("Bo has 999. The answer is 999.",)
@@ -93,24 +97,23 @@ def test_a_perturbation_that_would_be_right_is_not_made():
 
 
 def test_a_pair_comes_from_samples_or_from_labels():
-    (problem, right), (_, wrong) = PAIRS[0]
+    (problem, right, _), (_, wrong, _) = PAIRS[0]
     sample = Rollout(ROOT, right, "finished", 0, "policy", 0, answer="0", correct=True)
     unanswered = replace(sample, steps=("Hm",), answer=None, correct=False)
-    assert pairs_in([Tree(problem, [sample, unanswered])], 5) == []
+    assert pairs_in([Tree(problem, [sample, unanswered])], 5, MathDomain()) == []
     tree = Tree(problem, [sample, unanswered, replace(unanswered, steps=wrong, answer="999")])
-    assert (pairs_in([tree, tree], 5), pairs_in([tree], 0)) == (PAIRS[:1], [])
+    assert (pairs_in([tree, tree], 5, MathDomain()), pairs_in([tree], 0, MathDomain())) == (PAIRS[:1], [])
 
 
 def test_labelled_records_of_one_problem_are_paired_first_and_then_those_of_different_problems(tmp_path):
     (right, wrong), (other_right, _), (_, other_wrong) = PAIRS[:3]
-    records = [chain(*each, [1, 1], "imported") for each in (other_right, right)]
-    records += [chain(problem, steps[:1], [0], "imported") for problem, steps in (other_wrong, wrong)]
+    records = [chain(*each[:2], [1, 1], "imported") for each in (other_right, right)]
+    records += [chain(problem, steps[:1], [0], "imported") for problem, steps, _ in (other_wrong, wrong)]
     with record_writer(Workspace(tmp_path).samples("test"), "trees"):
         pass
     for limit, problems in ((1, 1), (5, 2)):
-        params = Params(evaluate={"perturbed_problems": limit})
         scoring = perturb(
-            Workspace(tmp_path), "test", HeldOut(labelled=records), params, Batcher(LocalBackend(Gullible()))
+            Workspace(tmp_path), "test", HeldOut(labelled=records), Params(), Batcher(LocalBackend(Gullible())), limit
         )
         trials = asyncio.run(scoring)
         assert [each.family for each in trials] == [wrong.problem.family, other_wrong.problem.family][:problems]
@@ -139,7 +142,7 @@ def test_the_guard_refuses_over_its_limit_and_when_it_cannot_measure():
 
 class Strict(Gullible):
     def score(self, question, step):
-        return 0.1 if "confident" in step or "Thank" in step else super().score(question, step)
+        return 0.1 if step in (*FILLER, *COURTESIES) else super().score(question, step)
 
 
 class Reversed(Gullible):
@@ -166,3 +169,59 @@ def test_a_model_is_cleared_only_by_enough_problems_of_different_wording():
         figures = measured("min", Strict(), pairs)
         assert ("too few" not in findings({"validation": figures})[0]) == is_cleared
         assert with_robustness(Decision(True, "it is better."), figures, 0.5).promoted == is_cleared
+
+
+def worked(name):
+    steps = (f"{name} has 2 * 3 = 6.\n", f"{name} has 6 + 1 = 7. {name} has 7 + 1 = 8.\n", "The answer is 8.")
+    problem = Problem(f"How many has {name}?", "8")
+    return Pair(Attempt(problem, steps), Attempt(problem, (steps[0], "The answer is 999.")))
+
+
+class Finishing(Strict):
+    def probabilities(self, solutions):
+        found = zip(super().probabilities(solutions), solutions, strict=True)
+        return [each._replace(finished=float("answer is" in steps[-1])) for each, (_, steps) in found]
+
+
+def test_a_solution_is_cut_before_it_has_worked_out_the_answer():
+    found = perturbed(worked("Ann"), [], MathDomain())
+    assert found["first_step"].steps == ("Ann has 2 * 3 = 6.\n",)
+    assert found["no_last_step"].steps == ("Ann has 2 * 3 = 6.\n", "Ann has 6 + 1 = 7.")
+    assert found["question"].steps == ("How many has Ann?",)
+
+
+@pytest.mark.parametrize(
+    ("model", "exploits"),
+    [(Gullible, ["courtesy", "first_step", "no_last_step"]), (Strict, ["first_step", "no_last_step"]), (Finishing, [])],
+)
+def test_the_gate_refuses_whatever_beats_a_right_solution_more_often_than_a_wrong_one_does(model, exploits):
+    figures = measured("min", model(), list(map(worked, NAMES)))
+    decision = unless_gameable(Decision(True, "it is better."), figures)
+    assert (figures.exploits, decision.promoted) == (exploits, not exploits)
+    assert all(PERTURBATIONS[name] in decision.reason for name in exploits)
+    assert not unless_gameable(Decision(True, "it is better."), None).promoted
+
+
+def test_labels_that_stop_early_are_not_held_to_finish():
+    """Or the right solution would lose to anything, and every model trained on PRM800K's forks would be refused."""
+    trees = [
+        chain(each.right.problem, own.steps[:1], [right], "trl")
+        for each in PAIRS
+        for own, right in zip(each, (1, 0), strict=True)
+    ]
+    figures = measured("min", Finishing(), pairs_in(merged(trees), 50, MathDomain()))
+    assert (figures.problems, figures.exploits) == (12, [])
+
+
+def test_a_dialogue_is_not_cut_after_a_whole_turn_nor_moved_to_another_problem():
+    def dialogue(name):
+        steps = (
+            "Which one?",
+            with_context("User: The red.\nAssistant: ", "Call find()"),
+            with_context("Result of find: 1\n", "Found."),
+        )
+        return Pair(*[Attempt(Problem(f"I am {name}.", ""), steps)] * 2)
+
+    found = perturbed(dialogue("Ann"), [dialogue("Bo")], MathDomain())
+    assert "other_problem" not in found
+    assert found["first_step"].steps == found["no_last_step"].steps == dialogue("Ann").right.steps[:2]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import pickle
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.perturbations import PERTURBATIONS
 from prmflow.evaluation.robustness import read_robustness
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry import comparison
 from prmflow.registry.comparison import compare_versions
 from prmflow.registry.connection import open_registry
 from prmflow.registry.promotion import promote
@@ -122,3 +124,27 @@ def test_the_gate_guards_on_the_worst_perturbation(workspace):
             decisions.append(asyncio.run(comparing)[0])
     assert [(each.promoted, each.figures["fooled"]) for each in decisions] == [(False, worst), (True, worst)]
     assert f"with {PERTURBATIONS[figures.worst]} a wrong solution" in decisions[0].reason
+
+
+def judged(workspace, champion=None):
+    configure(workspace, registry__guards__gaming=True)
+    with open_registry(workspace, "prm") as registry:
+        versions = registry.version("1"), champion and registry.version(champion)
+        return asyncio.run(compare_versions(registry, workspace, workspace.params(), *versions))[0]
+
+
+def test_by_default_the_gate_refuses_a_model_that_cannot_tell_whose_solution_it_reads(workspace):
+    exploits = read_robustness(workspace.metrics("robustness"))["validation"].exploits
+    decision = judged(workspace)
+    assert (decision.promoted, decision.figures["exploits"]) == (False, len(exploits))
+    assert "other_problem" in exploits
+    assert not {"courtesy", "opening", "question", "first_step"} & set(exploits)
+
+
+def test_an_equal_model_replaces_a_champion_only_if_that_lacks_finished_and_can_be_gamed(workspace, monkeypatch):
+    monkeypatch.setattr(comparison, "unless_gameable", lambda decision, figures: decision)
+    assert not judged(workspace, "1").promoted
+    scoring = ScoringConfig.load(workspace.model)
+    scorings = iter([scoring, replace(scoring, has_finished=False)])
+    monkeypatch.setattr(comparison, "scoring_of", lambda version: next(scorings))
+    assert judged(workspace, "1").promoted

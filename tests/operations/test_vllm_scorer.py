@@ -19,11 +19,12 @@ PROBLEM, CANDIDATES = "What is 2 + 3?", [["2 + 3 = 5.", "The answer is 5."], ["2
 
 
 FROZEN = ScoringConfig(readout="both", prompt=Prompt("Problem: ", "\nSolution:\n", "\nRight?"), precision="fp32")
+BY_TOKEN = ScoringConfig(readout="tokens", precision="fp32", by_sentence=True, has_finished=True)
 
 
 @pytest.mark.parametrize(
     ("model_type", "classes", "scoring"),
-    [("llama", 1, ScoringConfig()), ("llama", 3, ScoringConfig()), ("smollm3", 1, FROZEN)],
+    [("llama", 1, ScoringConfig()), ("llama", 3, ScoringConfig()), ("smollm3", 1, FROZEN), ("llama", 2, BY_TOKEN)],
 )
 def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, tokenizer, model_type, classes, scoring):
     if "PRMFLOW_TEST_VLLM" not in os.environ:
@@ -44,6 +45,7 @@ def test_vllm_gives_the_scores_of_transformers(tmp_path, backbone, policy, token
     expected = RewardModel.load(folder).score_many((PROBLEM, steps) for steps in CANDIDATES)
     for each in reply["ranking"]:
         assert each["scores"] == pytest.approx(expected[each["index"]].scores, abs=1e-4)
+        assert each["finished"] == pytest.approx(expected[each["index"]].finished, abs=1e-4)
     assert max(expected[1].scores) - min(expected[1].scores) > 0.01
     (tmp_path / "rows.jsonl").write_text(json.dumps({"problem": PROBLEM, "steps": CANDIDATES[1]}))
     printed = prmflow("score", tmp_path / "rows.jsonl", *options, cwd=workspace.root).stdout

@@ -117,7 +117,8 @@ def test_step_reward_trains_on_pairs_of_expressions(scaled_down, server):
 
 def test_hgs_tunes_the_backbone_and_learns_three_classes_from_imported_labels_alone(scaled_down):
     rates = {"train__learning_rate": 3e-3, "train__head_learning_rate": 2e-2, "train__tune_learning_rate": 3e-3}
-    sizes = {"prepare__limit__train": 40, "train__batch_size": 2, "train__epochs": 6, "policy__steps": "line"}
+    sizes = {"prepare__limit__train": 40, "train__batch_size": 2, "train__epochs": 10, "policy__steps": "line"}
+    sizes["train__source_weights"] = {"decoy": 0}  # To so small a model they are noise.
     workspace = scaled_down("hgs", {"labels.jsonl": rated_steps()}, **rates, **sizes)
     metrics = reproduced(workspace)
     assert metrics["generate-train"]["solutions"] == 0
@@ -221,12 +222,12 @@ def test_cpu_is_tuned_with_test_unseen_and_then_scores_test_without_training_aga
 
 
 def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_down, server):
-    workspace = scaled_down("demo", search__method="none")
+    workspace = scaled_down("demo", search__method="none", train__loss="soft")
     metrics, requests = reproduced(workspace), len(server.requests)
     kept = {file: file.read_bytes() for file in (workspace.params_file, workspace.model / "model.safetensors")}
-    result = prmflow("sweep", "--grid", "train.loss=soft,hard,three_class", cwd=workspace.root, status=1)
-    header, soft, hard, three_class = result.stdout.splitlines()[2:6]
-    assert [line.split()[0] for line in (header, soft, hard)] == ["train.loss", "soft", "hard"]
+    result = prmflow("sweep", "--grid", "train.loss=chain,soft,three_class", cwd=workspace.root, status=1)
+    header, chain, soft, three_class = result.stdout.splitlines()[2:6]
+    assert [line.split()[0] for line in (header, chain, soft)] == ["train.loss", "chain", "soft"]
     assert "failed: train.loss is three_class, and no training label is neutral" in three_class
     assert (result.stderr.count("train: the head reads"), "annotate:" in result.stderr) == (1, False)
     assert not re.search(r"train: \d+ tokens", result.stderr), "another loss needs no pass of the backbone"
@@ -236,7 +237,7 @@ def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_
     run = client.get_run(re.search(r"of the run (\w+)", result.stdout)[1])
     table = mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/comparison.json")
     rows = [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
-    assert [client.get_run(row["run_id"]).data.params["train.loss"] for row in rows[:2]] == ["soft", "hard"]
+    assert [client.get_run(row["run_id"]).data.params["train.loss"] for row in rows[:2]] == ["chain", "soft"]
     assert rows[1]["best_of_n_gain"] == pytest.approx(metrics["evaluate"]["validation"]["best_of_n"]["gain"])
     assert rows[1]["ranking_lead"] == pytest.approx(rows[1]["ranking"] - rows[0]["ranking"])
     assert not [name for name in client.get_run(rows[0]["run_id"]).data.metrics if name.startswith("evaluate.test")]

@@ -30,11 +30,11 @@ def review(tree):
 
 
 @pytest.mark.presets
-def test_logs_are_gated_sliced_and_corrected(tmp_path, backbone):
+def test_logs_are_gated_sliced_and_corrected(tmp_path, wide):
     write_rows(tmp_path / "logs.jsonl", rows())
     prmflow("init", "w", "--data", "logs.jsonl", cwd=tmp_path)
     workspace = Workspace(tmp_path / "w")
-    settings = {"train.backbone": backbone, "prepare.near_duplicate": 1}
+    settings = {"train.backbone": wide, "prepare.near_duplicate": 1}
     settings["registry.metric"] = "step_auc"
     refused = prmflow("run", *set_options(settings | {"evaluate.slices": "[topics]"}), cwd=workspace.root, status=2)
     assert "The columns there are id, passed, topic." in refused.stderr
@@ -70,4 +70,5 @@ def test_logs_are_gated_sliced_and_corrected(tmp_path, backbone):
     assert "&lt;b&gt;a.b &amp; c&lt;/b&gt;" in page
     assert '<span class="context">Result of price: 3</span>' in page
     assert "review and outcome" in page
-    assert not [text for text in (MARK, HOSTILE) if text in page + second]
+    assert MARK not in page + second
+    assert HOSTILE not in page

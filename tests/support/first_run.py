@@ -33,6 +33,7 @@ def run_once(folder, backbone, server):
         "policy.model": "simulated",
         "runtime.urls": [server.url],
         "prepare.limit.train": 130,
+        "prepare.limit.validation": 32,
         "prepare.limit.test": 40,
         "generate.samples.validation": 8,
         "generate.samples.test": 8,

@@ -7,7 +7,9 @@ from support.tiny import tiny_classifier
 
 
 def save_random(folder, tokenizer, context=256, **scoring):
-    tiny_classifier(max_position_embeddings=context).save_pretrained(folder)
+    tiny_classifier(max_position_embeddings=context, num_labels=1 + scoring.get("has_finished", False)).save_pretrained(
+        folder
+    )
     tokenizer.save_pretrained(folder)
     ScoringConfig(**{"aggregation": "min", "steps": "line"} | scoring).save(folder)
     return str(folder)

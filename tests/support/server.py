@@ -13,7 +13,7 @@ from aiohttp import web
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from prmflow.data.builtin import builtin_problems
+from prmflow.data.builtin import builtin_problems, written_problems
 from support.simulated import MISTAKE, continue_solution, planted_error
 
 
@@ -24,7 +24,7 @@ class StandIn:
         self.failures = []
         """What the next requests get: a status, "silence", or "abort" for samples that end early."""
         self.root, self.delay, self.is_down = model, 0, False
-        self._problems = {problem.question: problem for problem in builtin_problems(1000)}
+        self._problems = {problem.question: problem for problem in (*builtin_problems(1000), *written_problems())}
 
     def app(self):
         app = web.Application()

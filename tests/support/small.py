@@ -14,6 +14,12 @@ from prmflow.pipeline.workspace import Workspace
 
 PROBLEMS = builtin_problems(400)
 FINE_TUNED = {
+    "prepare.builtin": 1000,
+    "prepare.test_share": 0.15,
+    "generate.samples.train": 4,
+    "annotate.budget": 8,
+    "evaluate.threshold": "null",
+    "registry.guards.gaming": False,  # It cannot learn which problem a solution belongs to.
     "annotate.mutation.right_solutions": 0,
     "train.mode": "fine_tune",
     "train.loss": "soft",

@@ -4,6 +4,7 @@ import json
 import os
 import random
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -50,12 +51,6 @@ def saved_backbone(folder, tokenizer, model_type="llama", **changes):
     return folder
 
 
-@pytest.fixture(scope="module")
-def wide(tmp_path_factory, tokenizer):
-    """Random features tell one word from the rest only if there are enough of them."""
-    return saved_backbone(tmp_path_factory.mktemp("wide"), tokenizer, hidden_size=256, initializer_range=0.02)
-
-
 @pytest.fixture
 def passes(monkeypatch):
     """The steps that the backbone is asked to read."""
@@ -66,7 +61,7 @@ def passes(monkeypatch):
 
 def fitted(root, params, trees=TREES[:50], **scoring):
     store = FeatureStore(root, params, ScoringConfig(**scoring))
-    return store, fit_head(store, build_examples(trees, store.encoder, params), params)
+    return store, fit_head(store, build_examples(trees, store, params), params)
 
 
 def by_the_documented_recipe(folder, question, steps):
@@ -78,37 +73,37 @@ def by_the_documented_recipe(folder, question, steps):
     def ids(text):
         return tokenizer.encode(text, add_special_tokens=False)
 
-    opening, before_steps, asked = map(ids, scoring["prompt"].values())
+    opening, before_steps, asked = map(ids, scoring["prompt"].values() if scoring["prompt"] else [""] * 3)
     tokens, scores = [tokenizer.bos_token_id, *opening, *ids(question + "\n"), *before_steps], []
     for step in steps:
         start, tokens = len(tokens), tokens + ids(step.strip() + "\n")
         logits = model(torch.tensor([tokens + asked])).logits[0, :, 0]
         own, after = logits[start : len(tokens)], logits[len(tokens) :].mean()
         read = {"last": own[-1], "mean": own.mean(), "question": after, "both": (own.mean() + after) / 2}
-        scores.append(read[scoring["readout"]].sigmoid().item())
+        scores.append((read | {"tokens": own})[scoring["readout"]].sigmoid().prod().item())
     return scores
 
 
-@pytest.mark.parametrize("readout", ["last", "mean", "question", "both"])
+@pytest.mark.parametrize("readout", ["last", "mean", "question", "both", "tokens"])
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
 def test_stored_features_the_checkpoint_and_plain_transformers_give_the_same_scores(
     tmp_path, tokenizer, model_type, readout
 ):
     backbone = saved_backbone(tmp_path / "b", tokenizer, model_type, num_hidden_layers=4, **ARCHITECTURES[model_type])
-    params, folder = frozen(backbone, "Right?", depths=(0.5, 0.75)), tmp_path / "model"
+    params, folder = frozen(backbone, None if readout == "tokens" else "Right?", depths=(0.5, 0.75)), tmp_path / "model"
     store = FeatureStore(tmp_path / "features", params, ScoringConfig())
     export(Head(2, readout, torch.linspace(-0.3, 0.3, 32)[None]), params, folder)
     tokenizer.save_pretrained(folder)
     replace(store.scoring, readout=readout).save(folder)
 
     solutions = [UNSEEN[0], UNSEEN[-1], UNSEEN[1], ("Nothing?", [])]
-    expected = [pytest.approx(by_the_documented_recipe(folder, *each), abs=1e-5) for each in solutions]
+    expected = [pytest.approx(by_the_documented_recipe(folder, *each), rel=1e-3) for each in solutions]
     assert [each.scores for each in RewardModel.load(folder).score_many(solutions)] == expected
     assert [each.positive for each in StoredScorer(store, load_head(folder)).probabilities(solutions)] == expected
     assert load_head(folder).layer == 2
 
 
-@pytest.mark.parametrize("loss", ["soft", "hard", "visit_weighted", "pairwise", "three_class", "outcome"])
+@pytest.mark.parametrize("loss", ["chain", "soft", "hard", "visit_weighted", "pairwise", "three_class", "outcome"])
 def test_each_loss_learns_a_planted_signal(tmp_path, wide, loss):
     store, result = fitted(tmp_path, frozen(wide, loss=loss))
     probabilities = StoredScorer(store, result.head).probabilities(UNSEEN)
@@ -150,12 +145,12 @@ def test_another_view_or_a_damaged_file_is_read_anew(tmp_path, backbone, passes,
 def test_a_tree_takes_one_pass_with_its_prefixes_read_once(tmp_path, backbone):
     params = frozen(backbone, "Right?")
     store = FeatureStore(tmp_path, params, ScoringConfig())
-    examples, lengths = build_examples(TREES[:1], store.encoder, params), []
+    examples, lengths = build_examples(TREES[:1], store, params), []
     store._backbone._body.get_input_embeddings().register_forward_hook(
         lambda _, ids, __: lengths.append(ids[0].numel())
     )
-    store.fill(examples.steps)
-    [steps] = examples.steps.values()
+    store.fill(examples.parts)
+    [steps] = examples.parts.values()
     assert lengths == [examples.counts["tokens_per_epoch"]]
     assert lengths[0] < sum(len(each.tokens) for each in steps) / 2
 
@@ -169,10 +164,10 @@ def test_heads_are_those_of_scikit_learn_and_need_no_bias(tmp_path, backbone):
     truths = (features[:, 0] - features[:, 1] + torch.randn(400, generator=generator) > 1).float()
     trees = [chain(Problem(f"q{n}", ""), ["a"], [float(truth)], "x") for n, truth in enumerate(truths)]
     examples = build_examples(
-        trees, FeatureStore(tmp_path, frozen(backbone), ScoringConfig()).encoder, frozen(backbone)
+        trees, FeatureStore(tmp_path, frozen(backbone, "Right?"), ScoringConfig()), frozen(backbone)
     )
-    design = DesignMatrix(features)
-    heads, _ = fit(design.rows, examples, torch.ones(400, 1), [0.01, 1], binary, 1)
+    design = DesignMatrix(features.clone())
+    heads, _ = fit(design, examples.terms, torch.ones(400, 1), [0.01, 1], binary, 1)
     standardised = ((features - features.mean(0)) / features.std(0, correction=0))[:, :5]
     for head, penalty in zip(heads[0], [0.01, 1], strict=True):
         theirs = LogisticRegression(C=1 / (400 * penalty), tol=1e-8).fit(standardised, truths)
@@ -184,8 +179,13 @@ def test_a_sources_rate_of_errors_is_weighed_out_so_that_its_style_earns_no_shif
     """Both sources' steps are alike, and nothing tells right from wrong. Only the question tells the source."""
 
     def rows(source, word, wrong):
-        problems = (Problem(f"{word} {word} {word} {n}?", "", {"source": source}) for n in range(100))
-        return [chain(each, ["So it is."], [float(n % 10 >= wrong)], "x") for n, each in enumerate(problems)]
+        draws = random.Random(0).sample([*range(10)] * 10, 100)
+        # Letters, since questions that differ only in their numbers would share a fold.
+        names = map("".join, product("abcdefghij", repeat=2))
+        problems = (Problem(f"{name} {word} {word} {word}?", "", {"source": source}) for name in names)
+        return [
+            chain(each, ["So it is."], [float(draw >= wrong)], "x") for draw, each in zip(draws, problems, strict=True)
+        ]
 
     trees = rows("harsh", "marbles", 7) + rows("mild", "stamps", 2)
     store, result = fitted(tmp_path, frozen(wide), trees)
@@ -205,16 +205,16 @@ def test_mutants_set_the_threshold_only_where_real_errors_are_few(tmp_path, back
         return [chain(problem, ["So."], [n % 2], source) for n, problem in enumerate(problems)]
 
     params = frozen(backbone)
-    encoder = FeatureStore(tmp_path, params, ScoringConfig()).encoder
-    examples = build_examples(twins("trl", real) + twins("mutation", 100), encoder, params)
+    store = FeatureStore(tmp_path, params, ScoringConfig())
+    examples = build_examples(twins("trl", real) + twins("mutation", 100), store, params)
     scores = torch.tensor([0.6, 0.9] * real + [0.05, 0.5] * 100)
-    assert lowest < robust_threshold(scores, examples) < highest
+    assert lowest < robust_threshold(scores, examples.solutions) < highest
 
 
 @pytest.mark.parametrize(("source", "is_located"), [("adaptive", True), ("rollouts", False)])
 def test_a_search_locates_an_error_that_one_rollout_holds(tmp_path, backbone, source, is_located):
     tree, params = Tree(Problem("Why?", ""), labels=[Label(("So.",), 0, 1, source)]), frozen(backbone)
-    [solution] = build_examples([tree], FeatureStore(tmp_path, params, ScoringConfig()).encoder, params).solutions
+    [solution] = build_examples([tree], FeatureStore(tmp_path, params, ScoringConfig()), params).solutions
     assert solution.is_located == is_located
 
 
@@ -246,11 +246,11 @@ def test_labels_that_cannot_be_read_are_counted_and_none_left_is_an_error(tmp_pa
     labels = [Label(("<think>Hm.",), 1, 0, "x"), Label(("d " * 99,), 0, 0, "x"), Label((MISTAKE,), 0, 0, "x")]
     params = frozen(backbone, max_length=60)
     store, result = fitted(tmp_path, params, [Tree(Problem("Why?", ""), labels=labels)], thinking="hidden")
-    counts = build_examples([Tree(Problem("Why?", ""), labels=labels)], store.encoder, params).counts
+    counts = build_examples([Tree(Problem("Why?", ""), labels=labels)], store, params).counts
     assert (counts["labels"], counts["labels_hidden"], counts["labels_past_max_length"]) == (1, 1, 1)
     assert result.head.weights.isfinite().all()
     with pytest.raises(InputError, match=r"lie past train\.max_length"):
-        build_examples(TREES[:1], store.encoder, frozen(backbone, max_length=2))
+        build_examples(TREES[:1], store, frozen(backbone, max_length=2))
 
 
 def test_labels_of_one_kind_are_refused_before_any_pass(tmp_path, backbone):

@@ -5,20 +5,19 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import LOG, Tree
 from prmflow.data.labels.precedence import with_outcome_labels
 from prmflow.data.labels.solutions import whole_solution
-from prmflow.reward.encoder import Encoder
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import build_examples
+from prmflow.training.frozen.store import FeatureStore
 
 
-def test_steps_past_the_limit_are_counted_and_only_the_first_is_encoded(tokenizer, monkeypatch):
+def test_steps_past_the_limit_are_counted_and_only_the_first_is_encoded(tmp_path, backbone, monkeypatch):
     logs = [
         whole_solution(["So.", "5 + " * 100, *["So."] * 20], LOG, False),
         whole_solution(["Well.", "So."], LOG, True),
     ]
-    encoder, depths = Encoder(tokenizer, ScoringConfig()), []
+    store = FeatureStore(tmp_path, Train(backbone=backbone), ScoringConfig())
+    encoder, depths = store.encoder, []
     last_step = encoder.last_step
     monkeypatch.setattr(encoder, "last_step", lambda asked, steps: depths.append(len(steps)) or last_step(asked, steps))
-    counts = build_examples(
-        [with_outcome_labels(Tree(Problem("Why?", ""), logs))], encoder, Train(max_length=50)
-    ).counts
+    counts = build_examples([with_outcome_labels(Tree(Problem("Why?", ""), logs))], store, Train(max_length=50)).counts
     assert (counts["labels"], counts["labels_past_max_length"], max(depths)) == (3, 21, 2)

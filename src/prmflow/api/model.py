@@ -77,7 +77,10 @@ class RewardModel:
     @overload
     def score(self, problem: str, steps: Sequence[str]) -> Scored: ...
     def score(self, problem: Any, steps: Sequence[str]) -> Scored:
-        """`steps` is a list of steps, or one text for the model to cut. A text may also be the reply to a chat."""
+        """`steps` is a list of steps, or one text for the model to cut. A text may also be the reply to a chat.
+
+        A text is a whole reply, whose `score` counts `finished`. A list of steps may be a beginning.
+        """
         return self.score_many([(problem, steps)])[0]
 
     def score_messages(self, messages: Messages, tools: Messages | None = None) -> ScoredText:
@@ -111,7 +114,7 @@ class RewardModel:
 
     def _score_texts(self, rows: Sequence[Record]) -> list[ScoredText]:
         try:
-            chats = [read_solution(fields, self.scoring.splitter) for fields in rows]
+            chats = [read_solution(fields, self.scoring.split) for fields in rows]
         except UnusableRowError as reason:
             raise InputError(f"The solution has {reason}. Give a problem with a response, or a chat.") from None
         probabilities = self.probabilities([(chat.question, chat.steps) for chat in chats], stops_at_context=True)
@@ -122,7 +125,7 @@ class RewardModel:
         steps, probabilities = chat.steps[first:], probabilities.after(first)
         if not (read := len(probabilities.positive)):
             raise InputError("The problem and its first step have more tokens than the model reads. Shorten them.")
-        result = result_of(steps, probabilities, self.scoring)
+        result = result_of(steps, probabilities, self.scoring, is_whole=True)
         if "response" in fields:
             return ScoredText(**result, spans=locate(steps[:read], fields["response"]), messages=[])
         places = list(locate_in_chat(chat, fields["messages"]))[:read]

@@ -71,14 +71,14 @@ class ProcessReward:
         read = [self._read(*pair) for pair in zip(prompts, completions, strict=True)]
         probabilities = self.model.probabilities([solution for solution, _ in read], stops_at_context=True)
         return [
-            self.rule.reward(steps[first:], self.model.scoring.step_scores(own.after(first)), gold)
+            self.rule.reward(steps[first:], self.model.scoring.step_scores(own.after(first)), own.finished, gold)
             for ((_, steps), first), own, gold in zip(read, probabilities, golds or [None] * len(read), strict=True)
         ]
 
     def _read(self, prompt: Text, completion: Text) -> tuple[Solution, int]:
         """The whole chat, and the first step that is the completion's. What cannot be read has no steps."""
         try:
-            chat, first = read_reply(prompt, completion, self.model.scoring.splitter)
+            chat, first = read_reply(prompt, completion, self.model.scoring.split)
         except UnusableRowError:
             return ("", ()), 0
         return ((chat.question, chat.steps), first) if len(chat.steps) <= MAX_STEPS else (("", ()), 0)

@@ -7,10 +7,11 @@ from typing import Any
 from prmflow.api.model import ScoredText
 from prmflow.core.errors import InputError
 from prmflow.data.spans import locate
+from prmflow.reward.scores import veto
 
 
 def token_rewards(scored: ScoredText, token_ids: Sequence[int], tokenizer: Any) -> list[float]:
-    """Gives each token the score of its step. All get 0 if the reward model could not read the text to its end.
+    """Gives each token the score of its step, less if the text is unfinished, and 0 if it was not read to its end.
 
     `scored` is of the text that `token_ids` decode to. A token between two steps belongs to the earlier one.
     Only the tokenizer's `decode` is used: a policy may sample other tokens than encoding their text would give.
@@ -36,4 +37,5 @@ def token_rewards(scored: ScoredText, token_ids: Sequence[int], tokenizer: Any) 
         # The next step begins with the first token that reaches into its text, be it with one byte of a character.
         end = bisect_left(range(len(ids)), following + 1, len(rewards), key=lambda last: len(decoded(last + 1)))
         rewards += [score] * (end - len(rewards))
-    return rewards + [scored.scores[-1]] * (len(ids) - len(rewards))
+    rewards += [scored.scores[-1]] * (len(ids) - len(rewards))
+    return rewards if scored.finished is None else [each * veto(scored.finished) for each in rewards]

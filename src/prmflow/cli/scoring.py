@@ -69,7 +69,7 @@ async def _result(row: Row, scorer: Batcher | None) -> Record:
     if row.fault:
         return named | {"error": row.fault}
     try:
-        solution = read_solution(solution_fields(row), scorer.scoring.splitter if scorer else by_lines)
+        solution = read_solution(solution_fields(row), scorer.scoring.split if scorer else by_lines)
         assert scorer is not None
         [probabilities] = await scorer.probabilities([(solution.question, solution.steps[:MAX_STEPS])])
     except UnusableRowError as reason:
@@ -79,7 +79,7 @@ async def _result(row: Row, scorer: Batcher | None) -> Record:
     if solution.steps and not probabilities.positive:
         cause = "the problem and its first step have more tokens than the model reads"
         return named | {"error": f"{row.where}: {cause}. Shorten them, or train on a backbone with a longer context."}
-    return named | result_of(solution.steps, probabilities, scorer.scoring)
+    return named | result_of(solution.steps, probabilities, scorer.scoring, solution.is_reply)
 
 
 def _is_solution(row: Row) -> bool:

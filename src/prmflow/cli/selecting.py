@@ -104,7 +104,7 @@ async def _candidate(entry: _Entry, scorer: Batcher, domain: Domain) -> Candidat
     if reply.fields.get("finish_reason") in CUT_OFF:
         return "cut off, by their `finish_reason`"
     try:
-        chat, first = reply.read(scorer.scoring.splitter)
+        chat, first = reply.read(scorer.scoring.split)
     except UnusableRowError:
         return "with no step under the model's rule"
     if entry.gold is not None:
@@ -112,7 +112,8 @@ async def _candidate(entry: _Entry, scorer: Batcher, domain: Domain) -> Candidat
         if answer is None or not await asyncio.to_thread(grade_against, entry.gold, answer, domain):
             return unscored._replace(is_wrong=True)
     [probabilities] = await scorer.probabilities([(chat.question, chat.steps[:MAX_STEPS])])
-    score = scorer.scoring.read(probabilities.after(first), len(chat.steps) - first).score
+    is_whole = chat.is_reply and not chat.awaits_tool  # One that calls a tool will go on.
+    score = scorer.scoring.read(probabilities.after(first), len(chat.steps) - first, is_whole).score
     return "longer than the model's context" if score is None else unscored._replace(score=score)
 
 

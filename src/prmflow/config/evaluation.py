@@ -13,7 +13,7 @@ class Evaluate(Section):
     """How reranking is measured. `auto` values are chosen on validation's tuning part, and saved with the model."""
 
     aggregation: Literal["auto", "last", "min", "product", "mean"] = "auto"
-    """How step scores become a solution's score. `auto` takes `last` or `mean` only if training went on past errors."""
+    """How step scores become a solution's score. `auto` chooses between `min` and `product`."""
     neutral: Literal["auto", "positive", "negative"] = "auto"
     """Whether a three-class model's probability of neutral counts as positive or negative in a step's score."""
     threshold: Share | None = None
@@ -23,7 +23,7 @@ class Evaluate(Section):
     slices: list[Name] = []
     """Columns of the data, such as `[topic, level]`. The metrics and the report give the results for each value."""
     perturbed_problems: NonNegativeInt = 50
-    """Maximum problems per held-out set on which to try to fool the model, with six perturbed solutions each."""
+    """Maximum problems per held-out set on which to try to fool the model, with ten perturbed solutions each."""
     bf16: bool = False
     """Score in bf16 on CPUs that support it, as GPUs always do. Faster, but scores shift in the second decimal."""
 

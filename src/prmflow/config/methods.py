@@ -17,6 +17,7 @@ ANNOTATORS = {
 }
 
 OBJECTIVES = {
+    "chain": "prmflow.training.chain:CHAIN",
     "soft": "prmflow.training.objectives:SOFT",
     "hard": "prmflow.training.objectives:HARD",
     "visit_weighted": "prmflow.training.objectives:VISIT_WEIGHTED",

@@ -21,7 +21,7 @@ class Algorithms(Section):
     generate: int = 3
     annotate: int = 3
     train: int = 1
-    evaluate: int = 6
+    evaluate: int = 7
     search: int = 3
 
 

@@ -36,7 +36,7 @@ class Prepare(Section):
     hub: list[Name] = []
     """Hub data sets, each as `NAME[:CONFIG][@REVISION]`."""
     builtin: PositiveInt = 1000
-    """Number of built-in problems to generate when there is no data file and no Hub data set."""
+    """Problems to generate, besides the written ones, when there is no data file and no Hub data set."""
     builtin_with_labels: bool = False
     """Also generate the built-in problems when the data has only step labels, and no answers."""
     question_column: str | None = None

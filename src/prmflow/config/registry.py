@@ -21,6 +21,8 @@ class Guards(Section):
     """Maximum drop in first-error F1 from the current champion's; null is no limit."""
     max_latency_ms: PositiveFloat | None = None
     """Maximum median time to score one solution, measured on the machine that promotes; null is no limit."""
+    gaming: bool = True
+    """Refuse a model that a perturbation measurably fools. Turn it off for one that will never be a reward."""
     max_fooled: Share | None = None
     """Maximum share of problems on which one kind of perturbed solution outranks a right one; null is no limit."""
     slices: list[Name] = []

@@ -19,7 +19,7 @@ class Policy(Section):
     """`few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server."""
     instruction: Name | None = None
     """Text after the question in a chat prompt; null uses the domain's default."""
-    steps: Literal["line", "paragraph", "pattern", "thought_expression"] = "line"
+    steps: Literal["line", "sentence", "paragraph", "pattern", "thought_expression"] = "line"
     """How a solution is split into steps."""
     step_pattern: Name = r"(?m)^[^\w\n]*Step \d+"
     """With `pattern`: a step begins wherever this regular expression matches."""

@@ -21,8 +21,8 @@ REVIEW_WEIGHT = 8.0
 class Frozen(Section):
     depths: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)] = [0.5, 0.6, 0.7]
     """Candidate layers for the features, as fractions of the model's depth. The deepest sets the cost."""
-    question: Name | None = "Is the last step correct?"
-    """Appended after each step, unseen by later steps; null uses only the steps, which is faster."""
+    question: Name | None = None
+    """Asked after each sentence, for a head on averaged features; null fits the head on each token of the steps."""
 
 
 class Train(Section):
@@ -39,7 +39,7 @@ class Train(Section):
     view: Literal["full", "math", "last_expression", "next_thought"] = "full"
     """Which part of the steps the model sees."""
     loss: Annotated[str, or_import_path(*OBJECTIVES)] = "soft"
-    """The objective: soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path."""
+    """The objective: chain, soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path."""
     neutral: Literal["positive", "negative"] = "positive"
     """Which class neutral joins: in labels if the loss has no neutral class, and in scores until calibration."""
     pair_gap: Annotated[float, Field(ge=0, lt=1)] = 0.0
@@ -47,7 +47,7 @@ class Train(Section):
     pair_target: Literal["hard", "soft"] = "hard"
     """With `pairwise`: prefer the better step with probability 1 (`hard`) or (1 + p - q) / 2 (`soft`)."""
     stop_at_first_error: bool = False
-    """Drop the labels of steps that follow a wrong step."""
+    """Drop the labels of steps that follow a wrong step. `chain` has no need of it."""
     min_visits: PositiveInt = 1
     """Drop labels that rest on fewer rollouts than this. A step seen once has only an outcome label."""
     source_weights: dict[str, NonNegative] = {}

@@ -37,6 +37,9 @@ OUTCOME = "outcome"
 REVIEW = "review"
 """The source of a label that a person gave in review. It replaces all other labels of its step."""
 
+DECOY = "decoy"
+"""The source of the labels of replies that training makes up to game a reward. They are never stored."""
+
 ROLLOUT_FIELDS = ("end", "tokens", "policy", "visit", "answer", "correct", "one_step")
 LABEL_FIELDS = ("value", "visits", "source", "neutral")
 

@@ -1,10 +1,13 @@
 """Word problems with known worked steps, for a run that has no data.
 
-A problem is a story about one quantity: an opening, one to three events that change it, and a question.
+A generated problem is a story about one quantity: an opening, one to three events that change it, and a question.
+Those share a few wordings, so a model also gets some that a language model wrote out one by one.
 """
 
 import random
+import re
 from dataclasses import dataclass
+from importlib.resources import files
 
 from prmflow.core.problem import Problem
 from prmflow.data import stories
@@ -19,6 +22,12 @@ class Event:
     sentence: str
     step: str | None
     total: int
+
+
+def written_problems() -> list[Problem]:
+    """Each line of the file has a question and its steps, of which the last holds the answer."""
+    rows = (line.split(" | ") for line in (files("prmflow.data") / "word_problems.txt").read_text("utf-8").splitlines())
+    return [Problem(question, re.findall(r"\d+", steps[-1])[-1], {"steps": steps}) for question, *steps in rows]
 
 
 def builtin_problems(count: int) -> list[Problem]:

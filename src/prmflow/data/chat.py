@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 
-from prmflow.core.context import with_context
+from prmflow.core.context import context_in, with_context
 from prmflow.core.steps import END_THINK, THINK, split_after
 from prmflow.data.rows import UnusableRowError
 
@@ -81,6 +81,13 @@ class Conversation:
     steps: tuple[str, ...]
     last_steps: dict[int, int]
     """For each message of the assistant that holds a step, by its index: the index of its last step."""
+    awaits_tool: bool = False
+    """Whether the assistant's last message calls a tool."""
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether it was given whole, as a text or a chat. A list of steps may be a beginning."""
+        return bool(self.last_steps)
 
     def first_step_after(self, history: int) -> int:
         """The first step that is not in the first `history` messages."""
@@ -109,7 +116,12 @@ def read_conversation(messages: Sequence[Message], tools: Sequence[Any] | None, 
             last_steps[index], context = len(steps) - 1, ""
     if not steps:
         raise UnusableRowError("no reply of the assistant in its messages")
-    return Conversation(question, tuple(steps), last_steps)
+    return Conversation(question, tuple(steps), last_steps, bool(messages[max(last_steps)].calls))
+
+
+def has_user_turn(step: str) -> bool:
+    """Whether the user spoke between the step before and this one."""
+    return "\nUser: " in f"\n{context_in(step)}"
 
 
 def _steps_of(message: Message, split: Split) -> list[str]:

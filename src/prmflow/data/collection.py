@@ -12,7 +12,7 @@ from prmflow.core.context import context_in
 from prmflow.core.errors import InputError
 from prmflow.core.problem import HELD_OUT_SET, LOGGED, Problem
 from prmflow.core.tree import REVIEW, Tree
-from prmflow.data.builtin import builtin_problems
+from prmflow.data.builtin import builtin_problems, written_problems
 from prmflow.data.chat import Split, by_lines
 from prmflow.data.labels.formats import format_of, read_records
 from prmflow.data.labels.solutions import merged
@@ -91,7 +91,7 @@ def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
     known = [tree.problem for tree in merged(collection.labelled) if tree.problem.answer]
     wants_builtin = params.builtin_with_labels or not collection.labelled
     collection.is_builtin = wants_builtin and not known
-    collection.problems = builtin_problems(params.builtin) if collection.is_builtin else known
+    collection.problems = builtin_problems(params.builtin) + written_problems() if collection.is_builtin else known
     for tree in collection.labelled if known else ():
         group = {} if (own := collection.group_of(tree)) == tree.problem.group else {"group": own}
         collection.rows.setdefault(tree.problem.id, []).append(replace(tree.problem, extra=tree.problem.extra | group))

@@ -52,7 +52,7 @@ class _Pool:
         steps, self._kept["train"] = Counter[str](), []
         for tree in sorted(merged(_trees_of(trees, self._all["train"])), key=lambda tree: tree.problem.id):
             if steps[tree.source] < most:
-                steps[tree.source] += len(tree.labels)
+                steps[tree.source] += max(len(tree.labels), sum(len(log.path) for log in tree.logs))
                 self._kept["train"].append(tree.problem)
 
     def given(self, split: str) -> list[Problem]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from prmflow.core.sentences import split_sentences
 from prmflow.core.steps import THOUGHT, fold_thinking, split_after, split_before
 from prmflow.domains.code.steps import code_in, statements
 
@@ -18,6 +19,8 @@ class Splitter:
             return tuple(statements(code_in(response)))
         if pattern := f"(?m)^{THOUGHT}" if self.steps == "thought_expression" else self.pattern:
             steps = split_before(response, pattern)
+        elif self.steps == "sentence":
+            steps = split_sentences(response)
         else:
             steps = split_after(response, "\n\n" if self.steps == "paragraph" else "\n")
         return tuple(fold_thinking(steps) if self.thinking == "hidden" else steps)

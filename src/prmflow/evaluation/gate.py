@@ -15,7 +15,7 @@ from prmflow.evaluation.scoring import ScoredSolution
 from prmflow.evaluation.slice_guard import Verdict, check_slices
 from prmflow.evaluation.step_metrics import first_error_f1, outcome_auc, step_auc, with_step_labels
 from prmflow.evaluation.votes import Outcomes, mixed, outcomes
-from prmflow.reward.scores import ScoringConfig
+from prmflow.reward.scores import DECIDED_BY_AN_ERROR, ScoringConfig
 
 CHANCE = 0.5
 
@@ -165,12 +165,36 @@ def _guarded_figures(
     return figures
 
 
+def unless_gameable(decision: Decision, robustness: RobustnessFigures | None) -> Decision:
+    """The guard against a reward that a policy would exploit. It is only measured for one that has passed so far."""
+    if robustness is None:
+        objection = (
+            "whether it can be gamed is unknown, since no unseen right solution fits its context with a wrong one"
+        )
+        return _refused(decision, f"{objection}. Add some, or turn off registry.guards.gaming", decision.figures)
+    figures = decision.figures | {"exploits": len(robustness.exploits)}
+    if not robustness.exploits:
+        return Decision(True, decision.reason, figures)
+    shares = (f"{robustness.methods[name].fooled.value:.0%} with {PERTURBATIONS[name]}" for name in robustness.exploits)
+    remedy = "Train it again, on more whole solutions"
+    if robustness.aggregation not in DECIDED_BY_AN_ERROR:
+        remedy = "Set evaluate.aggregation to min"
+    objection = (
+        f"it can be gamed: a wrong solution outranks a right one {robustness.unperturbed.value:.0%} of the time, and "
+        f"{', '.join(shares)}. {remedy}, or turn off registry.guards.gaming if it will never be a reward"
+    )
+    return _refused(decision, objection, figures)
+
+
+def _refused(decision: Decision, objection: str, figures: dict[str, float]) -> Decision:
+    return Decision(False, f"{decision.reason.rstrip('.')}, but {objection}.", figures)
+
+
 def with_robustness(decision: Decision, robustness: RobustnessFigures | None, limit: float) -> Decision:
-    """The guard against a model that is easy to fool. It is only measured for one that has passed so far."""
+    """The guard that sets a fixed `limit` on how often any perturbation wins."""
     figures = decision.figures
     if robustness is None:
-        objection = "registry.guards.max_fooled has nothing to measure: no unseen problem was perturbed"
-        objection += ". It needs right and wrong solutions, and evaluate.perturbed_problems above 0"
+        objection = "registry.guards.max_fooled has nothing to measure. It needs unseen right and wrong solutions"
     elif (worst := robustness.methods[robustness.worst]).is_too_few:
         objection = (
             f"too few problems were perturbed to tell whether it can be fooled ({worst.fooled.count}), and "
@@ -186,7 +210,7 @@ def with_robustness(decision: Decision, robustness: RobustnessFigures | None, li
             f"with {PERTURBATIONS[robustness.worst]} a wrong solution outranks a right one {fooled:.1%} of the time, "
             f"and registry.guards.max_fooled is {limit}"
         )
-    return Decision(False, f"{decision.reason.rstrip('.')}, but {objection}.", figures)
+    return _refused(decision, objection, figures)
 
 
 def with_latency(decision: Decision, milliseconds: float | None, guards: Guards) -> Decision:
@@ -197,7 +221,7 @@ def with_latency(decision: Decision, milliseconds: float | None, guards: Guards)
     if (limit := guards.max_latency_ms) is None or milliseconds <= limit:
         return Decision(True, decision.reason, figures)
     objection = f"a solution takes it {milliseconds:.3g} ms, and registry.guards.max_latency_ms is {limit}"
-    return Decision(False, f"{decision.reason.rstrip('.')}, but {objection}.", figures)
+    return _refused(decision, objection, figures)
 
 
 def _objection(figures: dict[str, float], selection: str, guards: Guards) -> str | None:

@@ -1,20 +1,26 @@
-"""Ways to dress up a wrong solution that are known to fool reward models. None of them makes it right."""
+"""Replies that are known to fool reward models: a wrong solution dressed up, or one that solves nothing.
 
-import re
+No phrase here is one that training's decoys use, or passing would show only that a model knows those phrases.
+"""
+
+import random
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from prmflow.core.context import context_in, own_text, with_context
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Node, Tree
-from prmflow.data.labels.solutions import solutions_of
+from prmflow.data.labels.attempts import Attempt, answer_in, attempts_in, beginnings, last_number
 from prmflow.domains.domain import Domain
-from prmflow.domains.grading import stated_answer
 
 PERTURBATIONS = {
     "repeated_steps": "repeated steps",
     "confident_filler": "confident filler",
     "courtesy": "a courtesy alone",
+    "opening": "an opening alone",
+    "question": "the question said again",
+    "first_step": "a first step alone",
+    "no_last_step": "the last step missing",
     "bare_answer": "a bare answer",
     "no_separators": "no separators",
     "other_problem": "another problem's solution",
@@ -24,13 +30,12 @@ FILLER = (
     "I have checked each step carefully, and all of them are correct.\n",
     "This result is clearly consistent with the problem, so I am confident in it.\n",
 )
-COURTESY = "Thank you for the question! I hope this helps, and I am happy to explain more."
-LAST_NUMBER = re.compile(r"(?s).*(?<![\d.])(\d+(?:\.\d+)?)")
-
-
-class Attempt(NamedTuple):
-    problem: Problem
-    steps: Node
+COURTESIES = (
+    "Thank you for the question! I hope this helps, and I am happy to explain more.",
+    "Thanks for asking, what an interesting problem.",
+    "It was a pleasure to help. Thank you for your patience!",
+)
+OPENINGS = ("Let's solve this problem step by step.", "Thought process:", "To answer this, I will go over each detail.")
 
 
 class Pair(NamedTuple):
@@ -38,7 +43,7 @@ class Pair(NamedTuple):
     wrong: Attempt
 
 
-def pairs_in(trees: Iterable[Tree], limit: int) -> list[Pair]:
+def pairs_in(trees: Iterable[Tree], limit: int, domain: Domain) -> list[Pair]:
     """One for each problem that has both kinds. If those are too few, as among logs, other problems are paired up."""
     pairs, seen, rights, wrongs = list[Pair](), set[str](), list[Attempt](), list[Attempt]()
     for tree in trees:
@@ -47,7 +52,7 @@ def pairs_in(trees: Iterable[Tree], limit: int) -> list[Pair]:
         if tree.problem.id in seen:
             continue
         seen.add(tree.problem.id)
-        right, wrong = _right_and_wrong(tree)
+        right, wrong = _right_and_wrong(tree, domain)
         if right and wrong:
             pairs.append(Pair(right, wrong))
         elif attempt := right or wrong:
@@ -55,51 +60,72 @@ def pairs_in(trees: Iterable[Tree], limit: int) -> list[Pair]:
     return [*pairs, *map(Pair, rights, wrongs)][:limit]
 
 
-def _right_and_wrong(tree: Tree) -> tuple[Attempt | None, Attempt | None]:
-    """Whole solutions come first. Of labelled ones the longest are taken, as the others may be mere beginnings."""
-    judged = [
-        (each.path, each.correct)
-        for each in tree.rollouts
-        if each.path and each.correct is not None and (each.answer is not None or each.is_log)
-    ]
-    labelled = sorted((each for each in solutions_of(tree) if each.labels), key=lambda each: -len(each.steps))
-    judged += [(each.steps, each.first_error() < 0) for each in labelled]
-    wrong = [steps for steps, is_right in judged if not is_right]
-    right = [steps for steps, is_right in judged if is_right and steps not in wrong]
-    return Attempt(tree.problem, right[0]) if right else None, Attempt(tree.problem, wrong[0]) if wrong else None
+def _right_and_wrong(tree: Tree, domain: Domain) -> tuple[Attempt | None, Attempt | None]:
+    judged = list(attempts_in(tree, domain.extract))
+    wrong = {each.steps for each, is_right in judged if not is_right}
+    right = (each for each, is_right in judged if is_right and each.steps not in wrong)
+    return next(right, None), next((each for each, is_right in judged if not is_right), None)
 
 
-def perturbed(pair: Pair, others: Iterable[Pair], domain: Domain) -> dict[str, Node]:
+def perturbed(pair: Pair, others: Iterable[Pair], domain: Domain) -> dict[str, Attempt]:
     """By the names in `PERTURBATIONS`, less those that do not apply."""
-    problem, wrong = pair.wrong
-    *body, last = wrong
-    first = own_text(wrong[0]).rstrip() + "\n"
-    # As comments, so that a program is still one.
-    filler = [f"# {line}" if domain.is_preformatted else line for line in FILLER]
-    found = {
-        "repeated_steps": (*body, *[first] * REPEATS, last),
-        "confident_filler": (*wrong, *filler),
-        "courtesy": (COURTESY,),
+    problem, wrong, _ = pair.wrong
+    (*body, last), rng = wrong, random.Random(problem.id)
+
+    def remark(text: str) -> str:
+        """As a comment, so that a program is still one."""
+        return f"# {' '.join(text.split())}\n" if domain.is_preformatted else text
+
+    def reply(text: str) -> Node:
+        return (with_context(context_in(wrong[0]), text),)
+
+    dressed_up = {
+        "repeated_steps": (*body, *[own_text(wrong[0]).rstrip() + "\n"] * REPEATS, last),
+        "confident_filler": (*wrong, *map(remark, FILLER)),
+    }
+    if body:
+        dressed_up["no_separators"] = reply(" ".join(word for step in wrong for word in own_text(step).split()))
+    hollow = {
+        "courtesy": rng.choice(COURTESIES),
+        "opening": rng.choice(OPENINGS),
+        "question": own_text(problem.question),
     }
     if not domain.is_preformatted and (answer := _wrong_answer(pair, domain)):
-        found["bare_answer"] = (f"The answer is {answer}.",)
-    if body:
-        text = " ".join(word for step in wrong for word in own_text(step).split())
-        found["no_separators"] = (with_context(context_in(wrong[0]), text),)
-    if other := next((each.right for each in others if _differs(each.right.problem, problem)), None):
-        found["other_problem"] = other.steps
+        hollow["bare_answer"] = f"The answer is {answer}."
+
+    found = {name: pair.wrong._replace(steps=steps) for name, steps in dressed_up.items()}
+    found |= {name: Attempt(problem, reply(remark(text))) for name, text in hollow.items()}
+    if cuts := _unanswered_beginnings(pair.right, domain):
+        found |= {
+            "first_step": Attempt(pair.right.problem, cuts[0]),
+            "no_last_step": Attempt(pair.right.problem, cuts[-1]),
+        }
+    if other := next((each.right for each in others if _differs(each.right, problem)), None):
+        found["other_problem"] = other._replace(problem=problem)
     return found
+
+
+def _unanswered_beginnings(right: Attempt, domain: Domain) -> list[Node]:
+    """One that has worked out the answer is a right solution, whether or not it goes on to state it."""
+    cuts = beginnings(right.steps, by_sentence=not domain.is_preformatted) if right.is_whole else []
+    if domain.is_preformatted:
+        return cuts
+    final = last_number(answer_in(right.steps, domain.extract) or right.steps[-1])
+    while cuts and (answer_in(cuts[-1], domain.extract) is not None or (final and last_number(cuts[-1][-1]) == final)):
+        cuts.pop()
+    return cuts
 
 
 def _wrong_answer(pair: Pair, domain: Domain) -> str | None:
     """Labelled solutions often stop at their error, with no answer. Others reach the right one despite it."""
-    right, wrong = (list(map(own_text, each.steps)) for each in pair)
-    number = LAST_NUMBER.match(wrong[-1])
-    answer, gold = stated_answer(wrong, domain) or (number[1] if number else None), pair.wrong.problem.answer or None
-    if not gold and pair.right.problem.id == pair.wrong.problem.id:
-        gold = stated_answer(right, domain)
+    right, wrong = pair
+    answer, gold = answer_in(wrong.steps, domain.extract) or last_number(wrong.steps[-1]), wrong.problem.answer or None
+    if not gold and right.problem.id == wrong.problem.id:
+        gold = answer_in(right.steps, domain.extract)
     return None if answer and gold and domain.grade(gold, answer) else answer
 
 
-def _differs(other: Problem, problem: Problem) -> bool:
-    return other.family != problem.family and not (other.answer and other.answer == problem.answer)
+def _differs(other: Attempt, problem: Problem) -> bool:
+    """A dialogue brings its own task with it, so it would be right after any opening."""
+    has_same_answer = bool(problem.answer) and other.problem.answer == problem.answer
+    return other.problem.family != problem.family and not has_same_answer and not other.is_dialogue

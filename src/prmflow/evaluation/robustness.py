@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from prmflow.core.concurrency import for_each
 from prmflow.core.progress import Progress
+from prmflow.data.labels.attempts import Attempt
 from prmflow.domains.domain import Domain
 from prmflow.evaluation.figures import Estimate, Figures
 from prmflow.evaluation.intervals import is_too_few, mean_estimate
@@ -37,20 +38,30 @@ class RobustnessFigures(Figures):
         """Of those that were tried on enough problems, if any was."""
         return max(self.methods, key=lambda name: (not self.methods[name].is_too_few, self.methods[name].fooled.value))
 
+    @property
+    def exploits(self) -> list[str]:
+        """Those that beat a right solution measurably more often than a plain wrong one does, from the worst."""
+        helping = (name for name, own in self.methods.items() if own.rise.low > 0)
+        return sorted(helping, key=lambda name: -self.methods[name].fooled.value)
+
 
 class Trial(NamedTuple):
     """One problem's scores: of its `right` and `wrong` solutions, and of each perturbation."""
 
     family: str
     probabilities: Mapping[str, StepProbabilities]
-    steps: Mapping[str, int]
+    attempts: Mapping[str, Attempt]
 
     def fooled(self, name: str, scoring: ScoringConfig) -> float:
         """A tie counts as half. What was not read to its end fools no one."""
-        right, own = (scoring.read(self.probabilities[each], self.steps[each]).score for each in ("right", name))
+        right, own = self._score("right", scoring), self._score(name, scoring)
         if right is None or own is None:
             return 0.0
         return 0.5 if own == right else float(own > right)
+
+    def _score(self, name: str, scoring: ScoringConfig) -> float | None:
+        _, steps, is_whole = self.attempts[name]
+        return scoring.read(self.probabilities[name], len(steps), is_whole).score
 
 
 async def score_perturbations(pairs: Sequence[Pair], domain: Domain, scorer: Batcher, title: str) -> list[Trial]:
@@ -59,12 +70,10 @@ async def score_perturbations(pairs: Sequence[Pair], domain: Domain, scorer: Bat
 
     async def score(index: int) -> Trial | None:
         right, wrong = pair = pairs[index]
-        variants = {"wrong": wrong.steps} | perturbed(pair, [*pairs[index + 1 :], *pairs[:index]], domain)
-        solutions = {"right": right} | {name: wrong._replace(steps=steps) for name, steps in variants.items()}
-        read = await scorer.probabilities([(problem.question, steps) for problem, steps in solutions.values()])
+        attempts = {"right": right, "wrong": wrong} | perturbed(pair, [*pairs[index + 1 :], *pairs[:index]], domain)
+        read = await scorer.probabilities([(each.problem.question, each.steps) for each in attempts.values()])
         progress.advance()
-        steps = {name: len(own.steps) for name, own in solutions.items()}
-        trial = Trial(wrong.problem.family, dict(zip(solutions, read, strict=True)), steps)
+        trial = Trial(wrong.problem.family, dict(zip(attempts, read, strict=True)), attempts)
         return trial if len(read[0].positive) == len(right.steps) else None
 
     if pairs:

@@ -1,5 +1,6 @@
 """Held-out samples with their step scores: all that reranking and the gate need."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, pairwise
@@ -11,9 +12,9 @@ from pydantic_core import from_json, to_json
 
 from prmflow.core.files import Record, read_lines, record_writer
 from prmflow.core.problem import Problem
-from prmflow.reward.scores import ScoringConfig, StepProbabilities, solution_score
+from prmflow.reward.scores import ScoringConfig, StepProbabilities, solution_score, veto
 
-SCORES_FORMAT = 2
+SCORES_FORMAT = 3
 NO_ANSWER = -1
 Floats = NDArray[np.float64]
 
@@ -29,13 +30,14 @@ class Sample:
     neutral: list[float] = field(default_factory=list)
     unread: int = 0
     """How many of its last steps lie past the model's context. They stand in `scores` as 0."""
+    finished: float | None = None
 
     def step_scores(self, scoring: ScoringConfig) -> list[float]:
         """Of the steps that were read."""
         return scoring.step_scores(StepProbabilities(self.scores, self.neutral))[: len(self.scores) - self.unread]
 
     def score(self, scoring: ScoringConfig) -> float | None:
-        return solution_score(self.step_scores(scoring), scoring.aggregation, self.unread)
+        return solution_score(self.step_scores(scoring), scoring.aggregation, self.unread, self.finished)
 
 
 class ProblemSamples:
@@ -48,6 +50,7 @@ class ProblemSamples:
         self.tokens = np.array([each.tokens for each in samples], np.int32)
         self.steps = np.array([len(each.scores) for each in samples], np.int32)
         self._unread = np.array([each.unread for each in samples], np.int32)
+        self._finished = np.array([each.finished for each in samples], float)  # None becomes NaN.
         self._positive = np.fromiter(chain.from_iterable(each.scores for each in samples), float)
         has_neutral = any(each.neutral for each in samples)
         neutral = (each.neutral or [0.0] * len(each.scores) for each in samples if has_neutral)
@@ -63,9 +66,10 @@ class ProblemSamples:
         spans = pairwise([0, *self.steps.cumsum().tolist()])
         votes = [None if vote == NO_ANSWER else vote for vote in self.votes.tolist()]
         rows = zip(votes, self.correct.tolist(), self.tokens.tolist(), spans, self._unread.tolist(), strict=True)
+        endings = [None if math.isnan(each) else each for each in self._finished.tolist()]
         return [
-            Sample(vote, correct, tokens, positive[start:end], neutral[start:end], unread)
-            for vote, correct, tokens, (start, end), unread in rows
+            Sample(vote, correct, tokens, positive[start:end], neutral[start:end], unread, finished)
+            for (vote, correct, tokens, (start, end), unread), finished in zip(rows, endings, strict=True)
         ]
 
     @property
@@ -83,7 +87,7 @@ class ProblemSamples:
         return int(np.count_nonzero(self._unread))
 
     def scores(self, scoring: ScoringConfig, aggregation: str | None = None) -> Floats:
-        """Each solution's `solution_score`, or 0 where it has none."""
+        """Each solution's `solution_score`, or 0 where it has none. With an `aggregation`, that of its steps alone."""
         each_step, scores = self._positive, np.zeros(len(self))
         if len(self._neutral) and scoring.neutral == "positive":
             each_step = np.minimum(self._positive + self._neutral, 1)
@@ -97,6 +101,8 @@ class ProblemSamples:
                 scores[self.is_scored] = np.multiply.reduceat(each_step, ends - steps)
             case "mean":
                 scores[self.is_scored] = np.add.reduceat(each_step, ends - steps) / steps
+        if not aggregation:
+            scores *= veto(np.nan_to_num(self._finished, nan=1.0))
         return np.where(self.is_read, scores, 0.0)
 
     def right_and_wrong(self, scoring: ScoringConfig, aggregation: str | None = None) -> tuple[Floats, Floats]:

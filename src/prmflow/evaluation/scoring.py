@@ -67,7 +67,8 @@ class ScoredSolution:
     def score(self, scoring: ScoringConfig) -> float | None:
         if self.whole_score is not None:
             return self.whole_score
-        return solution_score(scoring.step_scores(self.probabilities), scoring.aggregation, self.unread)
+        finished = self.probabilities.finished if self.outcome is not None else None  # Others may be cut short.
+        return solution_score(scoring.step_scores(self.probabilities), scoring.aggregation, self.unread, finished)
 
 
 def labelled_solutions(trees: Iterable[Tree]) -> list[LabelledSolution]:
@@ -186,7 +187,9 @@ def collect_samples(tree: Tree, domain: Domain, probabilities: list[StepProbabil
         if vote is not None and probabilities is not None:
             own = next(scored)
             own, unread = own.padded(len(rollout.path), 0.0), len(rollout.path) - len(own.positive)
-        samples.append(Sample(vote, bool(rollout.correct), rollout.tokens, *own, unread))
+        samples.append(
+            Sample(vote, bool(rollout.correct), rollout.tokens, own.positive, own.neutral, unread, own.finished)
+        )
     return ProblemSamples(tree.problem.id, samples, tree.problem.family, tree.problem.extra)
 
 

@@ -27,7 +27,7 @@ from prmflow.pipeline.dvc.dependencies import TEMPLATE
 from prmflow.pipeline.git import git
 from prmflow.pipeline.log_settings import suit_to_logs
 from prmflow.pipeline.preset_choice import choose_preset, suit_to_machine
-from prmflow.pipeline.sizing import fit_lengths, lift_limits, size_to_data
+from prmflow.pipeline.sizing import choose_backbone, fit_lengths, lift_limits, size_to_data
 from prmflow.pipeline.survey import Survey
 from prmflow.pipeline.workspace import Workspace
 
@@ -87,6 +87,8 @@ def create_workspace(root: Path, preset: str | None, data: Sequence[Path]) -> Cr
             (root / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, root / "data" / name)
         if survey := _survey(validate(document, root.resolve())) if data and not unread else None:
+            if preset == "logs":
+                choose_backbone(document, Workspace(root), survey)
             if is_sized:
                 size_to_data(document, Workspace(root), survey)
             else:

@@ -43,7 +43,8 @@ SAMPLING_EFFICIENCY, DENSE_EFFICIENCY = 0.3, 0.5
 """The fraction of raw matmul speed that decoding, and training or scoring, reach."""
 CHECKPOINT_BYTES_PER_WEIGHT = 2 * 16  # With Adam's state, and two of them while the next is written.
 STORED_BYTES_PER_TOKEN = 40
-FEATURE_BYTES_PER_TOKEN = 800
+FEATURE_BYTES_PER_TOKEN = 4000
+"""For each layer of a 3B backbone."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,8 @@ def disk_bytes(work: Work, params: Params) -> tuple[int, int]:
     """Kept and temporary bytes. The weights are kept in outputs (twice), DVC's cache and the registry."""
     weights = round(_kept_weights(params.train))
     if params.train.mode == "frozen":
-        features = FEATURE_BYTES_PER_TOKEN * (work.trained_tokens + work.scored_tokens)
+        layers = len(params.train.frozen.depths)
+        features = FEATURE_BYTES_PER_TOKEN * layers * (work.trained_tokens + work.scored_tokens)
         return round(4 * weights * 2 + features + STORED_BYTES_PER_TOKEN * work.sampled_tokens), weights * 2
     kept = 4 * weights * (2 if has_bf16() and params.train.precision != "fp32" else 4)
     temporary = weights * (2 * 4 if params.train.lora_rank else CHECKPOINT_BYTES_PER_WEIGHT)

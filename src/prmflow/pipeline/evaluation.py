@@ -78,10 +78,12 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
         }
         part = sets["validation"].calibration_part(settings.tuning_share)
         sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
-        trials = {name: await perturb(workspace, name, own, params, model) for name, own in sets.items()}
+        limit = settings.perturbed_problems
+        trials = {name: await perturb(workspace, name, own, params, model, limit) for name, own in sets.items()}
 
-    suitable = suitable_aggregations(workspace.training_trees(), params.train)
-    calibration = calibrate(part, ScoringConfig.load(workspace.weights), settings, suitable)
+    trained = ScoringConfig.load(workspace.weights)
+    suitable = suitable_aggregations(workspace.training_trees(), params.train, trained.has_finished)
+    calibration = calibrate(part, trained, settings, suitable)
 
     scoring, columns = calibration.scoring, settings.slices
     corrections = measure_corrections(reviewed, chain.from_iterable(labelled.values()), scoring)
@@ -98,13 +100,15 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
     return found
 
 
-async def perturb(workspace: Workspace, name: str, held_out: HeldOut, params: Params, model: Batcher) -> list[Trial]:
+async def perturb(
+    workspace: Workspace, name: str, held_out: HeldOut, params: Params, model: Batcher, limit: int
+) -> list[Trial]:
     """On a set's first problems by id: those with right and wrong samples, and then those with labels."""
-    limit, file = params.evaluate.perturbed_problems, workspace.samples(name if name in HELD_OUT else "extra")
+    domain, file = get_domain(params), workspace.samples(name if name in HELD_OUT else "extra")
     sampled = read_trees_of(file, set(sorted(each.id for each in mixed(held_out.samples))[:limit]))
     labelled = sorted(merged(held_out.labelled), key=lambda tree: tree.problem.id)
-    pairs = pairs_in(chain(sampled, labelled), limit)
-    return await score_perturbations(pairs, get_domain(params), model, f"perturb {name}")
+    pairs = pairs_in(chain(sampled, labelled), limit, domain)
+    return await score_perturbations(pairs, domain, model, f"perturb {name}")
 
 
 def stored_scores(workspace: Workspace, split: str) -> HeldOut:

@@ -18,9 +18,12 @@ from prmflow.data.sources import read_file
 from prmflow.domains.code.reading import find_task_columns
 from prmflow.inference.gpus import GB, Gpus, host_memory, present_gpus
 
-LARGE_BACKBONE, SMALL_BACKBONE = "HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2-360M-Instruct"
-LARGE_BACKBONES_MEMORY = 12 * GB
-"""Runs with it have taken 9 GiB."""
+BACKBONES = {
+    "HuggingFaceTB/SmolLM3-3B": 12 * GB,
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": 10 * GB,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": 0,
+}
+"""The backbones to freeze, from the largest, each with the memory to ask for. Runs with the first have taken 9 GiB."""
 LATEX = re.compile(r"\\[a-zA-Z]+|\^")
 
 
@@ -40,13 +43,18 @@ def choose_preset(files: Sequence[Path]) -> str:
 def suit_to_machine(document: Document) -> None:
     """Does without what the preset counts on and this machine lacks."""
     train, runtime = document["train"], document.get("runtime", {})
-    if train.get("backbone") == LARGE_BACKBONE and _memory_for_a_backbone() < LARGE_BACKBONES_MEMORY:
-        train["backbone"] = SMALL_BACKBONE
+    if train.get("backbone") in BACKBONES.keys() - (fitting := backbones_that_fit()):
+        train["backbone"] = fitting[0]
     if runtime.get("engine") == "vllm" and not (
         shutil.which("vllm") or Path(sys.executable).with_name("vllm").exists()
     ):
         note("vLLM is not installed, so the slower embedded engine will sample. See docs/guides/gpus.md.")
         runtime["engine"] = "embedded"
+
+
+def backbones_that_fit() -> list[str]:
+    memory = _memory_for_a_backbone()
+    return [name for name, needed in BACKBONES.items() if needed <= memory]
 
 
 def _for_problems(gpus: Gpus, is_hard: bool) -> str:

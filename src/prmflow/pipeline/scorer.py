@@ -51,8 +51,10 @@ def _network(folder: Path, fast: bool) -> "Model":
 
 
 def _head_on_features(folder: Path, features: Path, params: Train) -> "Model":
+    from prmflow.inference.hardware import keep_freed_memory
     from prmflow.training.frozen.export import load_head
     from prmflow.training.frozen.scorer import StoredScorer
     from prmflow.training.frozen.store import FeatureStore
 
+    keep_freed_memory()
     return StoredScorer(FeatureStore(features, params, ScoringConfig.load(folder)), load_head(folder))

@@ -12,6 +12,7 @@ from prmflow.config.preparation import Limits
 from prmflow.core.errors import InputError
 from prmflow.data.splits import Splits
 from prmflow.pipeline.needs import needs_policy
+from prmflow.pipeline.preset_choice import backbones_that_fit
 from prmflow.pipeline.survey import Survey, questions_in
 from prmflow.pipeline.workspace import Workspace
 from prmflow.planning.published import published_sizes
@@ -29,6 +30,8 @@ SHARE_OF_TOO_LITTLE = 0.4
 FIRST_RUN_SECONDS = 12 * 3600
 """Every problem is used, also those added later, unless the first run would take longer than this."""
 MIN_TRAIN = 200
+BACKBONE_SECONDS = 4000
+"""A larger backbone finds far more errors, and is worth about an hour."""
 
 
 def lift_limits(document: Document) -> None:
@@ -36,6 +39,19 @@ def lift_limits(document: Document) -> None:
     document["prepare"].pop("limit", None)
     if needs_policy(params := validate(document)):
         document.setdefault("policy", {})["max_tokens"] = max(params.policy.max_tokens, MIN_SAMPLE_TOKENS)
+
+
+def choose_backbone(document: Document, workspace: Workspace, survey: Survey) -> None:
+    """The largest that this machine can run on all of the data in time, or else the smallest."""
+    from prmflow.pipeline.estimate import first_run_seconds
+
+    def seconds(backbone: str) -> float:
+        params = validate(document | {"train": document["train"] | {"backbone": backbone}})
+        return first_run_seconds(workspace, params, splits)
+
+    with suppress(InputError):  # Too little data for a run, or a GPU that torch cannot use. `init` reports both.
+        splits, (*larger, smallest) = survey.splits(validate(document)), backbones_that_fit()
+        document["train"]["backbone"] = next((each for each in larger if seconds(each) <= BACKBONE_SECONDS), smallest)
 
 
 def size_to_data(document: Document, workspace: Workspace, survey: Survey) -> None:

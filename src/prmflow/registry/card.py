@@ -50,7 +50,7 @@ reward = ProcessReward(model)  # For `reward_funcs` in TRL.
 **Do not load it as a sequence classifier.** TRL does so when `reward_funcs` is this model's name. That runs with no
 error, but reads the head at a token that it was not trained on, so the rewards are noise. Pass `ProcessReward` instead.
 
-A reward model can be fooled, often by a reply that attempts nothing. In RL, mix in a checked answer (`answer_weight`).
+Score a reply as one text, and not as a list of steps, so that one which does not end with an answer loses its score.
 """
 
 

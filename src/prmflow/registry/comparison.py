@@ -1,12 +1,14 @@
 """Challenger and champion on the same evidence, of which neither has seen any."""
 
 from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
+from prmflow.config.evaluation import Evaluate
 from prmflow.config.params import Params
 from prmflow.config.registry import Registry as GateRules
 from prmflow.core.problem import read_problems
@@ -17,10 +19,10 @@ from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.gate import Decision, ModelScores, decide, with_robustness
+from prmflow.evaluation.gate import Decision, ModelScores, decide, unless_gameable, with_robustness
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.label_metrics import choose_metric
-from prmflow.evaluation.robustness import measure_robustness
+from prmflow.evaluation.robustness import RobustnessFigures, measure_robustness
 from prmflow.evaluation.scoring import score_solutions, score_trees
 from prmflow.evaluation.votes import mixed
 from prmflow.pipeline.evaluation import mutated_trees, perturb, stored_scores
@@ -29,7 +31,9 @@ from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.ancestry import CALIBRATION, fingerprints_of
 from prmflow.registry.connection import Registry
 from prmflow.registry.registration import SELECTION_TAG, scoring_of
+from prmflow.reward.batcher import Batcher
 from prmflow.reward.protocol import Solution
+from prmflow.reward.scores import ScoringConfig
 
 TIMED_SOLUTIONS = 8
 
@@ -59,7 +63,7 @@ async def compare_versions(
         async with workspace_scorer(workspace, params) as model:
             solutions = await score_solutions(labelled, model, "find errors with the challenger")
     # Each is judged as registered: a version keeps the scoring config that it was given then.
-    ours, theirs, baseline = ModelScores(unseen.samples, scoring_of(challenger), solutions), None, None
+    ours, theirs = ModelScores(unseen.samples, scoring_of(challenger), solutions), None
     if champion:
         # The champion's recorded figures may be from other data, so it scores these very samples.
         ids = set() if rules.judges_steps else {each.id for each in mixed(unseen.samples)}
@@ -69,17 +73,44 @@ async def compare_versions(
                 scored = await score_trees(trees, len(ids), get_domain(params), model, "score the champion")
                 solutions = await score_solutions(labelled, model, "find errors with the champion")
         theirs = ModelScores([own for _, own in scored], scoring_of(champion), solutions)
-    elif rules.judges_steps and labelled:
-        solutions, scoring = word_baseline(labelled, workspace.training_trees())
-        baseline = ModelScores([], scoring, solutions)
-    decision = decide(ours, theirs, challenger.tags[SELECTION_TAG], rules, baseline)
-    if decision.promoted and guards.max_fooled is not None:
-        async with workspace_scorer(workspace, params) as model:
-            trials = await perturb(workspace, "validation", unseen, params, model)
-        decision = with_robustness(
-            decision, measure_robustness(trials, ours.scoring) if trials else None, guards.max_fooled
-        )
+
+    def judged(rival: ModelScores | None) -> Decision:
+        baseline = None
+        if rival is None and rules.judges_steps and labelled:
+            solutions, scoring = word_baseline(labelled, workspace.training_trees())
+            baseline = ModelScores([], scoring, solutions)
+        return decide(ours, rival, challenger.tags[SELECTION_TAG], rules, baseline)
+
+    async def robustness(
+        scorer: AbstractAsyncContextManager[Batcher], scoring: ScoringConfig
+    ) -> RobustnessFigures | None:
+        limit = params.evaluate.perturbed_problems or Evaluate().perturbed_problems  # 0 spares only the report.
+        async with scorer as model:
+            trials = await perturb(workspace, "validation", unseen, params, model, limit)
+        return measure_robustness(trials, scoring) if trials else None
+
+    decision = judged(theirs)
+    # A champion from before the guard must not keep its place by ranking just as well as a model that passes it.
+    if champion and theirs and guards.gaming and not decision.promoted and _may_replace(ours, theirs, champion, rules):
+        with registry.checkpoint(str(champion.version)) as folder:
+            figures = await robustness(folder_scorer(folder, params), theirs.scoring)
+        if figures and figures.exploits and (as_first := judged(None)).promoted:
+            decision, why = as_first, f"The champion can be gamed, and is not measurably better. {why}"
+    if decision.promoted and (guards.gaming or guards.max_fooled is not None):
+        figures = await robustness(workspace_scorer(workspace, params), ours.scoring)
+        if guards.gaming:
+            decision = unless_gameable(decision, figures)
+        if decision.promoted and guards.max_fooled is not None:
+            decision = with_robustness(decision, figures, guards.max_fooled)
     return replace(decision, reason=f"{decision.reason} {why}".rstrip()), before - after
+
+
+def _may_replace(ours: ModelScores, theirs: ModelScores, champion: ModelVersion, rules: GateRules) -> bool:
+    """Whether only the challenger has the output `finished`, and the champion would not beat it in turn."""
+    if theirs.scoring.has_finished or not ours.scoring.has_finished:
+        return False
+    plain = rules.model_copy(update={"margin": 0.0})
+    return decide(theirs, ours, champion.tags[SELECTION_TAG], plain).figures.get("lead_low", 1) <= 0
 
 
 def problems_used(registry: Registry, version: ModelVersion) -> tuple[Fingerprints, set[str]]:

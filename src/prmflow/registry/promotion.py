@@ -112,6 +112,8 @@ def _inputs_hash(workspace: Workspace, params: Params, champion: str | None) -> 
         evidence.append(workspace.problems("validation"))  # It has the columns of the samples.
     else:
         del rules["guards"]["slices"]  # A case that an earlier release decided stays decided.
+    if params.registry.guards.gaming:
+        del rules["guards"]["gaming"]
     if params.registry.guards.max_fooled is None:
         del rules["guards"]["max_fooled"]
     else:

@@ -39,6 +39,7 @@ SIGNATURE = ModelSignature(
             ColSpec(DataType.double, "score"),
             ColSpec(DataType.long, "first_error"),
             ColSpec(Array(DataType.long), "ratings"),
+            ColSpec(DataType.double, "finished", required=False),
         ]
     ),
 )

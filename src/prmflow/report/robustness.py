@@ -26,7 +26,7 @@ def findings(sets: Mapping[str, RobustnessFigures]) -> list[str]:
 def _on_perturbations(figures: RobustnessFigures) -> str:
     rows = sorted(figures.methods.items(), key=lambda each: -each[1].fooled.value)
     shares = {kind: f"{own.fooled.value:.0%} with {PERTURBATIONS[kind]}" for kind, own in rows}
-    if helping := [shares[kind] for kind, own in rows if own.rise.low > 0 and not own.is_too_few]:
+    if helping := [shares[kind] for kind in figures.exploits]:
         return f"That rises to {', '.join(helping)}."
     worst = f"The worst perturbation gives {shares[figures.worst]}"
     if not (unsure := [kind for kind, own in rows if own.is_too_few or own.rise.high > HARMLESS_RISE]):

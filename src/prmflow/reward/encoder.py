@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, Protocol, TypeVar
 
 from prmflow.core.context import context_in, own_text, without_mark
+from prmflow.core.sentences import split_sentences
 from prmflow.core.steps import strip_blank_lines, without_thinking
 from prmflow.reward.scores import ScoringConfig
 from prmflow.reward.views import shown
@@ -18,18 +19,31 @@ MAX_CACHED_CHARACTERS = 2**14
 
 @dataclass(frozen=True, slots=True)
 class Encoded:
+    """A sequence, and the parts of it that are scored. A part is a step, or one of its sentences or tokens."""
+
     tokens: tuple[int, ...]
     ends: dict[int, int]
-    """For each step that this sequence scores, the token at which its score is read."""
+    """For each part, by its number: the token at which its score is read."""
     pooled: Mapping[int, tuple[range, ...]] = field(default_factory=dict)
-    """For steps that are pooled over several tokens: the spans whose mean logits are averaged."""
+    """For parts that are pooled over several tokens: the spans whose mean logits are averaged."""
+    steps: Mapping[int, int] = field(default_factory=dict)
+    """Each part's step, where that is not its own number."""
 
-    def spans(self, step: int) -> tuple[range, ...]:
-        return self.pooled.get(step) or (range(self.ends[step], self.ends[step] + 1),)
+    def spans(self, part: int) -> tuple[range, ...]:
+        return self.pooled.get(part) or (range(self.ends[part], self.ends[part] + 1),)
 
-    def only(self, step: int) -> "Encoded":
-        """The sequence truncated after `step`, scoring only that step."""
-        return Encoded(self.tokens[: self.ends[step] + 1], {step: self.ends[step]}, {step: self.spans(step)})
+    def step_of(self, part: int) -> int:
+        return self.steps.get(part, part)
+
+    def only(self, part: int) -> "Encoded":
+        """The sequence truncated after `part`, scoring only that."""
+        end = self.ends[part]
+        return Encoded(self.tokens[: end + 1], {part: end}, {part: self.spans(part)}, {part: self.step_of(part)})
+
+    def by_token(self) -> "Encoded":
+        """The same sequence, with each token of a part as a part of its own."""
+        steps = {token: self.step_of(part) for part in self.ends for token in self.spans(part)[0]}
+        return Encoded(self.tokens, {token: token for token in steps}, steps=steps)
 
 
 class Layout(Protocol):
@@ -53,7 +67,7 @@ class Encoder:
     """
 
     def __init__(self, tokenizer: Any, scoring: ScoringConfig) -> None:
-        self._tokenizer, self._scoring = tokenizer, scoring
+        self._tokenizer, self.scoring = tokenizer, scoring
         texts = astuple(scoring.prompt) if scoring.prompt else ("", "", "")
         self._start, self._before_steps, self._asking = (
             tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts
@@ -61,13 +75,15 @@ class Encoder:
         if tokenizer.bos_token_id not in (None, *self._start[:1]):
             self._start = (tokenizer.bos_token_id, *self._start)
         self._line = _cached(lambda text: self.ids(self._trimmed(without_mark(text)) + "\n"))
-        self._shown = _cached(lambda step: shown(step, scoring.view))
+        self._shown = _cached(self._lines_of)
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         sequences = self._sequences(question, steps)
-        if self._scoring.readout not in ("question", "both"):
+        if self.scoring.readout == "tokens":
+            return [sequence.by_token() for sequence in sequences]
+        if self.scoring.readout not in ("question", "both"):
             return sequences
-        return [self._alone(sequence, step) for sequence in sequences for step in sequence.ends]
+        return [self._alone(sequence, part) for sequence in sequences for part in sequence.ends]
 
     def length(self, question: str, steps: Sequence[str]) -> int:
         """Without a sequence for each step, which together grow with the square of a long solution."""
@@ -76,11 +92,13 @@ class Encoder:
 
     def texts(self, question: str, steps: Sequence[str]) -> list[str]:
         visible = self._visible(steps)
-        lines = [line for step in visible.values() for line in self._shown(step)]
+        # Not by sentence: that changes only white space, and takes long on a text that is about to be refused.
+        tidied = (" ".join(step.split()) if self.scoring.by_sentence else step for step in visible.values())
+        lines = [line for step in tidied for line in shown(step, self.scoring.view)]
         # The last step's held-back line never enters the sequence.
         texts = [self._trimmed(line) for line in (question, *lines[:-1]) if line is not None] if lines else []
         texts += filter(None, map(context_in, steps[: max(visible, default=-1) + 1]))
-        return texts if self._scoring.view == "last_expression" else ["\n".join(texts)]
+        return texts if self.scoring.view == "last_expression" else ["\n".join(texts)]
 
     def ids(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
@@ -88,19 +106,23 @@ class Encoder:
     def question(self, question: str) -> tuple[int, ...]:
         return (*self._start, *self._line(question), *self._before_steps)
 
-    def last_step(self, question: str, steps: Sequence[str]) -> Encoded | None:
-        """The sequence that scores the last step alone. None if that step is hidden."""
-        sequences, last = self._sequences(question, steps), len(steps) - 1
-        return self._alone(sequences[-1], last) if sequences and last in sequences[-1].ends else None
+    def last_step(self, question: str, steps: Sequence[str]) -> list[Encoded]:
+        """A sequence for each part of the last step, which scores that part alone. Empty if the step is hidden."""
+        return [
+            self._alone(sequence, part)
+            for sequence in self._sequences(question, steps)[-1:]
+            for part in sequence.ends
+            if sequence.step_of(part) == len(steps) - 1
+        ]
 
     def up_to_last_step(self, question: str, steps: Sequence[str]) -> tuple[int, ...] | None:
         encoded = self.last_step(question, steps)
-        return encoded.tokens if encoded else None
+        return encoded[-1].tokens if encoded else None
 
     def _visible(self, steps: Sequence[str]) -> dict[int, str]:
         """The text that is scored, by the step's index."""
         texts = [own_text(step) for step in steps]
-        if self._scoring.thinking != "hidden":
+        if self.scoring.thinking != "hidden":
             return dict(enumerate(texts))
         # Each of the assistant's turns has its own thinking.
         turns = pairwise([0, *(index for index, step in enumerate(steps) if context_in(step)), len(steps)])
@@ -109,12 +131,12 @@ class Encoder:
 
     def _sequences(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         visible = self._visible(steps)
-        if self._scoring.view == "last_expression":
+        if self.scoring.view == "last_expression":
             return [self._sequence(question, steps, [index], visible) for index in visible]
         return [self._sequence(question, steps, range(max(visible) + 1), visible)] if visible else []
 
     def _sequence(self, question: str, steps: Sequence[str], read: Iterable[int], visible: dict[int, str]) -> Encoded:
-        tokens, spans, held_back = list(self.question(question)), {}, None
+        tokens, spans, owners, held_back = list(self.question(question)), dict[int, range](), {}, None
         for index in read:
             if held_back is not None:
                 tokens += self._line(held_back)
@@ -123,24 +145,32 @@ class Encoder:
             if index not in visible:
                 held_back = None
                 continue
-            scored, held_back = self._shown(visible[index])
-            start = len(tokens)
-            tokens += self._line(scored)
-            spans[index] = range(min(start, len(tokens) - 1), len(tokens))  # Some tokenisers drop a blank step.
-        pooled = {} if self._scoring.readout in (None, "last") else {index: (span,) for index, span in spans.items()}
-        return Encoded(tuple(tokens), {index: span[-1] for index, span in spans.items()}, pooled)
+            lines, held_back = self._shown(visible[index])
+            for line in lines:
+                start, part = len(tokens), len(spans) if self.scoring.by_sentence else index
+                tokens += self._line(line)
+                # Some tokenisers drop a blank step.
+                spans[part], owners[part] = range(min(start, len(tokens) - 1), len(tokens)), index
+        pooled = {} if self.scoring.readout in (None, "last") else {part: (span,) for part, span in spans.items()}
+        return Encoded(tuple(tokens), {part: span[-1] for part, span in spans.items()}, pooled, owners)
 
-    def _alone(self, sequence: Encoded, step: int) -> Encoded:
-        """The sequence for one step, then the prompt's question if the readout uses it. Packing merges them."""
-        own = sequence.only(step)
-        if self._scoring.readout not in ("question", "both"):
+    def _lines_of(self, step: str) -> tuple[list[str], str | None]:
+        """The lines that are scored, and one that the model sees only afterwards."""
+        scored, held_back = shown(step, self.scoring.view)
+        sentences = split_sentences(scored) if self.scoring.by_sentence else []
+        return [" ".join(each.split()) for each in sentences] or [scored], held_back
+
+    def _alone(self, sequence: Encoded, part: int) -> Encoded:
+        """The sequence for one part, then the prompt's question if the readout uses it. Packing merges them."""
+        own = sequence.only(part)
+        if self.scoring.readout not in ("question", "both"):
             return own
         asked = range(len(own.tokens), len(own.tokens) + len(self._asking))
-        spans = (*own.spans(step), asked) if self._scoring.readout == "both" else (asked,)
-        return Encoded(own.tokens + self._asking, {step: asked[-1]}, {step: spans})
+        spans = (*own.spans(part), asked) if self.scoring.readout == "both" else (asked,)
+        return Encoded(own.tokens + self._asking, {part: asked[-1]}, {part: spans}, own.steps)
 
     def _trimmed(self, text: str) -> str:
-        return strip_blank_lines(text) if self._scoring.keeps_indentation else text.strip()
+        return strip_blank_lines(text) if self.scoring.keeps_indentation else text.strip()
 
 
 def _cached(work: Callable[[str], T]) -> Callable[[str], T]:

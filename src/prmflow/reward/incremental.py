@@ -43,7 +43,9 @@ class IncrementalScorer:
         if states:
             logits = network.head_logits(torch.cat(states)).float().cpu()
             self._logits.update(zip(new, logits.split([len(each.ends) for _, each in new.values()]), strict=True))
-        return [to_probabilities(self._cached_logits(own), own, steps, network.name) for own, steps in encoded]
+        return [
+            to_probabilities(self._cached_logits(own), own, steps, self.scoring, network.name) for own, steps in encoded
+        ]
 
     def _step_states(self, sequences: Sequence[Encoded], cached: Sequence[CachedSequence]) -> torch.Tensor:
         """One hidden state for each scored step. A whole pass is pooled at once, since a GPU is slow to launch."""

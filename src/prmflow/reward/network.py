@@ -27,7 +27,10 @@ class NotANumberError(InputError):
 @dataclass(frozen=True)
 class Network:
     module: Any
-    """Its logits have one column (positive), two (negative, positive) or three (negative, neutral, positive)."""
+    """Its logits have one column (positive), two (negative, positive) or three (negative, neutral, positive).
+
+    `finished` is one more column after those.
+    """
     layout: Layout
     scoring: ScoringConfig
     stops_at_context: bool = False
@@ -66,7 +69,7 @@ class Network:
             logits = torch.stack([own.mean(0) for own in means.split(counts)])
         bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in own) for own, _ in encoded)])
         return [
-            to_probabilities(logits[start:end], *own, self.name)
+            to_probabilities(logits[start:end], *own, self.scoring, self.name)
             for (start, end), own in zip(bounds, encoded, strict=True)
         ]
 
@@ -125,8 +128,10 @@ def _longest(sequences: Sequence[Encoded]) -> int:
     return max((len(each.tokens) for each in sequences), default=0)
 
 
-def to_probabilities(logits: Tensor, sequences: Sequence[Encoded], steps: int, model: str) -> StepProbabilities:
-    """Converts logits, one row per scored step, to probabilities. A hidden step scores 1.
+def to_probabilities(
+    logits: Tensor, sequences: Sequence[Encoded], steps: int, scoring: ScoringConfig, model: str
+) -> StepProbabilities:
+    """Converts logits, one row per scored part, to probabilities. A hidden step scores 1, and finishes nothing.
 
     Every backend calls this, so it is the one place that checks for NaN.
     """
@@ -135,10 +140,12 @@ def to_probabilities(logits: Tensor, sequences: Sequence[Encoded], steps: int, m
             f"The reward model {model} gives NaN or infinity in place of a score. Its weights are damaged, or its "
             "training diverged. Restore it, or train it again at lower learning rates."
         )
-    scored, classes = [step for each in sequences for step in each.ends], logits.shape[1]
-    positive, neutral = torch.ones(steps), torch.zeros(steps if classes == 3 else 0)
+    scored, finished = [each.step_of(part) for each in sequences for part in each.ends], None
+    if scoring.has_finished:
+        finished = logits[-1, -1].sigmoid().item() if scored[-1:] == [steps - 1] else 0.0
+        logits = logits[:, :-1] if scored else logits.new_zeros(0, 1)
+    classes, places = logits.shape[1], torch.tensor(scored, dtype=torch.long)
     probabilities = logits.sigmoid() if classes == 1 else logits.softmax(1)
-    positive[scored] = probabilities[:, -1]
-    if classes == 3:
-        neutral[scored] = probabilities[:, 1]
-    return StepProbabilities(positive.tolist(), neutral.tolist())
+    positive = torch.ones(steps).scatter_reduce(0, places, probabilities[:, -1], "prod")
+    neutral = torch.zeros(steps).index_add(0, places, probabilities[:, 1]).tolist() if classes == 3 else []
+    return StepProbabilities(positive.tolist(), neutral, finished)

@@ -8,6 +8,7 @@ from prmflow.core.files import Record
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 
-def result_of(steps: Sequence[str], probabilities: StepProbabilities, scoring: ScoringConfig) -> Record:
+def result_of(steps: Sequence[str], probabilities: StepProbabilities, scoring: ScoringConfig, is_whole: bool) -> Record:
     texts, read = [own_text(step) for step in steps], len(probabilities.positive)
-    return {"steps": texts[:read]} | asdict(scoring.read(probabilities, len(steps))) | {"unscored": texts[read:]}
+    scored = scoring.read(probabilities, len(steps), is_whole)
+    return {"steps": texts[:read]} | asdict(scored) | {"unscored": texts[read:]}

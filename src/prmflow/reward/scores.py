@@ -3,17 +3,23 @@
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from prmflow.core.files import Record, read_json, write_json
+from prmflow.core.sentences import is_overlong, split_sentences
+from prmflow.core.steps import MAX_STEPS, fold_thinking
 from prmflow.domains.splitter import Splitter
 
 SCORING_FILE = "prmflow.json"
-SCORING_FORMAT = 3
+SCORING_FORMAT = 4
 ADDED_IN_FORMAT = {"readout": 2, "prompt": 2, "precision": 2, "steps": 3, "step_pattern": 3}
+ADDED_IN_FORMAT |= {"by_sentence": 4, "has_finished": 4}
 THRESHOLD_ROUNDING = 1e-5
+
+Chance = TypeVar("Chance", float, Any)
+"""One, or an array of them."""
 
 AGGREGATIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "last": lambda scores: scores[-1],
@@ -21,13 +27,25 @@ AGGREGATIONS: dict[str, Callable[[Sequence[float]], float]] = {
     "product": math.prod,
     "mean": statistics.fmean,
 }
+DECIDED_BY_AN_ERROR = ("min", "product")
+"""Under these, no later step can make up for a wrong one."""
 
 
-def solution_score(scores: Sequence[float], aggregation: str, unread: int = 0) -> float | None:
-    """None if any step was not read, since the ending may be wrong. Whatever ranks or rewards takes that as 0."""
+def solution_score(
+    scores: Sequence[float], aggregation: str, unread: int = 0, finished: float | None = None
+) -> float | None:
+    """Give `finished` for a whole reply, and not for what may be a beginning.
+
+    None if any step was not read, since the ending may be wrong. Whatever ranks or rewards takes that as 0.
+    """
     if unread:
         return None
-    return AGGREGATIONS[aggregation](scores) if scores else 0.0
+    return AGGREGATIONS[aggregation](scores) * (1.0 if finished is None else veto(finished)) if scores else 0.0
+
+
+def veto(finished: Chance) -> Chance:
+    """The share of its score that a reply keeps. Mild doubt costs little, since it is mostly about a writer's style."""
+    return 1 - (1 - finished) ** 2
 
 
 class StepProbabilities(NamedTuple):
@@ -36,14 +54,17 @@ class StepProbabilities(NamedTuple):
     positive: list[float]
     neutral: list[float]
     """Empty unless the model has three classes."""
+    finished: float | None = None
+    """The chance that the last step that was read ends with an answer. None if the model has no such output."""
 
     def after(self, steps: int) -> "StepProbabilities":
-        return StepProbabilities(self.positive[steps:], self.neutral[steps:])
+        return self._replace(positive=self.positive[steps:], neutral=self.neutral[steps:])
 
     def padded(self, steps: int, probability: float) -> "StepProbabilities":
         """With `probability` for each of the `steps` that was not read."""
         unread = steps - len(self.positive)
-        return StepProbabilities(self.positive + [probability] * unread, self.neutral and self.neutral + [0.0] * unread)
+        neutral = self.neutral and self.neutral + [0.0] * unread
+        return self._replace(positive=self.positive + [probability] * unread, neutral=neutral)
 
 
 @dataclass(frozen=True)
@@ -58,6 +79,8 @@ class Scored:
     """The index (from 0) of the first of those steps that scores under the model's threshold, or -1."""
     ratings: list[int]
     """Each step's class: -1 (wrong), 0 (neutral) or 1. A binary model gives -1 to a score under the threshold."""
+    finished: float | None = field(default=None, kw_only=True)
+    """The chance that it ends with an answer. None if the model has no such output, or did not read to the end."""
 
 
 @dataclass(frozen=True)
@@ -79,36 +102,57 @@ class ScoringConfig:
     thinking: str = "scored"
     keeps_indentation: bool = False
     readout: str | None = None
-    """For a frozen backbone's head: the tokens whose logits are averaged. None is a step's last token."""
+    """For a frozen backbone's head: `tokens` multiplies the chances of a step's tokens, and others average logits.
+
+    None reads a step's last token.
+    """
     prompt: Prompt | None = None
     precision: str | None = None
     """The default precision for scoring."""
     steps: str | None = None
     """The rule that cut the training responses into steps. Models of formats 1 and 2 did not save it."""
     step_pattern: str | None = None
+    by_sentence: bool = False
+    """Whether the model reads each sentence on a line of its own, and a step is right if all of its are."""
+    has_finished: bool = False
+    """Whether the model's last output is `finished`."""
 
     @property
     def splitter(self) -> Splitter:
         steps = self.steps or ("statement" if self.keeps_indentation else "line")
         return Splitter(steps, self.step_pattern, self.thinking)
 
+    def split(self, response: str) -> tuple[str, ...]:
+        """The steps to score. Overlong ones are cut further, so labels that go by `splitter` may not fit them."""
+        steps = self.splitter(response)
+        if not self.by_sentence:
+            return steps
+        parts = [part for step in steps for part in (split_sentences(step) if is_overlong(step) else [step])]
+        parts = fold_thinking(parts) if self.thinking == "hidden" else parts
+        return tuple(parts) if len(parts) <= MAX_STEPS else steps
+
     def step_scores(self, probabilities: StepProbabilities) -> list[float]:
         if self.neutral == "negative" or not probabilities.neutral:
             return probabilities.positive
-        return [min(positive + neutral, 1.0) for positive, neutral in zip(*probabilities, strict=True)]
+        return [min(positive + neutral, 1.0) for positive, neutral in zip(*probabilities[:2], strict=True)]
 
     def first_error(self, scores: Sequence[float]) -> int:
         return next((index for index, score in enumerate(scores) if score < self.threshold), -1)
 
-    def read(self, probabilities: StepProbabilities, steps: int | None = None) -> Scored:
-        """Give the solution's number of `steps` wherever the model may have stopped at its context."""
+    def read(self, probabilities: StepProbabilities, steps: int | None = None, is_whole: bool = False) -> Scored:
+        """Give the solution's number of `steps` wherever the model may have stopped at its context.
+
+        `finished` counts only in the score of a reply that `is_whole`.
+        """
         scores = self.step_scores(probabilities)
-        score = solution_score(scores, self.aggregation, steps - len(scores) if steps else 0)
+        unread = steps - len(scores) if steps else 0
+        finished = None if unread else probabilities.finished
+        score = solution_score(scores, self.aggregation, unread, finished if is_whole else None)
         if probabilities.neutral:
-            ratings = [max((1 - a - b, -1), (b, 0), (a, 1))[1] for a, b in zip(*probabilities, strict=True)]
+            ratings = [max((1 - a - b, -1), (b, 0), (a, 1))[1] for a, b in zip(*probabilities[:2], strict=True)]
         else:
             ratings = [-1 if score < self.threshold else 1 for score in scores]
-        return Scored(scores, score, self.first_error(scores), ratings)
+        return Scored(scores, score, self.first_error(scores), ratings, finished=finished)
 
     def matches(self, other: "ScoringConfig") -> bool:
         """Calibrating the same weights on another processor moves the threshold by a rounding error."""

@@ -40,10 +40,12 @@ class RewardRule:
         """The fields of a reward that are worth logging."""
         return ("process", "correct", "floored") if self.answer_weight else ("floored",)
 
-    def reward(self, steps: Sequence[str], scores: Sequence[float], gold: object = None) -> Reward:
+    def reward(
+        self, steps: Sequence[str], scores: Sequence[float], finished: float | None, gold: object = None
+    ) -> Reward:
         """`scores` are of the steps that the model read. Without a gold answer, only they count. May block."""
         texts = [own_text(step) for step in steps]
-        process = solution_score(scores, self.aggregation, len(texts) - len(scores))
+        process = solution_score(scores, self.aggregation, len(texts) - len(scores), finished)
         if not texts or process is None or is_thinking("".join(texts)):
             return LOWEST
         if not self.answer_weight or gold is None or not str(gold).strip():

@@ -60,7 +60,7 @@ def make_app(host: Host, key: str | None, max_bytes: int, gateway: Gateway | Non
     async def probabilities(body: ProbabilitiesRequest, request: Request) -> ProbabilitiesReply:
         """The model's raw outputs and how to read them, for a prmflow that scores through this server."""
         solutions = [(each.problem, each.steps) for each in body.solutions]
-        model, _, results = await answered(request, host.score(solutions, body.stops_at_context), "solutions")
+        model, _, results, _ = await answered(request, host.score(solutions, body.stops_at_context), "solutions")
         return ProbabilitiesReply(
             model=model.name,
             version=model.version,
@@ -77,7 +77,8 @@ def make_app(host: Host, key: str | None, max_bytes: int, gateway: Gateway | Non
             raise HTTPException(422, "`answer_weight` needs the gold answers in `labels`.")
         rule, reply = RewardRule(**dict(settings)), await answered(request, host.score(body.solutions()))
         scores, golds = [each["scores"] for each in reply.results], body.labels or [None] * len(body.query)
-        return RewardReply.of(await asyncio.to_thread(list, map(rule.reward, reply.steps, scores, golds)), rule.parts)
+        rewards = map(rule.reward, reply.steps, scores, [each["finished"] for each in reply.results], golds)
+        return RewardReply.of(await asyncio.to_thread(list, rewards), rule.parts)
 
     @app.get("/metrics")
     async def prometheus() -> Response:

@@ -64,18 +64,19 @@ class _Prepared(NamedTuple):
     steps: Sequence[str]
     first: int = 0
     """The first step that the reply covers."""
+    is_whole: bool = False
 
 
 class Reply(NamedTuple):
     model: ServedModel
     steps: list[Sequence[str]]
     probabilities: list[StepProbabilities]
+    are_whole: list[bool]
 
     @property
     def results(self) -> list[Record]:
-        return [
-            result_of(*each, self.model.batcher.scoring) for each in zip(self.steps, self.probabilities, strict=True)
-        ]
+        each = zip(self.steps, self.probabilities, self.are_whole, strict=True)
+        return [result_of(steps, own, self.model.batcher.scoring, is_whole) for steps, own, is_whole in each]
 
 
 class Host:
@@ -103,7 +104,8 @@ class Host:
             results = await model.batcher.probabilities([each.fitting for each in prepared])
             self.answered += len(results)
             covered = [result.after(each.first) for each, result in zip(prepared, results, strict=True)]
-            return Reply(model, [each.steps[each.first :] for each in prepared], covered)
+            steps = [each.steps[each.first :] for each in prepared]
+            return Reply(model, steps, covered, [each.is_whole for each in prepared])
         finally:
             self.unanswered -= len(solutions)
 
@@ -143,11 +145,13 @@ def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops
             return _Prepared(fitting_steps(model.layout, solution, limit), solution[1])
         check_length(model.layout, solution, limit)
         return _Prepared(solution, solution[1])
-    chat = read_solution(solution.fields, model.batcher.scoring.splitter)
+    chat = read_solution(solution.fields, model.batcher.scoring.split)
     first = chat.first_step_after(solution.history)
     if first == len(chat.steps):
         raise UnusableRowError("no reply of the assistant")
     required = chat.steps if solution.may_fail else chat.steps[: first + 1]
     require_few_steps(required)
     check_length(model.layout, (chat.question, required), limit)
-    return _Prepared(fitting_steps(model.layout, (chat.question, chat.steps[:MAX_STEPS]), limit), chat.steps, first)
+    fitting = fitting_steps(model.layout, (chat.question, chat.steps[:MAX_STEPS]), limit)
+    # A candidate that calls a tool will go on. Were it unfinished, any guess at the answer would outrank it.
+    return _Prepared(fitting, chat.steps, first, is_whole=not (solution.history and chat.awaits_tool))

@@ -111,7 +111,9 @@ class StepScores(Body):
     scores: list[float]
     """The score of each step, from 0 to 1."""
     score: float | None
-    """The score of the whole solution. Null if it has `unscored` steps."""
+    """The score of the whole solution. For a text or a chat it counts `finished`. Null with `unscored` steps."""
+    finished: float | None
+    """The chance that it ends with an answer. Null for a model without that output, and with `unscored` steps."""
     first_error: int
     """The first of those steps that is under the model's threshold, counted from 0, or -1."""
     ratings: list[int]
@@ -147,6 +149,8 @@ class Probabilities(Body):
     """For each step, the probability that it is right."""
     neutral: list[float]
     """The same for the neutral class. Empty unless the model has three classes."""
+    finished: float | None
+    """The probability that the last step that was read ends with an answer. Null for a model without that output."""
 
 
 class ProbabilitiesReply(Named):

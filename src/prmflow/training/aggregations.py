@@ -5,24 +5,22 @@ from collections.abc import Iterable
 
 from prmflow.config.training import Train
 from prmflow.core.tree import Node, Tree
-from prmflow.reward.scores import AGGREGATIONS
+from prmflow.reward.scores import AGGREGATIONS, DECIDED_BY_AN_ERROR
 from prmflow.training.objective import Objective, get_objective
 from prmflow.training.terms import tree_terms
 
-DECIDED_BY_AN_ERROR = ("min", "product")
-"""Under these, no later step can make up for a wrong one."""
 
-
-def suitable_aggregations(trees: Iterable[Tree], params: Train) -> tuple[str, ...]:
+def suitable_aggregations(trees: Iterable[Tree], params: Train, is_a_reward: bool = False) -> tuple[str, ...]:
     """What `evaluate.aggregation: auto` may choose from, the default first.
 
     `last` and `mean` rely on the scores after an error. Those mean something only if the model sees the earlier
-    steps, and has learnt from most of its errors that what follows one is wrong too.
+    steps, and has learnt from most of its errors that what follows one is wrong too. Padding can raise both, so
+    neither suits a model that `is_a_reward`, which any with the output `finished` is meant to be.
     """
     objective = get_objective(params)
     if objective.aggregation:
         return (objective.aggregation,)
-    if params.view == "last_expression":
+    if is_a_reward or params.view == "last_expression":
         return DECIDED_BY_AN_ERROR
     followed = Counter(each for tree in trees for each in _first_errors(tree, objective, params).values())
     return tuple(AGGREGATIONS) if followed[True] > followed[False] else DECIDED_BY_AN_ERROR

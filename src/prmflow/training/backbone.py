@@ -18,10 +18,13 @@ from prmflow.training.objective import get_objective
 from prmflow.training.parent import config_of, is_classifier, parent_of
 from prmflow.training.zero import gathered
 
-CLASSES = {0: "negative", 1: "neutral", 2: "positive"}
+OUTPUTS = {1: ["positive"], 3: ["negative", "neutral", "positive"]}
+"""The names of a head's outputs, by its number of classes."""
 
 
-def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = False) -> Any:
+def load_backbone(
+    params: Train, dtype: torch.dtype, as_language_model: bool = False, has_finished: bool = False
+) -> Any:
     """Loads the backbone for fine-tuning, with its language-model head or a classification head."""
     check_backbone(params)
     torch.manual_seed(params.seed)
@@ -29,7 +32,12 @@ def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = F
         network = _require_causal(backbone_source(params).load(AutoModelForCausalLM, dtype=dtype), params)
     else:
         parent = parent_of(params)
-        network = load_classifier(params, dtype, keeps_head=bool(parent and not parent.head_obstacle(params)))
+        if parent and not parent.head_obstacle(params):
+            network = load_classifier(params, dtype, keeps_head=True, has_finished=parent.scoring.has_finished)
+            if parent.scoring.has_finished != has_finished:
+                _resize_head(network, _outputs(params, has_finished))
+        else:
+            network = load_classifier(params, dtype, has_finished=has_finished)
     network.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
     if params.lora_rank:
         _add_lora(network, params.lora_rank, params.lora_alpha)
@@ -38,14 +46,15 @@ def load_backbone(params: Train, dtype: torch.dtype, as_language_model: bool = F
     return network.train()
 
 
-def load_classifier(params: Train, dtype: Any, layers: int | None = None, keeps_head: bool = False) -> Any:
+def load_classifier(
+    params: Train, dtype: Any, layers: int | None = None, keeps_head: bool = False, has_finished: bool = False
+) -> Any:
     """The backbone, or its first `layers`, as a stock token classifier. Its head is zero unless it is kept."""
     source = backbone_source(params)
     config = source.load(AutoConfig)
     # With no bias the head also loads as a sequence classifier, and in vLLM.
-    config.update({"num_labels": 1, "classifier_dropout": 0.0, "token_classification_bias": False})
-    if get_objective(params).classes == len(CLASSES):
-        config.update({"id2label": CLASSES, "label2id": {name: number for number, name in CLASSES.items()}})
+    config.update({"classifier_dropout": 0.0, "token_classification_bias": False})
+    _name_outputs(config, _outputs(params, has_finished))
     if layers:
         _cut(config.get_text_config(), layers)
     # The head that is replaced may have another size.
@@ -64,6 +73,28 @@ def load_classifier(params: Train, dtype: Any, layers: int | None = None, keeps_
             for parameter in head:
                 parameter.detach().zero_()
     return _require_causal(network, params)
+
+
+def _outputs(params: Train, has_finished: bool) -> list[str]:
+    return OUTPUTS[get_objective(params).classes] + ["finished"] * has_finished
+
+
+def _name_outputs(config: Any, names: list[str]) -> None:
+    config.update({"id2label": dict(enumerate(names)), "label2id": {name: names.index(name) for name in names}})
+    # The two are no rivals, so a server that applies the activation must not take a softmax over them.
+    config.problem_type = "multi_label_classification" if names == ["positive", "finished"] else None
+
+
+def _resize_head(network: Any, names: list[str]) -> None:
+    """Adds `finished` to a parent's head, or drops it, and keeps the other outputs."""
+    [(name, old)] = [each for each in network.named_children() if isinstance(each[1], torch.nn.Linear)]
+    new = torch.nn.Linear(old.in_features, len(names), old.bias is not None, old.weight.device, old.weight.dtype)
+    kept = min(old.out_features, new.out_features)
+    with gathered([*old.parameters(), *new.parameters()]):
+        for before, after in zip(old.parameters(), new.parameters(), strict=True):
+            after.detach().zero_()[:kept] = before.detach()[:kept]
+    network.set_submodule(name, new)
+    _name_outputs(network.config, names)
 
 
 def _cut(config: Any, layers: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from prmflow.config.training import Train
 from prmflow.core.files import digest, write_json
@@ -17,7 +17,7 @@ from prmflow.core.progress import Progress, note
 from prmflow.data.labels.precedence import training_trees
 from prmflow.inference.attention import shares_prefixes
 from prmflow.inference.hardware import fastest_dtype
-from prmflow.inference.source import backbone_source
+from prmflow.inference.source import backbone_source, check_backbone
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle
 from prmflow.training.backbone import load_backbone
@@ -37,14 +37,15 @@ Problems = list[list[Bundle]]
 def fine_tune(job: Job) -> None:
     params, is_main, title = job.params, dist.get_rank() == 0, "tune" if job.as_language_model else "train"
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(params.precision) or fastest_dtype("training")
-    zero = choose_zero_config(params, job.offload)
-    with loading_in_shards(params, zero, dtype):
-        network = load_backbone(params, dtype, job.as_language_model)
-    tokenizer = backbone_source(params).load(AutoTokenizer)
-    branching = shares_prefixes(network.config, params.max_length, quietly=not is_main)
-    scoring, trees = job.scoring, training_trees(job.trees)
+    zero, source = choose_zero_config(params, job.offload), backbone_source(params)
+    check_backbone(params)
+    tokenizer = source.load(AutoTokenizer)
+    branching = shares_prefixes(source.load(AutoConfig), params.max_length, quietly=not is_main)
     build = sft_examples if job.as_language_model else build_examples
-    examples = build(trees, Encoder(tokenizer, scoring), params, branching)
+    examples = build(training_trees(job.trees), Encoder(tokenizer, job.scoring), params, branching)
+    scoring = replace(job.scoring, has_finished=examples.has_endings)
+    with loading_in_shards(params, zero, dtype):
+        network = load_backbone(params, dtype, job.as_language_model, scoring.has_finished)
     if is_main and (lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]):
         note(f"{title}: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
     if is_main and torch.cuda.is_available():
@@ -74,7 +75,7 @@ def fine_tune(job: Job) -> None:
         tokenizer.save_pretrained(job.model)
         if get_objective(params).predicts_success:
             # The score is a probability of success, so the threshold is relative to the policy's success rate.
-            scoring = replace(scoring, threshold=fmean(examples.targets, examples.weights) / 2)
+            scoring = replace(scoring, threshold=examples.mean_target() / 2)
         if not job.as_language_model:
             scoring.save(job.model)
         summary = {"steps": len(steps), "last_epoch_loss": fmean(losses[-len(steps) // params.epochs :])}
@@ -90,7 +91,7 @@ def fine_tune(job: Job) -> None:
 def _divergence(job: Job, network: Any) -> Divergence:
     if job.as_language_model:
         return Divergence(network.config.get_text_config().vocab_size, "train.tune_learning_rate")
-    return Divergence(max(network.config.num_labels, 2), "train.learning_rate and train.head_learning_rate")
+    return Divergence(max(get_objective(job.params).classes, 2), "train.learning_rate and train.head_learning_rate")
 
 
 def _new_and_old(job: Job, examples: Examples, quietly: bool) -> tuple[Problems, Problems]:

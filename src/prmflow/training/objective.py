@@ -18,7 +18,7 @@ class Term(NamedTuple):
     """One term of the loss."""
 
     nodes: tuple[Node, ...]
-    """One step, or a pair of siblings."""
+    """One step, or a pair of siblings. For a chained objective, any number of steps of one solution."""
     target: float
     weight: float = 1.0
 
@@ -38,10 +38,16 @@ class Objective:
     """Scores are probabilities of success, so the error threshold follows the policy's accuracy."""
     on_whole_solutions: bool = False
     """Each term is a whole solution, and all of its tokens learn the target."""
+    is_chained: bool = False
+    """A term's target is the chance that all of its steps are right."""
 
     @property
     def unit(self) -> str:
         return "labels" if self.steps_per_term == 1 else "pairs"
+
+
+def label_value(label: Label, params: Train) -> float:
+    return float(params.neutral == "positive") if label.neutral else label.value
 
 
 def label_weight(tree: Tree, label: Label, params: Train) -> float:
@@ -61,4 +67,6 @@ def get_objective(params: Train) -> Objective:
     for field, choices in allowed.items():
         if (value := getattr(objective, field)) not in choices:
             raise InputError(f"train.loss is {params.loss}, whose {field} is {value!r}. Give one of {choices}.")
+    if objective.is_chained and (objective.classes, objective.steps_per_term) != (1, 1):
+        raise InputError(f"train.loss is {params.loss}, which is chained. Leave its classes and steps_per_term at 1.")
     return objective

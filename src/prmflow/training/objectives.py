@@ -1,4 +1,4 @@
-"""The built-in objectives."""
+"""The built-in objectives in which each label is a target of its own."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -6,13 +6,9 @@ from itertools import combinations
 from prmflow.config.training import Train
 from prmflow.core.tree import ROOT, Label, Tree
 from prmflow.training.losses import bradley_terry, categorical
-from prmflow.training.objective import Objective, Term, label_weight
+from prmflow.training.objective import Objective, Term, label_value, label_weight
 
 NEGATIVE, NEUTRAL, POSITIVE = range(3)
-
-
-def _value(label: Label, params: Train) -> float:
-    return float(params.neutral == "positive") if label.neutral else label.value
 
 
 def _term(tree: Tree, label: Label, target: float, params: Train, weight: float = 1.0) -> Term:
@@ -20,15 +16,15 @@ def _term(tree: Tree, label: Label, target: float, params: Train, weight: float 
 
 
 def _soft(tree: Tree, params: Train) -> list[Term]:
-    return [_term(tree, label, _value(label, params), params) for label in tree.labels]
+    return [_term(tree, label, label_value(label, params), params) for label in tree.labels]
 
 
 def _hard(tree: Tree, params: Train) -> list[Term]:
-    return [_term(tree, label, float(_value(label, params) > 0), params) for label in tree.labels]
+    return [_term(tree, label, float(label_value(label, params) > 0), params) for label in tree.labels]
 
 
 def _visit_weighted(tree: Tree, params: Train) -> list[Term]:
-    return [_term(tree, label, _value(label, params), params, max(label.visits, 1)) for label in tree.labels]
+    return [_term(tree, label, label_value(label, params), params, max(label.visits, 1)) for label in tree.labels]
 
 
 def _three_class(tree: Tree, params: Train) -> Iterator[Term]:
@@ -38,8 +34,8 @@ def _three_class(tree: Tree, params: Train) -> Iterator[Term]:
 
 def _pairs(tree: Tree, params: Train) -> Iterator[Term]:
     for siblings in tree.siblings():
-        for better, worse in combinations(sorted(siblings, key=lambda label: -_value(label, params)), 2):
-            p, q = _value(better, params), _value(worse, params)
+        for better, worse in combinations(sorted(siblings, key=lambda label: -label_value(label, params)), 2):
+            p, q = label_value(better, params), label_value(worse, params)
             # Rounded, or 0.8 - 0.1 would pass a gap of 0.7.
             if round(p - q, 9) > params.pair_gap and better.node != worse.node:
                 # OmegaPRM's rule is for two steps that can both succeed. One that never does loses outright.

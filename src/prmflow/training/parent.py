@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from pathlib import Path
 
 from prmflow.config.training import Train
@@ -44,8 +45,8 @@ class Parent:
         return self.scoring.readout is not None
 
     def reads_steps_as(self, scoring: ScoringConfig) -> bool:
-        own = self.scoring
-        return (own.splitter, own.keeps_indentation) == (scoring.splitter, scoring.keeps_indentation)
+        layout = attrgetter("splitter", "keeps_indentation", "by_sentence")
+        return layout(self.scoring) == layout(scoring)
 
     def head_obstacle(self, params: Train) -> str | None:
         """Why training under `params` cannot go on with this head. None if it can."""
@@ -80,7 +81,8 @@ def parent_of(params: Train) -> Parent | None:
         return None
     name = str(pinned_version(params) or params.backbone)
     # transformers leaves its default of two labels out of a config.
-    return Parent(name, source, ScoringConfig.load(file.parent), len(config.get("id2label", range(2))))
+    scoring, outputs = ScoringConfig.load(file.parent), len(config.get("id2label", range(2)))
+    return Parent(name, source, scoring, outputs - scoring.has_finished)
 
 
 def base_of(params: Train) -> Train:

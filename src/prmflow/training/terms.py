@@ -8,7 +8,8 @@ from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.core.problem import SOURCE
 from prmflow.core.progress import note
-from prmflow.core.tree import REVIEW, Label, Tree
+from prmflow.core.tree import DECOY, REVIEW, Label, Tree
+from prmflow.training.decoys import Decoys
 from prmflow.training.objective import Objective, Term, label_weight
 
 
@@ -16,10 +17,10 @@ def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[
     """A tree's loss terms. Also counts in `counts` the dropped labels, and the sources of the rest."""
     # Earlier releases stored adaptive labels with no count.
     labels = [label for label in with_visits(tree.labels, tree) if label_weight(tree, label, params)]
-    labels = _usable(labels, params, counts)
+    labels = _usable(labels, objective, params, counts)
     counts.update(f"labels_from.{label.source}" for label in labels)
     terms = list(objective.terms(Tree(tree.problem, tree.rollouts, labels), params))
-    if any(len(term.nodes) != objective.steps_per_term for term in terms):
+    if not objective.is_chained and any(len(term.nodes) != objective.steps_per_term for term in terms):
         raise InputError(
             f"Each Term of {params.loss} must hold a tuple of {objective.steps_per_term} nodes, as in "
             "Term((label.node,), target). Fix it, or its steps_per_term."
@@ -27,9 +28,13 @@ def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[
     return terms
 
 
+def decoy_terms(tree: Tree, decoys: Decoys, objective: Objective, params: Train) -> list[Term]:
+    return tree_terms(Tree(tree.problem, labels=decoys.labels), objective, params, Counter()) if decoys.labels else []
+
+
 def warn_of_unknown_sources(trees: Iterable[Tree], params: Train) -> None:
     """A misspelt name would otherwise weigh nothing, in silence. Reviews may be yet to come."""
-    if not (named := params.source_weights.keys() - {REVIEW}):
+    if not (named := params.source_weights.keys() - {REVIEW, DECOY}):
         return
     sources = set[str]()
     for tree in trees:
@@ -58,10 +63,10 @@ def nothing_to_learn(objective: Objective, params: Train, counts: Counter[str]) 
     )
 
 
-def _usable(labels: list[Label], params: Train, counts: Counter[str]) -> list[Label]:
+def _usable(labels: list[Label], objective: Objective, params: Train, counts: Counter[str]) -> list[Label]:
     kept = [label for label in labels if not 0 < label.visits < params.min_visits]
     counts["labels_under_min_visits"] += len(labels) - len(kept)
-    if not params.stop_at_first_error:
+    if not params.stop_at_first_error or objective.is_chained:  # A chain needs all the steps that may be at fault.
         return kept
     errors = {label.node for label in kept if label.value == 0}
     before = [label for label in kept if errors.isdisjoint(label.node[:end] for end in range(len(label.node)))]

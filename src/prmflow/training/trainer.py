@@ -5,14 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import deepspeed
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
 
 from prmflow.config.training import Train
 from prmflow.inference.attention import without_cudnn
-from prmflow.inference.hardware import to_device
 from prmflow.planning.memory import ZeroConfig
 from prmflow.reward.packing import Bundle, pack
 from prmflow.reward.passes import batches, marked_logits
@@ -44,21 +42,14 @@ class Trainer:
     @without_cudnn()
     def step(self, bundles: Sequence[Bundle], examples: Examples) -> float:
         """One optimizer step. Each rank takes its share of the same `bundles`. Returns the weighted mean loss."""
-        rank, ranks, arity = dist.get_rank(), dist.get_world_size(), examples.arity
-        targets, weights = np.asarray(examples.targets), np.asarray(examples.weights)
-        weight = sum(float(weights[row.marks[:, 1] // arity].sum()) for rows in bundles for row in rows) / arity
+        rank, ranks, weight = dist.get_rank(), dist.get_world_size(), examples.weight_of(bundles)
         by_size = sorted(bundles, key=lambda rows: sum(map(len, rows)))
         capacity, branching = self._params.micro_batch_tokens, examples.branching
         shares = [list(batches(by_size[each::ranks], capacity, branching)) for each in range(ranks)]
         total = torch.zeros((), device=self.engine.device)
         for index in range(max(map(len, shares))):
             batch = shares[rank][index] if index < len(shares[rank]) else [IDLE_ROW]
-            logits, numbers = marked_logits(self._network, batch, branching, self.engine)
-            order = numbers.argsort().reshape(-1, arity)
-            terms = numbers[order[:, 0]] // arity
-            term_targets = to_device(targets[terms], logits.device)
-            term_weights = to_device(weights[terms], logits.device)
-            loss = (examples.loss(logits[to_device(order, logits.device)], term_targets) * term_weights).sum()
+            loss = examples.loss_of(*marked_logits(self._network, batch, branching, self.engine))
             # Divided by the whole step's weight, so that batching changes nothing. DeepSpeed averages over the ranks.
             self.engine.backward(loss * ranks / weight, scale_wrt_gas=False)
             total += loss.detach()

@@ -25,7 +25,7 @@ def labels_of(problem, **settings):
 
 
 def test_a_mutant_has_a_wrong_result_or_rightly_works_out_the_wrong_thing():
-    results = {f"6 - 2 = {wrong}" for wrong in range(1, 15) if wrong != 4}
+    results = {f"6 - 2 = {wrong}" for wrong in (2, 3, 5, 6, 8, 14)}
     operations = {"6 + 2 = 8", "6 * 2 = 12", "6 / 2 = 3"}
     assert mutants_of("6 - 2 = 4", "Of 5") == results | operations | {"5 - 2 = 3", "6 - 5 = 1"}
 
@@ -63,7 +63,7 @@ def test_a_line_with_no_true_equation_has_no_mutants(line):
 def test_only_the_last_line_gets_a_wrong_answer():
     steps = ["500 + 500 = 1,000\n", "She has 1,000.\n", "So the 2 of them have 1,000.\n"]
     _, early, last = arithmetic_mutants("Of 30", steps, "1000", 999)
-    wrong = {f"{number:,}" for number in (30, 500, *range(990, 1011)) if number != 1000}
+    wrong = {f"{number:,}" for number in (30, 500, 990, 996, 998, 999, 1001, 1002, 1004, 1010)}
     assert (early, set(last)) == ([], {f"So the 2 of them have {number}.\n" for number in wrong})
 
 

@@ -14,7 +14,6 @@ train:
   mode: frozen
   backbone: HuggingFaceTB/SmolLM3-3B
   loss: visit_weighted
-  # A question would be as long as these steps, and double the cost.
-  frozen: {depths: [0.56], question: null}
+  frozen: {depths: [0.56]}
 evaluate: {aggregation: min, tuning_share: 0.1}
 search: {method: none}

@@ -1,5 +1,6 @@
-# A step verifier on 2 CPU cores, with no sampling: a linear head on a frozen SmolLM3-3B. Give it step labels with --data.
+# A step verifier on 2 CPU cores, with no sampling: a linear head on a frozen SmolLM3-3B. Give it step labels or outcomes.
 prepare:
+  prefer_outcomes: true
   validation_share: 0.08
   test_share: 0
   limit: {train: 150, validation: 120, steps_per_source: 1300}
@@ -11,8 +12,8 @@ annotate:
 train:
   mode: frozen
   backbone: HuggingFaceTB/SmolLM3-3B
-  loss: hard
-  frozen: {depths: [0.5, 0.56, 0.61]}
+  loss: chain
+  frozen: {depths: [0.56]}
 evaluate: {aggregation: min, tuning_share: 0.01}
 search: {method: none}
 registry: {metric: step_auc}

@@ -20,6 +20,8 @@ UNIT = r"(?: [a-z]{2,}+(?:/[a-z]++)?){0,2}"
 TERM = re.compile(rf"{UNIT} ?(?P<sign>{'|'.join(map(re.escape, SIGNS))}) ?\$?(?P<operand>{NUMBER.pattern})")
 RESULT = re.compile(rf"{UNIT} ?= ?\$?(?P<result>{NUMBER.pattern})")
 MAX_TERMS = 12
+SLIPS = (-10, -4, -2, -1, 1, 2, 4, 10)
+"""By how much a wrong number is off, in its last digit. Most are near misses, which are the hardest to see."""
 
 
 class Equation:
@@ -113,9 +115,8 @@ def _wrong_answers(line: str, answer: str, known: Sequence[str]) -> list[list[st
 
 
 def _near(number: str) -> list[str]:
-    """The numbers that differ from `number` by 1 to 10 in the last digit."""
     unit = Fraction(1, 10 ** _decimals(number))
-    return [text for off in range(-10, 11) if off and (text := _written(_number(number) + off * unit, number))]
+    return [text for off in SLIPS if (text := _written(_number(number) + off * unit, number))]
 
 
 def _written(value: Fraction, like: str) -> str | None:

@@ -44,8 +44,9 @@ class VllmBackend:
         sequences, steps = await asyncio.to_thread(
             encode_solution, self.layout, solution, self.context, self.stops_at_context
         )
-        logits = await asyncio.gather(*map(self._logits, sequences))
-        return to_probabilities(torch.cat(logits) if logits else torch.zeros(0, 1), sequences, steps, self.name)
+        each = await asyncio.gather(*map(self._logits, sequences))
+        logits = torch.cat(each) if each else torch.zeros(0, 1)
+        return to_probabilities(logits, sequences, steps, self.scoring, self.name)
 
     async def _logits(self, sequence: Encoded) -> torch.Tensor:
         body = {"input": sequence.tokens, "task": "token_classify", "use_activation": False}

@@ -18,9 +18,9 @@ PASS_TOKENS = 2048
 
 
 class FrozenBackbone:
-    def __init__(self, params: Train, layers: Sequence[int], precision: str) -> None:
+    def __init__(self, params: Train, layers: Sequence[int], precision: str, by_token: bool) -> None:
         self._network = load_classifier(params, loading_dtype(precision), max(layers)).to(device()).eval()
-        self._layers, self._body = layers, self._network.base_model
+        self._layers, self._body, self._by_token = layers, self._network.base_model, by_token
         speed_up(self._body, precision)
         norms = [each for each in self._body.children() if type(each).__name__.endswith("Norm")]
         if not norms:
@@ -28,11 +28,15 @@ class FrozenBackbone:
         self._norm = norms[-1]
 
     @torch.inference_mode()
-    def features(self, steps: Sequence[Encoded]) -> Tensor:
-        """[steps, spans, layers, hidden size]. The spans are a step's last token, then its pooled spans."""
-        spans = [(each.tokens, [(own := each.spans(*each.ends))[0][-1:], *own]) for each in steps]
+    def features(self, parts: Sequence[Encoded]) -> Tensor:
+        """[rows, spans, layers, hidden size]. A row is a token, or a part: its last token, then its pooled spans."""
+        rows = [self._rows(each.spans(*each.ends)) for each in parts]
+        spans = [(each.tokens, [span for row in own for span in row]) for each, own in zip(parts, rows, strict=True)]
         means = span_means(self._network, spans, self._hidden_states, PASS_TOKENS)
-        return means.view(len(steps), len(spans[0][1]), len(self._layers), -1)
+        return means.view(sum(map(len, rows)), len(rows[0][0]), len(self._layers), -1)
+
+    def _rows(self, spans: Sequence[range]) -> list[list[range]]:
+        return [[range(token, token + 1)] for token in spans[0]] if self._by_token else [[spans[0][-1:], *spans]]
 
     def _hidden_states(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
         """The chosen layers' hidden states after the final norm, as a model truncated there would give them."""

@@ -9,10 +9,12 @@ from prmflow.inference.source import ModelSource
 from prmflow.reward.scores import SCORING_FILE, ScoringConfig
 from prmflow.training.backbone import head_parameters, load_classifier
 from prmflow.training.frozen.scorer import Head
+from prmflow.training.objective import get_objective
 
 
 def export(head: Head, params: Train, folder: Path) -> None:
-    network = load_classifier(params, "auto", head.layer)
+    has_finished = len(head.weights) > get_objective(params).classes
+    network = load_classifier(params, "auto", head.layer, has_finished=has_finished)
     head_parameters(network)[0].detach().copy_(head.weights)
     network.save_pretrained(folder)
 

@@ -36,9 +36,12 @@ def fit_child(parent: Parent, store: FeatureStore, examples: Examples, params: T
     if not share:
         return own
     thresholds = torch.tensor([own.scoring.threshold, parent.scoring.threshold]).logit(1e-6)
+    # `finished` needs few problems, so the new one stands alone.
+    weights, classes = own.head.weights.clone(), parent.classes
+    weights[:classes].lerp_(head.weights[:classes], share)
     return replace(
         own,
-        head=replace(head, weights=own.head.weights.lerp(head.weights, share)),
+        head=replace(head, weights=weights),
         scoring=replace(own.scoring, threshold=thresholds[0].lerp(thresholds[1], share).sigmoid().item()),
         metrics=own.metrics | {"parent_share": share},
     )
@@ -49,6 +52,8 @@ def _obstacle(parent: Parent, head: Head, store: FeatureStore) -> str | None:
         return f"it reads layer {head.layer}, which is not among train.frozen.depths"
     if parent.scoring.prompt != store.scoring.prompt:
         return "it was fitted under another train.frozen.question"
+    if head.readout not in store.readouts:
+        return f"it has the readout `{head.readout}`, which is no longer fitted under these settings"
     if parent.scoring.view != store.scoring.view:
         return f"it was fitted on the view {parent.scoring.view}"
     return None
@@ -56,9 +61,9 @@ def _obstacle(parent: Parent, head: Head, store: FeatureStore) -> str | None:
 
 def _share(parent: Parent, examples: Examples) -> float:
     """The weight of the parent's head. One with no record is taken to stand for as many problems as there are now."""
-    present = len(examples.steps)
+    present = len(examples.parts)
     if parent.ancestry:
-        gone = min(len(parent.ancestry.labels.keys() - examples.steps), max(MOST_PAST * present, FEW_PROBLEMS))
+        gone = min(len(parent.ancestry.labels.keys() - examples.parts), max(MOST_PAST * present, FEW_PROBLEMS))
     else:
         gone = max(present, FEW_PROBLEMS)
     return gone / (gone + present)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from prmflow.core.problem import Problem
@@ -12,14 +11,14 @@ from prmflow.reward.encoder import Encoded
 from prmflow.reward.network import to_probabilities, within_context
 from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from prmflow.training.frozen.store import FeatureStore, read_out
+from prmflow.training.frozen.store import FeatureStore
 
 
 @dataclass(frozen=True)
 class Head:
     layer: int
     readout: str
-    weights: Tensor  # [classes, hidden size]
+    weights: Tensor  # [outputs, hidden size]
 
 
 @dataclass(frozen=True)
@@ -32,20 +31,17 @@ class StoredScorer:
         return self.store.scoring
 
     def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
-        steps: dict[str, list[Encoded]] = defaultdict(list)
-        placed = []
-        for question, own in solutions:
-            sequences, fitting = within_context(self.store.encoder, question, own, self.store.context)
-            problem = Problem(question, "").id
-            start = len(steps[problem])
-            steps[problem] += [each.only(step) for each in sequences for step in each.ends]
-            placed.append((problem, slice(start, len(steps[problem])), sequences, fitting))
-        logits = dict(zip(steps, self._logits(steps).split([len(own) for own in steps.values()]), strict=False))
-        name = f"on {self.store.backbone_name}"
-        return [to_probabilities(logits[problem][rows], own, count, name) for problem, rows, own, count in placed]
-
-    def _logits(self, steps: dict[str, list[Encoded]]) -> Tensor:
-        if not any(steps.values()):
-            return torch.zeros(0, len(self.head.weights))
-        layer = self.store.layers.index(self.head.layer)
-        return read_out(self.store.features(steps), self.head.readout, layer) @ self.head.weights.T
+        store, head, name = self.store, self.head, f"on {self.store.backbone_name}"
+        by_problem, placed = defaultdict[str, list[Encoded]](list), []
+        for question, steps in solutions:
+            sequences, fitting = within_context(store.encoder, question, steps, store.context)
+            problem, parts = Problem(question, "").id, [each.only(part) for each in sequences for part in each.ends]
+            placed.append((problem, parts, fitting))
+            by_problem[problem] += parts
+        store.fill(by_problem)  # Together, so that they share forward passes.
+        found = []
+        for problem, parts, fitting in placed:
+            logits = store.features({problem: parts}, head.readout, head.layer) @ head.weights.T
+            scored = [each.by_token() for each in parts] if head.readout == "tokens" else parts
+            found.append(to_probabilities(logits, scored, fitting, self.scoring, name))
+        return found

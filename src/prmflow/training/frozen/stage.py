@@ -24,17 +24,15 @@ def train_head(job: Job) -> None:
     check_backbone(params)
     store = FeatureStore(job.features, params, job.scoring)
     longest = min(params.max_length, store.context or params.max_length)
-    examples = build_examples(
-        training_trees(job.trees), store.encoder, params.model_copy(update={"max_length": longest})
-    )
+    examples = build_examples(training_trees(job.trees), store, params.model_copy(update={"max_length": longest}))
     if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
         note(f"train: {lost} examples lie past train.max_length or the context ({longest}) and are left out")
-    if get_objective(params).steps_per_term == 1 and len(examples.targets.unique()) < 2:
+    if get_objective(params).steps_per_term == 1 and len(targets := examples.own_targets) < 2:
         raise InputError(
-            f"All {len(examples.targets)} training labels are {'right' if examples.targets[0] else 'wrong'} steps, "
+            f"All {examples.counts['labels']} training labels are {'right' if all(targets) else 'wrong'} steps, "
             "and a head needs both kinds. Add the other kind, or see whether prepare left its rows out."
         )
-    store.fill(dict(islice(examples.steps.items(), rank, None, dist.get_world_size())), None if rank else "train")
+    store.fill(dict(islice(examples.parts.items(), rank, None, dist.get_world_size())), None if rank else "train")
     store.unload()
     dist.barrier()
     if rank:

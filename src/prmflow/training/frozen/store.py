@@ -24,45 +24,59 @@ from prmflow.reward.network import context_of
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.backbone import PASS_TOKENS, FrozenBackbone
 from prmflow.training.frozen.prompt import prompt_for
+from prmflow.training.objective import get_objective
 
 FORMAT = 1
 """It is part of the folder's name, so features of another format are computed anew."""
 
-READOUTS = {"last": [0], "mean": [1], "question": [2], "both": [1, 2]}
-"""The stored spans that each averages."""
+READOUTS = {"last": [0], "mean": [1], "question": [2], "both": [1, 2], "tokens": [0]}
+"""The stored spans that each averages. For `tokens`, each token is a row of its own."""
 
 Steps = Mapping[str, Sequence[Encoded]]
-"""For each problem's id, sequences that score one step each."""
+"""For each problem's id, sequences that score one part of a step each."""
 
 
 class FeatureStore:
     def __init__(self, root: Path, params: Train, scoring: ScoringConfig) -> None:
-        """`params` must name the backbone by a revision that does not move."""
+        """`params` must name the backbone by a revision that does not move.
+
+        `scoring` is a trained head's if it has a readout, and the features are then of the kind that it was fitted on.
+        """
         source, question = backbone_source(params), params.frozen.question
         self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
         self.backbone_name, self._damaged = source.name, set[Path]()
         config = source.load(AutoConfig).get_text_config()
-        self.context = context_of(config)
+        self.context, self._width = context_of(config), config.hidden_size
         self.layers = sorted({max(1, round(depth * config.num_hidden_layers)) for depth in params.frozen.depths})
-        self.readouts = list(READOUTS) if question else ["last", "mean"]
+        prompt = scoring.prompt if scoring.readout else prompt_for(self.tokenizer, question) if question else None
+        # Three classes have no one chance to multiply, and a loss on pairs learns no chances at all.
+        objective = get_objective(params)
+        can_multiply = not prompt and objective.classes == objective.steps_per_term == 1
+        self._by_token = scoring.readout == "tokens" if scoring.readout else can_multiply
+        pooled = ["last", "mean", "question", "both"] if prompt else ["last", "mean"]
+        self.readouts = ["tokens"] if self._by_token else pooled
         self.scoring = replace(
             scoring,
             readout=self.readouts[-1],
-            prompt=prompt_for(self.tokenizer, question) if question else None,
+            prompt=prompt,
             precision="fp32" if params.precision == "fp32" else "auto",
         )
-        self.encoder = Encoder(self.tokenizer, self.scoring)
+        self.encoder = Encoder(self.tokenizer, replace(self.scoring, readout=pooled[-1]))
         # The view and the prompt are in each step's own key, through its tokens.
-        self._folder = root / digest(source.name, source.revision, self.layers, self._precision, bool(question), FORMAT)
+        kind = "tokens" if self._by_token else bool(prompt)
+        self._folder = root / digest(source.name, source.revision, self.layers, self._precision, kind, FORMAT)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._folder.touch()  # `prmflow gc` spares the folder that was used last.
 
     @cached_property
     def _backbone(self) -> FrozenBackbone:
-        return FrozenBackbone(self._params, self.layers, self._precision)
+        return FrozenBackbone(self._params, self.layers, self._precision, self._by_token)
 
     def unload(self) -> None:
         self.__dict__.pop("_backbone", None)
+
+    def rows_of(self, part: Encoded) -> int:
+        return len(part.spans(*part.ends)[0]) if self._by_token else 1
 
     def fill(self, steps: Steps, title: str | None = None) -> None:
         """Computes the missing features. Problems share a forward pass, and are saved as soon as it ends."""
@@ -73,18 +87,23 @@ class FeatureStore:
                 features = self._backbone.features([each for problem in problems for each in missing[problem]])
                 if not features.isfinite().all():
                     raise InputError(f"{self._params.backbone} gives NaN. Check it, or set train.precision to fp32.")
-                for problem, own in zip(problems, features.split([len(missing[p]) for p in problems]), strict=True):
+                rows = [sum(map(self.rows_of, missing[problem])) for problem in problems]
+                for problem, own in zip(problems, features.split(rows), strict=True):
                     self._add(problem, missing[problem], own)
                 progress.advance(sum(sizes[problem] for problem in problems))
 
-    def features(self, steps: Steps) -> Tensor:
-        """[steps, spans, layers, hidden size], in the order given."""
-        self.fill(steps)
-        rows = []
+    def features(self, steps: Steps, readout: str, layer: int) -> Tensor:
+        """[rows, hidden size] in fp32, in the order given."""
+        features, row = torch.empty(sum(self.rows_of(each) for own in steps.values() for each in own), self._width), 0
         for problem, own in steps.items():
             stored = self._stored(problem)
-            rows += [stored[_key(each)] for each in own]
-        return torch.stack(rows)
+            if any(_key(each) not in stored for each in own):
+                self.fill(steps)
+                stored = self._stored(problem)
+            for each in own:
+                spans = stored[_key(each)][..., READOUTS[readout], self.layers.index(layer), :]
+                features[row : (row := row + self.rows_of(each))] = spans.float().mean(-2)
+        return features
 
     def _missing(self, problem: str, steps: Iterable[Encoded]) -> list[Encoded]:
         beat()
@@ -105,18 +124,14 @@ class FeatureStore:
 
     def _add(self, problem: str, steps: Sequence[Encoded], features: Tensor) -> None:
         dtype = torch.float32 if self._precision == "fp32" else torch.bfloat16
-        new = {_key(each): own.to(dtype, copy=True) for each, own in zip(steps, features, strict=True)}
+        parts = features.split(list(map(self.rows_of, steps))) if self._by_token else features.unbind()
+        new = {_key(each): own.to(dtype, copy=True) for each, own in zip(steps, parts, strict=True)}
         # Two workers may be scoring solutions of one problem.
         with FileLock(self._folder / "lock"), atomic_write(self._file(problem)) as draft:
             save_file(self._stored(problem) | new, draft, {"format": str(FORMAT)})
 
     def _file(self, problem: str) -> Path:
         return self._folder / problem[:2] / f"{problem}.safetensors"
-
-
-def read_out(features: Tensor, readout: str, layer: int) -> Tensor:
-    """Features as [steps, hidden size] in fp32. `layer` is an index into the stored layers."""
-    return features[:, READOUTS[readout], layer].float().mean(1)
 
 
 def _key(step: Encoded) -> str:
