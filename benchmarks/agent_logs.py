@@ -1,8 +1,8 @@
 """How well held-out steps of real agent logs are told apart, in a workspace of the `logs` preset.
 
 The logs are split by question into five folds, and each is scored by a head that prmflow trained on the other four.
-`untrained` is the same backbone, whole, asked the head's question: its odds of Yes against No. `position` is a logistic
-regression on the number of the step and of its turn. `ratio` is the trained AUC over the better of those two.
+`untrained` is the same backbone, whole, asked whether the step is correct: its odds of Yes against No. `position` is a
+logistic regression on the number of the step and of its turn. `ratio` is the trained AUC over the better of those two.
 """
 
 import argparse
@@ -34,13 +34,17 @@ from prmflow.inference.precision import loading_dtype, resolved, speed_up
 from prmflow.inference.source import backbone_source
 from prmflow.pipeline.scoring_config import initial_scoring
 from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.encoder import Encoded
+from prmflow.reward.encoder import Encoded, Encoder
 from prmflow.reward.pooling import span_means
+from prmflow.reward.scores import ScoringConfig
 from prmflow.training.frozen.examples import build_examples
+from prmflow.training.frozen.prompt import prompt_for
+from prmflow.training.frozen.scorer import StoredScorer
 from prmflow.training.frozen.selection import fit_head
-from prmflow.training.frozen.store import FeatureStore, read_out
+from prmflow.training.frozen.store import FeatureStore
 
 FOLDS, POSITIONS = 5, 16
+QUESTION = "Is the last step correct?"
 
 
 class Step(NamedTuple):
@@ -57,11 +61,10 @@ def trained_scores(trees: Sequence[Tree], steps: Sequence[Step], store: FeatureS
     scores = np.zeros(len(steps))
     for fold in range(FOLDS):
         others = [tree for tree in trees if fold_of(tree.problem) != fold]
-        head = fit_head(store, build_examples(others, store.encoder, params), params).head
-        for place, step in enumerate(steps):
-            if fold_of(step.problem) == fold:
-                features = store.features({step.problem.id: [step.encoded]})
-                scores[place] = read_out(features, head.readout, store.layers.index(head.layer)) @ head.weights[0]
+        head = fit_head(store, build_examples(others, store, params), params).head
+        places = [place for place, step in enumerate(steps) if fold_of(step.problem) == fold]
+        own = ((steps[place].problem.question, steps[place].label.node) for place in places)
+        scores[places] = [each.positive[-1] for each in StoredScorer(store, head).probabilities(own)]
     return scores
 
 
@@ -111,26 +114,20 @@ def benchmark(arguments: argparse.Namespace) -> Record:
     domain, train = get_domain(params), pinned_backbone(params.train)
     logs = collect(params.prepare, domain, domain.prompt(params.policy).splitter).labelled
     trees, store = merged(logs), FeatureStore(workspace.features, train, initial_scoring(params))
+    asking = Encoder(store.tokenizer, ScoringConfig(readout="question", prompt=prompt_for(store.tokenizer, QUESTION)))
     labelled = [
         Step(tree.problem, label, encoded)
         for tree in trees
         for label in tree.labels
-        if (encoded := store.encoder.last_step(tree.problem.question, label.node))
+        for encoded in asking.last_step(tree.problem.question, label.node)
     ]
-    steps = [step for step in labelled if len(step.encoded.tokens) <= train.max_length]
-    # Unlabelled steps too: the evaluate stage scores those, and would otherwise read each log again.
-    every_step = {
-        tree.problem.id: [
-            encoded
-            for log in tree.logs
-            for depth in range(1, len(log.path) + 1)
-            if (encoded := store.encoder.last_step(tree.problem.question, log.path[:depth]))
-            and len(encoded.tokens) <= train.max_length
-        ]
-        for tree in trees
-    }
-    store.fill(every_step, "read the logs")
-    store.unload()
+    # The head reads a step by sentence, which may take a few more tokens.
+    steps = [
+        step
+        for step in labelled
+        if max(len(step.encoded.tokens), store.encoder.length(step.problem.question, step.label.node))
+        <= train.max_length
+    ]
 
     truths = np.array([step.label.value > 0 for step in steps])
     scores = {

@@ -39,7 +39,7 @@ LABEL_SETS: dict[str, Record] = {
 ROWS = {
     **{labels: (labels, "soft") for labels in LABEL_SETS},
     "outcome_only": ("outcome", "outcome"),
-    **{loss: ("omegaprm", loss) for loss in ("hard", "visit_weighted", "pairwise")},
+    **{loss: ("omegaprm", loss) for loss in ("chain", "hard", "visit_weighted", "pairwise")},
 }
 """A label set and a loss."""
 SELECTIONS = ("uniform", "active")
@@ -54,8 +54,8 @@ class Heads:
 
     def fit(self, trees: Sequence[Tree], loss: str, seed: int) -> Trained:
         params = self._params.model_copy(update={"loss": loss, "seed": seed})
-        examples = build_examples(trees, self._store.encoder, params)
-        self._store.fill(examples.steps, "read new steps")
+        examples = build_examples(trees, self._store, params)
+        self._store.fill(examples.parts, "read new steps")
         fitted = fit_head(self._store, examples, params)
         return Trained(StoredScorer(self._store, fitted.head), fitted.scoring)
 

@@ -1,0 +1,331 @@
+# Word problems in other words than the built-in ones, written by a language model. Each question is followed by its
+# steps. In `{right|wrong}`, the second form plants an error or goes on from it. Choose recipes on `development` only.
+development:
+  - - A library shelf holds 24 novels. Readers borrow 9 of them, and later 4 are returned. How many novels are on the shelf?
+    - After the borrowing, {24 - 9 = 15|24 + 9 = 33} novels remain.
+    - The returns bring it to {15 + 4 = 19|33 + 4 = 37}.
+    - The answer is {19|37}.
+  - - A minibus has 5 rows with 4 seats each. 13 seats are taken. How many seats are free?
+    - There are 5 * 4 = 20 seats.
+    - "{20 - 13 = 7|20 - 13 = 9} seats are free."
+    - So the answer is {7|9}.
+  - - Tom earns $8 an hour and works 6 hours. He spends $15 on dinner. How much money is left?
+    - Tom earns 8 x 6 = $48.
+    - After dinner he has {48 - 15 = $33|48 + 15 = $63}.
+    - "Final answer: {$33|$63}"
+  - - A baker makes 36 rolls and puts them equally on 4 trays. How many rolls are on 3 trays?
+    - Each tray holds {36 / 4 = 9|36 / 4 = 8} rolls.
+    - Three trays hold {9 * 3 = 27|8 * 3 = 24} rolls.
+    - The answer is {27|24}.
+  - - There are 18 ducks on a pond. 7 fly away, and 5 more land. How many ducks are on the pond now?
+    - 18 - 7 = 11
+    - "{11 + 5 = 16|11 - 5 = 6}"
+    - The answer is {16|6}.
+  - - Ann is 12 years old. Her brother is 5 years older. What is the sum of their ages?
+    - Her brother is {12 + 5 = 17|12 - 5 = 7} years old.
+    - Together their ages are {12 + 17 = 29|12 + 7 = 19}.
+    - Therefore, the sum of their ages is {29|19}.
+  - - A notebook costs 3 dollars and a pen costs 2 dollars. What do 4 notebooks and 5 pens cost?
+    - The notebooks cost 4 * 3 = 12 dollars.
+    - The pens cost {5 * 2 = 10|5 * 3 = 15} dollars.
+    - The total is {12 + 10 = 22|12 + 15 = 27} dollars.
+    - The answer is {22|27}.
+  - - A tank holds 50 liters of water. 14 liters leak out, then 20 liters are poured in. How much water is in the tank?
+    - After the leak there are {50 - 14 = 36|50 - 14 = 34} liters.
+    - Pouring in 20 gives {36 + 20 = 56|34 + 20 = 54} liters.
+    - The tank holds {56|54} liters.
+  - - Maya reads 15 pages a day for 4 days. Her book has 100 pages. How many pages are left?
+    - She has read {15 * 4 = 60|15 + 4 = 19} pages.
+    - That leaves {100 - 60 = 40|100 - 19 = 81} pages.
+    - The answer is {40|81}.
+  - - A farmer has 9 cows and 3 times as many sheep. How many animals does he have?
+    - He has 9 * 3 = 27 sheep.
+    - In all he has {27 + 9 = 36|27 + 3 = 30} animals.
+    - The answer is {36|30}.
+  - - 14 boys and 16 girls form teams of 5. How many teams are there?
+    - There are 14 + 16 = 30 children.
+    - They make {30 / 5 = 6|30 - 5 = 25} teams.
+    - "Answer: {6|25}"
+  - - Raj has 4 boxes of 6 cookies. He eats 5 cookies. How many cookies remain?
+    - 4 * 6 = 24 cookies.
+    - "{24 - 5 = 19|24 + 5 = 29} cookies."
+    - The answer is {19|29}.
+  - - A ribbon is 45 cm long. Lily cuts off 3 pieces of 8 cm. How long is the rest?
+    - The pieces measure {3 * 8 = 24|3 * 8 = 21} cm in total.
+    - The rest is {45 - 24 = 21|45 - 21 = 24} cm long.
+    - The answer is {21|24}.
+  - - A train carries 62 passengers. At a stop 18 get off and 11 get on. How many are on the train?
+    - First, subtract those who leave, 62 - 18 = 44.
+    - Then add those who board, {44 + 11 = 55|44 + 11 = 57}.
+    - There are {55|57} passengers on the train.
+  - - Zoe saves $5 every week for 7 weeks, and her aunt gives her $10. How much does she have?
+    - Zoe saves 5 * 7 = 35 dollars.
+    - With the gift she has 35 + 10 = 45 dollars.
+    - The answer is {45|35}.
+  - - A garden has 28 roses. Half of them are red. 6 red roses are picked. How many red roses are left?
+    - There are {28 / 2 = 14|28 * 2 = 56} red roses.
+    - After picking, {14 - 6 = 8|56 - 6 = 50} are left.
+    - The answer is {8|50}.
+  - - Ken scores 17 points in the first half and 8 in the second. Joe scores 19 in all. How many more does Ken score?
+    - Ken scores {17 + 8 = 25|17 + 8 = 26} points.
+    - That is {25 - 19 = 6|26 - 19 = 7} more than Joe.
+    - The answer is {6|7}.
+  - - A cyclist rides at 12 km per hour for 3 hours, then walks 2 km. How far does she travel?
+    - She rides 12 * 3 = 36 km.
+    - Adding the walk gives {36 + 2 = 38|36 + 3 = 39} km.
+    - She travels {38|39} km in total.
+  - - A teacher has 40 crayons. She keeps 4 and shares the rest among 6 pupils. How many does each pupil get?
+    - She shares {40 - 4 = 36|40 - 10 = 30} crayons.
+    - Each pupil gets {36 / 6 = 6|30 / 6 = 5} crayons.
+    - The answer is {6|5}.
+  - - A pizza is cut into 8 slices. A family orders 3 pizzas and eats 17 slices. How many slices are left over?
+    - The family has {3 * 8 = 24|3 + 8 + 10 = 21} slices.
+    - They have {24 - 17 = 7|21 - 17 = 4} slices left over.
+    - The answer is {7|4}.
+  - - Ella had 31 dollars. She bought a scarf for 12 dollars and a hat for 9 dollars. How much does she have now?
+    - She spent 12 + 9 = 21 dollars.
+    - She now has {31 - 21 = 10|31 + 21 = 52} dollars.
+    - The answer is {10|52}.
+  - - A car park has 3 levels with 20 cars on each. 25 cars drive out. How many cars are still there?
+    - "Step 1: 3 * 20 = 60 cars are parked."
+    - "Step 2: {60 - 25 = 35|60 - 25 = 45} cars are still there."
+    - The answer is {35|45}.
+  - - A spider has 8 legs and an ant has 6. How many legs do 2 spiders and 3 ants have?
+    - The spiders have {2 * 8 = 16|2 * 6 = 12} legs.
+    - The ants have 3 * 6 = 18 legs.
+    - Together that is {16 + 18 = 34|12 + 18 = 30} legs.
+    - The answer is {34|30}.
+  - - Nina picks 23 pears. Her sister picks 6 fewer. How many pears do they pick together?
+    - Her sister picks {23 - 6 = 17|23 + 6 = 29} pears.
+    - Together they pick {23 + 17 = 40|23 + 29 = 52} pears.
+    - The answer is {40|52}.
+  - - A film lasts 95 minutes. Owen has watched 40 minutes, and then watches 25 more. How many minutes remain?
+    - Owen has watched 40 + 25 = 65 minutes.
+    - So {95 - 65 = 30|95 - 65 = 20} minutes remain.
+    - The answer is \boxed{{30|20}}.
+  - - Six friends split a bill of $54 equally, and each adds a $2 tip. How much does each pay?
+    - Each share is 54 / 6 = $9.
+    - With the tip, each pays {9 + 2 = $11|9 - 2 = $7}.
+    - The answer is {11|7}.
+  - - A shop had 70 umbrellas. It sold 22 on Friday and 31 on Saturday. How many are left?
+    - The shop starts with 70 umbrellas.
+    - It sold {22 + 31 = 53|22 + 31 = 43} in the two days.
+    - This leaves {70 - 53 = 17|70 - 43 = 27} umbrellas.
+    - The answer is {17|27}.
+  - - A hen lays 5 eggs a week. How many eggs do 3 hens lay in 4 weeks?
+    - In one week the hens lay 3 * 5 = 15 eggs.
+    - In four weeks they lay {15 * 4 = 60|15 + 4 = 19} eggs.
+    - The answer is {60|19}.
+  - - A rectangle is 7 m long and 4 m wide. What is its perimeter?
+    - The length and the width add up to {7 + 4 = 11|7 + 4 = 12} m.
+    - The perimeter is {2 * 11 = 22|2 * 12 = 24} m.
+    - The answer is {22|24}.
+  - - Gus has 16 toy cars. He breaks 3 and gets 7 for his birthday. How many working cars does he have?
+    - "{16 - 3 = 13|16 + 3 = 19}."
+    - "{13 + 7 = 20|19 + 7 = 26}."
+    - Gus has {20|26} working cars.
+test:
+  - - A choir has 26 singers. 8 leave in spring, and 5 join in autumn. How many singers does it have now?
+    - After spring the choir has {26 - 8 = 18|26 + 8 = 34} singers.
+    - In autumn it grows to {18 + 5 = 23|34 + 5 = 39}.
+    - The answer is {23|39}.
+  - - A cinema has 9 rows of 8 seats. 50 people come. How many seats stay empty?
+    - The cinema has {9 * 8 = 72|9 * 8 = 76} seats.
+    - "{72 - 50 = 22|76 - 50 = 26} seats stay empty."
+    - The answer is {22|26}.
+  - - Paula buys 5 tickets at $7 each and pays with a $50 note. What is her change?
+    - The tickets cost 5 x 7 = $35.
+    - Her change is {50 - 35 = $15|50 + 35 = $85}.
+    - "Final answer: {$15|$85}"
+  - - A cook peels 48 potatoes and divides them among 6 pots. He then adds 2 to each pot. How many are in each pot?
+    - Each pot gets 48 / 6 = 8 potatoes.
+    - After adding more, each has {8 + 2 = 10|8 + 6 = 14}.
+    - The answer is {10|14}.
+  - - 21 sparrows sit on a fence. 6 more arrive, and then 10 fly off. How many sparrows are on the fence?
+    - 21 + 6 = 27
+    - "{27 - 10 = 17|27 + 10 = 37}"
+    - The answer is {17|37}.
+  - - Victor is 9. His mother is 4 times as old. How much older is she than Victor?
+    - His mother is {9 * 4 = 36|9 + 4 = 13} years old.
+    - The difference is {36 - 9 = 27|13 - 9 = 4} years.
+    - Therefore, she is {27|4} years older.
+  - - A sandwich costs 6 dollars and a juice costs 3 dollars. What do 3 sandwiches and 2 juices cost?
+    - The sandwiches cost 3 * 6 = 18 dollars.
+    - The juices cost 2 * 3 = 6 dollars.
+    - The total is {18 + 6 = 24|18 + 6 = 26} dollars.
+    - The answer is {24|26}.
+  - - A painter has 30 liters of paint. He uses 12 liters on a wall and 7 on a door. How much paint is left?
+    - He uses {12 + 7 = 19|12 - 7 = 5} liters.
+    - He is left with {30 - 19 = 11|30 - 5 = 25} liters.
+    - The painter has {11|25} liters left.
+  - - Iris swims 6 laps a day for 5 days. Her goal is 42 laps. How many more must she swim?
+    - She swims 6 * 5 = 30 laps.
+    - She still needs {42 - 30 = 12|42 - 30 = 14} laps.
+    - The answer is {12|14}.
+  - - A zoo has 7 lions and twice as many zebras. How many lions and zebras are there?
+    - There are {7 * 2 = 14|7 * 3 = 21} zebras.
+    - That makes {7 + 14 = 21|7 + 21 = 28} animals.
+    - The answer is {21|28}.
+  - - 19 adults and 13 children travel in vans that hold 8 people. How many vans do they need?
+    - There are 19 + 13 = 32 people.
+    - They need {32 / 8 = 4|32 * 8 = 256} vans.
+    - "Answer: {4|256}"
+  - - Wendy has 3 bunches of 7 bananas. Her family eats 4 bananas. How many bananas are left?
+    - 3 * 7 = 21 bananas.
+    - "{21 - 4 = 17|21 + 4 = 25} bananas."
+    - The answer is {17|25}.
+  - - A plank is 90 cm long. A carpenter saws off 4 pieces of 15 cm. How long is the remaining plank?
+    - The pieces take up {4 * 15 = 60|4 * 15 = 50} cm.
+    - The remaining plank is {90 - 60 = 30|90 - 50 = 40} cm long.
+    - The answer is {30|40}.
+  - - A ferry carries 85 people. At an island 30 go ashore and 12 come aboard. How many are on the ferry?
+    - First, take away those who go ashore, 85 - 30 = 55.
+    - Next, count those who come aboard, {55 + 12 = 67|55 - 12 = 43}.
+    - There are {67|43} people on the ferry.
+  - - Yusuf gets $4 of pocket money a week. After 9 weeks he buys a game for $20. How much does he have left?
+    - He collects 4 * 9 = 36 dollars.
+    - After the game he has 36 - 20 = 16 dollars.
+    - The answer is {16|36}.
+  - - A class has 30 pupils. A third of them walk to school. 4 of the walkers are ill today. How many walk today?
+    - Usually {30 / 3 = 10|30 - 3 = 27} pupils walk.
+    - Today {10 - 4 = 6|27 - 4 = 23} pupils walk.
+    - The answer is {6|23}.
+  - - Cara catches 14 fish in the morning and 9 in the evening. She throws 5 back. How many does she keep?
+    - She catches {14 + 9 = 23|14 + 9 = 21} fish.
+    - She keeps {23 - 5 = 18|21 - 5 = 16} fish.
+    - The answer is {18|16}.
+  - - A lorry drives at 60 km per hour for 2 hours. The whole trip is 200 km. How far is still to go?
+    - The lorry covers 60 * 2 = 120 km.
+    - The rest is {200 - 120 = 80|200 - 60 = 140} km.
+    - It has {80|140} km still to go.
+  - - A florist has 53 daisies. 5 wilt, and she ties the rest in bunches of 8. How many bunches does she make?
+    - She can use 53 - 5 = 48 daisies.
+    - She makes {48 / 8 = 6|48 / 8 = 7} bunches.
+    - The answer is {6|7}.
+  - - A crate holds 12 bottles. A cafe orders 4 crates and sells 29 bottles. How many bottles remain?
+    - The cafe gets {4 * 12 = 48|4 * 10 = 40} bottles.
+    - It has {48 - 29 = 19|40 - 29 = 11} bottles remaining.
+    - The answer is {19|11}.
+  - - Dora had 45 euros. She earned 20 euros babysitting and spent 18 euros on a shirt. How much does she have?
+    - After babysitting she has {45 + 20 = 65|45 - 20 = 25} euros.
+    - After the shirt she has {65 - 18 = 47|25 - 18 = 7} euros.
+    - The answer is {47|7}.
+  - - A hotel has 5 floors with 14 rooms on each. 48 rooms are booked. How many are vacant?
+    - "Step 1: The hotel has 5 * 14 = 70 rooms."
+    - "Step 2: {70 - 48 = 22|70 - 48 = 32} rooms are vacant."
+    - The answer is {22|32}.
+  - - A bicycle has 2 wheels and a tricycle has 3. How many wheels do 6 bicycles and 4 tricycles have?
+    - The bicycles have 6 * 2 = 12 wheels.
+    - The tricycles have {4 * 3 = 12|4 * 2 = 8} wheels.
+    - Altogether there are {12 + 12 = 24|12 + 8 = 20} wheels.
+    - The answer is {24|20}.
+  - - Finn solves 18 puzzles. Ada solves 7 more than Finn. How many do they solve in all?
+    - Ada solves {18 + 7 = 25|18 - 7 = 11} puzzles.
+    - In all they solve {18 + 25 = 43|18 + 11 = 29} puzzles.
+    - The answer is {43|29}.
+  - - A hike is 34 km long. A group walks 11 km on day one and 13 km on day two. How far is left?
+    - The group has walked 11 + 13 = 24 km.
+    - So {34 - 24 = 10|34 + 24 = 58} km are left.
+    - The answer is \boxed{{10|58}}.
+  - - Four sisters share 60 grapes equally. Each then eats 6. How many does each have left?
+    - Each sister gets {60 / 4 = 15|60 / 4 = 12} grapes.
+    - Each has {15 - 6 = 9|12 - 6 = 6} left.
+    - The answer is {9|6}.
+  - - A printer holds 80 sheets. One job uses 26 sheets and another uses 35. How many sheets remain?
+    - The printer begins with 80 sheets.
+    - The jobs use 26 + 35 = 61 sheets.
+    - That leaves {80 - 61 = 19|80 - 61 = 29} sheets.
+    - The answer is {19|29}.
+  - - A dog eats 2 biscuits a day. How many biscuits do 4 dogs eat in 7 days?
+    - The dogs eat {4 * 2 = 8|4 + 2 = 6} biscuits a day.
+    - In a week they eat {8 * 7 = 56|6 * 7 = 42} biscuits.
+    - The answer is {56|42}.
+  - - A rug is 6 m long and 3 m wide. Carpet costs $5 a square meter. What does the rug cost?
+    - Its area is 6 * 3 = 18 square meters.
+    - It costs {18 * 5 = 90|18 * 5 = 80} dollars.
+    - The answer is {90|80}.
+  - - Hal has 22 conkers. He loses 9 and finds 4. How many conkers does he have?
+    - 22 - 9 = 13.
+    - "{13 + 4 = 17|13 - 4 = 9}."
+    - Hal has {17|9} conkers.
+  - - A beekeeper fills 8 jars from each of 5 hives and gives 11 jars away. How many jars does she keep?
+    - She fills 8 * 5 = 40 jars.
+    - She keeps {40 - 11 = 29|40 - 8 = 32} jars.
+    - The answer is {29|32}.
+  - - It is 17 degrees at noon. It warms by 6 degrees, then cools by 9. What is the temperature now?
+    - It warms to {17 + 6 = 23|17 + 6 = 25} degrees.
+    - It cools to {23 - 9 = 14|25 - 9 = 16} degrees.
+    - The answer is {14|16}.
+  - - A team wins 6 games and draws 4. A win gives 3 points and a draw gives 1. How many points does it have?
+    - The wins give {6 * 3 = 18|6 + 3 = 9} points.
+    - The draws give 4 * 1 = 4 points.
+    - The team has {18 + 4 = 22|9 + 4 = 13} points.
+    - The answer is {22|13}.
+  - - A jug holds 900 ml of milk. Bo pours 3 cups of 200 ml. How much milk is left in the jug?
+    - Bo pours out 3 * 200 = 600 ml.
+    - The jug still has {900 - 600 = 300|900 + 600 = 1500} ml.
+    - The answer is {300|1500}.
+  - - A school orders 75 chairs. 15 are broken. The rest go equally to 5 rooms. How many chairs does a room get?
+    - There are {75 - 15 = 60|75 + 15 = 90} good chairs.
+    - Each room gets {60 / 5 = 12|90 / 5 = 18} chairs.
+    - The answer is {12|18}.
+  - - Uma knits 3 scarves a month for 6 months and sells each for $10. How much does she earn?
+    - She knits 3 * 6 = 18 scarves.
+    - She earns {18 * 10 = $180|18 + 10 = $28}.
+    - Thus, Uma earns {$180|$28}.
+  - - A playlist has 37 songs. Max deletes 12 and adds 8. How many songs are on it now?
+    - Deleting leaves {37 - 12 = 25|37 - 12 = 23} songs.
+    - Adding makes {25 + 8 = 33|23 + 8 = 31} songs.
+    - The answer is {33|31}.
+  - - A tower has 44 blocks. Another has half as many. How many blocks are in both towers?
+    - The second tower has 44 / 2 = 22 blocks.
+    - Both towers have {44 + 22 = 66|44 - 22 = 22} blocks.
+    - The answer is {66|22}.
+  - - A nurse works 3 shifts of 8 hours and 1 shift of 5 hours. How many hours does she work?
+    - The long shifts take 3 * 8 = 24 hours.
+    - With the short one, she works 24 + 5 = 29 hours.
+    - The answer is {29|31}.
+  - - An aquarium has 15 goldfish and 27 guppies. They are split equally between 2 tanks. How many fish are in each?
+    - There are {15 + 27 = 42|15 + 27 = 32} fish.
+    - Each tank has {42 / 2 = 21|32 / 2 = 16} fish.
+    - The answer is {21|16}.
+  - - Pete has 6 packets of 10 seeds. He plants 38 seeds. How many seeds has he not planted?
+    - Pete has {6 * 10 = 60|5 * 10 = 50} seeds.
+    - He has not planted {60 - 38 = 22|50 - 38 = 12} of them.
+    - The answer is {22|12}.
+  - - A coat costs $64. It is reduced by $16, and delivery is $5. What is the final price?
+    - The reduced price is 64 - 16 = $48.
+    - With delivery it is {48 + 5 = $53|48 - 5 = $43}.
+    - The final price is {$53|$43}.
+  - - A squirrel hides 9 nuts under each of 4 trees, and digs up 13 in winter. How many nuts stay hidden?
+    - The squirrel hides {9 * 4 = 36|9 * 4 = 32} nuts.
+    - "{36 - 13 = 23|32 - 13 = 19} nuts stay hidden."
+    - The answer is {23|19}.
+  - - A lift starts on floor 12, goes down 7 floors and then up 3. Which floor is it on?
+    - Going down takes it to {12 - 7 = 5|12 + 7 = 19}.
+    - Going up takes it to {5 + 3 = 8|19 + 3 = 22}.
+    - The answer is {8|22}.
+  - - A quiz has 25 questions. Jo gets 4 wrong, and each right answer is worth 2 marks. What is her score?
+    - Jo gets 25 - 4 = 21 questions right.
+    - Her score is {21 * 2 = 42|25 * 2 = 50} marks.
+    - The answer is {42|50}.
+  - - A postman has 96 letters. He delivers 41 before lunch and 33 after. How many are undelivered?
+    - Before lunch his load drops to 96 - 41 = 55 letters.
+    - After lunch it drops to {55 - 33 = 22|55 - 33 = 12} letters.
+    - The answer is {22|12}.
+  - - Seven scouts each bring 3 logs. They burn 8. How many logs are left?
+    - "{7 * 3 = 21|7 + 3 = 10}"
+    - "{21 - 8 = 13|10 - 8 = 2}"
+    - The answer is {13|2}.
+  - - Rita has 11 red hats and 5 blue hats. Sol has 9 hats. How many more hats does Rita have than Sol?
+    - Rita has 11 + 5 = 16 hats.
+    - She has {16 - 9 = 7|16 + 9 = 25} more than Sol.
+    - The answer is {7|25}.
+  - - A machine makes 56 cups in 7 minutes. How many does it make in 10 minutes?
+    - It makes {56 / 7 = 8|56 - 7 = 49} cups a minute.
+    - In 10 minutes it makes {8 * 10 = 80|49 * 10 = 490} cups.
+    - The answer is {80|490}.
+  - - A fridge holds 2 dozen yogurts. The children eat 9. How many yogurts are left?
+    - Two dozen is 2 * 12 = 24 yogurts.
+    - There are {24 - 9 = 15|24 - 9 = 13} left.
+    - The answer is {15|13}.
