@@ -124,7 +124,6 @@ development:
     - "{16 - 3 = 13|16 + 3 = 19}."
     - "{13 + 7 = 20|19 + 7 = 26}."
     - Gus has {20|26} working cars.
-test:
   - - A choir has 26 singers. 8 leave in spring, and 5 join in autumn. How many singers does it have now?
     - After spring the choir has {26 - 8 = 18|26 + 8 = 34} singers.
     - In autumn it grows to {18 + 5 = 23|34 + 5 = 39}.
@@ -329,3 +328,207 @@ test:
     - Two dozen is 2 * 12 = 24 yogurts.
     - There are {24 - 9 = 15|24 - 9 = 13} left.
     - The answer is {15|13}.
+test:
+  - - A campsite has 33 tents. 14 are taken down on Sunday, and 9 are put up on Monday. How many tents stand there now?
+    - On Sunday evening {33 - 14 = 19|33 + 14 = 47} tents are standing.
+    - With Monday's, that is {19 + 9 = 28|47 + 9 = 56}.
+    - The answer is {28|56}.
+  - - A potter fires 7 shelves of 6 mugs. 5 mugs crack. How many mugs are whole?
+    - The kiln holds 7 * 6 = 42 mugs.
+    - Without the cracked ones there are {42 - 5 = 37|42 - 5 = 35}.
+    - So {37|35} mugs are whole.
+  - - Nadia tutors for 4 hours at $12 an hour, and then buys a $19 dictionary. How much does she keep?
+    - She is paid 4 x 12 = $48.
+    - She keeps {48 - 19 = $29|48 + 19 = $67}.
+    - "Final answer: {$29|$67}"
+  - - 63 saplings are planted in 7 equal rows. How many saplings are in 2 rows?
+    - One row has {63 / 7 = 9|63 / 7 = 8} saplings.
+    - Two rows have {9 * 2 = 18|8 * 2 = 16}.
+    - The answer is {18|16}.
+  - - A museum has 29 paintings on show. It adds 12, and then lends 7 to a gallery. How many are on show?
+    - 29 + 12 = 41
+    - "{41 - 7 = 34|41 + 7 = 48}"
+    - The answer is {34|48}.
+  - - Omar is 14. His cousin is 6 years younger. What do their ages add up to?
+    - The cousin is {14 - 6 = 8|14 + 6 = 20}.
+    - Their ages add up to {14 + 8 = 22|14 + 20 = 34}.
+    - Therefore, the total is {22|34}.
+  - - A stamp costs 2 euros and a postcard costs 5 euros. What do 6 stamps and 3 postcards cost?
+    - The stamps come to 6 * 2 = 12 euros.
+    - The postcards come to {3 * 5 = 15|3 * 2 = 6} euros.
+    - Altogether that is {12 + 15 = 27|12 + 6 = 18} euros.
+    - The answer is {27|18}.
+  - - A phone's battery is at 72 percent. A call uses 15 points, and a game uses 20. What percentage is left?
+    - After the call it is at {72 - 15 = 57|72 - 15 = 67} percent.
+    - After the game it is at {57 - 20 = 37|67 - 20 = 47} percent.
+    - So the answer is {37|47}.
+  - - Greta practises the violin for 20 minutes on each of 4 days. She wants to reach 110 minutes. How many are missing?
+    - So far she has practised {20 * 4 = 80|20 + 4 = 24} minutes.
+    - She still needs {110 - 80 = 30|110 - 24 = 86} minutes.
+    - "Answer: {30|86}"
+  - - A stable has 8 ponies and 4 times as many horses. How many animals live there?
+    - There are 8 * 4 = 32 horses.
+    - With the ponies there are {32 + 8 = 40|32 + 4 = 36} animals.
+    - The answer is {40|36}.
+  - - 23 dancers and 12 drummers line up in rows of 7. How many rows do they make?
+    - There are {23 + 12 = 35|23 + 12 = 42} performers.
+    - They make {35 / 7 = 5|42 / 7 = 6} rows.
+    - The answer is {5|6}.
+  - - Felix opens 5 packs of 8 football cards and swaps away 11. How many cards does he still have?
+    - He opens 5 * 8 = 40 cards.
+    - After the swap he has {40 - 11 = 29|40 + 11 = 51}.
+    - He still has {29|51} cards.
+  - - A roll has 70 m of wire. An electrician uses 6 lengths of 9 m. How much wire is left?
+    - She uses {6 * 9 = 54|6 * 9 = 56} m.
+    - That leaves {70 - 54 = 16|70 - 56 = 14} m.
+    - The answer is {16|14} m.
+  - - A car wash served 38 cars before noon and 27 after. 10 of them were waxed. How many were not waxed?
+    - It served 38 + 27 = 65 cars.
+    - Of these, {65 - 10 = 55|38 - 10 = 28} were not waxed.
+    - Thus the answer is {55|28}.
+  - - Priya puts $6 in a jar every day for 8 days, and then takes out $13. How much is in the jar?
+    - She puts in {6 * 8 = 48|6 + 8 = 14} dollars.
+    - The jar then holds {48 - 13 = 35|14 - 13 = 1}.
+    - The answer is {$35|$1}.
+  - - An orchard has 52 trees. A quarter of them are plum trees. 4 plum trees are felled. How many plum trees remain?
+    - There are 52 / 4 = 13 plum trees.
+    - After the felling {13 - 4 = 9|13 - 4 = 7} remain.
+    - So the answer is {9|7}.
+  - - A dentist sees 16 patients on Tuesday and 5 more than that on Wednesday. How many does she see on both days?
+    - On Wednesday she sees {16 + 5 = 21|16 - 5 = 11} patients.
+    - On both days she sees {16 + 21 = 37|16 + 11 = 27}.
+    - The answer is {37|27}.
+  - - A canoe moves at 6 km per hour for 4 hours. The river is 31 km long. How far is it from the end?
+    - The canoe covers 6 * 4 = 24 km.
+    - The end is {31 - 24 = 7|31 + 24 = 55} km away.
+    - "Final answer: {7|55} km"
+  - - A magician has 47 balloons. 7 burst, and he hands the rest to 8 children equally. How many does each child get?
+    - He has 47 - 7 = 40 good balloons.
+    - Each child gets {40 / 8 = 5|40 / 8 = 4}.
+    - The answer is {5|4}.
+  - - A box holds 15 candles. A restaurant buys 3 boxes and lights 26 candles. How many are unused?
+    - It buys {3 * 15 = 45|3 * 26 = 78} candles.
+    - "{45 - 26 = 19|78 - 26 = 52} are unused."
+    - Hence the answer is {19|52}.
+  - - Luis had 58 tokens at the arcade. He spent 23 and won 10. How many tokens does he have?
+    - After spending he has 58 - 23 = 35 tokens.
+    - After winning he has {35 + 10 = 45|35 - 10 = 25}.
+    - The answer is {45|25}.
+  - - An office has 4 cabinets with 11 folders in each. 17 folders are shredded. How many folders are left?
+    - The cabinets hold {4 * 11 = 44|4 * 11 = 41} folders.
+    - That leaves {44 - 17 = 27|41 - 17 = 24}.
+    - There are {27|24} folders left.
+  - - A stool has 3 legs and a table has 4. How many legs do 5 stools and 2 tables have?
+    - The stools have {5 * 3 = 15|5 * 4 = 20} legs.
+    - The tables have 2 * 4 = 8 legs.
+    - In all there are {15 + 8 = 23|20 + 8 = 28} legs.
+    - The answer is {23|28}.
+  - - Hana folds 27 paper cranes. Theo folds 9 fewer. How many do they fold together?
+    - Theo folds 27 - 9 = 18 cranes.
+    - Together they fold {27 + 18 = 45|27 + 18 = 43}.
+    - So they fold {45|43} cranes.
+  - - A jigsaw has 100 pieces. Kit places 35 on Saturday and 28 on Sunday. How many are still loose?
+    - Kit places {35 + 28 = 63|35 - 28 = 7} pieces.
+    - So {100 - 63 = 37|100 - 7 = 93} are loose.
+    - The answer is {37|93}.
+  - - Three roommates share a $72 gas bill equally. Each also pays $9 for water. How much does each pay?
+    - Each pays 72 / 3 = $24 for gas.
+    - With water, each pays {24 + 9 = $33|24 - 9 = $15}.
+    - The answer is {$33|$15}.
+  - - A kiosk gets 84 newspapers. It sells 39 in the morning and 21 in the afternoon. How many are unsold?
+    - At noon it has {84 - 39 = 45|84 - 39 = 55} newspapers.
+    - In the evening it has {45 - 21 = 24|55 - 21 = 34}.
+    - "Answer: {24|34}"
+  - - A goat gives 3 liters of milk a day. How many liters do 5 goats give in 4 days?
+    - The goats give 5 * 3 = 15 liters a day.
+    - In 4 days they give {15 * 4 = 60|15 + 4 = 19} liters.
+    - The answer is {60|19}.
+  - - A square pen has sides of 9 m. Fencing costs $2 a meter. What does the fence cost?
+    - The fence is 4 * 9 = 36 m long.
+    - It costs 36 * 2 = $72.
+    - The answer is {$72|$36}.
+  - - Bea has 19 seashells. She gives 6 to a friend and picks up 11 more. How many seashells has she got?
+    - After the gift she has {19 - 6 = 13|19 + 6 = 25}.
+    - With the new ones she has {13 + 11 = 24|25 + 11 = 36}.
+    - She has {24|36} seashells.
+  - - A tailor sews 6 buttons on each of 9 shirts, and has 7 buttons over. How many buttons did he start with?
+    - The shirts take 6 * 9 = 54 buttons.
+    - He started with {54 + 7 = 61|54 + 7 = 63}.
+    - The answer is {61|63}.
+  - - A diver is 18 m deep. She sinks 7 m and then rises 12 m. How deep is she?
+    - After sinking she is {18 + 7 = 25|18 + 12 = 30} m deep.
+    - After rising she is {25 - 12 = 13|30 - 12 = 18} m deep.
+    - So the answer is {13|18} m.
+  - - In darts, Ivo hits 3 rings worth 10 points and 4 rings worth 5 points. What is his score?
+    - The first rings give 3 * 10 = 30 points.
+    - The others give {4 * 5 = 20|4 + 5 = 9} points.
+    - His score is {30 + 20 = 50|30 + 9 = 39}.
+    - The answer is {50|39}.
+  - - A sack holds 800 g of rice. Mei cooks 2 portions of 150 g. How much rice is left?
+    - She cooks {2 * 150 = 300|2 * 150 = 350} g.
+    - The sack still holds {800 - 300 = 500|800 - 350 = 450} g.
+    - The answer is {500|450} g.
+  - - A charity collects 66 blankets. 12 are torn. The rest go equally to 6 shelters. How many does each shelter get?
+    - There are {66 - 12 = 54|66 + 12 = 78} good blankets.
+    - Each shelter gets {54 / 6 = 9|78 / 6 = 13}.
+    - The answer is {9|13}.
+  - - Arlo carves 4 spoons a week for 5 weeks, and sells them at $3 each. How much does he make?
+    - He carves 4 * 5 = 20 spoons.
+    - He makes {20 * 3 = $60|20 * 5 = $100}.
+    - Therefore, he makes {$60|$100}.
+  - - An inbox has 43 emails. Sana archives 25, and 14 new ones arrive. How many emails are in the inbox?
+    - 43 - 25 = 18
+    - "{18 + 14 = 32|18 + 14 = 34}"
+    - The answer is {32|34}.
+  - - A big pumpkin weighs 26 kg. A small one weighs half as much. What do they weigh together?
+    - The small one weighs {26 / 2 = 13|26 * 2 = 52} kg.
+    - Together they weigh {26 + 13 = 39|26 + 52 = 78} kg.
+    - The answer is {39|78} kg.
+  - - A pilot makes 2 flights of 7 hours and one of 3 hours. How many hours does she fly?
+    - The long flights take 2 * 7 = 14 hours.
+    - In total she flies {14 + 3 = 17|14 * 3 = 42} hours.
+    - So the answer is {17|42}.
+  - - A shelter has 17 cats and 11 rabbits. 4 volunteers each look after the same number. How many is that?
+    - There are {17 + 11 = 28|17 + 11 = 32} animals.
+    - Each volunteer looks after {28 / 4 = 7|32 / 4 = 8}.
+    - The answer is {7|8}.
+  - - A tiler has 8 cartons of 10 tiles, and lays 57 tiles. How many tiles are spare?
+    - He has 8 * 10 = 80 tiles.
+    - "{80 - 57 = 23|80 + 57 = 137} tiles are spare."
+    - "Final answer: {23|137}"
+  - - A helmet costs $46. A voucher takes $8 off, and a strap adds $5. What is the price?
+    - With the voucher it costs {46 - 8 = $38|46 - 5 = $41}.
+    - With the strap it costs {38 + 5 = $43|41 + 5 = $46}.
+    - The answer is {$43|$46}.
+  - - A puffin brings 7 sprats on each of 6 trips. Its chick eats 30. How many sprats are left?
+    - The puffin brings 7 * 6 = 42 sprats.
+    - "{42 - 30 = 12|42 - 30 = 22} are left."
+    - The answer is {12|22}.
+  - - A game piece is on square 21. It moves back 8 squares and then forward 15. Which square is it on?
+    - Moving back takes it to {21 - 8 = 13|21 + 8 = 29}.
+    - Moving forward takes it to {13 + 15 = 28|29 + 15 = 44}.
+    - It is on square {28|44}.
+  - - An archer shoots 18 arrows and misses with 5. Each hit is worth 4 points. How many points does she get?
+    - She hits with 18 - 5 = 13 arrows.
+    - She gets {13 * 4 = 52|18 * 4 = 72} points.
+    - The answer is {52|72}.
+  - - A warehouse has 91 parcels. One van takes 34 and another takes 26. How many parcels stay behind?
+    - The vans take {34 + 26 = 60|34 + 26 = 50} parcels.
+    - So {91 - 60 = 31|91 - 50 = 41} stay behind.
+    - The answer is {31|41}.
+  - - Nine guests each bring 2 presents. 5 presents are opened. How many are still wrapped?
+    - The guests bring 9 * 2 = 18 presents.
+    - Of those, 18 - 5 = 13 are still wrapped.
+    - The answer is {13|18}.
+  - - Otto has 13 comics and 8 magazines. Vera has 15 things to read. How many more does Otto have?
+    - Otto has 13 + 8 = 21 things to read.
+    - He has {21 - 15 = 6|21 + 15 = 36} more than Vera.
+    - So the answer is {6|36}.
+  - - A tap fills 45 liters in 5 minutes. How many liters does it fill in 8 minutes?
+    - It fills {45 / 5 = 9|45 - 5 = 40} liters a minute.
+    - In 8 minutes it fills {9 * 8 = 72|40 * 8 = 320} liters.
+    - The answer is {72|320}.
+  - - A caterer bakes 3 dozen muffins, and 14 are eaten. How many muffins remain?
+    - Three dozen is 3 * 12 = 36 muffins.
+    - "{36 - 14 = 22|36 - 14 = 18} muffins remain."
+    - The answer is {22|18}.
