@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -21,7 +22,7 @@ from prmflow.registry.connection import open_registry
 from prmflow.registry.history import History
 from prmflow.report.tables import answer_table, step_table
 from prmflow.reward.encoder import Encoder
-from prmflow.reward.scores import Prompt, ScoringConfig
+from prmflow.reward.scores import Prompt, ScoringConfig, Surprise
 from prmflow.rollout.journal import Journal
 from prmflow.rollout.sampler import policy_identity
 from support import TESTS
@@ -151,6 +152,12 @@ def test_a_model_with_the_output_finished_and_its_scores():
     [problem] = read_samples(FOLDER.with_name("scores-3") / "scores.jsonl")
     assert problem.samples == [Sample(0, True, 14, [0.75, 0.5], finished=0.5), Sample(None, False, 3, [])]
     assert problem.scores(scoring).tolist() == [0.375, 0] == [each.score(scoring) for each in problem.samples]
+
+
+def test_a_model_that_reads_surprise():
+    folder, before = FOLDER.with_name("format-5"), ScoringConfig.load(FOLDER.with_name("format-4"))
+    scoring = replace(before, surprise=Surprise((32, 33), -0.75))
+    assert ScoringConfig.load(folder) == Calibration.load(folder / "tuning.json").scoring == scoring
 
 
 def test_a_later_format_is_refused(tmp_path):

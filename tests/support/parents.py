@@ -7,12 +7,12 @@ from prmflow.inference.pins import pins_of
 from prmflow.inference.source import backbone_source
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.ancestry import REPORT, Ancestry, label_hashes
-from prmflow.training.backbone import load_classifier
+from prmflow.training.backbone import load_classifier, outputs_of
 
 
 def fine_tuned(folder, params, tokenizer):
     """A model with a head that is not zero, made without training."""
-    network = load_classifier(params, torch.float32)
+    network = load_classifier(params, torch.float32, outputs_of(params))
     network.score.weight.data[:] = torch.linspace(-1, 1, network.score.weight.shape[1])
     network.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

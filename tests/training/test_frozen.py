@@ -112,7 +112,7 @@ def test_each_loss_learns_a_planted_signal(tmp_path, wide, loss):
         lowest[planted_error(steps) < 0].append(min(result.scoring.step_scores(each)))
     pairs = [right > wrong for right in lowest[True] for wrong in lowest[False]]
     assert sum(pairs) > 0.8 * len(pairs)
-    assert result.head.weights.shape == (3 if loss == "three_class" else 1, 256)
+    assert len(result.head.weights) - len(result.scoring.next_tokens) == (3 if loss == "three_class" else 1)
     assert result.curve[-1] < result.curve[0]
 
 

@@ -28,7 +28,7 @@ from prmflow.reward.passes import marked_logits
 from prmflow.reward.protocol import Scorer
 from prmflow.reward.scores import ScoringConfig
 from prmflow.rollout.protocol import Policy
-from prmflow.training.backbone import head_parameters, load_classifier
+from prmflow.training.backbone import head_parameters, load_classifier, outputs_of
 from prmflow.training.launch import train_model
 
 PROBLEMS_PER_RANK, SAMPLES, EPOCHS = 8, 4, 4
@@ -127,7 +127,7 @@ class SelfTest:
         return f"while the policy samples, and within {gap:.3f} of evaluation's scores; {_speed(tokens, seconds)}"
 
     def _classifier(self, dtype: torch.dtype) -> Any:
-        network = load_classifier(self._params.train, dtype).to(device())
+        network = load_classifier(self._params.train, dtype, outputs_of(self._params.train)).to(device())
         for weights in head_parameters(network):  # Under a head of zeros, all else would have no gradient.
             weights.detach().copy_(torch.linspace(-0.1, 0.1, weights.shape[-1]))
         return network

@@ -28,6 +28,8 @@ class Encoded:
     """For parts that are pooled over several tokens: the spans whose mean logits are averaged."""
     steps: Mapping[int, int] = field(default_factory=dict)
     """Each part's step, where that is not its own number."""
+    starts: frozenset[int] = frozenset()
+    """Where parts are tokens: those that begin a step or a sentence."""
 
     def spans(self, part: int) -> tuple[range, ...]:
         return self.pooled.get(part) or (range(self.ends[part], self.ends[part] + 1),)
@@ -43,7 +45,8 @@ class Encoded:
     def by_token(self) -> "Encoded":
         """The same sequence, with each token of a part as a part of its own."""
         steps = {token: self.step_of(part) for part in self.ends for token in self.spans(part)[0]}
-        return Encoded(self.tokens, {token: token for token in steps}, steps=steps)
+        starts = frozenset(self.spans(part)[0].start for part in self.ends)
+        return Encoded(self.tokens, {token: token for token in steps}, steps=steps, starts=starts)
 
 
 class Layout(Protocol):

@@ -14,6 +14,7 @@ from prmflow.reward.encoder import Encoded, Layout
 from prmflow.reward.pooling import span_means
 from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.reward.surprise import surprise
 
 BATCH_TOKENS = 2048
 CHARACTERS_PER_TOKEN = 8
@@ -29,7 +30,7 @@ class Network:
     module: Any
     """Its logits have one column (positive), two (negative, positive) or three (negative, neutral, positive).
 
-    `finished` is one more column after those.
+    After those come any logits of next tokens, and then `finished`.
     """
     layout: Layout
     scoring: ScoringConfig
@@ -144,6 +145,9 @@ def to_probabilities(
     if scoring.has_finished:
         finished = logits[-1, -1].sigmoid().item() if scored[-1:] == [steps - 1] else 0.0
         logits = logits[:, :-1] if scored else logits.new_zeros(0, 1)
+    if scoring.surprise:
+        added = scoring.surprise.weight * surprise(logits[:, 1:], sequences, scoring.surprise.tokens) if scored else 0
+        logits = (logits[:, 0] + added)[:, None]
     classes, places = logits.shape[1], torch.tensor(scored, dtype=torch.long)
     probabilities = logits.sigmoid() if classes == 1 else logits.softmax(1)
     positive = torch.ones(steps).scatter_reduce(0, places, probabilities[:, -1], "prod")

@@ -13,9 +13,9 @@ from prmflow.core.steps import MAX_STEPS, fold_thinking
 from prmflow.domains.splitter import Splitter
 
 SCORING_FILE = "prmflow.json"
-SCORING_FORMAT = 4
+SCORING_FORMAT = 5
 ADDED_IN_FORMAT = {"readout": 2, "prompt": 2, "precision": 2, "steps": 3, "step_pattern": 3}
-ADDED_IN_FORMAT |= {"by_sentence": 4, "has_finished": 4}
+ADDED_IN_FORMAT |= {"by_sentence": 4, "has_finished": 4, "surprise": 5}
 THRESHOLD_ROUNDING = 1e-5
 
 Chance = TypeVar("Chance", float, Any)
@@ -94,6 +94,15 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Surprise:
+    """The part of a token's logit that comes from how unexpected the token is."""
+
+    tokens: tuple[int, ...]
+    """The model's outputs after the first are the language model's logits for these."""
+    weight: float
+
+
+@dataclass(frozen=True)
 class ScoringConfig:
     view: str = "full"
     aggregation: str = "last"
@@ -116,6 +125,11 @@ class ScoringConfig:
     """Whether the model reads each sentence on a line of its own, and a step is right if all of its are."""
     has_finished: bool = False
     """Whether the model's last output is `finished`."""
+    surprise: Surprise | None = None
+
+    @property
+    def next_tokens(self) -> tuple[int, ...]:
+        return self.surprise.tokens if self.surprise else ()
 
     @property
     def splitter(self) -> Splitter:
@@ -170,6 +184,8 @@ class ScoringConfig:
     @classmethod
     def from_record(cls, record: Record) -> Self:
         fields: Record = record | {"prompt": Prompt(**record["prompt"]) if record.get("prompt") else None}
+        if surprise := record.get("surprise"):
+            fields["surprise"] = Surprise(tuple(surprise["tokens"]), surprise["weight"])
         return cls(**fields)
 
     def save(self, folder: Path) -> None:

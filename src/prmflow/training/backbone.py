@@ -1,6 +1,6 @@
 """Loading the backbone that training starts from, and exporting the trained checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,11 +33,11 @@ def load_backbone(
     else:
         parent = parent_of(params)
         if parent and not parent.head_obstacle(params):
-            network = load_classifier(params, dtype, keeps_head=True, has_finished=parent.scoring.has_finished)
+            network = load_classifier(params, dtype, outputs_of(params, parent.scoring.has_finished), keeps_head=True)
             if parent.scoring.has_finished != has_finished:
-                _resize_head(network, _outputs(params, has_finished))
+                _resize_head(network, outputs_of(params, has_finished))
         else:
-            network = load_classifier(params, dtype, has_finished=has_finished)
+            network = load_classifier(params, dtype, outputs_of(params, has_finished))
     network.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
     if params.lora_rank:
         _add_lora(network, params.lora_rank, params.lora_alpha)
@@ -47,19 +47,19 @@ def load_backbone(
 
 
 def load_classifier(
-    params: Train, dtype: Any, layers: int | None = None, keeps_head: bool = False, has_finished: bool = False
+    params: Train, dtype: Any, outputs: list[str], layers: int | None = None, keeps_head: bool = False
 ) -> Any:
     """The backbone, or its first `layers`, as a stock token classifier. Its head is zero unless it is kept."""
     source = backbone_source(params)
     config = source.load(AutoConfig)
     # With no bias the head also loads as a sequence classifier, and in vLLM.
     config.update({"classifier_dropout": 0.0, "token_classification_bias": False})
-    _name_outputs(config, _outputs(params, has_finished))
+    _name_outputs(config, outputs)
     if layers:
         _cut(config.get_text_config(), layers)
     # The head that is replaced may have another size.
     options = {"ignore_mismatched_sizes": is_classifier(config_of(source)) and not keeps_head}
-    with _without_load_report():
+    with without_load_report():
         network, report = source.load(
             AutoModelForTokenClassification, config=config, dtype=dtype, output_loading_info=True, **options
         )
@@ -75,14 +75,15 @@ def load_classifier(
     return _require_causal(network, params)
 
 
-def _outputs(params: Train, has_finished: bool) -> list[str]:
-    return OUTPUTS[get_objective(params).classes] + ["finished"] * has_finished
+def outputs_of(params: Train, has_finished: bool = False, next_tokens: Sequence[int] = ()) -> list[str]:
+    classes = OUTPUTS[get_objective(params).classes]
+    return classes + [f"next_{token}" for token in next_tokens] + ["finished"] * has_finished
 
 
 def _name_outputs(config: Any, names: list[str]) -> None:
     config.update({"id2label": dict(enumerate(names)), "label2id": {name: names.index(name) for name in names}})
-    # The two are no rivals, so a server that applies the activation must not take a softmax over them.
-    config.problem_type = "multi_label_classification" if names == ["positive", "finished"] else None
+    # These are no rivals, so a server that applies the activation must not take a softmax over them.
+    config.problem_type = "multi_label_classification" if names[0] == "positive" and names[1:] else None
 
 
 def _resize_head(network: Any, names: list[str]) -> None:
@@ -106,7 +107,7 @@ def _cut(config: Any, layers: int) -> None:
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
+def without_load_report() -> Iterator[None]:
     """Hides transformers' warnings about the new head and the dropped layers, which are both intended."""
     before = logging.get_verbosity()
     logging.set_verbosity_error()

@@ -82,7 +82,7 @@ def parent_of(params: Train) -> Parent | None:
     name = str(pinned_version(params) or params.backbone)
     # transformers leaves its default of two labels out of a config.
     scoring, outputs = ScoringConfig.load(file.parent), len(config.get("id2label", range(2)))
-    return Parent(name, source, scoring, outputs - scoring.has_finished)
+    return Parent(name, source, scoring, outputs - len(scoring.next_tokens) - scoring.has_finished)
 
 
 def base_of(params: Train) -> Train:

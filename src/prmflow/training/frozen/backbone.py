@@ -1,25 +1,54 @@
 """The forward pass of a frozen backbone, up to the deepest layer that a head may use."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
 from prmflow.inference.hardware import device
 from prmflow.inference.precision import loading_dtype, speed_up
+from prmflow.inference.source import backbone_source
 from prmflow.reward.encoder import Encoded
 from prmflow.reward.pooling import span_means
-from prmflow.training.backbone import load_classifier
+from prmflow.reward.surprise import arithmetic_tokens
+from prmflow.training.backbone import head_parameters, load_classifier, outputs_of, without_load_report
+from prmflow.training.parent import config_of, is_classifier, parent_of
 
 PASS_TOKENS = 2048
 
 
+class NextTokens(NamedTuple):
+    """The part of a language model's own head that predicts digits and operators."""
+
+    tokens: tuple[int, ...]
+    weights: Tensor  # [tokens, hidden size]
+
+
+def next_tokens(params: Train, tokenizer: Any) -> NextTokens | None:
+    """None if the backbone came without such a head. A model of prmflow's has the rows that it was exported with."""
+    source, tokens = backbone_source(params), arithmetic_tokens(tokenizer)
+    if is_classifier(config_of(source)):
+        if not ((parent := parent_of(params)) and (tokens := parent.scoring.next_tokens)):
+            return None
+        weights = head_parameters(source.load(AutoModelForTokenClassification, dtype="auto"))[0]
+        return NextTokens(tokens, weights.detach()[1 : len(tokens) + 1].float())
+    with without_load_report():
+        network, report = source.load(AutoModelForCausalLM, dtype="auto", output_loading_info=True)
+    if report["missing_keys"] or not tokens:
+        return None
+    weights = network.get_output_embeddings().weight.detach()[list(tokens)].float()
+    # A shift that all share changes no chance, and logits near 0 keep more of their precision in bf16.
+    return NextTokens(tokens, weights - weights.mean(0))
+
+
 class FrozenBackbone:
     def __init__(self, params: Train, layers: Sequence[int], precision: str, by_token: bool) -> None:
-        self._network = load_classifier(params, loading_dtype(precision), max(layers)).to(device()).eval()
+        network = load_classifier(params, loading_dtype(precision), outputs_of(params), max(layers))
+        self._network = network.to(device()).eval()
         self._layers, self._body, self._by_token = layers, self._network.base_model, by_token
         speed_up(self._body, precision)
         norms = [each for each in self._body.children() if type(each).__name__.endswith("Norm")]

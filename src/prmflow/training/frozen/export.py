@@ -7,14 +7,15 @@ from transformers import AutoModelForTokenClassification
 from prmflow.config.training import Train
 from prmflow.inference.source import ModelSource
 from prmflow.reward.scores import SCORING_FILE, ScoringConfig
-from prmflow.training.backbone import head_parameters, load_classifier
+from prmflow.training.backbone import head_parameters, load_classifier, outputs_of
 from prmflow.training.frozen.scorer import Head
 from prmflow.training.objective import get_objective
 
 
 def export(head: Head, params: Train, folder: Path) -> None:
-    has_finished = len(head.weights) > get_objective(params).classes
-    network = load_classifier(params, "auto", head.layer, has_finished=has_finished)
+    next_tokens = head.surprise.tokens if head.surprise else ()
+    has_finished = len(head.weights) > get_objective(params).classes + len(next_tokens)
+    network = load_classifier(params, "auto", outputs_of(params, has_finished, next_tokens), head.layer)
     head_parameters(network)[0].detach().copy_(head.weights)
     network.save_pretrained(folder)
 
@@ -23,5 +24,5 @@ def load_head(model: Path | ModelSource) -> Head:
     source = model if isinstance(model, ModelSource) else ModelSource(str(model), "main", "the model")
     network = source.load(AutoModelForTokenClassification, dtype="auto")
     folder = Path(str(source.file(SCORING_FILE))).parent
-    layer, readout = network.config.get_text_config().num_hidden_layers, str(ScoringConfig.load(folder).readout)
-    return Head(layer, readout, head_parameters(network)[0].detach().float().clone())
+    layer, scoring = network.config.get_text_config().num_hidden_layers, ScoringConfig.load(folder)
+    return Head(layer, str(scoring.readout), head_parameters(network)[0].detach().float().clone(), scoring.surprise)

@@ -39,10 +39,14 @@ def fit_child(parent: Parent, store: FeatureStore, examples: Examples, params: T
     # `finished` needs few problems, so the new one stands alone.
     weights, classes = own.head.weights.clone(), parent.classes
     weights[:classes].lerp_(head.weights[:classes], share)
+    if surprise := own.head.surprise:
+        past = head.surprise.weight if head.surprise else 0.0
+        surprise = replace(surprise, weight=(1 - share) * surprise.weight + share * past)
+    threshold = thresholds[0].lerp(thresholds[1], share).sigmoid().item()
     return replace(
         own,
-        head=replace(head, weights=weights),
-        scoring=replace(own.scoring, threshold=thresholds[0].lerp(thresholds[1], share).sigmoid().item()),
+        head=replace(head, weights=weights, surprise=surprise),
+        scoring=replace(own.scoring, threshold=threshold, surprise=surprise),
         metrics=own.metrics | {"parent_share": share},
     )
 

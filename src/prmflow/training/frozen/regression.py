@@ -15,15 +15,17 @@ ITERATIONS = 60
 BIAS_SCALE = 5.0
 """The bias is one weight among thousands, and would be the slowest to settle."""
 ROWS_FOR_COVARIANCE = 20_000
+SURPRISE_SCALE = 8.0
+"""It is one feature beside thousands, and the penalty that those need would leave it next to no weight."""
 
 
 class DesignMatrix:
-    """Standardised features, and a constant in the last column.
+    """Standardised features, then each row's surprise, and a constant in the last column.
 
     vLLM loads no bias for some backbones, so the bias rides on the combination of features that varies least.
     """
 
-    def __init__(self, features: Tensor) -> None:
+    def __init__(self, features: Tensor, surprise: Tensor | None = None) -> None:
         """Overwrites `features`, which with a row for each token may fill much of the memory."""
         self._scales = features.std(0, correction=0).clamp(min=1e-4)
         scaled = features.div_(self._scales)
@@ -34,27 +36,34 @@ class DesignMatrix:
         self._constant = direction / (direction @ self._means).clamp(min=1e-6)
         self._ones = scaled @ self._constant
         self._rows = scaled.addr_(self._ones, self._means, alpha=-1)
+        self._surprise = torch.zeros(len(features)) if surprise is None else surprise
+        self._surprise_scale = SURPRISE_SCALE / self._surprise.std(correction=0).clamp(min=1e-4)
 
     @property
     def width(self) -> int:
-        return len(self._means) + 1
+        return len(self._means) + 2
 
     def only(self, rows: Tensor) -> "DesignMatrix":
+        """Some rows, without their surprise."""
         part = copy(self)
-        part._rows, part._ones = self._rows[rows], self._ones[rows]
+        part._rows, part._ones, part._surprise = self._rows[rows], self._ones[rows], torch.zeros(len(rows))
         return part
 
     def logits(self, heads: Tensor) -> Tensor:
         """[rows, ..., classes], for heads of [..., classes, width]."""
         flat = heads.flatten(0, -2)
-        logits: Tensor = self._rows @ flat[:, :-1].T + self._ones[:, None] * flat[:, -1]
+        logits: Tensor = self._rows @ flat[:, :-2].T + self._ones[:, None] * flat[:, -1]
+        logits = logits + self._surprise[:, None] * self.on_surprise(flat)
         return logits.view(-1, *heads.shape[:-1])
 
     def on_features(self, heads: Tensor) -> Tensor:
         """Converts `heads`, which apply to this matrix, into equivalent weights on the raw features."""
-        weights, bias = heads[..., :-1], heads[..., -1]
+        weights, bias = heads[..., :-2], heads[..., -1]
         on_features: Tensor = (weights + (bias - weights @ self._means)[..., None] * self._constant) / self._scales
         return on_features
+
+    def on_surprise(self, heads: Tensor) -> Tensor:
+        return heads[..., -2] * self._surprise_scale
 
 
 def fit(

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from prmflow.core.problem import Problem
 from prmflow.reward.encoder import Encoded
 from prmflow.reward.network import to_probabilities, within_context
 from prmflow.reward.protocol import Solution
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.reward.scores import ScoringConfig, StepProbabilities, Surprise
 from prmflow.training.frozen.store import FeatureStore
 
 
@@ -19,6 +19,7 @@ class Head:
     layer: int
     readout: str
     weights: Tensor  # [outputs, hidden size]
+    surprise: Surprise | None = None
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class StoredScorer:
 
     @property
     def scoring(self) -> ScoringConfig:
-        return self.store.scoring
+        return replace(self.store.scoring, surprise=self.head.surprise)
 
     def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
         store, head, name = self.store, self.head, f"on {self.store.backbone_name}"

@@ -12,7 +12,8 @@ from torch import Tensor
 from prmflow.config.training import Train
 from prmflow.core.files import Record
 from prmflow.core.progress import Progress
-from prmflow.reward.scores import ScoringConfig
+from prmflow.reward.scores import ScoringConfig, Surprise
+from prmflow.reward.surprise import surprise
 from prmflow.training.frozen.examples import FOLDS, Examples, Terms
 from prmflow.training.frozen.regression import DesignMatrix, fit, minimise
 from prmflow.training.frozen.scorer import Head
@@ -54,7 +55,7 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train, only: tuple
     with Progress("choose the head", len(choices), "candidates") as progress:
         for layer, readout in choices:
             penalties = TOKEN_PENALTIES if readout == "tokens" else PENALTIES
-            design = DesignMatrix(store.features(examples.parts, readout, layer))
+            design = _design(store, examples, readout, layer)
             unseen = _out_of_fold(design, terms, examples.folds, penalties, loss, classes)
             del design  # Or two would be in memory at once.
             for penalty, logits in zip(penalties, unseen.unbind(1), strict=True):
@@ -64,16 +65,31 @@ def fit_head(store: FeatureStore, examples: Examples, params: Train, only: tuple
     best = max(each.auc for each in candidates)
     chosen = min((each for each in candidates if each.auc >= best - NOISE), key=lambda each: (each.layer, -each.auc))
 
-    design = DesignMatrix(store.features(examples.parts, chosen.readout, chosen.layer))
+    design = _design(store, examples, chosen.readout, chosen.layer)
     weights, logits, curve = _calibrated(design, terms, chosen.penalty, chosen.logits, loss)
     threshold = robust_threshold(_scores(examples.of_steps(logits), store.scoring), examples.solutions)
+    outputs, surprised = [design.on_features(weights)], None
+    if following := store.next_tokens(chosen.layer):
+        outputs.append(following.weights)
+        surprised = Surprise(following.tokens, design.on_surprise(weights).item())
     if has_finished := bool(len(examples.endings.targets)):
-        weights = torch.cat([weights, _finished_head(design, examples.endings)])
+        outputs.append(design.on_features(_finished_head(design, examples.endings)))
     metrics: Record = {"layer": chosen.layer, "penalty": chosen.penalty, "cross_validated_auc": chosen.auc}
     for each in sorted(candidates, key=lambda each: (each.readout, each.layer, each.auc)):
         metrics.setdefault("auc_by_readout", {}).setdefault(each.readout, {})[f"layer_{each.layer}"] = each.auc
-    scoring = replace(store.scoring, readout=chosen.readout, threshold=threshold, has_finished=has_finished)
-    return FittedHead(Head(chosen.layer, chosen.readout, design.on_features(weights)), scoring, metrics, curve)
+    head = Head(chosen.layer, chosen.readout, torch.cat(outputs), surprised)
+    scoring = replace(
+        store.scoring, readout=head.readout, threshold=threshold, has_finished=has_finished, surprise=head.surprise
+    )
+    return FittedHead(head, scoring, metrics, curve)
+
+
+def _design(store: FeatureStore, examples: Examples, readout: str, layer: int) -> DesignMatrix:
+    features = store.features(examples.parts, readout, layer)
+    if not (following := store.next_tokens(layer)):
+        return DesignMatrix(features)
+    parts = [part.by_token() for own in examples.parts.values() for part in own]
+    return DesignMatrix(features, surprise(features @ following.weights.T, parts, following.tokens))
 
 
 def _finished_head(design: DesignMatrix, endings: Terms) -> Tensor:

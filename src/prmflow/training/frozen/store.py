@@ -22,7 +22,7 @@ from prmflow.inference.source import backbone_source
 from prmflow.reward.encoder import Encoded, Encoder
 from prmflow.reward.network import context_of
 from prmflow.reward.scores import ScoringConfig
-from prmflow.training.frozen.backbone import PASS_TOKENS, FrozenBackbone
+from prmflow.training.frozen.backbone import PASS_TOKENS, FrozenBackbone, NextTokens, next_tokens
 from prmflow.training.frozen.prompt import prompt_for
 from prmflow.training.objective import get_objective
 
@@ -46,7 +46,7 @@ class FeatureStore:
         self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
         self.backbone_name, self._damaged = source.name, set[Path]()
         config = source.load(AutoConfig).get_text_config()
-        self.context, self._width = context_of(config), config.hidden_size
+        self.context, self._width, self._last_layer = context_of(config), config.hidden_size, config.num_hidden_layers
         self.layers = sorted({max(1, round(depth * config.num_hidden_layers)) for depth in params.frozen.depths})
         prompt = scoring.prompt if scoring.readout else prompt_for(self.tokenizer, question) if question else None
         # Three classes have no one chance to multiply, and a loss on pairs learns no chances at all.
@@ -71,6 +71,14 @@ class FeatureStore:
     @cached_property
     def _backbone(self) -> FrozenBackbone:
         return FrozenBackbone(self._params, self.layers, self._precision, self._by_token)
+
+    def next_tokens(self, layer: int) -> NextTokens | None:
+        """The language model's head reads the last layer only, and a surprise belongs to a single token."""
+        return self._next_tokens if self._by_token and layer == self._last_layer else None
+
+    @cached_property
+    def _next_tokens(self) -> NextTokens | None:
+        return next_tokens(self._params, self.tokenizer)
 
     def unload(self) -> None:
         self.__dict__.pop("_backbone", None)
