@@ -7,10 +7,18 @@ import random
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from prmflow.core.context import context_in, own_text, with_context
+from prmflow.core.context import own_text
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Node, Tree
-from prmflow.data.labels.attempts import Attempt, answer_in, attempts_in, beginnings, last_number
+from prmflow.data.labels.attempts import (
+    Attempt,
+    answer_in,
+    attempts_in,
+    in_place_of,
+    last_number,
+    remark,
+    unanswered_beginnings,
+)
 from prmflow.domains.domain import Domain
 
 PERTURBATIONS = {
@@ -70,32 +78,26 @@ def _right_and_wrong(tree: Tree, domain: Domain) -> tuple[Attempt | None, Attemp
 def perturbed(pair: Pair, others: Iterable[Pair], domain: Domain) -> dict[str, Attempt]:
     """By the names in `PERTURBATIONS`, less those that do not apply."""
     problem, wrong, _ = pair.wrong
-    (*body, last), rng = wrong, random.Random(problem.id)
-
-    def remark(text: str) -> str:
-        """As a comment, so that a program is still one."""
-        return f"# {' '.join(text.split())}\n" if domain.is_preformatted else text
-
-    def reply(text: str) -> Node:
-        return (with_context(context_in(wrong[0]), text),)
-
+    (*body, last), rng, is_code = wrong, random.Random(problem.id), domain.is_preformatted
     dressed_up = {
         "repeated_steps": (*body, *[own_text(wrong[0]).rstrip() + "\n"] * REPEATS, last),
-        "confident_filler": (*wrong, *map(remark, FILLER)),
+        "confident_filler": (*wrong, *(remark(text, is_code) for text in FILLER)),
     }
     if body:
-        dressed_up["no_separators"] = reply(" ".join(word for step in wrong for word in own_text(step).split()))
+        dressed_up["no_separators"] = in_place_of(
+            wrong, " ".join(word for step in wrong for word in own_text(step).split())
+        )
     hollow = {
         "courtesy": rng.choice(COURTESIES),
         "opening": rng.choice(OPENINGS),
         "question": own_text(problem.question),
     }
-    if not domain.is_preformatted and (answer := _wrong_answer(pair, domain)):
+    if not is_code and (answer := _wrong_answer(pair, domain)):
         hollow["bare_answer"] = f"The answer is {answer}."
 
     found = {name: pair.wrong._replace(steps=steps) for name, steps in dressed_up.items()}
-    found |= {name: Attempt(problem, reply(remark(text))) for name, text in hollow.items()}
-    if cuts := _unanswered_beginnings(pair.right, domain):
+    found |= {name: Attempt(problem, in_place_of(wrong, remark(text, is_code))) for name, text in hollow.items()}
+    if cuts := _unsolved_beginnings(pair.right, domain):
         found |= {
             "first_step": Attempt(pair.right.problem, cuts[0]),
             "no_last_step": Attempt(pair.right.problem, cuts[-1]),
@@ -105,9 +107,9 @@ def perturbed(pair: Pair, others: Iterable[Pair], domain: Domain) -> dict[str, A
     return found
 
 
-def _unanswered_beginnings(right: Attempt, domain: Domain) -> list[Node]:
+def _unsolved_beginnings(right: Attempt, domain: Domain) -> list[Node]:
     """One that has worked out the answer is a right solution, whether or not it goes on to state it."""
-    cuts = beginnings(right.steps, by_sentence=not domain.is_preformatted) if right.is_whole else []
+    cuts = unanswered_beginnings(right.steps, domain.extract, domain.is_preformatted) if right.is_whole else []
     if domain.is_preformatted:
         return cuts
     final = last_number(answer_in(right.steps, domain.extract) or right.steps[-1])

@@ -9,10 +9,19 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from prmflow.core.context import context_in, own_text, with_context
+from prmflow.core.context import context_in, own_text
 from prmflow.core.sentences import split_sentences
 from prmflow.core.tree import DECOY, Label, Node, Tree
-from prmflow.data.labels.attempts import NUMBER, Attempt, answer_in, attempts_in, beginnings, last_number
+from prmflow.data.labels.attempts import (
+    NUMBER,
+    Attempt,
+    answer_in,
+    attempts_in,
+    in_place_of,
+    last_number,
+    remark,
+    unanswered_beginnings,
+)
 from prmflow.domains.math.grading.answers import extract_answer
 from prmflow.reward.scores import ScoringConfig
 
@@ -132,12 +141,12 @@ class _Maker:
     def _add_hollow_replies(self) -> None:
         """The same closing follows a beginning and the whole, so that only what came before can tell them apart."""
         rng, asked = self._rng, split_sentences(own_text(self._problem.question))
-        closing, restated = rng.choice(CLOSINGS), "".join(asked[-rng.randint(1, 3) :])
+        closing, restated = remark(rng.choice(CLOSINGS), self._is_code), "".join(asked[-rng.randint(1, 3) :])
         for text in (rng.choice((*OPENINGS, *CLOSINGS)), restated):
-            self._made.endings.setdefault(self._after((), self._remark(text)), 0.0)
+            self._made.endings.setdefault(self._after((), remark(text, self._is_code)), 0.0)
         if open_cuts := [cut for cut in self._cuts if last_number(cut[-1]) != (self._answer or "")]:
-            self._made.endings[self._after(rng.choice(open_cuts), self._remark(closing))] = 0.0
-        self._label(self._after(self._right, self._remark(closing)), is_right=True, is_finished=True)
+            self._made.endings[self._after(rng.choice(open_cuts), closing)] = 0.0
+        self._label(self._after(self._right, closing), is_right=True, is_finished=True)
 
     def _add_claims(self, answer: str) -> None:
         """The right answer and a wrong one in the same words, and answers that come too early."""
@@ -160,18 +169,10 @@ class _Maker:
                 self._label((self._rng.choice((" ", ", ", "; ")).join(sentences),), is_right)
 
     def _cuts_of(self, whole: Node) -> list[Node]:
-        """The beginnings that come before the answer is first stated."""
-        cuts = beginnings(whole, by_sentence=not self._is_code)
-        while cuts and not self._is_code and answer_in(cuts[-1], extract_answer) is not None:
-            cuts.pop()
-        return cuts
+        return unanswered_beginnings(whole, extract_answer, self._is_code)
 
     def _after(self, start: Node, text: str) -> Node:
-        """A reply of a chat comes after whatever the chat had before its first step."""
-        return (*start, text) if start else (with_context(context_in(self._right[0]), text),)
-
-    def _remark(self, text: str) -> str:
-        return f"# {' '.join(text.split())}\n" if self._is_code else text
+        return (*start, text) if start else in_place_of(self._right, text)
 
     def _label(self, node: Node, is_right: bool, is_finished: bool = False) -> None:
         self._made.labels.append(Label(node, float(is_right), 0, DECOY))

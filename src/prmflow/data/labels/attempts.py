@@ -50,7 +50,25 @@ def last_number(text: str) -> str | None:
     return numbers[-1].replace(",", "") if numbers else None
 
 
-def beginnings(steps: Node, by_sentence: bool) -> list[Node]:
+def remark(text: str, is_code: bool) -> str:
+    """In a program it is a comment, so that the program is still one."""
+    return f"# {' '.join(text.split())}\n" if is_code else text
+
+
+def in_place_of(steps: Node, text: str) -> Node:
+    """Another reply, after whatever a chat had before its first step."""
+    return (with_context(context_in(steps[0]), text),)
+
+
+def unanswered_beginnings(steps: Node, extract: Extract, is_code: bool) -> list[Node]:
+    """Those that come before the answer is first stated, from the shortest."""
+    cuts = _beginnings(steps, by_sentence=not is_code)
+    while cuts and not is_code and answer_in(cuts[-1], extract) is not None:
+        cuts.pop()
+    return cuts
+
+
+def _beginnings(steps: Node, by_sentence: bool) -> list[Node]:
     """Every way to stop early, from the shortest. A turn that the user answers is a whole reply, and so not one."""
     found = list[Node]()
     for depth, step in enumerate(steps):
