@@ -17,7 +17,6 @@ train:
   loss: chain
   # Only this model's last layer shows whether a sum is right.
   frozen: {depths: [1]}
-# Errors in new words score higher than the built-in ones do, and a threshold from those would miss them.
-evaluate: {aggregation: min, tuning_share: 0.1, threshold: 0.45}
+evaluate: {aggregation: min, tuning_share: 0.1}
 search: {method: none, split: validation, problems: 8, max_steps: 5, aggregation: min}
 registry: {min_problems: 12}
