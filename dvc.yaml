@@ -27,33 +27,39 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/sentences.py
+      - src/prmflow/core/splitter.py
+      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
-      - src/prmflow/data/chat.py
+      - src/prmflow/data/chat/conversation.py
+      - src/prmflow/data/chat/messages.py
+      - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
+      - src/prmflow/data/formats.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/formats.py
-      - src/prmflow/data/labels/logs.py
       - src/prmflow/data/labels/openr.py
       - src/prmflow/data/labels/precedence.py
       - src/prmflow/data/labels/prm800k.py
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/leftovers.py
+      - src/prmflow/data/logs.py
       - src/prmflow/data/marks.py
+      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/placement.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
-      - src/prmflow/data/responses.py
+      - src/prmflow/data/ratings.py
       - src/prmflow/data/reviews.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
@@ -62,9 +68,9 @@ stages:
       - src/prmflow/data/stories.py
       - src/prmflow/data/summary.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/tasks.py
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
-      - src/prmflow/data/unused.py
       - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
@@ -140,40 +146,46 @@ stages:
         - src/prmflow/core/processes.py
         - src/prmflow/core/progress.py
         - src/prmflow/core/sentences.py
+        - src/prmflow/core/splitter.py
+        - src/prmflow/core/statements.py
         - src/prmflow/core/steps.py
         - src/prmflow/core/syntax.py
         - src/prmflow/core/tree.py
         - src/prmflow/data/builtin.py
         - src/prmflow/data/cells.py
-        - src/prmflow/data/chat.py
+        - src/prmflow/data/chat/conversation.py
+        - src/prmflow/data/chat/messages.py
+        - src/prmflow/data/chat/solutions.py
         - src/prmflow/data/choices.py
         - src/prmflow/data/collection.py
         - src/prmflow/data/columns.py
         - src/prmflow/data/decimals.py
         - src/prmflow/data/fingerprints.py
+        - src/prmflow/data/formats.py
         - src/prmflow/data/golds.py
-        - src/prmflow/data/labels/formats.py
-        - src/prmflow/data/labels/logs.py
         - src/prmflow/data/labels/openr.py
         - src/prmflow/data/labels/precedence.py
         - src/prmflow/data/labels/prm800k.py
         - src/prmflow/data/labels/shepherd.py
         - src/prmflow/data/labels/solutions.py
         - src/prmflow/data/labels/stepwise.py
+        - src/prmflow/data/leftovers.py
+        - src/prmflow/data/logs.py
         - src/prmflow/data/marks.py
+        - src/prmflow/data/naming.py
         - src/prmflow/data/near_duplicates.py
         - src/prmflow/data/objects.py
         - src/prmflow/data/outcomes.py
         - src/prmflow/data/problems.py
         - src/prmflow/data/protocol.py
-        - src/prmflow/data/responses.py
+        - src/prmflow/data/ratings.py
         - src/prmflow/data/rows.py
         - src/prmflow/data/sources.py
         - src/prmflow/data/stories.py
         - src/prmflow/data/tables.py
+        - src/prmflow/data/tasks.py
         - src/prmflow/data/templates.py
         - src/prmflow/data/text.py
-        - src/prmflow/data/unused.py
         - src/prmflow/domains
         - src/prmflow/domains/code
         - src/prmflow/domains/code/grading
@@ -261,41 +273,47 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/sentences.py
+      - src/prmflow/core/splitter.py
+      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/core/uct.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
-      - src/prmflow/data/chat.py
+      - src/prmflow/data/chat/conversation.py
+      - src/prmflow/data/chat/messages.py
+      - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/fingerprints.py
+      - src/prmflow/data/formats.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/formats.py
-      - src/prmflow/data/labels/logs.py
       - src/prmflow/data/labels/openr.py
       - src/prmflow/data/labels/precedence.py
       - src/prmflow/data/labels/prm800k.py
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/leftovers.py
+      - src/prmflow/data/logs.py
       - src/prmflow/data/marks.py
+      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
-      - src/prmflow/data/responses.py
+      - src/prmflow/data/ratings.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/tasks.py
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
-      - src/prmflow/data/unused.py
       - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
@@ -333,6 +351,7 @@ stages:
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
+      - src/prmflow/reward/lengths.py
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
@@ -340,6 +359,7 @@ stages:
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
+      - src/prmflow/reward/surprise.py
       - src/prmflow/reward/views.py
       - src/prmflow/rollout/context.py
       - src/prmflow/rollout/embedded
@@ -392,41 +412,47 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/sentences.py
+      - src/prmflow/core/splitter.py
+      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
-      - src/prmflow/data/chat.py
+      - src/prmflow/data/chat/conversation.py
+      - src/prmflow/data/chat/messages.py
+      - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/fingerprints.py
+      - src/prmflow/data/formats.py
       - src/prmflow/data/golds.py
       - src/prmflow/data/labels/attempts.py
-      - src/prmflow/data/labels/formats.py
-      - src/prmflow/data/labels/logs.py
       - src/prmflow/data/labels/openr.py
       - src/prmflow/data/labels/precedence.py
       - src/prmflow/data/labels/prm800k.py
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/leftovers.py
+      - src/prmflow/data/logs.py
       - src/prmflow/data/marks.py
+      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
-      - src/prmflow/data/responses.py
+      - src/prmflow/data/ratings.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/tasks.py
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
-      - src/prmflow/data/unused.py
       - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
@@ -457,12 +483,14 @@ stages:
       - src/prmflow/planning/memory.py
       - src/prmflow/planning/training.py
       - src/prmflow/reward/encoder.py
+      - src/prmflow/reward/lengths.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
       - src/prmflow/reward/passes.py
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
+      - src/prmflow/reward/surprise.py
       - src/prmflow/reward/views.py
       - src/prmflow/training/ancestry.py
       - src/prmflow/training/backbone.py
@@ -529,41 +557,47 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/sentences.py
+      - src/prmflow/core/splitter.py
+      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
-      - src/prmflow/data/chat.py
+      - src/prmflow/data/chat/conversation.py
+      - src/prmflow/data/chat/messages.py
+      - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/fingerprints.py
+      - src/prmflow/data/formats.py
       - src/prmflow/data/golds.py
       - src/prmflow/data/labels/attempts.py
-      - src/prmflow/data/labels/formats.py
-      - src/prmflow/data/labels/logs.py
       - src/prmflow/data/labels/openr.py
       - src/prmflow/data/labels/precedence.py
       - src/prmflow/data/labels/prm800k.py
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/leftovers.py
+      - src/prmflow/data/logs.py
       - src/prmflow/data/marks.py
+      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
-      - src/prmflow/data/responses.py
+      - src/prmflow/data/ratings.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/tasks.py
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
-      - src/prmflow/data/unused.py
       - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
@@ -619,6 +653,7 @@ stages:
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
+      - src/prmflow/reward/lengths.py
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
@@ -626,6 +661,7 @@ stages:
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
+      - src/prmflow/reward/surprise.py
       - src/prmflow/reward/views.py
       - src/prmflow/rollout/protocol.py
       - src/prmflow/training/aggregations.py
@@ -690,41 +726,47 @@ stages:
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
       - src/prmflow/core/sentences.py
+      - src/prmflow/core/splitter.py
+      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
       - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/core/uct.py
       - src/prmflow/data/builtin.py
       - src/prmflow/data/cells.py
-      - src/prmflow/data/chat.py
+      - src/prmflow/data/chat/conversation.py
+      - src/prmflow/data/chat/messages.py
+      - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
       - src/prmflow/data/decimals.py
       - src/prmflow/data/fingerprints.py
+      - src/prmflow/data/formats.py
       - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/formats.py
-      - src/prmflow/data/labels/logs.py
       - src/prmflow/data/labels/openr.py
       - src/prmflow/data/labels/precedence.py
       - src/prmflow/data/labels/prm800k.py
       - src/prmflow/data/labels/shepherd.py
       - src/prmflow/data/labels/solutions.py
       - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/leftovers.py
+      - src/prmflow/data/logs.py
       - src/prmflow/data/marks.py
+      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
       - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
       - src/prmflow/data/protocol.py
-      - src/prmflow/data/responses.py
+      - src/prmflow/data/ratings.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/stories.py
       - src/prmflow/data/tables.py
+      - src/prmflow/data/tasks.py
       - src/prmflow/data/templates.py
       - src/prmflow/data/text.py
-      - src/prmflow/data/unused.py
       - src/prmflow/domains
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
@@ -766,6 +808,7 @@ stages:
       - src/prmflow/reward/encoder.py
       - src/prmflow/reward/incremental.py
       - src/prmflow/reward/layouts.py
+      - src/prmflow/reward/lengths.py
       - src/prmflow/reward/loading.py
       - src/prmflow/reward/network.py
       - src/prmflow/reward/packing.py
@@ -773,6 +816,7 @@ stages:
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
       - src/prmflow/reward/scores.py
+      - src/prmflow/reward/surprise.py
       - src/prmflow/reward/views.py
       - src/prmflow/rollout/context.py
       - src/prmflow/rollout/embedded

@@ -16,7 +16,10 @@ prepare:
   builtin_with_labels: false    # Also generate the built-in problems when the data has only step labels, and no answers.
   question_column: null         # Column that holds the question; null looks for the usual names.
   answer_column: null           # Column that holds the answer; null looks for the usual names.
-  encoding: null                # Encoding of text files, such as `cp1251`; null detects UTF-8, UTF-16 and Windows-1252.
+  messages_column: null         # Column that holds a log's chat, such as `request.messages`; null looks for the usual names.
+  outcome_column: null          # Column that says whether a log passed, such as `info.solved`; null looks for the usual names.
+  group_column: null            # Column whose equal values keep rows in one split; null takes `group`, or else a log's task or session id.
+  encoding: null                # Encoding of text files, such as `cp1252`; null reads Unicode.
   decimal_comma: null           # Whether `2,5` in a table's answers means 2.5; null infers it from the delimiter and the other answers.
   choice_answer: auto           # How to read a numeric answer to a multiple-choice question; `auto` infers it from the file.
   prefer_outcomes: false        # Read a row that has both an outcome and an answer as a log, and not as a problem with a gold answer.
@@ -37,7 +40,7 @@ policy:
   revision: main                # Hub branch, tag or commit; for a folder or server, any name for its current weights. It keys stored samples.
   prompt: few_shot              # `few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server.
   instruction: null             # Text after the question in a chat prompt; null uses the domain's default.
-  steps: line                   # How a solution is split into steps.
+  steps: line                   # How a solution is split into steps. With `turn`, each message of the assistant is one step.
   step_pattern: "(?m)^[^\\w\\n]*Step \\d+"  # With `pattern`: a step begins wherever this regular expression matches.
   thinking: scored              # Whether `<think>` text is scored as ordinary steps, or hidden from the reward model.
   temperature: 0.7              # Sampling temperature.
@@ -149,7 +152,7 @@ train:
 evaluate:
   aggregation: min              # How step scores become a solution's score. `auto` chooses between `min` and `product`.
   neutral: auto                 # Whether a three-class model's probability of neutral counts as positive or negative in a step's score.
-  threshold: 0.45               # A step that scores below this is an error, and `filtered_vote` drops its solution; null calibrates it.
+  threshold: null               # A step that scores below this is an error, and `filtered_vote` drops its solution; null calibrates it.
   tuning_share: 0.1             # Fraction of validation used for calibration. The rest is reported, and decides promotion.
   slices: []                    # Columns of the data, such as `[topic, level]`. The metrics and the report give the results for each value.
   perturbed_problems: 50        # Maximum problems per held-out set on which to try to fool the model, with ten perturbed solutions each.
@@ -218,7 +221,7 @@ runtime:
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.
 algorithms:
-  prepare: 6
+  prepare: 7
   generate: 3
   annotate: 3
   train: 1

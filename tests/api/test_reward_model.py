@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from transformers import ByT5Tokenizer
 
 from prmflow import InputError, ProcessReward, RewardModel, ScoredText, token_rewards
-from prmflow.data.responses import read_solution
-from prmflow.data.spans import locate
-from prmflow.domains.splitter import Splitter
+from prmflow.core.splitter import Splitter
+from prmflow.data.chat.solutions import read_solution
+from prmflow.data.chat.spans import locate
 from prmflow.inference.hardware import gpu_of_this_rank
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.registration import SCORING_PACKAGES

@@ -6,18 +6,20 @@ from prmflow import InputError
 from prmflow.cli.conversion import convert
 from prmflow.core.problem import Problem
 from prmflow.core.tree import TEACHER_OUTCOME, Label, Tree, tree_writer
-from prmflow.data.labels.formats import detect, read_labels
+from prmflow.data.formats import detect, read_records
 from prmflow.data.labels.shepherd import TAG
 from prmflow.data.labels.solutions import solutions_of
 from prmflow.data.labels.writers import WRITERS
+from prmflow.data.leftovers import Leftovers
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from support.simulated import rollout
 
 
 def read(*records):
-    rows, skipped = [Row(record, "here") for record in records], []
-    return list(read_labels(rows, detect(rows[0]), skipped)), [row["reason"] for row in skipped]
+    rows, leftovers = [Row(fields, f"row {n}") for n, fields in enumerate(records)], Leftovers()
+    trees = [tree for tree, _ in read_records(*detect(rows), leftovers)]
+    return trees, [row["reason"] for row in leftovers.rows]
 
 
 def values(tree):
@@ -106,7 +108,7 @@ def test_math_shepherd(text, label, question, expected):
     [
         ({"input": f"Q Step 1: a {TAG}", "label": "Q Step 1: b +"}, "differs from its input"),
         ({"prompt": "Q", "completions": ["a", "b"], "labels": [True]}, "1 labels for 2 steps"),
-        ({"prompt": "Q", "completions": ["a"], "labels": [-1]}, "a bad labels.0"),
+        ({"prompt": "Q", "completions": ["a"], "labels": [-1]}, "below 0"),
         ({"problem": "Q", "steps": ["a"], "label": 1}, "the label 1"),
         ({"problem": "Q", "steps": [], "label": -1}, "no labelled step"),
     ],

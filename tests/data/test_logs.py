@@ -9,10 +9,10 @@ from prmflow import InputError
 from prmflow.config.preparation import Prepare
 from prmflow.core.context import own_text
 from prmflow.core.problem import LOGGED
+from prmflow.core.splitter import Splitter
 from prmflow.data.collection import collect
 from prmflow.data.splits import split
 from prmflow.domains.math.domain import MathDomain
-from prmflow.domains.splitter import Splitter
 from support.commands import in_process
 from support.logs import TOOLS, agent_logs, chat, write_rows
 

@@ -19,10 +19,12 @@ from prmflow.core.problem import Problem
 from prmflow.core.steps import split_into_spans
 from prmflow.core.tree import Label, Rollout, Tree
 from prmflow.data import objects
+from prmflow.data.chat.messages import ROLES
 from prmflow.data.collection import read_sources
-from prmflow.data.labels.formats import FORMATS, read_labels, require_format
+from prmflow.data.formats import FORMATS, detect, read_records
 from prmflow.data.labels.solutions import chain, solutions_of
 from prmflow.data.labels.writers import WRITERS, write_labels
+from prmflow.data.leftovers import Leftovers
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.domains.math import domain as math
@@ -52,6 +54,20 @@ VALUES = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(NAMES), inner, max_size=3),
     max_leaves=5,
 )
+MESSAGE_FIELDS = ["role", "type", "content", "parts", "text", "tool_calls", "function", "name", "thinking", "choices"]
+ROW_FIELDS = [
+    "messages",
+    "prompt",
+    "input",
+    "output",
+    "response",
+    "system",
+    "tools",
+    "passed",
+    "labels",
+    "error",
+    "task_id",
+]
 WORDS = st.text("abc é€,;\"'\t\n", max_size=10).map(lambda text: f"w{text}w")
 ANSWERS = st.sampled_from(["025", "1/2", "3,4", "2.50", "-7", "\\frac{a}{b}", "1e5", "café"])
 
@@ -128,10 +144,31 @@ def test_every_row_becomes_a_problem_or_is_listed(others, question, answer):
         assert accounted_for(read_sources([rows], Prepare(), MATH, "rows")) == len(records)
 
 
-@given(st.sampled_from(FORMATS[:-1]), st.data())
+@given(st.sampled_from([kind for kind in FORMATS if kind.read and kind.columns]), st.data())
 def test_every_row_of_labels_becomes_a_tree_or_is_listed(kind, data):
-    fields, skipped = {name: data.draw(VALUES) for name in kind.columns}, []
-    assert len(list(read_labels([Row(fields, "row")], kind, skipped))) + len(skipped) == 1
+    fields, leftovers = {name: data.draw(VALUES) for name in kind.columns}, Leftovers()
+    assert len(list(read_records(kind, [Row(fields, "row")], leftovers))) + len(leftovers.rows) == 1
+
+
+MESSAGES = st.recursive(
+    st.none()
+    | st.integers(0, 1)
+    | st.sampled_from([*ROLES, "text", "tool_use", "tool_result", "reasoning", "So.", "[]"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(MESSAGE_FIELDS), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=300)
+@given(
+    st.dictionaries(st.sampled_from(ROW_FIELDS), MESSAGES, max_size=2),
+    st.dictionaries(st.sampled_from(MESSAGE_FIELDS), MESSAGES, max_size=2),
+)
+def test_every_log_becomes_a_tree_or_is_listed(row, message):
+    sound = {"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}], "passed": True}
+    odd = sound | {"messages": [sound["messages"][0], sound["messages"][1] | message]} | row
+    collection = read_sources([iter([Row(each, "row") for each in (*[sound] * 20, odd)])], Prepare(), MATH, "rows")
+    assert len(collection.labelled) + len(collection.skipped) == 21
 
 
 @given(st.lists(st.dictionaries(st.just("a"), VALUES), max_size=4), st.booleans(), st.integers(1, 9))
@@ -206,7 +243,7 @@ def test_step_labels_survive_each_format(tmp_path, steps, error, to, suffix):
     values = [1.0] * len(steps) if not 0 <= error < len(steps) else [1.0] * error + [0.0]
     [solution] = solutions_of(chain(Problem("Why?", ""), steps, values, "test"))
     write_labels(path := tmp_path / f"labels.{suffix}", [WRITERS[to](solution, "positive")])
-    [tree] = read_labels(read_file(path), require_format(next(read_file(path)), path), [])
+    [(tree, _)] = read_records(*detect(read_file(path)), Leftovers())
     [back] = solutions_of(tree)
     assert ([step.strip() for step in back.steps], back.first_error()) == (list(solution.steps), solution.first_error())
 

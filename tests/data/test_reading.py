@@ -157,10 +157,11 @@ def test_a_workbook_is_read_as_its_author_sees_it(tmp_path):
         ("a.jsonl", "", "there are no rows"),
         ("a.csv", "question,answer\nOne, two?,3", "line 2: more cells"),
         ("a.csv", "question;answer\nA pair?;3,4\nHalf?;1/2", r"line 2: 3,4 may be a decimal.*prepare\.decimal_comma"),
+        ("a.csv", "question;answer\n" + "A?;3,4\n" * 9 + "B?;2.5", r"prepare\.decimal_comma"),
         ("a.csv", "question;answer\nMany?;1,250", "line 2: 1,250 may be a decimal, or have a thousands mark"),
         ("a.csv", "question,answer,Answer\nq,1,2", "line 2: two columns are called"),
         ("a.csv", 'question,answer\n"Open,1\nNext,2', "line 2: .*Check the quotes"),
-        ("a.csv", "question,answer\nСколько?,1".encode("cp1251"), r"line 2: .*prepare\.encoding"),  # noqa: RUF001
+        ("a.csv", "question,answer\nСколько?,1".encode("cp1251"), r"prepare\.encoding"),  # noqa: RUF001
         ("a.csv", "question,A,B,C,answer\nq,7,8,9,2", r"line 2: .*prepare\.choice_answer"),
         ("a.json", '[{"question": "q", "answer": 1},', "ends inside its array"),
         pytest.param("a.json", '{"question": "' + "a" * 2**25, "line 1: a record of over", id="long string"),

@@ -8,12 +8,12 @@ from prmflow import InputError
 from prmflow.config.preparation import Limits, Prepare
 from prmflow.config.training import Train
 from prmflow.core.problem import Problem
+from prmflow.core.splitter import Splitter
 from prmflow.core.tree import Label, Tree, tree_writer
 from prmflow.data.collection import collect
 from prmflow.data.labels.precedence import training_trees
 from prmflow.data.splits import split
 from prmflow.domains.math.domain import MathDomain
-from prmflow.domains.splitter import Splitter
 from prmflow.training.objective import get_objective
 from prmflow.training.terms import tree_terms, warn_of_unknown_sources
 from support.logs import agent_logs, write_rows

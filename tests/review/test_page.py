@@ -13,9 +13,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from prmflow.config.preparation import Prepare
 from prmflow.core.context import MARK
+from prmflow.core.splitter import BY_LINE
 from prmflow.core.tree import Label
-from prmflow.data.chat import by_lines
-from prmflow.data.labels.logs import LogReader
+from prmflow.data.logs import LogReader
 from prmflow.review import ratings
 from prmflow.reward.scores import ScoringConfig
 from support import reviewing
@@ -135,7 +135,7 @@ def test_text_stays_text_and_is_never_cut_short(page, workspace, visit):
     log = chat_log(HOSTILE, json.dumps({HOSTILE: [HOSTILE] * 3}))
     log["messages"][0]["content"] = HOSTILE
     log["messages"][4]["content"] = HOSTILE + " and on" * 400 + " to the end."
-    tree = LogReader(Prepare(), by_lines, False).read(log)
+    tree = LogReader(Prepare(), BY_LINE).read(log)
     tree.labels = [Label(tree.logs[0].steps[:1], 1.0, 0, HOSTILE)]
     visit(with_trees(workspace, [], [tree]))
     press(page, "m", "e")
@@ -147,7 +147,7 @@ def test_text_stays_text_and_is_never_cut_short(page, workspace, visit):
 
 def test_a_conversation_has_its_context_between_the_steps_and_fits_a_narrow_window(page, workspace, visit):
     result = '{"days": [{"rain": 0.10, "rain": [], "note": "' + "dry" * 200 + '\\nuntil noon"}]}'
-    visit(with_trees(workspace, [], [LogReader(Prepare(), by_lines, False).read(chat_log("Rain?", result))]))
+    visit(with_trees(workspace, [], [LogReader(Prepare(), BY_LINE).read(chat_log("Rain?", result))]))
     expect(page.locator(".step .text")).to_have_text(['Call weather({"city": "Oslo"})', "It rains.", "Yes."])
     expect(page.locator(".speaker")).to_have_text(["System", "User", "Result of weather", "User"])
     assert MARK not in page.content()

@@ -14,12 +14,12 @@ import uvicorn
 from prmflow import InputError
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.encoder import Encoder
+from prmflow.reward.lengths import require_fit
 from prmflow.reward.loading import LAYOUTS
 from prmflow.reward.scores import Prompt, ScoringConfig, StepProbabilities
 from prmflow.serving import host as host_module
 from prmflow.serving.app import make_app
 from prmflow.serving.host import Host, ServedModel
-from prmflow.serving.lengths import check_length
 
 HUGE = "She has 12 marbles. " * 95_000
 LIMIT = 4096
@@ -173,8 +173,8 @@ LAYOUTS_OF = LAYOUTS | {
 @pytest.mark.parametrize("solution", [(HUGE, ["5"]), ("Why?", [HUGE]), ("Why?", [HUGE[n:1900] for n in range(1000)])])
 def test_under_any_layout_little_of_a_huge_solution_is_tokenised(tokenizer, layout, solution):
     watched = Watched(tokenizer)
-    with pytest.raises(InputError, match="has far too many tokens"):
-        check_length(LAYOUTS_OF[layout](watched), solution, LIMIT)
+    with pytest.raises(InputError, match=str(LIMIT)):
+        require_fit(LAYOUTS_OF[layout](watched), *solution, LIMIT)
     assert watched.characters < len(HUGE) / 20
 
 
@@ -182,9 +182,9 @@ def test_under_any_layout_little_of_a_huge_solution_is_tokenised(tokenizer, layo
 def test_the_limit_is_exact(tokenizer, layout):
     own, solution = LAYOUTS_OF[layout](tokenizer), ("Why?", [HUGE[:5000], "So 5.", HUGE[:5000]])
     length = max(len(each.tokens) for each in own.encode(*solution))
-    check_length(own, solution, length)
-    with pytest.raises(InputError, match=f"has {length} tokens"):
-        check_length(own, solution, length - 1)
+    require_fit(own, *solution, length)
+    with pytest.raises(InputError, match=str(length - 1)):
+        require_fit(own, *solution, length - 1)
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ def test_what_the_model_does_not_read_is_not_counted_and_is_not_kept(tokenizer, 
     encoder = Encoder(tokenizer, scoring)
     tracemalloc.start()
     try:
-        check_length(encoder, ("Why?", [f" {step}" for step in steps]), LIMIT)
+        require_fit(encoder, "Why?", [f" {step}" for step in steps], LIMIT)
         kept, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

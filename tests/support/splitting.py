@@ -6,10 +6,10 @@ from collections import defaultdict
 
 from prmflow.config.preparation import Prepare
 from prmflow.core.context import own_text
+from prmflow.core.splitter import Splitter
 from prmflow.data.collection import collect
 from prmflow.data.splits import split
 from prmflow.domains.math.domain import MathDomain
-from prmflow.domains.splitter import Splitter
 from support.logs import chat
 
 RATED = {"steps": [{"completions": [{"text": "So.", "rating": 1}], "chosen_completion": 0}]}

@@ -1,19 +1,20 @@
 """`RewardModel`, the public Python interface for scoring."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import RLock
-from typing import Any, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 from prmflow.api.sources import Server, Source
+from prmflow.core.context import without_mark
 from prmflow.core.errors import InputError
-from prmflow.core.files import Record
+from prmflow.core.splitter import Splitter
 from prmflow.core.steps import MAX_STEPS
-from prmflow.data.chat import Conversation
-from prmflow.data.responses import given_messages, read_solution
+from prmflow.data.chat.conversation import Conversation
+from prmflow.data.chat.solutions import Chat, read_reply
+from prmflow.data.chat.spans import Span, locate, locate_in_chat
 from prmflow.data.rows import UnusableRowError
-from prmflow.data.spans import Span, locate, locate_in_chat
 from prmflow.reward.network import Network, require_strings
 from prmflow.reward.protocol import Solution
 from prmflow.reward.results import result_of
@@ -34,6 +35,22 @@ class ScoredText(Scored):
     """Where each scored step starts and ends, in the text or in its message's content."""
     messages: list[int]
     """For a chat, the index of each scored step's message."""
+    turns: list[dict[str, Any]] = field(default_factory=list)
+    """For a chat, each message of the assistant: its index in `message`, and its `score`, None if it was not read."""
+
+
+class _Text(NamedTuple):
+    """A reply to a problem or a chat, or else a whole chat."""
+
+    prompt: Any
+    reply: str | None
+    tools: Messages | None = None
+
+    def read(self, splitter: Splitter) -> tuple[Conversation, int]:
+        """Also returns the first step to be scored."""
+        if self.reply is None:
+            return Chat(list(self.prompt), tools=self.tools).read(splitter), 0
+        return read_reply(self.prompt, self.reply, splitter)
 
 
 class RewardModel:
@@ -84,16 +101,19 @@ class RewardModel:
         return self.score_many([(problem, steps)])[0]
 
     def score_messages(self, messages: Messages, tools: Messages | None = None) -> ScoredText:
-        """Scores what the assistant wrote in a chat of OpenAI's format."""
-        return self._score_texts([{"messages": list(messages), "tools": tools}])[0]
+        """Scores what the assistant wrote in a chat."""
+        return self._score_texts([_Text(messages, None, tools)])[0]
 
     def score_many(self, solutions: Iterable[Solution | Messages]) -> list[Scored]:
         """Each is a (problem, steps) pair as for `score`, or a chat's messages. Shared prefixes are computed once."""
         given: list[Any] = list(solutions)
-        fields = list(map(_to_be_cut, given))
-        texts = iter(self._score_texts(list(filter(None, fields))))
-        whole = iter(self.probabilities([each for each, own in zip(given, fields, strict=True) if not own]))
-        return [next(texts) if own else self.scoring.read(next(whole)) for own in fields]
+        to_cut = list(map(_to_be_cut, given))
+        texts = iter(self._score_texts(list(filter(None, to_cut))))
+        lists = (each for each, own in zip(given, to_cut, strict=True) if not own)
+        whole = iter(
+            self.probabilities([(without_mark(problem), list(map(without_mark, steps))) for problem, steps in lists])
+        )
+        return [next(texts) if own else self.scoring.read(next(whole)) for own in to_cut]
 
     def probabilities(self, solutions: Sequence[Solution], stops_at_context: bool = False) -> list[StepProbabilities]:
         """The raw outputs. With `stops_at_context`, a long solution is scored as far as it fits, and not refused."""
@@ -112,36 +132,35 @@ class RewardModel:
                 self._loaded = self._origin.load() if isinstance(self._origin, Source) else self._origin
             return self._loaded
 
-    def _score_texts(self, rows: Sequence[Record]) -> list[ScoredText]:
+    def _score_texts(self, texts: Sequence[_Text]) -> list[ScoredText]:
         try:
-            chats = [read_solution(fields, self.scoring.split) for fields in rows]
+            read = [text.read(self.scoring.split) for text in texts]
         except UnusableRowError as reason:
             raise InputError(f"The solution has {reason}. Give a problem with a response, or a chat.") from None
-        probabilities = self.probabilities([(chat.question, chat.steps) for chat in chats], stops_at_context=True)
-        return list(map(self._scored_text, rows, chats, probabilities))
+        probabilities = self.probabilities([(chat.question, chat.steps) for chat, _ in read], stops_at_context=True)
+        return [self._scored_text(text, *own, raw) for text, own, raw in zip(texts, read, probabilities, strict=True)]
 
-    def _scored_text(self, fields: Record, chat: Conversation, probabilities: StepProbabilities) -> ScoredText:
-        first = chat.first_step_after(len(given_messages(fields)) - 1) if "response" in fields else 0
+    def _scored_text(self, text: _Text, chat: Conversation, first: int, probabilities: StepProbabilities) -> ScoredText:
         steps, probabilities = chat.steps[first:], probabilities.after(first)
         if not (read := len(probabilities.positive)):
             raise InputError("The problem and its first step have more tokens than the model reads. Shorten them.")
-        result = result_of(steps, probabilities, self.scoring, is_whole=True)
-        if "response" in fields:
-            return ScoredText(**result, spans=locate(steps[:read], fields["response"]), messages=[])
-        places = list(locate_in_chat(chat, fields["messages"]))[:read]
+        result = result_of(steps, probabilities, self.scoring, True, chat.turns_from(first) or {})
+        if text.reply is not None:
+            return ScoredText(**result, spans=locate(steps[:read], text.reply), messages=[])
+        places = list(locate_in_chat(chat, text.prompt))[:read]
         return ScoredText(**result, spans=[span for _, span in places], messages=[index for index, _ in places])
 
 
-def _to_be_cut(solution: Any) -> Record | None:
-    """A text or a chat as the fields of a row. None for a list of steps."""
+def _to_be_cut(solution: Any) -> _Text | None:
+    """None for a list of steps."""
     if isinstance(solution, Mapping | str):
         raise InputError("A solution is a (problem, steps) pair, a (problem, text) pair, or a list of messages.")
     if len(solution) != 2 or isinstance(next(iter(solution)), Mapping):
-        return {"messages": list(solution)}
+        return _Text(solution, None)
     problem, steps = solution
     if not isinstance(steps, str):
         require_strings(problem, steps)
         return None
     if not steps.strip():
         raise InputError("The response is empty, so it has no step to score.")
-    return {"problem": problem, "response": steps}
+    return _Text(problem, steps)

@@ -9,7 +9,7 @@ from prmflow.api.model import Messages, RewardModel
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.core.steps import MAX_STEPS
-from prmflow.data.responses import read_reply
+from prmflow.data.chat.solutions import read_reply
 from prmflow.data.rows import UnusableRowError
 from prmflow.reward.protocol import Solution
 from prmflow.reward.shaping import Reward, RewardRule

@@ -6,7 +6,7 @@ from typing import Any
 
 from prmflow.api.model import ScoredText
 from prmflow.core.errors import InputError
-from prmflow.data.spans import locate
+from prmflow.data.chat.spans import locate
 from prmflow.reward.scores import veto
 
 

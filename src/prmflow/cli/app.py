@@ -60,6 +60,7 @@ def init(
         list[Path] | None,
         typer.Option(metavar="FILE", help="A data file or folder, in place of the preset's problems. Repeatable."),
     ] = None,
+    assignments: Assignments = None,
     list_presets: Annotated[bool, typer.Option("--list", help="Print the presets.")] = False,
 ) -> None:
     """Make a workspace."""
@@ -71,7 +72,7 @@ def init(
         raise InputError("Name the folder to make, as in `prmflow init my-prm`.")
     else:
         source = context.get_parameter_source("preset")
-        creation.init(folder, None if source and source.name == "DEFAULT" else preset, data or [])
+        creation.init(folder, None if source and source.name == "DEFAULT" else preset, data or [], assignments or [])
 
 
 @app.command()

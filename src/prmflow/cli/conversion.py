@@ -10,15 +10,16 @@ from prmflow.config.presets import load_preset
 from prmflow.core.errors import InputError
 from prmflow.core.progress import counted, note
 from prmflow.core.tree import REVIEW, TEACHER_OUTCOME, Label, Tree, step_id
-from prmflow.data.labels.formats import Format, format_of, read_records, require_format
+from prmflow.data.formats import Format, detect_labels, read_records
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.data.labels.writers import WRITERS, export_rows, write_labels
+from prmflow.data.leftovers import Leftovers
 from prmflow.data.marks import Marks
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
 from prmflow.pipeline.log_settings import are_logs, suit_to_logs
-from prmflow.pipeline.workspace import Workspace
+from prmflow.pipeline.workspace import Workspace, params_of
 
 JUDGE_THEM = "Set annotate.method to judge, run, and convert outputs/labels.jsonl, or rate steps with `prmflow review`."
 
@@ -34,14 +35,12 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
         )
     if target.resolve() == source.resolve():
         raise InputError(f"{target} is the file to be read. Name a new file for the result.")
-    kind, rows = _rows_of(source)
-    kind = kind or require_format(next(rows, None), source)
-    skipped: list[dict[str, str]] = []
+    kind, records = _records_of(source, leftovers := Leftovers())
     trees, marks = list[Tree](), Marks()
-    for tree, own in read_records(rows, kind, skipped):
+    for tree, own in records:
         trees.append(tree)
         marks.add(tree.problem, [marks.read(row, tree.problem) for row in own])
-    report_skipped(skipped)
+    report_skipped(leftovers.rows)
     if not trees:
         remedy = "Give a file that has some. A workspace's logs and reviews are in outputs/imported/train.jsonl."
         raise InputError(f"{source} looks like {kind.name}, and has no usable label. {remedy}")
@@ -64,17 +63,15 @@ def convert(source: Path, target: Path, to: str, neutral: str) -> None:
     print(f"Read {labels} labels as {kind.name}, and wrote {count} solutions to {target} as {to}.")
 
 
-def _rows_of(source: Path) -> tuple[Format | None, Iterator[Row]]:
+def _records_of(source: Path, leftovers: Leftovers) -> tuple[Format, Iterator[tuple[Tree, list[Row]]]]:
     """Logs are cut into steps as this workspace cuts them, or else as `prmflow init` would have them cut."""
-    if not are_logs([source]):
-        return format_of(read_file(source))
-    if workspace := Workspace.find():
-        params = workspace.params()
-    else:
+    params = params_of(workspace := Workspace.find())
+    if not workspace and are_logs([source]):
         suit_to_logs(document := load_preset("logs"), [source])
         params = validate(document)
+    kind, rows = detect_labels(read_file(source, params.prepare.for_other_files()), source, params.prepare)
     domain = get_domain(params)
-    return format_of(read_file(source), params.prepare, domain.prompt(params.policy).splitter, domain)
+    return kind, read_records(kind, rows, leftovers, params.prepare, domain.prompt(params.policy).splitter, domain)
 
 
 def _with_reviews(trees: Sequence[Tree]) -> list[LabelledSolution]:

@@ -26,8 +26,8 @@ def print_presets() -> None:
         print(f"{name:<13}{description}")
 
 
-def init(folder: Path, preset: str | None, data: Sequence[Path]) -> None:
-    created = create_workspace(folder, preset, data)
+def init(folder: Path, preset: str | None, data: Sequence[Path], assignments: Sequence[str] = ()) -> None:
+    created = create_workspace(folder, preset, data, assignments)
     made = f"Made a workspace from the preset {created.preset}. Its parameters are in {folder / 'params.yaml'}."
     command = "run"
     if created.unread:

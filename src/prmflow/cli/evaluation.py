@@ -9,7 +9,7 @@ from prmflow.cli.conversion import report_skipped
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
-from prmflow.data.chat import Split, by_lines
+from prmflow.core.splitter import BY_LINE, Splitter
 from prmflow.data.collection import read_sources
 from prmflow.data.fingerprints import Fingerprints
 from prmflow.data.sources import read_file
@@ -46,7 +46,7 @@ async def _evaluate(file: Path, choice: ModelChoice, options: Options) -> tuple[
     journals = choice.workspace.journals if choice.workspace else None
     # Only the model knows how to cut logs into steps. A fault in any other file shows before the wait for it.
     has_logs = any(are_logs([each], params.prepare.for_other_files()) for each in (file, options.tune_on) if each)
-    early = None if has_logs else _read_both(file, options.tune_on, params, by_lines)
+    early = None if has_logs else _read_both(file, options.tune_on, params, BY_LINE)
     seen = trained_on(choice)
     async with choice.open_backend(stops_at_context=True) as backend:
         whole, calibration = early or _read_both(file, options.tune_on, params, backend.scoring.splitter)
@@ -72,26 +72,26 @@ def _unseen(whole: HeldOut, trained_on: Fingerprints, file: Path, params: Params
     return unseen
 
 
-def _read_both(file: Path, tune_on: Path | None, params: Params, split: Split) -> tuple[HeldOut, HeldOut | None]:
-    if not (whole := _read(file, params, split)).ids:
+def _read_both(file: Path, tune_on: Path | None, params: Params, splitter: Splitter) -> tuple[HeldOut, HeldOut | None]:
+    if not (whole := _read(file, params, splitter)).ids:
         raise InputError(
             f"{file} has no gold answers, no outcomes and no step labels. Add an `answer` to each problem, or `passed` "
             "to each log."
         )
-    return whole, _calibration_labels(tune_on, whole, params, split) if tune_on else None
+    return whole, _calibration_labels(tune_on, whole, params, splitter) if tune_on else None
 
 
-def _read(file: Path, params: Params, split: Split) -> HeldOut:
+def _read(file: Path, params: Params, splitter: Splitter) -> HeldOut:
     reading = params.prepare.for_other_files()
-    found = read_sources([read_file(file, reading)], reading, get_domain(params), file, split)
+    found = read_sources([read_file(file, reading)], reading, get_domain(params), file, splitter)
     report_skipped(found.skipped)
     trees = (*found.labelled, *found.reviews)
     labelled = [tree for tree in trees if tree.labels or any(log.correct is not None for log in tree.logs)]
     return HeldOut([each for each in found.problems if each.answer or labelled], labelled=labelled)
 
 
-def _calibration_labels(file: Path, evaluated: HeldOut, params: Params, split: Split) -> HeldOut:
-    whole = _read(file, params, split)
+def _calibration_labels(file: Path, evaluated: HeldOut, params: Params, splitter: Splitter) -> HeldOut:
+    whole = _read(file, params, splitter)
     if not (kept := whole.without(evaluated.ids)).labelled:
         raise InputError(f"{file} has no step labels on problems other than those evaluated. Give another --tune-on.")
     if shared := len(whole.labelled) - len(kept.labelled):

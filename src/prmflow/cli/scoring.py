@@ -10,12 +10,13 @@ from pathlib import Path
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import Progress, clear_line, counted, note
+from prmflow.core.splitter import BY_TURN
 from prmflow.core.steps import MAX_STEPS
-from prmflow.data.chat import by_lines
-from prmflow.data.responses import HOW_TO_GIVE, id_of, read_solution, solution_fields
+from prmflow.data.chat.solutions import HOW_TO_GIVE, id_of, read_solution, solution_fields
+from prmflow.data.naming import with_named_columns
 from prmflow.data.rows import Row, UnusableRowError
 from prmflow.data.sources import read_each_row
-from prmflow.pipeline.workspace import Workspace
+from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry.choice import ModelChoice
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.results import result_of
@@ -43,8 +44,9 @@ def score(file: Path, choice: ModelChoice) -> None:
 
 async def _print_results(file: Path, choice: ModelChoice) -> tuple[Counter[str], str | None]:
     counts, first_error, scorer = Counter[str](), None, None
+    columns = params_of(choice.workspace).prepare
     async with AsyncExitStack() as stack:
-        for rows in _batches(read_each_row(file)):
+        for rows in _batches(with_named_columns(row, columns) for row in read_each_row(file)):
             # A file of the wrong kind is refused without the wait for a model.
             if scorer is None and any(map(_is_solution, rows)):
                 scorer = Batcher(await stack.enter_async_context(choice.open_backend(stops_at_context=True)))
@@ -69,7 +71,7 @@ async def _result(row: Row, scorer: Batcher | None) -> Record:
     if row.fault:
         return named | {"error": row.fault}
     try:
-        solution = read_solution(solution_fields(row), scorer.scoring.split if scorer else by_lines)
+        solution = read_solution(solution_fields(row), scorer.scoring.split if scorer else BY_TURN)
         assert scorer is not None
         [probabilities] = await scorer.probabilities([(solution.question, solution.steps[:MAX_STEPS])])
     except UnusableRowError as reason:
@@ -79,12 +81,12 @@ async def _result(row: Row, scorer: Batcher | None) -> Record:
     if solution.steps and not probabilities.positive:
         cause = "the problem and its first step have more tokens than the model reads"
         return named | {"error": f"{row.where}: {cause}. Shorten them, or train on a backbone with a longer context."}
-    return named | result_of(solution.steps, probabilities, scorer.scoring, solution.is_reply)
+    return named | result_of(solution.steps, probabilities, scorer.scoring, solution.is_reply, solution.turns_from())
 
 
 def _is_solution(row: Row) -> bool:
     with suppress(UnusableRowError, InputError):
-        return bool(read_solution(solution_fields(row), lambda text: [text]))
+        return bool(read_solution(solution_fields(row), BY_TURN))
     return False
 
 

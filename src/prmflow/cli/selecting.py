@@ -14,14 +14,16 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record, atomic_write
 from prmflow.core.progress import Progress, clear_line, counted, note
 from prmflow.core.steps import MAX_STEPS
-from prmflow.data.chat import CUT_OFF
-from prmflow.data.replies import Reply, replies_in
-from prmflow.data.responses import HOW_TO_GIVE, id_of
+from prmflow.data.chat.messages import CUT_OFF
+from prmflow.data.chat.replies import Reply, replies_in
+from prmflow.data.chat.solutions import HOW_TO_GIVE, id_of
+from prmflow.data.naming import with_named_columns
 from prmflow.data.rows import Row, UnusableRowError, normalize_name, plain_fields
 from prmflow.data.sources import read_each_row
 from prmflow.domains.domain import Domain
 from prmflow.domains.grading import grade_against, stated_answer
 from prmflow.domains.math.domain import MathDomain
+from prmflow.pipeline.workspace import params_of
 from prmflow.registry.choice import ModelChoice
 from prmflow.reward.batcher import Batcher
 from prmflow.search.selection import Candidate, Group, Selector
@@ -43,17 +45,20 @@ def select(file: Path, choice: ModelChoice, selector: Selector, output: Path | N
         raise InputError("--min-gap is between the two solutions of a pair. Leave it out, or give --to dpo.")
     if output and (output.is_dir() or output.resolve() == file.resolve() or output.suffix not in (".jsonl", ".json")):
         raise InputError(f"--output is {output}. Name a .jsonl file other than the one that is read.")
-    piped = None if file.is_file() else list(read_each_row(file))
+    piped, columns = None if file.is_file() else list(read_each_row(file)), params_of(choice.workspace).prepare
+
+    def entries(errors: list[str]) -> Iterator[_Entry]:
+        rows = (with_named_columns(row, columns) for row in piped or read_each_row(file))
+        return _entries(rows, selector.answer_column, errors)
+
     errors: list[str] = []
-    sizes = Counter(each.reply.key for each in _entries(piped or read_each_row(file), selector.answer_column, errors))
+    sizes = Counter(each.reply.key for each in entries(errors))
     if not sizes:
         raise InputError(errors[0] if errors else f"{file} is empty. {HOW_TO_GIVE}")
 
     solutions, problems = sizes.total(), len(sizes)
     with _writer(output) as write:
-        rows = asyncio.run(
-            _select(_entries(piped or read_each_row(file), selector.answer_column, []), sizes, choice, selector, write)
-        )
+        rows = asyncio.run(_select(entries([]), sizes, choice, selector, write))
     read = f"{counted(solutions, 'solutions')} to {counted(problems, 'problems')}"
     note(f"Kept {solutions - selector.left_out.total()} of {read}, in {counted(rows, 'rows')}.")
     for reason, count in (+selector.left_out).most_common():

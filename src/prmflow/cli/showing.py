@@ -11,12 +11,11 @@ from prmflow.config.presets import load_preset
 from prmflow.core.context import context_in, own_text
 from prmflow.core.files import Record
 from prmflow.core.problem import LOGGED
-from prmflow.core.progress import note
+from prmflow.core.progress import note, printable
 from prmflow.core.tree import Tree
-from prmflow.data.collection import Collection, read_sources
+from prmflow.data.collection import Collection, read_sources, with_columns_checked
 from prmflow.data.marks import HELD_OUT
 from prmflow.data.sources import problem_files, read_file
-from prmflow.data.unused import unused_columns
 from prmflow.domains.loading import get_domain
 from prmflow.pipeline.log_settings import are_logs, suit_to_logs
 from prmflow.pipeline.workspace import Workspace, params_of
@@ -29,26 +28,29 @@ def show(path: Path, as_json: bool, assignments: Sequence[str]) -> None:
     workspace = Workspace.find()
     files = problem_files(path)
     document = params_of(workspace).model_dump(include={"domain", "code", "prepare", "policy"})
-    if workspace is None and are_logs(files):  # Shown as `prmflow init` would have them read.
-        suit_to_logs(document := load_preset("logs"), files)
+    # Shown as `prmflow init` would have them read.
+    if workspace is None and are_logs(files, (reading := validate(document, None, assignments).prepare)):
+        suit_to_logs(document := load_preset("logs"), files, reading)
     domain = get_domain(params := validate(document, workspace.root if workspace else None, assignments))
     data = params.prepare.path(params.prepare.data).resolve()
     sources = [read_file(file, params.prepare, _data_folder(path, data)) for file in files]
-    collection = read_sources(sources, params.prepare, domain, path, domain.prompt(params.policy).splitter)
+    collection = read_sources(
+        with_columns_checked(sources, params.prepare),
+        params.prepare,
+        domain,
+        path,
+        domain.prompt(params.policy).splitter,
+    )
     collection.marks.require_clear()
 
     rows = _rows(collection)
     for row in rows if as_json else rows[:SHOWN]:
-        print(json.dumps(row) if as_json else _described(row))
+        print(json.dumps(row) if as_json else printable(_described(row)))
     for skipped in collection.skipped[: None if as_json else LISTED]:
         note(f"Left out {skipped['where']}: {', '.join(filter(None, [skipped['reason'], skipped.get('answers')]))}.")
     report_skipped(collection.skipped if len(collection.skipped) > SHOWN else [])
     collection.marks.report()
-    if unused := unused_columns(collection.problems):
-        note(
-            f"Columns that were not used: {', '.join(unused):.300}. Answers are named in prepare.answer_column, and "
-            "logged solutions go in a column `response` or `responses`."
-        )
+    collection.leftovers.report()
     if any(tree.logs for tree in collection.labelled):
         note(_log_counts([tree for tree in collection.labelled if tree.logs], params.policy.steps))
     more = "" if as_json or len(rows) <= SHOWN else " --json prints all."

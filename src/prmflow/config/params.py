@@ -17,7 +17,7 @@ from prmflow.config.training import Train
 class Algorithms(Section):
     """The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current."""
 
-    prepare: int = 6
+    prepare: int = 7
     generate: int = 3
     annotate: int = 3
     train: int = 1

@@ -43,8 +43,14 @@ class Prepare(Section):
     """Column that holds the question; null looks for the usual names."""
     answer_column: str | None = None
     """Column that holds the answer; null looks for the usual names."""
+    messages_column: str | None = None
+    """Column that holds a log's chat, such as `request.messages`; null looks for the usual names."""
+    outcome_column: str | None = None
+    """Column that says whether a log passed, such as `info.solved`; null looks for the usual names."""
+    group_column: str | None = None
+    """Column whose equal values keep rows in one split; null takes `group`, or else a log's task or session id."""
     encoding: Annotated[Name, AfterValidator(_is_encoding)] | None = None
-    """Encoding of text files, such as `cp1251`; null detects UTF-8, UTF-16 and Windows-1252."""
+    """Encoding of text files, such as `cp1252`; null reads Unicode."""
     decimal_comma: bool | None = None
     """Whether `2,5` in a table's answers means 2.5; null infers it from the delimiter and the other answers."""
     choice_answer: Literal["auto", "index_from_0", "index_from_1", "text"] = "auto"
@@ -62,8 +68,9 @@ class Prepare(Section):
     limit: Limits = Limits()
 
     def for_other_files(self) -> "Prepare":
-        """The settings for reading held-out sets, which share the data's encoding but have their own columns."""
-        return Prepare(**self.model_dump(include={"encoding", "decimal_comma", "choice_answer", "prefer_outcomes"}))
+        """The settings for reading held-out sets, which have their own columns for questions and answers."""
+        shared = {"encoding", "decimal_comma", "choice_answer", "prefer_outcomes"}
+        return Prepare(**self.model_dump(include=shared | {"messages_column", "outcome_column", "group_column"}))
 
     @model_validator(mode="after")
     def leaves_training_problems(self) -> Self:

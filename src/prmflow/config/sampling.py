@@ -19,8 +19,8 @@ class Policy(Section):
     """`few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server."""
     instruction: Name | None = None
     """Text after the question in a chat prompt; null uses the domain's default."""
-    steps: Literal["line", "sentence", "paragraph", "pattern", "thought_expression"] = "line"
-    """How a solution is split into steps."""
+    steps: Literal["line", "sentence", "paragraph", "turn", "pattern", "thought_expression"] = "line"
+    """How a solution is split into steps. With `turn`, each message of the assistant is one step."""
     step_pattern: Name = r"(?m)^[^\w\n]*Step \d+"
     """With `pattern`: a step begins wherever this regular expression matches."""
     thinking: Literal["scored", "hidden"] = "scored"

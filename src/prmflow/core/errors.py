@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from prmflow.core.progress import note
+
 FAILURE_FILE_VARIABLE = "PRMFLOW_FAILURE_FILE"
 """A parent process that wants to report an error itself names a file here, and the status and message go there."""
 
@@ -64,7 +66,7 @@ def exit_on_error() -> Iterator[None]:
         try:
             Path(os.environ[FAILURE_FILE_VARIABLE]).write_text(f"{status} {error}", encoding="utf-8")
         except (KeyError, OSError):
-            print(f"error: {error}", file=sys.stderr)
+            note(f"error: {error}")
         sys.exit(status)
     except KeyboardInterrupt:
         sys.exit(130)

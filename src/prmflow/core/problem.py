@@ -17,6 +17,10 @@ LOGGED, HELD_OUT_SET = "prmflow.logged", "prmflow.set"
 """Keys in `Problem.extra`: the solutions that the user logged, and the extra held-out set that it belongs to."""
 FROM_LOG = "prmflow.log"
 """A key in `Problem.extra` of a question from a log, which may stand inside an application's template."""
+TASK = "prmflow.task"
+"""A key in `Problem.extra`: the words that tell a log's task, where its question is a greeting or boilerplate."""
+LOGGED_ID = "prmflow.logged_id"
+"""A key in `Problem.extra`: a log's task or session id, which is its group unless it has a `group`."""
 SOURCE = "source"
 """The column that says where a row of step labels is from."""
 
@@ -35,6 +39,10 @@ class Problem:
     @cached_property
     def id(self) -> str:
         """Leaves out the answer, so that correcting one keeps the problem's samples."""
+        return digest(self.question, self.extra[TASK]) if TASK in self.extra else self.question_id
+
+    @cached_property
+    def question_id(self) -> str:
         return digest(self.question)
 
     @property
@@ -46,7 +54,7 @@ class Problem:
     @property
     def wording(self) -> list[str]:
         """The question's words and operators, with its numbers masked, and without any system prompt."""
-        return re.findall(r"\w+|[-+*/^=<>]", re.sub(r"\d+(?:[.,]\d+)*", "0", own_text(self.question).casefold()))
+        return self.extra.get(TASK) or wording_in(own_text(self.question))
 
     @property
     def worked_solution(self) -> str:
@@ -64,7 +72,7 @@ class Problem:
     @property
     def group(self) -> str:
         """The user's name for problems that belong together, or empty."""
-        return "" if (group := self.extra.get("group")) is None else str(group)
+        return "" if (group := self.extra.get("group", self.extra.get(LOGGED_ID))) is None else str(group)
 
     @property
     def family(self) -> str:
@@ -77,6 +85,10 @@ class Problem:
 
     def _digest_of_family(self, purpose: str) -> str:
         return digest(purpose, self.group or self.wording)
+
+
+def wording_in(text: str) -> list[str]:
+    return re.findall(r"\w+|[-+*/^=<>]", re.sub(r"\d+(?:[.,]\d+)*", "0", text.casefold()))
 
 
 def count_logged(problems: Iterable[Problem]) -> int:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 SECONDS_BETWEEN_UPDATES = 0.5
 SECONDS_BETWEEN_LOG_LINES = 20
 PLURAL_S = re.compile(r"(?<![aisu])s\b")
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 CLEAR_LINE = "\r\x1b[K"
 
 HEARTBEAT_VARIABLE = "PRMFLOW_HEARTBEAT_FILE"
@@ -49,7 +50,12 @@ def clear_line() -> None:
 
 def note(message: str) -> None:
     clear_line()
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, which users' files may hold and a terminal would obey."""
+    return CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def listed(counts: Mapping[str, int]) -> str:

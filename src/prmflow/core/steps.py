@@ -14,6 +14,11 @@ MAX_STEPS = 1024
 CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")
 """As in GSM8K's `48/2 = <<48/2=24>>24`."""
 
+PARAGRAPH_END = re.compile(
+    r"""(?m:^)[ \t]*+(?P<fence>`{3,}+|~{3,}+)[^`\n]*+\n(?s:.*?)(?:(?m:^)[ \t]*+(?P=fence)|\Z)
+      | \n(?:[ \t]*+\n)++(?![ \t]*+[-*_]{3,}+[ \t]*+(?:\n|\Z))""",
+    re.VERBOSE,
+)
 WORD = re.compile(r"\S+(?:[ \t]*\n)*")
 
 
@@ -21,6 +26,12 @@ def split_after(text: str, separator: str) -> list[str]:
     """Steps keep the line breaks after them: a prefix cut inside such a token would be tokenised another way."""
     text = text.rstrip(" \t")
     return cut(text, [match.end() for match in re.finditer(rf"{separator}(?:[ \t]*\n)*", text)])
+
+
+def split_paragraphs(text: str) -> list[str]:
+    """A fenced block is never cut, and a line such as `---` stays with the step before it."""
+    text = text.rstrip(" \t")
+    return cut(text, [match.end() for match in PARAGRAPH_END.finditer(text) if not match["fence"]])
 
 
 def split_before(text: str, pattern: str) -> list[str]:

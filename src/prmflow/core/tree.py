@@ -97,7 +97,7 @@ Label.node = NodeField()  # type: ignore[assignment]
 
 def step_id(problem: Problem, node: Node) -> str:
     """Names a step across files and runs, whatever white space a file keeps around each step."""
-    return digest(problem.id, [without_mark(step).strip() for step in node])
+    return digest(problem.question_id, [without_mark(step).strip() for step in node])
 
 
 def labels_up_to(path: Node, first_error: int, source: str) -> list[Label]:

@@ -11,15 +11,19 @@ from prmflow.config.preparation import Prepare
 from prmflow.core.context import context_in
 from prmflow.core.errors import InputError
 from prmflow.core.problem import HELD_OUT_SET, LOGGED, Problem
+from prmflow.core.splitter import BY_LINE, Splitter
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.builtin import builtin_problems, written_problems
-from prmflow.data.chat import Split, by_lines
-from prmflow.data.labels.formats import format_of, read_records
+from prmflow.data.formats import PROBLEMS, detect, read_records
 from prmflow.data.labels.solutions import merged
-from prmflow.data.marks import Marks
+from prmflow.data.leftovers import Leftovers
+from prmflow.data.marks import Marks, strictest
+from prmflow.data.naming import USUAL_NAMES, named_in
+from prmflow.data.problems import unused_columns
 from prmflow.data.protocol import ProblemReader
 from prmflow.data.rows import Row, normalize_name
 from prmflow.data.sources import problem_files, read_file, read_hub, unzipped
+from prmflow.data.tasks import tell_tasks_apart
 
 HELD_OUT_FOLDER = "held_out"
 
@@ -52,36 +56,61 @@ class Collection:
     duplicates: int = 0
     copies: list[list[SourceRow]] = field(default_factory=list)
     """For each problem, the rows that gave it."""
-    skipped: list[dict[str, str]] = field(default_factory=list)
+    leftovers: Leftovers = field(default_factory=Leftovers)
     rows: dict[str, list[Problem]] = field(default_factory=dict)
     """By a problem's id, what each row gave to it. Each may have a group and logged solutions of its own."""
     groups: dict[Tree, str] = field(default_factory=dict)
     """The groups of records whose format keeps no such column."""
 
+    @property
+    def skipped(self) -> list[dict[str, str]]:
+        return self.leftovers.rows
+
     def group_of(self, tree: Tree) -> str:
         return tree.problem.group or self.groups.get(tree, "")
 
 
-def collect(params: Prepare, domain: ProblemReader, split: Split = by_lines) -> Collection:
+def collect(params: Prepare, domain: ProblemReader, splitter: Splitter = BY_LINE) -> Collection:
     files, folder = problem_files(data := params.path(params.data)), data / HELD_OUT_FOLDER
     sources = [read_file(file, params, data) for file in files if folder not in file.parents]
     sources += [read_hub(spec, params.workspace) for spec in params.hub]
-    collection = read_sources(sources, params, domain, params.data, split) if sources else Collection()
+    collection = (
+        read_sources(with_columns_checked(sources, params), params, domain, params.data, splitter)
+        if sources
+        else Collection()
+    )
     collection.marks.require_clear()
     domain.complete(collection, params)
     for file in (file for file in files if folder in file.parents):
         name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))
         if name in collection.held_out:
             raise InputError(f"There would be two held-out sets named {name}. Rename {file}.")
-        own = read_sources([read_file(file, params.for_other_files())], params.for_other_files(), domain, file, split)
+        own = read_sources(
+            [read_file(file, params.for_other_files())], params.for_other_files(), domain, file, splitter
+        )
         unanswered = (copies for problem, copies in zip(own.problems, own.copies, strict=True) if not problem.answer)
-        own.skipped += [{"where": each.where, "reason": "no answer"} for copies in unanswered for each in copies]
+        own.skipped.extend({"where": each.where, "reason": "no answer"} for copies in unanswered for each in copies)
         own.problems = [in_held_out_set(problem, name) for problem in own.problems if problem.answer]
         trees = (*own.labelled, *own.reviews)
         own.labelled = [Tree(in_held_out_set(tree.problem, name), tree.rollouts, tree.labels) for tree in trees]
         collection.held_out[name] = own
-        collection.skipped += own.skipped
+        collection.skipped.extend(own.skipped)
     return collection
+
+
+def with_columns_checked(sources: Iterable[Iterator[Row]], params: Prepare) -> Iterator[Iterator[Row]]:
+    """Raises at the end if a parameter names a column that no row had, since a misspelt group would leak."""
+    missing = {parameter for parameter in USUAL_NAMES if getattr(params, parameter)}
+
+    def watched(row: Row) -> Row:
+        missing.difference_update(named_in(row, params) if missing else ())
+        return row
+
+    yield from (map(watched, source) for source in sources)
+    for parameter in sorted(missing):
+        raise InputError(
+            f"No row has the column {getattr(params, parameter)!r} that prepare.{parameter} names. Check its spelling."
+        )
 
 
 def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
@@ -98,21 +127,21 @@ def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
 
 
 def read_sources(
-    sources: Iterable[Iterator[Row]], params: Prepare, domain: ProblemReader, name: object, split: Split = by_lines
+    sources: Iterable[Iterator[Row]], params: Prepare, domain: ProblemReader, name: object, splitter: Splitter = BY_LINE
 ) -> Collection:
-    """A source's first rows tell whether it holds problems or step labels."""
     collection, copies, positions = Collection(), defaultdict(list), count()
+    marked = list[tuple[Tree, str | None]]()
     remedy = (
         "Each row needs a question, and a final answer or a solution that ends in \\boxed{} or ####. "
         "prepare.question_column and prepare.answer_column name their columns."
     )
     for source in sources:
-        kind, source = format_of(source, params, split, domain)
-        if kind:
-            remedy = (
-                f"It was read as step labels in the format {kind.name}; docs/reference/data-formats.md describes that."
-            )
-            for tree, rows in read_records(source, kind, collection.skipped):
+        kind, source = detect(source, params)
+        if kind is not PROBLEMS:
+            read_as = "logs" if kind.holds == "logs" else f"step labels in the format {kind.name}"
+            remedy = f"It was read as {read_as}, as docs/reference/data-formats.md describes."
+            for tree, rows in read_records(kind, source, collection.leftovers, params, splitter, domain):
+                marked.append((tree, strictest([collection.marks.read(row, tree.problem) for row in rows])))
                 _add_record(tree, rows, collection)
             continue
         for problem, row in domain.read_problems(source, params, collection.skipped):
@@ -120,8 +149,12 @@ def read_sources(
             copies[_key(problem)].append(SourceRow(problem, row.where, next(positions), mark))
     for group in copies.values():
         _add_once(group, collection, domain)
+    tell_tasks_apart(collection.labelled, collection.reviews)
+    for tree, mark in marked:  # Only now, since a task is part of a problem's id.
+        collection.marks.add(tree.problem, [mark])
     if not params.prefer_outcomes:
         _give_logs_to_their_problems(collection)
+    collection.leftovers.columns |= dict.fromkeys(unused_columns(collection.problems))
 
     if not (collection.problems or collection.labelled or collection.reviews):
         cause = "{where} has {reason}".format(**collection.skipped[0]) if collection.skipped else "there are no rows"
@@ -132,7 +165,6 @@ def read_sources(
 def _add_record(tree: Tree, rows: list[Row], collection: Collection) -> None:
     is_review = any(label.source == REVIEW for label in tree.labels)
     (collection.reviews if is_review else collection.labelled).append(tree)
-    collection.marks.add(tree.problem, [collection.marks.read(row, tree.problem) for row in rows])
     cells = (cell for name, cell in rows[0].fields.items() if normalize_name(name) == "group")
     if not tree.problem.group and (group := next(cells, None)) not in (None, ""):
         collection.groups[tree] = str(group)
@@ -145,7 +177,7 @@ def _add_once(copies: list[SourceRow], collection: Collection, domain: ProblemRe
     if not all(domain.golds_agree(problem.answer, other.answer) for other in answered[1:]):
         answers = " and ".join(dict.fromkeys(repr(each.answer[:40]) for each in answered))
         conflict = {"reason": "one question with two answers", "answers": answers}
-        collection.skipped += [{"where": each.where} | conflict for each in copies]
+        collection.skipped.extend({"where": each.where} | conflict for each in copies)
         return
     if logged := [text for each in problems for text in each.extra.get(LOGGED, [])]:
         problem = replace(problem, extra=problem.extra | {LOGGED: logged})

@@ -6,16 +6,20 @@ from contextlib import suppress
 from typing import Any
 
 from prmflow.config.preparation import Prepare
-from prmflow.core.context import own_text
+from prmflow.core.context import own_text, without_mark
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
+from prmflow.core.splitter import BY_TURN
 from prmflow.data.cells import is_broken_list, unpacked_fields
+from prmflow.data.chat.messages import read_messages, role_of
+from prmflow.data.chat.solutions import messages_in, read_solution
 from prmflow.data.choices import answer_letter, take_choices, with_choices
+from prmflow.data.leftovers import how_to_name_chat
 from prmflow.data.outcomes import is_verdict
 from prmflow.data.protocol import Grader
-from prmflow.data.responses import read_solution, turns_of
 from prmflow.data.rows import (
     ANSWER_NAMES,
+    CHAT_NAMES,
     GOLD_NAMES,
     QUESTION_NAMES,
     RESPONSE_NAMES,
@@ -51,12 +55,12 @@ def flat_row(row: Row) -> Row:
         fields = inner | fields
         if "question" in inner:
             fields.pop("prompt", None)
-    if turns_of("assistant", fields.get("messages")) == 1 and fields.keys().isdisjoint(RESPONSE_NAMES):
+    if list(map(role_of, messages_in(fields))).count("assistant") == 1:
         with suppress(UnusableRowError):
-            reply = read_solution({"messages": fields["messages"]}, lambda text: [text])
-            fields["response"] = "\n".join(map(own_text, reply.steps))
-    if "messages" in fields and fields.keys().isdisjoint(QUESTION_NAMES):
-        fields["prompt"] = fields.pop("messages")
+            fields["response"] = "\n".join(map(own_text, read_solution(fields | {"steps": None}, BY_TURN).steps))
+    chat = next((name for name in CHAT_NAMES if isinstance(fields.get(name), list)), None)
+    if chat and fields.keys().isdisjoint(QUESTION_NAMES):
+        fields["prompt"] = fields.pop(chat)
     return Row(fields, row.where, row.names)
 
 
@@ -121,7 +125,8 @@ def find_column(row: Row, role: str, chosen: str | None, usual: tuple[str, ...])
             return name
     raise MissingColumnError(
         f"{row.where}: found no {role} column ({', '.join(wanted[:4])}{'' if chosen else ', ...'}) among "
-        f"{list(row.fields)!s:.200}. Rename the column, or name it with `--set prepare.{role}_column=NAME`.",
+        f"{list(row.fields)!s:.200}. Rename the column, or name it with `--set prepare.{role}_column=NAME`. "
+        f"{how_to_name_chat(row.fields) if role == 'question' else ''}".rstrip(),
         role,
     )
 
@@ -138,7 +143,7 @@ def _filled_gold(fields: dict[str, Any]) -> str | None:
 def take_question(fields: dict[str, Any], column: str) -> str:
     given = fields.pop(column)
     if isinstance(given, list) and given and all(isinstance(turn, dict) for turn in given):
-        asked = [turn.get("content") for turn in given if turn.get("role") == "user"]
+        asked = [turn.text for turn in read_messages([turn for turn in given if role_of(turn) == "user"]) if turn.text]
         if len(asked) != 1:
             raise UnusableRowError("a conversation that has not exactly one user's turn")
         [given] = asked
@@ -180,7 +185,7 @@ def _text(value: object) -> str:
         raise UnusableRowError("characters that are not valid text") from None
     if LOST_BACKSLASH.search(text):
         raise UnusableRowError("LaTeX whose backslashes were not doubled, as JSON needs")
-    return text.replace("\r\n", "\n").strip()
+    return without_mark(text).replace("\r\n", "\n").strip()
 
 
 def _texts(value: object) -> list[str]:

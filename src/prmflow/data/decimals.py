@@ -42,7 +42,8 @@ def _with_point(cell: object) -> object:
 def _has_decimal_commas(cells: Sequence[tuple[str, str]], delimiter: str) -> bool:
     """A spreadsheet that writes decimal commas does so for all numbers, and separates cells by semicolons."""
     with_comma = [(where, cell) for where, cell in cells if WITH_COMMA.fullmatch(cell)]
-    if not with_comma or any(WITH_POINT.fullmatch(cell) and not INTEGER.fullmatch(cell) for _, cell in cells):
+    with_point = sum(bool(WITH_POINT.fullmatch(cell) and not INTEGER.fullmatch(cell)) for _, cell in cells)
+    if with_point >= len(with_comma) / 4:
         return False
     not_thousands = [(where, cell) for where, cell in with_comma if not THOUSANDS.fullmatch(cell)]
     all_numbers = all(WITH_COMMA.fullmatch(cell) or INTEGER.fullmatch(cell) or cell.isalpha() for _, cell in cells)

@@ -1,14 +1,18 @@
 """Checking a source's gold answers, since wrong ones would make every label wrong."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
-from prmflow.core.problem import Problem
+from prmflow.core.problem import LOGGED, Problem
 from prmflow.core.progress import note
 from prmflow.data.choices import convention_of, take_choices
 from prmflow.data.columns import MissingColumnError, find_columns, to_problem
+from prmflow.data.leftovers import OF_OUTCOMES, cells_in
+from prmflow.data.outcomes import FLAGS as VERDICT_FLAGS
+from prmflow.data.outcomes import REWARD_NAMES, UNKNOWN, stated_outcomes
 from prmflow.data.protocol import Grader
 from prmflow.data.rows import GOLD_NAMES, Row, UnusableRowError
 
@@ -17,6 +21,9 @@ FEW_WORDS = 3
 PERHAPS_GOLD = ("label", "solution")
 """Columns that may hold the gold answer, but often hold a topic, a verdict or a worked solution."""
 FLAGS = {"0", "1", "-1", "0.0", "1.0", "true", "false"}
+PERHAPS_REPLY = ("answer", "final_answer", "output", "result", "solution")
+SCALES = (*REWARD_NAMES, "rating", "stars", "feedback", "user_rating", "user_feedback")
+OF_CALLS = ("model", "model_name", "usage", "finish_reason", "latency", "latency_ms", "completion_tokens")
 MOSTLY = 0.8
 NO_FINAL_ANSWER = "a solution that states no final answer"
 
@@ -43,6 +50,45 @@ def with_convention(rows: Sequence[Row], params: Prepare) -> Prepare:
             if choices := take_choices(dict(row.fields)):
                 cases.append((row.where, row.fields.get(find_columns(row, params)[1]), choices))
     return params.model_copy(update={"choice_answer": convention_of(cases)})
+
+
+def check_golds_are_no_replies(found: Found, params: Prepare, grader: Grader) -> None:
+    """Raises if the answers may be a model's, since other columns rate them or tell of the call that made them."""
+    answered = [(problem, row) for problem, row in found[:ROWS_CHECKED] if problem.answer]
+    if params.answer_column or not answered or (column := find_columns(answered[0][1], params)[1]) not in PERHAPS_REPLY:
+        return
+    if name := _failing_column(answered, grader) if LOGGED in answered[0][0].extra else _rating_column(answered):
+        raise InputError(
+            f"{answered[0][1].where}: beside `{name}`, `{column}` may hold a model's replies, and no gold answers. "
+            f"If it does, rename it to `response`, and name any outcome with `--set prepare.outcome_column=NAME`. "
+            f"If it is the gold answer, say so with `--set prepare.answer_column={column}`."
+        )
+
+
+def _rating_column(found: Found) -> str | None:
+    cells = defaultdict[str, set[str]](set)
+    for problem, _ in found:
+        for path, cell in cells_in(problem.extra):
+            cells[path] |= {str(cell).strip().lower()} - set(UNKNOWN)
+    for path, own in cells.items():
+        name, are_flags = path.rpartition(".")[2], own <= {*FLAGS, *VERDICT_FLAGS}
+        is_uniform = len(own) < 2 and not own & {"false", "no", "fail", "failed", "wrong", "incorrect", "bad"}
+        if own and (
+            name in OF_CALLS or (not is_uniform and OF_OUTCOMES.search(path) and (are_flags or name in SCALES))
+        ):
+            return path
+    return None
+
+
+def _failing_column(found: Found, grader: Grader) -> str | None:
+    """A response that failed cannot end in the gold answer. If most do, the column only repeats their answers."""
+    failed = [
+        (name, grader.grade(problem.answer, grader.extract(problem.extra.get(LOGGED, [""])[0]) or ""))
+        for problem, row in found
+        for name, passed in stated_outcomes(row.fields).items()
+        if not passed and name not in REWARD_NAMES
+    ]
+    return failed[0][0] if 2 * sum(bool(agrees) for _, agrees in failed) > len(failed) else None
 
 
 def check_other_gold_columns(found: Found, params: Prepare, grader: Grader) -> None:

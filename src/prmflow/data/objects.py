@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import IO, Any
 
 from prmflow.core.errors import InputError
-from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, QUESTION_NAMES, Row, normalize_name, too_deep, too_large
+from prmflow.data.chat.messages import role_of
+from prmflow.data.rows import (
+    CHAT_NAMES,
+    MAX_CHARACTERS,
+    MAX_NESTING,
+    QUESTION_NAMES,
+    Row,
+    normalize_name,
+    too_deep,
+    too_large,
+)
 
 CHUNK = 2**18
 SPACE = re.compile(r"[\s\ufeff\x1a]*")
@@ -84,9 +94,8 @@ def _unwrapped(value: object, where: str) -> Iterator[Row]:
             yield Row({name: each.get(index) for name, each in columns.items()}, f"{where}, index {index}")
         return
     lists = [(name, each) for name, each in columns.items() if isinstance(each, list) and each and _is_problem(each[0])]
-    if len(lists) != 1 or any(
-        isinstance(each, str) and normalize_name(name) in QUESTION_NAMES for name, each in row.fields.items()
-    ):
+    others = {normalize_name(name) for name, each in columns.items() if isinstance(each, str | list)}
+    if len(lists) != 1 or (others - {normalize_name(lists[0][0])}) & {*QUESTION_NAMES, *CHAT_NAMES}:
         yield row
         return
     [(key, items)] = lists
@@ -96,7 +105,9 @@ def _unwrapped(value: object, where: str) -> Iterator[Row]:
 
 
 def _is_problem(value: object) -> bool:
-    return isinstance(value, dict) and any(normalize_name(name) in QUESTION_NAMES for name in value)
+    """A message may have an `input` too, if it is a call."""
+    names = map(normalize_name, value) if isinstance(value, dict) and not role_of(value) else ()
+    return any(name in (*QUESTION_NAMES, *CHAT_NAMES) for name in names)
 
 
 class _Stream:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from prmflow.config.preparation import Prepare
 from prmflow.core.files import digest
-from prmflow.core.problem import LOGGED, Problem
+from prmflow.core.problem import LOGGED, SPLITS, TASK, Problem
 from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection
 from prmflow.data.marks import HELD_OUT, strictest
@@ -30,6 +30,7 @@ class Placement:
         """The splits that each question could get if nothing had been given."""
 
         members = self._members()
+        self._logged_ids = {tree.problem.group for tree in collection.labelled if "group" not in tree.problem.extra}
         # By hash, so that neither the order of the rows nor the names of the files matter.
         for group in sorted(members, key=lambda group: (not lock.splits_of((GROUP, group)), digest(group))):
             self._place_group(group, members[group], lock.splits_of((GROUP, group)))
@@ -71,7 +72,8 @@ class Placement:
         """A problem takes its id from its first copy, which a new file may spell in another way."""
         copies = self._rows_of(self._problems[key]) if key[0] == PROBLEM else []
         earlier = (split for each in copies if each.id != key[1] for split in lock.splits_of((PROBLEM, each.id)))
-        return strictest(lock.splits_of(key)) or strictest(earlier)
+        as_one_task = lock.splits_of((key[0], self._problems[key].question_id))
+        return strictest(lock.splits_of(key)) or strictest(earlier) or strictest(as_one_task)
 
     def _required(self, key: Key) -> str | None:
         problem = self._problems[key]
@@ -98,7 +100,14 @@ class Placement:
         if any(self._marks.splits.get(key[1]) == "train" for key in keys):
             keys = {key for key in keys if not self._marks.held_out(self._problems[key])}
         marked = strictest(self._marks.held_out(self._problems[key]) for key in keys)
-        wanted = marked or _by_hash(Problem("", "", {"group": group}), self._params)
+        if group in self._logged_ids and keys:
+            # Such a group was not asked for, so it moves no question, and it leaves those of one wording together.
+            given = given | {self.given[key] for key in keys if key in self.given}
+            first = min((self._problems[key] for key in keys), key=lambda problem: problem.wording)
+            by_wording = _by_hash(Problem("", "", {TASK: first.wording}), self._params)
+            wanted = marked or min(given, key=SPLITS.index, default=by_wording)
+        else:
+            wanted = marked or _by_hash(Problem("", "", {"group": group}), self._params)
         # A new group with no new question, such as another session on an old one, has no reason to collide.
         followed = strictest(self.splits[key] for key in keys) if all(key in self.splits for key in keys) else None
         self._group_splits[group] = splits = given or {followed or wanted}

@@ -1,6 +1,7 @@
 """A row of a user's file, the limits on it, and the names that its columns go by."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -19,10 +20,16 @@ QUESTION_NAMES = (
 GOLD_NAMES = (
     *("answer", "final_answer", "correct_answer", "expected_answer", "gold_answer", "reference_answer", "answer_key"),
     *("answers", "target", "gold", "ground_truth", "ground_truth_answer", "answer_index", "correct_option"),
-    *("gt", "gt_answer", "gt_ans", "true_answer", "target_answer"),
+    *("gt", "gts", "gt_answer", "gt_ans", "true_answer", "target_answer"),
 )
 ANSWER_NAMES = (*GOLD_NAMES, "l_solutions", "solution", "result", "output", "ans", "a")
 RESPONSE_NAMES = ("response", "responses", "completion", "completions")
+"""In any file, these hold what a model wrote."""
+REPLY_NAMES = ("response", "completion", "gen_ai.output.messages", "output", "generation", "model_output", "reply")
+"""In a log, the one reply."""
+CHAT_NAMES = ("messages", "conversations", "conversation", "traj", "trajectory", "gen_ai.input.messages")
+SYSTEM_NAMES = ("system", "system_prompt", "instructions", "gen_ai.system_instructions")
+TOOL_NAMES = ("tools", "functions", "tool_definitions", "gen_ai.tool.definitions")
 
 
 class UnusableRowError(Exception):
@@ -54,6 +61,11 @@ def plain_fields(row: Row) -> dict[str, Any]:
             raise duplicate_column(row.where, name)
         fields.setdefault(key, value)
     return fields
+
+
+def first_cell(fields: dict[str, Any], names: Iterable[str]) -> Any:
+    """The first of these columns that is not empty, or None."""
+    return next((cell for name in names if (cell := fields.get(name)) not in (None, "")), None)
 
 
 def other_columns(fields: dict[str, Any]) -> dict[str, Any]:

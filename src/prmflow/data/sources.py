@@ -1,11 +1,14 @@
 """Rows from files and Hub data sets, each with its location for error messages."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
+from prmflow.data.cells import without_nulls
+from prmflow.data.chat.messages import role_of
 from prmflow.data.marks import splits_named
 from prmflow.data.objects import depth_of, json_rows
 from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, Row, too_deep, too_large
@@ -120,11 +123,11 @@ def read_hub(spec: str, workspace: Path | None = None) -> Iterator[Row]:
         if not splits_named(split):
             note(f"warning: {spec} has a split {split!r}, which is not validation or test, so it may be trained on.")
         for number, fields in enumerate(rows, start=1):
-            yield _within_limits(Row(fields, f"{spec}, {split} row {number}", (str(split),)))
+            yield _from_arrow(Row(fields, f"{spec}, {split} row {number}", (str(split),)))
 
 
 def _text(path: Path, suffix: str, params: Prepare) -> Iterator[Row]:
-    with open_text(path, params.encoding) as file:
+    with open_text(path, params.encoding, is_held_whole=suffix not in JSON_SUFFIXES) as file:
         is_json = suffix in JSON_SUFFIXES
         if suffix == ".txt":
             is_json = file.read(1000).lstrip().startswith(("{", "["))
@@ -144,17 +147,23 @@ def _parquet(path: Path) -> Iterator[Row]:
                 each.with_type(pyarrow.string()) if each.type == pyarrow.float32() else each for each in batch.schema
             ]
             for row in batch.cast(pyarrow.schema(fields)).to_pylist():
-                yield _within_limits(Row(row, f"{path}, row {(number := number + 1)}"))
+                yield _from_arrow(Row(row, f"{path}, row {(number := number + 1)}"))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path} is not a readable Parquet file ({error}). Export it again.") from None
 
 
-def _within_limits(row: Row) -> Row:
+def _from_arrow(row: Row) -> Row:
     if depth_of(row.fields) > MAX_NESTING:
         raise too_deep(row.where)
     if len(str(row.fields)) > MAX_CHARACTERS:
         raise too_large(row.where)
-    return row
+    # Step labels have nulls that mean something, such as PRM800K's for a step with no rating.
+    chats = {
+        name: without_nulls(cell)
+        for name, cell in row.fields.items()
+        if isinstance(cell, list) and any(map(role_of, cell[:1]))
+    }
+    return replace(row, fields=row.fields | chats) if chats else row
 
 
 def _existing(path: Path) -> Path:

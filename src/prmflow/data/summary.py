@@ -67,6 +67,9 @@ def summarise(collection: Collection, splits: Splits, data_folder: str) -> Recor
     for title, figures in counts.items():
         if any(figures.values()):
             note(f"prepare: {title.replace('_', ' ')}: {listed(figures)}.")
+    if errored := len(collection.leftovers.errored):
+        counts["left_out"]["outcomes_of_errors"] = errored
+    collection.leftovers.report()
     over = sum(count for name, count in splits.left_out.items() if name.endswith("over_limit"))
     if over and not collection.is_builtin:
         note(f"warning: prepare.limit leaves out {counted(over, 'problems')}, new ones too. A limit of null uses all.")
@@ -77,8 +80,8 @@ def summarise(collection: Collection, splits: Splits, data_folder: str) -> Recor
         )
     if splits.unmoved:
         note(
-            f"warning: splits.lock keeps {counted(splits.unmoved, 'questions')} in another split than the shares and "
-            "marks now ask for. To split all data afresh, raise prepare.split_revision."
+            f"warning: splits.lock keeps {counted(splits.unmoved, 'questions')} in another split than the shares, "
+            "marks or tasks now ask for. To split all data afresh, raise prepare.split_revision."
         )
     if builtin:
         note(f"prepare: these are prmflow's built-in problems. To use your own, put them into {data_folder}.")

@@ -15,6 +15,7 @@ from prmflow.core.progress import note
 from prmflow.data.decimals import with_decimal_points
 from prmflow.data.rows import (
     ANSWER_NAMES,
+    CHAT_NAMES,
     MAX_CHARACTERS,
     QUESTION_NAMES,
     Row,
@@ -25,7 +26,7 @@ from prmflow.data.rows import (
 
 MAX_HEADER_LINE = 50
 QUESTION_SCORE = 2
-OTHER_QUESTION_NAMES = ("text", "task", "description", "messages")
+OTHER_QUESTION_NAMES = ("text", "task", "description", *CHAT_NAMES)
 
 Line = tuple[str, Sequence[Any]]
 """A line's location, for error messages, and its cells."""
@@ -80,6 +81,7 @@ def _header_score(cells: Sequence[Any], params: Prepare) -> int:
     questions = (
         [normalize_name(params.question_column)] if params.question_column else [*QUESTION_NAMES, *OTHER_QUESTION_NAMES]
     )
+    questions.append(normalize_name(params.messages_column or "messages"))
     answers = [normalize_name(params.answer_column)] if params.answer_column else ANSWER_NAMES
     if len(names) < 2 or names.isdisjoint(questions):
         return 1 if len(names) >= 2 else 0

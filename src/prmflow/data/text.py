@@ -1,10 +1,8 @@
 """Opens a user's file or pipe as text, whether or not it is gzipped."""
 
-import codecs
 import gzip
 import io
 import json
-import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,45 +12,32 @@ from typing import IO, Any
 from prmflow.core.errors import InputError
 
 GZIP_MAGIC = b"\x1f\x8b"
-SAMPLE_BYTES = 2**24
-MOJIBAKE = re.compile(rb"[\x80-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}")
-"""Nearly any bytes decode as Windows-1252. These show another script's code page, or UTF-8 with a few bad bytes."""
+MAX_UNPACKED_RATIO, ANY_UNPACKED_BYTES = 100, 2**24
 
 
 @contextmanager
-def open_text(path: Path, encoding: str | None) -> Iterator[IO[str]]:
+def open_text(path: Path, encoding: str | None, is_held_whole: bool = False) -> Iterator[IO[str]]:
+    """Without an `encoding`, the file is Unicode. Say if it `is_held_whole` in memory, which limits its size."""
     try:
-        with _open_bytes(path) as file:
-            encoding = encoding or _detect(file.read(SAMPLE_BYTES), path)
-            file.seek(0)
-            yield io.TextIOWrapper(file, "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding)
+        with path.open("rb") as packed:
+            file: Any = gzip.GzipFile(fileobj=packed) if packed.peek().startswith(GZIP_MAGIC) else packed
+            if is_held_whole and file is not packed:
+                _check_unpacked_size(file, path)
+            yield io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)))
     except UnicodeError as error:
-        raise _unreadable(str(path), f"it is not all {encoding} ({error})") from None
+        raise InputError(
+            f"{path} is not all {encoding or 'Unicode'} ({error}). Save it as UTF-8, or name its encoding in "
+            "prepare.encoding, as in `--set prepare.encoding=cp1252`."
+        ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}). Fetch it again.") from None
 
 
-@contextmanager
-def _open_bytes(path: Path) -> Iterator[Any]:
-    with path.open("rb") as file:
-        seekable = file if file.seekable() else io.BytesIO(file.read())  # A pipe can be read only once.
-        is_gzipped = seekable.read(2) == GZIP_MAGIC
-        seekable.seek(0)
-        yield gzip.GzipFile(fileobj=seekable) if is_gzipped else seekable
-
-
-def _detect(sample: bytes, path: Path) -> str:
-    """No detector can tell code pages apart in a short file, so any but Windows-1252 must be named."""
-    encoding = json.detect_encoding(sample)
-    try:
-        codecs.getincrementaldecoder(encoding)().decode(sample)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8" or MOJIBAKE.search(sample):
-            line = sample.count(b"\n", 0, error.start) + 1
-            raise _unreadable(f"{path}, line {line}", f"this is neither {encoding} nor Windows-1252") from None
-        return "cp1252"
-    return encoding
-
-
-def _unreadable(where: str, cause: str) -> InputError:
-    return InputError(f"{where}: {cause}. Save the file as UTF-8, or name its encoding in prepare.encoding.")
+def _check_unpacked_size(file: gzip.GzipFile, path: Path) -> None:
+    limit = max(ANY_UNPACKED_BYTES, MAX_UNPACKED_RATIO * path.stat().st_size)
+    if file.seek(limit + 1) > limit:
+        raise InputError(
+            f"{path} unpacks to over {MAX_UNPACKED_RATIO} times its size, which is the limit for a table. If that "
+            "is as it should be, unpack it first."
+        )
+    file.seek(0)

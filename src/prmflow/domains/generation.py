@@ -95,7 +95,7 @@ class StepGenerator:
             if (answer := self._prompt.answer(start + steps)) is not None:
                 return Generation(steps, "finished", tokens, answer)
             shown = after_thinking(opening + text) if self._policy.thinking == "hidden" else text
-            if shown.strip() and self._policy.steps != "pattern":
+            if shown.strip() and self._policy.steps not in ("pattern", "turn"):
                 return Generation(steps, "step", tokens)
             if tokens >= request.max_tokens:
                 return Generation(steps, "cut", tokens)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 from prmflow.config.sampling import Policy
 from prmflow.core.errors import InputError
+from prmflow.core.splitter import Splitter
 from prmflow.core.steps import EXPRESSION, THINK, THOUGHT
 from prmflow.core.tree import ROOT, Node
 from prmflow.domains.generation import NEXT_PROBLEM, Role, StepGenerator, ThoughtExpressionGenerator
 from prmflow.domains.grading import stated_answer
-from prmflow.domains.splitter import Splitter
 from prmflow.inference.completions import Complete
 from prmflow.inference.pins import pinned
 from prmflow.inference.source import policy_source

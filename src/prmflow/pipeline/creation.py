@@ -10,14 +10,15 @@ from importlib.resources import files
 from itertools import islice
 from pathlib import Path
 
-from prmflow.config.document import Document, validate
+from prmflow.config.document import Document, assign, validate
 from prmflow.config.params import Params
+from prmflow.config.preparation import Prepare
 from prmflow.config.presets import load_preset, render
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import is_taken, write_text
 from prmflow.core.progress import note
 from prmflow.data.collection import HELD_OUT_FOLDER, read_sources
-from prmflow.data.labels.formats import LOGS, detect
+from prmflow.data.formats import PROBLEMS, detect
 from prmflow.data.marks import splits_named
 from prmflow.data.rows import Row
 from prmflow.data.sources import is_test_file, problem_files, read_file
@@ -64,19 +65,23 @@ class Created:
     """None if there is no data, or it cannot be read yet."""
 
 
-def create_workspace(root: Path, preset: str | None, data: Sequence[Path]) -> Created:
+def create_workspace(root: Path, preset: str | None, data: Sequence[Path], assignments: Sequence[str] = ()) -> Created:
     """With no `preset`, the data and the machine choose one, and it is sized to them."""
     if is_taken(root):
         raise InputError(f"{root} exists and is not an empty folder. Choose another name.")
-    copies = _copies(data)
-    firsts = {name: _first_row(source) for name, source in copies.items()}
+    copies, reading = (
+        _copies(data),
+        validate({}, None, [each for each in assignments if each.startswith("prepare.")]).prepare,
+    )
+    firsts = {name: _first_row(source, reading) for name, source in copies.items()}
     is_sized = bool(data) and preset is None
     trained_on = [source for name, source in copies.items() if name.parts[0] != HELD_OUT_FOLDER]
-    preset = preset or choose_preset(trained_on or list(copies.values()))
-    document = _document(preset, copies, firsts)
+    preset = preset or choose_preset(trained_on or list(copies.values()), reading)
+    document = _document(preset, copies, firsts, reading)
     if is_sized:
         suit_to_machine(document)
         lift_limits(document)
+    _assign(document, assignments)
     params = validate(document)
     unread = [name for name, first in firsts.items() if not (first.fields and _is_usable(name, copies[name], params))]
 
@@ -93,6 +98,7 @@ def create_workspace(root: Path, preset: str | None, data: Sequence[Path]) -> Cr
                 size_to_data(document, Workspace(root), survey)
             else:
                 fit_lengths(document, survey, only_if_cut=True)
+        _assign(document, assignments)  # Again, since what the user set wins over what suits the data.
         write_text(root / "params.yaml", render(validate(document)))
         write_text(root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
         write_text(root / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
@@ -106,7 +112,12 @@ def create_workspace(root: Path, preset: str | None, data: Sequence[Path]) -> Cr
     return Created(preset, ["data" / name for name in unread], survey)
 
 
-def _document(preset: str, copies: dict[Path, Path], firsts: dict[Path, Row]) -> Document:
+def _assign(document: Document, assignments: Sequence[str]) -> None:
+    for assignment in assignments:
+        assign(document, assignment)
+
+
+def _document(preset: str, copies: dict[Path, Path], firsts: dict[Path, Row], reading: Prepare) -> Document:
     """The preset, with the user's files in place of its own problems."""
     document = load_preset(preset)
     if copies and document["prepare"].get("hub"):
@@ -119,7 +130,7 @@ def _document(preset: str, copies: dict[Path, Path], firsts: dict[Path, Row]) ->
     if copies and search.get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
         search["split"] = "test"
     if preset == "logs":
-        suit_to_logs(document, list(copies.values()))
+        suit_to_logs(document, list(copies.values()), reading)
     return document
 
 
@@ -131,10 +142,10 @@ def _survey(params: Params) -> Survey | None:
         return None
 
 
-def _first_row(source: Path) -> Row:
+def _first_row(source: Path, reading: Prepare) -> Row:
     """Checks that the file reads, and returns its first row. Empty if reading it needs a `prepare` parameter."""
     try:
-        rows = read_file(source)
+        rows = read_file(source, reading)
         first = next(rows, None)
         deque(rows, maxlen=0)
     except InputError as error:
@@ -151,8 +162,8 @@ def _is_usable(name: Path, source: Path, params: Params) -> bool:
     """Tries the file's first rows. A failure only warns, since a parameter of the new workspace may fix it."""
     reading = params.prepare.for_other_files() if name.parts[0] == HELD_OUT_FOLDER else params.prepare
     try:
-        domain, rows = get_domain(params), list(islice(read_file(source), ROWS_TRIED))
-        if detect(rows[0], reading) is LOGS:
+        domain, rows = get_domain(params), list(islice(read_file(source, reading), ROWS_TRIED))
+        if detect(rows, reading)[0] is not PROBLEMS:
             read_sources([iter(rows)], reading, domain, source, domain.prompt(params.policy).splitter)
         else:
             domain.try_reading(iter(rows), reading, source)
@@ -163,7 +174,7 @@ def _is_usable(name: Path, source: Path, params: Params) -> bool:
 
 
 def _is_test_split(name: Path, first: Row) -> bool:
-    return is_test_file(name) and name.parts[0] != HELD_OUT_FOLDER and detect(first) is None
+    return is_test_file(name) and name.parts[0] != HELD_OUT_FOLDER and detect([first])[0] is PROBLEMS
 
 
 def _is_extra(name: Path, first: Row) -> bool:

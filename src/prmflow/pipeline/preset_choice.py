@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from prmflow.config.document import Document
+from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.data.columns import find_columns
-from prmflow.data.labels.formats import DEFAULTS, FIRST_ROWS, LOGS, format_of
+from prmflow.data.formats import DEFAULTS, FIRST_ROWS, PROBLEMS, detect
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.domains.code.reading import find_task_columns
@@ -27,15 +28,15 @@ BACKBONES = {
 LATEX = re.compile(r"\\[a-zA-Z]+|\^")
 
 
-def choose_preset(files: Sequence[Path]) -> str:
-    heads = [_head(file) for file in files]
+def choose_preset(files: Sequence[Path], reading: Prepare = DEFAULTS) -> str:
+    heads = [_head(file, reading) for file in files]
     kinds = {kind for kind, _ in heads}
     if not kinds:
         return "demo"
     if "code" in kinds:
         return "code"
     if "problems" not in kinds:
-        return "logs" if LOGS.name in kinds else "verifier"
+        return "logs" if "logs" in kinds else "verifier"
     rows = [row for kind, rows in heads if kind == "problems" for row in rows]
     return _for_problems(_usable_gpus(), is_hard=2 * sum(map(_has_latex, rows)) > len(rows))
 
@@ -65,12 +66,12 @@ def _for_problems(gpus: Gpus, is_hard: bool) -> str:
     return "gsm8k" if gpus.memory >= 40 * GB or can_offload else "cpu"
 
 
-def _head(file: Path) -> tuple[str, list[Row]]:
+def _head(file: Path, reading: Prepare) -> tuple[str, list[Row]]:
     """The kind of the file, and its first rows."""
     with suppress(InputError):  # Reading the file for the workspace reports that.
-        rows = list(islice(read_file(file), FIRST_ROWS))
-        if kind := format_of(iter(rows))[0]:
-            return kind.name, rows
+        rows = list(islice(read_file(file, reading), FIRST_ROWS))
+        if (kind := detect(rows, reading)[0]) is not PROBLEMS:
+            return kind.holds, rows
         return "code" if rows and _is_code_task(rows[0]) else "problems", rows
     return "problems", []
 

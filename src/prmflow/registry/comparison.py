@@ -14,8 +14,10 @@ from prmflow.config.registry import Registry as GateRules
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import Tree, read_trees, read_trees_of
 from prmflow.data.fingerprints import Fingerprints
-from prmflow.data.labels.formats import format_of, read_labels, require_format
+from prmflow.data.formats import detect_labels, read_records
+from prmflow.data.leftovers import Leftovers
 from prmflow.data.sources import read_file
+from prmflow.data.tasks import tell_tasks_apart
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import Calibration
@@ -142,8 +144,11 @@ def _worth_scoring(trees: Sequence[Tree], rules: GateRules) -> Sequence[Tree]:
 def guard_labels(file: Path, params: Params) -> list[Tree]:
     """Read as the workspace's own data is, so that logs are cut into the steps that the model was trained on."""
     reading = params.prepare.for_other_files()
-    kind, rows = format_of(read_file(file, reading), reading, get_domain(params).prompt(params.policy).splitter)
-    return list(read_labels(rows, kind or require_format(next(rows, None), file), []))
+    kind, rows = detect_labels(read_file(file, reading), file, reading)
+    splitter = get_domain(params).prompt(params.policy).splitter
+    trees = [tree for tree, _ in read_records(kind, rows, Leftovers(), reading, splitter)]
+    tell_tasks_apart(trees, [])
+    return trees
 
 
 async def uncalibrated_labels(

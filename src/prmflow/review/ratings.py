@@ -20,7 +20,8 @@ from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import Record, atomic_write, check_format, flush_to_disk
 from prmflow.core.problem import SOURCE, Problem
 from prmflow.core.tree import REVIEW, Node, step_id
-from prmflow.data.labels.logs import NEUTRAL, RATINGS, REVIEWS_FORMAT
+from prmflow.data.logs import REVIEWS_FORMAT
+from prmflow.data.ratings import NEUTRAL, RATINGS
 from prmflow.data.text import open_text
 from prmflow.pipeline.dvc.internals import is_in_use
 from prmflow.pipeline.workspace import Workspace

@@ -1,7 +1,6 @@
 """The context of a step, as the turns of those who spoke. A tool's JSON becomes an outline that can be read."""
 
 import json
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,11 +8,9 @@ from typing import Any
 
 from markupsafe import Markup
 
-from prmflow.core.context import without_mark
+from prmflow.core.context import said_in
 
 FOLD_CHARACTERS, FOLD_LINES = 300, 5
-SPEAKER = re.compile(r"^(System|User|Assistant|Tools|Result of [^\n:]{1,100}): ", re.MULTILINE)
-"""How data/chat.py begins each turn of a context."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +49,8 @@ class Turn:
 
 def turns_in(context: str) -> list[Turn]:
     """The last turn is only the name of who speaks next, so it has no text and is left out."""
-    before, *parts = SPEAKER.split(without_mark(context))
-    turns = [Turn("", before.strip()), *map(Turn, parts[::2], map(str.strip, parts[1::2]))]
-    return [turn for place, turn in enumerate(turns) if turn.text or 0 < place < len(turns) - 1]
+    turns = [Turn(speaker, text.strip()) for speaker, text in said_in(context)]
+    return [turn for place, turn in enumerate(turns) if turn.text or (turn.speaker and place < len(turns) - 1)]
 
 
 def _outline(value: Any) -> Markup:

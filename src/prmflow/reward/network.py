@@ -1,6 +1,5 @@
 """A transformers model with its input layout: solutions in, step probabilities out."""
 
-from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -11,14 +10,13 @@ from torch import Tensor
 
 from prmflow.core.errors import InputError
 from prmflow.reward.encoder import Encoded, Layout
+from prmflow.reward.lengths import fitting_steps
 from prmflow.reward.pooling import span_means
 from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig, StepProbabilities
 from prmflow.reward.surprise import surprise
 
 BATCH_TOKENS = 2048
-CHARACTERS_PER_TOKEN = 8
-"""More than nearly any text has."""
 
 
 class NotANumberError(InputError):
@@ -101,8 +99,8 @@ def encode_solution(
     sequences, fitting = within_context(layout, problem, steps, context)
     if fitting < len(steps) and not stops_at_context:
         raise InputError(
-            f"The solution to {problem[:40]!r} has {layout.length(problem, steps)} tokens, and the "
-            f"reward model reads at most {context}. Shorten it, or train on a backbone with a longer context."
+            f"The solution to {problem[:40]!r} has more tokens than the {context} that the reward model reads. "
+            "Shorten it, or train on a backbone with a longer context."
         )
     return sequences, fitting
 
@@ -111,22 +109,13 @@ def within_context(
     layout: Layout, problem: str, steps: Sequence[str], context: int | None
 ) -> tuple[list[Encoded], int]:
     """Encodes the longest prefix of `steps` that fits the context. Also returns its number of steps."""
-    # A log may be hundreds of times the context, and encoding all of it would fill the memory.
-    lengths = list(accumulate(map(len, steps)))
-    count = bisect_right(lengths, CHARACTERS_PER_TOKEN * context) + 1 if context else len(steps)
-    sequences = layout.encode(problem, steps[:count])
-    if count < len(steps) and _longest(sequences) <= (context or 0):
-        sequences, count = layout.encode(problem, steps), len(steps)
-    if not context or _longest(sequences) <= context:
-        return sequences, len(steps)
-    fitting = bisect_right(
-        range(1, min(count, len(steps))), context, key=lambda end: layout.length(problem, steps[:end])
-    )
+    # Most solutions are far shorter than the context, and need no counting first.
+    if not context or len(problem) + sum(map(len, steps)) <= context:
+        sequences = layout.encode(problem, steps)
+        if not context or all(len(each.tokens) <= context for each in sequences):
+            return sequences, len(steps)
+    fitting = fitting_steps(layout, problem, steps, context)
     return layout.encode(problem, steps[:fitting]) if fitting else [], fitting
-
-
-def _longest(sequences: Sequence[Encoded]) -> int:
-    return max((len(each.tokens) for each in sequences), default=0)
 
 
 def to_probabilities(

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from prmflow.core.files import Record, read_json, write_json
-from prmflow.core.sentences import is_overlong, split_sentences
-from prmflow.core.steps import MAX_STEPS, fold_thinking
-from prmflow.domains.splitter import Splitter
+from prmflow.core.splitter import Splitter
 
 SCORING_FILE = "prmflow.json"
 SCORING_FORMAT = 5
@@ -136,14 +134,10 @@ class ScoringConfig:
         steps = self.steps or ("statement" if self.keeps_indentation else "line")
         return Splitter(steps, self.step_pattern, self.thinking)
 
-    def split(self, response: str) -> tuple[str, ...]:
-        """The steps to score. Overlong ones are cut further, so labels that go by `splitter` may not fit them."""
-        steps = self.splitter(response)
-        if not self.by_sentence:
-            return steps
-        parts = [part for step in steps for part in (split_sentences(step) if is_overlong(step) else [step])]
-        parts = fold_thinking(parts) if self.thinking == "hidden" else parts
-        return tuple(parts) if len(parts) <= MAX_STEPS else steps
+    @property
+    def split(self) -> Splitter:
+        """Gives the steps to score. Overlong ones are cut further, so labels that go by `splitter` may not fit them."""
+        return replace(self.splitter, cuts_overlong=self.by_sentence)
 
     def step_scores(self, probabilities: StepProbabilities) -> list[float]:
         if self.neutral == "negative" or not probabilities.neutral:

@@ -59,7 +59,7 @@ def make_app(host: Host, key: str | None, max_bytes: int, gateway: Gateway | Non
     @routes.post("/probabilities")
     async def probabilities(body: ProbabilitiesRequest, request: Request) -> ProbabilitiesReply:
         """The model's raw outputs and how to read them, for a prmflow that scores through this server."""
-        solutions = [(each.problem, each.steps) for each in body.solutions]
+        solutions = [each.solution() for each in body.solutions]
         model, _, results, _ = await answered(request, host.score(solutions, body.stops_at_context), "solutions")
         return ProbabilitiesReply(
             model=model.name,

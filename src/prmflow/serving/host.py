@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.steps import MAX_STEPS
-from prmflow.data.responses import as_messages, read_solution, require_few_steps
+from prmflow.data.chat.solutions import as_messages, read_solution, require_few_steps
 from prmflow.data.rows import UnusableRowError
 from prmflow.reward.batcher import BadSolutionError, Batcher
 from prmflow.reward.encoder import Layout
+from prmflow.reward.lengths import fitting_steps, require_fit
 from prmflow.reward.protocol import Solution
 from prmflow.reward.results import result_of
 from prmflow.reward.scores import StepProbabilities
-from prmflow.serving.lengths import check_length, fitting_steps
 
 TRIAL = [("2 + 3?", ["5"])]
 BATCH_SIZE = 128
@@ -65,18 +65,20 @@ class _Prepared(NamedTuple):
     first: int = 0
     """The first step that the reply covers."""
     is_whole: bool = False
+    turns: dict[int, range] | None = None
 
 
 class Reply(NamedTuple):
     model: ServedModel
     steps: list[Sequence[str]]
     probabilities: list[StepProbabilities]
-    are_whole: list[bool]
+    prepared: list[_Prepared]
 
     @property
     def results(self) -> list[Record]:
-        each = zip(self.steps, self.probabilities, self.are_whole, strict=True)
-        return [result_of(steps, own, self.model.batcher.scoring, is_whole) for steps, own, is_whole in each]
+        each = zip(self.steps, self.probabilities, self.prepared, strict=True)
+        scoring = self.model.batcher.scoring
+        return [result_of(steps, own, scoring, given.is_whole, given.turns) for steps, own, given in each]
 
 
 class Host:
@@ -105,7 +107,7 @@ class Host:
             self.answered += len(results)
             covered = [result.after(each.first) for each, result in zip(prepared, results, strict=True)]
             steps = [each.steps[each.first :] for each in prepared]
-            return Reply(model, steps, covered, [each.is_whole for each in prepared])
+            return Reply(model, steps, covered, prepared)
         finally:
             self.unanswered -= len(solutions)
 
@@ -141,17 +143,18 @@ class Host:
 
 def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops_at_context: bool) -> _Prepared:
     if not isinstance(solution, Unsplit):
+        question, steps = solution
         if stops_at_context:
-            return _Prepared(fitting_steps(model.layout, solution, limit), solution[1])
-        check_length(model.layout, solution, limit)
-        return _Prepared(solution, solution[1])
+            return _Prepared((question, steps[: fitting_steps(model.layout, question, steps, limit)]), steps)
+        require_fit(model.layout, question, steps, limit)
+        return _Prepared(solution, steps)
     chat = read_solution(solution.fields, model.batcher.scoring.split)
     first = chat.first_step_after(solution.history)
     if first == len(chat.steps):
         raise UnusableRowError("no reply of the assistant")
     required = chat.steps if solution.may_fail else chat.steps[: first + 1]
     require_few_steps(required)
-    check_length(model.layout, (chat.question, required), limit)
-    fitting = fitting_steps(model.layout, (chat.question, chat.steps[:MAX_STEPS]), limit)
+    require_fit(model.layout, chat.question, required, limit)
+    fitting = chat.question, chat.steps[: fitting_steps(model.layout, chat.question, chat.steps[:MAX_STEPS], limit)]
     # A candidate that calls a tool will go on. Were it unfinished, any guess at the answer would outrank it.
-    return _Prepared(fitting, chat.steps, first, is_whole=not (solution.history and chat.awaits_tool))
+    return _Prepared(fitting, chat.steps, first, not (solution.history and chat.awaits_tool), chat.turns_from(first))

@@ -1,5 +1,6 @@
 """The bodies of requests and replies."""
 
+from itertools import chain, repeat
 from typing import Annotated, Any, Self
 
 from pydantic import (
@@ -12,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from prmflow.core.context import with_context, without_mark
 from prmflow.core.steps import MAX_STEPS
 from prmflow.reward.protocol import Solution
 from prmflow.serving.host import Unsplit
@@ -21,7 +23,7 @@ MAX_CANDIDATES = 256
 
 def _is_text(text: str) -> str:
     text.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return text
+    return without_mark(text)
 
 
 Text = Annotated[str, AfterValidator(_is_text)]
@@ -51,7 +53,7 @@ class Body(BaseModel):
 class Asking(Body):
     problem: Question | None = None
     messages: Messages | None = None
-    """A chat in OpenAI's format, in place of `problem`."""
+    """A chat, in place of `problem`."""
     tools: list[Message] | None = None
     """The tools that the chat's assistant could call."""
 
@@ -97,12 +99,25 @@ def _is_steps(candidate: object) -> bool:
 class SplitSolution(Body):
     problem: Question
     steps: Steps
+    contexts: Annotated[list[Text], Field(max_length=MAX_STEPS + 1, fail_fast=True)] = []
+    """What others said before the problem, and then before each step. The model reads it, and does not score it."""
+
+    def solution(self) -> Solution:
+        problem, *steps = map(with_context, chain(self.contexts, repeat("")), [self.problem, *self.steps])
+        return problem, steps
 
 
 class ProbabilitiesRequest(Body):
     solutions: Annotated[list[SplitSolution], Field(max_length=MAX_CANDIDATES)]
     stops_at_context: bool = False
     """Score a solution that is too long as far as it fits, and do not refuse it."""
+
+
+class Turn(Body):
+    message: int
+    """The index of a message of the assistant. A candidate's messages count on from the request's."""
+    score: float | None
+    """Its steps' scores under the model's aggregation. Null if one of them was not read."""
 
 
 class StepScores(Body):
@@ -120,6 +135,8 @@ class StepScores(Body):
     """Each step's class: -1, 0 for neutral, or 1."""
     unscored: list[str]
     """The steps that follow those, past the model's context."""
+    turns: list[Turn] = []
+    """For a chat, a score for each message of the assistant."""
 
 
 class Named(Body):

@@ -19,6 +19,7 @@ from prmflow.core.steps import split_after
 from prmflow.core.tree import Node, Tree
 from prmflow.inference.hardware import to_device
 from prmflow.inference.prefixes import Tokens, trie_size
+from prmflow.reward import lengths
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle, Mark, pack
 from prmflow.training.decoys import with_decoys
@@ -101,7 +102,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
     counts = examples.counts
 
     def fits(question: str, path: Node) -> bool:
-        return encoder.length(question, path) <= params.max_length
+        return lengths.fits(encoder, question, path, params.max_length)
 
     for tree, decoys in with_decoys(trees, encoder.scoring, fits):
         beat()

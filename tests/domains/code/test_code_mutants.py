@@ -9,9 +9,9 @@ import pytest
 
 from prmflow.config.annotation import Mutation
 from prmflow.core.problem import Problem
+from prmflow.core.statements import code_in, starter, statements, whole_program
 from prmflow.core.syntax import parse
 from prmflow.domains.code.mutation import mutants, mutation_labels
-from prmflow.domains.code.steps import code_in, starter, statements, whole_program
 
 
 def mutants_of(source, per_step=99):

@@ -6,10 +6,10 @@ import pytest
 
 from prmflow.config.code import Code
 from prmflow.core.problem import Problem
+from prmflow.core.statements import code_in
 from prmflow.core.tree import Rollout
 from prmflow.domains.code.domain import CodeDomain
 from prmflow.domains.code.grading.demos import without_demo
-from prmflow.domains.code.steps import code_in
 from prmflow.domains.grading import graded
 from prmflow.domains.math.domain import MathDomain
 from prmflow.domains.math.grading import symbolic

@@ -4,12 +4,11 @@ import re
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from prmflow.core.context import context_in, own_text, with_context
+from prmflow.core.context import context_in, has_user_turn, own_text, with_context
 from prmflow.core.problem import FROM_LOG, Problem
 from prmflow.core.sentences import split_sentences
 from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Node, Tree
-from prmflow.data.chat import has_user_turn
 from prmflow.data.labels.solutions import solutions_of
 
 NUMBER = re.compile(r"(?<![\d.])\d+(?:,\d{3})*(?:\.\d+)?")

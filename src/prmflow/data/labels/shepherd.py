@@ -9,7 +9,10 @@ from prmflow.config.section import Share
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Tree
+from prmflow.data.chat.messages import read_messages, role_of
+from prmflow.data.chat.solutions import messages_in
 from prmflow.data.labels.solutions import chain
+from prmflow.data.outcomes import outcome_columns
 from prmflow.data.rows import UnusableRowError
 
 TAG = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
@@ -46,10 +49,23 @@ def read_listed(fields: Record) -> Tree:
     return _tree(row, dict(zip(offsets, row.value, strict=True)))
 
 
+def has_signs_for_turns(fields: Record) -> bool:
+    """RLHFlow's copy is a chat: the user gives each step, and the assistant answers + or -."""
+    turns = [each for each in messages_in(fields) if isinstance(each, dict)]
+    replies = [each.get("content", each.get("value")) for each in turns if role_of(each) == "assistant"]
+    return bool(replies) and all(reply in ("+", "-") for reply in replies) and not outcome_columns(fields)
+
+
+def read_turns(fields: Record) -> Tree:
+    messages = read_messages(messages_in(fields))
+    text = "".join(f"{each.text} {TAG}\n" for each in messages if each.role == "user")
+    return read_listed({"input": text, "value": [each.text for each in messages if each.role == "assistant"]})
+
+
 def _tree(row: Row | ListedRow, signs: dict[int, float]) -> Tree:
     # Solutions repeat "Step 1:" far more often than questions hold it. A tag before it is part of the question.
     if (start := row.input.find(FIRST_STEP)) < 0:
-        raise UnusableRowError(f"no {FIRST_STEP!r} to show where its question ends")
+        raise UnusableRowError(f"no {FIRST_STEP!r} to show where its question ends and its labelled steps begin")
     signs = {offset: sign for offset, sign in signs.items() if start < offset}
     if not signs:
         raise UnusableRowError("no labelled step")

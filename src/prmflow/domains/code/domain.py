@@ -13,10 +13,10 @@ from prmflow.config.preparation import Prepare
 from prmflow.config.sampling import Policy
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
+from prmflow.core.statements import whole_program
 from prmflow.core.syntax import parse
 from prmflow.core.tree import Label, Node
 from prmflow.data.collection import Collection
-from prmflow.data.labels.formats import format_of
 from prmflow.data.problems import read_rows
 from prmflow.data.rows import Row
 from prmflow.domains.code import reading
@@ -24,7 +24,6 @@ from prmflow.domains.code.grading.demos import without_demo
 from prmflow.domains.code.grading.sandbox import Sandbox, Verdict
 from prmflow.domains.code.mutation import mutation_labels
 from prmflow.domains.code.prompt import EXAMPLES, CodePrompt
-from prmflow.domains.code.steps import whole_program
 from prmflow.domains.domain import Domain
 
 
@@ -99,11 +98,7 @@ class CodeDomain(Domain):
         return reading.read_tasks(rows, params, self.sandbox, skipped)
 
     def try_reading(self, rows: Iterator[Row], params: Prepare, name: object) -> None:
-        label_format, rows = format_of(rows)
-        if label_format:
-            super().try_reading(rows, params, name)
-        else:
-            reading.find_task_columns(next(rows), params)
+        reading.find_task_columns(next(rows), params)
 
     def unchecked(self) -> Domain:
         return _UncheckedCode(self._limits)

@@ -16,10 +16,10 @@ from typing import NamedTuple, TypeVar
 
 from prmflow.config.annotation import Mutation
 from prmflow.core.problem import Problem
+from prmflow.core.statements import statements, whole_program
 from prmflow.core.syntax import parse
 from prmflow.core.tree import MUTATION, Label, labels_up_to
 from prmflow.domains.code.grading.sandbox import Sandbox
-from prmflow.domains.code.steps import statements, whole_program
 
 T = TypeVar("T")
 

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import cached_property
 
 from prmflow.core.problem import Problem
+from prmflow.core.splitter import Splitter
+from prmflow.core.statements import FENCE, starter, statement_ends
 from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Node, Rollout
-from prmflow.domains.code.steps import FENCE, starter, statement_ends
 from prmflow.domains.generation import NEXT_PROBLEM, Generation, Role, StepGenerator, seed_of
 from prmflow.domains.prompt import Prompt
-from prmflow.domains.splitter import Splitter
 from prmflow.inference.completions import Complete, Completion, Request
 from prmflow.inference.source import policy_source
 

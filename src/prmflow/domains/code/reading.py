@@ -10,6 +10,7 @@ from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.core.progress import Progress
+from prmflow.core.statements import code_in, starter, whole_program, with_plain_line_ends
 from prmflow.core.syntax import parse
 from prmflow.data.cells import unpacked, unpacked_fields
 from prmflow.data.collection import Collection, in_held_out_set
@@ -18,7 +19,6 @@ from prmflow.data.problems import read_rows
 from prmflow.data.rows import QUESTION_NAMES, RESPONSE_NAMES, Row, UnusableRowError, plain_fields
 from prmflow.domains.code.grading.sandbox import CORES, Sandbox
 from prmflow.domains.code.grading.suites import flaw, names_in, with_call
-from prmflow.domains.code.steps import code_in, starter, whole_program, with_plain_line_ends
 
 TEXT_NAMES = (*QUESTION_NAMES, "text", "description", "task")
 SETUP_NAMES = ("test_imports", "test_setup_code")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from prmflow.core.context import context_in, own_text
 from prmflow.core.errors import InputError, RunError, without_credentials
 from prmflow.core.files import Record
 from prmflow.reward.protocol import Solution
@@ -56,7 +57,14 @@ async def open_remote(url: str, stops_at_context: bool = False) -> AsyncIterator
 async def _post(
     session: aiohttp.ClientSession, url: str, solutions: Sequence[Solution], stops_at_context: bool
 ) -> Record:
-    asked = [{"problem": problem, "steps": list(steps)} for problem, steps in solutions]
+    asked = [
+        {
+            "problem": own_text(problem),
+            "steps": list(map(own_text, steps)),
+            "contexts": list(map(context_in, (problem, *steps))),
+        }
+        for problem, steps in solutions
+    ]
     body = {"solutions": asked, "stops_at_context": stops_at_context}
     try:
         async with session.post(f"{url}/v1/probabilities", json=body, allow_redirects=False) as response:

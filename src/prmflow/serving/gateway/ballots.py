@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
-from prmflow.data.chat import CUT_OFF, Function, Message
+from prmflow.data.chat.messages import CUT_OFF, Message, Part, read_messages
 from prmflow.data.rows import UnusableRowError
 from prmflow.domains.domain import Domain
 from prmflow.domains.grading import stated_answer
@@ -17,7 +17,7 @@ def ballots(choices: Sequence[Choice], scores: Sequence[float | None], domain: D
     """A score is None unless the reply was read whole. If none was, they all weigh the same. May block."""
     is_blind = all(score is None for score in scores)
     voters = {
-        index: Message.model_validate(choice.message)
+        index: read_messages([choice.message])[0]
         for index, (choice, score) in enumerate(zip(choices, scores, strict=True))
         if choice.finish_reason not in CUT_OFF and (is_blind or score is not None) and _is_readable(choice)
     }
@@ -38,15 +38,15 @@ def _answers(messages: dict[int, Message], domain: Domain) -> dict[int, int]:
     return {index: distinct.index(key) for index, key in keys.items()}
 
 
-def _call(call: Function) -> tuple[str, str]:
+def _call(call: Part) -> tuple[str, str]:
     """The order and spacing of the arguments do not matter."""
-    with suppress(ValueError, TypeError):
-        return call.name, json.dumps(json.loads(call.arguments), sort_keys=True)
-    return call.name, str(call.arguments)
+    with suppress(ValueError):
+        return call.tool, json.dumps(json.loads(call.text), sort_keys=True)
+    return call.tool, call.text
 
 
 def _is_readable(choice: Choice) -> bool:
-    with suppress(ValueError, UnusableRowError):
-        message = Message.model_validate(choice.message)
+    with suppress(UnusableRowError):
+        [message] = read_messages([choice.message])
         return bool(message.text or message.calls)
     return False

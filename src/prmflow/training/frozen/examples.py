@@ -14,6 +14,7 @@ from prmflow.core.progress import beat
 from prmflow.core.tree import MUTATION, OUTCOME, Node, Tree
 from prmflow.data.labels.solutions import LabelledSolution, solutions_of
 from prmflow.inference.prefixes import trie_size
+from prmflow.reward import lengths
 from prmflow.reward.encoder import Encoded
 from prmflow.training.decoys import with_decoys
 from prmflow.training.frozen.store import FeatureStore
@@ -82,7 +83,7 @@ def build_examples(trees: Iterable[Tree], store: FeatureStore, params: Train) ->
     solutions = list[tuple[str, list[Node], tuple[bool, bool, bool]]]()
 
     def fits(question: str, path: Node) -> bool:
-        return store.encoder.length(question, path) <= params.max_length
+        return lengths.fits(store.encoder, question, path, params.max_length)
 
     for tree, decoys in with_decoys(trees, store.scoring, fits, DECOYED_PROBLEMS):
         beat()

@@ -1,10 +1,11 @@
 """Where each step stands in the text that it was cut from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from prmflow.core.context import MARK, own_text
-from prmflow.data.chat import Conversation, Message
+from prmflow.data.chat.conversation import Conversation, thinking_of
+from prmflow.data.chat.messages import read_messages
 
 Span = tuple[int, int]
 """A step is `text[start:end]`, without the white space around it."""
@@ -27,12 +28,14 @@ def locate(steps: Sequence[str], text: str) -> list[Span]:
 
 def locate_in_chat(chat: Conversation, messages: Sequence[Any]) -> Iterator[tuple[int, Span]]:
     """Each step's message, and its span in that message's content. Reasoning and tool calls are not content."""
-    first = 0
-    for index, last in chat.last_steps.items():
-        message = Message.model_validate(messages[index])
-        content, hidden = message.content if isinstance(message.content, str) else message.text, len(message.thinking)
-        for start, end in locate(chat.steps[first : last + 1 - len(message.calls)], message.thinking + content):
-            yield index, (max(start - hidden, 0), max(end - hidden, 0))
-        for _ in message.calls:
-            yield index, (len(content), len(content))
-        first = last + 1
+    read = {message.index: message for message in read_messages(messages)}
+    for index, steps in (chat.turns_from() or {}).items():
+        given, thinking = (
+            messages[index].get("content") if isinstance(messages[index], Mapping) else None,
+            thinking_of(read[index].parts),
+        )
+        content = given if isinstance(given, str) else read[index].text
+        calls = "".join(f"Call {call.tool}({call.text})" for call in read[index].calls)
+        for span in locate(chat.steps[steps.start : steps.stop], thinking + content + calls):
+            start, end = (min(max(place - len(thinking), 0), len(content)) for place in span)
+            yield index, (start, end)

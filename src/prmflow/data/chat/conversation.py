@@ -1,0 +1,101 @@
+"""Messages as a question and steps. The assistant's words and calls are the steps, and all else is their context."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from prmflow.core.context import ASSISTANT, SYSTEM, TOOLS, USER, Said, context_of, result_of_tool, with_context
+from prmflow.core.splitter import TURN, Splitter
+from prmflow.core.steps import END_THINK, THINK
+from prmflow.data.chat.messages import Message, Part
+from prmflow.data.rows import UnusableRowError
+
+
+@dataclass(frozen=True)
+class Conversation:
+    question: str
+    steps: tuple[str, ...]
+    last_steps: dict[int, int] = field(default_factory=dict)
+    """For each message of the assistant that holds a step, by its index: the index of its last step."""
+    awaits_tool: bool = False
+    """Whether the assistant's last message calls a tool."""
+    is_chat: bool = False
+    """Whether it was given as messages, and not as a text or as steps."""
+
+    @property
+    def is_reply(self) -> bool:
+        """Whether it was given whole, as a text or a chat. A list of steps may be a beginning."""
+        return bool(self.last_steps)
+
+    def first_step_after(self, history: int) -> int:
+        """The first step that is not in the first `history` messages."""
+        return max((step + 1 for message, step in self.last_steps.items() if message < history), default=0)
+
+    def turns_from(self, first: int = 0) -> dict[int, range] | None:
+        """For a chat: the steps of each message of the assistant, counted from the step `first`."""
+        starts = [0, *(last + 1 for last in self.last_steps.values())]
+        turns = zip(self.last_steps.items(), starts, strict=False)
+        found = {message: range(start - first, last + 1 - first) for (message, last), start in turns if start >= first}
+        return found if self.is_chat else None
+
+
+def read_conversation(
+    messages: Sequence[Message], splitter: Splitter, system: str = "", tools: str = "", prompt: int = 0
+) -> Conversation:
+    """The question ends with the user's first message, or with the user's last among the first `prompt`."""
+    users = [place for place, message in enumerate(messages) if message.role == "user" and message.text]
+    asks = max((place for place in users if messages[place].index < prompt), default=next(iter(users), 0))
+    if not messages or messages[asks].role == "assistant" or not messages[asks].text:
+        raise UnusableRowError("no question in its messages")
+    names = {call.call_id: call.tool for message in messages for call in message.calls if call.call_id}
+    opening = [Said(SYSTEM, system)] * bool(system) + [each for own in messages[:asks] for each in _said(own, names)]
+    *results, asked = _said(messages[asks], names)
+    opening += results + [Said(TOOLS, tools)] * bool(tools)
+    question = with_context(context_of(opening, USER) if opening else "", asked.text)
+
+    steps, last_steps, context, awaits_tool = list[str](), dict[int, int](), list[Said](), False
+    for message in messages[asks + 1 :]:
+        if message.role != "assistant":
+            context += _said(message, names)
+            continue
+        for is_result, parts in groupby(message.parts, key=lambda part: part.kind == "result"):
+            if is_result:  # Of a tool that the provider ran in the middle of the turn.
+                context += _said(Message("tool", tuple(parts)), names)
+            elif own := _steps_of(list(parts), splitter):
+                steps += [with_context(context_of(context, ASSISTANT) if context or steps else "", own[0]), *own[1:]]
+                last_steps[message.index], context = len(steps) - 1, []
+                awaits_tool = bool(message.calls) and all(part.kind != "result" for part in message.parts)
+    if not steps:
+        raise UnusableRowError("no reply of the assistant in its messages")
+    return Conversation(question, tuple(steps), last_steps, awaits_tool, is_chat=True)
+
+
+def thinking_of(parts: Sequence[Part]) -> str:
+    """Reasoning that came apart from the text, as a model would have written it before."""
+    reasoning = "\n\n".join(part.text for part in parts if part.kind == "reasoning")
+    return f"{THINK}{reasoning}{END_THINK}\n\n" if reasoning else ""
+
+
+def _steps_of(parts: Sequence[Part], splitter: Splitter) -> list[str]:
+    """A tool call is one step, whatever line breaks its arguments hold."""
+    if splitter.steps == TURN:
+        return list(splitter("\n".join(text for text, _ in _written(parts))))
+    return [step for text, is_call in _written(parts) for step in ([text] if is_call else splitter(text))]
+
+
+def _written(parts: Sequence[Part]) -> Iterator[tuple[str, bool]]:
+    """Each call, and each stretch of reasoning and text between calls, with whether it is a call."""
+    for is_call, group in groupby(parts, key=lambda part: part.kind == "call"):
+        own = tuple(group)
+        if is_call:
+            yield from ((with_context("", f"Call {call.tool}({call.text})"), True) for call in own)
+        elif text := (thinking_of(own) + Message("assistant", own).text).rstrip():
+            yield text, False
+
+
+def _said(message: Message, names: dict[str, str]) -> list[Said]:
+    """Anthropic puts the results of tools into the user's message, before any words of the user's own."""
+    results = [part for part in message.parts if part.kind == "result"]
+    said = [result_of_tool(part.tool or names.get(part.call_id, ""), part.text) for part in results]
+    text = "\n".join(text for text, _ in _written([part for part in message.parts if part.kind != "result"]))
+    return [*said, Said(message.role.capitalize(), text)] if text or not said else said

@@ -1,0 +1,187 @@
+"""The three ways in which a row gives a solution: as `steps`, as a `response`, or as `messages`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from prmflow.core.context import without_mark
+from prmflow.core.files import Record
+from prmflow.core.splitter import Splitter
+from prmflow.core.steps import MAX_STEPS
+from prmflow.data.cells import unpacked_fields, without_nulls
+from prmflow.data.chat.conversation import Conversation, read_conversation
+from prmflow.data.chat.messages import Message, as_json, parts_of, read_messages, role_of
+from prmflow.data.rows import (
+    CHAT_NAMES,
+    QUESTION_NAMES,
+    REPLY_NAMES,
+    SYSTEM_NAMES,
+    TOOL_NAMES,
+    Row,
+    UnusableRowError,
+    first_cell,
+    normalize_name,
+    plain_fields,
+)
+
+HOW_TO_GIVE = "A row needs `messages`, or a `problem` with a `response` or a list of `steps`."
+
+
+class Chat(NamedTuple):
+    """What a row holds, in the shapes that it came in."""
+
+    messages: list[Any]
+    system: str = ""
+    tools: Any = None
+    prompt: int = 0
+    """How many of the messages came as a prompt. What the assistant says there before the question is an example."""
+    is_text: bool = False
+    """Whether the messages only stand for a problem and a response."""
+
+    def read(self, splitter: Splitter) -> Conversation:
+        messages = read_messages(self.messages)
+        # Logs often repeat the system prompt in a column of its own.
+        system = "" if any(each.text == self.system for each in messages[:1]) else self.system
+        tools = as_json(without_nulls(self.tools)) if self.tools else ""
+        solution = read_conversation(messages, splitter, system, tools, self.prompt)
+        return _valid(replace(solution, is_chat=not self.is_text))
+
+
+def id_of(row: Row) -> Any:
+    return next((cell for name, cell in row.fields.items() if normalize_name(name) == "id"), None)
+
+
+def solution_fields(row: Row) -> Record:
+    """A response that looks like a list of texts is still what the model wrote."""
+    given, fields = plain_fields(row), unpacked_fields(row)
+    lists = (name for name in ("response", "completion") if isinstance(given.get(name), str))
+    return fields | {
+        name: given[name]
+        for name in lists
+        if not any(map(role_of, _listed(fields[name]))) and isinstance(fields[name], list)
+    }
+
+
+def messages_in(fields: Record) -> list[Any]:
+    """All that the row gives as messages, and a `response` to a chat that waits for one."""
+    chat, asked, reply = _chat_cell(fields), _asked(fields), first_cell(fields, REPLY_NAMES)
+    given = _unwrapped(reply) if isinstance(reply, Mapping) else reply if isinstance(reply, list) else []
+    replies = given if any(map(role_of, given)) else []
+    if isinstance(chat, list):
+        texts = (
+            [{"role": "assistant", "content": text}] if (text := first_cell(fields, ("response", "completion"))) else []
+        )
+        return chat if role_of(chat[-1]) == "assistant" else [*chat, *(replies or texts)]
+    prompt = asked.get("messages") if isinstance(asked, Mapping) else asked
+    return [*prompt, *replies] if isinstance(prompt, list) and any(map(role_of, prompt)) else replies
+
+
+def read_solution(fields: Record, splitter: Splitter) -> Conversation:
+    """Given steps are taken as they are. A problem with a response is read as a chat of two messages."""
+    if not has_steps(fields):
+        return chat_in(fields).read(splitter)
+    given = given_steps(fields)
+    return replace(given, question=without_mark(given.question), steps=tuple(map(without_mark, given.steps)))
+
+
+def read_reply(prompt: Any, reply: Any, splitter: Splitter) -> tuple[Conversation, int]:
+    """Each is a text or messages. Also returns the reply's first step, since the prompt may hold earlier turns."""
+    history = as_messages(prompt, "user")
+    chat = Chat(
+        [*history, *as_messages(reply, "assistant")], is_text=isinstance(prompt, str) and isinstance(reply, str)
+    )
+    return (solution := chat.read(splitter)), solution.first_step_after(len(history))
+
+
+def has_steps(fields: Record) -> bool:
+    return fields.get("steps") is not None and (isinstance(_asked(fields), str) or not _chat_cell(fields))
+
+
+def given_steps(fields: Record) -> Conversation:
+    """With any marks of context, which only prmflow's own files may hold."""
+    if not isinstance(steps := fields["steps"], list) or not all(isinstance(step, str) for step in steps):
+        raise UnusableRowError(f"`steps` that are not a list of strings ({steps!r:.60})")
+    require_few_steps(steps)
+    return _valid(Conversation(_question(_asked(fields)), tuple(steps)))
+
+
+def chat_in(fields: Record) -> Chat:
+    system = Message("system", tuple(parts_of(first_cell(fields, SYSTEM_NAMES)))).text
+    tools = [tool for name in TOOL_NAMES if fields.get(name) for tool in _listed(fields[name])]
+    name = next((name for name in REPLY_NAMES if fields.get(name) not in (None, "", [])), None)
+    if (messages := _chat_cell(fields)) is not None:
+        if not isinstance(messages, list):
+            raise UnusableRowError(f"`messages` that are not a list ({messages!r:.60})")
+        return Chat([*messages, *(_new_reply(messages, fields[name], name) if name else ())], system, tools)
+    if isinstance(asked := _asked(fields), Mapping) and "messages" in asked:  # An API's whole request.
+        return chat_in(fields | dict(asked))
+    prompt = asked if isinstance(asked, list) else [{"role": "user", "content": _question(asked)}]
+    if name is None and isinstance(asked, list):
+        return Chat(prompt, system, tools)
+    if name is None or not str(fields[name]).strip():
+        raise UnusableRowError("no `steps`, `response` or `messages`")
+    is_text = not isinstance(asked, list) and not isinstance(fields[name], list | Mapping)
+    return Chat([*prompt, *_reply(fields[name], name)], system, tools, len(prompt), is_text)
+
+
+def as_messages(given: Any, role: str) -> list[Any]:
+    """A text, one message or several, as a list of messages."""
+    return _listed(given) if isinstance(given, list | tuple | Mapping) else [{"role": role, "content": given}]
+
+
+def require_few_steps(steps: Sequence[str]) -> None:
+    if len(steps) > MAX_STEPS:
+        raise UnusableRowError(f"{len(steps)} steps, and the limit is {MAX_STEPS}")
+
+
+def _reply(cell: Any, name: str) -> list[Any]:
+    messages = _unwrapped(cell) if isinstance(cell, Mapping) else as_messages(cell, "assistant")
+    if not any(map(role_of, messages)):
+        raise UnusableRowError(f"a `{name}` that is neither text nor a message ({cell!r:.60})")
+    return messages
+
+
+def _unwrapped(reply: Mapping[str, Any]) -> list[Any]:
+    """A log may keep an API's whole answer, of which the messages are one field."""
+    choices = reply.get("choices")
+    holder = choices[0] if isinstance(choices, list) and len(choices) == 1 and isinstance(choices[0], dict) else reply
+    return _listed(reply if role_of(reply) else holder.get("message") or holder.get("output") or reply)
+
+
+def _new_reply(messages: list[Any], cell: Any, name: str) -> list[Any]:
+    """The reply in a column beside a chat, unless it only repeats the chat's end, or a piece of that."""
+    read, reply = read_messages(messages), _reply(cell, name)
+    if not read or read[-1].role != "assistant":
+        return reply
+    said = [part.text for message in read if message.role != "user" for part in message.parts]
+    if all(any(part.text.strip() in text for text in said) for each in read_messages(reply) for part in each.parts):
+        return []
+    raise UnusableRowError(f"a `{name}` that differs from the reply that its messages end with")
+
+
+def _chat_cell(fields: Record) -> object:
+    """A `transcript` or a `conversation` may also be a text that a question is about."""
+    lists = (cell for name in CHAT_NAMES if isinstance(cell := fields.get(name), list))
+    return next((cell for cell in lists if any(map(role_of, cell))), fields.get("messages") or None)
+
+
+def _asked(fields: Record) -> object:
+    return first_cell(fields, ("problem", *QUESTION_NAMES))
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _question(question: object) -> str:
+    if not isinstance(question, str) or not question.strip():
+        raise UnusableRowError("no question" + (f" that is a text ({question!r:.60})" if question else ""))
+    return question
+
+
+def _valid(solution: Conversation) -> Conversation:
+    try:
+        "".join([solution.question, *solution.steps]).encode()
+    except UnicodeError:  # JSON can spell half of a surrogate pair, which no tokenizer takes.
+        raise UnusableRowError("characters that are not valid text") from None
+    return solution

@@ -1,0 +1,211 @@
+"""The table of formats, and the one place that says which of them a file has."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, groupby, islice
+from typing import Any, Literal
+
+from prmflow.config.preparation import Prepare
+from prmflow.core.context import without_mark
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record, check_format
+from prmflow.core.splitter import BY_LINE, Splitter
+from prmflow.core.steps import MAX_STEPS
+from prmflow.core.tree import REVIEW, Tree
+from prmflow.data.cells import unpacked_fields
+from prmflow.data.labels import openr, prm800k, shepherd, stepwise
+from prmflow.data.labels.solutions import merged
+from prmflow.data.leftovers import Leftovers, usable
+from prmflow.data.logs import LogReader, is_log
+from prmflow.data.naming import with_named_columns, with_reply, written_column
+from prmflow.data.protocol import Grader
+from prmflow.data.rows import GOLD_NAMES, Row, UnusableRowError
+
+FIRST_ROWS = 1000
+"""This many rows decide a file's format."""
+DEFAULTS = Prepare()
+TRACE_NAMES = ("observations", "spans", "resource_spans", "trace_id", "span_id", "run_type")
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    holds: Literal["labels", "logs", "problems", "spans"]
+    columns: tuple[str, ...] = ()
+    fits: Callable[[Record, Prepare], object] = lambda fields, params: True
+    """What a row must be like, besides having the columns. Problem files may have a `label` or a `kind` too."""
+    read: Callable[[Record], Tree | None] | None = None
+    """For labels. Logs are read with their whole file in view, and problems by their domain."""
+    is_flat: bool = False
+    """A row holds one label, and its neighbours hold the rest of its tree."""
+
+
+def _read_own(fields: Record) -> Tree | None:
+    if "kind" not in fields:
+        return Tree.from_record(fields)
+    check_format("This file of trees", fields.get("format"), 1)
+    return None
+
+
+def _is_tagged(fields: Record, _: Prepare) -> bool:
+    return shepherd.TAG in str(fields["input"])
+
+
+def _has_gold(fields: Record, params: Prepare) -> bool:
+    return bool(params.answer_column) or any(fields.get(name) not in (None, "") for name in GOLD_NAMES)
+
+
+TREES = Format(
+    "prmflow's trees",
+    "labels",
+    (),
+    lambda row, _: row.get("kind") == "trees" or {"nodes", "rollouts"} <= row.keys(),
+    _read_own,
+)
+LOGS = Format("logs", "logs", (), is_log)
+PROBLEMS = Format("problems", "problems", (), _has_gold)
+FORMATS = [
+    Format(
+        "PRM800K", "labels", ("question", "label"), lambda row, _: isinstance(row["label"], dict), prm800k.read_task
+    ),
+    Format(
+        "flattened PRM800K",
+        "labels",
+        ("instruction", "responses", "next_response"),
+        read=prm800k.read_flat_row,
+        is_flat=True,
+    ),
+    Format("Math-Shepherd", "labels", ("input", "label"), _is_tagged, shepherd.read),
+    Format("OpenRLHF", "labels", ("input", "value"), _is_tagged, shepherd.read_listed),
+    Format("TRL stepwise", "labels", ("prompt", "completions", "labels"), read=stepwise.read_trl),
+    Format("ProcessBench", "labels", ("problem", "steps", "label"), read=stepwise.read_processbench),
+    Format("OpenR", "labels", ("question", "reasoning_steps"), read=openr.read),
+    Format(
+        "RLHFlow's + and - turns", "labels", (), lambda row, _: shepherd.has_signs_for_turns(row), shepherd.read_turns
+    ),
+    TREES,
+    Format("Inspect's log", "logs", ("messages", "target", "scores")),
+    LOGS,
+    PROBLEMS,
+    Format("a trace", "spans", (), lambda row, _: not row.keys().isdisjoint(TRACE_NAMES)),
+]
+"""A row is of the first that it fits."""
+
+
+def detect(rows: Iterable[Row], params: Prepare = DEFAULTS) -> tuple[Format, Iterator[Row]]:
+    """The format that most of the first rows have, and all the rows, with the usual names for their columns."""
+    rows = (with_named_columns(row, params) for row in rows)
+    head = list(islice(rows, FIRST_ROWS))
+    if written := written_column(head, params):
+        head, rows = [with_reply(row, written) for row in head], (with_reply(row, written) for row in rows)
+    votes = Counter(_format_of(unpacked_fields(row), params) for row in head)
+    # One row of labels among problems is as odd as one problem among labels, so a tie goes by the table's order.
+    kind = max(FORMATS, key=lambda each: votes[each]) if votes.keys() - {None} else PROBLEMS
+    if kind.holds == "spans":
+        raise InputError(
+            f"{head[0].where}: this is a trace, whose spans are the calls of a model and not problems with answers. "
+            "Export one row for each task, with its chat in `messages` and its outcome in `passed`."
+        )
+    return kind, chain(head, rows)
+
+
+def _format_of(fields: Record, params: Prepare) -> Format | None:
+    return next((each for each in FORMATS if fields.keys() >= set(each.columns) and each.fits(fields, params)), None)
+
+
+def known_formats() -> str:
+    named = (each for each in FORMATS if each.holds == "labels" and each.columns)
+    return "; ".join(f"{each.name} ({', '.join(each.columns)})" for each in named)
+
+
+def detect_labels(rows: Iterable[Row], name: object, params: Prepare = DEFAULTS) -> tuple[Format, Iterator[Row]]:
+    """For a file that must hold step labels or logs."""
+    kind, rows = detect(rows, params)
+    if kind is not PROBLEMS:
+        return kind, rows
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{name} has no rows. Give a file of step labels.")
+    raise InputError(
+        f"{first.where}: {list(first.fields)!s:.200} are not the fields of step labels. Use: {known_formats()}."
+    )
+
+
+def read_records(
+    kind: Format,
+    rows: Iterable[Row],
+    leftovers: Leftovers,
+    params: Prepare = DEFAULTS,
+    splitter: Splitter = BY_LINE,
+    grader: Grader | None = None,
+) -> Iterator[tuple[Tree, list[Row]]]:
+    """A tree for each log or record of labels, with the rows that gave it."""
+    if kind.holds == "logs":
+        yield from ((tree, [row]) for tree, row in LogReader(params, splitter, grader).read_all(list(rows), leftovers))
+        return
+    found = _labelled_trees(kind, rows, leftovers)
+    for _, neighbours in groupby(found, key=lambda each: each[0].problem.question if kind.is_flat else object()):
+        trees, own = zip(*neighbours, strict=True)
+        yield merged(trees)[0] if kind.is_flat else trees[0], list(own)
+
+
+def _labelled_trees(kind: Format, rows: Iterable[Row], leftovers: Leftovers) -> Iterator[tuple[Tree, Row]]:
+    negative, count, wrong = list[str](), 0, 0
+
+    def read(row: Row) -> Tree | None:
+        # A table has an empty cell where JSON has no field.
+        fields = {name: cell for name, cell in unpacked_fields(row).items() if cell != "" or name in kind.columns}
+        if _steps_in(fields) > MAX_STEPS:
+            raise UnusableRowError(f"over {MAX_STEPS} steps, which is the limit")
+        if any(
+            isinstance(each, int | float) and each < 0
+            for name in ("labels", "value")
+            if name in kind.columns
+            for each in _list(fields.get(name))
+        ):
+            negative.append(row.where)
+            raise UnusableRowError("a label below 0; a wrong step is 0 or false")
+        assert kind.read
+        try:
+            tree = kind.read(fields if kind is TREES else _unmarked(fields))
+        except (LookupError, TypeError, AttributeError):
+            raise UnusableRowError("a reference to a step or field that it does not have") from None
+        if tree is not None and not (tree.labels or (tree.logs and fields.get("source") != REVIEW)):
+            raise UnusableRowError("no labelled step")
+        if tree is not None and not tree.problem.question:
+            raise UnusableRowError("no question")
+        return tree
+
+    for tree, row in usable(rows, read, leftovers.rows):
+        if tree:
+            count, wrong = count + 1, wrong + any(label.value == 0 for label in tree.labels)
+            yield tree, row
+    if count and len(negative) > wrong:
+        raise InputError(
+            f"{negative[0]}: a step's label is below 0, as in {len(negative)} of this file's rows. Without them, its "
+            "wrong steps would be lost. Write a right or neutral step as 1 or true, and a wrong one as 0 or false."
+        )
+
+
+def _steps_in(fields: Record) -> int:
+    """Counts the steps in the raw fields of any format, so that no tree is built from an oversized record."""
+    label = fields.get("label")
+    lists = [fields.get(name) for name in ("steps", "completions", "responses")]
+    lists.append(label.get("steps") if isinstance(label, dict) else None)
+    return max([str(fields.get("input")).count(shepherd.TAG), *(len(_list(each)) for each in lists)])
+
+
+def _list(cell: object) -> list[Any]:
+    return cell if isinstance(cell, list) else []
+
+
+def _unmarked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _unmarked(inner) for name, inner in value.items()}
+    return (
+        list(map(_unmarked, value))
+        if isinstance(value, list)
+        else without_mark(value)
+        if isinstance(value, str)
+        else value
+    )
