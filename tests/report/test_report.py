@@ -19,10 +19,11 @@ from prmflow.report.solutions import KINDS, classify, marked_example
 from prmflow.report.status import Status, read_status
 from prmflow.report.trees import MAX_NODES, first_errors, pruned
 from prmflow.reward.scores import ScoringConfig
+from support.browsing import FORMULAS, check_formulas
 from support.commands import in_process, prmflow
 
 CALIBRATION = Calibration(ScoringConfig(), "weighted_vote", [])
-HOSTILE = r"<script>document.title = 'x'</script> <img src=x> $\frac{1}{2}$ and $\text{<b>no</b>} \href{http://a}{b}$"
+HOSTILE = r"<script>document.title = 'x'</script> <img src=x> $\frac{1}{2} \text{<b>no</b>}$ and $\href{http://a}{b}$"
 
 
 def scored(name, *votes):
@@ -163,6 +164,24 @@ def test_text_stays_text_and_formulas_are_rendered(workspace, browser):
     assert "<b>no</b>" in step.inner_text()
     above, below = (step.locator("mfrac mn").nth(n).bounding_box() for n in range(2))
     assert above["y"] + above["height"] <= below["y"]
+
+
+def test_formulas_answers_and_deep_wrong_steps_can_be_read_on_a_phone(workspace, browser):
+    problem, path = Problem("Which?", r"\frac{1}{3}"), [*FORMULAS, *(f"Then comes step {n}." for n in range(20))]
+    tree = grown((ROOT, [*path, "Right."], True), (ROOT, [*path, "This step is wrong."], False), problem=problem)
+    tree.rollouts[1] = replace(tree.rollouts[1], answer=r"\sqrt{2}")
+    for file in (workspace.samples("test"), workspace.labels):
+        with tree_writer(file) as write:
+            write(tree)
+    samples = [Sample(vote, vote == 0, 1, [0.9] * (len(path) + 1)) for vote in (0, 1)]
+    write_samples(workspace.scores("test"), [ProblemSamples(problem.id, samples)])
+    write_report(workspace, Status("Not decided", ""))
+    page = opened(browser, workspace.report)
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator(".first-error .text").bounding_box()["width"] > 200
+    check_formulas(page, page.locator(".tree"))
+    entry = page.locator("article", has_text="Which?")
+    assert (entry.locator("> .aside mfrac").count(), entry.locator("b msqrt").count()) == (1, 1)
 
 
 def test_a_huge_run_gives_a_report_under_10_mb(workspace):

@@ -3,7 +3,7 @@
 import pytest
 from fastapi.testclient import TestClient
 
-from prmflow.review.guard import TOKEN_HEADER
+from prmflow.review.guard import PAGE_HEADER, TOKEN_HEADER
 from support.reviewing import TOKEN, app_of, empty_workspace, labels_in, queue_of, sampled, with_trees
 
 OWN = {TOKEN_HEADER: TOKEN, "Origin": "http://127.0.0.1:8420"}
@@ -27,6 +27,7 @@ def client(queue):
         OWN | {TOKEN_HEADER: TOKEN[:-1]},
         OWN | {"Origin": "http://127.0.0.1:8421"},
         OWN | {"Origin": "null"},
+        OWN | {PAGE_HEADER: "/of-another-workspace"},
         OWN | {"Host": "site.invalid:8420", "Origin": "http://site.invalid:8420"},
         {TOKEN_HEADER: TOKEN, "Host": "localhost.site.invalid"},
     ],
@@ -38,7 +39,8 @@ def test_a_request_from_elsewhere_is_refused(queue, client, headers):
         client.post("/api/rate", json=rating, headers=headers),
         client.post("/api/next", json={}, headers=headers),
     ]
-    responses += [client.get(f"/api/{route}/{key}", headers=headers) for route in ("hints", "ratings")]
+    responses += [client.get(f"/api/{route}/{key}", headers=headers) for route in ("hints", "ratings", "solution")]
+    responses.append(client.post("/api/rated", json={"words": ""}, headers=headers))
     assert {response.status_code for response in responses} == {403}
     assert labels_in(queue.file.workspace) == []
     assert client.post("/api/rate", json=rating, headers=OWN).status_code == 200

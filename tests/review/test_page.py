@@ -2,14 +2,14 @@
 
 import json
 import re
-import shutil
 import signal
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from prmflow.config.preparation import Prepare
 from prmflow.core.context import MARK
@@ -19,6 +19,7 @@ from prmflow.data.logs import LogReader
 from prmflow.review import ratings
 from prmflow.reward.scores import ScoringConfig
 from support import reviewing
+from support.browsing import FORMULAS, TREES, check_formulas, expect_problem, expect_saved, press
 from support.listening import listening
 from support.reviewing import TOKEN, chat_log, empty_workspace, labels_in, queue_of, sampled, with_trees
 from support.small import family, started
@@ -29,31 +30,6 @@ HOSTILE = (
     r"<script>document.title = 'x'</script> <img src=x onerror=alert(1)> $\frac{1}{2}$ "
     r"$\text{<b>no</b>} \href{javascript:alert(1)}{b}$ `<i>$x$</i>`"
 )
-TREES = [sampled(f"Problem {name}?", (["One.\n", "Two.\n", f"End of {name}."], False)) for name in "abc"]
-
-expect.set_options(timeout=120_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-quic", "--no-proxy-server"])
-
-
-@pytest.fixture
-def page(browser):
-    errors = []
-    with browser.new_context() as context:
-        context.on("weberror", lambda error: errors.append(error.error))
-        yield context.new_page()
-    assert not errors
-
-
-@pytest.fixture
-def workspace(tmp_path):
-    return empty_workspace(tmp_path)
 
 
 @pytest.fixture
@@ -67,19 +43,6 @@ def visit(page):
             return url
 
         yield visit
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-
-
-def expect_saved(page, *shown):
-    expect(page.locator(".step[data-state=saved] .rating")).to_have_text(list(shown))
-
-
-def expect_problem(page, name):
-    expect(page.locator(".question")).to_contain_text(f"Problem {name}?")
 
 
 def test_steps_are_rated_skipped_and_undone_by_key_also_across_solutions(page, workspace, visit):
@@ -145,6 +108,19 @@ def test_text_stays_text_and_is_never_cut_short(page, workspace, visit):
     expect(page.locator(".step").nth(1)).to_contain_text(re.compile(r"<script>.*<i>\$x\$</i>.*to the end\."))
 
 
+def test_formulas_and_the_gold_answer_are_typeset_and_fit_a_phone(page, workspace, visit):
+    trouble = []
+    page.on("console", lambda message: trouble.append(message.text))
+    page.set_viewport_size({"width": 390, "height": 800})
+    tree = sampled("Which?", (FORMULAS, False))
+    tree.problem = replace(tree.problem, answer=r"\frac{1}{3}")
+    visit(with_trees(workspace, [tree]))
+    press(page, "m")
+    expect(page.locator("#hints mfrac")).to_be_visible()
+    check_formulas(page, page.locator("#solution"))
+    assert not trouble
+
+
 def test_a_conversation_has_its_context_between_the_steps_and_fits_a_narrow_window(page, workspace, visit):
     result = '{"days": [{"rain": 0.10, "rain": [], "note": "' + "dry" * 200 + '\\nuntil noon"}]}'
     visit(with_trees(workspace, [], [LogReader(Prepare(), BY_LINE).read(chat_log("Rain?", result))]))
@@ -190,10 +166,12 @@ def test_two_tabs_keep_each_others_ratings(page, workspace, visit):
     expect_problem(other, "a")
     press(page, "r")
     expect_saved(page, "right", "", "")
+    other.evaluate("dispatchEvent(new Event('focus'))")
+    expect_saved(other, "right", "", "")
     press(other, "n", "w")
     expect_saved(other, "neutral", "wrong", "")
     press(page, "u")
-    expect(page.locator("#error")).to_contain_text("changed elsewhere")
+    expect(page.locator("#refused li")).to_have_count(1)
     expect_saved(page, "neutral", "wrong", "")
     assert labels_in(workspace) == [["neutral", "wrong", None]]
 

@@ -1,4 +1,4 @@
-"""An ASGI app on a free port of loopback, for as long as a block lasts."""
+"""An ASGI app on a port of loopback, by default a free one, for as long as a block lasts."""
 
 import socket
 import threading
@@ -8,9 +8,9 @@ import uvicorn
 
 
 @contextmanager
-def listening(app):
+def listening(app, port=0):
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", port)) as listener:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"

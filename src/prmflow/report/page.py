@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -22,9 +23,10 @@ from prmflow.evaluation.slices import MIN_FAMILIES
 from prmflow.pipeline.evaluation import stored_scores
 from prmflow.pipeline.workspace import Workspace
 from prmflow.report import breakdowns, charts, health, robustness, solutions, sources, summary, tables
-from prmflow.report.formulas import shortened, with_formulas
+from prmflow.report.formulas import as_answer, shortened, with_formulas
 from prmflow.report.status import Status
 from prmflow.report.trees import first_errors, pruned
+from prmflow.report.typesetting import embedded_font
 
 SPLITS = ("validation", "test")
 MAX_TREES = 5
@@ -72,8 +74,9 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
         ),
         "trees": _fitting((tree.render(root=pruned(each), problem=each.problem) for each in trees), TREE_BYTES),
     }
+    font = embedded_font("".join(chain(*examples.values())))
     # A model can write half of a surrogate pair, which UTF-8 cannot hold.
-    write_text(workspace.report, page(examples=examples).encode(errors="replace").decode())
+    write_text(workspace.report, page(examples=examples, font=font).encode(errors="replace").decode())
     return page(examples=None)
 
 
@@ -115,7 +118,7 @@ def _templates(is_preformatted: bool) -> Environment:
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     text = partial(_with_context, shortened if is_preformatted else with_formulas)
-    templates.filters.update(text=text, shortened=shortened, shade=_shade, counted=counted)
+    templates.filters.update(text=text, answer=as_answer, shade=_shade, counted=counted)
     templates.globals.update(
         is_preformatted=is_preformatted, kinds=solutions.KINDS, tables=tables, min_families=MIN_FAMILIES
     )

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from prmflow.review.candidates import Candidate, TrainingSolutions
 from prmflow.review.finished import Finished
@@ -20,6 +21,7 @@ class ReviewQueue:
     def __init__(self, solutions: TrainingSolutions, file: ReviewFile, scorer: BackgroundScorer) -> None:
         self.file, self.scorer = file, scorer
         self.candidates: dict[str, Candidate] = {}
+        self._found: dict[str, Candidate] = {}
         self._solutions, self._unread = solutions, solutions.by_problem()
         self._shown, self._passed, self._looked_for = set[str](), set[str](), set[str]()
         reviews = file.read()
@@ -54,6 +56,17 @@ class ReviewQueue:
             self._score_more(left)
         self.scorer.hurry(chosen)
         return chosen
+
+    def find(self, key: str, problem: str) -> Candidate | None:
+        """Also one that is not on offer: it is finished, an earlier start showed it, or only its review is left."""
+        if known := self.candidates.get(key) or self._found.get(key):
+            return known
+        reviewed = (each.solution for each in self.file.read())
+        unlabelled = (Candidate(each.problem, each.steps, (None,) * len(each.steps), None) for each in reviewed)
+        for candidate in chain(self._solutions.of_problems({problem}), unlabelled):
+            if candidate.id == key:
+                return self._found.setdefault(key, candidate)
+        return None
 
     def reopen(self, candidate: Candidate) -> None:
         """A solution whose rating is changed is being worked on again, so it resumes in a new tab."""

@@ -37,7 +37,9 @@ class DataInUseError(RunError):
 
 
 class ChangedError(RunError):
-    pass
+    def __init__(self, current: Rating | None) -> None:
+        super().__init__(f"It was changed elsewhere meanwhile, and is now {current or 'not rated'}.")
+        self.current = current
 
 
 @dataclass(frozen=True)
@@ -114,8 +116,10 @@ class ReviewFile:
                 ) from None
         return reviews
 
-    def rate(self, solution: Solution, index: int, rating: Rating | None, replaces: Rating | None = None) -> None:
-        """Returns once the rating is on disk. None clears the step. With `replaces`, any other rating is kept."""
+    def rate(
+        self, solution: Solution, index: int, rating: Rating | None, replaces: Rating | Literal["any"] | None = "any"
+    ) -> None:
+        """Returns once the rating is on disk. None is no rating. A rating other than `replaces` is kept."""
         self.workspace.state.mkdir(exist_ok=True)
         try:
             with FileLock(self.workspace.state / "reviews.lock", timeout=LOCK_SECONDS):
@@ -123,8 +127,8 @@ class ReviewFile:
                 current = ratings_in(reviews).get(solution.step_ids[index])
                 if current == rating:
                     return
-                if replaces and current != replaces:
-                    raise ChangedError(f"Step {index + 1} was changed elsewhere meanwhile, so it stays as it is.")
+                if replaces not in ("any", current):
+                    raise ChangedError(current)
                 self._write(_with_rating(reviews, solution, index, rating))
         except Timeout:
             raise RunError(f"Another `prmflow review` is stuck in writing {self.path}. Stop it.") from None

@@ -13,7 +13,7 @@ from prmflow.core.progress import note
 from prmflow.domains.loading import get_domain
 from prmflow.pipeline.dvc.internals import is_in_use
 from prmflow.pipeline.workspace import Workspace
-from prmflow.review.app import make_app
+from prmflow.review.app import make_app, page_path
 from prmflow.review.candidates import TrainingSolutions
 from prmflow.review.queue import ReviewQueue
 from prmflow.review.ratings import ReviewFile
@@ -49,7 +49,7 @@ def serve(workspace: Workspace, model: str | None, port: int | None) -> None:
             note(queue.scorer.trouble)
         note(f"Ratings are saved to {queue.file.path} as you go. Ctrl-C stops the page. Open:")
         # A browser sends the fragment to no server, so the token is in no log.
-        print(f"http://{ADDRESS}:{listener.getsockname()[1]}/#{token}", flush=True)
+        print(f"http://{ADDRESS}:{listener.getsockname()[1]}{page_path(queue.file)}#{token}", flush=True)
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
 
 

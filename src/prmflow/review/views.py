@@ -1,6 +1,7 @@
-"""A solution as HTML, and apart from it, what would bias its rater: the scores, the labels and the outcome."""
+"""Solutions as HTML, and apart from them, what would bias their rater: the scores, the labels and the outcome."""
 
 import re
+from collections.abc import Sequence
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -9,11 +10,13 @@ from prmflow.core.context import context_in, own_text, without_mark
 from prmflow.core.files import Record
 from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import ADAPTIVE, Label
-from prmflow.report.formulas import whole_with_formulas
+from prmflow.report.formulas import as_answer, whole_with_formulas
 from prmflow.review.candidates import Candidate
 from prmflow.review.priority import StepScores, priority
+from prmflow.review.ratings import Review, Solution
 from prmflow.review.turns import turns_in
 
+MAX_LISTED, TITLE_CHARACTERS = 50, 200
 OUTCOMES = {True: "The outcome is right.", False: "The outcome is wrong.", None: "No outcome is known."}
 TOOL_CALL = re.compile(r"Call ([^\s(]+)\((.*)\)\s*", re.DOTALL)
 CODE = re.compile(r"(```.*?(?:```|\Z)|`[^`\n]+`)", re.DOTALL)
@@ -45,6 +48,14 @@ def solution_html(candidate: Candidate, is_code: bool) -> str:
     )
 
 
+def rated_html(reviews: Sequence[Review], search: str) -> str:
+    """The reviews whose question and steps hold every word of `search`, the latest first."""
+    words = search.casefold().split()
+    texts = (" ".join([each.solution.problem.question, *each.solution.steps]).casefold() for each in reviews)
+    found = [each for each, text in zip(reviews, texts, strict=True) if all(word in text for word in words)]
+    return TEMPLATES.get_template("rated.html").render(reviews=found[::-1][:MAX_LISTED], found=len(found), title=_title)
+
+
 def hints(candidate: Candidate, scored: StepScores | None, shows_answer: bool) -> Record:
     scores = list(scored.scores) if scored else []
     steps = [
@@ -58,12 +69,17 @@ def hints(candidate: Candidate, scored: StepScores | None, shows_answer: bool) -
     ]
     facts = [OUTCOMES[candidate.correct]]
     if shows_answer and candidate.problem.answer:
-        facts.append(f"The gold answer is {candidate.problem.answer}.")
+        facts.append(Markup("The gold answer is {}.").format(as_answer(candidate.problem.answer)))
     if scored and len(scores) < len(steps):
         facts.append(f"The model could score {len(scores)} of the {len(steps)} steps.")
     if scored and scores:
         facts += [f"The model's threshold is {scored.threshold:.2f}.", priority(candidate, scored).reason]
-    return {"steps": steps, "summary": " ".join(facts).strip()}
+    return {"steps": steps, "summary": Markup(" ").join(facts).strip()}
+
+
+def _title(solution: Solution) -> Markup:
+    question = " ".join(own_text(solution.problem.question).split())
+    return _prose(question[:TITLE_CHARACTERS] + ("…" if question[TITLE_CHARACTERS:] else ""))
 
 
 def _described(label: Label, verdict: bool | None) -> str:

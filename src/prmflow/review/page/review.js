@@ -1,10 +1,11 @@
-import { DATA_IN_USE, Outbox, request } from "./saving.js";
+import { drawRefused, RatedList } from "./panels.js";
+import { about, DATA_IN_USE, Outbox, request } from "./saving.js";
 
 const POLL_MILLISECONDS = 500;
 const KEYS = {
   r: "right", 1: "right", n: "neutral", 2: "neutral", w: "wrong", 3: "wrong",
   enter: "next", arrowright: "next", arrowleft: "back", s: "skip", u: "undo", backspace: "undo",
-  arrowup: "up", k: "up", arrowdown: "down", j: "down", m: "hints", e: "unfold",
+  arrowup: "up", k: "up", arrowdown: "down", j: "down", m: "hints", e: "unfold", l: "list",
 };
 
 const element = (id) => document.getElementById(id);
@@ -17,32 +18,19 @@ const shown = [];
 let place = 0;
 // The step that the next key rates. It is past the last step once that is rated.
 let cursor = 0;
-// By step id, as the server last read them from the file.
-const saved = new Map();
 const undoable = [];
 let isLoading = false, startsAtOnce = false, hintsAsked = null, error = null;
 
-const outbox = new Outbox({
-  onSaved: absorb,
-  onChange: draw,
-  onRefused(refusal) {
-    error = `Not saved. ${refusal.message}`;
-    refresh();
-  },
-});
+const outbox = new Outbox({ onReply: absorb, onChange: draw, onRefused: refresh });
+const list = new RatedList(open);
 const current = () => shown[place];
-
-function ratingOf(stepId) {
-  const change = outbox.latestFor(stepId);
-  return change ? change.rating : (saved.get(stepId) ?? null);
-}
+const ratingOf = (stepId) => outbox.ratingOf(stepId);
 
 function isFinished({ steps }) {
   return Boolean(ratingOf(steps.at(-1))) || steps.some((step) => ratingOf(step) === "wrong");
 }
 
-function absorb({ ratings, totals, file, notice }) {
-  for (const [step, rating] of Object.entries(ratings)) saved.set(step, rating);
+function absorb({ totals, file, notice }) {
   const summary = `${counted(totals.steps, "step")} of ${counted(totals.solutions, "solution")} in ${file}`;
   element("totals").textContent = totals.steps ? summary : `Ratings go to ${file}`;
   say("notice", notice);
@@ -59,7 +47,7 @@ function say(id, text) {
 }
 
 function draw() {
-  const solution = current(), { failure, pending } = outbox;
+  const solution = current(), { changes, failure, refused } = outbox;
   const isWaiting = failure?.status === DATA_IN_USE;
   rows().forEach((row, index) => {
     const step = solution.steps[index], rating = ratingOf(step);
@@ -67,11 +55,15 @@ function draw() {
     row.dataset.state = outbox.latestFor(step) ? (failure ? "unsaved" : "saving") : "saved";
     row.ariaCurrent = index === cursor ? "step" : null;
   });
-  let state = undoable.length && !error ? "Saved" : "";
-  if (pending.length) state = failure ? `${counted(pending.length, "rating")} not saved` : "Saving";
-  element("saved").textContent = state;
-  element("saved").className = pending.length ? (failure ? "unsaved" : "saving") : "";
-  say("error", failure ? `${isWaiting ? "" : "Not saved, and trying again. "}${failure.message}` : error);
+  const unsaved = failure || refused.length ? `${counted(changes.length, "rating")} not saved` : "";
+  element("saved").textContent = changes.length ? unsaved || "Saving" : outbox.hasSaved ? "Saved" : "";
+  element("saved").className = unsaved && "unsaved";
+  drawRefused(outbox, open);
+  const trouble = [
+    failure ? `${isWaiting ? "" : "Not saved, and trying again. "}${failure.message}` : error,
+    unsaved && outbox.isAtRisk && "Keep this tab open: the browser does not hold all of these ratings.",
+  ];
+  say("error", trouble.filter(Boolean).join(" "));
   element("error").className = isWaiting ? "waiting" : "";
   element("prompt").textContent = solution ? promptFor(solution) : "";
   button("next").classList.toggle("ready", solution ? isFinished(solution) : isLoading);
@@ -79,7 +71,6 @@ function draw() {
   for (const action of ["skip", "hints"]) button(action).disabled = !solution;
   button("unfold").disabled = !document.querySelector("details");
   button("undo").disabled = !undoable.length;
-  button("back").disabled = !place;
 }
 
 function promptFor(solution) {
@@ -120,25 +111,42 @@ function showMessage(text) {
 
 // Another tab, or an editor, may have changed the file.
 async function refresh() {
-  if (!current()) return;
-  const reply = await request(`ratings/${current().id}`).catch(() => null);
-  if (reply && !outbox.pending.length) absorb(reply);
+  if (current()) await outbox.ask(about("ratings", current())).catch(() => null);
+  draw();
+}
+
+function revisit(index, step) {
+  show(index, step);
+  refresh();
+}
+
+// It goes before the solution on the page, so that Enter leads back there.
+async function open({ id, problem }, step) {
+  if (isLoading) return;
+  isLoading = true;
+  try {
+    const { solution } = await outbox.ask(about("solution", { id, problem }));
+    if (!shown.some((each) => each.id === id)) shown.splice(place, 0, solution);
+    const wrong = solution.steps.findIndex((each) => ratingOf(each) === "wrong");
+    show(shown.findIndex((each) => each.id === id), step ?? Math.max(wrong, 0));
+  } catch (failure) {
+    error = failure.message;
+  }
+  isLoading = false;
   draw();
 }
 
 async function advance() {
-  if (place + 1 < shown.length) return show(place + 1);
+  if (place + 1 < shown.length) return revisit(place + 1);
   isLoading = true;
   try {
     let reply;
-    while ((reply = await request("next", { after: shown.at(-1)?.id, at_once: startsAtOnce })).ranking) {
-      absorb(reply);
+    while ((reply = await outbox.ask("next", { after: shown.at(-1)?.id, at_once: startsAtOnce })).ranking) {
       showMessage(`The model has scored ${reply.ranking.scored} of ${reply.ranking.of} solutions, to find those that `
         + "teach it most. Press `Enter` to start without waiting.");
       draw();
       await new Promise((resolve) => setTimeout(resolve, POLL_MILLISECONDS));
     }
-    absorb(reply);
     if (reply.solution) {
       show(shown.push(reply.solution) - 1);
     } else {
@@ -153,33 +161,36 @@ async function advance() {
 }
 
 function change(step, rating, replaces) {
-  outbox.add({ solution: current().id, stepId: current().steps[step], step, rating, replaces });
+  const { id, problem, steps } = current();
+  outbox.add({ solution: id, problem, stepId: steps[step], step, rating, replaces });
 }
 
 function rate(rating) {
   const stepId = current()?.steps[cursor];
   if (!stepId) return;
-  undoable.push({ place, step: cursor, before: ratingOf(stepId), rating });
-  change(cursor, rating);
+  const before = ratingOf(stepId);
+  undoable.push({ solution: current(), step: cursor, before, rating });
+  change(cursor, rating, before);
   moveTo(cursor + 1);
 }
 
 function undo() {
   const last = undoable.pop();
   if (!last) return;
-  if (last.place !== place) show(last.place, last.step);
+  if (last.solution !== current()) revisit(shown.indexOf(last.solution), last.step);
   if (last.rating) change(last.step, last.before, last.rating);
   moveTo(last.step);
 }
 
 function leave() {
-  if (current() && !isFinished(current())) undoable.push({ place, step: cursor });
+  if (current() && !isFinished(current())) undoable.push({ solution: current(), step: cursor });
   advance();
 }
 
 function hideHints() {
   hintsAsked = null;
-  say("hints", null);
+  element("hints").hidden = true;
+  element("hints").replaceChildren();
   button("hints").ariaPressed = "false";
   for (const hint of document.querySelectorAll(".hint")) {
     hint.hidden = true;
@@ -188,14 +199,15 @@ function hideHints() {
 }
 
 async function showHints() {
-  const asked = (hintsAsked = {}), { id } = current();
+  const asked = (hintsAsked = {}), path = about("hints", current());
   button("hints").ariaPressed = "true";
   const tag = (textContent, isBad) =>
     Object.assign(document.createElement("span"), { textContent, className: isBad ? "bad" : "" });
   while (hintsAsked === asked) {
-    const reply = await request(`hints/${id}`).catch((failure) => ({ steps: [], summary: failure.message }));
+    const reply = await request(path).catch((failure) => ({ steps: [], summary: tag(failure.message).innerHTML }));
     if (hintsAsked !== asked) return;
-    say("hints", reply.summary + (reply.pending ? " The model's scores are on their way." : ""));
+    element("hints").innerHTML = reply.summary + (reply.pending ? " The model's scores are on their way." : "");
+    element("hints").hidden = false;
     const hints = document.querySelectorAll(".hint");
     reply.steps.forEach(({ score, flagged, label, verdict }, index) => {
       hints[index].replaceChildren();
@@ -224,7 +236,8 @@ const ACTIONS = {
   wrong: () => rate("wrong"),
   next: leave,
   skip: leave,
-  back: () => place && show(place - 1),
+  back: () => (place ? revisit(place - 1) : list.show()),
+  list: () => list.show(),
   undo,
   up: () => current() && moveTo(Math.max(cursor - 1, 0)),
   down: () => current() && moveTo(Math.max(cursor, Math.min(cursor + 1, current().steps.length - 1))),
@@ -245,7 +258,7 @@ function act(action) {
 addEventListener("keydown", (event) => {
   const action = KEYS[event.key.toLowerCase()];
   const activatesFocus = event.key === "Enter" && event.target.matches("button, summary");
-  if (!action || activatesFocus || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (!action || list.isOpen || activatesFocus || event.ctrlKey || event.metaKey || event.altKey) return;
   event.preventDefault();
   if (!event.repeat || action === "up" || action === "down") act(action);
 });
@@ -261,9 +274,13 @@ addEventListener("click", (event) => {
   }
 });
 
-addEventListener("focus", refresh);
-addEventListener("hashchange", () => !current() && act("next"));
+addEventListener("focus", () => {
+  outbox.send();
+  refresh();
+});
+addEventListener("hashchange", () => (current() ? refresh() : act("next")));
 new ResizeObserver(([{ target }]) => {
   document.documentElement.style.scrollPaddingBottom = `${target.offsetHeight + 48}px`;
 }).observe(document.querySelector("footer"));
+outbox.send();
 advance();
