@@ -42,6 +42,10 @@ def test_lines_stay_apart_and_a_cancelled_number_is_struck_out():
     assert "strike" in with_formulas(r"$\cancel{5} 2$")
 
 
+def test_a_line_may_end_after_an_operator_but_not_inside_a_number():
+    assert with_formulas("$1,000 + 2,500$").count("<math") == 2
+
+
 def test_a_long_text_is_not_cut_inside_a_formula():
     markup = with_formulas("." * (MAX_CHARACTERS - 5) + r" $\frac{1}{2} + 345$ and so on")
     assert ("<mfrac>" in markup, "345" in markup, "so on" in markup) == (True, True, False)
@@ -61,6 +65,10 @@ def test_an_answer_is_typeset_if_it_is_latex(answer, is_formula):
         "x^{" * 4900 + "x" + "}" * 4900,
         "x^{" * 240 + "x" + "}" * 240,
         "{" * 499,
+        "(" * 40,
+        r"\operatorname{<b>a</b>}",
+        r"\operatorname{</mo><script>a</script><mo>}",
+        r"\operatorname{</mo><mover/><mo>}",
         r"\sqrt" * 490 + " x",
         r"\def\a{\a\a}\a",
         r"\newcommand{\a}[1]{x^{x^{x^{x^{#1}}}}}" + r"\a{" * 200 + "}" * 200,

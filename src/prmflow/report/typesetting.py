@@ -27,6 +27,8 @@ DEFINITION = re.compile(r"\\(?:[egx]?def|(?:future)?let|(?:re)?new[a-z]+|provide
 CONVERTER = LatexToMathML(macros={"mbox": r"\text{#1}"}, allow_unreliable_rendering=True, fancy_error=False)
 # A bare % would start a comment. Without the braces, the converter drops the space after one of these signs.
 SIGN = re.compile(r"\\\\|\\([%$&#_])|(%)")
+THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+"""In braces, such a comma gets no space after it, and ends no line."""
 
 # LaTeX can ask for links, colours and positions. None of those is let through.
 TAGS = frozenset(
@@ -48,6 +50,7 @@ def typeset(latex: str, is_displayed: bool) -> Markup | None:
     if len(latex) > MAX_LENGTH or sum(map(latex.count, "\\{^_")) > MAX_OPENINGS or DEFINITION.search(latex):
         return None
     latex = SIGN.sub(lambda sign: rf"{{\{sign[sign.lastindex]}}}" if sign.lastindex else sign[0], latex)
+    latex = THOUSANDS.sub("{,}", latex)
     if "\\\\" in latex and r"\begin" not in latex:  # The converter would join the lines, and so their numbers.
         latex = rf"\begin{{gathered}}{latex}\end{{gathered}}"
     try:
@@ -69,7 +72,7 @@ def embedded_font(markup: str) -> Markup:
     if "<math" not in markup:
         return Markup()
     font, subsetter = TTFont(FONT, recalcTimestamp=False), Subsetter()
-    subsetter.populate(unicodes=IMPLIED, text="".join(set(markup)) + "<>&'\"")
+    subsetter.populate(unicodes=[*IMPLIED, *map(ord, set(html.unescape(markup)))])
     subsetter.subset(font)
     font.flavor = "woff"
     font.save(file := io.BytesIO())
@@ -84,7 +87,9 @@ def _is_tame(element: Element, depth: int = 0) -> bool:
         for size in re.findall(r"\d+(?:\.\d+)?", element.attrib[name])
     )
     is_small = depth < MAX_DEPTH and all(float(size) <= MAX_SIZE for size in sizes)
-    return element.tag in TAGS and is_small and all(_is_tame(child, depth + 1) for child in element)
+    # The converter does not escape the name of an operator, so a tag in there is the user's text.
+    is_known = element.tag in TAGS and not (element.tag == "mo" and len(element))
+    return is_known and is_small and all(_is_tame(child, depth + 1) for child in element)
 
 
 def _pieces(formula: Element, is_displayed: bool) -> list[Element]:
@@ -115,7 +120,7 @@ def _parts(formula: Element) -> Iterator[Element]:
 
 
 def _markup(element: Element) -> Markup:
-    if element.tag in ("mover", "munder") and element[-1].text == "\N{COMBINING LOW LINE}":
+    if element.tag in ("mover", "munder") and element.findtext("mo[last()]") == "\N{COMBINING LOW LINE}":
         # Chromium does not stretch this line, so a border stands for it.
         return Markup('<mrow class="{}line">{}</mrow>').format(element.tag[1:], _markup(element[0]))
     attributes = {name: value for name, value in element.attrib.items() if name in ATTRIBUTES}
