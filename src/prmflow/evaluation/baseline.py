@@ -68,7 +68,7 @@ def _step_scores(solutions: list[LabelledSolution], known: list[LabelledSolution
     learnt = _truths(known)
     steps, folds = [*judged, *learnt], [*(step.fold for step in judged), *[TRAINING] * len(learnt)]
     texts, positions = (step.path[-1] for step in steps), _one_hot([len(step.path) for step in steps])
-    scores = _out_of_fold(texts, positions, [*judged.values(), *learnt.values()], folds)
+    scores = out_of_fold(texts, positions, [*judged.values(), *learnt.values()], folds)
     return dict(zip(judged, scores, strict=False))
 
 
@@ -84,14 +84,14 @@ def _log_scores(solutions: list[LabelledSolution], known: list[LabelledSolution]
     lengths = np.hstack([(lengths - lengths.mean(0)) / lengths.std(0).clip(1e-6), _one_hot(steps)])
     texts, outcomes = ("\n".join(log.steps) for log in logs), [bool(outcome_of(log)) for log in logs]
     # Unbalanced, a fold of many passes is scored by a model that saw few, which pushes the AUC over all folds down.
-    return _out_of_fold(texts, lengths, outcomes, folds, class_weight="balanced")[: len(judged)]
+    return out_of_fold(texts, lengths, outcomes, folds, class_weight="balanced")[: len(judged)]
 
 
 def _one_hot(counts: Sequence[int]) -> Floats:
     return np.eye(POSITIONS)[[min(count, POSITIONS) - 1 for count in counts]]
 
 
-def _out_of_fold(
+def out_of_fold(
     texts: Iterable[str], others: Floats, truths: list[bool], folds: list[int], class_weight: str | None = None
 ) -> list[float]:
     from scipy.sparse import hstack
