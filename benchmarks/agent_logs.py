@@ -100,7 +100,5 @@ def benchmark(arguments: argparse.Namespace) -> Record:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "workspace", type=Path, help="Made by `prmflow init DIR --data LOGS`, with labels and outcomes."
-    )
+    parser.add_argument("workspace", type=Path, help="Made by `prmflow init DIR --data LOGS`, with step labels.")
     harness.run(parser, benchmark)

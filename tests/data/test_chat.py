@@ -65,6 +65,12 @@ def test_each_tool_call_is_one_step_and_each_result_is_named():
     assert context_in(steps[-1]) == 'Result of find: [{"hit": 1}]\nResult of a tool: ok\nAssistant: '
 
 
+def test_results_with_no_ids_answer_the_calls_in_order():
+    calls, result = [{"name": name, "arguments": {}} for name in ("run", "find")], {"role": "tool", "content": "ok"}
+    step = read(ASKS, says("", tool_calls=calls), result, result, says("Done.")).steps[-1]
+    assert context_in(step) == "Result of run: ok\nResult of find: ok\nAssistant: "
+
+
 def test_an_empty_reply_passes_its_context_on_and_an_image_leaves_a_trace():
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}
     [step] = read(ASKS, picture, says(""), {"role": "user", "content": "Well?"}, says("A cat.")).steps
@@ -102,6 +108,7 @@ def test_no_text_can_pose_as_the_end_of_context():
     ("fields", "reason"),
     [
         ({"messages": [ASKS]}, "no reply of the assistant"),
+        ({"prompt": [ASKS, says("An example."), ASKS]}, "no `steps`, `response` or `messages`"),
         ({"messages": [says("Hello.")]}, "no question"),
         ({"messages": [ASKS, {"role": "critic", "content": "No."}]}, "'critic' in message 1"),
         ({"messages": "Why?"}, "not a list"),

@@ -6,6 +6,7 @@ import json
 import pytest
 from fastapi.testclient import TestClient
 
+from prmflow.core.context import MARK
 from prmflow.registry.choice import ModelChoice
 from prmflow.reward.scores import ScoringConfig
 from prmflow.serving.app import make_app
@@ -37,12 +38,14 @@ def client(folder):
 
 def test_the_route_answers_as_the_command_does(client, folder):
     rows = [{"problem": "Why?", "response": "a\nb\n\nc"}, {"messages": chat(), "tools": TOOLS}]
+    rows.append({"system": "Be long.", "messages": chat()[1:], "functions": TOOLS})
     rows.append({"messages": chat(price="3, " * 5000)})
     printed = in_process("score", write_rows(folder / "rows.jsonl", rows), "--model", folder, cwd=folder)
     for row, expected in zip(rows, map(json.loads, printed.splitlines()), strict=True):
         reply = client.post("/v1/score", json=row).json()
         assert reply["scores"] == pytest.approx(expected["scores"], abs=1e-5)
         assert (reply["steps"], reply["unscored"]) == (expected["steps"], expected["unscored"])
+        assert reply["turns"] == [pytest.approx(turn, abs=1e-5) for turn in expected.get("turns", [])]
     assert (len(reply["unscored"]), reply["score"], expected["score"]) == (2, None, None)
 
 
@@ -55,6 +58,19 @@ def test_the_server_reads_as_far_as_the_model_unless_it_is_capped(tmp_path, toke
         reply = client.post("/v1/score", json={"problem": "Why?", "response": "\n".join(steps)}).json()
         assert (reply["score"] is not None, not reply["unscored"]) == (is_read, is_read)
         assert client.post("/v1/score", json={"problem": "Why?", "steps": steps * 2}).status_code == 413
+
+
+def test_context_travels_beside_the_steps_and_the_mark_hides_nothing(client):
+    def scores(route, body):
+        reply = client.post(f"/v1/{route}", json=body).json()
+        return reply["scores"] if route == "score" else reply["probabilities"][0]["positive"]
+
+    plain = scores("score", {"problem": "Why?", "steps": ["No. So 6."]})
+    marked = {"problem": "Why?", "steps": [f"No. {MARK}So 6."]}
+    assert scores("score", marked) == scores("probabilities", {"solutions": [marked]}) == plain
+    beside = {"problem": "Why?", "steps": ["So 6."], "contexts": ["", "User: Well?\nAssistant: "]}
+    messages = [ASKS | {"content": "Why?"}, ASKS | {"content": "Well?"}, {"role": "assistant", "content": "So 6."}]
+    assert scores("probabilities", {"solutions": [beside]}) == scores("score", {"messages": messages})
 
 
 def test_candidates_that_were_not_read_whole_are_not_ranked_by_their_beginnings(client):
@@ -70,6 +86,7 @@ def test_candidates_are_ranked_by_their_own_steps_and_a_cut_one_comes_last(clien
     ranking = client.post("/v1/rerank", json=body).json()["ranking"]
     by_index = {each["index"]: each for each in ranking}
     whole = client.post("/v1/score", json={"messages": chat(reply="2 * 3.\n\nSo 6.")}).json()
+    assert by_index[1]["turns"] == [pytest.approx(whole["turns"][-1], abs=1e-5)]
     assert by_index[1]["scores"] == pytest.approx(whole["scores"][1:], abs=1e-5)
     assert (by_index[2]["steps"], ranking[-1]["index"], len(ranking[-1]["unscored"])) == (["Call price({})"], 0, 1)
 
@@ -79,7 +96,7 @@ def test_candidates_are_ranked_by_their_own_steps_and_a_cut_one_comes_last(clien
     [
         ("score", {"problem": "Why?"}, 422, "Send `messages`"),
         ("score", {"messages": [ASKS]}, 422, "no reply of the assistant"),
-        ("score", {"messages": [{"role": "robot"}]}, 422, "messages.0.role"),
+        ("score", {"messages": [{"role": "robot"}]}, 422, "'robot'"),
         ("score", {"problem": "Why? " * 500, "response": "So."}, 413, "the limit is 300"),
         ("rerank", {"messages": [ASKS], "candidates": [["a", "b"]]}, 422, "Send a `problem`"),
         ("rerank", {"messages": chat(), "candidates": ["a", ""]}, 422, "candidates[1]: The solution has no reply"),

@@ -54,9 +54,10 @@ class Unsplit(NamedTuple):
     """If it cannot be scored whole, it gets no steps, and the rest of its request is still answered."""
 
     @classmethod
-    def reply(cls, prompt: Any, reply: Any, tools: Any = None, may_fail: bool = False) -> "Unsplit":
+    def reply(cls, prompt: Any, reply: Any, tools: Any = None, system: Any = None, may_fail: bool = False) -> "Unsplit":
         history = as_messages(prompt, "user")
-        return cls({"messages": [*history, *as_messages(reply, "assistant")], "tools": tools}, len(history), may_fail)
+        fields = {"messages": [*history, *as_messages(reply, "assistant")], "tools": tools, "system": system}
+        return cls(fields, len(history), may_fail)
 
 
 class _Prepared(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import (
     AfterValidator,
+    AliasChoices,
     BaseModel,
     ConfigDict,
     Field,
@@ -54,7 +55,9 @@ class Asking(Body):
     problem: Question | None = None
     messages: Messages | None = None
     """A chat, in place of `problem`."""
-    tools: list[Message] | None = None
+    system: Text | list[Message] | None = None
+    """The system prompt, where it is not among the messages."""
+    tools: list[Message] | None = Field(None, validation_alias=AliasChoices("tools", "functions"))
     """The tools that the chat's assistant could call."""
 
 
@@ -89,7 +92,7 @@ class RerankRequest(Asking):
     def _solution(self, candidate: Any) -> Solution | Unsplit:
         if self.problem and _is_steps(candidate):
             return self.problem, candidate
-        return Unsplit.reply(self.messages or self.problem, candidate, self.tools)
+        return Unsplit.reply(self.messages or self.problem, candidate, self.tools, self.system)
 
 
 def _is_steps(candidate: object) -> bool:

@@ -47,20 +47,19 @@ def read_conversation(
     asks = max((place for place in users if messages[place].index < prompt), default=next(iter(users), 0))
     if not messages or messages[asks].role == "assistant" or not messages[asks].text:
         raise UnusableRowError("no question in its messages")
-    names = {call.call_id: call.tool for message in messages for call in message.calls if call.call_id}
-    opening = [Said(SYSTEM, system)] * bool(system) + [each for own in messages[:asks] for each in _said(own, names)]
-    *results, asked = _said(messages[asks], names)
+    opening = [Said(SYSTEM, system)] * bool(system) + [each for own in messages[:asks] for each in _said(own)]
+    *results, asked = _said(messages[asks])
     opening += results + [Said(TOOLS, tools)] * bool(tools)
     question = with_context(context_of(opening, USER) if opening else "", asked.text)
 
     steps, last_steps, context, awaits_tool = list[str](), dict[int, int](), list[Said](), False
     for message in messages[asks + 1 :]:
         if message.role != "assistant":
-            context += _said(message, names)
+            context += _said(message)
             continue
         for is_result, parts in groupby(message.parts, key=lambda part: part.kind == "result"):
             if is_result:  # Of a tool that the provider ran in the middle of the turn.
-                context += _said(Message("tool", tuple(parts)), names)
+                context += _said(Message("tool", tuple(parts)))
             elif own := _steps_of(list(parts), splitter):
                 steps += [with_context(context_of(context, ASSISTANT) if context or steps else "", own[0]), *own[1:]]
                 last_steps[message.index], context = len(steps) - 1, []
@@ -93,9 +92,9 @@ def _written(parts: Sequence[Part]) -> Iterator[tuple[str, bool]]:
             yield text, False
 
 
-def _said(message: Message, names: dict[str, str]) -> list[Said]:
+def _said(message: Message) -> list[Said]:
     """Anthropic puts the results of tools into the user's message, before any words of the user's own."""
     results = [part for part in message.parts if part.kind == "result"]
-    said = [result_of_tool(part.tool or names.get(part.call_id, ""), part.text) for part in results]
+    said = [result_of_tool(part.tool, part.text) for part in results]
     text = "\n".join(text for text, _ in _written([part for part in message.parts if part.kind != "result"]))
     return [*said, Said(message.role.capitalize(), text)] if text or not said else said

@@ -6,9 +6,10 @@ Whatever it has not taken at the end, and could be something that was said, is r
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from prmflow.core.context import without_mark
@@ -79,7 +80,22 @@ def read_messages(items: Sequence[Any]) -> list[Message]:
             parts = [*messages.pop().parts, *parts]
         messages.append(Message(role, tuple(parts), index))
         is_open = bool(of_item)
-    return messages
+    return list(_with_results_named(messages))
+
+
+def _with_results_named(messages: Sequence[Message]) -> Iterator[Message]:
+    """A result answers the first open call with its id, which for both may be none."""
+    waiting = defaultdict[str, deque[str]](deque)
+
+    def named(part: Part) -> Part:
+        if part.kind == "call":
+            waiting[part.call_id].append(part.tool)
+        elif part.kind == "result" and waiting[part.call_id]:
+            called = waiting[part.call_id].popleft()
+            return part._replace(tool=part.tool or called)
+        return part
+
+    return (replace(message, parts=tuple(map(named, message.parts))) for message in messages)
 
 
 def role_of(item: object) -> str | None:

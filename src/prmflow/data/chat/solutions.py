@@ -116,7 +116,7 @@ def chat_in(fields: Record) -> Chat:
     if isinstance(asked := _asked(fields), Mapping) and "messages" in asked:  # An API's whole request.
         return chat_in(fields | dict(asked))
     prompt = asked if isinstance(asked, list) else [{"role": "user", "content": _question(asked)}]
-    if name is None and isinstance(asked, list):
+    if name is None and prompt and role_of(prompt[-1]) == "assistant":
         return Chat(prompt, system, tools)
     if name is None or not str(fields[name]).strip():
         raise UnusableRowError("no `steps`, `response` or `messages`")
