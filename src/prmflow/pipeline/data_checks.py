@@ -114,7 +114,7 @@ def warn_if_validation_is_small(problems: int, labelled: Iterable[Tree], params:
     if params.registry.judges_steps or not _has_samples(problems, params):
         if params.registry.guards.labels:
             return
-        problems = len({tree.problem.id for tree in labelled})
+        problems = len({tree.problem.family for tree in labelled})
     if problems * (1 - params.evaluate.tuning_share) < params.registry.min_problems:
         note(
             f"warning: validation has {counted(problems, 'problems')}. Less those for tuning, that is under "
