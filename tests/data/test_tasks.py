@@ -90,7 +90,7 @@ def test_rollouts_of_one_question_stay_together_however_the_user_goes_on(splits_
         {"messages": opened(QUESTIONS[n // 4], question), "passed": True, "n": n // 4}
         for n, question in enumerate(QUESTIONS)
     ]
-    assert all(len(own) == 1 for own in places(splits_of(rows), "n").values())
+    assert all(len(own) == 1 for own in places(splits_of(rows, validation_share=0.4), "n").values())
 
 
 def test_a_review_finds_its_task(splits_of):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from prmflow.core.errors import InputError
+from prmflow.core.steps import END_THINK
 from prmflow.reward.encoder import Layout
 
 PIECE_CHARACTERS = 4096
@@ -21,7 +22,7 @@ def fits(layout: Layout, question: str, steps: Sequence[str], limit: int) -> boo
 
 def require_fit(layout: Layout, question: str, steps: Sequence[str], limit: int) -> None:
     if not fits(layout, question, steps, limit):
-        raise InputError(f"The solution has more tokens with its problem than the limit of {limit}. Shorten it.")
+        raise InputError(f"The solution has too many tokens with its problem: the limit is {limit}. Shorten it.")
 
 
 def fitting_steps(layout: Layout, question: str, steps: Sequence[str], limit: int) -> int:
@@ -32,8 +33,10 @@ def fitting_steps(layout: Layout, question: str, steps: Sequence[str], limit: in
         return is_far_over or layout.length(question, steps[:count]) > limit
 
     ends, characters, fitting = list(accumulate(map(len, steps))), CHARACTERS_PER_TOKEN * limit, 0
+    # Where a chat template wrote the `<think>`, only its end shows that the steps before it may be hidden.
+    thinking = next((count for count, step in enumerate(steps, 1) if END_THINK in step), 0)
     while fitting < len(steps):
-        count = max(bisect_right(ends, characters), fitting + 1)
+        count = max(bisect_right(ends, characters), fitting + 1, thinking)
         if is_too_long(count):
             return fitting + bisect_left(range(fitting + 1, count), True, key=is_too_long)
         fitting, characters = count, 2 * characters

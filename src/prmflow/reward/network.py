@@ -99,7 +99,7 @@ def encode_solution(
     sequences, fitting = within_context(layout, problem, steps, context)
     if fitting < len(steps) and not stops_at_context:
         raise InputError(
-            f"The solution to {problem[:40]!r} has more tokens than the {context} that the reward model reads. "
+            f"The solution to {problem[:40]!r} has too many tokens: the reward model reads at most {context}. "
             "Shorten it, or train on a backbone with a longer context."
         )
     return sequences, fitting
