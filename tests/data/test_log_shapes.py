@@ -196,6 +196,7 @@ def test_parameters_name_other_columns_and_a_misspelt_one_is_refused(shown):
     settings = "messages_column=request.turns", "outcome_column=checks.ok"
     [log] = shown(rows, *settings)
     assert (log["passed"], "rain" in log["system"], log["steps"][-1]) == (False, True, SAID)
+    assert shown([*rows, rows[0] | {"checks": {}}], *settings)[1]["passed"] is None
     with pytest.raises(InputError, match="group_column"):
         shown(rows, *settings, "group_column=ticket")
 

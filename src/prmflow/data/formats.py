@@ -1,5 +1,6 @@
 """The table of formats, and the one place that says which of them a file has."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -157,12 +158,8 @@ def _labelled_trees(kind: Format, rows: Iterable[Row], leftovers: Leftovers) -> 
         fields = {name: cell for name, cell in unpacked_fields(row).items() if cell != "" or name in kind.columns}
         if _steps_in(fields) > MAX_STEPS:
             raise UnusableRowError(f"over {MAX_STEPS} steps, which is the limit")
-        if any(
-            isinstance(each, int | float) and each < 0
-            for name in ("labels", "value")
-            if name in kind.columns
-            for each in _list(fields.get(name))
-        ):
+        values = (each for name in ("labels", "value") if name in kind.columns for each in _list(fields.get(name)))
+        if any(re.match(r"-[\d.]", str(each)) for each in values):
             negative.append(row.where)
             raise UnusableRowError("a label below 0; a wrong step is 0 or false")
         assert kind.read

@@ -1,6 +1,6 @@
 """A team's logs: solutions with an outcome, with labels on any of their steps, or with neither."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from prmflow.config.preparation import Prepare
@@ -73,16 +73,12 @@ class LogReader:
 
     def read_all(self, rows: Sequence[Row], leftovers: Leftovers) -> list[tuple[Tree, Row]]:
         """One file's rows, which share a scale of labels and of rewards."""
-        # A table has an empty cell where JSON has no field.
-        cells = [
-            {name: cell for name, cell in unpacked_fields(row).items() if cell != "" or name == NAMED_OUTCOME}
-            for row in rows
-        ]
-        asked = {*QUESTION_NAMES, normalize_name(self.params.question_column or "")}
+        cells, asked = _cells_of(rows), {*QUESTION_NAMES, normalize_name(self.params.question_column or "")}
         if not any(messages_in(fields) or "messages" in fields or fields.keys() & asked for fields in cells):
             find_column(rows[0], "question", self.params.question_column, QUESTION_NAMES)
         has_neutral, off_scale, own = zero_is_neutral(rows, cells), list[str](), Leftovers()
         following = zip(cells, errored_among(cells), strict=True)
+        used = READ | asked | {normalize_name(self.params.outcome_column or "")}
 
         def read(row: Row) -> Tree:
             fields, has_errored = next(following)
@@ -93,10 +89,7 @@ class LogReader:
                 raise
             leftovers.errored += [row.where] * has_errored
             if fields.get(SOURCE) != REVIEW:
-                own.add_columns(
-                    fields,
-                    READ.union(outcome_columns(fields), asked, [normalize_name(self.params.outcome_column or "")]),
-                )
+                own.add_columns(fields, used.union(outcome_columns(fields)))
             return tree
 
         found = list(usable(rows, read, leftovers.rows))
@@ -105,14 +98,9 @@ class LogReader:
                 f"{off_scale[0]}, as have {len(off_scale)} of this file's rows. It is not clear which passed. "
                 "Add a column `passed` that is true or false, or name one with `--set prepare.outcome_column=NAME`."
             )
-        if (
-            found
-            and not any(outcome_columns(fields) for fields in cells)
-            and not any(tree.labels or tree.logs[0].correct is not None for tree, _ in found)
-        ):
-            _refuse_unread_verdicts(
-                rows, [{name: cell for name, cell in fields.items() if name in own.columns} for fields in cells]
-            )
+        is_judged = any(tree.labels or tree.logs[0].correct is not None for tree, _ in found)
+        if not is_judged and not any(map(outcome_columns, cells)):
+            _refuse_unread_verdicts(rows, cells, own.columns)
         leftovers.columns |= own.columns
         return found
 
@@ -162,9 +150,17 @@ class LogReader:
         return answer if self.grader.is_gold(answer) else ""
 
 
-def _refuse_unread_verdicts(rows: Sequence[Row], unused: Sequence[Record]) -> None:
+def _cells_of(rows: Sequence[Row]) -> list[Record]:
+    """A table has an empty cell where JSON has no field. A row that lacks the named outcome gets no other."""
+    fields = list(map(unpacked_fields, rows))
+    named = {NAMED_OUTCOME: None} if any(NAMED_OUTCOME in own for own in fields) else {}
+    return [named | {name: cell for name, cell in own.items() if cell != ""} for own in fields]
+
+
+def _refuse_unread_verdicts(rows: Sequence[Row], cells: Sequence[Record], unused: Container[str]) -> None:
     """Logs with neither outcomes nor labels suit a judge. More often, they have one under a name of their own."""
-    for row, fields in zip(rows, unused, strict=True):
+    for row, own in zip(rows, cells, strict=True):
+        fields = {name: cell for name, cell in own.items() if name in unused}
         if remedy := how_to_label(fields):
             raise InputError(f"{row.where}: no log has an outcome or a step label that prmflow reads. {remedy}")
         for path, cell in cells_in(fields):
