@@ -171,6 +171,8 @@ def test_signs_for_turns_are_labels(shown, name):
         ([{"input": "2 + 2?", "output": "5", "model": "small"}], "`model`"),
         ([{"question": f"{n} + 2?", "answer": "5", "rating": n} for n in (1, 5)], "`rating`"),
         ([{"question": "2 + 2?", "response": "The answer is 5.", "answer": "5", "correct": False}], "`correct`"),
+        ([{"question": "2 + 2?", "answer": "5", "review": {"mark": "INCORRECT"}}], r"`review\.mark`"),
+        ([{"question": "2 + 2?", "response": "5", "grading": {"pass": False}}], r"outcome_column=grading\.pass"),
         ([{"rollout": {"turns": chat()}, "passed": True}], r"prepare\.messages_column=rollout\.turns"),
         ([{"messages": chat(), "eval": {"is_solved": True}}], r"prepare\.outcome_column=eval\.is_solved"),
     ],
@@ -199,6 +201,28 @@ def test_parameters_name_other_columns_and_a_misspelt_one_is_refused(shown):
     assert shown([*rows, rows[0] | {"checks": {}}], *settings)[1]["passed"] is None
     with pytest.raises(InputError, match="group_column"):
         shown(rows, *settings, "group_column=ticket")
+
+
+@pytest.mark.parametrize(
+    ("row", "settings"),
+    [
+        ({"messages": OPENAI[:3], "final_answer": SAID}, ()),
+        ({"messages": OPENAI[:3], "final_output": SAID}, ()),
+        ({"messages": OPENAI[:3], "choices": COMPLETION["choices"]}, ()),
+        ({"call": {"messages": OPENAI[:3], "response": {"body": COMPLETION}}}, ["messages_column=call.messages"]),
+    ],
+)
+def test_a_reply_beside_its_chat_is_the_last_step(shown, row, settings):
+    [log] = shown([row | {"passed": False}], *settings)
+    assert (log["steps"][-1], log["answer"], log["passed"]) == (SAID, "", False)
+
+
+def test_a_named_column_may_be_a_spans_attribute_or_in_a_list(shown):
+    span = {"attributes": SPAN | {"app.ok": False}, "marks": [{"value": 1}]}
+    assert [shown([span], f"outcome_column={name}")[0]["passed"] for name in ("app.ok", "marks.0.value")] == [
+        False,
+        True,
+    ]
 
 
 def test_an_error_that_explains_most_failures_voids_only_those_of_the_infrastructure(shown):

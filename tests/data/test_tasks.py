@@ -80,6 +80,16 @@ def test_logs_that_open_alike_are_split_by_what_follows(splits_of, opening, has_
     assert (len(splits.labelled["train"]) > 80, len(splits.labelled["validation"]) > 20) == (True, True)
 
 
+def test_boilerplate_that_only_some_logs_have_makes_them_no_one_task(splits_of):
+    rows = [
+        {"messages": opened("Hi" if n % 4 else BOILERPLATE, each), "passed": True, "n": n}
+        for n, each in enumerate(QUESTIONS)
+    ]
+    assert len(splits_of(rows).labelled["train"]) == len(
+        splits_of([row | {"messages": chat(QUESTIONS[row["n"]])} for row in rows]).labelled["train"]
+    )
+
+
 def test_ids_tell_tasks_apart_where_the_user_always_says_the_same(splits_of):
     splits = splits_of([{"messages": chat(BOILERPLATE, price=str(n)), "passed": True, "task_id": n} for n in range(60)])
     assert (len(places(splits, "task_id")), len(splits.labelled["validation"]) > 3) == (60, True)

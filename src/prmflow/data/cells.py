@@ -58,6 +58,10 @@ def unpacked_fields(row: Row) -> dict[str, Any]:
     for name in fields.keys() & {*LIST_NAMES, *OBJECT_NAMES, *TEXT_LIST_NAMES, *MESSAGE_NAMES, *SYSTEM_NAMES}:
         if isinstance(fields[name], str) and _belongs_in(name, value := unpacked(fields[name])):
             fields[name] = value
+    if isinstance(choices := fields.get("choices"), list) and any(
+        isinstance(each, dict) and "message" in each for each in choices
+    ):
+        fields.setdefault("response", {"choices": fields.pop("choices")})  # An API's answer, merged into its request.
     return fields
 
 

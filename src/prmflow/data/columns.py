@@ -58,7 +58,9 @@ def flat_row(row: Row) -> Row:
     if list(map(role_of, messages_in(fields))).count("assistant") == 1:
         with suppress(UnusableRowError):
             fields["response"] = "\n".join(map(own_text, read_solution(fields | {"steps": None}, BY_TURN).steps))
-    chat = next((name for name in CHAT_NAMES if isinstance(fields.get(name), list)), None)
+    chat = next(
+        (name for name in CHAT_NAMES if isinstance(cell := fields.get(name), list) and any(map(role_of, cell))), None
+    )
     if chat and fields.keys().isdisjoint(QUESTION_NAMES):
         fields["prompt"] = fields.pop(chat)
     return Row(fields, row.where, row.names)

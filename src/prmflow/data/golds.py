@@ -12,7 +12,7 @@ from prmflow.data.choices import convention_of, take_choices
 from prmflow.data.columns import MissingColumnError, find_columns, to_problem
 from prmflow.data.leftovers import OF_OUTCOMES, cells_in
 from prmflow.data.outcomes import FLAGS as VERDICT_FLAGS
-from prmflow.data.outcomes import REWARD_NAMES, UNKNOWN, stated_outcomes
+from prmflow.data.outcomes import REWARD_NAMES, UNKNOWN, WORDS, stated_outcomes
 from prmflow.data.protocol import Grader
 from prmflow.data.rows import GOLD_NAMES, Row, UnusableRowError
 
@@ -55,6 +55,11 @@ def with_convention(rows: Sequence[Row], params: Prepare) -> Prepare:
 def check_golds_are_no_replies(found: Found, params: Prepare, grader: Grader) -> None:
     """Raises if the answers may be a model's, since other columns rate them or tell of the call that made them."""
     answered = [(problem, row) for problem, row in found[:ROWS_CHECKED] if problem.answer]
+    if not answered and (name := _rating_column(found[:ROWS_CHECKED], ())):
+        raise InputError(
+            f"{found[0][1].where}: no row has a gold answer or an outcome, and `{name}` was not used. If it says "
+            f"whether a response passed, name it with `--set prepare.outcome_column={name}`."
+        )
     if params.answer_column or not answered or (column := find_columns(answered[0][1], params)[1]) not in PERHAPS_REPLY:
         return
     if name := _failing_column(answered, grader) if LOGGED in answered[0][0].extra else _rating_column(answered):
@@ -65,7 +70,7 @@ def check_golds_are_no_replies(found: Found, params: Prepare, grader: Grader) ->
         )
 
 
-def _rating_column(found: Found) -> str | None:
+def _rating_column(found: Found, telling: Sequence[str] = OF_CALLS) -> str | None:
     cells = defaultdict[str, set[str]](set)
     for problem, _ in found:
         for path, cell in cells_in(problem.extra):
@@ -73,9 +78,8 @@ def _rating_column(found: Found) -> str | None:
     for path, own in cells.items():
         name, are_flags = path.rpartition(".")[2], own <= {*FLAGS, *VERDICT_FLAGS}
         is_uniform = len(own) < 2 and not own & {"false", "no", "fail", "failed", "wrong", "incorrect", "bad"}
-        if own and (
-            name in OF_CALLS or (not is_uniform and OF_OUTCOMES.search(path) and (are_flags or name in SCALES))
-        ):
+        is_rating = own <= WORDS.keys() or (OF_OUTCOMES.search(path) and (are_flags or name in SCALES))
+        if own and (name in telling or (is_rating and not is_uniform)):
             return path
     return None
 

@@ -8,6 +8,7 @@ from prmflow.core.context import own_text
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, check_format
 from prmflow.core.problem import FROM_LOG, LOGGED_ID, SOURCE, Problem
+from prmflow.core.progress import note
 from prmflow.core.splitter import Splitter
 from prmflow.core.tree import LOG, REVIEW, Label, Rollout, Tree
 from prmflow.data.cells import unpacked_fields
@@ -18,7 +19,8 @@ from prmflow.data.columns import STORY_NAMES, TEST_NAMES, find_column, take_ques
 from prmflow.data.labels.solutions import whole_solution
 from prmflow.data.leftovers import OF_OUTCOMES, Leftovers, cells_in, how_to_label, usable
 from prmflow.data.marks import COLUMNS
-from prmflow.data.outcomes import FLAGS, NAMED_OUTCOME, ScaleError, errored_among, outcome_columns, outcome_of
+from prmflow.data.naming import named_columns
+from prmflow.data.outcomes import FLAGS, NAMED_OUTCOME, WORDS, ScaleError, errored_among, outcome_columns, outcome_of
 from prmflow.data.protocol import Grader
 from prmflow.data.ratings import LABEL_NAMES, are_ratings, labels_of, zero_is_neutral
 from prmflow.data.rows import (
@@ -61,7 +63,7 @@ def is_log(fields: Record, params: Prepare) -> bool:
     if any(isinstance(fields.get(name), list | dict) for name in LABEL_NAMES) and not _lists_responses(fields):
         return "step_labels" in fields or not has_gold or are_ratings(fields["labels"])
     if has_gold and not params.prefer_outcomes:
-        return bool(replies) and (roles.count("user") > 1 or (has_outcome and replies > 1))
+        return bool(replies) and (roles.count("user") > 1 or (has_outcome and (replies > 1 or "tool" in roles)))
     return bool(replies) or has_outcome
 
 
@@ -78,7 +80,7 @@ class LogReader:
             find_column(rows[0], "question", self.params.question_column, QUESTION_NAMES)
         has_neutral, off_scale, own = zero_is_neutral(rows, cells), list[str](), Leftovers()
         following = zip(cells, errored_among(cells), strict=True)
-        used = READ | asked | {normalize_name(self.params.outcome_column or "")}
+        used = READ | asked | named_columns(self.params)
 
         def read(row: Row) -> Tree:
             fields, has_errored = next(following)
@@ -89,7 +91,7 @@ class LogReader:
                 raise
             leftovers.errored += [row.where] * has_errored
             if fields.get(SOURCE) != REVIEW:
-                own.add_columns(fields, used.union(outcome_columns(fields)))
+                own.add_columns(fields, used.union(outcome_columns(fields) or ANSWER_NAMES))
             return tree
 
         found = list(usable(rows, read, leftovers.rows))
@@ -101,6 +103,11 @@ class LogReader:
         is_judged = any(tree.labels or tree.logs[0].correct is not None for tree, _ in found)
         if not is_judged and not any(map(outcome_columns, cells)):
             _refuse_unread_verdicts(rows, cells, own.columns)
+        if own.columns and found and all(_ends_in_a_result(fields) for fields in cells):
+            note(
+                f"warning: no chat has a reply after its last tool result, as at {rows[0].where}. If a column holds "
+                "that reply, rename it to `response`."
+            )
         leftovers.columns |= own.columns
         return found
 
@@ -150,6 +157,10 @@ class LogReader:
         return answer if self.grader.is_gold(answer) else ""
 
 
+def _ends_in_a_result(fields: Record) -> bool:
+    return list(map(role_of, messages_in(fields)[-1:])) == ["tool"] and not first_cell(fields, REPLY_NAMES)
+
+
 def _cells_of(rows: Sequence[Row]) -> list[Record]:
     """A table has an empty cell where JSON has no field. A row that lacks the named outcome gets no other."""
     fields = list(map(unpacked_fields, rows))
@@ -164,9 +175,9 @@ def _refuse_unread_verdicts(rows: Sequence[Row], cells: Sequence[Record], unused
         if remedy := how_to_label(fields):
             raise InputError(f"{row.where}: no log has an outcome or a step label that prmflow reads. {remedy}")
         for path, cell in cells_in(fields):
-            if OF_OUTCOMES.search(path) and (
-                isinstance(cell, int | float | list) or str(cell).lower() in (*FLAGS, "0", "1", "0.0", "1.0")
-            ):
+            word = str(cell).lower()
+            is_rating = isinstance(cell, int | float | list) or word in (*FLAGS, "0", "1", "0.0", "1.0")
+            if (OF_OUTCOMES.search(path) and is_rating) or (word in WORDS and word != "success"):
                 raise InputError(
                     f"{row.where}: no log has an outcome, and `{path}` was not used. If it says whether a log passed, "
                     f"name it with `--set prepare.outcome_column={path}`. If it does not, rename or remove it."

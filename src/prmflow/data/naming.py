@@ -21,10 +21,10 @@ def with_named_columns(row: Row, params: Prepare) -> Row:
     for parameter, usual in USUAL_NAMES.items():
         if (path := getattr(params, parameter)) and (cell := _cell_at(row.fields, path)) is not _ABSENT:
             found[usual] = cell
-            if usual == "messages" and "." in path:  # As in a request, whose tools stand beside its messages.
+            if usual == "messages" and "." in path:  # As in a request, whose tools and reply stand beside its messages.
                 beside = {
                     name: _cell_at(row.fields, f"{path.rpartition('.')[0]}.{name}")
-                    for name in (*SYSTEM_NAMES, *TOOL_NAMES)
+                    for name in (*SYSTEM_NAMES, *TOOL_NAMES, *REPLY_NAMES)
                 }
                 found |= {name: cell for name, cell in beside.items() if cell is not _ABSENT}
     if not found:
@@ -39,6 +39,12 @@ def named_in(row: Row, params: Prepare) -> set[str]:
     """The parameters whose column the row has."""
     paths = {parameter: getattr(params, parameter) for parameter in USUAL_NAMES}
     return {parameter for parameter, path in paths.items() if path and _cell_at(row.fields, path) is not _ABSENT}
+
+
+def named_columns(params: Prepare) -> set[str]:
+    """The columns in which the parameters' paths may begin."""
+    paths = (normalize_name(getattr(params, parameter) or "").removeprefix("attributes.") for parameter in USUAL_NAMES)
+    return {name for path in paths for name in (path, path.partition(".")[0])}
 
 
 def written_column(head: Sequence[Row], params: Prepare) -> str | None:
@@ -56,8 +62,8 @@ def written_column(head: Sequence[Row], params: Prepare) -> str | None:
         return None
     # Beside a chat or a mere score, or in a set that was checked and found right, `answer` may be the reference.
     has_failure = any(not passed for own in outcomes for name, passed in own.items() if name not in REWARD_NAMES)
-    is_reference = any(map(messages_in, rows)) or not (has_failure or params.prefer_outcomes)
-    candidates = REPLY_NAMES if is_reference else (*REPLY_NAMES, "solution", "answer")
+    own = ("solution", "answer") if has_failure or params.prefer_outcomes else ()
+    candidates = (*REPLY_NAMES, *(("final_answer",) if any(map(messages_in, rows)) else own))
     return next((name for name in candidates if name in names - {normalize_name(params.answer_column or "")}), None)
 
 
@@ -73,13 +79,14 @@ def with_reply(row: Row, column: str) -> Row:
 
 
 def _cell_at(value: Any, path: str) -> Any:
-    """Dots lead into objects, unless a column has them in its name."""
-    if not isinstance(fields := unpacked(value), dict):
+    """Dots lead into objects and lists, unless a column has them in its name. A span's `attributes` needs no naming."""
+    if not isinstance(fields := unpacked(value), dict | list):
         return _ABSENT
     path = normalize_name(path)
-    for name, cell in fields.items():
+    for name, cell in fields.items() if isinstance(fields, dict) else enumerate(fields):
         if (key := normalize_name(str(name))) == path:
             return cell
-        if path.startswith(f"{key}.") and (inner := _cell_at(cell, path[len(key) + 1 :])) is not _ABSENT:
+        leads_on = key == "attributes" or path.startswith(f"{key}.")
+        if leads_on and (inner := _cell_at(cell, path.removeprefix(f"{key}."))) is not _ABSENT:
             return inner
     return _ABSENT

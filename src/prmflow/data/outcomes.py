@@ -46,7 +46,9 @@ ENDING_NAMES = (
     "termination_reason",
     "outcome",
 )
-ENDED_IN_ERROR = re.compile(r"(?:has_|infra\w*_|env\w*_|api_|exit_|internal_)?(?:error|errored|exception|crashed)")
+ENDED_IN_ERROR = re.compile(
+    r"(?:has_|infra\w*_|env\w*_|api_|exit_|internal_|status_code_)?(?:error|errored|exception|crashed)"
+)
 INFRASTRUCTURE = re.compile(
     r"(?i)sandbox|container|docker|connect|network|rate.?limit|unavailable|overloaded|infra|api.?(?:error|timeout|status)|server"
 )
@@ -87,6 +89,8 @@ def is_verdict(answer: object) -> bool:
 
 
 def passed_by(name: str, cell: object) -> bool:
+    if isinstance(cell, list) and len(cell) == 1:
+        return passed_by(name, cell[0])
     if isinstance(cell, dict):  # A scorer's name, and then its verdict.
         if "value" not in cell and len(cell) > 1:
             raise ScaleError(f"several fields in `{name}` ({', '.join(map(str, cell)):.60})")
@@ -115,9 +119,14 @@ def errored_among(rows: Sequence[Record]) -> list[bool]:
     are_reasons = 2 * sum(map(bool, failed)) > len(failed)
     return [
         bool(INFRASTRUCTURE.search(error) if are_reasons else error)
-        or any(ENDED_IN_ERROR.fullmatch(_word(fields.get(name))) for name in ENDING_NAMES)
+        or any(ENDED_IN_ERROR.fullmatch(_word(ending)) for ending in _endings_in(fields))
         for fields, error in zip(rows, errors, strict=True)
     ]
+
+
+def _endings_in(fields: Record) -> Iterator[object]:
+    for cell in map(fields.get, ENDING_NAMES):
+        yield from cell.values() if isinstance(cell, dict) else [cell]
 
 
 def _errors_in(fields: Record) -> Iterator[str]:

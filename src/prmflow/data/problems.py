@@ -43,7 +43,7 @@ def usable_problems(
     as_logs = params.model_copy(update={"prefer_outcomes": True})
     if found and found[0][0].answer and is_log(rows[0].fields, as_logs):
         note(
-            f"{rows[0].where} has an answer, so it was read as a problem. To learn from its reply and outcome "
+            f"{rows[0].where} has an answer, so it was read as a problem. To learn from its reply "
             "as a log, use --preset logs, or set prepare.prefer_outcomes to true."
         )
     return found

@@ -25,7 +25,17 @@ GOLD_NAMES = (
 ANSWER_NAMES = (*GOLD_NAMES, "l_solutions", "solution", "result", "output", "ans", "a")
 RESPONSE_NAMES = ("response", "responses", "completion", "completions")
 """In any file, these hold what a model wrote."""
-REPLY_NAMES = ("response", "completion", "gen_ai.output.messages", "output", "generation", "model_output", "reply")
+REPLY_NAMES = (
+    "response",
+    "completion",
+    "gen_ai.output.messages",
+    "output",
+    "generation",
+    "model_output",
+    "reply",
+    "final_output",
+    "final_response",
+)
 """In a log, the one reply."""
 CHAT_NAMES = ("messages", "conversations", "conversation", "traj", "trajectory", "gen_ai.input.messages")
 SYSTEM_NAMES = ("system", "system_prompt", "instructions", "gen_ai.system_instructions")

@@ -20,7 +20,7 @@ def tell_tasks_apart(trees: Sequence[Tree], reviews: Sequence[Tree]) -> None:
     logs = [tree for tree in trees if FROM_LOG in tree.problem.extra and TASK not in tree.problem.extra and tree.logs]
     said = [(_task_id(tree), _said_to_it(tree)) for tree in logs]
     counts = Counter(text for _, texts in set(said) for text in set(texts))
-    many = min(max(MIN_OPENED, len(logs) / 3), max(MOST_ROLLOUTS, len(logs) / 20))
+    many = min(max(MIN_OPENED, len(set(said)) / 5), max(MOST_ROLLOUTS, len(set(said)) / 20))
 
     def says_nothing(text: str) -> bool:
         is_greeting = len(words := wording_in(text)) <= GREETING_WORDS and all(map(str.isalpha, words))

@@ -32,7 +32,7 @@ NOTES = re.compile(
     r"""(?:\w+_)?(?:ids?|uuid|at|time|timestamp|model|usage|tokens|logprobs|meta|metadata|signature|reason|status)
       | type | object | name | created | source | phase | channel | format | provider | service_tier | stop_sequence
       | annotations | citations | cache_control | encrypted_content | provider_specific_fields | provider_options
-      | server_label | server_name | caller | requestor | view | internal | markdown""",
+      | server_label | server_name | caller | requestor | view | internal | markdown | agent | message_type""",
     re.VERBOSE,
 )
 """Fields that say something about a message, and are no part of it."""

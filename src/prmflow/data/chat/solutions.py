@@ -143,6 +143,8 @@ def _reply(cell: Any, name: str) -> list[Any]:
 
 def _unwrapped(reply: Mapping[str, Any]) -> list[Any]:
     """A log may keep an API's whole answer, of which the messages are one field."""
+    if isinstance(body := reply.get("body"), Mapping):
+        return _unwrapped(body)
     choices = reply.get("choices")
     holder = choices[0] if isinstance(choices, list) and len(choices) == 1 and isinstance(choices[0], dict) else reply
     return _listed(reply if role_of(reply) else holder.get("message") or holder.get("output") or reply)
