@@ -35,7 +35,7 @@ async def sample_and_score(skip: int, count: int, samples: int, model: str) -> l
     trees = list[Tree]()
     async with open_sampler(PARAMS, Workspace(harness.CHECKOUT).journals) as policy:
         await generate_trees(mawps(skip + count)[skip:], samples, policy, trees.append, concurrency=4, title="sample")
-    async with ModelChoice(Workspace.find(), model).open_backend(stops_at_context=True) as backend:
+    async with ModelChoice(Workspace.find(), model).open_backend() as backend:
         return [own for _, own in await score_trees(trees, count, policy.domain, Batcher(backend), "score")]
 
 

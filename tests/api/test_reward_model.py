@@ -16,7 +16,7 @@ from prmflow import InputError, ProcessReward, RewardModel, ScoredText, token_re
 from prmflow.core.splitter import Splitter
 from prmflow.data.chat.solutions import read_solution
 from prmflow.data.chat.spans import locate
-from prmflow.inference.hardware import gpu_of_this_rank
+from prmflow.inference.hardware import chosen_device
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.registration import SCORING_PACKAGES
 from prmflow.serving.app import make_app
@@ -176,11 +176,12 @@ def test_tokens_of_another_text_are_refused(tokenizer):
         token_rewards(scored_as(["So 5."], [0.5]), tokenizer.encode("Why? So 5."), tokenizer)
 
 
-@pytest.mark.parametrize(("rank", "device"), [("1", "cuda:1"), ("2", None), ("-1", None), ("", None)])
+@pytest.mark.parametrize(("rank", "device"), [("1", "cuda:1"), ("2", "cpu"), ("-1", "cpu"), ("", "cpu")])
 def test_each_rank_of_a_trainer_takes_its_own_gpu(monkeypatch, rank, device):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("LOCAL_RANK", rank)
-    assert gpu_of_this_rank() == device
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert str(chosen_device(None)) == device
 
 
 def test_scoring_imports_only_the_packages_that_a_registered_version_requires():

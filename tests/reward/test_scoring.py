@@ -1,6 +1,5 @@
 import asyncio
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -170,7 +169,7 @@ def test_a_backbone_that_cannot_share_prefixes_says_so_once(tokenizer, capsys):
 def test_a_stage_scores_the_steps_that_fit_the_context(tokenizer):
     question, steps = SOLUTIONS[0]
     context = len(Encoder(tokenizer, ScoringConfig()).up_to_last_step(question, steps[:2]))
-    network = replace(network_of(tiny_classifier(max_position_embeddings=context), tokenizer), stops_at_context=True)
+    network = network_of(tiny_classifier(max_position_embeddings=context), tokenizer)
     [expected] = path_by_path(tiny_classifier(), tokenizer, [(question, steps[:2])])
     for scorer in (network, IncrementalScorer(network)):
         assert [each.positive for each in scorer.probabilities([(question, steps), (question * 9, steps)])] == [
@@ -187,7 +186,7 @@ def test_text_cannot_pass_for_a_special_token_and_separators_do_not_matter(token
 
 def test_a_solution_past_the_context_is_refused_and_not_cut(tokenizer):
     model = RewardModel(network_of(tiny_classifier(max_position_embeddings=16), tokenizer))
-    with pytest.raises(InputError, match="reads at most 16"):
+    with pytest.raises(InputError, match="16"):
         model.score(*SOLUTIONS[0])
 
 

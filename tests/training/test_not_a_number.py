@@ -139,7 +139,7 @@ def served(folder, conversation):
 
 def test_a_served_model_that_turns_to_nan_is_unhealthy_until_it_scores_again(poisoned):
     async def conversation(host, client):
-        bias, statuses = host.model.batcher.queues[0].backend.model.head.bias, []
+        bias, statuses = host.model.batcher.queues[0].backend.model.module.score.bias, []
         for value in (torch.nan, 0):
             with torch.inference_mode():
                 bias.fill_(value)

@@ -1,21 +1,23 @@
 """`RewardModel`, the public Python interface for scoring."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from threading import RLock
 from typing import Any, NamedTuple, Self, overload
 
-from prmflow.api.sources import Server, Source
 from prmflow.core.context import without_mark
 from prmflow.core.errors import InputError
 from prmflow.core.splitter import Splitter
-from prmflow.core.steps import MAX_STEPS
 from prmflow.data.chat.conversation import Conversation
 from prmflow.data.chat.solutions import Chat, read_reply
 from prmflow.data.chat.spans import Span, locate, locate_in_chat
 from prmflow.data.rows import UnusableRowError
-from prmflow.reward.network import Network, require_strings
+from prmflow.registry.choice import ModelChoice
+from prmflow.reward.backends.local import Model
+from prmflow.reward.lengths import require_fit, too_long
+from prmflow.reward.network import Network
 from prmflow.reward.protocol import Solution
 from prmflow.reward.results import result_of
 from prmflow.reward.scores import Scored, ScoringConfig, StepProbabilities
@@ -56,9 +58,9 @@ class _Text(NamedTuple):
 class RewardModel:
     """Scores each step of a solution. Make one with `load`. Threads may share it."""
 
-    def __init__(self, model: Network | Source) -> None:
+    def __init__(self, model: Network | ModelChoice) -> None:
         self._origin, self._lock = model, RLock()
-        self._loaded: Network | Server | None = None
+        self._loaded: Model | None = None
 
     @classmethod
     def load(
@@ -77,11 +79,12 @@ class RewardModel:
         `device` is cpu, cuda or cuda:N. The default is this process's GPU, if there is one.
         `layout` and `step_tag` are for models that prmflow did not train.
         """
-        loaded = cls(Source(str(model), revision, layout, step_tag, precision, device).pinned())
+        choice = ModelChoice(None, str(model), layout, step_tag, precision, revision=revision, device=device)
+        loaded = cls(choice.pinned())
         loaded._backend()
         return loaded
 
-    def __reduce__(self) -> tuple[type[Self], tuple[Network | Source]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[Network | ModelChoice]]:
         """A copy loads the same model when it first scores."""
         return type(self), (self._origin,)
 
@@ -110,26 +113,29 @@ class RewardModel:
         to_cut = list(map(_to_be_cut, given))
         texts = iter(self._score_texts(list(filter(None, to_cut))))
         lists = (each for each, own in zip(given, to_cut, strict=True) if not own)
-        whole = iter(
-            self.probabilities([(without_mark(problem), list(map(without_mark, steps))) for problem, steps in lists])
-        )
+        whole = iter(self._whole([(without_mark(problem), list(map(without_mark, steps))) for problem, steps in lists]))
         return [next(texts) if own else self.scoring.read(next(whole)) for own in to_cut]
 
-    def probabilities(self, solutions: Sequence[Solution], stops_at_context: bool = False) -> list[StepProbabilities]:
-        """The raw outputs. With `stops_at_context`, a long solution is scored as far as it fits, and not refused."""
-        if not solutions:
-            return []
-        if stops_at_context:
-            solutions = [(question, steps[:MAX_STEPS]) for question, steps in solutions]
-        if isinstance(backend := self._backend(), Server):
-            return backend.probabilities(solutions, stops_at_context)
-        with self._lock:
-            return replace(backend, stops_at_context=stops_at_context).probabilities(solutions)
+    def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
+        """The raw outputs, for as many steps as the model reads."""
+        backend = self._backend()
+        with self._lock if isinstance(backend, Network) else nullcontext():
+            return backend.probabilities(solutions) if solutions else []
 
-    def _backend(self) -> Network | Server:
+    def _whole(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
+        """A `Scored` has no field for steps that were not read, so a list that is too long is refused."""
+        if isinstance(network := self._backend(), Network) and network.context:
+            for solution in solutions:
+                require_fit(network.layout, *solution, network.context)
+        results = self.probabilities(solutions)
+        if any(len(result.positive) < len(steps) for result, (_, steps) in zip(results, solutions, strict=True)):
+            raise too_long(None)
+        return results
+
+    def _backend(self) -> Model:
         with self._lock:
             if self._loaded is None:
-                self._loaded = self._origin.load() if isinstance(self._origin, Source) else self._origin
+                self._loaded = self._origin.open() if isinstance(self._origin, ModelChoice) else self._origin
             return self._loaded
 
     def _score_texts(self, texts: Sequence[_Text]) -> list[ScoredText]:
@@ -137,7 +143,7 @@ class RewardModel:
             read = [text.read(self.scoring.split) for text in texts]
         except UnusableRowError as reason:
             raise InputError(f"The solution has {reason}. Give a problem with a response, or a chat.") from None
-        probabilities = self.probabilities([(chat.question, chat.steps) for chat, _ in read], stops_at_context=True)
+        probabilities = self.probabilities([(chat.question, chat.steps) for chat, _ in read])
         return [self._scored_text(text, *own, raw) for text, own, raw in zip(texts, read, probabilities, strict=True)]
 
     def _scored_text(self, text: _Text, chat: Conversation, first: int, probabilities: StepProbabilities) -> ScoredText:
@@ -159,7 +165,8 @@ def _to_be_cut(solution: Any) -> _Text | None:
         return _Text(solution, None)
     problem, steps = solution
     if not isinstance(steps, str):
-        require_strings(problem, steps)
+        if not (isinstance(steps, Iterable) and all(isinstance(each, str) for each in (problem, *steps))):
+            raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
         return None
     if not steps.strip():
         raise InputError("The response is empty, so it has no step to score.")

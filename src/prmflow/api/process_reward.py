@@ -69,7 +69,7 @@ class ProcessReward:
     ) -> list[Reward]:
         """Each reward with its parts."""
         read = [self._read(*pair) for pair in zip(prompts, completions, strict=True)]
-        probabilities = self.model.probabilities([solution for solution, _ in read], stops_at_context=True)
+        probabilities = self.model.probabilities([solution for solution, _ in read])
         return [
             self.rule.reward(steps[first:], self.model.scoring.step_scores(own.after(first)), own.finished, gold)
             for ((_, steps), first), own, gold in zip(read, probabilities, golds or [None] * len(read), strict=True)

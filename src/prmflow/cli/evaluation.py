@@ -48,7 +48,7 @@ async def _evaluate(file: Path, choice: ModelChoice, options: Options) -> tuple[
     has_logs = any(are_logs([each], params.prepare.for_other_files()) for each in (file, options.tune_on) if each)
     early = None if has_logs else _read_both(file, options.tune_on, params, BY_LINE)
     seen = trained_on(choice)
-    async with choice.open_backend(stops_at_context=True) as backend:
+    async with choice.open_backend() as backend:
         whole, calibration = early or _read_both(file, options.tune_on, params, backend.scoring.splitter)
         judged = _unseen(whole, seen, file, params).first(options.limit)
         evaluator = FileEvaluator(backend, options.threshold)

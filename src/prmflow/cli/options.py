@@ -16,8 +16,8 @@ Layout = Annotated[
     str | None,
     typer.Option(
         metavar="NAME",
-        help="For a model that prmflow did not train: token_classifier, plus_minus, chat_plus_minus or qwen. "
-        "Default: by its architecture.",
+        help="For a model that prmflow did not train: token_classifier, skywork, plus_minus, chat_plus_minus or "
+        "qwen. Default: that of a published model.",
     ),
 ]
 StepTag = Annotated[str | None, typer.Option(metavar="TEXT", help="What ends a step in that layout.")]

@@ -11,7 +11,6 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import Progress, clear_line, counted, note
 from prmflow.core.splitter import BY_TURN
-from prmflow.core.steps import MAX_STEPS
 from prmflow.data.chat.solutions import HOW_TO_GIVE, id_of, read_solution, solution_fields
 from prmflow.data.naming import with_named_columns
 from prmflow.data.rows import Row, UnusableRowError
@@ -49,7 +48,7 @@ async def _print_results(file: Path, choice: ModelChoice) -> tuple[Counter[str],
         for rows in _batches(with_named_columns(row, columns) for row in read_each_row(file)):
             # A file of the wrong kind is refused without the wait for a model.
             if scorer is None and any(map(_is_solution, rows)):
-                scorer = Batcher(await stack.enter_async_context(choice.open_backend(stops_at_context=True)))
+                scorer = Batcher(await stack.enter_async_context(choice.open_backend()))
                 if not scorer.scoring.steps and any(row.fields.get("steps") is None for row in rows if not row.fault):
                     note(
                         f"This model saved no rule for steps, so responses are cut by {scorer.scoring.splitter.steps}."
@@ -73,7 +72,7 @@ async def _result(row: Row, scorer: Batcher | None) -> Record:
     try:
         solution = read_solution(solution_fields(row), scorer.scoring.split if scorer else BY_TURN)
         assert scorer is not None
-        [probabilities] = await scorer.probabilities([(solution.question, solution.steps[:MAX_STEPS])])
+        [probabilities] = await scorer.probabilities([(solution.question, solution.steps)])
     except UnusableRowError as reason:
         return named | {"error": f"{row.where}: it has {reason}. {HOW_TO_GIVE}"}
     except InputError as error:

@@ -95,7 +95,7 @@ async def _select(
             rows += 1
         progress.advance()
 
-    async with choice.open_backend(stops_at_context=True) as backend:
+    async with choice.open_backend() as backend:
         scorer = Batcher(backend)
         with Progress("select", due.total(), "solutions") as progress:
             await for_each(entries, score, collect, SOLUTIONS_AT_ONCE, backlog=2)

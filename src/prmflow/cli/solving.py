@@ -33,6 +33,6 @@ def solve(question: str, choice: ModelChoice) -> None:
 
 
 async def _solve(question: str, choice: ModelChoice, params: Params) -> Candidate | None:
-    async with choice.open_backend(stops_at_context=True, incremental=True) as backend:
+    async with choice.open_backend(incremental=True) as backend:
         note(f"Searching with the policy {params.policy.model}")
         return await solve_question(question, backend, params)

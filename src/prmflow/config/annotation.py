@@ -54,8 +54,8 @@ class PinnedModel(Section):
     """Hub name or folder of a reward model."""
     revision: Name = "main"
     """Hub branch, tag or commit. For a folder, any name for its present content."""
-    layout: Literal["token_classifier", "plus_minus", "chat_plus_minus", "qwen"] | None = None
-    """Input format of a reward model that prmflow did not train; null infers it from the architecture."""
+    layout: Literal["token_classifier", "skywork", "plus_minus", "chat_plus_minus", "qwen"] | None = None
+    """Input format of a reward model that prmflow did not train; null recognises a published one."""
     step_tag: Name | None = None
     """The tag that ends a step in that layout; null uses the layout's default."""
 

@@ -4,6 +4,7 @@ The private attributes of transformers that prmflow uses are all here. It has no
 what attention it supports, or which is in use. tests/inference/test_torch_internals.py checks what they give.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -81,9 +82,17 @@ def obstacle_to_sharing(config: Any, length: int) -> str | None:
     is_plain = getattr(model_class, "_supports_sdpa", False) or getattr(config, "attn_logit_softcapping", None)
     if not (is_plain and getattr(model_class, "_supports_attention_backend", False)):
         return "its attention cannot be replaced"
+    if length > (switch := rope_switch(config)):
+        return f"its positions change their scale after {switch} tokens"
     if window and "sliding_attention" in layers and length > window:
         return f"its window ends at {window} tokens"
     return None
+
+
+def rope_switch(config: Any) -> float:
+    """The length past which LongRoPE gives all tokens of a forward pass other positions. Infinite for other models."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    return math.inf if rope.get("short_factor") == rope.get("long_factor") else rope["original_max_position_embeddings"]
 
 
 def shares_prefixes(config: Any, length: int, quietly: bool = False) -> bool:

@@ -29,18 +29,15 @@ def device() -> torch.device:
 
 
 def chosen_device(name: str | None) -> torch.device:
+    """Under torchrun or accelerate, until the trainer is built, every process's current GPU is the first."""
     if name is None:
-        return device()
+        rank = os.environ.get("LOCAL_RANK", "")
+        has_own = rank.isdecimal() and int(rank) < torch.cuda.device_count()
+        return torch.device("cuda", int(rank)) if has_own else device()
     gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
     if str(name) not in (offered := ["cpu", "cuda", *gpus] if gpus else ["cpu"]):
         raise InputError(f"There is no device {name!r} here. Choose one of: {', '.join(offered)}.")
     return torch.device(name)
-
-
-def gpu_of_this_rank() -> str | None:
-    """Under torchrun or accelerate, until the trainer is built, every process's current GPU is the first."""
-    rank = os.environ.get("LOCAL_RANK", "")
-    return f"cuda:{rank}" if rank.isdecimal() and int(rank) < torch.cuda.device_count() else None
 
 
 def to_device(array: NDArray[Any], target: torch.device) -> torch.Tensor:
@@ -86,10 +83,6 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold, arena_max = -1, -3, -8
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_threshold, 2**30), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(option, value)
-
-
-def is_causal(model: Any) -> bool:
-    return any(getattr(module, "is_causal", False) for module in model.modules())
 
 
 async def compute(work: Callable[[], T]) -> T:

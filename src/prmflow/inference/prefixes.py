@@ -87,12 +87,12 @@ class PrefixReader:
     def kv(self, sequence: CachedSequence, start: int = 0) -> Tensor:
         """The keys and values from token `start` on: [layers, 2, key heads, tokens, head size]."""
         slots = to_device(sequence.slots[start:], self.model.device)
-        return torch.stack([layer[slots].permute(1, 2, 0, 3) for layer in self._kv.values()])
+        return torch.stack([layer[slots].unflatten(2, (2, -1)).permute(2, 1, 0, 3) for layer in self._kv.values()])
 
     def _allocate(self, slots: int) -> None:
         self._cache = TokenCache(slots)
         self._kv: dict[int, Tensor] = {}
-        """For each layer: [slots, 2, key heads, head size]."""
+        """For each layer: [slots, key heads, key and value]. In DeepSeek's attention the two differ in size."""
         self._hidden = torch.empty(0)
         if self._preamble:
             sequence = self._cache.allocate(None, self._preamble, self._cache.longest_prefix(None, ()))
@@ -109,10 +109,10 @@ class PrefixReader:
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
             if layer not in self._kv:
-                self._kv[layer] = k.new_empty(size, 2, k.shape[0], k.shape[2])
+                self._kv[layer] = k.new_empty(size, k.shape[0], k.shape[2] + v.shape[2])
             # Stored before any is read, so that sequences of the same pass can share a prefix too.
-            self._kv[layer][new] = torch.stack([k, v]).permute(2, 0, 1, 3)
-            own_keys, own_values = self._kv[layer][keys].permute(2, 0, 3, 1, 4)
+            self._kv[layer][new] = torch.cat([k, v], 2).transpose(0, 1)
+            own_keys, own_values = self._kv[layer][keys].transpose(1, 2).split([k.shape[2], v.shape[2]], 3)
             output = masked_attention(q[:, queries].transpose(0, 1), own_keys, own_values, mask, scaling)
             return output.transpose(0, 1).flatten(1, 2)[:, is_real]
 

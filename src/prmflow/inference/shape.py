@@ -3,7 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from prmflow.inference.source import ModelSource
+
+
+def expert_weights(model: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes, by name, of a mixture's experts. transformers stacks them in one tensor, and not in linear layers."""
+    shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()}
+    return {name: tuple(shape) for name, shape in shapes.items() if len(shape) == 3 and "conv" not in name}
 
 
 @dataclass(frozen=True)
@@ -33,19 +41,26 @@ class ModelShape:
         from transformers.pytorch_utils import Conv1D
 
         config, body = model.config.get_text_config(), model.base_model.num_parameters()
+        # Gemma 4's layers differ in their heads. The widest count, so that the plan errs on the safe side.
+        own = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
         linear = [each for each in model.base_model.modules() if isinstance(each, Linear | Conv1D)]
-        heads, hidden = getattr(config, "num_attention_heads", 1), config.hidden_size
+        experts, hidden = expert_weights(model.base_model).values(), config.hidden_size
+
+        def largest(name: str) -> int:
+            return int(max(np.max(getattr(each, name, None) or 0) for each in own))
+
+        heads = largest("num_attention_heads") or 1
         return cls(
             body=body,
             embeddings=config.vocab_size * hidden,
             head=model.num_parameters() - body,
-            linear_widths=sum(sum(each.weight.shape) for each in linear),
+            linear_widths=sum(sum(each.weight.shape) for each in linear) + sum(n * (a + b) for n, a, b in experts),
             layers=config.num_hidden_layers,
             hidden=hidden,
-            intermediate=getattr(config, "intermediate_size", None) or 4 * hidden,
+            intermediate=largest("intermediate_size") or 4 * hidden,
             heads=heads,
-            key_heads=getattr(config, "num_key_value_heads", None) or heads,
-            head_size=getattr(config, "head_dim", None) or hidden // heads,
+            key_heads=largest("num_key_value_heads") or heads,
+            head_size=largest("qk_head_dim") or largest("head_dim") or hidden // heads,
             vocabulary=config.vocab_size,
             context=getattr(config, "max_position_embeddings", None),
             has_softcap=bool(getattr(config, "attn_logit_softcapping", None)),

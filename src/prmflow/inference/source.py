@@ -43,6 +43,12 @@ class ModelSource:
             if self.file("config.json") is None:
                 raise FileNotFoundError("it has no config.json.")
 
+    def config(self) -> dict[str, Any]:
+        """Its config.json, with no import of transformers."""
+        self.check()
+        with self.loading():
+            return dict(json.loads(Path(str(self.file("config.json"))).read_bytes()))
+
     def file(self, name: str) -> Path | None:
         """One of the model's files, or None if it has no such file."""
         from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
@@ -71,10 +77,22 @@ class ModelSource:
 
         if not sys.stderr.isatty():  # On a terminal, a long download should show.
             logging.disable_progress_bar()
-        if auto_class.__name__.startswith("AutoModel"):
+        if auto_class.__name__ not in ("AutoConfig", "AutoTokenizer"):
             self._fetch_shards()
         with self.loading():
-            return auto_class.from_pretrained(self.location, revision=self.revision, **options)
+            return auto_class.from_pretrained(self.location, revision=self.revision, trust_remote_code=False, **options)
+
+    def weight_files(self) -> dict[str, str]:
+        """The name of the file that holds each weight."""
+        from transformers.modeling_utils import load_state_dict
+
+        with self.loading():
+            for name in ("model.safetensors", "pytorch_model.bin"):
+                if index := self.file(f"{name}.index.json"):
+                    return dict(json.loads(index.read_bytes())["weight_map"])
+                if file := self.file(name):
+                    return dict.fromkeys(load_state_dict(str(file), map_location="meta"), name)
+            raise FileNotFoundError("it has no weights.")
 
     def _fetch_shards(self) -> None:
         """Downloads shards by name. transformers would list the repository, which some Hub mirrors cannot do."""
@@ -143,17 +161,6 @@ def pinned_version(params: Train) -> PinnedVersion | None:
         return None
     named, pin = Registered.parse(params.backbone), PinnedVersion.parse(params.parent) if params.parent else None
     return pin if pin and named.name == pin.name and named.version in ("", pin.version) else None
-
-
-def check_backbone(params: Train) -> None:
-    source = backbone_source(params)
-    source.check()
-    with source.loading():
-        config = json.loads(Path(str(source.file("config.json"))).read_bytes())
-    config = config.get("text_config") or config
-    context = config.get("max_position_embeddings") or config.get("n_positions") or params.max_length
-    if params.max_length > context and params.mode == "fine_tune":  # A frozen backbone is read as far as it goes.
-        raise InputError(f"{params.backbone} reads at most {context} tokens. Lower train.max_length to that.")
 
 
 def labeller_source(params: PinnedModel | Judge, role: str) -> ModelSource:

@@ -6,7 +6,7 @@ from prmflow.config.document import read_document, validate, write_document
 from prmflow.config.params import Algorithms, Params
 from prmflow.domains.loading import get_domain
 from prmflow.inference.pins import pinned, pinned_backbone, start_lock
-from prmflow.inference.source import awaits_parent, check_backbone
+from prmflow.inference.source import awaits_parent
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.data_checks import check_data_files
 from prmflow.pipeline.needs import local_models
@@ -36,6 +36,8 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
 
 def check_models(workspace: Workspace, params: Params) -> None:
     """Checks models, plugins and the sandbox now, so that a typo does not surface after hours of sampling."""
+    from prmflow.training.backbone import check_backbone  # It imports torch, which a run with nothing to do skips.
+
     pin_models(workspace, refuse_conflicts(params))
     if not awaits_parent(params.train):  # The flow checks again once it has the version.
         check_backbone(pinned_backbone(params.train))

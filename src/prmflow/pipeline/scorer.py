@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -47,7 +46,7 @@ def _open_batcher(load: Callable[[], "Model"], runtime: Runtime) -> AbstractAsyn
 def _network(folder: Path, fast: bool) -> "Model":
     from prmflow.reward.loading import load_folder
 
-    return replace(load_folder(folder, fast=fast), stops_at_context=True)
+    return load_folder(folder, fast=fast)
 
 
 def _head_on_features(folder: Path, features: Path, params: Train) -> "Model":

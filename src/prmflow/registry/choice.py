@@ -1,38 +1,48 @@
-"""The reward model that a command is given: a folder, a Hub name, a registered version, or a server's URL."""
+"""The one door to a reward model: from a folder, a Hub name, a registered version or a server's URL, to a scorer."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self, cast
 
 from prmflow.config.versions import Registered
 from prmflow.core.errors import InputError
 from prmflow.inference.source import ModelSource
-from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.reward.protocol import Backend
 
+# A registered version scores through this module where only its scoring packages are installed.
 if TYPE_CHECKING:
-    from prmflow.reward.backends.vllm import VllmBackend
+    from prmflow.config.params import Params
+    from prmflow.pipeline.workspace import Workspace
+    from prmflow.reward.backends.remote import RemoteModel
     from prmflow.reward.network import Network
 
 
 @dataclass(frozen=True)
 class ModelChoice:
-    workspace: Workspace | None
+    """A `RewardModel`'s pickle holds this, and no weights."""
+
+    workspace: "Workspace | None"
+    """Whose registry holds the version, unless MLFLOW_TRACKING_URI names one."""
     model: str | None
     """None means the workspace's champion."""
     layout: str | None = None
     step_tag: str | None = None
     precision: str | None = None
     engine: str = "embedded"
+    revision: str = "main"
+    device: str | None = None
+    modified: float | None = None
+    """Of a folder. `datasets.map` reuses the results of an equal pickle, which a retrained model must not have."""
 
     def __post_init__(self) -> None:
         if self.engine not in ("embedded", "vllm"):
             raise InputError(f"--engine is embedded or vllm, and got {self.engine!r}.")
         if self.engine == "vllm" and self.precision:
             raise InputError("--precision is for the embedded engine. Give vLLM its --dtype in runtime.vllm_command.")
-        if self.is_url and (self.layout or self.step_tag or self.precision or self.engine == "vllm"):
+        options = (self.layout, self.step_tag, self.precision, self.device, self.revision != "main")
+        if self.is_url and (any(options) or self.engine == "vllm"):
             raise InputError("A server has loaded its model already. Give the other options to `prmflow serve` there.")
 
     @property
@@ -40,7 +50,9 @@ class ModelChoice:
         return str(self.model).startswith(("http://", "https://"))
 
     def registered(self) -> Registered | None:
-        """The registered model that this names, or None for a folder or a Hub name."""
+        """The registered model that this names, or None for a folder, a Hub name or a URL."""
+        if self.is_url:
+            return None
         if self.model is not None and not self.model.startswith("models:"):
             if not Path(self.model).exists() and ("@" in self.model or self.model in ("champion", "challenger")):
                 meant = self.model if "@" in self.model else f"{self._own_name()}@{self.model}"
@@ -50,56 +62,77 @@ class ModelChoice:
             return None
         return Registered.parse(self.model or f"models:/{self._own_name()}@champion")
 
+    def pinned(self) -> Self:
+        """Names the same model in another process, whatever its current folder, and wherever an alias has moved."""
+        if named := self.registered():
+            from prmflow.pipeline.workspace import Workspace
+            from prmflow.registry.connection import open_registry
+
+            with open_registry(workspace := self.workspace or Workspace.find(), named.name) as registry:
+                number = named.version or registry.resolve(named.alias)
+            return replace(self, workspace=workspace, model=f"models:/{named.name}/{number}")
+        if (folder := Path(str(self.model))).is_dir():
+            modified = max((file.stat().st_mtime for file in folder.glob("*.json")), default=None)
+            return replace(self, model=str(folder.resolve()), modified=modified)
+        return self
+
+    def open(self) -> "Network | RemoteModel":
+        """The calibrated scorer, for callers that are not coroutines."""
+        if self.is_url:
+            from prmflow.reward.backends.remote import RemoteModel
+
+            return RemoteModel(str(self.model))
+        with self._source() as source:
+            from prmflow.reward.loading import load_network
+
+            return load_network(source, self.layout, self.step_tag, precision=self.precision, device=self.device)
+
     @asynccontextmanager
-    async def open_backend(self, stops_at_context: bool = False, incremental: bool = False) -> AsyncIterator[Backend]:
-        """`incremental` keeps a KV cache between batches, for solutions that grow."""
+    async def open_backend(self, incremental: bool = False) -> AsyncIterator[Backend]:
+        """The same for coroutines. `incremental` keeps a KV cache between batches, for solutions that grow."""
         if self.is_url:
             from prmflow.reward.backends.remote import open_remote
 
-            async with open_remote(str(self.model), stops_at_context) as remote:
+            async with open_remote(str(self.model)) as remote:
                 yield remote
             return
-        with self._folder_or_hub_name() as name:
-            async with self.open_checkpoint(name, stops_at_context, incremental) as (backend, _):
-                yield backend
+        with self._source() as source:
+            # Imported here, so that a wrong name is reported before torch's slow import.
+            from prmflow.inference.hardware import compute
+            from prmflow.reward.backends.local import LocalBackend
+            from prmflow.reward.incremental import IncrementalScorer
+            from prmflow.reward.loading import open_layout
 
-    @asynccontextmanager
-    async def open_checkpoint(
-        self, name: str, stops_at_context: bool = False, incremental: bool = False
-    ) -> AsyncIterator[tuple[Backend, "Network | VllmBackend"]]:
-        """Yields the backend, and an object that has the model's `layout` and `context`."""
-        (source := ModelSource(name, "main", "--model")).check()
-        # Imported here, so that a wrong name is reported before torch's slow import.
-        from prmflow.inference.hardware import compute
-        from prmflow.inference.prepacking import prepack
-        from prmflow.reward.backends.local import LocalBackend
-        from prmflow.reward.incremental import IncrementalScorer
-        from prmflow.reward.loading import load_network
+            if self.engine == "vllm":
+                from prmflow.reward.backends.vllm import open_vllm
 
-        if self.engine == "vllm":
-            from prmflow.reward.backends.vllm import open_vllm
-
-            async with open_vllm(source, params_of(self.workspace).runtime, stops_at_context) as backend:
-                yield backend, backend
-        else:
-            # On the scoring thread, as loading changes torch's default dtype for the whole process.
-            network = await compute(lambda: load_network(source, self.layout, self.step_tag, precision=self.precision))
-            await compute(lambda: prepack(network.module.base_model))
-            network = replace(network, stops_at_context=stops_at_context)
-            yield LocalBackend(IncrementalScorer(network) if incremental else network), network
+                layout = open_layout(source, self.layout, self.step_tag)
+                async with open_vllm(source, layout, self._params.runtime) as backend:
+                    yield backend
+            else:
+                # On the scoring thread, as loading changes torch's default dtype for the whole process.
+                network = cast("Network", await compute(replace(self, model=source.name).open))
+                yield LocalBackend(IncrementalScorer(network) if incremental else network)
 
     @contextmanager
-    def _folder_or_hub_name(self) -> Iterator[str]:
-        if (model := self.registered()) is None:
-            yield str(self.model)
+    def _source(self) -> Iterator[ModelSource]:
+        if (named := self.registered()) is None:
+            (source := ModelSource(str(self.model), self.revision, "the model")).check()
+            yield source
             return
         from prmflow.registry.connection import open_registry
 
         with (
-            open_registry(self.workspace, model.name) as registry,
-            registry.checkpoint(model.version or registry.resolve(model.alias)) as folder,
+            open_registry(self.workspace, named.name) as registry,
+            registry.checkpoint(named.version or registry.resolve(named.alias)) as folder,
         ):
-            yield str(folder)
+            yield ModelSource(str(folder), "main", "the model")
+
+    @property
+    def _params(self) -> "Params":
+        from prmflow.pipeline.workspace import params_of
+
+        return params_of(self.workspace)
 
     def _own_name(self) -> str:
-        return params_of(self.workspace).registry.name
+        return self._params.registry.name

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -43,11 +44,36 @@ def export(choice: ModelChoice, target: Path) -> str:
             raise InputError(f"{target} is the current folder, or inside the model's own. Name a new folder elsewhere.")
         with atomic_write(target) as draft:
             copy_folder(model.checkpoint, draft, without=[".*", QUESTIONS])
+            _keep_from_loading_as_an_outcome_model(draft)
             if model.trained_on:
                 model.trained_on.save(draft)
             if not (draft / CARD).exists():
                 (draft / CARD).write_text(f"---\n{_header(model.backbone)}\n---\n\n{model.card}", encoding="utf-8")
     return model.title
+
+
+def _keep_from_loading_as_an_outcome_model(folder: Path) -> None:
+    """TRL loads a folder as a sequence classifier with one output. Only a `score` of another size makes that fail."""
+    from safetensors.torch import load_file, save_file
+    from torch.nn.functional import pad
+
+    source = ModelSource(str(folder), "main", "--model")
+    config, files = source.config(), source.weight_files()
+    name = "classifier" if "classifier.weight" in files else "score"
+    is_single = len(config.get("id2label", range(2))) == 1
+    if "score.weight" in files and not is_single:
+        return
+    weights = load_file(file := folder / files[f"{name}.weight"])
+    if is_single:
+        for key in weights.keys() & {f"{name}.weight", f"{name}.bias"}:
+            weights[key] = pad(weights[key], (0, 0) * (weights[key].ndim - 1) + (0, 1))
+        config |= {"id2label": {0: "positive", 1: "spare"}, "label2id": {"positive": 0, "spare": 1}}
+        config["problem_type"] = "multi_label_classification"
+        with atomic_write(folder / "config.json") as draft:
+            draft.write_text(json.dumps(config, indent=2))
+        replace(ScoringConfig.load(folder), has_spare=True).save(folder)
+    with atomic_write(file) as draft:
+        save_file(weights | {"score.weight": weights[f"{name}.weight"].clone()}, draft, {"format": "pt"})
 
 
 def _header(backbone: str) -> str:

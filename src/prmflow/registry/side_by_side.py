@@ -74,7 +74,7 @@ async def compare_models(workspace: Workspace, models: Sequence[str]) -> SideByS
 async def _scores(choice: ModelChoice, workspace: Workspace, params: Params, held_out: HeldOut) -> ModelScores:
     """One model is in memory at a time."""
     ids = {each.id for each in held_out.samples}
-    async with choice.open_backend(stops_at_context=True) as backend:
+    async with choice.open_backend() as backend:
         scorer, trees = Batcher(backend, batch_size=UNMERGED), read_trees_of(workspace.samples("validation"), ids)
         samples = await score_trees(trees, len(ids), get_domain(params), scorer, f"score with {choice.model}")
         title = f"find errors with {choice.model}"

@@ -63,7 +63,7 @@ async def _open_backend(workspace: Workspace, model: str | None) -> AsyncIterato
 
         yield LocalBackend(await compute(own_model_loader(workspace.model, workspace, workspace.params())))
     else:
-        async with ModelChoice(workspace, model or str(workspace.model)).open_backend(stops_at_context=True) as backend:
+        async with ModelChoice(workspace, model or str(workspace.model)).open_backend() as backend:
             yield backend
 
 

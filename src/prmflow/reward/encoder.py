@@ -50,6 +50,9 @@ class Encoded:
 
 
 class Layout(Protocol):
+    @property
+    def scoring(self) -> ScoringConfig: ...
+
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         """The sequences that score a solution's steps. Most layouts need one."""
 

@@ -8,6 +8,7 @@ import torch
 from torch.nn.functional import embedding_bag
 
 from prmflow.inference.attention import shares_prefixes
+from prmflow.inference.classifier import head_of
 from prmflow.inference.hardware import to_device
 from prmflow.inference.limits import CACHE_BYTES
 from prmflow.inference.prefixes import PrefixReader
@@ -41,7 +42,7 @@ class IncrementalScorer:
         unread = (each for _, each in new.values())
         states = [self._step_states(list(islice(unread, len(cached))), cached) for cached in passes]
         if states:
-            logits = network.head_logits(torch.cat(states)).float().cpu()
+            logits = head_of(network.module)(torch.cat(states)).float().cpu()
             self._logits.update(zip(new, logits.split([len(each.ends) for _, each in new.values()]), strict=True))
         return [
             to_probabilities(self._cached_logits(own), own, steps, self.scoring, network.name) for own, steps in encoded

@@ -1,11 +1,14 @@
-"""Refusing or cutting a solution that is too long, without tokenising much more of it than the limit."""
+"""The one rule for what is too long: a model reads as many whole steps as fit its context, up to `MAX_STEPS`.
+
+Every backend scores those, and says nothing of the rest. Little more of a solution than that is ever tokenised.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
 from prmflow.core.errors import InputError
-from prmflow.core.steps import END_THINK
+from prmflow.core.steps import END_THINK, MAX_STEPS
 from prmflow.reward.encoder import Layout
 
 PIECE_CHARACTERS = 4096
@@ -22,7 +25,14 @@ def fits(layout: Layout, question: str, steps: Sequence[str], limit: int) -> boo
 
 def require_fit(layout: Layout, question: str, steps: Sequence[str], limit: int) -> None:
     if not fits(layout, question, steps, limit):
-        raise InputError(f"The solution has too many tokens with its problem: the limit is {limit}. Shorten it.")
+        raise too_long(limit)
+
+
+def too_long(limit: int | None) -> InputError:
+    return InputError(
+        f"The solution has too many tokens with its problem, or too many steps: the model reads {limit or 'fewer'} "
+        f"tokens, in up to {MAX_STEPS} steps. Shorten it, or give it as one text, which is scored as far as it fits."
+    )
 
 
 def fitting_steps(layout: Layout, question: str, steps: Sequence[str], limit: int) -> int:
@@ -32,6 +42,7 @@ def fitting_steps(layout: Layout, question: str, steps: Sequence[str], limit: in
         is_far_over = any(_is_far_over(layout, text, limit) for text in layout.texts(question, steps[:count]))
         return is_far_over or layout.length(question, steps[:count]) > limit
 
+    steps = steps[:MAX_STEPS]
     ends, characters, fitting = list(accumulate(map(len, steps))), CHARACTERS_PER_TOKEN * limit, 0
     # Where a chat template wrote the `<think>`, only its end shows that the steps before it may be hidden.
     thinking = next((count for count, step in enumerate(steps, 1) if END_THINK in step), 0)

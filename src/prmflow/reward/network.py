@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from prmflow.core.errors import InputError
+from prmflow.core.steps import MAX_STEPS
 from prmflow.reward.encoder import Encoded, Layout
 from prmflow.reward.lengths import fitting_steps
 from prmflow.reward.pooling import span_means
@@ -28,12 +29,10 @@ class Network:
     module: Any
     """Its logits have one column (positive), two (negative, positive) or three (negative, neutral, positive).
 
-    After those come any logits of next tokens, and then `finished`.
+    After those come any logits of next tokens, and then `finished` or a spare.
     """
     layout: Layout
     scoring: ScoringConfig
-    stops_at_context: bool = False
-    """If set, a solution that is too long gets probabilities for the steps that fit, instead of an error."""
 
     @property
     def name(self) -> str:
@@ -42,18 +41,6 @@ class Network:
     @property
     def context(self) -> int | None:
         return context_of(self.module.config)
-
-    @property
-    def head(self) -> Any:
-        return next(
-            getattr(self.module, name) for name in ("score", "classifier", "lm_head") if hasattr(self.module, name)
-        )
-
-    def head_logits(self, hidden: Tensor) -> Tensor:
-        """Applies the head, and any logit soft-capping, to final hidden states."""
-        logits: Tensor = self.head(hidden)
-        cap = hasattr(self.module, "lm_head") and getattr(self.module.config, "final_logit_softcapping", None)
-        return (logits / cap).tanh() * cap if cap else logits
 
     @torch.inference_mode()
     def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
@@ -77,38 +64,18 @@ class Network:
         return logits
 
     def encode(self, problem: str, steps: Sequence[str]) -> tuple[list[Encoded], int]:
-        return encode_solution(self.layout, (problem, steps), self.context, self.stops_at_context)
+        return within_context(self.layout, problem, steps, self.context)
 
 
 def context_of(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
-def require_strings(problem: object, steps: object) -> None:
-    is_list = isinstance(steps, Iterable) and not isinstance(steps, str) and all(isinstance(s, str) for s in steps)
-    if not (isinstance(problem, str) and is_list):
-        raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
-
-
-def encode_solution(
-    layout: Layout, solution: Solution, context: int | None, stops_at_context: bool
-) -> tuple[list[Encoded], int]:
-    """The sequences, and how many steps they cover."""
-    problem, steps = solution
-    require_strings(problem, steps)
-    sequences, fitting = within_context(layout, problem, steps, context)
-    if fitting < len(steps) and not stops_at_context:
-        raise InputError(
-            f"The solution to {problem[:40]!r} has too many tokens: the reward model reads at most {context}. "
-            "Shorten it, or train on a backbone with a longer context."
-        )
-    return sequences, fitting
-
-
 def within_context(
     layout: Layout, problem: str, steps: Sequence[str], context: int | None
 ) -> tuple[list[Encoded], int]:
-    """Encodes the longest prefix of `steps` that fits the context. Also returns its number of steps."""
+    """Encodes the longest prefix of `steps` that the model can read. Also returns its number of steps."""
+    steps = steps[:MAX_STEPS]
     # Most solutions are far shorter than the context, and need no counting first.
     if not context or len(problem) + sum(map(len, steps)) <= context:
         sequences = layout.encode(problem, steps)
@@ -133,6 +100,7 @@ def to_probabilities(
     scored, finished = [each.step_of(part) for each in sequences for part in each.ends], None
     if scoring.has_finished:
         finished = logits[-1, -1].sigmoid().item() if scored[-1:] == [steps - 1] else 0.0
+    if scoring.has_finished or scoring.has_spare:
         logits = logits[:, :-1] if scored else logits.new_zeros(0, 1)
     if scoring.surprise:
         added = scoring.surprise.weight * surprise(logits[:, 1:], sequences, scoring.surprise.tokens) if scored else 0

@@ -1,16 +1,16 @@
 """A network's outputs, averaged over spans of tokens. Scoring and a frozen backbone's features both come from here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prmflow.inference.attention import shares_prefixes, without_cudnn
+from prmflow.inference.attention import rope_switch, shares_prefixes, without_cudnn
 from prmflow.inference.prefixes import Tokens
 from prmflow.reward.encoder import Encoded
-from prmflow.reward.packing import pack
+from prmflow.reward.packing import Mark, Row, pack
 from prmflow.reward.passes import batches, model_inputs
 
 Outputs = Callable[[dict[str, Any], Tensor], Tensor]
@@ -27,11 +27,8 @@ def span_means(
         for tokens, spans in sequences
     ]
     sizes = torch.tensor([len(span) for _, spans in sequences for span in spans])
-    longest = max(len(tokens) for tokens, _ in paths)
-    branching = shares_prefixes(network.config, longest)
-    rows = pack(paths, max(batch_tokens, 2 * longest), branching)
     sums = None
-    for batch in batches([[row] for row in rows], batch_tokens, branching):
+    for batch, branching in _batches(paths, network.config, batch_tokens):
         inputs, positions, marks = model_inputs(network, batch, branching)
         with without_cudnn():
             own = outputs(inputs, positions).float().cpu()
@@ -40,6 +37,18 @@ def span_means(
         sums.index_add_(0, torch.from_numpy(marks), own)
     assert sums is not None
     return sums / sizes[:, None]
+
+
+def _batches(
+    paths: Sequence[tuple[Tokens, list[Mark]]], config: Any, capacity: int
+) -> Iterator[tuple[list[Row], bool]]:
+    """Each batch, and whether its rows branch. Paths on the two sides of LongRoPE's switch never share one."""
+    switch = rope_switch(config)
+    for is_long in (False, True):
+        if own := [path for path in paths if (len(path[0]) > switch) == is_long]:
+            branching = shares_prefixes(config, longest := max(len(tokens) for tokens, _ in own))
+            rows = pack(own, max(capacity, 2 * longest), branching)
+            yield from ((batch, branching) for batch in batches([[row] for row in rows], capacity, branching))
 
 
 def at_steps(sequence: Encoded, outputs: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The two sides of scoring: a `Scorer` is what annotators and searches call, and a `Backend` is what computes.
 
-In a stage, a solution that is too long for the model gets scores for the steps that fit, and none as a whole.
+A solution that is too long for the model gets scores for the steps that fit, and none as a whole.
 """
 
 from collections.abc import Sequence

@@ -13,7 +13,7 @@ from prmflow.core.splitter import Splitter
 SCORING_FILE = "prmflow.json"
 SCORING_FORMAT = 5
 ADDED_IN_FORMAT = {"readout": 2, "prompt": 2, "precision": 2, "steps": 3, "step_pattern": 3}
-ADDED_IN_FORMAT |= {"by_sentence": 4, "has_finished": 4, "surprise": 5}
+ADDED_IN_FORMAT |= {"by_sentence": 4, "has_finished": 4, "surprise": 5, "has_spare": 5}
 THRESHOLD_ROUNDING = 1e-5
 
 Chance = TypeVar("Chance", float, Any)
@@ -124,6 +124,8 @@ class ScoringConfig:
     has_finished: bool = False
     """Whether the model's last output is `finished`."""
     surprise: Surprise | None = None
+    has_spare: bool = False
+    """Whether the model's last output means nothing, and only keeps it from loading as a model with one output."""
 
     @property
     def next_tokens(self) -> tuple[int, ...]:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
-from prmflow.core.steps import MAX_STEPS
 from prmflow.data.chat.solutions import as_messages, read_solution, require_few_steps
 from prmflow.data.rows import UnusableRowError
 from prmflow.reward.batcher import BadSolutionError, Batcher
@@ -156,6 +155,6 @@ def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops
     required = chat.steps if solution.may_fail else chat.steps[: first + 1]
     require_few_steps(required)
     require_fit(model.layout, chat.question, required, limit)
-    fitting = chat.question, chat.steps[: fitting_steps(model.layout, chat.question, chat.steps[:MAX_STEPS], limit)]
+    fitting = chat.question, chat.steps[: fitting_steps(model.layout, chat.question, chat.steps, limit)]
     # A candidate that calls a tool will go on. Were it unfinished, any guess at the answer would outrank it.
     return _Prepared(fitting, chat.steps, first, not (solution.history and chat.awaits_tool), chat.turns_from(first))

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from dataclasses import replace
+from typing import Any
 
 from prmflow.core.errors import InputError, without_credentials
 from prmflow.core.progress import note
@@ -22,10 +24,11 @@ async def load(choice: ModelChoice, registry: Registry | None = None, number: st
         if registry:
             name = registry.name
             location = str(await asyncio.to_thread(resources.enter_context, registry.checkpoint(number)))
-        backend, tokens = await resources.enter_async_context(choice.open_checkpoint(location))
+        backend: Any = await resources.enter_async_context(replace(choice, model=location).open_backend())
+        reader = backend if choice.engine == "vllm" else backend.model
         await backend.probabilities(TRIAL)
         version, batcher = int(number) if registry else None, Batcher(backend, batch_size=BATCH_SIZE)
-        return ServedModel(name, version, batcher, tokens.layout, tokens.context, resources.pop_all())
+        return ServedModel(name, version, batcher, reader.layout, reader.context, resources.pop_all())
 
 
 @asynccontextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from prmflow.config.training import Train
 from prmflow.core.files import digest, write_json
@@ -17,10 +17,10 @@ from prmflow.core.progress import Progress, note
 from prmflow.data.labels.precedence import training_trees
 from prmflow.inference.attention import shares_prefixes
 from prmflow.inference.hardware import fastest_dtype
-from prmflow.inference.source import backbone_source, check_backbone
+from prmflow.inference.source import backbone_source
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.packing import Bundle
-from prmflow.training.backbone import load_backbone
+from prmflow.training.backbone import backbone_config, check_backbone, load_backbone
 from prmflow.training.checkpoints import Checkpoints
 from prmflow.training.divergence import Divergence
 from prmflow.training.examples import Examples, build_examples, sft_examples
@@ -37,10 +37,10 @@ Problems = list[list[Bundle]]
 def fine_tune(job: Job) -> None:
     params, is_main, title = job.params, dist.get_rank() == 0, "tune" if job.as_language_model else "train"
     dtype = {"bf16": torch.bfloat16, "fp32": torch.float32}.get(params.precision) or fastest_dtype("training")
-    zero, source = choose_zero_config(params, job.offload), backbone_source(params)
     check_backbone(params)
+    zero, source = choose_zero_config(params, job.offload), backbone_source(params)
     tokenizer = source.load(AutoTokenizer)
-    branching = shares_prefixes(source.load(AutoConfig), params.max_length, quietly=not is_main)
+    branching = shares_prefixes(backbone_config(params), params.max_length, quietly=not is_main)
     build = sft_examples if job.as_language_model else build_examples
     examples = build(training_trees(job.trees), Encoder(tokenizer, job.scoring), params, branching)
     scoring = replace(job.scoring, has_finished=examples.has_endings)

@@ -1,6 +1,5 @@
 """The parent: a backbone that is itself a model of prmflow's, and whose head is kept where it can be."""
 
-import json
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -77,12 +76,12 @@ class Parent:
 def parent_of(params: Train) -> Parent | None:
     """None if the backbone is no model of prmflow's."""
     source = backbone_source(params)
-    if not is_classifier(config := config_of(source)) or not (file := source.file(SCORING_FILE)):
+    if not is_classifier(config := source.config()) or not (file := source.file(SCORING_FILE)):
         return None
     name = str(pinned_version(params) or params.backbone)
     # transformers leaves its default of two labels out of a config.
     scoring, outputs = ScoringConfig.load(file.parent), len(config.get("id2label", range(2)))
-    return Parent(name, source, scoring, outputs - len(scoring.next_tokens) - scoring.has_finished)
+    return Parent(name, source, scoring, outputs - len(scoring.next_tokens) - scoring.has_finished - scoring.has_spare)
 
 
 def base_of(params: Train) -> Train:
@@ -97,12 +96,6 @@ def base_of(params: Train) -> Train:
     if origin := parent.origin(params):
         return base_of(origin)
     return params.model_copy(update={"frozen": params.frozen.model_copy(update={"depths": [1.0]})})
-
-
-def config_of(source: ModelSource) -> Record:
-    source.check()
-    with source.loading():
-        return dict(json.loads(Path(str(source.file("config.json"))).read_bytes()))
 
 
 def is_classifier(config: Record) -> bool:

@@ -13,7 +13,7 @@ from prmflow.inference.source import backbone_source
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.ancestry import ANCESTRY, REPORT, UNKNOWN
 from prmflow.training.launch import train_model
-from prmflow.training.parent import Parent, base_of, config_of, is_classifier, parent_of
+from prmflow.training.parent import Parent, base_of, is_classifier, parent_of
 
 
 def train_from_backbone(
@@ -33,7 +33,7 @@ def train_from_backbone(
             copy_folder(report.parent, folder, without=(ANCESTRY, *FINGERPRINT_FILES))
             return read_json(report)
         params = _started_from(parent, params)
-    elif is_classifier(config_of(backbone_source(own))):
+    elif is_classifier(backbone_source(own).config()):
         note(f"warning: {params.backbone} has no prmflow.json to say how its head is read, so a new head replaces it.")
     return train_model(params, trees, folder, scoring, runtime, state, features, code)
 

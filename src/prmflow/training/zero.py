@@ -1,19 +1,18 @@
 """ZeRO: choosing its stage and offload, DeepSpeed's config for them, and loading a model in shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from transformers.integrations.deepspeed import HfDeepSpeedConfig, is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from prmflow.config.training import Train
-from prmflow.core.errors import InputError
 from prmflow.inference.gpus import present_gpus
 from prmflow.inference.hardware import has_bf16
 from prmflow.inference.shape import ModelShape
-from prmflow.inference.source import backbone_source, check_backbone
+from prmflow.inference.source import backbone_source
 from prmflow.planning.memory import BUCKET_ELEMENTS, GATHERED_ELEMENTS, ZeroConfig
 from prmflow.planning.training import TrainingPlan
 from prmflow.training.deepspeed_internals import skip_compiling_extensions
@@ -21,9 +20,8 @@ from prmflow.training.deepspeed_internals import skip_compiling_extensions
 
 def choose_zero_config(params: Train, offload: str) -> ZeroConfig:
     """Each rank plans for its own GPU, which only it can see, and all take the plan that needs the least memory."""
-    check_backbone(params)
-    if (shape := ModelShape.of_source(backbone_source(params))) is None:
-        raise InputError(f"{params.backbone} is no language model. Set train.backbone to a decoder-only model.")
+    shape = ModelShape.of_source(backbone_source(params))
+    assert shape is not None, "check_backbone has refused any other model"
     own = TrainingPlan(shape, params, offload, present_gpus(), dist.get_world_size(), has_bf16()).plan()
     choices = [own] * dist.get_world_size()
     dist.all_gather_object(choices, own)
@@ -72,15 +70,3 @@ def loading_in_shards(params: Train, zero: ZeroConfig, dtype: torch.dtype) -> It
     finally:
         del config
         unset_hf_deepspeed_config()
-
-
-@contextmanager
-def gathered(parameters: Sequence[torch.nn.Parameter]) -> Iterator[None]:
-    """For changing parameters that `loading_in_shards` may have sharded. Every rank must enter the block."""
-    if not is_deepspeed_zero3_enabled():
-        yield
-        return
-    import deepspeed  # It takes seconds to import, and a frozen backbone has no use for it.
-
-    with deepspeed.zero.GatheredParameters(parameters, modifier_rank=0):
-        yield

@@ -1,13 +1,12 @@
 """The backend that runs transformers in this process."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
 from prmflow.inference.hardware import compute
 from prmflow.inference.limits import CACHE_BYTES
-from prmflow.inference.prepacking import prepack
 from prmflow.inference.source import ModelSource
 from prmflow.reward.incremental import IncrementalScorer
 from prmflow.reward.loading import load_network
@@ -16,12 +15,12 @@ from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 
 class Model(Protocol):
-    """A synchronous model: a network, a network with a KV cache, or a head on stored features."""
+    """A synchronous model: a network, a network with a KV cache, a head on stored features, or a server."""
 
     @property
     def scoring(self) -> ScoringConfig: ...
 
-    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]: ...
+    def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]: ...
 
 
 @dataclass(frozen=True)
@@ -47,6 +46,5 @@ def load_incremental(
 ) -> IncrementalScorer:
     """Loads a scorer with a prefix cache, for searches and annotators. `neutral` overrides the model's setting."""
     network = load_network(source, layout, step_tag, fast=fast)
-    prepack(network.module.base_model)
     scoring = replace(network.scoring, neutral=neutral or network.scoring.neutral)
-    return IncrementalScorer(replace(network, scoring=scoring, stops_at_context=True), cache_bytes)
+    return IncrementalScorer(replace(network, scoring=scoring), cache_bytes)

@@ -1,14 +1,15 @@
 """The backend that scores with vLLM's pooling runner, in a server that it starts."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from tempfile import TemporaryDirectory
 
 import aiohttp
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 
 from prmflow.clients.endpoint import ParameterNames
 from prmflow.clients.pool import ServerPool
@@ -17,13 +18,17 @@ from prmflow.config.runtime import Runtime
 from prmflow.core.errors import InputError
 from prmflow.inference.hardware import device
 from prmflow.inference.source import ModelSource
-from prmflow.reward.encoder import Encoded, Encoder, Layout
-from prmflow.reward.network import context_of, encode_solution, to_probabilities
+from prmflow.reward.encoder import Encoded, Layout
+from prmflow.reward.layouts import PublishedLayout, QwenPrm, Skywork
+from prmflow.reward.network import context_of, to_probabilities, within_context
 from prmflow.reward.pooling import at_steps
 from prmflow.reward.protocol import Solution
-from prmflow.reward.scores import SCORING_FILE, ScoringConfig, StepProbabilities
+from prmflow.reward.published import open_published, softcap_of
+from prmflow.reward.scores import ScoringConfig, StepProbabilities
 
 POOLING = ["--runner", "pooling", "--pooler-config.task", "token_classify"]
+EVERY_TOKEN = ["--pooler-config.tok_pooling_type", "ALL"]
+"""For Qwen's model vLLM would give outputs only at what it takes for a tag."""
 # A new champion's server starts while the old one still runs, so each gets under half of the GPU.
 GPU_SHARE = ["--gpu-memory-utilization", "0.4"]
 
@@ -35,15 +40,12 @@ class VllmBackend:
     scoring: ScoringConfig
     layout: Layout
     context: int | None
-    stops_at_context: bool = False
 
     async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
         return await asyncio.gather(*map(self._solution, solutions))
 
     async def _solution(self, solution: Solution) -> StepProbabilities:
-        sequences, steps = await asyncio.to_thread(
-            encode_solution, self.layout, solution, self.context, self.stops_at_context
-        )
+        sequences, steps = await asyncio.to_thread(within_context, self.layout, *solution, self.context)
         each = await asyncio.gather(*map(self._logits, sequences))
         logits = torch.cat(each) if each else torch.zeros(0, 1)
         return to_probabilities(logits, sequences, steps, self.scoring, self.name)
@@ -56,16 +58,31 @@ class VllmBackend:
 
 
 @asynccontextmanager
-async def open_vllm(source: ModelSource, runtime: Runtime, stops_at_context: bool) -> AsyncIterator[VllmBackend]:
-    if (scoring_file := source.file(SCORING_FILE)) is None:
-        raise InputError(f"prmflow did not train {source.name}, so it cannot run on vLLM here. Leave out --engine.")
-    if source.folder:  # The server starts in the workspace, and this folder was named from elsewhere.
-        source = ModelSource(str(source.folder.resolve()), source.revision, source.parameter)
-    scoring, command = ScoringConfig.load(scoring_file.parent), server_command(runtime, source) + POOLING
-    if device().type == "cuda" and GPU_SHARE[0] not in runtime.vllm_command:
-        command += GPU_SHARE
-    async with aiohttp.ClientSession() as session, vllm_server(command, runtime, session) as url:
-        pool = ServerPool(session, source, Runtime(retry_seconds=5), ParameterNames("runtime.vllm_command"))
-        await pool.connect([url])
-        encoder, context = Encoder(source.load(AutoTokenizer), scoring), context_of(source.load(AutoConfig))
-        yield VllmBackend(source.name, pool, scoring, encoder, context, stops_at_context)
+async def open_vllm(source: ModelSource, layout: Layout, runtime: Runtime) -> AsyncIterator[VllmBackend]:
+    with _in_a_form_for_vllm(source, layout) as served:
+        command = server_command(runtime, served) + POOLING
+        if device().type == "cuda" and GPU_SHARE[0] not in runtime.vllm_command:
+            command += GPU_SHARE
+        if isinstance(layout, QwenPrm):
+            command += EVERY_TOKEN
+        async with aiohttp.ClientSession() as session, vllm_server(command, runtime, session) as url:
+            pool = ServerPool(session, served, Runtime(retry_seconds=5), ParameterNames("runtime.vllm_command"))
+            await pool.connect([url])
+            yield VllmBackend(source.name, pool, layout.scoring, layout, context_of(source.load(AutoConfig)))
+
+
+@contextmanager
+def _in_a_form_for_vllm(source: ModelSource, layout: Layout) -> Iterator[ModelSource]:
+    """vLLM knows Qwen's head and prmflow's. Any other model is saved as a token classifier while it is served."""
+    if not isinstance(layout, PublishedLayout) or isinstance(layout, QwenPrm):
+        # The server starts in the workspace, and a folder may have been named from elsewhere.
+        yield replace(source, name=str(source.folder.resolve())) if source.folder else source
+        return
+    module = open_published(source, layout, "auto")
+    if layout.signs and softcap_of(module):
+        raise InputError(f"vLLM cannot cap the logits of {source.name} at its step tags. Leave out --engine.")
+    with TemporaryDirectory() as folder:
+        module.save_pretrained(folder, save_original_format=not isinstance(layout, Skywork))
+        layout.tokenizer.save_pretrained(folder)
+        del module
+        yield replace(source, name=folder)

@@ -5,18 +5,19 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
+from transformers import AutoModelForCausalLM
 
 from prmflow.config.training import Train
-from prmflow.core.errors import InputError
+from prmflow.inference.classifier import logit_scale, stored_head, without_load_report
 from prmflow.inference.hardware import device
 from prmflow.inference.precision import loading_dtype, speed_up
 from prmflow.inference.source import backbone_source
 from prmflow.reward.encoder import Encoded
 from prmflow.reward.pooling import span_means
 from prmflow.reward.surprise import arithmetic_tokens
-from prmflow.training.backbone import head_parameters, load_classifier, outputs_of, without_load_report
-from prmflow.training.parent import config_of, is_classifier, parent_of
+from prmflow.training.backbone import load_classifier, outputs_of
+from prmflow.training.frozen.cutting import final_norm
+from prmflow.training.parent import is_classifier, parent_of
 
 PASS_TOKENS = 2048
 
@@ -31,16 +32,15 @@ class NextTokens(NamedTuple):
 def next_tokens(params: Train, tokenizer: Any) -> NextTokens | None:
     """None if the backbone came without such a head. A model of prmflow's has the rows that it was exported with."""
     source, tokens = backbone_source(params), arithmetic_tokens(tokenizer)
-    if is_classifier(config_of(source)):
+    if is_classifier(source.config()):
         if not ((parent := parent_of(params)) and (tokens := parent.scoring.next_tokens)):
             return None
-        weights = head_parameters(source.load(AutoModelForTokenClassification, dtype="auto"))[0]
-        return NextTokens(tokens, weights.detach()[1 : len(tokens) + 1].float())
+        return NextTokens(tokens, stored_head(source)["weight"][1 : len(tokens) + 1])
     with without_load_report():
         network, report = source.load(AutoModelForCausalLM, dtype="auto", output_loading_info=True)
     if report["missing_keys"] or not tokens:
         return None
-    weights = network.get_output_embeddings().weight.detach()[list(tokens)].float()
+    weights = network.get_output_embeddings().weight.detach()[list(tokens)].float() * logit_scale(network.config)
     # A shift that all share changes no chance, and logits near 0 keep more of their precision in bf16.
     return NextTokens(tokens, weights - weights.mean(0))
 
@@ -51,10 +51,7 @@ class FrozenBackbone:
         self._network = network.to(device()).eval()
         self._layers, self._body, self._by_token = layers, self._network.base_model, by_token
         speed_up(self._body, precision)
-        norms = [each for each in self._body.children() if type(each).__name__.endswith("Norm")]
-        if not norms:
-            raise InputError(f"{params.backbone} has no final norm to cut it under. Set train.mode to fine_tune.")
-        self._norm = norms[-1]
+        self._norm = final_norm(self._body)
 
     @torch.inference_mode()
     def features(self, parts: Sequence[Encoded]) -> Tensor:

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from transformers import AutoModelForTokenClassification
+from transformers import AutoConfig
 
 from prmflow.config.training import Train
+from prmflow.inference.classifier import stored_head
 from prmflow.inference.source import ModelSource
 from prmflow.reward.scores import SCORING_FILE, ScoringConfig
 from prmflow.training.backbone import head_parameters, load_classifier, outputs_of
@@ -22,7 +23,6 @@ def export(head: Head, params: Train, folder: Path) -> None:
 
 def load_head(model: Path | ModelSource) -> Head:
     source = model if isinstance(model, ModelSource) else ModelSource(str(model), "main", "the model")
-    network = source.load(AutoModelForTokenClassification, dtype="auto")
     folder = Path(str(source.file(SCORING_FILE))).parent
-    layer, scoring = network.config.get_text_config().num_hidden_layers, ScoringConfig.load(folder)
-    return Head(layer, str(scoring.readout), head_parameters(network)[0].detach().float().clone(), scoring.surprise)
+    layer, scoring = source.load(AutoConfig).get_text_config().num_hidden_layers, ScoringConfig.load(folder)
+    return Head(layer, str(scoring.readout), stored_head(source)["weight"], scoring.surprise)

@@ -8,7 +8,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import write_json
 from prmflow.core.progress import note
 from prmflow.data.labels.precedence import training_trees
-from prmflow.inference.source import check_backbone
+from prmflow.training.backbone import check_backbone
 from prmflow.training.frozen.examples import build_examples
 from prmflow.training.frozen.export import export
 from prmflow.training.frozen.inheritance import fit_child

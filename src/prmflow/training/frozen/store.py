@@ -10,7 +10,7 @@ from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoTokenizer
 
 from prmflow.config.training import Train
 from prmflow.core.errors import InputError
@@ -22,7 +22,9 @@ from prmflow.inference.source import backbone_source
 from prmflow.reward.encoder import Encoded, Encoder
 from prmflow.reward.network import context_of
 from prmflow.reward.scores import ScoringConfig
+from prmflow.training.backbone import backbone_config
 from prmflow.training.frozen.backbone import PASS_TOKENS, FrozenBackbone, NextTokens, next_tokens
+from prmflow.training.frozen.cutting import layers_at
 from prmflow.training.frozen.prompt import prompt_for
 from prmflow.training.objective import get_objective
 
@@ -45,9 +47,9 @@ class FeatureStore:
         source, question = backbone_source(params), params.frozen.question
         self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
         self.backbone_name, self._damaged = source.name, set[Path]()
-        config = source.load(AutoConfig).get_text_config()
+        config = (whole := backbone_config(params)).get_text_config()
         self.context, self._width, self._last_layer = context_of(config), config.hidden_size, config.num_hidden_layers
-        self.layers = sorted({max(1, round(depth * config.num_hidden_layers)) for depth in params.frozen.depths})
+        self.layers = layers_at(whole, params.frozen.depths)
         prompt = scoring.prompt if scoring.readout else prompt_for(self.tokenizer, question) if question else None
         # Three classes have no one chance to multiply, and a loss on pairs learns no chances at all.
         objective = get_objective(params)
@@ -64,7 +66,9 @@ class FeatureStore:
         self.encoder = Encoder(self.tokenizer, replace(self.scoring, readout=pooled[-1]))
         # The view and the prompt are in each step's own key, through its tokens.
         kind = "tokens" if self._by_token else bool(prompt)
-        self._folder = root / digest(source.name, source.revision, self.layers, self._precision, kind, FORMAT)
+        # Features that were stored under LongRoPE's short scale are not those of today's model.
+        rope = ["long"] * ("long_factor" in (getattr(config, "rope_parameters", None) or {}))
+        self._folder = root / digest(source.name, source.revision, self.layers, self._precision, kind, FORMAT, *rope)
         self._folder.mkdir(parents=True, exist_ok=True)
         self._folder.touch()  # `prmflow gc` spares the folder that was used last.
 
