@@ -165,3 +165,10 @@ def test_a_later_format_is_refused(tmp_path):
     path.write_text(json.dumps({"kind": "trees", "format": 2}) + "\n" + path.read_text().partition("\n")[2])
     with pytest.raises(InputError, match="Upgrade prmflow"):
         list(read_trees(path))
+
+
+def test_format_6_adds_a_spare_output(tmp_path):
+    scoring = ScoringConfig.load(folder := FOLDER.with_name("format-6"))
+    assert scoring.has_spare
+    scoring.save(tmp_path)
+    assert json.loads((tmp_path / "prmflow.json").read_text()) == json.loads((folder / "prmflow.json").read_text())

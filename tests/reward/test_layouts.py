@@ -1,119 +1,88 @@
-"""Tiny models of the public layouts, against the way that their authors read them."""
+"""Published reward models score as their authors read them."""
 
 import asyncio
-import json
 
 import pytest
-import torch
-from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from prmflow import InputError, RewardModel
 from prmflow.config.params import Params
 from prmflow.pipeline.models import open_annotation_models
+from support.published import PUBLISHED, QUESTION, RESPONSE, TAG, math_shepherd, qwen, rlhflow, skywork, trl
 from support.scorers import incremental
-from support.tiny import tiny_config, tiny_language_model, tiny_tokenizer
 
-QUESTION, STEPS = "How many plums?", ["2 + 3 = 5 plums.", "Then 5 - 1 = 4.", "The answer is 4."]
-TAG = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
+COMBINED = {trl: "min", math_shepherd: "min", rlhflow: "mean", qwen: "prod", skywork: "mean"}
 
 
-@pytest.fixture(scope="module")
-def tokenizer():
-    own = tiny_tokenizer()
-    own.add_tokens([TAG, "<extra_0>"])
-    # With the date in the input, a random model's scores would be too alike on some days.
-    own.chat_template = own.chat_template.replace("strftime_now('%Y-%m-%d')", "'2024-01-01'")
-    return own
+def check(folder, expected, **options):
+    scored = (model := RewardModel.load(folder, **options)).score(QUESTION, RESPONSE)
+    assert expected.max() - expected.min() > 0.01
+    assert scored.scores == pytest.approx(expected.tolist(), abs=1e-5)
+    steps = model.scoring.split(RESPONSE)
+    assert asyncio.run(incremental(model._backend()).score(QUESTION, steps)).scores == pytest.approx(expected, abs=1e-5)
+    return scored
 
 
-def classifier(model_type="llama"):
-    torch.manual_seed(0)
-    return AutoModelForTokenClassification.from_config(tiny_config(model_type, num_labels=2, vocab_size=802)).eval()
+@pytest.mark.parametrize("published", PUBLISHED)
+def test_a_model_is_recognised_and_cuts_scores_and_combines_steps_in_its_own_way(tmp_path, published):
+    folder, expected = published(tmp_path)
+    assert check(folder, expected).score == pytest.approx(getattr(expected, COMBINED[published])().item(), abs=1e-5)
 
 
-def saved(network, tokenizer, folder):
-    network.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+def test_another_step_tag(tmp_path):
+    check(*trl(tmp_path, "<extra_0>"), step_tag="<extra_0>")
 
 
-@torch.no_grad()
-def check(folder, network, ids, places, columns, **options):
-    expected = network(torch.tensor([ids])).logits[0, places][:, columns].softmax(1)[:, 1].tolist()
-    model = RewardModel.load(folder, **options)
-    assert max(expected) - min(expected) > 0.01
-    assert model.score_many([(QUESTION, STEPS[:1]), (QUESTION, STEPS)])[1].scores == pytest.approx(expected, abs=1e-5)
-    assert asyncio.run(incremental(model._backend()).score(QUESTION, STEPS)).scores == pytest.approx(expected, abs=1e-5)
-
-
-@pytest.mark.parametrize("tag", [None, "\n\n"])
-def test_a_token_classifier(tmp_path, tokenizer, tag):
-    ids, places = [tokenizer.bos_token_id, *tokenizer.encode(QUESTION)], []
-    for step in STEPS:
-        ids += tokenizer.encode(step) + tokenizer.encode(tag or "\n")
-        places.append(len(ids) - 1)
-    check(saved(network := classifier(), tokenizer, tmp_path), network, ids, places, [0, 1], step_tag=tag)
+def test_skyworks_smaller_model_names_an_architecture_of_its_own(tmp_path):
+    check(*skywork(tmp_path, "Qwen2ForRewardModel"))
 
 
 @pytest.mark.parametrize(
-    "options",
+    "changes",
     [
         {"tie_word_embeddings": True},
-        {"tie_word_embeddings": False},
         {"model_type": "gemma2", "final_logit_softcapping": 1.0},
+        {"model_type": "granite", "logits_scaling": 2.0},
     ],
 )
-def test_plus_and_minus_at_a_step_tag(tmp_path, tokenizer, options):
-    network = tiny_language_model(vocab_size=802, **options)
-    ids = tokenizer.encode(f"{QUESTION} " + "\n".join(f"Step {n + 1}: {step} {TAG}" for n, step in enumerate(STEPS)))
-    places = [place for place, token in enumerate(ids) if token == tokenizer.convert_tokens_to_ids(TAG)]
-    [minus], [plus] = tokenizer.encode(" -"), tokenizer.encode(" +")
-    check(saved(network, tokenizer, tmp_path), network, ids, places, [minus, plus])
-    assert len(RewardModel.load(tmp_path).score(QUESTION, [f"A step with {TAG} in it."]).scores) == 1
+def test_signs_have_the_logits_that_the_language_model_gives_them(tmp_path, changes):
+    check(*math_shepherd(tmp_path, **changes))
 
 
-def test_plus_and_minus_as_an_assistants_turns(tmp_path, tokenizer):
-    network, turns, places = tiny_language_model(vocab_size=802), [], []
-    for text in [f"{QUESTION} {STEPS[0]}", *STEPS[1:]]:
-        turns += [{"role": "user", "content": text}, {"role": "assistant", "content": "+"}]
-        ids = tokenizer.encode(tokenizer.apply_chat_template(turns, tokenize=False))
-        places.append(len(ids) - 3)
-    signs = tokenizer.convert_tokens_to_ids(["-", "+"])
-    assert ids[-2] == signs[1]
-    check(saved(network, tokenizer, tmp_path), network, ids, places, signs, layout="chat_plus_minus")
+def test_steps_in_math_shepherds_own_format_get_no_second_number_or_tag(tmp_path):
+    folder, expected = math_shepherd(tmp_path)
+    steps = [f"Step {n}: {line.strip()} {TAG}" for n, line in enumerate(filter(None, RESPONSE.split("\n")), start=1)]
+    assert RewardModel.load(folder).score(QUESTION, "\n".join(steps)).scores == pytest.approx(expected, abs=1e-5)
 
-    async def as_teacher():
-        params = Params(
-            annotate={"method": "teacher", "teacher": {"model": str(tmp_path), "layout": "chat_plus_minus"}}
-        )
+
+@pytest.mark.parametrize("published", PUBLISHED)
+def test_special_tokens_and_tags_in_a_step_stay_text(tmp_path, published):
+    layout = RewardModel.load(published(tmp_path)[0])._backend().layout
+    text = f"<s> a </s> <extra_0> {TAG} <a score is read here> <a text goes here> \\1"
+    [plain], [odd] = layout.encode("Why?", ["So.", "No."]), layout.encode(text, [text, text])
+    special = layout.tokenizer.all_special_ids
+    assert [each for each in odd.tokens if each in special] == [each for each in plain.tokens if each in special]
+    assert len(odd.ends) == 2
+
+
+def test_a_teacher_takes_a_layout(tmp_path):
+    folder, expected = rlhflow(tmp_path)
+    teacher = {"model": str(folder.rename(tmp_path / "copy")), "layout": "chat_plus_minus"}
+
+    async def score():
+        params = Params(annotate={"method": "teacher", "teacher": teacher})
         async with open_annotation_models(params, tmp_path / "journals", True) as (models, *_):
-            return await models.teacher.score(QUESTION, STEPS)
+            return await models.teacher.score(QUESTION, RESPONSE.split("\n\n"))
 
-    expected = RewardModel.load(tmp_path, layout="chat_plus_minus").score(QUESTION, STEPS).scores
-    assert asyncio.run(as_teacher()).scores == pytest.approx(expected, abs=1e-5)
-
-
-def test_qwens_two_layer_head(tmp_path, tokenizer):
-    network = classifier("qwen2")
-    network.score = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.ReLU(), torch.nn.Linear(32, 2))
-    config = saved(network, tokenizer, tmp_path) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"architectures": ["Qwen2ForProcessRewardModel"]}))
-    # For this architecture, transformers brings its own way of splitting words.
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path)
-    contents = {
-        "system": "Please reason step by step, and put your final answer within \\boxed{}.",
-        "user": QUESTION,
-        "assistant": "<extra_0>".join([*STEPS, ""]),
-    }
-    turns = [{"role": role, "content": content} for role, content in contents.items()]
-    ids = tokenizer.encode(tokenizer.apply_chat_template(turns, tokenize=False))
-    places = [place for place, token in enumerate(ids) if token == tokenizer.convert_tokens_to_ids("<extra_0>")]
-    check(tmp_path, network, ids, places, [0, 1])
+    assert asyncio.run(score()).scores == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("layout", "message"), [("token_classifier", r"lacks the weights score\."), ("bert", "Choose one of")]
-)
-def test_a_wrong_layout_is_refused_and_no_head_is_made_up(tmp_path, tokenizer, layout, message):
-    with pytest.raises(InputError, match=message):
-        RewardModel.load(saved(tiny_language_model(), tokenizer, tmp_path), layout=layout)
+@pytest.mark.parametrize("layout", [None, "token_classifier", "skywork", "qwen", "bert"])
+def test_a_plain_language_model_is_refused_and_no_head_is_made_up(backbone, layout):
+    with pytest.raises(InputError, match="layout"):
+        RewardModel.load(backbone, layout=layout)
+
+
+@pytest.mark.parametrize("published", [skywork, qwen, trl])
+def test_a_head_is_never_dropped(tmp_path, published):
+    with pytest.raises(InputError, match="layout"):
+        RewardModel.load(published(tmp_path)[0], layout="plus_minus")

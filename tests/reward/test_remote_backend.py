@@ -47,13 +47,12 @@ def test_score_and_evaluate_give_the_models_own_results(served):
     assert own == remote
 
 
-def test_a_wrong_key_a_long_solution_and_a_missing_server_are_named(served, monkeypatch):
+def test_a_long_solution_is_read_as_far_as_it_fits_and_a_wrong_key_and_a_missing_server_are_named(served, monkeypatch):
     async def score(url, step="5"):
         async with open_remote(url) as backend:
-            await backend.probabilities([("Why?", [step])])
+            return await backend.probabilities([("Why?", ["So.", step])])
 
-    with pytest.raises(InputError, match="the limit is 64"):
-        asyncio.run(score(served[1], "5 + " * 100))
+    assert [len(each.positive) for each in asyncio.run(score(served[1], "5 + " * 100))] == [1]
     with pytest.raises(RunError, match="does not answer"):
         asyncio.run(score(f"http://127.0.0.1:{free_port()}"))
     monkeypatch.setenv(KEY_VARIABLE, "other")

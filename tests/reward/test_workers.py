@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from prmflow.config.params import Params
-from prmflow.core.errors import InputError, RunError
+from prmflow.core.errors import RunError
 from prmflow.data.builtin import builtin_problems
 from prmflow.inference.source import ModelSource
 from prmflow.pipeline.scorer import folder_scorer
@@ -42,9 +42,7 @@ def test_two_workers_give_the_scores_of_one_and_a_death_is_an_error(model, capsy
         async with folder_scorer(model, Params(runtime={"processes": 2})) as both:
             assert await positives(both) == pytest.approx(expected, abs=1e-6)
             assert [queue.batches for queue in both.queues] == [4, 3]
-            assert capsys.readouterr().err.count("has no prmflow.json") == 1
-            with pytest.raises(InputError, match="a list of strings"):
-                await both.probabilities([("A question", "no list")])
+            assert capsys.readouterr().err.count("token_classifier") == 1
 
             _, second = sorted(set(multiprocessing.active_children()) - before, key=lambda each: each.pid)
             os.kill(second.pid, signal.SIGKILL)

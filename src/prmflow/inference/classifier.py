@@ -130,7 +130,7 @@ def _classifier_class(config_class: Any) -> Any:
 @contextmanager
 def without_zero3() -> Iterator[None]:
     """Once a trainer has turned ZeRO-3 on, transformers shards every model that is loaded, and leaves it unusable."""
-    # There is no public way to get the config back. tests/inference/test_classifier.py checks this one.
+    # There is no public way to get the config back. tests/api/test_beside_trainers.py checks this one.
     reference, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
     try:
         yield

@@ -61,12 +61,19 @@ def training_bytes(
     state = (gradients + optimizer) // ranks
     if zero.offload == "none":
         return MemoryNeed(weights // ranks + state + FP32 * min(trained // ranks, GATHERED_ELEMENTS) + temporary)
-    host = state + gradients // ranks
+    # Beside Adam's moments lie the summed gradients in one buffer, and the weights and their gradients in groups.
+    own, group = gradients // ranks, FP32 * min(trained // ranks, GATHERED_ELEMENTS)
+    host = 2 * own + _pinned(own) + 2 * own * _pinned(group) // max(group, 1)
     return (
         MemoryNeed(weights // ranks + temporary, host)
         if zero.offload == "optimizer"
-        else MemoryNeed(temporary, host + weights // ranks)
+        else MemoryNeed(temporary, host + _pinned(weights // ranks))
     )
+
+
+def _pinned(size: int) -> int:
+    """DeepSpeed pins what it offloads, and torch rounds each pinned buffer up to a power of two."""
+    return 1 << (size - 1).bit_length()
 
 
 def scoring_bytes(shape: ModelShape, dtype_bytes: int, tokens: int = TOKENS_PER_PASS) -> int:

@@ -44,7 +44,8 @@ class TrainingPlan:
         return MemoryNeed(device + CUDA_BYTES, host)
 
     def host_bytes(self, need: MemoryNeed) -> int:
-        return need.host * min(self.ranks, self.gpus.count)
+        """Rank 0 also gathers all the weights there, to save them."""
+        return need.host * min(self.ranks, self.gpus.count) + (2 if self._in_bf16 else 4) * self.shape.body
 
     @property
     def _in_bf16(self) -> bool:

@@ -11,9 +11,9 @@ from prmflow.core.files import Record, read_json, write_json
 from prmflow.core.splitter import Splitter
 
 SCORING_FILE = "prmflow.json"
-SCORING_FORMAT = 5
+SCORING_FORMAT = 6
 ADDED_IN_FORMAT = {"readout": 2, "prompt": 2, "precision": 2, "steps": 3, "step_pattern": 3}
-ADDED_IN_FORMAT |= {"by_sentence": 4, "has_finished": 4, "surprise": 5, "has_spare": 5}
+ADDED_IN_FORMAT |= {"by_sentence": 4, "has_finished": 4, "surprise": 5, "has_spare": 6}
 THRESHOLD_ROUNDING = 1e-5
 
 Chance = TypeVar("Chance", float, Any)
