@@ -37,6 +37,7 @@ TEXT = {
     "qwen3_moe": ("qwen3_moe", EXPERTS | {"num_experts": 4}),
     "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16}),
     "llama4": ("llama4_text", {"num_local_experts": 4, "intermediate_size_mlp": 32}),
+    "mamba": ("mamba", {"state_size": 4}),
     "deepseek": (
         "deepseek_v3",
         EXPERTS

@@ -20,6 +20,8 @@ from prmflow.core.progress import note
 from prmflow.inference.hardware import has_amx
 
 NAME = "prmflow"
+OWN_MASKS = ("doge", "nemotron")
+"""These say that their attention can be replaced, and still need the stock mask."""
 LONG_CONTEXT = 1024
 """From about this many keys on, attention takes much of a small model's time."""
 
@@ -80,7 +82,7 @@ def obstacle_to_sharing(config: Any, length: int) -> str | None:
     if getattr(model_class, "_is_stateful", False) or not layers <= {"full_attention", "sliding_attention"}:
         return "it has layers other than full attention"
     is_plain = getattr(model_class, "_supports_sdpa", False) or getattr(config, "attn_logit_softcapping", None)
-    if not (is_plain and getattr(model_class, "_supports_attention_backend", False)):
+    if not (is_plain and getattr(model_class, "_supports_attention_backend", False)) or config.model_type in OWN_MASKS:
         return "its attention cannot be replaced"
     if length > (switch := rope_switch(config)):
         return f"its positions change their scale after {switch} tokens"
@@ -119,14 +121,14 @@ def attending(model: Any, attend: Attend) -> dict[str, Any]:
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, attend: Attend | None = None, **options: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, attend: Attend | None = None, **options: Any
 ) -> Any:
     scaling = Scaling(options.get("scaling") or q.shape[3] ** -0.5, options.get("softcap"))
     if attend is not None:
-        return attend(module.layer_idx, q[0], k[0], v[0], scaling).transpose(0, 1)[None], None
+        return attend(module.layer_idx, q[0], k[0], v[0], scaling).transpose(0, 1).contiguous()[None], None
     if not scaling.cap:
-        return AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
-    if mask is None:  # transformers leaves out a mask that is only causal.
+        return AttentionInterface()["sdpa"](module, q, k, v, attention_mask, **options)
+    if (mask := attention_mask) is None:  # transformers leaves out a mask that is only causal.
         mask = q.new_ones(1, 1, q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
     return masked_attention(q, k, v, blocking(~mask, q.dtype), scaling).transpose(1, 2), None
 

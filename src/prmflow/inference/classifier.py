@@ -20,6 +20,7 @@ from transformers import (
 )
 from transformers.integrations import deepspeed
 from transformers.modeling_layers import GenericForTokenClassification
+from transformers.modeling_outputs import TokenClassifierOutput
 from transformers.utils import logging
 
 from prmflow.core.errors import InputError
@@ -30,7 +31,7 @@ def is_causal(network: Any) -> bool:
     """Whether it is a decoder alone, in which no token sees a later one. Its weights may be on the meta device."""
     decoder = network.get_decoder()
     kind = type(decoder.config)
-    if network.config.is_encoder_decoder or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if hasattr(network.base_model, "encoder") or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return False
     stated = [module.is_causal for module in decoder.modules() if hasattr(module, "is_causal")]
     # Recurrent models have no attention to state it, and some old encoders do not.
@@ -124,7 +125,12 @@ def _classifier_class(config_class: Any) -> Any:
     name = MODEL_FOR_CAUSAL_LM_MAPPING[config_class].__name__.removesuffix("ForCausalLM") + "ForTokenClassification"
     # transformers reads the source of a class's module to learn whether its attention can be replaced.
     fields = {"config_class": config_class, "base_model_prefix": body.base_model_prefix, "__module__": body.__module__}
-    return type(name, (GenericForTokenClassification, family), fields)
+    return type(name, (GenericForTokenClassification, family), fields | {"forward": _forward})
+
+
+def _forward(network: Any, input_ids: Tensor, **inputs: Any) -> TokenClassifierOutput:
+    """The stock one expects attentions, which a recurrent model has none of."""
+    return TokenClassifierOutput(logits=network.score(network.base_model(input_ids, **inputs).last_hidden_state))
 
 
 @contextmanager

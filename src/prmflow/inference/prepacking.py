@@ -3,7 +3,11 @@
 A plain linear layer does that on every call, which on the small batches of decoding costs as much as the product.
 """
 
+import inspect
+import re
+import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,5 +41,16 @@ def _has_kernel(weight: Tensor) -> bool:
 
 def replace_linear_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
     """Replaces the layers one at a time, so that each old weight is freed before the next is copied."""
+    kept = {name for code in {type(each).__module__ for each in model.modules()} for name in _read_directly(code)}
     for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
-        model.set_submodule(name, replacement(model.get_submodule(name)))
+        if name.rpartition(".")[2] not in kept:
+            model.set_submodule(name, replacement(model.get_submodule(name)))
+
+
+@cache
+def _read_directly(code: str) -> list[str]:
+    """The layers whose weights a model's code reads without calling the layer, as Mamba's and some routers' does."""
+    source = inspect.getsource(sys.modules[code]) if code.startswith("transformers.models.") else ""
+    return re.findall(
+        r"\.(\w+)\.(?:weight|bias)\b", re.sub(r"(?s)def _init_weights.*?(?=\n    def |\n\n\n)", "", source)
+    )

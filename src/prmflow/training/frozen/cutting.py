@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
+
 from prmflow.inference.classifier import empty_body
 
 LAYER_NUMBER = re.compile(r"\.(\d+)\.")
@@ -39,7 +41,10 @@ def final_norm(body: Any) -> Any:
 
 def _can_cut(config: Any, layers: int) -> bool:
     """Gemma 4 must end with full attention, and its small models size an embedding by their number of layers."""
-    whole, part = empty_body(config), empty_body(cut(config, layers))
+    try:
+        whole, part = empty_body(config), empty_body(cut(config, layers))
+    except (StrictDataclassError, ValueError):  # The config's own check, such as for at least one layer of attention.
+        return False
     if not (part and final_norm(part)):
         return False
     kinds = [getattr(each.config.get_text_config(), "layer_types", None) or [] for each in (whole, part)]
