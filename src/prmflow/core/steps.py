@@ -5,6 +5,24 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 THINK, END_THINK = "<think>", "</think>"
+THINKING_MARKS = {
+    THINK: END_THINK,
+    "<seed:think>": "</seed:think>",
+    "<mm:think>": "</mm:think>",
+    "[THINK]": "[/THINK]",
+    "<|channel>thought": "<channel|>",
+    "<|channel|>analysis": "<|end|><|start|>assistant<|channel|>final<|message|>",
+    "assistantanalysis": "assistantfinal",
+}
+"""What opens and closes thinking. The last three are Gemma 4's channel, and gpt-oss's with and without its special
+tokens. A text comes without its tokenizer, so these cannot be looked up there."""
+_MARK = re.compile(
+    "|".join(re.escape(mark) for pair in THINKING_MARKS.items() for mark in pair)
+    + r"|<\|channel\|>final[^<]*+(?:<\|constrain\|>[^<]*+)?<\|message\|>"
+)
+_FIRST_CHANNEL = re.compile(r"""\s*+(?:(analysis)(?=[^\W_]|[\\$"*#<(\[]|-\d| to=)|final(?=[A-Z\d\\$*#]|```))""")
+"""Without special tokens, the name of gpt-oss's first channel runs into its text, as no word of a sentence does."""
+_END_OF_CHANNELS = re.compile(r"(?:<\|return\|>|<\|end\|>|<turn\|>)\s*+\Z")
 THOUGHT, EXPRESSION = "Thought:", "Math:"
 """What the two lines of a thought-and-expression step begin with."""
 
@@ -49,22 +67,51 @@ def strip_blank_lines(step: str) -> str:
     return step[step.rfind("\n", 0, len(step) - len(step.lstrip())) + 1 :].rstrip()
 
 
+def _last_mark(text: str) -> tuple[int, str | None]:
+    """Where the last mark of thinking ends, and what closes the thinking if that mark opened it."""
+    if marks := list(_MARK.finditer(text)):
+        return marks[-1].end(), THINKING_MARKS.get(marks[-1][0])
+    if first := _FIRST_CHANNEL.match(text):
+        return first.end(), first[1] and THINKING_MARKS["assistantanalysis"]
+    return 0, None
+
+
+def awaited_mark(text: str) -> str | None:
+    """The mark that would close the thinking in which `text` ends, or None if it ends in none."""
+    return _last_mark(text)[1]
+
+
 def is_thinking(text: str) -> bool:
-    return text.rfind(THINK) > text.rfind(END_THINK)
+    return awaited_mark(text) is not None
+
+
+def begins_with_mark(text: str) -> bool:
+    return bool(_MARK.match(text.lstrip()) or _FIRST_CHANNEL.match(text))
+
+
+def thinking_length(text: str) -> int:
+    """How many characters come before the answer. A prompt may have opened the thinking, so its end is enough."""
+    end, awaited = _last_mark(text)
+    return len(text) if awaited else end
 
 
 def after_thinking(text: str) -> str:
-    """The text after `</think>`, or an empty string if the thinking has not ended."""
-    return "" if is_thinking(text) else text.rpartition(END_THINK)[2]
+    """The text after the thinking, or an empty string if that has not ended."""
+    return _END_OF_CHANNELS.sub("", text[thinking_length(text) :])
 
 
 def without_thinking(steps: Sequence[str]) -> list[str]:
     """Each step with its thinking text removed."""
-    hidden, visible = len("".join(steps)) - len(after_thinking("".join(steps))), []
+    hidden, visible = thinking_length("".join(steps)), []
     for step in steps:
         visible.append(step[max(hidden, 0) :])
         hidden -= len(step)
     return visible
+
+
+def opening_mark(prompt: str) -> str:
+    """The end of a prompt that opens the thinking for the model, or an empty string."""
+    return next((prompt[prompt.rfind(mark) :] for mark in THINKING_MARKS if prompt.rstrip().endswith(mark)), "")
 
 
 def fold_thinking(steps: Sequence[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from prmflow.config.sampling import Policy
 from prmflow.core.files import digest
 from prmflow.core.problem import Problem
-from prmflow.core.steps import END_THINK, EXPRESSION, THOUGHT, after_thinking, is_thinking
+from prmflow.core.steps import EXPRESSION, THOUGHT, after_thinking, awaited_mark
 from prmflow.core.tree import ROOT, End, Node, Rollout
 from prmflow.inference.completions import Complete, Completion, Request
 
@@ -106,7 +106,8 @@ class StepGenerator:
             text, tokens = text + last.text, tokens + last.tokens
 
     def _step_stop(self, text: str) -> tuple[str, ...]:
-        return (END_THINK if self._policy.thinking == "hidden" and is_thinking(text) else self._prompt.separator,)
+        mark = awaited_mark(text) if self._policy.thinking == "hidden" else None
+        return (mark or self._prompt.separator,)
 
 
 class ThoughtExpressionGenerator(StepGenerator):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from prmflow.config.sampling import Policy
 from prmflow.core.errors import InputError
 from prmflow.core.splitter import Splitter
-from prmflow.core.steps import EXPRESSION, THINK, THOUGHT
+from prmflow.core.steps import EXPRESSION, THOUGHT, opening_mark
 from prmflow.core.tree import ROOT, Node
 from prmflow.domains.generation import NEXT_PROBLEM, Role, StepGenerator, ThoughtExpressionGenerator
 from prmflow.domains.grading import stated_answer
@@ -90,8 +90,8 @@ class Prompt:
     def _frame(self) -> tuple[str, str, str]:
         text = {"few_shot": self._few_shot, "chat": self._chat, "chat_api": self._message}[self._policy.prompt]()
         before, _, after = text.partition(QUESTION)
-        cut = after.rfind(THINK) if after.rstrip().endswith(THINK) else len(after)
-        return before, after[:cut], after[cut:]
+        opening = opening_mark(after)
+        return before, after.removesuffix(opening), opening
 
     def _examples(self) -> str:
         if self._policy.steps == "thought_expression":
