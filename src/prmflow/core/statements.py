@@ -4,7 +4,7 @@ import ast
 import re
 from functools import lru_cache
 
-from prmflow.core.steps import after_thinking, cut
+from prmflow.core.steps import after_thinking, begins_with_mark, cut
 from prmflow.core.syntax import parse
 
 FENCE = "```"
@@ -32,7 +32,7 @@ def with_plain_line_ends(text: str) -> str:
 def code_in(reply: str) -> str:
     """The program in a reply. Of several fenced blocks, keeps those with definitions or imports, and not demos."""
     reply = with_plain_line_ends(reply)
-    if THINKING.search(reply) and not _parse_continuation(reply):
+    if (begins_with_mark(reply) or THINKING.search(reply)) and not _parse_continuation(reply):
         reply = after_thinking(reply)
     if FENCE not in reply or _parse_continuation(reply):
         return reply
