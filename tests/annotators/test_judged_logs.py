@@ -11,7 +11,7 @@ from prmflow.stages.annotate import annotate
 from prmflow.stages.generate import generate
 from prmflow.stages.prepare import prepare
 
-from prmflow.clients import limits, pool
+from prmflow.clients import http, limits
 from prmflow.core.context import MARK
 from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
@@ -54,7 +54,7 @@ class LogJudge(StandIn):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(pool, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(http, "FIRST_PAUSE", 0)
     with serving("judge", LogJudge) as server:
         yield server
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from prmflow.clients import pool as pool
+from prmflow.clients import http
 from prmflow.clients.vllm import server_command
 from prmflow.config.params import Params
 from prmflow.config.runtime import Runtime
@@ -25,7 +25,7 @@ PYTHON = shlex.quote(sys.executable)
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(pool, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(http, "FIRST_PAUSE", 0.01)
 
 
 @pytest.fixture

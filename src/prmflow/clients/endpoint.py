@@ -10,6 +10,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import BaseModel, ValidationError
 
+from prmflow.clients.http import SHORT_SECONDS, RequestError, TransientError, request_json
 from prmflow.clients.limits import RequestLimits
 from prmflow.clients.replicas import Replicas
 from prmflow.config.runtime import Runtime
@@ -21,7 +22,6 @@ from prmflow.inference.source import ModelSource
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
-SHORT_SECONDS = 30
 SECONDS_BETWEEN_POLLS = 10
 POLLS_PER_TIMEOUT = 4
 """A silent server is polled for progress at least this many times within runtime.request_seconds."""
@@ -33,12 +33,6 @@ class RefusedRequestError(InputError):
     def __init__(self, url: str, cause: str, remedy: str) -> None:
         self.cause, self.refusal = cause, f"{url} refused a request ({cause})."
         super().__init__(f"{self.refusal} {remedy}")
-
-
-class TransientError(Exception):
-    def __init__(self, cause: str, pause: float = 0.0) -> None:
-        super().__init__(cause)
-        self.pause = pause
 
 
 class Model(BaseModel):
@@ -141,25 +135,20 @@ class Endpoint:
         return {}
 
     async def _call(self, route: str, body: Record | None = None, headers: dict[str, str] | None = None) -> Any:
-        url, method, headers = self.url + route, "POST" if body else "GET", self._headers | (headers or {})
-        silence = None if body else min(self._runtime.request_seconds, SHORT_SECONDS)
-        timeout = aiohttp.ClientTimeout(sock_connect=SHORT_SECONDS, sock_read=silence)
+        url, silence = self.url + route, None if body else min(self._runtime.request_seconds, SHORT_SECONDS)
         try:
-            async with self._session.request(method, url, json=body, headers=headers, timeout=timeout) as response:
-                if response.status == 200:
-                    return _require_result(await response.json())
-                text = await response.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            raise TransientError(str(error) or type(error).__name__) from error
-        # A server may quote the request that it refuses.
-        cause = f"status {response.status}, {(text.replace(self._key, '...') if self._key else text)[:500]}"
-        if response.status in (401, 403):
-            raise InputError(f"{url} refused the key. Name its variable in {self._keys.variable}.")
-        if response.status < 500 and response.status not in (408, 429):
-            raise RefusedRequestError(url, cause, self._remedy(route, cause))
-        with suppress(KeyError, ValueError):
-            raise TransientError(cause, float(response.headers["Retry-After"]))
-        raise TransientError(cause)
+            reply = await request_json(
+                self._session, url, body, key=self._key, headers=headers, silence=silence, follows_redirects=True
+            )
+        except TransientError:
+            raise
+        except RequestError as error:
+            if error.refuses_key:
+                raise InputError(f"{url} refused the key. Name its variable in {self._keys.variable}.") from None
+            raise RefusedRequestError(url, str(error), self._remedy(route, str(error))) from None
+        if reply.get("error"):
+            raise TransientError("status 200 with no result")
+        return reply
 
     def _remedy(self, route: str, cause: str) -> str:
         section = self._model.parameter.rpartition(".")[0]
@@ -176,12 +165,6 @@ def key_in(variable: str | None, parameter: str) -> str | None:
     if variable is not None and not os.environ.get(variable, "").strip():
         raise InputError(f"The environment variable named in {parameter} is not set. Export the key in it.")
     return variable and os.environ[variable].strip()
-
-
-def _require_result(reply: Any) -> Record:
-    if not isinstance(reply, dict) or reply.get("error"):
-        raise TransientError("status 200 with no result")
-    return reply
 
 
 def validated(schema: type[Schema], reply: Record) -> Schema:

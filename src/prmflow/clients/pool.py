@@ -1,7 +1,6 @@
 """A pool of servers for one model, with routing, retries and failover."""
 
 import asyncio
-import random
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,8 @@ from typing import Any
 
 import aiohttp
 
-from prmflow.clients.endpoint import Endpoint, ParameterNames, TransientError
+from prmflow.clients.endpoint import Endpoint, ParameterNames
+from prmflow.clients.http import LONGEST_PAUSE, TransientError, retried
 from prmflow.clients.limits import RequestLimits
 from prmflow.config.runtime import Runtime
 from prmflow.core.errors import RunError
@@ -17,7 +17,6 @@ from prmflow.core.files import Record, digest
 from prmflow.core.progress import note
 from prmflow.inference.source import ModelSource
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 FAILURES_BEFORE_MOVING = 3
 """Moving a problem to another server loses its prefix cache, so brief failures are retried in place."""
 FIRST_CONTACT_SECONDS = 5.0
@@ -51,19 +50,22 @@ class ServerPool:
     async def connect(self, urls: Sequence[str]) -> None:
         """One server is enough to start with. The others join when they answer."""
         self._servers = [_Server(Endpoint(url, self._session, self._model, self._runtime, self._keys)) for url in urls]
-        deadline = time.monotonic() + min(FIRST_CONTACT_SECONDS, self._runtime.retry_seconds)
-        while True:
+
+        async def unreachable() -> list[tuple[_Server, BaseException]]:
             results = await asyncio.gather(*(each.endpoint.check() for each in self._servers), return_exceptions=True)
             failed = [(server, error) for server, error in zip(self._servers, results, strict=True) if error]
             if refusal := next((error for _, error in failed if not isinstance(error, TransientError)), None):
                 raise refusal
-            if len(failed) < len(urls):
-                break
-            if time.monotonic() > deadline:
-                raise self._outage(*failed[0])
-            await asyncio.sleep(FIRST_PAUSE)
-        for server, error in failed:
-            self._lose(server, error)
+            if len(failed) == len(urls):
+                raise failed[0][1]
+            return failed
+
+        try:
+            failed = await retried(unreachable, min(FIRST_CONTACT_SECONDS, self._runtime.retry_seconds))
+        except TransientError as error:
+            raise self._outage(self._servers[0], error) from None
+        for server, cause in failed:
+            self._lose(server, cause)
 
     @property
     def is_vllm(self) -> bool:
@@ -74,25 +76,27 @@ class ServerPool:
 
         A reply that `read` rejects with a `TransientError` is requested again.
         """
-        failures, deadline = 0, None
-        while True:
+        failed: list[_Server] = []
+
+        async def attempt() -> Any:
             server = self._server_for(family)
             try:
                 reply = read(await server.endpoint.post(route, body, family, self._limits))
             except TransientError as error:
-                server.endpoint.name, failures = None, failures + 1
-                deadline = deadline or time.monotonic() + self._runtime.retry_seconds
-                if failures >= FAILURES_BEFORE_MOVING or server.is_lost or isinstance(error.__cause__, TimeoutError):
+                server.endpoint.name = None
+                failed.append(server)
+                if len(failed) >= FAILURES_BEFORE_MOVING or server.is_lost or error.timed_out:
                     self._lose(server, error)
-                if time.monotonic() >= deadline:
-                    raise self._outage(server, error) from None
-                pause = min(FIRST_PAUSE * 2 ** min(failures - 1, 10), LONGEST_PAUSE) * random.uniform(0.5, 1)
-                await asyncio.sleep(min(max(pause, error.pause), deadline - time.monotonic()))
-                continue
+                raise
             if server.is_lost:
                 server.is_lost = False
                 note(f"{server.url} answers again.")
             return reply
+
+        try:
+            return await retried(attempt, self._runtime.retry_seconds)
+        except TransientError as error:
+            raise self._outage(failed[-1], error) from None
 
     def _server_for(self, family: str) -> _Server:
         """Uses rendezvous hashing, so that losing a server moves only that server's problems."""
