@@ -3,6 +3,7 @@
 import json
 from contextlib import asynccontextmanager
 from itertools import cycle, islice
+from pathlib import Path
 
 import openai
 import pytest
@@ -16,6 +17,7 @@ from prmflow.registry.choice import ModelChoice
 from prmflow.serving.app import make_app
 from prmflow.serving.gateway.policy import open_policy
 from prmflow.serving.gateway.sampling import Gateway
+from prmflow.serving.gateway.schemas import ChatRequest
 from prmflow.serving.host import Host
 from prmflow.serving.server import Options, PolicyOptions, serve
 from prmflow.serving.versions import load
@@ -25,6 +27,7 @@ from support.reward_models import save_disliking
 
 QUESTION = [{"role": "user", "content": "What is 2 + 3?"}]
 GOOD, BAD = "2 + 3 = 5.\nThe answer is 5.", "7 7 7\nThe answer is 7."
+CASES = Path(__file__).parents[1] / "fixtures/cases"
 POLICY_KEY = "key-of-the-operator"
 
 
@@ -34,13 +37,14 @@ class ScriptedPolicy:
         self.app.post("/v1/chat/completions")(self.complete)
         self.app.get("/v1/models")(lambda: {"object": "list", "data": [{"id": "tiny", "object": "model"}]})
 
-    def says(self, *replies, most=None, failure=None):
+    def says(self, *replies, most=None, failure=None, fails_if=lambda body: True):
+        self.fails_if = fails_if
         self.replies, self.most, self.failure, self.requests, self.keys = cycle(replies), most, failure, [], set()
 
     async def complete(self, request: Request):
         self.requests.append(body := await request.json())
         self.keys.add(request.headers["authorization"])
-        if self.failure:
+        if self.failure and self.fails_if(body):
             return JSONResponse(*self.failure)
         choices = [
             {"index": index, "finish_reason": "stop"}
@@ -130,6 +134,73 @@ def test_a_policy_that_ignores_n_is_asked_again(url, policy):
     assert ask(url, extra_body={"best_of": 3}).choices[0].message.content == GOOD
 
 
+@pytest.mark.parametrize("status", [400, 422, 500])
+@pytest.mark.parametrize("options", [{}, {"n": 2}])
+def test_a_policy_that_refuses_n_is_asked_for_one_reply_at_a_time(url, policy, status, options):
+    refusal = json.loads((CASES / "policy-refuses-n.json").read_text())["body"]
+    policy.says(BAD, BAD, GOOD, failure=(refusal, status), fails_if=lambda body: body.get("n", 1) > 1)
+    reply = ask(url, seed=0, **options)
+    assert [each.message.content for each in reply.choices] == [GOOD] * options.get("n", 1)
+    assert [each["seed"] for each in policy.requests[1:]] == list(range(reply.prmflow["samples"]))
+
+
+def test_several_replies_at_temperature_0_are_never_asked_for_at_once(url, policy):
+    policy.says(GOOD)
+    assert len(ask(url, temperature=0, n=2).choices) == 2
+    assert not any("n" in each for each in policy.requests)
+
+
+def test_fields_that_prmflow_does_not_know_are_the_policys_to_judge(url, policy):
+    fields = {
+        "prompt_cache_key": "a",
+        "prompt_cache_retention": "24h",
+        "prompt_cache_options": {"ttl": "30m"},
+        "web_search_options": {"user_location": {"approximate": {"region": "Tyrol"}}},
+        "max_completion_tokens": 9,
+        "top_logprobs": 2,
+        "next_years_field": {"depth": 2},
+    }
+    policy.says(GOOD)
+    ask(url, extra_body=fields)
+    assert policy.requests[0].items() >= fields.items()
+
+
+def test_no_field_of_openais_client_is_refused():
+    fields = openai.types.chat.completion_create_params.CompletionCreateParamsBase.__annotations__
+    ChatRequest.model_validate(dict.fromkeys(fields) | {"model": "tiny", "messages": QUESTION})
+
+
+def test_replies_with_thinking_in_parts_are_scored(url, policy):
+    policy.says(*json.loads((CASES / "policy-reply-with-thinking-parts.json").read_text())["choices"])
+    reply = ask(url, extra_body={"best_of": 4})
+    assert (reply.choices[0].message.content[-1]["text"], reply.prmflow["unscored"]) == ("The answer is 24.", 0)
+
+
+ODD_MESSAGES = {
+    "a field": lambda text: {"role": "assistant", "content": text, "extra_content": {"signature": "x"}},
+    "a part": lambda text: {"role": "assistant", "content": [{"type": "cite", "ids": [1]}, {"text": text}]},
+    "a field of a part": lambda text: {"content": [{"type": "text", "text": text, "style": "bold"}]},
+    "a field of a call": lambda text: {"tool_calls": [{"function": {"name": "f", "arguments": text}, "seal": "x"}]},
+}
+
+
+@pytest.mark.parametrize("shape", ODD_MESSAGES.values(), ids=ODD_MESSAGES)
+def test_what_is_unknown_in_a_reply_is_passed_on_and_the_rest_is_scored(url, policy, shape):
+    policy.says(*({"message": shape(text)} for text in (BAD, BAD, GOOD)))
+    reply = ask(url)
+    assert (reply.choices[0].message.to_dict(warnings=False), reply.prmflow["unscored"]) == (shape(GOOD), 0)
+
+
+@pytest.mark.parametrize(
+    ("text", "ending"),
+    [(GOOD, "max_tokens"), (GOOD, "abort"), (f"<|channel>thought\n{GOOD}", "stop"), (f"analysis{GOOD}", None)],
+)
+def test_a_reply_that_did_not_reach_its_end_loses_to_a_worse_one_that_did(url, policy, text, ending):
+    finished = {"message": {"role": "assistant", "content": "7 7 7"}, "finish_reason": "eos"}
+    policy.says(*[{"message": {"role": "assistant", "content": text}, "finish_reason": ending}] * 3, finished)
+    assert ask(url).choices[0].message.content == "7 7 7"
+
+
 def test_n_gives_the_best_few_and_a_reply_that_was_cut_off_comes_last(url, policy):
     policy.says({"message": {"role": "assistant", "content": "The answer is 5"}, "finish_reason": "length"}, BAD, GOOD)
     reply = ask(url, n=3, extra_body={"best_of": 3})
@@ -188,6 +259,8 @@ def test_a_chat_past_the_reward_models_context_gets_the_majority_and_says_so(url
         ({"n": 17}, 400, "at most 16"),
         ({"messages": []}, 400, "`messages`"),
         ({"extra_body": {"api_base": "elsewhere", "api_key": "mine"}}, 400, "api_base, api_key"),
+        ({"extra_body": {"baseUrl": "elsewhere", "chat_template": "{{ 1 }}"}}, 400, "baseUrl, chat_template"),
+        ({"extra_body": {"routing": [{"hf_token": "mine"}], "via": "http://127.0.0.1"}}, 400, "routing, via"),
         ({"messages": [{"role": "user", "content": "5" * 100_000}]}, 413, "over 100000 bytes"),
     ],
 )

@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
+from prmflow.clients.endings import ABORTED, usual_ending
+from prmflow.core.steps import after_thinking
 from prmflow.data.chat.messages import CUT_OFF, Message, Part, read_messages
-from prmflow.data.rows import UnusableRowError
 from prmflow.domains.domain import Domain
 from prmflow.domains.grading import stated_answer
 from prmflow.evaluation.scoring import number_answers
@@ -17,9 +18,9 @@ def ballots(choices: Sequence[Choice], scores: Sequence[float | None], domain: D
     """A score is None unless the reply was read whole. If none was, they all weigh the same. May block."""
     is_blind = all(score is None for score in scores)
     voters = {
-        index: read_messages([choice.message])[0]
+        index: read_messages([choice.readable])[0]
         for index, (choice, score) in enumerate(zip(choices, scores, strict=True))
-        if choice.finish_reason not in CUT_OFF and (is_blind or score is not None) and _is_readable(choice)
+        if (is_blind or score is not None) and _is_finished(choice)
     }
     answers = _answers(voters, domain)
     return [Ballot(answers.get(index), 1.0 if is_blind else score or 0.0) for index, score in enumerate(scores)]
@@ -27,7 +28,7 @@ def ballots(choices: Sequence[Choice], scores: Sequence[float | None], domain: D
 
 def _answers(messages: dict[int, Message], domain: Domain) -> dict[int, int]:
     """A reply stands for its tool calls, or else for its final answer, or else for its whole text."""
-    texts = {index: message.text for index, message in messages.items() if not message.calls}
+    texts = {index: after_thinking(message.text) for index, message in messages.items() if not message.calls}
     stated = {index: answer for index, text in texts.items() if (answer := stated_answer([text], domain))}
     numbers = number_answers(stated.values(), domain)
     keys: dict[int, object] = {index: numbers[answer] for index, answer in stated.items()}
@@ -45,8 +46,7 @@ def _call(call: Part) -> tuple[str, str]:
     return call.tool, call.text
 
 
-def _is_readable(choice: Choice) -> bool:
-    with suppress(UnusableRowError):
-        [message] = read_messages([choice.message])
-        return bool(message.text or message.calls)
-    return False
+def _is_finished(choice: Choice) -> bool:
+    [message] = read_messages([choice.readable])
+    is_cut = usual_ending(choice.finish_reason) in (*CUT_OFF, ABORTED)
+    return not is_cut and bool(after_thinking(message.text).strip() or message.calls)

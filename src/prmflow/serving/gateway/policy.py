@@ -1,6 +1,7 @@
 """The client of the operator's policy. It does not retry, since OpenAI's clients do."""
 
 import json
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import urlsplit
@@ -8,14 +9,17 @@ from urllib.parse import urlsplit
 import aiohttp
 from pydantic import ValidationError
 
+from prmflow.clients.http import RequestError, request_json
 from prmflow.core.errors import InputError, without_credentials
 from prmflow.core.files import Record
 from prmflow.core.progress import note
 from prmflow.serving.gateway.schemas import ChatError, Completion
 
-TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=600)
+SILENCE_SECONDS = 600
 CLIENTS_FAULTS = (400, 404, 413, 422, 429)
 """The policy's statuses that are passed on. Any other failure is the operator's to mend."""
+REFUSALS_OF_N = (400, 422, 500, 501)
+"""The statuses of servers that give only one reply to a request. Their messages have nothing in common."""
 
 
 class Policy:
@@ -23,39 +27,40 @@ class Policy:
         self._session, self._url, self._key = session, url, key
 
     async def models(self) -> Record:
-        return await self._call("GET", "/models", None)
-
-    async def complete(self, body: Record) -> Completion:
         try:
-            return Completion.model_validate(await self._call("POST", "/chat/completions", body))
+            return await self._call("/models")
+        except RequestError as error:
+            raise self._explained(error) from None
+
+    async def complete(self, body: Record) -> Completion | None:
+        """None if the policy may have refused only because `body` asks for several replies."""
+        try:
+            return Completion.model_validate(await self._call("/chat/completions", body))
+        except RequestError as error:
+            if "n" in body and error.status in REFUSALS_OF_N:
+                return None
+            raise self._explained(error) from None
         except ValidationError:
             raise self._failure(502, "sent something other than a chat completion", "") from None
 
-    async def _call(self, method: str, route: str, body: Record | None) -> Record:
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        try:
-            async with self._session.request(
-                method, self._url + route, json=body, headers=headers, allow_redirects=False
-            ) as response:
-                status, text = response.status, await response.text(errors="replace")
-        except TimeoutError:
-            raise self._failure(504, "did not answer in time", "") from None
-        except aiohttp.ClientError as error:
-            raise self._failure(502, "cannot be reached", str(error)) from None
-        if status == 200:
-            with suppress(ValueError, TypeError):
-                return dict(json.loads(text))
-        text = text.replace(self._key, "...") if self._key else text  # A server may quote the request.
-        if status in CLIENTS_FAULTS:
-            refusal = _refusal(status, text)
-            if (pause := response.headers.get("Retry-After", "")).isascii() and pause.isdigit():
-                refusal.headers["Retry-After"] = pause
-            raise refusal
-        if status in (401, 403):
-            raise self._failure(
+    async def _call(self, route: str, body: Record | None = None) -> Record:
+        return await request_json(self._session, self._url + route, body, key=self._key, silence=SILENCE_SECONDS)
+
+    def _explained(self, error: RequestError) -> ChatError:
+        if error.timed_out:
+            return self._failure(504, "did not answer in time", "")
+        if error.status is None:
+            return self._failure(502, "cannot be reached", str(error))
+        if error.refuses_key:
+            return self._failure(
                 502, "wants a key that this server lacks", "Name its variable in --policy-key-variable."
             )
-        raise self._failure(502, f"failed with status {status}", text[:300])
+        if error.status not in CLIENTS_FAULTS:
+            return self._failure(502, f"failed with status {error.status}", error.text[:300])
+        refusal = _refusal(error.status, error.text)
+        if error.pause:
+            refusal.headers["Retry-After"] = str(math.ceil(error.pause))
+        return refusal
 
     def _failure(self, status: int, what: str, detail: str) -> ChatError:
         """Only the operator is told the address and the detail."""
@@ -66,7 +71,7 @@ class Policy:
 @asynccontextmanager
 async def open_policy(url: str, key: str | None) -> AsyncIterator[Policy]:
     # The policy has a queue of its own, which it manages better than a pool of connections would.
-    async with aiohttp.ClientSession(timeout=TIMEOUT, connector=aiohttp.TCPConnector(limit=0)) as session:
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         yield Policy(session, base_url(url), key)
 
 

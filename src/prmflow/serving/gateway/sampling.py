@@ -24,11 +24,17 @@ class Gateway:
     async def complete(self, request: ChatRequest, host: Host, metrics: Metrics) -> Record:
         wanted, limit = self._counts(request)
         rounds, choices, scores, votes = list[Completion](), list[Choice](), list[float | None](), list[Ballot]()
+        # At temperature 0 vLLM refuses to give several replies.
+        per_request = 1 if request.temperature == 0 else limit
         while (count := max(next_round(votes, limit, self.selection), wanted - len(choices))) > 0:
-            rounds.append(await self.policy.complete(request.for_policy(count, len(choices))))
-            new = rounds[-1].choices[:count]  # Some servers ignore `n`, and give one. The next round asks again.
-            _count_round(rounds[-1], metrics)
-            replies = [Unsplit.reply(request.messages, each.message, request.tools, may_fail=True) for each in new]
+            count = min(count, per_request)
+            if (completion := await self.policy.complete(request.for_policy(count, len(choices)))) is None:
+                per_request = 1
+                continue
+            rounds.append(completion)
+            new = completion.choices[:count]  # Some servers ignore `n`, and give one. The next round asks again.
+            _count_round(completion, metrics)
+            replies = [Unsplit.reply(request.messages, each.readable, request.tools, may_fail=True) for each in new]
             scored = await host.score(replies)
             scores += [each["score"] if each["steps"] else None for each in scored.results]
             choices += new

@@ -1,23 +1,36 @@
 """OpenAI's chat completions: the request, the reply as a stream, and errors."""
 
 import json
+import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from prmflow.core.files import Record
+from prmflow.data.chat.messages import read_messages
+from prmflow.data.rows import UnusableRowError, normalize_name
 from prmflow.serving.schemas import Body, Message, Messages
 
 OPENAI_FIELDS = (
-    *("frequency_penalty", "function_call", "functions", "logit_bias", "logprobs", "max_completion_tokens"),
-    *("max_tokens", "metadata", "modalities", "parallel_tool_calls", "prediction", "presence_penalty"),
-    *("prompt_cache_key", "reasoning_effort", "response_format", "safety_identifier", "service_tier", "stop"),
-    *("store", "tool_choice", "top_logprobs", "top_p", "user", "verbosity"),
+    *("audio", "function_call", "functions", "logit_bias", "metadata", "moderation", "prediction", "prompt_cache_key"),
+    *("response_format", "safety_identifier", "stop", "tool_choice", "user", "web_search_options"),
 )
-VLLM_FIELDS = ("chat_template_kwargs", "min_p", "min_tokens", "repetition_penalty", "structured_outputs", "top_k")
-PASSED_ON = frozenset((*OPENAI_FIELDS, *VLLM_FIELDS))
-"""No other field reaches the policy. Some proxies would take an address or a key from the body."""
+FREE_FORM = frozenset((*OPENAI_FIELDS, "chat_template_kwargs", "structured_outputs"))
+"""Fields that are known to be harmless, though their names or contents may look like the operator's."""
+OPERATORS_WORDS = re.compile(
+    r"""(?<![a-z])(?:
+        ur[li]|base|host|port|endpoint|proxy|region|provider|deployment|fallback|callback|header|path|extra|litellm
+      | key|secret|password|credential|auth\w*|(?<=_)token$|aws|azure|vertex|config|list|mock|guardrail|log|cost|retries
+      | template|kwarg|xarg|param|processor|priority
+    )s?(?![a-z])""",
+    re.VERBOSE,
+)
+"""Some proxies would take an address or a key from the body, and vLLM a template or its own settings."""
+KEY = re.compile(r'"([^"]*+)": ')
+PART_FIELDS = ("type", "text", "thinking", "id", "function")
 
 
 class ChatError(Exception):
@@ -52,9 +65,12 @@ class ChatRequest(Body):
     stream_options: StreamOptions | None = None
 
     @model_validator(mode="after")
-    def has_only_known_fields(self) -> Self:
-        if unknown := sorted((self.model_extra or {}).keys() - PASSED_ON):
-            raise ValueError(f"Unrecognized request argument: {', '.join(unknown)!r:.200}")
+    def has_no_field_of_the_operators(self) -> Self:
+        extra = (self.model_extra or {}).items()
+        if refused := sorted(name for name, value in extra if name not in FREE_FORM and _is_operators(name, value)):
+            raise ValueError(
+                f"{', '.join(refused)!r:.200} could set the policy's address, key or configuration. Leave that out."
+            )
         return self
 
     def for_policy(self, count: int, drawn: int) -> Record:
@@ -63,11 +79,37 @@ class ChatRequest(Body):
         return body | ({"n": count} if count > 1 else {}) | ({} if self.seed is None else {"seed": self.seed + drawn})
 
 
+def _is_operators(name: str, value: object) -> bool:
+    field = json.dumps({name: value})
+    return "://" in field or any(OPERATORS_WORDS.search(normalize_name(each)) for each in KEY.findall(field))
+
+
 class Choice(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     message: Message
     finish_reason: str | None = None
+
+    @cached_property
+    def readable(self) -> Message:
+        """The message without the fields and parts that prmflow does not understand. The client gets it whole."""
+        message: Message = {"role": "assistant"}
+        for name, value in self.message.items():
+            if isinstance(value, list) and not _is_readable(message | {name: value}):
+                value = [part for part in map(_essentials, value) if _is_readable(message | {name: [part]})]
+            if name != "role" and _is_readable(message | {name: value}):
+                message[name] = value
+        return message
+
+
+def _essentials(part: object) -> object:
+    return {name: part[name] for name in PART_FIELDS if name in part} if isinstance(part, dict) else part
+
+
+def _is_readable(message: Message) -> bool:
+    with suppress(UnusableRowError):
+        return bool(read_messages([message]))
+    return False
 
 
 class Completion(BaseModel):
