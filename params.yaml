@@ -40,9 +40,10 @@ policy:
   revision: main                # Hub branch, tag or commit; for a folder or server, any name for its current weights. It keys stored samples.
   prompt: few_shot              # `few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server.
   instruction: null             # Text after the question in a chat prompt; null uses the domain's default.
+  chat_template_kwargs: {}      # Options of the model's chat template, such as `{enable_thinking: false}` or `{reasoning_effort: low}`.
   steps: line                   # How a solution is split into steps. With `turn`, each message of the assistant is one step.
   step_pattern: "(?m)^[^\\w\\n]*Step \\d+"  # With `pattern`: a step begins wherever this regular expression matches.
-  thinking: scored              # Whether `<think>` text is scored as ordinary steps, or hidden from the reward model.
+  thinking: scored              # Whether the policy's thinking is scored as ordinary steps, or hidden from the reward model.
   temperature: 0.7              # Sampling temperature.
   top_p: 1.0                    # Nucleus sampling; 1 turns it off.
   max_tokens: 96                # Token limit of one rollout.

@@ -1,4 +1,5 @@
 import asyncio
+import random
 from collections import Counter
 from dataclasses import replace
 
@@ -93,12 +94,65 @@ def test_a_stop_string_and_the_token_limit_are_told_apart(tokenizer):
     assert (stopped.finish, stopped.text) == ("stop_string", free.text[: free.text.index(stop) + len(stop)])
 
 
-@pytest.mark.parametrize(
-    ("model_type", "changes"), [("mistral", {"sliding_window": 8}), ("granite", {"logits_scaling": 4}), ("bloom", {})]
-)
-def test_a_model_that_would_be_sampled_wrongly_is_refused(tokenizer, model_type, changes):
-    with pytest.raises(InputError, match=r"runtime\.engine"):
-        complete(tiny_language_model(model_type, **changes), tokenizer, [REQUEST])
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+RECURRENT = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+RECURRENT |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+GEMMA_4 = {"vocab_size_per_layer_input": 800, "hidden_size_per_layer_input": 8}
+SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+LATENT = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+LATENT |= {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+FAMILIES = [
+    ("gemma2", {}),
+    ("gemma3_text", {"sliding_window": 32}),
+    ("gemma4_text", GEMMA_4 | {"global_head_dim": 16, "sliding_window": 8}),
+    ("gemma4_text", GEMMA_4 | {"global_head_dim": 16}),
+    ("gemma4_text", GEMMA_4 | SHARED_KEYS | {"global_head_dim": 8, "final_logit_softcapping": 5.0}),
+    ("olmo2", {}),
+    ("olmo3", {"sliding_window": 32}),
+    ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
+    ("granite", {"logits_scaling": 1.08}),
+    ("phi3", {"max_position_embeddings": 256, "original_max_position_embeddings": 32, "rope_parameters": LONG_ROPE}),
+    ("qwen3_moe", EXPERTS | {"num_experts": 4}),
+    ("qwen3_5_text", RECURRENT),
+    ("qwen3_5_moe_text", RECURRENT | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}),
+    ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 8}),
+    ("mixtral", {"num_local_experts": 4}),
+    ("deepseek_v3", EXPERTS | LATENT),
+    ("bloom", {}),
+]
+
+
+def drawn_without_a_cache(model, prompt, seed, limit):
+    rng, tokens = random.Random(seed), []
+    while len(tokens) < limit and not set(tokens) & set(model.generation_config.eos_token_id):
+        with torch.inference_mode():
+            cumulative = model(torch.tensor([prompt + tokens]), use_cache=False).logits[0, -1].softmax(0).cumsum(0)
+        tokens.append(int(torch.searchsorted(cumulative, rng.random() * cumulative[-1])))
+    return tokens
+
+
+@pytest.mark.parametrize(("model_type", "changes"), FAMILIES, ids=[name for name, _ in FAMILIES])
+def test_each_family_is_sampled_as_its_own_code_would_be(tokenizer, model_type, changes):
+    model, prompt = tiny_language_model(model_type, **changes), tokenizer.encode(REQUEST.prompt)
+    # So many end tokens that the samples of a batch end at different times.
+    ends = model.generation_config.eos_token_id = [1, *range(760, 800)]
+    # One request stays within 32 tokens, where windows and LongRoPE begin to matter, and one does not.
+    requests = [replace(REQUEST, n=4, max_tokens=12), replace(REQUEST, n=2, seed=9, max_tokens=4)]
+    expected = [
+        drawn_without_a_cache(model, prompt, request.seed + index, request.max_tokens)
+        for request in requests
+        for index in range(request.n)
+    ]
+    results, _ = complete(model, tokenizer, requests, batch=3)
+    assert [(each.text, each.tokens) for own in results for each in own] == [
+        (tokenizer.decode([token for token in own if token not in ends], skip_special_tokens=True), len(own))
+        for own in expected
+    ]
 
 
 def test_without_bf16_the_work_runs_in_fp32_and_says_so(monkeypatch, capsys):

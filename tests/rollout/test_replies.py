@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from prmflow.stages.generate import generate
 
-from prmflow.clients import pool as pool
+from prmflow.clients import http
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import read_json
@@ -51,7 +51,7 @@ class Odd(StandIn):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(pool, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(http, "FIRST_PAUSE", 0.01)
     with serving("policy", Odd) as running:
         yield running
 
@@ -223,6 +223,56 @@ def test_steps_are_told_from_endings_without_a_stop_reason(server, keeps_stop, s
     server.alters = as_others_do
     assert [(each.steps, each.end) for each in sample(server, start, one_step=True)] == expected
     assert start or {end for _, end in expected} == {"step"}
+
+
+def ending_with(reason):
+    return lambda body, reply: [choice.update(finish_reason=reason) for choice in reply["choices"]]
+
+
+@pytest.mark.parametrize("prompt", ["few_shot", "chat_api"])
+@pytest.mark.parametrize("reason", ["eos", "eos_token", "STOP", "", None])
+def test_other_words_for_a_finished_reply(server, prompt, reason):
+    expected = sample(server, prompt=prompt)
+    server.alters = ending_with(reason)
+    assert sample(server, prompt=prompt) == expected
+
+
+@pytest.mark.parametrize("prompt", ["few_shot", "chat_api"])
+@pytest.mark.parametrize("reason", ["MAX_TOKENS", "model_length", None])
+def test_other_words_for_a_reply_that_used_up_its_tokens(server, prompt, reason):
+    server.alters = ending_with(reason)
+    assert {(each.end, each.correct) for each in sample(server, prompt=prompt, max_tokens=4)} == {("cut", None)}
+
+
+def test_greedy_samples_are_drawn_once(server):
+    assert len({each.steps for each in sample(server, temperature=0)}) == 1
+    assert [request["n"] for request in server.requests] == [1]
+
+
+@pytest.mark.parametrize("refuses", [True, False])
+def test_a_server_that_gives_one_sample_to_a_request_gives_the_same_samples(server, refuses):
+    expected = sample(server)
+    server.refuses = lambda body: refuses and body["n"] > 1 and "Only one completion choice is allowed"
+    server.alters = lambda body, reply: reply.update(choices=reply["choices"][:1])
+    assert sample(server) == expected
+
+
+def test_thinking_in_parts_is_kept_and_not_graded(server):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "The answer is 3."}]}
+    server.alters = message(content=[thought, {"type": "text", "text": "Hm."}])
+    assert {(each.steps, each.answer) for each in sample(server, prompt="chat_api")} == {
+        (("<think>The answer is 3.</think>Hm.",), None)
+    }
+
+
+def test_template_options_reach_a_chat_server_and_are_never_dropped(server):
+    sample(server, prompt="chat_api", chat_template_kwargs={"enable_thinking": False})
+    assert server.requests[-1]["chat_template_kwargs"] == {"enable_thinking": False}
+    server.refuses = lambda body: "chat_template_kwargs" in body and "Unknown argument: chat_template_kwargs"
+    with pytest.raises(InputError, match=r"policy\.chat_template_kwargs"):
+        sample(server, prompt="chat_api", chat_template_kwargs={"enable_thinking": False})
+    sample(server, prompt="chat_api", chat_template_kwargs={"reasoning_effort": "low"})
+    assert server.requests[-1]["reasoning_effort"] == "low"
 
 
 def as_newer_models_do(body):

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
 
 from prmflow.config.section import Name, NonNegative, Section
 
@@ -19,12 +19,14 @@ class Policy(Section):
     """`few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server."""
     instruction: Name | None = None
     """Text after the question in a chat prompt; null uses the domain's default."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Options of the model's chat template, such as `{enable_thinking: false}` or `{reasoning_effort: low}`."""
     steps: Literal["line", "sentence", "paragraph", "turn", "pattern", "thought_expression"] = "line"
     """How a solution is split into steps. With `turn`, each message of the assistant is one step."""
     step_pattern: Name = r"(?m)^[^\w\n]*Step \d+"
     """With `pattern`: a step begins wherever this regular expression matches."""
     thinking: Literal["scored", "hidden"] = "scored"
-    """Whether `<think>` text is scored as ordinary steps, or hidden from the reward model."""
+    """Whether the policy's thinking is scored as ordinary steps, or hidden from the reward model."""
     temperature: NonNegative = 0.7
     """Sampling temperature."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -46,6 +48,15 @@ class Policy(Section):
             re.compile(self.step_pattern)
         except re.error as error:
             raise ValueError(f"step_pattern is not a regular expression ({error})") from None
+        return self
+
+    @model_validator(mode="after")
+    def has_usable_template_options(self) -> Self:
+        if self.chat_template_kwargs and self.prompt == "few_shot":
+            raise ValueError("few_shot uses no chat template. Set prompt to chat, or chat_template_kwargs to {}")
+        # A template would take `off` or `no`, which YAML reads as text, for true.
+        if not isinstance(switch := self.chat_template_kwargs.get("enable_thinking", False), bool):
+            raise ValueError(f"chat_template_kwargs has enable_thinking: {switch!r}. Write true or false")
         return self
 
     def greedy(self) -> Self:

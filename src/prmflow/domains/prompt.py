@@ -1,30 +1,22 @@
 """The text around a question, and the split of a solution into steps."""
 
-import re
 from collections.abc import Sequence
-from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from prmflow.config.sampling import Policy
-from prmflow.core.errors import InputError
 from prmflow.core.splitter import Splitter
 from prmflow.core.steps import EXPRESSION, THOUGHT, opening_mark
 from prmflow.core.tree import ROOT, Node
+from prmflow.domains.chat_template import ChatFormat, ChatTemplate
 from prmflow.domains.generation import NEXT_PROBLEM, Role, StepGenerator, ThoughtExpressionGenerator
 from prmflow.domains.grading import stated_answer
 from prmflow.inference.completions import Complete
-from prmflow.inference.pins import pinned
-from prmflow.inference.source import policy_source
 
 if TYPE_CHECKING:
     from prmflow.domains.domain import Domain
 
 QUESTION, ROLE = "<the question>", "<the role>"
-
-# Some chat templates print today's date, which would change every prompt overnight.
-TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
-TEMPLATE_DATE = date(2025, 1, 1)
 
 
 class Prompt:
@@ -35,6 +27,16 @@ class Prompt:
     @property
     def is_chat(self) -> bool:
         return self._policy.prompt != "few_shot"
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        policy = self._policy
+        return self._template.format if policy.prompt == "chat" else ChatFormat(options=policy.chat_template_kwargs)
+
+    @property
+    def begins_reply(self) -> bool:
+        """Whether the first words of the reply are written for the model."""
+        return self._policy.steps == "thought_expression"
 
     @property
     def stop(self) -> tuple[str, ...]:
@@ -116,13 +118,8 @@ class Prompt:
         return f"{QUESTION}\n\n{self._policy.instruction or self._domain.instruction}"
 
     def _chat(self) -> str:
-        from transformers import AutoTokenizer
+        return self._template.prompt(self._message()) + (self._template.answer_channel if self.begins_reply else "")
 
-        tokenizer = pinned(policy_source(self._policy)).load(AutoTokenizer)
-        if not tokenizer.chat_template:
-            raise InputError(f"{self._policy.model} has no chat template. Set policy.prompt to few_shot.")
-        turn = {"role": "user", "content": self._message()}
-        template = TODAY.sub(lambda call: repr(TEMPLATE_DATE.strftime(call["format"])), tokenizer.get_chat_template())
-        return str(
-            tokenizer.apply_chat_template([turn], chat_template=template, tokenize=False, add_generation_prompt=True)
-        )
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._policy)

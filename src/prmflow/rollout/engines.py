@@ -22,7 +22,7 @@ async def start_engine(params: Policy, runtime: Runtime, prompt: Prompt, serving
 
         if not runtime.urls and serving is None and (gpus := present_gpus()).count:
             serving = plan_serving(ModelShape.of_source(pinned(source)), params, runtime, gpus)
-        return await RemoteEngine.start(source, runtime, serving=serving)
+        return await RemoteEngine.start(source, runtime, serving=serving, chat=prompt.chat_format)
     from prmflow.rollout.embedded.engine import EmbeddedEngine
 
     present_gpus()  # Refuses a GPU that torch cannot use.

@@ -27,11 +27,12 @@ from prmflow.rollout.journal import Draw, Journal
 
 SAMPLING_VERSION = 1
 """Raise it when the same settings would sample differently, as after a change to a built-in domain's prompt."""
-UNSTATED = {
+UNSTATED: dict[str, object] = {
     "model": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "revision": "main",
     "prompt": "few_shot",
     "instruction": None,
+    "chat_template_kwargs": {},
     "steps": "line",
     "step_pattern": r"(?m)^[^\w\n]*Step \d+",
     "thinking": "scored",

@@ -44,6 +44,10 @@ EXAMPLES = [
 
 class CodePrompt(Prompt):
     @property
+    def begins_reply(self) -> bool:
+        return True
+
+    @property
     def stop(self) -> tuple[str, ...]:
         return ENDINGS
 

@@ -1,6 +1,8 @@
 """Continuous batching: each call decodes one token of every rollout, and waiting ones take the slots that free up."""
 
+import math
 import random
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor
 
 from prmflow.core.errors import InputError
+from prmflow.domains.chat_template import ChatFormat
 from prmflow.inference.completions import Completion, Request
 from prmflow.inference.prefixes import PrefixReader, Tokens, shared_length
 from prmflow.rollout.embedded.kv_cache import KVCache
@@ -38,18 +41,28 @@ class PartialCompletion:
     tokens: list[int] = field(default_factory=list)
 
 
-class Decoder:
-    def __init__(self, model: Any, tokenizer: Any, preamble: Tokens, batch: int) -> None:
-        self.reader = PrefixReader(model, preamble)
-        self._kv_cache = KVCache(model, self.reader.kv(self.reader.preamble))
-        self._model, self._tokenizer, self._batch = model, tokenizer, batch
+class Decoder(ABC):
+    def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat) -> None:
+        self._model, self._tokenizer, self._batch, self._chat = model, tokenizer, batch, chat
         self._waiting: deque[PartialCompletion] = deque()
         self._active: list[PartialCompletion] = []
         self.written = 0
         """How many tokens the last step sampled."""
         ends = model.generation_config.eos_token_id
-        self._end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])}
-        self._context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends]), *chat.turn_end}
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._active)
+
+    @abstractmethod
+    def _next_logits(self) -> Tensor:
+        """Admits waiting rollouts where there is room, and returns a row for each active one."""
+
+    @abstractmethod
+    def _free(self, slot: int) -> None:
+        """Moves what is cached for the last rollout into this slot."""
 
     def step(self, new_jobs: Sequence[Job]) -> list[Job]:
         """Takes on `new_jobs`, and returns the jobs that this step finished."""
@@ -57,9 +70,7 @@ class Decoder:
             self._waiting += [
                 PartialCompletion(job, i, random.Random(job.request.seed + i)) for i in range(job.request.n)
             ]
-        hidden = [self._kv_cache.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
-        hidden += self._admit()
-        logits, tokens = self._model.get_output_embeddings()(torch.cat(hidden)), []
+        logits, tokens = self._next_logits(), []
         rows = SAMPLING_ROWS[logits.device.type]
         for first in range(0, len(logits), rows):
             tokens += _sample(logits[first : first + rows], self._active[first : first + rows])
@@ -69,13 +80,50 @@ class Decoder:
             draft = self._active[slot]
             draft.tokens.append(tokens[slot])
             if completion := self._completion(draft):
-                self._kv_cache.remove(slot)
+                self._free(slot)
                 self._active[slot] = self._active[-1]
                 self._active.pop()
                 draft.job.completions[draft.index] = completion
                 if len(draft.job.completions) == draft.job.request.n:
                     finished.append(draft.job)
         return finished
+
+    def _completion(self, draft: PartialCompletion) -> Completion | None:
+        request, count = draft.job.request, len(draft.tokens)
+        if draft.tokens[-1] in self._end_tokens:
+            return Completion(self._text(draft, draft.tokens[:-1]), count, "end_token")
+        # A stop string spans at most as many tokens as it has characters.
+        tail = self._tokenizer.decode(draft.tokens[-max(map(len, request.stop), default=1) :])
+        if any(stop in tail for stop in request.stop):
+            text = self._text(draft, draft.tokens)
+            if ends := [text.index(stop) + len(stop) for stop in request.stop if stop in text]:
+                return Completion(text[: min(ends)], count, "stop_string")
+        if count >= request.max_tokens or len(draft.job.prompt) + count >= self.context:
+            return Completion(self._text(draft, draft.tokens), count, "length")
+        return None
+
+    def _text(self, draft: PartialCompletion, tokens: list[int]) -> str:
+        # Decoded after the prompt's last token, since some tokenizers drop a space at the start of a text.
+        lead, skips = list(draft.job.prompt[-1:]), not self._chat.kept_tokens
+        before, after = (self._tokenizer.decode(ids, skip_special_tokens=skips) for ids in (lead, lead + tokens))
+        return str(after[len(before) :])
+
+
+class SharingDecoder(Decoder):
+    """Batches the rollouts of all requests, and reads each prefix once."""
+
+    def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat, preamble: Tokens) -> None:
+        super().__init__(model, tokenizer, batch, chat)
+        self.reader = PrefixReader(model, preamble)
+        self._kv_cache = KVCache(model, self.reader.kv(self.reader.preamble))
+
+    def _next_logits(self) -> Tensor:
+        hidden = [self._kv_cache.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
+        logits: Tensor = self._model.get_output_embeddings()(torch.cat(hidden + self._admit()))
+        return logits
+
+    def _free(self, slot: int) -> None:
+        self._kv_cache.remove(slot)
 
     def _admit(self) -> list[Tensor]:
         room = self._batch - len(self._active)
@@ -93,26 +141,6 @@ class Decoder:
             hidden += [self.reader.hidden(prompt.slots[-1:])] * count
         self._active += drafts
         return hidden
-
-    def _completion(self, draft: PartialCompletion) -> Completion | None:
-        request, count = draft.job.request, len(draft.tokens)
-        if draft.tokens[-1] in self._end_tokens:
-            return Completion(self._text(draft, draft.tokens[:-1]), count, "end_token")
-        # A stop string spans at most as many tokens as it has characters.
-        tail = self._tokenizer.decode(draft.tokens[-max(map(len, request.stop), default=1) :])
-        if any(stop in tail for stop in request.stop):
-            text = self._text(draft, draft.tokens)
-            if ends := [text.index(stop) + len(stop) for stop in request.stop if stop in text]:
-                return Completion(text[: min(ends)], count, "stop_string")
-        if count >= request.max_tokens or (self._context and len(draft.job.prompt) + count >= self._context):
-            return Completion(self._text(draft, draft.tokens), count, "length")
-        return None
-
-    def _text(self, draft: PartialCompletion, tokens: list[int]) -> str:
-        # Decoded after the prompt's last token, since some tokenizers drop a space at the start of a text.
-        lead = list(draft.job.prompt[-1:])
-        before, after = (self._tokenizer.decode(ids, skip_special_tokens=True) for ids in (lead, lead + tokens))
-        return str(after[len(before) :])
 
 
 def _sample(logits: Tensor, drafts: Sequence[PartialCompletion]) -> list[int]:

@@ -14,13 +14,13 @@ from prmflow.clients.limits import RequestLimits
 from prmflow.clients.pool import ServerPool
 from prmflow.clients.vllm import server_command, vllm_server
 from prmflow.config.runtime import Runtime
-from prmflow.core.errors import RunError
 from prmflow.core.files import Record
+from prmflow.domains.chat_template import PLAIN_TEXT, ChatFormat
 from prmflow.inference.completions import Completion, ContextError, Request
 from prmflow.inference.pins import pinned
 from prmflow.inference.source import ModelSource
 from prmflow.planning.serving import VllmLayout
-from prmflow.rollout.remote.chat_fields import ChatFields
+from prmflow.rollout.remote.chat_fields import EFFORT, TEMPLATE_OPTIONS, ChatFields
 from prmflow.rollout.remote.replies import Choice, Reply
 
 POLICY_PARAMETERS = ParameterNames()
@@ -28,17 +28,20 @@ OWN_SERVER_RETRY_SECONDS = 20.0
 """Short, because a server that the stage started is restarted only when the stage is retried."""
 PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 """Left unset, vLLM takes these from the model's generation_config.json."""
+WITH_SPECIAL_TOKENS = {"skip_special_tokens": False, "spaces_between_special_tokens": False}
 TRIES_PER_SAMPLE = 3
 """A reply that was filtered or empty may be so every time, and one problem is not worth the run."""
 TOO_LONG = re.compile(
     r"context[ _](?:length|size|window)|maximum model length|max_model_len|prompt is too long|^status 413"
 )
+NAMES_N = re.compile(r"(?<![\w\\])n\b|\bchoices?\b")
 FILTERED = re.compile(r"content_filter|content_policy|content management policy")
 
 
 class RemoteEngine:
-    def __init__(self, pool: ServerPool, resources: AsyncExitStack) -> None:
-        self._pool, self._resources, self._fields = pool, resources, ChatFields()
+    def __init__(self, pool: ServerPool, resources: AsyncExitStack, chat: ChatFormat) -> None:
+        self._pool, self._resources, self._format, self._fields = pool, resources, chat, ChatFields()
+        self._takes_n = True
 
     @classmethod
     async def start(
@@ -48,6 +51,7 @@ class RemoteEngine:
         keys: ParameterNames = POLICY_PARAMETERS,
         serving: VllmLayout | None = None,
         limits: RequestLimits | None = None,
+        chat: ChatFormat = PLAIN_TEXT,
     ) -> Self:
         """Connects to `runtime.urls`, or else starts vLLM with the GPU layout in `serving`."""
         async with AsyncExitStack() as resources:
@@ -60,26 +64,44 @@ class RemoteEngine:
                 runtime = runtime.model_copy(update={"retry_seconds": OWN_SERVER_RETRY_SECONDS})
             pool = ServerPool(session, model, runtime, keys, limits)
             await pool.connect(urls)
-            return cls(pool, resources.pop_all())
+            return cls(pool, resources.pop_all(), chat)
 
     async def complete(self, request: Request) -> list[Completion]:
         if request.is_message:
             return await asyncio.gather(*(self._chat(request, index) for index in range(request.n)))
-        fields = ("prompt", "add_special_tokens", "n", "seed", "max_tokens", "temperature", "top_p", "stop")
-        body = {field: getattr(request, field) for field in fields} | PLAIN_SAMPLING
-        body |= {"include_stop_str_in_output": True, "return_token_ids": True}
-        reply = await self._post("/v1/completions", body, request)
-        if len(reply.choices) != request.n:
-            raise RunError(
-                f"The server gave {len(reply.choices)} samples for n={request.n}. Use one that supports `n`."
-            )
-        completions = reply.completions(request)
+        if request.n > 1 and request.temperature == 0:  # They would all be the same, and so vLLM refuses.
+            return await self.complete(replace(request, n=1)) * request.n
+        if request.n > 1 and not self._takes_n:
+            singles = (replace(request, n=1, seed=request.seed + index) for index in range(request.n))
+            return [completion for [completion] in await asyncio.gather(*map(self.complete, singles))]
+        if (reply := await self._continue(request)) is None:
+            self._takes_n = False
+            return await self.complete(request)
+        completions = [
+            replace(each, text=self._format.without_end_token(each.text)) if each.finish == "end_token" else each
+            for each in reply.completions(request)[: request.n]
+        ]
         if reply.names_stops or len(request.stop) != 1:
             return completions
         return await asyncio.gather(*(self._resolve_stop(request, *each) for each in enumerate(completions)))
 
     async def close(self) -> None:
         await self._resources.aclose()
+
+    async def _continue(self, request: Request) -> Reply | None:
+        """None if the server refuses or ignores `n`."""
+        fields = ("prompt", "add_special_tokens", "n", "seed", "max_tokens", "temperature", "top_p", "stop")
+        body = {field: getattr(request, field) for field in fields} | PLAIN_SAMPLING
+        body |= {"include_stop_str_in_output": True, "return_token_ids": True}
+        body |= {"stop_token_ids": list(self._format.turn_end)} if self._format.turn_end else {}
+        body |= WITH_SPECIAL_TOKENS if self._format.kept_tokens else {}
+        try:
+            reply = await self._post("/v1/completions", body, request)
+        except RefusedRequestError as error:
+            if request.n > 1 and NAMES_N.search(error.cause):
+                return None
+            raise
+        return reply if len(reply.choices) >= request.n else None
 
     async def _resolve_stop(self, request: Request, index: int, completion: Completion) -> Completion:
         """Tells end-of-text from a blank line, on a server with no `stop_reason`, by resampling with no stop string."""
@@ -97,12 +119,15 @@ class RemoteEngine:
             "seed": (request.seed + index) % 2**31,
         }
         body |= PLAIN_SAMPLING if self._pool.is_vllm else {}
+        if options := self._format.options:
+            # Hosted models, and gpt-oss under vLLM, render no template, and read the effort from a field of its own.
+            body |= {TEMPLATE_OPTIONS: options} | ({EFFORT: options[EFFORT]} if EFFORT in options else {})
         while True:
             sent = self._fields.adapt(body, request)
             try:
                 return (await self._post("/v1/chat/completions", sent, request)).completions(request)[0]
             except RefusedRequestError as error:
-                self._fields.learn(error, request)
+                self._fields.learn(error, body, request)
                 if self._fields.adapt(body, request) == sent:
                     raise
 

@@ -1,10 +1,11 @@
 """What an OpenAI-style server's reply must hold, and the completions in it."""
 
 from functools import cache
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, BeforeValidator, NonNegativeInt
 
+from prmflow.clients.endings import usual_ending
 from prmflow.core.progress import note
 from prmflow.core.steps import END_THINK, THINK
 from prmflow.inference.completions import Completion, Request
@@ -15,6 +16,11 @@ CHARACTERS_PER_TOKEN = 4
 class Part(BaseModel):
     type: str = "text"
     text: str = ""
+    thinking: "str | list[Part] | None" = None
+
+    @property
+    def thought(self) -> str:
+        return "".join(part.text for part in self.thinking) if isinstance(self.thinking, list) else self.thinking or ""
 
 
 class Message(BaseModel):
@@ -30,13 +36,14 @@ class Message(BaseModel):
 
     @property
     def text(self) -> str:
-        thinking = self.reasoning_content or self.reasoning
+        parts = self.content if isinstance(self.content, list) else []
+        thinking = self.reasoning_content or self.reasoning or "".join(part.thought for part in parts)
         return f"{THINK}{thinking}{END_THINK}{self.answer}" if thinking else self.answer
 
 
 class Choice(BaseModel):
     index: int = 0
-    finish_reason: Literal["stop", "length", "content_filter"]
+    finish_reason: Annotated[Literal["stop", "length", "content_filter"] | None, BeforeValidator(usual_ending)]
     """A server that is shutting down gives another, for samples that it ended early."""
     text: str | None = None
     message: Message | None = None
@@ -53,7 +60,7 @@ class Choice(BaseModel):
         """Why the server gave no real sample, or None if it did."""
         if self.finish_reason == "content_filter":
             return "the server's content_filter stopped it"
-        is_silent = self.finish_reason == "stop" and self.message and not self.message.answer.strip()
+        is_silent = self.finish_reason != "length" and self.message and not self.message.answer.strip()
         if is_silent or (self.text is None and self.message is None):
             return "the server's reply had no content"
         return None
@@ -78,7 +85,7 @@ class Reply(BaseModel):
         if choice.fault:
             return Completion.failed(choice.fault)
         text, tokens = choice.written, self._tokens(choice, request)
-        if choice.finish_reason == "length":
+        if choice.finish_reason == "length" or (choice.finish_reason is None and tokens >= request.max_tokens):
             return Completion(text, tokens, "length")
         if isinstance(choice.stop_reason, str) or text.endswith(request.stop):
             return Completion(text, tokens, "stop_string")
@@ -93,7 +100,8 @@ class Reply(BaseModel):
         if choice.finish_reason == "length":
             return request.max_tokens
         if self.usage and self.usage.completion_tokens is not None:  # The usage covers all choices.
-            return max(round(self.usage.completion_tokens / len(self.choices)), 1)
+            share = (1 + len(choice.written)) / sum(1 + len(each.written) for each in self.choices)
+            return max(round(self.usage.completion_tokens * share), 1)
         _warn_of_no_usage()
         return 1 + len(choice.written) // CHARACTERS_PER_TOKEN
 
