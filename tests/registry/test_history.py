@@ -4,12 +4,13 @@ import pytest
 from aiohttp import web
 from mlflow.exceptions import MlflowException
 
-from prmflow.core.errors import RunError
+from prmflow.core.errors import InputError, RunError
 from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.connection import open_registry
+from prmflow.registry.connection import Registry, open_registry
 from prmflow.registry.garbage import spared_versions
 from prmflow.registry.history import History
 from support.server import StandIn, serving
+from support.unity_catalog import as_unity_catalog
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +38,26 @@ def test_of_two_moves_from_one_champion_only_the_first_counts(registry):
     assert (theirs.move("gate", "2"), ours.move("gate", "3")) == (True, False)
     assert [(move.before, move.after) for move in History.read(registry).moves] == [(None, "1"), ("1", "2")]
     assert registry.aliases() == {"champion": "2"}
+
+
+def test_unity_catalog_keeps_tags_that_it_would_refuse_and_opens_earlier_versions(registry, monkeypatch):
+    moved(registry, ("gate", "1"))
+    as_unity_catalog(monkeypatch)
+    earlier, unity = Registry(registry.name), Registry("unity")
+    assert (earlier.own_version("1").tags, History.read(earlier).champion) == ({"prmflow.format": "1"}, "1")
+    History.start(unity)
+    run_id = unity.client.create_run(unity.experiment()).info.run_id
+    tags = {"prmflow.format": "1", "prmflow.params": "x" * 5000}
+    for _ in range(2):
+        unity.client.create_model_version("unity", "s3://a", run_id, unity.tags.for_new_version(run_id, tags))
+    for name in ("prmflow.freed", "prmflow.decision"):
+        unity.tags.set(unity.version("2"), name, "now")
+    unity.tags.delete(unity.version("2"), "prmflow.freed")
+    found = [{name: value for name, value in each.tags.items() if "." in name} for each in unity.versions()]
+    assert found == [tags, tags | {"prmflow.decision": "now"}]
+    assert moved(unity, ("gate", "2")).champion == History.read(unity).champion == "2"
+    with pytest.raises(InputError, match="characters"):
+        unity.tags.for_new_version(run_id, {"prmflow.params": "x" * 9000})
 
 
 def test_a_move_that_was_cut_short_is_finished(registry, monkeypatch):

@@ -18,6 +18,7 @@ from prmflow.registry.registration import check_registry, register
 from prmflow.registry.tracking import log_run
 from support.commands import in_process
 from support.small import configure
+from support.unity_catalog import as_unity_catalog
 
 pytestmark = pytest.mark.flows
 
@@ -43,7 +44,10 @@ def register_anew(workspace, threshold):
         return register(registry, workspace, params, log_run(registry, workspace, params))[0]
 
 
-def test_gc_frees_only_its_own_versions_and_no_workspace_holds_anothers(workspaces):
+@pytest.mark.parametrize("is_unity_catalog", [False, True])
+def test_gc_frees_only_its_own_versions_and_no_workspace_holds_anothers(workspaces, is_unity_catalog, monkeypatch):
+    if is_unity_catalog:
+        as_unity_catalog(monkeypatch)
     a, b = workspaces
     assert [register_anew(own, number / 10) for number, own in enumerate([a, b, a, b, a], 1)] == list("12345")
     with open_registry(a, "shared") as registry:

@@ -19,6 +19,7 @@ from prmflow.core.files import check_format, digest
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.embedded import artifact_root, embedded_uri, is_artifact_root
 from prmflow.registry.lineage import FORMAT_TAG, RECORDS_FORMAT, RECORDS_TAG
+from prmflow.registry.tags import Tags, UnityCatalogTags
 from prmflow.reward.scores import SCORING_FORMAT
 
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -33,6 +34,7 @@ class Registry:
     def __init__(self, name: str, artifact_location: str | None = None, is_embedded: bool = False) -> None:
         self.name, self.artifact_location, self.is_embedded = name, artifact_location, is_embedded
         self.client = mlflow.MlflowClient()
+        self.tags = (UnityCatalogTags if mlflow.get_registry_uri().startswith("databricks-uc") else Tags)(self.client)
 
     @property
     def address(self) -> str:
@@ -40,6 +42,9 @@ class Registry:
         return "" if self.is_embedded else without_credentials(str(self.client.tracking_uri)).partition("?")[0]
 
     def versions(self) -> list[ModelVersion]:
+        return list(map(self.tags.completed, self._search()))
+
+    def _search(self) -> list[ModelVersion]:
         found: list[ModelVersion] = []
         token = None
         while True:
@@ -70,10 +75,10 @@ class Registry:
         raise InputError(f"The registry has no {alias} of the model {self.name!r}. {remedy}")
 
     def version(self, number: str) -> ModelVersion:
-        found = next((each for each in self.versions() if str(each.version) == number), None)
+        found = next((each for each in self._search() if str(each.version) == number), None)
         if found is None:
             raise InputError(f"The registry has no version {number} of {self.name!r}. See `prmflow models list`.")
-        return found
+        return self.tags.completed(found)
 
     def own_version(self, number: str) -> ModelVersion:
         """One that prmflow registered, in a format that this release reads."""

@@ -24,9 +24,9 @@ def decisions_on(version: ModelVersion) -> list[Record]:
 
 
 def record_decision(registry: Registry, number: str, decision: Decision, **context: object) -> None:
-    client, record = registry.client, json.dumps(asdict(decision) | {"time": now(), **context})
+    version, record = registry.version(number), json.dumps(asdict(decision) | {"time": now(), **context})
     for tag in (f"{DECISION_TAG}.{time.time_ns()}", DECISION_TAG):
-        client.set_model_version_tag(registry.name, number, tag, record)
+        registry.tags.set(version, tag, record)
     write_card(registry, registry.version(number))
 
 

@@ -134,8 +134,8 @@ def _versions(registry: Registry) -> list[ModelVersion]:
 
 def _free(registry: Registry, workspace: Workspace, number: str, uri: str, rollbacks: int | None) -> None:
     # The tag bars any new promotion. One that happened just before is caught by checking again.
-    registry.client.set_model_version_tag(registry.name, number, FREED_TAG, now())
+    registry.tags.set(version := registry.version(number), FREED_TAG, now())
     if number in {str(each.version) for each in spared_versions(registry, workspace, rollbacks)}:
-        registry.client.delete_model_version_tag(registry.name, number, FREED_TAG)
+        registry.tags.delete(version, FREED_TAG)
         raise RunError(f"Version {number} was given an alias meanwhile, and is kept. Run `prmflow gc` again.")
     delete_artifacts(uri, WEIGHTS)

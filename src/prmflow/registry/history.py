@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from typing import Literal, Self
 
+from mlflow.entities.model_registry import RegisteredModel
 from mlflow.exceptions import MlflowException
 
 from prmflow.core.errors import InputError
@@ -50,22 +51,21 @@ class History:
     @classmethod
     def start(cls, registry: Registry) -> None:
         """Makes the registered model and its history, where they are missing."""
-        client, name = registry.client, registry.name
-        if (found := registry.model()) and HISTORY_TAG in found.tags:
+        client, name, tag = registry.client, registry.name, registry.tags.name(HISTORY_TAG)
+        if _run_of(registry, found := registry.model()):
             return
         run_name = f"history of {name}@{CHAMPION}: do not delete"
         run_id = client.create_run(registry.experiment(), tags={FORMAT_TAG: FORMAT}, run_name=run_name).info.run_id
         client.set_terminated(run_id)
         if found:
-            client.set_registered_model_tag(name, HISTORY_TAG, run_id)
+            client.set_registered_model_tag(name, tag, run_id)
         else:
-            client.create_registered_model(name, tags={HISTORY_TAG: run_id})
+            client.create_registered_model(name, tags={tag: run_id})
 
     @classmethod
     def read(cls, registry: Registry) -> Self:
         """As it is recorded, with nothing written."""
-        found = registry.model()
-        history = cls(registry, found.tags.get(HISTORY_TAG, "") if found else "")
+        history = cls(registry, _run_of(registry, registry.model()))
         if history._run_id:
             history._reload()
         return history
@@ -144,6 +144,11 @@ class History:
         check_format(f"The history of {self._registry.name}", run.data.tags.get(FORMAT_TAG), FORMAT)
         self.moves = [Move(**json.loads(run.data.params[_key(place)])) for place in range(len(run.data.params))]
         self._is_applied = not self.moves or f"applied.{_key(len(self.moves) - 1)}" in run.data.tags
+
+
+def _run_of(registry: Registry, model: RegisteredModel | None) -> str:
+    tags = model.tags if model else {}
+    return str(tags.get(HISTORY_TAG) or tags.get(registry.tags.name(HISTORY_TAG), ""))
 
 
 def _key(place: int) -> str:

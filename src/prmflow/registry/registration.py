@@ -131,7 +131,11 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
     History.start(registry)
     write_text(workspace.registered / logged.model_id, "")
     created = registry.client.create_model_version(
-        registry.name, logged.model_uri, run_id, tags=tags, model_id=logged.model_id
+        registry.name,
+        logged.model_uri,
+        run_id,
+        tags=registry.tags.for_new_version(run_id, tags),
+        model_id=logged.model_id,
     )
     return str(created.version), True
 
