@@ -117,6 +117,7 @@ FAMILIES = [
     ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
     ("granite", {"logits_scaling": 1.08}),
     ("phi3", {"max_position_embeddings": 256, "original_max_position_embeddings": 32, "rope_parameters": LONG_ROPE}),
+    ("qwen3", {}),
     ("qwen3_moe", EXPERTS | {"num_experts": 4}),
     ("qwen3_5_text", RECURRENT),
     ("qwen3_5_moe_text", RECURRENT | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}),
