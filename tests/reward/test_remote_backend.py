@@ -6,13 +6,14 @@ from dataclasses import replace
 
 import pytest
 
+from prmflow import RewardModel
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.processes import free_port
 from prmflow.registry.choice import ModelChoice
 from prmflow.reward.backends.remote import KEY_VARIABLE, open_remote
 from prmflow.reward.scores import ScoringConfig
 from prmflow.serving.app import make_app
-from prmflow.serving.host import Host
+from prmflow.serving.host import Host, OverloadedError
 from prmflow.serving.versions import load
 from support.commands import in_process
 from support.listening import listening
@@ -58,6 +59,21 @@ def test_a_long_solution_is_read_as_far_as_it_fits_and_a_wrong_key_and_a_missing
     monkeypatch.setenv(KEY_VARIABLE, "other")
     with pytest.raises(InputError, match=KEY_VARIABLE):
         asyncio.run(score(served[1]))
+
+
+def test_a_server_that_is_briefly_overloaded_is_asked_again(served, monkeypatch):
+    _, url, host = served
+    model, failures, score = RewardModel.load(url), [OverloadedError()] * 2, host.score
+
+    async def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        return await score(*arguments)
+
+    expected = model.score("Why?", ["5"])
+    monkeypatch.setattr(host, "score", flaky)
+    assert model.score("Why?", ["5"]) == expected
+    assert not failures
 
 
 def test_scores_of_two_versions_are_never_mixed(served, monkeypatch):

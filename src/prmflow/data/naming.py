@@ -62,8 +62,8 @@ def written_column(head: Sequence[Row], params: Prepare) -> str | None:
         return None
     # Beside a chat or a mere score, or in a set that was checked and found right, `answer` may be the reference.
     has_failure = any(not passed for own in outcomes for name, passed in own.items() if name not in REWARD_NAMES)
-    own = ("solution", "answer") if has_failure or params.prefer_outcomes else ()
-    candidates = (*REPLY_NAMES, *(("final_answer",) if any(map(messages_in, rows)) else own))
+    references = ("solution", "answer") if has_failure or params.prefer_outcomes else ()
+    candidates = (*REPLY_NAMES, *(("final_answer",) if any(map(messages_in, rows)) else references))
     return next((name for name in candidates if name in names - {normalize_name(params.answer_column or "")}), None)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from prmflow.core.errors import InputError
-from prmflow.core.steps import END_THINK, MAX_STEPS
+from prmflow.core.steps import MAX_STEPS, is_thinking, thinking_length
 from prmflow.reward.encoder import Layout
 
 PIECE_CHARACTERS = 4096
@@ -45,7 +45,7 @@ def fitting_steps(layout: Layout, question: str, steps: Sequence[str], limit: in
     steps = steps[:MAX_STEPS]
     ends, characters, fitting = list(accumulate(map(len, steps))), CHARACTERS_PER_TOKEN * limit, 0
     # Where a chat template wrote the `<think>`, only its end shows that the steps before it may be hidden.
-    thinking = next((count for count, step in enumerate(steps, 1) if END_THINK in step), 0)
+    thinking = next((n for n, step in enumerate(steps, 1) if thinking_length(step) and not is_thinking(step)), 0)
     while fitting < len(steps):
         count = max(bisect_right(ends, characters), fitting + 1, thinking)
         if is_too_long(count):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
+from prmflow.clients.http import RequestError, request_json, retried
 from prmflow.core.context import context_in, own_text
 from prmflow.core.errors import InputError, RunError, without_credentials
 from prmflow.core.files import Record
@@ -20,7 +21,9 @@ from prmflow.reward.scores import ScoringConfig, StepProbabilities
 KEY_VARIABLE = "PRMFLOW_API_KEY"
 SOLUTIONS_PER_REQUEST = 16
 """Small enough that long solutions stay under the server's limit on a request body."""
-TIMEOUT = aiohttp.ClientTimeout(sock_connect=30, sock_read=1200)
+SILENCE_SECONDS = 1200
+RETRY_SECONDS = 120
+"""Long enough for a restart, so that one does not end a run of RL."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class RemoteBackend:
         results = []
         for first in range(0, len(solutions), SOLUTIONS_PER_REQUEST):
             batch = solutions[first : first + SOLUTIONS_PER_REQUEST]
-            reply = await _post(self.session, self.url, batch)
+            reply = await _post(self.session, self.url, batch, RETRY_SECONDS)
             if reply["version"] != self.version:
                 raise RunError(
                     f"{self.url} went from version {self.version} to {reply['version']} meanwhile, and scores of two "
@@ -45,13 +48,13 @@ class RemoteBackend:
 
 
 @asynccontextmanager
-async def open_remote(url: str) -> AsyncIterator[RemoteBackend]:
+async def open_remote(url: str, has_answered: bool = False) -> AsyncIterator[RemoteBackend]:
+    """A server that has never answered is not waited for, since its URL may be mistyped."""
     if without_credentials(url) != url:
         raise InputError(f"A URL must not hold a password. Export the server's key as {KEY_VARIABLE}.")
-    url, key = url.rstrip("/").removesuffix("/v1"), os.environ.get(KEY_VARIABLE, "").strip()
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    async with aiohttp.ClientSession(headers=headers, timeout=TIMEOUT) as session:
-        reply = await _post(session, url, [])
+    url = url.rstrip("/").removesuffix("/v1")
+    async with aiohttp.ClientSession() as session:
+        reply = await _post(session, url, [], RETRY_SECONDS if has_answered else 0)
         yield RemoteBackend(session, url, reply["version"], ScoringConfig.from_record(reply["scoring"]))
 
 
@@ -74,12 +77,12 @@ class RemoteModel:
                     return (await batcher.probabilities([solution]))[0]
             return StepProbabilities([], [])
 
-        async with open_remote(self._url) as backend:
+        async with open_remote(self._url, has_answered=hasattr(self, "scoring")) as backend:
             self.scoring, batcher = backend.scoring, Batcher(backend)
             return await asyncio.gather(*map(ask, solutions))
 
 
-async def _post(session: aiohttp.ClientSession, url: str, solutions: Sequence[Solution]) -> Record:
+async def _post(session: aiohttp.ClientSession, url: str, solutions: Sequence[Solution], seconds: float) -> Record:
     asked = [
         {
             "problem": own_text(problem),
@@ -89,15 +92,24 @@ async def _post(session: aiohttp.ClientSession, url: str, solutions: Sequence[So
         for problem, steps in solutions
     ]
     body = {"solutions": asked, "stops_at_context": True}
+    key, remedy = os.environ.get(KEY_VARIABLE, "").strip(), "Check that `prmflow serve` of this release runs there."
+
+    async def send() -> Record:
+        try:
+            return await request_json(session, f"{url}/v1/probabilities", body, key=key, silence=SILENCE_SECONDS)
+        except RequestError as error:
+            if error.status == 500 and "NaN" in error.text:  # Another try would give the same.
+                raise RunError(f"{url} cannot score a solution: {error.text[:500]}") from None
+            raise
+
     try:
-        async with session.post(f"{url}/v1/probabilities", json=body, allow_redirects=False) as response:
-            if response.status == 200 and "scoring" in (reply := await response.json()):
-                return dict(reply)
-            status, text = response.status, (await response.text(errors="replace"))[:500]
-    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-        raise RunError(f"{url} does not answer ({error}). Check that `prmflow serve` runs there.") from None
-    if status == 401:
-        raise InputError(f"{url} refused the key. Export the server's key as {KEY_VARIABLE}.")
-    if status in (413, 422):
-        raise InputError(f"{url} refused a solution: {text}")
-    raise RunError(f"{url} answered with status {status}: {text} Check that it is a `prmflow serve` of this release.")
+        reply = await retried(send, seconds)
+    except RequestError as error:
+        if error.refuses_key:
+            raise InputError(f"{url} refused the key. Export the server's key as {KEY_VARIABLE}.") from None
+        if error.status in (413, 422):
+            raise InputError(f"{url} refused a solution: {error.text[:500]}") from None
+        raise RunError(f"{url} does not answer ({error}). {remedy}") from None
+    if "scoring" not in reply:
+        raise RunError(f"{url} gives no scores. {remedy}")
+    return reply

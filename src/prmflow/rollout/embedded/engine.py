@@ -10,13 +10,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from prmflow.core.progress import beat, count_tokens, note
 from prmflow.domains.chat_template import PLAIN_TEXT, ChatFormat
 from prmflow.domains.prompt import Prompt
+from prmflow.inference.attention import obstacle_to_sharing
 from prmflow.inference.completions import Completion, Request
 from prmflow.inference.hardware import compute, device, fastest_dtype, keep_freed_memory
 from prmflow.inference.prefixes import Tokens
 from prmflow.inference.prepacking import prepack
 from prmflow.inference.source import ModelSource
 from prmflow.rollout.embedded.decoder import Decoder, Job, SharingDecoder
-from prmflow.rollout.embedded.stock import StockDecoder, obstacle_at, obstacle_in
+from prmflow.rollout.embedded.stock import StockDecoder, obstacle_in
 
 
 class EmbeddedEngine:
@@ -49,7 +50,7 @@ class EmbeddedEngine:
             if request.prompt == request.bare_prompt:
                 return [Completion.failed("its question fills the model's context")] * request.n
             return [Completion("", 0, "length")] * request.n
-        if obstacle := self._obstacle or obstacle_at(self._config, len(job.prompt) + request.max_tokens):
+        if obstacle := self._obstacle or obstacle_to_sharing(self._config, len(job.prompt) + request.max_tokens):
             _warn_of_slowness(obstacle)
         done = self._open[job] = asyncio.get_running_loop().create_future()
         self._new.append((self._stock if obstacle else self.decoder, job))

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Cache
 
 from prmflow.domains.chat_template import ChatFormat
-from prmflow.inference.attention import obstacle_to_sharing, without_cudnn
+from prmflow.inference.attention import obstacle_to_sharing, rope_switch, without_cudnn
 from prmflow.inference.prefixes import Tokens
 from prmflow.rollout.embedded.decoder import Decoder
 
@@ -31,7 +31,7 @@ class StockDecoder(Decoder):
             return self._forward([job.prompt], {}).expand(count, -1)
         texts = [(*draft.job.prompt, *draft.tokens) for draft in self._active]
         rows, self._rows = self._rows, list(range(len(texts)))
-        if not self._caches or len(texts[0]) - 1 == _rescaled_after(self._model.config):
+        if not self._caches or len(texts[0]) - 1 == rope_switch(self._model.config):
             return self._forward(texts, {})
         if rows != list(range(self._cached_rows)):
             for cache in self._caches.values():
@@ -51,17 +51,10 @@ class StockDecoder(Decoder):
         self._rows.pop()
 
 
-def obstacle_at(config: Any, length: int) -> str | None:
-    """Why a rollout of this length needs the stock decoder, or None if it does not."""
-    if (limit := _rescaled_after(config)) and length > limit:
-        return f"it rescales all positions past {limit} tokens"
-    return obstacle_to_sharing(config, length)
-
-
 @torch.inference_mode()
 def obstacle_in(model: Any, preamble: Tokens) -> str | None:
     """Why every rollout needs the stock decoder. A config does not say all of it, so a few tokens are run."""
-    if obstacle := obstacle_at(model.config, len(preamble)):
+    if obstacle := obstacle_to_sharing(model.config, len(preamble)):
         return obstacle
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         return "it caps its attention"
@@ -77,9 +70,3 @@ def obstacle_in(model: Any, preamble: Tokens) -> str | None:
 def _caches_in(output: Any) -> dict[str, Cache]:
     """By the name under which the model takes each back, which differs between releases of transformers."""
     return {name: value for name, value in output.items() if isinstance(value, Cache)}
-
-
-def _rescaled_after(config: Any) -> int | None:
-    """The length past which LongRoPE gives every token another position, so that cached keys no longer hold."""
-    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None

@@ -16,7 +16,7 @@ from prmflow.reward.encoder import Encoded
 from prmflow.reward.pooling import span_means
 from prmflow.reward.surprise import arithmetic_tokens
 from prmflow.training.backbone import load_classifier, outputs_of
-from prmflow.training.frozen.cutting import final_norm
+from prmflow.training.frozen.cutting import blocks_of, final_norm
 from prmflow.training.parent import is_classifier, parent_of
 
 PASS_TOKENS = 2048
@@ -51,7 +51,10 @@ class FrozenBackbone:
         self._network = network.to(device()).eval()
         self._layers, self._body, self._by_token = layers, self._network.base_model, by_token
         speed_up(self._body, precision)
-        self._norm = final_norm(self._body)
+        self._norm, self._earlier = final_norm(self._body), list[Tensor]()
+        # Families number their `hidden_states` in different ways, and those would keep every layer's.
+        for layer in layers[:-1]:
+            blocks_of(self._body)[layer - 1].register_forward_hook(self._keep)
 
     @torch.inference_mode()
     def features(self, parts: Sequence[Encoded]) -> Tensor:
@@ -66,6 +69,9 @@ class FrozenBackbone:
 
     def _hidden_states(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
         """The chosen layers' hidden states after the final norm, as a model truncated there would give them."""
-        output = self._body(**inputs, output_hidden_states=True)
-        earlier = [self._norm(output.hidden_states[layer]) for layer in self._layers[:-1]]
-        return torch.cat([*earlier, output.last_hidden_state], 2).flatten(0, 1)[positions]
+        self._earlier.clear()
+        last = self._body(**inputs).last_hidden_state
+        return torch.cat([*self._earlier, last], 2).flatten(0, 1)[positions]
+
+    def _keep(self, block: Any, inputs: Any, output: Any) -> None:
+        self._earlier.append(self._norm(output[0] if isinstance(output, tuple) else output))

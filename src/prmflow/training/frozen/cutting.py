@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
+from torch import nn
 
 from prmflow.inference.classifier import empty_body
 
@@ -39,13 +40,20 @@ def final_norm(body: Any) -> Any:
     return getattr(decoder, "norm", norms[-1] if norms else None)
 
 
+def blocks_of(body: Any) -> Any:
+    """The list of the decoder's layers, whatever its name."""
+    count = body.config.get_text_config().num_hidden_layers
+    lists = (each for each in body.get_decoder().children() if isinstance(each, nn.ModuleList))
+    return next((each for each in lists if len(each) == count), None)
+
+
 def _can_cut(config: Any, layers: int) -> bool:
     """Gemma 4 must end with full attention, and its small models size an embedding by their number of layers."""
     try:
         whole, part = empty_body(config), empty_body(cut(config, layers))
     except (StrictDataclassError, ValueError):  # The config's own check, such as for at least one layer of attention.
         return False
-    if not (part and final_norm(part)):
+    if not (part and final_norm(part) and blocks_of(part)):
         return False
     kinds = [getattr(each.config.get_text_config(), "layer_types", None) or [] for each in (whole, part)]
     return kinds[0][:layers] == kinds[1] and _shapes(whole, layers) == _shapes(part, layers)
