@@ -1,13 +1,17 @@
 import json
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from prmflow import InputError
+from prmflow.core.errors import RunError
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout, Tree
 from prmflow.domains.math.domain import MathDomain
 from prmflow.domains.math.grading import symbolic
+from prmflow.domains.math.grading.workers import Workers
 from prmflow.evaluation.scoring import collect_samples
 from support.answer_kinds import KINDS
 from support.scripted import Scripted
@@ -96,3 +100,31 @@ def test_agreement_with_the_verdicts_recorded_for_gsm8k(public_data):
 def test_each_math500_solution_matches_its_own_answer(public_data):
     rows = [json.loads(line) for line in (public_data / "math500/test.jsonl").read_text().splitlines()]
     assert [row["answer"] for row in rows if not is_right(row["answer"], row["solution"])] == []
+
+
+GRADES_AT_ONCE = """
+import multiprocessing
+from prmflow.domains.math.domain import MathDomain
+
+def check(number):
+    return MathDomain().grade(f"{number + 2}y", f"{number}y + y + y") and not MathDomain().grade("2y", f"{number}y^2")
+
+print("started", check(1), flush=True)
+with multiprocessing.get_context("fork").Pool(2) as daemons:
+    print(all(daemons.map(check, range(2, 12), chunksize=1)))
+"""
+
+
+@pytest.mark.parametrize("script", ["script.py", "-"])
+def test_a_script_with_no_main_guard_runs_once_and_may_grade_in_forked_daemons(tmp_path, script):
+    (tmp_path / "script.py").write_text(GRADES_AT_ONCE)
+    options = {"input": GRADES_AT_ONCE, "cwd": tmp_path, "capture_output": True, "text": True, "timeout": 120}
+    result = subprocess.run([sys.executable, script], **options)
+    assert (result.stdout, result.stderr, result.returncode) == ("started True\nTrue\n", "", 0)
+
+
+def test_a_grader_that_cannot_start_is_an_error_and_no_time_out(tmp_path, monkeypatch):
+    (tmp_path / "math_verify.py").write_text("raise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RunError, match="did not start"):
+        Workers().run(5, "are_equal", "x", "x")

@@ -1,22 +1,13 @@
-"""math-verify, in worker processes.
+"""Comparing answers by math-verify, within a time limit."""
 
-Its own time limit is a signal, which fails off the main thread and cannot stop a computation in C. A worker can be
-killed, and its clock starts when it takes the job, so waiting in the queue never counts as a time-out.
-"""
-
-import atexit
 import cmath
-import multiprocessing
-import os
-import threading
-from functools import cache, lru_cache
-from importlib import import_module
+from functools import lru_cache
 from typing import Any
 
-from pebble import ProcessExpired, ProcessPool
+from prmflow.domains.math.grading.workers import Workers
 
 TIMEOUT_SECONDS = 5
-_starting = threading.Lock()
+_workers = Workers()
 
 
 def compare_symbolically(gold: str, answer: str) -> bool | None:
@@ -39,23 +30,4 @@ def differ_numerically(a: str, b: str) -> bool:
 
 @lru_cache(maxsize=200_000)
 def _in_worker(work: str, *texts: str) -> Any:
-    with _starting:
-        pool = _pool()
-    try:
-        return pool.schedule(_run, [work, *texts], timeout=TIMEOUT_SECONDS).result()
-    except (TimeoutError, ProcessExpired, MemoryError, RecursionError):
-        return None
-
-
-@cache
-def _pool() -> ProcessPool:
-    workers = min(8, max(1, (os.cpu_count() or 1) // 2))
-    pool = ProcessPool(workers, initializer=_run, initargs=["warm_up"], context=multiprocessing.get_context("spawn"))
-    atexit.register(pool.join)
-    atexit.register(pool.stop)
-    return pool
-
-
-def _run(name: str, *texts: str) -> Any:
-    """Looks the function up by name, so that only the workers import sympy."""
-    return getattr(import_module("prmflow.domains.math.grading.algebra"), name)(*texts)
+    return _workers.run(TIMEOUT_SECONDS, work, *texts)
