@@ -13,6 +13,7 @@ from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Rollout
 from prmflow.data.columns import TEST_NAMES
 from prmflow.data.rows import Row, plain_fields
+from prmflow.domains.golds import gold_answers
 from prmflow.domains.math.grading.options import named_option
 
 if TYPE_CHECKING:
@@ -28,8 +29,15 @@ def stated_answer(steps: Sequence[str], domain: "Domain") -> str | None:
 
 
 def grade_against(gold: object, answer: str, domain: "Domain") -> bool | None:
-    """`gold` is a user's cell: an answer, or a worked solution that ends in one. May block."""
-    return domain.grade(domain.extract(str(gold)) or str(gold), answer)
+    """`gold` is a user's cell, as `gold_answers` reads it. May block."""
+    if not (golds := gold_answers(gold)):
+        raise InputError(f"The gold answer {gold!r:.60} is empty. Give the right answer, or leave the row out.")
+    verdicts = set()
+    for each in golds:
+        if verdict := domain.grade(domain.extract(each) or each, answer):
+            return True
+        verdicts.add(verdict)
+    return None if None in verdicts else False
 
 
 def graded(problem: Problem, rollout: Rollout, domain: "Domain") -> Rollout:
@@ -49,7 +57,11 @@ def answer_or_choice(problem: Problem, steps: Sequence[str], domain: "Domain") -
 def response_check(row: Row, domain: "Domain") -> Callable[[], Record]:
     fields = plain_fields(row)
     gold, response = fields.get("gold"), fields.get("response")
-    if isinstance(gold, bool) or not isinstance(gold, str | int | float) or not str(gold).strip():
+    try:
+        has_gold = not isinstance(gold, bool) and gold_answers(gold)
+    except InputError as error:
+        raise InputError(f"{row.where}: {error}") from None
+    if not has_gold:
         remedy = " For `tests`, give --domain code." if fields.keys() & TEST_NAMES else ""
         raise InputError(f"{row.where}: `gold` must be the right answer, as text. Found: {gold!r:.60}.{remedy}")
     if not isinstance(response, str):

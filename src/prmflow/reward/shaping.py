@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from prmflow.core.context import own_text
+from prmflow.core.context import context_in, own_text
 from prmflow.core.errors import InputError
-from prmflow.core.steps import is_thinking
+from prmflow.core.steps import without_thinking
+from prmflow.domains.golds import gold_answers
 from prmflow.domains.grading import grade_against, stated_answer
 from prmflow.domains.math.domain import MathDomain
 from prmflow.reward.scores import AGGREGATIONS, solution_score
@@ -44,11 +45,13 @@ class RewardRule:
         self, steps: Sequence[str], scores: Sequence[float], finished: float | None, gold: object = None
     ) -> Reward:
         """`scores` are of the steps that the model read. Without a gold answer, only they count. May block."""
-        texts = [own_text(step) for step in steps]
+        golds = gold_answers(gold) if self.answer_weight else []
+        # A turn's last step has lost its line break, and its last number must not run into the next turn's first.
+        texts = ["\n" * bool(context_in(step)) + own_text(step) for step in steps]
         process = solution_score(scores, self.aggregation, len(texts) - len(scores), finished)
-        if not texts or process is None or is_thinking("".join(texts)):
+        if process is None or not "".join(without_thinking(texts)).strip():
             return LOWEST
-        if not self.answer_weight or gold is None or not str(gold).strip():
+        if not golds:
             return Reward(process, process, 0.0, 0.0)
         domain = MathDomain()
         # Otherwise one safe step, and then stopping, would earn more than an honest wrong attempt.
