@@ -74,6 +74,10 @@ def test_an_empty_unfinished_or_overlong_response_gets_zero(client, response):
     assert (reply["rewards"], reply["extra_logs"]["floored"]) == ([0], [1])
 
 
+def test_a_response_to_a_plain_prompt_is_cut_off_too_without_an_end_token(client):
+    assert post(client, PROBLEM, RIGHT).json()["rewards"] == [0]
+
+
 def test_the_url_can_mix_in_the_checked_answer(client):
     right, wrong = (
         post(client, CHATML, f"{RIGHT}<|im_end|>", "/v1/reward?answer_weight=0.5", gold).json() for gold in "56"

@@ -1,14 +1,16 @@
 """`ProcessReward`, a reward function for TRL's trainers."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from prmflow.api.model import Messages, RewardModel
+from prmflow.api.policy import PolicyTokens
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
 from prmflow.core.steps import MAX_STEPS
+from prmflow.data.chat.rollouts import read_rollout
 from prmflow.data.chat.solutions import read_reply
 from prmflow.data.rows import UnusableRowError
 from prmflow.reward.protocol import Solution
@@ -49,9 +51,10 @@ class ProcessReward:
     ) -> list[float]:
         if self.rule.answer_weight and self._answer_column not in columns:
             raise InputError(f"The data has no column {self._answer_column!r}. Name the gold answers in answer_column.")
-        if completion_ids is not None and (ends := self._eos_token_ids or _end_tokens_of_trainer(log_metric)):
-            pairs = zip(completions, completion_ids, strict=True)
-            completions = [completion if len(ids) and ids[-1] in ends else "" for completion, ids in pairs]
+        if completion_ids is not None:
+            trainer = _Trainer(getattr(log_metric, "__self__", None), self._eos_token_ids)
+            read = [trainer.read(*each) for each in zip(prompts, completions, completion_ids, strict=True)]
+            prompts, completions = [prompt for prompt, _ in read], [completion for _, completion in read]
         rewards = self.rewards(prompts, completions, columns.get(self._answer_column))
         if log_metric and rewards:
             for name in self.rule.parts:
@@ -77,6 +80,8 @@ class ProcessReward:
 
     def _read(self, prompt: Text, completion: Text) -> tuple[Solution, int]:
         """The whole chat, and the first step that is the completion's. What cannot be read has no steps."""
+        if (text := _only_text(completion)) is not None:
+            prompt, completion, _ = read_rollout(prompt, [text], has_turns=False)
         try:
             chat, first = read_reply(prompt, completion, self.model.scoring.split)
         except UnusableRowError:
@@ -84,9 +89,51 @@ class ProcessReward:
         return ((chat.question, chat.steps), first) if len(chat.steps) <= MAX_STEPS else (("", ()), 0)
 
 
-def _end_tokens_of_trainer(log_metric: object) -> set[int]:
+def _only_text(completion: object) -> str | None:
+    match completion:
+        case str(text):
+            return text
+        case [{"role": "assistant", "content": str(text), **others}] if not any(others.values()):
+            return text
+    return None
+
+
+class _Trainer:
     """TRL does not say which completions it cut off. It passes a method of its trainer, which has the tokenizer."""
-    processor = getattr(getattr(log_metric, "__self__", None), "processing_class", None)
-    if (tokenizer := getattr(processor, "tokenizer", processor)) is None:
-        return set()
-    return {tokenizer.eos_token_id, tokenizer.pad_token_id}
+
+    def __init__(self, trainer: Any, ends: Collection[int] | None) -> None:
+        self._trainer = trainer
+        self._processor: Any = getattr(trainer, "processing_class", None)
+        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
+        self._tokens = None if self._tokenizer is None else PolicyTokens(self._tokenizer, self._declared_ends())
+        self._ends = ends or (self._tokens.ends if self._tokens else ())
+
+    def read(self, prompt: Any, completion: Any, ids: Sequence[int]) -> tuple[Text, Text]:
+        """Gives a completion back the marks that TRL took out, and the thinking that its template had opened."""
+        ids = [int(each) for each in ids]
+        if self._ends and not (ids and ids[-1] in self._ends):
+            return prompt, []
+        if not self._tokens or not self._is_only_decoded(completion, ids):
+            return prompt, completion
+        has_turns = bool(getattr(self._trainer, "rollout_func", None))  # TRL's own tools come as messages.
+        exchange = read_rollout(self._rendered(prompt), self._tokens.pieces(ids), has_turns=has_turns)
+        return exchange.prompt if isinstance(prompt, str) else prompt, exchange.reply
+
+    def _is_only_decoded(self, completion: Any, ids: list[int]) -> bool:
+        """Not if TRL has parsed it into thinking and calls, or the user has changed it."""
+        decode = getattr(self._tokenizer, "decode", None)
+        return decode is not None and _only_text(completion) == decode(ids, skip_special_tokens=True)
+
+    def _rendered(self, prompt: Any) -> Any:
+        template = getattr(self._trainer, "chat_template", None)
+        if isinstance(prompt, str) or not (template or self._processor.chat_template):
+            return prompt
+        options = {"chat_template": template, **(getattr(self._trainer, "chat_template_kwargs", None) or {})}
+        return self._processor.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True, **options)
+
+    def _declared_ends(self) -> Iterator[Any]:
+        yield getattr(self._trainer, "eos_token_ids", None)
+        for owner in (self._trainer, getattr(self._trainer, "model", None)):
+            yield getattr(getattr(owner, "generation_config", None), "eos_token_id", None)
+        given = getattr(getattr(self._trainer, "args", None), "generation_kwargs", None) or {}
+        yield given.get("stop_token_ids")

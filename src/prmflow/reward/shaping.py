@@ -7,6 +7,7 @@ from typing import NamedTuple
 from prmflow.core.context import context_in, own_text
 from prmflow.core.errors import InputError
 from prmflow.core.steps import without_thinking
+from prmflow.data.chat.rollouts import without_results
 from prmflow.domains.golds import gold_answers
 from prmflow.domains.grading import grade_against, stated_answer
 from prmflow.domains.math.domain import MathDomain
@@ -49,13 +50,13 @@ class RewardRule:
         # A turn's last step has lost its line break, and its last number must not run into the next turn's first.
         texts = ["\n" * bool(context_in(step)) + own_text(step) for step in steps]
         process = solution_score(scores, self.aggregation, len(texts) - len(scores), finished)
-        if process is None or not "".join(without_thinking(texts)).strip():
+        if process is None or not (said := "".join(without_thinking(texts))).strip():
             return LOWEST
         if not golds:
             return Reward(process, process, 0.0, 0.0)
         domain = MathDomain()
         # Otherwise one safe step, and then stopping, would earn more than an honest wrong attempt.
-        if (answer := stated_answer(texts, domain)) is None:
+        if (answer := stated_answer([without_results(said)], domain)) is None:
             return LOWEST
         correct = float(bool(grade_against(gold, answer, domain)))
         return Reward((1 - self.answer_weight) * process + self.answer_weight * correct, process, correct, 0.0)

@@ -1,24 +1,20 @@
 """OpenRLHF's remote reward. It sends the policy's own text, with its chat template and special tokens."""
 
-import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
+from fastapi import HTTPException
 from pydantic import ConfigDict, Field, model_validator
 
-from prmflow.core.files import Record
+from prmflow.core.errors import InputError
+from prmflow.data.chat.marks import split_marks
+from prmflow.data.chat.rollouts import read_rollout
+from prmflow.data.chat.spans import locate
+from prmflow.domains.golds import gold_answers
 from prmflow.reward.shaping import Reward
 from prmflow.serving.host import Unsplit
 from prmflow.serving.schemas import MAX_CANDIDATES, Body
-
-BAR = "[|\N{FULLWIDTH VERTICAL LINE}]"
-# ChatML, Llama 3, Gemma, then DeepSeek, Phi and Zephyr, then Mistral and Llama 2.
-TURN = re.compile(
-    r"<\|im_start\|>(\w+)(?:\n|<\|im_sep\|>)|<\|start_header_id\|>(\w+)<\|end_header_id\|>|<start_of_turn>(\w+)\n"
-    rf"|<{BAR}((?i:system|user|assistant)){BAR}>|\[(/?INST)\]"
-)
-SPECIAL = re.compile(rf"<{BAR}[\w\N{{LOWER ONE EIGHTH BLOCK}}]+{BAR}>|</?s>|<(?:bos|eos|pad|end_of_turn)>")
-ROLES = {"inst": "user", "/inst": "assistant", "model": "assistant", "ipython": "tool"}
 
 
 class RewardSettings(Body):
@@ -49,6 +45,15 @@ class RewardRequest(Body):
             raise ValueError("Each `query` must hold its prompt, and then the response")
         return self
 
+    def require_golds(self) -> None:
+        if not self.labels:
+            raise HTTPException(422, "`answer_weight` needs the gold answers in `labels`.")
+        try:
+            for label in self.labels:
+                gold_answers(label)
+        except InputError as error:
+            raise HTTPException(422, str(error)) from None
+
     def solutions(self) -> list[Unsplit]:
         return [_solution(*pair) for pair in zip(self.query, self.prompts, strict=True)]
 
@@ -70,30 +75,15 @@ class RewardReply(Body):
 
 
 def _prompt_end(query: str, prompt: str) -> int | None:
-    """A tokenizer may put a token before the prompt, and OpenRLHF may cut a long one's start."""
-    for tail in (prompt, prompt[-200:]):
-        if tail.strip() and (found := query.find(tail)) >= 0:
+    """The query has been through a tokenizer, which may change white space and accents, and may lack a long start."""
+    tails = [tail for tail in (prompt, prompt[-200:]) if tail.strip()]
+    for tail in tails:
+        if (found := query.find(tail)) >= 0:
             return found + len(tail)
-    return None
+    return next((end for tail in tails if (end := locate([unicodedata.normalize("NFC", tail)], query)[0][1])), None)
 
 
 def _solution(query: str, prompt: str) -> Unsplit:
-    messages, response = _turns(prompt), query[_prompt_end(query, prompt) :]
-    text, has_ended = SPECIAL.sub("", response), not SPECIAL.split(response)[-1].strip()
-    if messages[-1]["role"] != "assistant":
-        return Unsplit.reply(messages, text, may_fail=True)
-    # Under a chat template every reply ends in a special token, unless it was cut off.
-    opening = messages.pop()["content"]
-    return Unsplit.reply(messages, opening + text if has_ended else "", may_fail=True)
-
-
-def _turns(prompt: str) -> list[Record]:
-    """A prompt of no known template is one message of the user."""
-    starts = list(TURN.finditer(prompt))
-    if not starts:
-        return [{"role": "user", "content": SPECIAL.sub("", prompt)}]
-    messages = []
-    for start, end in zip(starts, [*(each.start() for each in starts[1:]), len(prompt)], strict=True):
-        role = next(filter(None, start.groups())).lower()
-        messages.append({"role": ROLES.get(role, role), "content": SPECIAL.sub("", prompt[start.end() : end])})
-    return messages
+    response = split_marks(query[_prompt_end(query, prompt) :], prompt)
+    exchange = read_rollout(prompt, response, has_turns=True, needs_end=True)
+    return Unsplit.reply(exchange.prompt, exchange.reply, may_fail=True)

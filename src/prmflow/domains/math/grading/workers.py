@@ -88,7 +88,7 @@ def _serve() -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # With no handler, the kernel ends the process wherever it is.
     from prmflow.domains.math.grading import algebra
 
-    with suppress(*ENDED), open(answers, "wb") as output:
+    with suppress(*ENDED), os.fdopen(answers, "wb") as output:
         while True:
             seconds, function, *texts = pickle.load(sys.stdin.buffer)
             signal.setitimer(signal.ITIMER_REAL, seconds)
