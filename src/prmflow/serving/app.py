@@ -73,8 +73,8 @@ def make_app(host: Host, key: str | None, max_bytes: int, gateway: Gateway | Non
         body: RewardRequest, request: Request, settings: Annotated[RewardSettings, Query()]
     ) -> RewardReply:
         """OpenRLHF's remote reward. An empty, overlong or unfinished response gets 0."""
-        if settings.answer_weight and not body.labels:
-            raise HTTPException(422, "`answer_weight` needs the gold answers in `labels`.")
+        if settings.answer_weight:
+            body.require_golds()
         rule, reply = RewardRule(**dict(settings)), await answered(request, host.score(body.solutions()))
         scores, golds = [each["scores"] for each in reply.results], body.labels or [None] * len(body.query)
         rewards = map(rule.reward, reply.steps, scores, [each["finished"] for each in reply.results], golds)
