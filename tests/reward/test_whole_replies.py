@@ -74,7 +74,7 @@ def test_the_server_counts_it_but_not_against_a_candidate_that_calls_a_tool(fold
         steps, text, called = sorted(ranking, key=lambda each: each["index"])
         assert (steps["score"], text["score"], called["score"]) == (*scores, min(called["scores"]))
         assert client.post("/v1/score", json={"problem": QUESTION, "response": TEXT}).json()["score"] == scores[1]
-        rewarded = client.post("/v1/reward", json={"query": [QUESTION + TEXT], "prompts": [QUESTION]}).json()
+        rewarded = client.post("/v1/reward", json={"query": [f"{QUESTION}{TEXT}</s>"], "prompts": [QUESTION]}).json()
         assert rewarded["rewards"] == [scores[1]]
 
 
