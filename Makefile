@@ -14,7 +14,7 @@ TOOLS := prmflow.flows.retrain, prefect.server.api.server, mlflow.store.tracking
 # Each file stays on one worker, so that its fixtures are built once. tests/conftest.py orders the files.
 BY_FILE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-flows test-operations test-presets test-vllm lint install generated peers
+.PHONY: demo test test-flows test-operations test-presets test-trainers test-vllm lint install generated peers
 
 demo: install  ## The whole flow in this checkout, with real models
 	$(BIN)/prmflow run
@@ -27,6 +27,9 @@ test-flows: install  ## Retraining, rollback, a killed run, and a workspace of e
 
 test-presets: install  ## Each preset, scaled down, through `dvc repro`
 	$(BIN)/pytest -m presets --numprocesses 2 --dist worksteal
+
+test-trainers: install .venv-trainers/.installed  ## The current TRL, verl and OpenRLHF call prmflow
+	PYTHONPATH=$(CURDIR)/.venv-trainers $(BIN)/pytest tests/trainers tests/api -k "trl or test_verl.py or test_openrlhf.py"
 
 test-operations: install .services/.installed .venv-vllm/.installed  ## Schedules, promotion, serving and crashes
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" \
@@ -68,6 +71,12 @@ peers: .venv/.peers
 
 .venv-vllm/.installed: .ci/install-vllm
 	PYTHON=$(PYTHON) .ci/install-vllm .venv-vllm
+	touch $@
+
+# A layer over .venv, whose TRL is older. The trainers' own requirements need a GPU, and contradict each other.
+.venv-trainers/.installed: .ci/trainers.txt | .venv/.installed
+	rm -rf .venv-trainers
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target .venv-trainers --requirement $<
 	touch $@
 
 .services/.installed: .venv/.installed

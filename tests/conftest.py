@@ -31,6 +31,9 @@ LONG_FILES = (
 FLOWS = ("test_retraining.py", "test_dependencies.py", "test_memory.py", "test_checkpoints.py")
 """These start process after process, which `make test` has no time for."""
 
+collect_ignore = ["trainers"]
+"""It imports packages that only `make test-trainers` has, which names it."""
+
 quiet_tools()
 collect_garbage_rarely()
 # Only the tests against a real vLLM download a model, or have one large enough to gain from threads.
