@@ -1,4 +1,4 @@
-"""Labelled steps a second against TRL's PRMTrainer: on PRM800K phase 1 (`ratio`), and on the demo's trees.
+"""Labelled steps a second against TRL 1.13's PRMTrainer: on PRM800K phase 1 (`ratio`), and on the demo's trees.
 
 Both sides train the same backbone on the same tokens and hard labels, with frozen embeddings. A step counts once,
 however many of TRL's rows repeat it. An epoch of TRL's would take hours on a CPU, so each side is timed on batches

@@ -1,4 +1,7 @@
-"""TRL's PRMTrainer, set up to be as fast as it gets: no checkpointing, batches of like length, no cuDNN plans."""
+"""TRL's PRMTrainer, set up to be as fast as it gets: no checkpointing, batches of like length, no cuDNN plans.
+
+It is TRL 1.13's, the last release that has one.
+"""
 
 import tempfile
 from collections.abc import Sequence
