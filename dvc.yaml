@@ -75,16 +75,7 @@ stages:
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading/answers.py
-      - src/prmflow/domains/math/grading/equivalence.py
-      - src/prmflow/domains/math/grading/exact.py
-      - src/prmflow/domains/math/grading/notation.py
-      - src/prmflow/domains/math/grading/number_words.py
-      - src/prmflow/domains/math/grading/options.py
-      - src/prmflow/domains/math/grading/qualifiers.py
-      - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/math/grading
       - src/prmflow/inference/completions.py
       - src/prmflow/inference/load_errors.py
       - src/prmflow/inference/models_lock.py
@@ -190,16 +181,7 @@ stages:
         - src/prmflow/domains/code
         - src/prmflow/domains/code/grading
         - src/prmflow/domains/math
-        - src/prmflow/domains/math/grading/answers.py
-        - src/prmflow/domains/math/grading/equivalence.py
-        - src/prmflow/domains/math/grading/exact.py
-        - src/prmflow/domains/math/grading/notation.py
-        - src/prmflow/domains/math/grading/number_words.py
-        - src/prmflow/domains/math/grading/options.py
-        - src/prmflow/domains/math/grading/qualifiers.py
-        - src/prmflow/domains/math/grading/quantities.py
-        - src/prmflow/domains/math/grading/sentences.py
-        - src/prmflow/domains/math/grading/symbolic.py
+        - src/prmflow/domains/math/grading
         - src/prmflow/inference/attention.py
         - src/prmflow/inference/completions.py
         - src/prmflow/inference/gpus.py
@@ -318,16 +300,7 @@ stages:
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading/answers.py
-      - src/prmflow/domains/math/grading/equivalence.py
-      - src/prmflow/domains/math/grading/exact.py
-      - src/prmflow/domains/math/grading/notation.py
-      - src/prmflow/domains/math/grading/number_words.py
-      - src/prmflow/domains/math/grading/options.py
-      - src/prmflow/domains/math/grading/qualifiers.py
-      - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/math/grading
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/internals.py
@@ -358,6 +331,7 @@ stages:
       - src/prmflow/reward/passes.py
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
+      - src/prmflow/reward/published.py
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/surprise.py
       - src/prmflow/reward/views.py
@@ -457,16 +431,7 @@ stages:
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading/answers.py
-      - src/prmflow/domains/math/grading/equivalence.py
-      - src/prmflow/domains/math/grading/exact.py
-      - src/prmflow/domains/math/grading/notation.py
-      - src/prmflow/domains/math/grading/number_words.py
-      - src/prmflow/domains/math/grading/options.py
-      - src/prmflow/domains/math/grading/qualifiers.py
-      - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/math/grading
       - src/prmflow/inference
       - src/prmflow/pipeline/dvc/dependencies.py
       - src/prmflow/pipeline/dvc/internals.py
@@ -503,6 +468,7 @@ stages:
       - src/prmflow/training/fine_tuning.py
       - src/prmflow/training/frozen
       - src/prmflow/training/launch.py
+      - src/prmflow/training/lora.py
       - src/prmflow/training/losses.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/objectives.py
@@ -602,16 +568,7 @@ stages:
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading/answers.py
-      - src/prmflow/domains/math/grading/equivalence.py
-      - src/prmflow/domains/math/grading/exact.py
-      - src/prmflow/domains/math/grading/notation.py
-      - src/prmflow/domains/math/grading/number_words.py
-      - src/prmflow/domains/math/grading/options.py
-      - src/prmflow/domains/math/grading/qualifiers.py
-      - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/math/grading
       - src/prmflow/evaluation/baseline.py
       - src/prmflow/evaluation/calibration.py
       - src/prmflow/evaluation/corrections.py
@@ -660,6 +617,7 @@ stages:
       - src/prmflow/reward/passes.py
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
+      - src/prmflow/reward/published.py
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/surprise.py
       - src/prmflow/reward/views.py
@@ -669,20 +627,20 @@ stages:
       - src/prmflow/training/backbone.py
       - src/prmflow/training/chain.py
       - src/prmflow/training/decoys.py
-      - src/prmflow/training/deepspeed_internals.py
       - src/prmflow/training/frozen/backbone.py
+      - src/prmflow/training/frozen/cutting.py
       - src/prmflow/training/frozen/export.py
       - src/prmflow/training/frozen/prompt.py
       - src/prmflow/training/frozen/scorer.py
       - src/prmflow/training/frozen/store.py
       - src/prmflow/training/launch.py
+      - src/prmflow/training/lora.py
       - src/prmflow/training/losses.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/objectives.py
       - src/prmflow/training/parent.py
       - src/prmflow/training/terms.py
       - src/prmflow/training/warm_start.py
-      - src/prmflow/training/zero.py
       - stages/entry.py
       - stages/evaluate.py
     params: [domain, code, prepare.near_duplicate, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
@@ -771,16 +729,7 @@ stages:
       - src/prmflow/domains/code
       - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading/answers.py
-      - src/prmflow/domains/math/grading/equivalence.py
-      - src/prmflow/domains/math/grading/exact.py
-      - src/prmflow/domains/math/grading/notation.py
-      - src/prmflow/domains/math/grading/number_words.py
-      - src/prmflow/domains/math/grading/options.py
-      - src/prmflow/domains/math/grading/qualifiers.py
-      - src/prmflow/domains/math/grading/quantities.py
-      - src/prmflow/domains/math/grading/sentences.py
-      - src/prmflow/domains/math/grading/symbolic.py
+      - src/prmflow/domains/math/grading
       - src/prmflow/evaluation/figures.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
@@ -815,6 +764,7 @@ stages:
       - src/prmflow/reward/passes.py
       - src/prmflow/reward/pooling.py
       - src/prmflow/reward/protocol.py
+      - src/prmflow/reward/published.py
       - src/prmflow/reward/scores.py
       - src/prmflow/reward/surprise.py
       - src/prmflow/reward/views.py

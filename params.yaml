@@ -95,7 +95,7 @@ annotate:
   teacher:
     model: null                 # Hub name or folder of a reward model.
     revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
-    layout: null                # Input format of a reward model that prmflow did not train; null infers it from the architecture.
+    layout: null                # Input format of a reward model that prmflow did not train; null recognises a published one.
     step_tag: null              # The tag that ends a step in that layout; null uses the layout's default.
     threshold: 0.2              # A step is labelled wrong when the teacher's probability that it is wrong exceeds this.
     labels: step                # Label each step up to the first wrong one, or only the whole solution.
@@ -107,7 +107,7 @@ annotate:
   select:
     model: null                 # Hub name or folder of a reward model.
     revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
-    layout: null                # Input format of a reward model that prmflow did not train; null infers it from the architecture.
+    layout: null                # Input format of a reward model that prmflow did not train; null recognises a published one.
     step_tag: null              # The tag that ends a step in that layout; null uses the layout's default.
     method: all                 # Which solutions are labelled. `active` needs a selector in `model`.
     solutions: 4                # Solutions chosen per problem.

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import RLock
-from typing import Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 from prmflow.core.context import without_mark
 from prmflow.core.errors import InputError
@@ -15,12 +15,14 @@ from prmflow.data.chat.solutions import Chat, read_reply
 from prmflow.data.chat.spans import Span, locate, locate_in_chat
 from prmflow.data.rows import UnusableRowError
 from prmflow.registry.choice import ModelChoice
-from prmflow.reward.backends.local import Model
 from prmflow.reward.lengths import require_fit, too_long
 from prmflow.reward.network import Network
 from prmflow.reward.protocol import Solution
 from prmflow.reward.results import result_of
 from prmflow.reward.scores import Scored, ScoringConfig, StepProbabilities
+
+if TYPE_CHECKING:
+    from prmflow.reward.backends.local import Model
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -132,7 +134,7 @@ class RewardModel:
             raise too_long(None)
         return results
 
-    def _backend(self) -> Model:
+    def _backend(self) -> "Model":
         with self._lock:
             if self._loaded is None:
                 self._loaded = self._origin.open() if isinstance(self._origin, ModelChoice) else self._origin
