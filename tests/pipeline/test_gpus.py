@@ -37,12 +37,13 @@ def idle_gpu(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def math_workspace(tmp_path_factory):
+def math_workspace(tmp_path_factory, tokenizer):
     """With the real models' configs, and none of their weights."""
     folder = tmp_path_factory.mktemp("planned")
     in_process("init", "prm", "--preset", "math", cwd=folder)
     for name, model in (("policy", "Qwen/Qwen2.5-7B-Instruct"), ("backbone", "Qwen/Qwen2.5-Math-7B-Instruct")):
         published_config(model).save_pretrained(folder / name)
+        tokenizer.save_pretrained(folder / name)
     configure(Workspace(folder / "prm"), policy__model=folder / "policy", train__backbone=folder / "backbone")
     return folder / "prm"
 

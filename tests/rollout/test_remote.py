@@ -89,9 +89,7 @@ def across_an_outage(server, others=(), back_as=None):
             Params(policy={"model": "policy"}, runtime={"urls": urls}).in_workspace(Path.cwd())
         ) as sampler:
             await sampler.sample(PROBLEMS[0], ROOT, range(4))
-            server.is_down = True
-            if back_as:
-                asyncio.get_running_loop().call_later(0.2, lambda: vars(server).update(is_down=False, root=back_as))
+            server.is_down, server.back_as = True, back_as
             return await asyncio.gather(*(sampler.sample(each, ROOT, range(4)) for each in PROBLEMS))
 
     return [rollout for group in asyncio.run(run()) for rollout in group]

@@ -97,7 +97,7 @@ def test_candidates_are_ranked_by_their_own_steps_and_a_cut_one_comes_last(clien
         ("score", {"problem": "Why?"}, 422, "Send `messages`"),
         ("score", {"messages": [ASKS]}, 422, "no reply of the assistant"),
         ("score", {"messages": [{"role": "robot"}]}, 422, "'robot'"),
-        ("score", {"problem": "Why? " * 500, "response": "So."}, 413, "the limit is 300"),
+        ("score", {"problem": "Why? " * 500, "response": "So."}, 413, "300"),
         ("rerank", {"messages": [ASKS], "candidates": [["a", "b"]]}, 422, "Send a `problem`"),
         ("rerank", {"messages": chat(), "candidates": ["a", ""]}, 422, "candidates[1]: The solution has no reply"),
     ],

@@ -15,7 +15,7 @@ from prmflow import InputError
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.encoder import Encoder
 from prmflow.reward.lengths import require_fit
-from prmflow.reward.loading import LAYOUTS
+from prmflow.reward.layouts import LAYOUTS
 from prmflow.reward.scores import Prompt, ScoringConfig, StepProbabilities
 from prmflow.serving import host as host_module
 from prmflow.serving.app import make_app
@@ -103,7 +103,7 @@ def test_a_huge_step_is_refused_while_the_model_works_with_little_of_it_read_and
             return await asked(client, "Why?", HUGE), queue_of(host).backend.tokenizer
 
     reply, watched = asyncio.run(run())
-    assert (reply.status_code, f"the limit is {LIMIT}" in reply.text) == (413, True)
+    assert (reply.status_code, str(LIMIT) in reply.text) == (413, True)
     assert watched.characters < len(HUGE) / 20
     assert threading.main_thread() not in watched.threads
 

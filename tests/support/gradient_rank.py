@@ -69,7 +69,7 @@ def take_step(backbone, trees, out, stage, dtype, offload="none", **options):
     zero, tokenizer = choose_zero_config(params, offload), AutoTokenizer.from_pretrained(backbone)
     with loading_in_shards(params, zero, dtype):
         network = load_backbone(params, dtype)
-    loaded = sum(getattr(each, "ds_tensor", each).numel() for each in network.parameters())
+    loaded = sum(getattr(each, "ds_tensor", each).numel() for each in network.base_model.parameters())
     # Under the zero head that training starts with, the backbone's first gradient is zero.
     with deepspeed.zero.GatheredParameters(network.score.weight, modifier_rank=0):
         assert not network.score.weight.any()

@@ -24,6 +24,8 @@ class StandIn:
         self.failures = []
         """What the next requests get: a status, "silence", or "abort" for samples that end early."""
         self.root, self.delay, self.is_down = model, 0, False
+        self.back_as = None
+        """If set, a server that is down comes back with this model behind it, once a client looks for it."""
         self._problems = {problem.question: problem for problem in (*builtin_problems(1000), *written_problems())}
 
     def app(self):
@@ -39,6 +41,8 @@ class StandIn:
         return app
 
     async def _models(self, request):
+        if self.is_down and self.back_as:
+            self.root, self.is_down = self.back_as, False
         return web.json_response({"data": [{"id": self.model, "root": self.root}]}, status=503 if self.is_down else 200)
 
     async def _complete(self, request):

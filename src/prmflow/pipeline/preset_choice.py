@@ -62,7 +62,7 @@ def _for_problems(gpus: Gpus, is_hard: bool) -> str:
     """Labels need a policy that is often wrong, so the larger one is only for hard problems."""
     if is_hard and gpus.count >= 4 and gpus.memory >= 75 * GB:
         return "math"
-    can_offload = gpus.memory >= 22 * GB and (gpus.host_memory or 0) >= 32 * GB
+    can_offload = gpus.memory >= 22 * GB and (gpus.host_memory or 0) >= 48 * GB
     return "gsm8k" if gpus.memory >= 40 * GB or can_offload else "cpu"
 
 
