@@ -155,3 +155,11 @@ def test_verl_loads_the_file_by_its_path_and_calls_it_from_threads(model, folder
         call(RIGHT, {"index": 3})
     with pytest.raises(InputError, match="Write 'answer_weight'"):
         module.compute_score("gsm8k", RIGHT, "5", {"question": PROBLEM}, model=folder, answer_wieght=0.5)
+
+
+def test_a_chat_that_stops_at_a_tools_result_earns_nothing(model):
+    call = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": "{}"}}]}
+    result, reply = {"role": "tool", "content": "The answer is 5."}, {"role": "assistant", "content": "So it is 5."}
+    completions = [[call, result], [call, result, reply | {"content": ""}], [call, result, reply], [call]]
+    rewards = ProcessReward(model)([[{"role": "user", "content": "2 + 3?"}]] * 4, completions)
+    assert [each > 0 for each in rewards] == [False, False, True, True]

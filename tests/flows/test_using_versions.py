@@ -56,7 +56,7 @@ def test_an_export_is_calibrated_and_has_a_card_for_the_hub(workspace, exported)
         assert RewardModel.load(folder).scoring == Calibration.load(workspace.calibration).scoring
         card = ModelCard.load(folder / "README.md")
         assert (card.data.library_name, card.data.base_model) == ("transformers", None)
-        assert "Do not load it as a sequence classifier" in card.text
+        assert "ProcessReward" in card.text
     fooled = read_robustness(workspace.metrics("robustness"))["test"].methods["courtesy"]
     assert (
         f"| test | a courtesy alone | {fooled.problems} | {fooled.fooled.percent()} |"

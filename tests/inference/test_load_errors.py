@@ -109,6 +109,15 @@ def test_a_hub_that_answers_is_not_blamed_on_the_network(hub, use, status, code,
     assert "connect" not in str(caught.value)
 
 
+def test_a_mirrors_bare_404_for_one_file_of_a_model_that_is_there_means_that_it_has_none(hub, tmp_path):
+    hub.status, hub.code, commit = 404, "", "a" * 40
+    (snapshot := tmp_path / "models--team--policy/snapshots" / commit).mkdir(parents=True)
+    (snapshot / "config.json").write_text("{}")
+    assert ModelSource("team/policy", commit, "policy.model").file("prmflow.json") is None
+    with pytest.raises(InputError):
+        MISSPELT.file("prmflow.json")
+
+
 def test_offline_mode_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -10,6 +10,8 @@ from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.tree import ROOT
 from prmflow.pipeline.models import open_sampler
+from prmflow.pipeline.preflight import check_models
+from prmflow.pipeline.workspace import Workspace
 from prmflow.rollout.embedded import decoder
 from support.scripted import PROBLEM, Scripted
 from support.server import StandIn, serving
@@ -59,11 +61,14 @@ def test_thinking_can_be_turned_off_and_samples_of_both_kinds_are_kept_apart(tmp
         ("few_shot", "{enable_thinking: false}", "no chat template"),
     ],
 )
-def test_an_option_that_would_do_nothing_is_refused(tmp_path, prompt, options, words):
+def test_an_option_that_would_do_nothing_is_refused(tmp_path, tmp_path_factory, prompt, options, words):
     saved(tmp_path, SWITCHED)
     settings = [f"policy.model={tmp_path}", f"policy.prompt={prompt}", f"policy.chat_template_kwargs={options}"]
     with pytest.raises(InputError, match=words):
         Scripted().sample(**validate({}, None, settings).policy.model_dump())
+    params = validate({}, None, [*settings, f"train.backbone={tmp_path}", "train.max_length=64"])
+    with pytest.raises(InputError, match=words):
+        check_models(Workspace(tmp_path_factory.mktemp("workspace")), params)
 
 
 def test_a_program_is_begun_in_the_final_channel(tmp_path):

@@ -14,8 +14,8 @@ import uvicorn
 from prmflow import InputError
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.encoder import Encoder
-from prmflow.reward.lengths import require_fit
 from prmflow.reward.layouts import LAYOUTS
+from prmflow.reward.lengths import require_fit
 from prmflow.reward.scores import Prompt, ScoringConfig, StepProbabilities
 from prmflow.serving import host as host_module
 from prmflow.serving.app import make_app

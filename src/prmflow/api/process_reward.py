@@ -86,7 +86,8 @@ class ProcessReward:
             chat, first = read_reply(prompt, completion, self.model.scoring.split)
         except UnusableRowError:
             return ("", ()), 0
-        return ((chat.question, chat.steps), first) if len(chat.steps) <= MAX_STEPS else (("", ()), 0)
+        is_whole = len(chat.steps) <= MAX_STEPS and not chat.ends_with_result
+        return ((chat.question, chat.steps), first) if is_whole else (("", ()), 0)
 
 
 def _only_text(completion: object) -> str | None:

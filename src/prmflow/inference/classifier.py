@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors import safe_open
@@ -47,7 +47,7 @@ def empty_body(config: Any) -> Any:
 
 def open_classifier(source: ModelSource, dtype: Any, **options: Any) -> Any:
     """A saved classifier. Weights that it lacks, or that would be dropped, are refused."""
-    kind = _classifier_class(type(source.load(AutoConfig)))
+    kind = _classifier_class(source.load(AutoConfig).__class__)
     return load_whole(source, kind, dtype=dtype, **options)
 
 
@@ -83,7 +83,7 @@ def with_head(body: Any, outputs: Sequence[str], has_bias: bool = False) -> Any:
     # These are no rivals, so a server that applies the activation must not take a softmax over them.
     config.problem_type = "multi_label_classification" if outputs[0] == "positive" and outputs[1:] else None
     with without_zero3(), torch.device("meta"):
-        network = _classifier_class(type(config))(config)
+        network = _classifier_class(config.__class__)(config)
     setattr(network, network.base_model_prefix, body)
     for parameter in head_of(network).to_empty(device=body.device).to(body.dtype).parameters():
         nn.init.zeros_(parameter)
@@ -120,9 +120,9 @@ def _classifier_class(config_class: Any) -> Any:
         return MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING[config_class]
     if config_class not in MODEL_FOR_CAUSAL_LM_MAPPING or config_class not in MODEL_MAPPING:
         raise InputError(f"A {config_class.model_type} model cannot score steps. Choose a decoder-only language model.")
-    body = MODEL_MAPPING[config_class]
+    body, language_model = cast(Any, (MODEL_MAPPING[config_class], MODEL_FOR_CAUSAL_LM_MAPPING[config_class]))
     family = next(each for each in body.__mro__[1:] if issubclass(each, PreTrainedModel))
-    name = MODEL_FOR_CAUSAL_LM_MAPPING[config_class].__name__.removesuffix("ForCausalLM") + "ForTokenClassification"
+    name = language_model.__name__.removesuffix("ForCausalLM") + "ForTokenClassification"
     # transformers reads the source of a class's module to learn whether its attention can be replaced.
     fields = {"config_class": config_class, "base_model_prefix": body.base_model_prefix, "__module__": body.__module__}
     return type(name, (GenericForTokenClassification, family), fields | {"forward": _forward})

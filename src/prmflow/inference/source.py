@@ -52,7 +52,7 @@ class ModelSource:
     def file(self, name: str) -> Path | None:
         """One of the model's files, or None if it has no such file."""
         from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
-        from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+        from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
         if folder := self.folder:
             return folder / name if (folder / name).is_file() else None
@@ -66,9 +66,11 @@ class ModelSource:
                 return Path(hf_hub_download(self.name, name, revision=self.revision))
             except RemoteEntryNotFoundError:
                 return None
-            except LocalEntryNotFoundError:
-                # Offline, a model that was downloaded whole has no files but those in the cache.
-                if is_offline_mode() and name != "config.json" and self.file("config.json"):
+            except LocalEntryNotFoundError as error:
+                # Offline, a model that was downloaded whole has no files but those in the cache. A mirror's 404 does
+                # not say whether it lacks the file or the model.
+                status = error.__cause__.response.status_code if isinstance(error.__cause__, HfHubHTTPError) else None
+                if (is_offline_mode() or status == 404) and name != "config.json" and self.file("config.json"):
                     return None
                 raise
 

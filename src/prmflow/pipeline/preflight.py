@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 from prmflow.config.document import read_document, validate, write_document
 from prmflow.config.params import Algorithms, Params
+from prmflow.core.tree import ROOT
 from prmflow.domains.loading import get_domain
 from prmflow.inference.pins import pinned, pinned_backbone, start_lock
 from prmflow.inference.source import awaits_parent
 from prmflow.pipeline.conflicts import refuse_conflicts
 from prmflow.pipeline.data_checks import check_data_files
-from prmflow.pipeline.needs import local_models
+from prmflow.pipeline.needs import local_models, needs_policy
 from prmflow.pipeline.workspace import Workspace
 from prmflow.search.methods import get_search
 from prmflow.training.launch import launcher_words
@@ -41,7 +42,9 @@ def check_models(workspace: Workspace, params: Params) -> None:
     pin_models(workspace, refuse_conflicts(params))
     if not awaits_parent(params.train):  # The flow checks again once it has the version.
         check_backbone(pinned_backbone(params.train))
-    get_domain(params).check_machine()
+    (domain := get_domain(params)).check_machine()
+    if params.policy.chat_template_kwargs and needs_policy(params):
+        domain.prompt(params.policy).render("", ROOT)  # The template refuses an option that it does not have.
     for method in params.search.methods:
         get_search(method, params.search)
     if params.runtime.launcher:

@@ -47,8 +47,8 @@ print(model.score("YOUR PROBLEM", "YOUR SOLUTION"))
 reward = ProcessReward(model)  # For `reward_funcs` in TRL.
 ```
 
-**Do not load it as a sequence classifier.** TRL does so when `reward_funcs` is this model's name. That runs with no
-error, but reads the head at a token that it was not trained on, so the rewards are noise. Pass `ProcessReward` instead.
+It is no sequence classifier, so TRL cannot take its name as `reward_funcs`. Without prmflow, load it with
+`AutoModelForTokenClassification`. If transformers lacks that class for its family, use `AutoModel` and `score.weight`.
 
 Score a reply as one text, and not as a list of steps, so that one which does not end with an answer loses its score.
 """

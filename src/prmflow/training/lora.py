@@ -23,7 +23,7 @@ def merge_lora(network: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """Merges LoRA into the state dict. peft needs a whole network, which under ZeRO-3 means a second copy."""
     from peft.tuners.lora import LoraLayer, ParamWrapper
 
-    adapters = {name: layer for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
+    adapters: dict[str, Any] = {name: each for name, each in network.named_modules() if isinstance(each, LoraLayer)}
     merged = {_unwrapped(name): each for name, each in weights.items() if ".lora_" not in name}
     for name, layer in adapters.items():
         down, up = (weights[f"{name}.lora_{part}.default.weight"].float() for part in "AB")

@@ -21,6 +21,8 @@ class Conversation:
     """Whether the assistant's last message calls a tool."""
     is_chat: bool = False
     """Whether it was given as messages, and not as a text or as steps."""
+    ends_with_result: bool = False
+    """Whether the assistant has said nothing since a tool's result."""
 
     @property
     def is_reply(self) -> bool:
@@ -66,7 +68,8 @@ def read_conversation(
                 awaits_tool = bool(message.calls) and all(part.kind != "result" for part in message.parts)
     if not steps:
         raise UnusableRowError("no reply of the assistant in its messages")
-    return Conversation(question, tuple(steps), last_steps, awaits_tool, is_chat=True)
+    ends_with_result = any(speaker not in (USER, SYSTEM) for speaker, _ in context)
+    return Conversation(question, tuple(steps), last_steps, awaits_tool, True, ends_with_result)
 
 
 def thinking_of(parts: Sequence[Part]) -> str:
