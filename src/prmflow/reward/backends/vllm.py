@@ -1,8 +1,9 @@
 """The backend that scores with vLLM's pooling runner, in a server that it starts."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from tempfile import TemporaryDirectory
 
@@ -82,7 +83,8 @@ def _in_a_form_for_vllm(source: ModelSource, layout: Layout) -> Iterator[ModelSo
     if layout.signs and softcap_of(module):
         raise InputError(f"vLLM cannot cap the logits of {source.name} at its step tags. Leave out --engine.")
     with TemporaryDirectory() as folder:
-        module.save_pretrained(folder, save_original_format=not isinstance(layout, Skywork))
+        with redirect_stdout(sys.stderr):  # Saving imports DeepSpeed, which would log among the results.
+            module.save_pretrained(folder, save_original_format=not isinstance(layout, Skywork))
         layout.tokenizer.save_pretrained(folder)
         del module
         yield replace(source, name=folder)
