@@ -66,9 +66,9 @@ def test_an_option_that_would_do_nothing_is_refused(tmp_path, tmp_path_factory, 
     settings = [f"policy.model={tmp_path}", f"policy.prompt={prompt}", f"policy.chat_template_kwargs={options}"]
     with pytest.raises(InputError, match=words):
         Scripted().sample(**validate({}, None, settings).policy.model_dump())
-    params = validate({}, None, [*settings, f"train.backbone={tmp_path}", "train.max_length=64"])
+    settings += [f"train.backbone={tmp_path}", "train.max_length=64"]
     with pytest.raises(InputError, match=words):
-        check_models(Workspace(tmp_path_factory.mktemp("workspace")), params)
+        check_models(Workspace(tmp_path_factory.mktemp("workspace")), validate({}, None, settings))
 
 
 def test_a_program_is_begun_in_the_final_channel(tmp_path):
