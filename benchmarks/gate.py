@@ -1,11 +1,13 @@
 """How often the gate promotes a model that is no better, and one that is: once, and over a year of weekly tests.
 
 The models are simulated. Each scores a solution as its skill if the solution is right, plus normal noise. Half of that
-noise's variance is the solution's own, and so is common to all models; the other half is the model's.
+noise's variance is the solution's own, and so is common to all models; the other half is the model's. `each_alone` is a
+gate that tests each challenger as if it were the first.
 """
 
 import argparse
 import json
+from collections.abc import Sequence
 from statistics import fmean
 
 import numpy as np
@@ -14,7 +16,7 @@ from scipy import special, stats
 
 from prmflow.config.registry import Registry
 from prmflow.evaluation.gate import ModelScores, decide
-from prmflow.evaluation.intervals import lower_bound
+from prmflow.evaluation.intervals import bound_after_ties, lower_bound
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.reward.scores import ScoringConfig
 
@@ -36,13 +38,17 @@ class Validation:
         noise = self._common + self._rng.normal(size=self._right.shape)
         return np.asarray(special.expit(2 * stats.norm.ppf(ranking) * self._right + noise))
 
-    def promotes(self, challenger: Scores, champion: Scores, margin: float = 0.0) -> bool:
-        """The gate's test, without the guards. `whole_gate` checks that the two agree."""
-        return lower_bound((self._rankings(challenger) - self._rankings(champion)).tolist()) > margin
+    def test(self, challenger: Scores, champion: Scores, earlier: Sequence[float] = ()) -> tuple[float, float]:
+        """The gate's lead and its bound, without the guards. `whole_gate` checks that the two agree."""
+        leads = self._rankings(challenger) - self._rankings(champion)
+        lead = float(leads.mean())
+        return lead, bound_after_ties(lead, lower_bound(leads.tolist()), len(leads), earlier, is_noisy=True)
 
-    def whole_gate(self, challenger: Scores, champion: Scores) -> bool:
-        decision = decide(self._model_scores(challenger), self._model_scores(champion), "weighted_vote", Registry())
-        assert (decision.figures["lead_low"] > 0) == self.promotes(challenger, champion)
+    def whole_gate(self, challenger: Scores, champion: Scores, earlier: Sequence[float] = ()) -> bool:
+        models = self._model_scores(challenger), self._model_scores(champion)
+        figures = [{"ranking": lead, "ranking_to_beat": 0.0, "lead_low": 0.0} for lead in earlier]
+        decision = decide(*models, "weighted_vote", Registry(), earlier=figures)
+        assert np.isclose(decision.figures["lead_low"], self.test(challenger, champion, earlier)[1], atol=1e-3)
         return decision.promoted
 
     def _rankings(self, scores: Scores) -> Scores:
@@ -63,21 +69,32 @@ def equal_model_promoted(problems: int, trials: int) -> float:
     return fmean(each.whole_gate(each.scores(CHAMPION_RANKING), each.scores(CHAMPION_RANKING)) for each in sets)
 
 
+def year(validation: Validation, weekly: Sequence[Scores], better: Scores, remembers: bool) -> dict[str, bool]:
+    """The first of the equal models is the champion. `better` is tried aside, and changes nothing."""
+    champion, earlier, outcome = weekly[0], list[float](), {}
+    for week, challenger in enumerate(weekly[1:], start=1):
+        lead, bound = validation.test(challenger, champion, earlier)
+        if bound > 0:
+            champion, earlier = challenger, []
+        elif remembers:
+            earlier.append(lead)
+        if week in (4, 26, WEEKS):
+            outcome[f"better_by_5_after_{week}_weeks"] = validation.test(better, champion, earlier)[1] > 0
+    return outcome | {"equal_within_a_year": champion is not weekly[0]}
+
+
 def figures(problems: int, trials: int) -> dict[str, float]:
     rng, outcomes = np.random.default_rng(1), []
     for _ in range(trials):
         validation = Validation(problems, rng)
-        champion = validation.scores(CHAMPION_RANKING)
+        weekly = [validation.scores(CHAMPION_RANKING) for _ in range(1 + WEEKS)]
         better = {points: validation.scores(CHAMPION_RANKING + points / 100) for points in (2, 5, 10)}
-        outcome = {f"better_by_{points}": validation.promotes(each, champion) for points, each in better.items()}
-        outcome["equal_with_margin_-0.05"] = validation.promotes(validation.scores(CHAMPION_RANKING), champion, -0.05)
-        first = champion
-        for _ in range(WEEKS):
-            if validation.promotes(challenger := validation.scores(CHAMPION_RANKING), champion):
-                champion = challenger
-        outcome["equal_within_a_year"] = champion is not first
-        outcome["better_by_5_after_a_year"] = validation.promotes(better[5], champion)
-        outcomes.append(outcome)
+        outcome = {f"better_by_{points}": validation.test(each, weekly[0])[1] > 0 for points, each in better.items()}
+        outcome["equal_with_margin_-0.05"] = validation.test(weekly[1], weekly[0])[1] > -0.05
+        alone = year(validation, weekly, better[5], remembers=False)
+        outcome |= year(validation, weekly, better[5], remembers=True)
+        outcomes.append(outcome | {f"each_alone_{name}": value for name, value in alone.items()})
+    validation.whole_gate(better[5], weekly[0], [validation.test(each, weekly[0])[0] for each in weekly[1:]])
     shares = {name: fmean(outcome[name] for outcome in outcomes) for name in outcomes[0]}
     return {"equal": equal_model_promoted(problems, trials), **shares}
 

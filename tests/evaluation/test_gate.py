@@ -41,6 +41,23 @@ def finding_errors(model, found):
 
 
 @pytest.mark.parametrize(
+    ("skill", "earlier_lead", "earlier_bound", "promoted"),
+    [
+        pytest.param(0.28, 0.08, -0.01, False, id="it is as the others that tied, so the champion was unlucky"),
+        pytest.param(0.28, -0.02, -0.08, True, id="it leads the others that tied"),
+        pytest.param(0.6, 0.05, -0.01, True, id="it leads the champion beyond any luck"),
+        pytest.param(0.28, -0.3, -0.4, True, id="the others were worse, and had no chance"),
+        pytest.param(0.28, 0.1, 0.03, True, id="the others were better, and a guard refused them"),
+    ],
+)
+def test_a_narrow_lead_counts_for_less_after_many_tries(skill, earlier_lead, earlier_bound, promoted):
+    models = model_scores(skill, seed=1), model_scores(0.2, seed=2)
+    earlier = [{"ranking": 0.7 + earlier_lead, "ranking_to_beat": 0.7, "lead_low": earlier_bound}] * 20
+    assert decide(*models, "weighted_vote", Registry(), earlier=[{"problems": 3}]).promoted
+    assert decide(*models, "weighted_vote", Registry(), earlier=earlier).promoted == promoted
+
+
+@pytest.mark.parametrize(
     ("skill", "champion_skill", "promoted"),
     [(0.4, None, True), (0, None, False), (0.6, 0.2, True), (0.4, 0.4, False), (0.3, 0.6, False)],
 )

@@ -1,11 +1,12 @@
 """Whether a challenger becomes the champion."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
-from prmflow.evaluation.intervals import ENOUGH_TO_TELL, is_too_few
+from prmflow.core.progress import counted
+from prmflow.evaluation.intervals import ENOUGH_TO_TELL, bound_after_ties, is_too_few
 from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
 from prmflow.evaluation.measures import measure_methods
 from prmflow.evaluation.perturbations import PERTURBATIONS
@@ -54,8 +55,12 @@ def decide(
     selection: str,
     params: Registry,
     baseline: ModelScores | None = None,
+    earlier: Sequence[Mapping[str, float]] = (),
 ) -> Decision:
-    """Where labels or logs decide, a first model must beat `baseline`, and chance: on few labels `baseline` may not."""
+    """Where labels or logs decide, a first model must beat `baseline`, and chance: on few labels `baseline` may not.
+
+    `earlier` has the figures of the decisions on other challengers of this champion.
+    """
     if params.judges_steps:
         compared = _on_steps(challenger, champion, baseline, params)
     else:
@@ -63,12 +68,15 @@ def decide(
     if isinstance(compared, Decision):
         return compared
 
-    bound, evidence = compared.bound, compared.evidence
-    margin = params.margin if champion else max(params.margin, 0)
+    margin, evidence = params.margin if champion else max(params.margin, 0), compared.evidence
+    tries = _leads_that_fell_short(earlier, compared.metric, margin)
+    over_margin = compared.ours - compared.theirs - margin, compared.bound - margin
+    bound = margin + bound_after_ties(*over_margin, compared.problems, tries, is_noisy=champion is not None)
     figures = {"problems": compared.problems, compared.metric: compared.ours}
     figures |= {f"{compared.metric}_to_beat": compared.theirs, "lead_low": bound, "margin": margin}
     figures |= _guarded_figures(challenger, champion, selection, params)
-    lead = f"allowing for noise, the difference may be as low as {100 * bound:+.1f} points"
+    luck = f" and for {counted(len(tries), 'earlier challengers')}" if bound < compared.bound - 1e-9 else ""
+    lead = f"allowing for noise{luck}, the difference may be as low as {100 * bound:+.1f} points"
     if margin:
         lead += f", and registry.margin asks for more than {100 * margin:+.1f}"
     slices = Verdict(None, "")
@@ -84,6 +92,12 @@ def decide(
     if objection := slices.objection or _objection(figures, selection, params.guards):
         return Decision(False, f"{evidence}, but {objection}.", figures)
     return Decision(True, f"{evidence} ({lead}). {slices.remark}".rstrip(), figures)
+
+
+def _leads_that_fell_short(earlier: Sequence[Mapping[str, float]], metric: str, margin: float) -> list[float]:
+    """Less the margin. A challenger that only a guard refused was better, and is no tie."""
+    short = (each for each in earlier if f"{metric}_to_beat" in each and each["lead_low"] <= margin)
+    return [each[metric] - each[f"{metric}_to_beat"] - margin for each in short]
 
 
 def _on_samples(challenger: ModelScores, champion: ModelScores | None, params: Registry) -> _Comparison | Decision:

@@ -16,6 +16,8 @@ from prmflow.evaluation.samples import Floats
 RESAMPLES = 4000
 LEVEL = 0.025
 """The chance that a one-sided bound is wrong."""
+RETRY_LEVEL = 0.015
+"""Divided by the number of the try, it takes the place of LEVEL from the second try on."""
 ENOUGH_TO_TELL = 10
 """With fewer problems a bootstrap has too little to resample, and no verdict is given."""
 
@@ -55,6 +57,24 @@ def lower_bound(differences: Sequence[float], families: Sequence[str] = (), leve
     # Equal values have no spread, so the more of them there are, the less the spread tells.
     tied = np.unique((sums / sizes).round(9), return_counts=True)[1].max() / count
     return float(mean - max(stats.t.ppf(1 - level, count - 1) * error, tied * _unseen_share(count, level)))
+
+
+def bound_after_ties(lead: float, bound: float, families: int, earlier: Sequence[float], is_noisy: bool) -> float:
+    """The `bound` of a `lead`, lowered since `earlier` leads over the same rival were within noise too.
+
+    Given enough tries, one would pass by luck, so each is tested more strictly. That alone would soon stop real gains
+    as well. But where the rival's figure `is_noisy`, the models that tied with it tell how lucky it was. Their mean is
+    a steadier rival, and a strict lead over either will do.
+    """
+    noise = lead - bound
+    if not (ties := [each for each in earlier if each > -noise]):
+        return bound
+    tries = len(ties) + 1
+    strict, plain = stats.t.isf([RETRY_LEVEL / tries, LEVEL], max(families - 1, 1))
+    allowance = noise * strict / plain
+    if is_noisy:
+        allowance = min(allowance, sum(ties) / tries + allowance * np.sqrt((1 + 1 / tries) / 2))
+    return min(bound, float(lead - allowance))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from prmflow.pipeline.scorer import folder_scorer, workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.ancestry import CALIBRATION, fingerprints_of
 from prmflow.registry.connection import Registry
+from prmflow.registry.decisions import earlier_challenges
 from prmflow.registry.registration import SELECTION_TAG, scoring_of
 from prmflow.reward.batcher import Batcher
 from prmflow.reward.protocol import Solution
@@ -81,7 +82,8 @@ async def compare_versions(
         if rival is None and rules.judges_steps and labelled:
             solutions, scoring = word_baseline(labelled, workspace.training_trees())
             baseline = ModelScores([], scoring, solutions)
-        return decide(ours, rival, challenger.tags[SELECTION_TAG], rules, baseline)
+        earlier = earlier_challenges(registry, challenger, champion if rival else None)
+        return decide(ours, rival, challenger.tags[SELECTION_TAG], rules, baseline, earlier)
 
     async def robustness(
         scorer: AbstractAsyncContextManager[Batcher], scoring: ScoringConfig

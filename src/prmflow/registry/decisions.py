@@ -23,6 +23,16 @@ def decisions_on(version: ModelVersion) -> list[Record]:
     return [json.loads(version.tags[name]) for name in names or version.tags.keys() & {DECISION_TAG}]
 
 
+def earlier_challenges(registry: Registry, challenger: ModelVersion, champion: ModelVersion | None) -> list[Record]:
+    """The gate's last figures on each other version that has met this champion."""
+    rival, figures = str(champion.version) if champion else None, list[Record]()
+    for version in registry.versions():
+        own = [each for each in decisions_on(version) if (each.get("by"), each.get("champion")) == ("gate", rival)]
+        if own and str(version.version) != str(challenger.version):
+            figures.append(own[-1]["figures"])
+    return figures
+
+
 def record_decision(registry: Registry, number: str, decision: Decision, **context: object) -> None:
     version, record = registry.version(number), json.dumps(asdict(decision) | {"time": now(), **context})
     for tag in (f"{DECISION_TAG}.{time.time_ns()}", DECISION_TAG):
