@@ -1,5 +1,5 @@
 # Written by `make generated` from src/prmflow/pipeline/pipeline.yaml and the stages' imports.
-# prmflow's pipeline, format 2. `dvc repro` runs what is stale; `prmflow run` also registers the model.
+# prmflow's pipeline, format 3. `dvc repro` runs what is stale; `prmflow run` also registers the model.
 stages:
   prepare:
     cmd: python -m prmflow.stages.prepare
@@ -103,7 +103,7 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-    metrics: [metrics/prepare.json]
+      - metrics/prepare.json
 
   generate:
     foreach: [train, validation, test, extra]
@@ -222,7 +222,6 @@ stages:
       params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
       outs:
         - outputs/samples/${item}.jsonl
-      metrics:
         - metrics/generate-${item}.json
 
   annotate:
@@ -355,8 +354,7 @@ stages:
       - stages/annotate.py
       - stages/entry.py
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
-    outs: [outputs/labels.jsonl]
-    metrics: [metrics/annotate.json]
+    outs: [outputs/labels.jsonl, metrics/annotate.json]
 
   train:
     cmd: python -m prmflow.stages.train
@@ -478,12 +476,12 @@ stages:
       - src/prmflow/training/terms.py
       - src/prmflow/training/trainer.py
       - src/prmflow/training/warm_start.py
+      - src/prmflow/training/watch.py
       - src/prmflow/training/zero.py
       - stages/entry.py
       - stages/train.py
     params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]
-    outs: [outputs/weights, metrics/plots/loss.json]
-    metrics: [metrics/train.json]
+    outs: [outputs/weights, metrics/plots/loss.json, metrics/train.json]
 
   evaluate:
     cmd: python -m prmflow.stages.evaluate
@@ -651,7 +649,9 @@ stages:
       - outputs/scores/test.jsonl
       - metrics/plots/validation.json
       - metrics/plots/test.json
-    metrics: [metrics/evaluate.json, metrics/steps.json, metrics/robustness.json]
+      - metrics/evaluate.json
+      - metrics/steps.json
+      - metrics/robustness.json
 
   search:
     cmd: python -m prmflow.stages.search
@@ -791,8 +791,109 @@ stages:
       - stages/entry.py
       - stages/search.py
     params: [domain, code, prepare.near_duplicate, policy, search, algorithms.search]
-    outs: [metrics/plots/search.json]
-    metrics: [metrics/search.json]
+    outs: [metrics/plots/search.json, metrics/search.json]
+
+  headline:
+    cmd: python -m prmflow.stages.headline
+    deps:
+      - outputs/tuning.json
+      - metrics/evaluate.json
+      - metrics/steps.json
+      - metrics/robustness.json
+      - metrics/search.json
+      - src/prmflow/config/annotation.py
+      - src/prmflow/config/code.py
+      - src/prmflow/config/document.py
+      - src/prmflow/config/evaluation.py
+      - src/prmflow/config/methods.py
+      - src/prmflow/config/params.py
+      - src/prmflow/config/preparation.py
+      - src/prmflow/config/registry.py
+      - src/prmflow/config/runtime.py
+      - src/prmflow/config/sampling.py
+      - src/prmflow/config/section.py
+      - src/prmflow/config/training.py
+      - src/prmflow/config/versions.py
+      - src/prmflow/core/concurrency.py
+      - src/prmflow/core/context.py
+      - src/prmflow/core/errors.py
+      - src/prmflow/core/files.py
+      - src/prmflow/core/nodes.py
+      - src/prmflow/core/problem.py
+      - src/prmflow/core/progress.py
+      - src/prmflow/core/sentences.py
+      - src/prmflow/core/splitter.py
+      - src/prmflow/core/statements.py
+      - src/prmflow/core/steps.py
+      - src/prmflow/core/syntax.py
+      - src/prmflow/core/tree.py
+      - src/prmflow/data/builtin.py
+      - src/prmflow/data/cells.py
+      - src/prmflow/data/chat/conversation.py
+      - src/prmflow/data/chat/messages.py
+      - src/prmflow/data/chat/solutions.py
+      - src/prmflow/data/choices.py
+      - src/prmflow/data/collection.py
+      - src/prmflow/data/columns.py
+      - src/prmflow/data/decimals.py
+      - src/prmflow/data/fingerprints.py
+      - src/prmflow/data/formats.py
+      - src/prmflow/data/golds.py
+      - src/prmflow/data/labels/attempts.py
+      - src/prmflow/data/labels/openr.py
+      - src/prmflow/data/labels/precedence.py
+      - src/prmflow/data/labels/prm800k.py
+      - src/prmflow/data/labels/shepherd.py
+      - src/prmflow/data/labels/solutions.py
+      - src/prmflow/data/labels/stepwise.py
+      - src/prmflow/data/leftovers.py
+      - src/prmflow/data/logs.py
+      - src/prmflow/data/marks.py
+      - src/prmflow/data/naming.py
+      - src/prmflow/data/near_duplicates.py
+      - src/prmflow/data/objects.py
+      - src/prmflow/data/outcomes.py
+      - src/prmflow/data/problems.py
+      - src/prmflow/data/protocol.py
+      - src/prmflow/data/ratings.py
+      - src/prmflow/data/rows.py
+      - src/prmflow/data/sources.py
+      - src/prmflow/data/stories.py
+      - src/prmflow/data/tables.py
+      - src/prmflow/data/tasks.py
+      - src/prmflow/data/templates.py
+      - src/prmflow/data/text.py
+      - src/prmflow/domains/chat_template.py
+      - src/prmflow/domains/domain.py
+      - src/prmflow/domains/generation.py
+      - src/prmflow/domains/golds.py
+      - src/prmflow/domains/grading.py
+      - src/prmflow/domains/math/grading/options.py
+      - src/prmflow/domains/prompt.py
+      - src/prmflow/evaluation/calibration.py
+      - src/prmflow/evaluation/figures.py
+      - src/prmflow/evaluation/held_out.py
+      - src/prmflow/evaluation/intervals.py
+      - src/prmflow/evaluation/perturbations.py
+      - src/prmflow/evaluation/robustness.py
+      - src/prmflow/evaluation/samples.py
+      - src/prmflow/evaluation/scoring.py
+      - src/prmflow/evaluation/step_metrics.py
+      - src/prmflow/evaluation/votes.py
+      - src/prmflow/inference/completions.py
+      - src/prmflow/inference/load_errors.py
+      - src/prmflow/inference/models_lock.py
+      - src/prmflow/inference/pins.py
+      - src/prmflow/inference/source.py
+      - src/prmflow/pipeline/dvc/internals.py
+      - src/prmflow/pipeline/headline.py
+      - src/prmflow/pipeline/workspace.py
+      - src/prmflow/reward/batcher.py
+      - src/prmflow/reward/protocol.py
+      - src/prmflow/reward/scores.py
+      - stages/headline.py
+    metrics:
+      - headline.json: {cache: false}
 
 plots:
   - Training loss:

@@ -15,6 +15,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import read_json, write_json
 from prmflow.core.progress import note
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.live_run import close_crashed
 
 
 def leave_artifact(workspace: Workspace, paragraphs: Sequence[str], tables: Sequence[str] = ()) -> None:
@@ -38,7 +39,8 @@ def notify_of_crash(flow: object, flow_run: FlowRun, state: State[Any]) -> None:
     """A hook. A run that is killed can tell nobody, so the schedule or the worker that started it calls this."""
     if flow_run.deployment_id:  # Otherwise it is Ctrl-C, which the user knows of.
         note(f"error: the run crashed. {state.message}")
-        notify(Workspace(Path(flow_run.parameters["root"])), "the run crashed", state.message or "")
+        notify(workspace := Workspace(Path(flow_run.parameters["root"])), "the run crashed", state.message or "")
+        close_crashed(workspace)
 
 
 def block_names(workspace: Workspace) -> list[str]:

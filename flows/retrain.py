@@ -1,13 +1,14 @@
 """The retraining flow: each DVC stage, then registration, the gate and the report."""
 
 from contextlib import suppress
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from prefect import flow, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
-from prefect.runtime import deployment
+from prefect.runtime import deployment, flow_run
 
 from prmflow.config.params import Params
 from prmflow.core.errors import DiskFullError, InputError, RunError, detect_full_disk
@@ -19,14 +20,17 @@ from prmflow.evaluation.gate import Decision
 from prmflow.pipeline.data_checks import warn_if_validation_is_small
 from prmflow.pipeline.dvc import remote, repro
 from prmflow.pipeline.dvc.cache import repair_cache
+from prmflow.pipeline.dvc.lock_file import HEADLINE
 from prmflow.pipeline.dvc.recovery import recover
 from prmflow.pipeline.parents import parent_lines
 from prmflow.pipeline.placement import check_fit
 from prmflow.pipeline.preflight import check_models, pin_models, update_params
 from prmflow.pipeline.workspace import BusyError, Workspace
+from prmflow.registry.commits import commit_command, tag_commits
 from prmflow.registry.comparison import guard_labels
 from prmflow.registry.connection import open_registry
 from prmflow.registry.lineage import recorded_params
+from prmflow.registry.live_run import LiveRun
 from prmflow.registry.parents import pin_parent
 from prmflow.registry.promotion import promote
 from prmflow.registry.registration import check_registry, register
@@ -56,10 +60,14 @@ def push_outputs(workspace: Workspace) -> None:
 
 
 @task(name="register", cache_policy=NO_CACHE)
-def register_model(workspace: Workspace, params: Params) -> tuple[str, bool]:
+def register_model(workspace: Workspace, params: Params, live: str | None) -> tuple[str, bool, str]:
+    """Returns the version, whether it is new, and the MLflow run that holds the results."""
     note("Registering the model")
     with open_registry(workspace, params.registry.name) as registry:
-        return register(registry, workspace, params, log_run(registry, workspace, params))
+        run_id = log_run(registry, workspace, params, live)
+        version, is_new = register(registry, workspace, params, run_id)
+        tag_commits(registry, workspace)
+        return version, is_new, run_id
 
 
 @task(name="promote", cache_policy=NO_CACHE)
@@ -70,10 +78,10 @@ def promote_model(workspace: Workspace, params: Params, version: str) -> tuple[D
 
 
 @task(name="report", cache_policy=NO_CACHE)
-def publish_report(workspace: Workspace, params: Params, anything_stale: bool) -> str:
+def publish_report(workspace: Workspace, params: Params, run_id: str, anything_stale: bool) -> str:
     """Returns the link to MLflow's copy."""
     with open_registry(workspace, params.registry.name) as registry:
-        run_id, current = log_run(registry, workspace, params), status.read_status(registry, workspace)
+        current = status.read_status(registry, workspace)
         if anything_stale or not workspace.report.exists() or not status.is_logged(registry, run_id, current):
             from prmflow.report.page import write_report  # A run with nothing new need not wait for matplotlib.
 
@@ -83,14 +91,23 @@ def publish_report(workspace: Workspace, params: Params, anything_stale: bool) -
         return status.report_link(registry, run_id)
 
 
-@flow(name="prmflow-retrain", on_crashed=[notify_of_crash])
+def _run_name() -> str:
+    return f"{Path(flow_run.parameters['root']).resolve().name}, {datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+
+
+@flow(name="prmflow-retrain", flow_run_name=_run_name, on_crashed=[notify_of_crash])
 def retrain(root: Path) -> None:
     """A challenger that is refused is a normal outcome, and so is a run with nothing to do."""
     workspace = Workspace(root)
     block_names(workspace)  # Keeps them for a later run that cannot read params.yaml.
     try:
         with detect_full_disk(workspace.root), workspace.locked():
-            _retrain(workspace)
+            live = LiveRun(workspace)
+            try:
+                _retrain(workspace, live)
+            except BaseException as error:
+                live.fail(error)
+                raise
     except Exception as error:
         if deployment.id:  # No command is there to print it.
             note(f"error: {error}")
@@ -101,13 +118,14 @@ def retrain(root: Path) -> None:
         raise
 
 
-def _retrain(workspace: Workspace) -> None:
+def _retrain(workspace: Workspace, live: LiveRun) -> None:
     recover(workspace)
     update_params(workspace)
     repair_cache(workspace)
-    check_registry(workspace, workspace.params().registry.name)
+    check_registry(workspace, workspace.params().registry.name, live.open)
     params = pin_parent(workspace)
-    stale = bool(stages := repro.stale_stages(workspace))
+    outdated = repro.stale_stages(workspace, *repro.STAGES, HEADLINE)
+    stale = bool(stages := [stage for stage in outdated if stage != HEADLINE])
     if stale:
         check_models(workspace, params)
         check_fit(params, stages)
@@ -122,44 +140,68 @@ def _retrain(workspace: Workspace) -> None:
         "retry_delay_seconds": RETRY_DELAY_SECONDS,
         "retry_condition_fn": _may_pass,
     }
-    for stage in repro.STAGES:
+    for stage in _in_order(params):
         if stale and stage == "train" and params.train.is_warm:
             params = pin_parent(workspace)  # Only now is it known whether the labels have changed.
-        run_stage.with_options(name=stage, **retries)(workspace, stage, stale)
+        with live.stage(stage):
+            run_stage.with_options(name=stage, task_run_name=stage, **retries)(workspace, stage, stale)
         if stale and stage == "prepare":
             problems = read_json(workspace.metrics(stage))["problems"]["validation"]
             warn_if_validation_is_small(problems, read_trees(workspace.imported("validation")), params)
+    if outdated:
+        repro.reproduce(workspace, HEADLINE)
     if recorded_params(workspace.params()) != recorded_params(params):
         raise RunError("params.yaml was edited during the run, so nothing was registered. Run again to finish.")
     if remote.default_remote(workspace):
-        push_outputs.with_options(**retries)(workspace)
-    version, is_new = register_model.with_options(**retries)(workspace, params)
-    decision, is_news = promote_model.with_options(**retries)(workspace, params, version)
+        with live.stage("push"):
+            push_outputs.with_options(**retries)(workspace)
+    with live.stage("register"):
+        version, is_new, run_id = register_model.with_options(**retries)(workspace, params, live.id)
+    with live.stage("promote"):
+        decision, is_news = promote_model.with_options(**retries)(workspace, params, version)
 
     name, tables = params.registry.name, summary.results(workspace)
     outcome = summary.decision_lines(name, version, is_new, decision)
     if decision.promoted and not is_news:
         outcome[-1] = "It is the champion already."
     outcome[1:1] = parent_lines(workspace, params)
-    if not (stale or is_new or is_news):
+    if is_idle := not (stale or is_new or is_news):
         outcome.insert(0, NOTHING_NEW)
     get_run_logger().info(" ".join(outcome))
     if is_news and (decision.promoted or decision.awaits_approval):
         state = "is the champion" if decision.promoted else "awaits approval"
         notify(workspace, f"{name} version {version} {state}", "\n".join(outcome))
     try:
-        link = publish_report(workspace, params, stale)
+        link = publish_report(workspace, params, run_id, stale)
         on_report, ending = f"[The report](<{link}>)", [f"The report is {workspace.report}", *_example(workspace)]
     except Exception as error:  # The decision stands, and a failed run would tell the team that it does not.
         on_report = f"warning: the report could not be written ({error}). `prmflow report` tries again."
         ending = []
         note(on_report)
-    leave_artifact(workspace, [*outcome, on_report], tables)
+    to_commit = []
+    if command := commit_command(workspace, f"Train {name} version {version}"):
+        to_commit = ["To trace this version to a commit, run:", f"    {command}"]
+    leave_artifact(workspace, [*outcome, on_report, *to_commit], tables)
+    if is_idle and run_id != live.id:
+        live.discard()
+    else:
+        elsewhere = [] if run_id == live.id else [f"Its results are those of the run {run_id}."]
+        verdict = "promoted" if decision.promoted else "awaits approval" if decision.awaits_approval else "not promoted"
+        live.finish(f"{name} version {version}: {verdict}", "\n\n".join([*outcome, *elsewhere, *to_commit]))
     if deployment.id:  # A schedule's log is read for what is new.
-        print("\n".join([*tables, *outcome] if is_new else outcome), flush=True)
+        print("\n".join([*tables, *outcome, *to_commit] if is_new else outcome), flush=True)
     else:
         next_command = summary.next_command(workspace, params, version, decision.promoted)
-        print("\n".join(["", *tables, *outcome, *ending, "", "Next:", f"  {next_command}"]), flush=True)
+        print("\n".join(["", *tables, *outcome, *to_commit, *ending, "", "Next:", f"  {next_command}"]), flush=True)
+
+
+def _in_order(params: Params) -> list[str]:
+    """Fine-tuning is watched by its loss on validation's samples, so it comes after them."""
+    stages = list(repro.STAGES)
+    if params.train.mode == "fine_tune":
+        stages.remove("generate@validation")
+        stages.insert(stages.index("train"), "generate@validation")
+    return stages
 
 
 def _example(workspace: Workspace) -> list[str]:

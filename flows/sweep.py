@@ -18,13 +18,17 @@ from prmflow.registry.registration import check_registry
 from prmflow.registry.tracking import log_comparison, log_run
 
 
+def _title(trial: Trial) -> str:
+    return "sweep: " + ", ".join(f"{key}={value}" for key, value in trial.values.items())
+
+
 @task(cache_policy=NO_CACHE)
 def logged_trial(workspace: Workspace, side: Workspace, trial: Trial) -> tuple[SweepRow, TrialOutcomes]:
     row, outcomes = run_trial(side, trial)
     for line in parent_lines(side, trial.params):
         note(line)
     with open_registry(workspace, trial.params.registry.name) as registry:
-        row.run_id = log_run(registry, side, trial.params)
+        row.run_id = log_run(registry, side, trial.params, name=_title(trial))
     return row, outcomes
 
 
@@ -36,7 +40,7 @@ def sweep(root: Path, grid: Grid) -> tuple[list[SweepRow], str]:
         recover(workspace)
         check_registry(workspace, workspace.params().registry.name)
         for trial in trials(workspace, grid, cache(partial(current_parent, workspace))):
-            note("sweep: " + ", ".join(f"{key}={value}" for key, value in trial.values.items()))
+            note(_title(trial))
             try:
                 row, outcomes = logged_trial(workspace, side, trial)
             except RunError as error:

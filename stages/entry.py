@@ -30,7 +30,7 @@ def run_stage(stage: Callable[..., object]) -> None:
         # `dvc exp run --temp` works in a copy, and names the original in DVC_ROOT.
         is_experiment = "DVC_EXP_BASELINE_REV" in os.environ
         workspace = Workspace(Path.cwd(), Path(os.environ.get("DVC_ROOT", ".")) if is_experiment else None)
-        if workspace.home != workspace.root and not (parents := workspace.root / PARENTS).is_symlink():
+        if workspace.home != workspace.root and not os.path.lexists(parents := workspace.root / PARENTS):
             workspace.state.mkdir(exist_ok=True)
             parents.symlink_to(workspace.home / PARENTS)
         params = refuse_conflicts(workspace.params())

@@ -1,18 +1,23 @@
 """Trains the reward model on annotated and imported labels, and writes a Hugging Face checkpoint."""
 
+from itertools import islice
+from pathlib import Path
+
 from prmflow.config.params import Params
 from prmflow.core.files import copy_folder, read_json, remove, write_json
 from prmflow.core.progress import note
+from prmflow.core.tree import Tree, tree_writer
 from prmflow.inference.load_errors import damaged_file
 from prmflow.inference.pins import pinned_backbone
 from prmflow.pipeline.dvc.dependencies import code_digest
-from prmflow.pipeline.parents import save_inherited
+from prmflow.pipeline.parents import new_to_parent, save_inherited
 from prmflow.pipeline.scoring_config import initial_scoring
 from prmflow.pipeline.workspace import Workspace
 from prmflow.training.ancestry import REPORT
 from prmflow.training.launch import training_key
 from prmflow.training.terms import warn_of_unknown_sources
 from prmflow.training.warm_start import train_from_backbone
+from prmflow.training.watch import HELD_OUT, MOST_PROBLEMS
 
 from .entry import run_stage
 
@@ -30,12 +35,27 @@ def train(workspace: Workspace, params: Params) -> None:
     else:
         remove(workspace.trained)
         stores = workspace.checkpoints, workspace.features
-        train_from_backbone(params.train, trees, result, scoring, params.runtime, *stores, code)
+        train_from_backbone(
+            params.train, trees, result, scoring, params.runtime, *stores, code, _watched(workspace, params)
+        )
     copy_folder(result, workspace.weights, without=[REPORT])
     save_inherited(workspace, params.train)
     report = read_json(result / REPORT)
     write_json(workspace.metrics("train"), report["metrics"])
     write_json(workspace.plot("loss"), {"points": report["curve"]})
+
+
+def _watched(workspace: Workspace, params: Params) -> Path | None:
+    """Validation is no dependency of this stage, since only the figures of a run that is watched come from it."""
+    if params.train.mode == "frozen" or not workspace.watched.is_dir():
+        return None
+    files = filter(Path.exists, (workspace.imported("validation"), workspace.samples("validation")))
+    trees = (tree for file in files for tree in new_to_parent(file, workspace, params))
+    labelled = (tree if tree.labels else Tree(tree.problem, tree.rollouts, tree.rollout_labels()) for tree in trees)
+    with tree_writer(workspace.watched / HELD_OUT) as write:
+        for tree in islice(labelled, MOST_PROBLEMS):
+            write(tree)
+    return workspace.watched
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from prmflow.data.chat.solutions import read_solution
 from prmflow.data.chat.spans import locate
 from prmflow.inference.hardware import chosen_device
 from prmflow.registry.choice import ModelChoice
-from prmflow.registry.registration import SCORING_PACKAGES
+from prmflow.registry.logged_model import SCORING_PACKAGES
 from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
 from prmflow.serving.versions import load

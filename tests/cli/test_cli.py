@@ -6,6 +6,7 @@ from importlib.metadata import version
 import pytest
 
 from prmflow.config.params import Params
+from prmflow.config.presets import list_presets
 from prmflow.core.files import read_json, write_json
 from prmflow.evaluation.figures import Estimate
 from prmflow.evaluation.gate import Decision
@@ -39,8 +40,7 @@ def test_the_version_is_the_installed_one(tmp_path):
 
 def test_presets_are_listed_name_first(tmp_path):
     lines = prmflow("init", "--list", cwd=tmp_path).stdout.splitlines()
-    names = ["code", "cpu", "demo", "gsm8k", "hgs", "logs", "math", "omegaprm", "step-reward", "verifier", "verify"]
-    assert [line.split()[0] for line in lines] == names
+    assert [line.split()[0] for line in lines] == list(list_presets())
 
 
 def test_data_replaces_the_presets_problems(workspace):
@@ -57,7 +57,9 @@ def test_the_checkout_is_a_workspace_and_another_can_live_inside_it(tmp_path):
     subprocess.run(["git", "init", "--quiet"], cwd=tmp_path, check=True)
     prmflow("init", "inner", cwd=tmp_path)
     assert not (tmp_path / "inner/.git").exists()
-    assert sorted(dvc("stage", "list", "--all", "--name-only", cwd=tmp_path).stdout.split()) == sorted(STAGES)
+    assert sorted(dvc("stage", "list", "--all", "--name-only", cwd=tmp_path).stdout.split()) == sorted(
+        [*STAGES, "headline"]
+    )
     for root in (tmp_path, tmp_path / "inner"):
         dvc("repro", "prepare", cwd=root)
         assert (root / "outputs/problems/train.jsonl").exists()
@@ -70,7 +72,7 @@ def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["init", "new", "--preset", "gsm"], "Choose one of: code, cpu, demo, gsm8k"),
+        (["init", "new", "--preset", "gsm"], "Choose one of: code, cpu, demo"),
         (["init", "new", "--data", "absent.csv"], "absent.csv does not exist"),
         (["init", "new", "--data", "params.yaml"], "not of a kind that prmflow reads"),
         (["init", "."], "not an empty folder"),

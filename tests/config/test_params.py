@@ -148,6 +148,7 @@ def test_the_checkouts_files_follow_the_code():
 def test_a_stage_depends_on_the_code_that_it_uses_and_on_no_run_time_setting():
     stages = YAML(typ="safe").load(generate.checkout_pipeline())["stages"]
     stages["generate"] = stages["generate"]["do"]
+    assert stages.pop("headline")["metrics"]
     assert stages.keys() == {name.partition("@")[0] for name in STAGES}
     trainer = {"src/prmflow/training", "src/prmflow/training/trainer.py"}
     assert [name for name, stage in stages.items() if trainer & set(stage["deps"])] == ["train"]

@@ -7,11 +7,9 @@ from prmflow.core.files import read_json
 from prmflow.evaluation.figures import (
     AnswerFigures,
     StepFigures,
-    flatten,
     read_corrections,
     read_curve,
     read_slices,
-    unflatten,
     write_curve,
     write_figures,
 )
@@ -23,12 +21,6 @@ STORED = [(AnswerFigures, "evaluate.json"), (StepFigures, "steps.json")]
 @pytest.mark.parametrize(("kind", "file"), STORED)
 def test_figures_are_written_as_they_were_stored(kind, file):
     assert json.dumps(kind.read(FIXTURES / file)["test"].to_record()) == json.dumps(read_json(FIXTURES / file)["test"])
-
-
-@pytest.mark.parametrize(("kind", "file"), STORED)
-def test_figures_come_back_from_mlflows_flat_floats(kind, file):
-    metrics = {name: float(value) for name, value in flatten(read_json(FIXTURES / file))}
-    assert kind.from_record(unflatten(metrics, "test.")) == kind.read(FIXTURES / file)["test"]
 
 
 @pytest.mark.parametrize("version", [1, 2])

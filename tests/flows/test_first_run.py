@@ -1,15 +1,18 @@
 """The real flow, with DVC, DeepSpeed, Prefect and MLflow, on a tiny backbone and a simulated policy's server."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import mlflow
 import pytest
 
+from compatibility.releases import differences
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
+from prmflow.pipeline.git import git
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import SCORING_FORMAT
 from support import TESTS
@@ -68,21 +71,48 @@ def test_the_champion_loads_through_pyfunc_in_a_new_process_and_gives_the_same_s
     assert [row["first_error"] for row in loaded] == [row["first_error"] for row in champion] == [-1, 1]
 
 
-def test_mlflow_holds_params_curves_metrics_and_lineage(first_run):
+def test_mlflows_server_takes_the_rows_that_score_takes_and_its_own_example(first_run, tmp_path):
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 2}'}}
+    chat = [
+        {"role": "user", "content": PROBLEM.question},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "2"},
+        {"role": "assistant", "content": "\n".join(WRONG)},
+    ]
+    rows = [
+        SOLUTIONS[0],
+        {"question": PROBLEM.question, "response": "\n".join(WRONG)},
+        {"messages": chat, "system": "Be brief.", "tools": [{"type": "function", "function": {"name": "add"}}]},
+    ]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
+    expected = map(json.loads, in_process("score", tmp_path / "rows.jsonl", cwd=first_run.root).splitlines())
+    program = (
+        "import json, sys, mlflow; from mlflow.pyfunc.scoring_server import invocations\n"
+        "model = mlflow.pyfunc.load_model('models:/prm@champion')\n"
+        "for body in (json.dumps({'dataframe_records': model.input_example.to_dict('records')}), sys.argv[1]):\n"
+        "    print(invocations(body, 'application/json', model, model.metadata.get_input_schema()).response)"
+    )
+    command = [sys.executable, "-c", program, json.dumps({"dataframe_records": rows})]
+    output = subprocess.check_output(command, cwd=first_run.root, text=True)
+    example, served = (json.loads(line)["predictions"] for line in output.splitlines()[-2:])
+    assert (len(example[0]["scores"]), "NaN" in output) == (2, False)
+    for own, other in zip(served, expected, strict=True):
+        assert not differences(own, {name: value for name, value in other.items() if name != "id"})
+
+
+def test_mlflow_holds_params_the_headline_and_lineage(first_run):
     client = mlflow.MlflowClient(f"sqlite:///{first_run.root / 'mlflow.db'}")
     version = client.get_model_version_by_alias("prm", "champion")
     run = client.get_run(version.run_id)
     assert run.data.params["train.learning_rate"] == "0.003"
-    assert len(client.get_metric_history(version.run_id, "train.loss")) == run.data.metrics["train.steps"]
-    assert [point.step for point in client.get_metric_history(version.run_id, "by_samples.test.best_of_n")] == [
-        1,
-        2,
-        4,
-        8,
-    ]
+    headline = json.loads((first_run.root / "headline.json").read_text())
+    assert {name: value for name, value in run.data.metrics.items() if "/" not in name} == headline
+    assert client.get_registered_model("prm").description
     commit = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=first_run.root, text=True).strip()
     assert version.tags.keys() >= json.loads((TESTS / "fixtures/format-1/version-tags.json").read_text()).keys()
-    assert version.tags["prmflow.commit"] == commit
+    assert version.tags["prmflow.commit"] == run.data.tags["mlflow.source.git.commit"] == commit
+    inputs = {each.dataset.name: json.loads(each.dataset.profile)["num_rows"] for each in run.inputs.dataset_inputs}
+    assert inputs == {"train": 130, "validation": 32, "test": 40}
     assert json.loads(version.tags["prmflow.params"])["prepare"]["limit"]["train"] == 130
     assert (
         json.loads(version.tags["prmflow.data_md5"])["outputs/labels.jsonl"]
@@ -90,8 +120,52 @@ def test_mlflow_holds_params_curves_metrics_and_lineage(first_run):
     )
 
 
-def test_dvc_shows_the_metrics_and_plots(first_run, tmp_path):
-    assert "best_of_n" in dvc("metrics", "show", "--json", cwd=first_run.root).stdout
+def test_the_mlflow_run_spans_the_flow_and_has_each_step_of_training_at_its_own_time(first_run):
+    client = mlflow.MlflowClient(f"sqlite:///{first_run.snapshot / 'mlflow.db'}")
+    run = client.get_run(client.get_model_version("prm", "1").run_id)
+    seconds = {name: value for name, value in run.data.metrics.items() if name.startswith("seconds/")}
+    assert run.info.status == "FINISHED"
+    assert (run.info.end_time - run.info.start_time) / 1000 > sum(seconds.values()) > seconds["seconds/train"] > 0
+    assert run.data.metrics["tokens/annotate"] == read_json(first_run.root / "metrics/annotate.json")["tokens"]
+
+    def history(name):
+        return sorted(client.get_metric_history(run.info.run_id, f"train/{name}"), key=lambda point: point.step)
+
+    losses = [point["loss"] for point in read_json(first_run.root / "metrics/plots/loss.json")["points"]]
+    assert [point.value for point in history("loss")] == losses
+    times = [point.timestamp for point in history("loss")]
+    assert run.info.start_time < times[0] < times[len(times) // 2] < times[-1] < run.info.end_time
+    assert max(point.value for point in history("learning_rate")) == pytest.approx(0.003)
+    assert [sum(point.value > 0 for point in history(name)) for name in ("grad_norm", "tokens_per_second")] == [
+        len(losses)
+    ] * 2
+    assert history("held_out_loss")[-1].value < 0.8 * history("held_out_loss")[0].value
+
+
+def test_a_version_is_traced_to_the_commit_that_the_run_asks_for(first_run, tmp_path):
+    root = shutil.copytree(first_run.snapshot, tmp_path / "copy")
+
+    def traced():
+        return json.loads(in_process("models", "list", "--json", cwd=root))[0]["commit"]
+
+    assert traced() is None
+    [command] = [line for line in first_run.output.splitlines() if "git add" in line]
+    identity = "git config user.name A && git config user.email a@localhost"
+    subprocess.run(f"{identity} && {command}", shell=True, cwd=root, check=True, capture_output=True)
+    commit = git(root, "rev-parse", "HEAD")
+    assert git(root, "status", "--porcelain") == ""
+    (root / "dvc.lock").write_text("schema: '2.0'\n")
+    git(root, "commit", "--all", "--message", "A later run")
+    assert traced() == commit != git(root, "rev-parse", "HEAD")
+
+
+def test_dvc_shows_a_headline_that_fits_a_terminal_and_the_plots(first_run, tmp_path):
+    header, row = dvc("metrics", "show", cwd=first_run.root).stdout.strip().splitlines()
+    figures = dict(zip(header.split(), row.split(), strict=True))
+    validation = read_json(first_run.root / "metrics/evaluate.json")["validation"]
+    assert len(header) <= 120
+    assert float(figures["vote"]) == round(100 * validation["majority_vote"]["accuracy"], 1)
+    assert float(figures["reranked"]) - float(figures["vote"]) == pytest.approx(float(figures["gain"]), abs=0.11)
     plots = json.loads(dvc("plots", "show", "--json", "--out", tmp_path, cwd=first_run.root).stdout)
     assert "errors" not in plots
     assert [bool(plot["content"]["data"]["values"]) for [plot] in plots["data"].values()] == [True] * 4
@@ -108,7 +182,7 @@ def test_a_second_run_reruns_nothing_and_registers_nothing(first_run):
     client = mlflow.MlflowClient(f"sqlite:///{first_run.root / 'mlflow.db'}")
     assert len(client.search_model_versions()) == 1
     experiment = client.get_experiment_by_name("prm").experiment_id
-    assert len(client.search_runs([experiment], "tags.`prmflow.logged` = 'true'")) == 1
+    assert len(client.search_runs([experiment])) == 2, "the first run, and the champion's history"
 
 
 def test_evaluate_finds_first_errors_and_reranks_a_file(first_run, tmp_path):

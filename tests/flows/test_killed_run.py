@@ -3,6 +3,7 @@
 import shutil
 import signal
 
+import mlflow
 import pytest
 
 from support.commands import prmflow
@@ -39,8 +40,13 @@ def test_a_killed_run_keeps_its_samples_and_ends_as_an_unbroken_one_does(first_r
     wait_for(lambda: all(map(has_ended, others)))
     assert not (root / "outputs/labels.jsonl").exists()
 
+    client = mlflow.MlflowClient(f"sqlite:///{root / 'mlflow.db'}")
+    [killed] = client.search_runs([client.get_experiment_by_name("prm").experiment_id])
+    assert (killed.info.status, "seconds/prepare" in killed.data.metrics) == ("RUNNING", True)
+
     kept, requests = stored_rollouts(root), len(server.requests)
     prmflow("run", cwd=root)
+    assert client.get_run(killed.info.run_id).info.status == "KILLED"
     assert sampled(server.requests[requests:]) == stored_rollouts(first_run.snapshot) - kept
     for name in ("outputs/labels.jsonl", "outputs/model/model.safetensors", "dvc.lock"):
         assert (root / name).read_bytes() == (first_run.snapshot / name).read_bytes(), name

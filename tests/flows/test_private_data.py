@@ -118,12 +118,12 @@ def test_evaluate_refuses_a_file_that_the_model_was_trained_on(workspace, tmp_pa
 
 def test_a_model_that_dvc_failed_to_cache_is_not_trained_again_and_data_is_copied_by_choice(copy):
     configure(copy, train__seed=5, train__frozen__depths=[0.5], registry__copy_data="true", runtime__stage_retries=0)
-    before = (copy.model / "model.safetensors").read_bytes()
+    before = (copy.model / "head.safetensors").read_bytes()
     pipeline = (copy.root / "dvc.yaml").read_text()
     (copy.root / "dvc.yaml").write_text(pipeline.replace("stages.train\n", "stages.train && false\n"))
     with pytest.raises(Exception, match="train failed"):
         repro.reproduce(copy, "train")
-    assert (copy.model / "model.safetensors").read_bytes() == before
+    assert (copy.model / "head.safetensors").read_bytes() == before
 
     (copy.root / "dvc.yaml").write_text(pipeline)
     configure(copy, runtime__launcher="'false'", evaluate__threshold=0.25)  # Any training would fail.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 
@@ -10,14 +11,16 @@ from prmflow.core.files import read_json
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import read_trees
 from prmflow.evaluation.samples import read_samples
+from prmflow.pipeline.dvc import remote
 from prmflow.pipeline.dvc.repro import stale_stages
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.ancestry import fingerprints_of
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights
 from prmflow.registry.history import History
+from prmflow.registry.lineage import weights_hash
 from prmflow.registry.parents import pin_parent
-from support.commands import in_process, prmflow, set_options
+from support.commands import dvc, in_process, prmflow, set_options
 from support.first_run import versions
 from support.small import configure
 
@@ -26,6 +29,28 @@ pytestmark = pytest.mark.operations
 
 def trained_ids(registry, number):
     return fingerprints_of(registry, registry.version(number)).ids
+
+
+def a_clone_retrains_and_scores_with_no_registry(root, summary, folder):
+    [commit] = [line for line in summary.splitlines() if "git add" in line]
+    dvc("remote", "add", "--default", "team", folder / "remote", cwd=root)
+    remote.push(Workspace(root))
+    steps = [
+        "git config user.name A",
+        "git config user.email a@localhost",
+        "git add .dvc",
+        commit,
+        "git clone . ../new",
+    ]
+    subprocess.run(" && ".join(steps), shell=True, cwd=root, check=True, capture_output=True)
+    dvc("pull", cwd=(clone := folder / "new"))
+
+    (rows := folder / "rows.jsonl").write_text(json.dumps({"problem": "What is 2 + 3?", "response": "It is 5."}))
+    assert in_process("score", rows, cwd=clone) == in_process("score", rows, cwd=root)
+    dvc("repro", "--force", "--single-item", "train", cwd=clone)
+    assert weights_hash(clone / "outputs/weights") == weights_hash(root / "outputs/weights")
+    configure(Workspace(clone), train__epochs=3)
+    assert pin_parent(Workspace(clone)).train.parent == Workspace(root).params().train.parent
 
 
 def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_run, tmp_path):
@@ -54,6 +79,8 @@ def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_
         )
     assert versions(root) == {1: [], 2: ["challenger", "champion"]}
     assert (pin_parent(workspace).train.parent, stale_stages(workspace)) == (pin, []), "only the alias has moved"
+
+    a_clone_retrains_and_scores_with_no_registry(root, run.stdout, tmp_path)
 
     shutil.rmtree(root / ".prmflow/parents")
     rebuilt = prmflow("reproduce", "2", "--retrain", cwd=root).stdout

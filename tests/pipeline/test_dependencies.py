@@ -1,6 +1,7 @@
 """DVC knows of all that a stage reads."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -75,14 +76,15 @@ def test_the_pipeline_of_an_earlier_release_learns_what_evaluate_reads(workspace
     assert "train" in declared(file.read_text(), "evaluate")["params"]
 
 
-def test_an_earlier_pipeline_gets_the_new_metrics_and_keeps_the_users_options_on_its_own(workspace):
-    file, own = workspace.root / "dvc.yaml", "{metrics/steps.json: {cache: false}}"
-    file.write_text(file.read_text().replace("metrics/steps.json, metrics/robustness.json", own))
+def test_an_earlier_pipeline_gets_the_headline_and_new_outputs_and_keeps_the_users_options(workspace):
+    file, own = workspace.root / "dvc.yaml", {"metrics/steps.json": {"cache": False}}
+    earlier = re.sub(r"(?s)  headline:.*?\n\n", "", file.read_text())
+    figures = "      - metrics/evaluate.json\n      - metrics/steps.json\n      - metrics/robustness.json\n"
+    file.write_text(earlier.replace(figures, f"    metrics: [metrics/evaluate.json, {json.dumps(own)}]\n"))
     assert declare_dependencies(workspace, Params())
-    assert declared(file.read_text(), "evaluate")["metrics"][1:] == [
-        {"metrics/steps.json": {"cache": False}},
-        "metrics/robustness.json",
-    ]
+    evaluate = declared(file.read_text(), "evaluate")
+    assert (evaluate["outs"][-2:], "metrics" in evaluate) == ([own, "metrics/robustness.json"], False)
+    assert declared(file.read_text(), "headline") == declared(TEMPLATE.read_text(), "headline")
 
 
 def test_an_earlier_pipeline_trains_again_only_for_a_splitter_that_is_not_the_default(workspace):
@@ -106,7 +108,7 @@ def test_a_stage_reads_only_what_it_declares(first_run, tmp_path, stage):
     subprocess.run(command, cwd=root, check=True, capture_output=True)
     read, entry = json.loads((tmp_path / "read.json").read_text()), declared(TEMPLATE.read_text(), stage)
 
-    files = [*entry["deps"], *entry["outs"], *entry["metrics"]]
+    files = [*entry["deps"], *entry["outs"]]
     assert [path for path in read["files"] if not any(map(Path(path).is_relative_to, files))] == []
     # Run-time settings shape no output.
     keys = [f"{key}." for key in (*entry["params"], "runtime")]

@@ -93,8 +93,10 @@ def test_a_run_that_cannot_fit_is_refused_before_any_stage(math_workspace, monke
 
     monkeypatch.setattr(placement, "present_gpus", lambda: Gpus(1, 80 * 10**9, 64 * 10**9))
     monkeypatch.setattr("prmflow.inference.hardware.has_bf16", lambda: True)
+    live = retrain.LiveRun(workspace := Workspace(math_workspace))
     with pytest.raises(InputError, match=r"which has 64\. It would fit with `--set train\.lora_rank=16`"):
-        retrain._retrain(Workspace(math_workspace))
+        retrain._retrain(workspace, live)
+    live.discard()
     assert not (math_workspace / "outputs").exists()
 
 

@@ -105,6 +105,14 @@ def test_omegaprm_labels_spans(scaled_down):
     assert read_json(workspace.calibration, SCORING_FORMAT)["card"]["aggregation"] == "product"
 
 
+def test_finetune_trains_all_weights_on_rollouts_and_mutants_and_guides_a_search(scaled_down):
+    metrics = reproduced(scaled_down("finetune"))
+    assert metrics["train"]["steps"] == 2 * metrics["train"]["problems"]
+    assert min(metrics["train"][f"labels_from.{source}"] for source in ("rollouts", "mutation")) > 0
+    assert metrics["train"]["labels_under_min_visits"] == metrics["train"]["labels_past_max_length"] == 0
+    assert metrics["search"]["validation"]["beam_search"]["tokens"] > 0
+
+
 def test_step_reward_trains_on_pairs_of_expressions(scaled_down, server):
     workspace = scaled_down("step-reward")
     metrics = reproduced(workspace)
@@ -224,7 +232,7 @@ def test_cpu_is_tuned_with_test_unseen_and_then_scores_test_without_training_aga
 def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_down, server):
     workspace = scaled_down("demo", search__method="none", train__loss="soft")
     metrics, requests = reproduced(workspace), len(server.requests)
-    kept = {file: file.read_bytes() for file in (workspace.params_file, workspace.model / "model.safetensors")}
+    kept = {file: file.read_bytes() for file in (workspace.params_file, workspace.model / "head.safetensors")}
     result = prmflow("sweep", "--grid", "train.loss=chain,soft,three_class", cwd=workspace.root, status=1)
     header, chain, soft, three_class = result.stdout.splitlines()[2:6]
     assert [line.split()[0] for line in (header, chain, soft)] == ["train.loss", "chain", "soft"]
@@ -240,7 +248,9 @@ def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_
     assert [client.get_run(row["run_id"]).data.params["train.loss"] for row in rows[:2]] == ["chain", "soft"]
     assert rows[1]["best_of_n_gain"] == pytest.approx(metrics["evaluate"]["validation"]["best_of_n"]["gain"])
     assert rows[1]["ranking_lead"] == pytest.approx(rows[1]["ranking"] - rows[0]["ranking"])
-    assert not [name for name in client.get_run(rows[0]["run_id"]).data.metrics if name.startswith("evaluate.test")]
+    assert "test" not in mlflow.artifacts.load_dict(
+        f"{client.get_run(rows[0]['run_id']).info.artifact_uri}/metrics/evaluate.json"
+    )
 
 
 def test_verifier_needs_no_policy_and_is_gated_on_its_own_held_out_labels(tmp_path, tokenizer):

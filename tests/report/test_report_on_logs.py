@@ -46,7 +46,7 @@ def test_logs_are_gated_sliced_and_corrected(tmp_path, wide):
     assert "Corrections" not in first
     client = mlflow.MlflowClient(f"sqlite:///{workspace.root / 'mlflow.db'}")
     version = client.get_model_version("prm", 1)
-    assert "steps.slices.validation.topic.shop.outcome_auc_low" in client.get_run(version.run_id).data.metrics
+    assert "outcome_lead" in client.get_run(version.run_id).data.metrics
     assert "| Outcome AUC |" in version.description
 
     assert ScoringConfig.load(workspace.model).steps == "paragraph"

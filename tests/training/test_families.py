@@ -71,7 +71,8 @@ def model_of(job):
 @torch.no_grad()
 def plain_scores(folder, network):
     """Each solution alone, on transformers' own body and attention."""
-    body, head = AutoModel.from_pretrained(folder), load_file(folder / "model.safetensors")["score.weight"]
+    [file] = [*folder.glob("head.safetensors"), *folder.glob("model.safetensors")]
+    body, head = AutoModel.from_pretrained(folder), load_file(file)["score.weight"]
     for solution in SOLUTIONS:
         [sequence], steps = network.encode(*solution)
         chances = (body(input_ids=torch.tensor([sequence.tokens])).last_hidden_state[0] @ head[0]).sigmoid()

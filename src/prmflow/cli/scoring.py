@@ -27,7 +27,7 @@ ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 32, 2**15
 def choose(
     model: str | None, layout: str | None, step_tag: str | None, precision: str | None, engine: str
 ) -> ModelChoice:
-    return ModelChoice(Workspace.find(), model, layout, step_tag, precision, engine)
+    return ModelChoice(Workspace.find(), model, layout, step_tag, precision, engine).or_pulled()
 
 
 def score(file: Path, choice: ModelChoice) -> None:

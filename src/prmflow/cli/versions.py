@@ -12,6 +12,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.pipeline.workspace import Workspace, params_of
 from prmflow.registry.choice import ModelChoice
+from prmflow.registry.commits import commit_of
 from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
 from prmflow.registry.decisions import decisions_on, outcome
 from prmflow.registry.export import CARD, export
@@ -47,6 +48,7 @@ def print_versions(as_json: bool, name: str | None = None) -> None:
                     "decisions": decisions,
                     "freed": FREED_TAG in version.tags,
                     "parent": version.tags.get(PARENT_TAG),
+                    "commit": commit_of(version, Workspace.find()),
                 }
             )
 
@@ -59,6 +61,8 @@ def print_versions(as_json: bool, name: str | None = None) -> None:
         print(f"{registry.name} version {row['version']}  {row['created']}  {marks}".rstrip())
         if row["parent"]:
             print(f"  Its parent is {PinnedVersion.parse(row['parent'])}.")
+        if row["commit"]:
+            print(f"  Its dvc.lock is in commit {row['commit'][:12]}.")
         if row["decisions"]:
             print(f"  {outcome(row['decisions'][-1])}")
 
@@ -96,7 +100,7 @@ def rollback(reason: str | None, name: str | None) -> None:
 
 
 def export_model(folder: Path, model: str | None) -> None:
-    title = export(ModelChoice(Workspace.find(), model), folder)
+    title = export(ModelChoice(Workspace.find(), model).or_pulled(), folder)
     print(f"Wrote {title} to {folder}. Read its card, {CARD}, and then publish it with:")
     print(f"  hf upload USER/NAME {shlex.quote(str(folder))} --private")
 

@@ -245,12 +245,6 @@ def flatten(record: Mapping[str, Any], separator: str = ".", prefix: str = "") -
             yield f"{prefix}{name}", value
 
 
-def unflatten(flat: Mapping[str, Any], prefix: str) -> Record:
-    """The record whose dotted keys start with `prefix`."""
-    own = {name.removeprefix(prefix): value for name, value in flat.items() if name.startswith(prefix)}
-    return own | {key: unflatten(own, f"{key}.") for key in {name.partition(".")[0] for name in own} - own.keys()}
-
-
 def _fields(record: Record) -> Record:
     nested = {name: _fields(value) for name, value in record.items() if isinstance(value, dict)}
     return record | _estimates(record) | nested | {"methods": nested}

@@ -16,6 +16,10 @@ from prmflow.config.versions import PinnedVersion, Registered
 from prmflow.core.errors import InputError
 from prmflow.inference.load_errors import cause_of, damaged_file
 
+INDEX = "model.safetensors.index.json"
+BACKBONE_SHARDS = "backbone-*.safetensors"
+"""Of a head on a frozen backbone: the files that every head on that backbone has."""
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -99,7 +103,7 @@ class ModelSource:
     def _fetch_shards(self) -> None:
         """Downloads shards by name. transformers would list the repository, which some Hub mirrors cannot do."""
         with suppress(InputError, ValueError):  # Loading will say what is wrong, if anything is.
-            if index := self.file("model.safetensors.index.json"):
+            if index := self.file(INDEX):
                 for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
                     self.file(shard)
 

@@ -46,6 +46,7 @@ IGNORED = """\
 !/params.yaml
 !/dvc.yaml
 !/prefect.yaml
+!/headline.json
 !/*.lock
 !*.dvc
 !/.dvc/config

@@ -14,7 +14,7 @@ from prmflow.inference.source import pinned_version
 from prmflow.pipeline.dvc import repro
 from prmflow.pipeline.dvc.internals import cached_file, cached_runs, is_listing, listed_files
 from prmflow.pipeline.dvc.lock_file import all_stages, read_lock_file
-from prmflow.pipeline.dvc.remote import cache_folder
+from prmflow.pipeline.dvc.remote import cache_folder, tracked_parents
 from prmflow.pipeline.git import git
 from prmflow.pipeline.needs import journals_in_use, running_backbone
 from prmflow.pipeline.workspace import Workspace
@@ -86,6 +86,7 @@ def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Ga
     stages = [
         stage for lock in (all_stages(read_lock_file(workspace)), committed, *locks_in_use) for stage in lock.values()
     ]
+    stages.append({"outs": tracked_parents(workspace)})
     needed = {md5 for stage in stages for md5 in _cached_hashes(cache, stage.get("outs", []))}
     # It may be the only copy of the data that an earlier version was made from.
     sources = workspace.sources.relative_to(workspace.root).as_posix()

@@ -1,4 +1,4 @@
-# prmflow's pipeline, format 2. `dvc repro` runs what is stale; `prmflow run` also registers the model.
+# prmflow's pipeline, format 3. `dvc repro` runs what is stale; `prmflow run` also registers the model.
 stages:
   prepare:
     cmd: python -m prmflow.stages.prepare
@@ -16,7 +16,7 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-    metrics: [metrics/prepare.json]
+      - metrics/prepare.json
 
   generate:
     foreach: [train, validation, test, extra]
@@ -27,7 +27,6 @@ stages:
       params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
       outs:
         - outputs/samples/${item}.jsonl
-      metrics:
         - metrics/generate-${item}.json
 
   annotate:
@@ -36,8 +35,7 @@ stages:
       - outputs/samples/train.jsonl
       - outputs/imported/train.jsonl
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
-    outs: [outputs/labels.jsonl]
-    metrics: [metrics/annotate.json]
+    outs: [outputs/labels.jsonl, metrics/annotate.json]
 
   train:
     cmd: python -m prmflow.stages.train
@@ -45,8 +43,7 @@ stages:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
     params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]
-    outs: [outputs/weights, metrics/plots/loss.json]
-    metrics: [metrics/train.json]
+    outs: [outputs/weights, metrics/plots/loss.json, metrics/train.json]
 
   evaluate:
     cmd: python -m prmflow.stages.evaluate
@@ -68,7 +65,9 @@ stages:
       - outputs/scores/test.jsonl
       - metrics/plots/validation.json
       - metrics/plots/test.json
-    metrics: [metrics/evaluate.json, metrics/steps.json, metrics/robustness.json]
+      - metrics/evaluate.json
+      - metrics/steps.json
+      - metrics/robustness.json
 
   search:
     cmd: python -m prmflow.stages.search
@@ -76,8 +75,18 @@ stages:
       - outputs/model
       - outputs/samples/${search.split}.jsonl
     params: [domain, code, prepare.near_duplicate, policy, search, algorithms.search]
-    outs: [metrics/plots/search.json]
-    metrics: [metrics/search.json]
+    outs: [metrics/plots/search.json, metrics/search.json]
+
+  headline:
+    cmd: python -m prmflow.stages.headline
+    deps:
+      - outputs/tuning.json
+      - metrics/evaluate.json
+      - metrics/steps.json
+      - metrics/robustness.json
+      - metrics/search.json
+    metrics:
+      - headline.json: {cache: false}
 
 plots:
   - Training loss:

@@ -30,7 +30,10 @@ from prmflow.pipeline.workspace import Workspace
 Grid = dict[str, list[str]]
 """Each parameter's values, as YAML."""
 
-NOT_SHARED = {"params.yaml", "dvc.yaml", "dvc.lock", "outputs", "metrics", "mlflow.db", "mlartifacts", "reproduced"}
+NOT_SHARED = {
+    *("params.yaml", "dvc.yaml", "dvc.lock", "parent.dvc", "outputs", "metrics", "headline.json"),
+    *("mlflow.db", "mlartifacts", "reproduced"),
+}
 # Choosing between runs is tuning.
 TEST_UNSEEN = ("generate.samples.test=0", "generate.samples.extra=0")
 SPLITTING = ("prepare.validation_share", "prepare.test_share", "prepare.split_revision")

@@ -1,18 +1,18 @@
 """The model card: of a registered version, and of an exported folder."""
 
 import json
-import re
 
 from mlflow.entities.model_registry import ModelVersion
 
-from prmflow.core.files import Record
+from prmflow.core.files import Record, read_json
 from prmflow.core.problem import ON_BUILTIN
 from prmflow.core.progress import counted
-from prmflow.evaluation.figures import AnswerFigures, StepFigures, unflatten
+from prmflow.evaluation.figures import FIGURES_FORMAT, AnswerFigures, StepFigures, flatten
 from prmflow.evaluation.intervals import is_too_few
 from prmflow.evaluation.perturbations import PERTURBATIONS
 from prmflow.evaluation.robustness import RobustnessFigures
 from prmflow.registry.connection import Registry
+from prmflow.registry.lineage import LOCK_BLOB_TAG
 from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
 from prmflow.reward.scores import ScoringConfig
 
@@ -28,13 +28,15 @@ imported or reviewed. It was measured on held-out solutions to these problems, a
 | Policy | {policy} |
 | Labels | {labels} on {problems}; annotator {annotator}, loss {loss} |
 | Reading | aggregation {aggregation}, first-error threshold {threshold:.3f}, answers picked by {selection} |
-| Lineage | commit {commit}, prmflow {release}; `prmflow reproduce {version}` rebuilds it |
+| Lineage | commit {commit}, prmflow {release}; `prmflow reproduce {version}` rebuilds it |{commit_row}
 
 Figures are in percent, with 95% intervals.
 
 {results}
 
 {usage}"""
+
+COMMIT_ROW = "\n| Its dvc.lock | The first commit in `git log --reverse --find-object={blob}` |"
 
 USAGE = """\
 ## Use
@@ -61,12 +63,13 @@ def folder_card(title: str, scoring: ScoringConfig) -> str:
 
 
 def version_card(registry: Registry, version: ModelVersion) -> str:
-    run = registry.client.get_run(str(version.run_id)).data
-    params, selection = run.params, version.tags[SELECTION_TAG]
-    tables = [_reranking_table(run.metrics, selection)]
-    tables += [table(run.metrics) for table in (_steps_table, _outcomes_table, _robustness_table)]
-    has_sampled = any(value for name, value in run.metrics.items() if re.fullmatch(r"generate-\w+\.tokens", name))
-    trained = unflatten(run.metrics, "train.")
+    params, selection = dict(flatten(json.loads(version.tags["prmflow.params"]))), version.tags[SELECTION_TAG]
+    with registry.record(version, "metrics") as folder:
+        metrics = {file.stem: read_json(file, FIGURES_FORMAT) for file in folder.glob("*.json")}
+    tables = [_reranking_table(metrics, selection)]
+    tables += [table(metrics) for table in (_steps_table, _outcomes_table, _robustness_table)]
+    has_sampled = any(counts["tokens"] for stage, counts in metrics.items() if stage.startswith("generate"))
+    trained = metrics["train"]
     return CARD.format(
         name=registry.name,
         version=version.version,
@@ -77,8 +80,9 @@ def version_card(registry: Registry, version: ModelVersion) -> str:
         annotator=params["annotate.method"],
         loss=params["train.loss"],
         selection=selection,
-        built_in=f"\n\n{ON_BUILTIN}" if run.metrics.get("prepare.builtin_problems") else "",
+        built_in=f"\n\n{ON_BUILTIN}" if metrics["prepare"].get("builtin_problems") else "",
         commit=version.tags["prmflow.commit"][:12],
+        commit_row=COMMIT_ROW.format(blob=version.tags[LOCK_BLOB_TAG]) if LOCK_BLOB_TAG in version.tags else "",
         release=version.tags["prmflow.release"],
         results="\n\n".join(filter(None, tables)),
         usage=USAGE,
@@ -86,7 +90,7 @@ def version_card(registry: Registry, version: ModelVersion) -> str:
     )
 
 
-def _reranking_table(metrics: dict[str, float], selection: str) -> str:
+def _reranking_table(metrics: Record, selection: str) -> str:
     rows = []
     for split, record in _by_split(metrics, "evaluate").items():
         figures = AnswerFigures.from_record(record)
@@ -96,7 +100,7 @@ def _reranking_table(metrics: dict[str, float], selection: str) -> str:
     return _table(f"Split | Problems | Majority vote | {selection} | Gain | pass@N", rows)
 
 
-def _steps_table(metrics: dict[str, float]) -> str:
+def _steps_table(metrics: Record) -> str:
     rows = []
     for split, record in _by_split(metrics, "steps").items():
         figures = StepFigures.from_record(record)
@@ -107,7 +111,7 @@ def _steps_table(metrics: dict[str, float]) -> str:
     return _table("Split | Problems | First-error F1 | By position and words | Step AUC | By position and words", rows)
 
 
-def _outcomes_table(metrics: dict[str, float]) -> str:
+def _outcomes_table(metrics: Record) -> str:
     rows = []
     for split, record in _by_split(metrics, "steps").items():
         figures = StepFigures.from_record(record)
@@ -116,10 +120,10 @@ def _outcomes_table(metrics: dict[str, float]) -> str:
     return _table("Split | Problems | Outcome AUC | By length and words", rows)
 
 
-def _robustness_table(metrics: dict[str, float]) -> str:
+def _robustness_table(metrics: Record) -> str:
     rows = []
     for split, record in _by_split(metrics, "robustness").items():
-        figures = RobustnessFigures.from_record(record | {"aggregation": ""})  # MLflow keeps only the numbers.
+        figures = RobustnessFigures.from_record(record)
         rows.append(f"{split} | none | {_problems(figures.problems)} | {figures.unperturbed.percent()}")
         for name, title in PERTURBATIONS.items():
             if own := figures.methods.get(name):
@@ -131,8 +135,8 @@ def _problems(count: int) -> str:
     return f"{count}, too few to tell" if is_too_few(count) else str(count)
 
 
-def _by_split(metrics: dict[str, float], stage: str) -> dict[str, Record]:
-    return {split: record for split in ("validation", "test") if (record := unflatten(metrics, f"{stage}.{split}."))}
+def _by_split(metrics: Record, stage: str) -> dict[str, Record]:
+    return {split: record for split in ("validation", "test") if (record := metrics.get(stage, {}).get(split))}
 
 
 def _table(header: str, rows: list[str]) -> str:

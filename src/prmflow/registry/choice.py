@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self, cast
 
 from prmflow.config.versions import Registered
 from prmflow.core.errors import InputError
+from prmflow.core.progress import note
 from prmflow.inference.source import ModelSource
 from prmflow.reward.protocol import Backend
 
@@ -44,6 +45,18 @@ class ModelChoice:
         options = (self.layout, self.step_tag, self.precision, self.device, self.revision != "main")
         if self.is_url and (any(options) or self.engine == "vllm"):
             raise InputError("A server has loaded its model already. Give the other options to `prmflow serve` there.")
+
+    def or_pulled(self) -> Self:
+        """In a clone, whose own registry is empty, the default is the model that `dvc pull` brought."""
+        if self.model is not None or not (self.workspace and (self.workspace.model / "config.json").exists()):
+            return self
+        from prmflow.registry.connection import open_registry
+
+        with open_registry(self.workspace, self._own_name()) as registry:
+            if not registry.is_embedded or registry.model():
+                return self
+        note("The registry is empty, so this uses outputs/model, the last model trained. The gate may have refused it.")
+        return replace(self, model=str(self.workspace.model))
 
     @property
     def is_url(self) -> bool:

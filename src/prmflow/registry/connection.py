@@ -2,7 +2,6 @@
 
 import os
 import sqlite3
-import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -17,8 +16,9 @@ from sqlalchemy.exc import SQLAlchemyError
 from prmflow.core.errors import InputError, RunError, without_credentials
 from prmflow.core.files import check_format, digest
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.backbones import LISTING, SharedFiles, completed, fetched
 from prmflow.registry.embedded import artifact_root, embedded_uri, is_artifact_root
-from prmflow.registry.lineage import FORMAT_TAG, RECORDS_FORMAT, RECORDS_TAG
+from prmflow.registry.lineage import BACKBONE_TAG, FORMAT_TAG, RECORDS_FORMAT, RECORDS_TAG
 from prmflow.registry.tags import Tags, UnityCatalogTags
 from prmflow.reward.scores import SCORING_FORMAT
 
@@ -34,7 +34,8 @@ class Registry:
     def __init__(self, name: str, artifact_location: str | None = None, is_embedded: bool = False) -> None:
         self.name, self.artifact_location, self.is_embedded = name, artifact_location, is_embedded
         self.client = mlflow.MlflowClient()
-        self.tags = (UnityCatalogTags if mlflow.get_registry_uri().startswith("databricks-uc") else Tags)(self.client)
+        self.is_unity_catalog = mlflow.get_registry_uri().startswith("databricks-uc")
+        self.tags = (UnityCatalogTags if self.is_unity_catalog else Tags)(self.client)
 
     @property
     def address(self) -> str:
@@ -111,16 +112,24 @@ class Registry:
                 f"`prmflow gc` has freed the weights of version {version}. `prmflow reproduce {version}` rebuilds them "
                 "in a new workspace, whose outputs/model can be scored with and served."
             )
-        source = f"{self.client.get_model_version_download_uri(self.name, version)}/artifacts/{CHECKPOINT}"
-        with _fetched(source) as folder:
+        with fetched(self._checkpoint_uri(version)) as own, completed(own) as folder:
             yield folder
+
+    def shared_files(self, version: ModelVersion) -> SharedFiles | None:
+        if BACKBONE_TAG not in version.tags or FREED_TAG in version.tags:
+            return None
+        with fetched(f"{self._checkpoint_uri(str(version.version))}/{LISTING}") as file:
+            return SharedFiles.load(file)
+
+    def _checkpoint_uri(self, version: str) -> str:
+        return f"{self.client.get_model_version_download_uri(self.name, version)}/artifacts/{CHECKPOINT}"
 
     def has_record(self, version: ModelVersion, name: str) -> bool:
         return any(each.path == name for each in self.client.list_artifacts(str(version.run_id)))
 
     def record(self, version: ModelVersion, name: str) -> AbstractContextManager[Path]:
         """A file or folder that was stored beside a version, at a local path."""
-        return _fetched(f"{self.client.get_run(str(version.run_id)).info.artifact_uri}/{name}")
+        return fetched(f"{self.client.get_run(str(version.run_id)).info.artifact_uri}/{name}")
 
 
 @contextmanager
@@ -156,10 +165,3 @@ def _artifact_location(uri: str, workspace: Workspace | None) -> str | None:
     ):  # Beside the file, where all who share it can reach, and no workspace takes them along.
         return artifact_root(Path(str(make_url(uri).database)).resolve().parent)
     return artifact_root(workspace.root) if workspace and not uri.startswith(("http", "databricks")) else None
-
-
-@contextmanager
-def _fetched(source: str) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory() as scratch:
-        is_local = source.startswith(("file:", "/"))
-        yield Path(mlflow.artifacts.download_artifacts(source, dst_path=None if is_local else scratch))

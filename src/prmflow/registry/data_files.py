@@ -1,6 +1,5 @@
 """The data files of a version. The registry has their hashes, by which they are found again in DVC or in Git."""
 
-import hashlib
 import shutil
 import subprocess
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record, read_json, write_json
 from prmflow.pipeline.dvc import remote
 from prmflow.pipeline.dvc.internals import has_hash, hash_of
-from prmflow.pipeline.git import git
+from prmflow.pipeline.git import blob_hash, git
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
 
@@ -23,7 +22,7 @@ HASHES, COPY, REMOTE = "data.json", "data", "remote.json"
 def write_data_records(folder: Path, workspace: Workspace) -> None:
     files = sorted(file for file in workspace.sources.rglob("*") if file.is_file() and file.stat().st_size)
     hashes = {
-        file.relative_to(workspace.sources).as_posix(): {"md5": hash_of(file), "git": _git_hash(file)} for file in files
+        file.relative_to(workspace.sources).as_posix(): {"md5": hash_of(file), "git": blob_hash(file)} for file in files
     }
     write_json(folder / HASHES, {"files": hashes})
     write_json(folder / REMOTE, remote.public_part(remote.default_remote(workspace)))
@@ -80,10 +79,3 @@ def _from_workspace(home: Workspace | None, name: str, hashes: Record, target: P
     elif git(root, "cat-file", "-t", "--end-of-options", hashes["git"]) == "blob":
         with target.open("wb") as output:
             subprocess.run(["git", "cat-file", "blob", hashes["git"]], cwd=root, stdout=output)
-
-
-def _git_hash(path: Path) -> str:
-    """The name that Git gives this content, whenever it is committed."""
-    with path.open("rb") as file:
-        header = f"blob {path.stat().st_size}\0".encode()
-        return hashlib.file_digest(file, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from huggingface_hub import ModelCardData, snapshot_download
 
 from prmflow.core.errors import InputError
-from prmflow.core.files import atomic_write, copy_folder, is_taken
+from prmflow.core.files import atomic_write, copy_folder, is_taken, write_text
 from prmflow.data.fingerprints import FINGERPRINTS, QUESTIONS, Fingerprints
-from prmflow.inference.source import ModelSource
+from prmflow.inference.source import INDEX, ModelSource
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.ancestry import fingerprints_of
 from prmflow.registry.card import folder_card, version_card
@@ -74,6 +74,8 @@ def _keep_from_loading_as_an_outcome_model(folder: Path) -> None:
         replace(ScoringConfig.load(folder), has_spare=True).save(folder)
     with atomic_write(file) as draft:
         save_file(weights | {"score.weight": weights[f"{name}.weight"].clone()}, draft, {"format": "pt"})
+    if (folder / INDEX).exists():
+        write_text(folder / INDEX, json.dumps({"metadata": {}, "weight_map": files | {"score.weight": file.name}}))
 
 
 def _header(backbone: str) -> str:

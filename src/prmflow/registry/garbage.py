@@ -1,7 +1,7 @@
 """What `prmflow gc` frees: all that the workspace, the aliases and the rollbacks can do without."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -24,10 +24,11 @@ from prmflow.pipeline.garbage import (
 )
 from prmflow.pipeline.git import git
 from prmflow.pipeline.workspace import Workspace
+from prmflow.registry.backbones import store_uri, stored_sizes
 from prmflow.registry.connection import CHAMPION, CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.decisions import decisions_on
 from prmflow.registry.history import History, now
-from prmflow.registry.lineage import COMMIT_TAG, FORMAT_TAG, ORIGIN_TAG, PARENT_TAG, RECORDS_TAG
+from prmflow.registry.lineage import BACKBONE_TAG, COMMIT_TAG, FORMAT_TAG, ORIGIN_TAG, PARENT_TAG, RECORDS_TAG
 from prmflow.registry.mlflow_internals import delete_artifacts
 from prmflow.registry.parents import pin_of
 from prmflow.registry.registration import other_registry
@@ -79,7 +80,7 @@ def old_weights(
 
     The parent of a version that is kept keeps its weights, since that version cannot be trained again without them.
     """
-    own, garbage = _registered_here(registry, workspace), []
+    own, garbage, freed = _registered_here(registry, workspace), [], []
     foreign = [each for each in _versions(registry) if FREED_TAG not in each.tags and each not in own]
     kept = [*spared_versions(registry, workspace, rollbacks), *foreign]
     needed = {*map(pin_of, kept), *in_use, *(pin for each in kept for pin in _parents(each))}
@@ -94,7 +95,26 @@ def old_weights(
                 if children := ", ".join(sorted({str(pin_of(each)) for each in others if pin in _parents(each)})):
                     what += f"; training {children} again will need `prmflow reproduce {number}` first"
                 garbage.append(Garbage(what, size, free))
+                freed.append(number)
+    for store in sorted({each.tags[BACKBONE_TAG] for each in own if BACKBONE_TAG in each.tags}):
+        if unused := _unused_files(registry, store, freed):
+            garbage.append(
+                Garbage("backbones of no kept version", sum(unused.values()), partial(_prune, registry, store))
+            )
     return garbage
+
+
+def _unused_files(registry: Registry, store: str, freed: Sequence[str] = ()) -> dict[str, int]:
+    """The sizes of the shared files that no version needs, once those in `freed` are."""
+    listings = (registry.shared_files(each) for each in _versions(registry) if str(each.version) not in freed)
+    needed = {digest for shared in listings if shared for digest in shared.hashes.values()}
+    return {digest: size for digest, size in stored_sizes(store).items() if digest not in needed}
+
+
+def _prune(registry: Registry, store: str) -> None:
+    """Looks again, since a version may have been kept or registered meanwhile."""
+    for digest in _unused_files(registry, store):
+        delete_artifacts(store_uri(store), digest)
 
 
 def _registered_here(registry: Registry, workspace: Workspace) -> list[ModelVersion]:

@@ -4,19 +4,27 @@ import json
 from importlib.metadata import version
 from pathlib import Path
 
+from mlflow.tracking.context.default_context import DefaultRunContext
+from mlflow.utils import mlflow_tags
+
 from prmflow.config.params import Params
 from prmflow.config.training import Train
+from prmflow.core.errors import without_credentials
 from prmflow.core.files import Record, digest, file_digest
 from prmflow.inference.source import pinned_version
 from prmflow.pipeline.dvc.lock_file import locked_stages
-from prmflow.pipeline.git import git
+from prmflow.pipeline.git import blob_hash, git
 from prmflow.pipeline.workspace import Workspace
 from prmflow.reward.scores import ScoringConfig
 from prmflow.training.parent import base_of
 
 FORMAT_TAG, WEIGHTS_TAG, COMMIT_TAG = "prmflow.format", "prmflow.weights_sha256", "prmflow.commit"
-RECORDS_TAG, RECORDS_FORMAT = "prmflow.records", "2"
+RECORDS_TAG, RECORDS_FORMAT = "prmflow.records", "3"
 """The format of what is stored beside a version. Format 1 has no tag, and holds the data's text in place of hashes."""
+BACKBONE_TAG = "prmflow.backbone"
+"""The logged model that holds the files which a version shares. Format 3 added it."""
+LOCK_BLOB_TAG = "prmflow.lock_blob"
+"""Git's name for the content of dvc.lock, whenever that is committed."""
 PARENT_TAG, ORIGIN_TAG = "prmflow.parent", "prmflow.origin"
 """The version that training started from, and another that a frozen model was cut from, each as `train.parent`."""
 
@@ -36,15 +44,34 @@ def results_hash(workspace: Workspace, params: Params) -> str:
     return digest(outputs, recorded_params(params))
 
 
-def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
+def locked_hashes(workspace: Workspace) -> dict[str, str]:
     entries = [entry for stage in locked_stages(workspace).values() for entry in (*stage["deps"], *stage["outs"])]
-    hashes = {entry["path"]: entry["md5"] for entry in entries if "md5" in entry}  # A URL that a user added has none.
+    return {entry["path"]: entry["md5"] for entry in entries if "md5" in entry}  # A URL that a user added has none.
+
+
+def source_tags(workspace: Workspace, command: str) -> dict[str, str]:
+    """MLflow's own, which its pages show and link."""
+    origin = git(workspace.root, "remote", "get-url", "origin")
+    tags = {
+        mlflow_tags.MLFLOW_USER: DefaultRunContext().tags().get(mlflow_tags.MLFLOW_USER),
+        mlflow_tags.MLFLOW_SOURCE_NAME: f"{command} in {workspace.root.name}",
+        mlflow_tags.MLFLOW_SOURCE_TYPE: "LOCAL",
+        mlflow_tags.MLFLOW_GIT_COMMIT: git(workspace.root, "rev-parse", "HEAD"),
+        mlflow_tags.MLFLOW_GIT_BRANCH: git(workspace.root, "branch", "--show-current"),
+        mlflow_tags.MLFLOW_GIT_REPO_URL: origin and without_credentials(origin).partition("?")[0],
+    }
+    return {name: value for name, value in tags.items() if value}
+
+
+def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
+    hashes = locked_hashes(workspace)
     data = {path: md5 for path, md5 in hashes.items() if path.endswith(".jsonl") or path == params.prepare.data}
     return _parent_tags(params.train) | {
         FORMAT_TAG: str(ScoringConfig.load(workspace.model).format),
         "prmflow.release": version("prmflow"),
         COMMIT_TAG: git(workspace.root, "rev-parse", "HEAD") or "none",
         "prmflow.uncommitted_changes": json.dumps(bool(git(workspace.root, "diff", "--name-only", "HEAD", "--", "."))),
+        LOCK_BLOB_TAG: blob_hash(workspace.lock_file),
         "prmflow.params": json.dumps(recorded_params(params)),
         "prmflow.data_md5": json.dumps(data),
     }

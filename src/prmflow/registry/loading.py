@@ -9,10 +9,12 @@ from pathlib import Path
 from statistics import fmean, median
 
 from prmflow.core.errors import RunError, without_credentials
-from prmflow.core.files import read_json
+from prmflow.core.files import file_digest, read_json
 from prmflow.core.progress import note
+from prmflow.registry.backbones import SharedFiles, store_uri
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.registry.mlflow_internals import delete_artifacts
 from prmflow.registry.registration import PROBE, scoring_of
 from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig
@@ -38,6 +40,8 @@ def check_loading(registry: Registry, number: str, timed: Sequence[Solution] = (
 
     with registry.checkpoint(number) as folder:
         if weights_hash(folder) != version.tags[WEIGHTS_TAG]:
+            if (shared := registry.shared_files(version)) and _remove_damaged(shared, folder):
+                raise unfit("a file of its backbone was damaged. `prmflow run` stores it again.")
             raise unfit(f"its stored weights are damaged. `prmflow reproduce {number}` rebuilds them.")
     with registry.record(version, PROBE) as file:
         solutions = read_json(file)["solutions"]
@@ -60,6 +64,14 @@ def check_loading(registry: Registry, number: str, timed: Sequence[Solution] = (
     if difference := mismatch(scores, [solution["scores"] for solution in solutions], scoring_of(version)):
         raise unfit(f"{difference}. Check this machine's packages against its own.")
     return 1000 * float(median(seconds)) if seconds else None
+
+
+def _remove_damaged(shared: SharedFiles, checkpoint: Path) -> bool:
+    """Or every later version would rest on such a file too. Returns whether there was one."""
+    damaged = [digest for name, digest in shared.hashes.items() if file_digest(checkpoint / name) != digest]
+    for digest in damaged:
+        delete_artifacts(store_uri(shared.model_id), digest)
+    return bool(damaged)
 
 
 def mismatch(

@@ -1,6 +1,6 @@
-"""The two things that prmflow needs of MLflow and that its public API does not offer.
+"""What prmflow needs of MLflow and its public API does not offer.
 
-tests/registry/test_mlflow_internals.py checks both against the installed MLflow.
+test_mlflow_internals.py and test_backbones.py in tests/registry check it against the installed MLflow.
 """
 
 import sqlite3
@@ -20,6 +20,16 @@ LOCATION_COLUMNS = {
 def delete_artifacts(root_uri: str, path: str) -> None:
     """The public API deletes a whole model or run, and never some of its files."""
     get_artifact_repository(root_uri).delete_artifacts(path)
+
+
+def file_sizes(root_uri: str) -> dict[str, int]:
+    """The public API keeps the location that a model had when it was first asked, though its workspace may move."""
+    return {each.path: each.file_size or 0 for each in get_artifact_repository(root_uri).list_artifacts()}
+
+
+def upload_file(root_uri: str, file: Path) -> None:
+    """By location, for the same reason."""
+    get_artifact_repository(root_uri).log_artifact(str(file))
 
 
 def move_artifact_root(database: Path, root_uri: str) -> None:

@@ -15,6 +15,8 @@ from prmflow.core.progress import note
 from prmflow.data.fingerprints import FINGERPRINT_FILES
 from prmflow.inference.load_errors import damaged_file
 from prmflow.inference.source import pinned_version
+from prmflow.pipeline.dvc.remote import track_parents
+from prmflow.pipeline.garbage import old_parents, parents_in_use
 from prmflow.pipeline.parents import last_trained_with, settled_pin, write_pin
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.ancestry import ancestry_of, fingerprints_of
@@ -29,6 +31,11 @@ def pin_parent(workspace: Workspace) -> Params:
     before = workspace.params()
     if (params := with_next_parent(workspace, before)) != before:
         write_pin(workspace, params.train.parent)
+    if params.train.is_warm or workspace.parent_pointer.exists():
+        copies = sorted(pin.folder for pin in parents_in_use(params.train))
+        track_parents(workspace, [folder for folder in copies if _is_whole(workspace.root / folder)])
+        for garbage in old_parents(workspace, params):
+            garbage.free()
     return params
 
 
@@ -42,10 +49,22 @@ def _next_parent(workspace: Workspace, params: Train) -> PinnedVersion | None:
     """The version that the next run's model comes from, which is also fetched. None if train.backbone names none."""
     if not params.is_warm:
         return None
-    if not (pin := settled_pin(workspace, params)):
+    if not (pin := settled_pin(workspace, params) or _parent_from_elsewhere(workspace, params)):
         return current_parent(workspace, params.backbone)
     with open_registry(workspace, pin.name):
         fetch_parent(pin, workspace, workspace)
+    return pin
+
+
+def _parent_from_elsewhere(workspace: Workspace, params: Train) -> PinnedVersion | None:
+    """The copy that `dvc pull` brought a clone, as long as the clone's registry has no parent to put in its place."""
+    if not (pin := pinned_version(params)) or not _is_whole(workspace.root / pin.folder):
+        return None
+    with open_registry(workspace, pin.name) as registry:
+        is_known = pin in (pin_of(each) for each in registry.versions() if WEIGHTS_TAG in each.tags)
+        if is_known or Registered.parse(params.backbone).alias in registry.aliases():
+            return None
+    note(f"{params.backbone} is not in this registry, so the parent stays {pin}, of which the workspace has a copy.")
     return pin
 
 

@@ -2,16 +2,11 @@
 
 import asyncio
 import json
-import shutil
 import tempfile
-import warnings
-from importlib.metadata import version as installed
+from collections.abc import Callable
 from pathlib import Path
 
-import mlflow
 from mlflow.entities.model_registry import ModelVersion
-from mlflow.models import ModelSignature
-from mlflow.types.schema import Array, ColSpec, DataType, Schema
 
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
@@ -22,29 +17,23 @@ from prmflow.pipeline.dvc.plugin_code import local_sources, plugin_paths
 from prmflow.pipeline.scorer import workspace_scorer
 from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.ancestry import write_records
-from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry, open_registry
+from prmflow.registry.backbones import SharedFiles
+from prmflow.registry.connection import FREED_TAG, Registry, open_registry
 from prmflow.registry.data_files import COPY, write_data_records
 from prmflow.registry.history import History
-from prmflow.registry.lineage import RECORDS_FORMAT, RECORDS_TAG, WEIGHTS_TAG, lineage_tags, weights_hash
+from prmflow.registry.lineage import BACKBONE_TAG, RECORDS_FORMAT, RECORDS_TAG, WEIGHTS_TAG, lineage_tags, weights_hash
+from prmflow.registry.logged_model import log_model
 from prmflow.reward.protocol import Solution
 from prmflow.reward.scores import ScoringConfig
 
 SCORING_TAG, SELECTION_TAG = "prmflow.card", "prmflow.picker"
 
-SIGNATURE = ModelSignature(
-    Schema([ColSpec(DataType.string, "problem"), ColSpec(Array(DataType.string), "steps")]),
-    Schema(
-        [
-            ColSpec(Array(DataType.double), "scores"),
-            ColSpec(DataType.double, "score"),
-            ColSpec(DataType.long, "first_error"),
-            ColSpec(Array(DataType.long), "ratings"),
-            ColSpec(DataType.double, "finished", required=False),
-        ]
-    ),
-)
-SCRATCH = "registering-"
-SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "psutil", "pydantic", "torch", "transformers")
+DESCRIPTION = """\
+A process reward model, trained by prmflow: it scores each step of a solution.
+
+`@champion` is the version to use, and `@challenger` the latest. Each version's description has its results, and why it
+was or was not promoted. Load one with `prmflow.RewardModel.load("models:/{name}@champion")`, or as a pyfunc.
+"""
 PROBE, PLUGINS = "probe.json", "plugins"
 PROBES: list[Solution] = [
     ("A crate holds 6 jars. How many jars are in 7 crates?", ["6 * 7 = 42.", "The answer is 42."]),
@@ -81,7 +70,7 @@ def other_registry(registry: Registry, workspace: Workspace) -> str | None:
     return f"The last run registered in {then}, and MLFLOW_TRACKING_URI now leads to {now}."
 
 
-def check_registry(workspace: Workspace, name: str) -> None:
+def check_registry(workspace: Workspace, name: str, if_reached: Callable[[Registry], None] = lambda _: None) -> None:
     """Before the stages. An outage may be over by the time that they are, and their results keep until it is."""
     try:
         with open_registry(workspace, name) as registry:
@@ -89,6 +78,7 @@ def check_registry(workspace: Workspace, name: str) -> None:
             History.read(registry)
             if change := other_registry(registry, workspace):
                 note(f"warning: {change}")
+            if_reached(registry)
     except InputError:
         raise
     except RunError as error:
@@ -101,25 +91,16 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
     weights, calibration = weights_hash(workspace.model), Calibration.load(workspace.calibration)
     for known in versions_of(registry, weights, calibration.scoring):
         if FREED_TAG not in known.tags:
+            if shared := registry.shared_files(known):
+                shared.upload(workspace.model)  # Any that were lost.
             return str(known.version), False
 
     _store_records(registry, workspace, params, run_id)
-    for old in workspace.state.glob(f"{SCRATCH}*"):  # From a registration that was killed.
-        shutil.rmtree(old)
-    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=workspace.state) as scratch:
-        # MLflow stores a folder under its own name, and follows no link.
-        checkpoint = shutil.copytree(workspace.model, Path(scratch) / CHECKPOINT)
-        # MLflow warns that there are no type hints and no example to infer a signature from. One is given.
-        with mlflow.start_run(run_id), warnings.catch_warnings(action="ignore", category=UserWarning):
-            logged = mlflow.pyfunc.log_model(
-                name="model",
-                python_model=str(Path(__file__).with_name("pyfunc.py")),
-                artifacts={CHECKPOINT: str(checkpoint)},
-                signature=SIGNATURE,
-                # With its own copy of the scoring code, a version loads where prmflow is not installed.
-                code_paths=[str(Path(__file__).parents[1])],
-                pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in SCORING_PACKAGES],
-            )
+    # Unity Catalog serves a version from a copy of its own, where the tracking server is out of reach.
+    shared = None if registry.is_unity_catalog else SharedFiles.of(workspace.model, registry.experiment())
+    if shared:
+        shared.upload(workspace.model)
+    logged = log_model(registry, workspace, run_id, shared)
     tags = {
         WEIGHTS_TAG: weights,
         RECORDS_TAG: RECORDS_FORMAT,
@@ -127,8 +108,10 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
         SELECTION_TAG: calibration.selection,
     }
     # The tags go into the creating call, so that no crash can leave a version that the search above would miss.
-    tags |= lineage_tags(workspace, params)
+    tags |= lineage_tags(workspace, params) | ({BACKBONE_TAG: shared.model_id} if shared else {})
     History.start(registry)
+    if (model := registry.model()) and not model.description:
+        registry.client.update_registered_model(registry.name, DESCRIPTION.format(name=registry.name))
     write_text(workspace.registered / logged.model_id, "")
     created = registry.client.create_model_version(
         registry.name,
@@ -137,6 +120,8 @@ def register(registry: Registry, workspace: Workspace, params: Params, run_id: s
         tags=registry.tags.for_new_version(run_id, tags),
         model_id=logged.model_id,
     )
+    if shared:
+        shared.upload(workspace.model)  # Until now no version needed them, so a `gc` elsewhere may have freed some.
     return str(created.version), True
 
 

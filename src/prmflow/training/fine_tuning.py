@@ -29,6 +29,7 @@ from prmflow.training.objective import get_objective
 from prmflow.training.parent import parent_of
 from prmflow.training.replay import epochs, new_to, replayed, with_lower_rates
 from prmflow.training.trainer import Trainer
+from prmflow.training.watch import Watch, tokens_in
 from prmflow.training.zero import choose_zero_config, loading_in_shards
 
 Problems = list[list[Bundle]]
@@ -57,13 +58,24 @@ def fine_tune(job: Job) -> None:
     checkpoints = Checkpoints(trainer.engine, zero, job.folder, job.checkpoint_seconds)
     if (losses := checkpoints.resume()) and is_main:
         note(f"{title}: resuming after step {len(losses)} of {len(steps)}")
+    watch = job.watched and Watch(job.watched, title, trainer, steps, is_main)
+    if watch and not job.as_language_model:
+        # Without decoys, and with every label, however few rollouts it rests on.
+        plain, lenient = (
+            Encoder(tokenizer, replace(scoring, has_finished=False)),
+            params.model_copy(update={"min_visits": 1}),
+        )
+        watch.hold_out(lambda trees: build_examples(trees, plain, lenient, branching), examples.has_endings)
     divergence, started = _divergence(job, network), time.monotonic()
     with ExitStack() as stack:
         progress = stack.enter_context(Progress(title, len(steps) - len(losses), "steps")) if is_main else None
         for bundles in steps[len(losses) :]:
             # Each step has its own seed, so that dropout is the same after a resume.
             torch.manual_seed(int(digest(params.seed, len(losses), dist.get_rank()), 16))
+            rate, before = trainer.engine.get_lr()[0], time.monotonic()
             losses.append(loss := trainer.step(bundles, examples))
+            if watch:
+                watch.record(len(losses), loss, rate, time.monotonic() - before)
             divergence.check_step(len(losses), loss)
             checkpoints.save_if_due(losses)
             if progress:
@@ -81,7 +93,7 @@ def fine_tune(job: Job) -> None:
         summary = {"steps": len(steps), "last_epoch_loss": fmean(losses[-len(steps) // params.epochs :])}
         if old:
             summary |= {"new_problems": len(new), "replayed_per_epoch": replayed(len(new), len(old))}
-            summary["tokens_trained"] = sum(len(row) for bundles in steps for rows in bundles for row in rows)
+            summary["tokens_trained"] = sum(map(tokens_in, steps))
         divergence.warn_of_last_epoch(summary["last_epoch_loss"])
         curve = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
         metrics = dict(sorted(examples.counts.items())) | summary

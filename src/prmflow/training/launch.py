@@ -39,6 +39,8 @@ class Job(BaseModel):
     features: Path
     """Where a frozen backbone's features are stored."""
     as_language_model: bool = False
+    watched: Path | None = None
+    """Where to write each step's figures, and to find held-out labels."""
     workspace: Path | None = None
     """The workspace of `params`, which their JSON leaves out."""
 
@@ -59,6 +61,7 @@ def train_model(
     state: Path,
     features: Path | None = None,
     code: str = "",
+    watched: Path | None = None,
 ) -> Record:
     """Trains on `trees`, saves the model in `folder`, and returns the run's `metrics` and its loss `curve`.
 
@@ -77,6 +80,7 @@ def train_model(
             features=features or state / key / "features",
             checkpoint_seconds=runtime.checkpoint_seconds,
             offload=runtime.offload,
+            watched=watched,
             workspace=params.workspace,
         )
         sft = {}

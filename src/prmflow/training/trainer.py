@@ -1,6 +1,6 @@
 """The optimizer step on DeepSpeed. The same code runs on one CPU process and on many GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,20 +42,40 @@ class Trainer:
     @without_cudnn()
     def step(self, bundles: Sequence[Bundle], examples: Examples) -> float:
         """One optimizer step. Each rank takes its share of the same `bundles`. Returns the weighted mean loss."""
-        rank, ranks, weight = dist.get_rank(), dist.get_world_size(), examples.weight_of(bundles)
-        by_size = sorted(bundles, key=lambda rows: sum(map(len, rows)))
-        capacity, branching = self._params.micro_batch_tokens, examples.branching
-        shares = [list(batches(by_size[each::ranks], capacity, branching)) for each in range(ranks)]
-        total = torch.zeros((), device=self.engine.device)
-        for index in range(max(map(len, shares))):
-            batch = shares[rank][index] if index < len(shares[rank]) else [IDLE_ROW]
-            loss = examples.loss_of(*marked_logits(self._network, batch, branching, self.engine))
+        weight, total = examples.weight_of(bundles), torch.zeros((), device=self.engine.device)
+        for loss in self._losses(bundles, examples):
             # Divided by the whole step's weight, so that batching changes nothing. DeepSpeed averages over the ranks.
-            self.engine.backward(loss * ranks / weight, scale_wrt_gas=False)
+            self.engine.backward(loss * dist.get_world_size() / weight, scale_wrt_gas=False)
             total += loss.detach()
         self.engine.step()
         dist.all_reduce(total)
         return total.item() / weight
+
+    @without_cudnn()
+    @torch.no_grad()
+    def loss_on(self, examples: Examples) -> float:
+        """The weighted mean loss, with no update."""
+        bundles = [bundle for own in examples.problems for bundle in own]
+        self.engine.eval()
+        total = torch.stack(list(self._losses(bundles, examples))).sum()
+        self.engine.train()
+        dist.all_reduce(total)
+        return total.item() / examples.weight_of(bundles)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """Of the last step, before clipping. In fp32 without ZeRO, DeepSpeed computes it only to clip."""
+        return None if (norm := self.engine.get_global_grad_norm()) is None else float(norm)
+
+    def _losses(self, bundles: Sequence[Bundle], examples: Examples) -> Iterator[torch.Tensor]:
+        """Of this rank's micro-batches, of which every rank has equally many."""
+        rank, ranks = dist.get_rank(), dist.get_world_size()
+        by_size = sorted(bundles, key=lambda rows: sum(map(len, rows)))
+        capacity, branching = self._params.micro_batch_tokens, examples.branching
+        shares = [list(batches(by_size[each::ranks], capacity, branching)) for each in range(ranks)]
+        for index in range(max(map(len, shares))):
+            batch = shares[rank][index] if index < len(shares[rank]) else [IDLE_ROW]
+            yield examples.loss_of(*marked_logits(self._network, batch, branching, self.engine))
 
     def save(self, folder: Path) -> None:
         """Every rank must call this: under ZeRO-3, each holds a part of the weights."""

@@ -25,6 +25,7 @@ def train_from_backbone(
     state: Path,
     features: Path | None = None,
     code: str = "",
+    watched: Path | None = None,
 ) -> Record:
     """As `train_model`, for any backbone: a language model, or a model that prmflow has trained."""
     if parent := parent_of(own := pinned_backbone(params)):
@@ -35,7 +36,7 @@ def train_from_backbone(
         params = _started_from(parent, params)
     elif is_classifier(backbone_source(own).config()):
         note(f"warning: {params.backbone} has no prmflow.json to say how its head is read, so a new head replaces it.")
-    return train_model(params, trees, folder, scoring, runtime, state, features, code)
+    return train_model(params, trees, folder, scoring, runtime, state, features, code, watched)
 
 
 def warnings_about(parent: Parent, params: Train) -> list[str]:

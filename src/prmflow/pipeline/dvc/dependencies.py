@@ -14,7 +14,8 @@ from prmflow.config.params import Params
 from prmflow.core.files import file_digest, write_text
 from prmflow.domains.loading import get_domain
 from prmflow.domains.prompt_digest import prompt_digest
-from prmflow.pipeline.dvc.migration import migrate_pipeline, migrate_results
+from prmflow.pipeline.dvc.lock_file import HEADLINE
+from prmflow.pipeline.dvc.migration import add_headline, migrate_pipeline, migrate_results
 from prmflow.pipeline.dvc.plugin_code import installed_digest, local_sources, plugin_paths
 from prmflow.pipeline.workspace import Workspace
 
@@ -36,7 +37,7 @@ SPLITTER = ("policy.steps", "policy.step_pattern")
 
 
 def declare_dependencies(workspace: Workspace, params: Params) -> bool:
-    """Updates dvc.yaml's deps, params and metrics, keeping the user's additions. Returns whether it changed."""
+    """Updates dvc.yaml's deps, params and outs, keeping the user's additions. Returns whether it changed."""
     file, yaml = workspace.root / "dvc.yaml", YAML()
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.preserve_quotes, yaml.width = True, 4096
@@ -46,11 +47,13 @@ def declare_dependencies(workspace: Workspace, params: Params) -> bool:
     except (OSError, YAMLError, KeyError, TypeError, AttributeError):
         return False  # DVC says what is wrong with it.
     template = _stages(YAML(typ="safe").load(TEMPLATE.read_text("utf-8")))
+    del template[HEADLINE]
     if params.policy.steps == "line":
         template["train"]["params"] = [name for name in template["train"]["params"] if name not in SPLITTER]
     with suppress(YAMLError, KeyError, TypeError, ValueError):  # DVC says what is wrong with a damaged dvc.lock.
         migrate_results(workspace)
     code, is_changed = _plugin_code(workspace.root, params), migrate_pipeline(stages)
+    is_changed |= add_headline(pipeline["stages"], yaml.load(TEMPLATE.read_text("utf-8"))["stages"][HEADLINE])
     for name in template.keys() & stages.keys():
         is_changed |= _add_missing(stages[name], template[name])
         is_changed |= _set_plugin_code(stages[name]["deps"], code.get(name, set()))
@@ -76,7 +79,7 @@ def _add_missing(stage: Any, template: Any) -> bool:
     # An entry with options, such as `cache: false`, is a mapping from its path.
     listed = [*stage.get("outs", []), *stage.get("metrics", [])]
     written = {entry if isinstance(entry, str) else next(iter(entry)) for entry in listed}
-    missing += [("metrics", path) for path in template["metrics"] if path not in written]
+    missing += [("outs", path) for path in template["outs"] if path not in written]
     for key, entry in missing:
         stage.setdefault(key, YAML().seq()).append(entry)
     return bool(missing)

@@ -18,6 +18,8 @@ STAGES = (
     "search",
 )
 """Training comes before the held-out samples, so that a run which cannot train wastes none."""
+HEADLINE = "headline"
+"""A last stage, which only picks figures. No version records it."""
 
 
 def locked_stages(workspace: Workspace) -> dict[str, Any]:

@@ -1,13 +1,14 @@
-"""Format 1 of the pipeline had the train stage write outputs/model. In format 2, the evaluate stage does.
+"""Earlier formats of the pipeline.
 
-The weights are renamed wherever DVC has recorded them, so that nothing is trained again.
+In format 1 the train stage wrote outputs/model, which the evaluate stage does now. The weights are renamed wherever DVC
+has recorded them, so that nothing is trained again. Up to format 2, every file of figures was one of DVC's metrics.
 """
 
 from typing import Any
 
 from prmflow.config.document import write_document
 from prmflow.core.files import copy_folder
-from prmflow.pipeline.dvc.lock_file import all_stages, read_lock_file
+from prmflow.pipeline.dvc.lock_file import HEADLINE, STAGES, all_stages, read_lock_file
 from prmflow.pipeline.workspace import Workspace
 
 MODEL, WEIGHTS = "outputs/model", "outputs/weights"
@@ -21,6 +22,17 @@ def migrate_pipeline(stages: dict[str, Any]) -> bool:
     if MODEL in (deps := stages["evaluate"]["deps"]):
         deps[deps.index(MODEL)] = WEIGHTS
     stages["evaluate"]["outs"].append(MODEL)
+    return True
+
+
+def add_headline(stages: dict[str, Any], headline: Any) -> bool:
+    """As `migrate_pipeline`. dvc.lock does not tell metrics from other outputs, so no stage becomes stale."""
+    if HEADLINE in stages:
+        return False
+    for name in stages.keys() & {each.partition("@")[0] for each in STAGES}:
+        stage = stages[name].get("do", stages[name])
+        stage.setdefault("outs", []).extend(stage.pop("metrics", []))
+    stages[HEADLINE] = headline
     return True
 
 

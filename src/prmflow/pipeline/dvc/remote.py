@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
+from prmflow.config.document import write_document
 from prmflow.core.errors import RunError, without_credentials
 from prmflow.core.files import Record
 from prmflow.core.progress import note
@@ -38,14 +39,34 @@ def data_pointers(workspace: Workspace) -> list[str]:
     return [str(file) for file in files if file.is_file() and workspace.root in file.resolve().parents]
 
 
+def pointers(workspace: Workspace) -> list[str]:
+    return [*data_pointers(workspace), *map(str, filter(Path.exists, [workspace.parent_pointer]))]
+
+
+def tracked_parents(workspace: Workspace) -> list[Record]:
+    """The outputs in parent.dvc."""
+    file = workspace.parent_pointer
+    return list((YAML(typ="safe").load(file) or {}).get("outs", [])) if file.exists() else []
+
+
+def track_parents(workspace: Workspace, folders: Sequence[str]) -> None:
+    """So that `dvc pull` brings a clone what it trains from. DVC has their weights already, as an earlier model's."""
+    if not folders:
+        workspace.parent_pointer.unlink(missing_ok=True)
+    elif [out["path"] for out in tracked_parents(workspace) if "md5" in out] != list(folders):
+        # `dvc add` would put its file beside them, where Git does not look.
+        write_document(workspace.parent_pointer, {"outs": [{"path": folder, "hash": "md5"} for folder in folders]})
+        if (result := _dvc(workspace, "commit", "--force", "--no-relink", workspace.parent_pointer.name)).returncode:
+            raise RunError(f"DVC could not record the parent. {result.stderr.strip()}")
+
+
 def push(workspace: Workspace) -> None:
     """Pushes the outputs, and the data that is under DVC as it is now. No command here writes to the data."""
-    pointers = data_pointers(workspace)
-    if added := list(filter(_is_added, pointers)):
+    if added := list(filter(_is_added, data_pointers(workspace))):
         result = _dvc(workspace, "commit", "--force", "--no-relink", *added)
         if result.returncode:
             raise RunError(f"DVC could not record the data, which is as you left it. {result.stderr.strip()}")
-    if (result := _dvc(workspace, "push", *STAGES, *pointers)).returncode:
+    if (result := _dvc(workspace, "push", *STAGES, *pointers(workspace))).returncode:
         raise _failure(result.stderr.strip())
 
 
