@@ -26,6 +26,8 @@ CHAMPION, CHALLENGER = "champion", "challenger"
 FREED_TAG = "prmflow.freed"
 CHECKPOINT = "checkpoint"
 """The folder, among a logged model's artifacts, that holds the Hugging Face checkpoint."""
+FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+"""Without this tag, MLflow opens an experiment on its pages for prompts and traces."""
 REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED")
 """The registry was reached, and another try would get the same answer."""
 
@@ -102,7 +104,7 @@ class Registry:
                 f"{without_credentials(str(self.client.tracking_uri))} mlflow experiments restore --experiment-id "
                 f"{found.experiment_id}`, or start afresh under another registry.name."
             )
-        return str(found.experiment_id if found else self.client.create_experiment(name, location))
+        return str(found.experiment_id if found else self.client.create_experiment(name, location, FOR_TRAINING))
 
     @contextmanager
     def checkpoint(self, version: str) -> Iterator[Path]:
