@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.model import PythonModel
 
 from prmflow.api.model import RewardModel
@@ -25,6 +26,12 @@ class RewardPyfunc(PythonModel):
             self._model = RewardModel.load(folder)
 
     def predict(self, context: Any, model_input: pd.DataFrame, params: Any = None) -> pd.DataFrame:
+        try:
+            return self._score(model_input)
+        except InputError as error:  # MLflow's server passes on the message of no other kind.
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+
+    def _score(self, model_input: pd.DataFrame) -> pd.DataFrame:
         # JSON turns the arrays and NaNs that pandas made of the cells back into lists and nulls.
         rows = json.loads(model_input.to_json(orient="records", double_precision=15))
         solutions = [self._read(Row(fields, f"Row {number}")) for number, fields in enumerate(rows, start=1)]

@@ -90,7 +90,10 @@ def test_mlflows_server_takes_the_rows_that_score_takes_and_its_own_example(firs
         "import json, sys, mlflow; from mlflow.pyfunc.scoring_server import invocations\n"
         "model = mlflow.pyfunc.load_model('models:/prm@champion')\n"
         "for body in (json.dumps({'dataframe_records': model.input_example.to_dict('records')}), sys.argv[1]):\n"
-        "    print(invocations(body, 'application/json', model, model.metadata.get_input_schema()).response)"
+        "    print(invocations(body, 'application/json', model, model.metadata.get_input_schema()).response)\n"
+        "try: invocations(json.dumps({'dataframe_records': [{'problem': '?'}]}), 'application/json', model, None)\n"
+        "except mlflow.MlflowException as error: assert 'Row 1' in error.message\n"
+        "else: sys.exit(1)"
     )
     command = [sys.executable, "-c", program, json.dumps({"dataframe_records": rows})]
     output = subprocess.check_output(command, cwd=first_run.root, text=True)

@@ -38,7 +38,7 @@ def a_clone_retrains_and_scores_with_no_registry(root, summary, folder):
     steps = [
         "git config user.name A",
         "git config user.email a@localhost",
-        "git add .dvc",
+        "git add .dvc/config",
         commit,
         "git clone . ../new",
     ]

@@ -22,11 +22,12 @@ def headline(workspace: Workspace) -> dict[str, float]:
         figures |= {"vote": answers.methods["majority_vote"].accuracy, "reranked": reranked.accuracy}
         figures |= {"gain": reranked.gain, "gain_low": reranked.gain.low, "ranking": answers.ranking}
     if searches and searches.searches:
-        figures["search"] = next(iter(searches.searches.values())).gain
+        gain = next(iter(searches.searches.values())).gain
+        figures |= {"search": gain, "search_low": gain.low}
     if steps:
-        figures |= {"f1": steps.f1, "step_auc": steps.step_auc}
+        figures["f1"] = steps.f1
     if steps and not answers:
-        figures |= {"f1_lead": steps.f1_lead, "step_lead": steps.step_auc_lead}
+        figures |= {"f1_lead": steps.f1_lead, "step_auc": steps.step_auc, "step_lead": steps.step_auc_lead}
         figures |= {"outcome_auc": steps.outcome_auc, "outcome_lead": steps.outcome_auc_lead}
     if robustness and robustness.methods:
         figures["fooled"] = robustness.methods[robustness.worst].fooled

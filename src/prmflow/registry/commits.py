@@ -18,7 +18,7 @@ LOCK_COMMIT_TAG = "prmflow.lock_commit"
 def commit_command(workspace: Workspace, message: str) -> str | None:
     """None if all that describes the run is committed, or there is no Git. The data is for the user to add."""
     own = (workspace.params_file, workspace.lock_file, workspace.splits_lock, workspace.headline)
-    paths = [*map(str, (*own, "dvc.yaml", LOCK, INSTALLED, PROMPTED)), *remote.pointers(workspace)]
+    paths = [*map(str, (*own, "dvc.yaml", ".dvc/config", LOCK, INSTALLED, PROMPTED)), *remote.pointers(workspace)]
     listings = (("ls-files", "--others", "--exclude-standard"), ("diff", "--name-only", "--relative", "HEAD"))
     changed = {name for each in listings for name in (git(workspace.root, *each, "-z", "--", *paths) or "").split("\0")}
     if not (names := sorted(changed - {""})):

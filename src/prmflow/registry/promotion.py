@@ -139,7 +139,7 @@ def _judge(
         decision = replace(decision, reason=f"{decision.reason} {remedy}")
     if seen:
         were = "1 problem was" if seen == 1 else f"{seen} problems were"
-        reason = f"{decision.reason} {were} left out, since a model was trained on them or on near-duplicates."
+        reason = f"{decision.reason} {were} left out, as a model's training data or near-duplicates of it."
         decision = Decision(decision.promoted, reason, decision.figures | {"problems_trained_on": seen})
     if decision.promoted and settings.approval == "manual":
         reason = f"it passed the gate, and waits for `prmflow models promote {number}`: {decision.reason}"
