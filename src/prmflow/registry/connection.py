@@ -1,5 +1,6 @@
 """Reading the model registry."""
 
+import logging
 import os
 import sqlite3
 from collections.abc import Iterator
@@ -139,6 +140,7 @@ def open_registry(workspace: Workspace | None, name: str) -> Iterator[Registry]:
     """The server or database in MLFLOW_TRACKING_URI, or else the workspace's own."""
     given = os.environ.get("MLFLOW_TRACKING_URI")
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "4")  # Half a minute, where its default is four minutes.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # It prints a traceback of what it raises.
     if not given and workspace is None:
         remedy = "Change to one, or name a registry in MLFLOW_TRACKING_URI."
         raise InputError(f"{Path.cwd()} is not in a workspace. {remedy}")
