@@ -34,8 +34,9 @@ def log_run(registry: Registry, workspace: Workspace, params: Params, live: str 
         client.delete_run(run.info.run_id)  # It was cut short.
 
     tags = lineage_tags(workspace, params) | {RESULTS_TAG: results}
-    source = source_tags(workspace, "prmflow")
-    run_id = live or client.create_run(experiment, None, tags | source, name or f"retrain {registry.name}").info.run_id
+    if (run_id := live) is None:
+        opening = tags | source_tags(workspace, "prmflow")
+        run_id = str(client.create_run(experiment, None, opening, name or f"retrain {registry.name}").info.run_id)
     now = round(1000 * time.time())
     client.log_batch(
         run_id,

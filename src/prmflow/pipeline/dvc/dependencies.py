@@ -46,14 +46,14 @@ def declare_dependencies(workspace: Workspace, params: Params) -> bool:
         stages = _stages(pipeline)
     except (OSError, YAMLError, KeyError, TypeError, AttributeError):
         return False  # DVC says what is wrong with it.
-    template = _stages(YAML(typ="safe").load(TEMPLATE.read_text("utf-8")))
-    del template[HEADLINE]
+    template = _stages(yaml.load(TEMPLATE.read_text("utf-8")))
+    headline = template.pop(HEADLINE)
     if params.policy.steps == "line":
         template["train"]["params"] = [name for name in template["train"]["params"] if name not in SPLITTER]
     with suppress(YAMLError, KeyError, TypeError, ValueError):  # DVC says what is wrong with a damaged dvc.lock.
         migrate_results(workspace)
     code, is_changed = _plugin_code(workspace.root, params), migrate_pipeline(stages)
-    is_changed |= add_headline(pipeline["stages"], yaml.load(TEMPLATE.read_text("utf-8"))["stages"][HEADLINE])
+    is_changed |= add_headline(pipeline["stages"], headline)
     for name in template.keys() & stages.keys():
         is_changed |= _add_missing(stages[name], template[name])
         is_changed |= _set_plugin_code(stages[name]["deps"], code.get(name, set()))
