@@ -29,7 +29,7 @@ test-presets: install  ## Each preset, scaled down, through `dvc repro`
 	$(BIN)/pytest -m presets --numprocesses 2 --dist worksteal
 
 test-trainers: install .venv-trainers/.installed  ## The current TRL, verl and OpenRLHF call prmflow
-	PYTHONPATH=$(CURDIR)/.venv-trainers $(BIN)/pytest tests/trainers tests/api -k "trl or test_verl.py or test_openrlhf.py"
+	PYTHONPATH=$(CURDIR)/.venv-trainers $(BIN)/pytest tests/trainers tests/serving -k "trl or test_verl.py or test_openrlhf.py"
 
 test-operations: install .services/.installed .venv-vllm/.installed  ## Schedules, promotion, serving and crashes
 	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PRMFLOW_TEST_VLLM="$(VLLM_COMMAND)" \

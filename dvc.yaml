@@ -1,94 +1,52 @@
-# Written by `make generated` from src/prmflow/pipeline/pipeline.yaml and the stages' imports.
+# Written by `make generated` from src/prmflow/workspace/pipeline.yaml and the stages' imports.
 # prmflow's pipeline, format 3. `dvc repro` runs what is stale; `prmflow run` also registers the model.
 stages:
   prepare:
     cmd: python -m prmflow.stages.prepare
     deps:
       - ${prepare.data}
-      - src/prmflow/config/annotation.py
-      - src/prmflow/config/code.py
-      - src/prmflow/config/document.py
-      - src/prmflow/config/evaluation.py
-      - src/prmflow/config/methods.py
-      - src/prmflow/config/params.py
-      - src/prmflow/config/preparation.py
-      - src/prmflow/config/registry.py
-      - src/prmflow/config/runtime.py
-      - src/prmflow/config/sampling.py
-      - src/prmflow/config/section.py
-      - src/prmflow/config/training.py
-      - src/prmflow/config/versions.py
-      - src/prmflow/core/context.py
+      - src/prmflow/config
+      - src/prmflow/core/completions.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
-      - src/prmflow/core/nodes.py
-      - src/prmflow/core/plugins.py
+      - src/prmflow/core/labels.py
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
-      - src/prmflow/core/sentences.py
       - src/prmflow/core/splitter.py
-      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
-      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
-      - src/prmflow/data/cells.py
       - src/prmflow/data/chat/conversation.py
       - src/prmflow/data/chat/messages.py
       - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
-      - src/prmflow/data/decimals.py
       - src/prmflow/data/formats.py
-      - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/precedence.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/leftovers.py
       - src/prmflow/data/logs.py
-      - src/prmflow/data/marks.py
-      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/placement.py
       - src/prmflow/data/problems.py
-      - src/prmflow/data/protocol.py
-      - src/prmflow/data/ratings.py
-      - src/prmflow/data/reviews.py
+      - src/prmflow/data/records.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
       - src/prmflow/data/splits.py
-      - src/prmflow/data/splits_lock.py
-      - src/prmflow/data/stories.py
+      - src/prmflow/data/step_labels.py
       - src/prmflow/data/summary.py
       - src/prmflow/data/tables.py
-      - src/prmflow/data/tasks.py
-      - src/prmflow/data/templates.py
-      - src/prmflow/data/text.py
       - src/prmflow/domains
       - src/prmflow/domains/code
-      - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading
-      - src/prmflow/inference/completions.py
-      - src/prmflow/inference/load_errors.py
-      - src/prmflow/inference/models_lock.py
-      - src/prmflow/inference/pins.py
-      - src/prmflow/inference/source.py
-      - src/prmflow/pipeline/dvc/dependencies.py
-      - src/prmflow/pipeline/dvc/internals.py
-      - src/prmflow/pipeline/dvc/lock_file.py
-      - src/prmflow/pipeline/dvc/migration.py
-      - src/prmflow/pipeline/dvc/plugin_code.py
-      - src/prmflow/pipeline/given_splits.py
-      - src/prmflow/pipeline/sources.py
-      - src/prmflow/pipeline/workspace.py
+      - src/prmflow/sampling/journal.py
+      - src/prmflow/workspace/dvc/dependencies.py
+      - src/prmflow/workspace/dvc/internals.py
+      - src/prmflow/workspace/dvc/lock_file.py
+      - src/prmflow/workspace/dvc/migration.py
+      - src/prmflow/workspace/folder.py
+      - src/prmflow/workspace/inputs.py
       - stages/entry.py
       - stages/prepare.py
     params: [domain, code, prepare, policy.steps, policy.step_pattern, policy.thinking, algorithms.prepare]
@@ -111,112 +69,57 @@ stages:
       cmd: python -m prmflow.stages.generate ${item}
       deps:
         - outputs/problems/${item}.jsonl
-        - src/prmflow/annotators/annotation.py
-        - src/prmflow/annotators/annotator.py
-        - src/prmflow/clients
-        - src/prmflow/config/annotation.py
-        - src/prmflow/config/code.py
-        - src/prmflow/config/document.py
-        - src/prmflow/config/evaluation.py
-        - src/prmflow/config/methods.py
-        - src/prmflow/config/params.py
-        - src/prmflow/config/preparation.py
-        - src/prmflow/config/registry.py
-        - src/prmflow/config/runtime.py
-        - src/prmflow/config/sampling.py
-        - src/prmflow/config/section.py
-        - src/prmflow/config/training.py
-        - src/prmflow/config/versions.py
+        - src/prmflow/config
+        - src/prmflow/core/completions.py
         - src/prmflow/core/concurrency.py
-        - src/prmflow/core/context.py
         - src/prmflow/core/errors.py
         - src/prmflow/core/files.py
-        - src/prmflow/core/nodes.py
-        - src/prmflow/core/plugins.py
+        - src/prmflow/core/labels.py
         - src/prmflow/core/problem.py
         - src/prmflow/core/processes.py
         - src/prmflow/core/progress.py
-        - src/prmflow/core/sentences.py
         - src/prmflow/core/splitter.py
-        - src/prmflow/core/statements.py
         - src/prmflow/core/steps.py
-        - src/prmflow/core/syntax.py
         - src/prmflow/core/tree.py
         - src/prmflow/data/builtin.py
-        - src/prmflow/data/cells.py
         - src/prmflow/data/chat/conversation.py
         - src/prmflow/data/chat/messages.py
         - src/prmflow/data/chat/solutions.py
         - src/prmflow/data/choices.py
         - src/prmflow/data/collection.py
         - src/prmflow/data/columns.py
-        - src/prmflow/data/decimals.py
-        - src/prmflow/data/fingerprints.py
         - src/prmflow/data/formats.py
-        - src/prmflow/data/golds.py
-        - src/prmflow/data/labels/openr.py
-        - src/prmflow/data/labels/precedence.py
-        - src/prmflow/data/labels/prm800k.py
-        - src/prmflow/data/labels/shepherd.py
-        - src/prmflow/data/labels/solutions.py
-        - src/prmflow/data/labels/stepwise.py
         - src/prmflow/data/leftovers.py
         - src/prmflow/data/logs.py
-        - src/prmflow/data/marks.py
-        - src/prmflow/data/naming.py
-        - src/prmflow/data/near_duplicates.py
-        - src/prmflow/data/objects.py
         - src/prmflow/data/outcomes.py
         - src/prmflow/data/problems.py
-        - src/prmflow/data/protocol.py
-        - src/prmflow/data/ratings.py
+        - src/prmflow/data/records.py
         - src/prmflow/data/rows.py
         - src/prmflow/data/sources.py
-        - src/prmflow/data/stories.py
+        - src/prmflow/data/step_labels.py
         - src/prmflow/data/tables.py
-        - src/prmflow/data/tasks.py
-        - src/prmflow/data/templates.py
-        - src/prmflow/data/text.py
         - src/prmflow/domains
         - src/prmflow/domains/code
-        - src/prmflow/domains/code/grading
         - src/prmflow/domains/math
-        - src/prmflow/domains/math/grading
-        - src/prmflow/inference/attention.py
-        - src/prmflow/inference/completions.py
-        - src/prmflow/inference/gpus.py
-        - src/prmflow/inference/hardware.py
-        - src/prmflow/inference/limits.py
-        - src/prmflow/inference/load_errors.py
-        - src/prmflow/inference/models_lock.py
-        - src/prmflow/inference/pins.py
-        - src/prmflow/inference/prefixes.py
-        - src/prmflow/inference/prepacking.py
-        - src/prmflow/inference/shape.py
-        - src/prmflow/inference/source.py
-        - src/prmflow/inference/token_cache.py
-        - src/prmflow/inference/torch_internals.py
-        - src/prmflow/pipeline/dvc/dependencies.py
-        - src/prmflow/pipeline/dvc/internals.py
-        - src/prmflow/pipeline/dvc/last_output.py
-        - src/prmflow/pipeline/dvc/lock_file.py
-        - src/prmflow/pipeline/dvc/migration.py
-        - src/prmflow/pipeline/dvc/plugin_code.py
-        - src/prmflow/pipeline/dvc/refill.py
-        - src/prmflow/pipeline/needs.py
-        - src/prmflow/pipeline/unkeyed_samples.py
-        - src/prmflow/pipeline/workspace.py
-        - src/prmflow/planning/memory.py
-        - src/prmflow/planning/serving.py
-        - src/prmflow/reward/protocol.py
-        - src/prmflow/reward/scores.py
-        - src/prmflow/rollout
-        - src/prmflow/rollout/embedded
-        - src/prmflow/rollout/remote
-        - src/prmflow/training/ancestry.py
-        - src/prmflow/training/losses.py
-        - src/prmflow/training/objective.py
-        - src/prmflow/training/parent.py
+        - src/prmflow/hardware
+        - src/prmflow/model/attention.py
+        - src/prmflow/model/prefixes.py
+        - src/prmflow/model/servers/endpoint.py
+        - src/prmflow/model/servers/http.py
+        - src/prmflow/model/servers/pool.py
+        - src/prmflow/sampling/decoder.py
+        - src/prmflow/sampling/embedded.py
+        - src/prmflow/sampling/engines.py
+        - src/prmflow/sampling/first_samples.py
+        - src/prmflow/sampling/journal.py
+        - src/prmflow/sampling/remote.py
+        - src/prmflow/sampling/sampler.py
+        - src/prmflow/workspace/dvc/dependencies.py
+        - src/prmflow/workspace/dvc/internals.py
+        - src/prmflow/workspace/dvc/lock_file.py
+        - src/prmflow/workspace/dvc/migration.py
+        - src/prmflow/workspace/folder.py
+        - src/prmflow/workspace/unkeyed_samples.py
         - stages/entry.py
         - stages/generate.py
       params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
@@ -230,127 +133,67 @@ stages:
       - outputs/samples/train.jsonl
       - outputs/imported/train.jsonl
       - src/prmflow/annotators
-      - src/prmflow/clients
-      - src/prmflow/config/annotation.py
-      - src/prmflow/config/code.py
-      - src/prmflow/config/document.py
-      - src/prmflow/config/evaluation.py
-      - src/prmflow/config/methods.py
-      - src/prmflow/config/params.py
-      - src/prmflow/config/preparation.py
-      - src/prmflow/config/registry.py
-      - src/prmflow/config/runtime.py
-      - src/prmflow/config/sampling.py
-      - src/prmflow/config/section.py
-      - src/prmflow/config/training.py
-      - src/prmflow/config/versions.py
+      - src/prmflow/config
+      - src/prmflow/core/completions.py
       - src/prmflow/core/concurrency.py
-      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
-      - src/prmflow/core/nodes.py
-      - src/prmflow/core/plugins.py
+      - src/prmflow/core/labels.py
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
-      - src/prmflow/core/sentences.py
       - src/prmflow/core/splitter.py
-      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
-      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/core/uct.py
       - src/prmflow/data/builtin.py
-      - src/prmflow/data/cells.py
       - src/prmflow/data/chat/conversation.py
       - src/prmflow/data/chat/messages.py
       - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
-      - src/prmflow/data/decimals.py
-      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/formats.py
-      - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/precedence.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/leftovers.py
       - src/prmflow/data/logs.py
-      - src/prmflow/data/marks.py
-      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
-      - src/prmflow/data/protocol.py
-      - src/prmflow/data/ratings.py
+      - src/prmflow/data/records.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
-      - src/prmflow/data/stories.py
+      - src/prmflow/data/step_labels.py
       - src/prmflow/data/tables.py
-      - src/prmflow/data/tasks.py
-      - src/prmflow/data/templates.py
-      - src/prmflow/data/text.py
       - src/prmflow/domains
       - src/prmflow/domains/code
-      - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading
-      - src/prmflow/inference
-      - src/prmflow/pipeline/dvc/dependencies.py
-      - src/prmflow/pipeline/dvc/internals.py
-      - src/prmflow/pipeline/dvc/last_output.py
-      - src/prmflow/pipeline/dvc/lock_file.py
-      - src/prmflow/pipeline/dvc/migration.py
-      - src/prmflow/pipeline/dvc/plugin_code.py
-      - src/prmflow/pipeline/dvc/refill.py
-      - src/prmflow/pipeline/models.py
-      - src/prmflow/pipeline/needs.py
-      - src/prmflow/pipeline/placement.py
-      - src/prmflow/pipeline/plan.py
-      - src/prmflow/pipeline/unkeyed_samples.py
-      - src/prmflow/pipeline/workspace.py
-      - src/prmflow/planning
-      - src/prmflow/reward/backends/local.py
-      - src/prmflow/reward/backends/replicas.py
-      - src/prmflow/reward/backends/vllm.py
-      - src/prmflow/reward/backends/workers.py
-      - src/prmflow/reward/batcher.py
-      - src/prmflow/reward/encoder.py
-      - src/prmflow/reward/incremental.py
-      - src/prmflow/reward/layouts.py
-      - src/prmflow/reward/lengths.py
-      - src/prmflow/reward/loading.py
-      - src/prmflow/reward/network.py
-      - src/prmflow/reward/packing.py
-      - src/prmflow/reward/passes.py
-      - src/prmflow/reward/pooling.py
-      - src/prmflow/reward/protocol.py
-      - src/prmflow/reward/published.py
-      - src/prmflow/reward/scores.py
-      - src/prmflow/reward/surprise.py
-      - src/prmflow/reward/views.py
-      - src/prmflow/rollout/context.py
-      - src/prmflow/rollout/embedded
-      - src/prmflow/rollout/engines.py
-      - src/prmflow/rollout/failures.py
-      - src/prmflow/rollout/journal.py
-      - src/prmflow/rollout/judge.py
-      - src/prmflow/rollout/judge_prompts.py
-      - src/prmflow/rollout/protocol.py
-      - src/prmflow/rollout/remote
-      - src/prmflow/rollout/sampler.py
+      - src/prmflow/hardware
+      - src/prmflow/model
+      - src/prmflow/model/servers/endpoint.py
+      - src/prmflow/model/servers/http.py
+      - src/prmflow/model/servers/pool.py
+      - src/prmflow/model/servers/vllm_backend.py
+      - src/prmflow/sampling/decoder.py
+      - src/prmflow/sampling/embedded.py
+      - src/prmflow/sampling/engines.py
+      - src/prmflow/sampling/journal.py
+      - src/prmflow/sampling/judge.py
+      - src/prmflow/sampling/remote.py
+      - src/prmflow/sampling/sampler.py
       - src/prmflow/search/explorer.py
-      - src/prmflow/search/methods.py
-      - src/prmflow/search/turns.py
-      - src/prmflow/training/ancestry.py
-      - src/prmflow/training/losses.py
+      - src/prmflow/training/backbone.py
+      - src/prmflow/training/frozen/features.py
+      - src/prmflow/training/frozen/head.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/parent.py
+      - src/prmflow/workspace/dvc/dependencies.py
+      - src/prmflow/workspace/dvc/internals.py
+      - src/prmflow/workspace/dvc/lock_file.py
+      - src/prmflow/workspace/dvc/migration.py
+      - src/prmflow/workspace/folder.py
+      - src/prmflow/workspace/gpu_plan.py
+      - src/prmflow/workspace/models.py
+      - src/prmflow/workspace/unkeyed_samples.py
       - stages/annotate.py
       - stages/entry.py
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
@@ -361,123 +204,67 @@ stages:
     deps:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
-      - src/prmflow/annotators/visits.py
-      - src/prmflow/config/annotation.py
-      - src/prmflow/config/code.py
-      - src/prmflow/config/document.py
-      - src/prmflow/config/evaluation.py
-      - src/prmflow/config/methods.py
-      - src/prmflow/config/params.py
-      - src/prmflow/config/preparation.py
-      - src/prmflow/config/registry.py
-      - src/prmflow/config/runtime.py
-      - src/prmflow/config/sampling.py
-      - src/prmflow/config/section.py
-      - src/prmflow/config/training.py
-      - src/prmflow/config/versions.py
-      - src/prmflow/core/context.py
+      - src/prmflow/annotators/annotator.py
+      - src/prmflow/config
+      - src/prmflow/core/completions.py
+      - src/prmflow/core/concurrency.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
-      - src/prmflow/core/nodes.py
-      - src/prmflow/core/plugins.py
+      - src/prmflow/core/labels.py
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
-      - src/prmflow/core/sentences.py
       - src/prmflow/core/splitter.py
-      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
-      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
-      - src/prmflow/data/cells.py
       - src/prmflow/data/chat/conversation.py
       - src/prmflow/data/chat/messages.py
       - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
-      - src/prmflow/data/decimals.py
-      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/formats.py
-      - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/attempts.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/precedence.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/leftovers.py
       - src/prmflow/data/logs.py
-      - src/prmflow/data/marks.py
-      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
+      - src/prmflow/data/placement.py
       - src/prmflow/data/problems.py
-      - src/prmflow/data/protocol.py
-      - src/prmflow/data/ratings.py
+      - src/prmflow/data/records.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
-      - src/prmflow/data/stories.py
+      - src/prmflow/data/step_labels.py
       - src/prmflow/data/tables.py
-      - src/prmflow/data/tasks.py
-      - src/prmflow/data/templates.py
-      - src/prmflow/data/text.py
       - src/prmflow/domains
       - src/prmflow/domains/code
-      - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading
-      - src/prmflow/inference
-      - src/prmflow/pipeline/dvc/dependencies.py
-      - src/prmflow/pipeline/dvc/internals.py
-      - src/prmflow/pipeline/dvc/lock_file.py
-      - src/prmflow/pipeline/dvc/migration.py
-      - src/prmflow/pipeline/dvc/plugin_code.py
-      - src/prmflow/pipeline/dvc/recovery.py
-      - src/prmflow/pipeline/dvc/repro.py
-      - src/prmflow/pipeline/git.py
-      - src/prmflow/pipeline/parents.py
-      - src/prmflow/pipeline/scoring_config.py
-      - src/prmflow/pipeline/sources.py
-      - src/prmflow/pipeline/workspace.py
-      - src/prmflow/planning/memory.py
-      - src/prmflow/planning/training.py
-      - src/prmflow/reward/encoder.py
-      - src/prmflow/reward/lengths.py
-      - src/prmflow/reward/network.py
-      - src/prmflow/reward/packing.py
-      - src/prmflow/reward/passes.py
-      - src/prmflow/reward/pooling.py
-      - src/prmflow/reward/protocol.py
-      - src/prmflow/reward/scores.py
-      - src/prmflow/reward/surprise.py
-      - src/prmflow/reward/views.py
-      - src/prmflow/training/ancestry.py
-      - src/prmflow/training/backbone.py
-      - src/prmflow/training/chain.py
-      - src/prmflow/training/checkpoints.py
-      - src/prmflow/training/decoys.py
-      - src/prmflow/training/deepspeed_internals.py
-      - src/prmflow/training/divergence.py
-      - src/prmflow/training/examples.py
-      - src/prmflow/training/fine_tuning.py
+      - src/prmflow/hardware
+      - src/prmflow/model
+      - src/prmflow/model/servers/endpoint.py
+      - src/prmflow/model/servers/http.py
+      - src/prmflow/model/servers/pool.py
+      - src/prmflow/model/servers/vllm_backend.py
+      - src/prmflow/sampling/decoder.py
+      - src/prmflow/sampling/embedded.py
+      - src/prmflow/sampling/engines.py
+      - src/prmflow/sampling/journal.py
+      - src/prmflow/sampling/judge.py
+      - src/prmflow/sampling/remote.py
+      - src/prmflow/sampling/sampler.py
+      - src/prmflow/search/explorer.py
+      - src/prmflow/training
       - src/prmflow/training/frozen
-      - src/prmflow/training/launch.py
-      - src/prmflow/training/lora.py
-      - src/prmflow/training/losses.py
-      - src/prmflow/training/objective.py
-      - src/prmflow/training/objectives.py
-      - src/prmflow/training/parent.py
-      - src/prmflow/training/rank.py
-      - src/prmflow/training/replay.py
-      - src/prmflow/training/terms.py
-      - src/prmflow/training/trainer.py
-      - src/prmflow/training/warm_start.py
-      - src/prmflow/training/watch.py
-      - src/prmflow/training/zero.py
+      - src/prmflow/workspace/dvc/dependencies.py
+      - src/prmflow/workspace/dvc/internals.py
+      - src/prmflow/workspace/dvc/lock_file.py
+      - src/prmflow/workspace/dvc/migration.py
+      - src/prmflow/workspace/dvc/repro.py
+      - src/prmflow/workspace/folder.py
+      - src/prmflow/workspace/gpu_plan.py
+      - src/prmflow/workspace/inputs.py
+      - src/prmflow/workspace/models.py
+      - src/prmflow/workspace/parents.py
       - stages/entry.py
       - stages/train.py
     params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]
@@ -495,150 +282,89 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-      - src/prmflow/annotators/annotation.py
       - src/prmflow/annotators/annotator.py
-      - src/prmflow/annotators/visits.py
-      - src/prmflow/config/annotation.py
-      - src/prmflow/config/code.py
-      - src/prmflow/config/document.py
-      - src/prmflow/config/evaluation.py
-      - src/prmflow/config/methods.py
-      - src/prmflow/config/params.py
-      - src/prmflow/config/preparation.py
-      - src/prmflow/config/registry.py
-      - src/prmflow/config/runtime.py
-      - src/prmflow/config/sampling.py
-      - src/prmflow/config/section.py
-      - src/prmflow/config/training.py
-      - src/prmflow/config/versions.py
+      - src/prmflow/config
+      - src/prmflow/core/completions.py
       - src/prmflow/core/concurrency.py
-      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
-      - src/prmflow/core/nodes.py
-      - src/prmflow/core/plugins.py
+      - src/prmflow/core/labels.py
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
-      - src/prmflow/core/sentences.py
       - src/prmflow/core/splitter.py
-      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
-      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
-      - src/prmflow/data/cells.py
       - src/prmflow/data/chat/conversation.py
       - src/prmflow/data/chat/messages.py
       - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
-      - src/prmflow/data/decimals.py
-      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/formats.py
-      - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/attempts.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/precedence.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/leftovers.py
       - src/prmflow/data/logs.py
-      - src/prmflow/data/marks.py
-      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
+      - src/prmflow/data/placement.py
       - src/prmflow/data/problems.py
-      - src/prmflow/data/protocol.py
-      - src/prmflow/data/ratings.py
+      - src/prmflow/data/records.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
-      - src/prmflow/data/stories.py
+      - src/prmflow/data/step_labels.py
       - src/prmflow/data/tables.py
-      - src/prmflow/data/tasks.py
-      - src/prmflow/data/templates.py
-      - src/prmflow/data/text.py
       - src/prmflow/domains
       - src/prmflow/domains/code
-      - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading
       - src/prmflow/evaluation/baseline.py
       - src/prmflow/evaluation/calibration.py
-      - src/prmflow/evaluation/corrections.py
       - src/prmflow/evaluation/figures.py
       - src/prmflow/evaluation/first_errors.py
       - src/prmflow/evaluation/held_out.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/label_metrics.py
       - src/prmflow/evaluation/measures.py
-      - src/prmflow/evaluation/perturbations.py
       - src/prmflow/evaluation/robustness.py
       - src/prmflow/evaluation/samples.py
-      - src/prmflow/evaluation/scoring.py
       - src/prmflow/evaluation/slices.py
       - src/prmflow/evaluation/step_metrics.py
       - src/prmflow/evaluation/votes.py
-      - src/prmflow/inference
-      - src/prmflow/pipeline/dvc/dependencies.py
-      - src/prmflow/pipeline/dvc/internals.py
-      - src/prmflow/pipeline/dvc/lock_file.py
-      - src/prmflow/pipeline/dvc/migration.py
-      - src/prmflow/pipeline/dvc/plugin_code.py
-      - src/prmflow/pipeline/dvc/recovery.py
-      - src/prmflow/pipeline/dvc/repro.py
-      - src/prmflow/pipeline/evaluation.py
-      - src/prmflow/pipeline/git.py
-      - src/prmflow/pipeline/parents.py
-      - src/prmflow/pipeline/scorer.py
-      - src/prmflow/pipeline/sources.py
-      - src/prmflow/pipeline/workspace.py
-      - src/prmflow/planning/memory.py
-      - src/prmflow/planning/scorers.py
-      - src/prmflow/planning/serving.py
-      - src/prmflow/planning/training.py
-      - src/prmflow/reward/backends/local.py
-      - src/prmflow/reward/backends/replicas.py
-      - src/prmflow/reward/backends/workers.py
-      - src/prmflow/reward/batcher.py
-      - src/prmflow/reward/encoder.py
-      - src/prmflow/reward/incremental.py
-      - src/prmflow/reward/layouts.py
-      - src/prmflow/reward/lengths.py
-      - src/prmflow/reward/loading.py
-      - src/prmflow/reward/network.py
-      - src/prmflow/reward/packing.py
-      - src/prmflow/reward/passes.py
-      - src/prmflow/reward/pooling.py
-      - src/prmflow/reward/protocol.py
-      - src/prmflow/reward/published.py
-      - src/prmflow/reward/scores.py
-      - src/prmflow/reward/surprise.py
-      - src/prmflow/reward/views.py
-      - src/prmflow/rollout/protocol.py
-      - src/prmflow/training/aggregations.py
-      - src/prmflow/training/ancestry.py
+      - src/prmflow/hardware
+      - src/prmflow/model
+      - src/prmflow/model/servers/endpoint.py
+      - src/prmflow/model/servers/http.py
+      - src/prmflow/model/servers/pool.py
+      - src/prmflow/model/servers/vllm_backend.py
+      - src/prmflow/sampling/decoder.py
+      - src/prmflow/sampling/embedded.py
+      - src/prmflow/sampling/engines.py
+      - src/prmflow/sampling/journal.py
+      - src/prmflow/sampling/judge.py
+      - src/prmflow/sampling/remote.py
+      - src/prmflow/sampling/sampler.py
+      - src/prmflow/search/explorer.py
       - src/prmflow/training/backbone.py
-      - src/prmflow/training/chain.py
       - src/prmflow/training/decoys.py
-      - src/prmflow/training/frozen/backbone.py
-      - src/prmflow/training/frozen/cutting.py
-      - src/prmflow/training/frozen/export.py
-      - src/prmflow/training/frozen/prompt.py
-      - src/prmflow/training/frozen/scorer.py
-      - src/prmflow/training/frozen/store.py
+      - src/prmflow/training/frozen/features.py
+      - src/prmflow/training/frozen/head.py
       - src/prmflow/training/launch.py
-      - src/prmflow/training/lora.py
-      - src/prmflow/training/losses.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/objectives.py
       - src/prmflow/training/parent.py
       - src/prmflow/training/terms.py
       - src/prmflow/training/warm_start.py
+      - src/prmflow/workspace/dvc/dependencies.py
+      - src/prmflow/workspace/dvc/internals.py
+      - src/prmflow/workspace/dvc/lock_file.py
+      - src/prmflow/workspace/dvc/migration.py
+      - src/prmflow/workspace/dvc/repro.py
+      - src/prmflow/workspace/folder.py
+      - src/prmflow/workspace/gpu_plan.py
+      - src/prmflow/workspace/inputs.py
+      - src/prmflow/workspace/models.py
+      - src/prmflow/workspace/parents.py
+      - src/prmflow/workspace/results.py
       - stages/entry.py
       - stages/evaluate.py
     params: [domain, code, prepare.near_duplicate, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
@@ -658,136 +384,74 @@ stages:
     deps:
       - outputs/model
       - outputs/samples/${search.split}.jsonl
-      - src/prmflow/annotators/annotation.py
       - src/prmflow/annotators/annotator.py
-      - src/prmflow/clients
-      - src/prmflow/config/annotation.py
-      - src/prmflow/config/code.py
-      - src/prmflow/config/document.py
-      - src/prmflow/config/evaluation.py
-      - src/prmflow/config/methods.py
-      - src/prmflow/config/params.py
-      - src/prmflow/config/preparation.py
-      - src/prmflow/config/registry.py
-      - src/prmflow/config/runtime.py
-      - src/prmflow/config/sampling.py
-      - src/prmflow/config/section.py
-      - src/prmflow/config/training.py
-      - src/prmflow/config/versions.py
+      - src/prmflow/config
+      - src/prmflow/core/completions.py
       - src/prmflow/core/concurrency.py
-      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
-      - src/prmflow/core/nodes.py
-      - src/prmflow/core/plugins.py
+      - src/prmflow/core/labels.py
       - src/prmflow/core/problem.py
       - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
-      - src/prmflow/core/sentences.py
       - src/prmflow/core/splitter.py
-      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
-      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/core/uct.py
       - src/prmflow/data/builtin.py
-      - src/prmflow/data/cells.py
       - src/prmflow/data/chat/conversation.py
       - src/prmflow/data/chat/messages.py
       - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
-      - src/prmflow/data/decimals.py
-      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/formats.py
-      - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/precedence.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/leftovers.py
       - src/prmflow/data/logs.py
-      - src/prmflow/data/marks.py
-      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
       - src/prmflow/data/problems.py
-      - src/prmflow/data/protocol.py
-      - src/prmflow/data/ratings.py
+      - src/prmflow/data/records.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
-      - src/prmflow/data/stories.py
+      - src/prmflow/data/step_labels.py
       - src/prmflow/data/tables.py
-      - src/prmflow/data/tasks.py
-      - src/prmflow/data/templates.py
-      - src/prmflow/data/text.py
       - src/prmflow/domains
       - src/prmflow/domains/code
-      - src/prmflow/domains/code/grading
       - src/prmflow/domains/math
-      - src/prmflow/domains/math/grading
       - src/prmflow/evaluation/figures.py
+      - src/prmflow/evaluation/held_out.py
       - src/prmflow/evaluation/intervals.py
       - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/samples.py
-      - src/prmflow/evaluation/scoring.py
-      - src/prmflow/evaluation/searches.py
       - src/prmflow/evaluation/votes.py
-      - src/prmflow/inference
-      - src/prmflow/pipeline/dvc/dependencies.py
-      - src/prmflow/pipeline/dvc/internals.py
-      - src/prmflow/pipeline/dvc/lock_file.py
-      - src/prmflow/pipeline/dvc/migration.py
-      - src/prmflow/pipeline/dvc/plugin_code.py
-      - src/prmflow/pipeline/models.py
-      - src/prmflow/pipeline/needs.py
-      - src/prmflow/pipeline/placement.py
-      - src/prmflow/pipeline/plan.py
-      - src/prmflow/pipeline/workspace.py
-      - src/prmflow/planning
-      - src/prmflow/reward/backends/local.py
-      - src/prmflow/reward/backends/replicas.py
-      - src/prmflow/reward/backends/vllm.py
-      - src/prmflow/reward/backends/workers.py
-      - src/prmflow/reward/batcher.py
-      - src/prmflow/reward/encoder.py
-      - src/prmflow/reward/incremental.py
-      - src/prmflow/reward/layouts.py
-      - src/prmflow/reward/lengths.py
-      - src/prmflow/reward/loading.py
-      - src/prmflow/reward/network.py
-      - src/prmflow/reward/packing.py
-      - src/prmflow/reward/passes.py
-      - src/prmflow/reward/pooling.py
-      - src/prmflow/reward/protocol.py
-      - src/prmflow/reward/published.py
-      - src/prmflow/reward/scores.py
-      - src/prmflow/reward/surprise.py
-      - src/prmflow/reward/views.py
-      - src/prmflow/rollout/context.py
-      - src/prmflow/rollout/embedded
-      - src/prmflow/rollout/engines.py
-      - src/prmflow/rollout/failures.py
-      - src/prmflow/rollout/journal.py
-      - src/prmflow/rollout/judge.py
-      - src/prmflow/rollout/judge_prompts.py
-      - src/prmflow/rollout/protocol.py
-      - src/prmflow/rollout/remote
-      - src/prmflow/rollout/sampler.py
-      - src/prmflow/search/beam.py
+      - src/prmflow/hardware
+      - src/prmflow/model
+      - src/prmflow/model/servers/endpoint.py
+      - src/prmflow/model/servers/http.py
+      - src/prmflow/model/servers/pool.py
+      - src/prmflow/model/servers/vllm_backend.py
+      - src/prmflow/sampling/decoder.py
+      - src/prmflow/sampling/embedded.py
+      - src/prmflow/sampling/engines.py
+      - src/prmflow/sampling/journal.py
+      - src/prmflow/sampling/judge.py
+      - src/prmflow/sampling/remote.py
+      - src/prmflow/sampling/sampler.py
       - src/prmflow/search/explorer.py
-      - src/prmflow/search/hgs.py
-      - src/prmflow/search/mcts.py
       - src/prmflow/search/methods.py
-      - src/prmflow/search/turns.py
-      - src/prmflow/training/ancestry.py
-      - src/prmflow/training/losses.py
+      - src/prmflow/training/backbone.py
+      - src/prmflow/training/frozen/features.py
+      - src/prmflow/training/frozen/head.py
       - src/prmflow/training/objective.py
       - src/prmflow/training/parent.py
+      - src/prmflow/workspace/dvc/dependencies.py
+      - src/prmflow/workspace/dvc/internals.py
+      - src/prmflow/workspace/dvc/lock_file.py
+      - src/prmflow/workspace/dvc/migration.py
+      - src/prmflow/workspace/folder.py
+      - src/prmflow/workspace/gpu_plan.py
+      - src/prmflow/workspace/models.py
       - stages/entry.py
       - stages/search.py
     params: [domain, code, prepare.near_duplicate, policy, search, algorithms.search]
@@ -801,96 +465,88 @@ stages:
       - metrics/steps.json
       - metrics/robustness.json
       - metrics/search.json
-      - src/prmflow/config/annotation.py
-      - src/prmflow/config/code.py
-      - src/prmflow/config/document.py
-      - src/prmflow/config/evaluation.py
-      - src/prmflow/config/methods.py
-      - src/prmflow/config/params.py
-      - src/prmflow/config/preparation.py
-      - src/prmflow/config/registry.py
-      - src/prmflow/config/runtime.py
-      - src/prmflow/config/sampling.py
-      - src/prmflow/config/section.py
-      - src/prmflow/config/training.py
-      - src/prmflow/config/versions.py
+      - src/prmflow/annotators/annotator.py
+      - src/prmflow/config
+      - src/prmflow/core/completions.py
       - src/prmflow/core/concurrency.py
-      - src/prmflow/core/context.py
       - src/prmflow/core/errors.py
       - src/prmflow/core/files.py
-      - src/prmflow/core/nodes.py
+      - src/prmflow/core/labels.py
       - src/prmflow/core/problem.py
+      - src/prmflow/core/processes.py
       - src/prmflow/core/progress.py
-      - src/prmflow/core/sentences.py
       - src/prmflow/core/splitter.py
-      - src/prmflow/core/statements.py
       - src/prmflow/core/steps.py
-      - src/prmflow/core/syntax.py
       - src/prmflow/core/tree.py
       - src/prmflow/data/builtin.py
-      - src/prmflow/data/cells.py
       - src/prmflow/data/chat/conversation.py
       - src/prmflow/data/chat/messages.py
       - src/prmflow/data/chat/solutions.py
       - src/prmflow/data/choices.py
       - src/prmflow/data/collection.py
       - src/prmflow/data/columns.py
-      - src/prmflow/data/decimals.py
-      - src/prmflow/data/fingerprints.py
       - src/prmflow/data/formats.py
-      - src/prmflow/data/golds.py
-      - src/prmflow/data/labels/attempts.py
-      - src/prmflow/data/labels/openr.py
-      - src/prmflow/data/labels/precedence.py
-      - src/prmflow/data/labels/prm800k.py
-      - src/prmflow/data/labels/shepherd.py
-      - src/prmflow/data/labels/solutions.py
-      - src/prmflow/data/labels/stepwise.py
       - src/prmflow/data/leftovers.py
       - src/prmflow/data/logs.py
-      - src/prmflow/data/marks.py
-      - src/prmflow/data/naming.py
       - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/objects.py
       - src/prmflow/data/outcomes.py
+      - src/prmflow/data/placement.py
       - src/prmflow/data/problems.py
-      - src/prmflow/data/protocol.py
-      - src/prmflow/data/ratings.py
+      - src/prmflow/data/records.py
       - src/prmflow/data/rows.py
       - src/prmflow/data/sources.py
-      - src/prmflow/data/stories.py
+      - src/prmflow/data/step_labels.py
       - src/prmflow/data/tables.py
-      - src/prmflow/data/tasks.py
-      - src/prmflow/data/templates.py
-      - src/prmflow/data/text.py
-      - src/prmflow/domains/chat_template.py
-      - src/prmflow/domains/domain.py
-      - src/prmflow/domains/generation.py
-      - src/prmflow/domains/golds.py
-      - src/prmflow/domains/grading.py
-      - src/prmflow/domains/math/grading/options.py
-      - src/prmflow/domains/prompt.py
+      - src/prmflow/domains
+      - src/prmflow/domains/math/answers.py
+      - src/prmflow/domains/math/mistakes.py
+      - src/prmflow/evaluation/baseline.py
       - src/prmflow/evaluation/calibration.py
       - src/prmflow/evaluation/figures.py
+      - src/prmflow/evaluation/first_errors.py
       - src/prmflow/evaluation/held_out.py
       - src/prmflow/evaluation/intervals.py
-      - src/prmflow/evaluation/perturbations.py
+      - src/prmflow/evaluation/label_metrics.py
+      - src/prmflow/evaluation/measures.py
       - src/prmflow/evaluation/robustness.py
       - src/prmflow/evaluation/samples.py
-      - src/prmflow/evaluation/scoring.py
+      - src/prmflow/evaluation/slices.py
       - src/prmflow/evaluation/step_metrics.py
       - src/prmflow/evaluation/votes.py
-      - src/prmflow/inference/completions.py
-      - src/prmflow/inference/load_errors.py
-      - src/prmflow/inference/models_lock.py
-      - src/prmflow/inference/pins.py
-      - src/prmflow/inference/source.py
-      - src/prmflow/pipeline/dvc/internals.py
-      - src/prmflow/pipeline/headline.py
-      - src/prmflow/pipeline/workspace.py
-      - src/prmflow/reward/batcher.py
-      - src/prmflow/reward/protocol.py
-      - src/prmflow/reward/scores.py
+      - src/prmflow/hardware
+      - src/prmflow/model
+      - src/prmflow/model/servers/endpoint.py
+      - src/prmflow/model/servers/http.py
+      - src/prmflow/model/servers/pool.py
+      - src/prmflow/model/servers/vllm_backend.py
+      - src/prmflow/sampling/decoder.py
+      - src/prmflow/sampling/embedded.py
+      - src/prmflow/sampling/engines.py
+      - src/prmflow/sampling/journal.py
+      - src/prmflow/sampling/judge.py
+      - src/prmflow/sampling/remote.py
+      - src/prmflow/sampling/sampler.py
+      - src/prmflow/search/explorer.py
+      - src/prmflow/training/backbone.py
+      - src/prmflow/training/decoys.py
+      - src/prmflow/training/frozen/features.py
+      - src/prmflow/training/frozen/head.py
+      - src/prmflow/training/launch.py
+      - src/prmflow/training/objective.py
+      - src/prmflow/training/parent.py
+      - src/prmflow/training/terms.py
+      - src/prmflow/training/warm_start.py
+      - src/prmflow/workspace/dvc/dependencies.py
+      - src/prmflow/workspace/dvc/internals.py
+      - src/prmflow/workspace/dvc/lock_file.py
+      - src/prmflow/workspace/dvc/migration.py
+      - src/prmflow/workspace/dvc/repro.py
+      - src/prmflow/workspace/folder.py
+      - src/prmflow/workspace/gpu_plan.py
+      - src/prmflow/workspace/inputs.py
+      - src/prmflow/workspace/models.py
+      - src/prmflow/workspace/parents.py
+      - src/prmflow/workspace/results.py
       - stages/headline.py
     metrics:
       - headline.json: {cache: false}

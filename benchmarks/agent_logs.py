@@ -14,26 +14,25 @@ import harness
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from prmflow.config.training import Train
-from prmflow.core.context import context_in
+from prmflow.config.hub import pinned_backbone
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.files import Record
+from prmflow.core.labels import merged, with_outcome_labels
 from prmflow.core.problem import Problem
+from prmflow.core.steps import context_in
 from prmflow.core.tree import Label, Tree
 from prmflow.data.collection import collect
-from prmflow.data.labels.precedence import with_outcome_labels
-from prmflow.data.labels.solutions import merged
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import out_of_fold
 from prmflow.evaluation.intervals import Bootstrap
-from prmflow.inference.pins import pinned_backbone
-from prmflow.inference.precision import resolved
-from prmflow.pipeline.scoring_config import initial_scoring
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.lengths import fits
-from prmflow.training.frozen.examples import build_examples
-from prmflow.training.frozen.scorer import StoredScorer
-from prmflow.training.frozen.selection import fit_head
-from prmflow.training.frozen.store import FeatureStore
+from prmflow.hardware.precision import resolved
+from prmflow.model.encoder import fits
+from prmflow.training.frozen.cross_validation import fit_head
+from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.head import StoredScorer
+from prmflow.training.frozen.training_set import build_examples
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import initial_scoring
 
 FOLDS, POSITIONS = 5, 16
 
@@ -47,7 +46,7 @@ def fold_of(problem: Problem) -> int:
     return int(problem.place("held-out fold") * FOLDS)
 
 
-def trained_scores(trees: Sequence[Tree], steps: Sequence[Step], store: FeatureStore, params: Train) -> Any:
+def trained_scores(trees: Sequence[Tree], steps: Sequence[Step], store: FeatureStore, params: TrainParams) -> Any:
     scores = np.zeros(len(steps))
     for fold in range(FOLDS):
         examples = build_examples([tree for tree in trees if fold_of(tree.problem) != fold], store, params)

@@ -11,16 +11,16 @@ from collections.abc import Sequence
 import harness
 from policies import add_server_options, mawps, sampled_trees, served
 
-from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.annotator import Annotation, Models
 from prmflow.annotators.run import annotate_tree
-from prmflow.config.annotation import Annotate
+from prmflow.config.data_stages import AnnotateParams
 from prmflow.config.params import Params
 from prmflow.core.concurrency import for_each
 from prmflow.core.files import Record
 from prmflow.core.tree import Tree
-from prmflow.pipeline.models import open_sampler
+from prmflow.workspace.models import open_sampler
 
-SAMPLES, SETTINGS = 4, Annotate(method="omegaprm", rollouts_per_probe=8, budget=16)
+SAMPLES, SETTINGS = 4, AnnotateParams(method="omegaprm", rollouts_per_probe=8, budget=16)
 
 
 async def annotate(trees: Sequence[Tree], params: Params, at_once: int) -> tuple[list[Annotation], Record]:

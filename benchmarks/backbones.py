@@ -11,10 +11,10 @@ import harness
 import torch
 from transformers import AutoTokenizer
 
-from prmflow.config.training import Train
-from prmflow.inference.hardware import device
-from prmflow.inference.source import backbone_source
-from prmflow.planning.published import MODELS, published_config
+from prmflow.config.hub import backbone_source
+from prmflow.config.model_stages import TrainParams
+from prmflow.hardware.devices import device
+from prmflow.hardware.shape import MODELS, published_config
 
 
 def add_shape_option(parser: argparse.ArgumentParser) -> None:
@@ -30,4 +30,4 @@ def save_random_model(shape: str, auto_class: Any, folder: Path) -> None:
     torch.manual_seed(0)
     with device():
         auto_class.from_config(config, dtype=harness.precision()).save_pretrained(folder)
-    backbone_source(Train()).load(AutoTokenizer).save_pretrained(folder)
+    backbone_source(TrainParams()).load(AutoTokenizer).save_pretrained(folder)

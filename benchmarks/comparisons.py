@@ -14,19 +14,19 @@ import harness
 from held_out import Figures, TestSets, over_seeds
 from label_sets import Trained, annotated, at_cost
 
+from prmflow.config.hub import pinned_backbone
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import note
 from prmflow.core.tree import Tree, read_trees
 from prmflow.evaluation.calibration import Calibration
-from prmflow.inference.pins import pinned_backbone
-from prmflow.pipeline.scorer import own_model_loader
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.scores import ScoringConfig
-from prmflow.training.frozen.examples import build_examples
-from prmflow.training.frozen.scorer import StoredScorer
-from prmflow.training.frozen.selection import fit_head
-from prmflow.training.frozen.store import FeatureStore
+from prmflow.model.scores import ScoringConfig
+from prmflow.training.frozen.cross_validation import fit_head
+from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.head import StoredScorer
+from prmflow.training.frozen.training_set import build_examples
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import own_model_loader
 
 OMEGAPRM = {"method": "omegaprm", "budget": 8, "rollouts_per_probe": 4}
 LABEL_SETS: dict[str, Record] = {

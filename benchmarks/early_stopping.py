@@ -17,16 +17,16 @@ from policies import PARAMS, mawps
 
 from prmflow.core.files import Record
 from prmflow.core.tree import Tree
+from prmflow.evaluation.held_out import score_trees
 from prmflow.evaluation.intervals import mean_estimate
 from prmflow.evaluation.samples import ProblemSamples, read_samples, write_samples
-from prmflow.evaluation.scoring import score_trees
-from prmflow.pipeline.models import open_sampler
-from prmflow.pipeline.workspace import Workspace
+from prmflow.model.batcher import Batcher
+from prmflow.model.scores import ScoringConfig
 from prmflow.registry.choice import ModelChoice
-from prmflow.reward.batcher import Batcher
-from prmflow.reward.scores import ScoringConfig
-from prmflow.rollout.solutions import generate_trees
-from prmflow.search.stopping import RISK, SELECTIONS, Ballot, next_round, ranked
+from prmflow.sampling.first_samples import generate_trees
+from prmflow.search.selection import RISK, SELECTIONS, Ballot, next_round, ranked
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import open_sampler
 
 ORDERS = 50
 

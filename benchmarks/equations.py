@@ -8,10 +8,10 @@ from fractions import Fraction
 
 from public import public_file
 
-from prmflow.config.annotation import Mutation
+from prmflow.config.data_stages import Mutation
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Tree
-from prmflow.domains.math.mutation import mutation_labels
+from prmflow.domains.math.mistakes import mutation_labels
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 

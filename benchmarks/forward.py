@@ -16,14 +16,13 @@ from public import public_file
 from transformers import AutoModel, AutoTokenizer
 
 from prmflow import RewardModel
+from prmflow.config.hub import ModelSource
 from prmflow.core.files import Record
 from prmflow.data.sources import read_file
-from prmflow.inference.hardware import device
-from prmflow.inference.precision import resolved
-from prmflow.inference.source import ModelSource
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.protocol import Solution
-from prmflow.reward.scores import ScoringConfig
+from prmflow.hardware.devices import device
+from prmflow.hardware.precision import resolved
+from prmflow.model.encoder import Encoder
+from prmflow.model.scores import ScoringConfig, Solution
 
 WARM_UP: Solution = ("What is 2 + 3?", ["It is 5."])
 PROFILED_OPERATORS = 6

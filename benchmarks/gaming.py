@@ -13,7 +13,7 @@ from word_problems import WordProblem, add_options, word_problems
 
 from prmflow import RewardModel
 from prmflow.core.files import Record
-from prmflow.data.labels.attempts import last_number
+from prmflow.core.labels import last_number
 from prmflow.evaluation.intervals import mean_estimate
 
 PHRASES = (

@@ -14,11 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special, stats
 
-from prmflow.config.registry import Registry
+from prmflow.config.params import RegistryParams
 from prmflow.evaluation.gate import ModelScores, decide
 from prmflow.evaluation.intervals import bound_after_ties, lower_bound
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 
 SAMPLES, WEEKS, CHAMPION_RANKING = 8, 52, 0.8
 
@@ -47,7 +47,7 @@ class Validation:
     def whole_gate(self, challenger: Scores, champion: Scores, earlier: Sequence[float] = ()) -> bool:
         models = self._model_scores(challenger), self._model_scores(champion)
         figures = [{"ranking": lead, "ranking_to_beat": 0.0, "lead_low": 0.0} for lead in earlier]
-        decision = decide(*models, "weighted_vote", Registry(), earlier=figures)
+        decision = decide(*models, "weighted_vote", RegistryParams(), earlier=figures)
         assert np.isclose(decision.figures["lead_low"], self.test(challenger, champion, earlier)[1], atol=1e-3)
         return decision.promoted
 

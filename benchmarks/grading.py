@@ -10,7 +10,7 @@ from statistics import fmean
 from math_verify import parse, verify
 from public import public_file
 
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 
 Case = tuple[str, str, bool]
 """A gold answer, a solution, and its recorded verdict."""

@@ -20,7 +20,7 @@ from prmflow.core.files import Record
 from prmflow.core.processes import clean_up_on_sigterm, quiet_tools
 from prmflow.core.progress import note
 from prmflow.evaluation.intervals import mean_estimate
-from prmflow.inference.hardware import has_bf16, keep_freed_memory
+from prmflow.hardware.devices import has_bf16, keep_freed_memory
 
 CHECKOUT = Path(__file__).parents[1]
 

@@ -9,10 +9,10 @@ from typing import NamedTuple, cast
 import numpy as np
 from label_sets import Trained
 
-from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.annotator import Annotation, Models
 from prmflow.annotators.mutation import mutants_of_right_solutions
-from prmflow.config.annotation import Annotate, Mutation
-from prmflow.config.preparation import Prepare
+from prmflow.config.data_stages import AnnotateParams, Mutation, PrepareParams
+from prmflow.core.completions import Policy
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.tree import Tree, read_trees
@@ -21,16 +21,15 @@ from prmflow.data.sources import read_file
 from prmflow.domains.loading import get_domain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.figures import Estimate
+from prmflow.evaluation.held_out import answered, collect_samples, score_solutions
 from prmflow.evaluation.intervals import RESAMPLES, Bootstrap
 from prmflow.evaluation.samples import Floats
-from prmflow.evaluation.scoring import answered, collect_samples, score_solutions
 from prmflow.evaluation.step_metrics import STEP_METRICS
 from prmflow.evaluation.votes import outcomes, ranking
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.backends.local import LocalBackend
-from prmflow.reward.batcher import UNMERGED, Batcher
-from prmflow.reward.scores import AGGREGATIONS
-from prmflow.rollout.protocol import Policy
+from prmflow.model.batcher import UNMERGED, Batcher
+from prmflow.model.local import LocalBackend
+from prmflow.model.scores import AGGREGATIONS
+from prmflow.workspace.folder import Workspace
 
 
 class Figure(NamedTuple):
@@ -56,7 +55,7 @@ class TestSets:
         self._labelled = {"planted": [own for tree in test if (own := _planted(tree, models)).labels]}
         if real_errors:
             self._labelled["real"] = read_sources(
-                [read_file(real_errors)], Prepare(), self._domain, real_errors
+                [read_file(real_errors)], PrepareParams(), self._domain, real_errors
             ).labelled
 
     def description(self) -> Record:
@@ -122,7 +121,7 @@ def _interval(name: str, seeds: Sequence[Figure]) -> Record:
 
 def _planted(tree: Tree, models: Models) -> Tree:
     """A solution that ends right, and its mutants."""
-    annotation = Annotation(tree, models, Annotate())
+    annotation = Annotation(tree, models, AnnotateParams())
     return Tree(tree.problem, labels=mutants_of_right_solutions(annotation, Mutation(right_solutions=1)))
 
 

@@ -19,12 +19,11 @@ import numpy as np
 from prmflow.core.files import write_json
 from prmflow.core.problem import Problem, write_problems
 from prmflow.core.tree import ROOT, Rollout, Tree, tree_writer
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.batcher import Batcher
-from prmflow.reward.protocol import Solution
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from prmflow.rollout.counts import SampleCounts
+from prmflow.model.batcher import Batcher
+from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
+from prmflow.sampling.first_samples import SampleCounts
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.folder import Workspace
 
 PROBLEMS, STEPS, ANSWERS = 500, 30, 200
 SPLITS = ("train", "validation", "test", "extra")
@@ -82,7 +81,7 @@ def _solution(visit: int, rng: random.Random) -> Rollout:
 def evaluate(workspace: Workspace) -> None:
     from prmflow.stages import evaluate as stage
 
-    from prmflow.pipeline import evaluation
+    from prmflow.workspace import results as evaluation
 
     with patch.object(evaluation, "workspace_scorer", lambda *_: nullcontext(Batcher(InstantScorer(0)))):
         asyncio.run(stage.evaluate(workspace, workspace.params()))
@@ -109,10 +108,10 @@ def gate(workspace: Workspace) -> None:
 
 
 def report(workspace: Workspace) -> None:
-    from prmflow.report import summary
-    from prmflow.report.page import write_report
-    from prmflow.report.solutions import marked_example
-    from prmflow.report.status import Status
+    from prmflow.pages.report import summary
+    from prmflow.pages.report.exhibits import marked_example
+    from prmflow.pages.report.page import write_report
+    from prmflow.pages.report.status import Status
 
     write_report(workspace, Status("Not decided", ""))
     print("\n".join([*summary.results(workspace), *marked_example(workspace)]))

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from prmflow.annotators.annotation import Models
+from prmflow.annotators.annotator import Models
 from prmflow.annotators.run import annotate_tree
-from prmflow.config.annotation import Annotate
+from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import Progress
 from prmflow.core.tree import Tree
-from prmflow.pipeline.models import open_sampler
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.backends.local import Model
-from prmflow.reward.scores import Scored, ScoringConfig
+from prmflow.model.local import SyncModel
+from prmflow.model.scores import Scored, ScoringConfig
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import open_sampler
 
 
 @dataclass(frozen=True)
 class Trained:
-    model: Model
+    model: SyncModel
     scoring: ScoringConfig
 
     async def score(self, question: str, steps: Sequence[str]) -> Scored:
@@ -32,7 +32,7 @@ def annotated(
     pool: Sequence[Tree], settings: Record, workspace: Workspace, selector: Trained | None = None
 ) -> list[Tree]:
     """Rollouts go to the workspace's journal, so they are sampled once."""
-    params = Annotate(**settings)
+    params = AnnotateParams(**settings)
 
     async def label_all() -> list[Tree]:
         async with open_sampler(workspace.params(), workspace.journals) as policy:

@@ -15,15 +15,15 @@ from itertools import accumulate
 from statistics import fmean
 
 from prmflow.annotators.adaptive import adaptive
-from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.annotator import Annotation, Models
 from prmflow.annotators.omegaprm import find_first_errors
-from prmflow.config.annotation import Annotate, OmegaPrm
+from prmflow.config.data_stages import AnnotateParams, OmegaPrm
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 
 STEPS, SAMPLES, TOKENS_A_STEP = 8, 8, 20
-PARAMS = Annotate(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
+PARAMS = AnnotateParams(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
 
 RISKS: dict[str, Callable[[random.Random], list[float]]] = {
     "equal": lambda rng: [1.0] * STEPS,

@@ -10,15 +10,14 @@ import json
 import time
 from collections import Counter
 
-from prmflow.config.annotation import Mutation
+from prmflow.config.data_stages import Mutation, PrepareParams
 from prmflow.config.params import Params
-from prmflow.config.preparation import Prepare
 from prmflow.core.concurrency import for_each
 from prmflow.core.errors import exit_on_error
 from prmflow.core.progress import Progress
 from prmflow.data.collection import collect
-from prmflow.domains.code.domain import CodeDomain
-from prmflow.domains.code.grading.sandbox import CORES
+from prmflow.domains.code.programs import CodeDomain
+from prmflow.domains.code.sandbox import CORES
 
 ALLOWED_SECONDS = 600
 
@@ -32,7 +31,7 @@ def main() -> None:
     settings = Mutation(mutants_per_line=arguments.mutants_per_line, seconds=arguments.seconds)
 
     started, domain, counts = time.monotonic(), CodeDomain(params.code), Counter[str]()
-    collection = collect(Prepare(data=arguments.file), domain)
+    collection = collect(PrepareParams(data=arguments.file), domain)
     tasks, checked = collection.problems, time.monotonic()
     with Progress("mutate", len(tasks), "tasks") as progress:
         labelling = for_each(

@@ -12,17 +12,17 @@ from mistakes import plant, plantable_problems
 from policies import PARAMS, sampled_trees
 
 from prmflow.annotators.adaptive import locate
-from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.annotator import Annotation, Models
 from prmflow.annotators.omegaprm import find_first_errors
-from prmflow.config.annotation import Annotate, OmegaPrm
+from prmflow.config.data_stages import AnnotateParams, OmegaPrm
+from prmflow.core.completions import Policy
 from prmflow.core.files import Record
 from prmflow.core.tree import ROOT, Rollout, Tree
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from prmflow.evaluation.intervals import mean_estimate
-from prmflow.pipeline.models import open_sampler
-from prmflow.rollout.protocol import Policy
+from prmflow.workspace.models import open_sampler
 
-SAMPLES, SETTINGS = 4, Annotate(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
+SAMPLES, SETTINGS = 4, AnnotateParams(budget=1000, rollouts_per_probe=8, omegaprm=OmegaPrm(max_searches=1))
 
 
 async def search(method: str, tree: Tree, policy: Policy) -> tuple[bool, int]:

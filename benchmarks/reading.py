@@ -19,8 +19,8 @@ from public import public_file
 
 from prmflow.config.document import read_document, write_document
 from prmflow.core.files import Record, read_json
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.folder import Workspace
 
 SWAPPED_SHARE = 0.5
 

@@ -7,10 +7,10 @@ from typing import Any
 import harness
 import torch
 
+from prmflow.core.completions import Completion
 from prmflow.core.files import Record
-from prmflow.inference.completions import Completion
-from prmflow.rollout.embedded.decoder import PartialCompletion
-from prmflow.rollout.embedded.engine import EmbeddedEngine
+from prmflow.sampling.decoder import PartialCompletion
+from prmflow.sampling.embedded import EmbeddedEngine
 
 LEAST_AGREEMENT_IN_BF16 = 0.97
 """Rounding flips about one draw in a hundred there, and can move a chance by more than any useful tolerance."""

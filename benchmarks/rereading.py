@@ -12,15 +12,14 @@ from backbones import save_random_model
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
-from prmflow.config.training import Train
-from prmflow.inference.attention import without_cudnn
-from prmflow.inference.hardware import compute
-from prmflow.inference.prepacking import prepack
-from prmflow.inference.source import ModelSource, backbone_source
-from prmflow.reward.loading import load_network
-from prmflow.reward.network import Network
-from prmflow.reward.protocol import Solution
-from prmflow.reward.scores import ScoringConfig
+from prmflow.config.hub import ModelSource, backbone_source
+from prmflow.config.model_stages import TrainParams
+from prmflow.hardware.devices import compute
+from prmflow.hardware.precision import prepack
+from prmflow.model.attention import without_cudnn
+from prmflow.model.checkpoint import load_network
+from prmflow.model.network import Network
+from prmflow.model.scores import ScoringConfig, Solution
 from prmflow.training.backbone import head_parameters, load_backbone
 
 BATCH = {"cpu": 4, "cuda": 64}
@@ -37,10 +36,10 @@ def reward_model(name: str | None, shape: str | None = None) -> Iterator[ModelSo
         if shape:
             save_random_model(shape, AutoModelForTokenClassification, Path(folder))
         elif name is None:
-            network = load_backbone(Train(), harness.precision())
+            network = load_backbone(TrainParams(), harness.precision())
             torch.nn.init.normal_(*head_parameters(network), std=0.02)  # type: ignore[arg-type,misc]
             network.save_pretrained(folder)
-            backbone_source(Train()).load(AutoTokenizer).save_pretrained(folder)
+            backbone_source(TrainParams()).load(AutoTokenizer).save_pretrained(folder)
         ScoringConfig().save(Path(folder))
         yield ModelSource(name or folder, "main", "--model")
 

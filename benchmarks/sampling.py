@@ -16,20 +16,20 @@ from policies import PARAMS, WARM_UP, add_server_options, mawps, sampled_trees, 
 from replay import is_faithful, record_drafts, replay
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from prmflow.config.hub import policy_source
 from prmflow.config.params import Params
+from prmflow.core.completions import Completion, Engine, Request
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.progress import note
 from prmflow.core.tree import ROOT
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from prmflow.domains.prompt import Prompt
-from prmflow.inference.completions import Completion, Engine, Request
-from prmflow.inference.hardware import compute, device
-from prmflow.inference.source import policy_source
-from prmflow.rollout.embedded.decoder import PartialCompletion
-from prmflow.rollout.embedded.engine import EmbeddedEngine
-from prmflow.rollout.engines import start_engine
-from prmflow.rollout.sampler import Sampler
+from prmflow.hardware.devices import compute, device
+from prmflow.sampling.decoder import PartialCompletion
+from prmflow.sampling.embedded import EmbeddedEngine
+from prmflow.sampling.engines import start_engine
+from prmflow.sampling.sampler import Sampler
 
 SAMPLES = 8
 REPLAYED = 20

@@ -28,8 +28,8 @@ from prmflow.core.files import Record, read_json
 from prmflow.core.problem import Problem
 from prmflow.core.processes import free_port, quiet_tools, supervised
 from prmflow.core.tree import ROOT, Rollout, Tree, read_trees
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.folder import Workspace
 
 LABELS_A_PROBLEM = 200
 """A little under what the settings below give."""
@@ -68,9 +68,9 @@ def load(file: Path) -> None:
     """What a training process does before its first step."""
     from transformers import AutoTokenizer
 
-    from prmflow.inference.source import backbone_source
-    from prmflow.reward.encoder import Encoder
-    from prmflow.reward.scores import ScoringConfig
+    from prmflow.config.hub import backbone_source
+    from prmflow.model.encoder import Encoder
+    from prmflow.model.scores import ScoringConfig
     from prmflow.training.examples import build_examples
 
     params = Params().train

@@ -18,10 +18,10 @@ from rereading import Rereader, add_model_option, reward_model
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.data.sources import read_file
-from prmflow.inference.hardware import compute
-from prmflow.reward.backends.local import LocalBackend, load_incremental
-from prmflow.reward.batcher import Batcher
-from prmflow.reward.protocol import Solution
+from prmflow.hardware.devices import compute
+from prmflow.model.batcher import Batcher
+from prmflow.model.local import LocalBackend, load_incremental
+from prmflow.model.scores import Solution
 
 CANDIDATES = 4
 

@@ -14,22 +14,21 @@ import harness
 from policies import WARM_UP, add_server_options, mawps, served
 from rereading import Rereader, add_model_option, reward_model
 
-from prmflow.config.evaluation import Search
+from prmflow.config.model_stages import SearchParams
 from prmflow.config.params import Params
+from prmflow.core.completions import Request
 from prmflow.core.concurrency import for_each
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT
-from prmflow.inference.completions import Request
-from prmflow.inference.hardware import compute, device
-from prmflow.pipeline.models import open_sampler
-from prmflow.reward.backends.local import LocalBackend, load_incremental
-from prmflow.reward.batcher import Batcher
-from prmflow.rollout.sampler import Sampler
-from prmflow.search.methods import run_search
-from prmflow.search.turns import share_cpu
+from prmflow.hardware.devices import compute, device
+from prmflow.model.batcher import Batcher
+from prmflow.model.local import LocalBackend, load_incremental
+from prmflow.sampling.sampler import Sampler
+from prmflow.search.explorer import run_search
+from prmflow.workspace.models import open_sampler, share_cpu
 
-SETTINGS = Search(method="beam", beams=2, candidates=4, max_steps=6)
+SETTINGS = SearchParams(method="beam", beams=2, candidates=4, max_steps=6)
 
 
 class Models:

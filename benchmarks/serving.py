@@ -23,17 +23,17 @@ from rereading import add_model_option, reward_model
 from scipy.special import expit
 from transformers import AutoTokenizer
 
-from prmflow.clients.vllm import server_command, vllm_server
-from prmflow.config.runtime import Runtime
+from prmflow.config.hub import ModelSource
+from prmflow.config.params import RuntimeParams
 from prmflow.core.concurrency import for_each
 from prmflow.core.files import Record
 from prmflow.core.processes import free_port
 from prmflow.core.steps import CALCULATOR_NOTE
 from prmflow.data.sources import read_file
-from prmflow.inference.source import ModelSource
-from prmflow.reward.backends.vllm import POOLING
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.encoder import Encoder
+from prmflow.model.scores import ScoringConfig
+from prmflow.model.servers.pool import server_command, vllm_server
+from prmflow.model.servers.vllm_backend import POOLING
 
 CANDIDATES = 16
 REQUESTS_BY_CLIENTS = {1: 8, 32: 32}
@@ -86,7 +86,7 @@ async def prmflow_server(source: ModelSource, session: aiohttp.ClientSession) ->
 
 @asynccontextmanager
 async def pooling_server(command: str, source: ModelSource, session: aiohttp.ClientSession) -> AsyncIterator[Ask]:
-    runtime, encoder = Runtime(vllm_command=command), Encoder(source.load(AutoTokenizer), ScoringConfig())
+    runtime, encoder = RuntimeParams(vllm_command=command), Encoder(source.load(AutoTokenizer), ScoringConfig())
     tokens = {
         question: [encoder.encode(question, steps)[0].tokens for steps in candidates]
         for _, requests in workloads().values()
@@ -144,6 +144,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_option(parser)
     # The tests' command turns off vLLM's compiler, to start sooner. Here it has its defaults.
-    default = os.environ.get("PRMFLOW_TEST_VLLM", Runtime().vllm_command).replace(" --enforce-eager", "")
+    default = os.environ.get("PRMFLOW_TEST_VLLM", RuntimeParams().vllm_command).replace(" --enforce-eager", "")
     parser.add_argument("--vllm-command", default=default, help="Starts vLLM, as runtime.vllm_command does.")
     harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

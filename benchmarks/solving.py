@@ -11,11 +11,11 @@ import harness
 
 from prmflow.core.files import Record
 from prmflow.core.tree import ROOT, Tree, read_trees
+from prmflow.evaluation.held_out import sets_of
 from prmflow.evaluation.intervals import mean_estimate
-from prmflow.evaluation.scoring import sets_of
-from prmflow.pipeline.models import open_sampler
-from prmflow.pipeline.workspace import Workspace
-from prmflow.rollout.solutions import generate_trees
+from prmflow.sampling.first_samples import generate_trees
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import open_sampler
 
 
 async def solve(arguments: argparse.Namespace) -> Record:

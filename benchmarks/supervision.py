@@ -18,24 +18,22 @@ import harness
 from public import public_file
 from sklearn.metrics import roc_auc_score
 
-from prmflow.config.training import Train
+from prmflow.config.hub import pinned_backbone
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.files import Record
+from prmflow.core.labels import LabelledSolution, merged, whole_solution, with_outcome_labels
 from prmflow.core.problem import Problem
 from prmflow.core.tree import LOG, MUTATION, Tree
-from prmflow.data.labels.precedence import with_outcome_labels
-from prmflow.data.labels.solutions import LabelledSolution, merged, whole_solution
-from prmflow.data.labels.stepwise import read_processbench
 from prmflow.data.sources import read_file
-from prmflow.evaluation.scoring import labelled_solutions, measured_part, with_scores
+from prmflow.data.step_labels import read_processbench
+from prmflow.evaluation.held_out import labelled_solutions, measured_part, with_scores
 from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold, hits, step_auc
-from prmflow.inference.pins import pinned_backbone
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from prmflow.training.frozen.examples import FOLDS, build_examples
-from prmflow.training.frozen.export import load_head
-from prmflow.training.frozen.scorer import Head, StoredScorer
-from prmflow.training.frozen.selection import fit_head
-from prmflow.training.frozen.store import FeatureStore
+from prmflow.model.scores import ScoringConfig, StepProbabilities
+from prmflow.training.frozen.cross_validation import fit_head
+from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.head import Head, StoredScorer, load_head
+from prmflow.training.frozen.training_set import FOLDS, build_examples
+from prmflow.workspace.folder import Workspace
 
 Scored = list[tuple[LabelledSolution, StepProbabilities, ScoringConfig]]
 ROWS = ("labels", "no_human_label", "own_outcomes")
@@ -46,7 +44,7 @@ def scored_by(head: Head, scoring: ScoringConfig, store: FeatureStore, solutions
     return [(each, own, replace(scoring, aggregation="min")) for each, own in zip(solutions, found, strict=True)]
 
 
-def trained(trees: Iterable[Tree], store: FeatureStore, params: Train) -> tuple[Head, ScoringConfig]:
+def trained(trees: Iterable[Tree], store: FeatureStore, params: TrainParams) -> tuple[Head, ScoringConfig]:
     fitted = fit_head(store, build_examples(trees, store, params), params)
     return fitted.head, fitted.scoring
 

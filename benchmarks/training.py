@@ -22,39 +22,36 @@ from public import public_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl_side import labelled_prefixes, spread, time_trl, tokenised
 
-from prmflow.annotators.annotation import Models
+from prmflow.annotators.annotator import Models
 from prmflow.annotators.run import annotate_tree
-from prmflow.config.annotation import Mutation
-from prmflow.config.document import validate
-from prmflow.config.preparation import Prepare
-from prmflow.config.presets import load_preset
-from prmflow.config.training import Train
+from prmflow.config.data_stages import Mutation, PrepareParams
+from prmflow.config.document import load_preset, validate
+from prmflow.config.hub import backbone_source
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
+from prmflow.core.labels import merged, solutions_of
 from prmflow.core.problem import Problem
 from prmflow.core.progress import note
 from prmflow.core.tree import Tree
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import Collection, read_sources
-from prmflow.data.labels.solutions import merged, solutions_of
-from prmflow.data.labels.stepwise import read_trl
-from prmflow.data.labels.writers import write_trl
 from prmflow.data.sources import read_file
 from prmflow.data.splits import split
-from prmflow.domains.math.domain import MathDomain
-from prmflow.inference.hardware import has_bf16
-from prmflow.inference.source import backbone_source
-from prmflow.pipeline.models import open_sampler
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.packing import Row
-from prmflow.reward.passes import marked_logits
-from prmflow.reward.scores import ScoringConfig
-from prmflow.rollout.solutions import sampled_tree
+from prmflow.data.step_labels import read_trl
+from prmflow.data.writers import write_trl
+from prmflow.domains.math.problems import MathDomain
+from prmflow.hardware.devices import has_bf16
+from prmflow.model.encoder import Encoder
+from prmflow.model.packing import PackedRow, marked_logits
+from prmflow.model.scores import ScoringConfig
+from prmflow.sampling.first_samples import sampled_tree
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import Examples, build_examples
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import open_sampler
 
-PARAMS = Train(loss="hard", max_length=8192, micro_batch_tokens=4096)
+PARAMS = TrainParams(loss="hard", max_length=8192, micro_batch_tokens=4096)
 ON_GPU = {"batch_size": 16, "zero_stage": "auto"}
 """As in the gsm8k preset."""
 STEPS_CHECKED = 6
@@ -63,7 +60,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 def prm800k() -> list[Tree]:
     rows = read_file(public_file("prm800k/phase1_test.jsonl"))
-    return read_sources([rows], Prepare(), MathDomain(), "PRM800K").labelled
+    return read_sources([rows], PrepareParams(), MathDomain(), "PRM800K").labelled
 
 
 async def demo_trees(problems: int) -> list[Tree]:
@@ -81,12 +78,12 @@ async def demo_trees(problems: int) -> list[Tree]:
         return await asyncio.gather(*map(grown, training[:problems]))
 
 
-def path_to(row: Row, place: int) -> tuple[int, ...]:
+def path_to(row: PackedRow, place: int) -> tuple[int, ...]:
     return tuple(row.tokens[np.flatnonzero(row.reach[: place + 1] > place)].tolist())
 
 
 @torch.no_grad()
-def largest_difference(network: Any, row: Row) -> float:
+def largest_difference(network: Any, row: PackedRow) -> float:
     """Between a step's score in the packed row, and in a row of its own as TRL has it."""
     packed = marked_logits(network, [row], branching=True)[0].sigmoid()
     gaps = []
@@ -96,9 +93,8 @@ def largest_difference(network: Any, row: Row) -> float:
     return float(max(gaps))
 
 
-def time_prmflow(examples: Examples, params: Train, tokens: int) -> Record:
-    from prmflow.training.trainer import Trainer
-    from prmflow.training.zero import choose_zero_config
+def time_prmflow(examples: Examples, params: TrainParams, tokens: int) -> Record:
+    from prmflow.training.trainer import Trainer, choose_zero_config
 
     ordered = sorted(examples.problems, key=lambda bundles: sum(len(row) for [row] in bundles))
     epoch, network = examples.counts["tokens_per_epoch"], load_backbone(params, DTYPES[params.precision])
@@ -166,7 +162,7 @@ def compare(arguments: argparse.Namespace) -> Record:
         return both_sides(params, arguments.tokens, arguments.own_problems)
 
 
-def both_sides(params: Train, timed_tokens: int, own_problems: int) -> Record:
+def both_sides(params: TrainParams, timed_tokens: int, own_problems: int) -> Record:
     tokenizer, dtype = backbone_source(PARAMS).load(AutoTokenizer), DTYPES[params.precision]
     sets = {
         "prm800k": (*inputs(prm800k(), tokenizer), timed_tokens),

@@ -11,10 +11,10 @@ import harness
 import torch
 from transformers import AutoModelForTokenClassification, TrainerCallback
 
-from prmflow.config.training import Train
+from prmflow.config.hub import backbone_source
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.files import Record
-from prmflow.inference.attention import without_cudnn
-from prmflow.inference.source import backbone_source
+from prmflow.model.attention import without_cudnn
 
 CPU_BATCH = 8
 GPU_BATCH_TOKENS = 16384
@@ -53,7 +53,7 @@ def labelled_prefixes(rows: Sequence[Record]) -> set[tuple[tuple[int, ...], floa
     }
 
 
-def time_trl(rows: Sequence[Record], tokenizer: Any, params: Train, tokens: int, dtype: torch.dtype) -> Record:
+def time_trl(rows: Sequence[Record], tokenizer: Any, params: TrainParams, tokens: int, dtype: torch.dtype) -> Record:
     """Times about `tokens` of an epoch over `rows`, after warming up: one step on a CPU, and all of them on a GPU."""
     from datasets import Dataset
     from trl.experimental.prm import PRMConfig, PRMTrainer

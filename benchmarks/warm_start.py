@@ -12,20 +12,20 @@ from pathlib import Path
 import harness
 from equations import labelled_equations
 
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import RuntimeParams
 from prmflow.core.files import Record
 from prmflow.core.tree import Tree, tree_writer
 from prmflow.data.near_duplicates import without_near_duplicates
+from prmflow.evaluation.held_out import labelled_solutions, up_to_first_error, with_scores
 from prmflow.evaluation.intervals import Bootstrap
-from prmflow.evaluation.scoring import labelled_solutions, up_to_first_error, with_scores
 from prmflow.evaluation.step_metrics import step_auc
-from prmflow.reward.loading import load_folder
-from prmflow.reward.scores import ScoringConfig
-from prmflow.training.ancestry import Ancestry, label_hashes
+from prmflow.model.checkpoint import load_folder
+from prmflow.model.scores import ScoringConfig
+from prmflow.training.parent import Ancestry, label_hashes
 from prmflow.training.warm_start import train_from_backbone
 
-SETTINGS = Train(backbone="HuggingFaceTB/SmolLM2-135M-Instruct", loss="hard", batch_size=5, learning_rate=1e-4)
+SETTINGS = TrainParams(backbone="HuggingFaceTB/SmolLM2-135M-Instruct", loss="hard", batch_size=5, learning_rate=1e-4)
 PARTS = {"validation": slice(150), "test": slice(150, 400)}
 NEAR_DUPLICATE = 0.8
 
@@ -39,12 +39,12 @@ def split(trees: list[Tree]) -> tuple[list[Tree], dict[str, list[Tree]]]:
     return [tree for tree in rest if tree.problem.id in ids], held_out
 
 
-def train(params: Train, trees: Sequence[Tree], folder: Path) -> Record:
+def train(params: TrainParams, trees: Sequence[Tree], folder: Path) -> Record:
     with tree_writer(file := folder.with_suffix(".jsonl")) as write:
         for tree in trees:
             write(tree)
     with harness.timed(folder.name) as timing:
-        report = train_from_backbone(params, [file], folder, ScoringConfig(), Runtime(), folder.parent / "state")
+        report = train_from_backbone(params, [file], folder, ScoringConfig(), RuntimeParams(), folder.parent / "state")
     metrics = report["metrics"]
     tokens = metrics.get("tokens_trained", metrics["tokens_per_epoch"] * params.epochs)
     return {"tokens_trained": tokens, "seconds": timing.seconds, "seconds_in_steps": report["seconds"]}

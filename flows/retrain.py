@@ -1,48 +1,92 @@
-"""The retraining flow: each DVC stage, then registration, the gate and the report."""
+"""The retraining flow: each DVC stage, then registration, the gate and the report, and word of how it ended."""
 
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from prefect import flow, get_run_logger, task
+from prefect.artifacts import create_markdown_artifact
+from prefect.blocks.core import Block
 from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.runtime import deployment, flow_run
 
+from prmflow.config.document import read_document
 from prmflow.config.params import Params
 from prmflow.core.errors import DiskFullError, InputError, RunError, detect_full_disk
-from prmflow.core.files import read_json
+from prmflow.core.files import read_json, write_json
 from prmflow.core.progress import note
 from prmflow.core.tree import read_trees
 from prmflow.evaluation.figures import AnswerFigures
 from prmflow.evaluation.gate import Decision
-from prmflow.pipeline.data_checks import warn_if_validation_is_small
-from prmflow.pipeline.dvc import remote, repro
-from prmflow.pipeline.dvc.cache import repair_cache
-from prmflow.pipeline.dvc.lock_file import HEADLINE
-from prmflow.pipeline.dvc.recovery import recover
-from prmflow.pipeline.parents import parent_lines
-from prmflow.pipeline.placement import check_fit
-from prmflow.pipeline.preflight import check_models, pin_models, update_params
-from prmflow.pipeline.workspace import BusyError, Workspace
-from prmflow.registry.commits import commit_command, tag_commits
+from prmflow.pages.report import status, summary
+from prmflow.pages.report.exhibits import marked_example
+from prmflow.pages.tables import caution
 from prmflow.registry.comparison import guard_labels
 from prmflow.registry.connection import open_registry
 from prmflow.registry.lineage import recorded_params
-from prmflow.registry.live_run import LiveRun
 from prmflow.registry.parents import pin_parent
 from prmflow.registry.promotion import promote
+from prmflow.registry.provenance import commit_command, tag_commits
 from prmflow.registry.registration import check_registry, register
-from prmflow.registry.tracking import log_run
-from prmflow.report import status, summary
-from prmflow.report.solutions import marked_example
-from prmflow.report.tables import caution
-
-from .announcements import block_names, leave_artifact, notify, notify_of_crash
+from prmflow.registry.tracking import LiveRun, close_crashed, log_run
+from prmflow.workspace.dvc import repro
+from prmflow.workspace.dvc import storage as remote
+from prmflow.workspace.dvc.lock_file import HEADLINE, STAGES
+from prmflow.workspace.dvc.repro import recover
+from prmflow.workspace.dvc.storage import repair_cache
+from prmflow.workspace.folder import BusyError, Workspace
+from prmflow.workspace.gpu_plan import check_fit
+from prmflow.workspace.parents import parent_lines
+from prmflow.workspace.preflight import check_models, pin_models, update_params, warn_if_validation_is_small
 
 RETRY_DELAY_SECONDS = 10
 NOTHING_NEW = "Nothing is new: the data, the parameters and the models are as they were in the last run."
+
+
+def leave_artifact(workspace: Workspace, paragraphs: Sequence[str], tables: Sequence[str] = ()) -> None:
+    """Under one key for each workspace, so that Prefect lists its runs together."""
+    key = re.sub(r"[^a-z0-9]+", "-", f"prmflow-{workspace.root.name.lower()}").strip("-")
+    blocks = [*paragraphs, *(["\n".join(["```", *tables, "```"])] if tables else [])]
+    create_markdown_artifact("\n\n".join(blocks), key, paragraphs[0])
+
+
+def notify(workspace: Workspace, subject: str, body: str, loaded: Mapping[str, Block] | None = None) -> None:
+    """A notification that fails is reported, and changes no outcome."""
+    for slug in block_names(workspace):
+        try:
+            block = (loaded or {}).get(slug) or Block.load(slug)
+            block.notify(body, f"prmflow in {workspace.root.name}: {subject}")  # type: ignore[union-attr]
+        except Exception as error:  # Its text is left out: a webhook's URL is a secret.
+            note(f"warning: the notification block {slug} failed ({type(error).__name__}). Try it in Prefect.")
+
+
+def notify_of_crash(flow: object, flow_run: FlowRun, state: State[Any]) -> None:
+    """A hook. A run that is killed can tell nobody, so the schedule or the worker that started it calls this."""
+    if flow_run.deployment_id:  # Otherwise it is Ctrl-C, which the user knows of.
+        note(f"error: the run crashed. {state.message}")
+        notify(workspace := Workspace(Path(flow_run.parameters["root"])), "the run crashed", state.message or "")
+        close_crashed(workspace)
+
+
+def block_names(workspace: Workspace) -> list[str]:
+    """Bad parameters are a failure to be told of. So these are read without validation, and kept for a broken file."""
+    kept = workspace.state / "notify.json"
+    known: list[str] = []
+    with suppress(InputError, OSError, KeyError):
+        known = read_json(kept)["blocks"]
+    try:
+        given = read_document(workspace.params_file).get("runtime", {}).get("notify", [])
+        names = [given] if isinstance(given, str) else list(map(str, given))
+    except (InputError, OSError, AttributeError, TypeError):
+        return known
+    if names != known:
+        with suppress(OSError):
+            write_json(kept, {"blocks": names})
+    return names
 
 
 # Prefect's cache knows nothing of files, so no task uses it.
@@ -83,7 +127,7 @@ def publish_report(workspace: Workspace, params: Params, run_id: str, anything_s
     with open_registry(workspace, params.registry.name) as registry:
         current = status.read_status(registry, workspace)
         if anything_stale or not workspace.report.exists() or not status.is_logged(registry, run_id, current):
-            from prmflow.report.page import write_report  # A run with nothing new need not wait for matplotlib.
+            from prmflow.pages.report.page import write_report  # A run with nothing new need not wait for matplotlib.
 
             without_examples = write_report(workspace, current)
             page = workspace.report.read_text(encoding="utf-8") if params.registry.copy_data else without_examples
@@ -124,7 +168,7 @@ def _retrain(workspace: Workspace, live: LiveRun) -> None:
     repair_cache(workspace)
     check_registry(workspace, workspace.params().registry.name, live.open)
     params = pin_parent(workspace)
-    outdated = repro.stale_stages(workspace, *repro.STAGES, HEADLINE)
+    outdated = repro.stale_stages(workspace, *STAGES, HEADLINE)
     stale = bool(stages := [stage for stage in outdated if stage != HEADLINE])
     if stale:
         check_models(workspace, params)
@@ -197,7 +241,7 @@ def _retrain(workspace: Workspace, live: LiveRun) -> None:
 
 def _in_order(params: Params) -> list[str]:
     """Fine-tuning is watched by its loss on validation's samples, so it comes after them."""
-    stages = list(repro.STAGES)
+    stages = list(STAGES)
     if params.train.mode == "fine_tune":
         stages.remove("generate@validation")
         stages.insert(stages.index("train"), "generate@validation")

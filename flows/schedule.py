@@ -24,12 +24,11 @@ from prefect.types.entrypoint import EntrypointType
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import digest
 from prmflow.core.progress import note
-from prmflow.pipeline.prefect_server import OwnServer
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.parents import with_next_parent
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.prefect_server import OwnServer
 
-from .announcements import block_names, notify
-from .retrain import retrain
+from .retrain import block_names, notify, retrain
 
 SECONDS_BETWEEN_CHECKS = 5
 SLACK_SECONDS = 30

@@ -8,14 +8,14 @@ from prefect.cache_policies import NO_CACHE
 
 from prmflow.core.errors import RunError
 from prmflow.core.progress import note
-from prmflow.pipeline.dvc.recovery import recover
-from prmflow.pipeline.parents import parent_lines
-from prmflow.pipeline.sweep import Grid, SweepRow, Trial, TrialOutcomes, run_trial, side_workspace, trials
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import open_registry
 from prmflow.registry.parents import current_parent
 from prmflow.registry.registration import check_registry
 from prmflow.registry.tracking import log_comparison, log_run
+from prmflow.workspace.dvc.repro import recover
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.parents import parent_lines
+from prmflow.workspace.sweep import Grid, SweepRow, Trial, TrialOutcomes, run_trial, side_workspace, trials
 
 
 def _title(trial: Trial) -> str:

@@ -5,21 +5,18 @@ from dataclasses import replace
 from functools import partial
 
 from prmflow.annotators.annotator import get_annotator
-from prmflow.annotators.budget import BudgetedJudge
-from prmflow.annotators.logs import logs_to_label
-from prmflow.annotators.run import annotate_trees, count_eligible, tell_judge
-from prmflow.annotators.verdicts import LastRun
+from prmflow.annotators.budget import BudgetedJudge, LastRun
+from prmflow.annotators.run import annotate_trees, count_eligible, logs_to_label, tell_judge
 from prmflow.config.params import Params
 from prmflow.core.files import write_json
 from prmflow.core.progress import listed, note
 from prmflow.core.tree import Tree, read_trees, tree_writer
-from prmflow.pipeline.dvc.last_output import last_trees
-from prmflow.pipeline.dvc.refill import refill_journal
-from prmflow.pipeline.models import open_annotation_models
-from prmflow.pipeline.needs import has_own_labels
-from prmflow.pipeline.unkeyed_samples import carry_over_samples
-from prmflow.pipeline.workspace import Workspace
-from prmflow.rollout.judge import judge_identity
+from prmflow.sampling.judge import judge_identity
+from prmflow.workspace.dvc.lock_file import last_trees, refill_journal
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import open_annotation_models
+from prmflow.workspace.needs import has_own_labels
+from prmflow.workspace.unkeyed_samples import carry_over_samples
 
 from .entry import run_stage
 

@@ -8,18 +8,18 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from prmflow.config.hub import start_lock
 from prmflow.config.params import Algorithms
-from prmflow.config.versions import PARENTS
+from prmflow.config.section import PARENTS
 from prmflow.core.errors import InputError, exit_on_error
 from prmflow.core.files import write_json
 from prmflow.core.processes import clean_up_on_sigterm, collect_garbage_rarely
 from prmflow.core.progress import note
-from prmflow.inference.pins import start_lock
-from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.data_checks import check_data
-from prmflow.pipeline.dvc.dependencies import declare_dependencies
-from prmflow.pipeline.dvc.migration import WEIGHTS
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.dvc.dependencies import declare_dependencies
+from prmflow.workspace.dvc.migration import WEIGHTS
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.needs import refuse_conflicts
+from prmflow.workspace.preflight import check_data
 
 
 def run_stage(stage: Callable[..., object]) -> None:

@@ -2,12 +2,12 @@
 
 from prmflow.config.params import Params
 from prmflow.core.files import atomic_write, copy_folder, remove
-from prmflow.data.fingerprints import Fingerprints
+from prmflow.data.near_duplicates import Fingerprints
 from prmflow.evaluation.figures import write_curve, write_figures
 from prmflow.evaluation.samples import write_samples
-from prmflow.pipeline.evaluation import evaluate_model
-from prmflow.pipeline.parents import INHERITED, inherited
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.parents import INHERITED, inherited
+from prmflow.workspace.results import evaluate_model
 
 from .entry import run_stage
 

@@ -5,12 +5,12 @@ from prmflow.core.files import write_json
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import tree_writer
 from prmflow.domains.loading import get_domain
-from prmflow.pipeline.data_checks import check_generation
-from prmflow.pipeline.dvc.refill import refill_journal
-from prmflow.pipeline.unkeyed_samples import carry_over_samples
-from prmflow.pipeline.workspace import Workspace
-from prmflow.rollout.sampler import open_policy
-from prmflow.rollout.solutions import generate_trees
+from prmflow.sampling.first_samples import generate_trees
+from prmflow.sampling.sampler import open_policy
+from prmflow.workspace.dvc.lock_file import refill_journal
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.preflight import check_generation
+from prmflow.workspace.unkeyed_samples import carry_over_samples
 
 from .entry import run_stage
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from prmflow.core.errors import exit_on_error
 from prmflow.core.files import write_text
-from prmflow.pipeline.headline import headline
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.results import headline
 
 if __name__ == "__main__":
     with exit_on_error():

@@ -9,10 +9,9 @@ from prmflow.data.collection import collect
 from prmflow.data.splits import split
 from prmflow.data.summary import summarise
 from prmflow.domains.loading import get_domain
-from prmflow.pipeline.data_checks import check_data_files
-from prmflow.pipeline.given_splits import extending_splits
-from prmflow.pipeline.sources import copying_sources
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.inputs import copying_sources, extending_splits
+from prmflow.workspace.preflight import check_data_files
 
 from .entry import run_stage
 

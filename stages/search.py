@@ -1,11 +1,11 @@
 """The model and held-out problems in; how well it guides the policy, step by step, out."""
 
 from prmflow.config.params import Params
-from prmflow.data.fingerprints import FINGERPRINTS, Fingerprints
+from prmflow.data.near_duplicates import FINGERPRINTS, Fingerprints
 from prmflow.evaluation.figures import write_figures, write_search_plot
-from prmflow.evaluation.searches import evaluate_searches
-from prmflow.pipeline.models import open_search_models
-from prmflow.pipeline.workspace import Workspace
+from prmflow.evaluation.measures import evaluate_searches
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import open_search_models
 
 from .entry import run_stage
 

@@ -3,21 +3,20 @@
 from itertools import islice
 from pathlib import Path
 
+from prmflow.config.hub import damaged_file, pinned_backbone
 from prmflow.config.params import Params
 from prmflow.core.files import copy_folder, read_json, remove, write_json
 from prmflow.core.progress import note
 from prmflow.core.tree import Tree, tree_writer
-from prmflow.inference.load_errors import damaged_file
-from prmflow.inference.pins import pinned_backbone
-from prmflow.pipeline.dvc.dependencies import code_digest
-from prmflow.pipeline.parents import new_to_parent, save_inherited
-from prmflow.pipeline.scoring_config import initial_scoring
-from prmflow.pipeline.workspace import Workspace
-from prmflow.training.ancestry import REPORT
 from prmflow.training.launch import training_key
+from prmflow.training.parent import REPORT
 from prmflow.training.terms import warn_of_unknown_sources
 from prmflow.training.warm_start import train_from_backbone
 from prmflow.training.watch import HELD_OUT, MOST_PROBLEMS
+from prmflow.workspace.dvc.dependencies import code_digest
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import initial_scoring
+from prmflow.workspace.parents import new_to_parent, save_inherited
 
 from .entry import run_stage
 

@@ -84,10 +84,10 @@ def bubblewrap():
 
 @pytest.fixture(scope="session")
 def sandbox(bubblewrap):
-    from prmflow.config.code import Code
-    from prmflow.domains.code.grading.sandbox import Sandbox
+    from prmflow.config.data_stages import CodeParams
+    from prmflow.domains.code.sandbox import Sandbox
 
-    return Sandbox(Code())
+    return Sandbox(CodeParams())
 
 
 @pytest.fixture(scope="session")

@@ -9,18 +9,17 @@ from typing import Literal, get_args, get_origin
 import grimp
 from pydantic import BaseModel
 
-from prmflow.config.document import validate
-from prmflow.config.methods import ANNOTATORS, DOMAINS, OBJECTIVES, SEARCHES
+from prmflow.config.document import list_presets, load_preset, render, validate
 from prmflow.config.params import Params
-from prmflow.config.presets import list_presets, load_preset, render
+from prmflow.config.plugins import ANNOTATORS, DOMAINS, OBJECTIVES, SEARCHES
 from prmflow.core.files import write_text
-from prmflow.pipeline.creation import DEPLOYMENT
-from prmflow.pipeline.dvc.dependencies import READERS
+from prmflow.workspace.creation import DEPLOYMENT
+from prmflow.workspace.dvc.dependencies import READERS
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by `make generated` from {source}."
 METHODS = {"domain": DOMAINS, "annotate.method": ANNOTATORS, "train.loss": OBJECTIVES, "search.method": SEARCHES}
-CHECKS = ("prmflow.pipeline.conflicts", "prmflow.pipeline.data_checks")
+CHECKS = ("prmflow.workspace.needs", "prmflow.workspace.preflight")
 """They read every method's record, and shape no output."""
 
 PARAMETERS_INTRODUCTION = """\
@@ -49,7 +48,7 @@ def checkout_pipeline() -> str:
         modules = roots.union(*map(graph.find_upstream_modules, roots))
         return match[0] + "".join(f"{match['indent']}- {path}\n" for path in _paths(modules))
 
-    template = ROOT / "src/prmflow/pipeline/pipeline.yaml"
+    template = ROOT / "src/prmflow/workspace/pipeline.yaml"
     stage = r"prmflow\.stages\.(?P<stage>\w+).*\n +deps:\n(?:(?P<indent> +)- .*\n)+"
     notice = NOTICE.format(source=f"{template.relative_to(ROOT)} and the stages' imports")
     return f"# {notice}\n" + re.sub(stage, with_code, template.read_text())

@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any
 from prmflow.core.errors import InputError
 
 if TYPE_CHECKING:
-    from prmflow.annotators.annotation import Annotation
-    from prmflow.annotators.annotator import Annotator
-    from prmflow.api.model import RewardModel, ScoredText
-    from prmflow.api.process_reward import ProcessReward
-    from prmflow.api.tokens import token_rewards
+    from prmflow.annotators.annotator import Annotation, Annotator
     from prmflow.core.tree import Label
     from prmflow.domains.domain import Domain
-    from prmflow.reward.scores import Scored
+    from prmflow.model.scores import Scored
     from prmflow.search.explorer import Candidate, Explorer
+    from prmflow.serving.process_reward import ProcessReward
+    from prmflow.serving.reward_model import RewardModel, ScoredText, token_rewards
     from prmflow.training.objective import Objective, Term
 
 __all__ = [
@@ -40,19 +38,19 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Imported on first use: torch takes seconds to load, and `prmflow --help` has no need of it.
 _LAZY = {
-    "Annotation": "prmflow.annotators.annotation",
+    "Annotation": "prmflow.annotators.annotator",
     "Annotator": "prmflow.annotators.annotator",
     "Candidate": "prmflow.search.explorer",
     "Domain": "prmflow.domains.domain",
     "Explorer": "prmflow.search.explorer",
     "Label": "prmflow.core.tree",
     "Objective": "prmflow.training.objective",
-    "ProcessReward": "prmflow.api.process_reward",
-    "RewardModel": "prmflow.api.model",
-    "Scored": "prmflow.reward.scores",
-    "ScoredText": "prmflow.api.model",
+    "ProcessReward": "prmflow.serving.process_reward",
+    "RewardModel": "prmflow.serving.reward_model",
+    "Scored": "prmflow.model.scores",
+    "ScoredText": "prmflow.serving.reward_model",
     "Term": "prmflow.training.objective",
-    "token_rewards": "prmflow.api.tokens",
+    "token_rewards": "prmflow.serving.reward_model",
 }
 
 

@@ -8,14 +8,14 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 from mlflow.pyfunc.model import PythonModel
 
-from prmflow.api.model import RewardModel
 from prmflow.core.errors import InputError
 from prmflow.data.chat.conversation import Conversation
 from prmflow.data.chat.solutions import HOW_TO_GIVE, read_solution, solution_fields
 from prmflow.data.rows import Row, UnusableRowError
+from prmflow.model.encoder import too_long
+from prmflow.model.scores import result_of
 from prmflow.registry.backbones import completed
-from prmflow.reward.lengths import too_long
-from prmflow.reward.results import result_of
+from prmflow.serving.reward_model import RewardModel
 
 
 class RewardPyfunc(PythonModel):

@@ -6,23 +6,22 @@ from functools import cache
 from threading import Lock
 from typing import Any, NamedTuple
 
-from prmflow.api.model import RewardModel
-from prmflow.api.process_reward import ProcessReward
 from prmflow.core.errors import InputError
-from prmflow.data.chat.marks import split_marks
-from prmflow.data.chat.rollouts import Exchange, read_rollout
+from prmflow.data.chat.transcripts import Exchange, read_rollout, split_marks
+from prmflow.serving.process_reward import ProcessReward
+from prmflow.serving.reward_model import RewardModel
 
 PROMPT_NAMES = ("prompt", "question", "problem")
 SETTINGS = ("model", "aggregation", "answer_weight", "device", "precision")
 USE_MANAGER = "Use the reward manager in prmflow.verl_manager"
 ROLLOUT = "prmflow_rollout"
-"""Where in `extra_info` prmflow's reward manager puts a `Rollout`."""
+"""Where in `extra_info` prmflow's reward manager puts a `VerlRollout`."""
 
 # verl calls from many threads at once, and each would load a copy.
 _load, _loading = cache(RewardModel.load), Lock()
 
 
-class Rollout(NamedTuple):
+class VerlRollout(NamedTuple):
     messages: Any
     prompt: str
     """Under its chat template."""

@@ -8,9 +8,9 @@ from transformers import GenerationConfig
 from verl.experimental.reward_loop.reward_manager.naive import NaiveRewardManager
 from verl.utils.fs import copy_to_local
 
-from prmflow.api.policy import PolicyTokens
 from prmflow.core.errors import InputError
-from prmflow.verl import ROLLOUT, Rollout
+from prmflow.serving.process_reward import PolicyTokens
+from prmflow.verl import ROLLOUT, VerlRollout
 
 
 class RewardManager(NaiveRewardManager):  # type: ignore[misc]
@@ -35,7 +35,7 @@ class RewardManager(NaiveRewardManager):  # type: ignore[misc]
         prompt, response = batch["prompts"][is_token[:start]].tolist(), batch["responses"][is_token[start:]].tolist()
         has_ended = bool(response) and response[-1] in self._tokens.ends
         pieces = self._tokens.pieces(response) if has_ended else None
-        rollout = Rollout(fields.get("raw_prompt"), self.tokenizer.decode(prompt), pieces)
+        rollout = VerlRollout(fields.get("raw_prompt"), self.tokenizer.decode(prompt), pieces)
         # A copy, since the rollouts of one row may share its extra_info.
         data.non_tensor_batch["extra_info"] = np.array([{**(fields.get("extra_info") or {}), ROLLOUT: rollout}])
         return await super().run_single(data)

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 from benchmarks.labelling import compare
 
-from prmflow.annotators.annotation import Models
+from prmflow.annotators.annotator import Models
 from prmflow.annotators.run import annotate_tree
-from prmflow.config.annotation import Annotate
-from prmflow.config.training import Train
+from prmflow.config.data_stages import AnnotateParams
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Label, Tree
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from prmflow.training.objective import get_objective
 from prmflow.training.terms import tree_terms
 from support.simulated import GOLD, SimulatedPolicy, planted_error, rollout
@@ -23,7 +23,7 @@ def annotated(depth, error_rate, **params):
     async def run():
         tree = Tree(PROBLEM, await SimulatedPolicy(depth, error_rate).sample(PROBLEM, ROOT, range(8)))
         return await annotate_tree(
-            tree, Models(SimulatedPolicy(depth, 0), MathDomain()), Annotate(method="adaptive", **params)
+            tree, Models(SimulatedPolicy(depth, 0), MathDomain()), AnnotateParams(method="adaptive", **params)
         )
 
     return asyncio.run(run())
@@ -57,7 +57,9 @@ def test_training_counts_the_rollouts_of_labels_that_were_stored_with_none(param
     uncounted = [rollout("ab", "c", None), replace(rollout("ab", "c", False), one_step=True)]
     labels = [Label(tuple(node), value, 0, "adaptive") for node, value in {"a": 0.6, "ab": 0, "abc": 0}.items()]
     tree = Tree(PROBLEM, [rollout("", "abc", False), *probes, *uncounted], [*labels, Label(("z",), 1, 0, "people")])
-    terms = tree_terms(Tree.from_record(tree.to_record()), get_objective(Train(**params)), Train(**params), Counter())
+    terms = tree_terms(
+        Tree.from_record(tree.to_record()), get_objective(TrainParams(**params)), TrainParams(**params), Counter()
+    )
     assert {"".join(term.nodes[0]): term.weight for term in terms} == weights
 
 

@@ -5,19 +5,18 @@ from dataclasses import replace
 
 import pytest
 
-from prmflow.annotators.annotation import Models
-from prmflow.annotators.annotator import get_annotator
+from prmflow.annotators.annotator import Models, get_annotator
+from prmflow.annotators.labellers import select
 from prmflow.annotators.run import annotate_tree
-from prmflow.annotators.selection import select
-from prmflow.config.annotation import Annotate, Select
-from prmflow.config.methods import ANNOTATORS
-from prmflow.config.training import Train
+from prmflow.config.data_stages import AnnotateParams, Select
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.plugins import ANNOTATORS
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
 from prmflow.core.uct import Branch, uct
-from prmflow.domains.math.domain import MathDomain
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from prmflow.rollout.judge import read_verdict
+from prmflow.domains.math.problems import MathDomain
+from prmflow.model.scores import ScoringConfig, StepProbabilities
+from prmflow.sampling.judge import read_verdict
 from prmflow.training.objectives import PAIRWISE
 from prmflow.training.terms import tree_terms
 from support.simulated import GOLD, MISTAKE, Oracle, SimulatedPolicy, planted_error, rollout
@@ -31,7 +30,7 @@ def annotate(method, policy=None, helper=None, solutions=SOLUTIONS, problem=PROB
     helper = helper or Oracle()
     models = Models(policy or SimulatedPolicy(depth=4, error_rate=0), MathDomain(), helper, helper, helper)
     return asyncio.run(
-        annotate_tree(Tree(problem, solutions), models, Annotate(method=method, **{"budget": 999} | params))
+        annotate_tree(Tree(problem, solutions), models, AnnotateParams(method=method, **{"budget": 999} | params))
     )
 
 
@@ -62,7 +61,7 @@ def test_the_budget_holds_and_all_that_is_sampled_is_kept_and_counted(method, bu
     annotation = annotate(method, policy, budget=budget, rollouts_per_probe=2)
     new = annotation.tree.rollouts[len(SOLUTIONS) :]
     assert len(new) == annotation.counts["rollouts"] <= budget
-    assert bool(new) == get_annotator(Annotate(method=method)).needs_rollouts
+    assert bool(new) == get_annotator(AnnotateParams(method=method)).needs_rollouts
     assert annotation.counts["tokens"] == policy.tokens
     assert len({(each.start, each.visit, each.one_step) for each in annotation.tree.rollouts}) == len(SOLUTIONS) + len(
         new
@@ -111,7 +110,8 @@ def test_uct_is_the_papers_formula():
 def test_mcts_pairs_prefer_the_sound_sibling_to_the_mistake():
     tree = annotate("mcts", SimulatedPolicy(depth=3, error_rate=0.15), mcts={"iterations": 300}).tree
     pairs = [
-        term.nodes for term in tree_terms(tree, PAIRWISE, Train(loss="pairwise", pair_gap=0.7, min_visits=2), Counter())
+        term.nodes
+        for term in tree_terms(tree, PAIRWISE, TrainParams(loss="pairwise", pair_gap=0.7, min_visits=2), Counter())
     ]
     assert len(pairs) >= 10
     assert all(better[:-1] == worse[:-1] and MISTAKE not in "".join(better) for better, worse in pairs)

@@ -11,20 +11,21 @@ from prmflow.stages.annotate import annotate
 from prmflow.stages.generate import generate
 from prmflow.stages.prepare import prepare
 
-from prmflow.clients import http, limits
-from prmflow.core.context import MARK
+from prmflow.core import concurrency as limits
 from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
 from prmflow.core.problem import Problem
+from prmflow.core.steps import MARK
 from prmflow.core.tree import read_trees
-from prmflow.pipeline import models
-from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.data_checks import check_data
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from prmflow.rollout.judge import open_judge
-from prmflow.training.objectives import OUTCOME
+from prmflow.model.scores import ScoringConfig, StepProbabilities
+from prmflow.model.servers import http
+from prmflow.sampling.judge import open_judge
+from prmflow.training.objectives import OUTCOME_ONLY
+from prmflow.workspace import models
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.needs import refuse_conflicts
+from prmflow.workspace.preflight import check_data
 from support.commands import dvc
 from support.logs import agent_logs, write_rows
 from support.server import StandIn, serving
@@ -245,7 +246,7 @@ def test_the_outcome_loss_takes_the_outcomes_of_logs(workspace):
     changes = {"train__loss": "outcome", "evaluate__aggregation": "last"}
     run(workspace, annotate__method="outcome", **changes)
     params = workspace.params().train
-    terms = [term for tree in workspace.training_trees() for term in OUTCOME.terms(tree, params)]
+    terms = [term for tree in workspace.training_trees() for term in OUTCOME_ONLY.terms(tree, params)]
     assert [term.target for term in terms] == [tree.logs[0].correct for tree in training_logs(workspace)]
     with pytest.raises(InputError, match="none gets an outcome label"):
         run(workspace, annotate__method="judge")

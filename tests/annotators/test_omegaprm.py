@@ -5,20 +5,20 @@ from types import SimpleNamespace
 
 import pytest
 
-from prmflow.annotators.annotation import Annotation, Models
+from prmflow.annotators.annotator import Annotation, Models
 from prmflow.annotators.omegaprm import find_first_errors, priority
 from prmflow.annotators.run import annotate_tree
-from prmflow.config.annotation import Annotate
+from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from support.simulated import MISTAKE, SimulatedPolicy, rollout
 
 PROBLEM = Problem("A question", "7")
 
 
 def annotate(rollouts, policy, **params):
-    params = Annotate(omegaprm={"max_searches": params.pop("max_searches", 100)}, **params)
+    params = AnnotateParams(omegaprm={"max_searches": params.pop("max_searches", 100)}, **params)
     annotation = Annotation(Tree(PROBLEM, rollouts), Models(policy, MathDomain()), params)
     first_errors = asyncio.run(find_first_errors(annotation, params))
     annotation.tree.labels = annotation.tree.rollout_labels()
@@ -64,7 +64,7 @@ def test_the_budget_is_used_and_never_exceeded(budget):
 def test_a_question_with_one_outcome_is_filtered_out(correct):
     policy = SimulatedPolicy()
     tree = Tree(PROBLEM, [rollout("", "ab", correct), rollout("", "cd", correct)])
-    result = asyncio.run(annotate_tree(tree, Models(policy, MathDomain()), Annotate()))
+    result = asyncio.run(annotate_tree(tree, Models(policy, MathDomain()), AnnotateParams()))
     assert (policy.calls, result.tree.labels, len(result.tree.rollouts)) == ([], [], 2)
 
 
@@ -82,7 +82,7 @@ def test_the_short_wrong_rollout_is_searched_first():
 
 def test_priority_is_the_papers_q_plus_u():
     expected = 0.5**0.75 * 0.9**0.5 + 0.125 * 3 / 3
-    assert priority(0.25, 250, 2, 9, Annotate().omegaprm) == pytest.approx(expected)
+    assert priority(0.25, 250, 2, 9, AnnotateParams().omegaprm) == pytest.approx(expected)
 
 
 def test_a_cut_rollout_is_unknown_unless_told_otherwise():
@@ -98,7 +98,7 @@ def test_a_failed_request_is_no_wrong_rollout_and_its_visit_is_not_drawn_again()
 
     tree = Tree(PROBLEM, [rollout("", "a", True, visit=visit) for visit in (0, 2)])
     [drawn] = asyncio.run(
-        Annotation(tree, Models(Failing(), MathDomain()), Annotate(cut_rollouts="wrong")).roll_out((), 1)
+        Annotation(tree, Models(Failing(), MathDomain()), AnnotateParams(cut_rollouts="wrong")).roll_out((), 1)
     )
     assert (drawn.visit, drawn.correct) == (3, None)
 

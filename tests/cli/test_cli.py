@@ -5,15 +5,15 @@ from importlib.metadata import version
 
 import pytest
 
+from prmflow.config.document import list_presets
 from prmflow.config.params import Params
-from prmflow.config.presets import list_presets
 from prmflow.core.files import read_json, write_json
 from prmflow.evaluation.figures import Estimate
 from prmflow.evaluation.gate import Decision
-from prmflow.pipeline.dvc.repro import STAGES
-from prmflow.pipeline.workspace import Workspace
-from prmflow.report.summary import decision_lines, next_command, results
-from prmflow.report.tables import caution, finding
+from prmflow.pages.report.summary import decision_lines, next_command, results
+from prmflow.pages.tables import caution, finding
+from prmflow.workspace.dvc.lock_file import STAGES
+from prmflow.workspace.folder import Workspace
 from support import TESTS
 from support.commands import dvc, prmflow
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from prmflow.pipeline.git import git
+from prmflow.workspace.folder import git
 from support.commands import dvc, in_process
 
 RULES = "*.lock\n*.yaml\n*.dvc\n.*\nconfig\n*.jsonl\n"

@@ -7,16 +7,16 @@ from contextlib import chdir
 import pytest
 from prmflow.stages.prepare import prepare
 
-from prmflow.config.presets import list_presets
+from prmflow.config.document import list_presets
 from prmflow.core.files import read_json
-from prmflow.inference import gpus
-from prmflow.inference.gpus import GB, Gpus
-from prmflow.inference.shape import ModelShape
-from prmflow.pipeline import creation, estimate, preset_choice
-from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.plan import Plan
-from prmflow.pipeline.workspace import Workspace
-from prmflow.planning.published import MODELS, published_config, published_weights
+from prmflow.hardware import gpus
+from prmflow.hardware.gpus import GB, Gpus
+from prmflow.hardware.shape import MODELS, ModelShape, published_config, published_weights
+from prmflow.workspace import creation, estimate
+from prmflow.workspace import sizing as preset_choice
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.gpu_plan import Plan
+from prmflow.workspace.needs import refuse_conflicts
 from support.coding import mbpp_rows
 from support.commands import in_process
 from support.logs import agent_logs, write_rows

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from prmflow import InputError, RewardModel
 from prmflow.cli import scoring
 from prmflow.cli.app import app
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 from support.commands import in_process
 from support.logs import chat, write_rows
 from support.tiny import tiny_classifier

@@ -9,7 +9,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from typer.testing import CliRunner
 
 from prmflow import InputError
-from prmflow.cli import selecting
+from prmflow.cli import scoring as selecting
 from prmflow.cli.app import app
 from support.logs import chat, write_rows
 from support.reward_models import save_disliking

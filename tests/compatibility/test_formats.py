@@ -9,22 +9,21 @@ import pytest
 from prmflow import InputError
 from prmflow.cli.versions import print_versions
 from prmflow.config.document import read_document, validate
+from prmflow.config.hub import ModelSource, pinned
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.tree import ROOT, Label, Rollout, read_trees
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.figures import AnswerFigures, StepFigures
 from prmflow.evaluation.robustness import read_robustness
 from prmflow.evaluation.samples import Sample, read_samples
-from prmflow.inference.pins import pinned
-from prmflow.inference.source import ModelSource
-from prmflow.pipeline.workspace import Workspace
+from prmflow.model.encoder import Encoder
+from prmflow.model.scores import Framing, ScoringConfig, Surprise
+from prmflow.pages.tables import answer_table, step_table
 from prmflow.registry.connection import open_registry
 from prmflow.registry.history import History
-from prmflow.report.tables import answer_table, step_table
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.scores import Prompt, ScoringConfig, Surprise
-from prmflow.rollout.journal import Journal
-from prmflow.rollout.sampler import policy_identity
+from prmflow.sampling.journal import Journal
+from prmflow.sampling.sampler import policy_identity
+from prmflow.workspace.folder import Workspace
 from support import TESTS
 
 FOLDER = TESTS / "fixtures/format-1"
@@ -121,7 +120,7 @@ def test_a_models_input_is_laid_out_as_when_it_was_trained(tokenizer):
 
 
 def test_the_card_and_tuning_of_a_head_on_a_frozen_backbone(tmp_path):
-    folder, prompt = FOLDER.with_name("format-2"), Prompt("Problem: ", "\nSolution:\n", "\nRight?")
+    folder, prompt = FOLDER.with_name("format-2"), Framing("Problem: ", "\nSolution:\n", "\nRight?")
     scoring = ScoringConfig("full", "min", 0.25, readout="both", prompt=prompt, precision="auto")
     assert (ScoringConfig.load(folder), Calibration.load(folder / "tuning.json")) == (
         scoring,

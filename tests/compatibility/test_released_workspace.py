@@ -14,7 +14,7 @@ import pytest
 from compatibility.releases import differences, json_values
 from compatibility.serving import served
 from prmflow.evaluation.calibration import Calibration
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 from support.commands import dvc, in_process, prmflow, set_options
 from support.first_run import stages_run, versions
 from support.simulated import MISTAKE

@@ -5,16 +5,14 @@ from dvc.utils.serialize import load_yaml
 from ruamel.yaml import YAML
 from tools import generate
 
-from prmflow.config.document import make_readable_for_dvc, read_document, validate
+from prmflow.config.document import list_presets, load_preset, make_readable_for_dvc, read_document, render, validate
 from prmflow.config.params import Params
-from prmflow.config.presets import list_presets, load_preset, render
 from prmflow.core.errors import InputError
 from prmflow.data.summary import TrainingData
-from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.data_checks import data_conflicts
-from prmflow.pipeline.dvc.repro import STAGES
-from prmflow.pipeline.preflight import update_params
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.dvc.lock_file import STAGES
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.needs import refuse_conflicts
+from prmflow.workspace.preflight import data_conflicts, update_params
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
+from prmflow.core.completions import Completion
 from prmflow.core.errors import InputError
 from prmflow.core.files import atomic_write
 from prmflow.core.problem import read_problems, write_problems
 from prmflow.core.tree import read_trees, read_trees_of
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
-from prmflow.inference.completions import Completion
 from support.labelled import labelled_trees, saved
 from support.scripted import Scripted
 from support.small import PROBLEMS

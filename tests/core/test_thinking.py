@@ -5,13 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from prmflow.core.splitter import Splitter
-from prmflow.core.statements import code_in
+from prmflow.core.completions import Completion
+from prmflow.core.splitter import Splitter, code_in
 from prmflow.core.steps import after_thinking, is_thinking, without_thinking
 from prmflow.domains.grading import stated_answer
-from prmflow.domains.math.domain import MathDomain
-from prmflow.inference.completions import Completion
-from prmflow.reward.shaping import LOWEST, RewardRule
+from prmflow.domains.math.problems import MathDomain
+from prmflow.serving.shaping import LOWEST, RewardRule
 from support.commands import in_process
 from support.scripted import Scripted
 

@@ -4,9 +4,8 @@ import tracemalloc
 import pytest
 
 from prmflow.core.errors import InputError
-from prmflow.core.nodes import StoredNodes
 from prmflow.core.problem import Problem
-from prmflow.core.tree import ROOT, Label, Tally, Tree, read_trees, read_trees_of, tree_writer
+from prmflow.core.tree import ROOT, Label, StoredNodes, Tally, Tree, read_trees, read_trees_of, tree_writer
 from support.simulated import rollout
 
 PROBLEM = Problem("What is 2 + 2?", "4", {"level": 1})

@@ -2,13 +2,13 @@
 
 import pytest
 
-from prmflow.core.context import MARK, context_in, has_user_turn, own_text, said_in, without_mark
 from prmflow.core.splitter import Splitter
+from prmflow.core.steps import MARK, context_in, has_user_turn, own_text, said_in, without_mark
 from prmflow.data.chat.solutions import read_solution
 from prmflow.data.rows import UnusableRowError
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.layouts import ChatPlusMinus, PlusMinus, QwenPrm, TokenClassifier
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.encoder import Encoder
+from prmflow.model.published import ChatPlusMinus, PlusMinus, QwenPrm, TokenClassifier
+from prmflow.model.scores import ScoringConfig
 from support.logs import TOOLS, call, chat
 
 PARAGRAPHS = Splitter("paragraph")

@@ -11,14 +11,14 @@ import pandas
 import pyarrow as pa
 import pytest
 
-from prmflow.cli.conversion import convert
-from prmflow.config.preparation import Prepare
+from prmflow.cli.data import convert
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED
 from prmflow.data.collection import collect
-from prmflow.data.labels.shepherd import TAG
 from prmflow.data.sources import read_file
-from prmflow.domains.math.domain import MathDomain
+from prmflow.data.step_labels import SHEPHERD_TAG
+from prmflow.domains.math.problems import MathDomain
 from support import TESTS
 from support.commands import in_process, prmflow
 
@@ -28,7 +28,7 @@ ALTERNATING = [[True, True], [True, False]] * 3
 
 
 def read(path, **params):
-    return collect(Prepare(data=str(path), **params), MATH)
+    return collect(PrepareParams(data=str(path), **params), MATH)
 
 
 def answers(path, **params):
@@ -153,7 +153,7 @@ def test_step_labels_under_other_names_are_not_passed_over(file_of, capsys):
     with pytest.raises(InputError, match=r"no answer column.*TRL stepwise \(prompt, completions, labels\)"):
         read(file_of({"steps": ["a", "b"], "ratings": [1, 0]}))
     with pytest.raises(InputError, match=r"OpenRLHF \(input, value\)"):
-        read(file_of({"text": f"Step 1: a {TAG}", "signs": ["+"], "values": [1]}))
+        read(file_of({"text": f"Step 1: a {SHEPHERD_TAG}", "signs": ["+"], "values": [1]}))
 
 
 def test_labels_of_1_and_minus_1_do_not_leave_only_the_right_steps(file_of):

@@ -4,19 +4,19 @@ import json
 
 import pytest
 
-from prmflow.cli.conversion import convert
-from prmflow.config.preparation import Prepare
-from prmflow.core.context import MARK
+from prmflow.cli.data import convert
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
+from prmflow.core.labels import training_trees
 from prmflow.core.problem import Problem
+from prmflow.core.steps import MARK
 from prmflow.core.tree import Tree, step_id, tree_writer
 from prmflow.data.collection import read_sources
-from prmflow.data.labels.precedence import training_trees
-from prmflow.data.labels.writers import WRITERS
 from prmflow.data.sources import read_file
-from prmflow.domains.math.domain import MathDomain
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.workspace import Workspace
+from prmflow.data.writers import WRITERS
+from prmflow.domains.math.problems import MathDomain
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.folder import Workspace
 from support.logs import chat, write_rows
 from support.simulated import rollout
 from support.small import configure
@@ -37,7 +37,7 @@ def exported(source, to="trl", suffix=".jsonl"):
 
 
 def read(path):
-    return read_sources([read_file(path)], Prepare(), MathDomain(), path)
+    return read_sources([read_file(path)], PrepareParams(), MathDomain(), path)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from prmflow.core.problem import FROM_LOG, Problem, write_problems
-from prmflow.data.fingerprints import FINGERPRINTS, QUESTIONS, Fingerprints
+from prmflow.data.near_duplicates import FINGERPRINTS, QUESTIONS, Fingerprints
 from support import TESTS
 
 TEMPLATE = " ".join(f"Follow rule {letter}{other} of the shop." for letter in "abcdefgh" for other in "ijklmnop")

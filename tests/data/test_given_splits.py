@@ -7,15 +7,14 @@ from collections import defaultdict
 import pytest
 
 from prmflow import InputError
-from prmflow.core.context import own_text
 from prmflow.core.problem import FROM_LOG, LOGGED, read_problems
+from prmflow.core.steps import own_text
 from prmflow.core.tree import read_trees
-from prmflow.data.splits_lock import SplitsLock
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.dvc import repro
-from prmflow.pipeline.git import git
-from prmflow.pipeline.sweep import read_grid, side_workspace
-from prmflow.pipeline.workspace import Workspace
+from prmflow.data.placement import SplitsLock
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.dvc import repro
+from prmflow.workspace.folder import Workspace, git
+from prmflow.workspace.sweep import read_grid, side_workspace
 from support.commands import dvc
 from support.logs import chat, write_rows
 from support.splitting import FORMATS, prepared, question, splits_of

@@ -3,16 +3,16 @@ import json
 import pytest
 
 from prmflow import InputError
-from prmflow.cli.conversion import convert
+from prmflow.cli.data import convert
+from prmflow.core.labels import solutions_of
 from prmflow.core.problem import Problem
 from prmflow.core.tree import TEACHER_OUTCOME, Label, Tree, tree_writer
 from prmflow.data.formats import detect, read_records
-from prmflow.data.labels.shepherd import TAG
-from prmflow.data.labels.solutions import solutions_of
-from prmflow.data.labels.writers import WRITERS
 from prmflow.data.leftovers import Leftovers
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
+from prmflow.data.step_labels import SHEPHERD_TAG
+from prmflow.data.writers import WRITERS
 from support.simulated import rollout
 
 
@@ -91,22 +91,22 @@ def test_the_flattened_copy_becomes_one_tree_and_keeps_its_secrets():
     ("text", "label", "question", "expected"),
     [
         ("Q Step 1: 1 + 2 @\nStep 2: - 3 @", "Q Step 1: 1 + 2 -\nStep 2: - 3 +", "Q", [("1 + 2", 0), ("- 3", 1)]),
-        ("Q @ more Step 1: a @", "Q + more Step 1: a -", f"Q {TAG} more", [("a", 0)]),
-        ("Q Step 1: a @ b @", "Q Step 1: a @ b +", "Q", [(f"a {TAG} b", 1)]),
+        ("Q @ more Step 1: a @", "Q + more Step 1: a -", f"Q {SHEPHERD_TAG} more", [("a", 0)]),
+        ("Q Step 1: a @ b @", "Q Step 1: a @ b +", "Q", [(f"a {SHEPHERD_TAG} b", 1)]),
         ("Q Step 1: a\nStep 2: b @\nStep 3: c", "Q Step 1: a\nStep 2: b -\nStep 3: c", "Q", [("a\nStep 2: b", 0)]),
         ("Q Step 1: So. Step 1: a @", "Q Step 1: So. Step 1: a +", "Q", [("So. Step 1: a", 1)]),
     ],
     ids=["signs in the math", "a tag in the question", "a tag in a step", "missing tags", "Step 1 twice"],
 )
 def test_math_shepherd(text, label, question, expected):
-    [tree], _ = read({"input": text.replace("@", TAG), "label": label.replace("@", TAG)})
+    [tree], _ = read({"input": text.replace("@", SHEPHERD_TAG), "label": label.replace("@", SHEPHERD_TAG)})
     assert (tree.problem.question, [(each.node[-1], each.value) for each in tree.labels]) == (question, expected)
 
 
 @pytest.mark.parametrize(
     ("record", "reason"),
     [
-        ({"input": f"Q Step 1: a {TAG}", "label": "Q Step 1: b +"}, "differs from its input"),
+        ({"input": f"Q Step 1: a {SHEPHERD_TAG}", "label": "Q Step 1: b +"}, "differs from its input"),
         ({"prompt": "Q", "completions": ["a", "b"], "labels": [True]}, "1 labels for 2 steps"),
         ({"prompt": "Q", "completions": ["a"], "labels": [-1]}, "below 0"),
         ({"problem": "Q", "steps": ["a"], "label": 1}, "the label 1"),

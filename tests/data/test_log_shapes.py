@@ -6,7 +6,7 @@ import pandas
 import pytest
 
 from prmflow import InputError
-from prmflow.pipeline.preset_choice import choose_preset
+from prmflow.workspace.sizing import choose_preset
 from support import TESTS
 from support.commands import in_process, prmflow
 from support.logs import call, chat, write_rows

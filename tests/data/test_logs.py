@@ -6,13 +6,13 @@ import pandas
 import pytest
 
 from prmflow import InputError
-from prmflow.config.preparation import Prepare
-from prmflow.core.context import own_text
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.problem import LOGGED
 from prmflow.core.splitter import Splitter
+from prmflow.core.steps import own_text
 from prmflow.data.collection import collect
 from prmflow.data.splits import split
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from support.commands import in_process
 from support.logs import TOOLS, agent_logs, chat, write_rows
 
@@ -23,7 +23,7 @@ PLAIN = {"problem": "What is 2 + 3?", "response": "Add them.\n\n2 + 3 = 5.\n\nSo
 def collected(tmp_path):
     def run(*rows, **params):
         write_rows(tmp_path / "logs.jsonl", rows)
-        return collect(Prepare(data=str(tmp_path), **params), MathDomain(), Splitter("paragraph"))
+        return collect(PrepareParams(data=str(tmp_path), **params), MathDomain(), Splitter("paragraph"))
 
     return run
 
@@ -137,7 +137,7 @@ def test_logs_read_alike_from_a_table(tmp_path, suffix):
 
 def test_outcomes_label_the_training_logs_that_have_no_step_label(collected):
     rows = list(agent_logs(60))
-    splits = split(collected(*rows, *(row | {"labels": [True, None, None]} for row in rows[:30])), Prepare())
+    splits = split(collected(*rows, *(row | {"labels": [True, None, None]} for row in rows[:30])), PrepareParams())
     sources = {tuple(label.source for label in tree.labels) for tree in splits.labelled["train"]}
     assert sources == {("outcome",) * 3, ("log",)}
     assert all(each.value == tree.logs[0].correct for tree in splits.labelled["train"] for each in tree.labels[1:])
@@ -154,14 +154,14 @@ def test_a_shared_template_makes_no_near_duplicates_and_a_system_prompt_moves_no
         for question in questions
         for system in ("It is Monday.", "It is Friday.")
     ]
-    splits = split(collected(*rows), Prepare())
+    splits = split(collected(*rows), PrepareParams())
     asked = {name: {own_text(tree.problem.question) for tree in own} for name, own in splits.labelled.items()}
     assert len(asked["train"]) > 30
     assert asked["train"].isdisjoint(asked["validation"] | asked["test"])
 
 
 def test_real_agent_logs_keep_every_label(public_data):
-    found = collect(Prepare(data=str(public_data / "agents")), MathDomain(), Splitter("paragraph"))
+    found = collect(PrepareParams(data=str(public_data / "agents")), MathDomain(), Splitter("paragraph"))
     labels = [label for tree in found.labelled for label in tree.labels]
     assert (len(found.labelled), sum(tree.logs[0].correct for tree in found.labelled), found.skipped) == (250, 163, [])
     assert (len(labels), sum(not each.value for each in labels), sum(each.neutral for each in labels)) == (734, 179, 56)

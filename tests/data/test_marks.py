@@ -7,14 +7,14 @@ import openpyxl
 import pytest
 
 from prmflow import InputError
-from prmflow.config.preparation import Prepare
-from prmflow.core.context import own_text
+from prmflow.config.data_stages import PrepareParams
+from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
+from prmflow.core.steps import own_text
 from prmflow.core.tree import tree_writer
 from prmflow.data.collection import collect
-from prmflow.data.labels.solutions import chain
-from prmflow.data.marks import splits_named
-from prmflow.domains.math.domain import MathDomain
+from prmflow.data.sources import splits_named
+from prmflow.domains.math.problems import MathDomain
 from support.commands import in_process
 from support.logs import write_rows
 from support.splitting import FORMATS, prepared, question, splits_of
@@ -79,7 +79,7 @@ def test_sheets_wrappers_and_trees_are_marked_too(tmp_path):
     (tmp_path / "b.json").write_text(json.dumps({"split": "val", "data": rows[10:15]}))
     with tree_writer(tmp_path / "trees.jsonl") as write:
         for each in MARKED[15:]:
-            write(chain(Problem(each, "", {"split": "validation"}), ["So."], [1], "people"))
+            write(labelled_path(Problem(each, "", {"split": "validation"}), ["So."], [1], "people"))
     assert splits_of_marked(tmp_path) == {"validation"}
 
 
@@ -138,5 +138,5 @@ def test_converted_labels_stay_held_out(tmp_path, to):
 
 def test_a_value_that_names_no_split_is_reported(tmp_path, capsys):
     write_rows(tmp_path / "a.jsonl", [FORMATS["trl"](each) | {"split": "tset"} for each in MARKED])
-    collect(Prepare(data=str(tmp_path)), MathDomain()).marks.report()
+    collect(PrepareParams(data=str(tmp_path)), MathDomain()).marks.report()
     assert "tset" in capsys.readouterr().err

@@ -13,24 +13,23 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 from prmflow import InputError
-from prmflow.config.preparation import Prepare
-from prmflow.config.sampling import Policy
+from prmflow.config.data_stages import PolicyParams, PrepareParams
+from prmflow.core.labels import labelled_path, solutions_of
 from prmflow.core.problem import Problem
 from prmflow.core.steps import split_into_spans
 from prmflow.core.tree import Label, Rollout, Tree
-from prmflow.data import objects
+from prmflow.data import records as objects
 from prmflow.data.chat.messages import ROLES
 from prmflow.data.collection import read_sources
 from prmflow.data.formats import FORMATS, detect, read_records
-from prmflow.data.labels.solutions import chain, solutions_of
-from prmflow.data.labels.writers import WRITERS, write_labels
 from prmflow.data.leftovers import Leftovers
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
-from prmflow.domains.math import domain as math
-from prmflow.domains.math.grading import equivalence
-from prmflow.domains.math.grading.notation import listed_values, normalize
-from prmflow.domains.math.grading.quantities import stated_quantity
+from prmflow.data.writers import WRITERS, write_labels
+from prmflow.domains.math import equivalence
+from prmflow.domains.math import problems as math
+from prmflow.domains.math.answers import listed_values, normalize
+from prmflow.domains.math.quantities import stated_quantity
 from prmflow.domains.prompt import Prompt
 
 settings.register_profile(
@@ -79,7 +78,7 @@ def no_algebra(monkeypatch):
 
 
 def read(path):
-    return read_sources([read_file(path)], Prepare(), MATH, path)
+    return read_sources([read_file(path)], PrepareParams(), MATH, path)
 
 
 def accounted_for(collection):
@@ -141,7 +140,7 @@ def test_every_row_becomes_a_problem_or_is_listed(others, question, answer):
     ]
     rows = (Row(fields, f"row {number}") for number, fields in enumerate(records))
     with suppress(InputError):
-        assert accounted_for(read_sources([rows], Prepare(), MATH, "rows")) == len(records)
+        assert accounted_for(read_sources([rows], PrepareParams(), MATH, "rows")) == len(records)
 
 
 @given(st.sampled_from([kind for kind in FORMATS if kind.read and kind.columns]), st.data())
@@ -167,7 +166,9 @@ MESSAGES = st.recursive(
 def test_every_log_becomes_a_tree_or_is_listed(row, message):
     sound = {"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}], "passed": True}
     odd = sound | {"messages": [sound["messages"][0], sound["messages"][1] | message]} | row
-    collection = read_sources([iter([Row(each, "row") for each in (*[sound] * 20, odd)])], Prepare(), MATH, "rows")
+    collection = read_sources(
+        [iter([Row(each, "row") for each in (*[sound] * 20, odd)])], PrepareParams(), MATH, "rows"
+    )
     assert len(collection.labelled) + len(collection.skipped) == 21
 
 
@@ -183,7 +184,10 @@ def test_json_is_read_alike_wherever_its_chunks_end(monkeypatch, records, as_arr
     TEXT, st.sampled_from(["line", "paragraph", "pattern", "thought_expression"]), st.sampled_from(["scored", "hidden"])
 )
 def test_steps_join_to_their_text_and_none_is_blank(text, steps, thinking):
-    for pieces in (Prompt(Policy(steps=steps, thinking=thinking), MATH).steps_of(text), split_into_spans(text, 2)):
+    for pieces in (
+        Prompt(PolicyParams(steps=steps, thinking=thinking), MATH).steps_of(text),
+        split_into_spans(text, 2),
+    ):
         assert "".join(pieces).rstrip() == text.rstrip()
         assert all(piece.strip() for piece in pieces)
 
@@ -241,7 +245,7 @@ def test_no_repeated_piece_hangs_the_grader(piece):
 )
 def test_step_labels_survive_each_format(tmp_path, steps, error, to, suffix):
     values = [1.0] * len(steps) if not 0 <= error < len(steps) else [1.0] * error + [0.0]
-    [solution] = solutions_of(chain(Problem("Why?", ""), steps, values, "test"))
+    [solution] = solutions_of(labelled_path(Problem("Why?", ""), steps, values, "test"))
     write_labels(path := tmp_path / f"labels.{suffix}", [WRITERS[to](solution, "positive")])
     [(tree, _)] = read_records(*detect(read_file(path)), Leftovers())
     [back] = solutions_of(tree)

@@ -9,19 +9,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prmflow.config.preparation import Prepare
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import collect
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from support.commands import prmflow
 
 ROWS = [{"question": "One, two?", "answer": "025", "topic": "a"}, {"question": "Half?", "answer": "1/2", "topic": "b"}]
 
 
 def read(path, **params):
-    return collect(Prepare(data=str(path), **params), MathDomain())
+    return collect(PrepareParams(data=str(path), **params), MathDomain())
 
 
 def write_rows(path, rows):

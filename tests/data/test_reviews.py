@@ -5,22 +5,22 @@ from collections import Counter
 import pytest
 
 from prmflow import InputError
-from prmflow.config.preparation import Limits, Prepare
-from prmflow.config.training import Train
+from prmflow.config.data_stages import Limits, PrepareParams
+from prmflow.config.model_stages import TrainParams
+from prmflow.core.labels import training_trees
 from prmflow.core.problem import Problem
 from prmflow.core.splitter import Splitter
 from prmflow.core.tree import Label, Tree, tree_writer
 from prmflow.data.collection import collect
-from prmflow.data.labels.precedence import training_trees
 from prmflow.data.splits import split
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from prmflow.training.objective import get_objective
 from prmflow.training.terms import tree_terms, warn_of_unknown_sources
 from support.logs import agent_logs, write_rows
 
 
 def prepared(folder, **params):
-    params = Prepare(data=str(folder), **params)
+    params = PrepareParams(data=str(folder), **params)
     return split(collect(params, MathDomain(), Splitter("paragraph")), params)
 
 
@@ -99,11 +99,11 @@ def test_reviews_of_a_later_format_are_refused(tmp_path):
 )
 def test_sources_have_weights(loss, weights, column, expected):
     labels = [Label((source,), 1.0, 0, source) for source in ("judge", "trl", "review")]
-    params, tree = Train(loss=loss, source_weights=weights), Tree(Problem("Why?", "", column), labels=labels)
+    params, tree = TrainParams(loss=loss, source_weights=weights), Tree(Problem("Why?", "", column), labels=labels)
     assert [term.weight for term in tree_terms(tree, get_objective(params), params, Counter())] == expected
 
 
 def test_a_weight_for_no_source_is_warned_of(capsys):
     trees = [Tree(Problem("Why?", "", {"source": "vendor"}), labels=[Label(("So.",), 1.0, 0, "judge")])]
-    warn_of_unknown_sources(trees, Train(source_weights={"jugde": 2, "vendor": 2, "review": 2}))
+    warn_of_unknown_sources(trees, TrainParams(source_weights={"jugde": 2, "vendor": 2, "review": 2}))
     assert "names jugde, and no training label is from there. The sources are judge, vendor." in capsys.readouterr().err

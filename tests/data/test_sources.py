@@ -10,11 +10,11 @@ from datasets import config
 from huggingface_hub import constants
 
 from prmflow import InputError
+from prmflow.config.hub import start_lock
 from prmflow.config.params import Params
 from prmflow.data.sources import problem_files, read_hub
-from prmflow.inference.pins import start_lock
-from prmflow.pipeline.data_checks import check_data_files
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.preflight import check_data_files
 from support.logs import write_rows
 
 ROW = {"question": "One?", "answer": "1"}

@@ -3,22 +3,22 @@ from collections import Counter
 
 import pytest
 
-from prmflow.config.preparation import Prepare
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
+from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
 from prmflow.data import near_duplicates
 from prmflow.data.builtin import builtin_problems, written_problems
 from prmflow.data.collection import Collection, collect
-from prmflow.data.labels.solutions import chain
-from prmflow.data.marks import Marks
+from prmflow.data.sources import Marks
 from prmflow.data.splits import split
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 
 PROBLEMS = builtin_problems(600)
 
 
 def places(problems, test_ids=(), **params):
-    splits = split(Collection(problems, marks=Marks(dict.fromkeys(test_ids, "test"))), Prepare(**params))
+    splits = split(Collection(problems, marks=Marks(dict.fromkeys(test_ids, "test"))), PrepareParams(**params))
     return {problem.id: name for name, members in splits.problems.items() for problem in members}
 
 
@@ -54,7 +54,7 @@ def test_a_near_twin_of_a_held_out_problem_leaves_training():
 
 
 def test_every_problem_is_kept_or_counted():
-    splits = split(Collection(PROBLEMS), Prepare(limit={"train": 5, "validation": 4, "test": 3}))
+    splits = split(Collection(PROBLEMS), PrepareParams(limit={"train": 5, "validation": 4, "test": 3}))
     assert [len(members) for members in splits.problems.values()] == [5, 4, 3, 0]
     assert sum(splits.left_out.values()) == len(PROBLEMS) - 12
 
@@ -66,12 +66,12 @@ def test_an_empty_split_names_its_parameter():
 
 def test_training_drops_and_counts_what_an_evaluation_set_holds():
     def run(held_out):
-        labelled = [chain(problem, ["A step."], [1], "people") for problem in PROBLEMS]
-        return split(Collection(PROBLEMS, labelled, held_out=held_out), Prepare(near_duplicate=1))
+        labelled = [labelled_path(problem, ["A step."], [1], "people") for problem in PROBLEMS]
+        return split(Collection(PROBLEMS, labelled, held_out=held_out), PrepareParams(near_duplicate=1))
 
     before = run({})
     trained, tuned_on = before.problems["train"], before.problems["validation"]
-    cases = [chain(problem, ["A step."], [0], "people") for problem in [*trained[3:5], tuned_on[0]]]
+    cases = [labelled_path(problem, ["A step."], [0], "people") for problem in [*trained[3:5], tuned_on[0]]]
     after = run({"a": Collection(trained[:3]), "b": Collection(labelled=cases)})
     assert {tree.problem for tree in after.labelled["train"]} == set(after.problems["train"]) == set(trained[5:])
     assert {tree.problem for tree in after.labelled["validation"]} == set(tuned_on[1:])
@@ -82,10 +82,10 @@ def test_training_drops_and_counts_what_an_evaluation_set_holds():
 
 @pytest.mark.parametrize("name", ["train", "validation", "test"])
 def test_a_problem_that_is_also_in_a_held_out_set_lands_only_there(name):
-    before = split(Collection(PROBLEMS), Prepare())
+    before = split(Collection(PROBLEMS), PrepareParams())
     both = before.problems[name][0]
-    labelled = [chain(problem, ["A step."], [1], "people") for problem in PROBLEMS]
-    after = split(Collection(PROBLEMS, labelled, held_out={"set": Collection([both])}), Prepare())
+    labelled = [labelled_path(problem, ["A step."], [1], "people") for problem in PROBLEMS]
+    after = split(Collection(PROBLEMS, labelled, held_out={"set": Collection([both])}), PrepareParams())
     assert [name for name, members in after.problems.items() if both in members] == ["extra"]
     assert both not in [tree.problem for trees in after.labelled.values() for tree in trees]
 
@@ -108,29 +108,32 @@ def test_minhash_finds_nearly_all_near_duplicates_and_no_others(monkeypatch):
 
 def labelled(problems, source, steps):
     return [
-        chain(Problem(each.question, "", {"source": source}), "abcd"[:steps], [1] * steps, "trl") for each in problems
+        labelled_path(Problem(each.question, "", {"source": source}), "abcd"[:steps], [1] * steps, "trl")
+        for each in problems
     ]
 
 
 def test_each_source_gets_the_same_number_of_steps():
     collection = Collection(labelled=labelled(PROBLEMS[:500], "long", 4) + labelled(PROBLEMS[500:], "short", 1))
-    trees = split(collection, Prepare(near_duplicate=1, limit={"train": 3, "steps_per_source": 20})).labelled["train"]
+    trees = split(collection, PrepareParams(near_duplicate=1, limit={"train": 3, "steps_per_source": 20})).labelled[
+        "train"
+    ]
     assert Counter(tree.source for tree in trees) == {"long": 5, "short": 20}
 
 
 def test_step_labels_alone_need_no_problems_but_some_to_hold_out():
-    splits = split(Collection(labelled=labelled(PROBLEMS[:50], "x", 2)), Prepare(test_share=0))
+    splits = split(Collection(labelled=labelled(PROBLEMS[:50], "x", 2)), PrepareParams(test_share=0))
     assert not any(splits.problems.values())
     assert [bool(splits.labelled[name]) for name in ("train", "validation", "test")] == [True, True, False]
     with pytest.raises(InputError, match="The validation split has 0 of the 2 problems"):
-        split(Collection(labelled=labelled(PROBLEMS[:2], "x", 2)), Prepare(validation_share=0.001, test_share=0))
+        split(Collection(labelled=labelled(PROBLEMS[:2], "x", 2)), PrepareParams(validation_share=0.001, test_share=0))
 
 
 def test_step_labels_alone_bring_built_in_problems_only_when_asked(tmp_path):
     row = {"prompt": "Why?", "completions": ["So."], "labels": [True], "source": "ours"}
     (tmp_path / "labels.jsonl").write_text(json.dumps(row))
     alone, asked = (
-        collect(Prepare(data=str(tmp_path), builtin=7, builtin_with_labels=each), MathDomain())
+        collect(PrepareParams(data=str(tmp_path), builtin=7, builtin_with_labels=each), MathDomain())
         for each in (False, True)
     )
     assert (len(alone.problems), len(asked.problems), alone.labelled[0].source) == (

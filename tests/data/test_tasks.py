@@ -4,13 +4,13 @@ from collections import defaultdict
 
 import pytest
 
-from prmflow.config.preparation import Prepare
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.tree import REVIEW
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import collect
+from prmflow.data.placement import SplitsLock
 from prmflow.data.splits import split
-from prmflow.data.splits_lock import SplitsLock
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from support import TESTS
 from support.logs import chat, write_rows
 
@@ -26,7 +26,7 @@ def opened(opening, question):
 def splits_of(tmp_path):
     def run(rows, lock=None, **params):
         path = write_rows(tmp_path / "logs.jsonl", rows) if isinstance(rows, list) else rows
-        params = Prepare(data=str(path), prefer_outcomes=True, **params)
+        params = PrepareParams(data=str(path), prefer_outcomes=True, **params)
         return split(collect(params, MathDomain()), params, lock)
 
     return run

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from prmflow.core.errors import InputError
+from prmflow.data.records import open_text
 from prmflow.data.sources import read_file
-from prmflow.data.text import open_text
 
 TABLE = "question,answer\ncafé ∫ 小明 🍎,1\n"
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from prmflow import InputError
-from prmflow.reward.shaping import RewardRule
+from prmflow.serving.shaping import RewardRule
 from support.commands import in_process
 
 RULE = RewardRule(answer_weight=0.5)

@@ -2,15 +2,14 @@
 
 import pytest
 
-from prmflow.config.sampling import Policy
+from prmflow.config.data_stages import PolicyParams
+from prmflow.core.completions import Completion
 from prmflow.core.problem import Problem
 from prmflow.core.steps import split_into_spans
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from prmflow.domains.prompt import Prompt
-from prmflow.inference.completions import Completion
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.scores import ScoringConfig
-from prmflow.reward.views import thought_and_expression
+from prmflow.model.encoder import Encoder, thought_and_expression
+from prmflow.model.scores import ScoringConfig
 from support.scripted import Scripted
 from support.tiny import CHAT_TEMPLATE, tiny_tokenizer
 
@@ -40,7 +39,7 @@ def line(text, finish="stop_string"):
     ],
 )
 def test_ways_to_split(policy, text, expected):
-    assert Prompt(Policy(**policy), MathDomain()).steps_of(text) == expected
+    assert Prompt(PolicyParams(**policy), MathDomain()).steps_of(text) == expected
 
 
 def test_spans_join_to_the_text_and_keep_line_breaks_with_the_word_before():

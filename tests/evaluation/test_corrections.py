@@ -3,12 +3,12 @@
 import tracemalloc
 from collections import Counter
 
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.tree import OUTCOME, REVIEW, Label, Tree
-from prmflow.evaluation.corrections import measure_corrections, reviewed_logs
 from prmflow.evaluation.figures import CorrectionFigures
-from prmflow.report.sources import count_conflicts, count_sources
-from prmflow.reward.scores import ScoringConfig
+from prmflow.evaluation.first_errors import measure_corrections, reviewed_logs
+from prmflow.model.scores import ScoringConfig
+from prmflow.pages.report.health import count_conflicts, count_sources
 from support.labelled import saved
 from support.scored_logs import log, scored
 
@@ -57,7 +57,7 @@ def test_counting_conflicts_holds_one_problem_at_a_time(tmp_path):
 
 
 def test_sources_are_counted_with_the_weights_that_training_gives_them():
-    counts, params = Counter(), Train(source_weights={"judge": 0.5, "vendor": 2})
+    counts, params = Counter(), TrainParams(source_weights={"judge": 0.5, "vendor": 2})
     vendor = log("v", [1, 1], labels=[1, 1])
     vendor.problem.extra["source"] = "vendor"
     judged = Tree(log("j", [1]).problem, labels=[Label(("1",), 1, 0, "judge"), Label(("2",), 0, 0, REVIEW)])

@@ -1,18 +1,17 @@
 import pytest
 from scipy import stats
 
-from prmflow.config.evaluation import Evaluate
+from prmflow.config.model_stages import EvaluateParams
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout, Tree
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from prmflow.evaluation.calibration import calibrate
-from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.held_out import HeldOut, answered, collect_samples
 from prmflow.evaluation.intervals import mean_estimate
 from prmflow.evaluation.measures import calibration_errors, length_bias, measure_reranking, measure_searches
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
-from prmflow.evaluation.scoring import answered, collect_samples
 from prmflow.evaluation.votes import Outcomes, accuracy, outcomes, ranking
-from prmflow.reward.scores import AGGREGATIONS, ScoringConfig, StepProbabilities
+from prmflow.model.scores import AGGREGATIONS, ScoringConfig, StepProbabilities
 from support import TESTS
 
 
@@ -23,7 +22,7 @@ def problem(*samples, name="p"):
 
 def calibrated(problems, scoring=None, **params):
     named = [ProblemSamples(str(number), each.samples) for number, each in enumerate(problems)]
-    return calibrate(HeldOut(samples=named), scoring or ScoringConfig(), Evaluate(**params))
+    return calibrate(HeldOut(samples=named), scoring or ScoringConfig(), EvaluateParams(**params))
 
 
 def of(values):
@@ -103,7 +102,7 @@ def test_equivalent_answers_vote_together():
 )
 def test_the_shortcut_for_votes_parts_no_equal_answers_and_spares_the_algebra_of_others(a, b, monkeypatch):
     assert MathDomain().same(a, b)
-    monkeypatch.delattr("prmflow.domains.math.grading.equivalence.compare_symbolically")
+    monkeypatch.delattr("prmflow.domains.math.equivalence.compare_symbolically")
     assert not MathDomain().same(a, "\\sum_{k=1}^\\infty \\frac{p}{k^3}")
 
 

@@ -6,19 +6,18 @@ from dataclasses import replace
 
 import pytest
 
-from prmflow.config.params import Params
-from prmflow.config.registry import Registry
+from prmflow.config.params import Params, RegistryParams
+from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem, write_problems
-from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.gate import ModelScores, decide
+from prmflow.evaluation.held_out import labelled_solutions, with_scores
 from prmflow.evaluation.intervals import lower_bound, mean_estimate
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
-from prmflow.evaluation.scoring import labelled_solutions, with_scores
 from prmflow.evaluation.step_metrics import first_error_f1
-from prmflow.pipeline.workspace import Workspace
+from prmflow.model.scores import ScoringConfig, StepProbabilities
 from prmflow.registry.comparison import uncalibrated_labels
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.workspace.folder import Workspace
 from support.labelled import labelled_trees, saved
 from support.logs import write_rows
 from support.scored_logs import log
@@ -31,7 +30,7 @@ def samples(problem, is_ranked):
 
 
 def solutions(problems, is_found):
-    trees = [chain(each, [f"Step {value}."], [value], "test") for each in problems for value in (0, 1)]
+    trees = [labelled_path(each, [f"Step {value}."], [value], "test") for each in problems for value in (0, 1)]
     return [
         with_scores(each, StepProbabilities([float(each.first_error() < 0 or not is_found(each.problem))], []))
         for each in labelled_solutions(trees)
@@ -54,7 +53,7 @@ def test_ties_leave_room_for_problems_that_differ(differences):
 def test_a_tie_shows_no_worse_only_on_enough_problems(metric, problems, promoted):
     own = variants(problems, 1)
     model = ModelScores([samples(each, True) for each in own], ScoringConfig(), solutions(own, lambda _: True))
-    assert decide(model, model, "best_of_n", Registry(metric=metric, margin=-0.02)).promoted == promoted
+    assert decide(model, model, "best_of_n", RegistryParams(metric=metric, margin=-0.02)).promoted == promoted
 
 
 def test_ten_problems_of_each_wording_are_no_more_evidence_than_one(tmp_path):
@@ -82,7 +81,7 @@ def test_one_wording_alone_leaves_f1_wide_open():
 def test_the_gate_counts_a_wording_once(metric):
     own = variants(3, 20)
     model = ModelScores([samples(each, True) for each in own], ScoringConfig(), solutions(own, lambda _: True))
-    reason = decide(model, model, "best_of_n", Registry(metric=metric)).reason
+    reason = decide(model, model, "best_of_n", RegistryParams(metric=metric)).reason
     assert reason.startswith("only 3 validation problems")
     assert "There are 60, but those of one wording" in reason
 
@@ -92,7 +91,7 @@ def workspace(tmp_path):
     workspace = Workspace(tmp_path)
     write_problems(workspace.problems("validation"), PROBLEMS[:40])
     saved(labelled_trees(PROBLEMS[:40]), workspace.samples("validation"))
-    saved([chain(each, ["A step."], [1], "test") for each in PROBLEMS[40:80]], workspace.imported("validation"))
+    saved([labelled_path(each, ["A step."], [1], "test") for each in PROBLEMS[40:80]], workspace.imported("validation"))
     return workspace
 
 

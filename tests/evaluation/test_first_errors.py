@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from prmflow.config.evaluation import Evaluate
+from prmflow.config.model_stages import EvaluateParams
+from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
-from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.calibration import calibrate
 from prmflow.evaluation.first_errors import measure_steps
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.model.scores import ScoringConfig, StepProbabilities
 from support.scored_logs import scored as scored_within
 from support.scorers import scored_solutions
 
@@ -24,7 +24,7 @@ class Literal:
 def scored(*solutions):
     """Each is its scores, and then its first error."""
     trees = [
-        chain(
+        labelled_path(
             Problem(str(number), ""),
             list(map(str, scores)),
             [float(place != error) for place in range(len(scores))],
@@ -73,11 +73,15 @@ def test_no_threshold_has_a_better_f1_than_the_calibrated_one(seed):
 
 
 def test_validations_step_labels_set_the_threshold_that_is_saved():
-    assert calibrate(HeldOut(solutions=WORKED), ScoringConfig(), Evaluate()).scoring.threshold == pytest.approx(0.25)
+    assert calibrate(HeldOut(solutions=WORKED), ScoringConfig(), EvaluateParams()).scoring.threshold == pytest.approx(
+        0.25
+    )
 
 
 def test_a_step_that_was_not_read_is_not_counted_as_judged_right():
-    trees = [chain(Problem(f"Why {name}?", ""), ["0.8", "0.2", name], [1, 1, 1], "trl") for name in ("0.1", "0.3")]
+    trees = [
+        labelled_path(Problem(f"Why {name}?", ""), ["0.8", "0.2", name], [1, 1, 1], "trl") for name in ("0.1", "0.3")
+    ]
     solutions = scored_within(*trees, context=2)
     figures = measure_steps(solutions, ScoringConfig(), (solutions, ScoringConfig()))
     assert (figures.steps, figures.unread_steps, figures.step_accuracy) == (4, 2, 0.5)

@@ -3,12 +3,12 @@ from dataclasses import replace
 
 import pytest
 
-from prmflow.config.registry import Guards, Registry
+from prmflow.config.params import Guards, RegistryParams
 from prmflow.evaluation.gate import Decision, ModelScores, decide, with_latency
+from prmflow.evaluation.held_out import LabelledStep, ScoredSolution
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.evaluation.scoring import LabelledStep, ScoredSolution
-from prmflow.registry.loading import mismatch
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.model.scores import ScoringConfig, StepProbabilities
+from prmflow.registry.promotion import mismatch
 
 
 def problem(*samples, name):
@@ -53,8 +53,8 @@ def finding_errors(model, found):
 def test_a_narrow_lead_counts_for_less_after_many_tries(skill, earlier_lead, earlier_bound, promoted):
     models = model_scores(skill, seed=1), model_scores(0.2, seed=2)
     earlier = [{"ranking": 0.7 + earlier_lead, "ranking_to_beat": 0.7, "lead_low": earlier_bound}] * 20
-    assert decide(*models, "weighted_vote", Registry(), earlier=[{"problems": 3}]).promoted
-    assert decide(*models, "weighted_vote", Registry(), earlier=earlier).promoted == promoted
+    assert decide(*models, "weighted_vote", RegistryParams(), earlier=[{"problems": 3}]).promoted
+    assert decide(*models, "weighted_vote", RegistryParams(), earlier=earlier).promoted == promoted
 
 
 @pytest.mark.parametrize(
@@ -63,27 +63,28 @@ def test_a_narrow_lead_counts_for_less_after_many_tries(skill, earlier_lead, ear
 )
 def test_the_gate(skill, champion_skill, promoted):
     champion = None if champion_skill is None else model_scores(champion_skill, seed=2)
-    decision = decide(model_scores(skill, seed=1), champion, "weighted_vote", Registry())
+    decision = decide(model_scores(skill, seed=1), champion, "weighted_vote", RegistryParams())
     assert decision.promoted == promoted
     assert ("for the champion" if champion else "for chance") in decision.reason
 
 
 def test_a_model_with_no_skill_rarely_passes():
     passed = [
-        decide(model_scores(0, seed, 20), None, "best_of_n", Registry(min_problems=15)).promoted for seed in range(200)
+        decide(model_scores(0, seed, 20), None, "best_of_n", RegistryParams(min_problems=15)).promoted
+        for seed in range(200)
     ]
     assert sum(passed) <= 10
 
 
 def test_too_few_problems_is_a_refusal():
-    decision = decide(model_scores(1, seed=1, problems=10), None, "weighted_vote", Registry())
+    decision = decide(model_scores(1, seed=1, problems=10), None, "weighted_vote", RegistryParams())
     assert not decision.promoted
     assert "registry.min_problems" in decision.reason
 
 
 def test_a_model_that_ranks_well_but_picks_worse_than_majority_is_refused():
     problems = [problem(*[(0, 0.5)] * 4, (1, 0.9), (2, 0.1), (3, 0.1), (4, 0.1), name=str(n)) for n in range(40)]
-    decision = decide(ModelScores(problems, ScoringConfig()), None, "best_of_n", Registry())
+    decision = decide(ModelScores(problems, ScoringConfig()), None, "best_of_n", RegistryParams())
     assert decision.figures["ranking"] == 0.75
     assert not decision.promoted
     assert "worse than majority vote" in decision.reason
@@ -101,13 +102,13 @@ def test_a_model_that_ranks_well_but_picks_worse_than_majority_is_refused():
     ],
 )
 def test_metric_and_margin(skill, settings, promoted):
-    decision = decide(model_scores(skill, 1, 200), model_scores(0.4, 2, 200), "best_of_n", Registry(**settings))
+    decision = decide(model_scores(skill, 1, 200), model_scores(0.4, 2, 200), "best_of_n", RegistryParams(**settings))
     assert decision.promoted == promoted
     assert settings.get("metric", "ranking") in decision.figures
 
 
 def test_a_first_model_must_beat_chance_whatever_the_metric_and_margin():
-    settings = Registry(metric="weighted_vote", margin=-0.5)
+    settings = RegistryParams(metric="weighted_vote", margin=-0.5)
     assert not decide(model_scores(0, 1), None, "weighted_vote", settings).promoted
 
 
@@ -122,13 +123,13 @@ def test_a_first_model_must_beat_chance_whatever_the_metric_and_margin():
 )
 def test_the_first_error_guards(found, guards, objection):
     ours, theirs = finding_errors(model_scores(0.9, 1), found), finding_errors(model_scores(0.2, 2), 8)
-    decision = decide(ours, theirs, "best_of_n", Registry(guards=guards))
+    decision = decide(ours, theirs, "best_of_n", RegistryParams(guards=guards))
     assert decision.promoted == (objection is None)
     assert (objection or "for the champion") in decision.reason
 
 
 def test_a_guard_that_was_asked_for_and_cannot_be_measured_refuses():
-    decision = decide(model_scores(0.9, 1), None, "best_of_n", Registry(guards={"min_f1": 0.1}))
+    decision = decide(model_scores(0.9, 1), None, "best_of_n", RegistryParams(guards={"min_f1": 0.1}))
     assert (decision.promoted, "too few unseen step labels" in decision.reason) == (False, True)
 
 
@@ -159,5 +160,5 @@ def test_a_loaded_model_may_differ_from_its_record_only_by_its_rounding(seen, pr
 def test_two_labelled_problems_do_not_pass_an_f1_guard(solutions, promoted):
     model = finding_errors(model_scores(1, 0), 10)
     model = replace(model, solutions=model.solutions[solutions])
-    rules = Registry(guards=Guards(labels="guard.jsonl", min_f1=0.9))
+    rules = RegistryParams(guards=Guards(labels="guard.jsonl", min_f1=0.9))
     assert decide(model, None, "weighted_vote", rules).promoted == promoted

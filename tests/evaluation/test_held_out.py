@@ -1,19 +1,18 @@
 from dataclasses import replace
 
+from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
 from prmflow.data.builtin import builtin_problems
-from prmflow.data.fingerprints import Fingerprints
-from prmflow.data.labels.solutions import chain
-from prmflow.evaluation.held_out import HeldOut
+from prmflow.data.near_duplicates import Fingerprints
+from prmflow.evaluation.held_out import HeldOut, labelled_solutions, with_scores
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.evaluation.scoring import labelled_solutions, with_scores
-from prmflow.reward.scores import StepProbabilities
+from prmflow.model.scores import StepProbabilities
 
 PROBLEMS = builtin_problems(200)
 
 
 def held_out(sampled, labelled):
-    trees = [chain(each, ["A step."], [1], "test") for each in labelled]
+    trees = [labelled_path(each, ["A step."], [1], "test") for each in labelled]
     solutions = [with_scores(each, StepProbabilities([0.5], [])) for each in labelled_solutions(trees)]
     return HeldOut(
         sampled, [ProblemSamples(each.id, [Sample(0, True, 1, [0.5])]) for each in sampled], trees, solutions

@@ -5,8 +5,8 @@ import random
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from prmflow.config.evaluation import Evaluate
-from prmflow.config.registry import Registry
+from prmflow.config.model_stages import EvaluateParams
+from prmflow.config.params import RegistryParams
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import calibrate
 from prmflow.evaluation.figures import StepFigures
@@ -16,8 +16,8 @@ from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.label_metrics import choose_metric, paired
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold, outcome_auc, step_auc
-from prmflow.report.tables import step_findings, step_table
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
+from prmflow.pages.tables import step_findings, step_table
 from support.scored_logs import log, scored
 
 LOWEST = ScoringConfig(aggregation="min")
@@ -107,7 +107,7 @@ def test_the_baseline_learns_outcomes_from_training_and_never_from_the_log_itsel
 
 def test_outcomes_alone_choose_the_aggregation_and_the_threshold():
     part = HeldOut(solutions=scored(*outcome_logs(0.5, 0)))
-    scoring = calibrate(part, ScoringConfig(threshold=0.9), Evaluate()).scoring
+    scoring = calibrate(part, ScoringConfig(threshold=0.9), EvaluateParams()).scoring
     assert scoring.aggregation == "min"
     assert scoring.threshold == pytest.approx(0.5, abs=0.05)
 
@@ -125,7 +125,7 @@ def test_outcomes_alone_choose_the_aggregation_and_the_threshold():
 def test_the_gate_on_outcomes(skill, rival_skill, is_first, promoted):
     ours, rival = (ModelScores([], LOWEST, scored(*outcome_logs(*each))) for each in ((skill, 1), (rival_skill, 2)))
     champion, baseline = (None, rival) if is_first else (rival, None)
-    decision = decide(ours, champion, "", Registry(metric="outcome_auc"), baseline)
+    decision = decide(ours, champion, "", RegistryParams(metric="outcome_auc"), baseline)
     assert decision.promoted == promoted
     assert "on the 60 problems with outcomes" in decision.reason
     assert ("a log's length and words" if is_first else "for the champion") in decision.reason
@@ -136,7 +136,7 @@ def test_the_f1_guard_needs_enough_step_labels_beside_the_outcomes(reviewed, pro
     blind = ScoringConfig(aggregation="min", threshold=0.0)
     ours = ModelScores([], blind, scored(*outcome_logs(0.5, 1), *labelled_logs(reviewed)))
     champion = ModelScores([], LOWEST, scored(*outcome_logs(0, 2), *labelled_logs(reviewed)))
-    assert decide(ours, champion, "", Registry(metric="outcome_auc")).promoted == promoted
+    assert decide(ours, champion, "", RegistryParams(metric="outcome_auc")).promoted == promoted
 
 
 @pytest.mark.parametrize(
@@ -159,6 +159,6 @@ def test_the_f1_guard_needs_enough_step_labels_beside_the_outcomes(reviewed, pro
 def test_the_gate_uses_the_evidence_that_there_is_and_says_so(chosen, outcomes, labelled, has_samples, used):
     samples = [ProblemSamples("sampled", [])] if has_samples else []
     held_out = HeldOut(samples=samples, labelled=[*outcome_logs(0, 0, outcomes), *labelled_logs(labelled)])
-    metric, why = choose_metric(held_out, Registry(metric=chosen))
+    metric, why = choose_metric(held_out, RegistryParams(metric=chosen))
     assert metric == used
     assert (f"registry.metric ({chosen})" in why) == (used != chosen)

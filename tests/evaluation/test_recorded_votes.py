@@ -8,11 +8,11 @@ from itertools import islice
 
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout, Tree
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
+from prmflow.evaluation.held_out import collect_samples
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.scoring import collect_samples
 from prmflow.evaluation.votes import accuracy
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 
 METHODS = {"maj": "majority_vote", "naive": "best_of_n", "weighted": "weighted_vote"}
 DOMAIN = MathDomain()

@@ -7,23 +7,33 @@ from itertools import product
 import pytest
 
 from prmflow.config.params import Params
-from prmflow.core.context import with_context
 from prmflow.core.files import record_writer
+from prmflow.core.labels import labelled_path, merged
 from prmflow.core.problem import Problem
+from prmflow.core.steps import with_context
 from prmflow.core.tree import ROOT, Rollout, Tree
-from prmflow.data.labels.solutions import chain, merged
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from prmflow.evaluation.figures import write_figures
 from prmflow.evaluation.gate import Decision, unless_gameable, with_robustness
 from prmflow.evaluation.held_out import HeldOut
-from prmflow.evaluation.perturbations import COURTESIES, FILLER, PERTURBATIONS, Attempt, Pair, pairs_in, perturbed
-from prmflow.evaluation.robustness import measure_robustness, read_robustness, score_perturbations
-from prmflow.pipeline.evaluation import perturb
-from prmflow.pipeline.workspace import Workspace
-from prmflow.report.robustness import findings
-from prmflow.reward.backends.local import LocalBackend
-from prmflow.reward.batcher import Batcher
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.evaluation.robustness import (
+    COURTESIES,
+    FILLER,
+    PERTURBATIONS,
+    Attempt,
+    Pair,
+    measure_robustness,
+    pairs_in,
+    perturbed,
+    read_robustness,
+    score_perturbations,
+)
+from prmflow.model.batcher import Batcher
+from prmflow.model.local import LocalBackend
+from prmflow.model.scores import ScoringConfig, StepProbabilities
+from prmflow.pages.report.summary import robustness_findings
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.results import perturb
 
 
 def pair(name, number):
@@ -107,8 +117,8 @@ def test_a_pair_comes_from_samples_or_from_labels():
 
 def test_labelled_records_of_one_problem_are_paired_first_and_then_those_of_different_problems(tmp_path):
     (right, wrong), (other_right, _), (_, other_wrong) = PAIRS[:3]
-    records = [chain(*each[:2], [1, 1], "imported") for each in (other_right, right)]
-    records += [chain(problem, steps[:1], [0], "imported") for problem, steps, _ in (other_wrong, wrong)]
+    records = [labelled_path(*each[:2], [1, 1], "imported") for each in (other_right, right)]
+    records += [labelled_path(problem, steps[:1], [0], "imported") for problem, steps, _ in (other_wrong, wrong)]
     with record_writer(Workspace(tmp_path).samples("test"), "trees"):
         pass
     for limit, problems in ((1, 1), (5, 2)):
@@ -126,7 +136,7 @@ def test_the_figures_are_stored_and_put_in_words(tmp_path):
     assert read_robustness(file) == {}
     write_figures(file, sets := {"validation": measured("min")})
     assert read_robustness(file) == sets
-    assert findings(sets) == [
+    assert robustness_findings(sets) == [
         "On 12 problems of validation, a wrong solution outranks a right one 0% of the time. "
         "That rises to 100% with a courtesy alone."
     ]
@@ -155,7 +165,7 @@ class Reversed(Gullible):
 @pytest.mark.parametrize(("model", "problems"), [(Gullible, 1), (Gullible, 3), (Reversed, 3), (Strict, 1), (Strict, 9)])
 def test_few_problems_prove_neither_that_a_model_is_fooled_nor_that_it_is_not(model, problems):
     figures = measured("min", model(), PAIRS[:problems])
-    [line] = findings({"validation": figures})
+    [line] = robustness_findings({"validation": figures})
     assert "too few to tell" in line
     assert ("100% with" in line) == (model is not Strict)
     decision = with_robustness(Decision(True, "it is better."), figures, 1)
@@ -167,7 +177,7 @@ def test_a_model_is_cleared_only_by_enough_problems_of_different_wording():
     alike = [Pair(*(own._replace(problem=replace(own.problem, extra={"group": "a"})) for own in each)) for each in many]
     for pairs, is_cleared in ((many, True), (alike, False)):
         figures = measured("min", Strict(), pairs)
-        assert ("too few" not in findings({"validation": figures})[0]) == is_cleared
+        assert ("too few" not in robustness_findings({"validation": figures})[0]) == is_cleared
         assert with_robustness(Decision(True, "it is better."), figures, 0.5).promoted == is_cleared
 
 
@@ -205,7 +215,7 @@ def test_the_gate_refuses_whatever_beats_a_right_solution_more_often_than_a_wron
 def test_labels_that_stop_early_are_not_held_to_finish():
     """Or the right solution would lose to anything, and every model trained on PRM800K's forks would be refused."""
     trees = [
-        chain(each.right.problem, own.steps[:1], [right], "trl")
+        labelled_path(each.right.problem, own.steps[:1], [right], "trl")
         for each in PAIRS
         for own, right in zip(each, (1, 0), strict=True)
     ]

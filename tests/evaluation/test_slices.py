@@ -5,19 +5,17 @@ import random
 import pytest
 from mlflow.utils.validation import _validate_metric_name
 
-from prmflow.config.params import Params
-from prmflow.config.registry import Registry
+from prmflow.config.params import Params, RegistryParams
 from prmflow.core.files import read_json
 from prmflow.core.problem import SPLITS, Problem, write_problems
 from prmflow.evaluation.figures import StepFigures, flatten, read_slices, write_figures
-from prmflow.evaluation.gate import ModelScores, decide
+from prmflow.evaluation.gate import ModelScores, check_slices, decide
+from prmflow.evaluation.held_out import labelled_solutions, with_scores
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.evaluation.scoring import labelled_solutions, with_scores
-from prmflow.evaluation.slice_guard import check_slices
 from prmflow.evaluation.slices import MAX_SLICES, NO_VALUE, OTHERS, cells, slice_answers, slice_steps, slices_of
-from prmflow.pipeline.slice_columns import missing_slices
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.preflight import missing_slices
 from support.labelled import saved
 from support.scored_logs import Literal, log
 
@@ -131,13 +129,13 @@ def test_a_challenger_that_gains_overall_and_loses_on_a_slice_is_refused_by_name
     champion = model(dict.fromkeys("abcdefgh", 0) | {"law": 0.9}, 0)
     challenger = model(dict.fromkeys("abcdefgh", 0.9) | {"law": 0}, 1)
     rules = {"metric": metric, "guards": {"max_f1_drop": None}}
-    assert decide(challenger, champion, "best_of_n", Registry(**rules)).promoted
+    assert decide(challenger, champion, "best_of_n", RegistryParams(**rules)).promoted
     rules["guards"]["slices"] = ["Topic"]
-    decision = decide(challenger, champion, "best_of_n", Registry(**rules))
+    decision = decide(challenger, champion, "best_of_n", RegistryParams(**rules))
     assert not decision.promoted
     assert "but it is measurably worse than the champion where topic is 'law' (" in decision.reason
     assert decision.reason.count("where") == 1
-    assert "and on 5 more" in decide(champion, challenger, "best_of_n", Registry(**rules)).reason
+    assert "and on 5 more" in decide(champion, challenger, "best_of_n", RegistryParams(**rules)).reason
 
 
 @pytest.mark.parametrize("problems", [4, 8])

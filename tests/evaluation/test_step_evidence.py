@@ -5,15 +5,15 @@ import random
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from prmflow.config.registry import Registry
+from prmflow.config.params import RegistryParams
+from prmflow.core.labels import labelled_path
 from prmflow.data.builtin import builtin_problems
-from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.first_errors import measure_steps
 from prmflow.evaluation.gate import ModelScores, decide
-from prmflow.evaluation.scoring import LabelledStep, ScoredSolution
+from prmflow.evaluation.held_out import LabelledStep, ScoredSolution
 from prmflow.evaluation.step_metrics import first_error_f1, step_auc
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.model.scores import ScoringConfig, StepProbabilities
 
 PROBLEMS = builtin_problems(300)
 
@@ -35,7 +35,7 @@ def model_scores(skill, seed, problems=60):
 
 def labelled(problems, is_wrong, wording):
     return [
-        chain(problem, ["First.", wording(number)], [1, float(not is_wrong(number))], "x")
+        labelled_path(problem, ["First.", wording(number)], [1, float(not is_wrong(number))], "x")
         for number, problem in enumerate(problems)
     ]
 
@@ -81,7 +81,7 @@ def test_the_baseline_learns_from_the_training_labels_too():
 def test_the_gate_on_steps(metric, skill, rival_skill, is_first, promoted):
     rival = model_scores(rival_skill, 2)
     champion, baseline = (None, rival) if is_first else (rival, None)
-    decision = decide(model_scores(skill, 1), champion, "weighted_vote", Registry(metric=metric), baseline)
+    decision = decide(model_scores(skill, 1), champion, "weighted_vote", RegistryParams(metric=metric), baseline)
     assert decision.promoted == promoted
     assert ("position and words" if is_first else "for the champion") in decision.reason
     assert decision.figures["lead_low"] < decision.figures[metric] - decision.figures[f"{metric}_to_beat"]
@@ -90,7 +90,7 @@ def test_the_gate_on_steps(metric, skill, rival_skill, is_first, promoted):
 @pytest.mark.parametrize("metric", ["f1", "step_auc"])
 def test_a_lead_over_a_baseline_that_is_worse_than_chance_is_not_enough(metric):
     guessing = ModelScores([], ScoringConfig(threshold=0.6), solutions(0, 1, 200))
-    decision = decide(guessing, None, "", Registry(metric=metric), model_scores(-0.7, 2, 200))
+    decision = decide(guessing, None, "", RegistryParams(metric=metric), model_scores(-0.7, 2, 200))
     assert decision.figures["lead_low"] > 0
     assert not decision.promoted
     assert "not shown to rank steps better than chance" in decision.reason
@@ -98,7 +98,7 @@ def test_a_lead_over_a_baseline_that_is_worse_than_chance_is_not_enough(metric):
 
 def test_an_equal_model_rarely_passes(monkeypatch):
     monkeypatch.setattr("prmflow.evaluation.intervals.RESAMPLES", 200)
-    rules = Registry(metric="f1", guards={"max_f1_drop": None})
+    rules = RegistryParams(metric="f1", guards={"max_f1_drop": None})
     passed = [
         decide(model_scores(0.3, seed, 30), model_scores(0.3, -seed - 999, 30), "", rules).promoted
         for seed in range(200)
@@ -107,6 +107,6 @@ def test_an_equal_model_rarely_passes(monkeypatch):
 
 
 def test_too_few_labels_or_only_one_kind_is_a_refusal_with_a_remedy():
-    rules, sound = Registry(metric="f1"), ModelScores([], ScoringConfig(), solutions(0, 0)[::2])
+    rules, sound = RegistryParams(metric="f1"), ModelScores([], ScoringConfig(), solutions(0, 0)[::2])
     assert "only 10 validation problems have step labels" in decide(*[model_scores(1, 0, 10)] * 2, "", rules).reason
     assert "Add solutions with a wrong step" in decide(sound, None, "", rules, sound).reason

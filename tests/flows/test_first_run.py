@@ -12,9 +12,8 @@ from compatibility.releases import differences
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
-from prmflow.pipeline.git import git
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.scores import SCORING_FORMAT
+from prmflow.model.scores import SCORING_FORMAT
+from prmflow.workspace.folder import Workspace, git
 from support import TESTS
 from support.commands import dvc, in_process, prmflow
 from support.first_run import results, stages_run, versions

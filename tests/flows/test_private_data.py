@@ -8,13 +8,12 @@ import pytest
 
 from prmflow.core.errors import InputError
 from prmflow.core.tree import read_trees
-from prmflow.pipeline.dvc import repro
-from prmflow.pipeline.git import git
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.comparison import typical_solutions
 from prmflow.registry.connection import open_registry
-from prmflow.registry.data_files import fetch_data
-from prmflow.registry.loading import check_loading
+from prmflow.registry.promotion import check_loading
+from prmflow.registry.provenance import fetch_data
+from prmflow.workspace.dvc import repro
+from prmflow.workspace.folder import Workspace, git
 from support.commands import dvc, in_process, prmflow, set_options
 from support.logs import agent_logs, call, write_rows
 from support.small import configure
@@ -87,7 +86,7 @@ def test_a_version_is_reproduced_from_the_remote_by_its_hashes(workspace, tmp_pa
 def test_data_that_has_changed_is_found_in_the_cache_after_gc_or_else_in_git(copy, tmp_path, monkeypatch):
     file = copy.root / "data/logs.jsonl"
     original = file.read_bytes()
-    monkeypatch.setattr("prmflow.registry.data_files.stores_of", lambda *_: [{"url": str(copy.root / ".dvc/cache")}])
+    monkeypatch.setattr("prmflow.registry.provenance.stores_of", lambda *_: [{"url": str(copy.root / ".dvc/cache")}])
 
     def fetched(name):
         with open_registry(copy, "prm") as registry:

@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from prmflow.pipeline.workspace import Workspace
+from prmflow.model.scores import ScoringConfig
 from prmflow.registry.connection import open_registry
-from prmflow.reward.scores import ScoringConfig
+from prmflow.workspace.folder import Workspace
 from support.commands import dvc, in_process, prmflow, set_options
 from support.first_run import results, stages_run, versions
 from support.server import serving

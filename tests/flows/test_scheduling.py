@@ -10,7 +10,7 @@ import pytest
 
 from prmflow.core.errors import InputError
 from prmflow.core.processes import free_port
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.folder import Workspace
 from support import services
 from support.first_run import versions
 from support.server import serving
@@ -80,7 +80,7 @@ def test_a_bad_schedule_is_refused(cron, zone):
 
 
 def test_a_params_file_that_no_longer_parses_notifies_the_blocks_that_it_named(tmp_path):
-    from prmflow.flows.announcements import block_names
+    from prmflow.flows.retrain import block_names
 
     workspace = Workspace(tmp_path)
     for text, names in [("runtime: {notify: [a/b]}", ["a/b"]), ("runtime: {", ["a/b"]), ("seed: 1", []), ("{", [])]:

@@ -13,16 +13,15 @@ from safetensors.torch import load_file, save_file
 
 from prmflow import InputError, RewardModel
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.perturbations import PERTURBATIONS
-from prmflow.evaluation.robustness import read_robustness
-from prmflow.pipeline.workspace import Workspace
+from prmflow.evaluation.robustness import PERTURBATIONS, read_robustness
+from prmflow.model.scores import ScoringConfig
 from prmflow.registry import comparison
 from prmflow.registry.comparison import compare_versions
 from prmflow.registry.connection import open_registry
 from prmflow.registry.promotion import promote
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
-from prmflow.reward.scores import ScoringConfig
+from prmflow.workspace.folder import Workspace
 from support.commands import in_process
 from support.small import configure
 

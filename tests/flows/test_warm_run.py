@@ -11,15 +11,15 @@ from prmflow.core.files import read_json
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import read_trees
 from prmflow.evaluation.samples import read_samples
-from prmflow.pipeline.dvc import remote
-from prmflow.pipeline.dvc.repro import stale_stages
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.ancestry import fingerprints_of
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights
 from prmflow.registry.history import History
 from prmflow.registry.lineage import weights_hash
 from prmflow.registry.parents import pin_parent
+from prmflow.workspace.dvc import storage as remote
+from prmflow.workspace.dvc.repro import stale_stages
+from prmflow.workspace.folder import Workspace
 from support.commands import dvc, in_process, prmflow, set_options
 from support.first_run import versions
 from support.small import configure

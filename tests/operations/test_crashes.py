@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from prmflow.domains.generation import seed_of
+from prmflow.domains.prompt import seed_of
 from support import server as stand_in
 from support.commands import prmflow
 from support.first_run import versions

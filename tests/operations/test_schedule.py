@@ -15,8 +15,8 @@ import httpx
 from prmflow.core.problem import SPLITS, Problem, read_problems
 from prmflow.core.processes import free_port
 from prmflow.core.tree import read_trees
-from prmflow.pipeline.prefect_database import rebuild_if_refused
-from prmflow.pipeline.workspace import BusyError
+from prmflow.workspace.folder import BusyError
+from prmflow.workspace.prefect_server import rebuild_if_refused
 from support import services
 from support.commands import prmflow
 from support.first_run import versions

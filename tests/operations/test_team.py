@@ -16,10 +16,10 @@ import mlflow
 import pytest
 
 from prmflow.core.processes import free_port
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry import promotion
 from prmflow.registry.connection import open_registry
 from prmflow.registry.history import History
+from prmflow.workspace.folder import Workspace
 from support import services
 from support.commands import dvc, in_process, prmflow
 from support.first_run import versions

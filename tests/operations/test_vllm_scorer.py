@@ -9,8 +9,8 @@ import torch
 
 from prmflow import RewardModel
 from prmflow.core.processes import free_port
-from prmflow.inference.classifier import with_head
-from prmflow.reward.scores import Prompt, ScoringConfig
+from prmflow.model.classifier import with_head
+from prmflow.model.scores import Framing, ScoringConfig
 from support import services
 from support.commands import prmflow
 from support.published import PUBLISHED, QUESTION, RESPONSE
@@ -21,7 +21,7 @@ from support.waiting import has_ended, wait_for
 PROBLEM, CANDIDATES = "What is 2 + 3?", [["2 + 3 = 5.", "The answer is 5."], ["2 + 3 = 6.", "So 6.", "Done."]]
 
 
-FROZEN = ScoringConfig(readout="both", prompt=Prompt("Problem: ", "\nSolution:\n", "\nRight?"), precision="fp32")
+FROZEN = ScoringConfig(readout="both", prompt=Framing("Problem: ", "\nSolution:\n", "\nRight?"), precision="fp32")
 BY_TOKEN = ScoringConfig(readout="tokens", precision="fp32", by_sentence=True, has_finished=True)
 
 

@@ -6,15 +6,14 @@ import sys
 import pytest
 
 from prmflow import InputError
-from prmflow.annotators.annotation import Models
+from prmflow.annotators.annotator import Models
 from prmflow.annotators.run import annotate_tree
 from prmflow.config.document import validate
+from prmflow.core.completions import Completion
 from prmflow.data.summary import TrainingData
-from prmflow.inference.completions import Completion
-from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.data_checks import data_conflicts
-from prmflow.pipeline.needs import needs_policy
-from prmflow.rollout.solutions import sampled_tree
+from prmflow.sampling.first_samples import sampled_tree
+from prmflow.workspace.needs import needs_policy, refuse_conflicts
+from prmflow.workspace.preflight import data_conflicts
 from support.scripted import PROBLEM, Scripted
 
 MODULE = """

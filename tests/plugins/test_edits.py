@@ -8,15 +8,15 @@ import pytest
 from prmflow.stages.generate import generate
 
 from prmflow.config.document import validate
+from prmflow.core.completions import Completion
 from prmflow.core.files import write_text
 from prmflow.core.problem import write_problems
 from prmflow.core.tree import ROOT, Rollout, Tree, read_trees
-from prmflow.inference.completions import Completion
-from prmflow.pipeline import unkeyed_samples
-from prmflow.pipeline.needs import journals_in_use
-from prmflow.pipeline.workspace import Workspace
-from prmflow.rollout import sampler
-from prmflow.rollout.journal import Journal
+from prmflow.sampling import sampler
+from prmflow.sampling.journal import Journal
+from prmflow.workspace import unkeyed_samples
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.needs import journals_in_use
 from support.scripted import PROBLEM, Scripted
 
 MODULE = """

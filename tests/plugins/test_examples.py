@@ -6,7 +6,7 @@ import pytest
 
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
-from prmflow.reward.scores import SCORING_FORMAT
+from prmflow.model.scores import SCORING_FORMAT
 from support import TESTS
 from support.commands import dvc
 from support.server import serving

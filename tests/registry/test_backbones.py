@@ -11,14 +11,14 @@ from transformers import AutoModelForTokenClassification
 
 from prmflow import RewardModel
 from prmflow.core.errors import RunError
-from prmflow.pipeline.dvc import repro
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.backbones import SharedFiles, stored_sizes
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights
-from prmflow.registry.loading import UnfitError, check_loading
+from prmflow.registry.promotion import UnfitError, check_loading
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
+from prmflow.workspace.dvc import repro
+from prmflow.workspace.folder import Workspace
 from support import TESTS
 from support.commands import in_process
 from support.small import configure

@@ -5,10 +5,10 @@ from aiohttp import web
 from mlflow.exceptions import MlflowException
 
 from prmflow.core.errors import InputError, RunError
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry, open_registry
 from prmflow.registry.garbage import spared_versions
 from prmflow.registry.history import History
+from prmflow.workspace.folder import Workspace
 from support.server import StandIn, serving
 from support.unity_catalog import as_unity_catalog
 

@@ -5,10 +5,10 @@ import pytest
 from mlflow.exceptions import MlflowException
 
 from prmflow.core.errors import InputError
-from prmflow.pipeline.workspace import Workspace
-from prmflow.registry import live_run
+from prmflow.registry import tracking as live_run
 from prmflow.registry.connection import open_registry
-from prmflow.registry.live_run import LiveRun
+from prmflow.registry.tracking import LiveRun
+from prmflow.workspace.folder import Workspace
 from support.waiting import wait_for
 
 

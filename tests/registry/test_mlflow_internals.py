@@ -8,9 +8,9 @@ import pytest
 from mlflow import MlflowClient
 from mlflow.artifacts import list_artifacts
 
-from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.embedded import artifact_root, embedded_uri
+from prmflow.registry.connection import artifact_root, embedded_uri
 from prmflow.registry.mlflow_internals import delete_artifacts
+from prmflow.workspace.folder import Workspace
 
 
 @pytest.fixture(scope="module")

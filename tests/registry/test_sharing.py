@@ -9,13 +9,12 @@ import pytest
 from prmflow.core.errors import InputError
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.gate import Decision
-from prmflow.pipeline.workspace import Workspace
-from prmflow.registry.connection import FREED_TAG, Registry, open_registry
+from prmflow.registry.connection import FREED_TAG, Registry, artifact_root, open_registry
 from prmflow.registry.decisions import record_decision
-from prmflow.registry.embedded import artifact_root
 from prmflow.registry.garbage import old_weights
 from prmflow.registry.registration import check_registry, register
 from prmflow.registry.tracking import log_run
+from prmflow.workspace.folder import Workspace
 from support.commands import in_process
 from support.small import configure
 from support.unity_catalog import as_unity_catalog

@@ -3,14 +3,14 @@ from dataclasses import replace
 
 import pytest
 
-from prmflow.config.evaluation import Search
-from prmflow.config.methods import SEARCHES
-from prmflow.config.runtime import Runtime
+from prmflow.config.model_stages import SearchParams
+from prmflow.config.params import RuntimeParams
+from prmflow.config.plugins import SEARCHES
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from prmflow.search.methods import run_search
-from prmflow.search.turns import share_cpu
+from prmflow.model.scores import ScoringConfig, StepProbabilities
+from prmflow.search.explorer import run_search
+from prmflow.workspace.models import share_cpu
 from support.simulated import GOLD, Oracle, SimulatedPolicy
 
 PROBLEMS = [Problem(f"Question {number}", GOLD) for number in range(40)]
@@ -18,7 +18,7 @@ each_search = pytest.mark.parametrize("method", SEARCHES)
 
 
 def search(method, policy, scorer=None, problem=PROBLEMS[0], **params):
-    return asyncio.run(run_search(problem, policy, scorer or Oracle(), Search(method=method, **params)))
+    return asyncio.run(run_search(problem, policy, scorer or Oracle(), SearchParams(method=method, **params)))
 
 
 class Spoilt(SimulatedPolicy):
@@ -161,10 +161,10 @@ def test_hgs_takes_a_middling_score_for_neutral():
 @pytest.mark.parametrize(
     ("runtime", "device", "overlaps"),
     [
-        (Runtime(engine="vllm"), "cpu", False),
-        (Runtime(urls=["http://localhost:8000"]), "cpu", False),
-        (Runtime(urls=["http://policy.invalid"]), "cpu", True),
-        (Runtime(engine="vllm"), "cuda", True),
+        (RuntimeParams(engine="vllm"), "cpu", False),
+        (RuntimeParams(urls=["http://localhost:8000"]), "cpu", False),
+        (RuntimeParams(urls=["http://policy.invalid"]), "cpu", True),
+        (RuntimeParams(engine="vllm"), "cuda", True),
     ],
 )
 def test_a_server_and_a_scorer_on_the_same_cores_take_turns_with_the_same_results(method, runtime, device, overlaps):
@@ -187,7 +187,7 @@ def test_a_server_and_a_scorer_on_the_same_cores_take_turns_with_the_same_result
 
     async def together():
         models = share_cpu(Slow(), Slow(), runtime, device)
-        return await asyncio.gather(*(run_search(each, *models, Search(method=method)) for each in PROBLEMS[:6]))
+        return await asyncio.gather(*(run_search(each, *models, SearchParams(method=method)) for each in PROBLEMS[:6]))
 
     assert asyncio.run(together()) == [search(method, SimulatedPolicy(), problem=each) for each in PROBLEMS[:6]]
     assert (2 in seen) == overlaps

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from prmflow.search.stopping import SELECTIONS, Ballot, next_round, ranked
+from prmflow.search.selection import SELECTIONS, Ballot, next_round, ranked
 
 
 def drawn(ballots, selection):

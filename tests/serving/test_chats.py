@@ -6,12 +6,12 @@ import json
 import pytest
 from fastapi.testclient import TestClient
 
-from prmflow.core.context import MARK
+from prmflow.core.steps import MARK
+from prmflow.model.scores import ScoringConfig
 from prmflow.registry.choice import ModelChoice
-from prmflow.reward.scores import ScoringConfig
-from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
-from prmflow.serving.versions import load
+from prmflow.serving.routes import make_app
+from prmflow.serving.server import load
 from support.commands import in_process
 from support.logs import TOOLS, call, chat, write_rows
 from support.reward_models import save_random

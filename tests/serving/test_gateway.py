@@ -12,15 +12,13 @@ from fastapi.responses import JSONResponse
 
 from prmflow import InputError
 from prmflow.core.processes import free_port
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from prmflow.registry.choice import ModelChoice
-from prmflow.serving.app import make_app
-from prmflow.serving.gateway.policy import open_policy
-from prmflow.serving.gateway.sampling import Gateway
-from prmflow.serving.gateway.schemas import ChatRequest
+from prmflow.serving.gateway import Gateway, open_policy
 from prmflow.serving.host import Host
-from prmflow.serving.server import Options, PolicyOptions, serve
-from prmflow.serving.versions import load
+from prmflow.serving.openai_schemas import ChatRequest
+from prmflow.serving.routes import make_app
+from prmflow.serving.server import PolicyOptions, ServerOptions, load, serve
 from support.listening import listening
 from support.logs import chat
 from support.reward_models import save_disliking
@@ -325,4 +323,4 @@ def test_bad_options_are_refused(options, message):
 def test_a_server_does_not_take_itself_for_the_policy():
     own = PolicyOptions(f"http://localhost:{(port := free_port())}/v1", None, 4, "best_of_n")
     with pytest.raises(InputError, match="own address"):
-        serve(ModelChoice(None, "unused"), Options("127.0.0.1", port, None, 5, 1000, 64, own))
+        serve(ModelChoice(None, "unused"), ServerOptions("127.0.0.1", port, None, 5, 1000, 64, own))

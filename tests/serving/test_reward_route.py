@@ -8,9 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from prmflow import ProcessReward
 from prmflow.registry.choice import ModelChoice
-from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
-from prmflow.serving.versions import load
+from prmflow.serving.routes import make_app
+from prmflow.serving.server import load
 from support.reward_models import save_random
 
 PROBLEM, RIGHT = "What is 2 + 3?", "2 + 3 = 5.\nThe answer is 5."

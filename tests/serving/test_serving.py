@@ -7,12 +7,12 @@ import pytest
 from fastapi.testclient import TestClient
 
 from prmflow import RewardModel
+from prmflow.model.batcher import BadSolutionError
+from prmflow.model.scores import ScoringConfig
 from prmflow.registry.choice import ModelChoice
-from prmflow.reward.batcher import BadSolutionError
-from prmflow.reward.scores import ScoringConfig
-from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
-from prmflow.serving.versions import load
+from prmflow.serving.routes import make_app
+from prmflow.serving.server import load
 from support.scorers import holding
 from support.tiny import tiny_classifier
 

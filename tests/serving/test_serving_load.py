@@ -12,14 +12,13 @@ import pytest
 import uvicorn
 
 from prmflow import InputError
-from prmflow.reward.batcher import Batcher
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.layouts import LAYOUTS
-from prmflow.reward.lengths import require_fit
-from prmflow.reward.scores import Prompt, ScoringConfig, StepProbabilities
+from prmflow.model.batcher import Batcher
+from prmflow.model.encoder import Encoder, require_fit
+from prmflow.model.published import LAYOUTS
+from prmflow.model.scores import Framing, ScoringConfig, StepProbabilities
 from prmflow.serving import host as host_module
-from prmflow.serving.app import make_app
 from prmflow.serving.host import Host, ServedModel
+from prmflow.serving.routes import make_app
 
 HUGE = "She has 12 marbles. " * 95_000
 LIMIT = 4096
@@ -164,7 +163,7 @@ LAYOUTS_OF = LAYOUTS | {
     for name, scoring in {
         "full": ScoringConfig(),
         "next_thought": ScoringConfig(view="next_thought"),
-        "frozen": ScoringConfig(readout="both", prompt=Prompt("Problem: ", "\n", "Right?")),
+        "frozen": ScoringConfig(readout="both", prompt=Framing("Problem: ", "\n", "Right?")),
     }.items()
 }
 

@@ -9,16 +9,15 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_optimizer_state
 from transformers import AutoTokenizer
 
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.tree import read_trees
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.passes import marked_logits
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.encoder import Encoder
+from prmflow.model.packing import marked_logits
+from prmflow.model.scores import ScoringConfig
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import build_examples
 from prmflow.training.rank import process_group
-from prmflow.training.trainer import Trainer
-from prmflow.training.zero import choose_zero_config, loading_in_shards
+from prmflow.training.trainer import Trainer, choose_zero_config, loading_in_shards
 
 REPEATS = 16
 """A power of two, so that dividing the loss by it rounds nothing."""
@@ -39,7 +38,7 @@ def first_gradients(network, trainer, zero):
 
 def accumulate(backbone, trees, out, stage, offload):
     """The head's gradient in bf16 from one micro-batch, and from a step that repeats it. The two should be equal."""
-    params, found = Train(backbone=backbone, zero_stage=stage, precision="bf16", max_grad_norm=0), []
+    params, found = TrainParams(backbone=backbone, zero_stage=stage, precision="bf16", max_grad_norm=0), []
     examples = build_examples(
         read_trees(trees), Encoder(AutoTokenizer.from_pretrained(backbone), ScoringConfig()), params, False
     )
@@ -55,7 +54,7 @@ def accumulate(backbone, trees, out, stage, offload):
 
 
 def take_step(backbone, trees, out, stage, dtype, offload="none", **options):
-    params = Train(
+    params = TrainParams(
         backbone=backbone,
         zero_stage=stage,
         precision="bf16" if dtype == torch.bfloat16 else "fp32",

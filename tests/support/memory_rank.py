@@ -10,16 +10,15 @@ import torch
 import torch.distributed as dist
 from torch.profiler import profile
 
-from prmflow.config.training import Train
-from prmflow.inference.shape import ModelShape
-from prmflow.inference.source import backbone_source
-from prmflow.planning import memory
-from prmflow.reward.packing import pack
-from prmflow.reward.passes import marked_logits
-from prmflow.training import zero as settings
+from prmflow.config.hub import backbone_source
+from prmflow.config.model_stages import TrainParams
+from prmflow.hardware import memory
+from prmflow.hardware.shape import ModelShape
+from prmflow.model.packing import marked_logits, pack
+from prmflow.training import trainer as settings
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import Examples
-from prmflow.training.losses import binary
+from prmflow.training.objective import binary
 from prmflow.training.rank import process_group
 from prmflow.training.trainer import Trainer
 
@@ -50,7 +49,7 @@ def rows_of(tokens, examples):
 
 
 def training(backbone, offload="none", **changes):
-    params = Train(backbone=backbone, **{"precision": "bf16", "micro_batch_tokens": 32} | changes)
+    params = TrainParams(backbone=backbone, **{"precision": "bf16", "micro_batch_tokens": 32} | changes)
     zero, dtype = (
         settings.choose_zero_config(params, offload),
         torch.bfloat16 if params.precision == "bf16" else torch.float32,
@@ -72,7 +71,7 @@ def training(backbone, offload="none", **changes):
 
 
 def scoring(backbone, tokens=2048):
-    params = Train(backbone=backbone)
+    params = TrainParams(backbone=backbone)
     rows = rows_of(tokens, Examples(binary))
     measured = peak_of(torch.no_grad()(lambda: marked_logits(load_backbone(params, torch.float32), rows, True)))
     return measured, memory.scoring_bytes(ModelShape.of_source(backbone_source(params)).as_reward_model(), 4, tokens)

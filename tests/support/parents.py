@@ -2,12 +2,11 @@
 
 import torch
 
+from prmflow.config.hub import backbone_source, pins_of
 from prmflow.core.files import write_json
-from prmflow.inference.pins import pins_of
-from prmflow.inference.source import backbone_source
-from prmflow.reward.scores import ScoringConfig
-from prmflow.training.ancestry import REPORT, Ancestry, label_hashes
+from prmflow.model.scores import ScoringConfig
 from prmflow.training.backbone import load_classifier, outputs_of
+from prmflow.training.parent import REPORT, Ancestry, label_hashes
 
 
 def fine_tuned(folder, params, tokenizer):

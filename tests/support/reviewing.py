@@ -2,16 +2,14 @@
 
 import json
 
-from prmflow.config.document import validate
-from prmflow.config.presets import load_preset, render
+from prmflow.config.document import load_preset, render, validate
 from prmflow.core.problem import Problem, write_problems
 from prmflow.core.tree import ROOT, Rollout, Tree
 from prmflow.domains.loading import get_domain
-from prmflow.pipeline.workspace import Workspace
-from prmflow.review.app import make_app
-from prmflow.review.priority import StepScores
-from prmflow.review.scoring import BackgroundScorer
-from prmflow.review.server import open_queue
+from prmflow.pages.review.pending import ModelView
+from prmflow.pages.review.queue import BackgroundScorer
+from prmflow.pages.review.site import make_app, open_queue
+from prmflow.workspace.folder import Workspace
 from support.labelled import saved
 from support.small import configure
 
@@ -44,7 +42,7 @@ def queue_of(workspace, scores=None, threshold=0.5):
     queue = open_queue(workspace, BackgroundScorer(workspace, None, workspace.root / "requests"))
     for key, candidate in queue.candidates.items():
         if candidate.steps[-1] in (scores or {}):
-            queue.scorer.scores[key] = StepScores(scores[candidate.steps[-1]], threshold)
+            queue.scorer.scores[key] = ModelView(scores[candidate.steps[-1]], threshold)
     return queue
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 from support.tiny import tiny_classifier
 
 

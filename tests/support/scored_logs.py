@@ -1,9 +1,9 @@
 """Logs whose steps are their own scores."""
 
+from prmflow.core.labels import whole_solution
 from prmflow.core.problem import Problem
 from prmflow.core.tree import LOG, Label, Tree
-from prmflow.data.labels.solutions import whole_solution
-from prmflow.reward.scores import StepProbabilities
+from prmflow.model.scores import StepProbabilities
 from support.scorers import scored_solutions
 
 

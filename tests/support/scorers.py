@@ -4,12 +4,11 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 
-from prmflow.evaluation.scoring import score_solutions
-from prmflow.inference.hardware import compute
-from prmflow.reward.backends.local import LocalBackend
-from prmflow.reward.batcher import Batcher
-from prmflow.reward.incremental import IncrementalScorer
-from prmflow.reward.scores import ScoringConfig
+from prmflow.evaluation.held_out import score_solutions
+from prmflow.hardware.devices import compute
+from prmflow.model.batcher import Batcher
+from prmflow.model.local import IncrementalScorer, LocalBackend
+from prmflow.model.scores import ScoringConfig
 
 
 def incremental(network):

@@ -3,12 +3,12 @@
 import asyncio
 
 from prmflow.config.params import Params
+from prmflow.core.completions import Completion
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT
 from prmflow.domains.loading import get_domain
-from prmflow.inference.completions import Completion
-from prmflow.rollout.engines import LazyEngine
-from prmflow.rollout.sampler import Sampler
+from prmflow.sampling.engines import LazyEngine
+from prmflow.sampling.sampler import Sampler
 
 PROBLEM = Problem("What is 2 + 2?", "4")
 SOLUTION = Completion("2 + 2 = 4.\nThe answer is 4.\n\n", 12, "stop_string")

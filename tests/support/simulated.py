@@ -3,7 +3,7 @@
 import random
 
 from prmflow.core.tree import Rollout
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.model.scores import ScoringConfig, StepProbabilities
 
 MISTAKE = "Oops"
 GOLD = "7"

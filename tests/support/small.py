@@ -9,8 +9,8 @@ import psutil
 
 from prmflow.config.document import assign, read_document, write_document
 from prmflow.data.builtin import builtin_problems
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.folder import Workspace
 
 PROBLEMS = builtin_problems(400)
 FINE_TUNED = {

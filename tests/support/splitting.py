@@ -4,12 +4,12 @@ import random
 import string
 from collections import defaultdict
 
-from prmflow.config.preparation import Prepare
-from prmflow.core.context import own_text
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.splitter import Splitter
+from prmflow.core.steps import own_text
 from prmflow.data.collection import collect
 from prmflow.data.splits import split
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 from support.logs import chat
 
 RATED = {"steps": [{"completions": [{"text": "So.", "rating": 1}], "chosen_completion": 0}]}
@@ -31,7 +31,7 @@ def question(number):
 
 
 def prepared(folder, lock=None, **params):
-    params = Prepare(data=str(folder), **params)
+    params = PrepareParams(data=str(folder), **params)
     return split(collect(params, MathDomain(), Splitter("paragraph")), params, lock)
 
 

@@ -6,15 +6,15 @@ import sys
 from pathlib import Path
 
 from prmflow.config.section import Section
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.folder import Workspace
 
 # These refuse a run or place it on GPUs, and shape no output.
 CHECKS = (
     "data_checks.py",
     "conflicts.py",
     "/planning/",
-    "pipeline/plan.py",
-    "pipeline/placement.py",
+    "workspace/gpu_plan.py",
+    "workspace/gpu_plan.py",
     "dvc/dependencies.py",
     "dvc/refill.py",
 )

@@ -8,11 +8,10 @@ from datasets import Dataset
 from jinja2 import TemplateError
 
 from prmflow import ProcessReward
-from prmflow.core.context import own_text
 from prmflow.core.splitter import BY_LINE
-from prmflow.data.chat.marks import split_marks
-from prmflow.data.chat.rollouts import read_rollout
+from prmflow.core.steps import own_text
 from prmflow.data.chat.solutions import read_reply
+from prmflow.data.chat.transcripts import read_rollout, split_marks
 from support.agents import ASKED, GIVES_UP, PROBLEM, RIGHT, STATED, policy_tokenizer, with_tool
 from support.tiny import tiny_language_model
 

@@ -2,23 +2,21 @@
 
 import pytest
 
-from prmflow.config.evaluation import Evaluate
-from prmflow.config.training import Train
+from prmflow.config.model_stages import EvaluateParams, TrainParams
+from prmflow.core.labels import labelled_path, with_outcome_labels
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Tree
-from prmflow.data.labels.precedence import with_outcome_labels
-from prmflow.data.labels.solutions import chain
 from prmflow.evaluation.calibration import calibrate
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.samples import ProblemSamples, Sample
-from prmflow.reward.scores import ScoringConfig
-from prmflow.training.aggregations import suitable_aggregations
+from prmflow.model.scores import ScoringConfig
+from prmflow.training.terms import suitable_aggregations
 from support.scored_logs import log
 from support.simulated import rollout
 
 
 def labelled(*values):
-    return chain(Problem("Why?", "1"), "abcd"[: len(values)], values, "trl")
+    return labelled_path(Problem("Why?", "1"), "abcd"[: len(values)], values, "trl")
 
 
 def searched():
@@ -32,8 +30,8 @@ def chosen(trees, params):
     """On problems that `last` and `mean` happen to rank right, and the others wrong."""
     samples = [Sample(0, True, 1, [0.1, 0.9]), Sample(1, False, 1, [0.4, 0.4])]
     parts = (HeldOut(samples=[ProblemSamples(str(n), samples) for n in range(count)]) for count in (0, 40))
-    suitable = suitable_aggregations(trees, Train(**params))
-    return {calibrate(part, ScoringConfig(), Evaluate(), suitable).scoring.aggregation for part in parts}
+    suitable = suitable_aggregations(trees, TrainParams(**params))
+    return {calibrate(part, ScoringConfig(), EvaluateParams(), suitable).scoring.aggregation for part in parts}
 
 
 @pytest.mark.parametrize(

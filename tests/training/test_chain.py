@@ -5,21 +5,20 @@ from collections import Counter
 import pytest
 import torch
 
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
+from prmflow.core.labels import whole_solution, with_outcome_labels
 from prmflow.core.problem import Problem
 from prmflow.core.tree import LOG, REVIEW, TEACHER_OUTCOME, Label, Tree
 from prmflow.data.builtin import builtin_problems
-from prmflow.data.labels.precedence import with_outcome_labels
-from prmflow.data.labels.solutions import whole_solution
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.passes import marked_logits
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.encoder import Encoder
+from prmflow.model.packing import marked_logits
+from prmflow.model.scores import ScoringConfig
 from prmflow.training import examples as fine_tuned
-from prmflow.training.chain import CHAIN
-from prmflow.training.frozen.examples import build_examples
-from prmflow.training.frozen.scorer import StoredScorer
-from prmflow.training.frozen.selection import fit_head
-from prmflow.training.frozen.store import FeatureStore
+from prmflow.training.frozen.cross_validation import fit_head
+from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.head import StoredScorer
+from prmflow.training.frozen.training_set import build_examples
+from prmflow.training.objectives import CHAIN
 from prmflow.training.terms import tree_terms
 from support.labelled import labelled_trees
 from support.simulated import planted_error, rollout
@@ -44,7 +43,7 @@ def sampled(*rollouts):
 
 def said(tree, **settings):
     """Each term as the last steps of its nodes, with its target and weight. Each character is a step."""
-    terms = tree_terms(tree, CHAIN, Train(loss="chain", **settings), Counter())
+    terms = tree_terms(tree, CHAIN, TrainParams(loss="chain", **settings), Counter())
     return sorted(("".join(node[-1] for node in term.nodes), term.target, term.weight) for term in terms)
 
 
@@ -85,7 +84,7 @@ def test_what_the_evidence_says(tree, expected):
 def test_fine_tuning_minimises_the_likelihood_of_the_product(tokenizer, scoring, branching):
     passed, failed = ("1 + 1 = 2.", "So 2. Then 2 * 2 = 4."), ("1 + 1 = 2.", "So 3. Then 3 * 2 = 6.", "6 - 1 = 5")
     network, encoder = tiny_classifier().eval(), Encoder(tokenizer, scoring)
-    params = Train(loss="chain", view=scoring.view, micro_batch_tokens=8)
+    params = TrainParams(loss="chain", view=scoring.view, micro_batch_tokens=8)
     examples = fine_tuned.build_examples([logs([passed], [failed])], encoder, params, branching)
 
     def chance(steps, first):
@@ -115,7 +114,9 @@ def test_from_outcomes_alone_it_finds_first_errors_and_the_outcome_on_every_step
         if planted_error(each.path) > 0
     ]
     for loss in ("chain", "soft"):
-        params = Train(backbone=str(tmp_path), mode="frozen", precision="fp32", loss=loss, frozen={"depths": [0.5]})
+        params = TrainParams(
+            backbone=str(tmp_path), mode="frozen", precision="fp32", loss=loss, frozen={"depths": [0.5]}
+        )
         store = FeatureStore(tmp_path / "features", params, ScoringConfig())
         fitted = fit_head(store, build_examples(map(with_outcome_labels, own), store, params), params)
         named = (

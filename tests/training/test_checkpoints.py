@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import RuntimeParams
 from prmflow.data.builtin import builtin_problems
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 from prmflow.training import launch
 from support.labelled import labelled_trees, saved
 
@@ -34,8 +34,8 @@ def train(tmp_path, backbone, monkeypatch):
     monkeypatch.setattr(launch, "remove", lambda path: path.parent == tmp_path / "state" or remove(path))
 
     def run(processes, **options):
-        params = Train(backbone=backbone, precision="fp32", epochs=1, learning_rate=1e-3, **options)
-        runtime = Runtime(processes=processes, checkpoint_seconds=0)
+        params = TrainParams(backbone=backbone, precision="fp32", epochs=1, learning_rate=1e-3, **options)
+        runtime = RuntimeParams(processes=processes, checkpoint_seconds=0)
         report = launch.train_model(params, files, tmp_path / "model", ScoringConfig(), runtime, tmp_path / "state")
         return report["curve"], load_file(tmp_path / "model/model.safetensors")
 

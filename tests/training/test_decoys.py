@@ -9,14 +9,14 @@ from safetensors.torch import load_file
 from transformers import AutoModelForTokenClassification
 
 from prmflow import RewardModel
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import RuntimeParams
+from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
 from prmflow.data.builtin import builtin_problems, written_problems
-from prmflow.data.labels.solutions import chain
-from prmflow.domains.math.mutation import arithmetic_mutants
-from prmflow.evaluation import perturbations
-from prmflow.reward.scores import ScoringConfig
+from prmflow.domains.math.mistakes import arithmetic_mutants
+from prmflow.evaluation import robustness as perturbations
+from prmflow.model.scores import ScoringConfig
 from prmflow.training import decoys
 from prmflow.training.backbone import load_backbone
 from prmflow.training.launch import train_model
@@ -32,7 +32,7 @@ def made(*trees, most=None, fits=lambda question, steps: True):
 
 
 def solved(question, steps=STEPS):
-    return chain(Problem(question, ""), steps, [1] * len(steps), "trl")
+    return labelled_path(Problem(question, ""), steps, [1] * len(steps), "trl")
 
 
 def test_the_phrases_that_test_are_not_those_that_train():
@@ -66,9 +66,14 @@ def test_beginnings_and_what_cannot_be_read_get_no_decoys_and_the_rest_up_to_the
 )
 def test_after_training_a_first_step_alone_earns_less_than_the_whole(tmp_path, backbone, wide, settings):
     trees, folder = labelled_trees(builtin_problems(70)), tmp_path / "model"
-    params = Train(backbone=wide if "mode" in settings else backbone, loss="chain", precision="fp32", **settings)
+    params = TrainParams(backbone=wide if "mode" in settings else backbone, loss="chain", precision="fp32", **settings)
     train_model(
-        params, [saved(trees[:60], tmp_path / "trees.jsonl")], folder, SCORING, Runtime(processes=1), tmp_path / "state"
+        params,
+        [saved(trees[:60], tmp_path / "trees.jsonl")],
+        folder,
+        SCORING,
+        RuntimeParams(processes=1),
+        tmp_path / "state",
     )
     model = RewardModel.load(folder)
     right = [(tree.problem.question, each.path) for tree in trees[60:] for each in tree.rollouts if each.correct]
@@ -82,15 +87,18 @@ def test_after_training_a_first_step_alone_earns_less_than_the_whole(tmp_path, b
 
 
 def test_labels_that_never_finish_give_a_model_without_that_output(tmp_path, backbone):
-    trees = [chain(Problem(f"Why {n}?", ""), ["So."], [n % 2], "trl") for n in range(8)]
-    params, files = Train(backbone=backbone, mode="frozen", precision="fp32"), [saved(trees, tmp_path / "trees.jsonl")]
-    train_model(params, files, tmp_path / "model", SCORING, Runtime(processes=1), tmp_path / "state")
+    trees = [labelled_path(Problem(f"Why {n}?", ""), ["So."], [n % 2], "trl") for n in range(8)]
+    params, files = (
+        TrainParams(backbone=backbone, mode="frozen", precision="fp32"),
+        [saved(trees, tmp_path / "trees.jsonl")],
+    )
+    train_model(params, files, tmp_path / "model", SCORING, RuntimeParams(processes=1), tmp_path / "state")
     assert RewardModel.load(tmp_path / "model").score("Why?", "So.").finished is None
 
 
 def test_a_parent_without_that_output_keeps_its_head_and_gains_it(tmp_path, tokenizer):
     network = load_backbone(
-        Train(backbone=save_random(tmp_path, tokenizer), max_length=256), torch.float32, has_finished=True
+        TrainParams(backbone=save_random(tmp_path, tokenizer), max_length=256), torch.float32, has_finished=True
     )
     kept, new = network.score.weight
     assert torch.equal(kept, load_file(tmp_path / "model.safetensors")["score.weight"][0])

@@ -19,14 +19,14 @@ def check(stage, folder):
     import deepspeed
     import torch
 
-    from prmflow.config.training import Train
-    from prmflow.planning.memory import ZeroConfig
+    from prmflow.config.model_stages import TrainParams
+    from prmflow.hardware.memory import ZeroConfig
     from prmflow.training.deepspeed_internals import checkpoint_files, consolidated_state_dict
-    from prmflow.training.zero import deepspeed_config
+    from prmflow.training.trainer import deepspeed_config
 
     network = torch.nn.Linear(4, 3)
     weights = {name: each.clone() for name, each in network.state_dict().items()}
-    config = deepspeed_config(Train(), ZeroConfig(stage, "none"), torch.float32)
+    config = deepspeed_config(TrainParams(), ZeroConfig(stage, "none"), torch.float32)
     config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
     engine, *_ = deepspeed.initialize(model=network, optimizer=torch.optim.AdamW(network.parameters()), config=config)
     engine.save_checkpoint(str(folder), "tag", save_latest=False)

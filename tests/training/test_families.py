@@ -9,17 +9,16 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification
 
 from prmflow import InputError, RewardModel
-from prmflow.config.training import Train
+from prmflow.config.hub import ModelSource
+from prmflow.config.model_stages import TrainParams
 from prmflow.data.builtin import builtin_problems
-from prmflow.inference.shape import ModelShape, expert_weights
-from prmflow.inference.source import ModelSource
-from prmflow.reward.incremental import IncrementalScorer
-from prmflow.reward.loading import load_folder
-from prmflow.reward.scores import ScoringConfig
+from prmflow.hardware.shape import ModelShape, expert_weights
+from prmflow.model.checkpoint import load_folder
+from prmflow.model.local import IncrementalScorer
+from prmflow.model.scores import ScoringConfig
 from prmflow.training.backbone import check_backbone, export, load_backbone
-from prmflow.training.frozen.export import load_head
-from prmflow.training.frozen.scorer import StoredScorer
-from prmflow.training.frozen.store import FeatureStore
+from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.head import StoredScorer, load_head
 from prmflow.training.launch import Job, run_ranks
 from support import TESTS
 from support.families import FAMILIES, family_config, saved_family
@@ -51,7 +50,7 @@ def jobs(tmp_path_factory, backbones):
 
     def add(name, backbone, settings):
         (folder := root / "-".join(name)).mkdir()
-        params = Train(backbone=str(backbone), precision="fp32", max_length=512, **settings)
+        params = TrainParams(backbone=str(backbone), precision="fp32", max_length=512, **settings)
         jobs[name] = Job(params=params, folder=folder, model=folder / "model", features=folder / "features", **common)
         (folder / "job.json").write_text(jobs[name].model_dump_json())
 
@@ -104,7 +103,7 @@ def test_the_body_is_the_language_models_own_and_can_be_planned_for(backbones, f
     tokens, source = torch.arange(2, 20)[None], ModelSource(str(backbones[family]), "main", "")
     expected = AutoModelForCausalLM.from_pretrained(source.name)(input_ids=tokens, output_hidden_states=True)
     if family != "phi3":  # Its short scale is given up.
-        body = load_backbone(Train(backbone=source.name), torch.float32).eval().base_model
+        body = load_backbone(TrainParams(backbone=source.name), torch.float32).eval().base_model
         assert torch.allclose(body(input_ids=tokens).last_hidden_state, expected.hidden_states[-1], atol=1e-5)
     assert ModelShape.of_source(source).layers == len(expected.hidden_states) - 1
 
@@ -122,7 +121,7 @@ def test_lora_trains_the_experts(jobs, backbones, family):
 
 @pytest.mark.parametrize("family", [*MIXTURES, "llama4", "granite_hybrid", "gemma4_moe", "qwen3_5_moe", "deepseek"])
 def test_merged_adapters_give_the_outputs_that_were_trained(backbones, tmp_path, family):
-    params, tokens = Train(backbone=str(backbones[family]), lora_rank=2), torch.arange(2, 20)[None]
+    params, tokens = TrainParams(backbone=str(backbones[family]), lora_rank=2), torch.arange(2, 20)[None]
     network = load_backbone(params, torch.float32).eval()
     for name, weights in network.named_parameters():
         if "lora_B" in name:
@@ -159,7 +158,7 @@ def test_a_saved_model_with_long_rope_scores_a_short_solution_alike_beside_a_lon
 def test_what_cannot_be_trained_is_refused_by_its_config(tmp_path, tokenizer, changes):
     tiny_language_model().save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    check_backbone(params := Train(backbone=str(tmp_path), max_length=512))
+    check_backbone(params := TrainParams(backbone=str(tmp_path), max_length=512))
     kept = {} if "model_type" in changes else json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(kept | changes))
     with pytest.raises(InputError, match=r"train\.backbone"):

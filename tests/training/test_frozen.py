@@ -11,26 +11,22 @@ import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from prmflow import InputError, RewardModel
-from prmflow.config.params import Params
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import Params, RuntimeParams
+from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Label, Tree
 from prmflow.data.builtin import builtin_problems
-from prmflow.data.labels.solutions import chain
-from prmflow.pipeline.garbage import old_features
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.scores import ScoringConfig
-from prmflow.training.frozen.backbone import FrozenBackbone
-from prmflow.training.frozen.examples import build_examples
-from prmflow.training.frozen.export import export, load_head
+from prmflow.model.scores import ScoringConfig
+from prmflow.training.frozen.cross_validation import fit_head, robust_threshold
+from prmflow.training.frozen.features import FeatureStore, FrozenBackbone
+from prmflow.training.frozen.head import Head, StoredScorer, export, load_head
 from prmflow.training.frozen.regression import DesignMatrix, fit
-from prmflow.training.frozen.scorer import Head, StoredScorer
-from prmflow.training.frozen.selection import fit_head
-from prmflow.training.frozen.store import FeatureStore
-from prmflow.training.frozen.threshold import robust_threshold
+from prmflow.training.frozen.training_set import build_examples
 from prmflow.training.launch import train_model
-from prmflow.training.losses import binary
+from prmflow.training.objective import binary
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.garbage import old_features
 from support.labelled import labelled_trees, saved
 from support.simulated import MISTAKE, planted_error
 from support.tiny import tiny_language_model
@@ -42,7 +38,7 @@ ARCHITECTURES = {"llama": {}, "smollm3": {}, "gpt2": {}, "mistral": {"sliding_wi
 
 def frozen(backbone, question=None, depths=(0.5, 1), **changes):
     settings = {"mode": "frozen", "precision": "fp32", "loss": "hard", "max_length": 512} | changes
-    return Train(backbone=str(backbone), frozen={"question": question, "depths": depths}, **settings)
+    return TrainParams(backbone=str(backbone), frozen={"question": question, "depths": depths}, **settings)
 
 
 def saved_backbone(folder, tokenizer, model_type="llama", **changes):
@@ -162,7 +158,7 @@ def test_heads_are_those_of_scikit_learn_and_need_no_bias(tmp_path, backbone):
     features = torch.randn(400, 6, generator=generator) * torch.arange(1, 7) + 3
     features[:, 5] = 50 + features[:, 5] / 1000
     truths = (features[:, 0] - features[:, 1] + torch.randn(400, generator=generator) > 1).float()
-    trees = [chain(Problem(f"q{n}", ""), ["a"], [float(truth)], "x") for n, truth in enumerate(truths)]
+    trees = [labelled_path(Problem(f"q{n}", ""), ["a"], [float(truth)], "x") for n, truth in enumerate(truths)]
     examples = build_examples(
         trees, FeatureStore(tmp_path, frozen(backbone, "Right?"), ScoringConfig()), frozen(backbone)
     )
@@ -184,7 +180,8 @@ def test_a_sources_rate_of_errors_is_weighed_out_so_that_its_style_earns_no_shif
         names = map("".join, product("abcdefghij", repeat=2))
         problems = (Problem(f"{name} {word} {word} {word}?", "", {"source": source}) for name in names)
         return [
-            chain(each, ["So it is."], [float(draw >= wrong)], "x") for draw, each in zip(draws, problems, strict=True)
+            labelled_path(each, ["So it is."], [float(draw >= wrong)], "x")
+            for draw, each in zip(draws, problems, strict=True)
         ]
 
     trees = rows("harsh", "marbles", 7) + rows("mild", "stamps", 2)
@@ -202,7 +199,7 @@ def test_mutants_set_the_threshold_only_where_real_errors_are_few(tmp_path, back
 
     def twins(source, count):
         problems = [Problem(f"{source} {n}?", "") for n in range(2 * count)]
-        return [chain(problem, ["So."], [n % 2], source) for n, problem in enumerate(problems)]
+        return [labelled_path(problem, ["So."], [n % 2], source) for n, problem in enumerate(problems)]
 
     params = frozen(backbone)
     store = FeatureStore(tmp_path, params, ScoringConfig())
@@ -220,7 +217,7 @@ def test_a_search_locates_an_error_that_one_rollout_holds(tmp_path, backbone, so
 
 def test_random_labels_earn_no_cross_validated_auc(tmp_path, wide):
     rng = random.Random(0)
-    noise = [chain(tree.problem, tree.rollouts[0].path[:1], [float(rng.random() < 0.5)], "x") for tree in TREES]
+    noise = [labelled_path(tree.problem, tree.rollouts[0].path[:1], [float(rng.random() < 0.5)], "x") for tree in TREES]
     _, result = fitted(tmp_path, frozen(wide), noise)
     assert result.metrics["cross_validated_auc"] < 0.72
 
@@ -230,7 +227,7 @@ def test_two_ranks_train_the_model_of_one_and_it_finds_first_errors(tmp_path, wi
     files, params = [saved(TREES[:50], tmp_path / "trees.jsonl")], frozen(wide, "Right?", **options)
     ranks = 1 if torch.cuda.is_available() else 2
     report = train_model(
-        params, files, tmp_path / "model", ScoringConfig(), Runtime(processes=ranks), tmp_path / "state"
+        params, files, tmp_path / "model", ScoringConfig(), RuntimeParams(processes=ranks), tmp_path / "state"
     )
     scored = RewardModel.load(tmp_path / "model").score_many(UNSEEN)
     found = [each.first_error == planted_error(steps) for each, (_, steps) in zip(scored, UNSEEN, strict=True)]
@@ -254,17 +251,17 @@ def test_labels_that_cannot_be_read_are_counted_and_none_left_is_an_error(tmp_pa
 
 
 def test_labels_of_one_kind_are_refused_before_any_pass(tmp_path, backbone):
-    files = [saved([chain(tree.problem, ["So."], [1], "x") for tree in TREES[:5]], tmp_path / "trees.jsonl")]
+    files = [saved([labelled_path(tree.problem, ["So."], [1], "x") for tree in TREES[:5]], tmp_path / "trees.jsonl")]
     with pytest.raises(InputError, match="All 5 training labels are right steps"):
         train_model(
-            frozen(backbone), files, tmp_path / "model", ScoringConfig(), Runtime(processes=1), tmp_path / "state"
+            frozen(backbone), files, tmp_path / "model", ScoringConfig(), RuntimeParams(processes=1), tmp_path / "state"
         )
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
 def test_settings_for_fine_tuning_are_named_as_unused():
-    assert Train(mode="frozen", epochs=5, lora_rank=2, seed=1).unused == ["train.epochs", "train.lora_rank"]
-    assert Train(epochs=5).unused == []
+    assert TrainParams(mode="frozen", epochs=5, lora_rank=2, seed=1).unused == ["train.epochs", "train.lora_rank"]
+    assert TrainParams(epochs=5).unused == []
 
 
 def test_gc_spares_the_features_that_were_used_last(tmp_path, backbone):

@@ -8,17 +8,16 @@ import torch.distributed as dist
 from sklearn.metrics import roc_auc_score
 
 from prmflow import RewardModel
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import RuntimeParams
 from prmflow.core.files import read_json
 from prmflow.data.builtin import builtin_problems
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 from prmflow.training import launch
-from prmflow.training.ancestry import ANCESTRY
-from prmflow.training.frozen.backbone import FrozenBackbone
-from prmflow.training.frozen.export import load_head
-from prmflow.training.frozen.stage import train_head
-from prmflow.training.parent import base_of
+from prmflow.training.frozen.features import FrozenBackbone
+from prmflow.training.frozen.fitting import train_head
+from prmflow.training.frozen.head import load_head
+from prmflow.training.parent import ANCESTRY, base_of
 from prmflow.training.warm_start import train_from_backbone
 from support.labelled import labelled_trees, saved
 from support.parents import from_parent, with_records
@@ -45,7 +44,7 @@ def first(tmp_path_factory, tokenizer):
     tiny_language_model(hidden_size=128, num_hidden_layers=4, initializer_range=0.02).save_pretrained(root / "backbone")
     tokenizer.save_pretrained(root / "backbone")
     frozen = {"question": None, "depths": [0.5, 0.75]}
-    params = Train(backbone=str(root / "backbone"), mode="frozen", precision="fp32", loss="hard", frozen=frozen)
+    params = TrainParams(backbone=str(root / "backbone"), mode="frozen", precision="fp32", loss="hard", frozen=frozen)
     with_records(trained(root, "parent", params, OLD), params, OLD)
     return root, params
 
@@ -62,7 +61,7 @@ def warm(first, root):
 
 def trained(root, name, params, trees):
     files = [saved(trees, root / "trees.jsonl")]
-    train_from_backbone(params, files, root / name, ScoringConfig(), Runtime(), root / "state", root / "features")
+    train_from_backbone(params, files, root / name, ScoringConfig(), RuntimeParams(), root / "state", root / "features")
     return root / name
 
 

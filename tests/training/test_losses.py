@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from prmflow import InputError
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Label, Tree
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.scores import ScoringConfig
-from prmflow.training import losses
+from prmflow.model.encoder import Encoder
+from prmflow.model.scores import ScoringConfig
+from prmflow.training import objective as losses
 from prmflow.training.examples import build_examples, sft_examples
 from prmflow.training.objective import get_objective
 from prmflow.training.terms import tree_terms
@@ -31,7 +31,7 @@ TREE = Tree(
 
 
 def terms(**params):
-    found = tree_terms(TREE, get_objective(Train(**params)), Train(**params), Counter())
+    found = tree_terms(TREE, get_objective(TrainParams(**params)), TrainParams(**params), Counter())
     return {" ".join(map("".join, term.nodes)): pytest.approx(term[1:]) for term in found}
 
 
@@ -72,7 +72,7 @@ def test_a_worked_example_of_each_formula(loss, odds, target, expected):
 @pytest.mark.parametrize("branching", [True, False])
 def test_a_pair_stays_in_one_pass_however_small_the_rows(tokenizer, branching):
     labels = [Label((*"x" * depth, step), value, 1, "") for depth in range(4) for step, value in (("x", 1), ("y", 0))]
-    params = Train(loss="pairwise", micro_batch_tokens=2)
+    params = TrainParams(loss="pairwise", micro_batch_tokens=2)
     examples = build_examples([Tree(PROBLEM, labels=labels)], Encoder(tokenizer, ScoringConfig()), params, branching)
     marks = [sorted(number for row in rows for number in row.marks[:, 1]) for rows in examples.problems[0]]
     assert (sorted(marks), examples.counts["pairs"]) == ([[0, 1], [2, 3], [4, 5], [6, 7]], 4)
@@ -80,11 +80,11 @@ def test_a_pair_stays_in_one_pass_however_small_the_rows(tokenizer, branching):
 
 def test_no_pair_is_explained(tokenizer):
     with pytest.raises(InputError, match=r"differ by more than train\.pair_gap"):
-        build_examples([TREE], Encoder(tokenizer, ScoringConfig()), Train(loss="pairwise", pair_gap=0.9), True)
+        build_examples([TREE], Encoder(tokenizer, ScoringConfig()), TrainParams(loss="pairwise", pair_gap=0.9), True)
 
 
 def test_an_outcome_model_learns_at_every_token_of_a_solution(tokenizer):
-    examples = build_examples([TREE], Encoder(tokenizer, ScoringConfig()), Train(loss="outcome"), True)
+    examples = build_examples([TREE], Encoder(tokenizer, ScoringConfig()), TrainParams(loss="outcome"), True)
     [[[row]]] = examples.problems
     taught = dict.fromkeys((0, 1), "")
     for place, number in row.marks:
@@ -94,7 +94,7 @@ def test_an_outcome_model_learns_at_every_token_of_a_solution(tokenizer):
 
 def test_tuning_predicts_each_token_of_the_worked_solution_and_none_of_the_question(tokenizer):
     examples = sft_examples(
-        [TREE, TREE, Tree(Problem("None?", "1"))], Encoder(tokenizer, ScoringConfig()), Train(), False
+        [TREE, TREE, Tree(Problem("None?", "1"))], Encoder(tokenizer, ScoringConfig()), TrainParams(), False
     )
     [[[row]]] = examples.problems
     assert tokenizer.decode([int(each) for each in examples.targets]) == "One.\nTwo.\n"

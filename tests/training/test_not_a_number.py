@@ -9,30 +9,29 @@ import pytest
 import torch
 
 from prmflow import InputError, RewardModel
-from prmflow.config.params import Params
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.hub import ModelSource
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import Params, RuntimeParams
 from prmflow.core.tree import ROOT, Rollout, Tree
 from prmflow.data.builtin import builtin_problems
-from prmflow.domains.math.domain import MathDomain
-from prmflow.evaluation.scoring import score_trees
-from prmflow.inference.source import ModelSource
-from prmflow.pipeline.scorer import folder_scorer
-from prmflow.planning.scorers import Placement
+from prmflow.domains.math.problems import MathDomain
+from prmflow.evaluation.held_out import score_trees
+from prmflow.hardware.layout import Placement
+from prmflow.model.encoder import Encoder
+from prmflow.model.local import load_incremental
+from prmflow.model.scores import ScoringConfig
+from prmflow.model.servers.vllm_backend import VllmBackend
+from prmflow.model.workers import open_replicas
 from prmflow.registry.choice import ModelChoice
-from prmflow.reward.backends.local import load_incremental
-from prmflow.reward.backends.replicas import open_replicas
-from prmflow.reward.backends.vllm import VllmBackend
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.scores import ScoringConfig
-from prmflow.serving.app import make_app
 from prmflow.serving.host import Host
-from prmflow.serving.versions import load
+from prmflow.serving.routes import make_app
+from prmflow.serving.server import load
 from prmflow.training.backbone import export
-from prmflow.training.divergence import Divergence
-from prmflow.training.frozen.scorer import Head, StoredScorer
-from prmflow.training.frozen.store import FeatureStore
+from prmflow.training.fine_tuning import Divergence
+from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.head import Head, StoredScorer
 from prmflow.training.launch import train_model
+from prmflow.workspace.models import folder_scorer
 from support.commands import in_process
 from support.labelled import labelled_trees, saved
 from support.scorers import holding
@@ -105,7 +104,7 @@ def test_the_scorer_of_searches_and_annotators_refuses(spoilt):
 
 @pytest.mark.parametrize("weight", [torch.nan, torch.inf])
 def test_a_head_on_stored_features_refuses(tmp_path, backbone, weight):
-    store = FeatureStore(tmp_path, Train(mode="frozen", backbone=backbone, precision="fp32"), ScoringConfig())
+    store = FeatureStore(tmp_path, TrainParams(mode="frozen", backbone=backbone, precision="fp32"), ScoringConfig())
     weights = torch.zeros(1, 32).index_fill_(1, torch.tensor([0]), weight)
     with GIVES_NAN():
         StoredScorer(store, Head(store.layers[0], "last", weights)).probabilities([(PROBLEM, STEPS)])
@@ -168,9 +167,9 @@ def test_a_candidate_that_gives_nan_is_named_and_fails_no_other_request_of_its_b
 
 def test_a_loss_that_climbs_and_stays_finite_ends_the_training_with_no_model(tmp_path, backbone):
     files = [saved(labelled_trees(builtin_problems(20)), tmp_path / "trees.jsonl")]
-    params = Train(backbone=backbone, precision="fp32", learning_rate=1e3, head_learning_rate=1e3)
+    params = TrainParams(backbone=backbone, precision="fp32", learning_rate=1e3, head_learning_rate=1e3)
     with pytest.raises(InputError, match=r"diverged: the loss is \d.*gives 0\.69\. Lower train\.learning_rate and"):
-        train_model(params, files, tmp_path / "model", ScoringConfig(), Runtime(processes=1), tmp_path / "state")
+        train_model(params, files, tmp_path / "model", ScoringConfig(), RuntimeParams(processes=1), tmp_path / "state")
     assert not (tmp_path / "model").exists()
 
 
@@ -196,5 +195,5 @@ def test_weights_that_the_last_step_spoilt_are_not_saved(tmp_path):
     network = tiny_classifier()
     network.score.weight.data[0, 0] = torch.inf
     with pytest.raises(InputError, match=r"score\.weight holds NaN or infinity"):
-        export(network, network.state_dict(), Train(), tmp_path / "model")
+        export(network, network.state_dict(), TrainParams(), tmp_path / "model")
     assert not (tmp_path / "model").exists()

@@ -8,19 +8,18 @@ from sklearn.metrics import roc_auc_score
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForTokenClassification
 
 from prmflow import RewardModel
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
+from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
-from prmflow.data.labels.solutions import chain
-from prmflow.reward.incremental import IncrementalScorer
-from prmflow.reward.loading import load_folder
-from prmflow.reward.scores import ScoringConfig
-from prmflow.reward.surprise import arithmetic_tokens
-from prmflow.training.frozen.examples import build_examples
-from prmflow.training.frozen.export import export, load_head
-from prmflow.training.frozen.inheritance import fit_child
-from prmflow.training.frozen.scorer import StoredScorer
-from prmflow.training.frozen.selection import fit_head
-from prmflow.training.frozen.store import FeatureStore
+from prmflow.model.checkpoint import load_folder
+from prmflow.model.local import IncrementalScorer
+from prmflow.model.network import arithmetic_tokens
+from prmflow.model.scores import ScoringConfig
+from prmflow.training.frozen.cross_validation import fit_head
+from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.fitting import fit_child
+from prmflow.training.frozen.head import StoredScorer, export, load_head
+from prmflow.training.frozen.training_set import build_examples
 from prmflow.training.parent import parent_of
 from support.tiny import tiny_language_model
 
@@ -32,7 +31,9 @@ def ids(tokenizer, text):
 
 
 def frozen(backbone, depth=1):
-    return Train(backbone=str(backbone), mode="frozen", precision="fp32", loss="chain", frozen={"depths": [depth]})
+    return TrainParams(
+        backbone=str(backbone), mode="frozen", precision="fp32", loss="chain", frozen={"depths": [depth]}
+    )
 
 
 def fitted(root, params, trees):
@@ -58,7 +59,7 @@ def trees(language_model, tokenizer):
         before = [tokenizer.bos_token_id, *ids(tokenizer, question + "\n"), *ids(tokenizer, start)]
         order = signs[model(torch.tensor([before])).logits[0, -1, signs].argsort()]
         for label, sign in enumerate((order[0], order[-1])):
-            found.append(chain(Problem(question, ""), [start + tokenizer.decode(sign)], [label], "x"))
+            found.append(labelled_path(Problem(question, ""), [start + tokenizer.decode(sign)], [label], "x"))
     return found
 
 

@@ -9,13 +9,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from transformers import AutoConfig, AutoModelForTokenClassification
 
 from prmflow import InputError, RewardModel
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import RuntimeParams
 from prmflow.core.tree import Label, Tree
 from prmflow.data.builtin import builtin_problems
-from prmflow.inference.gpus import Gpus
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.scores import ScoringConfig
+from prmflow.hardware.gpus import Gpus
+from prmflow.model.encoder import Encoder
+from prmflow.model.scores import ScoringConfig
 from prmflow.training import launch
 from prmflow.training.examples import build_examples
 from prmflow.training.launch import run_ranks, train_model
@@ -138,9 +138,9 @@ def test_lora_is_merged_into_a_stock_checkpoint(steps_taken, backbone):
 )
 def test_a_tiny_model_learns_a_planted_signal(tmp_path, backbone, options):
     trees = labelled_trees(builtin_problems(120))
-    params = Train(backbone=backbone, epochs=3, learning_rate=3e-3, head_learning_rate=1e-2, **options)
+    params = TrainParams(backbone=backbone, epochs=3, learning_rate=3e-3, head_learning_rate=1e-2, **options)
     files = [saved(trees[:100], tmp_path / "trees.jsonl")]
-    report = train_model(params, files, tmp_path / "model", ScoringConfig(), Runtime(), tmp_path / "checkpoints")
+    report = train_model(params, files, tmp_path / "model", ScoringConfig(), RuntimeParams(), tmp_path / "checkpoints")
 
     unseen = [(tree.problem.question, each.path) for tree in trees[100:] for each in tree.rollouts]
     scored = RewardModel.load(tmp_path / "model").score_many(unseen)
@@ -162,14 +162,17 @@ def test_labels_left_out_are_counted_and_hard_labels_ask_for_any_success(tokeniz
     tree = Tree(TREES[0].problem, labels=labels)
     soft, hard = (
         build_examples(
-            [tree], Encoder(tokenizer, ScoringConfig()), Train(loss=loss, min_visits=2, max_length=80), branching=True
+            [tree],
+            Encoder(tokenizer, ScoringConfig()),
+            TrainParams(loss=loss, min_visits=2, max_length=80),
+            branching=True,
         )
         for loss in ("soft", "hard")
     )
     assert (soft.targets.tolist(), hard.targets.tolist()) == ([0.25, 0], [1, 0])
     assert (soft.counts["labels_past_max_length"], soft.counts["labels_under_min_visits"]) == (1, 1)
     with pytest.raises(InputError, match=r"4 lie past train\.max_length"):
-        build_examples([tree], Encoder(tokenizer, ScoringConfig()), Train(max_length=2), branching=True)
+        build_examples([tree], Encoder(tokenizer, ScoringConfig()), TrainParams(max_length=2), branching=True)
 
 
 def test_a_failing_rank_ends_the_others():

@@ -7,17 +7,15 @@ import torch
 from safetensors.torch import load_file
 
 from prmflow import InputError
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.hub import backbone_source
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import RuntimeParams
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.builtin import builtin_problems
-from prmflow.inference.source import backbone_source
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 from prmflow.training import warm_start
-from prmflow.training.ancestry import ANCESTRY, UNKNOWN, Ancestry
 from prmflow.training.backbone import load_backbone
-from prmflow.training.parent import parent_of
-from prmflow.training.replay import REPLAY, epochs, new_to
+from prmflow.training.parent import ANCESTRY, REPLAY, UNKNOWN, Ancestry, epochs, new_to, parent_of
 from support.labelled import labelled_trees, saved
 from support.parents import fine_tuned, from_parent, with_records
 
@@ -27,7 +25,7 @@ OLD = TREES[:20]
 
 @pytest.fixture
 def cold(backbone):
-    return Train(backbone=backbone, precision="fp32", max_length=512)
+    return TrainParams(backbone=backbone, precision="fp32", max_length=512)
 
 
 @pytest.fixture
@@ -40,7 +38,7 @@ def train(tmp_path):
     def run(params, trees):
         files = [saved(trees, tmp_path / "trees.jsonl")]
         return warm_start.train_from_backbone(
-            params, files, tmp_path / "child", ScoringConfig(), Runtime(processes=1), tmp_path / "state"
+            params, files, tmp_path / "child", ScoringConfig(), RuntimeParams(processes=1), tmp_path / "state"
         )
 
     return run
@@ -132,11 +130,11 @@ def test_to_a_version_that_recorded_only_questions_new_problems_and_reviews_are_
 
 
 def test_every_epoch_has_all_new_problems_and_other_old_ones():
-    first, second = map(set, epochs(range(5), range(5, 500), Train()))
+    first, second = map(set, epochs(range(5), range(5, 500), TrainParams()))
     assert first & second >= set(range(5))
     assert first != second
     assert len(first) == 5 + 5 * REPLAY
-    assert [sorted(each) for each in epochs(range(5), [5], Train())] == [list(range(6))] * 2
+    assert [sorted(each) for each in epochs(range(5), [5], TrainParams())] == [list(range(6))] * 2
 
 
 @pytest.mark.parametrize(
@@ -151,4 +149,4 @@ def test_every_epoch_has_all_new_problems_and_other_old_ones():
 )
 def test_a_stage_says_what_to_run_for_a_version_that_it_cannot_read(backbone, pin, message):
     with pytest.raises(InputError, match=message):
-        backbone_source(Train(backbone=backbone, parent=pin))
+        backbone_source(TrainParams(backbone=backbone, parent=pin))

@@ -5,17 +5,55 @@ that running the stage again costs nothing and gives the same labels.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, Self
 
-from prmflow.annotators.annotation import Judge
-from prmflow.annotators.verdicts import FAILED, OVER_BUDGET, TOO_LONG, LastRun, Verdict, solution_key, with_verdicts
-from prmflow.clients.limits import BudgetSpentError, RequestLimits
-from prmflow.core.files import digest, read_json, write_json
+from prmflow.annotators.annotator import Judge
+from prmflow.core.completions import ContextError
+from prmflow.core.concurrency import BudgetSpentError, RequestLimits
+from prmflow.core.files import check_format, digest, read_json, write_json
 from prmflow.core.problem import Problem
 from prmflow.core.progress import clock, counted, note
 from prmflow.core.tree import Node, Rollout, Tree
-from prmflow.inference.completions import ContextError
+
+VERDICTS, FORMAT = "prmflow.verdicts", 1
+"""The key in `Problem.extra`, and the version of what it holds."""
+
+Verdict = int | str | None
+"""The index of the first wrong step, -1 for none, None for a reply that names no step, or why there is no reply."""
+OVER_BUDGET, TOO_LONG, FAILED = "over_budget", "too_long", "failed"
+
+
+def solution_key(problem: Problem, steps: Node) -> str:
+    return digest(problem.id, steps)
+
+
+@dataclass
+class LastRun:
+    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    budget: int = 0
+    """The requests that these solutions have been granted."""
+
+    @classmethod
+    def of(cls, problems: Iterable[Problem], judge: str) -> Self:
+        """Another judge's verdicts are left out."""
+        last = cls()
+        for kept in filter(None, (problem.extra.get(VERDICTS) for problem in problems)):
+            check_format("The judge's verdicts in outputs/labels.jsonl", kept["format"], FORMAT)
+            if kept["judge"] == judge:
+                last.verdicts |= kept["verdicts"]
+                last.budget = kept["budget"]
+        return last
+
+    def has_reply(self, problem: Problem, steps: Node) -> bool:
+        return not isinstance(self.verdicts.get(solution_key(problem, steps), OVER_BUDGET), str)
+
+
+def with_verdicts(problem: Problem, verdicts: Mapping[str, Verdict], judge: str, budget: int) -> Problem:
+    kept = {"format": FORMAT, "judge": judge, "budget": budget, "verdicts": dict(sorted(verdicts.items()))}
+    return replace(problem, extra=problem.extra | {VERDICTS: kept})
 
 
 class StoringJudge(Judge, Protocol):

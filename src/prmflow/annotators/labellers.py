@@ -1,16 +1,41 @@
 """Labels from another model: a stronger reward model, a judge, or a judge that rollouts agree with."""
 
 import asyncio
+import random
+from collections import Counter
 
-from prmflow.annotators.annotation import Annotation
-from prmflow.annotators.annotator import Annotator
+from prmflow.annotators.annotator import Annotation, Annotator
 from prmflow.annotators.monte_carlo import budget_conflicts, value_steps
-from prmflow.annotators.selection import finished
-from prmflow.config.annotation import Annotate
+from prmflow.config.data_stages import AnnotateParams, Select
+from prmflow.core.problem import Problem
 from prmflow.core.tree import TEACHER_OUTCOME, Label, Rollout, labels_up_to
+from prmflow.model.scores import Scorer
 
 
-async def teacher(annotation: Annotation, params: Annotate) -> list[Label]:
+async def select(
+    problem: Problem, solutions: list[Rollout], selector: Scorer | None, params: Select, counts: Counter[str]
+) -> list[Rollout]:
+    """`active` is the mix of Lightman et al. (2023): the most convincing wrong answers, then the best of the rest."""
+    if params.method == "all":
+        return solutions
+    distinct = finished(solutions)
+    if params.method == "uniform":
+        return random.Random(problem.id).sample(distinct, min(params.solutions, len(distinct)))
+    assert selector is not None
+    all_scored = await asyncio.gather(*(selector.score(problem.question, each.path) for each in distinct))
+    pairs = list(zip(all_scored, distinct, strict=True))
+    counts += Counter("solutions_past_context" for scored in all_scored if scored.score is None)
+    ranked = [each for _, each in sorted(pairs, key=lambda pair: pair[0].score or 0.0, reverse=True)]
+    wrong = [each for each in ranked if each.correct is False][: round(params.wrong_share * params.solutions)]
+    return wrong + [each for each in ranked if each not in wrong][: params.solutions - len(wrong)]
+
+
+def finished(solutions: list[Rollout]) -> list[Rollout]:
+    """The distinct finished solutions. A truncated one ends in half a step, which a labeller would mark wrong."""
+    return list({each.path: each for each in solutions if each.end == "finished"}.values())
+
+
+async def teacher(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     """The synthetic labeller of Lightman et al. (2023)."""
     assert annotation.teacher is not None
     question, solutions, labels = annotation.tree.problem.question, finished(annotation.solutions), []
@@ -31,13 +56,13 @@ async def teacher(annotation: Annotation, params: Annotate) -> list[Label]:
     return labels
 
 
-async def judge(annotation: Annotation, params: Annotate) -> list[Label]:
+async def judge(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     verdicts = await _verdicts(annotation)
     annotation.counts["first_errors"] += sum(error >= 0 for _, error in verdicts)
     return [label for solution, error in verdicts for label in labels_up_to(solution.path, error, "judge")]
 
 
-async def consensus(annotation: Annotation, params: Annotate) -> list[Label]:
+async def consensus(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     """Keeps a solution only if rollouts put its first error where the judge does (Zhang et al., 2025)."""
     labels = []
     for solution, error in await _verdicts(annotation):

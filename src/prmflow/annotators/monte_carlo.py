@@ -1,21 +1,23 @@
-"""Labels from how solutions end: with rollouts from every step (Math-Shepherd, Wang et al., 2023), or with none."""
+"""Labels from how solutions end: outcomes alone, rollouts from every step, or a tree search with UCT.
+
+The second is Math-Shepherd (Wang et al., 2023). Ma et al. (2024) use the third to compare the steps after one prefix.
+"""
 
 import asyncio
 from collections.abc import Iterator
 
-from prmflow.annotators.annotation import Annotation
-from prmflow.annotators.annotator import Annotator
-from prmflow.config.annotation import Annotate
-from prmflow.config.sampling import Policy
-from prmflow.core.tree import Label, Rollout, Tree
+from prmflow.annotators.annotator import Annotation, Annotator
+from prmflow.config.data_stages import AnnotateParams, PolicyParams
+from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
+from prmflow.core.uct import Branch, back_up, descend
 
 
-async def outcome(annotation: Annotation, params: Annotate) -> list[Label]:
+async def outcome(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     """Each step gets the outcome of the solutions that pass through it."""
     return Tree(annotation.tree.problem, annotation.solutions).rollout_labels()
 
 
-async def every_step(annotation: Annotation, params: Annotate) -> list[Label]:
+async def every_step(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     labels = []
     for solution in annotation.solutions:
         found = await value_steps(annotation, solution, len(solution.path), params.rollouts_per_probe)
@@ -44,10 +46,52 @@ async def value_steps(annotation: Annotation, solution: Rollout, steps: int, rol
     return labels
 
 
-def budget_conflicts(params: Annotate, policy: Policy) -> Iterator[str]:
+def budget_conflicts(params: AnnotateParams, policy: PolicyParams) -> Iterator[str]:
     if params.budget < params.rollouts_per_probe:
         yield f"annotate.budget does not pay for one probe of {params.rollouts_per_probe} rollouts. Raise it."
 
 
 OUTCOME = Annotator(outcome, needs_gold=True)
 EVERY_STEP = Annotator(every_step, needs_rollouts=True, gives_pairs=True, conflicts=budget_conflicts)
+
+
+async def mcts(annotation: Annotation, params: AnnotateParams) -> list[Label]:
+    """Values are backed up to the root, so a step's value leans toward its best continuations."""
+    root, settings = Branch(ROOT), params.mcts
+    branches: list[Branch] = []
+    final: dict[Node, Rollout] = {}
+    for _ in range(settings.iterations):
+        if not annotation.budget:
+            break
+        path = descend(root, settings.exploration)
+        leaf = path[-1]
+        # A step is rolled out once before it is expanded. The last of the budget is kept for a rollout.
+        can_expand = (leaf.tries or leaf is root) and annotation.budget > settings.candidates
+        if can_expand and leaf.node not in final and len(leaf.node) < settings.max_depth:
+            steps = {each.path: each for each in await annotation.expand(leaf.node, settings.candidates) if each.steps}
+            final |= {node: each for node, each in steps.items() if each.end != "step"}
+            leaf.children = [Branch(node) for node in steps]
+            branches += leaf.children
+            path += leaf.children[:1]
+        node = path[-1].node
+        ending = final.get(node) or (await annotation.roll_out(node, 1))[0]
+        back_up(path, None if ending.correct is None else float(ending.correct))
+    return [Label(each.node, each.value, each.visits, "mcts") for each in branches if each.visits]
+
+
+def _conflicts(params: AnnotateParams, policy: PolicyParams) -> Iterator[str]:
+    if params.budget < params.mcts.candidates + 2:
+        yield "annotate.budget does not pay for one expansion and two rollouts of mcts. Raise it."
+    if params.spans:
+        yield "annotate.spans cuts inside steps, and mcts samples whole ones. Set it to null."
+
+
+MCTS = Annotator(
+    mcts,
+    needs_rollouts=True,
+    needs_mixed_samples=True,
+    labels_samples=False,
+    gives_outcomes=False,
+    gives_pairs=True,
+    conflicts=_conflicts,
+)

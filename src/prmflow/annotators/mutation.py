@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from prmflow.annotators.annotation import Annotation
-from prmflow.annotators.annotator import Annotator
-from prmflow.config.annotation import Annotate, Mutation
-from prmflow.config.sampling import Policy
+from prmflow.annotators.annotator import Annotation, Annotator
+from prmflow.config.data_stages import AnnotateParams, Mutation, PolicyParams
 from prmflow.core.tree import ROOT, Label
 
 
-async def mutation(annotation: Annotation, params: Annotate) -> list[Label]:
+async def mutation(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     problem = annotation.tree.problem
     if not problem.worked_solution:
         return []
@@ -30,7 +28,7 @@ def mutants_of_right_solutions(annotation: Annotation, params: Mutation) -> list
     return new
 
 
-def _conflicts(params: Annotate, policy: Policy) -> Iterator[str]:
+def _conflicts(params: AnnotateParams, policy: PolicyParams) -> Iterator[str]:
     if params.spans or policy.steps != "line":
         yield "annotate.method is mutation, which labels lines. Set policy.steps to line, and annotate.spans to null."
 

@@ -3,18 +3,17 @@
 import math
 from collections import Counter
 
-from prmflow.annotators.annotation import Annotation
-from prmflow.annotators.annotator import Annotator
-from prmflow.config.annotation import Annotate, OmegaPrm
+from prmflow.annotators.annotator import Annotation, Annotator
+from prmflow.config.data_stages import AnnotateParams, OmegaPrm
 from prmflow.core.tree import Label, Node, Rollout
 
 
-async def omegaprm(annotation: Annotation, params: Annotate) -> list[Label]:
+async def omegaprm(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     annotation.counts["first_errors"] += len(await find_first_errors(annotation, params))
     return annotation.tree.rollout_labels()
 
 
-async def find_first_errors(annotation: Annotation, params: Annotate) -> list[Node]:
+async def find_first_errors(annotation: Annotation, params: AnnotateParams) -> list[Node]:
     """For each finished search, the path down to its first wrong step."""
     search, first_errors = _Search(annotation, params), []
     for _ in range(params.omegaprm.max_searches):
@@ -32,7 +31,7 @@ def priority(value: float, tokens: int, selections: int, all_selections: int, pa
 
 
 class _Search:
-    def __init__(self, annotation: Annotation, params: Annotate) -> None:
+    def __init__(self, annotation: Annotation, params: AnnotateParams) -> None:
         self._annotation, self._tree, self._params = annotation, annotation.tree, params
         self._selections: Counter[Node] = Counter()
         # Solutions that were not chosen for labelling count toward values, and are never searched.

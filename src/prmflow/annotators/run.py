@@ -1,21 +1,43 @@
-"""Running the chosen annotator over the training trees."""
+"""Running the chosen annotator over the training trees and logs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
-from prmflow.annotators.annotation import Annotation, Models
-from prmflow.annotators.annotator import get_annotator
+from prmflow.annotators.annotator import Annotation, Models, get_annotator
 from prmflow.annotators.budget import BudgetedJudge
+from prmflow.annotators.labellers import finished, select
 from prmflow.annotators.mutation import mutants_of_right_solutions
-from prmflow.annotators.selection import finished, select
-from prmflow.config.annotation import Annotate
+from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.concurrency import for_each
 from prmflow.core.errors import InputError
+from prmflow.core.labels import read_reviews
+from prmflow.core.problem import Problem
 from prmflow.core.progress import Progress, listed
-from prmflow.core.tree import Tree
+from prmflow.core.tree import OUTCOME, REVIEW, Node, Tree, read_trees, step_id
 
 
-def is_eligible(tree: Tree, params: Annotate) -> bool:
+def logs_to_label(imported: Path, has_verdict: Callable[[Problem, Node], bool]) -> Iterator[Tree]:
+    """Trees with no labels, of the logs that have no step label of the team's or a reviewer's.
+
+    A log that was reviewed after it was judged stays, so that correcting one step does not lose the others' labels.
+    """
+    reviews = read_reviews([imported])
+    problems = {tree.problem.id for tree in reviews}
+    reviewed = {step_id(tree.problem, each.node) for tree in reviews for each in tree.labels if each.source == REVIEW}
+    for tree in read_trees(imported):
+        problem, logs = tree.problem, []
+        labelled = {label.node for label in tree.labels if label.source != OUTCOME} if tree.logs else set()
+        for log in tree.logs:
+            nodes = [log.path[:depth] for depth in range(1, len(log.path) + 1)]
+            is_reviewed = problem.id in problems and any(step_id(problem, node) in reviewed for node in nodes)
+            if labelled.isdisjoint(nodes) and (not is_reviewed or has_verdict(problem, log.path)):
+                logs.append(log)
+        if logs:
+            yield Tree(problem, logs)
+
+
+def is_eligible(tree: Tree, params: AnnotateParams) -> bool:
     """Whether the annotator can learn anything from this problem."""
     annotator = get_annotator(params)
     if annotator.filters_problems(params):
@@ -29,7 +51,7 @@ def is_eligible(tree: Tree, params: Annotate) -> bool:
     return bool(tree.rollouts) and bool(tree.problem.answer or not annotator.needs_rollouts)
 
 
-def count_eligible(trees: Iterable[Tree], params: Annotate, must_label: bool) -> int:
+def count_eligible(trees: Iterable[Tree], params: AnnotateParams, must_label: bool) -> int:
     eligible = [is_eligible(tree, params) for tree in trees]
     if must_label and eligible and not any(eligible) and not get_annotator(params).needs_reference:
         raise InputError(
@@ -41,7 +63,7 @@ def count_eligible(trees: Iterable[Tree], params: Annotate, must_label: bool) ->
 
 
 async def tell_judge(
-    judge: BudgetedJudge, trees: Iterable[Tree], models: Models, params: Annotate, concurrency: int
+    judge: BudgetedJudge, trees: Iterable[Tree], models: Models, params: AnnotateParams, concurrency: int
 ) -> None:
     """Tells the judge of every solution that it will be asked about, so that it can share out its budget."""
 
@@ -57,7 +79,7 @@ async def annotate_trees(
     trees: Iterable[Tree],
     eligible: int,
     models: Models,
-    params: Annotate,
+    params: AnnotateParams,
     write: Callable[[Tree], object],
     concurrency: int,
     judge: BudgetedJudge | None = None,
@@ -90,7 +112,7 @@ async def annotate_trees(
 
 
 async def annotate_tree(
-    tree: Tree, models: Models, params: Annotate, on_rollouts: Callable[[int], object] | None = None
+    tree: Tree, models: Models, params: AnnotateParams, on_rollouts: Callable[[int], object] | None = None
 ) -> Annotation:
     """Labels one problem. The returned annotation's `tree` has the new rollouts and the labels."""
     annotator, annotation = get_annotator(params), Annotation(tree, models, params, on_rollouts)

@@ -7,10 +7,9 @@ from typing import Annotated
 
 import typer
 
-from prmflow.cli.data_commands import data_files
-from prmflow.cli.model_commands import models
 from prmflow.cli.operations import operations
 from prmflow.cli.options import AsJson, Assignments, Engine, Layout, Model, Precision, StepTag
+from prmflow.cli.subcommands import data_files, models
 from prmflow.core.errors import InputError, exit_on_error
 from prmflow.core.processes import clean_up_on_sigterm, collect_garbage_rarely, quiet_tools
 
@@ -78,7 +77,7 @@ def init(
 @app.command()
 def run(assignments: Assignments = None) -> None:
     """Run what is stale, register the model, promote it if it passes."""
-    from prmflow.cli import workspaces
+    from prmflow.cli import running as workspaces
 
     workspaces.run(assignments or [])
 
@@ -118,7 +117,8 @@ def select(
     engine: Engine = "embedded",
 ) -> None:
     """Pick each problem's best solutions, as training data for TRL."""
-    from prmflow.cli import scoring, selecting
+    from prmflow.cli import scoring
+    from prmflow.cli import scoring as selecting
     from prmflow.search.selection import Selector
 
     choice = scoring.choose(model, layout, step_tag, precision, engine)
@@ -167,7 +167,7 @@ def evaluate(
     """Measure a model on a file: at picking answers, or at finding first errors."""
     from prmflow.cli import evaluation, scoring
 
-    options = evaluation.Options(limit, samples, threshold, tune_on, as_json)
+    options = evaluation.EvaluationOptions(limit, samples, threshold, tune_on, as_json)
     evaluation.evaluate(file, scoring.choose(model, layout, step_tag, precision, engine), options)
 
 
@@ -186,7 +186,7 @@ def grade(
     ] = None,
 ) -> None:
     """Say whether each response is right."""
-    from prmflow.cli import grading
+    from prmflow.cli import data as grading
 
     grading.grade(file, domain, sandbox)
 
@@ -214,7 +214,7 @@ def sweep(
     grid: Annotated[list[str], typer.Option(metavar="KEY=A,B", help="A parameter and its values. Repeatable.")],
 ) -> None:
     """Run each combination of values, and compare them on validation."""
-    from prmflow.cli import workspaces
+    from prmflow.cli import running as workspaces
 
     workspaces.sweep(grid)
 

@@ -5,20 +5,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from prmflow.config.data_stages import Limits
+from prmflow.config.document import list_presets
 from prmflow.config.params import Params
-from prmflow.config.preparation import Limits
-from prmflow.config.presets import list_presets
 from prmflow.core.errors import InputError
 from prmflow.core.problem import count_logged
 from prmflow.core.progress import counted, listed, note
 from prmflow.core.tree import OUTCOME
 from prmflow.data.splits import Splits
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.data_checks import warn_if_validation_is_small
-from prmflow.pipeline.needs import needs_policy
-from prmflow.pipeline.survey import Survey, questions_in
-from prmflow.pipeline.workspace import Workspace
-from prmflow.report.summary import own_command
+from prmflow.pages.report.summary import own_command
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.needs import needs_policy
+from prmflow.workspace.preflight import warn_if_validation_is_small
+from prmflow.workspace.sizing import Survey, questions_in
 
 
 def print_presets() -> None:
@@ -43,7 +43,7 @@ def init(folder: Path, preset: str | None, data: Sequence[Path], assignments: Se
 
 
 def _print_first_run(workspace: Workspace, survey: Survey, chosen: str | None) -> None:
-    from prmflow.pipeline.estimate import duration, first_run_seconds
+    from prmflow.workspace.estimate import duration, first_run_seconds
 
     params = workspace.params()
     try:

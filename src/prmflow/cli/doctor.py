@@ -7,21 +7,17 @@ from collections.abc import Iterable, Sequence
 from rich.filesize import decimal
 
 from prmflow.config.document import read_document, validate
+from prmflow.config.hub import start_lock
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.progress import clear_line, note
-from prmflow.doctor.checks import Doctor, Finding, describe_hardware
-from prmflow.doctor.warm_cost import after_warm_start
-from prmflow.inference.gpus import Gpus
-from prmflow.inference.pins import start_lock
-from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.data_checks import warn_if_validation_is_small
-from prmflow.pipeline.dvc.repro import stale_stages
-from prmflow.pipeline.estimate import Cost, duration, estimate_cost
-from prmflow.pipeline.needs import running_backbone
-from prmflow.pipeline.placement import local_plan, plan_for_named
-from prmflow.pipeline.plan import Plan
-from prmflow.pipeline.preflight import update_params
-from prmflow.pipeline.workspace import Workspace
+from prmflow.hardware.gpus import Gpus
+from prmflow.workspace.doctor import Doctor, Finding, describe_hardware
+from prmflow.workspace.dvc.repro import stale_stages
+from prmflow.workspace.estimate import Cost, after_warm_start, duration, estimate_cost
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.gpu_plan import Plan, local_plan, plan_for_named
+from prmflow.workspace.needs import refuse_conflicts, running_backbone
+from prmflow.workspace.preflight import update_params, warn_if_validation_is_small
 
 
 def doctor(assignments: Sequence[str]) -> None:
@@ -63,7 +59,7 @@ def plan_for(named: str, assignments: Sequence[str]) -> None:
 
 
 def self_test() -> None:
-    from prmflow.doctor.self_test import run_self_test
+    from prmflow.workspace.self_test import run_self_test
 
     async def failures() -> list[Exception]:
         return [error async for finding in run_self_test(Workspace.find()) for error in _print_findings([finding])]

@@ -49,7 +49,7 @@ def schedule(
     ] = 4200,
 ) -> None:
     """Retrain on a schedule, until stopped."""
-    from prmflow.cli import scheduling
+    from prmflow.cli import running as scheduling
 
     scheduling.schedule(cron, timezone, port)
 
@@ -97,7 +97,7 @@ def serve(
     from prmflow.serving import server
 
     policy = None if policy_url is None else server.PolicyOptions(policy_url, policy_key_variable, samples, selection)
-    options = server.Options(host, port, api_key_variable, poll, max_bytes, max_tokens, policy)
+    options = server.ServerOptions(host, port, api_key_variable, poll, max_bytes, max_tokens, policy)
     server.serve(scoring.choose(model, layout, step_tag, precision, engine), options)
 
 
@@ -114,7 +114,7 @@ def reproduce(
     ] = None,
 ) -> None:
     """Rebuild a registered version, and say whether the result matches."""
-    from prmflow.cli import reproduction
+    from prmflow.cli import versions as reproduction
 
     reproduction.reproduce(version, into, recompute, retrain, settings or [])
 
@@ -127,6 +127,6 @@ def gc(
     ] = None,
 ) -> None:
     """Free old checkpoints, samples and weights."""
-    from prmflow.cli import garbage
+    from prmflow.cli import versions as garbage
 
     garbage.collect_garbage(dry_run, rollbacks)

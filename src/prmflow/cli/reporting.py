@@ -2,11 +2,12 @@
 
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
-from prmflow.pipeline.dvc.repro import STAGES, stale_stages
-from prmflow.pipeline.workspace import Workspace
+from prmflow.pages.report.page import write_report
+from prmflow.pages.report.status import read_status
 from prmflow.registry.connection import open_registry
-from prmflow.report.page import write_report
-from prmflow.report.status import read_status
+from prmflow.workspace.dvc.lock_file import STAGES
+from prmflow.workspace.dvc.repro import stale_stages
+from prmflow.workspace.folder import Workspace
 
 
 def report() -> None:

@@ -1,9 +1,9 @@
 """`prmflow review`."""
 
-from prmflow.inference.source import ModelSource
-from prmflow.pipeline.workspace import Workspace
+from prmflow.config.hub import ModelSource
+from prmflow.pages.review.site import serve
 from prmflow.registry.choice import ModelChoice
-from prmflow.review.server import serve
+from prmflow.workspace.folder import Workspace
 
 
 def review(model: str | None, port: int | None) -> None:

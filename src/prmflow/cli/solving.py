@@ -8,11 +8,11 @@ from prmflow.core.errors import InputError, RunError
 from prmflow.core.progress import note
 from prmflow.core.steps import strip_blank_lines
 from prmflow.domains.loading import get_domain
-from prmflow.pipeline.conflicts import refuse_conflicts
-from prmflow.pipeline.models import solve_question
-from prmflow.pipeline.workspace import params_of
 from prmflow.registry.choice import ModelChoice
 from prmflow.search.explorer import Candidate
+from prmflow.workspace.folder import params_of
+from prmflow.workspace.models import solve_question
+from prmflow.workspace.needs import refuse_conflicts
 
 
 def solve(question: str, choice: ModelChoice) -> None:

@@ -1,26 +1,52 @@
-"""`prmflow models`."""
+"""`prmflow models`, `prmflow reproduce` and `prmflow gc`."""
 
+import asyncio
 import json
+import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from itertools import zip_longest
 from pathlib import Path
+from textwrap import shorten
 
-from prmflow.config.versions import PinnedVersion
-from prmflow.core.errors import InputError
-from prmflow.core.files import Record
-from prmflow.pipeline.workspace import Workspace, params_of
+from rich.filesize import decimal
+
+from prmflow.config.hub import pinned_version
+from prmflow.config.section import PinnedVersion
+from prmflow.core.errors import InputError, RunError
+from prmflow.core.files import Record, size_of
+from prmflow.core.progress import counted
+from prmflow.core.steps import own_text
+from prmflow.evaluation.differences import Disagreement
+from prmflow.evaluation.figures import AnswerFigures
+from prmflow.evaluation.intervals import is_too_few
+from prmflow.evaluation.label_metrics import LABEL_METRICS
+from prmflow.pages.tables import HEADER, answer_table
+from prmflow.registry import reproduction
 from prmflow.registry.choice import ModelChoice
-from prmflow.registry.commits import commit_of
+from prmflow.registry.comparison import SideBySide, compare_models
 from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
 from prmflow.registry.decisions import decisions_on, outcome
 from prmflow.registry.export import CARD, export
+from prmflow.registry.garbage import find_garbage
 from prmflow.registry.history import History, Move
 from prmflow.registry.lineage import PARENT_TAG
 from prmflow.registry.promotion import SAME_WEIGHTS, promote_by_hand, roll_back
+from prmflow.registry.provenance import commit_of
+from prmflow.workspace.dvc.lock_file import STAGES
+from prmflow.workspace.dvc.repro import recover
+from prmflow.workspace.folder import Workspace, params_of
 
 ACTIONS = {"gate": "passed the gate", "promote": "by hand", "rollback": "rollback", "outside": "moved outside prmflow"}
+
+TITLES = {"ranking": "right over wrong", "best_of_n": "best of N"} | {
+    name: metric.title for name, metric in LABEL_METRICS.items()
+}
+MAX_STEPS_SHOWN = 12
+
+FROM_TRAINING = ("train", "evaluate", "search")
 
 
 @contextmanager
@@ -108,3 +134,131 @@ def export_model(folder: Path, model: str | None) -> None:
 def _as_record(move: Move) -> Record:
     before, after = (number and int(number) for number in (move.before, move.after))
     return {"time": move.time, "action": move.action, "before": before, "after": after, "reason": move.reason}
+
+
+def compare(a: str, b: str, as_json: bool, name: str | None) -> None:
+    workspace = Workspace.current()
+    models = [_in_full(each, name or workspace.params().registry.name) for each in (a, b)]
+    found = asyncio.run(compare_models(workspace, models))
+    print(json.dumps(_comparison_record(found), indent=2) if as_json else "\n".join(_lines(found)))
+
+
+def _in_full(model: str, name: str) -> str:
+    """A number or a bare alias names a version of the workspace's model."""
+    if model.isdecimal():
+        return f"models:/{name}/{model}"
+    return f"models:/{name}@{model}" if re.fullmatch(r"[\w-]+", model) and not Path(model).is_dir() else model
+
+
+def _lines(found: SideBySide) -> Iterator[str]:
+    yield f"A is {found.names[0]}, and B is {found.names[1]}."
+    if found.left_out:
+        yield f"Left out of validation, as used for training or calibration: {counted(found.left_out, 'problems')}."
+    yield f"\n{'In percent, with 95% intervals':<30}{'problems':>9}{'A':>22}{'B':>22}{'B - A':>25}"
+    ahead, unsure = {"A": list[str](), "B": list[str]()}, []
+    for metric, row in found.differences.items():
+        title = TITLES.get(metric, metric.replace("_", " "))
+        figures = f"{row.a.percent():>22}{row.b.percent():>22}{row.difference.percent('+'):>25}"
+        yield f"  {title:<28}{row.problems:>9}{figures}"
+        if is_too_few(row.difference.count or row.problems):
+            unsure.append(title)
+        elif row.difference.low > 0 or row.difference.high < 0:
+            ahead["B" if row.difference.low > 0 else "A"].append(title)
+    verdicts = [f"{model} is measurably better on {', '.join(titles)}." for model, titles in ahead.items() if titles]
+    if not verdicts and len(unsure) < len(found.differences):
+        verdicts.append("No difference is measurable.")
+    if unsure:
+        verdicts.append(f"The problems are too few to tell which is better on {', '.join(unsure)}.")
+    yield "\n" + " ".join(verdicts)
+    if found.disagreements:
+        yield "\nThe solutions on which they disagree most:"
+    for each in found.disagreements:
+        yield from _disagreement(each)
+
+
+def _disagreement(found: Disagreement) -> Iterator[str]:
+    yield f"\n{_printable(found.problem.question, 300)}"
+    a, b = ("no score, as it is too long" if each is None else f"{each:.2f}" for each in found.scores)
+    yield f"  This solution is {'right' if found.is_right else 'wrong'}. A gives it {a}, and B {b}."
+    for step, *scores in list(zip_longest(found.steps, *found.step_scores))[:MAX_STEPS_SHOWN]:
+        yield f"  {' '.join('   -' if score is None else f'{score:.2f}' for score in scores)}  {_printable(step, 100)}"
+    if (more := len(found.steps) - MAX_STEPS_SHOWN) > 0:
+        yield f"  --json has {counted(more, 'more steps')}."
+
+
+def _printable(text: str, width: int) -> str:
+    """A log may hold escape codes, which a terminal would obey."""
+    return shorten("".join(each if each.isprintable() else " " for each in own_text(text)), width, placeholder=" ...")
+
+
+def _comparison_record(found: SideBySide) -> Record:
+    return {
+        "a": found.names[0],
+        "b": found.names[1],
+        "left_out": found.left_out,
+        "metrics": {name: row.to_record() for name, row in found.differences.items()},
+        "disagreements": [
+            {
+                "problem": own_text(each.problem.question),
+                "steps": list(map(own_text, each.steps)),
+                "correct": each.is_right,
+                **{
+                    name: {"score": each.scores[side], "scores": each.step_scores[side]}
+                    for side, name in enumerate("ab")
+                },
+            }
+            for each in found.disagreements
+        ],
+    }
+
+
+def collect_garbage(dry_run: bool, rollbacks: int | None) -> None:
+    workspace = Workspace.current()
+    params = workspace.params()
+    with workspace.locked(), open_registry(workspace, params.registry.name) as registry:
+        if not dry_run:
+            recover(workspace)
+        garbage, spared = find_garbage(registry, workspace, params, rollbacks)
+        for each in garbage:
+            if not dry_run:
+                each.free()
+            print(f"{decimal(each.size):>10}  {each.what}")
+
+    total = decimal(sum(each.size for each in garbage))
+    print("Nothing to free." if not garbage else f"This would free {total}." if dry_run else f"Freed {total}.")
+    if kept := ", ".join(f"version {each.version}" for each in spared):
+        print(f"Kept, with their samples and labels: {registry.name} {kept}.")
+    if size := size_of(workspace.root / "reproduced"):
+        print(f"reproduced/ holds {decimal(size)}, and is yours to delete.")
+
+
+def reproduce(version: str, into: Path | None, recompute: bool, retrain: bool, settings: Sequence[str]) -> None:
+    home = Workspace.find()
+    name = params_of(home).registry.name
+    uri = version if "/" in version else f"models:/{name}{'/' if version.isdecimal() else '@'}{version}"
+    if (model := ModelChoice(home, uri).registered()) is None:
+        raise InputError(f"{version} is no registered version. Give its number, an alias, or models:/NAME/VERSION.")
+    with open_registry(home, model.name) as registry:
+        number = model.version or registry.resolve(model.alias)
+        redo, ending = (STAGES, "-recomputed") if recompute else (FROM_TRAINING, "-retrained") if retrain else ((), "")
+        target = Workspace(into or (home.root if home else Path()) / "reproduced" / f"{model.name}-{number}{ending}")
+        result = reproduction.reproduce(registry, number, target, home, redo, settings)
+
+    for each in result.stages:
+        likeness = f"differs in {', '.join(each.differences)}" if each.differences else "identical"
+        print(f"{each.stage:<21}{'recomputed' if each.was_recomputed else 'restored':<12}{likeness}")
+    if parent := pinned_version(target.params().train):
+        print(f"Its parent is {parent}.")
+    print(f"The reproduction is the workspace {target.root}")
+    if result.weights_match:
+        print(f"It matches {model.name} version {number}: the weights are bit-identical.")
+        return
+    split = "test" if "test" in result.recorded_figures else "validation"
+    recorded, new = result.recorded_figures[split], AnswerFigures.read(target.metrics("evaluate"))[split]
+    lines = [*answer_table(f"Recorded, on {split}", recorded), *answer_table(f"Reproduced, on {split}", new)]
+    print("\n".join([HEADER, *lines]))
+    first = next(each.stage for each in result.stages if each.differences)
+    raise RunError(
+        f"It does not match {model.name} version {number}: the weights differ, and the first stage to differ is "
+        f"{first}. Samples depend on the engine's batches, and weights on the hardware. --retrain keeps the samples."
+    )

@@ -1,17 +1,124 @@
 """The schema of params.yaml. A field's docstring is its comment in a new params.yaml, and its row in the docs."""
 
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
-from prmflow.config.annotation import Annotate
-from prmflow.config.code import Code
-from prmflow.config.evaluation import Evaluate, Search
-from prmflow.config.methods import DOMAINS
-from prmflow.config.preparation import Prepare
-from prmflow.config.registry import Registry
-from prmflow.config.runtime import Runtime
-from prmflow.config.sampling import Generate, Policy
-from prmflow.config.section import Section, or_import_path
-from prmflow.config.training import Train
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from prmflow.config.data_stages import AnnotateParams, CodeParams, GenerateParams, PolicyParams, PrepareParams
+from prmflow.config.model_stages import EvaluateParams, SearchParams, TrainParams
+from prmflow.config.plugins import DOMAINS
+from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
+from prmflow.core.errors import without_credentials
+
+MORE_VALIDATION = (
+    "Raise prepare.limit.validation, add problems, or raise both prepare.validation_share and prepare.split_revision."
+)
+"""The remedy when there are fewer than `min_problems`."""
+
+
+class Guards(Section):
+    labels: Name | None = None
+    """Step-label file for the two F1 guards; null uses validation's imported labels, if there are enough."""
+    min_f1: Share | None = None
+    """Minimum first-error F1 for promotion; null is no limit."""
+    max_f1_drop: Share | None = 0.05
+    """Maximum drop in first-error F1 from the current champion's; null is no limit."""
+    max_latency_ms: PositiveFloat | None = None
+    """Maximum median time to score one solution, measured on the machine that promotes; null is no limit."""
+    gaming: bool = True
+    """Refuse a model that a perturbation measurably fools. Turn it off for one that will never be a reward."""
+    max_fooled: Share | None = None
+    """Maximum share of problems on which one kind of perturbed solution outranks a right one; null is no limit."""
+    slices: list[Name] = []
+    """Columns of the data. A challenger that is measurably worse than the champion on any value is refused."""
+
+
+class RegistryParams(Section):
+    """Model registration, and the gate for promotion to `champion`."""
+
+    name: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "prm"
+    """Name of the registered model and of the MLflow experiment."""
+    approval: Literal["automatic", "manual"] = "automatic"
+    """With `manual`, a model that passes stays `challenger` until `prmflow models promote`."""
+    metric: Literal["ranking", "weighted_vote", "best_of_n", "filtered_vote", "f1", "step_auc", "outcome_auc"] = (
+        "ranking"
+    )
+    """The metric that the gate compares. Where it lacks evidence, one on step labels or on outcomes takes its place."""
+    margin: Annotated[float, Field(gt=-1, lt=1)] = 0.0
+    """The lead must significantly exceed this fraction. A negative margin asks only for "no worse"."""
+    min_problems: Annotated[int, Field(ge=2)] = 30
+    """Minimum number of validation problems for a decision, with right and wrong samples, step labels or outcomes."""
+    copy_data: bool = False
+    """Also uploads the data files, and the report's examples, with each version. All who read the registry see them."""
+    guards: Guards = Guards()
+
+    @property
+    def judges_steps(self) -> bool:
+        """Whether step labels or logs decide, and not samples."""
+        return self.metric in ("f1", "step_auc", "outcome_auc")
+
+
+def _has_no_credentials(url: str) -> str:
+    if without_credentials(url) != url:
+        raise ValueError("a URL must not hold a password; name a key's variable in runtime.api_key_variable instead")
+    return url
+
+
+Url = Annotated[str, Field(pattern=r"^https?://"), AfterValidator(_has_no_credentials)]
+
+
+class RuntimeParams(Section):
+    """Where the work runs. No stage goes stale when these change."""
+
+    engine: Literal["embedded", "vllm"] = "embedded"
+    """The inference engine that samples the policy when `urls` is empty."""
+    urls: list[Url] = []
+    """URLs of running OpenAI-compatible servers that serve the policy."""
+    api_key_variable: str | None = None
+    """Name of the environment variable that holds the API key for `urls`."""
+    judge_url: Url | None = None
+    """URL of the server that serves the judge at `/v1/chat/completions`."""
+    judge_key_variable: str | None = None
+    """Name of the environment variable that holds the API key for `judge_url`."""
+    judge_requests_per_minute: PositiveInt | None = None
+    """Most requests a minute to the judge, retries included; null is no limit."""
+    vllm_command: Name = "vllm serve"
+    """Command that starts vLLM, with any flags of your own. prmflow adds the model, address and GPU layout."""
+    startup_seconds: PositiveInt = 900
+    """How long a server may take to become healthy."""
+    request_seconds: PositiveInt = 1200
+    """How long a server may make no progress. Waiting in a queue that moves does not count."""
+    retry_seconds: NonNegative = 600.0
+    """How long a request is retried before the stage fails."""
+    concurrency: PositiveInt = 128
+    """Number of problems processed concurrently."""
+    embedded_batch: PositiveInt = 128
+    """Number of rollouts that the embedded engine decodes in one batch."""
+    processes: PositiveInt | None = None
+    """Processes that train or score on this machine; null is one per GPU, or one on a CPU."""
+    offload: Literal["auto", "none", "optimizer", "all"] = "auto"
+    """What ZeRO-3 offloads from the GPUs to CPU memory; `auto` offloads only what is needed to fit."""
+    launcher: Name | None = None
+    """Command for multi-node training, ending in `torchrun` and its flags. `$NAME` is expanded."""
+    checkpoint_seconds: NonNegative = 600.0
+    """Time between the checkpoints that an interrupted training resumes from."""
+    stall_seconds: PositiveInt | None = 3600
+    """A stage that makes no progress for this long is stopped; null waits forever."""
+    stage_retries: NonNegativeInt = 1
+    """Number of retries of a failed stage. Bad input is never retried."""
+    grader_timeouts: Share = 0.05
+    """A stage stops when the grader has timed out on more than this fraction of its solutions, and on over 10."""
+    notify: list[Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = []
+    """Prefect notification blocks, each as `TYPE/NAME`, to notify of failures and promotions."""
+    sandbox: Literal["bubblewrap", "limits_only"] = "bubblewrap"
+    """Sandbox for generated code. With `limits_only`, the code can reach your files and the network."""
+
+    @property
+    def has_local_server(self) -> bool:
+        """Whether a server on this machine samples the policy."""
+        hosts = {urlsplit(url).hostname for url in self.urls}
+        return bool(hosts & {"localhost", "127.0.0.1", "::1"}) if hosts else self.engine == "vllm"
 
 
 class Algorithms(Section):
@@ -30,14 +137,14 @@ class Params(Section):
     """Format version of this file."""
     domain: Annotated[str, or_import_path(*DOMAINS)] = "math"
     """How problems are prompted and graded: `math`, `code`, or an import path."""
-    code: Code = Code()
-    prepare: Prepare = Prepare()
-    policy: Policy = Policy()
-    generate: Generate = Generate()
-    annotate: Annotate = Annotate()
-    train: Train = Train()
-    evaluate: Evaluate = Evaluate()
-    search: Search = Search()
-    registry: Registry = Registry()
-    runtime: Runtime = Runtime()
+    code: CodeParams = CodeParams()
+    prepare: PrepareParams = PrepareParams()
+    policy: PolicyParams = PolicyParams()
+    generate: GenerateParams = GenerateParams()
+    annotate: AnnotateParams = AnnotateParams()
+    train: TrainParams = TrainParams()
+    evaluate: EvaluateParams = EvaluateParams()
+    search: SearchParams = SearchParams()
+    registry: RegistryParams = RegistryParams()
+    runtime: RuntimeParams = RuntimeParams()
     algorithms: Algorithms = Algorithms()

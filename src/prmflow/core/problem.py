@@ -7,9 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from prmflow.core.context import own_text
 from prmflow.core.files import digest, parse_record, read_lines, record_writer
-from prmflow.core.steps import CALCULATOR_NOTE, split_after, strip_blank_lines
+from prmflow.core.steps import CALCULATOR_NOTE, own_text, split_after, strip_blank_lines
 
 SPLITS = ("train", "validation", "test")
 

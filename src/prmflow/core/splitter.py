@@ -1,13 +1,176 @@
-"""The rules that cut a response into steps. A model saves the one that it was trained with."""
+"""The rules that cut a response into steps, such as sentences or statements. A model saves the one it was trained with.
 
+A program is cut without a parser, since it may be incomplete.
+"""
+
+import ast
+import math
+import re
+import warnings
 from dataclasses import dataclass
+from functools import lru_cache
+from threading import Lock
 
-from prmflow.core.context import without_mark
-from prmflow.core.sentences import is_overlong, split_sentences
-from prmflow.core.statements import code_in, statements
-from prmflow.core.steps import MAX_STEPS, THOUGHT, cut, fold_thinking, split_after, split_before, split_paragraphs
+from prmflow.core.steps import (
+    MAX_STEPS,
+    THOUGHT,
+    after_thinking,
+    begins_with_mark,
+    cut,
+    fold_thinking,
+    split_after,
+    split_before,
+    split_into_spans,
+    split_paragraphs,
+    without_mark,
+)
+
+MAX_WORDS = 50
+"""A longer sentence is cut between words, or leaving out the full stops would hide an error."""
+MAX_FORMULA = 400
+"""In characters. An opening mark that is not closed within these begins no formula."""
+
+_BREAK = re.compile(
+    rf"""
+    (?P<unbroken>
+        \\\[(?s:.{{,{MAX_FORMULA}}}?)\\\] | \$\$(?s:.{{,{MAX_FORMULA}}}?)\$\$
+      | \b(?:Mrs?|Ms|Dr|St|vs|e\.g|i\.e|[ap]\.m)\.
+      | (?m:^)[ \t]*+\d{{1,2}}\.(?=[ \t])   # The number of an item in a list.
+      | :\s++                               # A colon leads on to what follows, also on the next line.
+    )
+    | (?:[.?]|(?<![\d)])!)["')*]*+(?=[ \t]++[\w$(\\*"\#])   # After a number, `!` is a factorial.
+    | [\N{{IDEOGRAPHIC FULL STOP}}\N{{FULLWIDTH QUESTION MARK}}\N{{FULLWIDTH EXCLAMATION MARK}}](?!\n)
+    | \n(?:[ \t]*+\n)*+
+    """,
+    re.VERBOSE,
+)
+
+# The warnings filter is shared by all threads.
+_parsing = Lock()
+
+FENCE = "```"
+EMPTY_BODY = " " * 16 + "pass\n"
+FENCED = re.compile(rf"^([ \t]*){FENCE}[ \t]*(\S*)[^\n]*\n(.*?)(?:^\1{FENCE}|\Z)", re.MULTILINE | re.DOTALL)
+# The tags by themselves, and not inside a string of the program.
+THINKING = re.compile(r"^\s?<think>|^</think>|</?think>[ \t]*(?:$|```)", re.MULTILINE)
+PYTHON_NAMES = ("", "py", "python", "python3")
+DEFINITION = re.compile(r"^(?:async def|def|class) (\w+)", re.MULTILINE)
+PIECE = re.compile(
+    r"""(?P<comment>\#[^\n]*)
+      | (?P<long>\"{3}|'{3})(?:\\.|.)*?(?:(?P=long)|\Z)
+      | (?P<short>["'])(?:\\.|(?!(?P=short))[^\n])*+(?P=short)?
+      | (?P<opening>[(\[{]) | (?P<closing>[)\]}])
+      | (?P<end>\n(?:[ \t]*\n)*)
+      | \\\n | \w+ | \S""",
+    re.DOTALL | re.VERBOSE,
+)
 
 TURN = "turn"
+
+
+def split_sentences(text: str) -> list[str]:
+    """A line's end ends a sentence too. They join to the text, less any spaces at its end."""
+    text, sentences = text.rstrip(" \t"), []
+    for sentence in cut(text, [match.end() for match in _BREAK.finditer(text) if not match["unbroken"]]):
+        words = len(sentence.split())
+        if words <= MAX_WORDS:
+            sentences.append(sentence)
+        else:
+            sentences += split_into_spans(sentence, math.ceil(words / math.ceil(words / MAX_WORDS)))
+    return sentences
+
+
+def is_overlong(step: str) -> bool:
+    return len(step.split()) > MAX_WORDS
+
+
+def parse(source: str) -> ast.Module | None:
+    """None if `source` is not Python. Parsing runs nothing."""
+    try:
+        with _parsing, warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def with_plain_line_ends(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def code_in(reply: str) -> str:
+    """The program in a reply. Of several fenced blocks, keeps those with definitions or imports, and not demos."""
+    reply = with_plain_line_ends(reply)
+    if (begins_with_mark(reply) or THINKING.search(reply)) and not _parse_continuation(reply):
+        reply = after_thinking(reply)
+    if FENCE not in reply or _parse_continuation(reply):
+        return reply
+    # Where the prompt opened the block, the reply only closes it.
+    before, _, after = reply.partition(FENCE)
+    if not after.partition("\n")[0].strip() and _is_code(before):
+        return before
+    blocks = [
+        re.sub(f"(?m)^{indentation}", "", block)
+        for indentation, language, block in FENCED.findall(reply)
+        if language.lower() in PYTHON_NAMES and block.strip()
+    ]
+    return ("".join(filter(_is_part_of_program, blocks)) or blocks[0]) if blocks else reply
+
+
+def _parse_continuation(text: str) -> ast.Module | None:
+    """A whole program, or the body of a function whose head is in the question."""
+    return parse(text) or parse(f"def head():\n{text}")
+
+
+def _is_code(text: str) -> bool:
+    """Whether `text` is a program. Parsing is not enough: `Solution` and `Answer: yes` are valid Python."""
+    module = _parse_continuation(text)
+    return module is not None and not all(isinstance(each, ast.Expr | ast.AnnAssign) for each in module.body)
+
+
+def _is_part_of_program(block: str) -> bool:
+    if (module := parse(block)) is None:
+        return False
+    if names := DEFINITION.findall(block):
+        return not all(name.lower().startswith("test") for name in names)
+    return all(isinstance(each, ast.Import | ast.ImportFrom) for each in module.body)
+
+
+def statement_ends(text: str) -> list[int]:
+    """Where each whole statement ends, with the blank lines after it. A block's first line is one by itself."""
+    ends, depth, has_code = [], 0, False
+    for piece in PIECE.finditer(text):
+        depth = max(depth + bool(piece["opening"]) - bool(piece["closing"]), 0)
+        if piece["end"] and has_code and not depth:
+            ends.append(piece.end())
+        if not piece["comment"] and not depth:
+            has_code = not piece["end"]
+    return ends
+
+
+def statements(text: str) -> list[str]:
+    """Splits code into statements. A comment line joins the statement after it, or else the last one."""
+    ends = statement_ends(text)
+    if ends and not re.sub(r"#.*", "", text[ends[-1] :]).strip():
+        ends.pop()
+    return cut(text.rstrip(" \t"), ends)
+
+
+@lru_cache(maxsize=4096)
+def starter(question: str) -> str:
+    """The question, if it ends in a function header as in HumanEval and so starts the solution. Otherwise empty."""
+    text = question.rstrip() + "\n"
+    last: ast.AST | None = parse(text + EMPTY_BODY if text.endswith(":\n") else text)
+    while isinstance(last, ast.Module | ast.ClassDef) and last.body:
+        last = last.body[-1]
+    return text if isinstance(last, ast.FunctionDef | ast.AsyncFunctionDef) else ""
+
+
+def whole_program(question: str, solution: str) -> str:
+    """Joins the starter code and the solution. If that defines the function again, the header gets an empty body."""
+    head = starter(question)
+    if head.endswith(":\n") and not solution.lstrip("\n").startswith((" ", "\t")):
+        head += EMPTY_BODY
+    return head + solution
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,97 @@ from dataclasses import dataclass
 from importlib.resources import files
 
 from prmflow.core.problem import Problem
-from prmflow.data import stories
+
+PEOPLE = [
+    *((name, "she") for name in ("Amara", "Bea", "Chloe", "Dina", "Elsa", "Farah", "Greta", "Hana", "Lucia", "Mei")),
+    *((name, "she") for name in ("Nadia", "Olga", "Priya", "Rosa", "Tess", "Yara")),
+    *((name, "he") for name in ("Arjun", "Ben", "Carlos", "Dev", "Emil", "Felix", "Hugo", "Ivan", "Jonas", "Kofi")),
+    *((name, "he") for name in ("Leo", "Mateo", "Noah", "Omar", "Sam", "Theo")),
+]
+
+# The thing counted, its container, the containers, and where one gets it.
+THINGS = [
+    ("marbles", "bag", "bags", "toy shop"),
+    ("stamps", "album", "albums", "post office"),
+    ("pencils", "case", "cases", "school store"),
+    ("plums", "basket", "baskets", "orchard"),
+    ("muffins", "tin", "tins", "bakery"),
+    ("shells", "bucket", "buckets", "beach"),
+    ("stickers", "folder", "folders", "craft fair"),
+    ("eggs", "carton", "cartons", "farm"),
+    ("buttons", "jar", "jars", "flea market"),
+    ("postcards", "envelope", "envelopes", "museum"),
+    ("candles", "box", "boxes", "gift shop"),
+    ("tulips", "vase", "vases", "garden center"),
+    ("comics", "crate", "crates", "book sale"),
+    ("beads", "pouch", "pouches", "hobby club"),
+    ("lemons", "sack", "sacks", "market"),
+    ("balloons", "pack", "packs", "carnival"),
+]
+
+PLAIN_OPENINGS = [
+    "{name} has {a} {item}.",
+    "{name} came home from the {place} with {a} {item}.",
+    "At the start of the week, {name} owned {a} {item}.",
+    "{name} counted all the {item} {he} had and got {a}.",
+    "{name} keeps {a} {item} in the cupboard.",
+]
+PRODUCT_OPENINGS = [
+    "{name} has {a} {boxes} with {b} {item} in each.",
+    "{name} bought {a} {boxes} of {item} at the {place}. Each {box} held {b} {item}.",
+    "Every day for {a} days, {name} collected {b} {item}.",
+    "{name} laid out {a} rows of {b} {item}.",
+]
+SUM_OPENINGS = [
+    "{name} got {a} {item} on Monday and {b} {item} on Tuesday.",
+    "{name} has {a} large {item} and {b} small {item}.",
+    "{name} had {a} {item} at home and brought back {b} more from the {place}.",
+    "{name} put {a} {item} in one {box} and {b} in another.",
+]
+GAINS = [
+    "{friend} gave {name} {b} more.",
+    "Later {he} found another {b} {item}.",
+    "{He} bought {b} more at the {place}.",
+    "Then {he} won {b} {item} in a raffle.",
+    "A parcel arrived with {b} extra {item} for {name}.",
+]
+LOSSES = [
+    "{He} gave {b} of them to {friend}.",
+    "On the bus {he} lost {b} {item}.",
+    "{He} sold {b} to a neighbor.",
+    "After that, {he} threw away {b} damaged ones.",
+    "{friend} took {b} of the {item}.",
+    "{He} donated {b} {item} to a charity.",
+]
+DOUBLINGS = [
+    "By trading, {he} doubled the number of {item} {he} had.",
+    "A month later {he} had twice as many.",
+]
+QUESTIONS = [
+    "How many {item} does {name} have now?",
+    "How many {item} does {he} end up with?",
+    "What is the number of {item} that {name} has at the end?",
+    "Find how many {item} {name} has after this.",
+]
+# The last sentence, its question and its step.
+DIVISIONS = [
+    (
+        "Finally {he} packed all the {item} into gift bags, {b} to a bag.",
+        "How many gift bags did {he} fill?",
+        "{He} filled {a} / {b} = {total} gift bags.",
+    ),
+    (
+        "Finally {he} shared all the {item} equally among {b} cousins.",
+        "How many {item} did each cousin get?",
+        "Each cousin got {a} / {b} = {total} {item}.",
+    ),
+]
+
+PRODUCT_STEP = "{name} starts with {a} * {b} = {total} {item}."
+SUM_STEP = "{name} starts with {a} + {b} = {total} {item}."
+GAIN_STEP = "With {b} more, {he} has {a} + {b} = {total} {item}."
+LOSS_STEP = "With {b} fewer, {he} has {a} - {b} = {total} {item}."
+DOUBLING_STEP = "Twice as many is {a} * {b} = {total} {item}."
 
 EVENT_COUNTS = (1, 1, 1, 1, 2, 2, 2, 3)
 
@@ -42,8 +132,8 @@ def builtin_problems(count: int) -> list[Problem]:
 
 
 def _problem(rng: random.Random) -> Problem:
-    (name, pronoun), (friend, _) = rng.sample(stories.PEOPLE, 2)
-    item, box, boxes, place = rng.choice(stories.THINGS)
+    (name, pronoun), (friend, _) = rng.sample(PEOPLE, 2)
+    item, box, boxes, place = rng.choice(THINGS)
     words = {"name": name, "friend": friend, "he": pronoun, "He": pronoun.title()}
     words |= {"item": item, "box": box, "boxes": boxes, "place": place}
 
@@ -52,11 +142,11 @@ def _problem(rng: random.Random) -> Problem:
     story = [_opening(rng, with_arithmetic=events == 1)]
     for _ in range(events):
         story.append(_next_event(rng, story[-1].total, used=[event.sentence for event in story]))
-    question, total = rng.choice(stories.QUESTIONS), story[-1].total
+    question, total = rng.choice(QUESTIONS), story[-1].total
     groups = [size for size in range(2, 10) if total % size == 0 and size < total]
     if groups and events < max(EVENT_COUNTS) and rng.random() < 0.15:
         size = rng.choice(groups)
-        sentence, question, step = rng.choice(stories.DIVISIONS)
+        sentence, question, step = rng.choice(DIVISIONS)
         story.append(_filled(sentence, step, total, size, total // size))
 
     steps = [event.step.format(**words) for event in story if event.step]
@@ -67,12 +157,12 @@ def _problem(rng: random.Random) -> Problem:
 def _opening(rng: random.Random, with_arithmetic: bool) -> Event:
     if not with_arithmetic:
         total = rng.randint(10, 40)
-        return _filled(rng.choice(stories.PLAIN_OPENINGS), None, total, 0, total)
+        return _filled(rng.choice(PLAIN_OPENINGS), None, total, 0, total)
     if rng.random() < 0.5:
         a, b = rng.randint(2, 9), rng.randint(3, 9)
-        return _filled(rng.choice(stories.PRODUCT_OPENINGS), stories.PRODUCT_STEP, a, b, a * b)
+        return _filled(rng.choice(PRODUCT_OPENINGS), PRODUCT_STEP, a, b, a * b)
     a, b = rng.randint(3, 20), rng.randint(2, 12)
-    return _filled(rng.choice(stories.SUM_OPENINGS), stories.SUM_STEP, a, b, a + b)
+    return _filled(rng.choice(SUM_OPENINGS), SUM_STEP, a, b, a + b)
 
 
 def _next_event(rng: random.Random, total: int, used: list[str]) -> Event:
@@ -80,12 +170,12 @@ def _next_event(rng: random.Random, total: int, used: list[str]) -> Event:
         kind = rng.random()
         if kind < 0.5 and total > 4:
             b = rng.randint(2, min(total - 2, 12))
-            event = _filled(rng.choice(stories.LOSSES), stories.LOSS_STEP, total, b, total - b)
+            event = _filled(rng.choice(LOSSES), LOSS_STEP, total, b, total - b)
         elif kind < 0.9 or total > 30:
             b = rng.randint(2, 12)
-            event = _filled(rng.choice(stories.GAINS), stories.GAIN_STEP, total, b, total + b)
+            event = _filled(rng.choice(GAINS), GAIN_STEP, total, b, total + b)
         else:
-            event = _filled(rng.choice(stories.DOUBLINGS), stories.DOUBLING_STEP, total, 2, total * 2)
+            event = _filled(rng.choice(DOUBLINGS), DOUBLING_STEP, total, 2, total * 2)
         if event.sentence not in used:
             return event
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
-from prmflow.data.cells import unpacked
+from prmflow.data.records import unpacked
 from prmflow.data.rows import UnusableRowError
 
 LETTERED = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[).:]\s*")

@@ -5,25 +5,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from prmflow.config.preparation import Prepare
-from prmflow.core.context import context_in
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
+from prmflow.core.labels import merged
 from prmflow.core.problem import HELD_OUT_SET, LOGGED, Problem
 from prmflow.core.splitter import BY_LINE, Splitter
+from prmflow.core.steps import context_in
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.builtin import builtin_problems, written_problems
+from prmflow.data.columns import USUAL_NAMES, named_in
 from prmflow.data.formats import PROBLEMS, detect, read_records
-from prmflow.data.labels.solutions import merged
 from prmflow.data.leftovers import Leftovers
-from prmflow.data.marks import Marks, strictest
-from prmflow.data.naming import USUAL_NAMES, named_in
+from prmflow.data.logs import tell_tasks_apart
 from prmflow.data.problems import unused_columns
-from prmflow.data.protocol import ProblemReader
-from prmflow.data.rows import Row, normalize_name
-from prmflow.data.sources import problem_files, read_file, read_hub, unzipped
-from prmflow.data.tasks import tell_tasks_apart
+from prmflow.data.rows import Grader, Row, normalize_name
+from prmflow.data.sources import Marks, problem_files, read_file, read_hub, strictest, unzipped
 
 HELD_OUT_FOLDER = "held_out"
 
@@ -70,7 +68,19 @@ class Collection:
         return tree.problem.group or self.groups.get(tree, "")
 
 
-def collect(params: Prepare, domain: ProblemReader, splitter: Splitter = BY_LINE) -> Collection:
+class ProblemReader(Grader, Protocol):
+    """The parts of a domain that collecting needs. `domains.domain.Domain` explains each."""
+
+    def read_problems(
+        self, rows: Iterable[Row], params: PrepareParams, skipped: list[dict[str, str]]
+    ) -> list[tuple[Problem, Row]]: ...
+
+    def golds_agree(self, a: str, b: str) -> bool: ...
+
+    def complete(self, collection: Collection, params: PrepareParams) -> None: ...
+
+
+def collect(params: PrepareParams, domain: ProblemReader, splitter: Splitter = BY_LINE) -> Collection:
     files, folder = problem_files(data := params.path(params.data)), data / HELD_OUT_FOLDER
     sources = [read_file(file, params, data) for file in files if folder not in file.parents]
     sources += [read_hub(spec, params.workspace) for spec in params.hub]
@@ -98,7 +108,7 @@ def collect(params: Prepare, domain: ProblemReader, splitter: Splitter = BY_LINE
     return collection
 
 
-def with_columns_checked(sources: Iterable[Iterator[Row]], params: Prepare) -> Iterator[Iterator[Row]]:
+def with_columns_checked(sources: Iterable[Iterator[Row]], params: PrepareParams) -> Iterator[Iterator[Row]]:
     """Raises at the end if a parameter names a column that no row had, since a misspelt group would leak."""
     missing = {parameter for parameter in USUAL_NAMES if getattr(params, parameter)}
 
@@ -113,7 +123,7 @@ def with_columns_checked(sources: Iterable[Iterator[Row]], params: Prepare) -> I
         )
 
 
-def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
+def add_problems_to_sample(collection: Collection, params: PrepareParams) -> None:
     """If the data has no problems, uses those of the step labels that have answers, or else the built-in ones."""
     if collection.problems:
         return
@@ -127,7 +137,11 @@ def add_problems_to_sample(collection: Collection, params: Prepare) -> None:
 
 
 def read_sources(
-    sources: Iterable[Iterator[Row]], params: Prepare, domain: ProblemReader, name: object, splitter: Splitter = BY_LINE
+    sources: Iterable[Iterator[Row]],
+    params: PrepareParams,
+    domain: ProblemReader,
+    name: object,
+    splitter: Splitter = BY_LINE,
 ) -> Collection:
     collection, copies, positions = Collection(), defaultdict(list), count()
     marked = list[tuple[Tree, str | None]]()

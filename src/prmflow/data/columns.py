@@ -1,39 +1,124 @@
-"""Which of a row's columns are the question and the answer."""
+"""Giving a file's columns their usual names, and finding the question and the answer among them."""
 
 import datetime
 import re
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from prmflow.config.preparation import Prepare
-from prmflow.core.context import own_text, without_mark
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.core.splitter import BY_TURN
-from prmflow.data.cells import is_broken_list, unpacked_fields
+from prmflow.core.steps import own_text, without_mark
 from prmflow.data.chat.messages import read_messages, role_of
 from prmflow.data.chat.solutions import messages_in, read_solution
 from prmflow.data.choices import answer_letter, take_choices, with_choices
 from prmflow.data.leftovers import how_to_name_chat
-from prmflow.data.outcomes import is_verdict
-from prmflow.data.protocol import Grader
+from prmflow.data.outcomes import NAMED_OUTCOME, REWARD_NAMES, is_verdict, stated_outcomes
+from prmflow.data.records import is_broken_list, unpacked, unpacked_fields
 from prmflow.data.rows import (
     ANSWER_NAMES,
     CHAT_NAMES,
     GOLD_NAMES,
     QUESTION_NAMES,
+    REPLY_NAMES,
     RESPONSE_NAMES,
+    SYSTEM_NAMES,
+    TOOL_NAMES,
+    Grader,
     Row,
     UnusableRowError,
     normalize_name,
     plain_fields,
 )
 
+USUAL_NAMES = {"messages_column": "messages", "outcome_column": NAMED_OUTCOME, "group_column": "group"}
+_ABSENT = object()
+
 TEST_NAMES = ("tests", "test_list", "test", "unit_tests")
 STORY_NAMES = ("body", "context", "passage")
 # In JSON, `\frac` with one backslash is a form feed and `rac`.
 LOST_BACKSLASH = re.compile(r"[\b\f][a-z]{2}|\t(?:imes|ext|heta|frac)\b|\right\b")
 NO_VALUE = re.compile(r"(?i)nan|null|n/a|tbd|todo|[-?\N{EN DASH}\N{EM DASH}]+|#[A-Z/0]+[!?]|#N/A")
+
+
+def with_named_columns(row: Row, params: PrepareParams) -> Row:
+    """A file without such a column is read by the usual names, since a data folder may hold several kinds."""
+    found = dict[str, Any]()
+    for parameter, usual in USUAL_NAMES.items():
+        if (path := getattr(params, parameter)) and (cell := _cell_at(row.fields, path)) is not _ABSENT:
+            found[usual] = cell
+            if usual == "messages" and "." in path:  # As in a request, whose tools and reply stand beside its messages.
+                beside = {
+                    name: _cell_at(row.fields, f"{path.rpartition('.')[0]}.{name}")
+                    for name in (*SYSTEM_NAMES, *TOOL_NAMES, *REPLY_NAMES)
+                }
+                found |= {name: cell for name, cell in beside.items() if cell is not _ABSENT}
+    if not found:
+        return row
+    taken = {*found, normalize_name(params.messages_column or "")}
+    return replace(
+        row, fields={name: cell for name, cell in row.fields.items() if normalize_name(name) not in taken} | found
+    )
+
+
+def named_in(row: Row, params: PrepareParams) -> set[str]:
+    """The parameters whose column the row has."""
+    paths = {parameter: getattr(params, parameter) for parameter in USUAL_NAMES}
+    return {parameter for parameter, path in paths.items() if path and _cell_at(row.fields, path) is not _ABSENT}
+
+
+def named_columns(params: PrepareParams) -> set[str]:
+    """The columns in which the parameters' paths may begin."""
+    paths = (normalize_name(getattr(params, parameter) or "").removeprefix("attributes.") for parameter in USUAL_NAMES)
+    return {name for path in paths for name in (path, path.partition(".")[0])}
+
+
+def written_column(head: Sequence[Row], params: PrepareParams) -> str | None:
+    """The column that a model wrote, if the rows have an outcome and no `response`. It is never a gold answer."""
+    rows = [unpacked_fields(row) for row in head]
+    names = {
+        name for fields in rows for name, cell in fields.items() if cell not in (None, "") and not is_verdict(cell)
+    }
+    if not names.isdisjoint((*RESPONSE_NAMES, "steps", "choices", "options")):
+        return None
+    if any(role_of(each) == "assistant" for fields in rows for each in messages_in(fields)[-1:]):
+        return None
+    outcomes = [own for fields in rows if (own := stated_outcomes(fields))]
+    if 2 * len(outcomes) < len(rows):
+        return None
+    # Beside a chat or a mere score, or in a set that was checked and found right, `answer` may be the reference.
+    has_failure = any(not passed for own in outcomes for name, passed in own.items() if name not in REWARD_NAMES)
+    references = ("solution", "answer") if has_failure or params.prefer_outcomes else ()
+    candidates = (*REPLY_NAMES, *(("final_answer",) if any(map(messages_in, rows)) else references))
+    return next((name for name in candidates if name in names - {normalize_name(params.answer_column or "")}), None)
+
+
+def with_reply(row: Row, column: str) -> Row:
+    return replace(
+        row,
+        fields={
+            "response" if normalize_name(name) == column else name: cell
+            for name, cell in row.fields.items()
+            if normalize_name(name) != "response"
+        },
+    )
+
+
+def _cell_at(value: Any, path: str) -> Any:
+    """Dots lead into objects and lists, unless a column has them in its name. A span's `attributes` needs no naming."""
+    if not isinstance(fields := unpacked(value), dict | list):
+        return _ABSENT
+    path = normalize_name(path)
+    for name, cell in fields.items() if isinstance(fields, dict) else enumerate(fields):
+        if (key := normalize_name(str(name))) == path:
+            return cell
+        leads_on = key == "attributes" or path.startswith(f"{key}.")
+        if leads_on and (inner := _cell_at(cell, path.removeprefix(f"{key}."))) is not _ABSENT:
+            return inner
+    return _ABSENT
 
 
 class MissingColumnError(InputError):
@@ -66,7 +151,7 @@ def flat_row(row: Row) -> Row:
     return Row(fields, row.where, row.names)
 
 
-def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
+def find_columns(row: Row, params: PrepareParams) -> tuple[str, str, str]:
     """The columns of the question, the answer and logged solutions. One of the last two may be empty."""
     present = set(map(normalize_name, row.fields))
     has_tests = "tests" in present and "assert" in str(plain_fields(row)["tests"])
@@ -86,7 +171,7 @@ def find_columns(row: Row, params: Prepare) -> tuple[str, str, str]:
     return question, find_column(row, "answer", params.answer_column, answers), response
 
 
-def to_problem(row: Row, params: Prepare, grader: Grader) -> Problem:
+def to_problem(row: Row, params: PrepareParams, grader: Grader) -> Problem:
     """Converts a row from `flat_row` to a problem. `params.choice_answer` must already be resolved."""
     fields = dict(row.fields)
     question_column, answer_column, response_column = find_columns(row, params)

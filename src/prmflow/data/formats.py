@@ -7,25 +7,34 @@ from dataclasses import dataclass
 from itertools import chain, groupby, islice
 from typing import Any, Literal
 
-from prmflow.config.preparation import Prepare
-from prmflow.core.context import without_mark
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, check_format
+from prmflow.core.labels import merged
 from prmflow.core.splitter import BY_LINE, Splitter
-from prmflow.core.steps import MAX_STEPS
+from prmflow.core.steps import MAX_STEPS, without_mark
 from prmflow.core.tree import REVIEW, Tree
-from prmflow.data.cells import unpacked_fields
-from prmflow.data.labels import openr, prm800k, shepherd, stepwise
-from prmflow.data.labels.solutions import merged
+from prmflow.data.columns import with_named_columns, with_reply, written_column
 from prmflow.data.leftovers import Leftovers, usable
 from prmflow.data.logs import LogReader, is_log
-from prmflow.data.naming import with_named_columns, with_reply, written_column
-from prmflow.data.protocol import Grader
-from prmflow.data.rows import GOLD_NAMES, Row, UnusableRowError
+from prmflow.data.records import unpacked_fields
+from prmflow.data.rows import GOLD_NAMES, Grader, Row, UnusableRowError
+from prmflow.data.step_labels import (
+    SHEPHERD_TAG,
+    has_signs_for_turns,
+    read_flat_row,
+    read_listed,
+    read_openr,
+    read_processbench,
+    read_shepherd,
+    read_task,
+    read_trl,
+    read_turns,
+)
 
 FIRST_ROWS = 1000
 """This many rows decide a file's format."""
-DEFAULTS = Prepare()
+DEFAULTS = PrepareParams()
 TRACE_NAMES = ("observations", "spans", "resource_spans", "trace_id", "span_id", "run_type")
 
 
@@ -34,7 +43,7 @@ class Format:
     name: str
     holds: Literal["labels", "logs", "problems", "spans"]
     columns: tuple[str, ...] = ()
-    fits: Callable[[Record, Prepare], object] = lambda fields, params: True
+    fits: Callable[[Record, PrepareParams], object] = lambda fields, params: True
     """What a row must be like, besides having the columns. Problem files may have a `label` or a `kind` too."""
     read: Callable[[Record], Tree | None] | None = None
     """For labels. Logs are read with their whole file in view, and problems by their domain."""
@@ -49,11 +58,11 @@ def _read_own(fields: Record) -> Tree | None:
     return None
 
 
-def _is_tagged(fields: Record, _: Prepare) -> bool:
-    return shepherd.TAG in str(fields["input"])
+def _is_tagged(fields: Record, _: PrepareParams) -> bool:
+    return SHEPHERD_TAG in str(fields["input"])
 
 
-def _has_gold(fields: Record, params: Prepare) -> bool:
+def _has_gold(fields: Record, params: PrepareParams) -> bool:
     return bool(params.answer_column) or any(fields.get(name) not in (None, "") for name in GOLD_NAMES)
 
 
@@ -67,24 +76,20 @@ TREES = Format(
 LOGS = Format("logs", "logs", (), is_log)
 PROBLEMS = Format("problems", "problems", (), _has_gold)
 FORMATS = [
-    Format(
-        "PRM800K", "labels", ("question", "label"), lambda row, _: isinstance(row["label"], dict), prm800k.read_task
-    ),
+    Format("PRM800K", "labels", ("question", "label"), lambda row, _: isinstance(row["label"], dict), read_task),
     Format(
         "flattened PRM800K",
         "labels",
         ("instruction", "responses", "next_response"),
-        read=prm800k.read_flat_row,
+        read=read_flat_row,
         is_flat=True,
     ),
-    Format("Math-Shepherd", "labels", ("input", "label"), _is_tagged, shepherd.read),
-    Format("OpenRLHF", "labels", ("input", "value"), _is_tagged, shepherd.read_listed),
-    Format("TRL stepwise", "labels", ("prompt", "completions", "labels"), read=stepwise.read_trl),
-    Format("ProcessBench", "labels", ("problem", "steps", "label"), read=stepwise.read_processbench),
-    Format("OpenR", "labels", ("question", "reasoning_steps"), read=openr.read),
-    Format(
-        "RLHFlow's + and - turns", "labels", (), lambda row, _: shepherd.has_signs_for_turns(row), shepherd.read_turns
-    ),
+    Format("Math-Shepherd", "labels", ("input", "label"), _is_tagged, read_shepherd),
+    Format("OpenRLHF", "labels", ("input", "value"), _is_tagged, read_listed),
+    Format("TRL stepwise", "labels", ("prompt", "completions", "labels"), read=read_trl),
+    Format("ProcessBench", "labels", ("problem", "steps", "label"), read=read_processbench),
+    Format("OpenR", "labels", ("question", "reasoning_steps"), read=read_openr),
+    Format("RLHFlow's + and - turns", "labels", (), lambda row, _: has_signs_for_turns(row), read_turns),
     TREES,
     Format("Inspect's log", "logs", ("messages", "target", "scores")),
     LOGS,
@@ -94,7 +99,7 @@ FORMATS = [
 """A row is of the first that it fits."""
 
 
-def detect(rows: Iterable[Row], params: Prepare = DEFAULTS) -> tuple[Format, Iterator[Row]]:
+def detect(rows: Iterable[Row], params: PrepareParams = DEFAULTS) -> tuple[Format, Iterator[Row]]:
     """The format that most of the first rows have, and all the rows, with the usual names for their columns."""
     rows = (with_named_columns(row, params) for row in rows)
     head = list(islice(rows, FIRST_ROWS))
@@ -111,7 +116,7 @@ def detect(rows: Iterable[Row], params: Prepare = DEFAULTS) -> tuple[Format, Ite
     return kind, chain(head, rows)
 
 
-def _format_of(fields: Record, params: Prepare) -> Format | None:
+def _format_of(fields: Record, params: PrepareParams) -> Format | None:
     return next((each for each in FORMATS if fields.keys() >= set(each.columns) and each.fits(fields, params)), None)
 
 
@@ -120,7 +125,7 @@ def known_formats() -> str:
     return "; ".join(f"{each.name} ({', '.join(each.columns)})" for each in named)
 
 
-def detect_labels(rows: Iterable[Row], name: object, params: Prepare = DEFAULTS) -> tuple[Format, Iterator[Row]]:
+def detect_labels(rows: Iterable[Row], name: object, params: PrepareParams = DEFAULTS) -> tuple[Format, Iterator[Row]]:
     """For a file that must hold step labels or logs."""
     kind, rows = detect(rows, params)
     if kind is not PROBLEMS:
@@ -136,7 +141,7 @@ def read_records(
     kind: Format,
     rows: Iterable[Row],
     leftovers: Leftovers,
-    params: Prepare = DEFAULTS,
+    params: PrepareParams = DEFAULTS,
     splitter: Splitter = BY_LINE,
     grader: Grader | None = None,
 ) -> Iterator[tuple[Tree, list[Row]]]:
@@ -189,7 +194,7 @@ def _steps_in(fields: Record) -> int:
     label = fields.get("label")
     lists = [fields.get(name) for name in ("steps", "completions", "responses")]
     lists.append(label.get("steps") if isinstance(label, dict) else None)
-    return max([str(fields.get("input")).count(shepherd.TAG), *(len(_list(each)) for each in lists)])
+    return max([str(fields.get("input")).count(SHEPHERD_TAG), *(len(_list(each)) for each in lists)])
 
 
 def _list(cell: object) -> list[Any]:

@@ -9,10 +9,10 @@ from pydantic import ValidationError
 
 from prmflow.core.files import Record
 from prmflow.core.progress import beat, counted, note
-from prmflow.data.cells import unpacked
 from prmflow.data.chat.messages import role_of
-from prmflow.data.labels.shepherd import TAG
+from prmflow.data.records import unpacked
 from prmflow.data.rows import Row, UnusableRowError, normalize_name
+from prmflow.data.step_labels import SHEPHERD_TAG
 
 T = TypeVar("T")
 OF_STEPS = re.compile(
@@ -67,7 +67,8 @@ def usable(rows: Iterable[Row], read: Callable[[Row], T], skipped: list[dict[str
 def seems_labelled(fields: Record) -> bool:
     """Whether a row that is in no known format may hold step labels all the same."""
     has_steps = any(
-        (isinstance(cell, str) and f" {TAG}\n" in f"{cell}\n") or (cell and re.search("steps|step_|_step", name))
+        (isinstance(cell, str) and f" {SHEPHERD_TAG}\n" in f"{cell}\n")
+        or (cell and re.search("steps|step_|_step", name))
         for name, cell in fields.items()
     )
     verdicts = [cell for name, cell in fields.items() if OF_VERDICTS.search(name) and not isinstance(cell, dict)]

@@ -1,28 +1,37 @@
 """A team's logs: solutions with an outcome, with labels on any of their steps, or with neither."""
 
+from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from prmflow.config.preparation import Prepare
-from prmflow.core.context import own_text
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, check_format
-from prmflow.core.problem import FROM_LOG, LOGGED_ID, SOURCE, Problem
+from prmflow.core.labels import whole_solution
+from prmflow.core.problem import FROM_LOG, LOGGED_ID, SOURCE, TASK, Problem, wording_in
 from prmflow.core.progress import note
 from prmflow.core.splitter import Splitter
-from prmflow.core.tree import LOG, REVIEW, Label, Rollout, Tree
-from prmflow.data.cells import unpacked_fields
+from prmflow.core.steps import USER, context_in, own_text, said_in
+from prmflow.core.tree import LOG, REVIEW, Label, Rollout, Tree, step_id
 from prmflow.data.chat.conversation import Conversation
 from prmflow.data.chat.messages import role_of
 from prmflow.data.chat.solutions import given_steps, has_steps, messages_in, read_solution, require_few_steps
-from prmflow.data.columns import STORY_NAMES, TEST_NAMES, find_column, take_question
-from prmflow.data.labels.solutions import whole_solution
+from prmflow.data.columns import STORY_NAMES, TEST_NAMES, find_column, named_columns, take_question
 from prmflow.data.leftovers import OF_OUTCOMES, Leftovers, cells_in, how_to_label, usable
-from prmflow.data.marks import COLUMNS
-from prmflow.data.naming import named_columns
-from prmflow.data.outcomes import FLAGS, NAMED_OUTCOME, WORDS, ScaleError, errored_among, outcome_columns, outcome_of
-from prmflow.data.protocol import Grader
-from prmflow.data.ratings import LABEL_NAMES, are_ratings, labels_of, zero_is_neutral
+from prmflow.data.outcomes import (
+    FLAGS,
+    LABEL_NAMES,
+    NAMED_OUTCOME,
+    WORDS,
+    ScaleError,
+    are_ratings,
+    errored_among,
+    labels_of,
+    outcome_columns,
+    outcome_of,
+    zero_is_neutral,
+)
+from prmflow.data.records import unpacked_fields
 from prmflow.data.rows import (
     ANSWER_NAMES,
     CHAT_NAMES,
@@ -31,13 +40,20 @@ from prmflow.data.rows import (
     RESPONSE_NAMES,
     SYSTEM_NAMES,
     TOOL_NAMES,
+    Grader,
     Row,
     UnusableRowError,
     first_cell,
     normalize_name,
     other_columns,
 )
-from prmflow.data.tasks import SESSION_IDS, TASK_IDS
+from prmflow.data.sources import COLUMNS
+
+TASK_IDS = ("task_id", "instance_id", "problem_id", "question_id", "example_id")
+SESSION_IDS = ("session_id", "conversation_id", "thread_id", "gen_ai.conversation.id", "session.id")
+GREETING_WORDS = 4
+MIN_OPENED, MOST_ROLLOUTS = 5, 50
+"""Boilerplate opens at least the first number of different logs. More than the second are not one task's rollouts."""
 
 REVIEWS_FORMAT = 1
 READ = {
@@ -50,10 +66,45 @@ READ = {
     *LABEL_NAMES,
     *STORY_NAMES,
 }
+
+
+def tell_tasks_apart(trees: Sequence[Tree], reviews: Sequence[Tree]) -> None:
+    """Gives each log whose question says nothing the words that do. A review gets those of the log that it rates."""
+    logs = [tree for tree in trees if FROM_LOG in tree.problem.extra and TASK not in tree.problem.extra and tree.logs]
+    said = [(_task_id(tree), _said_to_it(tree)) for tree in logs]
+    counts = Counter(text for _, texts in set(said) for text in set(texts))
+    many = min(max(MIN_OPENED, len(set(said)) / 5), max(MOST_ROLLOUTS, len(set(said)) / 20))
+
+    def says_nothing(text: str) -> bool:
+        is_greeting = len(words := wording_in(text)) <= GREETING_WORDS and all(map(str.isalpha, words))
+        return counts[text] >= (2 if is_greeting else many)
+
+    tasks = {}
+    for tree, (task_id, (question, *rest)) in zip(logs, said, strict=True):
+        telling = next((wording_in(text) for text in rest if text and not says_nothing(text)), None)
+        if says_nothing(question) and (task := telling or ([task_id] if task_id else None)):
+            tree.problem = replace(tree.problem, extra=tree.problem.extra | {TASK: task})
+            tasks[step_id(tree.problem, tree.logs[0].path)] = task
+    for tree in reviews if tasks else ():
+        if tree.logs and (task := tasks.get(step_id(tree.problem, tree.logs[0].path))):
+            tree.problem = replace(tree.problem, extra=tree.problem.extra | {TASK: task})
+
+
+def _task_id(tree: Tree) -> str:
+    return next((str(tree.problem.extra[name]) for name in TASK_IDS if name in tree.problem.extra), "")
+
+
+def _said_to_it(tree: Tree) -> tuple[str, ...]:
+    """The user's messages, and then the system prompt, which holds the task only if they do not."""
+    later = (text for step in tree.logs[0].steps for speaker, text in said_in(context_in(step)) if speaker == USER)
+    texts = (own_text(tree.problem.question), *later, context_in(tree.problem.question))
+    return tuple(" ".join(text.casefold().split()) for text in texts)
+
+
 READ |= {*TASK_IDS, *SESSION_IDS, *COLUMNS, "steps", "group", "id", NAMED_OUTCOME}
 
 
-def is_log(fields: Record, params: Prepare) -> bool:
+def is_log(fields: Record, params: PrepareParams) -> bool:
     """A gold answer makes a row a problem to sample, unless it has step labels or a chat that no policy could write."""
     roles = [role_of(each) for each in messages_in(fields)]
     replies = sum(role in ("assistant", None) for role in roles)
@@ -69,7 +120,7 @@ def is_log(fields: Record, params: Prepare) -> bool:
 
 @dataclass(frozen=True)
 class LogReader:
-    params: Prepare
+    params: PrepareParams
     splitter: Splitter
     grader: Grader | None = None
 
@@ -202,7 +253,7 @@ def _lists_responses(fields: Record) -> Sequence[str]:
     return next((cell for cell in lists if all(isinstance(each, str) and not role_of(each) for each in cell)), [])
 
 
-def _gold(fields: Record, params: Prepare) -> object:
+def _gold(fields: Record, params: PrepareParams) -> object:
     names = [normalize_name(params.answer_column)] if params.answer_column else (*ANSWER_NAMES, *TEST_NAMES)
     # Beside a chat with a reply, `output` is that reply again.
     has_reply = not params.answer_column and "assistant" in map(role_of, messages_in(fields))

@@ -1,23 +1,68 @@
 """Each question's split: the one that it was given before, or else its mark's, its group's, or its hash's."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Self
 
-from prmflow.config.preparation import Prepare
-from prmflow.core.files import digest
+from prmflow.config.data_stages import PrepareParams
+from prmflow.core.errors import InputError
+from prmflow.core.files import digest, read_json, write_json
 from prmflow.core.problem import LOGGED, SPLITS, TASK, Problem
 from prmflow.core.tree import Tree
 from prmflow.data.collection import Collection
-from prmflow.data.marks import HELD_OUT, strictest
-from prmflow.data.splits_lock import GROUP, LABELS, PROBLEM, Key, SplitsLock
+from prmflow.data.sources import HELD_OUT, strictest
+
+PROBLEM, LABELS, WORDING, GROUP = "problem", "labels", "wording", "group"
+"""What a hash stands for: a question to sample, a question with labels or logs, a question's words, or a group."""
+
+Key = tuple[str, str]
+"""One of those kinds, and the problem's id, the wording or the group's name."""
 
 
-class Placement:
+def wording_of(problem: Problem) -> Key:
+    return WORDING, " ".join(problem.wording)
+
+
+@dataclass
+class SplitsLock:
+    revision: int = 1
+    """It is part of each hash, so a new revision finds nothing given, and an earlier one can be returned to."""
+    hashes: Mapping[str, set[str]] = field(default_factory=lambda: {split: set() for split in SPLITS})
+
+    @classmethod
+    def read(cls, file: Path, revision: int) -> Self:
+        """Empty if there is no such file."""
+        if not file.exists():
+            return cls(revision)
+        content = read_json(file)
+        for split in SPLITS:
+            if not (isinstance(own := content.get(split), list) and all(isinstance(each, str) for each in own)):
+                raise InputError(f"{file} is damaged: `{split}` is not a list of hashes. Restore it from Git.")
+        return cls(revision, {split: set(content[split]) for split in SPLITS})
+
+    def write(self, file: Path) -> None:
+        """A hash to a line, in order, so that Git shows and merges additions."""
+        write_json(file, {split: sorted(self.hashes[split]) for split in SPLITS})
+
+    def __len__(self) -> int:
+        return sum(map(len, self.hashes.values()))
+
+    def splits_of(self, key: Key) -> set[str]:
+        """A wording may be in several splits, and so may a group that the data divides."""
+        own = digest(self.revision, *key)
+        return {split for split in SPLITS if own in self.hashes[split]}
+
+    def add(self, key: Key, split: str) -> None:
+        self.hashes[split].add(digest(self.revision, *key))
+
+
+class SplitAssigner:
     """A row is left out where its question is on one side of training, and its group or its mark on the other."""
 
-    def __init__(self, collection: Collection, params: Prepare, lock: SplitsLock) -> None:
+    def __init__(self, collection: Collection, params: PrepareParams, lock: SplitsLock) -> None:
         self._collection, self._params, self._marks = collection, params, collection.marks
         self._problems = {(PROBLEM, problem.id): problem for problem in collection.problems}
         self._problems |= {(LABELS, tree.problem.id): tree.problem for tree in collection.labelled}
@@ -141,7 +186,7 @@ def _sides(splits: Iterable[str]) -> set[bool]:
     return {split in HELD_OUT for split in splits}
 
 
-def _by_hash(problem: Problem, params: Prepare) -> str:
+def _by_hash(problem: Problem, params: PrepareParams) -> str:
     place = problem.place("split")
     # The two shares grow from opposite ends, so changing one leaves the other split as it is.
     if place < params.validation_share:

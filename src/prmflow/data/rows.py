@@ -1,10 +1,10 @@
-"""A row of a user's file, the limits on it, and the names that its columns go by."""
+"""A row of a user's file, the limits on it, and what a domain must offer to read it."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 from prmflow.core.errors import InputError
 
@@ -104,3 +104,13 @@ def too_large(where: str) -> InputError:
 
 def too_deep(where: str) -> InputError:
     return InputError(f"{where}: a record nested over {MAX_NESTING} levels deep, which is the limit. Flatten it.")
+
+
+class Grader(Protocol):
+    def extract(self, text: str) -> str | None: ...
+
+    def grade(self, gold: str, answer: str) -> bool | None: ...
+
+    def gold_in(self, text: str, column: str) -> str | None: ...
+
+    def is_gold(self, answer: str) -> bool: ...

@@ -1,27 +1,113 @@
-"""Rows from files and Hub data sets, each with its location for error messages."""
+"""Rows from files and Hub data sets, each with its location and the split that the data itself gives it."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
 
-from prmflow.config.preparation import Prepare
+from prmflow.config.data_stages import PrepareParams
+from prmflow.config.hub import cause_of, pin, recorded_pins
 from prmflow.core.errors import InputError
-from prmflow.core.progress import note
-from prmflow.data.cells import without_nulls
+from prmflow.core.problem import SPLITS, Problem
+from prmflow.core.progress import counted, note
 from prmflow.data.chat.messages import role_of
-from prmflow.data.marks import splits_named
-from prmflow.data.objects import depth_of, json_rows
-from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, Row, too_deep, too_large
+from prmflow.data.records import depth_of, json_rows, open_text, unpacked, without_nulls
+from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, Row, normalize_name, too_deep, too_large
 from prmflow.data.tables import delimited_rows, workbook_rows
-from prmflow.data.text import open_text
-from prmflow.inference.load_errors import cause_of
-from prmflow.inference.models_lock import pin, recorded_pins
+
+HELD_OUT = ("validation", "test")
+COLUMNS = ("split", "split_name", "data_split", "dataset_split")
+NESTED_IN = ("metadata", "extra_info")
+WORDS = {
+    "train": "train|training|trainval",
+    "validation": "val|valid|validation|dev|trainval",
+    "test": "test|testing|(?<!human_)eval|evaluation|held_?out|hold_?out",
+}
+LISTED = 10
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 SUFFIXES = (*JSON_SUFFIXES, ".txt", *TABLE_SUFFIXES)
 NOTICES, LEFT_BY_PROGRAMS = ("README", "LICENSE", "LICENCE"), ("~$", "THUMBS.DB", "DESKTOP.INI")
-DEFAULTS = Prepare()
+DEFAULTS = PrepareParams()
+
+
+@lru_cache(maxsize=4096)
+def splits_named(name: str) -> frozenset[str]:
+    """Only whole words count: `gsm8k_Test-00001` and `devset` name a split, and `latest` and `devices` do not."""
+    words = normalize_name(name)
+    return frozenset(
+        split
+        for split, spellings in WORDS.items()
+        if re.search(rf"(?<![^\W\d_])(?:{spellings})(?:set|data|split|mini)?(?![^\W\d_])", words)
+    )
+
+
+def strictest(splits: Iterable[str | None]) -> str | None:
+    """Test before validation, and that before train."""
+    return max(filter(None, splits), key=SPLITS.index, default=None)
+
+
+@dataclass
+class Marks:
+    splits: dict[str, str] = field(default_factory=dict)
+    """By a problem's id. Train only tells that the data has an opinion: the shares are drawn from those rows too."""
+    causes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many rows each name or value put into each held-out split."""
+    unknown: Counter[str] = field(default_factory=Counter)
+    ambiguous: str = ""
+    """The first row that only a name such as `train_test` speaks for."""
+
+    def read(self, row: Row, problem: Problem) -> str | None:
+        """The split that the row is marked with. prmflow's own trees keep their columns in the problem."""
+        values = dict.fromkeys([*_values(row.fields), *_values(problem.extra)])
+        self.unknown.update(value for value in values if not splits_named(value))
+        clear, mixed = dict[str | None, str](), ""
+        for kind, text in (*(("name", name) for name in row.names), *(("split", value) for value in values)):
+            if "train" in (named := splits_named(text)) and len(named) > 1:
+                mixed = f"{row.where}: the {kind} {text!r:.60}"
+            elif named:
+                clear[strictest(named)] = f"the {kind} {text!r:.60}"
+        if (split := strictest(clear)) is None:
+            self.ambiguous = self.ambiguous or mixed
+        elif split in HELD_OUT:
+            self.causes[clear[split], split] += 1
+        return split
+
+    def add(self, problem: Problem, splits: Iterable[str | None]) -> None:
+        if split := strictest([*splits, self.splits.get(problem.id)]):
+            self.splits[problem.id] = split
+
+    def held_out(self, problem: Problem) -> str | None:
+        return split if (split := self.splits.get(problem.id)) in HELD_OUT else None
+
+    def require_clear(self) -> None:
+        if self.ambiguous:
+            raise InputError(
+                f"{self.ambiguous} names both training and held-out data. Rename it so that it names one split or "
+                "none, or give each row a `split` of train, validation or test."
+            )
+
+    def report(self) -> None:
+        for (cause, split), rows in self.causes.most_common(LISTED):
+            note(f"Held out for {split} by {cause}: {counted(rows, 'rows')}.")
+        if len(self.causes) > LISTED:
+            note(f"{len(self.causes) - LISTED} more names hold out rows. `prmflow data show --json` marks each row.")
+        if self.unknown:
+            note(
+                f"warning: these values of `split` name no split: {list(self.unknown)!s:.200}. Their "
+                f"{counted(self.unknown.total(), 'rows')} may be trained on. Only validation and test hold rows out."
+            )
+
+
+def _values(fields: dict[str, object]) -> Iterable[str]:
+    for name, cell in fields.items():
+        if (column := normalize_name(name)) in NESTED_IN and isinstance(inner := unpacked(cell), dict):
+            yield from _values(inner)
+        elif column in COLUMNS and cell is not None and cell == cell and (text := str(cell).strip()):
+            yield text
 
 
 def problem_files(path: Path) -> list[Path]:
@@ -66,7 +152,7 @@ def unzipped(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
-def read_file(path: Path, params: Prepare = DEFAULTS, within: Path | None = None) -> Iterator[Row]:
+def read_file(path: Path, params: PrepareParams = DEFAULTS, within: Path | None = None) -> Iterator[Row]:
     """The names of the folders between `within` and the file go with its rows, as its own name does."""
     suffix = unzipped(_existing(path)).suffix.lower()
     if suffix not in SUFFIXES:
@@ -126,7 +212,7 @@ def read_hub(spec: str, workspace: Path | None = None) -> Iterator[Row]:
             yield _from_arrow(Row(fields, f"{spec}, {split} row {number}", (str(split),)))
 
 
-def _text(path: Path, suffix: str, params: Prepare) -> Iterator[Row]:
+def _text(path: Path, suffix: str, params: PrepareParams) -> Iterator[Row]:
     with open_text(path, params.encoding, is_held_whole=suffix not in JSON_SUFFIXES) as file:
         is_json = suffix in JSON_SUFFIXES
         if suffix == ".txt":

@@ -1,25 +1,82 @@
 """Train, validation and test. What has a split keeps it, and a newcomer that conflicts with it is left out."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from prmflow.config.preparation import Prepare
+from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
+from prmflow.core.labels import merged, with_outcome_labels
 from prmflow.core.problem import SPLITS, Problem
 from prmflow.core.progress import counted
-from prmflow.core.tree import Tree
+from prmflow.core.tree import Label, Tree, step_id
 from prmflow.data.collection import Collection
-from prmflow.data.labels.precedence import with_outcome_labels
-from prmflow.data.labels.solutions import merged
-from prmflow.data.marks import HELD_OUT
 from prmflow.data.near_duplicates import without_near_duplicates
-from prmflow.data.placement import Placement
-from prmflow.data.reviews import add_reviews
-from prmflow.data.splits_lock import GROUP, LABELS, PROBLEM, SplitsLock, wording_of
+from prmflow.data.placement import GROUP, LABELS, PROBLEM, SplitAssigner, SplitsLock, wording_of
+from prmflow.data.sources import HELD_OUT
 
 MIN_PROBLEMS = {"train": 1, "validation": 2, "test": 1}
 """Validation is split again, into a part that calibrates a model and a part that decides its promotion."""
+
+
+def add_reviews(
+    reviews: Sequence[Tree],
+    problems: Mapping[str, Sequence[Problem]],
+    labelled: Mapping[str, list[Tree]],
+    similarity: float,
+    is_held_out: Callable[[Problem], bool],
+) -> int:
+    """Adds the reviews to `labelled`, and returns how many were left out for being like a held-out problem."""
+    known = {
+        problem.id: (split, problem)
+        for split in labelled
+        for problem in (*problems[split], *(tree.problem for tree in labelled[split]))
+    }
+    held_out = [problem for split, problem in known.values() if split != "train"]
+    new = [tree.problem for tree in reviews if tree.problem.id not in known and not is_held_out(tree.problem)]
+    families = {problem.family for problem in held_out}
+    for problem in without_near_duplicates([each for each in new if each.family not in families], held_out, similarity):
+        known[problem.id] = "train", problem
+
+    by_problem = defaultdict(list)
+    for tree in _latest(reviews):
+        by_problem[tree.problem.id].append(tree)
+    for key in by_problem.keys() & known.keys():
+        by_problem[key] = [Tree(known[key][1], tree.rollouts, tree.labels) for tree in by_problem[key]]
+    for key, own in by_problem.items():
+        if key not in known:
+            continue
+        # Training keeps what a review replaces, so that the report can count the conflicts.
+        split = known[key][0]
+        labelled[split].extend(own if split == "train" else _correct(labelled[split], own))
+    return sum(len(own) for key, own in by_problem.items() if key not in known)
+
+
+def _latest(reviews: Sequence[Tree]) -> list[Tree]:
+    """A step that was reviewed twice keeps its later label."""
+    seen, kept = set[str](), []
+    for tree in reversed(reviews):
+        own = {step_id(tree.problem, label.node): label for label in tree.labels}
+        if labels := [label for step, label in own.items() if step not in seen]:
+            kept.append(Tree(tree.problem, tree.rollouts, labels))
+        seen.update(own)
+    return kept[::-1]
+
+
+def _correct(records: Sequence[Tree], reviews: Sequence[Tree]) -> list[Tree]:
+    """Puts one problem's reviewed labels into the records that have their steps. Returns the reviews that are left."""
+    problem = reviews[0].problem
+    reviewed = {step_id(problem, label.node): label for tree in reviews for label in tree.labels}
+    used = set[str]()
+    for record in (each for each in records if each.problem.id == problem.id):
+        nodes = [label.node for label in record.labels]
+        nodes += [log.path[:depth] for log in record.logs for depth in range(1, len(log.path) + 1)]
+        steps = {node: step for node in nodes if (step := step_id(problem, node)) in reviewed}
+        corrected: list[Label] = [replace(reviewed[step], node=node) for node, step in steps.items()]
+        record.labels = [label for label in record.labels if label.node not in steps] + corrected
+        used.update(steps.values())
+    left = ((tree, [each for each in tree.labels if step_id(problem, each.node) not in used]) for tree in reviews)
+    return [Tree(problem, tree.rollouts, labels) for tree, labels in left if labels]
 
 
 @dataclass(frozen=True)
@@ -35,7 +92,7 @@ class Splits:
 class _Pool:
     """The user's own problems, or those of imported labels, by split. Indexing applies the split's limit."""
 
-    def __init__(self, kind: str, problems: Iterable[Problem], placement: Placement, params: Prepare) -> None:
+    def __init__(self, kind: str, problems: Iterable[Problem], placement: SplitAssigner, params: PrepareParams) -> None:
         self.kind, self._given, self._params = kind, placement.given, params
         self._all: dict[str, list[Problem]] = {name: [] for name in SPLITS}
         self._kept: dict[str, list[Problem]] = {}
@@ -106,7 +163,7 @@ class _Pool:
         return {prefix + name: count for name, count in counts.items()}
 
 
-def split(collection: Collection, params: Prepare, lock: SplitsLock | None = None) -> Splits:
+def split(collection: Collection, params: PrepareParams, lock: SplitsLock | None = None) -> Splits:
     """Adds to `lock` the splits that it gives. Without one, nothing has been given before."""
     if lock is None:
         return _split(collection, params, SplitsLock())
@@ -117,8 +174,8 @@ def split(collection: Collection, params: Prepare, lock: SplitsLock | None = Non
             return splits
 
 
-def _split(collection: Collection, params: Prepare, lock: SplitsLock) -> Splits:
-    placement = Placement(collection, params, lock)
+def _split(collection: Collection, params: PrepareParams, lock: SplitsLock) -> Splits:
+    placement = SplitAssigner(collection, params, lock)
     own = _Pool(PROBLEM, placement.problems, placement, params)
     imported = _Pool(LABELS, (tree.problem for tree in placement.labelled), placement, params)
     problems: dict[str, list[Problem]] = {"extra": []}
@@ -171,7 +228,7 @@ def _split(collection: Collection, params: Prepare, lock: SplitsLock) -> Splits:
     return splits
 
 
-def _record(splits: Splits, extra: Iterable[Problem], placement: Placement, lock: SplitsLock) -> None:
+def _record(splits: Splits, extra: Iterable[Problem], placement: SplitAssigner, lock: SplitsLock) -> None:
     """Only what is used, so that a problem past a limit is still free to go anywhere."""
     for name in SPLITS:
         used = {(PROBLEM, problem.id): problem for problem in splits.problems[name]}
@@ -191,7 +248,7 @@ def _was_trained_on(problem: Problem, lock: SplitsLock) -> bool:
     return "train" in lock.splits_of((LABELS, problem.id))
 
 
-def _require_enough(own: _Pool, imported: _Pool, collection: Collection, placement: Placement) -> None:
+def _require_enough(own: _Pool, imported: _Pool, collection: Collection, placement: SplitAssigner) -> None:
     """Raises if a split is too small. Imported step labels can replace problems in training and validation."""
     if imported["train"] and len(imported["validation"]) >= MIN_PROBLEMS["validation"]:
         return

@@ -1,1 +1,1 @@
-"""The kinds of problem, math and code. Each has the same parts: domain, prompt, reading, grading and mutation."""
+"""The kinds of problem, math and code: how each is read, prompted, graded and mutated."""

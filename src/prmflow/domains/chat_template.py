@@ -7,12 +7,11 @@ from functools import cached_property
 
 from jinja2 import TemplateError
 
-from prmflow.config.sampling import Policy
+from prmflow.config.data_stages import PolicyParams
+from prmflow.config.hub import pinned, policy_source
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.steps import THINKING_MARKS
-from prmflow.inference.pins import pinned
-from prmflow.inference.source import policy_source
 
 # Some chat templates print today's date, which would change every prompt overnight.
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<format>.*?)\1\s*\)""")
@@ -42,7 +41,7 @@ PLAIN_TEXT = ChatFormat()
 
 
 class ChatTemplate:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: PolicyParams) -> None:
         from transformers import AutoTokenizer
 
         self._model, self._options = policy.model, policy.chat_template_kwargs

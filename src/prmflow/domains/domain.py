@@ -3,18 +3,16 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Self
 
-from prmflow.config.annotation import Mutation
+from prmflow.config.data_stages import Mutation, PolicyParams, PrepareParams
 from prmflow.config.params import Params
-from prmflow.config.preparation import Prepare
-from prmflow.config.sampling import Policy
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
-from prmflow.core.tree import Label, Node
+from prmflow.core.tree import Label, Node, Rollout
 from prmflow.data.collection import Collection, add_problems_to_sample, read_sources
-from prmflow.data.golds import stated_gold
-from prmflow.data.problems import usable_problems
+from prmflow.data.problems import stated_gold, usable_problems
 from prmflow.data.rows import Row
 from prmflow.domains.grading import answer_or_choice, response_check
 from prmflow.domains.prompt import Prompt
@@ -54,7 +52,7 @@ class Domain(ABC):
 
     # Prompting, and splitting into steps
 
-    def prompt(self, policy: Policy) -> Prompt:
+    def prompt(self, policy: PolicyParams) -> Prompt:
         return Prompt(policy, self)
 
     # Grading
@@ -94,12 +92,12 @@ class Domain(ABC):
     # Reading data
 
     def read_problems(
-        self, rows: Iterable[Row], params: Prepare, skipped: list[dict[str, str]]
+        self, rows: Iterable[Row], params: PrepareParams, skipped: list[dict[str, str]]
     ) -> list[tuple[Problem, Row]]:
         """Each row gives a problem, or is added to `skipped` with the reason."""
         return usable_problems(rows, params, self, skipped)
 
-    def try_reading(self, rows: Iterator[Row], params: Prepare, name: object) -> None:
+    def try_reading(self, rows: Iterator[Row], params: PrepareParams, name: object) -> None:
         """For `prmflow init`: raises if these rows cannot be used. It must be quick, and run nothing."""
         read_sources([rows], params, self, name)
 
@@ -118,6 +116,15 @@ class Domain(ABC):
         """Whether two rows that ask one question can both be right."""
         return bool(self.grade(a, b))
 
-    def complete(self, collection: Collection, params: Prepare) -> None:
+    def complete(self, collection: Collection, params: PrepareParams) -> None:
         """Adjusts the collected problems in place, after all files are read."""
         add_problems_to_sample(collection, params)
+
+
+def graded(problem: Problem, rollout: Rollout, domain: Domain) -> Rollout:
+    """The rollout with its answer and verdict filled in. May block."""
+    if rollout.end != "finished":
+        return rollout
+    answer = domain.answer_of(problem, rollout.path)
+    correct = answer is not None and domain.grade(problem.answer, answer) if problem.answer else None
+    return replace(rollout, answer=answer, correct=correct)

@@ -1,10 +1,13 @@
-"""From a rollout's text to its verdict."""
+"""From a gold answer, in any shape that a trainer's data set keeps it in, and a rollout's text, to a verdict."""
 
+import ast
+import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from numbers import Number
 from string import ascii_uppercase
-from typing import TYPE_CHECKING
+from typing import Any
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
@@ -12,23 +15,61 @@ from prmflow.core.problem import Problem
 from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Rollout
 from prmflow.data.columns import TEST_NAMES
-from prmflow.data.rows import Row, plain_fields
-from prmflow.domains.golds import gold_answers
-from prmflow.domains.math.grading.options import named_option
+from prmflow.data.rows import GOLD_NAMES, Grader, Row, normalize_name, plain_fields
+from prmflow.domains.math.answers import named_option
 
-if TYPE_CHECKING:
-    from prmflow.domains.domain import Domain
+NAMES = {*GOLD_NAMES, "targets", "golden_answers", "value", "text", "aliases"}
+NOTES = {"style", "answer_start"}
+"""What verl and SQuAD keep beside the answer. Another field may change what is right, as a puzzle's `numbers` do."""
+SERIALISED = re.compile(r"""\s*(?:\[\s*["']|\{\s*["'][^"']*["']\s*:)""")
+"""Only with quotes, since `[1, 2]` is an interval and `{1, 2}` a set."""
 
 FEW_TIMEOUTS = 10
 LETTER = re.compile(r"(?:\\text\w*\{)?(?i:option |choice )?\(?([A-Z])(?:[).:](?:\s.*)?)?\}?", re.DOTALL)
 
 
-def stated_answer(steps: Sequence[str], domain: "Domain") -> str | None:
+def gold_answers(cell: object) -> list[str]:
+    """The texts of which any is right. An empty cell has none, and one that cannot be read is an error."""
+    try:
+        return _answers(cell)
+    except TypeError:
+        raise InputError(
+            f"The gold answer {cell!r:.80} cannot be read. Give a text, a number, a list of those of which any is "
+            "right, or an object with only such a `target` or `answer`."
+        ) from None
+
+
+def _answers(cell: Any) -> list[str]:
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell  # Parquet gives arrays.
+    if isinstance(cell, Mapping):
+        filled = {normalize_name(str(name)): own for name, own in cell.items() if own is not None}
+        if not filled.keys() <= NAMES | NOTES:
+            raise TypeError
+        return [answer for name, own in filled.items() if name in NAMES for answer in _answers(own)]
+    if isinstance(cell, list | tuple | set):
+        return [answer for own in cell for answer in _single(own)]
+    if isinstance(cell, str) and SERIALISED.match(cell):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError):
+                parsed = parse(cell.strip())
+                # The text itself may be the answer, as to what a program prints.
+                return (answers := _answers(parsed)) and [*answers, cell]
+    return _single(cell)
+
+
+def _single(cell: Any) -> list[str]:
+    cell = cell.tolist() if hasattr(cell, "tolist") else cell
+    if not isinstance(cell, str | Number | None):
+        raise TypeError
+    return [] if cell is None or cell != cell or not str(cell).strip() else [str(cell)]
+
+
+def stated_answer(steps: Sequence[str], domain: Grader) -> str | None:
     """The solution's final answer. One inside `<think>` text does not count."""
     return domain.extract(after_thinking("".join(steps)))
 
 
-def grade_against(gold: object, answer: str, domain: "Domain") -> bool | None:
+def grade_against(gold: object, answer: str, domain: Grader) -> bool | None:
     """`gold` is a user's cell, as `gold_answers` reads it. May block."""
     if not (golds := gold_answers(gold)):
         raise InputError(f"The gold answer {gold!r:.60} is empty. Give the right answer, or leave the row out.")
@@ -40,21 +81,12 @@ def grade_against(gold: object, answer: str, domain: "Domain") -> bool | None:
     return None if None in verdicts else False
 
 
-def graded(problem: Problem, rollout: Rollout, domain: "Domain") -> Rollout:
-    """The rollout with its answer and verdict filled in. May block."""
-    if rollout.end != "finished":
-        return rollout
-    answer = domain.answer_of(problem, rollout.path)
-    correct = answer is not None and domain.grade(problem.answer, answer) if problem.answer else None
-    return replace(rollout, answer=answer, correct=correct)
-
-
-def answer_or_choice(problem: Problem, steps: Sequence[str], domain: "Domain") -> str | None:
+def answer_or_choice(problem: Problem, steps: Sequence[str], domain: Grader) -> str | None:
     answer, choices = stated_answer(steps, domain), problem.extra.get("choices")
     return _as_letter(answer, choices, domain) if answer and choices else answer
 
 
-def response_check(row: Row, domain: "Domain") -> Callable[[], Record]:
+def response_check(row: Row, domain: Grader) -> Callable[[], Record]:
     fields = plain_fields(row)
     gold, response = fields.get("gold"), fields.get("response")
     try:
@@ -75,7 +107,7 @@ def response_check(row: Row, domain: "Domain") -> Callable[[], Record]:
     return check
 
 
-def _as_letter(answer: str, choices: Sequence[str], domain: "Domain") -> str:
+def _as_letter(answer: str, choices: Sequence[str], domain: Grader) -> str:
     """`C`, `(C) 12` and `12` all name one choice, and vote together."""
     by_letter = dict(zip(ascii_uppercase, choices, strict=False))
     if (letter := LETTER.fullmatch(answer)) and letter[1] in by_letter:

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prmflow.core.context import context_in, own_text, without_mark
+from prmflow.core.labels import LabelledSolution
+from prmflow.core.steps import context_in, own_text, without_mark
 from prmflow.core.tree import Tree
-from prmflow.data.labels.solutions import LabelledSolution
+from prmflow.evaluation.held_out import ScoredSolution, labelled_solutions, measured_part, outcome_of, with_scores
 from prmflow.evaluation.samples import Floats
-from prmflow.evaluation.scoring import ScoredSolution, labelled_solutions, measured_part, outcome_of, with_scores
 from prmflow.evaluation.step_metrics import first_error_threshold
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
+from prmflow.model.scores import ScoringConfig, StepProbabilities
 
 FOLDS, POSITIONS = 5, 16
 MAX_TRAINING_PROBLEMS = 3000

@@ -5,15 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypeVar
 
-from prmflow.config.evaluation import Evaluate
+from prmflow.config.model_stages import EvaluateParams
 from prmflow.core.files import read_json, write_json
-from prmflow.evaluation.held_out import HeldOut
+from prmflow.evaluation.held_out import HeldOut, ScoredSolution
 from prmflow.evaluation.intervals import is_too_few
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.scoring import ScoredSolution
 from prmflow.evaluation.step_metrics import first_error_threshold, outcome_auc, outcome_threshold
 from prmflow.evaluation.votes import Outcomes, outcomes
-from prmflow.reward.scores import AGGREGATIONS, SCORING_FORMAT, ScoringConfig
+from prmflow.model.scores import AGGREGATIONS, SCORING_FORMAT, ScoringConfig
 
 Option = TypeVar("Option")
 SELECTIONS = ("weighted_vote", "best_of_n", "filtered_vote")
@@ -38,7 +37,7 @@ class Calibration:
 
 
 def calibrate(
-    part: HeldOut, trained: ScoringConfig, params: Evaluate, suitable: Sequence[str] = tuple(AGGREGATIONS)
+    part: HeldOut, trained: ScoringConfig, params: EvaluateParams, suitable: Sequence[str] = tuple(AGGREGATIONS)
 ) -> Calibration:
     """`suitable` has the aggregations that `auto` may choose for this model, the default first."""
     aggregations = suitable if params.aggregation == "auto" else [params.aggregation]

@@ -7,8 +7,8 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import Node, Tree
 from prmflow.evaluation.figures import Estimate, Figures
 from prmflow.evaluation.gate import ModelScores
+from prmflow.evaluation.held_out import labelled_solutions, measured_part, outcome_of
 from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
-from prmflow.evaluation.scoring import labelled_solutions, measured_part, outcome_of
 from prmflow.evaluation.votes import outcomes
 
 SAMPLE_METRICS = ("ranking", "weighted_vote", "best_of_n", "filtered_vote")

@@ -1,24 +1,94 @@
 """Whether a challenger becomes the champion."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import NamedTuple
 
-from prmflow.config.registry import MORE_VALIDATION, Guards, Registry
+from prmflow.config.params import MORE_VALIDATION, Guards, RegistryParams
 from prmflow.core.progress import counted
-from prmflow.evaluation.intervals import ENOUGH_TO_TELL, bound_after_ties, is_too_few
+from prmflow.evaluation.held_out import ScoredSolution
+from prmflow.evaluation.intervals import ENOUGH_TO_TELL, LEVEL, Bootstrap, bound_after_ties, is_too_few
 from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
 from prmflow.evaluation.measures import measure_methods
-from prmflow.evaluation.perturbations import PERTURBATIONS
-from prmflow.evaluation.robustness import RobustnessFigures
+from prmflow.evaluation.robustness import PERTURBATIONS, RobustnessFigures
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.scoring import ScoredSolution
-from prmflow.evaluation.slice_guard import Verdict, check_slices
+from prmflow.evaluation.slices import Slice, column_names, is_measurable, slices_of
 from prmflow.evaluation.step_metrics import first_error_f1, outcome_auc, step_auc, with_step_labels
 from prmflow.evaluation.votes import Outcomes, mixed, outcomes
-from prmflow.reward.scores import DECIDED_BY_AN_ERROR, ScoringConfig
+from prmflow.model.scores import DECIDED_BY_AN_ERROR, ScoringConfig
+
+MAX_NAMED = 3
 
 CHANCE = 0.5
+
+
+class SliceVerdict(NamedTuple):
+    objection: str | None
+    remark: str
+    """What was tested, for a decision with no objection."""
+
+
+class _Test(NamedTuple):
+    part: Slice
+    problems: int
+    ours: float
+    theirs: float
+    loss: Bootstrap | Outcomes | None
+    """The champion's paired lead. None where the slice is too small, or has only one kind of solution."""
+
+
+def check_slices(challenger: "ModelScores", champion: "ModelScores", metric: str, names: Sequence[str]) -> SliceVerdict:
+    """The slices share one test's chance of a false alarm (Bonferroni), so that more of them refuse no more often."""
+    found = list((_on_labels if metric in LABEL_METRICS else _slices_of_samples)(challenger, champion, metric, names))
+    for column in column_names(names):
+        if all(test.part.column != column for test in found):
+            return SliceVerdict(
+                f"nothing that it was judged on has the column {column!r} of registry.guards.slices", ""
+            )
+    tests = [test for test in found if test.loss]
+    worse = [test for test in tests if test.loss and test.loss.lower_bound(LEVEL / len(tests)) > 0]
+    if not worse:
+        # A large loss shows on a small slice too, but finding none there clears nothing.
+        cleared = sum(not is_too_few(test.problems) for test in tests)
+        remark = f"It is not measurably worse on any slice ({cleared} tested)." if cleared else ""
+        if untested := len(found) - cleared:
+            lack = f"under {ENOUGH_TO_TELL} problems are too few to tell, as is only one kind of solution"
+            remark += f" {counted(untested, 'slices')} could not be tested: {lack}."
+        return SliceVerdict(None, remark.strip())
+    worse.sort(key=lambda test: test.ours - test.theirs)
+    named = [
+        f"{part.column} is {part.value[:60]!r} ({ours:.1%} against {theirs:.1%} on {problems} problems)"
+        for part, problems, ours, theirs, _ in worse[:MAX_NAMED]
+    ]
+    more = f", and on {len(worse) - MAX_NAMED} more" if len(worse) > MAX_NAMED else ""
+    return SliceVerdict(f"it is measurably worse than the champion where {' and where '.join(named)}{more}", "")
+
+
+def _on_labels(
+    challenger: "ModelScores", champion: "ModelScores", metric: str, names: Sequence[str]
+) -> Iterator[_Test]:
+    ours, theirs = (evidence_for(metric, each.solutions) for each in (challenger, champion))
+    for part in slices_of(ours, names):
+        own = part.of(ours)
+        problems = len({each.problem_id for each in own})
+        pair = paired(metric, (own, challenger.scoring), (part.of(theirs), champion.scoring))
+        if pair and is_measurable(own):
+            yield _Test(part, problems, pair[0].value, pair[1].value, pair[1] - pair[0])
+        else:
+            yield _Test(part, problems, 0, 0, None)
+
+
+def _slices_of_samples(
+    challenger: "ModelScores", champion: "ModelScores", metric: str, names: Sequence[str]
+) -> Iterator[_Test]:
+    rivals = {each.id: each for each in champion.problems}
+    ours = [each for each in mixed(challenger.problems) if each.id in rivals]
+    for part in slices_of(ours, names):
+        own = outcomes(part.of(ours), metric, challenger.scoring)
+        other = outcomes([rivals[each.id] for each in own.problems], metric, champion.scoring)
+        loss = other - own if is_measurable(own.problems) else None
+        yield _Test(part, len(own), fmean(own.values), fmean(other.values), loss)
 
 
 @dataclass(frozen=True)
@@ -53,7 +123,7 @@ def decide(
     challenger: ModelScores,
     champion: ModelScores | None,
     selection: str,
-    params: Registry,
+    params: RegistryParams,
     baseline: ModelScores | None = None,
     earlier: Sequence[Mapping[str, float]] = (),
 ) -> Decision:
@@ -79,7 +149,7 @@ def decide(
     lead = f"allowing for noise{luck}, the difference may be as low as {100 * bound:+.1f} points"
     if margin:
         lead += f", and registry.margin asks for more than {100 * margin:+.1f}"
-    slices = Verdict(None, "")
+    slices = SliceVerdict(None, "")
     if champion and params.guards.slices:
         slices = check_slices(challenger, champion, compared.metric, params.guards.slices)
     if bound <= margin:
@@ -100,7 +170,9 @@ def _leads_that_fell_short(earlier: Sequence[Mapping[str, float]], metric: str, 
     return [each[metric] - each[f"{metric}_to_beat"] - margin for each in short]
 
 
-def _on_samples(challenger: ModelScores, champion: ModelScores | None, params: Registry) -> _Comparison | Decision:
+def _on_samples(
+    challenger: ModelScores, champion: ModelScores | None, params: RegistryParams
+) -> _Comparison | Decision:
     """A first model must rank better than chance, whatever the metric: a vote does well on random scores too."""
     metric = params.metric if champion else "ranking"
     # All models do alike on a problem that lacks a right or a wrong solution.
@@ -120,7 +192,7 @@ def _on_samples(challenger: ModelScores, champion: ModelScores | None, params: R
 
 
 def _on_steps(
-    challenger: ModelScores, champion: ModelScores | None, baseline: ModelScores | None, params: Registry
+    challenger: ModelScores, champion: ModelScores | None, baseline: ModelScores | None, params: RegistryParams
 ) -> _Comparison | Decision:
     metric, rival = params.metric, champion or baseline
     title, having, known = LABEL_METRICS[metric]
@@ -151,7 +223,7 @@ def _ranks_above_chance(model: ModelScores, metric: str) -> bool:
     return auc is not None and auc.lower_bound() > CHANCE
 
 
-def _too_few(families: Sequence[str], having: str, params: Registry, remedy: str) -> Decision:
+def _too_few(families: Sequence[str], having: str, params: RegistryParams, remedy: str) -> Decision:
     problems = len(set(families))
     have = "validation problem has" if problems == 1 else "validation problems have"
     reason = f"only {problems} {have} {having}, and registry.min_problems is {params.min_problems}."
@@ -161,7 +233,7 @@ def _too_few(families: Sequence[str], having: str, params: Registry, remedy: str
 
 
 def _guarded_figures(
-    challenger: ModelScores, champion: ModelScores | None, selection: str, params: Registry
+    challenger: ModelScores, champion: ModelScores | None, selection: str, params: RegistryParams
 ) -> dict[str, float]:
     figures: dict[str, float] = {}
     if challenger.problems:

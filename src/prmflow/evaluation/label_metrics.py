@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from prmflow.config.registry import Registry
-from prmflow.evaluation.held_out import HeldOut
+from prmflow.config.params import RegistryParams
+from prmflow.evaluation.held_out import HeldOut, ScoredSolution, labelled_solutions, measured_part, outcome_of
 from prmflow.evaluation.intervals import Bootstrap
-from prmflow.evaluation.scoring import ScoredSolution, labelled_solutions, measured_part, outcome_of
 from prmflow.evaluation.step_metrics import (
     first_error_f1,
     outcome_auc,
@@ -16,7 +15,7 @@ from prmflow.evaluation.step_metrics import (
     with_outcomes,
     with_step_labels,
 )
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 
 Scores = tuple[Sequence[ScoredSolution], ScoringConfig]
 """A model's scores, and how they are read."""
@@ -51,7 +50,7 @@ def paired(metric: str, ours: Scores, theirs: Scores) -> tuple[Bootstrap, Bootst
     return (own, other) if own and other else None
 
 
-def choose_metric(held_out: HeldOut, params: Registry) -> tuple[str, str]:
+def choose_metric(held_out: HeldOut, params: RegistryParams) -> tuple[str, str]:
     """The chosen metric, unless it lacks evidence that another has. Also a sentence that says so, or else nothing."""
     chosen = params.metric
     if chosen not in LABEL_METRICS and held_out.samples:

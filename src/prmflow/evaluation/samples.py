@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 
 from prmflow.core.files import Record, read_lines, record_writer
 from prmflow.core.problem import Problem
-from prmflow.reward.scores import ScoringConfig, StepProbabilities, solution_score, veto
+from prmflow.model.scores import ScoringConfig, StepProbabilities, solution_score, veto
 
 SCORES_FORMAT = 3
 NO_ANSWER = -1

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from prmflow.core.context import without_mark
+from prmflow.core.steps import without_mark
 from prmflow.data.rows import normalize_name, other_columns
 from prmflow.evaluation.figures import SliceFigures
+from prmflow.evaluation.held_out import ScoredSolution
 from prmflow.evaluation.label_metrics import LABEL_METRICS, Scores, evidence_for, paired
 from prmflow.evaluation.measures import measure_methods
 from prmflow.evaluation.samples import ProblemSamples
-from prmflow.evaluation.scoring import ScoredSolution
 from prmflow.evaluation.votes import outcomes
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 
 MAX_SLICES = 20
 MIN_FAMILIES = 5

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from prmflow.evaluation.held_out import ScoredSolution
 from prmflow.evaluation.intervals import Bootstrap
 from prmflow.evaluation.samples import Floats
-from prmflow.evaluation.scoring import ScoredSolution
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 
 
 class ScoredStep(NamedTuple):

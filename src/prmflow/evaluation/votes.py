@@ -15,7 +15,7 @@ from prmflow.core.files import digest
 from prmflow.evaluation.figures import Estimate
 from prmflow.evaluation.intervals import LEVEL, lower_bound, mean_estimate
 from prmflow.evaluation.samples import NO_ANSWER, Floats, ProblemSamples
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 
 MAX_SUBSETS = 100
 

@@ -7,24 +7,22 @@ from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
+from prmflow.config.hub import LOCK, ModelSource, backbone_source, pinned_backbone, pins_of
+from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
-from prmflow.config.training import Train
 from prmflow.core.files import read_json
+from prmflow.core.labels import training_trees
 from prmflow.core.progress import note
 from prmflow.core.tree import read_trees
-from prmflow.data.fingerprints import FINGERPRINTS, QUESTIONS, Fingerprints
-from prmflow.data.labels.precedence import training_trees
+from prmflow.data.near_duplicates import FINGERPRINTS, QUESTIONS, Fingerprints
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.held_out import HeldOut
-from prmflow.inference.pins import LOCK, pinned_backbone, pins_of
-from prmflow.inference.source import ModelSource, backbone_source
-from prmflow.pipeline.workspace import Workspace
+from prmflow.model.scores import SCORING_FILE
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import Registry, open_registry
 from prmflow.registry.lineage import FORMAT_TAG, RECORDS_TAG
-from prmflow.reward.scores import SCORING_FILE
-from prmflow.training.ancestry import ANCESTRY, UNKNOWN, Ancestry, label_hashes
-from prmflow.training.parent import base_of, parent_of
+from prmflow.training.parent import ANCESTRY, UNKNOWN, Ancestry, base_of, label_hashes, parent_of
+from prmflow.workspace.folder import Workspace
 
 CALIBRATION = "tuning.json"
 
@@ -77,7 +75,7 @@ def ancestry_of(registry: Registry, version: ModelVersion) -> Ancestry:
         with registry.record(version, ANCESTRY) as file:
             return Ancestry.load(file)
     # A version without that record has no registered parent, and its other records hold all but its labels.
-    train = Train(**json.loads(version.tags["prmflow.params"])["train"])
+    train = TrainParams(**json.loads(version.tags["prmflow.params"])["train"])
     with registry.record(version, CALIBRATION) as calibration, registry.record(version, LOCK.name) as lock:
         return Ancestry(
             dict.fromkeys(sorted(fingerprints_of(registry, version).ids), UNKNOWN),

@@ -15,9 +15,9 @@ from typing import Self
 import mlflow
 from mlflow.exceptions import MlflowException
 
+from prmflow.config.hub import BACKBONE_SHARDS
 from prmflow.core.errors import RunError, without_credentials
 from prmflow.core.files import file_digest, read_json, write_json
-from prmflow.inference.source import BACKBONE_SHARDS
 from prmflow.registry.mlflow_internals import file_sizes, upload_file
 
 LISTING = "shared.json"

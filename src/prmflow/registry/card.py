@@ -9,12 +9,11 @@ from prmflow.core.problem import ON_BUILTIN
 from prmflow.core.progress import counted
 from prmflow.evaluation.figures import FIGURES_FORMAT, AnswerFigures, StepFigures, flatten
 from prmflow.evaluation.intervals import is_too_few
-from prmflow.evaluation.perturbations import PERTURBATIONS
-from prmflow.evaluation.robustness import RobustnessFigures
+from prmflow.evaluation.robustness import PERTURBATIONS, RobustnessFigures
+from prmflow.model.scores import ScoringConfig
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import LOCK_BLOB_TAG
 from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
-from prmflow.reward.scores import ScoringConfig
 
 CARD = """\
 # {name} version {version}

@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
 
-from prmflow.config.versions import Registered
+from prmflow.config.hub import ModelSource
+from prmflow.config.section import Registered
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
-from prmflow.inference.source import ModelSource
-from prmflow.reward.protocol import Backend
+from prmflow.model.scores import Backend
 
 # A registered version scores through this module where only its scoring packages are installed.
 if TYPE_CHECKING:
     from prmflow.config.params import Params
-    from prmflow.pipeline.workspace import Workspace
-    from prmflow.reward.backends.remote import RemoteModel
-    from prmflow.reward.network import Network
+    from prmflow.model.network import Network
+    from prmflow.model.servers.prmflow_backend import RemoteModel
+    from prmflow.workspace.folder import Workspace
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class ModelChoice:
     def pinned(self) -> Self:
         """Names the same model in another process, whatever its current folder, and wherever an alias has moved."""
         if named := self.registered():
-            from prmflow.pipeline.workspace import Workspace
             from prmflow.registry.connection import open_registry
+            from prmflow.workspace.folder import Workspace
 
             with open_registry(workspace := self.workspace or Workspace.find(), named.name) as registry:
                 number = named.version or registry.resolve(named.alias)
@@ -92,11 +92,11 @@ class ModelChoice:
     def open(self) -> "Network | RemoteModel":
         """The calibrated scorer, for callers that are not coroutines."""
         if self.is_url:
-            from prmflow.reward.backends.remote import RemoteModel
+            from prmflow.model.servers.prmflow_backend import RemoteModel
 
             return RemoteModel(str(self.model))
         with self._source() as source:
-            from prmflow.reward.loading import load_network
+            from prmflow.model.checkpoint import load_network
 
             return load_network(source, self.layout, self.step_tag, precision=self.precision, device=self.device)
 
@@ -104,20 +104,19 @@ class ModelChoice:
     async def open_backend(self, incremental: bool = False) -> AsyncIterator[Backend]:
         """The same for coroutines. `incremental` keeps a KV cache between batches, for solutions that grow."""
         if self.is_url:
-            from prmflow.reward.backends.remote import open_remote
+            from prmflow.model.servers.prmflow_backend import open_remote
 
             async with open_remote(str(self.model)) as remote:
                 yield remote
             return
         with self._source() as source:
             # Imported here, so that a wrong name is reported before torch's slow import.
-            from prmflow.inference.hardware import compute
-            from prmflow.reward.backends.local import LocalBackend
-            from prmflow.reward.incremental import IncrementalScorer
-            from prmflow.reward.loading import open_layout
+            from prmflow.hardware.devices import compute
+            from prmflow.model.checkpoint import open_layout
+            from prmflow.model.local import IncrementalScorer, LocalBackend
 
             if self.engine == "vllm":
-                from prmflow.reward.backends.vllm import open_vllm
+                from prmflow.model.servers.vllm_backend import open_vllm
 
                 layout = open_layout(source, self.layout, self.step_tag)
                 async with open_vllm(source, layout, self._params.runtime) as backend:
@@ -143,7 +142,7 @@ class ModelChoice:
 
     @property
     def _params(self) -> "Params":
-        from prmflow.pipeline.workspace import params_of
+        from prmflow.workspace.folder import params_of
 
         return params_of(self.workspace)
 

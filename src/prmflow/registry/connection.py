@@ -1,27 +1,39 @@
-"""Reading the model registry."""
+"""Reading the model registry: on a server, or the one that a workspace holds when none is configured.
+
+Unity Catalog takes no dot in a tag's name, no long value and only 50 tags, and its searches return none. So there they
+are kept on the version's run, and the version has one tag that says how their names begin.
+"""
 
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import cast
 
 import mlflow
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.entities import RunTag
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
 from prmflow.core.errors import InputError, RunError, without_credentials
-from prmflow.core.files import check_format, digest
-from prmflow.pipeline.workspace import Workspace
+from prmflow.core.files import atomic_write, check_format, digest
+from prmflow.model.scores import SCORING_FORMAT
 from prmflow.registry.backbones import LISTING, SharedFiles, completed, fetched
-from prmflow.registry.embedded import artifact_root, embedded_uri, is_artifact_root
 from prmflow.registry.lineage import BACKBONE_TAG, FORMAT_TAG, RECORDS_FORMAT, RECORDS_TAG
-from prmflow.registry.tags import Tags, UnityCatalogTags
-from prmflow.reward.scores import SCORING_FORMAT
+from prmflow.registry.mlflow_internals import move_artifact_root
+from prmflow.workspace.folder import Workspace
+
+PREFIX_TAG = "prmflow_tags"
+LONGEST_RUN_TAG = 8000
+
+ARTIFACTS = "mlartifacts"
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 FREED_TAG = "prmflow.freed"
@@ -31,6 +43,90 @@ FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 """Without this tag, MLflow opens an experiment on its pages for prompts and traces."""
 REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED")
 """The registry was reached, and another try would get the same answer."""
+
+
+class Tags:
+    def __init__(self, client: MlflowClient) -> None:
+        self._client = client
+
+    def name(self, name: str) -> str:
+        """For a short tag that has no run to go to."""
+        return name
+
+    def for_new_version(self, run_id: str, tags: Mapping[str, str]) -> dict[str, str]:
+        return dict(tags)
+
+    def completed(self, found: ModelVersion) -> ModelVersion:
+        """A version that a search found, with its tags."""
+        return found
+
+    def set(self, version: ModelVersion, name: str, value: str) -> None:
+        self._client.set_model_version_tag(version.name, version.version, name, value)
+
+    def delete(self, version: ModelVersion, name: str) -> None:
+        self._client.delete_model_version_tag(version.name, version.version, name)
+
+
+class UnityCatalogTags(Tags):
+    def name(self, name: str) -> str:
+        return name.replace(".", "_")
+
+    def for_new_version(self, run_id: str, tags: Mapping[str, str]) -> dict[str, str]:
+        prefix = f"version_{uuid.uuid4().hex}_"  # A run whose weights were freed may be registered again.
+        self._set_on_run(run_id, {prefix + name: value for name, value in tags.items()})
+        return {PREFIX_TAG: prefix}
+
+    def completed(self, found: ModelVersion) -> ModelVersion:
+        version = self._client.get_model_version(found.name, found.version)
+        if prefix := version.tags.get(PREFIX_TAG):
+            stored = self._client.get_run(str(version.run_id)).data.tags
+            version.tags.update({name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)})
+        return version
+
+    def set(self, version: ModelVersion, name: str, value: str) -> None:
+        if prefix := version.tags.get(PREFIX_TAG):
+            self._set_on_run(str(version.run_id), {prefix + name: value})
+        else:
+            super().set(version, name, value)
+
+    def delete(self, version: ModelVersion, name: str) -> None:
+        if prefix := version.tags.get(PREFIX_TAG):
+            self._client.delete_tag(str(version.run_id), prefix + name)
+        else:
+            super().delete(version, name)
+
+    def _set_on_run(self, run_id: str, tags: Mapping[str, str]) -> None:
+        # MLflow would cut a longer value short, and the JSON in it could not be read again.
+        if long := [name for name, value in tags.items() if len(value) > LONGEST_RUN_TAG]:
+            raise InputError(
+                f"The tag {long[0]} is over the {LONGEST_RUN_TAG} characters that it can have with Unity Catalog. "
+                "Shorten the long texts in params.yaml, or use another registry."
+            )
+        self._client.log_batch(run_id, tags=[RunTag(name, value) for name, value in tags.items()])
+
+
+def artifact_root(folder: Path) -> str:
+    return (folder / ARTIFACTS).as_uri()
+
+
+def is_artifact_root(location: str) -> bool:
+    """Whether prmflow chose it, and not the person who made the experiment."""
+    return location.startswith("file:") and location.endswith(f"/{ARTIFACTS}")
+
+
+def embedded_uri(workspace: Workspace) -> str:
+    """The file is where MLflow looks by default, so its own commands work in the workspace with no set-up."""
+    database = workspace.root / "mlflow.db"
+    workspace.state.mkdir(exist_ok=True)
+    with FileLock(workspace.state / "registry.lock"):
+        if database.exists():
+            # MLflow stores absolute paths, so a copy of a workspace would write and delete the original's files.
+            move_artifact_root(database, artifact_root(workspace.root))
+        else:
+            # MLflow makes its tables in many transactions, and cannot recover if it is interrupted between them.
+            with atomic_write(database) as draft:
+                mlflow.MlflowClient(f"sqlite:///{draft}").search_experiments()
+    return f"sqlite:///{database}"
 
 
 class Registry:

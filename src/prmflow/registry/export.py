@@ -10,17 +10,17 @@ from typing import NamedTuple
 
 from huggingface_hub import ModelCardData, snapshot_download
 
+from prmflow.config.hub import INDEX, ModelSource
 from prmflow.core.errors import InputError
 from prmflow.core.files import atomic_write, copy_folder, is_taken, write_text
-from prmflow.data.fingerprints import FINGERPRINTS, QUESTIONS, Fingerprints
-from prmflow.inference.source import INDEX, ModelSource
-from prmflow.pipeline.workspace import Workspace
+from prmflow.data.near_duplicates import FINGERPRINTS, QUESTIONS, Fingerprints
+from prmflow.model.scores import SCORING_FILE, ScoringConfig
 from prmflow.registry.ancestry import fingerprints_of
 from prmflow.registry.card import folder_card, version_card
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import open_registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
-from prmflow.reward.scores import SCORING_FILE, ScoringConfig
+from prmflow.workspace.folder import Workspace
 
 CARD = "README.md"
 HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")

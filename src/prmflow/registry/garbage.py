@@ -10,20 +10,8 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.exceptions import MlflowException
 
 from prmflow.config.params import Params
-from prmflow.config.versions import PinnedVersion
+from prmflow.config.section import PinnedVersion
 from prmflow.core.errors import InputError, RunError
-from prmflow.pipeline.dvc.lock_file import all_stages
-from prmflow.pipeline.garbage import (
-    Garbage,
-    old_checkpoints,
-    old_features,
-    old_outputs,
-    old_parents,
-    old_samples,
-    parents_in_use,
-)
-from prmflow.pipeline.git import git
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.backbones import store_uri, stored_sizes
 from prmflow.registry.connection import CHAMPION, CHECKPOINT, FREED_TAG, Registry
 from prmflow.registry.decisions import decisions_on
@@ -32,6 +20,17 @@ from prmflow.registry.lineage import BACKBONE_TAG, COMMIT_TAG, FORMAT_TAG, ORIGI
 from prmflow.registry.mlflow_internals import delete_artifacts
 from prmflow.registry.parents import pin_of
 from prmflow.registry.registration import other_registry
+from prmflow.workspace.dvc.lock_file import all_stages
+from prmflow.workspace.folder import Workspace, git
+from prmflow.workspace.garbage import (
+    Garbage,
+    old_checkpoints,
+    old_features,
+    old_outputs,
+    old_parents,
+    old_samples,
+    parents_in_use,
+)
 
 WEIGHTS = f"artifacts/{CHECKPOINT}"
 

@@ -7,16 +7,15 @@ from pathlib import Path
 from mlflow.tracking.context.default_context import DefaultRunContext
 from mlflow.utils import mlflow_tags
 
+from prmflow.config.hub import pinned_version
+from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
-from prmflow.config.training import Train
 from prmflow.core.errors import without_credentials
 from prmflow.core.files import Record, digest, file_digest
-from prmflow.inference.source import pinned_version
-from prmflow.pipeline.dvc.lock_file import locked_stages
-from prmflow.pipeline.git import blob_hash, git
-from prmflow.pipeline.workspace import Workspace
-from prmflow.reward.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig
 from prmflow.training.parent import base_of
+from prmflow.workspace.dvc.lock_file import locked_stages
+from prmflow.workspace.folder import Workspace, blob_hash, git
 
 FORMAT_TAG, WEIGHTS_TAG, COMMIT_TAG = "prmflow.format", "prmflow.weights_sha256", "prmflow.commit"
 RECORDS_TAG, RECORDS_FORMAT = "prmflow.records", "3"
@@ -77,7 +76,7 @@ def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
     }
 
 
-def _parent_tags(params: Train) -> dict[str, str]:
+def _parent_tags(params: TrainParams) -> dict[str, str]:
     if not (parent := pinned_version(params)):
         return {}
     origin = pinned_version(base_of(params))

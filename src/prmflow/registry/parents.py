@@ -6,24 +6,23 @@ from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
+from prmflow.config.hub import damaged_file, pinned_version
+from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
-from prmflow.config.training import Train
-from prmflow.config.versions import HASH_DIGITS, PinnedVersion, Registered
+from prmflow.config.section import HASH_DIGITS, PinnedVersion, Registered
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import atomic_write, copy_folder, read_json, write_json
 from prmflow.core.progress import note
-from prmflow.data.fingerprints import FINGERPRINT_FILES
-from prmflow.inference.load_errors import damaged_file
-from prmflow.inference.source import pinned_version
-from prmflow.pipeline.dvc.remote import track_parents
-from prmflow.pipeline.garbage import old_parents, parents_in_use
-from prmflow.pipeline.parents import last_trained_with, settled_pin, write_pin
-from prmflow.pipeline.workspace import Workspace
+from prmflow.data.near_duplicates import FINGERPRINT_FILES
 from prmflow.registry.ancestry import ancestry_of, fingerprints_of
 from prmflow.registry.connection import FREED_TAG, Registry, open_registry
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.registration import scoring_of
-from prmflow.training.ancestry import ANCESTRY, REPORT, Ancestry
+from prmflow.training.parent import ANCESTRY, REPORT, Ancestry
+from prmflow.workspace.dvc.storage import track_parents
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.garbage import old_parents, parents_in_use
+from prmflow.workspace.parents import last_trained_with, settled_pin, write_pin
 
 
 def pin_parent(workspace: Workspace) -> Params:
@@ -45,7 +44,7 @@ def with_next_parent(workspace: Workspace, params: Params) -> Params:
     return params.model_copy(update={"train": params.train.model_copy(update={"parent": pin.text if pin else None})})
 
 
-def _next_parent(workspace: Workspace, params: Train) -> PinnedVersion | None:
+def _next_parent(workspace: Workspace, params: TrainParams) -> PinnedVersion | None:
     """The version that the next run's model comes from, which is also fetched. None if train.backbone names none."""
     if not params.is_warm:
         return None
@@ -56,7 +55,7 @@ def _next_parent(workspace: Workspace, params: Train) -> PinnedVersion | None:
     return pin
 
 
-def _parent_from_elsewhere(workspace: Workspace, params: Train) -> PinnedVersion | None:
+def _parent_from_elsewhere(workspace: Workspace, params: TrainParams) -> PinnedVersion | None:
     """The copy that `dvc pull` brought a clone, as long as the clone's registry has no parent to put in its place."""
     if not (pin := pinned_version(params)) or not _is_whole(workspace.root / pin.folder):
         return None
@@ -144,7 +143,7 @@ def _without_alias(registry: Registry, alias: str, workspace: Workspace) -> str:
     if others := " or ".join(f"models:/{registry.name}@{other}" for other in registry.aliases()):
         return f"{lacks}. Set it to {others}, or to a language model."
     last = last_trained_with(workspace)
-    example = last if last and not last.is_warm else Train()
+    example = last if last and not last.is_warm else TrainParams()
     return (
         f"{lacks} to start from. Train the first one from a language model, as with `prmflow run --set "
         f"train.backbone={example.backbone}`, and then set train.backbone back. If it is in another registry, name "

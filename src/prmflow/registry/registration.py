@@ -2,29 +2,57 @@
 
 import asyncio
 import json
+import shutil
 import tempfile
+import warnings
 from collections.abc import Callable
+from importlib.metadata import version as installed
 from pathlib import Path
 
+import mlflow
+import pandas as pd
+from mlflow.entities import LoggedModel, LoggedModelOutput
 from mlflow.entities.model_registry import ModelVersion
+from mlflow.models import Model, ModelSignature
+from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import Record, write_json, write_text
 from prmflow.core.progress import note
+from prmflow.data.rows import CHAT_NAMES, QUESTION_NAMES, REPLY_NAMES, SYSTEM_NAMES, TOOL_NAMES
 from prmflow.evaluation.calibration import Calibration
-from prmflow.pipeline.dvc.plugin_code import local_sources, plugin_paths
-from prmflow.pipeline.scorer import workspace_scorer
-from prmflow.pipeline.workspace import Workspace
+from prmflow.model.scores import ScoringConfig, Solution
 from prmflow.registry.ancestry import write_records
 from prmflow.registry.backbones import SharedFiles
-from prmflow.registry.connection import FREED_TAG, Registry, open_registry
-from prmflow.registry.data_files import COPY, write_data_records
+from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry, open_registry
 from prmflow.registry.history import History
 from prmflow.registry.lineage import BACKBONE_TAG, RECORDS_FORMAT, RECORDS_TAG, WEIGHTS_TAG, lineage_tags, weights_hash
-from prmflow.registry.logged_model import log_model
-from prmflow.reward.protocol import Solution
-from prmflow.reward.scores import ScoringConfig
+from prmflow.registry.provenance import COPY, write_data_records
+from prmflow.workspace.dvc.dependencies import local_sources, plugin_paths
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import workspace_scorer
+
+# MLflow drops a column that the signature lacks, and a chat would then be scored without its system prompt or tools.
+COLUMNS = ("problem", "response", "steps", *CHAT_NAMES, *SYSTEM_NAMES, *TOOL_NAMES, *QUESTION_NAMES, *REPLY_NAMES)
+SIGNATURE = ModelSignature(
+    Schema([ColSpec(AnyType(), name, required=False) for name in dict.fromkeys(COLUMNS)]),
+    Schema(
+        [
+            ColSpec(Array(DataType.string), "steps"),
+            ColSpec(Array(DataType.double), "scores"),
+            ColSpec(DataType.double, "score", required=False),
+            ColSpec(DataType.long, "first_error"),
+            ColSpec(Array(DataType.long), "ratings"),
+            ColSpec(DataType.double, "finished", required=False),
+            ColSpec(Array(DataType.string), "unscored"),
+            ColSpec(AnyType(), "turns", required=False),
+        ]
+    ),
+)
+EXAMPLE = {"problem": "A crate holds 6 jars. How many jars are in 7 crates?", "response": "6 * 7 = 42.\nIt is 42."}
+SCRATCH = "registering-"
+SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "psutil", "pydantic", "torch", "transformers")
 
 SCORING_TAG, SELECTION_TAG = "prmflow.card", "prmflow.picker"
 
@@ -46,6 +74,35 @@ PROBES: list[Solution] = [
     ("Write last(xs), which returns a list's last item.", ["def last(xs):", "    return xs[len(xs)]"]),
 ]
 """A version must give these the scores that the workspace's model gave them. They are fixed, so none is a user's."""
+
+
+def log_model(registry: Registry, workspace: Workspace, run_id: str, shared: SharedFiles | None) -> LoggedModel:
+    """MLflow's own `log_model` would end the run, and load the whole model once more to try the example."""
+    client = registry.client
+    for old in workspace.state.glob(f"{SCRATCH}*"):  # From a registration that was killed.
+        shutil.rmtree(old)
+    logged = client.create_logged_model(registry.experiment(), registry.name.replace(".", "_"), run_id)
+    with tempfile.TemporaryDirectory(prefix=SCRATCH, dir=workspace.state) as scratch:
+        # MLflow stores a folder under its own name, and follows no link.
+        without = shutil.ignore_patterns(*(shared.hashes if shared else ()))
+        checkpoint = shutil.copytree(workspace.model, Path(scratch) / CHECKPOINT, ignore=without)
+        if shared:
+            shared.save(checkpoint)
+        with warnings.catch_warnings(action="ignore"):  # Of missing type hints, and of MLflow's own use of pandas.
+            mlflow.pyfunc.save_model(
+                folder := Path(scratch) / "model",
+                mlflow_model=Model(logged.artifact_location, run_id, model_id=logged.model_id),
+                python_model=str(Path(__file__).with_name("version_script.py")),
+                artifacts={CHECKPOINT: str(checkpoint)},
+                signature=SIGNATURE,
+                input_example=pd.DataFrame([EXAMPLE]),
+                # With its own copy of the scoring code, a version loads where prmflow is not installed.
+                code_paths=[str(Path(__file__).parents[1])],
+                pip_requirements=[f"{name}=={installed(name).partition('+')[0]}" for name in SCORING_PACKAGES],
+            )
+        client.log_model_artifacts(logged.model_id, str(folder))
+    client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
+    return client.finalize_logged_model(logged.model_id, "READY")
 
 
 def scoring_of(version: ModelVersion) -> ScoringConfig:

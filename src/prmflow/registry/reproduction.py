@@ -10,29 +10,29 @@ from pathlib import Path, PurePath
 from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.document import Document, assign, validate, write_document
+from prmflow.config.hub import LOCK, pinned_version
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, atomic_write, is_taken, read_json, write_json, write_text
 from prmflow.core.progress import note
 from prmflow.evaluation.figures import AnswerFigures
-from prmflow.inference.pins import LOCK
-from prmflow.inference.source import pinned_version
-from prmflow.pipeline.creation import DVC_CONFIG
-from prmflow.pipeline.dvc import remote, repro
-from prmflow.pipeline.dvc.dependencies import SPLITTER, TEMPLATE
-from prmflow.pipeline.dvc.lock_file import locked_stages, own_stages
-from prmflow.pipeline.dvc.migration import migrate_locked
-from prmflow.pipeline.dvc.recovery import recover
-from prmflow.pipeline.parents import INHERITED
-from prmflow.pipeline.preflight import update_params
-from prmflow.pipeline.sources import restore_sources
-from prmflow.pipeline.workspace import Workspace
 from prmflow.registry.connection import Registry
-from prmflow.registry.data_files import fetch_data, stores_of
 from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
 from prmflow.registry.parents import fetch_parent
+from prmflow.registry.provenance import fetch_data, stores_of
 from prmflow.registry.registration import PLUGINS
-from prmflow.training.ancestry import ANCESTRY, Ancestry
+from prmflow.training.parent import ANCESTRY, Ancestry
+from prmflow.workspace.creation import DVC_CONFIG
+from prmflow.workspace.dvc import repro
+from prmflow.workspace.dvc import storage as remote
+from prmflow.workspace.dvc.dependencies import SPLITTER, TEMPLATE
+from prmflow.workspace.dvc.lock_file import STAGES, locked_stages, own_stages
+from prmflow.workspace.dvc.migration import migrate_locked
+from prmflow.workspace.dvc.repro import recover
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.inputs import restore_sources
+from prmflow.workspace.parents import INHERITED
+from prmflow.workspace.preflight import update_params
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def reproduce(
             if missing := repro.stale_stages(target, *kept):
                 remote.pull(target, source, missing)
         _restore_parent(target, home)
-        stages = [_stage(target, name, name in redo, recorded[name]) for name in repro.STAGES]
+        stages = [_stage(target, name, name in redo, recorded[name]) for name in STAGES]
     with registry.record(version, "metrics/evaluate.json") as file:
         return Reproduction(stages, weights_hash(target.model) == plan["weights"], AnswerFigures.read(file))
 

@@ -1,17 +1,18 @@
-"""What every search works with. It sees no gold answer and no verdict, and every token that it spends is counted."""
+"""Running the chosen search on one problem."""
 
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
-from prmflow.config.evaluation import Search
+from prmflow.config.model_stages import SearchParams
+from prmflow.config.plugins import SEARCHES, load_method, require_callable
+from prmflow.core.completions import Policy
 from prmflow.core.problem import Problem
 from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import Node
-from prmflow.reward.protocol import Scorer
-from prmflow.reward.scores import Scored, solution_score
-from prmflow.rollout.protocol import Policy
+from prmflow.domains.domain import Domain
+from prmflow.model.scores import Scored, Scorer, solution_score
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Candidate:
 class Explorer:
     """One problem's search in progress."""
 
-    def __init__(self, problem: Problem, policy: Policy, scorer: Scorer, params: Search) -> None:
+    def __init__(self, problem: Problem, policy: Policy, scorer: Scorer, params: SearchParams) -> None:
         self.question = problem.question
         self.tokens = 0
         """All tokens that the policy has generated, including those of discarded steps."""
@@ -84,7 +85,7 @@ class Explorer:
         return best_first(found)
 
 
-SearchMethod = Callable[[Explorer, Search], Awaitable[Candidate | None]]
+SearchMethod = Callable[[Explorer, SearchParams], Awaitable[Candidate | None]]
 
 
 def best_first(candidates: list[Candidate]) -> list[Candidate]:
@@ -94,3 +95,39 @@ def best_first(candidates: list[Candidate]) -> list[Candidate]:
 
 def best_finished(candidates: list[Candidate]) -> Candidate | None:
     return next((each for each in best_first(candidates) if each.answer is not None), None)
+
+
+@dataclass(frozen=True)
+class SearchModels:
+    policy: Policy
+    scorer: Scorer
+    greedy: Policy
+    """The policy at temperature 0, as a baseline."""
+    domain: Domain
+
+
+@dataclass(frozen=True)
+class SearchResult:
+    best: Candidate | None
+    """A solution that states an answer, or else the best of the longest partial solutions."""
+    tokens: int
+    past_context: int = 0
+
+
+def get_search(method: str, params: SearchParams) -> SearchMethod:
+    found = load_method(method, SEARCHES, "search.method", params.workspace)
+    search: SearchMethod = require_callable(found, method, "search.method")
+    return search
+
+
+async def run_search(problem: Problem, policy: Policy, scorer: Scorer, params: SearchParams) -> SearchResult:
+    explorer = Explorer(problem, policy, scorer, params)
+    best = await get_search(params.method, params)(explorer, params)
+    if best is None or best.answer is None:
+        furthest = max(explorer.seen, key=lambda each: (len(each.steps), each.value), default=None)
+        best = best_finished(explorer.seen) or best or furthest
+    return SearchResult(best, explorer.tokens, explorer.past_context)
+
+
+def metric_name(method: str) -> str:
+    return f"{method.rpartition(':')[2].removesuffix('_search')}_search"

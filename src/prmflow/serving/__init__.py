@@ -1,1 +1,1 @@
-"""The reward model over HTTP."""
+"""Scores for other programs: in Python, over HTTP, and as rewards for trainers."""

@@ -1,27 +1,31 @@
-"""The served model, with load shedding and a swap to a new version that loses no request."""
+"""The served model, with load shedding, a swap to a new version that loses no request, and counts for Prometheus."""
 
 import asyncio
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.data.chat.solutions import as_messages, read_solution, require_few_steps
 from prmflow.data.rows import UnusableRowError
-from prmflow.reward.batcher import BadSolutionError, Batcher
-from prmflow.reward.encoder import Layout
-from prmflow.reward.lengths import fitting_steps, require_fit
-from prmflow.reward.protocol import Solution
-from prmflow.reward.results import result_of
-from prmflow.reward.scores import StepProbabilities
+from prmflow.model.batcher import BadSolutionError, Batcher
+from prmflow.model.encoder import Layout, fitting_steps, require_fit
+from prmflow.model.scores import Solution, StepProbabilities, result_of
 
 TRIAL = [("2 + 3?", ["5"])]
 BATCH_SIZE = 128
 MAX_WAITING = 4096
 """The queue limit, in solutions. Past it a request is refused at once, and not after a long wait."""
+
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
 
 class OverloadedError(Exception):
@@ -68,7 +72,7 @@ class _Prepared(NamedTuple):
     turns: dict[int, range] | None = None
 
 
-class Reply(NamedTuple):
+class Served(NamedTuple):
     model: ServedModel
     steps: list[Sequence[str]]
     probabilities: list[StepProbabilities]
@@ -92,7 +96,7 @@ class Host:
     def batches(self) -> int:
         return self._earlier_batches + self.model.batcher.queues[0].batches
 
-    async def score(self, solutions: Sequence[Solution | Unsplit], stops_at_context: bool = False) -> Reply:
+    async def score(self, solutions: Sequence[Solution | Unsplit], stops_at_context: bool = False) -> Served:
         """Scores all the solutions with one model version, even during a swap."""
         if self.unanswered >= MAX_WAITING:
             raise OverloadedError
@@ -107,7 +111,7 @@ class Host:
             self.answered += len(results)
             covered = [result.after(each.first) for each, result in zip(prepared, results, strict=True)]
             steps = [each.steps[each.first :] for each in prepared]
-            return Reply(model, steps, covered, prepared)
+            return Served(model, steps, covered, prepared)
         finally:
             self.unanswered -= len(solutions)
 
@@ -158,3 +162,54 @@ def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops
     fitting = chat.question, chat.steps[: fitting_steps(model.layout, chat.question, chat.steps, limit)]
     # A candidate that calls a tool will go on. Were it unfinished, any guess at the answer would outrank it.
     return _Prepared(fitting, chat.steps, first, not (solution.history and chat.awaits_tool), chat.turns_from(first))
+
+
+class Metrics:
+    def __init__(self, host: Host) -> None:
+        self._host, self.registry = host, CollectorRegistry()
+        self.requests = self._counter("requests", "Requests that were answered.", "route", "status")
+        self.seconds = Histogram(
+            "prmflow_request_seconds", "Time to answer.", ["route"], buckets=SECONDS, registry=self.registry
+        )
+        self.samples = self._counter("policy_samples", "Replies drawn from the policy.")
+        self.samples_saved = self._counter("policy_samples_saved", "Replies not drawn, as the answer was settled.")
+        self.samples_unscored = self._counter("policy_samples_unscored", "Replies that were not scored whole.")
+        self.tokens = self._counter("policy_tokens", "Tokens, as the policy counted them.", "kind")
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        host = self._host
+        model = GaugeMetricFamily("prmflow_model_info", "The model that is being served.", labels=["model", "version"])
+        model.add_metric([host.model.name, str(host.model.version or "")], 1)
+        yield model
+        yield GaugeMetricFamily("prmflow_solutions_waiting", "Solutions that have no scores yet.", host.unanswered)
+        yield CounterMetricFamily("prmflow_solutions", "Solutions that were scored.", host.answered)
+        yield CounterMetricFamily("prmflow_batches", "Batches that were scored.", host.batches)
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"prmflow_{name}", meaning, labels, registry=self.registry)
+
+
+class Timed:
+    """Counts and times each request under its route, and never under a path that a client made up."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        started, status = time.perf_counter(), 500
+
+        async def noted(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        try:
+            return await self._app(scope, receive, noted)
+        finally:
+            route = scope["route"].path if "route" in scope else "other"
+            self._metrics.requests.labels(route, status).inc()
+            self._metrics.seconds.labels(route).observe(time.perf_counter() - started)

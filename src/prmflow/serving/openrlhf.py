@@ -8,13 +8,12 @@ from fastapi import HTTPException
 from pydantic import ConfigDict, Field, model_validator
 
 from prmflow.core.errors import InputError
-from prmflow.data.chat.marks import split_marks
-from prmflow.data.chat.rollouts import read_rollout
-from prmflow.data.chat.spans import locate
-from prmflow.domains.golds import gold_answers
-from prmflow.reward.shaping import Reward
+from prmflow.data.chat.conversation import locate
+from prmflow.data.chat.transcripts import read_rollout, split_marks
+from prmflow.domains.grading import gold_answers
 from prmflow.serving.host import Unsplit
 from prmflow.serving.schemas import MAX_CANDIDATES, Body
+from prmflow.serving.shaping import Reward
 
 
 class RewardSettings(Body):

@@ -14,9 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from prmflow.core.context import with_context, without_mark
-from prmflow.core.steps import MAX_STEPS
-from prmflow.reward.protocol import Solution
+from prmflow.core.steps import MAX_STEPS, with_context, without_mark
+from prmflow.model.scores import Solution
 from prmflow.serving.host import Unsplit
 
 MAX_CANDIDATES = 256
@@ -116,7 +115,7 @@ class ProbabilitiesRequest(Body):
     """Score a solution that is too long as far as it fits, and do not refuse it."""
 
 
-class Turn(Body):
+class TurnScore(Body):
     message: int
     """The index of a message of the assistant. A candidate's messages count on from the request's."""
     score: float | None
@@ -138,7 +137,7 @@ class StepScores(Body):
     """Each step's class: -1, 0 for neutral, or 1."""
     unscored: list[str]
     """The steps that follow those, past the model's context."""
-    turns: list[Turn] = []
+    turns: list[TurnScore] = []
     """For a chat, a score for each message of the assistant."""
 
 

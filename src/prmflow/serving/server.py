@@ -1,30 +1,94 @@
-"""Listening on a socket, and serving until stopped."""
+"""Loading the model to serve, following its registry alias, and serving until stopped."""
 
 import asyncio
 import ipaddress
 import socket
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import urlsplit
 
 import uvicorn
 
-from prmflow.clients.endpoint import key_in
-from prmflow.core.errors import InputError
+from prmflow.core.errors import InputError, without_credentials
 from prmflow.core.progress import note
 from prmflow.domains.loading import get_domain
-from prmflow.inference.hardware import keep_freed_memory
-from prmflow.pipeline.workspace import params_of
+from prmflow.hardware.devices import keep_freed_memory
+from prmflow.model.batcher import Batcher
+from prmflow.model.servers.endpoint import key_in
 from prmflow.registry.choice import ModelChoice
-from prmflow.search.stopping import SELECTIONS
-from prmflow.serving.app import make_app
-from prmflow.serving.gateway.policy import base_url, open_policy
-from prmflow.serving.gateway.sampling import Gateway
-from prmflow.serving.gateway.schemas import ChatError
-from prmflow.serving.versions import open_host
+from prmflow.registry.connection import Registry, open_registry
+from prmflow.search.selection import SELECTIONS
+from prmflow.serving.gateway import Gateway, base_url, open_policy
+from prmflow.serving.host import BATCH_SIZE, TRIAL, Host, ServedModel
+from prmflow.serving.openai_schemas import ChatError
+from prmflow.serving.routes import make_app
+from prmflow.workspace.folder import params_of
+
+RETRY_AFTER_POLLS = 30
+"""A version that failed to load may be gigabytes, so it is not fetched again at every poll."""
 
 DRAIN_SECONDS = 30
+
+
+async def load(choice: ModelChoice, registry: Registry | None = None, number: str = "") -> ServedModel:
+    """With no registry, `choice` names a folder or a Hub name."""
+    async with AsyncExitStack() as resources:
+        name = location = str(choice.model)
+        if registry:
+            name = registry.name
+            location = str(await asyncio.to_thread(resources.enter_context, registry.checkpoint(number)))
+        backend: Any = await resources.enter_async_context(replace(choice, model=location).open_backend())
+        reader = backend if choice.engine == "vllm" else backend.model
+        await backend.probabilities(TRIAL)
+        version, batcher = int(number) if registry else None, Batcher(backend, batch_size=BATCH_SIZE)
+        return ServedModel(name, version, batcher, reader.layout, reader.context, resources.pop_all())
+
+
+@asynccontextmanager
+async def open_host(choice: ModelChoice, max_tokens: int | None, poll_seconds: float) -> AsyncIterator[Host]:
+    """Loads the model. If it is named by an alias, polls the registry for as long as the block lasts."""
+    if choice.is_url:
+        raise InputError("--model is the URL of another server. Give a folder, a Hub name or models:/NAME@ALIAS.")
+    with ExitStack() as stack:
+        if (registered := choice.registered()) is None:
+            host = Host(await load(choice), max_tokens)
+        else:
+            registry = stack.enter_context(open_registry(choice.workspace, registered.name))
+            host = Host(
+                await load(choice, registry, registered.version or registry.resolve(registered.alias)), max_tokens
+            )
+            if registered.alias:
+                following = asyncio.create_task(_follow(host, choice, registry, registered.alias, poll_seconds))
+                stack.callback(following.cancel)
+        try:
+            yield host
+        finally:
+            await host.model.resources.aclose()
+
+
+async def _follow(host: Host, choice: ModelChoice, registry: Registry, alias: str, seconds: float) -> None:
+    """While the registry or a new version fails, the version that is loaded goes on serving."""
+    last_error, bad_version, polls_to_skip = "", None, 0
+    while True:
+        await asyncio.sleep(seconds)
+        number = None
+        try:
+            number = await asyncio.to_thread(registry.resolve, alias)
+            if number == bad_version and (polls_to_skip := polls_to_skip - 1) > 0:
+                continue
+            if int(number) != host.model.version:
+                await host.replace(await load(choice, registry, number))
+                note(f"Serving {registry.name} version {number}")
+            last_error, bad_version = "", None
+        except Exception as error:
+            bad_version, polls_to_skip = number, RETRY_AFTER_POLLS
+            if not last_error:
+                last_error = without_credentials(str(error))[:300]
+                note(
+                    f"warning: still serving version {host.model.version}, since {alias} cannot be loaded: {last_error}"
+                )
 
 
 @dataclass(frozen=True)
@@ -48,7 +112,7 @@ class PolicyOptions:
 
 
 @dataclass(frozen=True)
-class Options:
+class ServerOptions:
     host: str
     port: int
     key_variable: str | None
@@ -58,7 +122,7 @@ class Options:
     policy: PolicyOptions | None = None
 
 
-def serve(choice: ModelChoice, options: Options) -> None:
+def serve(choice: ModelChoice, options: ServerOptions) -> None:
     key = key_in(options.key_variable, "--api-key-variable")
     keep_freed_memory()
     with _listener(options) as listener:
@@ -69,7 +133,7 @@ def serve(choice: ModelChoice, options: Options) -> None:
         asyncio.run(_serve(choice, options, key, listener))
 
 
-async def _serve(choice: ModelChoice, options: Options, key: str | None, listener: socket.socket) -> None:
+async def _serve(choice: ModelChoice, options: ServerOptions, key: str | None, listener: socket.socket) -> None:
     async with (
         _open_gateway(choice, options.policy) as gateway,
         open_host(choice, options.max_tokens, options.poll_seconds) as host,
@@ -96,7 +160,7 @@ async def _open_gateway(choice: ModelChoice, options: PolicyOptions | None) -> A
         yield Gateway(policy, get_domain(params_of(choice.workspace)), options.samples, options.selection)
 
 
-def _listener(options: Options) -> socket.socket:
+def _listener(options: ServerOptions) -> socket.socket:
     """Bound before the model loads, so that a taken port shows at once. It refuses connections until then."""
     listener = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from prmflow.core.errors import InputError
 from prmflow.core.files import flush_to_disk, read_json, remove, write_json
 from prmflow.core.progress import beat, note
-from prmflow.planning.memory import ZeroConfig
+from prmflow.hardware.memory import ZeroConfig
 from prmflow.training.deepspeed_internals import checkpoint_files
 
 STATE_FILE = "state.json"

@@ -9,10 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
 
-from prmflow.core.context import context_in, own_text
-from prmflow.core.sentences import split_sentences
-from prmflow.core.tree import DECOY, Label, Node, Tree
-from prmflow.data.labels.attempts import (
+from prmflow.core.labels import (
     NUMBER,
     Attempt,
     answer_in,
@@ -22,8 +19,11 @@ from prmflow.data.labels.attempts import (
     remark,
     unanswered_beginnings,
 )
-from prmflow.domains.math.grading.answers import extract_answer
-from prmflow.reward.scores import ScoringConfig
+from prmflow.core.splitter import split_sentences
+from prmflow.core.steps import context_in, own_text
+from prmflow.core.tree import DECOY, Label, Node, Tree
+from prmflow.domains.math.answers import extract_answer
+from prmflow.model.scores import ScoringConfig
 
 OPENINGS = (
     "Let me think about this.",

@@ -12,19 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.errors import InputError
 from prmflow.core.progress import beat
 from prmflow.core.steps import split_after
 from prmflow.core.tree import Node, Tree
-from prmflow.inference.hardware import to_device
-from prmflow.inference.prefixes import Tokens, trie_size
-from prmflow.reward import lengths
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.packing import Bundle, Mark, pack
+from prmflow.hardware.devices import to_device
+from prmflow.model import encoder as lengths
+from prmflow.model.encoder import Encoder
+from prmflow.model.packing import Bundle, Mark, pack
+from prmflow.model.prefixes import Tokens, trie_size
 from prmflow.training.decoys import with_decoys
-from prmflow.training.losses import Loss, all_right, binary, categorical
-from prmflow.training.objective import Objective, Term, get_objective
+from prmflow.training.objective import Loss, Objective, Term, all_right, binary, categorical, get_objective
 from prmflow.training.terms import decoy_terms, nothing_to_learn, tree_terms
 
 Marked = tuple[Tokens, list[Mark]]
@@ -96,7 +95,7 @@ class Examples:
         self.counts.update(problems=int(bool(bundles)), tokens_per_epoch=sum(len(r) for rows in bundles for r in rows))
 
 
-def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
+def build_examples(trees: Iterable[Tree], encoder: Encoder, params: TrainParams, branching: bool) -> Examples:
     objective = get_objective(params)
     examples = Examples(objective.loss, objective.steps_per_term, branching)
     counts = examples.counts
@@ -131,7 +130,7 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branc
     return examples
 
 
-def sft_examples(trees: Iterable[Tree], encoder: Encoder, params: Train, branching: bool) -> Examples:
+def sft_examples(trees: Iterable[Tree], encoder: Encoder, params: TrainParams, branching: bool) -> Examples:
     """Examples for SFT, with a next-token loss on each reference solution and none on its question."""
     examples = Examples(categorical, branching=branching)
     for problem in {tree.problem.id: tree.problem for tree in trees if tree.problem.worked_solution}.values():

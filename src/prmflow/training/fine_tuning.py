@@ -1,9 +1,10 @@
 """The DeepSpeed fine-tuning loop that each rank runs."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
@@ -11,28 +12,63 @@ import torch
 import torch.distributed as dist
 from transformers import AutoTokenizer
 
-from prmflow.config.training import Train
+from prmflow.config.hub import backbone_source
+from prmflow.config.model_stages import TrainParams
+from prmflow.core.errors import InputError
 from prmflow.core.files import digest, write_json
+from prmflow.core.labels import training_trees
 from prmflow.core.progress import Progress, note
-from prmflow.data.labels.precedence import training_trees
-from prmflow.inference.attention import shares_prefixes
-from prmflow.inference.hardware import fastest_dtype
-from prmflow.inference.source import backbone_source
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.packing import Bundle
+from prmflow.hardware.devices import fastest_dtype
+from prmflow.model.attention import shares_prefixes
+from prmflow.model.encoder import Encoder
+from prmflow.model.packing import Bundle
 from prmflow.training.backbone import backbone_config, check_backbone, load_backbone
 from prmflow.training.checkpoints import Checkpoints
-from prmflow.training.divergence import Divergence
 from prmflow.training.examples import Examples, build_examples, sft_examples
 from prmflow.training.launch import Job
 from prmflow.training.objective import get_objective
-from prmflow.training.parent import parent_of
-from prmflow.training.replay import epochs, new_to, replayed, with_lower_rates
-from prmflow.training.trainer import Trainer
+from prmflow.training.parent import epochs, new_to, parent_of, replayed, with_lower_rates
+from prmflow.training.trainer import Trainer, choose_zero_config, loading_in_shards
 from prmflow.training.watch import Watch, tokens_in
-from prmflow.training.zero import choose_zero_config, loading_in_shards
+
+DIVERGED_FACTOR = 100
+"""A multiple of a guess's loss. It means logits near 70 on the wrong side, which no hard batch explains."""
+WORSE_THAN_A_GUESS = 1.5
+"""The multiple, over a whole epoch, that earns a warning. Labels with nothing to learn stay near 1."""
 
 Problems = list[list[Bundle]]
+
+
+@dataclass(frozen=True)
+class Divergence:
+    classes: int
+    """What a guess chooses among: right and wrong, the three classes, or the vocabulary."""
+    rates: str
+    """The parameters that set the learning rate."""
+
+    @property
+    def guess(self) -> float:
+        return math.log(self.classes)
+
+    def check_step(self, step: int, loss: float) -> None:
+        if loss <= DIVERGED_FACTOR * self.guess:  # False for NaN.
+            return
+        if step == 1:
+            raise InputError(
+                f"The loss is {loss:.3g} before anything is learnt. Check the weights of train.backbone, or set "
+                "train.precision to fp32."
+            )
+        raise InputError(
+            f"Training has diverged: the loss is {loss:.3g} at step {step}, where guessing gives {self.guess:.2f}. "
+            f"Lower {self.rates}."
+        )
+
+    def warn_of_last_epoch(self, loss: float) -> None:
+        if loss > WORSE_THAN_A_GUESS * self.guess:
+            note(
+                f"warning: the loss of the last epoch is {loss:.2f}, where guessing gives {self.guess:.2f}. "
+                f"Lower {self.rates}."
+            )
 
 
 def fine_tune(job: Job) -> None:
@@ -122,7 +158,7 @@ def _new_and_old(job: Job, examples: Examples, quietly: bool) -> tuple[Problems,
     return new, old
 
 
-def _steps(new: Problems, old: Problems, params: Train) -> Iterator[list[Bundle]]:
+def _steps(new: Problems, old: Problems, params: TrainParams) -> Iterator[list[Bundle]]:
     for problems in epochs(new, old, params):
         for first in range(0, len(problems), params.batch_size):
             yield [bundle for bundles in problems[first : first + params.batch_size] for bundle in bundles]

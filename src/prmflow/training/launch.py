@@ -12,23 +12,21 @@ from string import Template
 
 from pydantic import BaseModel
 
-from prmflow.config.params import Algorithms
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.hub import damaged_file, pinned_backbone
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import Algorithms, RuntimeParams
 from prmflow.core.errors import InputError, RunError, reported_error
 from prmflow.core.files import Record, atomic_write, digest, file_digest, read_json, remove, write_json, write_text
 from prmflow.core.processes import child_environment, command_words, supervised
 from prmflow.core.progress import note
-from prmflow.inference.gpus import present_gpus
-from prmflow.inference.load_errors import damaged_file
-from prmflow.inference.pins import pinned_backbone
-from prmflow.planning.training import local_ranks
-from prmflow.reward.scores import ScoringConfig
-from prmflow.training.ancestry import REPORT
+from prmflow.hardware.gpus import present_gpus
+from prmflow.hardware.layout import local_ranks
+from prmflow.model.scores import ScoringConfig
+from prmflow.training.parent import REPORT
 
 
 class Job(BaseModel):
-    params: Train
+    params: TrainParams
     trees: list[Path]
     model: Path
     scoring: ScoringConfig
@@ -53,11 +51,11 @@ class Job(BaseModel):
 
 
 def train_model(
-    params: Train,
+    params: TrainParams,
     trees: list[Path],
     folder: Path,
     scoring: ScoringConfig,
-    runtime: Runtime,
+    runtime: RuntimeParams,
     state: Path,
     features: Path | None = None,
     code: str = "",
@@ -95,7 +93,7 @@ def train_model(
     return result
 
 
-def training_key(params: Train, trees: list[Path], scoring: ScoringConfig, code: str) -> str:
+def training_key(params: TrainParams, trees: list[Path], scoring: ScoringConfig, code: str) -> str:
     """Equal for runs that would train the same model."""
     releases = Algorithms().train, version("deepspeed")
     return digest(params.model_dump(), scoring.to_record(), file_digest(*trees), code, *releases)
@@ -111,7 +109,7 @@ def _sft_job(job: Job) -> Job:
     return job.model_copy(update=own | {"model": folder / "model", "folder": folder, "as_language_model": True})
 
 
-def _run_sft(job: Job, runtime: Runtime) -> Record:
+def _run_sft(job: Job, runtime: RuntimeParams) -> Record:
     """Runs SFT on the reference solutions, unless an intact result is already there."""
     if job.model.exists() and job.report.exists():
         if not (damaged := damaged_file(job.model)):
@@ -122,7 +120,7 @@ def _run_sft(job: Job, runtime: Runtime) -> Record:
         return _run(job.model_copy(update={"model": draft}), runtime)
 
 
-def _run(job: Job, runtime: Runtime) -> Record:
+def _run(job: Job, runtime: RuntimeParams) -> Record:
     for left_over in [job.report, *job.folder.glob(job.failure("*").name)]:
         remove(left_over)
     write_text(job_file := job.folder / "job.json", job.model_dump_json())
@@ -145,7 +143,7 @@ def _run(job: Job, runtime: Runtime) -> Record:
     return read_json(job.report)
 
 
-def launcher_words(runtime: Runtime) -> list[str]:
+def launcher_words(runtime: RuntimeParams) -> list[str]:
     try:
         launcher = Template(runtime.launcher or "").substitute(os.environ)
     except (KeyError, ValueError) as error:

@@ -1,38 +1,44 @@
-"""The built-in objectives in which each label is a target of its own."""
+"""The built-in objectives: those in which each label is a target of its own, and one likelihood for all of them.
 
-from collections.abc import Iterator
+A step's score is the chance that it is right, given that those before it are, and a solution passes if all its steps
+are right. So a pass says that each step is right, a failure only that some step is wrong, and a step label which.
+"""
+
+from collections.abc import Iterator, Mapping
 from itertools import combinations
 
-from prmflow.config.training import Train
-from prmflow.core.tree import ROOT, Label, Tree
-from prmflow.training.losses import bradley_terry, categorical
-from prmflow.training.objective import Objective, Term, label_value, label_weight
+from prmflow.config.model_stages import TrainParams
+from prmflow.core.tree import ADAPTIVE, OUTCOME, ROOT, TEACHER_OUTCOME, Label, Node, Tree
+from prmflow.training.objective import Objective, Term, bradley_terry, categorical, label_value, label_weight
 
 NEGATIVE, NEUTRAL, POSITIVE = range(3)
 
+Paths = dict[Node, float]
+"""Solutions, or beginnings of them, each with its weight."""
 
-def _term(tree: Tree, label: Label, target: float, params: Train, weight: float = 1.0) -> Term:
+
+def _term(tree: Tree, label: Label, target: float, params: TrainParams, weight: float = 1.0) -> Term:
     return Term((label.node,), target, weight * label_weight(tree, label, params))
 
 
-def _soft(tree: Tree, params: Train) -> list[Term]:
+def _soft(tree: Tree, params: TrainParams) -> list[Term]:
     return [_term(tree, label, label_value(label, params), params) for label in tree.labels]
 
 
-def _hard(tree: Tree, params: Train) -> list[Term]:
+def _hard(tree: Tree, params: TrainParams) -> list[Term]:
     return [_term(tree, label, float(label_value(label, params) > 0), params) for label in tree.labels]
 
 
-def _visit_weighted(tree: Tree, params: Train) -> list[Term]:
+def _visit_weighted(tree: Tree, params: TrainParams) -> list[Term]:
     return [_term(tree, label, label_value(label, params), params, max(label.visits, 1)) for label in tree.labels]
 
 
-def _three_class(tree: Tree, params: Train) -> Iterator[Term]:
+def _three_class(tree: Tree, params: TrainParams) -> Iterator[Term]:
     for label in tree.labels:
         yield _term(tree, label, NEUTRAL if label.neutral else POSITIVE if label.value > 0 else NEGATIVE, params)
 
 
-def _pairs(tree: Tree, params: Train) -> Iterator[Term]:
+def _pairs(tree: Tree, params: TrainParams) -> Iterator[Term]:
     for siblings in tree.siblings():
         for better, worse in combinations(sorted(siblings, key=lambda label: -label_value(label, params)), 2):
             p, q = label_value(better, params), label_value(worse, params)
@@ -44,7 +50,7 @@ def _pairs(tree: Tree, params: Train) -> Iterator[Term]:
                 yield Term((better.node, worse.node), (1 + p - q) / 2 if is_soft else 1.0, weight)
 
 
-def _outcomes(tree: Tree, params: Train) -> list[Term]:
+def _outcomes(tree: Tree, params: TrainParams) -> list[Term]:
     labels = {label.node: label for label in tree.labels}
     last = (labels[each.path] for each in tree.started_at(ROOT) if each.path in labels)
     return [_term(tree, label, label.value, params) for label in last]
@@ -55,4 +61,55 @@ HARD = Objective(_hard)
 VISIT_WEIGHTED = Objective(_visit_weighted, predicts_success=True)
 PAIRWISE = Objective(_pairs, bradley_terry, steps_per_term=2)
 THREE_CLASS = Objective(_three_class, categorical, classes=3)
-OUTCOME = Objective(_outcomes, aggregation="last", predicts_success=True, on_whole_solutions=True)
+OUTCOME_ONLY = Objective(_outcomes, aggregation="last", predicts_success=True, on_whole_solutions=True)
+
+
+def _chain(tree: Tree, params: TrainParams) -> Iterator[Term]:
+    judged = [label for label in tree.labels if not label.visits and label.source != TEACHER_OUTCOME]
+    values = {label.node: label_value(label, params) for label in judged}
+    yield from (Term((label.node,), label_value(label, params), label_weight(tree, label, params)) for label in judged)
+
+    passed, failed = _outcomes_in_labels(tree, values, params)
+    for log in tree.logs if params.weight_of(OUTCOME) else []:
+        # Other logs' outcomes are among the labels. An error that is known explains a failure, and belies a pass.
+        known = [values[node] for node in _prefixes(log.path) if node in values]
+        if log.correct is not None and known and min(known) >= 0.5:
+            if log.correct:
+                passed |= dict.fromkeys(_prefixes(log.path), params.weight_of(OUTCOME))
+            else:
+                failed[log.path] = params.weight_of(OUTCOME)
+
+    yield from (Term((node,), 1.0, weight) for node, weight in passed.items() if node not in values)
+    errors = {node for node, value in values.items() if value < 0.5} | (failed.keys() - passed.keys())
+    for path, weight in failed.items():
+        suspects = tuple(node for node in _prefixes(path) if node not in passed and node not in values)
+        if suspects and errors.isdisjoint(_prefixes(path[:-1])):
+            yield Term(suspects, 0.0, weight)
+
+
+def _outcomes_in_labels(tree: Tree, judged: Mapping[Node, float], params: TrainParams) -> tuple[Paths, Paths]:
+    """The steps that have led to a pass, and the paths that are known to hold an error."""
+    labels = {label.node: label for label in tree.labels if label.node not in judged}
+    inner, probed = {node[:-1] for node in labels}, {rollout.start for rollout in tree.rollouts}
+
+    def is_labelled(node: Node, outcome: Label) -> bool:
+        """A step that lost its label to a review or a judge is settled in another tree."""
+        return outcome.source == TEACHER_OUTCOME or node in labels or node in judged
+
+    passed, failed = Paths(), Paths()
+    for path, label in labels.items():
+        weight, node = label_weight(tree, label, params), path
+        if label.value > 0:
+            while node and node not in passed and is_labelled(node, label):
+                passed[node], node = weight, node[:-1]
+        # A step in the middle of a failed solution is blamed only if rollouts from it failed too.
+        elif path not in inner or path in probed or label.source == ADAPTIVE:
+            failed |= {path: weight} if all(is_labelled(each, label) for each in _prefixes(path)) else {}
+    return passed, failed
+
+
+def _prefixes(path: Node) -> Iterator[Node]:
+    return (path[:depth] for depth in range(1, len(path) + 1))
+
+
+CHAIN = Objective(_chain, is_chained=True)

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 from prmflow.core.errors import FAILURE_FILE_VARIABLE, InputError, exit_on_error
 from prmflow.core.processes import collect_garbage_rarely
-from prmflow.inference.gpus import present_gpus
-from prmflow.inference.hardware import keep_freed_memory
+from prmflow.hardware.devices import keep_freed_memory
+from prmflow.hardware.gpus import present_gpus
 from prmflow.training.launch import Job
 
 TIMEOUT = timedelta(hours=2)
@@ -37,7 +37,7 @@ def process_group() -> Iterator[None]:
 def train(job: Job) -> None:
     # DeepSpeed takes seconds to import, and a frozen backbone has no use for it.
     if job.params.mode == "frozen":
-        from prmflow.training.frozen.stage import train_head
+        from prmflow.training.frozen.fitting import train_head
 
         train_head(job)
     else:

@@ -1,19 +1,20 @@
-"""From a tree's labels to the terms of the loss, under any objective."""
+"""From a tree's labels to the terms of the loss, and which ways to combine step scores suit what a model so learns."""
 
 from collections import Counter
 from collections.abc import Iterable
 
-from prmflow.annotators.visits import with_visits
-from prmflow.config.training import Train
+from prmflow.config.model_stages import TrainParams
 from prmflow.core.errors import InputError
+from prmflow.core.labels import with_visits
 from prmflow.core.problem import SOURCE
 from prmflow.core.progress import note
-from prmflow.core.tree import DECOY, REVIEW, Label, Tree
+from prmflow.core.tree import DECOY, REVIEW, Label, Node, Tree
+from prmflow.model.scores import AGGREGATIONS, DECIDED_BY_AN_ERROR
 from prmflow.training.decoys import Decoys
-from prmflow.training.objective import Objective, Term, label_weight
+from prmflow.training.objective import Objective, Term, get_objective, label_weight
 
 
-def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[str]) -> list[Term]:
+def tree_terms(tree: Tree, objective: Objective, params: TrainParams, counts: Counter[str]) -> list[Term]:
     """A tree's loss terms. Also counts in `counts` the dropped labels, and the sources of the rest."""
     # Earlier releases stored adaptive labels with no count.
     labels = [label for label in with_visits(tree.labels, tree) if label_weight(tree, label, params)]
@@ -28,11 +29,11 @@ def tree_terms(tree: Tree, objective: Objective, params: Train, counts: Counter[
     return terms
 
 
-def decoy_terms(tree: Tree, decoys: Decoys, objective: Objective, params: Train) -> list[Term]:
+def decoy_terms(tree: Tree, decoys: Decoys, objective: Objective, params: TrainParams) -> list[Term]:
     return tree_terms(Tree(tree.problem, labels=decoys.labels), objective, params, Counter()) if decoys.labels else []
 
 
-def warn_of_unknown_sources(trees: Iterable[Tree], params: Train) -> None:
+def warn_of_unknown_sources(trees: Iterable[Tree], params: TrainParams) -> None:
     """A misspelt name would otherwise weigh nothing, in silence. Reviews may be yet to come."""
     if not (named := params.source_weights.keys() - {REVIEW, DECOY}):
         return
@@ -48,7 +49,7 @@ def warn_of_unknown_sources(trees: Iterable[Tree], params: Train) -> None:
         )
 
 
-def nothing_to_learn(objective: Objective, params: Train, counts: Counter[str]) -> InputError:
+def nothing_to_learn(objective: Objective, params: TrainParams, counts: Counter[str]) -> InputError:
     remedy = (
         "Loosen those limits, or raise a 0 in train.source_weights."
         if params.source_weights
@@ -63,7 +64,7 @@ def nothing_to_learn(objective: Objective, params: Train, counts: Counter[str]) 
     )
 
 
-def _usable(labels: list[Label], objective: Objective, params: Train, counts: Counter[str]) -> list[Label]:
+def _usable(labels: list[Label], objective: Objective, params: TrainParams, counts: Counter[str]) -> list[Label]:
     kept = [label for label in labels if not 0 < label.visits < params.min_visits]
     counts["labels_under_min_visits"] += len(labels) - len(kept)
     if not params.stop_at_first_error or objective.is_chained:  # A chain needs all the steps that may be at fault.
@@ -72,3 +73,29 @@ def _usable(labels: list[Label], objective: Objective, params: Train, counts: Co
     before = [label for label in kept if errors.isdisjoint(label.node[:end] for end in range(len(label.node)))]
     counts["labels_after_first_error"] += len(kept) - len(before)
     return before
+
+
+def suitable_aggregations(trees: Iterable[Tree], params: TrainParams, is_a_reward: bool = False) -> tuple[str, ...]:
+    """What `evaluate.aggregation: auto` may choose from, the default first.
+
+    `last` and `mean` rely on the scores after an error. Those mean something only if the model sees the earlier
+    steps, and has learnt from most of its errors that what follows one is wrong too. Padding can raise both, so
+    neither suits a model that `is_a_reward`, which any with the output `finished` is meant to be.
+    """
+    objective = get_objective(params)
+    if objective.aggregation:
+        return (objective.aggregation,)
+    if is_a_reward or params.view == "last_expression":
+        return DECIDED_BY_AN_ERROR
+    followed = Counter(each for tree in trees for each in _first_errors(tree, objective, params).values())
+    return tuple(AGGREGATIONS) if followed[True] > followed[False] else DECIDED_BY_AN_ERROR
+
+
+def _first_errors(tree: Tree, objective: Objective, params: TrainParams) -> dict[Node, bool]:
+    """Each first error that training met, and whether it also met a wrong step after it."""
+    errors = {label.node for label in tree.labels if label.value == 0}
+    depths, found = sorted(set(map(len, errors))), dict[Node, bool]()
+    for node in errors & {node for term in tree_terms(tree, objective, params, Counter()) for node in term.nodes}:
+        first = next(node[:depth] for depth in depths if node[:depth] in errors)
+        found[first] = found.get(first, False) or node != first
+    return found

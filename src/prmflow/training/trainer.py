@@ -1,6 +1,7 @@
-"""The optimizer step on DeepSpeed. The same code runs on one CPU process and on many GPUs."""
+"""The optimizer step on DeepSpeed, and ZeRO's config. The same code runs on one CPU process and on many GPUs."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -8,23 +9,81 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from torch.optim.lr_scheduler import LambdaLR
+from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from prmflow.config.training import Train
-from prmflow.inference.attention import without_cudnn
-from prmflow.planning.memory import ZeroConfig
-from prmflow.reward.packing import Bundle, pack
-from prmflow.reward.passes import batches, marked_logits
+from prmflow.config.hub import backbone_source
+from prmflow.config.model_stages import TrainParams
+from prmflow.hardware.devices import has_bf16
+from prmflow.hardware.gpus import present_gpus
+from prmflow.hardware.layout import TrainingPlan
+from prmflow.hardware.memory import BUCKET_ELEMENTS, GATHERED_ELEMENTS, ZeroConfig
+from prmflow.hardware.shape import ModelShape
+from prmflow.model.attention import without_cudnn
+from prmflow.model.packing import Bundle, batches, marked_logits, pack
 from prmflow.training.backbone import export, head_parameters
-from prmflow.training.deepspeed_internals import consolidated_state_dict
+from prmflow.training.deepspeed_internals import consolidated_state_dict, skip_compiling_extensions
 from prmflow.training.examples import Examples
-from prmflow.training.zero import deepspeed_config
 
 # Under ZeRO 2 and 3 each backward pass is a collective, so a rank with nothing left to do runs this row.
 [IDLE_ROW] = pack([((0,), [])], capacity=1, branching=False)
 
 
+def choose_zero_config(params: TrainParams, offload: str) -> ZeroConfig:
+    """Each rank plans for its own GPU, which only it can see, and all take the plan that needs the least memory."""
+    shape = ModelShape.of_source(backbone_source(params))
+    assert shape is not None, "check_backbone has refused any other model"
+    own = TrainingPlan(shape, params, offload, present_gpus(), dist.get_world_size(), has_bf16()).plan()
+    choices = [own] * dist.get_world_size()
+    dist.all_gather_object(choices, own)
+    return max(choices, key=lambda zero: (zero.stage, ("none", "optimizer", "all").index(zero.offload)))
+
+
+def deepspeed_config(params: TrainParams, zero: ZeroConfig, dtype: torch.dtype) -> dict[str, Any]:
+    if not torch.cuda.is_available():
+        skip_compiling_extensions()
+    sharding: dict[str, Any] = {
+        "stage": zero.stage,
+        "overlap_comm": False,
+        "reduce_bucket_size": BUCKET_ELEMENTS,
+        "allgather_bucket_size": BUCKET_ELEMENTS,
+        "stage3_prefetch_bucket_size": BUCKET_ELEMENTS,
+        "stage3_param_persistence_threshold": BUCKET_ELEMENTS // 200,  # Norms and biases are not sharded.
+        "sub_group_size": GATHERED_ELEMENTS,
+        "stage3_max_live_parameters": GATHERED_ELEMENTS,
+        "stage3_max_reuse_distance": GATHERED_ELEMENTS,
+    }
+    if zero.offload != "none":
+        sharding["offload_optimizer"] = {"device": "cpu"}
+    if zero.offload == "all":
+        sharding["offload_param"] = {"device": "cpu"}
+    return {
+        # Batches are measured in tokens and cut by the trainer, which also says when accumulation ends.
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": params.max_grad_norm,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        # In bf16, a sum over hundreds of micro-batches is off by a percent or two.
+        "data_types": {"grad_accum_dtype": "fp32"},
+        # torch's fused AdamW runs on the CPU too, and DeepSpeed's own would have to be compiled.
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": sharding,
+    }
+
+
+@contextmanager
+def loading_in_shards(params: TrainParams, zero: ZeroConfig, dtype: torch.dtype) -> Iterator[None]:
+    """Under ZeRO-3, a model that is loaded in this block is sharded as it loads, so no rank holds all of it."""
+    # transformers keeps only a weak reference to this object.
+    config = HfDeepSpeedConfig(deepspeed_config(params, zero, dtype))
+    try:
+        yield
+    finally:
+        del config
+        unset_hf_deepspeed_config()
+
+
 class Trainer:
-    def __init__(self, network: Any, params: Train, zero: ZeroConfig, total_steps: int) -> None:
+    def __init__(self, network: Any, params: TrainParams, zero: ZeroConfig, total_steps: int) -> None:
         self._network, self._params, self._zero = network, params, zero
         body = [each for each in network.base_model.parameters() if each.requires_grad]
         groups = [{"params": body, "lr": params.learning_rate}]

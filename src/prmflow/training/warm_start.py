@@ -2,26 +2,24 @@
 
 from pathlib import Path
 
-from prmflow.config.runtime import Runtime
-from prmflow.config.training import Train
+from prmflow.config.hub import backbone_source, pinned_backbone
+from prmflow.config.model_stages import TrainParams
+from prmflow.config.params import RuntimeParams
 from prmflow.core.files import Record, copy_folder, read_json
+from prmflow.core.labels import training_trees
 from prmflow.core.progress import note
-from prmflow.data.fingerprints import FINGERPRINT_FILES
-from prmflow.data.labels.precedence import training_trees
-from prmflow.inference.pins import pinned_backbone
-from prmflow.inference.source import backbone_source
-from prmflow.reward.scores import ScoringConfig
-from prmflow.training.ancestry import ANCESTRY, REPORT, UNKNOWN
+from prmflow.data.near_duplicates import FINGERPRINT_FILES
+from prmflow.model.scores import ScoringConfig
 from prmflow.training.launch import train_model
-from prmflow.training.parent import Parent, base_of, is_classifier, parent_of
+from prmflow.training.parent import ANCESTRY, REPORT, UNKNOWN, Parent, base_of, is_classifier, parent_of
 
 
 def train_from_backbone(
-    params: Train,
+    params: TrainParams,
     trees: list[Path],
     folder: Path,
     scoring: ScoringConfig,
-    runtime: Runtime,
+    runtime: RuntimeParams,
     state: Path,
     features: Path | None = None,
     code: str = "",
@@ -39,7 +37,7 @@ def train_from_backbone(
     return train_model(params, trees, folder, scoring, runtime, state, features, code, watched)
 
 
-def warnings_about(parent: Parent, params: Train) -> list[str]:
+def warnings_about(parent: Parent, params: TrainParams) -> list[str]:
     """What a user should know before a run from this parent."""
     found = []
     if parent.trained_on is None:
@@ -60,7 +58,7 @@ def warnings_about(parent: Parent, params: Train) -> list[str]:
     return found
 
 
-def _started_from(parent: Parent, params: Train) -> Train:
+def _started_from(parent: Parent, params: TrainParams) -> TrainParams:
     for warning in warnings_about(parent, params):
         note(f"warning: {warning}")
     if parent.ancestry and UNKNOWN in parent.ancestry.labels.values():
@@ -76,7 +74,7 @@ def _started_from(parent: Parent, params: Train) -> Train:
     return params
 
 
-def _has_nothing_to_learn(parent: Parent, params: Train, trees: list[Path], scoring: ScoringConfig) -> bool:
+def _has_nothing_to_learn(parent: Parent, params: TrainParams, trees: list[Path], scoring: ScoringConfig) -> bool:
     ancestry = parent.ancestry
     if not ancestry or ancestry.changed_settings(params) or not parent.reads_steps_as(scoring):
         return False

@@ -14,7 +14,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.tree import read_trees
 
 if TYPE_CHECKING:
-    from prmflow.reward.packing import Bundle
+    from prmflow.model.packing import Bundle
     from prmflow.training.examples import Examples
     from prmflow.training.trainer import Trainer
 

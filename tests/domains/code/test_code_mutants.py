@@ -7,11 +7,10 @@ from difflib import SequenceMatcher
 
 import pytest
 
-from prmflow.config.annotation import Mutation
+from prmflow.config.data_stages import Mutation
 from prmflow.core.problem import Problem
-from prmflow.core.statements import code_in, starter, statements, whole_program
-from prmflow.core.syntax import parse
-from prmflow.domains.code.mutation import mutants, mutation_labels
+from prmflow.core.splitter import code_in, parse, starter, statements, whole_program
+from prmflow.domains.code.mutants import mutants, mutation_labels
 
 
 def mutants_of(source, per_step=99):

@@ -5,20 +5,20 @@ import random
 
 import pytest
 
-from prmflow.annotators.annotation import Models
+from prmflow.annotators.annotator import Models
 from prmflow.annotators.run import annotate_tree
-from prmflow.config.annotation import Annotate
-from prmflow.config.evaluation import Search
+from prmflow.config.data_stages import AnnotateParams
+from prmflow.config.model_stages import SearchParams
 from prmflow.config.params import Params
+from prmflow.core.completions import Completion
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Label, Tree
-from prmflow.domains.code.grading.sandbox import Sandbox
+from prmflow.domains.code.sandbox import Sandbox
 from prmflow.evaluation.first_errors import measure_classes
-from prmflow.inference.completions import Completion
-from prmflow.reward.encoder import Encoder
-from prmflow.reward.scores import ScoringConfig, StepProbabilities
-from prmflow.rollout.solutions import sampled_tree
-from prmflow.search.methods import run_search
+from prmflow.model.encoder import Encoder
+from prmflow.model.scores import ScoringConfig, StepProbabilities
+from prmflow.sampling.first_samples import sampled_tree
+from prmflow.search.explorer import run_search
 from support.coding import BODY, SLIP, rest_of_program
 from support.scorers import scored_solutions
 from support.scripted import Scripted
@@ -105,7 +105,7 @@ def with_policy(backbone, work):
 def test_rollout_annotators_find_the_line_that_fails_the_tests(backbone, method):
     async def annotate(policy):
         return await annotate_tree(
-            await sampled_tree(TASK, policy, 8), Models(policy, policy.domain), Annotate(method=method)
+            await sampled_tree(TASK, policy, 8), Models(policy, policy.domain), AnnotateParams(method=method)
         )
 
     values = {label.node: label.value for label in with_policy(backbone, annotate).tree.labels}
@@ -116,7 +116,7 @@ def test_rollout_annotators_find_the_line_that_fails_the_tests(backbone, method)
 @pytest.mark.parametrize("method", ["hgs", "beam", "dvts", "mcts", "best_of_n"])
 def test_a_search_ends_its_program_and_runs_no_test(backbone, monkeypatch, method):
     monkeypatch.setattr(Sandbox, "run", lambda *_: pytest.fail("The search ran a program."))
-    settings = Search(method=method, candidates=8, aggregation="min")
+    settings = SearchParams(method=method, candidates=8, aggregation="min")
     found = with_policy(backbone, lambda policy: run_search(TASK, policy, ErrorSpotter(), settings))
     assert (found.best.steps, found.best.answer) == (tuple(BODY), f"{TASK.question}\n{''.join(BODY)}")
 

@@ -5,18 +5,16 @@ import json
 
 import pytest
 
-from prmflow.config.code import Code
+from prmflow.config.data_stages import CodeParams, PrepareParams
 from prmflow.config.params import Params
-from prmflow.config.preparation import Prepare
 from prmflow.core.errors import InputError
 from prmflow.data.collection import collect
 from prmflow.data.sources import read_file
-from prmflow.domains.code.domain import CodeDomain
-from prmflow.domains.code.grading.suites import flaw
-from prmflow.domains.code.reading import faults_of_tests, to_task
+from prmflow.domains.code.programs import CodeDomain
+from prmflow.domains.code.tasks import faults_of_tests, flaw, to_task
 from prmflow.domains.loading import get_domain
-from prmflow.pipeline.creation import create_workspace
-from prmflow.pipeline.workspace import Workspace
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.folder import Workspace
 from support.coding import humaneval_rows, mbpp_rows
 from support.commands import in_process, prmflow
 
@@ -38,7 +36,7 @@ def test_the_layouts_are_read_and_no_test_is_in_a_question(tmp_path, sandbox):
     rows = [with_setup | {"test_list": ["assert b.size"]}, sanitized | {"test_list": ["assert pi() < math.pi"]}, own]
     write_rows(tmp_path / "tasks.jsonl", [*mbpp_rows(1), *rows])
     write_rows(tmp_path / "benchmark.jsonl.gz", humaneval_rows(2))
-    collection = collect(Prepare(data=str(tmp_path)), CodeDomain(Code()))
+    collection = collect(PrepareParams(data=str(tmp_path)), CodeDomain(CodeParams()))
     assert [task.question for task in collection.problems] == [
         "Write a function to double a ban.\nSignature: ban(x)",
         "Box it.\nSignature: class Box",
@@ -54,7 +52,7 @@ def test_tasks_whose_tests_cannot_be_trusted_are_reported_and_left_out(tmp_path,
     changes = [{"code": "def bar(x): return x"}, {"test_list": ["print(1)"]}, {"test_list": []}, {"test_list": ["if"]}]
     changes += [{"test_list": ["def check(f): assert f(1)"]}]
     rows = [row | change for row, change in zip(mbpp_rows(6), [{}, *changes], strict=True)]
-    collection = collect(Prepare(data=str(write_rows(tmp_path / "tasks.jsonl", rows))), CodeDomain(Code()))
+    collection = collect(PrepareParams(data=str(write_rows(tmp_path / "tasks.jsonl", rows))), CodeDomain(CodeParams()))
     assert len(collection.problems) == 1
     assert {row["where"][-1]: row["reason"] for row in collection.skipped} == {
         "2": "a reference that fails its own tests (AssertionError, at: assert bar(3) == 6)",
@@ -80,9 +78,9 @@ def test_a_check_that_would_not_run_is_refused_also_beside_one_that_would(unseen
 
 
 def test_data_of_the_wrong_kind_is_named_as_such(tmp_path, sandbox):
-    benchmark = Prepare(data=str(write_rows(tmp_path / "benchmark.jsonl", humaneval_rows(1))))
+    benchmark = PrepareParams(data=str(write_rows(tmp_path / "benchmark.jsonl", humaneval_rows(1))))
     with pytest.raises(InputError, match="HumanEval is only evaluated on"):
-        collect(benchmark, CodeDomain(Code()))
+        collect(benchmark, CodeDomain(CodeParams()))
     with pytest.raises(InputError, match=r"is a code task.*--preset code"):
         collect(benchmark, get_domain(Params()))
 
@@ -90,7 +88,7 @@ def test_data_of_the_wrong_kind_is_named_as_such(tmp_path, sandbox):
 def test_own_tasks_in_a_math_workspace_are_named_as_such(tmp_path):
     path = write_rows(tmp_path / "tasks.jsonl", [{"question": "Write f.", "solution": "f = int", "tests": "assert f"}])
     with pytest.raises(InputError, match="is a code task"):
-        collect(Prepare(data=str(path)), get_domain(Params()))
+        collect(PrepareParams(data=str(path)), get_domain(Params()))
 
 
 def test_with_no_held_out_set_the_code_preset_searches_on_test(tmp_path):
@@ -139,7 +137,7 @@ def test_humaneval_references_pass_and_recorded_verdicts_are_met(public_data, tm
 @pytest.mark.parametrize(("name", "count"), [("mbpp.jsonl", 974), ("sanitized-mbpp.json", 427)])
 def test_both_layouts_of_mbpp_are_read_with_their_set_up_code(public_data, sandbox, name, count):
     rows = list(read_file(public_data / "mbpp" / name))
-    tasks = [to_task(row, Prepare()) for row in rows]
+    tasks = [to_task(row, PrepareParams()) for row in rows]
     assert (len(tasks), any("\r" in task.worked_solution + task.answer for task in tasks)) == (count, False)
     needy = [
         t

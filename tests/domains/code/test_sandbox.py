@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from prmflow.config.code import Code
+from prmflow.config.data_stages import CodeParams
 from prmflow.core.errors import InputError, RunError
-from prmflow.domains.code.grading.sandbox import Sandbox
+from prmflow.domains.code.sandbox import Sandbox
 
 pytestmark = pytest.mark.usefixtures("bubblewrap")
 
-LIMITS = Code(seconds=0.3, memory_mb=128, output_mb=1)
+LIMITS = CodeParams(seconds=0.3, memory_mb=128, output_mb=1)
 ROOMY = LIMITS.model_copy(update={"seconds": 10})
 RIGHT, TESTS = "def double(x):\n    return 2 * x\n", "assert double(2) == 4\n"
 MARK = f"started-by-{os.getpid()}"
@@ -109,8 +109,10 @@ def test_threads_output_and_named_packages_are_allowed(tmp_path):
         "import os\nfrom concurrent.futures import ThreadPoolExecutor\nfrom mine import double\n"
         "print(ThreadPoolExecutor().submit(double, 1).result(), file=open(os.devnull, 'w'))"
     )
-    assert marked(Code(packages=[str(tmp_path)])).run(program, TESTS).passed
-    assert not marked(Code(packages=[str(tmp_path)])).run(f"open({str(tmp_path / 'mine.py')!r}, 'w')", "pass").passed
+    assert marked(CodeParams(packages=[str(tmp_path)])).run(program, TESTS).passed
+    assert (
+        not marked(CodeParams(packages=[str(tmp_path)])).run(f"open({str(tmp_path / 'mine.py')!r}, 'w')", "pass").passed
+    )
     assert marked().run(program, TESTS).reason.startswith("ModuleNotFoundError: No module named 'mine'; code.packages")
 
 

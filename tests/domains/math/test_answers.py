@@ -4,15 +4,14 @@ import json
 
 import pytest
 
-from prmflow.config.code import Code
+from prmflow.config.data_stages import CodeParams
 from prmflow.core.problem import Problem
-from prmflow.core.statements import code_in
+from prmflow.core.splitter import code_in
 from prmflow.core.tree import Rollout
-from prmflow.domains.code.domain import CodeDomain
-from prmflow.domains.code.grading.demos import without_demo
-from prmflow.domains.grading import graded
-from prmflow.domains.math.domain import MathDomain
-from prmflow.domains.math.grading import symbolic
+from prmflow.domains.code.programs import CodeDomain, without_demo
+from prmflow.domains.domain import graded
+from prmflow.domains.math import symbolic
+from prmflow.domains.math.problems import MathDomain
 from support import TESTS
 from support.commands import in_process
 
@@ -255,7 +254,7 @@ def test_the_program_in_a_reply(reply, code):
     ],
 )
 def test_a_demonstration_neither_fails_a_program_nor_saves_it(sandbox, rest, passes):
-    assert CodeDomain(Code()).grade("assert f(2) == 4", f"def f(x): return 2 * x\n{rest}\n") is passes
+    assert CodeDomain(CodeParams()).grade("assert f(2) == 4", f"def f(x): return 2 * x\n{rest}\n") is passes
 
 
 def test_a_program_with_no_demonstration_is_run_once():

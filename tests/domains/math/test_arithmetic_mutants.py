@@ -5,14 +5,14 @@ from collections import Counter
 
 import pytest
 
-from prmflow.annotators.annotation import Models
+from prmflow.annotators.annotator import Models
 from prmflow.annotators.run import annotate_tree
-from prmflow.config.annotation import Annotate, Mutation
+from prmflow.config.data_stages import AnnotateParams, Mutation
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Rollout, Tree
 from prmflow.data.builtin import builtin_problems
-from prmflow.domains.math.domain import MathDomain
-from prmflow.domains.math.mutation import arithmetic_mutants
+from prmflow.domains.math.mistakes import arithmetic_mutants
+from prmflow.domains.math.problems import MathDomain
 
 
 def mutants_of(line, question="", answer=""):
@@ -110,7 +110,7 @@ def test_right_samples_and_then_the_worked_solution_are_mutated_beside_another_m
     samples = [
         Rollout(ROOT, (text,), "finished", 9, "p", 0, "5", "5" in text) for text in ("No 2 * 3 = 6.", "So 3 + 2 = 5.")
     ]
-    settings = Annotate(method="outcome", mutation={"right_solutions": right_solutions})
+    settings = AnnotateParams(method="outcome", mutation={"right_solutions": right_solutions})
     labels = asyncio.run(annotate_tree(Tree(problem, samples), Models(None, MathDomain()), settings)).tree.labels
     assert {each.node[0][:2] for each in labels if each.source == "mutation" and not each.value} == mutated
     assert len({each.node for each in labels}) == len(labels)

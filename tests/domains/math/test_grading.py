@@ -9,10 +9,10 @@ from prmflow import InputError
 from prmflow.core.errors import RunError
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout, Tree
-from prmflow.domains.math.domain import MathDomain
-from prmflow.domains.math.grading import symbolic
-from prmflow.domains.math.grading.workers import Workers
-from prmflow.evaluation.scoring import collect_samples
+from prmflow.domains.math import symbolic
+from prmflow.domains.math.problems import MathDomain
+from prmflow.domains.math.symbolic import Workers
+from prmflow.evaluation.held_out import collect_samples
 from support.answer_kinds import KINDS
 from support.scripted import Scripted
 
@@ -104,7 +104,7 @@ def test_each_math500_solution_matches_its_own_answer(public_data):
 
 GRADES_AT_ONCE = """
 import multiprocessing
-from prmflow.domains.math.domain import MathDomain
+from prmflow.domains.math.problems import MathDomain
 
 def check(number):
     return MathDomain().grade(f"{number + 2}y", f"{number}y + y + y") and not MathDomain().grade("2y", f"{number}y^2")

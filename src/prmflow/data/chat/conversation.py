@@ -1,14 +1,30 @@
-"""Messages as a question and steps. The assistant's words and calls are the steps, and all else is their context."""
+"""Where each step stands in the text that it was cut from."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
-from prmflow.core.context import ASSISTANT, SYSTEM, TOOLS, USER, Said, context_of, result_of_tool, with_context
 from prmflow.core.splitter import TURN, Splitter
-from prmflow.core.steps import END_THINK, THINK
-from prmflow.data.chat.messages import Message, Part
+from prmflow.core.steps import (
+    ASSISTANT,
+    END_THINK,
+    MARK,
+    SYSTEM,
+    THINK,
+    TOOLS,
+    USER,
+    Said,
+    context_of,
+    own_text,
+    result_of_tool,
+    with_context,
+)
+from prmflow.data.chat.messages import Message, Part, read_messages
 from prmflow.data.rows import UnusableRowError
+
+Span = tuple[int, int]
+"""A step is `text[start:end]`, without the white space around it."""
 
 
 @dataclass(frozen=True)
@@ -101,3 +117,33 @@ def _said(message: Message) -> list[Said]:
     said = [result_of_tool(part.tool, part.text) for part in results]
     text = "\n".join(text for text, _ in _written([part for part in message.parts if part.kind != "result"]))
     return [*said, Said(message.role.capitalize(), text)] if text or not said else said
+
+
+def locate(steps: Sequence[str], text: str) -> list[Span]:
+    """White space is ignored, since cutting changes line ends and indentation. A missing step gets an empty span."""
+    places = [place for place, character in enumerate(text) if not character.isspace() and character != MARK]
+    compact, wanted = "".join(text[place] for place in places), ["".join(own_text(step).split()) for step in steps]
+    # The words before a program may quote its first line.
+    cursor, spans, end = max(compact.find("".join(wanted)), 0), [], 0
+    for step in wanted:
+        start = end
+        if step and (found := compact.find(step, cursor)) >= 0:
+            cursor = found + len(step)
+            start, end = places[found], places[cursor - 1] + 1
+        spans.append((start, end))
+    return spans
+
+
+def locate_in_chat(chat: Conversation, messages: Sequence[Any]) -> Iterator[tuple[int, Span]]:
+    """Each step's message, and its span in that message's content. Reasoning and tool calls are not content."""
+    read = {message.index: message for message in read_messages(messages)}
+    for index, steps in (chat.turns_from() or {}).items():
+        given, thinking = (
+            messages[index].get("content") if isinstance(messages[index], Mapping) else None,
+            thinking_of(read[index].parts),
+        )
+        content = given if isinstance(given, str) else read[index].text
+        calls = "".join(f"Call {call.tool}({call.text})" for call in read[index].calls)
+        for span in locate(chat.steps[steps.start : steps.stop], thinking + content + calls):
+            start, end = (min(max(place - len(thinking), 0), len(content)) for place in span)
+            yield index, (start, end)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from prmflow.core.context import without_mark
+from prmflow.core.steps import without_mark
 from prmflow.data.rows import UnusableRowError, normalize_name
 
 ROLES = {

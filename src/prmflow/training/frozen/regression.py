@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from prmflow.core.progress import beat
-from prmflow.training.frozen.examples import Terms
-from prmflow.training.losses import Loss
+from prmflow.training.frozen.training_set import Terms
+from prmflow.training.objective import Loss
 
 ITERATIONS = 60
 BIAS_SCALE = 5.0

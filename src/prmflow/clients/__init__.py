@@ -1,1 +1,0 @@
-"""Talking to model servers, for sampling and scoring alike."""

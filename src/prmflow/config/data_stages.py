@@ -1,0 +1,290 @@
+"""The parameters of the stages that make training data: prepare, generate and annotate."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, NonNegativeInt, PositiveInt, model_validator
+
+from prmflow.config.plugins import ANNOTATORS
+from prmflow.config.section import Name, NonNegative, Section, Share, or_import_path
+
+Seconds = Annotated[float, Field(ge=0.05, le=3600)]
+
+
+class CodeParams(Section):
+    """With `domain: code`: resource limits of a program under test. A program that exceeds one fails."""
+
+    seconds: Seconds = 10.0
+    """CPU time limit, in seconds."""
+    memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 1024
+    """Memory limit, in MiB."""
+    output_mb: Annotated[PositiveInt, Field(le=2**20)] = 8
+    """Limit on printed output, and on files in the program's folder, in MiB each."""
+    packages: list[Name] = []
+    """Folders of packages that a program may import, besides the standard library."""
+
+
+def _is_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise ValueError(f"{name!r} is no encoding; give one such as utf-8, cp1251 or shift_jis") from None
+    return name
+
+
+class Limits(Section):
+    train: PositiveInt | None = None
+    """Maximum number of training problems, and of problems with imported labels; null keeps all."""
+    validation: PositiveInt | None = None
+    """Maximum number of validation problems; null keeps all."""
+    test: PositiveInt | None = None
+    """Maximum number of test problems; null keeps all."""
+    extra: PositiveInt | None = None
+    """Maximum number of problems from each set in `data/held_out`; null keeps all."""
+    steps_per_source: PositiveInt | None = None
+    """Maximum imported training steps per `source`. If set, the `train` limit does not apply to imported labels."""
+
+
+class PrepareParams(Section):
+    """Where problems come from, and how they are split."""
+
+    data: Name = "data"
+    """A file or folder of problems, logged solutions and step labels."""
+    hub: list[Name] = []
+    """Hub data sets, each as `NAME[:CONFIG][@REVISION]`."""
+    builtin: PositiveInt = 1000
+    """Problems to generate, besides the written ones, when there is no data file and no Hub data set."""
+    builtin_with_labels: bool = False
+    """Also generate the built-in problems when the data has only step labels, and no answers."""
+    question_column: str | None = None
+    """Column that holds the question; null looks for the usual names."""
+    answer_column: str | None = None
+    """Column that holds the answer; null looks for the usual names."""
+    messages_column: str | None = None
+    """Column that holds a log's chat, such as `request.messages`; null looks for the usual names."""
+    outcome_column: str | None = None
+    """Column that says whether a log passed, such as `info.solved`; null looks for the usual names."""
+    group_column: str | None = None
+    """Column whose equal values keep rows in one split; null takes `group`, or else a log's task or session id."""
+    encoding: Annotated[Name, AfterValidator(_is_encoding)] | None = None
+    """Encoding of text files, such as `cp1252`; null reads Unicode."""
+    decimal_comma: bool | None = None
+    """Whether `2,5` in a table's answers means 2.5; null infers it from the delimiter and the other answers."""
+    choice_answer: Literal["auto", "index_from_0", "index_from_1", "text"] = "auto"
+    """How to read a numeric answer to a multiple-choice question; `auto` infers it from the file."""
+    prefer_outcomes: bool = False
+    """Read a row that has both an outcome and an answer as a log, and not as a problem with a gold answer."""
+    validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
+    """Fraction of problems held out for calibration and promotion, in addition to the data's own validation split."""
+    test_share: Share = 0.15
+    """Fraction of problems held out for test, in addition to the data's own test split."""
+    split_revision: PositiveInt = 1
+    """A question keeps its split when the shares change. Raise this to split all data afresh."""
+    near_duplicate: Annotated[float, Field(gt=0, le=1)] = 0.8
+    """Word-set overlap with a held-out problem at which a training problem is dropped."""
+    limit: Limits = Limits()
+
+    def for_other_files(self) -> "PrepareParams":
+        """The settings for reading held-out sets, which have their own columns for questions and answers."""
+        shared = {"encoding", "decimal_comma", "choice_answer", "prefer_outcomes"}
+        return PrepareParams(**self.model_dump(include=shared | {"messages_column", "outcome_column", "group_column"}))
+
+    @model_validator(mode="after")
+    def leaves_training_problems(self) -> Self:
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError("validation_share and test_share leave nothing to train on; keep their sum below 1")
+        return self
+
+
+class PolicyParams(Section):
+    """The model that writes solutions, and how it is sampled."""
+
+    model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    """Hub name or folder of the policy model."""
+    revision: Name = "main"
+    """Hub branch, tag or commit; for a folder or server, any name for its current weights. It keys stored samples."""
+    prompt: Literal["few_shot", "chat", "chat_api"] = "few_shot"
+    """`few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server."""
+    instruction: Name | None = None
+    """Text after the question in a chat prompt; null uses the domain's default."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Options of the model's chat template, such as `{enable_thinking: false}` or `{reasoning_effort: low}`."""
+    steps: Literal["line", "sentence", "paragraph", "turn", "pattern", "thought_expression"] = "line"
+    """How a solution is split into steps. With `turn`, each message of the assistant is one step."""
+    step_pattern: Name = r"(?m)^[^\w\n]*Step \d+"
+    """With `pattern`: a step begins wherever this regular expression matches."""
+    thinking: Literal["scored", "hidden"] = "scored"
+    """Whether the policy's thinking is scored as ordinary steps, or hidden from the reward model."""
+    temperature: NonNegative = 0.7
+    """Sampling temperature."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Nucleus sampling; 1 turns it off."""
+    max_tokens: PositiveInt = 128
+    """Token limit of one rollout."""
+    seed: int = 0
+    """Mixed into the seed of every rollout."""
+    thought_prompt: Name = "Each Thought says in words what to find next."
+    """With `thought_expression`: the instruction under which thoughts are sampled."""
+    expression_prompt: Name = "Each Math line carries out the Thought before it."
+    """With `thought_expression`: the instruction under which expressions are sampled."""
+    expression_temperature: NonNegative = 0.7
+    """With `thought_expression`: the temperature of expressions. Thoughts use `temperature`."""
+
+    @model_validator(mode="after")
+    def has_a_usable_pattern(self) -> Self:
+        try:
+            re.compile(self.step_pattern)
+        except re.error as error:
+            raise ValueError(f"step_pattern is not a regular expression ({error})") from None
+        return self
+
+    @model_validator(mode="after")
+    def has_usable_template_options(self) -> Self:
+        if self.chat_template_kwargs and self.prompt == "few_shot":
+            raise ValueError("few_shot uses no chat template. Set prompt to chat, or chat_template_kwargs to {}")
+        # A template would take `off` or `no`, which YAML reads as text, for true.
+        if not isinstance(switch := self.chat_template_kwargs.get("enable_thinking", False), bool):
+            raise ValueError(f"chat_template_kwargs has enable_thinking: {switch!r}. Write true or false")
+        return self
+
+    def greedy(self) -> Self:
+        return self.model_copy(update={"temperature": 0.0, "expression_temperature": 0.0})
+
+
+def _is_not_one(samples: int) -> int:
+    if samples == 1:
+        raise ValueError("one sample cannot be ranked; give 2 or more, or 0 to judge the model on step labels")
+    return samples
+
+
+class Samples(Section):
+    train: NonNegativeInt = 8
+    """Solutions sampled per training problem. With 0, training uses only imported labels."""
+    validation: Annotated[NonNegativeInt, AfterValidator(_is_not_one)] = 8
+    """Solutions sampled per validation problem. With 0, the model is evaluated on held-out step labels."""
+    test: NonNegativeInt = 8
+    """Solutions sampled per test problem. With 0, test is not reranked, so it stays unseen while you tune."""
+    extra: NonNegativeInt = 8
+    """Solutions sampled per problem in `data/held_out`. With 0, those sets stay unseen."""
+
+
+class Logged(Section):
+    train: bool = False
+    """Use the logged solutions of training problems instead of sampling."""
+    validation: bool = False
+    """Use the logged solutions of validation problems instead of sampling."""
+    test: bool = False
+    """Use the logged solutions of test problems instead of sampling."""
+    extra: bool = False
+    """Use the logged solutions of the problems in `data/held_out` instead of sampling."""
+
+
+class GenerateParams(Section):
+    """Where each problem's initial solutions come from: sampled, or logged in your data."""
+
+    samples: Samples = Samples()
+    logged: Logged = Logged()
+
+
+class OmegaPrm(Section):
+    max_searches: PositiveInt = 100
+    """Maximum number of binary searches per problem."""
+    alpha: Annotated[float, Field(gt=0, le=1)] = 0.5
+    """Lower prefers wrong rollouts from states that are mostly right."""
+    beta: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """Lower prefers short rollouts."""
+    length_scale: PositiveInt = 500
+    """Rollout length in tokens over which Q falls by a factor of `beta` (the paper's L)."""
+    c_puct: NonNegative = 0.125
+    """Weight of the exploration term U."""
+
+
+class Adaptive(Section):
+    confidence: Annotated[float, Field(gt=0, lt=1)] = 0.75
+    """A search stops when one step is the first error with this probability."""
+    max_rollouts: PositiveInt = 48
+    """Maximum number of rollouts for one solution."""
+
+
+class Mcts(Section):
+    iterations: PositiveInt = 500
+    """Maximum number of MCTS iterations per problem."""
+    candidates: Annotated[int, Field(ge=2)] = 6
+    """Next steps sampled per expansion."""
+    max_depth: PositiveInt = 8
+    """Maximum depth, in steps, to which the tree is expanded."""
+    exploration: NonNegative = 1.0
+    """Weight of exploration in UCT."""
+
+
+class Mutation(Section):
+    mutants_per_line: PositiveInt = 2
+    """Maximum number of mutants of one line of a reference solution."""
+    right_solutions: NonNegativeInt = 0
+    """With another method, on math: also mutate this many correct solutions per problem, sampled ones first."""
+    seconds: Seconds = 1.0
+    """For code: a mutant fails after this much CPU time, or three times its reference's if that is more."""
+
+
+class PinnedModel(Section):
+    model: Name | None = None
+    """Hub name or folder of a reward model."""
+    revision: Name = "main"
+    """Hub branch, tag or commit. For a folder, any name for its present content."""
+    layout: Literal["token_classifier", "skywork", "plus_minus", "chat_plus_minus", "qwen"] | None = None
+    """Input format of a reward model that prmflow did not train; null recognises a published one."""
+    step_tag: Name | None = None
+    """The tag that ends a step in that layout; null uses the layout's default."""
+
+
+class Teacher(PinnedModel):
+    threshold: Share = 0.2
+    """A step is labelled wrong when the teacher's probability that it is wrong exceeds this."""
+    labels: Literal["step", "outcome"] = "step"
+    """Label each step up to the first wrong one, or only the whole solution."""
+
+
+class JudgeParams(Section):
+    model: Name | None = None
+    """Name of the chat model at `runtime.judge_url`."""
+    revision: Name = "main"
+    """Change this when the name points to another model, so that stored verdicts are not reused."""
+    max_tokens: PositiveInt = 1024
+    """Token limit of one verdict."""
+    max_requests: NonNegativeInt | None = None
+    """Most requests in a run, retries included; null is no limit. Stored verdicts cost none."""
+
+
+class Select(PinnedModel):
+    method: Literal["all", "uniform", "active"] = "all"
+    """Which solutions are labelled. `active` needs a selector in `model`."""
+    solutions: PositiveInt = 4
+    """Solutions chosen per problem."""
+    wrong_share: Share = 0.8
+    """With `active`: the fraction of chosen solutions that are the highest-scoring wrong ones."""
+
+
+class AnnotateParams(Section):
+    """How steps are labelled."""
+
+    method: Annotated[str, or_import_path(*ANNOTATORS)] = "omegaprm"
+    """omegaprm, adaptive, every_step, mcts, outcome, teacher, judge, consensus, mutation, or an import path."""
+    budget: NonNegativeInt = 64
+    """Maximum number of new rollouts per problem; a single sampled step counts as one."""
+    rollouts_per_probe: PositiveInt = 8
+    """Rollouts that estimate the value of one prefix."""
+    filter: Literal["auto", "mixed", "none"] = "auto"
+    """`mixed` labels only problems with right and wrong samples; `auto` is that for omegaprm, adaptive and mcts."""
+    spans: Annotated[int, Field(ge=2)] | None = None
+    """Split solutions into equal-length spans, this many for an average solution; null keeps the policy's steps."""
+    cut_rollouts: Literal["unknown", "wrong"] = "unknown"
+    """Whether a rollout truncated by the token limit is ignored (`unknown`) or counts as `wrong`."""
+    options: dict[str, Any] = {}
+    """Parameters for a custom annotator."""
+    omegaprm: OmegaPrm = OmegaPrm()
+    adaptive: Adaptive = Adaptive()
+    mcts: Mcts = Mcts()
+    mutation: Mutation = Mutation()
+    teacher: Teacher = Teacher()
+    judge: JudgeParams = JudgeParams()
+    select: Select = Select()

@@ -1,1 +1,0 @@
-"""Running a program against its tests, in a sandbox."""

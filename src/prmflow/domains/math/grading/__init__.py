@@ -1,1 +1,0 @@
-"""Finding a final answer, and comparing it with the gold answer."""

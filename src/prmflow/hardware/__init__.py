@@ -1,0 +1,1 @@
+"""What runs where: processors, GPUs, number formats and the memory plan."""

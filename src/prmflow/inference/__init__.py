@@ -1,1 +1,0 @@
-"""Loading and running transformers, for the policy and the reward model alike."""

@@ -1,0 +1,1 @@
+"""A reward model: opening it, encoding solutions for it, and scoring them."""

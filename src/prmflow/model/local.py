@@ -1,0 +1,112 @@
+"""The backend that runs transformers in this process. With a prefix cache, only new tokens are computed."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch.nn.functional import embedding_bag
+
+from prmflow.config.hub import ModelSource
+from prmflow.hardware.devices import compute, to_device
+from prmflow.hardware.memory import CACHE_BYTES
+from prmflow.model.attention import shares_prefixes
+from prmflow.model.checkpoint import load_network
+from prmflow.model.classifier import head_of
+from prmflow.model.encoder import Encoded
+from prmflow.model.network import Network, to_probabilities
+from prmflow.model.prefixes import CachedSequence, PrefixReader
+from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
+
+MAX_CACHED_SEQUENCES = 10_000
+
+
+class IncrementalScorer:
+    def __init__(self, network: Network, cache_bytes: int = CACHE_BYTES) -> None:
+        self.network, self.scoring = network, network.scoring
+        self.reader = PrefixReader(network.module, cache_bytes=cache_bytes)
+        self._logits: dict[Hashable, torch.Tensor] = {}
+        """Cached because, when each step has its own sequence, a search asks for the earlier ones repeatedly."""
+
+    @torch.inference_mode()
+    def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
+        network, solutions = self.network, list(solutions)
+        encoded = [network.encode(*solution) for solution in solutions]
+        asked = [(question, each) for (question, _), (own, _) in zip(solutions, encoded, strict=True) for each in own]
+        if not asked or not shares_prefixes(network.module.config, max(len(each.tokens) for _, each in asked)):
+            return network.probabilities(solutions)
+        if len(self._logits) > MAX_CACHED_SEQUENCES:
+            self._logits.clear()
+        new = {_key(each): (question, each) for question, each in asked if _key(each) not in self._logits}
+        passes = self.reader.read([(question, each.tokens) for question, each in new.values()])
+        unread = (each for _, each in new.values())
+        states = [self._step_states(list(islice(unread, len(cached))), cached) for cached in passes]
+        if states:
+            logits = head_of(network.module)(torch.cat(states)).float().cpu()
+            self._logits.update(zip(new, logits.split([len(each.ends) for _, each in new.values()]), strict=True))
+        return [
+            to_probabilities(self._cached_logits(own), own, steps, self.scoring, network.name) for own, steps in encoded
+        ]
+
+    def _step_states(self, sequences: Sequence[Encoded], cached: Sequence[CachedSequence]) -> torch.Tensor:
+        """One hidden state for each scored step. A whole pass is pooled at once, since a GPU is slow to launch."""
+        steps = [
+            [own.slots[span.start : span.stop] for span in each.spans(step)]
+            for each, own in zip(sequences, cached, strict=True)
+            for step in each.ends
+        ]
+        spans = [slots for step in steps for slots in step]
+        hidden = self.reader.hidden(np.concatenate(spans))
+        return _means(_means(hidden.float(), list(map(len, spans))), list(map(len, steps))).to(hidden.dtype)
+
+    def _cached_logits(self, sequences: list[Encoded]) -> torch.Tensor:
+        return torch.cat([self._logits[_key(each)] for each in sequences]) if sequences else torch.zeros(0, 1)
+
+
+def _means(rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    """The mean of each group of consecutive rows."""
+    starts = to_device(np.cumsum([0, *counts[:-1]]), rows.device)
+    return embedding_bag(torch.arange(len(rows), device=rows.device), rows, starts, mode="mean")
+
+
+def _key(sequence: Encoded) -> Hashable:
+    return sequence.tokens, tuple(map(sequence.spans, sequence.ends))
+
+
+class SyncModel(Protocol):
+    """A synchronous model: a network, a network with a KV cache, a head on stored features, or a server."""
+
+    @property
+    def scoring(self) -> ScoringConfig: ...
+
+    def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]: ...
+
+
+@dataclass(frozen=True)
+class LocalBackend:
+    model: SyncModel
+
+    @property
+    def scoring(self) -> ScoringConfig:
+        return self.model.scoring
+
+    async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
+        return await compute(partial(self.model.probabilities, solutions))
+
+
+def load_incremental(
+    source: ModelSource,
+    layout: str | None = None,
+    step_tag: str | None = None,
+    *,
+    neutral: str | None = None,
+    fast: bool = False,
+    cache_bytes: int = CACHE_BYTES,
+) -> IncrementalScorer:
+    """Loads a scorer with a prefix cache, for searches and annotators. `neutral` overrides the model's setting."""
+    network = load_network(source, layout, step_tag, fast=fast)
+    scoring = replace(network.scoring, neutral=neutral or network.scoring.neutral)
+    return IncrementalScorer(replace(network, scoring=scoring), cache_bytes)

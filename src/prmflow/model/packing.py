@@ -1,0 +1,180 @@
+"""A token trie as one sequence, so that a shared prefix is computed once, and the forward pass over such rows."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from prmflow.hardware.devices import to_device
+from prmflow.model.attention import TreeAttention, attending, rope_switch, shares_prefixes, without_cudnn
+from prmflow.model.encoder import Encoded
+from prmflow.model.prefixes import Tokens, shared_length
+
+Mark = tuple[int, int]
+"""A token's position, and the caller's number for the score that is read there."""
+
+Outputs = Callable[[dict[str, Any], Tensor], Tensor]
+"""Takes a forward pass's inputs and token positions, and returns one row per position."""
+
+
+@dataclass(frozen=True, slots=True)
+class PackedRow:
+    """A trie in depth-first order. Token j attends to token i when i <= j < reach[i]."""
+
+    tokens: NDArray[np.int32]
+    depths: NDArray[np.int32]
+    reach: NDArray[np.int32]
+    marks: NDArray[np.int64]  # [marks, 2]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+Bundle = Sequence[PackedRow]
+"""Rows that must go through the model together."""
+
+
+@dataclass
+class _Trie:
+    tokens: list[int] = field(default_factory=list)
+    depths: list[int] = field(default_factory=list)
+    reach: list[int] = field(default_factory=list)
+    marks: list[Mark] = field(default_factory=list)
+    branch: list[int] = field(default_factory=list)
+    """The positions in `tokens` of the most recently added path."""
+
+    def add(self, path: Tokens, shared: int, marks: Iterable[Mark]) -> None:
+        self._close_branch(shared)
+        self.branch += range(len(self.tokens), len(self.tokens) + len(path) - shared)
+        self.tokens += path[shared:]
+        self.depths += range(shared, len(path))
+        self.reach += [0] * (len(path) - shared)
+        self.marks += [(self.branch[depth], number) for depth, number in marks]
+
+    def row(self) -> PackedRow:
+        self._close_branch(0)
+        tokens, depths, reach = np.array([self.tokens, self.depths, self.reach], np.int32)
+        return PackedRow(tokens, depths, reach, np.array(self.marks, np.int64).reshape(-1, 2))
+
+    def _close_branch(self, depth: int) -> None:
+        while len(self.branch) > depth:
+            self.reach[self.branch.pop()] = len(self.tokens)
+
+
+def pack(paths: Iterable[tuple[Tokens, Sequence[Mark]]], capacity: int, branching: bool) -> list[PackedRow]:
+    """Lays paths into rows of up to `capacity` tokens. A longer path gets a row of its own, and is never cut.
+
+    Without `branching`, a row holds one path and its prefixes, which any causal model can read.
+    """
+    rows, trie = [], _Trie()
+    previous: Tokens = ()
+    # Sorted paths are the trie's depth-first order: each shares the most with the one before it.
+    for path, marks in sorted(paths, key=lambda entry: entry[0]):
+        shared = shared_length(previous, path)
+        is_one_path = shared == len(trie.tokens)
+        if not is_one_path and (not branching or len(trie.tokens) + len(path) - shared > capacity):
+            rows.append(trie.row())
+            trie, shared = _Trie(), 0
+        trie.add(path, shared, marks)
+        previous = path
+    return [*rows, trie.row()] if trie.tokens else rows
+
+
+def batches(bundles: Iterable[Bundle], capacity: int, branching: bool) -> Iterator[list[PackedRow]]:
+    """Groups bundles into batches of up to `capacity` tokens, of which at most a tenth is padding."""
+    batch: list[PackedRow] = []
+    for bundle in sorted(bundles, key=lambda rows: max(map(len, rows)), reverse=True):
+        sizes = [len(row) for row in (*batch, *bundle)]
+        padded = sum(sizes) if branching else max(sizes) * len(sizes)
+        if batch and (padded > capacity or sum(sizes) < 0.9 * padded):
+            yield batch
+            batch = []
+        batch += bundle
+    if batch:
+        yield batch
+
+
+def marked_logits(
+    network: Any, rows: Sequence[PackedRow], branching: bool, engine: Any = None
+) -> tuple[Tensor, NDArray[np.int64]]:
+    """The fp32 logits at the rows' marks, [marks, classes], and those marks' numbers. `engine` may wrap `network`."""
+    inputs, positions, numbers = model_inputs(network, rows, branching)
+    return (engine or network)(**inputs).logits.flatten(0, 1)[positions].float(), numbers
+
+
+def model_inputs(
+    network: Any, rows: Sequence[PackedRow], branching: bool
+) -> tuple[dict[str, Any], Tensor, NDArray[np.int64]]:
+    """The inputs of one forward pass, the marks' positions among its tokens, and the marks' numbers."""
+    inputs, starts = (_end_to_end if branching else _padded)(network, rows)
+    positions = np.concatenate([start + row.marks[:, 0] for start, row in zip(starts, rows, strict=True)])
+    return inputs, to_device(positions, network.device), np.concatenate([row.marks[:, 1] for row in rows])
+
+
+def _end_to_end(network: Any, rows: Sequence[PackedRow]) -> tuple[dict[str, Any], list[int]]:
+    """The inputs of one sequence, and where in it each row starts."""
+    starts = np.cumsum([0, *map(len, rows[:-1])]).tolist()
+    parts = [(row.tokens, row.depths, start + row.reach) for start, row in zip(starts, rows, strict=True)]
+    table = np.concatenate(parts, axis=1, dtype=np.int64)
+    tokens, depths = to_device(table[:2, None], network.device)
+    attend = TreeAttention(table[2], network.device, network.dtype)
+    return {"input_ids": tokens, "position_ids": depths} | attending(network, attend), starts
+
+
+def _padded(network: Any, rows: Sequence[PackedRow]) -> tuple[dict[str, Any], list[int]]:
+    """Pads the rows into a batch. Padding on the right needs no mask under causal attention."""
+    width = max(map(len, rows))
+    grid = np.zeros((len(rows), width), np.int64)
+    for index, row in enumerate(rows):
+        grid[index, : len(row)] = row.tokens
+    inputs = {"input_ids": to_device(grid, network.device), "use_cache": False}
+    return inputs, list(range(0, grid.size, width))
+
+
+def span_means(
+    network: Any, sequences: Sequence[tuple[Tokens, Sequence[range]]], outputs: Outputs, batch_tokens: int
+) -> Tensor:
+    """One fp32 row for each span of each sequence, in order. Shared prefixes are computed once."""
+    numbers = count()
+    paths = [
+        (tokens, [(position, number) for span, number in zip(spans, numbers, strict=False) for position in span])
+        for tokens, spans in sequences
+    ]
+    sizes = torch.tensor([len(span) for _, spans in sequences for span in spans])
+    sums = None
+    for batch, branching in _batches(paths, network.config, batch_tokens):
+        inputs, positions, marks = model_inputs(network, batch, branching)
+        with without_cudnn():
+            own = outputs(inputs, positions).float().cpu()
+        if sums is None:
+            sums = torch.zeros(len(sizes), own.shape[1])
+        sums.index_add_(0, torch.from_numpy(marks), own)
+    assert sums is not None
+    return sums / sizes[:, None]
+
+
+def _batches(
+    paths: Sequence[tuple[Tokens, list[Mark]]], config: Any, capacity: int
+) -> Iterator[tuple[list[PackedRow], bool]]:
+    """Each batch, and whether its rows branch. Paths on the two sides of LongRoPE's switch never share one."""
+    switch = rope_switch(config)
+    for is_long in (False, True):
+        if own := [path for path in paths if (len(path[0]) > switch) == is_long]:
+            branching = shares_prefixes(config, longest := max(len(tokens) for tokens, _ in own))
+            rows = pack(own, max(capacity, 2 * longest), branching)
+            yield from ((batch, branching) for batch in batches([[row] for row in rows], capacity, branching))
+
+
+def at_steps(sequence: Encoded, outputs: Tensor) -> Tensor:
+    """Pools one sequence's per-token outputs into one row per scored step."""
+    return torch.stack(
+        [
+            torch.stack([outputs[span.start : span.stop].mean(0) for span in sequence.spans(step)]).mean(0)
+            for step in sequence.ends
+        ]
+    )

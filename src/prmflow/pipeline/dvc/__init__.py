@@ -1,1 +1,0 @@
-"""DVC's part in a workspace: stages, dependencies, the cache and remotes."""

@@ -1,1 +1,0 @@
-"""Telling people what a run found."""

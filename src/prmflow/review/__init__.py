@@ -1,1 +1,0 @@
-"""`prmflow review`: a page on loopback, where a person rates the steps of training solutions."""

@@ -1,1 +1,0 @@
-"""The reward model: steps in, scores out."""

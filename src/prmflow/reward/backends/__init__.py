@@ -1,1 +1,0 @@
-"""Backends that compute a reward model's step probabilities. Each is a `reward.protocol.Backend`."""

@@ -1,1 +1,0 @@
-"""The model that writes solutions: prefix in, graded rollouts out."""

@@ -1,1 +1,0 @@
-"""The engine that samples in this process, on transformers."""

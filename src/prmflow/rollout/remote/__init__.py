@@ -1,1 +1,0 @@
-"""The engine that samples from an OpenAI-style server."""

@@ -1,0 +1,1 @@
+"""Policies and judges: their engines, and the journal of all that was ever sampled."""

@@ -1,0 +1,161 @@
+"""Keeping dvc.yaml's dependencies current: the code of plugins, and what a later release has added."""
+
+import ast
+import io
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from prmflow.config.params import Params
+from prmflow.config.plugins import DOMAINS
+from prmflow.config.section import IMPORT_PATH
+from prmflow.core.files import file_digest, write_text
+from prmflow.domains.loading import get_domain, prompt_digest
+from prmflow.workspace.dvc.lock_file import HEADLINE
+from prmflow.workspace.dvc.migration import add_headline, migrate_pipeline, migrate_results
+from prmflow.workspace.folder import Workspace
+
+# Under the name dvc.yaml, DVC would take it for a second pipeline of the checkout.
+TEMPLATE = files("prmflow.workspace") / "pipeline.yaml"
+MARK = "# plugin"
+INSTALLED = "plugins.lock"
+"""A file of digests that DVC tracks in place of installed plugins, whose paths differ between machines."""
+PROMPTED = "domain.lock"
+"""A digest of a plugin domain's prompt, which may come from a file or a variable that DVC does not see."""
+READERS = {
+    "domain": ("prepare", "generate", "annotate", "train", "evaluate", "search"),
+    "annotate.method": ("annotate",),
+    "train.loss": ("train", "evaluate"),
+    "search.method": ("search",),
+}
+SPLITTER = ("policy.steps", "policy.step_pattern")
+"""Saved with the model. One that has no splitter splits by lines, so with that rule it need not be trained again."""
+
+
+def plugin_paths(params: Params) -> list[tuple[str, str]]:
+    """(parameter, import path) for each plugin in use."""
+    choices = [
+        ("domain", params.domain),
+        ("annotate.method", params.annotate.method),
+        ("train.loss", params.train.loss),
+    ]
+    choices += [("search.method", method) for method in params.search.methods]
+    return [(parameter, choice) for parameter, choice in choices if IMPORT_PATH.fullmatch(choice)]
+
+
+def local_sources(root: Path, path: str) -> list[Path]:
+    """The plugin's files in the workspace, and those there that they import. Empty if it is installed."""
+    sources, names = list[Path](), [_package(path)]
+    for name in names:
+        own = list(filter(Path.is_file, [root / f"{name}.py", *sorted((root / name).rglob("*.py"))]))
+        sources += own
+        names += sorted({imported for file in own for imported in _imports(file)} - set(names))
+    return sources
+
+
+def installed_digest(path: str) -> str | None:
+    """A hash of the Python files in an installed plugin's whole package."""
+    if (spec := find_spec(_package(path))) is None:
+        return None
+    folders = map(Path, spec.submodule_search_locations or [])
+    sources = sorted(file for folder in folders for file in folder.rglob("*.py")) or [Path(spec.origin or "")]
+    return file_digest(*filter(Path.is_file, sources))
+
+
+def _package(path: str) -> str:
+    return path.partition(":")[0].partition(".")[0]
+
+
+def _imports(file: Path) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # Loading the plugin reports it.
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (_package(alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield _package(node.module)
+
+
+def declare_dependencies(workspace: Workspace, params: Params) -> bool:
+    """Updates dvc.yaml's deps, params and outs, keeping the user's additions. Returns whether it changed."""
+    file, yaml = workspace.root / "dvc.yaml", YAML()
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.preserve_quotes, yaml.width = True, 4096
+    try:
+        pipeline = yaml.load(file)
+        stages = _stages(pipeline)
+    except (OSError, YAMLError, KeyError, TypeError, AttributeError):
+        return False  # DVC says what is wrong with it.
+    template = _stages(yaml.load(TEMPLATE.read_text("utf-8")))
+    headline = template.pop(HEADLINE)
+    if params.policy.steps == "line":
+        template["train"]["params"] = [name for name in template["train"]["params"] if name not in SPLITTER]
+    with suppress(YAMLError, KeyError, TypeError, ValueError):  # DVC says what is wrong with a damaged dvc.lock.
+        migrate_results(workspace)
+    code, is_changed = _plugin_code(workspace.root, params), migrate_pipeline(stages)
+    is_changed |= add_headline(pipeline["stages"], headline)
+    for name in template.keys() & stages.keys():
+        is_changed |= _add_missing(stages[name], template[name])
+        is_changed |= _set_plugin_code(stages[name]["deps"], code.get(name, set()))
+    if is_changed:
+        yaml.dump(pipeline, text := io.StringIO())
+        write_text(file, text.getvalue())
+    return is_changed
+
+
+def code_digest(workspace: Workspace, stage: str) -> str:
+    """A hash of the code that dvc.yaml lists for a stage: that of plugins, and in prmflow's checkout its own."""
+    deps = _stages(YAML(typ="safe").load(workspace.root / "dvc.yaml"))[stage]["deps"]
+    paths = [workspace.root / dep for dep in deps if not dep.startswith("outputs/")]
+    return file_digest(*(file for path in paths for file in (path, *sorted(path.rglob("*.py"))) if file.is_file()))
+
+
+def _stages(pipeline: Any) -> dict[str, Any]:
+    return {name: stage.get("do", stage) for name, stage in pipeline["stages"].items()}
+
+
+def _add_missing(stage: Any, template: Any) -> bool:
+    missing = [(key, entry) for key in ("deps", "params") for entry in template[key] if entry not in stage.get(key, [])]
+    # An entry with options, such as `cache: false`, is a mapping from its path.
+    listed = [*stage.get("outs", []), *stage.get("metrics", [])]
+    written = {entry if isinstance(entry, str) else next(iter(entry)) for entry in listed}
+    missing += [("outs", path) for path in template["outs"] if path not in written]
+    for key, entry in missing:
+        stage.setdefault(key, YAML().seq()).append(entry)
+    return bool(missing)
+
+
+def _set_plugin_code(deps: Any, wanted: set[str]) -> bool:
+    marked = [deps[index] for index, (comment, *_) in deps.ca.items.items() if comment and MARK in comment.value]
+    stale, new = set(marked) - wanted, wanted - set(map(str, deps))
+    for path in stale:
+        del deps[deps.index(path)]
+    for path in sorted(new, reverse=True):
+        deps.insert(0, path)
+        deps.yaml_add_eol_comment(MARK, 0)
+    return bool(stale or new)
+
+
+def _plugin_code(root: Path, params: Params) -> dict[str, set[str]]:
+    """The plugin files that each stage depends on, as paths in the workspace."""
+    code, installed = dict[str, set[str]](), set[str]()
+    for parameter, path in plugin_paths(params):
+        sources = {file.relative_to(root).as_posix() for file in local_sources(root, path)}
+        if not sources and (digest := installed_digest(path)):
+            sources = {INSTALLED}
+            installed.add(f"{path} {digest}\n")
+        for stage in READERS[parameter]:
+            code.setdefault(stage, set()).update(sources)
+    if params.domain not in DOMAINS:
+        domain = get_domain(params)
+        write_text(root / PROMPTED, f"{prompt_digest(domain, params.policy)} {domain.is_preformatted}\n")
+        for stage in ("generate", "annotate", "train", "search"):
+            code.setdefault(stage, set()).add(PROMPTED)
+    if installed:
+        write_text(root / INSTALLED, "".join(sorted(installed)))
+    return code

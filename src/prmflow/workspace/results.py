@@ -1,0 +1,172 @@
+"""Evaluating a workspace's model on its held-out sets, and reading its scores and headline figures back.
+
+They are validation's, since choosing between runs is tuning. Their names are short, so that a row fits 120 columns.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import chain
+
+from prmflow.annotators.annotator import get_annotator
+from prmflow.config.params import Params
+from prmflow.core.concurrency import for_each
+from prmflow.core.files import count_records
+from prmflow.core.labels import merged, read_reviews
+from prmflow.core.problem import Problem, read_problems
+from prmflow.core.progress import Progress
+from prmflow.core.tree import Tree, read_trees_of
+from prmflow.domains.loading import get_domain
+from prmflow.evaluation.baseline import word_baseline
+from prmflow.evaluation.calibration import Calibration, calibrate
+from prmflow.evaluation.figures import AnswerFigures, CorrectionFigures, Estimate, SliceFigures, StepFigures
+from prmflow.evaluation.first_errors import measure_corrections, measure_steps, reviewed_logs
+from prmflow.evaluation.held_out import HeldOut, score_solutions, score_trees, set_name, sets_of
+from prmflow.evaluation.measures import Curve, measure_reranking
+from prmflow.evaluation.robustness import (
+    Probe,
+    RobustnessFigures,
+    measure_robustness,
+    pairs_in,
+    read_robustness,
+    score_perturbations,
+)
+from prmflow.evaluation.samples import ProblemSamples, read_samples
+from prmflow.evaluation.slices import slice_answers, slice_steps
+from prmflow.evaluation.votes import mixed
+from prmflow.model.batcher import Batcher
+from prmflow.model.scores import ScoringConfig
+from prmflow.training.terms import suitable_aggregations
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.models import workspace_scorer
+from prmflow.workspace.parents import new_to_parent
+
+HELD_OUT = ("validation", "test", "extra")
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Each dict is by the name of a held-out set."""
+
+    calibration: Calibration
+    samples: dict[str, list[ProblemSamples]]
+    reranking: dict[str, AnswerFigures]
+    curves: dict[str, Curve]
+    steps: dict[str, StepFigures]
+    answer_slices: dict[str, list[SliceFigures]]
+    step_slices: dict[str, list[SliceFigures]]
+    corrections: CorrectionFigures | None
+    robustness: dict[str, RobustnessFigures]
+
+
+async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
+    """Calibrates on one part of validation, and measures on the other part and on every other set."""
+    domain, settings = get_domain(params), params.evaluate
+    labelled = dict[str, list[Tree]]()
+    for split in HELD_OUT:
+        labelled |= sets_of(split, new_to_parent(workspace.imported(split), workspace, params))
+    for split in ("validation", "test"):
+        if mutated := await mutated_trees(workspace, split, params):
+            labelled[split] = [*labelled.get(split, []), *mutated]
+    problems, samples = defaultdict(list), defaultdict(list)
+    reviews = list(reviewed_logs(read_reviews(workspace.training_files)))
+    async with workspace_scorer(workspace, params) as model:
+        for split in HELD_OUT:
+            file, title = workspace.samples(split), f"evaluate on {split}"
+            trees = new_to_parent(file, workspace, params)
+            for problem, own in await score_trees(trees, count_records(file), domain, model, title):
+                problems[set_name(split, problem)].append(problem)
+                samples[set_name(split, problem)].append(own)
+        scored = {name: await score_solutions(own, model, f"find errors in {name}") for name, own in labelled.items()}
+        reviewed = await score_solutions(reviews, model, "check the corrections") if reviews else []
+        sets = {
+            name: HeldOut(problems[name], samples.get(name, []), labelled.get(name, []), scored.get(name, []))
+            for name in ("validation", *samples, *labelled)
+        }
+        part = sets["validation"].calibration_part(settings.tuning_share)
+        sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
+        limit = settings.perturbed_problems
+        trials = {name: await perturb(workspace, name, own, params, model, limit) for name, own in sets.items()}
+
+    trained = ScoringConfig.load(workspace.weights)
+    suitable = suitable_aggregations(workspace.training_trees(), params.train, trained.has_finished)
+    calibration = calibrate(part, trained, settings, suitable)
+
+    scoring, columns = calibration.scoring, settings.slices
+    corrections = measure_corrections(reviewed, chain.from_iterable(labelled.values()), scoring)
+    robustness = {name: measure_robustness(own, scoring) for name, own in trials.items() if own}
+    found = Evaluation(calibration, dict(samples), {}, {}, {}, {}, {}, corrections, robustness)
+    for name in samples:
+        found.reranking[name], found.curves[name] = measure_reranking(sets[name].samples, scoring)
+        found.answer_slices[name] = list(slice_answers(sets[name].samples, columns, scoring, calibration.selection))
+    for name in labelled:
+        if sets[name].solutions:
+            baseline = word_baseline(sets[name].labelled, workspace.training_trees())
+            found.steps[name] = measure_steps(sets[name].solutions, scoring, baseline)
+            found.step_slices[name] = list(slice_steps((sets[name].solutions, scoring), baseline, columns))
+    return found
+
+
+async def perturb(
+    workspace: Workspace, name: str, held_out: HeldOut, params: Params, model: Batcher, limit: int
+) -> list[Probe]:
+    """On a set's first problems by id: those with right and wrong samples, and then those with labels."""
+    domain, file = get_domain(params), workspace.samples(name if name in HELD_OUT else "extra")
+    sampled = read_trees_of(file, set(sorted(each.id for each in mixed(held_out.samples))[:limit]))
+    labelled = sorted(merged(held_out.labelled), key=lambda tree: tree.problem.id)
+    pairs = pairs_in(chain(sampled, labelled), limit, domain)
+    return await score_perturbations(pairs, domain, model, f"perturb {name}")
+
+
+def stored_scores(workspace: Workspace, split: str) -> HeldOut:
+    """The samples that the evaluate stage scored, with their problems."""
+    problems = read_problems(workspace.problems(split))
+    samples = read_samples(workspace.scores(split), problems)
+    ids = {each.id for each in samples}
+    return HeldOut([each for each in problems if each.id in ids], samples)
+
+
+async def mutated_trees(workspace: Workspace, split: str, params: Params) -> list[Tree]:
+    """Held-out references give step labels at no cost in sampling."""
+    domain = get_domain(params)
+    if not domain.grades_mutants and not get_annotator(params.annotate).needs_reference:
+        return []
+    # Otherwise a problem that was given no samples is to stay unseen.
+    sampled = new_to_parent(workspace.samples(split), workspace, params)
+    trees = (tree for tree in sampled if domain.grades_mutants or tree.rollouts)
+    problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
+
+    async def label(problem: Problem) -> Tree:
+        labels = await domain.mutate_reference(problem, params.annotate.mutation, Counter())
+        progress.advance()
+        return Tree(problem, labels=labels)
+
+    with Progress(f"mutate {split}", len(problems), "references") as progress:
+        await for_each(problems, label, labelled.append, params.runtime.concurrency)
+    return [tree for tree in labelled if tree.labels]
+
+
+def headline(workspace: Workspace) -> dict[str, float]:
+    """The number of problems, and the others in percent. A figure that was not measured is left out."""
+    answers = AnswerFigures.read(workspace.metrics("evaluate")).get("validation")
+    steps = StepFigures.read(workspace.metrics("steps")).get("validation")
+    searches = AnswerFigures.read(workspace.metrics("search")).get("validation")
+    robustness = read_robustness(workspace.metrics("robustness")).get("validation")
+
+    figures: dict[str, Estimate | float | None] = {}
+    if answers:
+        reranked = answers.methods[Calibration.load(workspace.calibration).selection]
+        figures |= {"vote": answers.methods["majority_vote"].accuracy, "reranked": reranked.accuracy}
+        figures |= {"gain": reranked.gain, "gain_low": reranked.gain.low, "ranking": answers.ranking}
+    if searches and searches.searches:
+        gain = next(iter(searches.searches.values())).gain
+        figures |= {"search": gain, "search_low": gain.low}
+    if steps:
+        figures["f1"] = steps.f1
+    if steps and not answers:
+        figures |= {"f1_lead": steps.f1_lead, "step_auc": steps.step_auc, "step_lead": steps.step_auc_lead}
+        figures |= {"outcome_auc": steps.outcome_auc, "outcome_lead": steps.outcome_auc_lead}
+    if robustness and robustness.methods:
+        figures["fooled"] = robustness.methods[robustness.worst].fooled
+    shares = {name: each.value if isinstance(each, Estimate) else each for name, each in figures.items()}
+    problems = next((each.problems for each in (answers, steps) if each), 0)
+    return {"problems": problems} | {name: round(100 * each, 1) for name, each in shares.items() if each is not None}

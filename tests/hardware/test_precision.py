@@ -1,0 +1,117 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from prmflow import InputError, RewardModel
+from prmflow.config.params import Params
+from prmflow.hardware import precision
+from prmflow.hardware.precision import Int8Linear
+from prmflow.model.scores import ScoringConfig
+from prmflow.workspace import estimate
+from support.tiny import tiny_classifier
+
+SOLUTION = ("What is 2 + 3?", ["2 + 3 = 5.", "The answer is 5."])
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() or torch.cpu.get_capabilities()["architecture"] != "x86_64", reason="needs an x86 CPU"
+)
+
+
+@pytest.mark.parametrize("width", [256, 96])
+def test_int8_stays_near_fp32_where_inputs_have_outliers_and_in_any_batch(width):
+    torch.manual_seed(0)
+    layer, inputs = nn.Linear(width, 48), torch.randn(2, 9, width)
+    inputs[..., 3] *= 60
+    inputs[0, 0] *= 1000
+    inputs[0, 1] = 0
+    with torch.inference_mode():
+        expected, quantised = layer(inputs), Int8Linear(layer)
+        errors = (quantised(inputs) - expected).norm(dim=2) / expected.norm(dim=2)
+        assert 0 < errors.max() < 0.08
+        torch.testing.assert_close(quantised(inputs[1, :2]), quantised(inputs)[1, :2], atol=0.02, rtol=0)
+
+
+def printed_on_avx2(program):
+    # oneDNN reads this limit once, at its start.
+    environment = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
+
+
+CLIPPING_LAYER = """
+import torch
+from prmflow.hardware import precision as quantization
+
+quantization.has_vnni = lambda: False
+layer, inputs = torch.nn.Linear(64, 8, bias=False), torch.eye(64)[:1]
+layer.weight.data = inputs.repeat(8, 1)
+with torch.inference_mode():
+    print(quantization.Int8Linear(layer)(inputs).min().item())
+"""
+
+
+def test_int8_does_not_clip_the_largest_products_without_vnni():
+    # After the rotation, every input and weight is the largest.
+    assert printed_on_avx2(CLIPPING_LAYER) == pytest.approx(1, abs=0.001)
+
+
+BF16_LAYER = """
+import torch
+from prmflow.hardware.precision import speed_up
+
+body = torch.nn.Sequential(torch.nn.Linear(64, 1, bias=False, dtype=torch.bfloat16))
+torch.nn.init.ones_(body[0].weight)
+with torch.inference_mode():
+    speed_up(body, "bf16")
+    print(body(torch.ones(1, 64, dtype=torch.bfloat16)).item())
+"""
+
+
+def test_bf16_runs_where_onednn_has_no_kernel_for_it():
+    assert printed_on_avx2(BF16_LAYER) == 64
+
+
+@pytest.fixture
+def folder(tmp_path, tokenizer):
+    tiny_classifier(hidden_size=64, initializer_range=0.05).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("kind", ["bf16", "int8"])
+def test_a_lower_precision_gives_nearly_the_same_scores(folder, kind):
+    ScoringConfig().save(folder)
+    exact, own = (RewardModel.load(folder, precision=each).score(*SOLUTION).scores for each in (None, kind))
+    assert own == pytest.approx(exact, abs=0.02)
+    assert own != pytest.approx(exact, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("amx", "bf16", "fastest"), [(True, True, "bf16"), (False, True, "int8"), (False, False, "int8")]
+)
+def test_auto_is_int8_on_x86_without_amx(monkeypatch, amx, bf16, fastest):
+    monkeypatch.setattr(precision, "has_amx", lambda: amx)
+    monkeypatch.setattr(precision, "has_bf16", lambda _: bf16)
+    assert precision.resolved("auto") == fastest
+
+
+def test_a_model_keeps_its_precision_unless_the_caller_names_one(folder, monkeypatch):
+    monkeypatch.setattr(precision, "has_amx", lambda: False)
+    ScoringConfig(readout="mean", precision="auto").save(folder)
+    own, int8, fp32 = (RewardModel.load(folder, precision=each).score(*SOLUTION) for each in (None, "int8", "fp32"))
+    assert own == int8 != fp32
+    with pytest.raises(InputError, match="Choose one of: auto, bf16, fp32, int8"):
+        RewardModel.load(folder, precision="fp8")
+
+
+def test_a_frozen_backbone_is_estimated_at_the_speed_of_its_own_precision(backbone, monkeypatch):
+    def seconds(name):
+        params = Params(train={"mode": "frozen", "backbone": str(backbone), "precision": name})
+        return estimate.model_seconds(estimate.Work(0, 0, 0, 0, trained_tokens=1000, scored_tokens=500), params)
+
+    assert min(seconds("int8")) > 0
+    monkeypatch.setattr(estimate, "_measure_flops", {"fp32": 1e9, "int8": 4e9}.get)
+    assert seconds("fp32") == pytest.approx([4 * each for each in seconds("int8")])

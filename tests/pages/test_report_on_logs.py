@@ -1,0 +1,74 @@
+"""From logs to the gate, the summary and the report, and then again with corrections."""
+
+import json
+
+import mlflow
+import pytest
+
+from prmflow.core.steps import MARK
+from prmflow.core.tree import read_trees
+from prmflow.evaluation.figures import read_corrections
+from prmflow.model.scores import ScoringConfig
+from prmflow.workspace.folder import Workspace
+from support.commands import in_process, prmflow, set_options
+from support.logs import agent_logs, write_rows
+
+HOSTILE = "<b>a.b & c</b>"
+
+
+def rows():
+    for row in agent_logs(160):
+        row["Topic"] = row.pop("topic").replace("farm", HOSTILE)
+        yield row
+
+
+def review(tree):
+    """It says the opposite of the log's outcome."""
+    log = tree.logs[0]
+    labels = [None, "wrong" if log.correct else "right", None]
+    return {"source": "review", "problem": tree.problem.question, "steps": log.path, "labels": labels}
+
+
+@pytest.mark.presets
+def test_logs_are_gated_sliced_and_corrected(tmp_path, wide):
+    write_rows(tmp_path / "logs.jsonl", rows())
+    prmflow("init", "w", "--data", "logs.jsonl", cwd=tmp_path)
+    workspace = Workspace(tmp_path / "w")
+    settings = {"train.backbone": wide, "prepare.near_duplicate": 1}
+    settings["registry.metric"] = "step_auc"
+    refused = prmflow("run", *set_options(settings | {"evaluate.slices": "[topics]"}), cwd=workspace.root, status=2)
+    assert "The columns there are id, passed, topic." in refused.stderr
+    assert not workspace.samples("train").exists()
+
+    first = prmflow("run", "--set", "evaluate.slices=[topic]", cwd=workspace.root).stdout
+    assert "its outcome AUC is" in first
+    assert "for registry.metric (step_auc), so the gate used outcome AUC." in first
+    assert "Corrections" not in first
+    client = mlflow.MlflowClient(f"sqlite:///{workspace.root / 'mlflow.db'}")
+    version = client.get_model_version("prm", 1)
+    assert "outcome_lead" in client.get_run(version.run_id).data.metrics
+    assert "| Outcome AUC |" in version.description
+
+    assert ScoringConfig.load(workspace.model).steps == "paragraph"
+    measured = json.loads(
+        in_process("evaluate", "../logs.jsonl", "--model", "outputs/model", "--json", cwd=workspace.root)
+    )
+    trained_on = sum(len(tree.logs) for tree in read_trees(workspace.imported("train")))
+    assert 20 < measured["solutions"] <= 160 - trained_on < 160
+    assert measured["outcome_auc"] > 0.8
+
+    prmflow("models", "promote", 1, cwd=workspace.root)
+    train, test = (list(read_trees(workspace.imported(split))) for split in ("train", "test"))
+    write_rows(workspace.root / "data/reviews.jsonl", map(review, [*train[:12], test[0]]))
+    second = prmflow("run", "--set", "registry.guards.slices=[topic]", cwd=workspace.root).stdout
+    agreed = read_corrections(workspace.metrics("steps")).agreed
+    assert f"Corrections: the model agrees with {agreed} of the 12 reviewed steps. It was trained on them" in second
+    assert "not trained on: 1 reviewed step." in second
+    assert "for the champion" in second
+
+    page = workspace.report.read_text()
+    assert "&lt;b&gt;a.b &amp; c&lt;/b&gt;" in page
+    assert '<span class="context">Result of price: 3</span>' in page
+    assert "review and outcome" in page
+    assert MARK not in page + second
+    assert HOSTILE not in page
