@@ -1,54 +1,13 @@
-# Written by `make generated` from src/prmflow/workspace/pipeline.yaml and the stages' imports.
+# Written by `make generated` from src/prmflow/workspace/pipeline.yaml.
 # prmflow's pipeline, format 3. `dvc repro` runs what is stale; `prmflow run` also registers the model.
 stages:
   prepare:
     cmd: python -m prmflow.stages.prepare
     deps:
       - ${prepare.data}
-      - src/prmflow/config
-      - src/prmflow/core/completions.py
-      - src/prmflow/core/errors.py
-      - src/prmflow/core/files.py
-      - src/prmflow/core/labels.py
-      - src/prmflow/core/problem.py
-      - src/prmflow/core/processes.py
-      - src/prmflow/core/progress.py
-      - src/prmflow/core/splitter.py
-      - src/prmflow/core/steps.py
-      - src/prmflow/core/tree.py
-      - src/prmflow/data/builtin.py
-      - src/prmflow/data/chat/conversation.py
-      - src/prmflow/data/chat/messages.py
-      - src/prmflow/data/chat/solutions.py
-      - src/prmflow/data/choices.py
-      - src/prmflow/data/collection.py
-      - src/prmflow/data/columns.py
-      - src/prmflow/data/formats.py
-      - src/prmflow/data/leftovers.py
-      - src/prmflow/data/logs.py
-      - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/outcomes.py
-      - src/prmflow/data/placement.py
-      - src/prmflow/data/problems.py
-      - src/prmflow/data/records.py
-      - src/prmflow/data/rows.py
-      - src/prmflow/data/sources.py
-      - src/prmflow/data/splits.py
-      - src/prmflow/data/step_labels.py
-      - src/prmflow/data/summary.py
-      - src/prmflow/data/tables.py
-      - src/prmflow/domains
-      - src/prmflow/domains/code
-      - src/prmflow/domains/math
-      - src/prmflow/sampling/journal.py
-      - src/prmflow/workspace/dvc/dependencies.py
-      - src/prmflow/workspace/dvc/internals.py
-      - src/prmflow/workspace/dvc/lock_file.py
-      - src/prmflow/workspace/dvc/migration.py
-      - src/prmflow/workspace/folder.py
-      - src/prmflow/workspace/inputs.py
-      - stages/entry.py
       - stages/prepare.py
+      - src/prmflow/data
+      - src/prmflow/domains
     params: [domain, code, prepare, policy.steps, policy.step_pattern, policy.thinking, algorithms.prepare]
     outs:
       - outputs/sources
@@ -69,133 +28,20 @@ stages:
       cmd: python -m prmflow.stages.generate ${item}
       deps:
         - outputs/problems/${item}.jsonl
-        - src/prmflow/config
-        - src/prmflow/core/completions.py
-        - src/prmflow/core/concurrency.py
-        - src/prmflow/core/errors.py
-        - src/prmflow/core/files.py
-        - src/prmflow/core/labels.py
-        - src/prmflow/core/problem.py
-        - src/prmflow/core/processes.py
-        - src/prmflow/core/progress.py
-        - src/prmflow/core/splitter.py
-        - src/prmflow/core/steps.py
-        - src/prmflow/core/tree.py
-        - src/prmflow/data/builtin.py
-        - src/prmflow/data/chat/conversation.py
-        - src/prmflow/data/chat/messages.py
-        - src/prmflow/data/chat/solutions.py
-        - src/prmflow/data/choices.py
-        - src/prmflow/data/collection.py
-        - src/prmflow/data/columns.py
-        - src/prmflow/data/formats.py
-        - src/prmflow/data/leftovers.py
-        - src/prmflow/data/logs.py
-        - src/prmflow/data/outcomes.py
-        - src/prmflow/data/problems.py
-        - src/prmflow/data/records.py
-        - src/prmflow/data/rows.py
-        - src/prmflow/data/sources.py
-        - src/prmflow/data/step_labels.py
-        - src/prmflow/data/tables.py
-        - src/prmflow/domains
-        - src/prmflow/domains/code
-        - src/prmflow/domains/math
-        - src/prmflow/hardware
-        - src/prmflow/model/attention.py
-        - src/prmflow/model/prefixes.py
-        - src/prmflow/model/servers/endpoint.py
-        - src/prmflow/model/servers/http.py
-        - src/prmflow/model/servers/pool.py
-        - src/prmflow/sampling/decoder.py
-        - src/prmflow/sampling/embedded.py
-        - src/prmflow/sampling/engines.py
-        - src/prmflow/sampling/first_samples.py
-        - src/prmflow/sampling/journal.py
-        - src/prmflow/sampling/remote.py
-        - src/prmflow/sampling/sampler.py
-        - src/prmflow/workspace/dvc/dependencies.py
-        - src/prmflow/workspace/dvc/internals.py
-        - src/prmflow/workspace/dvc/lock_file.py
-        - src/prmflow/workspace/dvc/migration.py
-        - src/prmflow/workspace/folder.py
-        - src/prmflow/workspace/unkeyed_samples.py
-        - stages/entry.py
         - stages/generate.py
+        - src/prmflow/domains
+        - src/prmflow/sampling
       params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
-      outs:
-        - outputs/samples/${item}.jsonl
-        - metrics/generate-${item}.json
+      outs: ["outputs/samples/${item}.jsonl", "metrics/generate-${item}.json"]
 
   annotate:
     cmd: python -m prmflow.stages.annotate
     deps:
       - outputs/samples/train.jsonl
       - outputs/imported/train.jsonl
-      - src/prmflow/annotators
-      - src/prmflow/config
-      - src/prmflow/core/completions.py
-      - src/prmflow/core/concurrency.py
-      - src/prmflow/core/errors.py
-      - src/prmflow/core/files.py
-      - src/prmflow/core/labels.py
-      - src/prmflow/core/problem.py
-      - src/prmflow/core/processes.py
-      - src/prmflow/core/progress.py
-      - src/prmflow/core/splitter.py
-      - src/prmflow/core/steps.py
-      - src/prmflow/core/tree.py
-      - src/prmflow/core/uct.py
-      - src/prmflow/data/builtin.py
-      - src/prmflow/data/chat/conversation.py
-      - src/prmflow/data/chat/messages.py
-      - src/prmflow/data/chat/solutions.py
-      - src/prmflow/data/choices.py
-      - src/prmflow/data/collection.py
-      - src/prmflow/data/columns.py
-      - src/prmflow/data/formats.py
-      - src/prmflow/data/leftovers.py
-      - src/prmflow/data/logs.py
-      - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/outcomes.py
-      - src/prmflow/data/problems.py
-      - src/prmflow/data/records.py
-      - src/prmflow/data/rows.py
-      - src/prmflow/data/sources.py
-      - src/prmflow/data/step_labels.py
-      - src/prmflow/data/tables.py
-      - src/prmflow/domains
-      - src/prmflow/domains/code
-      - src/prmflow/domains/math
-      - src/prmflow/hardware
-      - src/prmflow/model
-      - src/prmflow/model/servers/endpoint.py
-      - src/prmflow/model/servers/http.py
-      - src/prmflow/model/servers/pool.py
-      - src/prmflow/model/servers/vllm_backend.py
-      - src/prmflow/sampling/decoder.py
-      - src/prmflow/sampling/embedded.py
-      - src/prmflow/sampling/engines.py
-      - src/prmflow/sampling/journal.py
-      - src/prmflow/sampling/judge.py
-      - src/prmflow/sampling/remote.py
-      - src/prmflow/sampling/sampler.py
-      - src/prmflow/search/explorer.py
-      - src/prmflow/training/backbone.py
-      - src/prmflow/training/frozen/features.py
-      - src/prmflow/training/frozen/head.py
-      - src/prmflow/training/objective.py
-      - src/prmflow/training/parent.py
-      - src/prmflow/workspace/dvc/dependencies.py
-      - src/prmflow/workspace/dvc/internals.py
-      - src/prmflow/workspace/dvc/lock_file.py
-      - src/prmflow/workspace/dvc/migration.py
-      - src/prmflow/workspace/folder.py
-      - src/prmflow/workspace/gpu_plan.py
-      - src/prmflow/workspace/models.py
-      - src/prmflow/workspace/unkeyed_samples.py
       - stages/annotate.py
-      - stages/entry.py
+      - src/prmflow/annotators
+      - src/prmflow/domains
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
     outs: [outputs/labels.jsonl, metrics/annotate.json]
 
@@ -204,69 +50,9 @@ stages:
     deps:
       - outputs/labels.jsonl
       - outputs/imported/train.jsonl
-      - src/prmflow/annotators/annotator.py
-      - src/prmflow/config
-      - src/prmflow/core/completions.py
-      - src/prmflow/core/concurrency.py
-      - src/prmflow/core/errors.py
-      - src/prmflow/core/files.py
-      - src/prmflow/core/labels.py
-      - src/prmflow/core/problem.py
-      - src/prmflow/core/processes.py
-      - src/prmflow/core/progress.py
-      - src/prmflow/core/splitter.py
-      - src/prmflow/core/steps.py
-      - src/prmflow/core/tree.py
-      - src/prmflow/data/builtin.py
-      - src/prmflow/data/chat/conversation.py
-      - src/prmflow/data/chat/messages.py
-      - src/prmflow/data/chat/solutions.py
-      - src/prmflow/data/choices.py
-      - src/prmflow/data/collection.py
-      - src/prmflow/data/columns.py
-      - src/prmflow/data/formats.py
-      - src/prmflow/data/leftovers.py
-      - src/prmflow/data/logs.py
-      - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/outcomes.py
-      - src/prmflow/data/placement.py
-      - src/prmflow/data/problems.py
-      - src/prmflow/data/records.py
-      - src/prmflow/data/rows.py
-      - src/prmflow/data/sources.py
-      - src/prmflow/data/step_labels.py
-      - src/prmflow/data/tables.py
-      - src/prmflow/domains
-      - src/prmflow/domains/code
-      - src/prmflow/domains/math
-      - src/prmflow/hardware
-      - src/prmflow/model
-      - src/prmflow/model/servers/endpoint.py
-      - src/prmflow/model/servers/http.py
-      - src/prmflow/model/servers/pool.py
-      - src/prmflow/model/servers/vllm_backend.py
-      - src/prmflow/sampling/decoder.py
-      - src/prmflow/sampling/embedded.py
-      - src/prmflow/sampling/engines.py
-      - src/prmflow/sampling/journal.py
-      - src/prmflow/sampling/judge.py
-      - src/prmflow/sampling/remote.py
-      - src/prmflow/sampling/sampler.py
-      - src/prmflow/search/explorer.py
-      - src/prmflow/training
-      - src/prmflow/training/frozen
-      - src/prmflow/workspace/dvc/dependencies.py
-      - src/prmflow/workspace/dvc/internals.py
-      - src/prmflow/workspace/dvc/lock_file.py
-      - src/prmflow/workspace/dvc/migration.py
-      - src/prmflow/workspace/dvc/repro.py
-      - src/prmflow/workspace/folder.py
-      - src/prmflow/workspace/gpu_plan.py
-      - src/prmflow/workspace/inputs.py
-      - src/prmflow/workspace/models.py
-      - src/prmflow/workspace/parents.py
-      - stages/entry.py
       - stages/train.py
+      - src/prmflow/model
+      - src/prmflow/training
     params: [domain, train, policy.thinking, policy.steps, policy.step_pattern, algorithms.train]
     outs: [outputs/weights, metrics/plots/loss.json, metrics/train.json]
 
@@ -282,91 +68,9 @@ stages:
       - outputs/imported/validation.jsonl
       - outputs/imported/test.jsonl
       - outputs/imported/extra.jsonl
-      - src/prmflow/annotators/annotator.py
-      - src/prmflow/config
-      - src/prmflow/core/completions.py
-      - src/prmflow/core/concurrency.py
-      - src/prmflow/core/errors.py
-      - src/prmflow/core/files.py
-      - src/prmflow/core/labels.py
-      - src/prmflow/core/problem.py
-      - src/prmflow/core/processes.py
-      - src/prmflow/core/progress.py
-      - src/prmflow/core/splitter.py
-      - src/prmflow/core/steps.py
-      - src/prmflow/core/tree.py
-      - src/prmflow/data/builtin.py
-      - src/prmflow/data/chat/conversation.py
-      - src/prmflow/data/chat/messages.py
-      - src/prmflow/data/chat/solutions.py
-      - src/prmflow/data/choices.py
-      - src/prmflow/data/collection.py
-      - src/prmflow/data/columns.py
-      - src/prmflow/data/formats.py
-      - src/prmflow/data/leftovers.py
-      - src/prmflow/data/logs.py
-      - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/outcomes.py
-      - src/prmflow/data/placement.py
-      - src/prmflow/data/problems.py
-      - src/prmflow/data/records.py
-      - src/prmflow/data/rows.py
-      - src/prmflow/data/sources.py
-      - src/prmflow/data/step_labels.py
-      - src/prmflow/data/tables.py
-      - src/prmflow/domains
-      - src/prmflow/domains/code
-      - src/prmflow/domains/math
-      - src/prmflow/evaluation/baseline.py
-      - src/prmflow/evaluation/calibration.py
-      - src/prmflow/evaluation/figures.py
-      - src/prmflow/evaluation/first_errors.py
-      - src/prmflow/evaluation/held_out.py
-      - src/prmflow/evaluation/intervals.py
-      - src/prmflow/evaluation/label_metrics.py
-      - src/prmflow/evaluation/measures.py
-      - src/prmflow/evaluation/robustness.py
-      - src/prmflow/evaluation/samples.py
-      - src/prmflow/evaluation/slices.py
-      - src/prmflow/evaluation/step_metrics.py
-      - src/prmflow/evaluation/votes.py
-      - src/prmflow/hardware
-      - src/prmflow/model
-      - src/prmflow/model/servers/endpoint.py
-      - src/prmflow/model/servers/http.py
-      - src/prmflow/model/servers/pool.py
-      - src/prmflow/model/servers/vllm_backend.py
-      - src/prmflow/sampling/decoder.py
-      - src/prmflow/sampling/embedded.py
-      - src/prmflow/sampling/engines.py
-      - src/prmflow/sampling/journal.py
-      - src/prmflow/sampling/judge.py
-      - src/prmflow/sampling/remote.py
-      - src/prmflow/sampling/sampler.py
-      - src/prmflow/search/explorer.py
-      - src/prmflow/training/backbone.py
-      - src/prmflow/training/decoys.py
-      - src/prmflow/training/frozen/features.py
-      - src/prmflow/training/frozen/head.py
-      - src/prmflow/training/launch.py
-      - src/prmflow/training/objective.py
-      - src/prmflow/training/objectives.py
-      - src/prmflow/training/parent.py
-      - src/prmflow/training/terms.py
-      - src/prmflow/training/warm_start.py
-      - src/prmflow/workspace/dvc/dependencies.py
-      - src/prmflow/workspace/dvc/internals.py
-      - src/prmflow/workspace/dvc/lock_file.py
-      - src/prmflow/workspace/dvc/migration.py
-      - src/prmflow/workspace/dvc/repro.py
-      - src/prmflow/workspace/folder.py
-      - src/prmflow/workspace/gpu_plan.py
-      - src/prmflow/workspace/inputs.py
-      - src/prmflow/workspace/models.py
-      - src/prmflow/workspace/parents.py
-      - src/prmflow/workspace/results.py
-      - stages/entry.py
       - stages/evaluate.py
+      - src/prmflow/evaluation
+      - src/prmflow/model
     params: [domain, code, prepare.near_duplicate, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
     outs:
       - outputs/model
@@ -384,177 +88,20 @@ stages:
     deps:
       - outputs/model
       - outputs/samples/${search.split}.jsonl
-      - src/prmflow/annotators/annotator.py
-      - src/prmflow/config
-      - src/prmflow/core/completions.py
-      - src/prmflow/core/concurrency.py
-      - src/prmflow/core/errors.py
-      - src/prmflow/core/files.py
-      - src/prmflow/core/labels.py
-      - src/prmflow/core/problem.py
-      - src/prmflow/core/processes.py
-      - src/prmflow/core/progress.py
-      - src/prmflow/core/splitter.py
-      - src/prmflow/core/steps.py
-      - src/prmflow/core/tree.py
-      - src/prmflow/core/uct.py
-      - src/prmflow/data/builtin.py
-      - src/prmflow/data/chat/conversation.py
-      - src/prmflow/data/chat/messages.py
-      - src/prmflow/data/chat/solutions.py
-      - src/prmflow/data/choices.py
-      - src/prmflow/data/collection.py
-      - src/prmflow/data/columns.py
-      - src/prmflow/data/formats.py
-      - src/prmflow/data/leftovers.py
-      - src/prmflow/data/logs.py
-      - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/outcomes.py
-      - src/prmflow/data/problems.py
-      - src/prmflow/data/records.py
-      - src/prmflow/data/rows.py
-      - src/prmflow/data/sources.py
-      - src/prmflow/data/step_labels.py
-      - src/prmflow/data/tables.py
-      - src/prmflow/domains
-      - src/prmflow/domains/code
-      - src/prmflow/domains/math
-      - src/prmflow/evaluation/figures.py
-      - src/prmflow/evaluation/held_out.py
-      - src/prmflow/evaluation/intervals.py
-      - src/prmflow/evaluation/measures.py
-      - src/prmflow/evaluation/samples.py
-      - src/prmflow/evaluation/votes.py
-      - src/prmflow/hardware
-      - src/prmflow/model
-      - src/prmflow/model/servers/endpoint.py
-      - src/prmflow/model/servers/http.py
-      - src/prmflow/model/servers/pool.py
-      - src/prmflow/model/servers/vllm_backend.py
-      - src/prmflow/sampling/decoder.py
-      - src/prmflow/sampling/embedded.py
-      - src/prmflow/sampling/engines.py
-      - src/prmflow/sampling/journal.py
-      - src/prmflow/sampling/judge.py
-      - src/prmflow/sampling/remote.py
-      - src/prmflow/sampling/sampler.py
-      - src/prmflow/search/explorer.py
-      - src/prmflow/search/methods.py
-      - src/prmflow/training/backbone.py
-      - src/prmflow/training/frozen/features.py
-      - src/prmflow/training/frozen/head.py
-      - src/prmflow/training/objective.py
-      - src/prmflow/training/parent.py
-      - src/prmflow/workspace/dvc/dependencies.py
-      - src/prmflow/workspace/dvc/internals.py
-      - src/prmflow/workspace/dvc/lock_file.py
-      - src/prmflow/workspace/dvc/migration.py
-      - src/prmflow/workspace/folder.py
-      - src/prmflow/workspace/gpu_plan.py
-      - src/prmflow/workspace/models.py
-      - stages/entry.py
       - stages/search.py
+      - src/prmflow/evaluation
+      - src/prmflow/search
     params: [domain, code, prepare.near_duplicate, policy, search, algorithms.search]
     outs: [metrics/plots/search.json, metrics/search.json]
 
   headline:
     cmd: python -m prmflow.stages.headline
-    deps:
-      - outputs/tuning.json
-      - metrics/evaluate.json
-      - metrics/steps.json
-      - metrics/robustness.json
-      - metrics/search.json
-      - src/prmflow/annotators/annotator.py
-      - src/prmflow/config
-      - src/prmflow/core/completions.py
-      - src/prmflow/core/concurrency.py
-      - src/prmflow/core/errors.py
-      - src/prmflow/core/files.py
-      - src/prmflow/core/labels.py
-      - src/prmflow/core/problem.py
-      - src/prmflow/core/processes.py
-      - src/prmflow/core/progress.py
-      - src/prmflow/core/splitter.py
-      - src/prmflow/core/steps.py
-      - src/prmflow/core/tree.py
-      - src/prmflow/data/builtin.py
-      - src/prmflow/data/chat/conversation.py
-      - src/prmflow/data/chat/messages.py
-      - src/prmflow/data/chat/solutions.py
-      - src/prmflow/data/choices.py
-      - src/prmflow/data/collection.py
-      - src/prmflow/data/columns.py
-      - src/prmflow/data/formats.py
-      - src/prmflow/data/leftovers.py
-      - src/prmflow/data/logs.py
-      - src/prmflow/data/near_duplicates.py
-      - src/prmflow/data/outcomes.py
-      - src/prmflow/data/placement.py
-      - src/prmflow/data/problems.py
-      - src/prmflow/data/records.py
-      - src/prmflow/data/rows.py
-      - src/prmflow/data/sources.py
-      - src/prmflow/data/step_labels.py
-      - src/prmflow/data/tables.py
-      - src/prmflow/domains
-      - src/prmflow/domains/math/answers.py
-      - src/prmflow/domains/math/mistakes.py
-      - src/prmflow/evaluation/baseline.py
-      - src/prmflow/evaluation/calibration.py
-      - src/prmflow/evaluation/figures.py
-      - src/prmflow/evaluation/first_errors.py
-      - src/prmflow/evaluation/held_out.py
-      - src/prmflow/evaluation/intervals.py
-      - src/prmflow/evaluation/label_metrics.py
-      - src/prmflow/evaluation/measures.py
-      - src/prmflow/evaluation/robustness.py
-      - src/prmflow/evaluation/samples.py
-      - src/prmflow/evaluation/slices.py
-      - src/prmflow/evaluation/step_metrics.py
-      - src/prmflow/evaluation/votes.py
-      - src/prmflow/hardware
-      - src/prmflow/model
-      - src/prmflow/model/servers/endpoint.py
-      - src/prmflow/model/servers/http.py
-      - src/prmflow/model/servers/pool.py
-      - src/prmflow/model/servers/vllm_backend.py
-      - src/prmflow/sampling/decoder.py
-      - src/prmflow/sampling/embedded.py
-      - src/prmflow/sampling/engines.py
-      - src/prmflow/sampling/journal.py
-      - src/prmflow/sampling/judge.py
-      - src/prmflow/sampling/remote.py
-      - src/prmflow/sampling/sampler.py
-      - src/prmflow/search/explorer.py
-      - src/prmflow/training/backbone.py
-      - src/prmflow/training/decoys.py
-      - src/prmflow/training/frozen/features.py
-      - src/prmflow/training/frozen/head.py
-      - src/prmflow/training/launch.py
-      - src/prmflow/training/objective.py
-      - src/prmflow/training/parent.py
-      - src/prmflow/training/terms.py
-      - src/prmflow/training/warm_start.py
-      - src/prmflow/workspace/dvc/dependencies.py
-      - src/prmflow/workspace/dvc/internals.py
-      - src/prmflow/workspace/dvc/lock_file.py
-      - src/prmflow/workspace/dvc/migration.py
-      - src/prmflow/workspace/dvc/repro.py
-      - src/prmflow/workspace/folder.py
-      - src/prmflow/workspace/gpu_plan.py
-      - src/prmflow/workspace/inputs.py
-      - src/prmflow/workspace/models.py
-      - src/prmflow/workspace/parents.py
-      - src/prmflow/workspace/results.py
-      - stages/headline.py
+    deps: [outputs/tuning.json, metrics/evaluate.json, metrics/steps.json, metrics/robustness.json, metrics/search.json]
     metrics:
       - headline.json: {cache: false}
 
 plots:
-  - Training loss:
-      x: step
-      y: {metrics/plots/loss.json: loss}
+  - Training loss: {x: step, y: {metrics/plots/loss.json: loss}}
   - Validation accuracy by samples:
       x: samples
       y: {metrics/plots/validation.json: [majority_vote, best_of_n, weighted_vote, filtered_vote, pass_at_n]}
@@ -563,7 +110,4 @@ plots:
       x: samples
       y: {metrics/plots/test.json: [majority_vote, best_of_n, weighted_vote, filtered_vote, pass_at_n]}
       y_label: accuracy
-  - Search beside voting:
-      template: bar_horizontal
-      x: accuracy
-      y: {metrics/plots/search.json: method}
+  - Search beside voting: {template: bar_horizontal, x: accuracy, y: {metrics/plots/search.json: method}}

@@ -1,19 +1,14 @@
-format: 1                       # Format version of this file.
+format: 1                       # Format version of this file. docs/parameters.md also has the parameters of other methods.
 domain: math                    # How problems are prompted and graded: `math`, `code`, or an import path.
 
 # With `domain: code`: resource limits of a program under test. A program that exceeds one fails.
-code:
-  seconds: 10.0                 # CPU time limit, in seconds.
-  memory_mb: 1024               # Memory limit, in MiB.
-  output_mb: 8                  # Limit on printed output, and on files in the program's folder, in MiB each.
-  packages: []                  # Folders of packages that a program may import, besides the standard library.
+code: {}
 
 # Where problems come from, and how they are split.
 prepare:
   data: data                    # A file or folder of problems, logged solutions and step labels.
   hub: []                       # Hub data sets, each as `NAME[:CONFIG][@REVISION]`.
   builtin: 40                   # Problems to generate, besides the written ones, when there is no data file and no Hub data set.
-  builtin_with_labels: false    # Also generate the built-in problems when the data has only step labels, and no answers.
   question_column: null         # Column that holds the question; null looks for the usual names.
   answer_column: null           # Column that holds the answer; null looks for the usual names.
   messages_column: null         # Column that holds a log's chat, such as `request.messages`; null looks for the usual names.
@@ -39,8 +34,6 @@ policy:
   model: HuggingFaceTB/SmolLM2-360M-Instruct  # Hub name or folder of the policy model.
   revision: main                # Hub branch, tag or commit; for a folder or server, any name for its current weights. It keys stored samples.
   prompt: few_shot              # `few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server.
-  instruction: null             # Text after the question in a chat prompt; null uses the domain's default.
-  chat_template_kwargs: {}      # Options of the model's chat template, such as `{enable_thinking: false}` or `{reasoning_effort: low}`.
   steps: line                   # How a solution is split into steps. With `turn`, each message of the assistant is one step.
   step_pattern: "(?m)^[^\\w\\n]*Step \\d+"  # With `pattern`: a step begins wherever this regular expression matches.
   thinking: scored              # Whether the policy's thinking is scored as ordinary steps, or hidden from the reward model.
@@ -48,9 +41,6 @@ policy:
   top_p: 1.0                    # Nucleus sampling; 1 turns it off.
   max_tokens: 96                # Token limit of one rollout.
   seed: 0                       # Mixed into the seed of every rollout.
-  thought_prompt: Each Thought says in words what to find next.  # With `thought_expression`: the instruction under which thoughts are sampled.
-  expression_prompt: Each Math line carries out the Thought before it.  # With `thought_expression`: the instruction under which expressions are sampled.
-  expression_temperature: 0.7   # With `thought_expression`: the temperature of expressions. Thoughts use `temperature`.
 
 # Where each problem's initial solutions come from: sampled, or logged in your data.
 generate:
@@ -73,76 +63,24 @@ annotate:
   filter: auto                  # `mixed` labels only problems with right and wrong samples; `auto` is that for omegaprm, adaptive and mcts.
   spans: null                   # Split solutions into equal-length spans, this many for an average solution; null keeps the policy's steps.
   cut_rollouts: unknown         # Whether a rollout truncated by the token limit is ignored (`unknown`) or counts as `wrong`.
-  options: {}                   # Parameters for a custom annotator.
   omegaprm:
     max_searches: 100           # Maximum number of binary searches per problem.
-    alpha: 0.5                  # Lower prefers wrong rollouts from states that are mostly right.
-    beta: 0.9                   # Lower prefers short rollouts.
-    length_scale: 500           # Rollout length in tokens over which Q falls by a factor of `beta` (the paper's L).
-    c_puct: 0.125               # Weight of the exploration term U.
-  adaptive:
-    confidence: 0.75            # A search stops when one step is the first error with this probability.
-    max_rollouts: 48            # Maximum number of rollouts for one solution.
-  mcts:
-    iterations: 500             # Maximum number of MCTS iterations per problem.
-    candidates: 6               # Next steps sampled per expansion.
-    max_depth: 8                # Maximum depth, in steps, to which the tree is expanded.
-    exploration: 1.0            # Weight of exploration in UCT.
   mutation:
     mutants_per_line: 3         # Maximum number of mutants of one line of a reference solution.
     right_solutions: 2          # With another method, on math: also mutate this many correct solutions per problem, sampled ones first.
-    seconds: 1.0                # For code: a mutant fails after this much CPU time, or three times its reference's if that is more.
-  teacher:
-    model: null                 # Hub name or folder of a reward model.
-    revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
-    layout: null                # Input format of a reward model that prmflow did not train; null recognises a published one.
-    step_tag: null              # The tag that ends a step in that layout; null uses the layout's default.
-    threshold: 0.2              # A step is labelled wrong when the teacher's probability that it is wrong exceeds this.
-    labels: step                # Label each step up to the first wrong one, or only the whole solution.
-  judge:
-    model: null                 # Name of the chat model at `runtime.judge_url`.
-    revision: main              # Change this when the name points to another model, so that stored verdicts are not reused.
-    max_tokens: 1024            # Token limit of one verdict.
-    max_requests: null          # Most requests in a run, retries included; null is no limit. Stored verdicts cost none.
-  select:
-    model: null                 # Hub name or folder of a reward model.
-    revision: main              # Hub branch, tag or commit. For a folder, any name for its present content.
-    layout: null                # Input format of a reward model that prmflow did not train; null recognises a published one.
-    step_tag: null              # The tag that ends a step in that layout; null uses the layout's default.
-    method: all                 # Which solutions are labelled. `active` needs a selector in `model`.
-    solutions: 4                # Solutions chosen per problem.
-    wrong_share: 0.8            # With `active`: the fraction of chosen solutions that are the highest-scoring wrong ones.
 
 # The reward model and its training.
 train:
   mode: frozen                  # Fine-tune the backbone with DeepSpeed, or freeze it and fit a linear head on cached features (for CPUs).
   backbone: HuggingFaceTB/SmolLM2-1.7B-Instruct  # Hub name or folder of the model to start from, or for a warm start a version, as in models:/prm@champion.
   revision: main                # Hub branch, tag or commit of the backbone.
-  parent: null                  # The version that a backbone in the registry stands for. `prmflow run` keeps this current.
   view: full                    # Which part of the steps the model sees.
   loss: chain                   # The objective: chain, soft, hard, visit_weighted, pairwise, three_class, outcome, or an import path.
   neutral: positive             # Which class neutral joins: in labels if the loss has no neutral class, and in scores until calibration.
-  pair_gap: 0.0                 # With `pairwise`: two sibling steps are a pair when their values differ by more than this.
-  pair_target: hard             # With `pairwise`: prefer the better step with probability 1 (`hard`) or (1 + p - q) / 2 (`soft`).
   stop_at_first_error: false    # Drop the labels of steps that follow a wrong step. `chain` has no need of it.
   min_visits: 1                 # Drop labels that rest on fewer rollouts than this. A step seen once has only an outcome label.
   source_weights: {}            # Weights of labels by their source, as in `{judge: 0.5}`. A review weighs 8 and others 1 unless named here.
-  epochs: 2                     # Passes over the labels.
-  batch_size: 2                 # Problems per optimizer step, over all processes.
-  learning_rate: 0.00005        # Peak learning rate of the backbone.
-  head_learning_rate: 0.001     # Peak learning rate of the new head.
-  warmup: 0.1                   # Fraction of optimizer steps used for warmup; the learning rate then decays linearly.
-  weight_decay: 0.0             # AdamW's weight decay.
-  max_grad_norm: 1.0            # Gradient clipping; 0 turns it off.
-  lora_rank: null               # Train LoRA adapters of this rank, which are merged on export; null trains all weights.
-  lora_alpha: 32                # LoRA's update is scaled by `lora_alpha / lora_rank`.
-  tune_epochs: 0                # Epochs of supervised fine-tuning (SFT) on the reference solutions, before training on labels.
-  tune_learning_rate: 0.00002   # Peak learning rate of SFT.
-  freeze_embeddings: true       # Do not train the token embeddings.
   max_length: 1024              # Maximum tokens of a question and its steps. Labels past it, or past the context, are dropped and counted.
-  micro_batch_tokens: 1024      # Tokens per forward pass; gradients accumulate until the batch is done.
-  gradient_checkpointing: false  # Recompute activations to save memory.
-  zero_stage: 0                 # DeepSpeed's ZeRO stage; `auto` is the fastest that fits the GPUs.
   precision: auto               # `auto` is int8 for a frozen backbone on x86 without AMX; otherwise bf16 if the hardware has it, or fp32.
   seed: 0                       # Seeds the order of problems and dropout, or a frozen backbone's cross-validation folds.
   frozen:
@@ -162,22 +100,10 @@ evaluate:
 # Test-time search guided by the reward model.
 search:
   method: none                  # `beam`, `dvts`, `mcts`, `hgs`, `best_of_n`, `none`, or an import path.
-  also: []                      # Further methods, measured beside `method` on the same problems.
-  greedy: false                 # Measure greedy decoding too, and each search's gain over it.
   split: validation             # The split to search on; `extra` is each set in `data/held_out`, and HumanEval.
   problems: 8                   # Maximum number of problems to search per set; null uses all.
-  beams: 2                      # Partial solutions that `beam` keeps at each depth, or the trees of `dvts`.
-  candidates: 4                 # Next steps sampled per node (the bandwidth of `hgs`), or the solutions of `best_of_n`.
   max_steps: 5                  # Maximum search depth, in steps.
-  iterations: 32                # Maximum moves of `hgs`. A move samples a step, falls back on a neutral one, or backtracks.
-  walks: 4                      # Number of `mcts` simulations, each from the root to the end of a solution.
-  budget: null                  # Token budget per problem: no new request is sent once it is spent; null is no limit.
   aggregation: min              # How step scores are combined to rank a partial solution; `auto` is the model's own way.
-  exploration: 0.5              # Weight of exploration in `mcts`.
-  accept: 0.5                   # In `hgs`: a step that is not an error but scores below this counts as neutral.
-  temperature: null             # Overrides `policy.temperature` during search; null keeps it.
-  expression_temperature: null  # Overrides `policy.expression_temperature` during search; null keeps it.
-  options: {}                   # Parameters for a custom search.
 
 # Model registration, and the gate for promotion to `champion`.
 registry:
@@ -201,9 +127,6 @@ runtime:
   engine: embedded              # The inference engine that samples the policy when `urls` is empty.
   urls: []                      # URLs of running OpenAI-compatible servers that serve the policy.
   api_key_variable: null        # Name of the environment variable that holds the API key for `urls`.
-  judge_url: null               # URL of the server that serves the judge at `/v1/chat/completions`.
-  judge_key_variable: null      # Name of the environment variable that holds the API key for `judge_url`.
-  judge_requests_per_minute: null  # Most requests a minute to the judge, retries included; null is no limit.
   vllm_command: vllm serve      # Command that starts vLLM, with any flags of your own. prmflow adds the model, address and GPU layout.
   startup_seconds: 900          # How long a server may take to become healthy.
   request_seconds: 1200         # How long a server may make no progress. Waiting in a queue that moves does not count.
@@ -211,14 +134,11 @@ runtime:
   concurrency: 128              # Number of problems processed concurrently.
   embedded_batch: 128           # Number of rollouts that the embedded engine decodes in one batch.
   processes: null               # Processes that train or score on this machine; null is one per GPU, or one on a CPU.
-  offload: auto                 # What ZeRO-3 offloads from the GPUs to CPU memory; `auto` offloads only what is needed to fit.
   launcher: null                # Command for multi-node training, ending in `torchrun` and its flags. `$NAME` is expanded.
-  checkpoint_seconds: 600.0     # Time between the checkpoints that an interrupted training resumes from.
   stall_seconds: 3600           # A stage that makes no progress for this long is stopped; null waits forever.
   stage_retries: 1              # Number of retries of a failed stage. Bad input is never retried.
   grader_timeouts: 0.05         # A stage stops when the grader has timed out on more than this fraction of its solutions, and on over 10.
   notify: []                    # Prefect notification blocks, each as `TYPE/NAME`, to notify of failures and promotions.
-  sandbox: bubblewrap           # Sandbox for generated code. With `limits_only`, the code can reach your files and the network.
 
 # The version of each stage's code, since DVC cannot see an upgrade. `prmflow run` keeps these current.
 algorithms:

@@ -22,13 +22,13 @@ from prmflow.core.problem import Problem
 from prmflow.core.steps import context_in
 from prmflow.core.tree import Label, Tree
 from prmflow.data.collection import collect
-from prmflow.domains.loading import get_domain
-from prmflow.evaluation.baseline import out_of_fold
+from prmflow.domains.domain import get_domain
+from prmflow.evaluation.first_errors import out_of_fold
 from prmflow.evaluation.intervals import Bootstrap
-from prmflow.hardware.precision import resolved
+from prmflow.hardware.devices import resolved
 from prmflow.model.encoder import fits
-from prmflow.training.frozen.cross_validation import fit_head
 from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.fitting import fit_head
 from prmflow.training.frozen.head import StoredScorer
 from prmflow.training.frozen.training_set import build_examples
 from prmflow.workspace.folder import Workspace

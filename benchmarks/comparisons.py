@@ -21,8 +21,8 @@ from prmflow.core.progress import note
 from prmflow.core.tree import Tree, read_trees
 from prmflow.evaluation.calibration import Calibration
 from prmflow.model.scores import ScoringConfig
-from prmflow.training.frozen.cross_validation import fit_head
 from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.fitting import fit_head
 from prmflow.training.frozen.head import StoredScorer
 from prmflow.training.frozen.training_set import build_examples
 from prmflow.workspace.folder import Workspace

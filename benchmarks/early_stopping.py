@@ -23,7 +23,7 @@ from prmflow.evaluation.samples import ProblemSamples, read_samples, write_sampl
 from prmflow.model.batcher import Batcher
 from prmflow.model.scores import ScoringConfig
 from prmflow.registry.choice import ModelChoice
-from prmflow.sampling.first_samples import generate_trees
+from prmflow.sampling.sampler import generate_trees
 from prmflow.search.selection import RISK, SELECTIONS, Ballot, next_round, ranked
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import open_sampler

@@ -19,8 +19,7 @@ from prmflow import RewardModel
 from prmflow.config.hub import ModelSource
 from prmflow.core.files import Record
 from prmflow.data.sources import read_file
-from prmflow.hardware.devices import device
-from prmflow.hardware.precision import resolved
+from prmflow.hardware.devices import device, resolved
 from prmflow.model.encoder import Encoder
 from prmflow.model.scores import ScoringConfig, Solution
 

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from scipy import special, stats
 
 from prmflow.config.params import RegistryParams
-from prmflow.evaluation.gate import ModelScores, decide
+from prmflow.evaluation.comparison import ModelScores
+from prmflow.evaluation.gate import decide
 from prmflow.evaluation.intervals import bound_after_ties, lower_bound
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.model.scores import ScoringConfig

@@ -18,12 +18,11 @@ from prmflow.core.files import Record
 from prmflow.core.tree import Tree, read_trees
 from prmflow.data.collection import read_sources
 from prmflow.data.sources import read_file
-from prmflow.domains.loading import get_domain
-from prmflow.evaluation.baseline import word_baseline
+from prmflow.domains.domain import get_domain
 from prmflow.evaluation.figures import Estimate
+from prmflow.evaluation.first_errors import word_baseline
 from prmflow.evaluation.held_out import answered, collect_samples, score_solutions
-from prmflow.evaluation.intervals import RESAMPLES, Bootstrap
-from prmflow.evaluation.samples import Floats
+from prmflow.evaluation.intervals import RESAMPLES, Bootstrap, Floats
 from prmflow.evaluation.step_metrics import STEP_METRICS
 from prmflow.evaluation.votes import outcomes, ranking
 from prmflow.model.batcher import UNMERGED, Batcher

@@ -21,7 +21,8 @@ from prmflow.core.problem import Problem, write_problems
 from prmflow.core.tree import ROOT, Rollout, Tree, tree_writer
 from prmflow.model.batcher import Batcher
 from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
-from prmflow.sampling.first_samples import SampleCounts
+from prmflow.pages.report.summary import results
+from prmflow.sampling.sampler import SampleCounts
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
 
@@ -81,18 +82,15 @@ def _solution(visit: int, rng: random.Random) -> Rollout:
 def evaluate(workspace: Workspace) -> None:
     from prmflow.stages import evaluate as stage
 
-    from prmflow.workspace import results as evaluation
-
-    with patch.object(evaluation, "workspace_scorer", lambda *_: nullcontext(Batcher(InstantScorer(0)))):
+    with patch.object(results, "workspace_scorer", lambda *_: nullcontext(Batcher(InstantScorer(0)))):
         asyncio.run(stage.evaluate(workspace, workspace.params()))
 
 
 def gate(workspace: Workspace) -> None:
     """Against a champion, which has to score the samples too."""
     from prmflow.registry import comparison
-    from prmflow.registry.ancestry import CALIBRATION
-    from prmflow.registry.lineage import RECORDS_TAG
-    from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
+    from prmflow.registry.lineage import RECORDS_TAG, SCORING_TAG, SELECTION_TAG
+    from prmflow.registry.parents import CALIBRATION
 
     tags = {SCORING_TAG: json.dumps(ScoringConfig().to_record()), SELECTION_TAG: "best_of_n", RECORDS_TAG: "2"}
     version: Any = SimpleNamespace(version=1, tags=tags)
@@ -111,7 +109,7 @@ def report(workspace: Workspace) -> None:
     from prmflow.pages.report import summary
     from prmflow.pages.report.exhibits import marked_example
     from prmflow.pages.report.page import write_report
-    from prmflow.pages.report.status import Status
+    from prmflow.pages.report.summary import Status
 
     write_report(workspace, Status("Not decided", ""))
     print("\n".join([*summary.results(workspace), *marked_example(workspace)]))

@@ -26,9 +26,8 @@ def main() -> None:
     parser, params = argparse.ArgumentParser(description=__doc__), Params()
     parser.add_argument("file")
     parser.add_argument("--mutants-per-line", type=int, default=params.annotate.mutation.mutants_per_line)
-    parser.add_argument("--seconds", type=float, default=params.annotate.mutation.seconds)
     arguments = parser.parse_args()
-    settings = Mutation(mutants_per_line=arguments.mutants_per_line, seconds=arguments.seconds)
+    settings = Mutation(mutants_per_line=arguments.mutants_per_line)
 
     started, domain, counts = time.monotonic(), CodeDomain(params.code), Counter[str]()
     collection = collect(PrepareParams(data=arguments.file), domain)

@@ -20,7 +20,7 @@ from prmflow.data.collection import read_sources
 from prmflow.data.sources import read_file
 from prmflow.domains.math.problems import MathDomain
 from prmflow.model.servers.pool import server_command, vllm_server
-from prmflow.sampling.first_samples import sampled_tree
+from prmflow.sampling.sampler import sampled_tree
 
 PARAMS = Params.model_validate({"policy": {"max_tokens": 96}})
 WARM_UP = Problem("What is 2 + 3?", "5")

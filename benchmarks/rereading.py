@@ -14,8 +14,7 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from prmflow.config.hub import ModelSource, backbone_source
 from prmflow.config.model_stages import TrainParams
-from prmflow.hardware.devices import compute
-from prmflow.hardware.precision import prepack
+from prmflow.hardware.devices import compute, prepack
 from prmflow.model.attention import without_cudnn
 from prmflow.model.checkpoint import load_network
 from prmflow.model.network import Network

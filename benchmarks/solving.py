@@ -13,7 +13,7 @@ from prmflow.core.files import Record
 from prmflow.core.tree import ROOT, Tree, read_trees
 from prmflow.evaluation.held_out import sets_of
 from prmflow.evaluation.intervals import mean_estimate
-from prmflow.sampling.first_samples import generate_trees
+from prmflow.sampling.sampler import generate_trees
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import open_sampler
 

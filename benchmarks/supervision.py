@@ -29,8 +29,8 @@ from prmflow.data.step_labels import read_processbench
 from prmflow.evaluation.held_out import labelled_solutions, measured_part, with_scores
 from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold, hits, step_auc
 from prmflow.model.scores import ScoringConfig, StepProbabilities
-from prmflow.training.frozen.cross_validation import fit_head
 from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.fitting import fit_head
 from prmflow.training.frozen.head import Head, StoredScorer, load_head
 from prmflow.training.frozen.training_set import FOLDS, build_examples
 from prmflow.workspace.folder import Workspace

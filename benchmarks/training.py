@@ -45,7 +45,7 @@ from prmflow.hardware.devices import has_bf16
 from prmflow.model.encoder import Encoder
 from prmflow.model.packing import PackedRow, marked_logits
 from prmflow.model.scores import ScoringConfig
-from prmflow.sampling.first_samples import sampled_tree
+from prmflow.sampling.sampler import sampled_tree
 from prmflow.training.backbone import load_backbone
 from prmflow.training.examples import Examples, build_examples
 from prmflow.workspace.folder import Workspace

@@ -66,7 +66,7 @@ def time_trl(rows: Sequence[Record], tokenizer: Any, params: TrainParams, tokens
     # Filled up to whole batches, so that the timed ones start where they should.
     warm_up = [*chosen, *chosen[-1:] * (-len(chosen) % size)] if on_gpu else ordered[:1] * size
     model = backbone_source(params).load(AutoModelForTokenClassification, num_labels=2, dtype=dtype)
-    model.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
+    model.get_input_embeddings().requires_grad_(False)
     clock = Clock()
     with tempfile.TemporaryDirectory() as folder:
         settings = PRMConfig(

@@ -22,8 +22,8 @@ from prmflow.evaluation.intervals import Bootstrap
 from prmflow.evaluation.step_metrics import step_auc
 from prmflow.model.checkpoint import load_folder
 from prmflow.model.scores import ScoringConfig
+from prmflow.training.launch import train_from_backbone
 from prmflow.training.parent import Ancestry, label_hashes
-from prmflow.training.warm_start import train_from_backbone
 
 SETTINGS = TrainParams(backbone="HuggingFaceTB/SmolLM2-135M-Instruct", loss="hard", batch_size=5, learning_rate=1e-4)
 PARTS = {"validation": slice(150), "test": slice(150, 400)}

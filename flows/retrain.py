@@ -22,9 +22,9 @@ from prmflow.core.progress import note
 from prmflow.core.tree import read_trees
 from prmflow.evaluation.figures import AnswerFigures
 from prmflow.evaluation.gate import Decision
-from prmflow.pages.report import status, summary
+from prmflow.evaluation.tables import caution
+from prmflow.pages.report import summary
 from prmflow.pages.report.exhibits import marked_example
-from prmflow.pages.tables import caution
 from prmflow.registry.comparison import guard_labels
 from prmflow.registry.connection import open_registry
 from prmflow.registry.lineage import recorded_params
@@ -33,8 +33,7 @@ from prmflow.registry.promotion import promote
 from prmflow.registry.provenance import commit_command, tag_commits
 from prmflow.registry.registration import check_registry, register
 from prmflow.registry.tracking import LiveRun, close_crashed, log_run
-from prmflow.workspace.dvc import repro
-from prmflow.workspace.dvc import storage as remote
+from prmflow.workspace.dvc import repro, storage
 from prmflow.workspace.dvc.lock_file import HEADLINE, STAGES
 from prmflow.workspace.dvc.repro import recover
 from prmflow.workspace.dvc.storage import repair_cache
@@ -99,7 +98,7 @@ def run_stage(workspace: Workspace, stage: str, anything_stale: bool) -> None:
 
 @task(name="push", cache_policy=NO_CACHE)
 def push_outputs(workspace: Workspace) -> None:
-    remote.push(workspace)
+    storage.push(workspace)
     _log("push: the DVC remote has all outputs")
 
 
@@ -125,14 +124,14 @@ def promote_model(workspace: Workspace, params: Params, version: str) -> tuple[D
 def publish_report(workspace: Workspace, params: Params, run_id: str, anything_stale: bool) -> str:
     """Returns the link to MLflow's copy."""
     with open_registry(workspace, params.registry.name) as registry:
-        current = status.read_status(registry, workspace)
-        if anything_stale or not workspace.report.exists() or not status.is_logged(registry, run_id, current):
+        current = summary.read_status(registry, workspace)
+        if anything_stale or not workspace.report.exists() or not summary.is_logged(registry, run_id, current):
             from prmflow.pages.report.page import write_report  # A run with nothing new need not wait for matplotlib.
 
             without_examples = write_report(workspace, current)
             page = workspace.report.read_text(encoding="utf-8") if params.registry.copy_data else without_examples
-            status.log_report(registry, run_id, current, page)
-        return status.report_link(registry, run_id)
+            summary.log_report(registry, run_id, current, page)
+        return summary.report_link(registry, run_id)
 
 
 def _run_name() -> str:
@@ -196,7 +195,7 @@ def _retrain(workspace: Workspace, live: LiveRun) -> None:
         repro.reproduce(workspace, HEADLINE)
     if recorded_params(workspace.params()) != recorded_params(params):
         raise RunError("params.yaml was edited during the run, so nothing was registered. Run again to finish.")
-    if remote.default_remote(workspace):
+    if storage.default_remote(workspace):
         with live.stage("push"):
             push_outputs.with_options(**retries)(workspace)
     with live.stage("register"):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from prmflow.annotators.annotator import get_annotator
-from prmflow.annotators.budget import BudgetedJudge, LastRun
+from prmflow.annotators.labellers import BudgetedJudge, LastRun
 from prmflow.annotators.run import annotate_trees, count_eligible, logs_to_label, tell_judge
 from prmflow.config.params import Params
 from prmflow.core.files import write_json
@@ -14,9 +14,9 @@ from prmflow.core.tree import Tree, read_trees, tree_writer
 from prmflow.sampling.judge import judge_identity
 from prmflow.workspace.dvc.lock_file import last_trees, refill_journal
 from prmflow.workspace.folder import Workspace
+from prmflow.workspace.migration import carry_over_samples
 from prmflow.workspace.models import open_annotation_models
 from prmflow.workspace.needs import has_own_labels
-from prmflow.workspace.unkeyed_samples import carry_over_samples
 
 from .entry import run_stage
 

@@ -16,8 +16,8 @@ from prmflow.core.files import write_json
 from prmflow.core.processes import clean_up_on_sigterm, collect_garbage_rarely
 from prmflow.core.progress import note
 from prmflow.workspace.dvc.dependencies import declare_dependencies
-from prmflow.workspace.dvc.migration import WEIGHTS
 from prmflow.workspace.folder import Workspace
+from prmflow.workspace.migration import WEIGHTS
 from prmflow.workspace.needs import refuse_conflicts
 from prmflow.workspace.preflight import check_data
 

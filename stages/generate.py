@@ -4,13 +4,12 @@ from prmflow.config.params import Params
 from prmflow.core.files import write_json
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import tree_writer
-from prmflow.domains.loading import get_domain
-from prmflow.sampling.first_samples import generate_trees
-from prmflow.sampling.sampler import open_policy
+from prmflow.domains.domain import get_domain
+from prmflow.sampling.sampler import generate_trees, open_policy
 from prmflow.workspace.dvc.lock_file import refill_journal
 from prmflow.workspace.folder import Workspace
+from prmflow.workspace.migration import carry_over_samples
 from prmflow.workspace.preflight import check_generation
-from prmflow.workspace.unkeyed_samples import carry_over_samples
 
 from .entry import run_stage
 

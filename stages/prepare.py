@@ -6,9 +6,8 @@ from prmflow.core.problem import write_problems
 from prmflow.core.progress import note
 from prmflow.core.tree import tree_writer
 from prmflow.data.collection import collect
-from prmflow.data.splits import split
-from prmflow.data.summary import summarise
-from prmflow.domains.loading import get_domain
+from prmflow.data.splits import split, summarise
+from prmflow.domains.domain import get_domain
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.inputs import copying_sources, extending_splits
 from prmflow.workspace.preflight import check_data_files
@@ -17,7 +16,7 @@ from .entry import run_stage
 
 
 def prepare(workspace: Workspace, params: Params) -> None:
-    check_data_files(workspace, params)
+    check_data_files(workspace, params.prepare.data)
     with copying_sources(workspace, params.prepare.data):
         domain = get_domain(params)
         collection = collect(params.prepare, domain, domain.prompt(params.policy).splitter)

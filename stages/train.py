@@ -8,10 +8,9 @@ from prmflow.config.params import Params
 from prmflow.core.files import copy_folder, read_json, remove, write_json
 from prmflow.core.progress import note
 from prmflow.core.tree import Tree, tree_writer
-from prmflow.training.launch import training_key
+from prmflow.training.launch import train_from_backbone, training_key
 from prmflow.training.parent import REPORT
 from prmflow.training.terms import warn_of_unknown_sources
-from prmflow.training.warm_start import train_from_backbone
 from prmflow.training.watch import HELD_OUT, MOST_PROBLEMS
 from prmflow.workspace.dvc.dependencies import code_digest
 from prmflow.workspace.folder import Workspace

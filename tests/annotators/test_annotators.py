@@ -17,7 +17,7 @@ from prmflow.core.uct import Branch, uct
 from prmflow.domains.math.problems import MathDomain
 from prmflow.model.scores import ScoringConfig, StepProbabilities
 from prmflow.sampling.judge import read_verdict
-from prmflow.training.objectives import PAIRWISE
+from prmflow.training.objective import PAIRWISE
 from prmflow.training.terms import tree_terms
 from support.simulated import GOLD, MISTAKE, Oracle, SimulatedPolicy, planted_error, rollout
 

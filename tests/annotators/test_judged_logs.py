@@ -11,16 +11,16 @@ from prmflow.stages.annotate import annotate
 from prmflow.stages.generate import generate
 from prmflow.stages.prepare import prepare
 
-from prmflow.core import concurrency as limits
+from prmflow.core import concurrency
 from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
 from prmflow.core.problem import Problem
 from prmflow.core.steps import MARK
 from prmflow.core.tree import read_trees
 from prmflow.model.scores import ScoringConfig, StepProbabilities
-from prmflow.model.servers import http
+from prmflow.model.servers import endpoint
 from prmflow.sampling.judge import open_judge
-from prmflow.training.objectives import OUTCOME_ONLY
+from prmflow.training.objective import OUTCOME_ONLY
 from prmflow.workspace import models
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
@@ -55,7 +55,7 @@ class LogJudge(StandIn):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(http, "FIRST_PAUSE", 0)
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0)
     with serving("judge", LogJudge) as server:
         yield server
 
@@ -183,7 +183,7 @@ def test_a_log_that_is_too_long_is_counted_and_skipped(workspace, capsys):
 
 
 def test_the_budget_goes_to_failed_logs_and_is_announced(workspace, server, capsys, monkeypatch):
-    monkeypatch.setattr(limits, "sleep", lambda seconds: asyncio.sleep(0))
+    monkeypatch.setattr(concurrency, "sleep", lambda seconds: asyncio.sleep(0))
     metrics = run(workspace, annotate__judge__max_requests=5, runtime__judge_requests_per_minute=2)
     left, said = len(training_logs(workspace)) - 5, capsys.readouterr().err
     assert len(server.requests) == metrics["judge_requests"] == 5
@@ -213,8 +213,8 @@ def test_retries_keep_to_the_rate(workspace, server, monkeypatch):
     async def sleep(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr(limits, "sleep", sleep)
-    monkeypatch.setattr(limits, "monotonic", lambda: sum(waits))
+    monkeypatch.setattr(concurrency, "sleep", sleep)
+    monkeypatch.setattr(concurrency, "monotonic", lambda: sum(waits))
     server.failures = [429, 200, 503]
     run(workspace, runtime__judge_requests_per_minute=30)
     assert len(server.requests) == len(training_logs(workspace)) + 2

@@ -10,8 +10,8 @@ from prmflow.config.params import Params
 from prmflow.core.files import read_json, write_json
 from prmflow.evaluation.figures import Estimate
 from prmflow.evaluation.gate import Decision
+from prmflow.evaluation.tables import caution, finding
 from prmflow.pages.report.summary import decision_lines, next_command, results
-from prmflow.pages.tables import caution, finding
 from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.folder import Workspace
 from support import TESTS

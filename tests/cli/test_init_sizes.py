@@ -12,8 +12,7 @@ from prmflow.core.files import read_json
 from prmflow.hardware import gpus
 from prmflow.hardware.gpus import GB, Gpus
 from prmflow.hardware.shape import MODELS, ModelShape, published_config, published_weights
-from prmflow.workspace import creation, estimate
-from prmflow.workspace import sizing as preset_choice
+from prmflow.workspace import creation, estimate, sizing
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.gpu_plan import Plan
 from prmflow.workspace.needs import refuse_conflicts
@@ -47,8 +46,8 @@ def init(tmp_path, monkeypatch):
 
     def run(rows, *options, flops=FAST, memory=24 * GB, present=None):
         monkeypatch.setattr(estimate, "_measure_flops", lambda precision: flops)
-        monkeypatch.setattr(preset_choice, "host_memory", lambda: memory)
-        monkeypatch.setattr(preset_choice, "present_gpus", lambda: present or Gpus())
+        monkeypatch.setattr(sizing, "host_memory", lambda: memory)
+        monkeypatch.setattr(sizing, "present_gpus", lambda: present or Gpus())
         printed = in_process("init", "w", "--data", write_rows(tmp_path / "rows.jsonl", rows), *options, cwd=tmp_path)
         return refuse_conflicts(Workspace(tmp_path / "w").params()), printed
 

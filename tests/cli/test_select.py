@@ -9,7 +9,7 @@ from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 from typer.testing import CliRunner
 
 from prmflow import InputError
-from prmflow.cli import scoring as selecting
+from prmflow.cli import scoring
 from prmflow.cli.app import app
 from support.logs import chat, write_rows
 from support.reward_models import save_disliking
@@ -90,11 +90,11 @@ def test_a_chat_is_split_after_the_users_last_message_and_earlier_turns_do_not_c
 
 def test_rows_are_written_while_later_ones_are_still_unread(model, tmp_path, monkeypatch, capsys):
     file, read = write_rows(tmp_path / "rows.jsonl", [{"problem": f"{n}?", "response": GOOD} for n in range(300)]), []
-    reader, seen = selecting.read_each_row, []
-    monkeypatch.setattr(selecting, "read_each_row", lambda path: (read.append(row) or row for row in reader(path)))
-    monkeypatch.setattr(selecting, "clear_line", lambda: seen.append(len(read) - 300))
+    reader, seen = scoring.read_each_row, []
+    monkeypatch.setattr(scoring, "read_each_row", lambda path: (read.append(row) or row for row in reader(path)))
+    monkeypatch.setattr(scoring, "clear_line", lambda: seen.append(len(read) - 300))
     assert len(select(model, tmp_path, file, "--to", "sft")[0]) == 300
-    assert max(rows_read - written for written, rows_read in enumerate(seen)) <= 2 * selecting.SOLUTIONS_AT_ONCE
+    assert max(rows_read - written for written, rows_read in enumerate(seen)) <= 2 * scoring.SOLUTIONS_AT_ONCE
 
 
 def test_a_bad_row_is_named_and_the_others_are_kept(model, tmp_path):

@@ -16,9 +16,9 @@ from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.figures import AnswerFigures, StepFigures
 from prmflow.evaluation.robustness import read_robustness
 from prmflow.evaluation.samples import Sample, read_samples
+from prmflow.evaluation.tables import answer_table, step_table
 from prmflow.model.encoder import Encoder
 from prmflow.model.scores import Framing, ScoringConfig, Surprise
-from prmflow.pages.tables import answer_table, step_table
 from prmflow.registry.connection import open_registry
 from prmflow.registry.history import History
 from prmflow.sampling.journal import Journal

@@ -8,7 +8,7 @@ from tools import generate
 from prmflow.config.document import list_presets, load_preset, make_readable_for_dvc, read_document, render, validate
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
-from prmflow.data.summary import TrainingData
+from prmflow.data.splits import TrainingData
 from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.needs import refuse_conflicts

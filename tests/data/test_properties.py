@@ -26,8 +26,7 @@ from prmflow.data.leftovers import Leftovers
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.data.writers import WRITERS, write_labels
-from prmflow.domains.math import equivalence
-from prmflow.domains.math import problems as math
+from prmflow.domains.math import equivalence, problems
 from prmflow.domains.math.answers import listed_values, normalize
 from prmflow.domains.math.quantities import stated_quantity
 from prmflow.domains.prompt import Prompt
@@ -37,7 +36,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-MATH = math.MathDomain()
+MATH = problems.MathDomain()
 PIECES = [
     *("\\boxed{", "}", "{", "The answer is ", "####", "A:", "\\frac", "\\text{", "\\pm", "\\sqrt", " and ", "$", "**"),
     *("<think>", "</think>", "Step 1:", "Thought:", "\n", "\n\n", "\r\n", " ", "\t", ",", ";", '"', ".", "%", ":", "="),

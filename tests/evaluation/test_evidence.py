@@ -9,7 +9,8 @@ import pytest
 from prmflow.config.params import Params, RegistryParams
 from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem, write_problems
-from prmflow.evaluation.gate import ModelScores, decide
+from prmflow.evaluation.comparison import ModelScores
+from prmflow.evaluation.gate import decide
 from prmflow.evaluation.held_out import labelled_solutions, with_scores
 from prmflow.evaluation.intervals import lower_bound, mean_estimate
 from prmflow.evaluation.measures import measure_reranking

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from prmflow.config.params import Guards, RegistryParams
-from prmflow.evaluation.gate import Decision, ModelScores, decide, with_latency
+from prmflow.evaluation.comparison import ModelScores
+from prmflow.evaluation.gate import Decision, decide, with_latency
 from prmflow.evaluation.held_out import LabelledStep, ScoredSolution
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.model.scores import ScoringConfig, StepProbabilities

@@ -7,17 +7,16 @@ from sklearn.metrics import roc_auc_score
 
 from prmflow.config.model_stages import EvaluateParams
 from prmflow.config.params import RegistryParams
-from prmflow.evaluation.baseline import word_baseline
 from prmflow.evaluation.calibration import calibrate
+from prmflow.evaluation.comparison import ModelScores, choose_metric, paired
 from prmflow.evaluation.figures import StepFigures
-from prmflow.evaluation.first_errors import measure_steps
-from prmflow.evaluation.gate import ModelScores, decide
+from prmflow.evaluation.first_errors import measure_steps, word_baseline
+from prmflow.evaluation.gate import decide
 from prmflow.evaluation.held_out import HeldOut
-from prmflow.evaluation.label_metrics import choose_metric, paired
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold, outcome_auc, step_auc
+from prmflow.evaluation.tables import step_findings, step_table
 from prmflow.model.scores import ScoringConfig
-from prmflow.pages.tables import step_findings, step_table
 from support.scored_logs import log, scored
 
 LOWEST = ScoringConfig(aggregation="min")

@@ -8,7 +8,7 @@ import pytest
 
 from prmflow.config.params import Params
 from prmflow.core.files import record_writer
-from prmflow.core.labels import labelled_path, merged
+from prmflow.core.labels import Attempt, labelled_path, merged
 from prmflow.core.problem import Problem
 from prmflow.core.steps import with_context
 from prmflow.core.tree import ROOT, Rollout, Tree
@@ -20,7 +20,6 @@ from prmflow.evaluation.robustness import (
     COURTESIES,
     FILLER,
     PERTURBATIONS,
-    Attempt,
     Pair,
     measure_robustness,
     pairs_in,

@@ -8,8 +8,9 @@ from mlflow.utils.validation import _validate_metric_name
 from prmflow.config.params import Params, RegistryParams
 from prmflow.core.files import read_json
 from prmflow.core.problem import SPLITS, Problem, write_problems
+from prmflow.evaluation.comparison import ModelScores
 from prmflow.evaluation.figures import StepFigures, flatten, read_slices, write_figures
-from prmflow.evaluation.gate import ModelScores, check_slices, decide
+from prmflow.evaluation.gate import check_slices, decide
 from prmflow.evaluation.held_out import labelled_solutions, with_scores
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.evaluation.slices import MAX_SLICES, NO_VALUE, OTHERS, cells, slice_answers, slice_steps, slices_of

@@ -8,9 +8,9 @@ from sklearn.metrics import roc_auc_score
 from prmflow.config.params import RegistryParams
 from prmflow.core.labels import labelled_path
 from prmflow.data.builtin import builtin_problems
-from prmflow.evaluation.baseline import word_baseline
-from prmflow.evaluation.first_errors import measure_steps
-from prmflow.evaluation.gate import ModelScores, decide
+from prmflow.evaluation.comparison import ModelScores
+from prmflow.evaluation.first_errors import measure_steps, word_baseline
+from prmflow.evaluation.gate import decide
 from prmflow.evaluation.held_out import LabelledStep, ScoredSolution
 from prmflow.evaluation.step_metrics import first_error_f1, step_auc
 from prmflow.model.scores import ScoringConfig, StepProbabilities

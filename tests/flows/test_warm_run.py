@@ -11,13 +11,12 @@ from prmflow.core.files import read_json
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import read_trees
 from prmflow.evaluation.samples import read_samples
-from prmflow.registry.ancestry import fingerprints_of
 from prmflow.registry.connection import open_registry
 from prmflow.registry.garbage import old_weights
 from prmflow.registry.history import History
 from prmflow.registry.lineage import weights_hash
-from prmflow.registry.parents import pin_parent
-from prmflow.workspace.dvc import storage as remote
+from prmflow.registry.parents import fingerprints_of, pin_parent
+from prmflow.workspace.dvc import storage
 from prmflow.workspace.dvc.repro import stale_stages
 from prmflow.workspace.folder import Workspace
 from support.commands import dvc, in_process, prmflow, set_options
@@ -34,7 +33,7 @@ def trained_ids(registry, number):
 def a_clone_retrains_and_scores_with_no_registry(root, summary, folder):
     [commit] = [line for line in summary.splitlines() if "git add" in line]
     dvc("remote", "add", "--default", "team", folder / "remote", cwd=root)
-    remote.push(Workspace(root))
+    storage.push(Workspace(root))
     steps = [
         "git config user.name A",
         "git config user.email a@localhost",

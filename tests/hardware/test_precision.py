@@ -8,8 +8,8 @@ from torch import nn
 
 from prmflow import InputError, RewardModel
 from prmflow.config.params import Params
-from prmflow.hardware import precision
-from prmflow.hardware.precision import Int8Linear
+from prmflow.hardware import devices
+from prmflow.hardware.devices import Int8Linear
 from prmflow.model.scores import ScoringConfig
 from prmflow.workspace import estimate
 from support.tiny import tiny_classifier
@@ -43,13 +43,13 @@ def printed_on_avx2(program):
 
 CLIPPING_LAYER = """
 import torch
-from prmflow.hardware import precision as quantization
+from prmflow.hardware import precision
 
-quantization.has_vnni = lambda: False
+precision.has_vnni = lambda: False
 layer, inputs = torch.nn.Linear(64, 8, bias=False), torch.eye(64)[:1]
 layer.weight.data = inputs.repeat(8, 1)
 with torch.inference_mode():
-    print(quantization.Int8Linear(layer)(inputs).min().item())
+    print(precision.Int8Linear(layer)(inputs).min().item())
 """
 
 
@@ -60,7 +60,7 @@ def test_int8_does_not_clip_the_largest_products_without_vnni():
 
 BF16_LAYER = """
 import torch
-from prmflow.hardware.precision import speed_up
+from prmflow.hardware.devices import speed_up
 
 body = torch.nn.Sequential(torch.nn.Linear(64, 1, bias=False, dtype=torch.bfloat16))
 torch.nn.init.ones_(body[0].weight)
@@ -93,13 +93,13 @@ def test_a_lower_precision_gives_nearly_the_same_scores(folder, kind):
     ("amx", "bf16", "fastest"), [(True, True, "bf16"), (False, True, "int8"), (False, False, "int8")]
 )
 def test_auto_is_int8_on_x86_without_amx(monkeypatch, amx, bf16, fastest):
-    monkeypatch.setattr(precision, "has_amx", lambda: amx)
-    monkeypatch.setattr(precision, "has_bf16", lambda _: bf16)
-    assert precision.resolved("auto") == fastest
+    monkeypatch.setattr(devices, "has_amx", lambda: amx)
+    monkeypatch.setattr(devices, "has_bf16", lambda _: bf16)
+    assert devices.resolved("auto") == fastest
 
 
 def test_a_model_keeps_its_precision_unless_the_caller_names_one(folder, monkeypatch):
-    monkeypatch.setattr(precision, "has_amx", lambda: False)
+    monkeypatch.setattr(devices, "has_amx", lambda: False)
     ScoringConfig(readout="mean", precision="auto").save(folder)
     own, int8, fp32 = (RewardModel.load(folder, precision=each).score(*SOLUTION) for each in (None, "int8", "fp32"))
     assert own == int8 != fp32

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from prmflow.hardware import precision as torch_internals
+from prmflow.hardware import devices
 from prmflow.model.attention import obstacle_to_sharing
 from support.tiny import tiny_language_model
 
@@ -18,10 +18,10 @@ needs_onednn = pytest.mark.skipif(
 @needs_onednn
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_packed_weight_gives_the_product_of_a_plain_one(dtype):
-    if dtype == torch.bfloat16 and not torch_internals.has_bf16_kernels():
+    if dtype == torch.bfloat16 and not devices.has_bf16_kernels():
         pytest.skip("oneDNN has no bf16 kernels for this CPU")
     x, weight, bias = (torch.randint(-2, 3, shape).to(dtype) for shape in [(2, 3, 16), (8, 16), (8,)])
-    found = torch_internals.packed_linear(x, torch_internals.pack_weight(weight), bias)
+    found = devices.packed_linear(x, devices.pack_weight(weight), bias)
     torch.testing.assert_close(found, x @ weight.T + bias)
 
 
@@ -29,7 +29,7 @@ def test_a_packed_weight_gives_the_product_of_a_plain_one(dtype):
 def test_the_int8_product_applies_the_zero_point_and_each_rows_scale():
     x, weight = torch.randint(256, (2, 3, 16), dtype=torch.uint8), torch.randint(-64, 65, (8, 16), dtype=torch.int8)
     scales = torch.arange(1.0, 9.0) / 4
-    found = torch_internals.int8_linear(x, 128, torch_internals.pack_int8_weight(weight, scales), torch.float32)
+    found = devices.int8_linear(x, 128, devices.pack_int8_weight(weight, scales), torch.float32)
     torch.testing.assert_close(found, (x.float() - 128) @ weight.float().T * scales)
 
 

@@ -11,8 +11,7 @@ from prmflow.config.params import Params
 from prmflow.core.errors import RunError
 from prmflow.data.builtin import builtin_problems
 from prmflow.hardware.layout import Placement
-from prmflow.model.local import load_incremental
-from prmflow.model.workers import open_replicas
+from prmflow.model.local import load_incremental, open_replicas
 from prmflow.workspace.models import folder_scorer
 from support.tiny import tiny_classifier
 

@@ -12,10 +12,10 @@ from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
 from prmflow.model.scores import ScoringConfig
 from prmflow.pages.formulas import with_formulas
-from prmflow.pages.report import charts as breakdowns
+from prmflow.pages.report import charts
 from prmflow.pages.report.exhibits import KINDS, MAX_NODES, classify, first_errors, marked_example, pruned
 from prmflow.pages.report.page import write_report
-from prmflow.pages.report.status import Status, read_status
+from prmflow.pages.report.summary import Status, read_status
 from prmflow.registry.connection import open_registry
 from prmflow.workspace.folder import Workspace
 from support.browsing import FORMULAS, check_formulas
@@ -89,10 +89,10 @@ def test_problems_are_sorted_by_what_the_model_did_to_the_vote():
     ]
     assert classify([scored("timid", (0, 0.1), (1, 0.2))], CALIBRATION)["confident"] == []
     assert classify(problems, CALIBRATION) == {name: [name] for name in KINDS}
-    bands = breakdowns.difficulty_bands(problems, CALIBRATION.scoring, CALIBRATION.selection)
+    bands = charts.difficulty_bands(problems, CALIBRATION.scoring, CALIBRATION.selection)
     assert {name: band.problems for name, band in bands.items()} == {"to 50%": 1, "to 75%": 3}
     assert [bands["to 50%"].accuracies[name].value for name in ("majority_vote", "weighted_vote")] == [0, 1]
-    assert [each.value for each in breakdowns.score_bins(problems, CALIBRATION.scoring).values()] == [0, 1, 0, 1, 0.5]
+    assert [each.value for each in charts.score_bins(problems, CALIBRATION.scoring).values()] == [0, 1, 0, 1, 0.5]
 
 
 def test_a_first_error_is_marked_only_where_rollouts_have_placed_it():

@@ -10,8 +10,8 @@ from prmflow.annotators.annotator import Models
 from prmflow.annotators.run import annotate_tree
 from prmflow.config.document import validate
 from prmflow.core.completions import Completion
-from prmflow.data.summary import TrainingData
-from prmflow.sampling.first_samples import sampled_tree
+from prmflow.data.splits import TrainingData
+from prmflow.sampling.sampler import sampled_tree
 from prmflow.workspace.needs import needs_policy, refuse_conflicts
 from prmflow.workspace.preflight import data_conflicts
 from support.scripted import PROBLEM, Scripted

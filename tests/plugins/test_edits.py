@@ -14,7 +14,7 @@ from prmflow.core.problem import write_problems
 from prmflow.core.tree import ROOT, Rollout, Tree, read_trees
 from prmflow.sampling import sampler
 from prmflow.sampling.journal import Journal
-from prmflow.workspace import unkeyed_samples
+from prmflow.workspace import migration
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.needs import journals_in_use
 from support.scripted import PROBLEM, Scripted
@@ -137,7 +137,7 @@ def test_a_releases_samples_are_kept_if_the_code_is_as_it_was(edit, tmp_path, mo
     read = f"{{path: edited.py, md5: '{hashlib.md5(MODULE.encode()).hexdigest()}'}}"
     write_text(workspace.lock_file, f"stages: {{generate@test: {{deps: [{read}], outs: [{{path: out}}]}}}}")
     monkeypatch.setattr(workspace, "samples", lambda split: tmp_path / "out")
-    monkeypatch.setattr(unkeyed_samples, "last_trees", lambda *_: iter([last]))
+    monkeypatch.setattr(migration, "last_trees", lambda *_: iter([last]))
     monkeypatch.setattr("prmflow.stages.generate.refill_journal", lambda *_: None)
     monkeypatch.setattr(sampler, "start_engine", lambda *_: engine.start())
     write_problems(workspace.problems("test"), [PROBLEM])

@@ -5,7 +5,7 @@ import pytest
 from mlflow.exceptions import MlflowException
 
 from prmflow.core.errors import InputError
-from prmflow.registry import tracking as live_run
+from prmflow.registry import tracking
 from prmflow.registry.connection import open_registry
 from prmflow.registry.tracking import LiveRun
 from prmflow.workspace.folder import Workspace
@@ -14,7 +14,7 @@ from support.waiting import wait_for
 
 @pytest.fixture
 def watched(first_run, tmp_path, monkeypatch):
-    monkeypatch.setattr(live_run, "SECONDS_BETWEEN_UPDATES", 0.02)
+    monkeypatch.setattr(tracking, "SECONDS_BETWEEN_UPDATES", 0.02)
     shutil.copy(first_run.snapshot / "mlflow.db", tmp_path)  # Quicker than making its tables.
     live = LiveRun(workspace := Workspace(tmp_path))
     with open_registry(workspace, "prm") as registry:

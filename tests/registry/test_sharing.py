@@ -9,8 +9,8 @@ import pytest
 from prmflow.core.errors import InputError
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.gate import Decision
+from prmflow.registry.card import record_decision
 from prmflow.registry.connection import FREED_TAG, Registry, artifact_root, open_registry
-from prmflow.registry.decisions import record_decision
 from prmflow.registry.garbage import old_weights
 from prmflow.registry.registration import check_registry, register
 from prmflow.registry.tracking import log_run

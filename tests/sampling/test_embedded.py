@@ -8,8 +8,8 @@ import torch
 
 from prmflow.core.completions import Request
 from prmflow.core.errors import InputError
-from prmflow.hardware import devices as hardware
-from prmflow.hardware.precision import prepack
+from prmflow.hardware import devices
+from prmflow.hardware.devices import prepack
 from prmflow.sampling.embedded import EmbeddedEngine
 from support.tiny import tiny_language_model
 
@@ -159,13 +159,13 @@ def test_each_family_is_sampled_as_its_own_code_would_be(tokenizer, model_type, 
 def test_without_bf16_the_work_runs_in_fp32_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False})
-    assert hardware.fastest_dtype("sampling") == torch.float32
+    assert devices.fastest_dtype("sampling") == torch.float32
     assert "no BF16, so sampling runs in fp32" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])
 def test_prepacked_weights_give_the_same_logits(dtype, tolerance):
-    if dtype == torch.bfloat16 and not hardware.has_bf16():
+    if dtype == torch.bfloat16 and not devices.has_bf16():
         pytest.skip("needs a processor with BF16")
     model, ids = tiny_language_model("qwen2").to(dtype), torch.arange(20)[None]
     with torch.inference_mode():

@@ -6,10 +6,9 @@ from prmflow.config.params import Params
 from prmflow.core.errors import RunError
 from prmflow.core.tree import ROOT, Rollout
 from prmflow.data.builtin import builtin_problems
-from prmflow.model.servers import endpoint as replicas
+from prmflow.model.servers import endpoint
 from prmflow.model.servers.endpoint import Replica
-from prmflow.sampling import journal as store
-from prmflow.sampling import sampler
+from prmflow.sampling import journal, sampler
 from prmflow.sampling.journal import Journal
 from prmflow.workspace.models import open_sampler
 from support.queueing import Queueing
@@ -37,7 +36,7 @@ def test_no_request_fails_in_a_queue_that_is_longer_than_the_time_limit():
     assert [[each.visit for each in own] for own in drawn] == [list(range(1860))] * len(PROBLEMS)
     assert sum(request["n"] for request in server.requests) == 1860 * len(PROBLEMS)
     assert (server.abandoned, max(request["n"] for request in server.requests)) == (0, sampler.SAMPLES_PER_REQUEST)
-    assert server.running < server.most_queued <= replicas.SEQUENCES_IN_FLIGHT
+    assert server.running < server.most_queued <= endpoint.SEQUENCES_IN_FLIGHT
 
 
 def test_a_server_that_answers_nothing_for_long_is_judged_by_its_count_of_tokens():
@@ -72,20 +71,20 @@ def test_a_cancelled_request_gives_its_room_back():
             await asyncio.Event().wait()
 
     async def run():
-        tasks = [asyncio.create_task(hold(replicas.SEQUENCES_IN_FLIGHT)) for _ in range(3)]
+        tasks = [asyncio.create_task(hold(endpoint.SEQUENCES_IN_FLIGHT)) for _ in range(3)]
         await asyncio.sleep(0)
         for task in reversed(tasks):
             task.cancel()
         await asyncio.wait(tasks)
-        async with asyncio.timeout(5), replica.room_for(replicas.SEQUENCES_IN_FLIGHT):
+        async with asyncio.timeout(5), replica.room_for(endpoint.SEQUENCES_IN_FLIGHT):
             return replica.load
 
     replica = Replica(None)
-    assert asyncio.run(run()) == replicas.SEQUENCES_IN_FLIGHT
+    assert asyncio.run(run()) == endpoint.SEQUENCES_IN_FLIGHT
 
 
 def test_open_journals_are_bounded_by_their_bytes_and_closed_ones_are_read_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "OPEN_BYTES", 25_000)
+    monkeypatch.setattr(journal, "OPEN_BYTES", 25_000)
     journals, rollout = Journal(tmp_path, "policy"), Rollout(ROOT, ("x" * 10_000,), "finished", 1, "policy", 0)
     for problem in PROBLEMS:
         journals.add(problem, [rollout])

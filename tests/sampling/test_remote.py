@@ -11,7 +11,7 @@ from prmflow.config.params import Params, RuntimeParams
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.tree import ROOT
 from prmflow.data.builtin import builtin_problems
-from prmflow.model.servers import http
+from prmflow.model.servers import endpoint
 from prmflow.model.servers.pool import server_command
 from prmflow.workspace.models import open_sampler
 from support import server as stand_in
@@ -23,7 +23,7 @@ PYTHON = shlex.quote(sys.executable)
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(http, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.01)
 
 
 @pytest.fixture

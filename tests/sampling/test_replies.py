@@ -15,8 +15,8 @@ from prmflow.core.files import read_json
 from prmflow.core.problem import write_problems
 from prmflow.core.tree import ROOT, Rollout, read_trees
 from prmflow.domains.math.problems import MathDomain
-from prmflow.model.servers import http
-from prmflow.sampling import remote as replies
+from prmflow.model.servers import endpoint
+from prmflow.sampling import remote
 from prmflow.sampling.judge import open_judge
 from prmflow.sampling.sampler import open_journal
 from prmflow.workspace.folder import Workspace
@@ -51,7 +51,7 @@ class Odd(StandIn):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(http, "FIRST_PAUSE", 0.01)
+    monkeypatch.setattr(endpoint, "FIRST_PAUSE", 0.01)
     with serving("policy", Odd) as running:
         yield running
 
@@ -204,7 +204,7 @@ def test_content_in_parts_and_a_reply_with_no_usage_are_read(server, capsys):
 
     expected = sample(server, prompt="chat_api")
     server.alters = in_parts
-    replies._warn_of_no_usage.cache_clear()
+    remote._warn_of_no_usage.cache_clear()
     found = sample(server, prompt="chat_api")
     assert [replace(each, tokens=0) for each in found] == [replace(each, tokens=0) for each in expected]
     assert all(each.tokens for each in found)

@@ -61,7 +61,6 @@ def take_step(backbone, trees, out, stage, dtype, offload="none", **options):
         max_grad_norm=0,
         learning_rate=1e-2,
         micro_batch_tokens=150,
-        freeze_embeddings=stage == 3 and dtype == torch.bfloat16,
         gradient_checkpointing=stage in (1, 3),
         **options,
     )

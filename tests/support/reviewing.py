@@ -5,7 +5,7 @@ import json
 from prmflow.config.document import load_preset, render, validate
 from prmflow.core.problem import Problem, write_problems
 from prmflow.core.tree import ROOT, Rollout, Tree
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.pages.review.pending import ModelView
 from prmflow.pages.review.queue import BackgroundScorer
 from prmflow.pages.review.site import make_app, open_queue

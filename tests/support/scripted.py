@@ -6,7 +6,7 @@ from prmflow.config.params import Params
 from prmflow.core.completions import Completion
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.sampling.engines import LazyEngine
 from prmflow.sampling.sampler import Sampler
 

@@ -14,11 +14,11 @@ from prmflow.model.encoder import Encoder
 from prmflow.model.packing import marked_logits
 from prmflow.model.scores import ScoringConfig
 from prmflow.training import examples as fine_tuned
-from prmflow.training.frozen.cross_validation import fit_head
 from prmflow.training.frozen.features import FeatureStore
+from prmflow.training.frozen.fitting import fit_head
 from prmflow.training.frozen.head import StoredScorer
 from prmflow.training.frozen.training_set import build_examples
-from prmflow.training.objectives import CHAIN
+from prmflow.training.objective import CHAIN
 from prmflow.training.terms import tree_terms
 from support.labelled import labelled_trees
 from support.simulated import planted_error, rollout

@@ -15,7 +15,7 @@ from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
 from prmflow.data.builtin import builtin_problems, written_problems
 from prmflow.domains.math.mistakes import arithmetic_mutants
-from prmflow.evaluation import robustness as perturbations
+from prmflow.evaluation import robustness
 from prmflow.model.scores import ScoringConfig
 from prmflow.training import decoys
 from prmflow.training.backbone import load_backbone
@@ -40,7 +40,7 @@ def test_the_phrases_that_test_are_not_those_that_train():
         words = [re.findall(r"\w+", phrase.lower()) for phrase in phrases]
         return {tuple(own[start : start + 3]) for own in words for start in range(max(len(own) - 2, 1))}
 
-    tested = runs([*perturbations.FILLER, *perturbations.COURTESIES, *perturbations.OPENINGS])
+    tested = runs([*robustness.FILLER, *robustness.COURTESIES, *robustness.OPENINGS])
     assert tested.isdisjoint(runs([*decoys.OPENINGS, *decoys.CLOSINGS]))
 
 

@@ -18,8 +18,8 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import Label, Tree
 from prmflow.data.builtin import builtin_problems
 from prmflow.model.scores import ScoringConfig
-from prmflow.training.frozen.cross_validation import fit_head, robust_threshold
 from prmflow.training.frozen.features import FeatureStore, FrozenBackbone
+from prmflow.training.frozen.fitting import fit_head, robust_threshold
 from prmflow.training.frozen.head import Head, StoredScorer, export, load_head
 from prmflow.training.frozen.regression import DesignMatrix, fit
 from prmflow.training.frozen.training_set import build_examples

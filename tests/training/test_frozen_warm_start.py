@@ -17,8 +17,8 @@ from prmflow.training import launch
 from prmflow.training.frozen.features import FrozenBackbone
 from prmflow.training.frozen.fitting import train_head
 from prmflow.training.frozen.head import load_head
+from prmflow.training.launch import train_from_backbone
 from prmflow.training.parent import ANCESTRY, base_of
-from prmflow.training.warm_start import train_from_backbone
 from support.labelled import labelled_trees, saved
 from support.parents import from_parent, with_records
 from support.simulated import MISTAKE
@@ -120,7 +120,7 @@ def test_a_head_that_the_settings_rule_out_is_replaced_with_a_warning(root, warm
 
 def test_fine_tuning_starts_from_the_whole_backbone_with_a_warning(first, root, warm, monkeypatch, capsys):
     started = []
-    monkeypatch.setattr("prmflow.training.warm_start.train_model", lambda params, *_: started.append(params.backbone))
+    monkeypatch.setattr("prmflow.training.launch.train_model", lambda params, *_: started.append(params.backbone))
     trained(root, "child", warm.model_copy(update={"mode": "fine_tune"}), NEW)
     assert started == [first[1].backbone]
     assert "cannot be kept: it was fitted on a frozen backbone's pooled features" in capsys.readouterr().err

@@ -10,7 +10,7 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import Label, Tree
 from prmflow.model.encoder import Encoder
 from prmflow.model.scores import ScoringConfig
-from prmflow.training import objective as losses
+from prmflow.training import objective
 from prmflow.training.examples import build_examples, sft_examples
 from prmflow.training.objective import get_objective
 from prmflow.training.terms import tree_terms
@@ -60,9 +60,9 @@ def test_visits_weigh_counted_labels_and_a_given_label_weighs_one():
 @pytest.mark.parametrize(
     ("loss", "odds", "target", "expected"),
     [
-        (losses.binary, [[3]], 0.25, -0.25 * math.log(3 / 4) - 0.75 * math.log(1 / 4)),
-        (losses.bradley_terry, [[6], [2]], 0.85, -0.85 * math.log(3 / 4) - 0.15 * math.log(1 / 4)),
-        (losses.categorical, [[1, 2, 5]], 1, -math.log(2 / 8)),
+        (objective.binary, [[3]], 0.25, -0.25 * math.log(3 / 4) - 0.75 * math.log(1 / 4)),
+        (objective.bradley_terry, [[6], [2]], 0.85, -0.85 * math.log(3 / 4) - 0.15 * math.log(1 / 4)),
+        (objective.categorical, [[1, 2, 5]], 1, -math.log(2 / 8)),
     ],
 )
 def test_a_worked_example_of_each_formula(loss, odds, target, expected):

@@ -18,10 +18,9 @@ from prmflow.domains.math.problems import MathDomain
 from prmflow.evaluation.held_out import score_trees
 from prmflow.hardware.layout import Placement
 from prmflow.model.encoder import Encoder
-from prmflow.model.local import load_incremental
+from prmflow.model.local import load_incremental, open_replicas
 from prmflow.model.scores import ScoringConfig
 from prmflow.model.servers.vllm_backend import VllmBackend
-from prmflow.model.workers import open_replicas
 from prmflow.registry.choice import ModelChoice
 from prmflow.serving.host import Host
 from prmflow.serving.routes import make_app

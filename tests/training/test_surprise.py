@@ -15,9 +15,8 @@ from prmflow.model.checkpoint import load_folder
 from prmflow.model.local import IncrementalScorer
 from prmflow.model.network import arithmetic_tokens
 from prmflow.model.scores import ScoringConfig
-from prmflow.training.frozen.cross_validation import fit_head
 from prmflow.training.frozen.features import FeatureStore
-from prmflow.training.frozen.fitting import fit_child
+from prmflow.training.frozen.fitting import fit_child, fit_head
 from prmflow.training.frozen.head import StoredScorer, export, load_head
 from prmflow.training.frozen.training_set import build_examples
 from prmflow.training.parent import parent_of

@@ -13,7 +13,7 @@ from prmflow.config.params import RuntimeParams
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.builtin import builtin_problems
 from prmflow.model.scores import ScoringConfig
-from prmflow.training import warm_start
+from prmflow.training import launch
 from prmflow.training.backbone import load_backbone
 from prmflow.training.parent import ANCESTRY, REPLAY, UNKNOWN, Ancestry, epochs, new_to, parent_of
 from support.labelled import labelled_trees, saved
@@ -37,7 +37,7 @@ def parent(tmp_path, cold, tokenizer):
 def train(tmp_path):
     def run(params, trees):
         files = [saved(trees, tmp_path / "trees.jsonl")]
-        return warm_start.train_from_backbone(
+        return launch.train_from_backbone(
             params, files, tmp_path / "child", ScoringConfig(), RuntimeParams(processes=1), tmp_path / "state"
         )
 
@@ -48,7 +48,7 @@ def train(tmp_path):
 def launched(monkeypatch):
     """The settings of each training, of which none runs."""
     settings = []
-    monkeypatch.setattr(warm_start, "train_model", lambda params, *_: settings.append(params))
+    monkeypatch.setattr(launch, "train_model", lambda params, *_: settings.append(params))
     return settings
 
 

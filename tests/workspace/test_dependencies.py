@@ -11,8 +11,8 @@ import pytest
 from ruamel.yaml import YAML
 
 from prmflow.config.params import Params
-from prmflow.workspace.creation import TEMPLATE, create_workspace
-from prmflow.workspace.dvc.dependencies import declare_dependencies
+from prmflow.workspace.creation import create_workspace
+from prmflow.workspace.dvc.dependencies import TEMPLATE, declare_dependencies
 from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.dvc.repro import reproduce, stale_stages
 from prmflow.workspace.folder import Workspace

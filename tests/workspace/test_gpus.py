@@ -16,7 +16,7 @@ from prmflow.core.tree import ROOT
 from prmflow.hardware import gpus
 from prmflow.hardware.gpus import Gpus, present_gpus
 from prmflow.hardware.shape import published_config
-from prmflow.workspace import gpu_plan as placement
+from prmflow.workspace import gpu_plan
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import open_sampler
 from support.commands import in_process, prmflow
@@ -91,7 +91,7 @@ def test_a_preset_is_planned_with_no_network_and_another_model_is_not(tmp_path):
 def test_a_run_that_cannot_fit_is_refused_before_any_stage(math_workspace, monkeypatch):
     from prmflow.flows import retrain
 
-    monkeypatch.setattr(placement, "present_gpus", lambda: Gpus(1, 80 * 10**9, 64 * 10**9))
+    monkeypatch.setattr(gpu_plan, "present_gpus", lambda: Gpus(1, 80 * 10**9, 64 * 10**9))
     monkeypatch.setattr("prmflow.hardware.devices.has_bf16", lambda: True)
     live = retrain.LiveRun(workspace := Workspace(math_workspace))
     with pytest.raises(InputError, match=r"which has 64\. It would fit with `--set train\.lora_rank=16`"):
@@ -126,9 +126,9 @@ def test_the_self_test_passes_with_no_workspace(tmp_path):
 
 def test_the_self_test_sees_a_wrong_attention(tmp_path, monkeypatch):
     from prmflow.config.params import RuntimeParams
-    from prmflow.model import attention as tree_attention
+    from prmflow.model import attention
     from prmflow.workspace.self_test import SelfTest
 
-    monkeypatch.setattr(tree_attention, "blocking", lambda blocked, dtype: torch.zeros_like(blocked, dtype=dtype))
+    monkeypatch.setattr(attention, "blocking", lambda blocked, dtype: torch.zeros_like(blocked, dtype=dtype))
     with pytest.raises(RunError, match="off plain attention"):
         SelfTest(RuntimeParams(), tmp_path).attention()

@@ -12,8 +12,7 @@ import pytest
 
 from prmflow.core.errors import InputError, RunError
 from prmflow.workspace.creation import create_workspace
-from prmflow.workspace.dvc import repro
-from prmflow.workspace.dvc import storage as remote
+from prmflow.workspace.dvc import repro, storage
 from prmflow.workspace.folder import BusyError, Workspace
 from support.commands import dvc, prmflow
 from support.small import configure, started
@@ -48,7 +47,7 @@ def dvc_in(stage, root):
 
 def test_a_push_records_new_data_and_leaves_it_alone_when_it_fails(workspace, tmp_path, monkeypatch):
     root, data = workspace.root, workspace.root / "data"
-    monkeypatch.setattr(remote, "STAGES", ())
+    monkeypatch.setattr(storage, "STAGES", ())
     subprocess.run(["git", "rm", "--quiet", "data/.gitkeep"], cwd=root, check=True)
     data.mkdir(exist_ok=True)
     (data / "old.jsonl").write_text("old")
@@ -58,9 +57,9 @@ def test_a_push_records_new_data_and_leaves_it_alone_when_it_fails(workspace, tm
     (data / "new.jsonl").write_text("new")
 
     with dvc_in("mine", root), pytest.raises(RunError):
-        remote.push(workspace)
+        storage.push(workspace)
     assert {file.name: file.read_text() for file in data.iterdir()} == {"old.jsonl": "corrected", "new.jsonl": "new"}
-    remote.push(workspace)
+    storage.push(workspace)
     assert {"corrected", "new"} < {file.read_text() for file in (tmp_path / "remote").rglob("*") if file.is_file()}
 
 

@@ -15,6 +15,8 @@ from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.labels import with_visits
 from prmflow.core.tree import ADAPTIVE, Label, Node, Rollout
 
+MAX_ROLLOUTS = 48
+"""For one solution."""
 Array = NDArray[np.float64]
 
 ROOT_RATES = np.linspace(0.05, 0.95, 10)
@@ -94,7 +96,7 @@ async def locate(annotation: Annotation, solution: Rollout, params: AnnotatePara
                 belief.observe(int(np.searchsorted(depths, depth, "right")) - 1, rollout.correct)
 
     learn(each for each in annotation.tree.rollouts if each is not solution and not each.one_step)
-    for _ in range(params.adaptive.max_rollouts):
+    for _ in range(MAX_ROLLOUTS):
         if belief.most_likely()[1] >= params.adaptive.confidence or not annotation.budget:
             break
         position = 1 + int((belief.information() / costs)[1:].argmax())

@@ -9,8 +9,9 @@ from typing import Protocol
 from pydantic import BaseModel
 
 from prmflow.config.data_stages import AnnotateParams, PolicyParams
-from prmflow.config.plugins import ANNOTATORS, load_method, require_callable
+from prmflow.config.plugins import ANNOTATORS, load_method
 from prmflow.core.completions import Policy
+from prmflow.core.errors import InputError
 from prmflow.core.problem import Problem
 from prmflow.core.steps import split_into_spans
 from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
@@ -144,7 +145,9 @@ class Annotator:
 
 def get_annotator(params: AnnotateParams) -> Annotator:
     found = load_method(params.method, ANNOTATORS, "annotate.method", params.workspace)
-    if isinstance(found, Annotator):
-        return found
-    # A bare coroutine declares nothing, so no loss is ruled out for it.
-    return Annotator(require_callable(found, params.method, "annotate.method"), gives_pairs=True, gives_neutral=True)
+    if not isinstance(found, Annotator):
+        raise InputError(
+            f"annotate.method is {params.method}, which is no prmflow.Annotator. Name the record that holds the "
+            f"coroutine, as in `MINE = Annotator({params.method.rpartition(':')[2]})`. See docs/extending.md."
+        )
+    return found

@@ -11,6 +11,9 @@ from prmflow.config.data_stages import AnnotateParams, PolicyParams
 from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
 from prmflow.core.uct import Branch, back_up, descend
 
+EXPLORATION = 1.0
+"""The weight of exploration in UCT, as Ma et al. set it."""
+
 
 async def outcome(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     """Each step gets the outcome of the solutions that pass through it."""
@@ -63,7 +66,7 @@ async def mcts(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     for _ in range(settings.iterations):
         if not annotation.budget:
             break
-        path = descend(root, settings.exploration)
+        path = descend(root, EXPLORATION)
         leaf = path[-1]
         # A step is rolled out once before it is expanded. The last of the budget is kept for a rollout.
         can_expand = (leaf.tries or leaf is root) and annotation.budget > settings.candidates

@@ -4,8 +4,11 @@ import math
 from collections import Counter
 
 from prmflow.annotators.annotator import Annotation, Annotator
-from prmflow.config.data_stages import AnnotateParams, OmegaPrm
+from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.tree import Label, Node, Rollout
+
+# The paper's values.
+ALPHA, BETA, LENGTH_SCALE, C_PUCT = 0.5, 0.9, 500, 0.125
 
 
 async def omegaprm(annotation: Annotation, params: AnnotateParams) -> list[Label]:
@@ -24,10 +27,10 @@ async def find_first_errors(annotation: Annotation, params: AnnotateParams) -> l
     return first_errors
 
 
-def priority(value: float, tokens: int, selections: int, all_selections: int, params: OmegaPrm) -> float:
+def priority(value: float, tokens: int, selections: int, all_selections: int) -> float:
     """Q + U: short wrong rollouts from states that are mostly right come first, and rarely chosen states next."""
-    q: float = params.alpha ** (1 - value) * params.beta ** (tokens / params.length_scale)
-    return q + params.c_puct * math.sqrt(all_selections) / (1 + selections)
+    q: float = ALPHA ** (1 - value) * BETA ** (tokens / LENGTH_SCALE)
+    return q + C_PUCT * math.sqrt(all_selections) / (1 + selections)
 
 
 class _Search:
@@ -77,7 +80,7 @@ class _Search:
 
     def _priority(self, rollout: Rollout) -> float:
         value, selections = self._tree.tally(rollout.start).value, self._selections[rollout.start]
-        return priority(value, rollout.tokens, selections, self._selections.total(), self._params.omegaprm)
+        return priority(value, rollout.tokens, selections, self._selections.total())
 
 
 OMEGAPRM = Annotator(omegaprm, needs_rollouts=True, needs_mixed_samples=True, gives_pairs=True)

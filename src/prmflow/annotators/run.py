@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from prmflow.annotators.annotator import Annotation, Models, get_annotator
-from prmflow.annotators.budget import BudgetedJudge
-from prmflow.annotators.labellers import finished, select
+from prmflow.annotators.labellers import BudgetedJudge, finished, select
 from prmflow.annotators.mutation import mutants_of_right_solutions
 from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.concurrency import for_each

@@ -7,11 +7,45 @@ from typing import Annotated
 
 import typer
 
-from prmflow.cli.operations import operations
-from prmflow.cli.options import AsJson, Assignments, Engine, Layout, Model, Precision, StepTag
-from prmflow.cli.subcommands import data_files, models
 from prmflow.core.errors import InputError, exit_on_error
 from prmflow.core.processes import clean_up_on_sigterm, collect_garbage_rarely, quiet_tools
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="M",
+        help="A folder, a Hub name, models:/NAME@ALIAS, models:/NAME/VERSION, or the URL of `prmflow serve`. "
+        "Default: the champion.",
+    ),
+]
+Layout = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="For a model that prmflow did not train: token_classifier, skywork, plus_minus, chat_plus_minus or "
+        "qwen. Default: that of a published model.",
+    ),
+]
+StepTag = Annotated[str | None, typer.Option(metavar="TEXT", help="What ends a step in that layout.")]
+Precision = Annotated[
+    str | None,
+    typer.Option(metavar="KIND", help="fp32, bf16, int8, or auto for the fastest here. Default: the model's own."),
+]
+Engine = Annotated[str, typer.Option(metavar="KIND", help="What scores: embedded, or vllm by runtime.vllm_command.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Write a parameter to params.yaml first. Repeatable."),
+]
+
+data_files = typer.Typer(help="Data files.", no_args_is_help=True)
+
+models = typer.Typer(help="The model registry.", no_args_is_help=True)
+
+Name = Annotated[
+    str | None, typer.Option("--name", metavar="NAME", help="The registered model. Default: the workspace's.")
+]
+Reason = Annotated[str | None, typer.Option(metavar="TEXT", help="Recorded on the version.")]
 
 app = typer.Typer(
     help="Problems with checkable answers in, a registered process reward model out.",
@@ -21,7 +55,222 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(operations)
+
+
+@data_files.command()
+def show(
+    file: Annotated[Path, typer.Argument(help="A problem file, or a folder of them.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print every problem, one JSON object a line.")] = False,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Try a parameter, without writing it. Repeatable."),
+    ] = None,
+) -> None:
+    """Show how a file is understood, and which rows cannot be used."""
+    from prmflow.cli import data
+
+    data.show(file, as_json, assignments or [])
+
+
+@data_files.command()
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="IN", help="Step labels, in a format that is detected.")],
+    target: Annotated[Path, typer.Argument(metavar="OUT", help="A .jsonl, .json or .parquet file.")],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="trl, math-shepherd or processbench.")],
+    neutral: Annotated[
+        str, typer.Option(metavar="AS", help="What neutral becomes: positive or negative.")
+    ] = "positive",
+) -> None:
+    """Convert step labels to another format."""
+    from prmflow.cli import data
+
+    data.convert(source, target, to, neutral)
+
+
+@models.command("list")
+def list_models(as_json: AsJson = False, name: Name = None) -> None:
+    """List the registered versions, with their aliases and decisions."""
+    from prmflow.cli import versions
+
+    versions.print_versions(as_json, name)
+
+
+@models.command()
+def history(as_json: AsJson = False, name: Name = None) -> None:
+    """List each change of champion."""
+    from prmflow.cli import versions
+
+    versions.print_history(as_json, name)
+
+
+@models.command()
+def promote(
+    version: Annotated[int | None, typer.Argument(min=1, help="Default: the challenger.")] = None,
+    reason: Reason = None,
+    name: Name = None,
+) -> None:
+    """Make a version the champion, whatever the gate said."""
+    from prmflow.cli import versions
+
+    versions.promote(version, reason, name)
+
+
+@models.command()
+def rollback(reason: Reason = None, name: Name = None) -> None:
+    """Restore the champion before this one."""
+    from prmflow.cli import versions
+
+    versions.rollback(reason, name)
+
+
+@models.command()
+def export(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="M", help="models:/NAME@ALIAS, models:/NAME/VERSION or a folder. Default: the champion."),
+    ] = None,
+) -> None:
+    """Write a calibrated model and its card to a folder, ready for `hf upload`."""
+    from prmflow.cli import versions
+
+    versions.export_model(folder, model)
+
+
+@models.command()
+def compare(
+    a: Annotated[str, typer.Argument(help="A version's number, an alias, or anything that --model takes.")],
+    b: Annotated[str, typer.Argument(help="The same.")],
+    as_json: AsJson = False,
+    name: Name = None,
+) -> None:
+    """Measure two models on the same held-out data, and show where they disagree most."""
+    from prmflow.cli import versions
+
+    versions.compare(a, b, as_json, name)
+
+
+@app.command()
+def doctor(
+    assignments: Assignments = None,
+    gpus: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NxGB", help="Only print the plan for these GPUs, such as 8x80GB. --set then writes nothing."
+        ),
+    ] = None,
+    test: Annotated[
+        bool, typer.Option("--test", help="Train, sample and score with a tiny model here. Needs no workspace.")
+    ] = False,
+) -> None:
+    """Check the set-up, plan the use of the GPUs, and estimate the next run's cost."""
+    if test and (assignments or gpus is not None):
+        raise InputError("--test tries this machine as it is. Give --gpus and --set in a call of their own.")
+    from prmflow.cli import doctor
+
+    if test:
+        doctor.self_test()
+    elif gpus is not None:
+        doctor.plan_for(gpus, assignments or [])
+    else:
+        doctor.doctor(assignments or [])
+
+
+@app.command()
+def schedule(
+    cron: Annotated[str, typer.Option(metavar="EXPR", help="When to retrain, such as '0 2 * * 1'.")],
+    timezone: Annotated[str, typer.Option(metavar="ZONE", help="The expression's time zone.")] = "UTC",
+    port: Annotated[
+        int,
+        typer.Option(
+            min=1, max=65535, metavar="N", help="Of the Prefect server that is started if none is configured."
+        ),
+    ] = 4200,
+) -> None:
+    """Retrain on a schedule, until stopped."""
+    from prmflow.cli import running
+
+    running.schedule(cron, timezone, port)
+
+
+@app.command()
+def report() -> None:
+    """Write the last run's verdict, charts, solutions and trees to report.html."""
+    from prmflow.cli import running
+
+    running.report()
+
+
+@app.command()
+def serve(
+    model: Model = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes any free port.")] = 8000,
+    api_key_variable: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The environment variable with the key that clients must send.")
+    ] = None,
+    engine: Engine = "embedded",
+    poll: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="Time between looks at an alias.")] = 5,
+    max_bytes: Annotated[int, typer.Option(min=1, metavar="N", help="Largest body of a request.")] = 2**21,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=16, metavar="N", help="Read at most this far. Default: the model's context.")
+    ] = None,
+    layout: Layout = None,
+    step_tag: StepTag = None,
+    precision: Precision = None,
+    policy_url: Annotated[
+        str | None, typer.Option(metavar="URL", help="An OpenAI-compatible server. Chats get its best reply.")
+    ] = None,
+    policy_key_variable: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The environment variable with that server's key.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, max=256, metavar="N", help="Most replies to sample for a chat.")] = 16,
+    selection: Annotated[
+        str, typer.Option(metavar="KIND", help="How a reply is picked: weighted_vote or best_of_n.")
+    ] = "weighted_vote",
+) -> None:
+    """Score, rerank and answer chats over HTTP. An alias is followed, and a version stays."""
+    if policy_key_variable and not policy_url:
+        raise InputError("--policy-key-variable is for a policy. Give its address with --policy-url.")
+    from prmflow.cli import scoring
+    from prmflow.serving import server
+
+    policy = None if policy_url is None else server.PolicyOptions(policy_url, policy_key_variable, samples, selection)
+    options = server.ServerOptions(host, port, api_key_variable, poll, max_bytes, max_tokens, policy)
+    server.serve(scoring.choose(model, layout, step_tag, precision, engine), options)
+
+
+@app.command()
+def reproduce(
+    version: Annotated[str, typer.Argument(help="A number, an alias, or models:/NAME/VERSION.")],
+    into: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder. Default: one under reproduced/.")
+    ] = None,
+    retrain: Annotated[bool, typer.Option("--retrain", help="Restore the samples and labels, and train anew.")] = False,
+    recompute: Annotated[bool, typer.Option("--recompute", help="Restore only the data, and run every stage.")] = False,
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="runtime.KEY=VALUE", help="Where the work runs. Repeatable.")
+    ] = None,
+) -> None:
+    """Rebuild a registered version, and say whether the result matches."""
+    from prmflow.cli import versions
+
+    versions.reproduce(version, into, recompute, retrain, settings or [])
+
+
+@app.command()
+def gc(
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be freed.")] = False,
+    rollbacks: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help="Keep only this many earlier champions. Default: all.")
+    ] = None,
+) -> None:
+    """Free old checkpoints, samples and weights."""
+    from prmflow.cli import versions
+
+    versions.collect_garbage(dry_run, rollbacks)
+
+
 app.add_typer(models, name="models")
 app.add_typer(data_files, name="data")
 
@@ -77,9 +326,9 @@ def init(
 @app.command()
 def run(assignments: Assignments = None) -> None:
     """Run what is stale, register the model, promote it if it passes."""
-    from prmflow.cli import running as workspaces
+    from prmflow.cli import running
 
-    workspaces.run(assignments or [])
+    running.run(assignments or [])
 
 
 @app.command()
@@ -118,11 +367,10 @@ def select(
 ) -> None:
     """Pick each problem's best solutions, as training data for TRL."""
     from prmflow.cli import scoring
-    from prmflow.cli import scoring as selecting
     from prmflow.search.selection import Selector
 
     choice = scoring.choose(model, layout, step_tag, precision, engine)
-    selecting.select(file, choice, Selector(to, min_score, min_gap, answer_column), output)
+    scoring.select(file, choice, Selector(to, min_score, min_gap, answer_column), output)
 
 
 @app.command()
@@ -135,9 +383,9 @@ def solve(
     engine: Engine = "embedded",
 ) -> None:
     """Search for a solution, and show each step's score."""
-    from prmflow.cli import scoring, solving
+    from prmflow.cli import running, scoring
 
-    solving.solve(question, scoring.choose(model, layout, step_tag, precision, engine))
+    running.solve(question, scoring.choose(model, layout, step_tag, precision, engine))
 
 
 @app.command()
@@ -186,9 +434,9 @@ def grade(
     ] = None,
 ) -> None:
     """Say whether each response is right."""
-    from prmflow.cli import data as grading
+    from prmflow.cli import data
 
-    grading.grade(file, domain, sandbox)
+    data.grade(file, domain, sandbox)
 
 
 @app.command()
@@ -204,9 +452,9 @@ def review(
     ] = None,
 ) -> None:
     """Rate the steps of training solutions, on a page in your browser."""
-    from prmflow.cli import reviewing
+    from prmflow.pages.review import site
 
-    reviewing.review(model, port)
+    site.review(model, port)
 
 
 @app.command()
@@ -214,9 +462,9 @@ def sweep(
     grid: Annotated[list[str], typer.Option(metavar="KEY=A,B", help="A parameter and its values. Repeatable.")],
 ) -> None:
     """Run each combination of values, and compare them on validation."""
-    from prmflow.cli import running as workspaces
+    from prmflow.cli import running
 
-    workspaces.sweep(grid)
+    running.sweep(grid)
 
 
 def main() -> None:

@@ -10,10 +10,10 @@ from prmflow.config.document import list_presets
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.problem import count_logged
+from prmflow.core.processes import own_command
 from prmflow.core.progress import counted, listed, note
 from prmflow.core.tree import OUTCOME
 from prmflow.data.splits import Splits
-from prmflow.pages.report.summary import own_command
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.needs import needs_policy

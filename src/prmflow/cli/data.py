@@ -22,7 +22,7 @@ from prmflow.data.rows import Row
 from prmflow.data.sources import HELD_OUT, Marks, problem_files, read_file, read_json_objects
 from prmflow.data.writers import WRITERS, export_rows, write_labels
 from prmflow.domains.code.sandbox import CORES
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.workspace.folder import Workspace, params_of
 from prmflow.workspace.sizing import are_logs, suit_to_logs
 

@@ -11,9 +11,9 @@ from prmflow.config.hub import start_lock
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.progress import clear_line, note
 from prmflow.hardware.gpus import Gpus
-from prmflow.workspace.doctor import Doctor, Finding, describe_hardware
+from prmflow.workspace.doctor import Doctor, Finding, RegistryChecks, describe_hardware
 from prmflow.workspace.dvc.repro import stale_stages
-from prmflow.workspace.estimate import Cost, after_warm_start, duration, estimate_cost
+from prmflow.workspace.estimate import Cost, duration, estimate_cost
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.gpu_plan import Plan, local_plan, plan_for_named
 from prmflow.workspace.needs import refuse_conflicts, running_backbone
@@ -21,11 +21,16 @@ from prmflow.workspace.preflight import update_params, warn_if_validation_is_sma
 
 
 def doctor(assignments: Sequence[str]) -> None:
+    from prmflow.registry.connection import describe_registry
+    from prmflow.registry.parents import pin_parent_if_idle
+
     workspace = Workspace.current()
     if assignments:
         with workspace.locked():
             update_params(workspace, assignments)
-    checks = Doctor(workspace, refuse_conflicts(workspace.params()))
+    checks = Doctor(
+        workspace, refuse_conflicts(workspace.params()), RegistryChecks(pin_parent_if_idle, describe_registry)
+    )
     failures = _print_findings(checks.findings())
     params = checks.params
     if not failures and (plan := local_plan(params)).gpus.count:
@@ -37,7 +42,7 @@ def doctor(assignments: Sequence[str]) -> None:
     if stale := stale_stages(workspace):
         as_run = params.model_copy(update={"train": running_backbone(params.train)})
         cost = estimate_cost(workspace, as_run, splits, stale, checks.server_speed)
-        _print_cost(after_warm_start(cost, params.train, splits), workspace)
+        _print_cost(cost, workspace)
     else:
         print("\nNo stage is stale, so the next run has nothing to compute.")
     warn_if_validation_is_small(len(splits.problems["validation"]), splits.labelled["validation"], params)

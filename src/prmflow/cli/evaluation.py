@@ -17,19 +17,18 @@ from prmflow.core.tree import Tree
 from prmflow.data.collection import read_sources
 from prmflow.data.near_duplicates import Fingerprints
 from prmflow.data.sources import read_file
-from prmflow.domains.loading import get_domain
-from prmflow.evaluation.baseline import word_baseline
+from prmflow.domains.domain import get_domain
 from prmflow.evaluation.figures import AnswerFigures, Figures, StepFigures
-from prmflow.evaluation.first_errors import measure_steps
+from prmflow.evaluation.first_errors import measure_steps, word_baseline
 from prmflow.evaluation.held_out import HeldOut, score_solutions, score_trees
 from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.step_metrics import first_error_threshold
+from prmflow.evaluation.tables import Table, results_table
 from prmflow.model.batcher import UNMERGED, Batcher
 from prmflow.model.scores import Backend, ScoringConfig
-from prmflow.pages.tables import HEADER, STEPS_HEADER, answer_table, step_table
-from prmflow.registry.ancestry import trained_on
 from prmflow.registry.choice import ModelChoice
-from prmflow.sampling.first_samples import generate_trees
+from prmflow.registry.parents import trained_on
+from prmflow.sampling.sampler import generate_trees
 from prmflow.workspace.folder import params_of
 from prmflow.workspace.gpu_plan import serving_beside
 from prmflow.workspace.models import open_sampler
@@ -95,11 +94,11 @@ class EvaluationOptions:
 def evaluate(file: Path, choice: ModelChoice, options: EvaluationOptions) -> None:
     if options.tune_on and options.threshold is not None:
         raise InputError("--threshold and --tune-on both set the threshold. Give one.")
-    figures, lines = asyncio.run(_evaluate(file, choice, options))
-    print(json.dumps(figures.to_record(), indent=2) if options.as_json else "\n".join(lines))
+    figures, table = asyncio.run(_evaluate(file, choice, options))
+    print(json.dumps(figures.to_record(), indent=2) if options.as_json else table.text())
 
 
-async def _evaluate(file: Path, choice: ModelChoice, options: EvaluationOptions) -> tuple[Figures, list[str]]:
+async def _evaluate(file: Path, choice: ModelChoice, options: EvaluationOptions) -> tuple[Figures, Table]:
     params = refuse_conflicts(params_of(choice.workspace))
     journals = choice.workspace.journals if choice.workspace else None
     # Only the model knows how to cut logs into steps. A fault in any other file shows before the wait for it.
@@ -114,9 +113,9 @@ async def _evaluate(file: Path, choice: ModelChoice, options: EvaluationOptions)
             await evaluator.calibrate(calibration.labelled)
         if whole.labelled:
             steps = await evaluator.first_errors(judged, whole)
-            return steps, [STEPS_HEADER, *step_table(file.name, steps)]
+            return steps, results_table(steps={file.name: steps})
         answers = await evaluator.reranking(judged.problems, options.samples, params, journals)
-        return answers, [HEADER, *answer_table(f"Reranking on {file.name}", answers)]
+        return answers, results_table({file.name: answers})
 
 
 def _unseen(whole: HeldOut, trained_on: Fingerprints, file: Path, params: Params) -> HeldOut:

@@ -19,16 +19,15 @@ from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import Record, size_of
 from prmflow.core.progress import counted
 from prmflow.core.steps import own_text
-from prmflow.evaluation.differences import Disagreement
+from prmflow.evaluation.comparison import LABEL_METRICS, Disagreement
 from prmflow.evaluation.figures import AnswerFigures
 from prmflow.evaluation.intervals import is_too_few
-from prmflow.evaluation.label_metrics import LABEL_METRICS
-from prmflow.pages.tables import HEADER, answer_table
+from prmflow.evaluation.tables import IN_PERCENT, Table, results_table, signed
 from prmflow.registry import reproduction
+from prmflow.registry.card import decisions_on, outcome
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.comparison import SideBySide, compare_models
 from prmflow.registry.connection import CHALLENGER, FREED_TAG, Registry, open_registry
-from prmflow.registry.decisions import decisions_on, outcome
 from prmflow.registry.export import CARD, export
 from prmflow.registry.garbage import find_garbage
 from prmflow.registry.history import History, Move
@@ -154,12 +153,11 @@ def _lines(found: SideBySide) -> Iterator[str]:
     yield f"A is {found.names[0]}, and B is {found.names[1]}."
     if found.left_out:
         yield f"Left out of validation, as used for training or calibration: {counted(found.left_out, 'problems')}."
-    yield f"\n{'In percent, with 95% intervals':<30}{'problems':>9}{'A':>22}{'B':>22}{'B - A':>25}"
+    table = Table(IN_PERCENT, "problems", "A", "B", "B - A")
     ahead, unsure = {"A": list[str](), "B": list[str]()}, []
     for metric, row in found.differences.items():
         title = TITLES.get(metric, metric.replace("_", " "))
-        figures = f"{row.a.percent():>22}{row.b.percent():>22}{row.difference.percent('+'):>25}"
-        yield f"  {title:<28}{row.problems:>9}{figures}"
+        table.add(title, row.problems, row.a, row.b, signed(row.difference))
         if is_too_few(row.difference.count or row.problems):
             unsure.append(title)
         elif row.difference.low > 0 or row.difference.high < 0:
@@ -169,7 +167,7 @@ def _lines(found: SideBySide) -> Iterator[str]:
         verdicts.append("No difference is measurable.")
     if unsure:
         verdicts.append(f"The problems are too few to tell which is better on {', '.join(unsure)}.")
-    yield "\n" + " ".join(verdicts)
+    yield f"\n{table.text()}\n\n{' '.join(verdicts)}"
     if found.disagreements:
         yield "\nThe solutions on which they disagree most:"
     for each in found.disagreements:
@@ -239,7 +237,7 @@ def reproduce(version: str, into: Path | None, recompute: bool, retrain: bool, s
     if (model := ModelChoice(home, uri).registered()) is None:
         raise InputError(f"{version} is no registered version. Give its number, an alias, or models:/NAME/VERSION.")
     with open_registry(home, model.name) as registry:
-        number = model.version or registry.resolve(model.alias)
+        number = registry.number(model)
         redo, ending = (STAGES, "-recomputed") if recompute else (FROM_TRAINING, "-retrained") if retrain else ((), "")
         target = Workspace(into or (home.root if home else Path()) / "reproduced" / f"{model.name}-{number}{ending}")
         result = reproduction.reproduce(registry, number, target, home, redo, settings)
@@ -255,8 +253,7 @@ def reproduce(version: str, into: Path | None, recompute: bool, retrain: bool, s
         return
     split = "test" if "test" in result.recorded_figures else "validation"
     recorded, new = result.recorded_figures[split], AnswerFigures.read(target.metrics("evaluate"))[split]
-    lines = [*answer_table(f"Recorded, on {split}", recorded), *answer_table(f"Reproduced, on {split}", new)]
-    print("\n".join([HEADER, *lines]))
+    print(results_table({f"{split}, as recorded": recorded, f"{split}, reproduced": new}).text())
     first = next(each.stage for each in result.stages if each.differences)
     raise RunError(
         f"It does not match {model.name} version {number}: the weights differ, and the first stage to differ is "

@@ -54,8 +54,6 @@ class PrepareParams(Section):
     """Hub data sets, each as `NAME[:CONFIG][@REVISION]`."""
     builtin: PositiveInt = 1000
     """Problems to generate, besides the written ones, when there is no data file and no Hub data set."""
-    builtin_with_labels: bool = False
-    """Also generate the built-in problems when the data has only step labels, and no answers."""
     question_column: str | None = None
     """Column that holds the question; null looks for the usual names."""
     answer_column: str | None = None
@@ -189,21 +187,11 @@ class GenerateParams(Section):
 class OmegaPrm(Section):
     max_searches: PositiveInt = 100
     """Maximum number of binary searches per problem."""
-    alpha: Annotated[float, Field(gt=0, le=1)] = 0.5
-    """Lower prefers wrong rollouts from states that are mostly right."""
-    beta: Annotated[float, Field(gt=0, le=1)] = 0.9
-    """Lower prefers short rollouts."""
-    length_scale: PositiveInt = 500
-    """Rollout length in tokens over which Q falls by a factor of `beta` (the paper's L)."""
-    c_puct: NonNegative = 0.125
-    """Weight of the exploration term U."""
 
 
 class Adaptive(Section):
     confidence: Annotated[float, Field(gt=0, lt=1)] = 0.75
     """A search stops when one step is the first error with this probability."""
-    max_rollouts: PositiveInt = 48
-    """Maximum number of rollouts for one solution."""
 
 
 class Mcts(Section):
@@ -213,8 +201,6 @@ class Mcts(Section):
     """Next steps sampled per expansion."""
     max_depth: PositiveInt = 8
     """Maximum depth, in steps, to which the tree is expanded."""
-    exploration: NonNegative = 1.0
-    """Weight of exploration in UCT."""
 
 
 class Mutation(Section):
@@ -222,8 +208,6 @@ class Mutation(Section):
     """Maximum number of mutants of one line of a reference solution."""
     right_solutions: NonNegativeInt = 0
     """With another method, on math: also mutate this many correct solutions per problem, sampled ones first."""
-    seconds: Seconds = 1.0
-    """For code: a mutant fails after this much CPU time, or three times its reference's if that is more."""
 
 
 class PinnedModel(Section):

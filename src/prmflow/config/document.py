@@ -4,7 +4,8 @@ import difflib
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,24 @@ from ruamel.yaml.representer import RoundTripRepresenter
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.files import check_format, write_text
+from prmflow.core.progress import note
 
 Document = dict[str, Any]
+
+RETIRED: dict[str, object] = {
+    "prepare.builtin_with_labels": False,
+    "annotate.omegaprm.alpha": 0.5,
+    "annotate.omegaprm.beta": 0.9,
+    "annotate.omegaprm.length_scale": 500,
+    "annotate.omegaprm.c_puct": 0.125,
+    "annotate.adaptive.max_rollouts": 48,
+    "annotate.mcts.exploration": 1.0,
+    "annotate.mutation.seconds": 1.0,
+    "train.freeze_embeddings": True,
+    "search.exploration": 0.5,
+}
+"""Constants that earlier files have as parameters. They stay in those files, since DVC would take their removal for a
+change."""
 
 FOLDER = files("prmflow.config") / "preset_files"
 PLAIN = re.compile(r"[A-Za-z][\w ./-]*")
@@ -89,13 +106,28 @@ def assign(document: Document, assignment: str) -> None:
 
 
 def validate(document: Document, workspace: Path | None = None, assignments: Iterable[str] = ()) -> Params:
-    """Applies `assignments` to `document`, and checks each value. `pipeline.conflicts` checks them together."""
+    """Applies `assignments` to `document`, and checks each value. `refuse_conflicts` checks them together."""
     for assignment in assignments:
         assign(document, assignment)
     try:
-        return Params.model_validate(document).in_workspace(workspace)
+        return Params.model_validate(_without_retired(document)).in_workspace(workspace)
     except ValidationError as error:
         raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
+def _without_retired(section: Document, prefix: str = "") -> Document:
+    kept = {}
+    for name, value in section.items():
+        if (key := f"{prefix}{name}") not in RETIRED:
+            kept[name] = _without_retired(value, f"{key}.") if isinstance(value, dict) else value
+        elif value != RETIRED[key]:
+            _warn_of_retired(key)
+    return kept
+
+
+@cache
+def _warn_of_retired(key: str) -> None:
+    note(f"warning: {_unknown(key)} Take it out of params.yaml.")
 
 
 def parameter_names(section: type[BaseModel] = Params) -> Iterator[str]:
@@ -116,6 +148,8 @@ def _explain(error: ErrorDetails) -> str:
 
 
 def _unknown(key: str) -> str:
+    if key in RETIRED:
+        return f"{key} is no longer a parameter, and is always {json.dumps(RETIRED[key])}."
     names = list(parameter_names())
     close = (
         [name for name in names if name.startswith(f"{key}.") or name.endswith(f".{key}")]
@@ -139,22 +173,28 @@ def load_preset(name: str) -> Document:
     return document
 
 
-def render(params: Params) -> str:
-    """A params.yaml with every parameter spelt out and explained: DVC cannot see a default that lives in Python."""
-    return "\n".join(_lines(params, indent="")) + "\n"
+def render(params: Params, unused: Collection[str] = ()) -> str:
+    """A params.yaml with each parameter explained. The `unused` ones are left out while at their defaults."""
+    return "\n".join(_lines(params, "", unused)) + "\n"
 
 
-def _lines(section: BaseModel, indent: str) -> list[str]:
-    lines = []
+def _lines(section: BaseModel, prefix: str, unused: Collection[str]) -> Iterator[str]:
+    indent = "  " * prefix.count(".")
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
+        is_left_out = prefix + name in unused and value == field.default
+        if isinstance(value, BaseModel) and not prefix:
+            # DVC wants each section that a stage names to be there.
+            yield from ("", f"# {value.__doc__}", f"{name}: {{}}" if is_left_out else f"{name}:")
+        elif isinstance(value, BaseModel) and not is_left_out:
+            yield f"{indent}{name}:"
+        if is_left_out:
+            continue
         if isinstance(value, BaseModel):
-            heading = [] if indent else ["", f"# {value.__doc__}"]
-            lines += [*heading, f"{indent}{name}:", *_lines(value, indent + "  ")]
+            yield from _lines(value, f"{prefix}{name}.", unused)
         else:
             entry = f"{indent}{name}: {_scalar(value)}"
-            lines.append(f"{entry:<30}  # {field.description}" if field.description else entry)
-    return lines
+            yield f"{entry:<30}  # {field.description}" if field.description else entry
 
 
 def _scalar(value: object) -> str:

@@ -11,7 +11,7 @@ from prmflow.core.tree import REVIEW
 
 FINE_TUNING_ONLY = (
     *("epochs", "batch_size", "learning_rate", "head_learning_rate", "warmup", "weight_decay", "max_grad_norm"),
-    *("lora_rank", "lora_alpha", "tune_epochs", "tune_learning_rate", "freeze_embeddings", "micro_batch_tokens"),
+    *("lora_rank", "lora_alpha", "tune_epochs", "tune_learning_rate", "micro_batch_tokens"),
     *("gradient_checkpointing", "zero_stage"),
 )
 REVIEW_WEIGHT = 8.0
@@ -74,8 +74,6 @@ class TrainParams(Section):
     """Epochs of supervised fine-tuning (SFT) on the reference solutions, before training on labels."""
     tune_learning_rate: PositiveFloat = 2e-5
     """Peak learning rate of SFT."""
-    freeze_embeddings: bool = True
-    """Do not train the token embeddings."""
     max_length: PositiveInt = 1024
     """Maximum tokens of a question and its steps. Labels past it, or past the context, are dropped and counted."""
     micro_batch_tokens: PositiveInt = 1024
@@ -151,8 +149,6 @@ class SearchParams(Section):
     """Token budget per problem: no new request is sent once it is spent; null is no limit."""
     aggregation: Literal["auto", "last", "min", "product", "mean"] = "auto"
     """How step scores are combined to rank a partial solution; `auto` is the model's own way."""
-    exploration: NonNegative = 0.5
-    """Weight of exploration in `mcts`."""
     accept: Share = 0.5
     """In `hgs`: a step that is not an error but scores below this counts as neutral."""
     temperature: NonNegative | None = None

@@ -4,14 +4,21 @@ A new one takes a module and a line here. It is loaded as a user's plugin is, so
 methods that a run uses are imported.
 """
 
+import ast
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from prmflow.core.errors import InputError
+from prmflow.core.files import file_digest
+
+INSTALLED = "plugins.lock"
+"""A file of digests that DVC tracks in place of installed plugins, whose paths differ between machines."""
 
 ANNOTATORS = {
     "omegaprm": "prmflow.annotators.omegaprm:OMEGAPRM",
@@ -26,13 +33,13 @@ ANNOTATORS = {
 }
 
 OBJECTIVES = {
-    "chain": "prmflow.training.objectives:CHAIN",
-    "soft": "prmflow.training.objectives:SOFT",
-    "hard": "prmflow.training.objectives:HARD",
-    "visit_weighted": "prmflow.training.objectives:VISIT_WEIGHTED",
-    "pairwise": "prmflow.training.objectives:PAIRWISE",
-    "three_class": "prmflow.training.objectives:THREE_CLASS",
-    "outcome": "prmflow.training.objectives:OUTCOME_ONLY",
+    "chain": "prmflow.training.objective:CHAIN",
+    "soft": "prmflow.training.objective:SOFT",
+    "hard": "prmflow.training.objective:HARD",
+    "visit_weighted": "prmflow.training.objective:VISIT_WEIGHTED",
+    "pairwise": "prmflow.training.objective:PAIRWISE",
+    "three_class": "prmflow.training.objective:THREE_CLASS",
+    "outcome": "prmflow.training.objective:OUTCOME_ONLY",
 }
 
 DOMAINS = {
@@ -77,3 +84,35 @@ def require_callable(plugin: Any, choice: str, parameter: str) -> Any:
     if not callable(plugin):
         raise InputError(f"{parameter} is {choice}, which cannot be called. Name a function or a class.")
     return plugin
+
+
+def local_sources(root: Path, path: str) -> list[Path]:
+    """The plugin's files in the workspace, and those there that they import. Empty if it is installed."""
+    sources, names = list[Path](), [_package(path)]
+    for name in names:
+        own = list(filter(Path.is_file, [root / f"{name}.py", *sorted((root / name).rglob("*.py"))]))
+        sources += own
+        names += sorted({imported for file in own for imported in _imports(file)} - set(names))
+    return sources
+
+
+def installed_digest(path: str) -> str | None:
+    """A hash of the Python files in an installed plugin's whole package."""
+    if (spec := find_spec(_package(path))) is None:
+        return None
+    folders = map(Path, spec.submodule_search_locations or [])
+    sources = sorted(file for folder in folders for file in folder.rglob("*.py")) or [Path(spec.origin or "")]
+    return file_digest(*filter(Path.is_file, sources))
+
+
+def _package(path: str) -> str:
+    return path.partition(":")[0].partition(".")[0]
+
+
+def _imports(file: Path) -> Iterator[str]:
+    with suppress(SyntaxError, ValueError):  # Loading the plugin reports it.
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.Import):
+                yield from (_package(alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                yield _package(node.module)

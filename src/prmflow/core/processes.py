@@ -103,3 +103,11 @@ def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Po
         finally:
             supervisor.terminate()
             supervisor.wait()
+
+
+def own_command() -> str:
+    """How to call this prmflow from the user's shell, where its environment may not be active."""
+    script = Path(sys.executable).with_name("prmflow")
+    if shutil.which("prmflow") == str(script):
+        return "prmflow"
+    return shlex.quote(str(script)) if script.exists() else f"{shlex.quote(sys.executable)} -m prmflow"

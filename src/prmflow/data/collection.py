@@ -128,8 +128,7 @@ def add_problems_to_sample(collection: Collection, params: PrepareParams) -> Non
     if collection.problems:
         return
     known = [tree.problem for tree in merged(collection.labelled) if tree.problem.answer]
-    wants_builtin = params.builtin_with_labels or not collection.labelled
-    collection.is_builtin = wants_builtin and not known
+    collection.is_builtin = not collection.labelled
     collection.problems = builtin_problems(params.builtin) + written_problems() if collection.is_builtin else known
     for tree in collection.labelled if known else ():
         group = {} if (own := collection.group_of(tree)) == tree.problem.group else {"group": own}

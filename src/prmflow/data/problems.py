@@ -10,8 +10,15 @@ from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED, Problem
 from prmflow.core.progress import note
-from prmflow.data.choices import convention_of, take_choices
-from prmflow.data.columns import STORY_NAMES, MissingColumnError, find_columns, flat_row, to_problem
+from prmflow.data.columns import (
+    STORY_NAMES,
+    MissingColumnError,
+    convention_of,
+    find_columns,
+    flat_row,
+    take_choices,
+    to_problem,
+)
 from prmflow.data.formats import known_formats
 from prmflow.data.leftovers import OF_OUTCOMES, cells_in, how_to_label, seems_labelled, usable
 from prmflow.data.logs import is_log

@@ -1,21 +1,30 @@
-"""The base class of a domain, which owns prompts, grading, mutation and reading data."""
+"""The base class of a domain, which owns prompts, grading, mutation and reading data, and loading the one in use."""
 
+import ast
+import inspect
+import textwrap
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import astuple, is_dataclass, replace
 from typing import Self
 
 from prmflow.config.data_stages import Mutation, PolicyParams, PrepareParams
 from prmflow.config.params import Params
-from prmflow.core.files import Record
+from prmflow.config.plugins import DOMAINS, load_method
+from prmflow.core.completions import Completion, Request
+from prmflow.core.errors import InputError
+from prmflow.core.files import Record, digest
 from prmflow.core.problem import Problem
-from prmflow.core.tree import Label, Node, Rollout
+from prmflow.core.tree import ROOT, Label, Node, Rollout
 from prmflow.data.collection import Collection, add_problems_to_sample, read_sources
 from prmflow.data.problems import stated_gold, usable_problems
 from prmflow.data.rows import Row
 from prmflow.domains.grading import answer_or_choice, response_check
 from prmflow.domains.prompt import Prompt
+
+QUESTION, START = "<question>", ("<step>\n",)
 
 
 class Domain(ABC):
@@ -128,3 +137,46 @@ def graded(problem: Problem, rollout: Rollout, domain: Domain) -> Rollout:
     answer = domain.answer_of(problem, rollout.path)
     correct = answer is not None and domain.grade(problem.answer, answer) if problem.answer else None
     return replace(rollout, answer=answer, correct=correct)
+
+
+def get_domain(params: Params) -> Domain:
+    found = load_method(params.domain, DOMAINS, "domain", params.workspace)
+    if not (isinstance(found, type) and issubclass(found, Domain)):
+        raise InputError(
+            f"domain is {params.domain}, which is no subclass of prmflow.Domain. Write `class "
+            f"{params.domain.rpartition(':')[2]}(Domain):`. See docs/extending.md."
+        )
+    if missing := sorted(found.__abstractmethods__):
+        raise InputError(f"domain is {params.domain}, which lacks {' and '.join(missing)}. See docs/extending.md.")
+    domain: Domain = found.from_params(params)
+    domain.name = params.domain
+    return domain
+
+
+def prompt_digest(domain: Domain, policy: PolicyParams) -> str:
+    """Hashes the text that the policy gets, so an instruction that it never sees may change at no cost."""
+    prompt = domain.prompt(policy)
+    # The chat template is the model's, and loading it may need the Hub.
+    plain = domain.prompt(policy.model_copy(update={"prompt": "chat_api"})) if prompt.is_chat else prompt
+    splitter = prompt.splitter
+    return digest(
+        [plain.render(QUESTION, start) for start in (ROOT, START)],
+        prompt.stop,
+        prompt.separator,
+        astuple(splitter) if is_dataclass(splitter) else None,
+        [_own_code(part) for part in (prompt, prompt.generator(_no_completions), splitter)],
+    )
+
+
+def _own_code(part: object) -> list[str]:
+    """The plugin's own source of a function, or of an object's classes, without comments and layout."""
+    sources = []
+    for each in [part] if inspect.isroutine(part) else type(part).__mro__:
+        if not str(each.__module__).startswith("prmflow."):
+            with suppress(OSError, TypeError, SyntaxError):  # Python's own classes have no source.
+                sources.append(ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(each)))))
+    return sources
+
+
+async def _no_completions(request: Request) -> list[Completion]:
+    return []

@@ -28,7 +28,7 @@ class Calibration:
 
     def save(self, path: Path) -> None:
         record = {"card": self.scoring.to_record(), "picker": self.selection, "problem_ids": self.problem_ids}
-        write_json(path, record, self.scoring.format)
+        write_json(path, record, SCORING_FORMAT)
 
     @classmethod
     def load(cls, path: Path) -> Self:

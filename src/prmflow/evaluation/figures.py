@@ -12,7 +12,7 @@ from prmflow.core.files import Record, digest, read_json, write_json
 
 FIGURES_FORMAT = 2
 CORRECTIONS, SLICES = "corrections", "slices"
-"""The keys of format 2, which stand beside the held-out sets. A file that needs neither is still of format 1."""
+"""The keys of format 2, which stand beside the held-out sets."""
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ def write_figures(
             column = added.setdefault(SLICES, {}).setdefault(name, {}).setdefault(_key(each.column), {})
             column[_key(each.value)] = each.to_record()
     records = {name: figures.to_record() for name, figures in sets.items()}
-    write_json(path, records | added, FIGURES_FORMAT if added else 1)
+    write_json(path, records | added, FIGURES_FORMAT)
 
 
 def read_slices(path: Path) -> dict[str, list[SliceFigures]]:

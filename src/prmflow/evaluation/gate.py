@@ -1,22 +1,20 @@
 """Whether a challenger becomes the champion."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from statistics import fmean
+from dataclasses import dataclass, field, replace
+from heapq import nlargest
 from typing import NamedTuple
 
 from prmflow.config.params import MORE_VALIDATION, Guards, RegistryParams
 from prmflow.core.progress import counted
-from prmflow.evaluation.held_out import ScoredSolution
-from prmflow.evaluation.intervals import ENOUGH_TO_TELL, LEVEL, Bootstrap, bound_after_ties, is_too_few
-from prmflow.evaluation.label_metrics import LABEL_METRICS, evidence_for, paired
+from prmflow.evaluation.comparison import LABEL_METRICS, ModelScores, Paired, compare, evidence_for
+from prmflow.evaluation.intervals import ENOUGH_TO_TELL, LEVEL, bound_after_ties, is_too_few
 from prmflow.evaluation.measures import measure_methods
 from prmflow.evaluation.robustness import PERTURBATIONS, RobustnessFigures
-from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.slices import Slice, column_names, is_measurable, slices_of
 from prmflow.evaluation.step_metrics import first_error_f1, outcome_auc, step_auc, with_step_labels
 from prmflow.evaluation.votes import Outcomes, mixed, outcomes
-from prmflow.model.scores import DECIDED_BY_AN_ERROR, ScoringConfig
+from prmflow.model.scores import DECIDED_BY_AN_ERROR
 
 MAX_NAMED = 3
 
@@ -29,75 +27,45 @@ class SliceVerdict(NamedTuple):
     """What was tested, for a decision with no objection."""
 
 
-class _Test(NamedTuple):
-    part: Slice
-    problems: int
-    ours: float
-    theirs: float
-    loss: Bootstrap | Outcomes | None
-    """The champion's paired lead. None where the slice is too small, or has only one kind of solution."""
-
-
-def check_slices(challenger: "ModelScores", champion: "ModelScores", metric: str, names: Sequence[str]) -> SliceVerdict:
+def check_slices(challenger: ModelScores, champion: ModelScores, metric: str, names: Sequence[str]) -> SliceVerdict:
     """The slices share one test's chance of a false alarm (Bonferroni), so that more of them refuse no more often."""
-    found = list((_on_labels if metric in LABEL_METRICS else _slices_of_samples)(challenger, champion, metric, names))
-    for column in column_names(names):
-        if all(test.part.column != column for test in found):
-            return SliceVerdict(
-                f"nothing that it was judged on has the column {column!r} of registry.guards.slices", ""
-            )
-    tests = [test for test in found if test.loss]
-    worse = [test for test in tests if test.loss and test.loss.lower_bound(LEVEL / len(tests)) > 0]
+    found = list(_losses(challenger, champion, metric, names))
+    if missing := next((each for each in column_names(names) if all(part.column != each for part, _ in found)), None):
+        return SliceVerdict(f"nothing that it was judged on has the column {missing!r} of registry.guards.slices", "")
+    tests = [(part, loss) for part, loss in found if loss]
+    worse = [(part, loss) for part, loss in tests if loss.lead.lower_bound(LEVEL / len(tests)) > 0]
     if not worse:
         # A large loss shows on a small slice too, but finding none there clears nothing.
-        cleared = sum(not is_too_few(test.problems) for test in tests)
+        cleared = sum(not is_too_few(loss.problems) for _, loss in tests)
         remark = f"It is not measurably worse on any slice ({cleared} tested)." if cleared else ""
         if untested := len(found) - cleared:
             lack = f"under {ENOUGH_TO_TELL} problems are too few to tell, as is only one kind of solution"
             remark += f" {counted(untested, 'slices')} could not be tested: {lack}."
         return SliceVerdict(None, remark.strip())
-    worse.sort(key=lambda test: test.ours - test.theirs)
     named = [
-        f"{part.column} is {part.value[:60]!r} ({ours:.1%} against {theirs:.1%} on {problems} problems)"
-        for part, problems, ours, theirs, _ in worse[:MAX_NAMED]
+        f"{part.column} is {part.value[:60]!r} ({loss.theirs.value:.1%} against {loss.ours.value:.1%} on "
+        f"{loss.problems} problems)"
+        for part, loss in nlargest(MAX_NAMED, worse, key=lambda test: test[1].lead.value)
     ]
     more = f", and on {len(worse) - MAX_NAMED} more" if len(worse) > MAX_NAMED else ""
     return SliceVerdict(f"it is measurably worse than the champion where {' and where '.join(named)}{more}", "")
 
 
-def _on_labels(
-    challenger: "ModelScores", champion: "ModelScores", metric: str, names: Sequence[str]
-) -> Iterator[_Test]:
-    ours, theirs = (evidence_for(metric, each.solutions) for each in (challenger, champion))
-    for part in slices_of(ours, names):
-        own = part.of(ours)
-        problems = len({each.problem_id for each in own})
-        pair = paired(metric, (own, challenger.scoring), (part.of(theirs), champion.scoring))
-        if pair and is_measurable(own):
-            yield _Test(part, problems, pair[0].value, pair[1].value, pair[1] - pair[0])
-        else:
-            yield _Test(part, problems, 0, 0, None)
-
-
-def _slices_of_samples(
-    challenger: "ModelScores", champion: "ModelScores", metric: str, names: Sequence[str]
-) -> Iterator[_Test]:
+def _losses(
+    challenger: ModelScores, champion: ModelScores, metric: str, names: Sequence[str]
+) -> Iterator[tuple[Slice, Paired | None]]:
+    """The champion against the challenger on each slice. None where that is too small, or has one kind of solution."""
+    if metric in LABEL_METRICS:
+        ours, theirs = (evidence_for(metric, each.solutions) for each in (challenger, champion))
+        for part in slices_of(ours, names):
+            models = replace(champion, solutions=part.of(theirs)), replace(challenger, solutions=part.of(ours))
+            yield part, compare(metric, *models) if is_measurable(part.of(ours)) else None
+        return
     rivals = {each.id: each for each in champion.problems}
-    ours = [each for each in mixed(challenger.problems) if each.id in rivals]
-    for part in slices_of(ours, names):
-        own = outcomes(part.of(ours), metric, challenger.scoring)
-        other = outcomes([rivals[each.id] for each in own.problems], metric, champion.scoring)
-        loss = other - own if is_measurable(own.problems) else None
-        yield _Test(part, len(own), fmean(own.values), fmean(other.values), loss)
-
-
-@dataclass(frozen=True)
-class ModelScores:
-    """A model's scores on samples, and on any step labels, that neither model was trained or calibrated on."""
-
-    problems: Sequence[ProblemSamples]
-    scoring: ScoringConfig
-    solutions: Sequence[ScoredSolution] = ()
+    for part in slices_of(shared := [each for each in mixed(challenger.problems) if each.id in rivals], names):
+        own = part.of(shared)
+        models = replace(champion, problems=[rivals[each.id] for each in own]), replace(challenger, problems=own)
+        yield part, compare(metric, *models) if is_measurable(own) else None
 
 
 @dataclass(frozen=True)
@@ -106,17 +74,6 @@ class Decision:
     reason: str
     figures: dict[str, float] = field(default_factory=dict)
     awaits_approval: bool = False
-
-
-@dataclass(frozen=True)
-class _Comparison:
-    metric: str
-    problems: int
-    ours: float
-    theirs: float
-    bound: float
-    """The least that the lead may be."""
-    evidence: str
 
 
 def decide(
@@ -131,27 +88,30 @@ def decide(
 
     `earlier` has the figures of the decisions on other challengers of this champion.
     """
+    # On samples a first model must outrank chance, whatever the metric: a vote does well on random scores too.
+    metric = params.metric if champion or params.judges_steps else "ranking"
     if params.judges_steps:
         compared = _on_steps(challenger, champion, baseline, params)
     else:
-        compared = _on_samples(challenger, champion, params)
+        compared = _on_samples(challenger, champion, metric, params)
     if isinstance(compared, Decision):
         return compared
 
-    margin, evidence = params.margin if champion else max(params.margin, 0), compared.evidence
-    tries = _leads_that_fell_short(earlier, compared.metric, margin)
-    over_margin = compared.ours - compared.theirs - margin, compared.bound - margin
-    bound = margin + bound_after_ties(*over_margin, compared.problems, tries, is_noisy=champion is not None)
-    figures = {"problems": compared.problems, compared.metric: compared.ours}
-    figures |= {f"{compared.metric}_to_beat": compared.theirs, "lead_low": bound, "margin": margin}
+    (pair, evidence), margin = compared, params.margin if champion else max(params.margin, 0)
+    ours, theirs, plain_bound = pair.ours.value, pair.theirs.value, pair.lead.lower_bound()
+    tries = _leads_that_fell_short(earlier, metric, margin)
+    over_margin = ours - theirs - margin, plain_bound - margin
+    bound = margin + bound_after_ties(*over_margin, pair.problems, tries, is_noisy=champion is not None)
+    figures = {"problems": pair.problems, metric: ours}
+    figures |= {f"{metric}_to_beat": theirs, "lead_low": bound, "margin": margin}
     figures |= _guarded_figures(challenger, champion, selection, params)
-    luck = f" and for {counted(len(tries), 'earlier challengers')}" if bound < compared.bound - 1e-9 else ""
+    luck = f" and for {counted(len(tries), 'earlier challengers')}" if bound < plain_bound - 1e-9 else ""
     lead = f"allowing for noise{luck}, the difference may be as low as {100 * bound:+.1f} points"
     if margin:
         lead += f", and registry.margin asks for more than {100 * margin:+.1f}"
     slices = SliceVerdict(None, "")
     if champion and params.guards.slices:
-        slices = check_slices(challenger, champion, compared.metric, params.guards.slices)
+        slices = check_slices(challenger, champion, metric, params.guards.slices)
     if bound <= margin:
         claim, also = "no worse" if margin < 0 else "better", f", and {slices.objection}" if slices.objection else ""
         return Decision(False, f"{evidence}, which does not show it to be {claim} ({lead}){also}.", figures)
@@ -171,10 +131,9 @@ def _leads_that_fell_short(earlier: Sequence[Mapping[str, float]], metric: str, 
 
 
 def _on_samples(
-    challenger: ModelScores, champion: ModelScores | None, params: RegistryParams
-) -> _Comparison | Decision:
-    """A first model must rank better than chance, whatever the metric: a vote does well on random scores too."""
-    metric = params.metric if champion else "ranking"
+    challenger: ModelScores, champion: ModelScores | None, metric: str, params: RegistryParams
+) -> tuple[Paired, str] | Decision:
+    """The comparison and its words, or a refusal if there is too little to compare."""
     # All models do alike on a problem that lacks a right or a wrong solution.
     ours = outcomes(mixed(challenger.problems), metric, challenger.scoring)
     if len(set(ours.families)) < params.min_problems:
@@ -182,36 +141,32 @@ def _on_samples(
         return _too_few(ours.families, "both right and wrong samples", params, remedy)
     chance = Outcomes(ours.problems, [CHANCE] * len(ours))
     theirs = outcomes(mixed(champion.problems), metric, champion.scoring) if champion else chance
-    own, other = fmean(ours.values), fmean(theirs.values)
     feat = "it ranks a right solution over a wrong one" if metric == "ranking" else f"its {metric} is right"
-    evidence = (
-        f"{feat} {own:.1%} of the time on the {len(ours)} problems with right and wrong samples, "
-        f"against {other:.1%} for {'the champion' if champion else 'chance'}"
+    return Paired(len(ours), ours, theirs, ours - theirs), (
+        f"{feat} {ours.value:.1%} of the time on the {len(ours)} problems with right and wrong samples, "
+        f"against {theirs.value:.1%} for {'the champion' if champion else 'chance'}"
     )
-    return _Comparison(metric, len(ours), own, other, (ours - theirs).lower_bound(), evidence)
 
 
 def _on_steps(
     challenger: ModelScores, champion: ModelScores | None, baseline: ModelScores | None, params: RegistryParams
-) -> _Comparison | Decision:
+) -> tuple[Paired, str] | Decision:
     metric, rival = params.metric, champion or baseline
     title, having, known = LABEL_METRICS[metric]
     families = list({each.problem_id: each.family for each in evidence_for(metric, challenger.solutions)}.values())
     if len(set(families)) < params.min_problems or rival is None:
         return _too_few(families, having, params, MORE_VALIDATION)
     problems = len(families)
-    if (pair := paired(metric, (challenger.solutions, challenger.scoring), (rival.solutions, rival.scoring))) is None:
+    if (pair := compare(metric, challenger, rival)) is None:
         remedy = "Add solutions with a wrong step and solutions with none."
         if metric == "outcome_auc":
             remedy = "Add logs that passed and logs that failed."
         return Decision(False, f"its {title} cannot be measured. {remedy}", {"problems": problems})
-    ours, theirs = pair
     other = "the champion" if champion else f"a baseline that knows only a {_unit(metric)}'s {known}"
-    evidence = (
-        f"its {title} is {ours.value:.1%} on the {problems} problems with {having}, "
-        f"against {theirs.value:.1%} for {other}"
+    return pair, (
+        f"its {title} is {pair.ours.value:.1%} on the {problems} problems with {having}, "
+        f"against {pair.theirs.value:.1%} for {other}"
     )
-    return _Comparison(metric, problems, ours.value, theirs.value, (ours - theirs).lower_bound(), evidence)
 
 
 def _unit(metric: str) -> str:

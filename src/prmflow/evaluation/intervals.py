@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import stats
 
 from prmflow.evaluation.figures import Estimate
-from prmflow.evaluation.samples import Floats
+
+Floats = NDArray[np.float64]
 
 RESAMPLES = 4000
 LEVEL = 0.025

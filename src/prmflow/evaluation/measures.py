@@ -25,13 +25,13 @@ from prmflow.search.explorer import SearchModels, metric_name, run_search
 GREEDY = "greedy_decoding"
 BINS = 10
 
-Attempt = tuple[bool, int]
+SearchResult = tuple[bool, int]
 """Whether one problem was solved, and the tokens that it cost."""
 Curve = dict[int, dict[str, MethodFigures]]
 """By the number of samples."""
 
 Sampled = list[tuple[Problem, ProblemSamples]]
-Solver = Callable[[Problem], Awaitable[Attempt]]
+Solver = Callable[[Problem], Awaitable[SearchResult]]
 
 
 def measure_methods(
@@ -66,7 +66,9 @@ def measure_reranking(problems: Sequence[ProblemSamples], scoring: ScoringConfig
     return figures, curve
 
 
-def measure_searches(problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[Attempt]]) -> AnswerFigures:
+def measure_searches(
+    problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[SearchResult]]
+) -> AnswerFigures:
     """Sets searches beside one sample, any greedy decoding, and voting on the fewest samples that cost as much as
     the dearest search, or on all if none do."""
     solved = {name: Outcomes(problems, [right for right, _ in own]) for name, own in attempts.items()}
@@ -129,7 +131,7 @@ async def evaluate_searches(
 async def _measure(sampled: Sampled, models: SearchModels, params: SearchParams, concurrency: int) -> AnswerFigures:
     problems, past_context = [problem for problem, _ in sampled], 0
 
-    async def searched(method: str, problem: Problem) -> Attempt:
+    async def searched(method: str, problem: Problem) -> SearchResult:
         nonlocal past_context
         found = await run_search(problem, models.policy, models.scorer, params.model_copy(update={"method": method}))
         past_context += found.past_context
@@ -146,18 +148,18 @@ async def _measure(sampled: Sampled, models: SearchModels, params: SearchParams,
     return figures
 
 
-async def _decoded(policy: Policy, problem: Problem) -> Attempt:
+async def _decoded(policy: Policy, problem: Problem) -> SearchResult:
     [rollout] = await policy.sample(problem, ROOT, range(1))
     return bool(rollout.correct), rollout.tokens
 
 
-async def _on_each(problems: Sequence[Problem], solver: Solver, name: str, concurrency: int) -> list[Attempt]:
-    async def attempt(problem: Problem) -> Attempt:
+async def _on_each(problems: Sequence[Problem], solver: Solver, name: str, concurrency: int) -> list[SearchResult]:
+    async def attempt(problem: Problem) -> SearchResult:
         result = await solver(problem)
         progress.advance()
         return result
 
-    attempts: list[Attempt] = []
+    attempts: list[SearchResult] = []
     with Progress(name.replace("_", " "), len(problems), "problems") as progress:
         await for_each(problems, attempt, attempts.append, concurrency)
     return attempts

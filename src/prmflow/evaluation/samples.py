@@ -12,11 +12,11 @@ from pydantic_core import from_json, to_json
 
 from prmflow.core.files import Record, read_lines, record_writer
 from prmflow.core.problem import Problem
+from prmflow.evaluation.intervals import Floats
 from prmflow.model.scores import ScoringConfig, StepProbabilities, solution_score, veto
 
 SCORES_FORMAT = 3
 NO_ANSWER = -1
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True, slots=True)

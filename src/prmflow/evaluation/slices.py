@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from prmflow.core.steps import without_mark
 from prmflow.data.rows import normalize_name, other_columns
+from prmflow.evaluation.comparison import LABEL_METRICS, Scores, evidence_for, paired
 from prmflow.evaluation.figures import SliceFigures
 from prmflow.evaluation.held_out import ScoredSolution
-from prmflow.evaluation.label_metrics import LABEL_METRICS, Scores, evidence_for, paired
 from prmflow.evaluation.measures import measure_methods
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.votes import outcomes

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prmflow.evaluation.held_out import ScoredSolution
-from prmflow.evaluation.intervals import Bootstrap
-from prmflow.evaluation.samples import Floats
+from prmflow.evaluation.intervals import Bootstrap, Floats
 from prmflow.model.scores import ScoringConfig
 
 

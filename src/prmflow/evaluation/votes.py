@@ -6,6 +6,7 @@ Ties are not broken: each tied answer gets its share of the credit, which is wha
 import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import combinations
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,8 @@ from numpy.typing import NDArray
 
 from prmflow.core.files import digest
 from prmflow.evaluation.figures import Estimate
-from prmflow.evaluation.intervals import LEVEL, lower_bound, mean_estimate
-from prmflow.evaluation.samples import NO_ANSWER, Floats, ProblemSamples
+from prmflow.evaluation.intervals import LEVEL, Floats, lower_bound, mean_estimate
+from prmflow.evaluation.samples import NO_ANSWER, ProblemSamples
 from prmflow.model.scores import ScoringConfig
 
 MAX_SUBSETS = 100
@@ -125,6 +126,10 @@ class Outcomes:
         pairs = zip(self.problems, self.values, strict=True)
         differences = [own - theirs[each.id] if each.id in theirs else None for each, own in pairs]
         return Outcomes(self.problems, differences, lowest=-1.0)
+
+    @property
+    def value(self) -> float:
+        return fmean(self.values)
 
     def estimate(self) -> Estimate:
         return mean_estimate(self.values, self.families, self._lowest)

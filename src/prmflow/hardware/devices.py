@@ -1,16 +1,30 @@
-"""The device and number formats of this machine, and the thread that models run on."""
+"""This machine's device, its number formats, and the thread that models run on.
+
+Only this module uses torch's private oneDNN operators. tests/hardware/test_torch_internals.py checks them.
+
+The public way to them is torch.compile, which needs a C++ compiler at run time and compiles again for new shapes.
+
+A plain linear layer does that on every call, which on the small batches of decoding costs as much as the product.
+
+Weights have a scale for each row, and inputs one for each token, so the rest of a batch moves a score only by rounding.
+"""
 
 import asyncio
 import ctypes
+import inspect
+import math
 import os
 import platform
+import re
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
@@ -21,6 +35,13 @@ T = TypeVar("T")
 # One thread for all models, their loading included. torch already uses every core, and once a second thread has
 # a team of OpenMP workers, all of them sleep between operations and are slow to wake.
 _compute_thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
+
+ROTATION_WIDTH = 64
+INT8_MAX, ZERO_POINT = 127, 128
+MAX_WEIGHT_WITHOUT_VNNI = 64
+"""A CPU without VNNI adds two products in 16 bits, and clips a sum that does not fit. 2 * 255 * 64 fits."""
+
+Precision = Literal["auto", "bf16", "fp32", "int8"]
 
 
 def device() -> torch.device:
@@ -88,3 +109,140 @@ def keep_freed_memory() -> None:
 async def compute(work: Callable[[], T]) -> T:
     """Runs model code off the event loop, which goes on collecting requests for the next batch."""
     return await asyncio.get_running_loop().run_in_executor(_compute_thread, torch.inference_mode()(work))
+
+
+def has_bf16_kernels() -> bool:
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def pack_weight(weight: Tensor) -> Any:
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 128)  # The batch size that the layout is chosen for.
+
+
+def packed_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return output
+
+
+def pack_int8_weight(weight: Tensor, scales: Tensor) -> Any:
+    """`weight` is int8, symmetric around zero, and has one of `scales` for each row."""
+    return torch.ops.onednn.qlinear_prepack(weight, None), scales, torch.zeros(len(scales), dtype=torch.long)
+
+
+def int8_linear(x: Tensor, zero_point: int, weight: Any, dtype: torch.dtype) -> Tensor:
+    """`x` is uint8. The output has no bias, and is not requantised."""
+    output: Tensor = torch.ops.onednn.qlinear_pointwise(
+        x, 1.0, zero_point, *weight, None, 1.0, 0, dtype, "none", [], ""
+    )
+    return output
+
+
+class PrepackedLinear(nn.Module):
+    """For inference only."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self._weight, self._bias = pack_weight(linear.weight.detach()), linear.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return packed_linear(x, self._weight, self._bias)
+
+
+def prepack(model: nn.Module) -> None:
+    if _has_kernel(next(model.parameters())):
+        replace_linear_layers(model, PrepackedLinear)
+
+
+def _has_kernel(weight: Tensor) -> bool:
+    """oneDNN has none for bf16 on a processor with only AVX2, where plain layers still run."""
+    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
+        return False
+    return weight.dtype != torch.bfloat16 or has_bf16_kernels()
+
+
+def replace_linear_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
+    """Replaces the layers one at a time, so that each old weight is freed before the next is copied."""
+    kept = {name for code in {type(each).__module__ for each in model.modules()} for name in _read_directly(code)}
+    for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
+        if name.rpartition(".")[2] not in kept:
+            model.set_submodule(name, replacement(model.get_submodule(name)))
+
+
+@cache
+def _read_directly(code: str) -> list[str]:
+    """The layers whose weights a model's code reads without calling the layer, as Mamba's and some routers' does."""
+    source = inspect.getsource(sys.modules[code]) if code.startswith("transformers.models.") else ""
+    return re.findall(
+        r"\.(\w+)\.(?:weight|bias)\b", re.sub(r"(?s)def _init_weights.*?(?=\n    def |\n\n\n)", "", source)
+    )
+
+
+class Int8Linear(nn.Module):
+    """For inference only."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        weight = _rotated(linear.weight.detach().float())
+        scales = _scales(weight, INT8_MAX if has_vnni() else MAX_WEIGHT_WITHOUT_VNNI)
+        self._weight = pack_int8_weight(weight.div_(scales).round_().to(torch.int8), scales[:, 0])
+        self._bias = None if linear.bias is None else linear.bias.detach().float()
+
+    def forward(self, x: Tensor) -> Tensor:
+        rotated = _rotated(x)
+        scales = _scales(rotated, INT8_MAX)
+        # Unsigned, since oneDNN has no fast kernel for signed inputs on most processors. The cast rounds down.
+        quantized = rotated.div_(scales).add_(ZERO_POINT + 0.5).to(torch.uint8)
+        output = int8_linear(quantized, ZERO_POINT, self._weight, x.dtype).mul_(scales)
+        return output if self._bias is None else output.add_(self._bias)
+
+
+def quantize(model: nn.Module) -> None:
+    """Linear layers become int8, and everything else fp32."""
+    replace_linear_layers(model, Int8Linear)
+    model.float()
+
+
+def _rotated(x: Tensor) -> Tensor:
+    """A Hadamard rotation, which spreads outliers. Inputs and weights both get it, so their product is unchanged."""
+    width = math.gcd(x.shape[-1], ROTATION_WIDTH)
+    return (x.reshape(-1, width) @ _hadamard(width)).view(x.shape)
+
+
+def _scales(x: Tensor, largest: int) -> Tensor:
+    return torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp_(min=1e-12) / largest
+
+
+@cache
+def _hadamard(width: int) -> Tensor:
+    if width == 1:
+        return torch.ones(1, 1)
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(width // 2)) / math.sqrt(2)
+
+
+def resolved(precision: str, on: torch.device | None = None) -> str:
+    """Validates `precision`, and replaces `auto` with the fastest on this machine."""
+    if precision not in get_args(Precision):
+        raise InputError(f"There is no precision {precision!r}. Choose one of: {', '.join(get_args(Precision))}.")
+    on = on or device()
+    has_int8 = on.type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    if precision == "int8" and not has_int8:
+        raise InputError("The precision int8 is for x86 processors, with no GPU. Choose auto.")
+    if precision != "auto":
+        return precision
+    # With AMX, bf16 is fast already, and more exact.
+    if has_int8 and not has_amx():
+        return "int8"
+    return "bf16" if has_bf16(on) else "fp32"
+
+
+def loading_dtype(precision: str) -> Any:
+    """For int8 the weights load as stored and are quantised layer by layer, which avoids a full fp32 copy."""
+    return {"bf16": torch.bfloat16, "fp32": torch.float32, "int8": "auto"}[precision]
+
+
+def speed_up(body: nn.Module, precision: str) -> None:
+    """Quantises or prepacks the linear layers in place. Afterwards the model can be neither trained nor saved."""
+    if precision == "int8":
+        quantize(body)
+    else:
+        prepack(body)

@@ -48,7 +48,7 @@ def training_bytes(
     """One rank's peak memory with `tokens` per forward pass. `dtype_bytes` is 2 in bf16 and 4 in fp32."""
     head = shape.head if params.tune_epochs else 0  # Only supervised fine-tuning loads the language model's own.
     held = shape.body + head
-    trained = held - shape.embeddings if params.freeze_embeddings else held
+    trained = held - shape.embeddings
     if params.lora_rank:
         trained = params.lora_rank * shape.linear_widths + head
     weights, gradients = dtype_bytes * held, FP32 * trained

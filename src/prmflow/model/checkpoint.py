@@ -11,8 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from prmflow.config.hub import ModelSource
 from prmflow.core.errors import InputError
 from prmflow.core.progress import note
-from prmflow.hardware.devices import chosen_device, has_bf16
-from prmflow.hardware.precision import loading_dtype, resolved, speed_up
+from prmflow.hardware.devices import chosen_device, has_bf16, loading_dtype, resolved, speed_up
 from prmflow.model.classifier import head_of, is_causal, load_whole, logit_scale, open_classifier, with_head
 from prmflow.model.encoder import Encoder, Layout
 from prmflow.model.network import Network

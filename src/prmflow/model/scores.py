@@ -19,13 +19,12 @@ from prmflow.core.steps import own_text
 
 SCORING_FILE = "prmflow.json"
 SCORING_FORMAT = 6
-ADDED_IN_FORMAT = {"readout": 2, "prompt": 2, "precision": 2, "steps": 3, "step_pattern": 3}
+"""Each format has only added fields, whose defaults are what earlier ones meant."""
 
 Solution = tuple[str, Sequence[str]]
 """A question and its steps."""
 
 
-ADDED_IN_FORMAT |= {"by_sentence": 4, "has_finished": 4, "surprise": 5, "has_spare": 6}
 THRESHOLD_ROUNDING = 1e-5
 
 Chance = TypeVar("Chance", float, Any)
@@ -181,13 +180,8 @@ class ScoringConfig:
         is_close = math.isclose(self.threshold, other.threshold, abs_tol=THRESHOLD_ROUNDING)
         return is_close and replace(other, threshold=self.threshold) == self
 
-    @property
-    def format(self) -> int:
-        """The oldest format version that can hold this config, so that earlier releases can still read it."""
-        return max((added for name, added in ADDED_IN_FORMAT.items() if getattr(self, name)), default=1)
-
     def to_record(self) -> Record:
-        return {name: value for name, value in asdict(self).items() if ADDED_IN_FORMAT.get(name, 1) <= self.format}
+        return asdict(self)
 
     @classmethod
     def from_record(cls, record: Record) -> Self:
@@ -197,7 +191,7 @@ class ScoringConfig:
         return cls(**fields)
 
     def save(self, folder: Path) -> None:
-        write_json(folder / SCORING_FILE, self.to_record(), self.format)
+        write_json(folder / SCORING_FILE, self.to_record(), SCORING_FORMAT)
 
     @classmethod
     def load(cls, folder: Path) -> Self:

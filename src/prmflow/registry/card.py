@@ -1,19 +1,23 @@
-"""The model card: of a registered version, and of an exported folder."""
+"""A version's model card, and the decisions on it."""
 
 import json
+import time
+from dataclasses import asdict
+from typing import TypeVar
 
 from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.core.files import Record, read_json
 from prmflow.core.problem import ON_BUILTIN
 from prmflow.core.progress import counted
-from prmflow.evaluation.figures import FIGURES_FORMAT, AnswerFigures, StepFigures, flatten
-from prmflow.evaluation.intervals import is_too_few
-from prmflow.evaluation.robustness import PERTURBATIONS, RobustnessFigures
+from prmflow.evaluation.figures import FIGURES_FORMAT, AnswerFigures, Figures, StepFigures, flatten
+from prmflow.evaluation.gate import Decision
+from prmflow.evaluation.robustness import RobustnessFigures
+from prmflow.evaluation.tables import results_table, robustness_table, selection_findings, step_findings
 from prmflow.model.scores import ScoringConfig
 from prmflow.registry.connection import Registry
-from prmflow.registry.lineage import LOCK_BLOB_TAG
-from prmflow.registry.registration import SCORING_TAG, SELECTION_TAG
+from prmflow.registry.history import now
+from prmflow.registry.lineage import COMMIT_TAG, LOCK_BLOB_TAG, PARAMS_TAG, PARENT_TAG, SCORING_TAG, SELECTION_TAG
 
 CARD = """\
 # {name} version {version}
@@ -29,11 +33,13 @@ imported or reviewed. It was measured on held-out solutions to these problems, a
 | Reading | aggregation {aggregation}, first-error threshold {threshold:.3f}, answers picked by {selection} |
 | Lineage | commit {commit}, prmflow {release}; `prmflow reproduce {version}` rebuilds it |{commit_row}
 
-Figures are in percent, with 95% intervals.
+{decisions}## Results
 
 {results}
 
 {usage}"""
+
+Kind = TypeVar("Kind", bound=Figures)
 
 COMMIT_ROW = "\n| Its dvc.lock | The first commit in `git log --reverse --find-object={blob}` |"
 
@@ -54,6 +60,10 @@ It is no sequence classifier, so TRL cannot take its name as `reward_funcs`. Wit
 Score a reply as one text, and not as a list of steps, so that one which does not end with an answer loses its score.
 """
 
+DECISION_TAG = "prmflow.decision"
+"""The latest. Each one is also kept under this name with its time appended."""
+LONGEST_DESCRIPTION = 5000
+
 
 def folder_card(title: str, scoring: ScoringConfig) -> str:
     """Only the registry knows how a model was made and measured."""
@@ -61,18 +71,21 @@ def folder_card(title: str, scoring: ScoringConfig) -> str:
     return f"# {title}\n\nA process reward model: it scores each step of a solution. {reading}\n\n{USAGE}"
 
 
-def version_card(registry: Registry, version: ModelVersion) -> str:
-    params, selection = dict(flatten(json.loads(version.tags["prmflow.params"]))), version.tags[SELECTION_TAG]
+def version_card(registry: Registry, version: ModelVersion, decisions: str = "") -> str:
+    params, selection = dict(flatten(json.loads(version.tags[PARAMS_TAG]))), version.tags[SELECTION_TAG]
     with registry.record(version, "metrics") as folder:
         metrics = {file.stem: read_json(file, FIGURES_FORMAT) for file in folder.glob("*.json")}
-    tables = [_reranking_table(metrics, selection)]
-    tables += [table(metrics) for table in (_steps_table, _outcomes_table, _robustness_table)]
+    answers, steps = _by_split(metrics, "evaluate", AnswerFigures), _by_split(metrics, "steps", StepFigures)
+    results = [*selection_findings(answers, selection), *step_findings(steps)]
+    results.append(results_table(answers, steps=steps).markdown())
+    if robustness := _by_split(metrics, "robustness", RobustnessFigures):
+        results.append(robustness_table(robustness).markdown())
     has_sampled = any(counts["tokens"] for stage, counts in metrics.items() if stage.startswith("generate"))
     trained = metrics["train"]
     return CARD.format(
         name=registry.name,
         version=version.version,
-        backbone=version.tags.get("prmflow.parent") or f"{params['train.backbone']}@{params['train.revision']}",
+        backbone=version.tags.get(PARENT_TAG) or f"{params['train.backbone']}@{params['train.revision']}",
         policy=f"{params['policy.model']}@{params['policy.revision']}" if has_sampled else "none",
         labels=" and ".join(f"{trained[unit]:.0f} {unit}" for unit in ("labels", "pairs") if unit in trained),
         problems=counted(round(trained["problems"]), "problems"),
@@ -80,64 +93,54 @@ def version_card(registry: Registry, version: ModelVersion) -> str:
         loss=params["train.loss"],
         selection=selection,
         built_in=f"\n\n{ON_BUILTIN}" if metrics["prepare"].get("builtin_problems") else "",
-        commit=version.tags["prmflow.commit"][:12],
+        commit=version.tags[COMMIT_TAG][:12],
         commit_row=COMMIT_ROW.format(blob=version.tags[LOCK_BLOB_TAG]) if LOCK_BLOB_TAG in version.tags else "",
         release=version.tags["prmflow.release"],
-        results="\n\n".join(filter(None, tables)),
+        results="\n\n".join(results),
         usage=USAGE,
+        decisions=decisions,
         **json.loads(version.tags[SCORING_TAG]),
     )
 
 
-def _reranking_table(metrics: Record, selection: str) -> str:
-    rows = []
-    for split, record in _by_split(metrics, "evaluate").items():
-        figures = AnswerFigures.from_record(record)
-        majority, ours, ceiling = (figures.methods[name] for name in ("majority_vote", selection, "pass_at_n"))
-        cells = f"{majority.accuracy.percent()} | {ours.accuracy.percent()} | {ours.gain.percent('+')}"
-        rows.append(f"{split} | {_problems(figures.problems)} | {cells} | {ceiling.accuracy.percent()}")
-    return _table(f"Split | Problems | Majority vote | {selection} | Gain | pass@N", rows)
+def _by_split(metrics: Record, stage: str, kind: type[Kind]) -> dict[str, Kind]:
+    """Without the extra sets, whose names are the user's."""
+    records = metrics.get(stage, {})
+    return {split: kind.from_record(records[split]) for split in ("validation", "test") if records.get(split)}
 
 
-def _steps_table(metrics: Record) -> str:
-    rows = []
-    for split, record in _by_split(metrics, "steps").items():
-        figures = StepFigures.from_record(record)
-        estimates = (figures.f1, figures.baseline_f1, figures.step_auc, figures.baseline_step_auc)
-        cells = " | ".join(each.percent() if each else "" for each in estimates)
-        if figures.steps:
-            rows.append(f"{split} | {_problems(figures.step_problems or figures.problems)} | {cells}")
-    return _table("Split | Problems | First-error F1 | By position and words | Step AUC | By position and words", rows)
+def decisions_on(version: ModelVersion) -> list[Record]:
+    """The oldest first."""
+    names = sorted(name for name in version.tags if name.startswith(f"{DECISION_TAG}."))
+    return [json.loads(version.tags[name]) for name in names or version.tags.keys() & {DECISION_TAG}]
 
 
-def _outcomes_table(metrics: Record) -> str:
-    rows = []
-    for split, record in _by_split(metrics, "steps").items():
-        figures = StepFigures.from_record(record)
-        if (ours := figures.outcome_auc) and (theirs := figures.baseline_outcome_auc):
-            rows.append(f"{split} | {_problems(figures.outcome_problems or 0)} | {ours.percent()} | {theirs.percent()}")
-    return _table("Split | Problems | Outcome AUC | By length and words", rows)
+def earlier_challenges(registry: Registry, challenger: ModelVersion, champion: ModelVersion | None) -> list[Record]:
+    """The gate's last figures on each other version that has met this champion."""
+    rival, figures = str(champion.version) if champion else None, list[Record]()
+    for version in registry.versions():
+        own = [each for each in decisions_on(version) if (each.get("by"), each.get("champion")) == ("gate", rival)]
+        if own and str(version.version) != str(challenger.version):
+            figures.append(own[-1]["figures"])
+    return figures
 
 
-def _robustness_table(metrics: Record) -> str:
-    rows = []
-    for split, record in _by_split(metrics, "robustness").items():
-        figures = RobustnessFigures.from_record(record)
-        rows.append(f"{split} | none | {_problems(figures.problems)} | {figures.unperturbed.percent()}")
-        for name, title in PERTURBATIONS.items():
-            if own := figures.methods.get(name):
-                rows.append(f"{split} | {title} | {_problems(own.problems)} | {own.fooled.percent()}")
-    return _table("Split | Perturbation | Problems | A wrong solution outranks a right one", rows)
+def record_decision(registry: Registry, number: str, decision: Decision, **context: object) -> None:
+    version, record = registry.version(number), json.dumps(asdict(decision) | {"time": now(), **context})
+    for tag in (f"{DECISION_TAG}.{time.time_ns()}", DECISION_TAG):
+        registry.tags.set(version, tag, record)
+    write_card(registry, registry.version(number))
 
 
-def _problems(count: int) -> str:
-    return f"{count}, too few to tell" if is_too_few(count) else str(count)
+def write_card(registry: Registry, version: ModelVersion) -> None:
+    """As the version's description, and whole as an artifact of its run."""
+    decisions = "\n".join(f"- {each['time']}. {outcome(each)}" for each in reversed(decisions_on(version)))
+    card = version_card(registry, version, f"## Decisions, the latest first\n\n{decisions}\n\n")
+    registry.client.log_text(str(version.run_id), card, "model_card.md")
+    registry.client.update_model_version(registry.name, version.version, card[:LONGEST_DESCRIPTION])
 
 
-def _by_split(metrics: Record, stage: str) -> dict[str, Record]:
-    return {split: record for split in ("validation", "test") if (record := metrics.get(stage, {}).get(split))}
-
-
-def _table(header: str, rows: list[str]) -> str:
-    rule = " | ".join("---" for _ in header.split("|"))
-    return "\n".join(f"| {line} |" for line in (header, rule, *rows)) if rows else ""
+def outcome(decision: Record) -> str:
+    if decision.get("by") == "rollback":
+        return f"{'Restored' if decision['promoted'] else 'Rolled back'}: {decision['reason']}"
+    return f"{'Promoted' if decision['promoted'] else 'Not promoted'}: {decision['reason']}"

@@ -82,7 +82,7 @@ class ModelChoice:
             from prmflow.workspace.folder import Workspace
 
             with open_registry(workspace := self.workspace or Workspace.find(), named.name) as registry:
-                number = named.version or registry.resolve(named.alias)
+                number = registry.number(named)
             return replace(self, workspace=workspace, model=f"models:/{named.name}/{number}")
         if (folder := Path(str(self.model))).is_dir():
             modified = max((file.stat().st_mtime for file in folder.glob("*.json")), default=None)
@@ -136,7 +136,7 @@ class ModelChoice:
 
         with (
             open_registry(self.workspace, named.name) as registry,
-            registry.checkpoint(named.version or registry.resolve(named.alias)) as folder,
+            registry.checkpoint(registry.number(named)) as folder,
         ):
             yield ModelSource(str(folder), "main", "the model")
 

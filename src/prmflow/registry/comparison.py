@@ -1,4 +1,7 @@
-"""Any two models on the workspace's validation data. Test is left alone, since people choose by what they see here."""
+"""Scoring a challenger and a champion, or any two models, on validation data that neither has seen.
+
+Test is left alone, since people choose by what they see here.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -10,8 +13,7 @@ from pathlib import Path
 from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.model_stages import EvaluateParams
-from prmflow.config.params import Params
-from prmflow.config.params import RegistryParams as GateRules
+from prmflow.config.params import Params, RegistryParams
 from prmflow.core.errors import InputError
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import Tree, read_trees, read_trees_of
@@ -20,22 +22,29 @@ from prmflow.data.leftovers import Leftovers
 from prmflow.data.logs import tell_tasks_apart
 from prmflow.data.near_duplicates import Fingerprints
 from prmflow.data.sources import read_file
-from prmflow.domains.loading import get_domain
-from prmflow.evaluation.baseline import word_baseline
+from prmflow.domains.domain import get_domain
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.differences import Difference, Disagreement, differences, on_labels, on_samples
-from prmflow.evaluation.gate import Decision, ModelScores, decide, unless_gameable, with_robustness
+from prmflow.evaluation.comparison import (
+    Difference,
+    Disagreement,
+    ModelScores,
+    choose_metric,
+    differences,
+    on_labels,
+    on_samples,
+)
+from prmflow.evaluation.first_errors import word_baseline
+from prmflow.evaluation.gate import Decision, decide, unless_gameable, with_robustness
 from prmflow.evaluation.held_out import HeldOut, score_solutions, score_trees
-from prmflow.evaluation.label_metrics import choose_metric
 from prmflow.evaluation.robustness import RobustnessFigures, measure_robustness
 from prmflow.evaluation.votes import mixed
 from prmflow.model.batcher import UNMERGED, Batcher
 from prmflow.model.scores import ScoringConfig, Solution
-from prmflow.registry.ancestry import CALIBRATION, fingerprints_of, trained_on
+from prmflow.registry.card import earlier_challenges
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import Registry, open_registry
-from prmflow.registry.decisions import earlier_challenges
-from prmflow.registry.registration import SELECTION_TAG, scoring_of
+from prmflow.registry.lineage import SELECTION_TAG, scoring_of
+from prmflow.registry.parents import CALIBRATION, fingerprints_of, trained_on
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import folder_scorer, workspace_scorer
 from prmflow.workspace.results import mutated_trees, perturb, stored_scores
@@ -94,7 +103,7 @@ async def compare_versions(
     ) -> RobustnessFigures | None:
         limit = params.evaluate.perturbed_problems or EvaluateParams().perturbed_problems  # 0 spares only the report.
         async with scorer as model:
-            trials = await perturb(workspace, "validation", unseen, params, model, limit)
+            trials = await perturb(workspace, "validation", unseen, get_domain(params), model, limit)
         return measure_robustness(trials, scoring) if trials else None
 
     decision = judged(theirs)
@@ -113,7 +122,7 @@ async def compare_versions(
     return replace(decision, reason=f"{decision.reason} {why}".rstrip()), before - after
 
 
-def _may_replace(ours: ModelScores, theirs: ModelScores, champion: ModelVersion, rules: GateRules) -> bool:
+def _may_replace(ours: ModelScores, theirs: ModelScores, champion: ModelVersion, rules: RegistryParams) -> bool:
     """Whether only the challenger has the output `finished`, and the champion would not beat it in turn."""
     if theirs.scoring.has_finished or not ours.scoring.has_finished:
         return False
@@ -138,7 +147,7 @@ async def typical_solutions(workspace: Workspace, params: Params) -> list[Soluti
     return [(question, steps[:count]) for (question, steps), count in read if count]
 
 
-def _worth_scoring(trees: Sequence[Tree], rules: GateRules) -> Sequence[Tree]:
+def _worth_scoring(trees: Sequence[Tree], rules: RegistryParams) -> Sequence[Tree]:
     """Outcomes serve only their own metric, and a few step labels are too noisy for the guards."""
     if rules.metric == "outcome_auc":
         return trees
@@ -197,7 +206,7 @@ async def compare_models(workspace: Workspace, models: Sequence[str]) -> SideByS
             names.append(model)
             continue
         with open_registry(workspace, named.name) as registry:
-            version = registry.own_version(named.version or registry.resolve(named.alias))
+            version = registry.own_version(registry.number(named))
             problems, ids = problems_used(registry, version)
         names.append(f"models:/{named.name}/{version.version}")
         trained |= problems

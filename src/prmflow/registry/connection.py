@@ -22,6 +22,7 @@ from mlflow.exceptions import MlflowException
 from sqlalchemy import make_url
 from sqlalchemy.exc import SQLAlchemyError
 
+from prmflow.config.section import Registered
 from prmflow.core.errors import InputError, RunError, without_credentials
 from prmflow.core.files import atomic_write, check_format, digest
 from prmflow.model.scores import SCORING_FORMAT
@@ -166,6 +167,9 @@ class Registry:
         model = self.model()
         return {alias: str(version) for alias, version in model.aliases.items()} if model else {}
 
+    def number(self, named: Registered) -> str:
+        return named.version or self.resolve(named.alias)
+
     def resolve(self, alias: str) -> str:
         aliases = self.aliases()
         if alias in aliases:
@@ -256,6 +260,13 @@ def open_registry(workspace: Workspace | None, name: str) -> Iterator[Registry]:
         mlflow.set_tracking_uri(None)  # type: ignore[arg-type]
         if given:
             os.environ["MLFLOW_TRACKING_URI"] = given
+
+
+def describe_registry(workspace: Workspace, name: str) -> str:
+    with open_registry(workspace, name) as registry:
+        champion = registry.aliases().get(CHAMPION)
+    location = without_credentials(os.environ.get("MLFLOW_TRACKING_URI") or "in the workspace")
+    return f"{location}; {name} has {f'version {champion} as its' if champion else 'no'} champion"
 
 
 def _artifact_location(uri: str, workspace: Workspace | None) -> str | None:

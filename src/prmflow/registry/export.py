@@ -15,11 +15,11 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import atomic_write, copy_folder, is_taken, write_text
 from prmflow.data.near_duplicates import FINGERPRINTS, QUESTIONS, Fingerprints
 from prmflow.model.scores import SCORING_FILE, ScoringConfig
-from prmflow.registry.ancestry import fingerprints_of
 from prmflow.registry.card import folder_card, version_card
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import open_registry
-from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.registry.lineage import WEIGHTS_TAG, params_recorded_in, weights_hash
+from prmflow.registry.parents import fingerprints_of
 from prmflow.workspace.folder import Workspace
 
 CARD = "README.md"
@@ -97,14 +97,11 @@ def _found(choice: ModelChoice) -> Iterator[_Found]:
         yield _unregistered(ModelSource(str(choice.model), "main", "--model"))
         return
     with open_registry(choice.workspace, named.name) as registry:
-        version = registry.own_version(number := named.version or registry.resolve(named.alias))
+        version = registry.own_version(number := registry.number(named))
         with registry.checkpoint(number) as folder:
             if weights_hash(folder) != version.tags[WEIGHTS_TAG]:
                 raise InputError(f"Version {number} has damaged weights. `prmflow reproduce {number}` rebuilds them.")
-            card, backbone = (
-                version_card(registry, version),
-                json.loads(version.tags["prmflow.params"])["train"]["backbone"],
-            )
+            card, backbone = version_card(registry, version), params_recorded_in(version).train.backbone
             yield _Found(f"{named.name} version {number}", folder, card, backbone, fingerprints_of(registry, version))
 
 

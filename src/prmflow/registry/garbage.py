@@ -1,6 +1,5 @@
 """What `prmflow gc` frees: all that the workspace, the aliases and the rollbacks can do without."""
 
-import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -13,10 +12,18 @@ from prmflow.config.params import Params
 from prmflow.config.section import PinnedVersion
 from prmflow.core.errors import InputError, RunError
 from prmflow.registry.backbones import store_uri, stored_sizes
+from prmflow.registry.card import decisions_on
 from prmflow.registry.connection import CHAMPION, CHECKPOINT, FREED_TAG, Registry
-from prmflow.registry.decisions import decisions_on
 from prmflow.registry.history import History, now
-from prmflow.registry.lineage import BACKBONE_TAG, COMMIT_TAG, FORMAT_TAG, ORIGIN_TAG, PARENT_TAG, RECORDS_TAG
+from prmflow.registry.lineage import (
+    BACKBONE_TAG,
+    COMMIT_TAG,
+    FORMAT_TAG,
+    ORIGIN_TAG,
+    PARENT_TAG,
+    RECORDS_TAG,
+    params_recorded_in,
+)
 from prmflow.registry.mlflow_internals import delete_artifacts
 from prmflow.registry.parents import pin_of
 from prmflow.registry.registration import other_registry
@@ -48,13 +55,13 @@ def find_garbage(
     for version in spared:
         with registry.record(version, "dvc.lock") as file:
             locks.append(all_stages(file.read_text(encoding="utf-8")))
-    in_use = [params, *(Params(**json.loads(version.tags["prmflow.params"])) for version in spared)]
+    in_use = [params, *(params_recorded_in(version) for version in spared)]
     garbage = [
         *old_checkpoints(workspace),
         *old_samples(workspace, in_use),
-        *old_features(workspace, params),
+        *old_features(workspace, params.train),
         *old_outputs(workspace, locks),
-        *old_parents(workspace, params),
+        *old_parents(workspace, params.train),
         *old_weights(registry, workspace, rollbacks, parents_in_use(params.train)),
     ]
     return garbage, spared

@@ -4,6 +4,7 @@ import json
 from importlib.metadata import version
 from pathlib import Path
 
+from mlflow.entities.model_registry import ModelVersion
 from mlflow.tracking.context.default_context import DefaultRunContext
 from mlflow.utils import mlflow_tags
 
@@ -12,12 +13,15 @@ from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
 from prmflow.core.errors import without_credentials
 from prmflow.core.files import Record, digest, file_digest
-from prmflow.model.scores import ScoringConfig
+from prmflow.model.scores import SCORING_FORMAT, ScoringConfig
 from prmflow.training.parent import base_of
 from prmflow.workspace.dvc.lock_file import locked_stages
 from prmflow.workspace.folder import Workspace, blob_hash, git
 
 FORMAT_TAG, WEIGHTS_TAG, COMMIT_TAG = "prmflow.format", "prmflow.weights_sha256", "prmflow.commit"
+SCORING_TAG, SELECTION_TAG = "prmflow.card", "prmflow.picker"
+PARAMS_TAG = "prmflow.params"
+
 RECORDS_TAG, RECORDS_FORMAT = "prmflow.records", "3"
 """The format of what is stored beside a version. Format 1 has no tag, and holds the data's text in place of hashes."""
 BACKBONE_TAG = "prmflow.backbone"
@@ -31,6 +35,15 @@ PARENT_TAG, ORIGIN_TAG = "prmflow.parent", "prmflow.origin"
 def recorded_params(params: Params) -> Record:
     """Run-time settings do not shape the model, and a URL or a command may hold a secret."""
     return params.model_dump(exclude={"runtime"})
+
+
+def params_recorded_in(version: ModelVersion) -> Params:
+    """Less any that have become constants since."""
+    return Params.model_validate_json(version.tags[PARAMS_TAG], extra="ignore")
+
+
+def scoring_of(version: ModelVersion) -> ScoringConfig:
+    return ScoringConfig.from_record(json.loads(version.tags[SCORING_TAG]))
 
 
 def weights_hash(checkpoint: Path) -> str:
@@ -66,12 +79,12 @@ def lineage_tags(workspace: Workspace, params: Params) -> dict[str, str]:
     hashes = locked_hashes(workspace)
     data = {path: md5 for path, md5 in hashes.items() if path.endswith(".jsonl") or path == params.prepare.data}
     return _parent_tags(params.train) | {
-        FORMAT_TAG: str(ScoringConfig.load(workspace.model).format),
+        FORMAT_TAG: str(SCORING_FORMAT),
         "prmflow.release": version("prmflow"),
         COMMIT_TAG: git(workspace.root, "rev-parse", "HEAD") or "none",
         "prmflow.uncommitted_changes": json.dumps(bool(git(workspace.root, "diff", "--name-only", "HEAD", "--", "."))),
         LOCK_BLOB_TAG: blob_hash(workspace.lock_file),
-        "prmflow.params": json.dumps(recorded_params(params)),
+        PARAMS_TAG: json.dumps(recorded_params(params)),
         "prmflow.data_md5": json.dumps(data),
     }
 

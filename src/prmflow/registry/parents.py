@@ -1,28 +1,103 @@
-"""Warm starts from the registry: pinning the version that `train.backbone` names, and fetching it for the stages."""
+"""What a version and its ancestors learnt from, and pinning and fetching the one that `train.backbone` names."""
 
+import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from mlflow.entities.model_registry import ModelVersion
 
-from prmflow.config.hub import damaged_file, pinned_version
+from prmflow.config.hub import (
+    LOCK,
+    ModelSource,
+    backbone_source,
+    damaged_file,
+    pinned_backbone,
+    pinned_version,
+    pins_of,
+)
 from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
 from prmflow.config.section import HASH_DIGITS, PinnedVersion, Registered
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import atomic_write, copy_folder, read_json, write_json
+from prmflow.core.labels import training_trees
 from prmflow.core.progress import note
-from prmflow.data.near_duplicates import FINGERPRINT_FILES
-from prmflow.registry.ancestry import ancestry_of, fingerprints_of
+from prmflow.core.tree import read_trees
+from prmflow.data.near_duplicates import FINGERPRINT_FILES, FINGERPRINTS, QUESTIONS, Fingerprints
+from prmflow.evaluation.calibration import Calibration
+from prmflow.evaluation.held_out import HeldOut
+from prmflow.model.scores import SCORING_FILE
+from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import FREED_TAG, Registry, open_registry
-from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
-from prmflow.registry.registration import scoring_of
-from prmflow.training.parent import ANCESTRY, REPORT, Ancestry
+from prmflow.registry.lineage import FORMAT_TAG, RECORDS_TAG, SCORING_TAG, WEIGHTS_TAG, params_recorded_in, weights_hash
+from prmflow.training.parent import ANCESTRY, REPORT, UNKNOWN, Ancestry, base_of, label_hashes, parent_of
 from prmflow.workspace.dvc.storage import track_parents
-from prmflow.workspace.folder import Workspace
+from prmflow.workspace.folder import BusyError, Workspace
 from prmflow.workspace.garbage import old_parents, parents_in_use
 from prmflow.workspace.parents import last_trained_with, settled_pin, write_pin
+
+CALIBRATION = "tuning.json"
+
+
+def write_records(folder: Path, workspace: Workspace, params: Params) -> None:
+    """The gate leaves out the problems in a version's records, so those hold its ancestors' problems too."""
+    parent = parent_of(train := pinned_backbone(params.train))
+    inherited = (parent and parent.ancestry) or Ancestry({}, [], {}, {})
+
+    shutil.copyfile(workspace.model / FINGERPRINTS, folder / FINGERPRINTS)
+    calibration = Calibration.load(workspace.calibration)
+    calibrated = list(dict.fromkeys([*calibration.problem_ids, *inherited.calibrated]))
+    replace(calibration, problem_ids=calibrated).save(folder / CALIBRATION)
+
+    # The calibration lists only problems with samples. A child may set another share of the step labels aside.
+    labelled = HeldOut(labelled=list(read_trees(workspace.imported("validation"))))
+    calibrated = sorted({*calibrated, *labelled.calibration_part(params.evaluate.tuning_share).ids})
+    labels = inherited.labels | label_hashes(training_trees(workspace.training_files))
+    base = base_of(train)
+    settings = train.model_dump() | base.model_dump(include={"backbone", "revision", "parent"})
+    Ancestry(labels, calibrated, settings, pins_of(backbone_source(base))).save(folder)
+
+
+def fingerprints_of(registry: Registry, version: ModelVersion) -> Fingerprints:
+    with registry.record(version, FINGERPRINTS if RECORDS_TAG in version.tags else QUESTIONS) as file:
+        return Fingerprints.load(file)
+
+
+def trained_on(choice: ModelChoice) -> Fingerprints:
+    """What any model has learnt from, as far as can be known."""
+    if named := choice.registered():
+        with open_registry(choice.workspace, named.name) as registry:
+            version = registry.version(registry.number(named))
+            return fingerprints_of(registry, version) if FORMAT_TAG in version.tags else Fingerprints()
+    found, workspace = None, choice.workspace
+    if not choice.is_url:
+        (source := ModelSource(str(choice.model), "main", "--model")).check()
+        if (found := Fingerprints.find(source.file)) is None and not source.file(SCORING_FILE):
+            return Fingerprints()  # Someone else's.
+    if found is None and workspace and workspace.labels.exists():
+        note(f"{choice.model} does not say what it was trained on, so this workspace's training problems stand in.")
+        return Fingerprints.of(tree.problem for tree in workspace.training_trees())
+    if found is None:
+        note(f"warning: {choice.model} does not say what it was trained on. Name it in the registry to leave that out.")
+    return found or Fingerprints()
+
+
+def ancestry_of(registry: Registry, version: ModelVersion) -> Ancestry:
+    if registry.has_record(version, ANCESTRY):
+        with registry.record(version, ANCESTRY) as file:
+            return Ancestry.load(file)
+    # A version without that record has no registered parent, and its other records hold all but its labels.
+    train = params_recorded_in(version).train
+    with registry.record(version, CALIBRATION) as calibration, registry.record(version, LOCK.name) as lock:
+        return Ancestry(
+            dict.fromkeys(sorted(fingerprints_of(registry, version).ids), UNKNOWN),
+            Calibration.load(calibration).problem_ids,
+            train.model_dump(),
+            read_json(lock).get(f"{train.backbone}@{train.revision}", {}),
+        )
 
 
 def pin_parent(workspace: Workspace) -> Params:
@@ -33,9 +108,17 @@ def pin_parent(workspace: Workspace) -> Params:
     if params.train.is_warm or workspace.parent_pointer.exists():
         copies = sorted(pin.folder for pin in parents_in_use(params.train))
         track_parents(workspace, [folder for folder in copies if _is_whole(workspace.root / folder)])
-        for garbage in old_parents(workspace, params):
+        for garbage in old_parents(workspace, params.train):
             garbage.free()
     return params
+
+
+def pin_parent_if_idle(workspace: Workspace, params: Params) -> Params:
+    try:
+        with workspace.locked():
+            return pin_parent(workspace)
+    except BusyError:  # params.yaml must not change under a run.
+        return with_next_parent(workspace, params)
 
 
 def with_next_parent(workspace: Workspace, params: Params) -> Params:
@@ -113,7 +196,8 @@ def _fetch(pin: PinnedVersion, folder: Path, home: Workspace | None) -> None:
             copy_folder(checkpoint, draft)
         if weights_hash(draft) != version.tags[WEIGHTS_TAG]:
             raise RunError(f"The stored weights of {pin} are damaged. Set train.backbone to another version.")
-        scoring_of(version).save(draft)
+        # In the format that it was registered in, since models.lock has pinned the copy's bytes.
+        write_json(draft / SCORING_FILE, json.loads(version.tags[SCORING_TAG]), int(version.tags[FORMAT_TAG]))
         ancestry_of(registry, version).save(draft)
         fingerprints_of(registry, version).save(draft)
         with registry.record(version, "metrics") as metrics:

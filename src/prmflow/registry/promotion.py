@@ -19,13 +19,13 @@ from prmflow.core.progress import note
 from prmflow.evaluation.gate import Decision, with_latency
 from prmflow.model.scores import ScoringConfig, Solution
 from prmflow.registry.backbones import SharedFiles, store_uri
+from prmflow.registry.card import decisions_on, record_decision
 from prmflow.registry.comparison import compare_versions, typical_solutions
 from prmflow.registry.connection import CHALLENGER, Registry
-from prmflow.registry.decisions import decisions_on, record_decision
 from prmflow.registry.history import History
-from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.registry.lineage import WEIGHTS_TAG, scoring_of, weights_hash
 from prmflow.registry.mlflow_internals import delete_artifacts
-from prmflow.registry.registration import PROBE, scoring_of
+from prmflow.registry.registration import PROBE
 from prmflow.workspace.folder import Workspace
 
 # Scores that are computed in bf16 shift in the second decimal with the batch.
@@ -35,6 +35,9 @@ TOLERANCE_OF_ONE_IN_INT8 = 0.25
 TIMEOUT_SECONDS = 3600
 
 MAX_ATTEMPTS = 5
+UNSTATED_GUARDS: dict[str, object] = {"slices": [], "gaming": True, "max_fooled": None}
+"""The value that each has where a decision's hash leaves it out. A new guard is added here."""
+
 SAME_WEIGHTS = "It is the champion with another aggregation or threshold"
 
 
@@ -189,19 +192,13 @@ def _by_hand(reason: str) -> str:
 
 
 def _inputs_hash(workspace: Workspace, params: Params, champion: str | None) -> str:
-    """All that a decision depends on, besides the challenger."""
-    labels = params.registry.guards.labels
-    evidence = [workspace.root / labels if labels else workspace.imported("validation"), workspace.calibration]
-    rules = params.registry.model_dump(exclude={"copy_data"})
-    if params.registry.guards.slices:
-        evidence.append(workspace.problems("validation"))  # It has the columns of the samples.
-    else:
-        del rules["guards"]["slices"]  # A case that an earlier release decided stays decided.
-    if params.registry.guards.gaming:
-        del rules["guards"]["gaming"]
-    if params.registry.guards.max_fooled is None:
-        del rules["guards"]["max_fooled"]
-    else:
+    """All that a decision depends on, besides the challenger. It is stored, and another hash would reopen a refusal."""
+    guards = params.registry.guards
+    evidence = [workspace.root / guards.labels if guards.labels else workspace.imported("validation")]
+    evidence += [workspace.calibration, *([workspace.problems("validation")] if guards.slices else [])]
+    unstated = {name for name, value in UNSTATED_GUARDS.items() if getattr(guards, name) == value}
+    rules = params.registry.model_dump(exclude={"copy_data": True, "guards": unstated})
+    if guards.max_fooled is not None:
         rules["perturbed_problems"] = params.evaluate.perturbed_problems
     return digest(champion, file_digest(workspace.scores("validation"), *evidence), rules)
 

@@ -9,12 +9,13 @@ from pathlib import Path
 from mlflow.entities.model_registry import ModelVersion
 
 from prmflow.config.hub import LOCK
+from prmflow.config.plugins import INSTALLED
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record, read_json, write_json
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import LOCK_BLOB_TAG
-from prmflow.workspace.dvc import storage as remote
-from prmflow.workspace.dvc.dependencies import INSTALLED, PROMPTED
+from prmflow.workspace.dvc import storage
+from prmflow.workspace.dvc.dependencies import PROMPTED
 from prmflow.workspace.dvc.internals import has_hash, hash_of
 from prmflow.workspace.folder import Workspace, blob_hash, git
 
@@ -27,7 +28,7 @@ HASHES, COPY, REMOTE = "data.json", "data", "remote.json"
 def commit_command(workspace: Workspace, message: str) -> str | None:
     """None if all that describes the run is committed, or there is no Git. The data is for the user to add."""
     own = (workspace.params_file, workspace.lock_file, workspace.splits_lock, workspace.headline)
-    paths = [*map(str, (*own, "dvc.yaml", ".dvc/config", LOCK, INSTALLED, PROMPTED)), *remote.pointers(workspace)]
+    paths = [*map(str, (*own, "dvc.yaml", ".dvc/config", LOCK, INSTALLED, PROMPTED)), *storage.pointers(workspace)]
     listings = (("ls-files", "--others", "--exclude-standard"), ("diff", "--name-only", "--relative", "HEAD"))
     changed = {name for each in listings for name in (git(workspace.root, *each, "-z", "--", *paths) or "").split("\0")}
     if not (names := sorted(changed - {""})):
@@ -57,7 +58,7 @@ def write_data_records(folder: Path, workspace: Workspace) -> None:
         file.relative_to(workspace.sources).as_posix(): {"md5": hash_of(file), "git": blob_hash(file)} for file in files
     }
     write_json(folder / HASHES, {"files": hashes})
-    write_json(folder / REMOTE, remote.public_part(remote.default_remote(workspace)))
+    write_json(folder / REMOTE, storage.public_part(storage.default_remote(workspace)))
 
 
 def fetch_data(registry: Registry, version: ModelVersion, folder: Path, new: Workspace, home: Workspace | None) -> None:
@@ -80,7 +81,7 @@ def fetch_data(registry: Registry, version: ModelVersion, folder: Path, new: Wor
         _from_workspace(home, name, hashes, folder / name)
     for store in stores_of(registry, version, home):
         if names := missing():
-            remote.fetch(new, store, {folder / name: files[name]["md5"] for name in names})
+            storage.fetch(new, store, {folder / name: files[name]["md5"] for name in names})
     if names := missing():
         raise InputError(
             f"Version {version.version} was made from {', '.join(names[:5])}, which no DVC cache, DVC remote or Git "
@@ -91,14 +92,14 @@ def fetch_data(registry: Registry, version: ModelVersion, folder: Path, new: Wor
 
 def stores_of(registry: Registry, version: ModelVersion, home: Workspace | None) -> Iterator[Record]:
     """The DVC remotes that may have a version's files, the nearest first. A DVC cache has the layout of a remote."""
-    own = remote.default_remote(home) if home else {}
-    if home and remote.cache_folder(home).is_dir():
-        yield {"url": str(remote.cache_folder(home))}
+    own = storage.default_remote(home) if home else {}
+    if home and storage.cache_folder(home).is_dir():
+        yield {"url": str(storage.cache_folder(home))}
     if own:
         yield own
     with registry.record(version, REMOTE) as file:
         recorded = read_json(file)
-    if recorded and recorded != remote.public_part(own):
+    if recorded and recorded != storage.public_part(own):
         yield recorded
 
 

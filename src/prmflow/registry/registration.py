@@ -17,19 +17,30 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import AnyType, Array, ColSpec, DataType, Schema
 
 from prmflow.config.params import Params
+from prmflow.config.plugins import local_sources
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import Record, write_json, write_text
 from prmflow.core.progress import note
 from prmflow.data.rows import CHAT_NAMES, QUESTION_NAMES, REPLY_NAMES, SYSTEM_NAMES, TOOL_NAMES
 from prmflow.evaluation.calibration import Calibration
 from prmflow.model.scores import ScoringConfig, Solution
-from prmflow.registry.ancestry import write_records
 from prmflow.registry.backbones import SharedFiles
 from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry, open_registry
 from prmflow.registry.history import History
-from prmflow.registry.lineage import BACKBONE_TAG, RECORDS_FORMAT, RECORDS_TAG, WEIGHTS_TAG, lineage_tags, weights_hash
+from prmflow.registry.lineage import (
+    BACKBONE_TAG,
+    RECORDS_FORMAT,
+    RECORDS_TAG,
+    SCORING_TAG,
+    SELECTION_TAG,
+    WEIGHTS_TAG,
+    lineage_tags,
+    scoring_of,
+    weights_hash,
+)
+from prmflow.registry.parents import write_records
 from prmflow.registry.provenance import COPY, write_data_records
-from prmflow.workspace.dvc.dependencies import local_sources, plugin_paths
+from prmflow.workspace.dvc.dependencies import plugin_paths
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import workspace_scorer
 
@@ -54,7 +65,6 @@ EXAMPLE = {"problem": "A crate holds 6 jars. How many jars are in 7 crates?", "r
 SCRATCH = "registering-"
 SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "psutil", "pydantic", "torch", "transformers")
 
-SCORING_TAG, SELECTION_TAG = "prmflow.card", "prmflow.picker"
 
 DESCRIPTION = """\
 A process reward model, trained by prmflow: it scores each step of a solution.
@@ -103,10 +113,6 @@ def log_model(registry: Registry, workspace: Workspace, run_id: str, shared: Sha
         client.log_model_artifacts(logged.model_id, str(folder))
     client.log_outputs(run_id, [LoggedModelOutput(logged.model_id, step=0)])
     return client.finalize_logged_model(logged.model_id, "READY")
-
-
-def scoring_of(version: ModelVersion) -> ScoringConfig:
-    return ScoringConfig.from_record(json.loads(version.tags[SCORING_TAG]))
 
 
 def versions_of(registry: Registry, weights: str, scoring: ScoringConfig) -> list[ModelVersion]:

@@ -17,20 +17,19 @@ from prmflow.core.files import Record, atomic_write, is_taken, read_json, write_
 from prmflow.core.progress import note
 from prmflow.evaluation.figures import AnswerFigures
 from prmflow.registry.connection import Registry
-from prmflow.registry.lineage import WEIGHTS_TAG, weights_hash
+from prmflow.registry.lineage import PARAMS_TAG, WEIGHTS_TAG, weights_hash
 from prmflow.registry.parents import fetch_parent
 from prmflow.registry.provenance import fetch_data, stores_of
 from prmflow.registry.registration import PLUGINS
 from prmflow.training.parent import ANCESTRY, Ancestry
 from prmflow.workspace.creation import DVC_CONFIG
-from prmflow.workspace.dvc import repro
-from prmflow.workspace.dvc import storage as remote
-from prmflow.workspace.dvc.dependencies import SPLITTER, TEMPLATE
+from prmflow.workspace.dvc import repro, storage
+from prmflow.workspace.dvc.dependencies import TEMPLATE
 from prmflow.workspace.dvc.lock_file import STAGES, locked_stages, own_stages
-from prmflow.workspace.dvc.migration import migrate_locked
 from prmflow.workspace.dvc.repro import recover
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.inputs import restore_sources
+from prmflow.workspace.migration import lock_splitter, migrate_locked
 from prmflow.workspace.parents import INHERITED
 from prmflow.workspace.preflight import update_params
 
@@ -65,7 +64,7 @@ def reproduce(
         migrate_locked(recorded := own_stages(file.read_text(encoding="utf-8")))
     kept = {name: stage for name, stage in recorded.items() if name not in redo}
     if "train" in kept:
-        _lock_splitter(kept["train"], json.loads(version.tags["prmflow.params"])["policy"])
+        lock_splitter(kept["train"], json.loads(version.tags[PARAMS_TAG])["policy"])
     if marker.exists() and read_json(marker) == plan:
         note(f"Going on with the reproduction in {target.root}")
     elif is_taken(target.root):
@@ -81,23 +80,17 @@ def reproduce(
         update_params(target)
         for source in stores_of(registry, version, home) if kept else []:
             if missing := repro.stale_stages(target, *kept):
-                remote.pull(target, source, missing)
+                storage.pull(target, source, missing)
         _restore_parent(target, home)
         stages = [_stage(target, name, name in redo, recorded[name]) for name in STAGES]
     with registry.record(version, "metrics/evaluate.json") as file:
         return Reproduction(stages, weights_hash(target.model) == plan["weights"], AnswerFigures.read(file))
 
 
-def _lock_splitter(train: Record, policy: Record) -> None:
-    """Earlier releases did not lock these. DVC would take them for a change, and train a restored model again."""
-    for name in SPLITTER:
-        train["params"]["params.yaml"].setdefault(name, policy[name.removeprefix("policy.")])
-
-
 def _restore_inputs(
     registry: Registry, version: ModelVersion, new: Workspace, home: Workspace | None, settings: Sequence[str]
 ) -> None:
-    document: Document = json.loads(version.tags["prmflow.params"])
+    document: Document = json.loads(version.tags[PARAMS_TAG])
     document["runtime"] = home.params().runtime.model_dump() if home else {}
     for setting in settings:
         if not setting.strip().startswith("runtime."):

@@ -14,8 +14,7 @@ from prmflow.core.completions import Completion, Request
 from prmflow.core.progress import beat, count_tokens, note
 from prmflow.domains.chat_template import PLAIN_TEXT, ChatFormat
 from prmflow.domains.prompt import Prompt
-from prmflow.hardware.devices import compute, device, fastest_dtype, keep_freed_memory
-from prmflow.hardware.precision import prepack
+from prmflow.hardware.devices import compute, device, fastest_dtype, keep_freed_memory, prepack
 from prmflow.model.attention import obstacle_to_sharing, rope_switch, without_cudnn
 from prmflow.model.prefixes import Tokens
 from prmflow.sampling.decoder import Decoder, Decoding, SharingDecoder

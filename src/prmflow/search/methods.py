@@ -8,6 +8,8 @@ from prmflow.core.tree import ROOT, Node
 from prmflow.core.uct import Branch, back_up, descend
 from prmflow.search.explorer import Candidate, Explorer, best_finished, best_first
 
+UCT_EXPLORATION = 0.5
+
 
 async def beam(explorer: Explorer, params: SearchParams) -> Candidate | None:
     return await _beam(explorer, params.beams, params.candidates)
@@ -84,7 +86,7 @@ async def mcts(explorer: Explorer, params: SearchParams) -> Candidate | None:
     final: dict[Node, float] = {}
     """The reward of each terminal node: a finished solution's value, or 0 for a dead end."""
     for _ in range(params.walks):
-        path = descend(root, params.exploration)
+        path = descend(root, UCT_EXPLORATION)
         # Each simulation runs to the end. With one expansion each, similar scores would keep all near the root.
         while (leaf := path[-1]).node not in final:
             children = await explorer.expand(leaf.node, params.candidates)

@@ -21,7 +21,7 @@ from prmflow.data.chat.messages import CUT_OFF, Message, Part, read_messages
 from prmflow.domains.domain import Domain
 from prmflow.domains.grading import stated_answer
 from prmflow.evaluation.held_out import number_answers
-from prmflow.model.servers.http import RequestError, request_json
+from prmflow.model.servers.endpoint import RequestError, request_json
 from prmflow.search.selection import Ballot, next_round, ranked
 from prmflow.serving.host import Host, Metrics, Unsplit
 from prmflow.serving.openai_schemas import ChatCompletion, ChatError, ChatRequest, Choice, total_usage

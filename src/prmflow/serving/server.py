@@ -13,7 +13,7 @@ import uvicorn
 
 from prmflow.core.errors import InputError, without_credentials
 from prmflow.core.progress import note
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.hardware.devices import keep_freed_memory
 from prmflow.model.batcher import Batcher
 from prmflow.model.servers.endpoint import key_in

@@ -150,7 +150,7 @@ def load_backbone(
             for name, weights in stored_head(parent.source).items():
                 if name in (own := head_of(network).state_dict()):
                     own[name][:kept] = weights[:kept]
-    network.get_input_embeddings().requires_grad_(not params.freeze_embeddings)
+    network.get_input_embeddings().requires_grad_(False)
     if params.lora_rank:
         add_lora(network, params.lora_rank, params.lora_alpha)
     if params.gradient_checkpointing:

@@ -1,4 +1,4 @@
-"""Starting the training processes, and collecting what they made."""
+"""Starting the training processes, from a language model or from a parent, and collecting what they made."""
 
 import os
 import sys
@@ -12,17 +12,29 @@ from string import Template
 
 from pydantic import BaseModel
 
-from prmflow.config.hub import damaged_file, pinned_backbone
+from prmflow.config.hub import backbone_source, damaged_file, pinned_backbone
 from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Algorithms, RuntimeParams
 from prmflow.core.errors import InputError, RunError, reported_error
-from prmflow.core.files import Record, atomic_write, digest, file_digest, read_json, remove, write_json, write_text
+from prmflow.core.files import (
+    Record,
+    atomic_write,
+    copy_folder,
+    digest,
+    file_digest,
+    read_json,
+    remove,
+    write_json,
+    write_text,
+)
+from prmflow.core.labels import training_trees
 from prmflow.core.processes import child_environment, command_words, supervised
 from prmflow.core.progress import note
+from prmflow.data.near_duplicates import FINGERPRINT_FILES
 from prmflow.hardware.gpus import present_gpus
 from prmflow.hardware.layout import local_ranks
 from prmflow.model.scores import ScoringConfig
-from prmflow.training.parent import REPORT
+from prmflow.training.parent import ANCESTRY, REPORT, UNKNOWN, Parent, base_of, is_classifier, parent_of
 
 
 class Job(BaseModel):
@@ -177,3 +189,72 @@ def run_ranks(command: Sequence[str], processes: int | None) -> int:
             if any(statuses) or None not in statuses:
                 return next(filter(None, statuses), 0)
             time.sleep(0.1)
+
+
+def train_from_backbone(
+    params: TrainParams,
+    trees: list[Path],
+    folder: Path,
+    scoring: ScoringConfig,
+    runtime: RuntimeParams,
+    state: Path,
+    features: Path | None = None,
+    code: str = "",
+    watched: Path | None = None,
+) -> Record:
+    """As `train_model`, for any backbone: a language model, or a model that prmflow has trained."""
+    if (parent := parent_of(own := pinned_backbone(params))) and params.mode == "frozen":
+        for warning in warnings_about(parent, params):
+            note(f"warning: {warning}")
+        note(f"train: a head has one optimum, so it is fitted afresh, on the backbone of {parent.name}")
+    elif parent:
+        if (report := parent.record(REPORT)) and _has_nothing_to_learn(parent, params, trees, scoring):
+            note(f"train: no label and no setting is new to {parent.name}, so its weights are kept as they are")
+            copy_folder(report.parent, folder, without=(ANCESTRY, *FINGERPRINT_FILES))
+            return read_json(report)
+        params = _started_from(parent, params)
+    elif is_classifier(backbone_source(own).config()):
+        note(f"warning: {params.backbone} has no prmflow.json to say how its head is read, so a new head replaces it.")
+    return train_model(params, trees, folder, scoring, runtime, state, features, code, watched)
+
+
+def warnings_about(parent: Parent, params: TrainParams) -> list[str]:
+    """What a user should know before a run from this parent."""
+    found = []
+    if parent.trained_on is None:
+        found.append(
+            f"{parent.name} has no record of what it was trained on. All labels count as new to it, and the gate and "
+            "the held-out figures may include problems that it has seen. A version such as models:/NAME@champion has "
+            "that record, and so has a folder that `prmflow models export` writes."
+        )
+    elif not parent.ancestry and params.mode == "fine_tune":
+        found.append(f"{parent.name} is a copy, which has no record of its labels. All labels count as new to it.")
+    if params.mode == "fine_tune" and (obstacle := parent.head_obstacle(params)):
+        found.append(f"The head of {parent.name} cannot be kept: {obstacle}. A new head is trained on all labels.")
+    if parent.is_frozen and not parent.origin(params):
+        found.append(
+            f"{parent.name} ends at its head's layer, and the backbone that it was cut from is unknown or gone. Its "
+            "own layers are all used, and the features that were stored for that backbone are not."
+        )
+    return found
+
+
+def _started_from(parent: Parent, params: TrainParams) -> TrainParams:
+    for warning in warnings_about(parent, params):
+        note(f"warning: {warning}")
+    if parent.ancestry and UNKNOWN in parent.ancestry.labels.values():
+        note(f"train: {parent.name} did not record all its labels, so of the changed ones only reviews count as new")
+    if parent.is_frozen and parent.origin(params):
+        params = base_of(params)
+        note(f"train: starting from {params.backbone}, which {parent.name} was cut from")
+    if params.tune_epochs and parent_of(pinned_backbone(params)):
+        note(f"warning: train.tune_epochs is passed over, since SFT needs a language model and {parent.name} is none.")
+        return params.model_copy(update={"tune_epochs": 0})
+    return params
+
+
+def _has_nothing_to_learn(parent: Parent, params: TrainParams, trees: list[Path], scoring: ScoringConfig) -> bool:
+    ancestry = parent.ancestry
+    if not ancestry or ancestry.changed_settings(params) or not parent.reads_steps_as(scoring):
+        return False
+    return not ancestry.new_problems(training_trees(trees))

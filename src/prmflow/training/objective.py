@@ -1,25 +1,34 @@
-"""What a training objective is, and the losses. `train.loss` names one.
+"""Training objectives and their losses. `train.loss` names one.
 
 A loss takes logits [terms, steps in a term, classes] and targets [terms], and gives one loss a term.
 
 Every stage reads the objective to check the parameters, so torch is imported only once a loss is computed.
+
+A step's score is the chance that it is right, given that those before it are, and a solution passes if all its steps
+are right. So a pass says that each step is right, a failure only that some step is wrong, and a step label which.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import combinations
 from typing import TYPE_CHECKING, NamedTuple
 
 from prmflow.config.model_stages import TrainParams
 from prmflow.config.plugins import OBJECTIVES, load_method
 from prmflow.core.errors import InputError
 from prmflow.core.problem import SOURCE
-from prmflow.core.tree import REVIEW, Label, Node, Tree
+from prmflow.core.tree import ADAPTIVE, OUTCOME, REVIEW, ROOT, TEACHER_OUTCOME, Label, Node, Tree
 from prmflow.model.scores import AGGREGATIONS
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Loss = Callable[["Tensor", "Tensor"], "Tensor"]
+
+NEGATIVE, NEUTRAL, POSITIVE = range(3)
+
+Paths = dict[Node, float]
+"""Solutions, or beginnings of them, each with its weight."""
 
 
 def binary(logits: "Tensor", targets: "Tensor") -> "Tensor":
@@ -112,3 +121,101 @@ def get_objective(params: TrainParams) -> Objective:
     if objective.is_chained and (objective.classes, objective.steps_per_term) != (1, 1):
         raise InputError(f"train.loss is {params.loss}, which is chained. Leave its classes and steps_per_term at 1.")
     return objective
+
+
+def _term(tree: Tree, label: Label, target: float, params: TrainParams, weight: float = 1.0) -> Term:
+    return Term((label.node,), target, weight * label_weight(tree, label, params))
+
+
+def _soft(tree: Tree, params: TrainParams) -> list[Term]:
+    return [_term(tree, label, label_value(label, params), params) for label in tree.labels]
+
+
+def _hard(tree: Tree, params: TrainParams) -> list[Term]:
+    return [_term(tree, label, float(label_value(label, params) > 0), params) for label in tree.labels]
+
+
+def _visit_weighted(tree: Tree, params: TrainParams) -> list[Term]:
+    return [_term(tree, label, label_value(label, params), params, max(label.visits, 1)) for label in tree.labels]
+
+
+def _three_class(tree: Tree, params: TrainParams) -> Iterator[Term]:
+    for label in tree.labels:
+        yield _term(tree, label, NEUTRAL if label.neutral else POSITIVE if label.value > 0 else NEGATIVE, params)
+
+
+def _pairs(tree: Tree, params: TrainParams) -> Iterator[Term]:
+    for siblings in tree.siblings():
+        for better, worse in combinations(sorted(siblings, key=lambda label: -label_value(label, params)), 2):
+            p, q = label_value(better, params), label_value(worse, params)
+            # Rounded, or 0.8 - 0.1 would pass a gap of 0.7.
+            if round(p - q, 9) > params.pair_gap and better.node != worse.node:
+                # OmegaPRM's rule is for two steps that can both succeed. One that never does loses outright.
+                is_soft = params.pair_target == "soft" and q > 0
+                weight = (label_weight(tree, better, params) + label_weight(tree, worse, params)) / 2
+                yield Term((better.node, worse.node), (1 + p - q) / 2 if is_soft else 1.0, weight)
+
+
+def _outcomes(tree: Tree, params: TrainParams) -> list[Term]:
+    labels = {label.node: label for label in tree.labels}
+    last = (labels[each.path] for each in tree.started_at(ROOT) if each.path in labels)
+    return [_term(tree, label, label.value, params) for label in last]
+
+
+SOFT = Objective(_soft, predicts_success=True)
+HARD = Objective(_hard)
+VISIT_WEIGHTED = Objective(_visit_weighted, predicts_success=True)
+PAIRWISE = Objective(_pairs, bradley_terry, steps_per_term=2)
+THREE_CLASS = Objective(_three_class, categorical, classes=3)
+OUTCOME_ONLY = Objective(_outcomes, aggregation="last", predicts_success=True, on_whole_solutions=True)
+
+
+def _chain(tree: Tree, params: TrainParams) -> Iterator[Term]:
+    judged = [label for label in tree.labels if not label.visits and label.source != TEACHER_OUTCOME]
+    values = {label.node: label_value(label, params) for label in judged}
+    yield from (Term((label.node,), label_value(label, params), label_weight(tree, label, params)) for label in judged)
+
+    passed, failed = _outcomes_in_labels(tree, values, params)
+    for log in tree.logs if params.weight_of(OUTCOME) else []:
+        # Other logs' outcomes are among the labels. An error that is known explains a failure, and belies a pass.
+        known = [values[node] for node in _prefixes(log.path) if node in values]
+        if log.correct is not None and known and min(known) >= 0.5:
+            if log.correct:
+                passed |= dict.fromkeys(_prefixes(log.path), params.weight_of(OUTCOME))
+            else:
+                failed[log.path] = params.weight_of(OUTCOME)
+
+    yield from (Term((node,), 1.0, weight) for node, weight in passed.items() if node not in values)
+    errors = {node for node, value in values.items() if value < 0.5} | (failed.keys() - passed.keys())
+    for path, weight in failed.items():
+        suspects = tuple(node for node in _prefixes(path) if node not in passed and node not in values)
+        if suspects and errors.isdisjoint(_prefixes(path[:-1])):
+            yield Term(suspects, 0.0, weight)
+
+
+def _outcomes_in_labels(tree: Tree, judged: Mapping[Node, float], params: TrainParams) -> tuple[Paths, Paths]:
+    """The steps that have led to a pass, and the paths that are known to hold an error."""
+    labels = {label.node: label for label in tree.labels if label.node not in judged}
+    inner, probed = {node[:-1] for node in labels}, {rollout.start for rollout in tree.rollouts}
+
+    def is_labelled(node: Node, outcome: Label) -> bool:
+        """A step that lost its label to a review or a judge is settled in another tree."""
+        return outcome.source == TEACHER_OUTCOME or node in labels or node in judged
+
+    passed, failed = Paths(), Paths()
+    for path, label in labels.items():
+        weight, node = label_weight(tree, label, params), path
+        if label.value > 0:
+            while node and node not in passed and is_labelled(node, label):
+                passed[node], node = weight, node[:-1]
+        # A step in the middle of a failed solution is blamed only if rollouts from it failed too.
+        elif path not in inner or path in probed or label.source == ADAPTIVE:
+            failed |= {path: weight} if all(is_labelled(each, label) for each in _prefixes(path)) else {}
+    return passed, failed
+
+
+def _prefixes(path: Node) -> Iterator[Node]:
+    return (path[:depth] for depth in range(1, len(path) + 1))
+
+
+CHAIN = Objective(_chain, is_chained=True)

@@ -60,7 +60,7 @@ class Ancestry:
 
     @property
     def params(self) -> TrainParams:
-        return TrainParams(**{name: value for name, value in self.train.items() if name in TrainParams.model_fields})
+        return TrainParams.model_validate(self.train, extra="ignore")
 
     def changed_settings(self, params: TrainParams) -> list[str]:
         return [name for name, value in self.params if name not in NO_SETTINGS and value != getattr(params, name)]
@@ -124,11 +124,9 @@ class Parent:
         return layout(self.scoring) == layout(scoring)
 
     def head_obstacle(self, params: TrainParams) -> str | None:
-        """Why training under `params` cannot go on with this head. None if it can."""
-        if self.is_frozen and params.mode == "fine_tune":
-            return "it was fitted on a frozen backbone's pooled features, and train.mode is fine_tune"
-        if not self.is_frozen and params.mode == "frozen":
-            return "it was fine-tuned, and train.mode is frozen"
+        """Why fine-tuning under `params` cannot go on with this head. None if it can."""
+        if self.is_frozen:
+            return "it was fitted on a frozen backbone's features, and train.mode is fine_tune"
         if self.classes != (classes := get_objective(params).classes):
             return f"its size is {self.classes}, and train.loss {params.loss} needs a head of size {classes}"
         return None

@@ -21,9 +21,10 @@ from prmflow.data.formats import PROBLEMS, detect
 from prmflow.data.rows import Row
 from prmflow.data.sources import is_test_file, problem_files, read_file, splits_named
 from prmflow.domains.code.tasks import is_humaneval
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.workspace.dvc.dependencies import TEMPLATE
 from prmflow.workspace.folder import Workspace, git
+from prmflow.workspace.needs import unused_parameters
 from prmflow.workspace.sizing import (
     Survey,
     choose_backbone,
@@ -103,7 +104,7 @@ def create_workspace(root: Path, preset: str | None, data: Sequence[Path], assig
             else:
                 fit_lengths(document, survey, only_if_cut=True)
         _assign(document, assignments)  # Again, since what the user set wins over what suits the data.
-        write_text(root / "params.yaml", render(validate(document)))
+        write_text(root / "params.yaml", render(params := validate(document, root.resolve()), _unused(params)))
         write_text(root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
         write_text(root / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
         write_text(root / ".gitignore", IGNORED)
@@ -114,6 +115,13 @@ def create_workspace(root: Path, preset: str | None, data: Sequence[Path], assig
             root.mkdir(exist_ok=True)
         raise
     return Created(preset, ["data" / name for name in unread], survey)
+
+
+def _unused(params: Params) -> set[str]:
+    try:
+        return unused_parameters(params)
+    except InputError:  # A plugin that is not in the new workspace yet.
+        return set()
 
 
 def _assign(document: Document, assignments: Sequence[str]) -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from joblib import cpu_count
 from rich.filesize import decimal
@@ -11,23 +12,23 @@ from rich.filesize import decimal
 from prmflow.annotators.annotator import get_annotator
 from prmflow.config.hub import pinned_backbone, policy_source
 from prmflow.config.params import Params
-from prmflow.core.errors import InputError, RunError, without_credentials
+from prmflow.core.errors import InputError, RunError
 from prmflow.core.problem import Problem
 from prmflow.core.progress import listed
 from prmflow.core.tree import ROOT
 from prmflow.data.collection import collect
 from prmflow.data.splits import Splits, split
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.hardware.gpus import host_memory, present_gpus
 from prmflow.model.servers.pool import server_command
 from prmflow.sampling.judge import open_judge
 from prmflow.sampling.sampler import open_policy
+from prmflow.training.launch import warnings_about
 from prmflow.training.parent import parent_of
-from prmflow.training.warm_start import warnings_about
 from prmflow.workspace import prefect_server
-from prmflow.workspace.dvc import storage as remote
+from prmflow.workspace.dvc import storage
 from prmflow.workspace.dvc.dependencies import plugin_paths
-from prmflow.workspace.folder import BusyError, Workspace
+from prmflow.workspace.folder import Workspace
 from prmflow.workspace.inputs import given_splits
 from prmflow.workspace.needs import local_models, needs_policy
 from prmflow.workspace.preflight import check_data_files, check_models
@@ -49,9 +50,16 @@ def describe_hardware() -> str:
     return f"{machine}, {devices}, {'BF16' if has_bf16() else 'no BF16, so models run in fp32 or int8, and slower'}"
 
 
+class RegistryChecks(NamedTuple):
+    """The registry is built on the workspace, so the doctor is handed what it asks there."""
+
+    with_parent: Callable[[Workspace, Params], Params]
+    describe: Callable[[Workspace, str], str]
+
+
 class Doctor:
-    def __init__(self, workspace: Workspace, params: Params) -> None:
-        self._workspace, self._params = workspace, params
+    def __init__(self, workspace: Workspace, params: Params, registry: RegistryChecks) -> None:
+        self._workspace, self._params, self._registry = workspace, params, registry
         self.splits: Splits | None = None
         self.server_speed: float | None = None
         """The measured tokens per second, if the policy is served at `runtime.urls`."""
@@ -74,7 +82,7 @@ class Doctor:
         return describe_hardware()
 
     def data(self) -> str:
-        check_data_files(self._workspace, self._params)
+        check_data_files(self._workspace, self._params.prepare.data)
         prepare, domain = self._params.prepare, get_domain(self._params)
         collection = collect(prepare, domain, domain.prompt(self._params.policy).splitter)
         self.splits = split(collection, prepare, given_splits(self._workspace, collection, prepare))
@@ -90,21 +98,12 @@ class Doctor:
 
     def models(self) -> str:
         if self._params.train.is_warm:
-            self._params = self._with_parent()
+            self._params = self._registry.with_parent(self._workspace, self._params)
         check_models(self._workspace, self._params)
         found = ", ".join(f"{source.parameter} {source.name}" for source in local_models(self._params))
         if not (parent := parent_of(pinned_backbone(self._params.train))):
             return found
         return " ".join([f"{found}. The parent is {parent.name}.", *warnings_about(parent, self._params.train)])
-
-    def _with_parent(self) -> Params:
-        from prmflow.registry.parents import pin_parent, with_next_parent
-
-        try:
-            with self._workspace.locked():
-                return pin_parent(self._workspace)
-        except BusyError:  # params.yaml must not change under a run.
-            return with_next_parent(self._workspace, self._params)
 
     def plugins(self) -> str:
         return ", ".join(f"{parameter} {path}" for parameter, path in plugin_paths(self._params))
@@ -132,12 +131,7 @@ class Doctor:
         return f"{self._params.annotate.judge.model} answers"
 
     def mlflow(self) -> str:
-        from prmflow.registry.connection import CHAMPION, open_registry
-
-        with open_registry(self._workspace, self._params.registry.name) as registry:
-            champion = registry.aliases().get(CHAMPION)
-        location = without_credentials(os.environ.get("MLFLOW_TRACKING_URI") or "in the workspace")
-        return f"{location}; {registry.name} has {f'version {champion} as its' if champion else 'no'} champion"
+        return self._registry.describe(self._workspace, self._params.registry.name)
 
     def prefect(self) -> str:
         blocks, is_configured = self._params.runtime.notify, prefect_server.is_configured()
@@ -156,10 +150,10 @@ class Doctor:
         return f"{location}; notifies {', '.join(blocks)}" if blocks else location
 
     def remote(self) -> str:
-        if not (options := remote.default_remote(self._workspace)):
+        if not (options := storage.default_remote(self._workspace)):
             return "none, so outputs stay in the local cache"
-        remote.check_reachable(self._workspace)
-        return str(remote.public_part(options)["url"])
+        storage.check_reachable(self._workspace)
+        return str(storage.public_part(options)["url"])
 
     async def _trial(self) -> str:
         """Sends as many real requests as a run would have in flight, and stores none of them."""

@@ -1,4 +1,4 @@
-"""The part of a run's estimated training that a warm start leaves to do."""
+"""What the next run will cost. Rollouts are counted, and times are rough. A warm start takes less."""
 
 import time
 from collections.abc import Collection, Mapping, Sequence
@@ -10,21 +10,19 @@ import torch
 
 from prmflow.annotators.annotator import get_annotator
 from prmflow.config.data_stages import AnnotateParams
-from prmflow.config.hub import ModelSource, backbone_source, pinned, pinned_backbone, policy_source
+from prmflow.config.hub import ModelSource, backbone_source, pinned, policy_source
 from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
 from prmflow.core.labels import merged
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
 from prmflow.data.splits import Splits
-from prmflow.domains.loading import get_domain
-from prmflow.hardware.devices import device, has_bf16
+from prmflow.domains.domain import get_domain
+from prmflow.hardware.devices import Int8Linear, device, has_bf16, resolved
 from prmflow.hardware.gpus import present_gpus
-from prmflow.hardware.precision import Int8Linear, resolved
 from prmflow.hardware.shape import MODELS, ModelShape, published_weights
 from prmflow.sampling.journal import Journal
 from prmflow.sampling.sampler import open_journal
-from prmflow.training.parent import TARGETS, parent_of, replayed
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.gpu_plan import BEFORE_TRAINING
 from prmflow.workspace.needs import has_own_labels
@@ -224,19 +222,3 @@ def _measure_flops(precision: str) -> float:
         layer(matrix)[0, 0].item()  # Reading a result waits for a GPU.
         seconds.append(time.perf_counter() - started)
     return 2 * size**3 / min(seconds)
-
-
-def after_warm_start(cost: Cost, params: TrainParams, splits: Splits) -> Cost:
-    """Counts the new problems only: which of the others get new labels is not known before the run."""
-    parent = parent_of(pinned_backbone(params))
-    if not parent or not parent.ancestry or parent.head_obstacle(params):
-        return cost
-    changed = parent.ancestry.changed_settings(params)
-    ids = {each.id for each in splits.problems["train"]} | {tree.problem.id for tree in splits.labelled["train"]}
-    new = len(ids - parent.trained_on.ids if parent.trained_on else ids)
-    if set(changed).intersection(TARGETS) or (changed and not new) or not ids:
-        return cost
-    # A frozen backbone's features of the old problems are stored.
-    share = (new if params.mode == "frozen" else new + replayed(new, len(ids) - new)) / len(ids)
-    work = replace(cost.work, trained_tokens=share * cost.work.trained_tokens)
-    return replace(cost, work=work, seconds=cost.seconds | {"training": share * cost.seconds["training"]})

@@ -57,17 +57,17 @@ def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]
     )
 
 
-def old_features(workspace: Workspace, params: Params) -> list[Garbage]:
+def old_features(workspace: Workspace, params: TrainParams) -> list[Garbage]:
     """Features to delete. The latest are kept while train.mode is frozen, since the next run reads them."""
     folders = sorted(workspace.features.glob("*"), key=lambda folder: folder.stat().st_mtime)
-    if folders and params.train.mode == "frozen":
+    if folders and params.mode == "frozen":
         folders.pop()
     return files_as_garbage(f"features of earlier backbones and layers ({len(folders)})", folders)
 
 
-def old_parents(workspace: Workspace, params: Params) -> list[Garbage]:
+def old_parents(workspace: Workspace, params: TrainParams) -> list[Garbage]:
     """Copies of versions that the workspace no longer trains from. A run fetches one again if it needs it."""
-    in_use = {workspace.root / pin.folder for pin in parents_in_use(params.train)}
+    in_use = {workspace.root / pin.folder for pin in parents_in_use(params)}
     folders = sorted(set((workspace.root / PARENTS).glob("*")) - in_use)
     return files_as_garbage(f"copies of earlier parents ({len(folders)})", folders)
 

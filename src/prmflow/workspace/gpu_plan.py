@@ -1,4 +1,4 @@
-"""Making the GPU plan for this machine or a hypothetical one, and checking that a run fits."""
+"""How each part of a run uses the GPUs, here or on a supposed machine. It is never stored, so no stage goes stale."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass

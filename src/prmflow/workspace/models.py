@@ -1,8 +1,4 @@
-"""Opening the policy and the reward models that a stage needs, placed on this machine so that they fit together.
-
-Each runs a thread on every core, and those threads synchronise after every operation. Running at the same time, both
-take several times as long.
-"""
+"""Opening the policy and the reward models that a stage needs, placed on this machine so that they fit together."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -18,7 +14,7 @@ from prmflow.config.params import Params, RuntimeParams
 from prmflow.core.completions import Policy
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Node, Rollout
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.hardware.gpus import present_gpus
 from prmflow.hardware.layout import Placement, VllmLayout, on_every_gpu
 from prmflow.model.batcher import UNMERGED, Batcher
@@ -33,11 +29,11 @@ from prmflow.workspace.gpu_plan import local_plan, serving_beside
 from prmflow.workspace.needs import labeller_sources
 
 if TYPE_CHECKING:
-    pass
+    from prmflow.model.local import SyncModel
 
 
 def share_cpu(policy: Policy, scorer: Scorer, runtime: RuntimeParams, device: str) -> tuple[Policy, Scorer]:
-    """The policy and scorer to search with, wrapped to take turns if both run on this machine's CPU."""
+    """Wraps them to take turns if both run on this machine's CPU, where at once both take several times as long."""
     if device == "cpu" and runtime.has_local_server:
         return (turns := TimeSharing(policy, scorer)), turns
     return policy, scorer
@@ -89,7 +85,7 @@ def folder_scorer(folder: Path, params: Params) -> AbstractAsyncContextManager[B
 
 
 def _open_batcher(load: Callable[[], "SyncModel"], runtime: RuntimeParams) -> AbstractAsyncContextManager[Batcher]:
-    from prmflow.model.workers import open_replicas
+    from prmflow.model.local import open_replicas
 
     return open_replicas(load, on_every_gpu(runtime, present_gpus()), UNMERGED)
 
@@ -174,7 +170,6 @@ async def solve_question(question: str, backend: Backend, params: Params) -> Can
 
 
 def _incremental(source: ModelSource, placement: Placement, **options: Any) -> AbstractAsyncContextManager[Batcher]:
-    from prmflow.model.local import load_incremental
-    from prmflow.model.workers import open_replicas
+    from prmflow.model.local import load_incremental, open_replicas
 
     return open_replicas(partial(load_incremental, source, cache_bytes=placement.cache_bytes, **options), placement)

@@ -13,11 +13,12 @@ from pydantic import BaseModel, ValidationError
 from prmflow.annotators.annotator import get_annotator
 from prmflow.config.data_stages import AnnotateParams, PinnedModel, PolicyParams
 from prmflow.config.hub import ModelSource, awaits_parent, backbone_source, labeller_source, policy_source
-from prmflow.config.model_stages import TrainParams
+from prmflow.config.model_stages import FINE_TUNING_ONLY, TrainParams
 from prmflow.config.params import Params
+from prmflow.config.plugins import ANNOTATORS, SEARCHES
 from prmflow.core.errors import InputError
 from prmflow.core.files import digest
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.sampling.judge import reply_identities
 from prmflow.sampling.sampler import policy_identity
 from prmflow.training.objective import get_objective
@@ -74,6 +75,43 @@ def running_backbone(params: TrainParams) -> TrainParams:
         if backbone_source(params).folder:
             return base_of(params)
     return params
+
+
+def unused_parameters(params: Params) -> set[str]:
+    """The parameters and sections that the chosen methods do not read. None of them is one that dvc.yaml names."""
+    policy, annotate, train, searches = params.policy, params.annotate, params.train, set(params.search.methods)
+    annotator, is_tuned, samples = get_annotator(annotate), train.mode == "fine_tune", needs_policy(params)
+    in_roles, has_plugin_search = policy.steps == "thought_expression", bool(searches - SEARCHES.keys())
+    is_used_if: dict[str, object] = {
+        "code runtime.sandbox": params.domain != "math",
+        "policy.model policy.revision policy.prompt policy.temperature policy.top_p policy.max_tokens": samples,
+        "policy.seed runtime.engine runtime.urls runtime.api_key_variable runtime.vllm_command": samples,
+        "runtime.embedded_batch runtime.grader_timeouts": samples,
+        "runtime.startup_seconds runtime.request_seconds runtime.retry_seconds": samples or annotator.needs_judge,
+        "policy.instruction policy.chat_template_kwargs": samples and policy.prompt != "few_shot",
+        "policy.thought_prompt policy.expression_prompt policy.expression_temperature": in_roles,
+        "annotate.budget annotate.rollouts_per_probe annotate.spans annotate.cut_rollouts": annotator.needs_rollouts,
+        "annotate.options": annotate.method not in ANNOTATORS,
+        **{f"annotate.{name}": annotate.method == name for name in ("omegaprm", "adaptive", "mcts")},
+        "annotate.teacher": annotator.needs_teacher,
+        "annotate.judge runtime.judge_url runtime.judge_key_variable": annotator.needs_judge,
+        "runtime.judge_requests_per_minute": annotator.needs_judge,
+        "annotate.select": annotate.select.method != "all",
+        " ".join(f"train.{name}" for name in FINE_TUNING_ONLY if name != "lora_alpha"): is_tuned,
+        "runtime.offload runtime.checkpoint_seconds": is_tuned,
+        "train.lora_alpha": train.lora_rank,
+        "train.frozen": not is_tuned,
+        "train.parent": train.is_warm,
+        "train.pair_gap train.pair_target": get_objective(train).steps_per_term > 1,
+        "search.also search.greedy search.problems search.candidates search.max_steps search.budget": searches,
+        "search.aggregation search.temperature": searches,
+        "search.expression_temperature": searches and in_roles,
+        "search.beams": searches & {"beam", "dvts"} or has_plugin_search,
+        "search.iterations search.accept": "hgs" in searches,
+        "search.walks": "mcts" in searches,
+        "search.options": has_plugin_search,
+    }
+    return {name for names, is_used in is_used_if.items() if not is_used for name in names.split()}
 
 
 def refuse_conflicts(params: Params) -> Params:

@@ -11,8 +11,8 @@ from prmflow.config.section import PinnedVersion
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import Tree, read_trees
 from prmflow.data.near_duplicates import FINGERPRINTS, Fingerprints
+from prmflow.training.launch import warnings_about
 from prmflow.training.parent import parent_of
-from prmflow.training.warm_start import warnings_about
 from prmflow.workspace.dvc import repro
 from prmflow.workspace.dvc.lock_file import STAGES, locked_stages
 from prmflow.workspace.folder import Workspace
@@ -24,7 +24,7 @@ UP_TO_TRAINING = STAGES[: STAGES.index("train") + 1]
 def last_trained_with(workspace: Workspace) -> TrainParams | None:
     """The settings in dvc.lock."""
     locked = locked_stages(workspace).get("train", {}).get("params", {}).get("params.yaml", {}).get("train")
-    return TrainParams(**locked) if locked else None
+    return TrainParams.model_validate(locked, extra="ignore") if locked else None
 
 
 def settled_pin(workspace: Workspace, params: TrainParams) -> PinnedVersion | None:

@@ -25,9 +25,7 @@ stages:
       deps:
         - outputs/problems/${item}.jsonl
       params: [domain, code, policy, "generate.samples.${item}", "generate.logged.${item}", algorithms.generate]
-      outs:
-        - outputs/samples/${item}.jsonl
-        - metrics/generate-${item}.json
+      outs: ["outputs/samples/${item}.jsonl", "metrics/generate-${item}.json"]
 
   annotate:
     cmd: python -m prmflow.stages.annotate
@@ -79,19 +77,12 @@ stages:
 
   headline:
     cmd: python -m prmflow.stages.headline
-    deps:
-      - outputs/tuning.json
-      - metrics/evaluate.json
-      - metrics/steps.json
-      - metrics/robustness.json
-      - metrics/search.json
+    deps: [outputs/tuning.json, metrics/evaluate.json, metrics/steps.json, metrics/robustness.json, metrics/search.json]
     metrics:
       - headline.json: {cache: false}
 
 plots:
-  - Training loss:
-      x: step
-      y: {metrics/plots/loss.json: loss}
+  - Training loss: {x: step, y: {metrics/plots/loss.json: loss}}
   - Validation accuracy by samples:
       x: samples
       y: {metrics/plots/validation.json: [majority_vote, best_of_n, weighted_vote, filtered_vote, pass_at_n]}
@@ -100,7 +91,4 @@ plots:
       x: samples
       y: {metrics/plots/test.json: [majority_vote, best_of_n, weighted_vote, filtered_vote, pass_at_n]}
       y_label: accuracy
-  - Search beside voting:
-      template: bar_horizontal
-      x: accuracy
-      y: {metrics/plots/search.json: method}
+  - Search beside voting: {template: bar_horizontal, x: accuracy, y: {metrics/plots/search.json: method}}

@@ -12,8 +12,8 @@ from prmflow.core.problem import Problem, count_logged, read_problems
 from prmflow.core.progress import counted, note
 from prmflow.core.tree import ROOT, Tree, read_trees
 from prmflow.data.sources import problem_files
-from prmflow.data.summary import TrainingData
-from prmflow.domains.loading import get_domain
+from prmflow.data.splits import TrainingData
+from prmflow.domains.domain import get_domain
 from prmflow.evaluation.slices import cells, column_names
 from prmflow.search.explorer import get_search
 from prmflow.training.launch import launcher_words
@@ -53,14 +53,14 @@ def _rows(workspace: Workspace, splits: Sequence[str]) -> Iterator[Problem]:
         yield from (tree.problem for tree in read_trees(workspace.imported(split)))
 
 
-def check_data_files(workspace: Workspace, params: Params) -> None:
+def check_data_files(workspace: Workspace, folder: str) -> None:
     """Raises if prepare would read a file that DVC does not hash, since a change to it would start no run."""
-    files = problem_files(data := workspace.root / params.prepare.data)
+    files = problem_files(data := workspace.root / folder)
     hashed = {str(data), *unignored_files(workspace.root, data)}
     if hidden := next((file for file in files if str(file) not in hashed), None):
         raise InputError(
             f"DVC ignores {hidden}, so no run would notice a change to it. Take its rule out of .dvcignore, or move "
-            f"it out of {params.prepare.data}."
+            f"it out of {folder}."
         )
 
 
@@ -169,7 +169,7 @@ def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Para
     params = refuse_conflicts(validate(document, workspace.root, [*assignments, *outdated]))
     if params.prepare.data == "data":  # Git keeps no empty folder, and DVC wants each dependency to exist.
         (workspace.root / "data").mkdir(exist_ok=True)
-    check_data_files(workspace, params)
+    check_data_files(workspace, params.prepare.data)
     if assignments:
         check_models(workspace, params)
     if assignments or outdated:

@@ -1,7 +1,4 @@
-"""Evaluating a workspace's model on its held-out sets, and reading its scores and headline figures back.
-
-They are validation's, since choosing between runs is tuning. Their names are short, so that a row fits 120 columns.
-"""
+"""Evaluating a workspace's model on its held-out sets, and reading its scores and headline figures back."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -15,11 +12,10 @@ from prmflow.core.labels import merged, read_reviews
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.progress import Progress
 from prmflow.core.tree import Tree, read_trees_of
-from prmflow.domains.loading import get_domain
-from prmflow.evaluation.baseline import word_baseline
+from prmflow.domains.domain import Domain, get_domain
 from prmflow.evaluation.calibration import Calibration, calibrate
 from prmflow.evaluation.figures import AnswerFigures, CorrectionFigures, Estimate, SliceFigures, StepFigures
-from prmflow.evaluation.first_errors import measure_corrections, measure_steps, reviewed_logs
+from prmflow.evaluation.first_errors import measure_corrections, measure_steps, reviewed_logs, word_baseline
 from prmflow.evaluation.held_out import HeldOut, score_solutions, score_trees, set_name, sets_of
 from prmflow.evaluation.measures import Curve, measure_reranking
 from prmflow.evaluation.robustness import (
@@ -85,7 +81,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
         part = sets["validation"].calibration_part(settings.tuning_share)
         sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
         limit = settings.perturbed_problems
-        trials = {name: await perturb(workspace, name, own, params, model, limit) for name, own in sets.items()}
+        trials = {name: await perturb(workspace, name, own, domain, model, limit) for name, own in sets.items()}
 
     trained = ScoringConfig.load(workspace.weights)
     suitable = suitable_aggregations(workspace.training_trees(), params.train, trained.has_finished)
@@ -107,10 +103,10 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
 
 
 async def perturb(
-    workspace: Workspace, name: str, held_out: HeldOut, params: Params, model: Batcher, limit: int
+    workspace: Workspace, name: str, held_out: HeldOut, domain: Domain, model: Batcher, limit: int
 ) -> list[Probe]:
     """On a set's first problems by id: those with right and wrong samples, and then those with labels."""
-    domain, file = get_domain(params), workspace.samples(name if name in HELD_OUT else "extra")
+    file = workspace.samples(name if name in HELD_OUT else "extra")
     sampled = read_trees_of(file, set(sorted(each.id for each in mixed(held_out.samples))[:limit]))
     labelled = sorted(merged(held_out.labelled), key=lambda tree: tree.problem.id)
     pairs = pairs_in(chain(sampled, labelled), limit, domain)
@@ -146,7 +142,10 @@ async def mutated_trees(workspace: Workspace, split: str, params: Params) -> lis
 
 
 def headline(workspace: Workspace) -> dict[str, float]:
-    """The number of problems, and the others in percent. A figure that was not measured is left out."""
+    """The number of problems, and the others in percent. A figure that was not measured is left out.
+
+    They are validation's, since choosing between runs is tuning. Their names are short, so that a row fits 120 columns.
+    """
     answers = AnswerFigures.read(workspace.metrics("evaluate")).get("validation")
     steps = StepFigures.read(workspace.metrics("steps")).get("validation")
     searches = AnswerFigures.read(workspace.metrics("search")).get("validation")

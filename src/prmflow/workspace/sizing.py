@@ -29,7 +29,7 @@ from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.data.splits import Splits, split
 from prmflow.domains.code.tasks import find_task_columns
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.hardware.gpus import GB, Gpus, host_memory, present_gpus
 from prmflow.hardware.shape import published_sizes
 from prmflow.workspace.folder import Workspace

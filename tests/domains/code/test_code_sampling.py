@@ -17,7 +17,7 @@ from prmflow.domains.code.sandbox import Sandbox
 from prmflow.evaluation.first_errors import measure_classes
 from prmflow.model.encoder import Encoder
 from prmflow.model.scores import ScoringConfig, StepProbabilities
-from prmflow.sampling.first_samples import sampled_tree
+from prmflow.sampling.sampler import sampled_tree
 from prmflow.search.explorer import run_search
 from support.coding import BODY, SLIP, rest_of_program
 from support.scorers import scored_solutions

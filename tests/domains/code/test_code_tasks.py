@@ -12,7 +12,7 @@ from prmflow.data.collection import collect
 from prmflow.data.sources import read_file
 from prmflow.domains.code.programs import CodeDomain
 from prmflow.domains.code.tasks import faults_of_tests, flaw, to_task
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
 from support.coding import humaneval_rows, mbpp_rows

@@ -14,7 +14,7 @@ annotate:
   filter: none
   budget: 3500 # 500 iterations of one expansion and one rollout
   cut_rollouts: wrong
-  mcts: {iterations: 500, candidates: 6, max_depth: 8, exploration: 1.0}
+  mcts: {iterations: 500, candidates: 6, max_depth: 8}
 train:
   backbone: deepseek-ai/deepseek-math-7b-base
   view: math

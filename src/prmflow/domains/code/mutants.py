@@ -20,6 +20,8 @@ from prmflow.core.splitter import parse, statements, whole_program
 from prmflow.core.tree import MUTATION, Label, labels_up_to
 from prmflow.domains.code.sandbox import Sandbox
 
+LEAST_SECONDS = 1.0
+"""The CPU time that a mutant gets, however fast its reference is."""
 T = TypeVar("T")
 
 SLOWDOWN_ALLOWED = 3
@@ -54,7 +56,7 @@ async def mutation_labels(problem: Problem, sandbox: Sandbox, params: Mutation, 
     if not reference.passed:
         counts["references_that_failed"] += 1
         return []
-    seconds = max(params.seconds, SLOWDOWN_ALLOWED * reference.seconds)
+    seconds = max(LEAST_SECONDS, SLOWDOWN_ALLOWED * reference.seconds)
 
     async def label(index: int, mutant: str) -> Label:
         node = (*steps[:index], mutant)

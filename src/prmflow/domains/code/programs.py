@@ -16,7 +16,7 @@ from prmflow.core.tree import Label, Node
 from prmflow.data.collection import Collection
 from prmflow.data.problems import read_rows
 from prmflow.data.rows import Row
-from prmflow.domains.code import tasks as reading
+from prmflow.domains.code import tasks
 from prmflow.domains.code.drafting import EXAMPLES, CodePrompt
 from prmflow.domains.code.mutants import mutation_labels
 from prmflow.domains.code.sandbox import Sandbox, Verdict
@@ -130,7 +130,7 @@ class CodeDomain(Domain):
         return whole_program(problem.question, code) if code else None
 
     def row_check(self, row: Row) -> Callable[[], Record]:
-        return partial(self._verdict_record, *reading.program_and_tests(row))
+        return partial(self._verdict_record, *tasks.program_and_tests(row))
 
     def _verdict_record(self, program: str, tests: str) -> Record:
         verdict = self.verdict(program, tests)
@@ -142,10 +142,10 @@ class CodeDomain(Domain):
     def read_problems(
         self, rows: Iterable[Row], params: PrepareParams, skipped: list[dict[str, str]]
     ) -> list[tuple[Problem, Row]]:
-        return reading.read_tasks(rows, params, self.sandbox, skipped)
+        return tasks.read_tasks(rows, params, self.sandbox, skipped)
 
     def try_reading(self, rows: Iterator[Row], params: PrepareParams, name: object) -> None:
-        reading.find_task_columns(next(rows), params)
+        tasks.find_task_columns(next(rows), params)
 
     def unchecked(self) -> Domain:
         return _UncheckedCode(self._limits)
@@ -155,14 +155,14 @@ class CodeDomain(Domain):
         return True
 
     def complete(self, collection: Collection, params: PrepareParams) -> None:
-        reading.set_humaneval_aside(collection, params)
+        tasks.set_humaneval_aside(collection, params)
 
 
 class _UncheckedCode(CodeDomain):
     def read_problems(
         self, rows: Iterable[Row], params: PrepareParams, skipped: list[dict[str, str]]
     ) -> list[tuple[Problem, Row]]:
-        return read_rows(list(rows), partial(reading.to_task, params=params), skipped)
+        return read_rows(list(rows), partial(tasks.to_task, params=params), skipped)
 
     def grade(self, gold: str, answer: str) -> bool:
         """Only a log's outcome asks for it, which is not counted."""

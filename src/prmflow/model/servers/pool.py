@@ -23,8 +23,7 @@ from prmflow.core.processes import child_environment, command_words, free_port, 
 from prmflow.core.progress import beat, clock, note
 from prmflow.hardware.gpus import visible_ids
 from prmflow.hardware.layout import VllmLayout
-from prmflow.model.servers.endpoint import Endpoint, ParameterNames
-from prmflow.model.servers.http import LONGEST_PAUSE, TransientError, retried
+from prmflow.model.servers.endpoint import LONGEST_PAUSE, Endpoint, ParameterNames, TransientError, retried
 
 FAILURES_BEFORE_MOVING = 3
 """Moving a problem to another server loses its prefix cache, so brief failures are retried in place."""

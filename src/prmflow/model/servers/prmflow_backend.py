@@ -14,7 +14,7 @@ from prmflow.core.files import Record
 from prmflow.core.steps import MAX_STEPS, context_in, own_text
 from prmflow.model.batcher import BadSolutionError, Batcher
 from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
-from prmflow.model.servers.http import RequestError, request_json, retried
+from prmflow.model.servers.endpoint import RequestError, request_json, retried
 
 KEY_VARIABLE = "PRMFLOW_API_KEY"
 SOLUTIONS_PER_REQUEST = 16

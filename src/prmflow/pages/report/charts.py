@@ -20,9 +20,9 @@ from prmflow.evaluation.figures import FIGURES_FORMAT, SLICES, AnswerFigures, Cu
 from prmflow.evaluation.intervals import pooled_estimate
 from prmflow.evaluation.measures import BINS
 from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.tables import method_title
 from prmflow.evaluation.votes import outcomes
 from prmflow.model.scores import ScoringConfig
-from prmflow.pages.tables import method_title
 from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.folder import Workspace
 

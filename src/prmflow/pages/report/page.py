@@ -13,21 +13,17 @@ from prmflow.core.files import read_json, write_text
 from prmflow.core.progress import counted
 from prmflow.core.steps import context_in, own_text
 from prmflow.core.tree import Tree
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
+from prmflow.evaluation import tables
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_curve, read_slices
-from prmflow.evaluation.robustness import PERTURBATIONS, read_robustness
+from prmflow.evaluation.robustness import read_robustness
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.slices import MIN_FAMILIES
-from prmflow.pages import tables
 from prmflow.pages.formulas import as_answer, embedded_font, shortened, with_formulas
-from prmflow.pages.report import charts, health, summary
-from prmflow.pages.report import charts as breakdowns
-from prmflow.pages.report import exhibits as solutions
-from prmflow.pages.report import health as sources
-from prmflow.pages.report import summary as robustness
+from prmflow.pages.report import charts, exhibits, health, summary
 from prmflow.pages.report.exhibits import first_errors, pruned
-from prmflow.pages.report.status import Status
+from prmflow.pages.report.summary import Status
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.results import stored_scores
 
@@ -42,10 +38,10 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
     params, calibration = workspace.params(), Calibration.load(workspace.calibration)
     scored = {split: stored_scores(workspace, split).without(calibration.problem_ids).samples for split in SPLITS}
     held_out = [problem for own in scored.values() for problem in own]
-    kinds, (counts, by_source, trees) = solutions.classify(held_out, calibration), _survey(workspace, params.train)
+    kinds, (counts, by_source, trees) = exhibits.classify(held_out, calibration), _survey(workspace, params.train)
 
     templates = _templates(get_domain(params).is_preformatted)
-    entries = solutions.entries(workspace, scored, kinds, calibration.scoring)
+    entries = exhibits.entries(workspace, scored, kinds, calibration.scoring)
     perturbed = read_robustness(workspace.metrics("robustness"))
     entry, tree = (templates.get_template(f"{name}.html") for name in ("entry", "tree"))
     page = partial(
@@ -62,11 +58,11 @@ def write_report(workspace: Workspace, status: Status, stale_stages: Sequence[st
         answer_slices=read_slices(workspace.metrics("evaluate")),
         step_slices=read_slices(workspace.metrics("steps")),
         robustness=perturbed,
-        more_findings=[*robustness.robustness_findings(perturbed), *summary.on_corrections(workspace)],
+        more_findings=[*summary.robustness_findings(perturbed), *summary.on_corrections(workspace)],
         sources=by_source.most_common(),
-        conflicts=sources.count_conflicts(workspace.training_files),
+        conflicts=health.count_conflicts(workspace.training_files),
         charts=_charts(workspace, held_out, calibration),
-        costs=list(breakdowns.costs(workspace)),
+        costs=list(charts.costs(workspace)),
         checks=health.checks(workspace, counts, held_out),
         held_out=len(held_out),
         counts={kind: len(ids) for kind, ids in kinds.items()},
@@ -88,7 +84,7 @@ def _survey(workspace: Workspace, params: TrainParams) -> tuple[Counter[str], Co
     counts, by_source, chosen = Counter[str](), Counter[tuple[str, float]](), list[tuple[bool, Tree]]()
     for tree in workspace.training_trees():
         health.count_training(tree, counts)
-        sources.count_sources(tree, params, by_source)
+        health.count_sources(tree, params, by_source)
         if tree.labels and sum(has_error for has_error, _ in chosen) < MAX_TREES:
             chosen = sorted([*chosen, (bool(first_errors(tree)), tree)], key=lambda each: not each[0])[:MAX_TREES]
     return counts, by_source, [tree for _, tree in chosen]
@@ -100,9 +96,9 @@ def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], calibratio
         if points := list(read_curve(workspace.plot(split))):
             drawn += [charts.by_samples(split, points), charts.by_tokens(split, points, searches.get(split))]
     if held_out:
-        bands = breakdowns.difficulty_bands(held_out, calibration.scoring, calibration.selection)
+        bands = charts.difficulty_bands(held_out, calibration.scoring, calibration.selection)
         drawn.append(charts.by_difficulty(bands, calibration.selection))
-        drawn.append(charts.calibration(breakdowns.score_bins(held_out, calibration.scoring)))
+        drawn.append(charts.calibration(charts.score_bins(held_out, calibration.scoring)))
     return [*drawn, charts.loss(read_json(workspace.plot("loss"))["points"])]
 
 
@@ -123,9 +119,8 @@ def _templates(is_preformatted: bool) -> Environment:
     text = partial(_with_context, shortened if is_preformatted else with_formulas)
     templates.filters.update(text=text, answer=as_answer, shade=_shade, counted=counted)
     templates.globals.update(
-        is_preformatted=is_preformatted, kinds=solutions.KINDS, tables=tables, min_families=MIN_FAMILIES
+        is_preformatted=is_preformatted, kinds=exhibits.KINDS, tables=tables, min_families=MIN_FAMILIES
     )
-    templates.globals.update(perturbations=PERTURBATIONS, robustness_heading=robustness.heading)
     return templates
 
 

@@ -1,29 +1,38 @@
-"""A run's results and decision, as lines of text."""
+"""A run's results and what the registry decided on them, as lines of text."""
 
 import json
 import shlex
-import shutil
-import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from prmflow.config.params import Params
+from prmflow.core.errors import without_credentials
 from prmflow.core.files import read_json
 from prmflow.core.problem import ON_BUILTIN
+from prmflow.core.processes import own_command
 from prmflow.core.progress import counted
 from prmflow.core.tree import REVIEW
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.domains.math.problems import MathDomain
+from prmflow.evaluation import tables
+from prmflow.evaluation.calibration import Calibration
+from prmflow.evaluation.comparison import LABEL_METRICS
 from prmflow.evaluation.figures import AnswerFigures, StepFigures, read_corrections, read_slices
 from prmflow.evaluation.intervals import is_too_few
 from prmflow.evaluation.robustness import PERTURBATIONS, RobustnessFigures, read_robustness
 from prmflow.model.scores import SCORING_FORMAT
-from prmflow.pages import tables
+from prmflow.registry.card import decisions_on
+from prmflow.registry.connection import CHAMPION, Registry
+from prmflow.registry.lineage import weights_hash
+from prmflow.registry.registration import versions_of
 from prmflow.workspace.folder import Workspace
 
 if TYPE_CHECKING:
     from prmflow.evaluation.gate import Decision
+
+REPORT, REPORTED_TAG = "report.html", "prmflow.reported"
 
 HARMLESS_RISE = 0.2
 """Unless the intervals rule out a larger rise, finding none shows only that there were too few problems."""
@@ -40,8 +49,72 @@ EXAMPLE_LOG = {
 }
 
 
-def heading(name: str, figures: RobustnessFigures) -> str:
-    return f"On {name}: {counted(figures.problems, 'problems')}, scored by {figures.aggregation}"
+@dataclass(frozen=True)
+class Status:
+    headline: str
+    reason: str
+    is_promoted: bool = False
+    lead: str = ""
+    """By how much, where the gate measured that."""
+    time: str = ""
+
+    @property
+    def stamp(self) -> str:
+        """Tells one status on a run from the next."""
+        return f"{self.headline} {self.time}"
+
+
+def read_status(registry: Registry, workspace: Workspace) -> Status:
+    versions = versions_of(registry, weights_hash(workspace.model), Calibration.load(workspace.calibration).scoring)
+    if not versions:
+        remedy = "If another registry does, name it in MLFLOW_TRACKING_URI. `prmflow run` registers it in this one."
+        return Status("Not in this registry", f"No version of {registry.name} holds this model. {remedy}")
+    if not (decisions := decisions_on(versions[-1])):
+        return Status("Not decided", "This model has not been through the gate. `prmflow run` puts it through.")
+    number, last = str(versions[-1].version), decisions[-1]
+    champion, reason = registry.aliases().get(CHAMPION), last["reason"][:1].upper() + last["reason"][1:]
+    state = "Promoted" if last["promoted"] else "Not promoted"
+    if last.get("awaits_approval"):
+        state = "Awaits approval"
+    elif last.get("by") == "rollback":
+        state = "Restored" if last["promoted"] else "Rolled back"
+    if champion != number:
+        reason += f" The champion is version {champion}." if champion else " There is no champion."
+    headline = f"{state}: {registry.name} version {number}"
+    return Status(headline, reason, last["promoted"], _lead(last), last.get("time", ""))
+
+
+def is_logged(registry: Registry, run_id: str, status: Status) -> bool:
+    return bool(registry.client.get_run(run_id).data.tags.get(REPORTED_TAG) == status.stamp)
+
+
+def log_report(registry: Registry, run_id: str, status: Status, page: str) -> None:
+    registry.client.log_text(run_id, page, REPORT)
+    registry.client.set_tag(run_id, REPORTED_TAG, status.stamp)
+
+
+def report_link(registry: Registry, run_id: str) -> str:
+    """To the run's own copy, which later runs leave alone."""
+    run, server = registry.client.get_run(run_id).info, without_credentials(str(registry.client.tracking_uri))
+    if server.startswith("http"):
+        return f"{server.rstrip('/')}/#/experiments/{run.experiment_id}/runs/{run_id}/artifacts/{REPORT}"
+    place = without_credentials(f"{run.artifact_uri}/{REPORT}")
+    return Path(place).as_uri() if place.startswith("/") else place
+
+
+def _lead(decision: dict[str, dict[str, float]]) -> str:
+    figures = decision["figures"]
+    if (metric := next((name for name in figures if f"{name}_to_beat" in figures), None)) is None:
+        return ""
+    title, first_rival = metric.replace("_", " "), "chance"
+    if metric in LABEL_METRICS:
+        title, first_rival = LABEL_METRICS[metric].title, f"{LABEL_METRICS[metric].baseline} alone"
+    rival = f"version {decision['champion']}" if decision.get("champion") else first_rival
+    lead = figures[metric] - figures[f"{metric}_to_beat"]
+    points = f"{100 * lead:+z.1f} points of {title} against {rival}"
+    if figures["lead_low"] > 0:
+        return f"{points}, and at least {100 * figures['lead_low']:+z.1f} allowing for noise"
+    return f"Not shown to be better: {points}{', which is within noise' if lead > 0 else ''}"
 
 
 def robustness_findings(sets: Mapping[str, RobustnessFigures]) -> list[str]:
@@ -70,18 +143,18 @@ def results(workspace: Workspace) -> list[str]:
     """The tables, and what they show."""
     reranking, searches = (AnswerFigures.read(workspace.metrics(name)) for name in ("evaluate", "search"))
     steps = StepFigures.read(workspace.metrics("steps"))
-    lines = [tables.HEADER if reranking else tables.STEPS_HEADER]
-    for kind, sets in (("Reranking", reranking), ("Search", searches)):
-        for split, figures in sets.items():
-            lines += tables.answer_table(f"{kind} on {split}", figures)
-    for split, own in steps.items():
-        lines += tables.step_table(split, own)
     on_answers = _on_answers(workspace, reranking, searches) if "validation" in reranking else []
     fooled = robustness_findings(read_robustness(workspace.metrics("robustness")))
     findings = [*tables.step_findings(steps), *fooled, *on_corrections(workspace)]
     if any(read_slices(workspace.metrics(name)) for name in ("evaluate", "steps")):
         findings.append("The report has these figures for each slice.")
-    return [*lines, "", *on_answers, *findings, *on_builtin_problems(workspace)]
+    return [
+        tables.results_table(reranking, searches, steps).text(),
+        "",
+        *on_answers,
+        *findings,
+        *on_builtin_problems(workspace),
+    ]
 
 
 def on_corrections(workspace: Workspace) -> list[str]:
@@ -151,11 +224,3 @@ def next_command(workspace: Workspace, params: Params, version: str, is_champion
         return f"echo {solution} > try.jsonl && {own_command()} score try.jsonl {model}"
     example = shlex.quote(get_domain(params).example_question)
     return f"{own_command()} solve {example} {model}"
-
-
-def own_command() -> str:
-    """How to call this prmflow from the user's shell, where its environment may not be active."""
-    script = Path(sys.executable).with_name("prmflow")
-    if shutil.which("prmflow") == str(script):
-        return "prmflow"
-    return shlex.quote(str(script)) if script.exists() else f"{shlex.quote(sys.executable)} -m prmflow"

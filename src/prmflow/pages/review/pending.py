@@ -15,7 +15,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.labels import read_reviews, solutions_of, whole_solution
 from prmflow.core.problem import LOGGED, Problem, read_problems
 from prmflow.core.tree import OUTCOME, REVIEW, TEACHER_OUTCOME, Label, Tree, read_trees, read_trees_of, step_id
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.pages.review.ratings import FILE_NAME, Review, ReviewFile, Solution, ratings_in
 from prmflow.workspace.folder import Workspace
 

@@ -16,15 +16,17 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse, RedirectResponse
 from pydantic import BaseModel, NonNegativeInt
 
+from prmflow.config.hub import ModelSource
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import Record, digest
 from prmflow.core.progress import note
-from prmflow.domains.loading import get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.pages.formulas import FONT, STYLE
 from prmflow.pages.review.pending import Reviewable, TrainingSolutions
 from prmflow.pages.review.queue import BackgroundScorer, ReviewQueue
 from prmflow.pages.review.ratings import ChangedError, DataInUseError, Rating, ReviewFile, ratings_in
 from prmflow.pages.review.views import hints, rated_html, solution_html
+from prmflow.registry.choice import ModelChoice
 from prmflow.workspace.dvc.internals import is_in_use
 from prmflow.workspace.folder import Workspace
 
@@ -229,3 +231,12 @@ def _listener(port: int | None) -> socket.socket:
         if port is None:
             return socket.create_server((ADDRESS, 0))
         raise InputError(f"Cannot listen on {ADDRESS}:{port} ({error.strerror}). Change --port, or omit it.") from None
+
+
+def review(model: str | None, port: int | None) -> None:
+    workspace = Workspace.current()
+    choice = ModelChoice(workspace, model)
+    # The model loads behind the page, so a wrong name is caught here.
+    if model is not None and not choice.is_url and choice.registered() is None:
+        ModelSource(model, "main", "--model").check()
+    serve(workspace, model, port)

@@ -18,8 +18,7 @@ from prmflow.config.model_stages import TrainParams
 from prmflow.core.errors import InputError
 from prmflow.core.files import atomic_write, digest
 from prmflow.core.progress import Progress, beat, note
-from prmflow.hardware.devices import device
-from prmflow.hardware.precision import loading_dtype, resolved, speed_up
+from prmflow.hardware.devices import device, loading_dtype, resolved, speed_up
 from prmflow.model.classifier import logit_scale, stored_head, without_load_report
 from prmflow.model.encoder import Encoded, Encoder
 from prmflow.model.network import arithmetic_tokens, context_of

@@ -17,7 +17,7 @@ from prmflow.core.problem import Problem
 from prmflow.model.classifier import stored_head
 from prmflow.model.encoder import Encoded
 from prmflow.model.network import to_probabilities, within_context
-from prmflow.model.scores import SCORING_FILE, ScoringConfig, Solution, StepProbabilities, Surprise
+from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities, Surprise
 from prmflow.training.backbone import LAYER_NUMBER, head_parameters, load_classifier, outputs_of
 from prmflow.training.frozen.features import FeatureStore
 from prmflow.training.objective import get_objective
@@ -87,8 +87,7 @@ def _shard_by_layer(folder: Path) -> None:
     (folder / INDEX).write_text(json.dumps(index, indent=2))
 
 
-def load_head(model: Path | ModelSource) -> Head:
-    source = model if isinstance(model, ModelSource) else ModelSource(str(model), "main", "the model")
-    folder = Path(str(source.file(SCORING_FILE))).parent
+def load_head(folder: Path) -> Head:
+    source = ModelSource(str(folder), "main", "the model")
     layer, scoring = source.load(AutoConfig).get_text_config().num_hidden_layers, ScoringConfig.load(folder)
     return Head(layer, str(scoring.readout), stored_head(source)["weight"], scoring.surprise)

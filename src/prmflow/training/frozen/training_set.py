@@ -13,7 +13,7 @@ from prmflow.config.model_stages import TrainParams
 from prmflow.core.labels import LabelledSolution, solutions_of
 from prmflow.core.progress import beat
 from prmflow.core.tree import MUTATION, OUTCOME, Node, Tree
-from prmflow.model import encoder as lengths
+from prmflow.model import encoder
 from prmflow.model.encoder import Encoded
 from prmflow.model.prefixes import trie_size
 from prmflow.training.decoys import with_decoys
@@ -82,7 +82,7 @@ def build_examples(trees: Iterable[Tree], store: FeatureStore, params: TrainPara
     solutions = list[tuple[str, list[Node], tuple[bool, bool, bool]]]()
 
     def fits(question: str, path: Node) -> bool:
-        return lengths.fits(store.encoder, question, path, params.max_length)
+        return encoder.fits(store.encoder, question, path, params.max_length)
 
     for tree, decoys in with_decoys(trees, store.scoring, fits, DECOYED_PROBLEMS):
         beat()

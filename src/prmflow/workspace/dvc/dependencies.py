@@ -1,11 +1,8 @@
 """Keeping dvc.yaml's dependencies current: the code of plugins, and what a later release has added."""
 
-import ast
 import io
-from collections.abc import Iterator
 from contextlib import suppress
 from importlib.resources import files
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +10,17 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from prmflow.config.params import Params
-from prmflow.config.plugins import DOMAINS
+from prmflow.config.plugins import DOMAINS, INSTALLED, installed_digest, local_sources
 from prmflow.config.section import IMPORT_PATH
 from prmflow.core.files import file_digest, write_text
-from prmflow.domains.loading import get_domain, prompt_digest
+from prmflow.domains.domain import get_domain, prompt_digest
 from prmflow.workspace.dvc.lock_file import HEADLINE
-from prmflow.workspace.dvc.migration import add_headline, migrate_pipeline, migrate_results
 from prmflow.workspace.folder import Workspace
+from prmflow.workspace.migration import SPLITTER, add_headline, migrate_pipeline, migrate_results
 
 # Under the name dvc.yaml, DVC would take it for a second pipeline of the checkout.
 TEMPLATE = files("prmflow.workspace") / "pipeline.yaml"
 MARK = "# plugin"
-INSTALLED = "plugins.lock"
-"""A file of digests that DVC tracks in place of installed plugins, whose paths differ between machines."""
 PROMPTED = "domain.lock"
 """A digest of a plugin domain's prompt, which may come from a file or a variable that DVC does not see."""
 READERS = {
@@ -34,8 +29,6 @@ READERS = {
     "train.loss": ("train", "evaluate"),
     "search.method": ("search",),
 }
-SPLITTER = ("policy.steps", "policy.step_pattern")
-"""Saved with the model. One that has no splitter splits by lines, so with that rule it need not be trained again."""
 
 
 def plugin_paths(params: Params) -> list[tuple[str, str]]:
@@ -47,38 +40,6 @@ def plugin_paths(params: Params) -> list[tuple[str, str]]:
     ]
     choices += [("search.method", method) for method in params.search.methods]
     return [(parameter, choice) for parameter, choice in choices if IMPORT_PATH.fullmatch(choice)]
-
-
-def local_sources(root: Path, path: str) -> list[Path]:
-    """The plugin's files in the workspace, and those there that they import. Empty if it is installed."""
-    sources, names = list[Path](), [_package(path)]
-    for name in names:
-        own = list(filter(Path.is_file, [root / f"{name}.py", *sorted((root / name).rglob("*.py"))]))
-        sources += own
-        names += sorted({imported for file in own for imported in _imports(file)} - set(names))
-    return sources
-
-
-def installed_digest(path: str) -> str | None:
-    """A hash of the Python files in an installed plugin's whole package."""
-    if (spec := find_spec(_package(path))) is None:
-        return None
-    folders = map(Path, spec.submodule_search_locations or [])
-    sources = sorted(file for folder in folders for file in folder.rglob("*.py")) or [Path(spec.origin or "")]
-    return file_digest(*filter(Path.is_file, sources))
-
-
-def _package(path: str) -> str:
-    return path.partition(":")[0].partition(".")[0]
-
-
-def _imports(file: Path) -> Iterator[str]:
-    with suppress(SyntaxError, ValueError):  # Loading the plugin reports it.
-        for node in ast.walk(ast.parse(file.read_bytes())):
-            if isinstance(node, ast.Import):
-                yield from (_package(alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                yield _package(node.module)
 
 
 def declare_dependencies(workspace: Workspace, params: Params) -> bool:

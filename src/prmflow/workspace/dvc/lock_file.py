@@ -1,4 +1,4 @@
-"""Refilling the journal of samples from a stage's last output, so that a fresh clone pays only for what is new."""
+"""dvc.lock: the hashes of what each stage last read and wrote, and reading those outputs back from DVC's cache."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -63,5 +63,6 @@ def last_trees(workspace: Workspace, output: Path) -> Iterator[Tree]:
 
 
 def refill_journal(journal: Journal, workspace: Workspace, output: Path) -> None:
+    """So that a fresh clone pays only for the samples that are new."""
     for tree in last_trees(workspace, output):
         journal.add(tree.problem, tree.rollouts)

@@ -1,12 +1,17 @@
-"""The metrics on step labels and logs: comparing two models on one, and choosing one that has evidence."""
+"""Two models on the same evidence: their paired difference on any metric, and where they disagree most."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from prmflow.config.params import RegistryParams
+from prmflow.core.problem import Problem
+from prmflow.core.tree import Node, Tree
+from prmflow.evaluation.figures import Estimate, Figures
 from prmflow.evaluation.held_out import HeldOut, ScoredSolution, labelled_solutions, measured_part, outcome_of
 from prmflow.evaluation.intervals import Bootstrap
+from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.step_metrics import (
     first_error_f1,
     outcome_auc,
@@ -15,10 +20,13 @@ from prmflow.evaluation.step_metrics import (
     with_outcomes,
     with_step_labels,
 )
+from prmflow.evaluation.votes import Outcomes, outcomes
 from prmflow.model.scores import ScoringConfig
 
 Scores = tuple[Sequence[ScoredSolution], ScoringConfig]
 """A model's scores, and how they are read."""
+
+SAMPLE_METRICS = ("ranking", "weighted_vote", "best_of_n", "filtered_vote")
 
 
 class LabelMetric(NamedTuple):
@@ -33,6 +41,34 @@ LABEL_METRICS = {
     "step_auc": LabelMetric("step AUC", "step labels", "position and words"),
     "outcome_auc": LabelMetric("outcome AUC", "outcomes", "length and words"),
 }
+
+
+@dataclass(frozen=True)
+class ModelScores:
+    """A model's scores on samples, and on any step labels, that neither model was trained or calibrated on."""
+
+    problems: Sequence[ProblemSamples]
+    scoring: ScoringConfig
+    solutions: Sequence[ScoredSolution] = ()
+
+
+class Paired(NamedTuple):
+    """Two models' metric on the same evidence."""
+
+    problems: int
+    ours: Bootstrap | Outcomes
+    theirs: Bootstrap | Outcomes
+    lead: Bootstrap | Outcomes
+
+
+def compare(metric: str, ours: ModelScores, theirs: ModelScores) -> Paired | None:
+    """None where there is no evidence, or only of one kind. The gate, its slices and `models compare` all ask this."""
+    if metric not in LABEL_METRICS:
+        own, other = (outcomes(each.problems, metric, each.scoring) for each in (ours, theirs))
+        return Paired(len(lead), own, other, lead) if (lead := own - other) else None
+    if not (both := paired(metric, (ours.solutions, ours.scoring), (theirs.solutions, theirs.scoring))):
+        return None
+    return Paired(len({each.problem_id for each in evidence_for(metric, ours.solutions)}), *both, both[0] - both[1])
 
 
 def evidence_for(metric: str, solutions: Sequence[ScoredSolution]) -> list[ScoredSolution]:
@@ -81,3 +117,54 @@ def _families(held_out: HeldOut) -> dict[str, int]:
                 families[metric].add(each.problem.family)
                 kinds[metric] |= own
     return {metric: len(families[metric]) if len(kinds[metric]) == 2 else 0 for metric in LABEL_METRICS}
+
+
+class Difference(Figures):
+    problems: int
+    a: Estimate
+    b: Estimate
+    difference: Estimate
+    """B less A."""
+
+
+class Disagreement(NamedTuple):
+    problem: Problem
+    steps: Node
+    is_right: bool
+    scores: tuple[float | None, float | None]
+    step_scores: tuple[list[float], list[float]]
+
+    @property
+    def gap(self) -> float:
+        return abs((self.scores[0] or 0.0) - (self.scores[1] or 0.0))
+
+
+def differences(a: ModelScores, b: ModelScores) -> dict[str, Difference]:
+    """For every metric that has evidence."""
+    return {
+        metric: Difference(
+            problems=pair.problems, a=pair.theirs.estimate(), b=pair.ours.estimate(), difference=pair.lead.estimate()
+        )
+        for metric in (*SAMPLE_METRICS, *LABEL_METRICS)
+        if (pair := compare(metric, b, a))
+    }
+
+
+def on_samples(tree: Tree, a: ModelScores, b: ModelScores) -> Iterator[Disagreement]:
+    first, second = (next(each for each in model.problems if each.id == tree.problem.id) for model in (a, b))
+    for rollout, own, other in zip(tree.rollouts, first.samples, second.samples, strict=True):
+        if own.scores:
+            scores = own.score(a.scoring), other.score(b.scoring)
+            steps = own.step_scores(a.scoring), other.step_scores(b.scoring)
+            yield Disagreement(tree.problem, rollout.path, own.correct, scores, steps)
+
+
+def on_labels(trees: Sequence[Tree], a: ModelScores, b: ModelScores) -> Iterator[Disagreement]:
+    for solution, own, other in zip(labelled_solutions(trees), a.solutions, b.solutions, strict=True):
+        is_right = solution.first_error() < 0 and outcome_of(solution) is not False
+        steps = (
+            a.scoring.step_scores(own.probabilities)[: own.steps_read],
+            b.scoring.step_scores(other.probabilities)[: other.steps_read],
+        )
+        scores = own.score(a.scoring), other.score(b.scoring)
+        yield Disagreement(solution.problem, tuple(measured_part(solution)[1]), is_right, scores, steps)

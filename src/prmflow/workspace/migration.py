@@ -1,0 +1,104 @@
+"""Bringing what an earlier release left in a workspace up to date, so that nothing is sampled or trained again.
+
+In format 1 the train stage wrote outputs/model, which the evaluate stage does now. The weights are renamed wherever DVC
+has recorded them, so that nothing is trained again. Up to format 2, every file of figures was one of DVC's metrics.
+"""
+
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from prmflow.config.document import write_document
+from prmflow.config.params import Params
+from prmflow.config.plugins import DOMAINS, INSTALLED, local_sources
+from prmflow.core.files import Record, copy_folder
+from prmflow.core.progress import note
+from prmflow.sampling.sampler import Sampler, open_journal, policy_identity
+from prmflow.workspace.dvc.internals import has_hash
+from prmflow.workspace.dvc.lock_file import HEADLINE, STAGES, all_stages, last_trees, locked_stages, read_lock_file
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.needs import sampled_policies
+
+SPLITTER = ("policy.steps", "policy.step_pattern")
+"""Saved with the model. One that has no splitter splits by lines, so with that rule it need not be trained again."""
+
+MODEL, WEIGHTS = "outputs/model", "outputs/weights"
+
+
+def migrate_pipeline(stages: dict[str, Any]) -> bool:
+    """Changes the stages of a dvc.yaml, and says whether they needed it."""
+    if not {"train", "evaluate"} <= stages.keys() or MODEL not in (outs := stages["train"].get("outs", [])):
+        return False
+    outs[outs.index(MODEL)] = WEIGHTS
+    if MODEL in (deps := stages["evaluate"]["deps"]):
+        deps[deps.index(MODEL)] = WEIGHTS
+    stages["evaluate"]["outs"].append(MODEL)
+    return True
+
+
+def add_headline(stages: dict[str, Any], headline: Any) -> bool:
+    """As `migrate_pipeline`. dvc.lock does not tell metrics from other outputs, so no stage becomes stale."""
+    if HEADLINE in stages:
+        return False
+    for name in stages.keys() & {each.partition("@")[0] for each in STAGES}:
+        stage = stages[name].get("do", stages[name])
+        stage.setdefault("outs", []).extend(stage.pop("metrics", []))
+    stages[HEADLINE] = headline
+    return True
+
+
+def migrate_locked(stages: dict[str, Any]) -> bool:
+    """As `migrate_pipeline`, for the stages of a dvc.lock."""
+    if not (model := next((out for out in stages.get("train", {}).get("outs", []) if out["path"] == MODEL), None)):
+        return False
+    if "evaluate" in stages:
+        # Until that stage has run again, a checkout brings back the model as it was.
+        stages["evaluate"]["outs"].append(dict(model))
+        for dep in stages["evaluate"]["deps"]:
+            dep["path"] = WEIGHTS if dep["path"] == MODEL else dep["path"]
+    model["path"] = WEIGHTS
+    return True
+
+
+def migrate_results(workspace: Workspace) -> None:
+    if MODEL in (text := read_lock_file(workspace)) and migrate_locked(stages := all_stages(text)):
+        if workspace.model.exists():
+            copy_folder(workspace.model, workspace.weights)
+        write_document(workspace.lock_file, {"schema": "2.0", "stages": stages})
+
+
+def lock_splitter(train: Record, policy: Record) -> None:
+    """Earlier releases did not lock these. DVC would take them for a change, and train a restored model again."""
+    for name in SPLITTER:
+        train["params"]["params.yaml"].setdefault(name, policy[name.removeprefix("policy.")])
+
+
+def carry_over_samples(workspace: Workspace, params: Params, sampler: Sampler, output: Path) -> None:
+    """If such a release wrote the stage's last `output`, and with today's code, its samples are of today's prompt."""
+    if params.domain in DOMAINS:
+        return
+    trees = (tree for tree in last_trees(workspace, output) if tree.rollouts)
+    unkeyed = policy_identity(params.policy, params.domain)
+    if (first := next(trees, None)) is None or all(each.policy != unkeyed for each in first.rollouts):
+        return
+    if not _has_same_code(workspace, params.domain, output):
+        note(f"{params.domain} may have changed since an earlier release stored its samples, so they are not reused.")
+        return
+    for policy in sampled_policies(params):
+        open_journal(workspace.journals, policy, sampler.domain).adopt_unkeyed(sampler.prompt.answer)
+    for tree in chain([first], trees):
+        own = (replace(each, policy=sampler.journal.policy) for each in tree.rollouts if each.policy == unkeyed)
+        sampler.journal.add(tree.problem, own)
+
+
+def _has_same_code(workspace: Workspace, plugin: str, output: Path) -> bool:
+    root = workspace.root
+    read = {
+        root / dependency["path"]: dependency.get("md5", "")
+        for stage in locked_stages(workspace).values()
+        if any(root / out["path"] == output for out in stage.get("outs", []))
+        for dependency in stage.get("deps", [])
+    }
+    files = local_sources(root, plugin) or [root / INSTALLED]
+    return all(file in read and file.is_file() and has_hash(file, read[file]) for file in files)
