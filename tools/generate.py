@@ -31,7 +31,8 @@ PARAMETERS_INTRODUCTION = """\
 # Parameters
 
 A new `params.yaml` has the parameters that its preset's methods use, and you can add any other. Edit the file, or use
-`--set`, which checks a change before it writes it: `prmflow run --set train.epochs=3`. Values are YAML, so a list is `--set 'runtime.urls=[http://127.0.0.1:8000]'`.
+`--set`, which checks a change before it writes it: `prmflow run --set train.epochs=3`.
+Values are YAML, so a list is `--set 'runtime.urls=[http://127.0.0.1:8000]'`.
 Relative paths start at the workspace.
 
 Changing a parameter reruns the stage that its section is named after, and the stages that depend on it. `domain`,
