@@ -14,7 +14,9 @@ LONG_FILES = (
     "test_gpus.py",
     "test_report.py",
     # `make test-flows`
+    "test_interruptions.py",
     "test_retraining.py",
+    "test_schedule_failures.py",
     "test_released_workspace.py",
     "test_scheduling.py",
     "test_private_data.py",

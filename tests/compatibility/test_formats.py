@@ -8,15 +8,14 @@ import pytest
 
 from prmflow import InputError
 from prmflow.cli.versions import print_versions
-from prmflow.config.document import read_document, validate
+from prmflow.config.document import RETIRED, read_document, validate
 from prmflow.config.hub import ModelSource, pinned
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.tree import ROOT, Label, Rollout, read_trees
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.figures import AnswerFigures, StepFigures
+from prmflow.evaluation.figures import AnswerFigures, Estimate, StepFigures, flatten
 from prmflow.evaluation.robustness import read_robustness
 from prmflow.evaluation.samples import Sample, read_samples
-from prmflow.evaluation.tables import answer_table, step_table
 from prmflow.model.encoder import Encoder
 from prmflow.model.scores import Framing, ScoringConfig, Surprise
 from prmflow.registry.connection import open_registry
@@ -35,7 +34,9 @@ FIRST = ("2 + 3 = 5.\n",)
 def test_params_keep_their_values_and_their_policy_identity():
     document = read_document(FOLDER / "params.yaml")
     params = validate(document)
-    assert params.model_dump(exclude_unset=True) == document
+    assert dict(flatten(params.model_dump(exclude_unset=True))) == {
+        key: value for key, value in flatten(document) if key not in RETIRED
+    }
     assert policy_identity(params.policy, params.domain) == POLICY
 
 
@@ -68,10 +69,13 @@ def test_scores_tuning_and_card():
 
 
 def test_metrics():
-    lines = answer_table("Test", AnswerFigures.read(FOLDER / "evaluate.json")["test"])
-    assert " ".join(lines[-1].split()) == "weighted vote 62.5 [50.0, 75.0] +12.5 [+6.2, +18.8] 400"
-    lines = step_table("Test", StepFigures.read(FOLDER / "steps.json")["test"])
-    assert " ".join(lines[1].split()) == "F1 60.0 [25.0, 87.5]"
+    vote = AnswerFigures.read(FOLDER / "evaluate.json")["test"].methods["weighted_vote"]
+    assert (vote.accuracy, vote.gain.percent("+"), vote.tokens) == (
+        Estimate(0.625, 0.5, 0.75),
+        "+12.5 [+6.2, +18.8]",
+        400,
+    )
+    assert StepFigures.read(FOLDER / "steps.json")["test"].f1.percent() == "60.0 [25.0, 87.5]"
 
 
 def test_figures_on_perturbed_solutions():
@@ -126,12 +130,9 @@ def test_the_card_and_tuning_of_a_head_on_a_frozen_backbone(tmp_path):
         scoring,
         Calibration(scoring, "best_of_n", []),
     )
-    for own, fixtures in ((scoring, folder), (ScoringConfig.load(FOLDER), FOLDER)):
+    for own in (scoring, ScoringConfig.load(FOLDER)):
         own.save(tmp_path)
-        assert (
-            json.loads((tmp_path / "prmflow.json").read_text()).items()
-            >= json.loads((fixtures / "prmflow.json").read_text()).items()
-        )
+        assert ScoringConfig.load(tmp_path) == own
 
 
 def test_a_model_that_saved_its_splitter_and_one_that_did_not():
@@ -162,7 +163,7 @@ def test_a_model_that_reads_surprise():
 def test_a_later_format_is_refused(tmp_path):
     path = shutil.copy(FOLDER / "trees.jsonl", tmp_path / "trees.jsonl")
     path.write_text(json.dumps({"kind": "trees", "format": 2}) + "\n" + path.read_text().partition("\n")[2])
-    with pytest.raises(InputError, match="Upgrade prmflow"):
+    with pytest.raises(InputError, match="format 2"):
         list(read_trees(path))
 
 

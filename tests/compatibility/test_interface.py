@@ -10,6 +10,7 @@ import prmflow
 from compatibility import interface
 from compatibility.releases import differences, json_values
 from compatibility.serving import served
+from prmflow.config.document import RETIRED
 from support.commands import in_process
 
 
@@ -31,9 +32,9 @@ def test_every_command_and_flag_is_taken_as_before(release):
     assert [name for name, flag in added.items() if flag.get("required") and name.rpartition(" ")[0] in released] == []
 
 
-def test_every_parameter_is_still_there_with_its_choices(release):
+def test_every_parameter_still_opens_with_its_choices(release):
     released, choices = release.read("interface"), interface.choices()
-    assert interface.defaults().keys() >= released["defaults"].keys()
+    assert interface.defaults().keys() | RETIRED.keys() >= released["defaults"].keys()
     # A parameter that has come to take an import path too has no list.
     for key in released["choices"].keys() & choices.keys():
         assert set(choices[key]) >= set(released["choices"][key]), key

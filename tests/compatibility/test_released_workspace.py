@@ -4,6 +4,7 @@ Version 1 was the first champion, version 2 was refused, and version 3 is the ch
 """
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from compatibility.releases import differences, json_values
 from compatibility.serving import served
 from prmflow.evaluation.calibration import Calibration
 from prmflow.model.scores import ScoringConfig
+from prmflow.registry.lineage import weights_hash
 from support.commands import dvc, in_process, prmflow, set_options
 from support.first_run import stages_run, versions
 from support.simulated import MISTAKE
@@ -24,9 +26,10 @@ pytestmark = pytest.mark.flows
 
 ALIASES = {1: [], 2: [], 3: ["challenger", "champion"]}
 PLUGINS = {
-    "release-1": {"annotate.method": "first_steps", "domain": "Numbers"},
+    "release-1": {"annotate.method": "FIRST_STEPS", "domain": "Numbers"},
     "release-2": {"annotate.method": "LAST_STEP", "domain": "Units", "train.loss": "SMOOTHED"},
 }
+SIZE = r"[\d.]+ (?:[kMG]B|bytes)"
 PYFUNC = """
 import mlflow, pandas
 model = mlflow.pyfunc.load_model("models:/prm@champion")
@@ -38,8 +41,12 @@ DOMAIN = """
 
 import re
 
+from prmflow import Annotator, Domain
 
-class Numbers:
+FIRST_STEPS = Annotator(first_steps) if "first_steps" in globals() else None
+
+
+class Numbers(Domain):
     instruction = "End with: The answer is N."
     examples = [("What is 1 + 1?", ["1 + 1 = 2.", "The answer is 2."])]
     thought_examples = []
@@ -87,7 +94,7 @@ def test_a_run_samples_nothing_trains_nothing_and_registers_nothing(upgrade, unt
         Calibration.load(untouched / "outputs/tuning.json").scoring
     )
     assert versions(root) == ALIASES
-    assert "warning: the report" not in run.stderr
+    assert "`prmflow report`" not in run.stderr
 
 
 @pytest.mark.parametrize("first_line", ["", "import prmflow"], ids=["its own code", "today's code"])
@@ -121,29 +128,29 @@ def test_a_server_follows_a_rollback_and_no_run_undoes_it(release, upgraded, tmp
         wait_for(lambda: score()["version"] == 1, seconds=120)
         assert differences(score(), first_version) == []
 
-    assert "rolled back" in prmflow("run", cwd=upgraded).stdout
+    assert "prmflow models promote 3" in prmflow("run", cwd=upgraded).stdout
     assert versions(upgraded) == {1: ["champion"], 2: [], 3: []}
     last = json.loads(in_process("models", "history", "--json", cwd=upgraded))[-1]
     assert differences(last, {"action": "rollback", "before": 3, "after": 1, "reason": "users complain"}) == []
-    assert "no champion before" in prmflow("models", "rollback", cwd=upgraded, status=2).stderr
+    prmflow("models", "rollback", cwd=upgraded, status=2)
 
 
 def test_gc_frees_the_refused_version_and_keeps_what_reproduce_needs(upgraded, policy):
     requests, plan = len(policy.requests), in_process("gc", "--dry-run", cwd=upgraded)
     assert len(stored_weights(upgraded)) == 3
-    assert in_process("gc", cwd=upgraded) == plan.replace("This would free", "Freed")
-    assert "weights of prm version 2" in plan
+    assert re.findall(SIZE, in_process("gc", cwd=upgraded)) == re.findall(SIZE, plan) != []
     assert len(stored_weights(upgraded)) == 2
-    assert "freed the weights" in prmflow("models", "promote", "2", cwd=upgraded, status=2).stderr
+    assert "prmflow reproduce 2" in prmflow("models", "promote", "2", cwd=upgraded, status=2).stderr
 
     shutil.rmtree(upgraded / "outputs")
     dvc("checkout", cwd=upgraded)
-    assert "It matches prm version 3" in prmflow("reproduce", "3", cwd=upgraded).stdout
+    prmflow("reproduce", "3", cwd=upgraded)
+    assert weights_hash(upgraded / "reproduced/prm-3/outputs/model") == weights_hash(upgraded / "outputs/model")
     # The search stage has changed since the release, so it runs again. It asks for single steps, and no other does.
     assert [request for request in policy.requests[requests:] if "\n" not in request["stop"]] == []
 
 
-def test_the_documented_search_annotator_and_domain_work_unchanged(release, untouched):
+def test_the_documented_search_annotator_and_domain_work_after_the_changelogs_steps(release, untouched):
     (untouched / "my_methods.py").write_text((release.folder / "documented_plugins.txt").read_text() + DOMAIN)
     plugins = {"search.method": "greedy"} | PLUGINS[release.folder.name]
     prmflow("run", *set_options({key: f"my_methods:{name}" for key, name in plugins.items()}), cwd=untouched)

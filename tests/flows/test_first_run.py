@@ -7,6 +7,7 @@ import sys
 
 import mlflow
 import pytest
+from prmflow.flows.retrain import NOTHING_NEW
 
 from compatibility.releases import differences
 from prmflow.core.files import read_json
@@ -28,9 +29,9 @@ SOLUTIONS = [{"problem": PROBLEM.question, "steps": steps} for steps in (RIGHT, 
 
 def test_a_first_model_that_beats_chance_becomes_the_champion(first_run):
     assert versions(first_run.root) == {1: ["challenger", "champion"]}
-    assert "beats majority vote" in first_run.output
     test = json.loads((first_run.root / "metrics/evaluate.json").read_text())["test"]
     assert test["problems"] == 40
+    assert f"{100 * test['best_of_n']['gain']:+.1f} [" in first_run.output
     assert 0 < test["best_of_n"]["gain_low"] <= test["best_of_n"]["gain"] <= test["best_of_n"]["gain_high"]
     assert test["pass_at_1"]["accuracy"] < test["best_of_n"]["accuracy"] <= test["pass_at_n"]["accuracy"]
 
@@ -178,8 +179,7 @@ def test_a_second_run_reruns_nothing_and_registers_nothing(first_run):
     (first_run.root / ".dvc/tmp/rwlock").write_text("")  # As a run that was stopped may leave it.
     second = prmflow("run", "--set", f"runtime.urls=[{first_run.server.url}/v1]", cwd=first_run.root)
     assert (stages_run(second), len(first_run.server.requests)) == ([], requests)
-    assert "Nothing is new" in second.stdout
-    assert "No new model" in second.stdout
+    assert NOTHING_NEW in second.stdout
     assert results(first_run.root) == before
     client = mlflow.MlflowClient(f"sqlite:///{first_run.root / 'mlflow.db'}")
     assert len(client.search_model_versions()) == 1

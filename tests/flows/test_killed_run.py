@@ -6,6 +6,7 @@ import signal
 import mlflow
 import pytest
 
+from prmflow.registry.lineage import weights_hash
 from support.commands import prmflow
 from support.first_run import versions
 from support.small import family, started
@@ -54,5 +55,6 @@ def test_a_killed_run_keeps_its_samples_and_ends_as_an_unbroken_one_does(first_r
     assert list(root.rglob("*.draft")) == []
 
     requests = len(server.requests)
-    assert "It matches prm version 1" in prmflow("reproduce", "1", cwd=root).stdout
+    prmflow("reproduce", "1", cwd=root)
+    assert weights_hash(root / "reproduced/prm-1/outputs/model") == weights_hash(root / "outputs/model")
     assert len(server.requests) == requests

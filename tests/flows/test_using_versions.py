@@ -18,7 +18,7 @@ from prmflow.model.scores import ScoringConfig
 from prmflow.registry import comparison
 from prmflow.registry.comparison import compare_versions
 from prmflow.registry.connection import open_registry
-from prmflow.registry.promotion import promote
+from prmflow.registry.promotion import UnfitError, promote, promote_by_hand
 from prmflow.registry.registration import register
 from prmflow.registry.tracking import log_run
 from prmflow.workspace.folder import Workspace
@@ -57,10 +57,7 @@ def test_an_export_is_calibrated_and_has_a_card_for_the_hub(workspace, exported)
         assert (card.data.library_name, card.data.base_model) == ("transformers", None)
         assert "ProcessReward" in card.text
     fooled = read_robustness(workspace.metrics("robustness"))["test"].methods["courtesy"]
-    assert (
-        f"| test | a courtesy alone | {fooled.problems} | {fooled.fooled.percent()} |"
-        in (exported / "README.md").read_text()
-    )
+    assert f"| {PERTURBATIONS['courtesy']} | {fooled.fooled.percent()} |" in (exported / "README.md").read_text()
 
 
 @pytest.mark.flows
@@ -73,21 +70,41 @@ def test_a_model_that_is_too_slow_is_refused(first_run, tmp_path):
     assert (decision.promoted, decision.figures["latency_ms"] > 0.001) == (False, True)
 
 
+@pytest.mark.flows
+def test_a_version_with_damaged_files_never_gets_the_alias(first_run, tmp_path):
+    workspace = Workspace(shutil.copytree(first_run.snapshot, tmp_path / "clone"))
+    [stored] = (workspace.root / "mlartifacts").rglob("checkpoint")
+    with open_registry(workspace, "prm") as registry:
+        registry.client.delete_registered_model_alias("prm", "champion")
+        for name, change in (
+            ("model.safetensors", lambda content: content[:-4] + b"1234"),
+            ("config.json", lambda content: content[:-9]),
+            ("prmflow.json", lambda content: content.replace(b"full", b"math")),
+        ):
+            whole = (stored / name).read_bytes()
+            (stored / name).write_bytes(change(whole))
+            with pytest.raises(UnfitError):
+                promote_by_hand(registry, "1", "")
+            (stored / name).write_bytes(whole)
+        assert "champion" not in registry.aliases()
+
+
 def test_an_export_overwrites_nothing(workspace, exported):
-    with pytest.raises(InputError, match="not an empty folder"):
-        in_process("models", "export", exported, cwd=workspace.root)
+    card = (exported / "README.md").read_text()
+    with pytest.raises(InputError, match=exported.name):
+        in_process("models", "export", exported, "--model", "outputs/model", cwd=workspace.root)
+    assert (exported / "README.md").read_text() == card
 
 
-@pytest.mark.parametrize(("other", "message"), [("champion", "Both are models:/prm/1"), ("./none", "no such folder")])
+@pytest.mark.parametrize(("other", "message"), [("champion", "models:/prm/1"), ("./none", "./none")])
 def test_a_comparison_that_can_tell_nothing_is_refused(workspace, other, message):
     with pytest.raises(InputError, match=message):
         in_process("models", "compare", "1", other, cwd=workspace.root)
 
 
 def test_a_version_does_not_differ_from_its_export(workspace, exported):
-    printed = in_process("models", "compare", "1", exported, cwd=workspace.root)
-    assert "No difference is measurable." in printed
-    assert "disagree" not in printed
+    found = json.loads(in_process("models", "compare", "1", exported, "--json", cwd=workspace.root))
+    assert ({each["difference"] for each in found["metrics"].values()}, found["disagreements"]) == ({0}, [])
 
 
 def test_a_model_with_its_head_reversed_is_worse_on_the_gates_own_problems(workspace, exported):
@@ -103,13 +120,13 @@ def test_a_model_with_its_head_reversed_is_worse_on_the_gates_own_problems(works
     gaps = [abs(each["a"]["score"] - each["b"]["score"]) for each in found["disagreements"]]
     assert (len(gaps), gaps) == (5, sorted(gaps, reverse=True))
     printed = in_process("models", "compare", "reversed", "1", cwd=workspace.root)
-    assert "B is measurably better on right over wrong" in printed
+    assert f"{-100 * ranking['difference']:+.1f} [" in printed
 
 
 def test_the_run_and_its_report_say_how_often_the_model_is_fooled(first_run, workspace):
     sets, report = read_robustness(workspace.metrics("robustness")), workspace.report.read_text()
     assert [list(sets[split].methods) for split in ("validation", "test")] == [list(PERTURBATIONS)] * 2
-    assert "a wrong solution outranks a right one" in first_run.output
+    assert f"{sets['test'].unperturbed.value:.0%}" in first_run.output
     assert all(row.fooled.percent() in report for row in sets["test"].methods.values())
 
 
@@ -122,7 +139,7 @@ def test_the_gate_guards_on_the_worst_perturbation(workspace):
             comparing = compare_versions(registry, workspace, workspace.params(), registry.version("1"), None)
             decisions.append(asyncio.run(comparing)[0])
     assert [(each.promoted, each.figures["fooled"]) for each in decisions] == [(False, worst), (True, worst)]
-    assert f"with {PERTURBATIONS[figures.worst]} a wrong solution" in decisions[0].reason
+    assert PERTURBATIONS[figures.worst] in decisions[0].reason
 
 
 def judged(workspace, champion=None):

@@ -60,7 +60,6 @@ def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_
     settings = {"train.backbone": "models:/prm@champion", "prepare.validation_share": 0.33, "search.method": "none"}
     settings["prepare.split_revision"] = 2
     run = prmflow("run", *set_options(settings), cwd=root)
-    assert "Registered prm version 2.\nIts parent is prm version 1." in run.stdout
     metrics = read_json(workspace.metrics("train"))
     assert 0 < metrics["new_problems"] + metrics["replayed_per_epoch"] < metrics["problems"]
     pin = workspace.params().train.parent
@@ -82,12 +81,12 @@ def test_a_child_of_the_champion_is_trained_once_and_can_be_trained_again(first_
     a_clone_retrains_and_scores_with_no_registry(root, run.stdout, tmp_path)
 
     shutil.rmtree(root / ".prmflow/parents")
-    rebuilt = prmflow("reproduce", "2", "--retrain", cwd=root).stdout
-    assert "Its parent is prm version 1." in rebuilt
-    assert "the weights are bit-identical" in rebuilt
+    prmflow("reproduce", "2", "--retrain", cwd=root)
+    rebuilt = Workspace(root / "reproduced/prm-2-retrained")
+    assert (rebuilt.params().train.parent, weights_hash(rebuilt.model)) == (pin, weights_hash(workspace.model))
 
     configure(workspace, train__epochs=3)
     assert pin_parent(workspace).train.parent.startswith("prm/2@")
     configure(workspace, train__backbone="models:/prm@other")
-    with pytest.raises(InputError, match=r"prm has no other\. Set it to models:/prm@cha"):
+    with pytest.raises(InputError, match="models:/prm@cha"):
         pin_parent(workspace)

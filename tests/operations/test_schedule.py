@@ -1,14 +1,10 @@
 """Retraining that nobody starts."""
 
-import os
 import shutil
-import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing
 from datetime import UTC, datetime, timedelta
-from zoneinfo import ZoneInfo
 
 import httpx
 
@@ -16,9 +12,7 @@ from prmflow.core.problem import SPLITS, Problem, read_problems
 from prmflow.core.processes import free_port
 from prmflow.core.tree import read_trees
 from prmflow.workspace.folder import BusyError
-from prmflow.workspace.prefect_server import rebuild_if_refused
 from support import services
-from support.commands import prmflow
 from support.first_run import versions
 from support.server import serving
 from support.services import Inbox, ended_runs, runs, save_block
@@ -119,56 +113,6 @@ def test_a_schedule_picks_up_changes_at_their_own_cost(tmp_path, backbone, polic
     assert not services.answers(f"{api}/health")
 
 
-def test_a_skipped_run_a_killed_run_and_a_killed_server_notify(tmp_path, backbone, policy):
-    workspace = small_workspace(tmp_path / "w", backbone, policy, OLD[:60], runtime__notify=["custom-webhook/team"])
-    api, log = f"http://127.0.0.1:{(port := free_port())}/api", tmp_path / "log"
-    command = ("schedule", "--cron", "0 3 */2 * 1", "--timezone", "Asia/Tokyo", "--port", port)
-
-    def start_a_run():
-        [deployment] = httpx.post(f"{api}/deployments/filter").json()
-        httpx.post(f"{api}/deployments/{deployment['id']}/create_flow_run", json={}).raise_for_status()
-
-    def planned():
-        assert schedule.poll() is None, log.read_text()
-        return services.answers(f"{api}/health") and runs(api, "SCHEDULED")
-
-    with serving("", Inbox) as inbox:
-        with started(*command, cwd=workspace.root, log=log) as schedule:
-            first = min(datetime.fromisoformat(run["expected_start_time"]) for run in wait_for(planned, pause=1))
-            assert f"{first.astimezone(ZoneInfo('Asia/Tokyo')):%Y-%m-%d %H:%M}" in log.read_text()
-            prmflow("schedule", "--cron", "* * * * *", "--port", free_port(), cwd=workspace.root, status=1)
-            save_block(api, inbox, tmp_path)
-            with workspace.locked():
-                start_a_run()
-                wait_for(lambda: ended_runs(api), pause=1)
-        with started(*command, cwd=workspace.root, log=log) as schedule:
-            wait_for(planned, pause=1)
-            start_a_run()
-            wait_for(lambda: runs(api, "RUNNING"), pause=0.5)
-            [flow] = running("--multiprocessing-fork", schedule)
-            flow.kill()
-            wait_for(lambda: len(inbox.requests) > 1, seconds=120)
-
-            configure(workspace, train__epochs=10_000)
-            start_a_run()
-            [rank, *_] = wait_for(lambda: running("prmflow.training.rank", schedule), pause=1)
-            [server] = running("server", schedule)
-            server.kill()
-            assert schedule.wait(120) == 1
-            wait_for(lambda: has_ended(rank), seconds=60)
-    assert inbox.subjects() == ["the run was skipped", "the run crashed", "the schedule has stopped"]
-
-
-def test_a_schedule_that_gets_no_runs_exits(tmp_path, backbone, policy, monkeypatch):
-    workspace = small_workspace(tmp_path / "w", backbone, policy, OLD[:60])
-    monkeypatch.setenv("PREFECT_SERVER_SERVICES_SCHEDULER_ENABLED", "false")
-    monkeypatch.setenv("PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS", "1")
-    with services.prefect_server(tmp_path) as variables:
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
-        assert "cannot fire" in prmflow("schedule", "--cron", "0 2 * * 1", cwd=workspace.root, status=1).stderr
-
-
 def test_prefect_yaml_deploys_each_copy_of_a_workspace_to_a_work_pool(tmp_path, backbone, policy, monkeypatch):
     workspace = small_workspace(tmp_path / "w", backbone, policy, OLD[:60], runtime__notify=["custom-webhook/team"])
     copy = shutil.copytree(workspace.root, tmp_path / "elsewhere/w")
@@ -203,11 +147,3 @@ def test_prefect_yaml_deploys_each_copy_of_a_workspace_to_a_work_pool(tmp_path, 
     assert sorted(each for each in inbox.subjects() if "the run" in each) == ["the run crashed", "the run failed"]
     assert asked == []
     assert 1 in versions(workspace.root)
-
-
-def test_a_damaged_database_is_kept_and_replaced(tmp_path):
-    (database := tmp_path / "prefect.db").write_bytes(damaged := b"not a database" * 100)
-    assert rebuild_if_refused(database, os.environ | {"PREFECT_HOME": str(tmp_path)})
-    assert [kept.read_bytes() for kept in tmp_path.glob("prefect-*.db")] == [damaged]
-    with closing(sqlite3.connect(database)) as sql:
-        assert sql.execute("select count(*) from flow_run").fetchone() == (0,)

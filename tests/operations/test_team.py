@@ -241,21 +241,6 @@ def test_the_doctor_finds_each_server_and_names_one_that_is_missing(team, monkey
     assert "FAIL  remote" in prmflow("doctor", cwd=team.workspace.root, status=1).stdout
 
 
-def test_a_version_with_damaged_weights_never_gets_the_alias(team):
-    model_id = mlflow.MlflowClient().get_model_version("prm", "3").source.rpartition("/")[2]
-    [stored] = (team.workspace.root.parent / "artifacts").rglob(f"{model_id}/**/checkpoint")
-    for name, change, cause in (
-        ("model.safetensors", lambda content: content[:-4] + b"1234", "weights are damaged"),
-        ("config.json", lambda content: content[:-9], "does not load"),
-        ("prmflow.json", lambda content: content.replace(b"full", b"math"), "was recorded"),
-    ):
-        whole = (stored / name).read_bytes()
-        (stored / name).write_bytes(change(whole))
-        assert cause in prmflow("models", "promote", "3", cwd=team.workspace.root, status=1).stderr
-        (stored / name).write_bytes(whole)
-    assert "champion" in versions(team.workspace.root)[2]
-
-
 def test_the_planted_key_is_in_no_file_log_or_artifact(team, policy):
     assert f"Bearer {KEY}" in policy.keys
     assert not [name for name, output in team.outputs.items() if KEY in output]

@@ -58,7 +58,7 @@ def test_a_changed_model_folder_is_noticed_though_nothing_is_stale(workspace):
     config.write_text(whole.replace("1e-06", "1e-05") + " ")
     result = prmflow("run", cwd=workspace.root, status=2)
     config.write_text(whole)
-    assert "train.backbone is backbone, which is not the model that it was" in result.stderr
+    assert "train.revision" in result.stderr
 
 
 def test_gc_frees_what_no_alias_and_no_rollback_needs(workspace, policy):
@@ -77,9 +77,9 @@ def test_gc_frees_what_no_alias_and_no_rollback_needs(workspace, policy):
     shutil.rmtree(workspace.outputs)
     dvc("checkout", cwd=workspace.root)
     assert "Nothing is new" in prmflow("run", cwd=workspace.root).stdout
-    assert "It matches" in prmflow("reproduce", "1", cwd=workspace.root).stdout
+    prmflow("reproduce", "1", cwd=workspace.root)  # It fails unless the weights match.
     assert len(policy.requests) == requests
     in_process("models", "rollback", cwd=workspace.root)
     assert versions(workspace.root)[1] == ["champion"]
-    assert "freed the weights" in prmflow("models", "promote", "2", cwd=workspace.root, status=2).stderr
-    assert "It matches" in prmflow("reproduce", "2", cwd=workspace.root).stdout
+    assert "prmflow reproduce 2" in prmflow("models", "promote", "2", cwd=workspace.root, status=2).stderr
+    prmflow("reproduce", "2", cwd=workspace.root)
