@@ -5,17 +5,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import count
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
+from prmflow.core.files import Record
 from prmflow.core.labels import merged
 from prmflow.core.problem import HELD_OUT_SET, LOGGED, Problem
 from prmflow.core.splitter import BY_LINE, Splitter
 from prmflow.core.steps import context_in
 from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.builtin import builtin_problems, written_problems
-from prmflow.data.columns import USUAL_NAMES, named_in
+from prmflow.data.columns import USUAL_NAMES, named_cells
 from prmflow.data.formats import PROBLEMS, detect, read_records
 from prmflow.data.leftovers import Leftovers
 from prmflow.data.logs import tell_tasks_apart
@@ -29,8 +31,8 @@ HELD_OUT_FOLDER = "held_out"
 TOKEN = re.compile(r"\d+(?:\.\d+)?|\w+|[^\w\s.,?]")
 
 
-class SourceRow(NamedTuple):
-    """One row's problem."""
+class Copy(NamedTuple):
+    """A problem as one row gives it."""
 
     problem: Problem
     where: str
@@ -52,10 +54,10 @@ class Collection:
     held_out: dict[str, "Collection"] = field(default_factory=dict)
     """The extra evaluation sets, by name."""
     duplicates: int = 0
-    copies: list[list[SourceRow]] = field(default_factory=list)
+    copies: list[list[Copy]] = field(default_factory=list)
     """For each problem, the rows that gave it."""
     leftovers: Leftovers = field(default_factory=Leftovers)
-    rows: dict[str, list[Problem]] = field(default_factory=dict)
+    by_row: dict[str, list[Problem]] = field(default_factory=dict)
     """By a problem's id, what each row gave to it. Each may have a group and logged solutions of its own."""
     groups: dict[Tree, str] = field(default_factory=dict)
     """The groups of records whose format keeps no such column."""
@@ -84,28 +86,27 @@ def collect(params: PrepareParams, domain: ProblemReader, splitter: Splitter = B
     files, folder = problem_files(data := params.path(params.data)), data / HELD_OUT_FOLDER
     sources = [read_file(file, params, data) for file in files if folder not in file.parents]
     sources += [read_hub(spec, params.workspace) for spec in params.hub]
-    collection = (
-        read_sources(with_columns_checked(sources, params), params, domain, params.data, splitter)
-        if sources
-        else Collection()
-    )
+    checked = with_columns_checked(sources, params)
+    collection = read_sources(checked, params, domain, params.data, splitter) if sources else Collection()
     collection.marks.require_clear()
     domain.complete(collection, params)
     for file in (file for file in files if folder in file.parents):
         name = re.sub(r"[^\w.-]+", "_", str(unzipped(file.relative_to(folder)).with_suffix("")))
         if name in collection.held_out:
             raise InputError(f"There would be two held-out sets named {name}. Rename {file}.")
-        own = read_sources(
-            [read_file(file, params.for_other_files())], params.for_other_files(), domain, file, splitter
-        )
-        unanswered = (copies for problem, copies in zip(own.problems, own.copies, strict=True) if not problem.answer)
-        own.skipped.extend({"where": each.where, "reason": "no answer"} for copies in unanswered for each in copies)
-        own.problems = [in_held_out_set(problem, name) for problem in own.problems if problem.answer]
-        trees = (*own.labelled, *own.reviews)
-        own.labelled = [Tree(in_held_out_set(tree.problem, name), tree.rollouts, tree.labels) for tree in trees]
-        collection.held_out[name] = own
-        collection.skipped.extend(own.skipped)
+        collection.held_out[name] = _read_set(file, name, params.for_other_files(), domain, splitter)
+        collection.skipped.extend(collection.held_out[name].skipped)
     return collection
+
+
+def _read_set(file: Path, name: str, params: PrepareParams, domain: ProblemReader, splitter: Splitter) -> Collection:
+    own = read_sources([read_file(file, params)], params, domain, file, splitter)
+    unanswered = (copies for problem, copies in zip(own.problems, own.copies, strict=True) if not problem.answer)
+    own.skipped.extend({"where": each.where, "reason": "no answer"} for copies in unanswered for each in copies)
+    own.problems = [in_held_out_set(problem, name) for problem in own.problems if problem.answer]
+    trees = (*own.labelled, *own.reviews)
+    own.labelled = [Tree(in_held_out_set(tree.problem, name), tree.rollouts, tree.labels) for tree in trees]
+    return own
 
 
 def with_columns_checked(sources: Iterable[Iterator[Row]], params: PrepareParams) -> Iterator[Iterator[Row]]:
@@ -113,7 +114,7 @@ def with_columns_checked(sources: Iterable[Iterator[Row]], params: PrepareParams
     missing = {parameter for parameter in USUAL_NAMES if getattr(params, parameter)}
 
     def watched(row: Row) -> Row:
-        missing.difference_update(named_in(row, params) if missing else ())
+        missing.difference_update(named_cells(row, params) if missing else ())
         return row
 
     yield from (map(watched, source) for source in sources)
@@ -132,7 +133,7 @@ def add_problems_to_sample(collection: Collection, params: PrepareParams) -> Non
     collection.problems = builtin_problems(params.builtin) + written_problems() if collection.is_builtin else known
     for tree in collection.labelled if known else ():
         group = {} if (own := collection.group_of(tree)) == tree.problem.group else {"group": own}
-        collection.rows.setdefault(tree.problem.id, []).append(replace(tree.problem, extra=tree.problem.extra | group))
+        collection.by_row.setdefault(tree.problem.id, []).append(_with_extra(tree.problem, group))
 
 
 def read_sources(
@@ -159,7 +160,7 @@ def read_sources(
             continue
         for problem, row in domain.read_problems(source, params, collection.skipped):
             mark = collection.marks.read(row, problem)
-            copies[_key(problem)].append(SourceRow(problem, row.where, next(positions), mark))
+            copies[_key(problem)].append(Copy(problem, row.where, next(positions), mark))
     for group in copies.values():
         _add_once(group, collection, domain)
     tell_tasks_apart(collection.labelled, collection.reviews)
@@ -183,7 +184,7 @@ def _add_record(tree: Tree, rows: list[Row], collection: Collection) -> None:
         collection.groups[tree] = str(group)
 
 
-def _add_once(copies: list[SourceRow], collection: Collection, domain: ProblemReader) -> None:
+def _add_once(copies: list[Copy], collection: Collection, domain: ProblemReader) -> None:
     problems = [each.problem for each in copies]
     answered = [each for each in problems if each.answer]
     problem = (answered or problems)[0]
@@ -193,11 +194,11 @@ def _add_once(copies: list[SourceRow], collection: Collection, domain: ProblemRe
         collection.skipped.extend({"where": each.where} | conflict for each in copies)
         return
     if logged := [text for each in problems for text in each.extra.get(LOGGED, [])]:
-        problem = replace(problem, extra=problem.extra | {LOGGED: logged})
+        problem = _with_extra(problem, {LOGGED: logged})
     collection.problems.append(problem)
     collection.copies.append(copies)
     collection.duplicates += max(sum(LOGGED not in each.extra for each in problems) - 1, 0)
-    collection.rows[problem.id] = problems
+    collection.by_row[problem.id] = problems
     collection.marks.add(problem, (each.mark for each in copies))
 
 
@@ -210,9 +211,8 @@ def _give_logs_to_their_problems(collection: Collection) -> None:
             others.append(tree)
             continue
         problem = collection.problems[place]
-        logged = [*problem.extra.get(LOGGED, []), *texts]
-        collection.problems[place] = replace(problem, extra=problem.extra | {LOGGED: logged})
-        collection.rows[problem.id].append(replace(tree.problem, extra=tree.problem.extra | {LOGGED: texts}))
+        collection.problems[place] = _with_extra(problem, {LOGGED: [*problem.extra.get(LOGGED, []), *texts]})
+        collection.by_row[problem.id].append(_with_extra(tree.problem, {LOGGED: texts}))
         collection.marks.add(problem, [collection.marks.splits.get(tree.problem.id)])
     collection.labelled = others
 
@@ -222,4 +222,8 @@ def _key(problem: Problem) -> str:
 
 
 def in_held_out_set(problem: Problem, name: str) -> Problem:
-    return replace(problem, extra=problem.extra | {HELD_OUT_SET: name})
+    return _with_extra(problem, {HELD_OUT_SET: name})
+
+
+def _with_extra(problem: Problem, columns: Record) -> Problem:
+    return replace(problem, extra=problem.extra | columns)

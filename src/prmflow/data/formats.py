@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain, groupby, islice
 from typing import Any, Literal
 
@@ -14,11 +14,23 @@ from prmflow.core.labels import merged
 from prmflow.core.splitter import BY_LINE, Splitter
 from prmflow.core.steps import MAX_STEPS, without_mark
 from prmflow.core.tree import REVIEW, Tree
-from prmflow.data.columns import with_named_columns, with_reply, written_column
+from prmflow.data.chat.messages import role_of
+from prmflow.data.chat.solutions import messages_in
+from prmflow.data.columns import with_named_columns
 from prmflow.data.leftovers import Leftovers, usable
 from prmflow.data.logs import LogReader, is_log
+from prmflow.data.outcomes import REWARD_NAMES, is_verdict, stated_outcomes
 from prmflow.data.records import unpacked_fields
-from prmflow.data.rows import GOLD_NAMES, Grader, Row, UnusableRowError
+from prmflow.data.rows import (
+    GOLD_NAMES,
+    REPLY_NAMES,
+    RESPONSE_NAMES,
+    Grader,
+    Row,
+    UnusableRowError,
+    list_in,
+    normalize_name,
+)
 from prmflow.data.step_labels import (
     SHEPHERD_TAG,
     has_signs_for_turns,
@@ -47,8 +59,6 @@ class Format:
     """What a row must be like, besides having the columns. Problem files may have a `label` or a `kind` too."""
     read: Callable[[Record], Tree | None] | None = None
     """For labels. Logs are read with their whole file in view, and problems by their domain."""
-    is_flat: bool = False
-    """A row holds one label, and its neighbours hold the rest of its tree."""
 
 
 def _read_own(fields: Record) -> Tree | None:
@@ -56,6 +66,10 @@ def _read_own(fields: Record) -> Tree | None:
         return Tree.from_record(fields)
     check_format("This file of trees", fields.get("format"), 1)
     return None
+
+
+def _is_own(fields: Record, _: PrepareParams) -> bool:
+    return fields.get("kind") == "trees" or {"nodes", "rollouts"} <= fields.keys()
 
 
 def _is_tagged(fields: Record, _: PrepareParams) -> bool:
@@ -66,35 +80,24 @@ def _has_gold(fields: Record, params: PrepareParams) -> bool:
     return bool(params.answer_column) or any(fields.get(name) not in (None, "") for name in GOLD_NAMES)
 
 
-TREES = Format(
-    "prmflow's trees",
-    "labels",
-    (),
-    lambda row, _: row.get("kind") == "trees" or {"nodes", "rollouts"} <= row.keys(),
-    _read_own,
-)
-LOGS = Format("logs", "logs", (), is_log)
+TREES = Format("prmflow's trees", "labels", (), _is_own, _read_own)
+FLAT = Format("flattened PRM800K", "labels", ("instruction", "responses", "next_response"), read=read_flat_row)
+"""A row holds one label, and its neighbours hold the rest of its tree."""
 PROBLEMS = Format("problems", "problems", (), _has_gold)
 FORMATS = [
-    Format("PRM800K", "labels", ("question", "label"), lambda row, _: isinstance(row["label"], dict), read_task),
-    Format(
-        "flattened PRM800K",
-        "labels",
-        ("instruction", "responses", "next_response"),
-        read=read_flat_row,
-        is_flat=True,
-    ),
+    Format("PRM800K", "labels", ("question", "label"), lambda own, _: isinstance(own["label"], dict), read_task),
+    FLAT,
     Format("Math-Shepherd", "labels", ("input", "label"), _is_tagged, read_shepherd),
     Format("OpenRLHF", "labels", ("input", "value"), _is_tagged, read_listed),
     Format("TRL stepwise", "labels", ("prompt", "completions", "labels"), read=read_trl),
     Format("ProcessBench", "labels", ("problem", "steps", "label"), read=read_processbench),
     Format("OpenR", "labels", ("question", "reasoning_steps"), read=read_openr),
-    Format("RLHFlow's + and - turns", "labels", (), lambda row, _: has_signs_for_turns(row), read_turns),
+    Format("RLHFlow's + and - turns", "labels", (), lambda own, _: has_signs_for_turns(own), read_turns),
     TREES,
     Format("Inspect's log", "logs", ("messages", "target", "scores")),
-    LOGS,
+    Format("logs", "logs", (), is_log),
     PROBLEMS,
-    Format("a trace", "spans", (), lambda row, _: not row.keys().isdisjoint(TRACE_NAMES)),
+    Format("a trace", "spans", (), lambda own, _: not own.keys().isdisjoint(TRACE_NAMES)),
 ]
 """A row is of the first that it fits."""
 
@@ -103,9 +106,11 @@ def detect(rows: Iterable[Row], params: PrepareParams = DEFAULTS) -> tuple[Forma
     """The format that most of the first rows have, and all the rows, with the usual names for their columns."""
     rows = (with_named_columns(row, params) for row in rows)
     head = list(islice(rows, FIRST_ROWS))
-    if written := written_column(head, params):
-        head, rows = [with_reply(row, written) for row in head], (with_reply(row, written) for row in rows)
-    votes = Counter(_format_of(unpacked_fields(row), params) for row in head)
+    cells = list(map(unpacked_fields, head))
+    if written := _written_column(cells, params):
+        head, rows = [_as_response(row, written) for row in head], (_as_response(row, written) for row in rows)
+        cells = list(map(unpacked_fields, head))
+    votes = Counter(_format_of(fields, params) for fields in cells)
     # One row of labels among problems is as odd as one problem among labels, so a tie goes by the table's order.
     kind = max(FORMATS, key=lambda each: votes[each]) if votes.keys() - {None} else PROBLEMS
     if kind.holds == "spans":
@@ -118,6 +123,28 @@ def detect(rows: Iterable[Row], params: PrepareParams = DEFAULTS) -> tuple[Forma
 
 def _format_of(fields: Record, params: PrepareParams) -> Format | None:
     return next((each for each in FORMATS if fields.keys() >= set(each.columns) and each.fits(fields, params)), None)
+
+
+def _written_column(rows: Sequence[Record], params: PrepareParams) -> str | None:
+    """The column that a model wrote, if the rows have an outcome and no `response`. It is never a gold answer."""
+    names = {name for own in rows for name, cell in own.items() if cell not in (None, "") and not is_verdict(cell)}
+    if not names.isdisjoint((*RESPONSE_NAMES, "steps", "choices", "options")):
+        return None
+    if any(role_of(each) == "assistant" for fields in rows for each in messages_in(fields)[-1:]):
+        return None
+    outcomes = [own for fields in rows if (own := stated_outcomes(fields))]
+    if 2 * len(outcomes) < len(rows):
+        return None
+    # Beside a chat or a mere score, or in a set that was checked and found right, `answer` may be the reference.
+    has_failure = any(not passed for own in outcomes for name, passed in own.items() if name not in REWARD_NAMES)
+    references = ("solution", "answer") if has_failure or params.prefer_outcomes else ()
+    candidates = (*REPLY_NAMES, *(("final_answer",) if any(map(messages_in, rows)) else references))
+    return next((name for name in candidates if name in names - {normalize_name(params.answer_column or "")}), None)
+
+
+def _as_response(row: Row, column: str) -> Row:
+    others = ((name, cell) for name, cell in row.fields.items() if normalize_name(name) != "response")
+    return replace(row, fields={"response" if normalize_name(name) == column else name: cell for name, cell in others})
 
 
 def known_formats() -> str:
@@ -147,12 +174,15 @@ def read_records(
 ) -> Iterator[tuple[Tree, list[Row]]]:
     """A tree for each log or record of labels, with the rows that gave it."""
     if kind.holds == "logs":
-        yield from ((tree, [row]) for tree, row in LogReader(params, splitter, grader).read_all(list(rows), leftovers))
-        return
-    found = _labelled_trees(kind, rows, leftovers)
-    for _, neighbours in groupby(found, key=lambda each: each[0].problem.question if kind.is_flat else object()):
-        trees, own = zip(*neighbours, strict=True)
-        yield merged(trees)[0] if kind.is_flat else trees[0], list(own)
+        found = iter(LogReader(params, splitter, grader).read_all(list(rows), leftovers))
+    else:
+        found = _labelled_trees(kind, rows, leftovers)
+    if kind is FLAT:
+        for _, neighbours in groupby(found, key=lambda each: each[0].problem.question):
+            trees, own = zip(*neighbours, strict=True)
+            yield merged(trees)[0], list(own)
+    else:
+        yield from ((tree, [row]) for tree, row in found)
 
 
 def _labelled_trees(kind: Format, rows: Iterable[Row], leftovers: Leftovers) -> Iterator[tuple[Tree, Row]]:
@@ -163,7 +193,7 @@ def _labelled_trees(kind: Format, rows: Iterable[Row], leftovers: Leftovers) -> 
         fields = {name: cell for name, cell in unpacked_fields(row).items() if cell != "" or name in kind.columns}
         if _steps_in(fields) > MAX_STEPS:
             raise UnusableRowError(f"over {MAX_STEPS} steps, which is the limit")
-        values = (each for name in ("labels", "value") if name in kind.columns for each in _list(fields.get(name)))
+        values = (each for name in ("labels", "value") if name in kind.columns for each in list_in(fields.get(name)))
         if any(re.match(r"-[\d.]", str(each)) for each in values):
             negative.append(row.where)
             raise UnusableRowError("a label below 0; a wrong step is 0 or false")
@@ -194,20 +224,12 @@ def _steps_in(fields: Record) -> int:
     label = fields.get("label")
     lists = [fields.get(name) for name in ("steps", "completions", "responses")]
     lists.append(label.get("steps") if isinstance(label, dict) else None)
-    return max([str(fields.get("input")).count(SHEPHERD_TAG), *(len(_list(each)) for each in lists)])
-
-
-def _list(cell: object) -> list[Any]:
-    return cell if isinstance(cell, list) else []
+    return max([str(fields.get("input")).count(SHEPHERD_TAG), *(len(list_in(each)) for each in lists)])
 
 
 def _unmarked(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _unmarked(inner) for name, inner in value.items()}
-    return (
-        list(map(_unmarked, value))
-        if isinstance(value, list)
-        else without_mark(value)
-        if isinstance(value, str)
-        else value
-    )
+    if isinstance(value, list):
+        return list(map(_unmarked, value))
+    return without_mark(value) if isinstance(value, str) else value

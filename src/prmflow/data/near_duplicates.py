@@ -1,8 +1,4 @@
-"""Near-duplicates, whose sets of words overlap (Jaccard), and fingerprints, which find them without their text.
-
-A MinHash value would give away the word that it came from. So each band hashes several of them into 16 bits, and two
-problems whose words overlap by J agree in a share of J ** WORDS_IN_BAND of their bands.
-"""
+"""Near-duplicates, whose sets of words overlap (Jaccard), and fingerprints, which find them without their text."""
 
 import base64
 import math
@@ -45,48 +41,15 @@ MIN_AGREEING = 4
 FINGERPRINT_BLOCK = 256
 
 
-def template_of(problems: Sequence[Problem]) -> set[Run]:
-    logged = [problem for problem in problems if FROM_LOG in problem.extra]
-    wordings = {tuple(problem.wording) for problem in logged[:: len(logged) // MAX_QUESTIONS + 1]}
-    counts = Counter(run for wording in wordings for run in set(_runs(wording)))
-    return {run for run, count in counts.items() if count >= max(MIN_QUESTIONS, MIN_SHARE * len(wordings))}
-
-
-def outside(template: set[Run], wording: list[str]) -> list[str]:
-    """The words that are not part of the template, or all of them if none would be left."""
-    if not template:
-        return wording
-    covered = {start + offset for start, run in enumerate(_runs(wording)) if run in template for offset in range(RUN)}
-    return [word for place, word in enumerate(wording) if place not in covered] or wording
-
-
-def _runs(wording: Sequence[str]) -> list[Run]:
-    return [tuple(wording[start : start + RUN]) for start in range(len(wording) - RUN + 1)]
-
-
 def without_near_duplicates(candidates: list[Problem], held_out: Sequence[Problem], threshold: float) -> list[Problem]:
     if not candidates or not held_out:
         return candidates
-    matrix, hashes = word_sets([*held_out, *candidates])
+    matrix, hashes = _word_sets([*held_out, *candidates])
     if len(candidates) * len(held_out) <= MAX_PAIRS:
         is_duplicate = _by_all_pairs(matrix, len(held_out), threshold)
     else:
         is_duplicate = _by_minhash(matrix, hashes, len(held_out), threshold)
     return [problem for problem, duplicate in zip(candidates, is_duplicate, strict=True) if not duplicate]
-
-
-def word_sets(problems: Sequence[Problem]) -> tuple[Any, NDArray[np.uint64]]:
-    """A sparse binary matrix of problems by words, and a hash of each word."""
-    from scipy.sparse import csr_array
-
-    vocabulary: dict[str, int] = {}
-    columns, ends, template = array("i"), array("q", [0]), template_of(problems)
-    for problem in problems:
-        words = outside(template, problem.wording) or [""]
-        columns.extend(sorted({vocabulary.setdefault(word, len(vocabulary)) for word in words}))
-        ends.append(len(columns))
-    hashes = np.array([zlib.crc32(word.encode(errors="replace")) for word in vocabulary], np.uint64)
-    return csr_array((np.ones(len(columns), np.int32), np.asarray(columns), np.asarray(ends))), hashes
 
 
 def _by_all_pairs(matrix: Any, num_held_out: int, threshold: float) -> NDArray[np.bool_]:
@@ -124,8 +87,46 @@ def _by_minhash(matrix: Any, hashes: NDArray[np.uint64], num_held_out: int, thre
     return is_duplicate[num_held_out:]
 
 
+def _word_sets(problems: Sequence[Problem]) -> tuple[Any, NDArray[np.uint64]]:
+    """A sparse binary matrix of problems by words, and a hash of each word."""
+    from scipy.sparse import csr_array
+
+    vocabulary: dict[str, int] = {}
+    columns, ends, template = array("i"), array("q", [0]), _template_of(problems)
+    for problem in problems:
+        words = _outside(template, problem.wording) or [""]
+        columns.extend(sorted({vocabulary.setdefault(word, len(vocabulary)) for word in words}))
+        ends.append(len(columns))
+    hashes = np.array([zlib.crc32(word.encode(errors="replace")) for word in vocabulary], np.uint64)
+    return csr_array((np.ones(len(columns), np.int32), np.asarray(columns), np.asarray(ends))), hashes
+
+
+def _template_of(problems: Sequence[Problem]) -> set[Run]:
+    logged = [problem for problem in problems if FROM_LOG in problem.extra]
+    wordings = {tuple(problem.wording) for problem in logged[:: len(logged) // MAX_QUESTIONS + 1]}
+    counts = Counter(run for wording in wordings for run in set(_runs(wording)))
+    return {run for run, count in counts.items() if count >= max(MIN_QUESTIONS, MIN_SHARE * len(wordings))}
+
+
+def _outside(template: set[Run], wording: list[str]) -> list[str]:
+    """The words that are not part of the template, or all of them if none would be left."""
+    if not template:
+        return wording
+    covered = {start + offset for start, run in enumerate(_runs(wording)) if run in template for offset in range(RUN)}
+    return [word for place, word in enumerate(wording) if place not in covered] or wording
+
+
+def _runs(wording: Sequence[str]) -> list[Run]:
+    return [tuple(wording[start : start + RUN]) for start in range(len(wording) - RUN + 1)]
+
+
 @dataclass(frozen=True, eq=False)
 class Fingerprints:
+    """A MinHash value would give away the word that it came from. So each band hashes several of them into 16 bits.
+
+    Two problems whose words overlap by J agree in a share of J ** WORDS_IN_BAND of their bands.
+    """
+
     ids: frozenset[str] = frozenset()
     bands: NDArray[np.uint16] = field(default_factory=lambda: np.zeros((0, FINGERPRINT_BANDS), BAND))
     """A row for each distinct set of words."""
@@ -135,8 +136,8 @@ class Fingerprints:
         distinct = {problem.id: problem for problem in problems}
         return cls(frozenset(distinct), np.unique(_bands(list(distinct.values())), axis=0))
 
-    def __or__(self, other: "Fingerprints") -> "Fingerprints":
-        return Fingerprints(self.ids | other.ids, np.unique(np.concatenate([self.bands, other.bands]), axis=0))
+    def __or__(self, other: Self) -> Self:
+        return type(self)(self.ids | other.ids, np.unique(np.concatenate([self.bands, other.bands]), axis=0))
 
     def seen(self, problems: Sequence[Problem], similarity: float) -> set[str]:
         """The ids of the problems that are among these, or whose words overlap with one's by about `similarity`."""
@@ -159,7 +160,7 @@ class Fingerprints:
         write_json(folder / FINGERPRINTS, {"ids": sorted(self.ids), "bands": bands})
 
     @classmethod
-    def load(cls, file: Path) -> "Fingerprints":
+    def load(cls, file: Path) -> Self:
         if file.name == QUESTIONS:
             # The file does not say which questions are from logs, whose template is left out.
             problems = read_problems(file)
@@ -169,7 +170,7 @@ class Fingerprints:
         return cls(frozenset(record["ids"]), bands.reshape(-1, FINGERPRINT_BANDS))
 
     @classmethod
-    def find(cls, file_named: Callable[[str], Path | None]) -> "Fingerprints | None":
+    def find(cls, file_named: Callable[[str], Path | None]) -> Self | None:
         """Among a model's files. None if it has no record of its training."""
         file = next(filter(None, map(file_named, FINGERPRINT_FILES)), None)
         return cls.load(file) if file else None
@@ -179,7 +180,7 @@ def _bands(problems: Sequence[Problem]) -> NDArray[np.uint16]:
     bands = np.zeros((len(problems), FINGERPRINT_BANDS), BAND)
     if not problems:
         return bands
-    matrix, hashes = word_sets(problems)
+    matrix, hashes = _word_sets(problems)
     for band in range(FINGERPRINT_BANDS):
         beat()
         seeds = np.array([int(digest(band, word), 16) for word in range(WORDS_IN_BAND)], np.uint64)
@@ -200,8 +201,6 @@ def _one_hot(bands: NDArray[np.uint16]) -> Any:
     """A column for each value of each band, so that a product counts the bands in which two rows agree."""
     from scipy.sparse import csr_array
 
-    columns, ends = (
-        (bands + (np.arange(FINGERPRINT_BANDS) << 16)).ravel(),
-        np.arange(0, bands.size + 1, FINGERPRINT_BANDS),
-    )
+    columns = (bands + (np.arange(FINGERPRINT_BANDS) << 16)).ravel()
+    ends = np.arange(0, bands.size + 1, FINGERPRINT_BANDS)
     return csr_array((np.ones(bands.size, np.uint8), columns, ends), (len(bands), FINGERPRINT_BANDS << 16))

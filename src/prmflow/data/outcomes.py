@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -10,20 +10,13 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.tree import Label
 from prmflow.data.chat.conversation import Conversation
-from prmflow.data.rows import Row, UnusableRowError
+from prmflow.data.rows import Row, UnusableRowError, list_in
 
 NAMED_OUTCOME = "prepare.outcome_column"
 """What a row calls the column that this parameter names."""
 VERDICT_NAMES = (
-    "passed",
-    "pass",
-    "correct",
-    "is_correct",
-    "success",
-    "succeeded",
-    "resolved",
-    "outcome",
-    "final_label",
+    *("passed", "pass", "correct", "is_correct", "success", "succeeded"),
+    *("resolved", "outcome", "final_label"),
 )
 REWARD_NAMES = ("reward", "rewards", "score", "scores")
 """Read only if no verdict is given, since a reward may also pay for format or length."""
@@ -31,17 +24,13 @@ WORDED_NAMES = ("result", "verdict", "grade", "label", "answer")
 """These hold an outcome only when they hold a word for one."""
 
 PASS_OR_FAIL = {"pass": True, "passed": True, "fail": False, "failed": False}
-WORDS = PASS_OR_FAIL | {"success": True, "correct": True, "failure": False, "incorrect": False}
-FLAGS = WORDS | {"true": True, "yes": True, "right": True, "false": False, "no": False, "wrong": False}
-
-LABEL_NAMES = ("step_labels", "labels")
-RATINGS = {"right": 1, "correct": 1, "true": 1, "wrong": 0, "incorrect": 0, "false": 0}
-NEUTRAL = "neutral"
-ZERO, MINUS_ONE = ("0", "0.0"), ("-1", "-1.0")
-STRAYS = 10
-
-
-FLAGS |= {"good": True, "up": True, "bad": False, "down": False}
+VERDICT_WORDS = PASS_OR_FAIL | {"success": True, "correct": True, "failure": False, "incorrect": False}
+YES_OR_NO = {
+    **VERDICT_WORDS,
+    **dict.fromkeys(("true", "yes", "right", "good", "up"), True),
+    **dict.fromkeys(("false", "no", "wrong", "bad", "down"), False),
+}
+"""These are an outcome only in a column that is known to hold one."""
 INSPECT_MARKS = {"C": True, "I": False, "P": False, "N": False}
 """Correct, incorrect, partly correct and no answer."""
 UNKNOWN = ("", "none", "null", "nan", "n/a", "unknown", "{}")
@@ -51,13 +40,8 @@ DECIMAL_COMMA = re.compile(r",(?!000$)")
 
 ERROR_NAMES = ("error", "error_message", "error_type", "error.type", "exception", "exception_info")
 ENDING_NAMES = (
-    "status",
-    "exit_status",
-    "finish_reason",
-    "stop_reason",
-    "stop_condition",
-    "termination_reason",
-    "outcome",
+    *("status", "exit_status", "outcome"),
+    *("finish_reason", "stop_reason", "stop_condition", "termination_reason"),
 )
 ENDED_IN_ERROR = re.compile(
     r"(?:has_|infra\w*_|env\w*_|api_|exit_|internal_|status_code_)?(?:error|errored|exception|crashed)"
@@ -65,6 +49,21 @@ ENDED_IN_ERROR = re.compile(
 INFRASTRUCTURE = re.compile(
     r"(?i)sandbox|container|docker|connect|network|rate.?limit|unavailable|overloaded|infra|api.?(?:error|timeout|status)|server"
 )
+
+LABEL_NAMES = ("step_labels", "labels")
+RATINGS = {"right": 1, "correct": 1, "true": 1, "wrong": 0, "incorrect": 0, "false": 0}
+NEUTRAL = "neutral"
+ZERO, MINUS_ONE = ("0", "0.0"), ("-1", "-1.0")
+STRAYS = 10
+
+OF_STEPS = re.compile(
+    r"(?<![a-z])(?:error_?(?:step|ind|loc|pos)|first_error|mistake|wrong|steps?_.*(?:label|rating|score|reward|correct))"
+)
+OF_OUTCOMES = re.compile(
+    r"(?<![a-z])(?:good|bad|ok|right|wrong|correct(?:ness)?|pass(?:ed)?|fail(?:ed)?|success(?:ful)?|(?:re)?solved|acc(?:uracy|epted)?"
+    r"|approved|helpful|liked?|thumbs?|feedback|verdict|judge?(?:ment)?|scores?|rewards?|ratings?|stars|match|outcome)(?![a-z])"
+)
+"""These two find the names of unused columns that may hold step labels or an outcome."""
 
 
 class ScaleError(UnusableRowError):
@@ -75,14 +74,14 @@ def outcome_columns(fields: Record) -> list[str]:
     if NAMED_OUTCOME in fields:
         return [NAMED_OUTCOME] * (_word(fields[NAMED_OUTCOME]) not in UNKNOWN)
     verdicts = [name for name in VERDICT_NAMES if _word(fields.get(name)) not in UNKNOWN]
-    verdicts += [name for name in WORDED_NAMES if _word(fields.get(name)) in WORDS]
+    verdicts += [name for name in WORDED_NAMES if _word(fields.get(name)) in VERDICT_WORDS]
     if isinstance(fields.get("label"), bool):  # As in TRL's unpaired preferences.
         verdicts.append("label")
     return verdicts or [name for name in REWARD_NAMES if _word(fields.get(name)) not in UNKNOWN][:1]
 
 
 def outcome_of(fields: Record) -> bool | None:
-    outcomes = {name: passed_by(name, fields[name]) for name in outcome_columns(fields)}
+    outcomes = {name: _passed_by(name, fields[name]) for name in outcome_columns(fields)}
     if len(set(outcomes.values())) > 1:
         raise UnusableRowError(f"outcomes that disagree, in {' and '.join(outcomes)}")
     return next(iter(outcomes.values()), None)
@@ -93,7 +92,7 @@ def stated_outcomes(fields: Record) -> dict[str, bool]:
     outcomes = {}
     for name in outcome_columns(fields):
         with suppress(UnusableRowError):
-            outcomes[name] = passed_by(name, fields[name])
+            outcomes[name] = _passed_by(name, fields[name])
     return outcomes
 
 
@@ -101,16 +100,16 @@ def is_verdict(answer: object) -> bool:
     return isinstance(answer, str) and len(answer) < 20 and _word(answer) in PASS_OR_FAIL
 
 
-def passed_by(name: str, cell: object) -> bool:
+def _passed_by(name: str, cell: object) -> bool:
     if isinstance(cell, list) and len(cell) == 1:
-        return passed_by(name, cell[0])
+        return _passed_by(name, cell[0])
     if isinstance(cell, dict):  # A scorer's name, and then its verdict.
         if "value" not in cell and len(cell) > 1:
             raise ScaleError(f"several fields in `{name}` ({', '.join(map(str, cell)):.60})")
         inner = cell.get("value", next(iter(cell.values()), None))
-        return INSPECT_MARKS[str(inner)] if str(inner) in INSPECT_MARKS else passed_by(name, inner)
-    if (word := _word(cell)) in FLAGS:
-        return FLAGS[word]
+        return INSPECT_MARKS[str(inner)] if str(inner) in INSPECT_MARKS else _passed_by(name, inner)
+    if (word := _word(cell)) in YES_OR_NO:
+        return YES_OR_NO[word]
     if name == NAMED_OUTCOME and str(cell) in INSPECT_MARKS:
         return INSPECT_MARKS[str(cell)]
     try:
@@ -148,13 +147,9 @@ def _errors_in(fields: Record) -> Iterator[str]:
         yield from (str(cell) for cell in cells if cell and _word(cell) not in (*UNKNOWN, "false", "0"))
 
 
-def _word(cell: object) -> str:
-    return str(cell).strip().lower()
-
-
 def zero_is_neutral(rows: Sequence[Row], fields: Sequence[Record]) -> bool:
     """Whether a file rates steps as -1, 0 and 1. Raises if its -1s are so few that they may be slips."""
-    labels = [(row, str(label)) for row, own in zip(rows, fields, strict=True) for label in _values(label_cell(own))]
+    labels = [(row, str(label)) for row, own in zip(rows, fields, strict=True) for label in _values(_label_cell(own))]
     negative, zeros = [row for row, label in labels if label in MINUS_ONE], sum(label in ZERO for _, label in labels)
     if 0 < len(negative) < min(zeros / 2, max(STRAYS, zeros / STRAYS)):
         raise InputError(
@@ -166,23 +161,25 @@ def zero_is_neutral(rows: Sequence[Row], fields: Sequence[Record]) -> bool:
 
 def labels_of(solution: Conversation, fields: Record, source: str, zero_is_neutral: bool) -> list[Label]:
     labels = []
-    for step, given in _by_step(solution, label_cell(fields)).items():
+    for step, given in _by_step(solution, _label_cell(fields)).items():
         if given is None or given != given or given == "":
             continue
-        word, node = str(given).strip().lower(), solution.steps[: step + 1]
+        word, node = _word(given), solution.steps[: step + 1]
         is_neutral = word == NEUTRAL or (zero_is_neutral and word in ZERO)
         labels.append(Label(node, 1.0 if is_neutral else _value(word), 0, source, is_neutral))
     return labels
-
-
-def label_cell(fields: Record) -> object:
-    return next((fields[name] for name in LABEL_NAMES if fields.get(name) is not None), None)
 
 
 def are_ratings(cell: object) -> bool:
     """A problem's `labels` may also be its topics."""
     words = [str(label).lower() for label in _values(cell) if label is not None]
     return bool(words) and all(word in (*RATINGS, NEUTRAL, "-1", "0", "1") for word in words)
+
+
+def how_to_label(names: Iterable[str]) -> str:
+    """Whether `error_steps: [2]` counts from 0 or from 1, and what it says of the steps after, only its maker knows."""
+    name = next(filter(OF_STEPS.search, names), None)
+    return f"Turn `{name}` into a column `labels`, with true, false or null for each step." if name else ""
 
 
 def _by_step(solution: Conversation, cell: object) -> dict[int, Any]:
@@ -213,5 +210,13 @@ def _value(word: str) -> float:
     return max(value, 0.0)
 
 
+def _label_cell(fields: Record) -> object:
+    return next((fields[name] for name in LABEL_NAMES if fields.get(name) is not None), None)
+
+
 def _values(cell: object) -> list[Any]:
-    return list(cell.values()) if isinstance(cell, dict) else cell if isinstance(cell, list) else []
+    return list(cell.values()) if isinstance(cell, dict) else list_in(cell)
+
+
+def _word(cell: object) -> str:
+    return str(cell).strip().lower()

@@ -128,7 +128,7 @@ class SplitAssigner:
         return key[0] == LABELS or bool(self._problems[key].answer)
 
     def _rows_of(self, problem: Problem) -> list[Problem]:
-        return self._collection.rows.get(problem.id, [problem])
+        return self._collection.by_row.get(problem.id, [problem])
 
     def _members(self) -> dict[str, set[Key]]:
         members, collection = defaultdict[str, set[Key]](set), self._collection

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from prmflow.core.errors import InputError
+from prmflow.core.files import Record
 from prmflow.core.splitter import parse
 from prmflow.data.chat.messages import role_of
 from prmflow.data.rows import (
@@ -24,6 +25,7 @@ from prmflow.data.rows import (
     SYSTEM_NAMES,
     TOOL_NAMES,
     Row,
+    list_in,
     normalize_name,
     plain_fields,
     too_deep,
@@ -33,26 +35,24 @@ from prmflow.data.rows import (
 GZIP_MAGIC = b"\x1f\x8b"
 MAX_UNPACKED_RATIO, ANY_UNPACKED_BYTES = 100, 2**24
 
-CHUNK = 2**18
-SPACE = re.compile(r"[\s\ufeff\x1a]*")
+BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")
 """Includes the byte order marks and DOS end-of-file marks that concatenating files leaves behind."""
-NEXT_RECORD = re.compile(r"\n[^\s}\]]")
+NEXT_RECORD = re.compile(r"\n[^\s}\]]|\Z")
+"""A line that is not indented, as the lines inside a record would be."""
 
-LONGEST_LIST = 1_000_000
 LIST_NAMES = (
     *("responses", "completions", "steps", "labels", "step_labels", "value", "rewards", *TOOL_NAMES),
     *("numbers", "tests", "test_list", "test_imports"),
 )
-OBJECT_NAMES: tuple[str, ...] = (
-    "question",
-    "label",
-    "prompt",
-    "reward_model",
-    "extra_info",
-    "reasoning_steps",
-    "metadata",
-    "scores",
+OBJECT_NAMES = (
+    *("question", "label", "prompt", "reward_model", "extra_info", "reasoning_steps", "metadata", "scores"),
+    *CHAT_NAMES,
 )
+MESSAGE_NAMES = ("input", *REPLY_NAMES)
+TEXT_LIST_NAMES = ("answers", "response", "completion")
+PACKED_NAMES = {*LIST_NAMES, *OBJECT_NAMES, *MESSAGE_NAMES, *TEXT_LIST_NAMES, *SYSTEM_NAMES}
+LONGEST_REPR = 1_000_000
+ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[\w.+-]++|[\]}])(\s++(?=[\w'"\[{.+-]))?""", re.DOTALL)
 
 
 @contextmanager
@@ -86,54 +86,71 @@ def _check_unpacked_size(file: gzip.GzipFile, path: Path) -> None:
 class VerbatimFloat(float):
     """Prints as the file has it, so that the answer 2.50 stays 2.50, and a long one keeps its digits."""
 
-    text: str
+    def __init__(self, text: str) -> None:
+        self.text = text
 
     def __str__(self) -> str:
         return self.text
 
 
-def _verbatim(text: str) -> float:
-    number = VerbatimFloat(text)
-    number.text = text
-    return number
-
-
-DECODER = json.JSONDecoder(parse_float=_verbatim, strict=False)
+DECODER = json.JSONDecoder(parse_float=VerbatimFloat, strict=False)
 
 
 def json_rows(file: IO[str], path: Path, past_faults: bool = False) -> Iterator[Row]:
-    """With `past_faults`, a broken line gives a row with its `fault`. A broken array cannot be read on from."""
-    stream, items = _Stream(file, path), 0
-    only_lines = past_faults and stream.peek() != "["
-    while character := stream.peek():
-        if character != "[" or only_lines:
-            where = stream.where()
-            try:
-                yield from _unwrapped(stream.value(), where)
-            except InputError as error:
-                if not past_faults:
-                    raise
-                yield Row({}, where, fault=str(error))
-                stream.skip_to_next_record()
-            stream.skip(",")
+    """JSON Lines are read a line at a time. An array or an indented object is read whole, with all that follows it.
+
+    With `past_faults`, a broken line gives a row with its `fault`. A broken array cannot be read on from.
+    """
+    lines = ((number, line) for number, line in enumerate(file, start=1) if not BETWEEN.fullmatch(line))
+    for place, (number, line) in enumerate(lines):
+        is_array, ending = line.lstrip().startswith("[") and not (past_faults and place), line.rstrip()[-1]
+        past_faults &= not is_array
+        # A line that was cut short must not bring the rest of a long file into memory, if that is still to be read.
+        goes_on = is_array or (ending in "{[," if past_faults else ending != "}")
+        yield from _rows_in(line + file.read() if goes_on else line, path, number, past_faults)
+
+
+def _rows_in(text: str, path: Path, line: int, past_faults: bool) -> Iterator[Row]:
+    start = end = items = 0
+    in_array = False
+    while True:
+        previous, start = start, next(BETWEEN.finditer(text, end)).end()
+        line += text.count("\n", previous, start)
+        where = f"{path}, line {line}"
+        if start == len(text):
+            break
+        if text[start] == ("]" if in_array else "[") and not past_faults:
+            in_array, end = not in_array, start + 1
             continue
-        stream.skip("[")
-        while (character := stream.peek()) != "]":
-            if not character:
-                raise InputError(f"{stream.where()}: the file ends inside its array. It may have been cut short.")
-            items += 1
-            where = f"{stream.where()}, item {items}"
-            yield _row(stream.value(), where)
-            stream.skip(",")
-        stream.skip("]")
+        try:
+            value, end = _decoded(text, start, where)
+            items += in_array
+            yield from [_row(value, f"{where}, item {items}")] if in_array else _unwrapped(value, where)
+        except InputError as error:
+            if not past_faults:
+                raise
+            yield Row({}, where, fault=str(error))
+            end = next(NEXT_RECORD.finditer(text, max(start, end))).start()
+    if in_array:
+        raise InputError(f"{where}: the file ends inside its array. It may have been cut short.")
 
 
-def depth_of(value: object) -> int:
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
-    return depth
+def _decoded(text: str, start: int, where: str) -> tuple[object, int]:
+    """The value that begins at `start`, and its end."""
+    try:
+        value, end = DECODER.raw_decode(text, start)
+    except RecursionError:
+        raise too_deep(where) from None
+    except ValueError as error:
+        position = getattr(error, "pos", start)
+        cause = getattr(error, "msg", str(error)[:60]).removesuffix(" starting at").removesuffix(" at")
+        near = text[max(position - 20, start) : position + 20]
+        raise InputError(f"{where}: not valid JSON ({cause}, near {near!r}). Fix or remove that record.") from None
+    if end - start > MAX_CHARACTERS:
+        raise too_large(where)
+    if text.count("{", start, end) + text.count("[", start, end) > MAX_NESTING and depth_of(value) > MAX_NESTING:
+        raise too_deep(where)
+    return value, end
 
 
 def _row(value: object, where: str) -> Row:
@@ -167,119 +184,17 @@ def _is_problem(value: object) -> bool:
     return any(name in (*QUESTION_NAMES, *CHAT_NAMES) for name in names)
 
 
-class _Stream:
-    def __init__(self, file: IO[str], path: Path) -> None:
-        self._file, self._path = file, path
-        self._text, self._position, self._line = "", 0, 1
-
-    def where(self) -> str:
-        return f"{self._path}, line {self._line}"
-
-    def peek(self) -> str:
-        """The next character that is not white space, or an empty string at the end of the file."""
-        while True:
-            self._move(next(SPACE.finditer(self._text, self._position)).end())
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
-
-    def skip(self, character: str) -> None:
-        if self.peek() == character:
-            self._move(self._position + 1)
-
-    def skip_to_next_record(self) -> None:
-        """Moves to the next line that is not indented, as the lines inside a record would be."""
-        while not (found := NEXT_RECORD.search(self._text, self._position)):
-            self._move(max(len(self._text) - 1, self._position))
-            if not self._read_more():
-                return self._move(len(self._text))
-        return self._move(found.start())
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = DECODER.raw_decode(self._text, self._position)
-                break
-            except RecursionError:
-                raise too_deep(self.where()) from None
-            except ValueError as error:
-                # An error near the end of the buffer, or in an open string, may only mean that more must be read.
-                position = getattr(error, "pos", self._position)
-                is_incomplete = position > len(self._text) - 16 or "Unterminated" in str(error)
-                if is_incomplete and len(self._text) - self._position > MAX_CHARACTERS:
-                    raise too_large(self.where()) from None
-                if not (is_incomplete and self._read_more()):
-                    cause = getattr(error, "msg", str(error)[:60]).removesuffix(" starting at").removesuffix(" at")
-                    near = f"near {self._text[max(position - 20, self._position) : position + 20]!r}"
-                    raise InputError(
-                        f"{self.where()}: not valid JSON ({cause}, {near}). Fix or remove that record."
-                    ) from None
-        if end - self._position > MAX_CHARACTERS:
-            raise too_large(self.where())
-        brackets = self._text.count("{", self._position, end) + self._text.count("[", self._position, end)
-        if brackets > MAX_NESTING and depth_of(value) > MAX_NESTING:
-            raise too_deep(self.where())
-        self._move(end)
-        return value
-
-    def _move(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
-
-    def _read_more(self) -> bool:
-        """Doubles the buffer, so that a large record is parsed a few times and not once for each chunk."""
-        if more := self._file.read(max(CHUNK, len(self._text) - self._position)):
-            self._text, self._position = self._text[self._position :] + more, 0
-        return bool(more)
-
-
-OBJECT_NAMES += CHAT_NAMES
-MESSAGE_NAMES = ("input", *REPLY_NAMES)
-TEXT_LIST_NAMES = ("answers", "response", "completion")
-ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|[\w.+-]++|[\]}])(\s++(?=[\w'"\[{.+-]))?""", re.DOTALL)
-OPENS_A_LIST = re.compile(r"""\[\s*['"]""")
-
-
-def unpacked(cell: object) -> Any:
-    """Parses a cell that holds JSON, or a Python or NumPy repr. Anything else is returned unchanged."""
-    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
-        return cell
-    with suppress(ValueError, RecursionError):
-        value = json.loads(cell, strict=False)
-        return value if depth_of(value) <= MAX_NESTING else cell
-    if len(cell) > LONGEST_LIST:
-        return cell
-    # NumPy prints no commas, and Python would join the texts.
-    module = parse(ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], cell.strip()))
-    if module and len(module.body) == 1 and isinstance(statement := module.body[0], ast.Expr):
-        with suppress(ValueError, TypeError, RecursionError):
-            return json.loads(json.dumps(ast.literal_eval(statement.value)))
-    return cell
-
-
-def unpacked_fields(row: Row) -> dict[str, Any]:
+def unpacked_fields(row: Row) -> Record:
     """The row's fields under normalised names. Only some are parsed, since the answer `[1, 2]` is an interval."""
     fields = plain_fields(row)
     if isinstance(attributes := unpacked(fields.get("attributes")), dict):  # Of an OpenTelemetry span.
         fields = attributes | {name: cell for name, cell in fields.items() if name != "attributes"}
-    for name in fields.keys() & {*LIST_NAMES, *OBJECT_NAMES, *TEXT_LIST_NAMES, *MESSAGE_NAMES, *SYSTEM_NAMES}:
+    for name in fields.keys() & PACKED_NAMES:
         if isinstance(fields[name], str) and _belongs_in(name, value := unpacked(fields[name])):
             fields[name] = value
-    if isinstance(choices := fields.get("choices"), list) and any(
-        isinstance(each, dict) and "message" in each for each in choices
-    ):
+    if any(isinstance(each, dict) and "message" in each for each in list_in(fields.get("choices"))):
         fields.setdefault("response", {"choices": fields.pop("choices")})  # An API's answer, merged into its request.
     return fields
-
-
-def is_broken_list(cell: object) -> bool:
-    return isinstance(cell, str) and OPENS_A_LIST.match(cell) is not None and unpacked(cell) is cell
-
-
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every object in a column the fields of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
-    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _belongs_in(name: str, value: object) -> bool:
@@ -291,10 +206,8 @@ def _belongs_in(name: str, value: object) -> bool:
         return isinstance(value, list) or (name.endswith("labels") and isinstance(value, dict))
     if name in TEXT_LIST_NAMES:
         return isinstance(value, list) and all(isinstance(each, str) for each in value)
-    is_object = isinstance(value, dict) or (
-        isinstance(value, list) and any(isinstance(each, dict | str) for each in value)
-    )
-    return is_object and name in OBJECT_NAMES
+    has_items = isinstance(value, list) and any(isinstance(each, dict | str) for each in value)
+    return name in OBJECT_NAMES and (has_items or isinstance(value, dict))
 
 
 def _holds_messages(value: object) -> bool:
@@ -302,3 +215,42 @@ def _holds_messages(value: object) -> bool:
     if isinstance(value, dict):
         return value.get("role") == "assistant" or value.get("object") in ("chat.completion", "response")
     return isinstance(value, list) and bool(value) and all(isinstance(each, dict) and role_of(each) for each in value)
+
+
+def unpacked(cell: object) -> Any:
+    """Parses a cell that holds JSON, or a Python or NumPy repr. Anything else is returned unchanged."""
+    if not isinstance(cell, str) or not cell.lstrip().startswith(("[", "{")):
+        return cell
+    with suppress(ValueError, RecursionError):
+        value = json.loads(cell, strict=False)
+        return value if depth_of(value) <= MAX_NESTING else cell
+    if len(cell) > LONGEST_REPR:
+        return cell
+    # NumPy prints no commas, and Python would join the texts.
+    module = parse(ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], cell.strip()))
+    if module and len(module.body) == 1 and isinstance(statement := module.body[0], ast.Expr):
+        with suppress(ValueError, TypeError, RecursionError):
+            return json.loads(json.dumps(ast.literal_eval(statement.value)))
+    return cell
+
+
+def cells_in(fields: Record, within: str = "") -> Iterator[tuple[str, Any]]:
+    """Each cell, and each field of an object in one, by its dotted name."""
+    for name, cell in fields.items():
+        path, value = within + normalize_name(str(name)), unpacked(cell)
+        yield from cells_in(value, f"{path}.") if isinstance(value, dict) else [(path, value)]
+
+
+def without_nulls(value: Any) -> Any:
+    """Parquet gives every object in a column the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return [without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def depth_of(value: object) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [inner for each in level for inner in (each.values() if isinstance(each, dict) else each)]
+    return depth

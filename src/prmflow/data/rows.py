@@ -1,4 +1,4 @@
-"""A row of a user's file, the limits on it, and what a domain must offer to read it."""
+"""A row of a user's file: the usual names of its columns, its limits, and what a domain must offer to read it."""
 
 import re
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any, Protocol
 
 from prmflow.core.errors import InputError
+from prmflow.core.files import Record
 
 MAX_CHARACTERS = 2**24
 """The longest record that is read."""
@@ -26,20 +27,14 @@ ANSWER_NAMES = (*GOLD_NAMES, "l_solutions", "solution", "result", "output", "ans
 RESPONSE_NAMES = ("response", "responses", "completion", "completions")
 """In any file, these hold what a model wrote."""
 REPLY_NAMES = (
-    "response",
-    "completion",
-    "gen_ai.output.messages",
-    "output",
-    "generation",
-    "model_output",
-    "reply",
-    "final_output",
-    "final_response",
+    *("response", "completion", "gen_ai.output.messages", "output", "generation", "model_output", "reply"),
+    *("final_output", "final_response"),
 )
 """In a log, the one reply."""
 CHAT_NAMES = ("messages", "conversations", "conversation", "traj", "trajectory", "gen_ai.input.messages")
 SYSTEM_NAMES = ("system", "system_prompt", "instructions", "gen_ai.system_instructions")
 TOOL_NAMES = ("tools", "functions", "tool_definitions", "gen_ai.tool.definitions")
+SPLIT_NAMES = ("split", "split_name", "data_split", "dataset_split")
 
 
 class UnusableRowError(Exception):
@@ -48,7 +43,9 @@ class UnusableRowError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    fields: dict[str, Any]
+    """A record as its file has it, with its place there."""
+
+    fields: Record
     where: str
     names: tuple[str, ...] = ()
     """Of the folders, the file and the sheet or Hub split that it is in. They may name its split."""
@@ -62,9 +59,14 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name.strip().strip(":*\ufeff ")).lower())
 
 
-def plain_fields(row: Row) -> dict[str, Any]:
+def names_for(chosen: str | None, usual: tuple[str, ...]) -> tuple[str, ...]:
+    """The column that a parameter names, or else the usual ones."""
+    return (normalize_name(chosen),) if chosen else usual
+
+
+def plain_fields(row: Row) -> Record:
     """The fields under normalised names. Of two that differ only in case or spacing, the first is kept."""
-    fields: dict[str, Any] = {}
+    fields: Record = {}
     for name, value in row.fields.items():
         key = normalize_name(name)
         if key in fields and key in (*QUESTION_NAMES, *ANSWER_NAMES) and fields[key] != value:
@@ -73,12 +75,17 @@ def plain_fields(row: Row) -> dict[str, Any]:
     return fields
 
 
-def first_cell(fields: dict[str, Any], names: Iterable[str]) -> Any:
+def first_cell(fields: Record, names: Iterable[str]) -> Any:
     """The first of these columns that is not empty, or None."""
     return next((cell for name in names if (cell := fields.get(name)) not in (None, "")), None)
 
 
-def other_columns(fields: dict[str, Any]) -> dict[str, Any]:
+def list_in(cell: object) -> list[Any]:
+    """Empty if the cell holds anything but a list."""
+    return cell if isinstance(cell, list) else []
+
+
+def other_columns(fields: Record) -> Record:
     """The short cells of a row of labels, and those of its `metadata`. Results can be sliced by any of them."""
     if isinstance(metadata := fields.get("metadata"), dict):
         fields = {normalize_name(name): cell for name, cell in metadata.items()} | fields

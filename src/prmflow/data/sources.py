@@ -14,13 +14,21 @@ from prmflow.core.problem import SPLITS, Problem
 from prmflow.core.progress import counted, note
 from prmflow.data.chat.messages import role_of
 from prmflow.data.records import depth_of, json_rows, open_text, unpacked, without_nulls
-from prmflow.data.rows import MAX_CHARACTERS, MAX_NESTING, Row, normalize_name, too_deep, too_large
+from prmflow.data.rows import (
+    MAX_CHARACTERS,
+    MAX_NESTING,
+    SPLIT_NAMES,
+    Row,
+    list_in,
+    normalize_name,
+    too_deep,
+    too_large,
+)
 from prmflow.data.tables import delimited_rows, workbook_rows
 
 HELD_OUT = ("validation", "test")
-COLUMNS = ("split", "split_name", "data_split", "dataset_split")
 NESTED_IN = ("metadata", "extra_info")
-WORDS = {
+SPLIT_WORDS = {
     "train": "train|training|trainval",
     "validation": "val|valid|validation|dev|trainval",
     "test": "test|testing|(?<!human_)eval|evaluation|held_?out|hold_?out",
@@ -32,82 +40,6 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 SUFFIXES = (*JSON_SUFFIXES, ".txt", *TABLE_SUFFIXES)
 NOTICES, LEFT_BY_PROGRAMS = ("README", "LICENSE", "LICENCE"), ("~$", "THUMBS.DB", "DESKTOP.INI")
 DEFAULTS = PrepareParams()
-
-
-@lru_cache(maxsize=4096)
-def splits_named(name: str) -> frozenset[str]:
-    """Only whole words count: `gsm8k_Test-00001` and `devset` name a split, and `latest` and `devices` do not."""
-    words = normalize_name(name)
-    return frozenset(
-        split
-        for split, spellings in WORDS.items()
-        if re.search(rf"(?<![^\W\d_])(?:{spellings})(?:set|data|split|mini)?(?![^\W\d_])", words)
-    )
-
-
-def strictest(splits: Iterable[str | None]) -> str | None:
-    """Test before validation, and that before train."""
-    return max(filter(None, splits), key=SPLITS.index, default=None)
-
-
-@dataclass
-class Marks:
-    splits: dict[str, str] = field(default_factory=dict)
-    """By a problem's id. Train only tells that the data has an opinion: the shares are drawn from those rows too."""
-    causes: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """How many rows each name or value put into each held-out split."""
-    unknown: Counter[str] = field(default_factory=Counter)
-    ambiguous: str = ""
-    """The first row that only a name such as `train_test` speaks for."""
-
-    def read(self, row: Row, problem: Problem) -> str | None:
-        """The split that the row is marked with. prmflow's own trees keep their columns in the problem."""
-        values = dict.fromkeys([*_values(row.fields), *_values(problem.extra)])
-        self.unknown.update(value for value in values if not splits_named(value))
-        clear, mixed = dict[str | None, str](), ""
-        for kind, text in (*(("name", name) for name in row.names), *(("split", value) for value in values)):
-            if "train" in (named := splits_named(text)) and len(named) > 1:
-                mixed = f"{row.where}: the {kind} {text!r:.60}"
-            elif named:
-                clear[strictest(named)] = f"the {kind} {text!r:.60}"
-        if (split := strictest(clear)) is None:
-            self.ambiguous = self.ambiguous or mixed
-        elif split in HELD_OUT:
-            self.causes[clear[split], split] += 1
-        return split
-
-    def add(self, problem: Problem, splits: Iterable[str | None]) -> None:
-        if split := strictest([*splits, self.splits.get(problem.id)]):
-            self.splits[problem.id] = split
-
-    def held_out(self, problem: Problem) -> str | None:
-        return split if (split := self.splits.get(problem.id)) in HELD_OUT else None
-
-    def require_clear(self) -> None:
-        if self.ambiguous:
-            raise InputError(
-                f"{self.ambiguous} names both training and held-out data. Rename it so that it names one split or "
-                "none, or give each row a `split` of train, validation or test."
-            )
-
-    def report(self) -> None:
-        for (cause, split), rows in self.causes.most_common(LISTED):
-            note(f"Held out for {split} by {cause}: {counted(rows, 'rows')}.")
-        if len(self.causes) > LISTED:
-            note(f"{len(self.causes) - LISTED} more names hold out rows. `prmflow data show --json` marks each row.")
-        if self.unknown:
-            note(
-                f"warning: these values of `split` name no split: {list(self.unknown)!s:.200}. Their "
-                f"{counted(self.unknown.total(), 'rows')} may be trained on. Only validation and test hold rows out."
-            )
-
-
-def _values(fields: dict[str, object]) -> Iterable[str]:
-    for name, cell in fields.items():
-        if (column := normalize_name(name)) in NESTED_IN and isinstance(inner := unpacked(cell), dict):
-            yield from _values(inner)
-        elif column in COLUMNS and cell is not None and cell == cell and (text := str(cell).strip()):
-            yield text
 
 
 def problem_files(path: Path) -> list[Path]:
@@ -143,33 +75,24 @@ def _refuse_broken_link(path: Path) -> None:
         )
 
 
-def is_test_file(path: Path) -> bool:
-    """`test.jsonl`, `gsm8k_test.csv` or `test-00000-of-00001.parquet`."""
-    return splits_named(unzipped(path).stem) == {"test"}
-
-
-def unzipped(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
-
-
 def read_file(path: Path, params: PrepareParams = DEFAULTS, within: Path | None = None) -> Iterator[Row]:
     """The names of the folders between `within` and the file go with its rows, as its own name does."""
     suffix = unzipped(_existing(path)).suffix.lower()
     if suffix not in SUFFIXES:
         raise InputError(f"{path} is not of a kind that prmflow reads. Save it as one of: {', '.join(SUFFIXES)}.")
     if suffix == ".parquet":
-        rows = _parquet(path)
+        rows = _parquet_rows(path)
     elif suffix == ".xlsx":
         rows = workbook_rows(path, params)
     else:
-        rows = _text(path, suffix, params)
+        rows = _text_rows(path, suffix, params)
     names = (*(path.relative_to(within).parent.parts if within else ()), unzipped(path).stem)
     return (Row(row.fields, row.where, (*names, *row.names)) for row in rows)
 
 
 def read_json_objects(path: Path) -> Iterator[Row]:
     """Reads the file as JSON or JSON Lines, whatever its suffix."""
-    return _text(_existing(path), ".json", DEFAULTS)
+    return _text_rows(_existing(path), ".json", DEFAULTS)
 
 
 def read_each_row(path: Path) -> Iterator[Row]:
@@ -212,7 +135,7 @@ def read_hub(spec: str, workspace: Path | None = None) -> Iterator[Row]:
             yield _from_arrow(Row(fields, f"{spec}, {split} row {number}", (str(split),)))
 
 
-def _text(path: Path, suffix: str, params: PrepareParams) -> Iterator[Row]:
+def _text_rows(path: Path, suffix: str, params: PrepareParams) -> Iterator[Row]:
     with open_text(path, params.encoding, is_held_whole=suffix not in JSON_SUFFIXES) as file:
         is_json = suffix in JSON_SUFFIXES
         if suffix == ".txt":
@@ -221,7 +144,7 @@ def _text(path: Path, suffix: str, params: PrepareParams) -> Iterator[Row]:
         yield from json_rows(file, path) if is_json else delimited_rows(file, path, params)
 
 
-def _parquet(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
@@ -229,9 +152,7 @@ def _parquet(path: Path) -> Iterator[Row]:
     try:
         for batch in pyarrow.parquet.ParquetFile(path).iter_batches(1024):
             # As a Python float, the 32-bit 0.1 would be 0.10000000149.
-            fields = [
-                each.with_type(pyarrow.string()) if each.type == pyarrow.float32() else each for each in batch.schema
-            ]
+            fields = [own.with_type(pyarrow.string()) if own.type == pyarrow.float32() else own for own in batch.schema]
             for row in batch.cast(pyarrow.schema(fields)).to_pylist():
                 yield _from_arrow(Row(row, f"{path}, row {(number := number + 1)}"))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
@@ -244,11 +165,7 @@ def _from_arrow(row: Row) -> Row:
     if len(str(row.fields)) > MAX_CHARACTERS:
         raise too_large(row.where)
     # Step labels have nulls that mean something, such as PRM800K's for a step with no rating.
-    chats = {
-        name: without_nulls(cell)
-        for name, cell in row.fields.items()
-        if isinstance(cell, list) and any(map(role_of, cell[:1]))
-    }
+    chats = {name: without_nulls(cell) for name, cell in row.fields.items() if any(map(role_of, list_in(cell)[:1]))}
     return replace(row, fields=row.fields | chats) if chats else row
 
 
@@ -256,3 +173,88 @@ def _existing(path: Path) -> Path:
     if not path.exists() or path.is_dir():
         raise InputError(f"{path} is not a file. Check the path.")
     return path
+
+
+def unzipped(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() == ".gz" else path
+
+
+@dataclass
+class Marks:
+    splits: dict[str, str] = field(default_factory=dict)
+    """By a problem's id. Train only tells that the data has an opinion: the shares are drawn from those rows too."""
+    causes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How many rows each name or value put into each held-out split."""
+    unknown: Counter[str] = field(default_factory=Counter)
+    ambiguous: str = ""
+    """The first row that only a name such as `train_test` speaks for."""
+
+    def read(self, row: Row, problem: Problem) -> str | None:
+        """The split that the row is marked with. prmflow's own trees keep their columns in the problem."""
+        values = dict.fromkeys([*_split_values(row.fields), *_split_values(problem.extra)])
+        self.unknown.update(value for value in values if not splits_named(value))
+        clear, mixed = dict[str | None, str](), ""
+        for kind, text in (*(("name", name) for name in row.names), *(("split", value) for value in values)):
+            if "train" in (named := splits_named(text)) and len(named) > 1:
+                mixed = f"{row.where}: the {kind} {text!r:.60}"
+            elif named:
+                clear[strictest(named)] = f"the {kind} {text!r:.60}"
+        if (split := strictest(clear)) is None:
+            self.ambiguous = self.ambiguous or mixed
+        elif split in HELD_OUT:
+            self.causes[clear[split], split] += 1
+        return split
+
+    def add(self, problem: Problem, splits: Iterable[str | None]) -> None:
+        if split := strictest([*splits, self.splits.get(problem.id)]):
+            self.splits[problem.id] = split
+
+    def held_out(self, problem: Problem) -> str | None:
+        return split if (split := self.splits.get(problem.id)) in HELD_OUT else None
+
+    def require_clear(self) -> None:
+        if self.ambiguous:
+            raise InputError(
+                f"{self.ambiguous} names both training and held-out data. Rename it so that it names one split or "
+                "none, or give each row a `split` of train, validation or test."
+            )
+
+    def report(self) -> None:
+        for (cause, split), rows in self.causes.most_common(LISTED):
+            note(f"Held out for {split} by {cause}: {counted(rows, 'rows')}.")
+        if len(self.causes) > LISTED:
+            note(f"{len(self.causes) - LISTED} more names hold out rows. `prmflow data show --json` marks each row.")
+        if self.unknown:
+            note(
+                f"warning: these values of `split` name no split: {list(self.unknown)!s:.200}. Their "
+                f"{counted(self.unknown.total(), 'rows')} may be trained on. Only validation and test hold rows out."
+            )
+
+
+def _split_values(fields: dict[str, object]) -> Iterable[str]:
+    for name, cell in fields.items():
+        if (column := normalize_name(name)) in NESTED_IN and isinstance(inner := unpacked(cell), dict):
+            yield from _split_values(inner)
+        elif column in SPLIT_NAMES and cell is not None and cell == cell and (text := str(cell).strip()):
+            yield text
+
+
+@lru_cache(maxsize=4096)
+def splits_named(name: str) -> frozenset[str]:
+    """Only whole words count: `gsm8k_Test-00001` and `devset` name a split, and `latest` and `devices` do not."""
+    words = normalize_name(name)
+    return frozenset(
+        split
+        for split, spellings in SPLIT_WORDS.items()
+        if re.search(rf"(?<![^\W\d_])(?:{spellings})(?:set|data|split|mini)?(?![^\W\d_])", words)
+    )
+
+
+def is_test_file(path: Path) -> bool:
+    """`test.jsonl`, `gsm8k_test.csv` or `test-00000-of-00001.parquet`."""
+    return splits_named(unzipped(path).stem) == {"test"}
+
+
+def strictest(splits: Iterable[str | None]) -> str | None:
+    """Test before validation, and that before train."""
+    return max(filter(None, splits), key=SPLITS.index, default=None)

@@ -21,7 +21,7 @@ from prmflow.data.chat.solutions import messages_in
 from prmflow.data.outcomes import outcome_columns
 from prmflow.data.rows import UnusableRowError, other_columns
 
-SOURCE = "prm800k"
+PRM800K = "prm800k"
 ANSWER_HEADING = "# Answer"
 UNFINISHED = {"give_up": "a labeller who gave up", "bad_problem": "a problem that the labeller called bad"}
 
@@ -38,15 +38,6 @@ class TrlRow(BaseModel):
     source: Any = None
     parts: list[list[NonNegativeInt]] | None = None
     """In prmflow's exports of logs: for the prompt and each completion, each step's lengths of context and text."""
-
-
-class ProcessBenchRow(BaseModel):
-    problem: str
-    steps: list[str]
-    label: int
-    id: str | int | None = None
-    generator: str | None = None
-    final_answer_correct: bool | None = None
 
 
 def read_trl(fields: Record) -> Tree:
@@ -85,14 +76,22 @@ def _steps_of(text: str, lengths: list[int]) -> list[str]:
     return steps
 
 
+class ProcessBenchRow(BaseModel):
+    problem: str
+    steps: list[str]
+    label: int
+    id: str | int | None = None
+    generator: str | None = None
+    final_answer_correct: bool | None = None
+
+
 def read_processbench(fields: Record) -> Tree:
     row = ProcessBenchRow.model_validate(fields)
     if not -1 <= row.label < len(row.steps):
         raise UnusableRowError(f"the label {row.label}, which is neither -1 nor one of {len(row.steps)} steps from 0")
     values = [1.0] * len(row.steps) if row.label < 0 else [1.0] * row.label + [0.0]
-    tree = labelled_path(
-        Problem(row.problem.strip(), "", _slice_columns(fields) | {"id": row.id}), row.steps, values, "processbench"
-    )
+    problem = Problem(row.problem.strip(), "", _slice_columns(fields) | {"id": row.id})
+    tree = labelled_path(problem, row.steps, values, "processbench")
     tree.add([whole_solution(row.steps, row.generator or "unknown", row.final_answer_correct)])
     return tree
 
@@ -109,14 +108,14 @@ class RatedStep(BaseModel):
     """True where the labeller was unsure."""
 
 
-class Step(BaseModel):
+class TaskStep(BaseModel):
     completions: list[RatedStep] | None = None
     """Alternatives on one prefix, and not steps that follow each other."""
     human_completion: RatedStep | None = None
     chosen_completion: int | None = None
 
 
-class Question(BaseModel):
+class TaskQuestion(BaseModel):
     problem: str
     ground_truth_answer: str | None = None
     ground_truth_solution: str | None = None
@@ -124,15 +123,42 @@ class Question(BaseModel):
 
 
 class Labelling(BaseModel):
-    steps: list[Step]
+    steps: list[TaskStep]
     finish_reason: str | None = None
 
 
 class Task(BaseModel):
-    question: Question
+    question: TaskQuestion
     label: Labelling
     is_quality_control_question: bool = False
     is_initial_screening_question: bool = False
+
+
+def read_task(fields: Record) -> Tree:
+    task = Task.model_validate(fields)
+    if task.is_quality_control_question or task.is_initial_screening_question:
+        raise UnusableRowError("a question that tested the labellers")
+    if task.label.finish_reason in UNFINISHED:
+        raise UnusableRowError(UNFINISHED[task.label.finish_reason])
+
+    question, prefix, labels = task.question, ROOT, []
+    written = question.pre_generated_steps or []
+    for index, step in enumerate(task.label.steps):
+        options = step.completions or []
+        rated = [each for each in options if each.rating is not None and not each.flagged]
+        labels += [_rated((*prefix, each.text), each.rating or 0) for each in rated]
+        if step.chosen_completion is not None:
+            prefix += (options[step.chosen_completion].text,)
+        elif step.human_completion:
+            prefix += (step.human_completion.text,)
+            labels.append(_rated(prefix, 1))
+        elif index < len(written):  # Phase 2 chooses nothing at the error.
+            prefix += (written[index],)
+        else:
+            break
+    extra = {"solution": question.ground_truth_solution} if question.ground_truth_solution else {}
+    problem = Problem(question.problem.strip(), question.ground_truth_answer or "", extra)
+    return Tree(problem, [whole_solution(written, PRM800K)] if written else [], dict.fromkeys(labels))
 
 
 class FlatRow(BaseModel):
@@ -148,33 +174,6 @@ class FlatRow(BaseModel):
     """What this step states, which is the gold answer only in a solution."""
 
 
-def read_task(fields: Record) -> Tree:
-    task = Task.model_validate(fields)
-    if task.is_quality_control_question or task.is_initial_screening_question:
-        raise UnusableRowError("a question that tested the labellers")
-    if task.label.finish_reason in UNFINISHED:
-        raise UnusableRowError(UNFINISHED[task.label.finish_reason])
-
-    question, prefix, labels = task.question, ROOT, []
-    written = question.pre_generated_steps or []
-    for index, step in enumerate(task.label.steps):
-        options = step.completions or []
-        rated = [each for each in options if each.rating is not None and not each.flagged]
-        labels += [_label((*prefix, each.text), each.rating or 0) for each in rated]
-        if step.chosen_completion is not None:
-            prefix += (options[step.chosen_completion].text,)
-        elif step.human_completion:
-            prefix += (step.human_completion.text,)
-            labels.append(_label(prefix, 1))
-        elif index < len(written):  # Phase 2 chooses nothing at the error.
-            prefix += (written[index],)
-        else:
-            break
-    extra = {"solution": question.ground_truth_solution} if question.ground_truth_solution else {}
-    problem = Problem(question.problem.strip(), question.ground_truth_answer or "", extra)
-    return Tree(problem, [whole_solution(written, SOURCE)] if written else [], dict.fromkeys(labels))
-
-
 def read_flat_row(fields: Record) -> Tree:
     row = FlatRow.model_validate(fields)
     rating = 1 if row.is_human_response else row.rating
@@ -183,11 +182,11 @@ def read_flat_row(fields: Record) -> Tree:
     problem = Problem(row.instruction.strip(), (row.answer or "") if row.is_solution else "")
     # This copy took the answer out of the step, and the answer is often all that is wrong with it.
     stated = f"\n\n{ANSWER_HEADING}\n\n{row.answer}" if row.answer and ANSWER_HEADING not in row.next_response else ""
-    return Tree(problem, labels=[_label((*row.responses, (row.next_response + stated).lstrip("\n")), int(rating))])
+    return Tree(problem, labels=[_rated((*row.responses, (row.next_response + stated).lstrip("\n")), int(rating))])
 
 
-def _label(node: Node, rating: int) -> Label:
-    return Label(node, float(rating >= 0), 0, SOURCE, neutral=rating == 0)
+def _rated(node: Node, rating: int) -> Label:
+    return Label(node, float(rating >= 0), 0, PRM800K, neutral=rating == 0)
 
 
 class ShepherdRow(BaseModel):
@@ -208,7 +207,7 @@ def read_shepherd(fields: Record) -> Tree:
     if isinstance(fields.get("label"), list):
         return read_listed(fields | {"value": fields["label"]})
     row = ShepherdRow.model_validate(fields)
-    return _tree(row, _signs(row.input, row.label))
+    return _tagged_tree(row, _signs(row.input, row.label))
 
 
 def read_listed(fields: Record) -> Tree:
@@ -216,7 +215,7 @@ def read_listed(fields: Record) -> Tree:
     offsets = [tag.start() for tag in re.finditer(SHEPHERD_TAG, row.input)]
     if len(offsets) != len(row.value):
         raise UnusableRowError(f"{len(row.value)} labels for {len(offsets)} steps")
-    return _tree(row, dict(zip(offsets, row.value, strict=True)))
+    return _tagged_tree(row, dict(zip(offsets, row.value, strict=True)))
 
 
 def has_signs_for_turns(fields: Record) -> bool:
@@ -232,7 +231,7 @@ def read_turns(fields: Record) -> Tree:
     return read_listed({"input": text, "value": [each.text for each in messages if each.role == "assistant"]})
 
 
-def _tree(row: ShepherdRow | ListedRow, signs: dict[int, float]) -> Tree:
+def _tagged_tree(row: ShepherdRow | ListedRow, signs: dict[int, float]) -> Tree:
     # Solutions repeat "Step 1:" far more often than questions hold it. A tag before it is part of the question.
     if (start := row.input.find(FIRST_STEP)) < 0:
         raise UnusableRowError(f"no {FIRST_STEP!r} to show where its question ends and its labelled steps begin")

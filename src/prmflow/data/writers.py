@@ -29,12 +29,8 @@ def write_shepherd(solution: LabelledSolution, neutral: str) -> Record:
         return shown.problem.question + " " + "\n".join(f"Step {n}: {step.strip()} {tag}" for n, (step, tag) in pairs)
 
     signs = ["+" if right else "-" for right in shown.verdicts(neutral)]
-    row = {
-        "input": text([SHEPHERD_TAG] * len(signs)),
-        "label": text(signs),
-        "task": shown.problem.extra.get("task", ""),
-    }
-    return row | _label_columns(solution, len(signs))
+    row = {"input": text([SHEPHERD_TAG] * len(signs)), "label": text(signs)}
+    return row | {"task": shown.problem.extra.get("task", "")} | _label_columns(solution, len(signs))
 
 
 def write_processbench(solution: LabelledSolution, neutral: str) -> Record:

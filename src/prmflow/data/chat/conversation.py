@@ -1,4 +1,4 @@
-"""Where each step stands in the text that it was cut from."""
+"""A chat cut into a question and steps, and where each step stands in the text that it was cut from."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -81,17 +81,11 @@ def read_conversation(
             elif own := _steps_of(list(parts), splitter):
                 steps += [with_context(context_of(context, ASSISTANT) if context or steps else "", own[0]), *own[1:]]
                 last_steps[message.index], context = len(steps) - 1, []
-                awaits_tool = bool(message.calls) and all(part.kind != "result" for part in message.parts)
+                awaits_tool = bool(message.calls) and not message.results
     if not steps:
         raise UnusableRowError("no reply of the assistant in its messages")
     ends_with_result = any(speaker not in (USER, SYSTEM) for speaker, _ in context)
     return Conversation(question, tuple(steps), last_steps, awaits_tool, True, ends_with_result)
-
-
-def thinking_of(parts: Sequence[Part]) -> str:
-    """Reasoning that came apart from the text, as a model would have written it before."""
-    reasoning = "\n\n".join(part.text for part in parts if part.kind == "reasoning")
-    return f"{THINK}{reasoning}{END_THINK}\n\n" if reasoning else ""
 
 
 def _steps_of(parts: Sequence[Part], splitter: Splitter) -> list[str]:
@@ -104,17 +98,21 @@ def _steps_of(parts: Sequence[Part], splitter: Splitter) -> list[str]:
 def _written(parts: Sequence[Part]) -> Iterator[tuple[str, bool]]:
     """Each call, and each stretch of reasoning and text between calls, with whether it is a call."""
     for is_call, group in groupby(parts, key=lambda part: part.kind == "call"):
-        own = tuple(group)
+        own = Message("assistant", tuple(group))
         if is_call:
-            yield from ((with_context("", f"Call {call.tool}({call.text})"), True) for call in own)
-        elif text := (thinking_of(own) + Message("assistant", own).text).rstrip():
+            yield from ((with_context("", f"Call {call.tool}({call.text})"), True) for call in own.parts)
+        elif text := (_thinking_of(own) + own.text).rstrip():
             yield text, False
+
+
+def _thinking_of(message: Message) -> str:
+    """Reasoning that came apart from the text, as a model would have written it before."""
+    return f"{THINK}{message.reasoning}{END_THINK}\n\n" if message.reasoning else ""
 
 
 def _said(message: Message) -> list[Said]:
     """Anthropic puts the results of tools into the user's message, before any words of the user's own."""
-    results = [part for part in message.parts if part.kind == "result"]
-    said = [result_of_tool(part.tool, part.text) for part in results]
+    said = [result_of_tool(part.tool, part.text) for part in message.results]
     text = "\n".join(text for text, _ in _written([part for part in message.parts if part.kind != "result"]))
     return [*said, Said(message.role.capitalize(), text)] if text or not said else said
 
@@ -138,11 +136,8 @@ def locate_in_chat(chat: Conversation, messages: Sequence[Any]) -> Iterator[tupl
     """Each step's message, and its span in that message's content. Reasoning and tool calls are not content."""
     read = {message.index: message for message in read_messages(messages)}
     for index, steps in (chat.turns_from() or {}).items():
-        given, thinking = (
-            messages[index].get("content") if isinstance(messages[index], Mapping) else None,
-            thinking_of(read[index].parts),
-        )
-        content = given if isinstance(given, str) else read[index].text
+        given = messages[index].get("content") if isinstance(messages[index], Mapping) else None
+        thinking, content = _thinking_of(read[index]), given if isinstance(given, str) else read[index].text
         calls = "".join(f"Call {call.tool}({call.text})" for call in read[index].calls)
         for span in locate(chat.steps[steps.start : steps.stop], thinking + content + calls):
             start, end = (min(max(place - len(thinking), 0), len(content)) for place in span)

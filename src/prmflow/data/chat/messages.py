@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from prmflow.core.steps import without_mark
-from prmflow.data.rows import UnusableRowError, normalize_name
+from prmflow.data.rows import UnusableRowError, list_in, normalize_name
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -27,6 +27,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thinking_bloc
 CALL = re.compile(r"\w*(?:_call|tool_use)")
 RESULT = re.compile(r"\w*(?:_call_output|_call_response|tool_result)")
 MEDIA = re.compile(r"(?:input_|output_)?(?:image|audio|video|file|document|blob|uri)(?:_url)?")
+PLACEHOLDERS = {"audio": "[audio]", "images": "[image]"}
 CALL_IDS = ("call_id", "tool_call_id", "tool_use_id", "id")
 NOTES = re.compile(
     r"""(?:\w+_)?(?:ids?|uuid|at|time|timestamp|model|usage|tokens|logprobs|meta|metadata|signature|reason|status)
@@ -64,6 +65,14 @@ class Message:
     @property
     def calls(self) -> list[Part]:
         return [part for part in self.parts if part.kind == "call"]
+
+    @property
+    def results(self) -> list[Part]:
+        return [part for part in self.parts if part.kind == "result"]
+
+    @property
+    def reasoning(self) -> str:
+        return "\n\n".join(part.text for part in self.parts if part.kind == "reasoning")
 
 
 def read_messages(items: Sequence[Any]) -> list[Message]:
@@ -113,7 +122,10 @@ def _role_of_item(kind: str) -> str | None:
 def parts_of(content: Any) -> list[Part]:
     """A text, a part, or a list of either."""
     pieces = content if isinstance(content, list | tuple) else [content]
-    return [part for piece in pieces if piece is not None for part in _piece(piece)]
+    parts = []
+    for piece in (each for each in pieces if each is not None):
+        parts += _part(_Fields(piece, "part")) if isinstance(piece, Mapping) else [Part("text", _tidy(str(piece)))]
+    return parts
 
 
 def as_json(value: object) -> str:
@@ -127,11 +139,8 @@ class _Fields:
         if not isinstance(fields := _parsed(value), Mapping):
             raise UnusableRowError(f"a {what} that is not an object ({value!r:.40})")
         self.left = {normalize_name(str(name)): cell for name, cell in fields.items() if cell is not None}
-        self.type, self._given, self._what = (
-            normalize_name(str(self.left.get("type", ""))).replace(".", "_"),
-            fields,
-            what,
-        )
+        self.type = normalize_name(str(self.left.get("type", ""))).replace(".", "_")
+        self._given, self._what = fields, what
 
     def take(self, *names: str) -> Any:
         """The first that is not empty. Others go with it if they repeat it, and else are left."""
@@ -156,7 +165,8 @@ def _message(fields: _Fields) -> tuple[str, list[Part]]:
         raise UnusableRowError(f"the unknown role or type {given!r:.40}" if given else "no `role`")
     content = fields.take("content", "parts", "value", "text")
     if role == "tool":
-        parts = _tool_message(fields, content)
+        has_results = list_in(content) and all(RESULT.fullmatch(_type_of(each)) for each in content)
+        parts = parts_of(content) if has_results else [_result(fields, content)]
     elif given in ("function_call", "tool_call") and isinstance(calls := _parsed(content), list | dict):
         parts = _calls(calls)
     else:
@@ -166,22 +176,10 @@ def _message(fields: _Fields) -> tuple[str, list[Part]]:
         distinct = {"".join("".join(part.text for part in own).split()): own for own in reversed(thoughts)}
         parts[:0] = [part for own in reversed(distinct.values()) for part in own]
         parts += parts_of(fields.take("refusal"))
-        parts += [Part("text", "[audio]")] * bool(fields.take("audio")) + [Part("text", "[image]")] * bool(
-            fields.take("images")
-        )
+        parts += [Part("text", shown) for name, shown in PLACEHOLDERS.items() if fields.take(name)]
         parts += _calls(fields.take("tool_calls")) + _calls(fields.take("function_call"))
     fields.done()
     return role, parts
-
-
-def _tool_message(fields: _Fields, content: Any) -> list[Part]:
-    if isinstance(content, list) and content and all(RESULT.fullmatch(_type_of(each)) for each in content):
-        return parts_of(content)
-    return [_result(fields, content)]
-
-
-def _piece(piece: Any) -> list[Part]:
-    return _part(_Fields(piece, "part")) if isinstance(piece, Mapping) else [Part("text", _tidy(str(piece)))]
 
 
 def _part(fields: _Fields) -> list[Part]:

@@ -1,4 +1,4 @@
-"""A row's solutions as prompts with completions, which is how trainers take them."""
+"""The solution in a row, whatever columns hold it: as steps to score, or as a prompt and a completion to train on."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +19,17 @@ from prmflow.data.rows import (
     Row,
     UnusableRowError,
     first_cell,
+    list_in,
     normalize_name,
     plain_fields,
 )
 
 HOW_TO_GIVE = "A row needs `messages`, or a `problem` with a `response` or a list of `steps`."
 
-OPENAI_FIELDS = {"role", "content", "name", "reasoning_content", "reasoning", "thinking", "refusal", "annotations"}
+OPENAI_FIELDS = {
+    *("role", "content", "name", "reasoning_content", "reasoning", "thinking", "refusal", "annotations"),
+    *("tool_calls", "tool_call_id", "function_call"),
+}
 
 
 class Chat(NamedTuple):
@@ -48,39 +52,10 @@ class Chat(NamedTuple):
         return _valid(replace(solution, is_chat=not self.is_text))
 
 
-def id_of(row: Row) -> Any:
-    return next((cell for name, cell in row.fields.items() if normalize_name(name) == "id"), None)
-
-
-def solution_fields(row: Row) -> Record:
-    """A response that looks like a list of texts is still what the model wrote."""
-    given, fields = plain_fields(row), unpacked_fields(row)
-    lists = (name for name in ("response", "completion") if isinstance(given.get(name), str))
-    return fields | {
-        name: given[name]
-        for name in lists
-        if not any(map(role_of, _listed(fields[name]))) and isinstance(fields[name], list)
-    }
-
-
-def messages_in(fields: Record) -> list[Any]:
-    """All that the row gives as messages, and a `response` to a chat that waits for one."""
-    chat, asked, reply = _chat_cell(fields), _asked(fields), first_cell(fields, REPLY_NAMES)
-    given = _unwrapped(reply) if isinstance(reply, Mapping) else reply if isinstance(reply, list) else []
-    replies = given if any(map(role_of, given)) else []
-    if isinstance(chat, list):
-        texts = (
-            [{"role": "assistant", "content": text}] if (text := first_cell(fields, ("response", "completion"))) else []
-        )
-        return chat if role_of(chat[-1]) == "assistant" else [*chat, *(replies or texts)]
-    prompt = asked.get("messages") if isinstance(asked, Mapping) else asked
-    return [*prompt, *replies] if isinstance(prompt, list) and any(map(role_of, prompt)) else replies
-
-
 def read_solution(fields: Record, splitter: Splitter) -> Conversation:
     """Given steps are taken as they are. A problem with a response is read as a chat of two messages."""
     if not has_steps(fields):
-        return chat_in(fields).read(splitter)
+        return _chat_in(fields).read(splitter)
     given = given_steps(fields)
     return replace(given, question=without_mark(given.question), steps=tuple(map(without_mark, given.steps)))
 
@@ -88,10 +63,35 @@ def read_solution(fields: Record, splitter: Splitter) -> Conversation:
 def read_reply(prompt: Any, reply: Any, splitter: Splitter) -> tuple[Conversation, int]:
     """Each is a text or messages. Also returns the reply's first step, since the prompt may hold earlier turns."""
     history = as_messages(prompt, "user")
-    chat = Chat(
-        [*history, *as_messages(reply, "assistant")], is_text=isinstance(prompt, str) and isinstance(reply, str)
-    )
-    return (solution := chat.read(splitter)), solution.first_step_after(len(history))
+    is_text = isinstance(prompt, str) and isinstance(reply, str)
+    solution = Chat([*history, *as_messages(reply, "assistant")], is_text=is_text).read(splitter)
+    return solution, solution.first_step_after(len(history))
+
+
+def id_of(row: Row) -> Any:
+    return next((cell for name, cell in row.fields.items() if normalize_name(name) == "id"), None)
+
+
+def solution_fields(row: Row) -> Record:
+    """A response that looks like a list of texts is still what the model wrote."""
+    given, fields = plain_fields(row), unpacked_fields(row)
+    for name in ("response", "completion"):
+        if isinstance(given.get(name), str) and isinstance(fields[name], list) and not any(map(role_of, fields[name])):
+            fields[name] = given[name]
+    return fields
+
+
+def messages_in(fields: Record) -> list[Any]:
+    """All that the row gives as messages, and a `response` to a chat that waits for one."""
+    chat, asked, reply = _chat_cell(fields), _asked(fields), first_cell(fields, REPLY_NAMES)
+    given = _unwrapped(reply) if isinstance(reply, Mapping) else list_in(reply)
+    replies = given if any(map(role_of, given)) else []
+    if isinstance(chat, list):
+        text = first_cell(fields, ("response", "completion"))
+        texts = [{"role": "assistant", "content": text}] if text else []
+        return chat if role_of(chat[-1]) == "assistant" else [*chat, *(replies or texts)]
+    prompt = asked.get("messages") if isinstance(asked, Mapping) else asked
+    return [*prompt, *replies] if isinstance(prompt, list) and any(map(role_of, prompt)) else replies
 
 
 def has_steps(fields: Record) -> bool:
@@ -106,7 +106,7 @@ def given_steps(fields: Record) -> Conversation:
     return _valid(Conversation(_question(_asked(fields)), tuple(steps)))
 
 
-def chat_in(fields: Record) -> Chat:
+def _chat_in(fields: Record) -> Chat:
     system = Message("system", tuple(parts_of(first_cell(fields, SYSTEM_NAMES)))).text
     tools = [tool for name in TOOL_NAMES if fields.get(name) for tool in _listed(fields[name])]
     name = next((name for name in REPLY_NAMES if fields.get(name) not in (None, "", [])), None)
@@ -115,14 +115,14 @@ def chat_in(fields: Record) -> Chat:
             raise UnusableRowError(f"`messages` that are not a list ({messages!r:.60})")
         return Chat([*messages, *(_new_reply(messages, fields[name], name) if name else ())], system, tools)
     if isinstance(asked := _asked(fields), Mapping) and "messages" in asked:  # An API's whole request.
-        return chat_in(fields | dict(asked))
+        return _chat_in(fields | dict(asked))
     prompt = asked if isinstance(asked, list) else [{"role": "user", "content": _question(asked)}]
     if name is None and prompt and role_of(prompt[-1]) == "assistant":
         return Chat(prompt, system, tools)
     if name is None or not str(fields[name]).strip():
         raise UnusableRowError("no `steps`, `response` or `messages`")
     is_text = not isinstance(asked, list) and not isinstance(fields[name], list | Mapping)
-    return Chat([*prompt, *_reply(fields[name], name)], system, tools, len(prompt), is_text)
+    return Chat([*prompt, *_reply_messages(fields[name], name)], system, tools, len(prompt), is_text)
 
 
 def as_messages(given: Any, role: str) -> list[Any]:
@@ -135,7 +135,7 @@ def require_few_steps(steps: Sequence[str]) -> None:
         raise UnusableRowError(f"{len(steps)} steps, and the limit is {MAX_STEPS}")
 
 
-def _reply(cell: Any, name: str) -> list[Any]:
+def _reply_messages(cell: Any, name: str) -> list[Any]:
     messages = _unwrapped(cell) if isinstance(cell, Mapping) else as_messages(cell, "assistant")
     if not any(map(role_of, messages)):
         raise UnusableRowError(f"a `{name}` that is neither text nor a message ({cell!r:.60})")
@@ -153,7 +153,7 @@ def _unwrapped(reply: Mapping[str, Any]) -> list[Any]:
 
 def _new_reply(messages: list[Any], cell: Any, name: str) -> list[Any]:
     """The reply in a column beside a chat, unless it only repeats the chat's end, or a piece of that."""
-    read, reply = read_messages(messages), _reply(cell, name)
+    read, reply = read_messages(messages), _reply_messages(cell, name)
     if not read or read[-1].role != "assistant":
         return reply
     said = [part.text for message in read if message.role != "user" for part in message.parts]
@@ -162,10 +162,13 @@ def _new_reply(messages: list[Any], cell: Any, name: str) -> list[Any]:
     raise UnusableRowError(f"a `{name}` that differs from the reply that its messages end with")
 
 
-def _chat_cell(fields: Record) -> object:
+def chat_column(fields: Record) -> str | None:
     """A `transcript` or a `conversation` may also be a text that a question is about."""
-    lists = (cell for name in CHAT_NAMES if isinstance(cell := fields.get(name), list))
-    return next((cell for cell in lists if any(map(role_of, cell))), fields.get("messages") or None)
+    return next((name for name in CHAT_NAMES if any(map(role_of, list_in(fields.get(name))))), None)
+
+
+def _chat_cell(fields: Record) -> object:
+    return fields.get(chat_column(fields) or "messages") or None
 
 
 def _asked(fields: Record) -> object:
@@ -190,11 +193,10 @@ def _valid(solution: Conversation) -> Conversation:
     return solution
 
 
-OPENAI_FIELDS |= {"tool_calls", "tool_call_id", "function_call"}
-
-
 @dataclass(frozen=True)
 class Reply:
+    """What the assistant wrote to one prompt, in the shape that trainers take."""
+
     prompt: list[Record]
     """The messages up to the user's last that has an answer."""
     completion: list[Record]
@@ -232,7 +234,7 @@ def _as_reply(fields: Record) -> Reply:
         text = "".join(step if step.endswith("\n") else f"{step}\n" for step in whole.steps).rstrip()
         chat = Chat([{"role": "user", "content": whole.question}, {"role": "assistant", "content": text}])
     else:
-        chat = chat_in(fields)
+        chat = _chat_in(fields)
     messages = [each for each in read_messages(chat.messages) if each.index <= max(whole.last_steps, default=1)]
     history = 1 + max((each.index for each in messages if each.role == "user" and each.text), default=0)
     first = whole.first_step_after(history)
@@ -247,14 +249,10 @@ def _for_trainers(message: Message, given: Any) -> list[Record]:
     """OpenAI's chat format, which stays as it was given. Chat templates need a content even beside tool calls."""
     if _is_openai(given):
         return [{"role": None, "content": ""} | without_nulls(dict(given)) | {"role": given["role"].strip().lower()}]
-    results = [
-        {"role": "tool", "tool_call_id": part.call_id, "content": part.text}
-        for part in message.parts
-        if part.kind == "result"
-    ]
+    results = [{"role": "tool", "tool_call_id": part.call_id, "content": part.text} for part in message.results]
     own: Record = {"role": message.role, "content": message.text}
-    if reasoning := "\n\n".join(part.text for part in message.parts if part.kind == "reasoning"):
-        own["reasoning_content"] = reasoning
+    if message.reasoning:
+        own["reasoning_content"] = message.reasoning
     if message.calls:
         own["tool_calls"] = [
             {"id": call.call_id, "type": "function", "function": {"name": call.tool, "arguments": call.text}}

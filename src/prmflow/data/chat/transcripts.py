@@ -74,11 +74,36 @@ _OPEN_THINKING = re.compile(
 """At a prompt's end. A tag in the middle of a sentence is only an instruction."""
 
 
-@dataclass
-class MarkedTurn:
-    role: str
-    text: str = ""
-    """The assistant's thinking is in `<think>` and its calls are in `<tool_call>`, however its template marks them."""
+class Exchange(NamedTuple):
+    prompt: Any
+    """A text, or messages."""
+    reply: list[Record]
+    """It is empty if the policy was cut off, or has said nothing since a tool's result."""
+    has_others: bool = False
+    """Whether anybody but the policy was found to speak after the prompt."""
+
+
+def read_rollout(
+    prompt: Any, reply: Pieces, *, has_turns: bool, is_bare: bool = False, needs_end: bool = False
+) -> Exchange:
+    """`prompt` is messages, a plain text, or a text under a chat template. What it begins of the reply moves there.
+
+    `has_turns` is false where the trainer vouches that the policy wrote all of the reply. `is_bare` says that the
+    special tokens were taken out, and `needs_end` that a reply which does not end in one was cut off.
+    """
+    if isinstance(prompt, str):
+        transcript = Transcript(split_marks(prompt, prompt))
+        prompt = _take_prompt(transcript)
+    else:
+        transcript = Transcript([""])
+        prompt, transcript.turns = _take_opening(prompt)
+    transcript.read_reply(reply, has_turns, is_bare)
+    turns = [own for turn in transcript.turns for own in (_divided(turn, is_bare) if has_turns else [turn])]
+    messages = _messages(turns, has_turns)
+    while messages and messages[-1]["role"] == "user":
+        messages.pop()
+    is_whole = messages and messages[-1]["role"] == "assistant" and (transcript.has_ended or not needs_end)
+    return Exchange(prompt, messages if is_whole else [], any(turn.role != "assistant" for turn in turns))
 
 
 def split_marks(text: str, prompt: str) -> list[str]:
@@ -86,6 +111,18 @@ def split_marks(text: str, prompt: str) -> list[str]:
     shown = [re.escape(tag) for tags in _BEFORE_ASSISTANT.findall(prompt)[-1:] for tag in tags]
     shown += ["</?(?:system|user|assistant)>"] * ("<assistant>" in prompt)
     return re.split(f"({'|'.join([*shown, MARK.pattern])})", text, flags=re.VERBOSE)
+
+
+def without_results(text: str) -> str:
+    """What a policy passes off as a tool's result is scored as its own text, but is not its answer."""
+    return _QUOTED_RESULT.sub("", text)
+
+
+@dataclass
+class MarkedTurn:
+    role: str
+    text: str = ""
+    """The assistant's thinking is in `<think>` and its calls are in `<tool_call>`, however its template marks them."""
 
 
 class Transcript:
@@ -192,15 +229,12 @@ def _last_header(prompt: Pieces) -> tuple[str, str, str, bool]:
         word = header[1].lower() if header and not _named_role(mark) else ""
         end = prompt[place - 2] if place > 1 and not prompt[place - 1].strip() else ""
         if role := _named_role(mark) or ROLES.get(word):
-            return (mark, word, end, True) if role == "assistant" and not _is_in_prose(mark, word) else unnamed
+            # As in `<end_of_utterance>Assistant:`, where the mark belongs to the turn before.
+            is_in_prose = word and _is_closing(mark)
+            return (mark, word, end, True) if role == "assistant" and not is_in_prose else unnamed
         if end and place == len(prompt) - 2 and (word or not text.replace(THINK, "").strip()):
             unnamed = (mark, word, end, False)
     return unnamed
-
-
-def _is_in_prose(mark: str, word: str) -> bool:
-    """As in `<end_of_utterance>Assistant:`, where the mark belongs to the turn before."""
-    return bool(word) and _is_closing(mark)
 
 
 def _named_role(mark: str) -> str:
@@ -222,43 +256,6 @@ def _is_closing(mark: str) -> bool:
 
 def _is_opening(mark: str) -> bool:
     return not _is_closing(mark) and bool(_words(mark) & {"start", "begin", "channel", "message", "turn", *_THINKING})
-
-
-class Exchange(NamedTuple):
-    prompt: Any
-    """A text, or messages."""
-    reply: list[Record]
-    """It is empty if the policy was cut off, or has said nothing since a tool's result."""
-    has_others: bool = False
-    """Whether anybody but the policy was found to speak after the prompt."""
-
-
-def read_rollout(
-    prompt: Any, reply: Pieces, *, has_turns: bool, is_bare: bool = False, needs_end: bool = False
-) -> Exchange:
-    """`prompt` is messages, a plain text, or a text under a chat template. What it begins of the reply moves there.
-
-    `has_turns` is false where the trainer vouches that the policy wrote all of the reply. `is_bare` says that the
-    special tokens were taken out, and `needs_end` that a reply which does not end in one was cut off.
-    """
-    if isinstance(prompt, str):
-        transcript = Transcript(split_marks(prompt, prompt))
-        prompt = _take_prompt(transcript)
-    else:
-        transcript = Transcript([""])
-        prompt, transcript.turns = _take_opening(prompt)
-    transcript.read_reply(reply, has_turns, is_bare)
-    turns = [own for turn in transcript.turns for own in (_divided(turn, is_bare) if has_turns else [turn])]
-    messages = _messages(turns, has_turns)
-    while messages and messages[-1]["role"] == "user":
-        messages.pop()
-    is_whole = messages and messages[-1]["role"] == "assistant" and (transcript.has_ended or not needs_end)
-    return Exchange(prompt, messages if is_whole else [], any(turn.role != "assistant" for turn in turns))
-
-
-def without_results(text: str) -> str:
-    """What a policy passes off as a tool's result is scored as its own text, but is not its answer."""
-    return _QUOTED_RESULT.sub("", text)
 
 
 def _take_prompt(transcript: Transcript) -> str | list[Record]:
