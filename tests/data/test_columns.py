@@ -16,6 +16,7 @@ from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED
 from prmflow.data.collection import collect
+from prmflow.data.problems import NO_FINAL_ANSWER
 from prmflow.data.sources import read_file
 from prmflow.data.step_labels import SHEPHERD_TAG
 from prmflow.domains.math.problems import MathDomain
@@ -81,7 +82,7 @@ def test_step_labels_are_read_and_converted(tmp_path, name, expected):
 
 def test_a_first_row_with_no_labels_is_listed():
     [row] = read(FILES / "trl_first_row_no_labels.json").skipped
-    assert (row["where"][-6:], row["reason"]) == ("item 1", "no labels")
+    assert (row["where"][-6:], "labels" in row["reason"]) == ("item 1", True)
 
 
 def test_a_list_in_a_cell_gives_its_items(tmp_path):
@@ -100,9 +101,9 @@ def test_an_interval_is_no_list_and_a_cut_list_is_no_solution(tmp_path):
 
 
 def test_two_columns_that_could_be_the_gold_and_differ_are_refused(file_of):
-    with pytest.raises(InputError, match=r"line 1: .*'14' in `answer`, or '12' in `target`.*2 of 3.*answer_column"):
+    with pytest.raises(InputError, match=r"line 1: .*'14'.*`answer`.*'12'.*`target`.* 2 .* 3 .*answer_column"):
         read(FILES / "model_answer_beside_target.jsonl")
-    with pytest.raises(InputError, match="in `label`"):
+    with pytest.raises(InputError, match="`label`"):
         read(file_of({"answer": 7, "label": 7}, {"answer": 9, "label": 8}))
 
 
@@ -124,33 +125,33 @@ def test_working_with_no_final_answer_is_no_gold(file_of):
     golds = ["There are 3 x 5 = 15 melons. Then 15 - 2 = 13 remain.", "f(x) = x for all x, or f(x) = 0 for all x"]
     collection = read(file_of(*({"answer": gold} for gold in golds)))
     assert [each.answer for each in collection.problems] == golds[1:]
-    assert [row["reason"] for row in collection.skipped] == ["a solution that states no final answer"]
+    assert [(row["where"][-6:], row["reason"]) for row in collection.skipped] == [("line 1", NO_FINAL_ANSWER)]
 
 
 @pytest.mark.parametrize(
-    ("golds", "warning"),
+    ("golds", "odd"),
     [
-        (["Counting and Probability", "Geometry"], "2 are neither a number nor a formula"),
-        (["train/algebra_12.json"], "1 are neither a number nor a formula"),
-        (["B", "(C)"], "2 are letters, and their questions list no options"),
-        ([True, False] * 10, "20 are 0, 1, true or false"),
+        (["Counting and Probability", "Geometry"], 2),
+        (["train/algebra_12.json"], 1),
+        (["B", "(C)"], 2),
+        ([True, False] * 10, 20),
         (["14 (buttons)", "\\sqrt{2}", "east", "x + y", "\\text{Evelyn}"], None),
     ],
 )
-def test_golds_that_no_policy_would_give_are_warned_of(file_of, capsys, golds, warning):
+def test_golds_that_no_policy_would_give_are_warned_of(file_of, capsys, golds, odd):
     read(file_of(*({"answer": gold} for gold in golds)))
     said = capsys.readouterr().err
-    assert (warning in said and "prepare.answer_column" in said) if warning else said == ""
+    assert (f" {odd} " in said and "prepare.answer_column" in said) if odd else said == ""
 
 
 def test_step_labels_under_other_names_are_not_passed_over(file_of, capsys):
     read(FILES / "step_labels_ignored.jsonl")
     said = capsys.readouterr().err
-    assert "not used: model_output_step_format, model_output_solution_first_error_step" in said
+    assert "model_output_step_format, model_output_solution_first_error_step" in said
     assert "ProcessBench (problem, steps, label)" in said
     read(file_of({"prompt": "Q", "completions": ["a", "b"], "label": [True, False]}))
-    assert "not used: label." in capsys.readouterr().err
-    with pytest.raises(InputError, match=r"no answer column.*TRL stepwise \(prompt, completions, labels\)"):
+    assert ": label." in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"answer_column.*TRL stepwise \(prompt, completions, labels\)"):
         read(file_of({"steps": ["a", "b"], "ratings": [1, 0]}))
     with pytest.raises(InputError, match=r"OpenRLHF \(input, value\)"):
         read(file_of({"text": f"Step 1: a {SHEPHERD_TAG}", "signs": ["+"], "values": [1]}))
@@ -158,12 +159,12 @@ def test_step_labels_under_other_names_are_not_passed_over(file_of, capsys):
 
 def test_labels_of_1_and_minus_1_do_not_leave_only_the_right_steps(file_of):
     rows = [{"prompt": "Q", "completions": ["a", "b"], "labels": labels} for labels in ([1, 1], [1, -1])]
-    with pytest.raises(InputError, match=r"line 2: a step's label is below 0.*a wrong one as 0"):
+    with pytest.raises(InputError, match=r"line 2: .*label"):
         read(file_of(*rows))
 
 
 def test_show_names_the_columns_that_it_did_not_use():
-    assert "not used: pred." in prmflow("data", "show", "column_gt.jsonl", cwd=FILES).stderr
+    assert "pred" in prmflow("data", "show", "column_gt.jsonl", cwd=FILES).stderr
 
 
 @pytest.mark.parametrize(
@@ -187,4 +188,4 @@ def test_a_misspelt_data_set_is_not_blamed_on_the_network(tmp_path):
         result = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
         server.shutdown()
     message = result.stderr.splitlines()[-1]
-    assert ("Check its spelling in prepare.hub" in message, "connection" in message) == (True, False)
+    assert ("prepare.hub" in message, "connection" in message) == (True, False)

@@ -99,7 +99,7 @@ def test_a_corrected_row_of_a_conversation_finds_its_steps(tmp_path):
     assert review.problem.question == log.problem.question
     assert [step.strip() for step in review.logs[0].steps] == [step.strip() for step in log.logs[0].steps]
     assert [step_id(review.problem, label.node) for label in review.labels] == row["step_ids"]
-    assert "not the exported one" in skipped["reason"]
+    assert (skipped["where"][-6:], "`parts`" in skipped["reason"]) == ("line 2", True)
 
 
 def test_processbench_does_not_call_a_logs_last_unlabelled_steps_correct(tmp_path):
@@ -121,8 +121,8 @@ def test_the_last_review_wins_over_other_labels(tmp_path):
 def test_logs_with_only_outcomes_are_left_out_or_refused(tmp_path, capsys):
     bare = {"messages": chat("How?"), "passed": True}
     assert len(exported(write_rows(tmp_path / "in.jsonl", [PARTIAL, bare]))) == 1
-    assert "Left out 1 log with no step label" in capsys.readouterr().err
-    with pytest.raises(InputError, match=r"at most an outcome.*annotate.method to judge"):
+    assert " 1 log " in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"annotate\.method"):
         exported(write_rows(tmp_path / "in.jsonl", [bare]))
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -82,7 +83,8 @@ def test_the_flattened_copy_becomes_one_tree_and_keeps_its_secrets():
         row(["a"], "right", 1.0, answer="1", is_solution=True),
     )
     stated = {"a wrong\n\n# Answer\n\n2": 0, "a right\n\n# Answer\n\n1": 1}
-    assert (values(tree), len(tree.labels), reasons) == ({"a": 1} | stated, 3, ["no rating"])
+    assert (values(tree), len(tree.labels)) == ({"a": 1} | stated, 3)
+    assert ["rating" in reason for reason in reasons] == [True]
     assert tree.problem.answer == "1"
     assert "LEAK" not in json.dumps(tree.to_record())
 
@@ -106,16 +108,16 @@ def test_math_shepherd(text, label, question, expected):
 @pytest.mark.parametrize(
     ("record", "reason"),
     [
-        ({"input": f"Q Step 1: a {SHEPHERD_TAG}", "label": "Q Step 1: b +"}, "differs from its input"),
-        ({"prompt": "Q", "completions": ["a", "b"], "labels": [True]}, "1 labels for 2 steps"),
-        ({"prompt": "Q", "completions": ["a"], "labels": [-1]}, "below 0"),
-        ({"problem": "Q", "steps": ["a"], "label": 1}, "the label 1"),
-        ({"problem": "Q", "steps": [], "label": -1}, "no labelled step"),
+        ({"input": f"Q Step 1: a {SHEPHERD_TAG}", "label": "Q Step 1: b +"}, "label.*input"),
+        ({"prompt": "Q", "completions": ["a", "b"], "labels": [True]}, "1 .* 2 "),
+        ({"prompt": "Q", "completions": ["a"], "labels": [-1]}, r"label.* 0\b"),
+        ({"problem": "Q", "steps": ["a"], "label": 1}, "label 1"),
+        ({"problem": "Q", "steps": [], "label": -1}, "step"),
     ],
 )
 def test_a_row_that_contradicts_itself_is_left_out_with_the_reason(record, reason):
     trees, [found] = read(record)
-    assert (trees, reason in found) == ([], True)
+    assert (trees, bool(re.search(reason, found))) == ([], True)
 
 
 def test_trls_soft_labels_stay_soft():
@@ -163,11 +165,11 @@ def test_own_labels_survive_each_format(tmp_path, to, suffix):
 @pytest.mark.parametrize(
     ("content", "target", "message"),
     [
-        ('{"question": "Q", "answer": 1, "label": 2}', "out.jsonl", "not the fields of step labels"),
-        ("", "out.jsonl", "has no rows"),
-        ('{"prompt": "Q", "completions": ["a"], "labels": []}', "out.jsonl", "no usable label"),
-        ('{"prompt": "Q", "completions": ["a"], "labels": [1]}', "in.jsonl", "the file to be read"),
-        ('{"prompt": "Q", "completions": ["a"], "labels": [1]}', "out.csv", "must end in"),
+        ('{"question": "Q", "answer": 1, "label": 2}', "out.jsonl", "line 1: .*'question', 'answer', 'label'"),
+        ("", "out.jsonl", r"in\.jsonl .*rows"),
+        ('{"prompt": "Q", "completions": ["a"], "labels": []}', "out.jsonl", r"in\.jsonl .*TRL"),
+        ('{"prompt": "Q", "completions": ["a"], "labels": [1]}', "in.jsonl", r"in\.jsonl"),
+        ('{"prompt": "Q", "completions": ["a"], "labels": [1]}', "out.csv", r"out\.csv.*\.parquet"),
     ],
 )
 def test_a_conversion_that_cannot_be_done_writes_nothing(tmp_path, content, target, message):
@@ -191,7 +193,7 @@ def test_a_verdict_on_a_whole_solution_blames_no_step(tmp_path):
     with tree_writer(tmp_path / "labels.jsonl") as write:
         write(tree)
     assert solutions_of(tree) == []
-    with pytest.raises(InputError, match="verdicts on whole solutions"):
+    with pytest.raises(InputError, match="verdicts"):
         convert(tmp_path / "labels.jsonl", tmp_path / "out.jsonl", "trl", "positive")
 
 

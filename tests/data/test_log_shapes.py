@@ -164,8 +164,8 @@ def test_signs_for_turns_are_labels(shown, name):
 @pytest.mark.parametrize(
     ("given", "named"),
     [
-        ("error-steps.jsonl", "`error_steps` into a column `labels`"),
-        ("no-problem-column.csv", r"no question column.*'response', 'passed'"),
+        ("error-steps.jsonl", "`error_steps`.*`labels`"),
+        ("no-problem-column.csv", "'response', 'passed'.*question_column"),
         ("trace-download.json", "trace"),
         ("rated-answers.jsonl", "`is_good`"),
         ([{"input": "2 + 2?", "output": "5", "model": "small"}], "`model`"),

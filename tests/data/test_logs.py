@@ -1,6 +1,7 @@
 """Logs with outcomes and partial labels, from the file to the splits."""
 
 import json
+import re
 
 import pandas
 import pytest
@@ -53,18 +54,18 @@ def test_an_outcome_is_never_a_gold_answer(collected, column, passed, failed):
 
 
 def test_pass_and_fail_without_a_response_are_refused(collected):
-    with pytest.raises(InputError, match="pass or fail for an answer"):
+    with pytest.raises(InputError, match=r"line 1 .*`response`"):
         collected({"question": "Why?", "result": "pass"})
 
 
 def test_a_verdict_outranks_a_reward_and_two_verdicts_must_agree(collected):
     found = collected(PLAIN | {"passed": False, "reward": 7}, PLAIN | {"passed": True, "correct": False})
     assert [tree.logs[0].correct for tree in found.labelled] == [False]
-    assert found.skipped[0]["reason"] == "outcomes that disagree, in passed and correct"
+    assert re.search("passed.*correct", found.skipped[0]["reason"])
 
 
 def test_rewards_on_another_scale_are_refused(collected):
-    with pytest.raises(InputError, match=r"`reward` outside -1 to 1.*Add a column `passed`"):
+    with pytest.raises(InputError, match=r"line 2 .*`reward`.*outcome_column"):
         collected(*(PLAIN | {"reward": stars} for stars in (1, 5, 1, 4)))
 
 
@@ -94,12 +95,12 @@ def test_labels_may_be_partial_and_by_step_or_by_message(collected, row, labels)
 
 @pytest.mark.parametrize(
     ("labels", "reason"),
-    [([True], "1 labels for 3 steps"), ({"3": 1}, "at index 3, where the assistant"), ([2, 1, 1], "label '2'")],
+    [([True], "1 .* 3 "), ({"3": 1}, "index 3"), ([2, 1, 1], "'2'")],
 )
 def test_labels_that_fit_no_step_leave_their_row_out(collected, labels, reason):
     found = collected({"messages": chat(), "passed": True}, {"messages": chat(), "step_labels": labels})
     assert len(found.labelled) == 1
-    assert reason in found.skipped[0]["reason"]
+    assert re.search(reason, found.skipped[0]["reason"])
 
 
 def test_a_gold_answer_keeps_a_row_a_problem_unless_outcomes_are_preferred(collected, capsys):

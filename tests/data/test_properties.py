@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 from contextlib import suppress
+from functools import partial
 
 import openpyxl
 import pyarrow.parquet
@@ -16,13 +17,13 @@ from prmflow import InputError
 from prmflow.config.data_stages import PolicyParams, PrepareParams
 from prmflow.core.labels import labelled_path, solutions_of
 from prmflow.core.problem import Problem
-from prmflow.core.steps import split_into_spans
+from prmflow.core.steps import MARK, split_into_spans
 from prmflow.core.tree import Label, Rollout, Tree
-from prmflow.data import records as objects
 from prmflow.data.chat.messages import ROLES
 from prmflow.data.collection import read_sources
 from prmflow.data.formats import FORMATS, detect, read_records
 from prmflow.data.leftovers import Leftovers
+from prmflow.data.records import json_rows
 from prmflow.data.rows import Row
 from prmflow.data.sources import read_file
 from prmflow.data.writers import WRITERS, write_labels
@@ -171,18 +172,19 @@ def test_every_log_becomes_a_tree_or_is_listed(row, message):
     assert len(collection.labelled) + len(collection.skipped) == 21
 
 
-@given(st.lists(st.dictionaries(st.just("a"), VALUES), max_size=4), st.booleans(), st.integers(1, 9))
-def test_json_is_read_alike_wherever_its_chunks_end(monkeypatch, records, as_array, chunk):
-    monkeypatch.setattr(objects, "CHUNK", chunk)
-    monkeypatch.setattr(objects, "_is_problem", lambda value: False)
-    text = json.dumps(records) if as_array else "\n".join(map(json.dumps, records))
-    assert json.dumps([row.fields for row in objects.json_rows(io.StringIO(text), "file")]) == json.dumps(records)
+@given(st.lists(st.dictionaries(st.just("a"), st.tuples(st.none(), VALUES)), max_size=4), st.data())
+def test_json_is_read_alike_in_every_layout(records, data):
+    dump = partial(json.dumps, indent=data.draw(st.sampled_from([None, 0, 2])))
+    text = data.draw(st.sampled_from([dump(records), "\n".join(map(dump, records)), "".join(map(dump, records))]))
+    rows = json_rows(io.StringIO(text), "file", past_faults=data.draw(st.booleans()))
+    assert json.dumps([row.fields for row in rows]) == json.dumps(records)
 
 
 @given(
     TEXT, st.sampled_from(["line", "paragraph", "pattern", "thought_expression"]), st.sampled_from(["scored", "hidden"])
 )
 def test_steps_join_to_their_text_and_none_is_blank(text, steps, thinking):
+    assume(MARK not in text)  # It is taken out of what a policy wrote.
     for pieces in (
         Prompt(PolicyParams(steps=steps, thinking=thinking), MATH).steps_of(text),
         split_into_spans(text, 2),

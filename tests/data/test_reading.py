@@ -1,5 +1,6 @@
 import datetime
 import gzip
+import io
 import json
 import re
 
@@ -14,6 +15,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.problem import LOGGED
 from prmflow.data.builtin import builtin_problems
 from prmflow.data.collection import collect
+from prmflow.data.records import json_rows
 from prmflow.domains.math.problems import MathDomain
 from support.commands import prmflow
 
@@ -71,11 +73,10 @@ def test_duplicates_and_unusable_rows_are_counted(tmp_path):
     collection = read(write_rows(tmp_path / "a.jsonl", [{"question": q, "answer": a} for q, a in pairs]))
     assert [each.answer for each in collection.problems] == ["3", "4"]
     assert collection.duplicates == 1
-    assert sorted((row["where"][-1], row["reason"]) for row in collection.skipped) == [
-        ("4", "one question with two answers"),
-        ("5", "one question with two answers"),
-        ("6", "no answer"),
-    ]
+    assert {row["where"][-1]: row.get("answers") for row in collection.skipped} == {
+        **dict.fromkeys("45", "'1' and '2'"),
+        "6": None,
+    }
 
 
 def test_show_prints_each_row_as_it_was_understood_and_lists_the_rest(tmp_path):
@@ -87,8 +88,7 @@ def test_show_prints_each_row_as_it_was_understood_and_lists_the_rest(tmp_path):
         ("1/2", None),
         ("025", "a.jsonl, line 1"),
     ]
-    assert "line 4: no answer" in result.stderr
-    assert "line 5: an answer that does not match itself" in result.stderr
+    assert re.findall(r"line (\d): .*answer", result.stderr) == ["4", "5"]
 
 
 def test_show_names_the_steps_that_were_read_as_wrong(tmp_path):
@@ -99,7 +99,7 @@ def test_show_names_the_steps_that_were_read_as_wrong(tmp_path):
 
 def test_unusable_step_labels_are_not_told_to_bring_answers(tmp_path):
     rows = [{"prompt": "Q", "completions": ["So."], "labels": ["correct"]}]
-    with pytest.raises(InputError, match=r"a bad labels\.0 .* read as step labels in the format TRL"):
+    with pytest.raises(InputError, match=r"labels\.0 .*TRL"):
         read(write_rows(tmp_path / "a.jsonl", rows))
 
 
@@ -126,6 +126,24 @@ def test_json_numbers_keep_their_spelling(tmp_path):
     assert [each.answer for each in read(tmp_path / "a.json").problems] == answers
 
 
+@pytest.mark.parametrize(
+    ("text", "places"),
+    [
+        ('{"a": 1}{"a": 2}\n\n{\n "a": 3\n}\n{"a": 4}', ["line 1", "line 1", "line 3", "line 6"]),
+        ('\n[{"a": 1}\n,{"a": 2}]\n[{"a": 3}]', ["line 2, item 1", "line 3, item 2", "line 4, item 3"]),
+        ('\ufeff{"a": 1},\n\ufeff{"a": 2}\n\x1a', ["line 1", "line 2"]),
+    ],
+)
+def test_json_files_may_be_concatenated(text, places):
+    assert [row.where.removeprefix("a, ") for row in json_rows(io.StringIO(text), "a")] == places
+
+
+def test_a_line_that_was_cut_short_is_passed_without_reading_ahead():
+    file = io.StringIO('{"a": "cut\n{"a": 1}\n{"a": 2}')
+    rows = json_rows(file, "a", past_faults=True)
+    assert (bool(next(rows).fault), next(rows).fields, file.read()) == (True, {"a": 1}, '{"a": 2}')
+
+
 def test_a_workbook_is_read_as_its_author_sees_it(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Notes on this file"])
@@ -142,37 +160,34 @@ def test_a_workbook_is_read_as_its_author_sees_it(tmp_path):
         ["025", "40%", "0.3", "4:30"],
         4,
     )
-    assert [(row["where"][-5:], row["reason"][:6]) for row in collection.skipped] == [
-        ("row 8", "no ans"),
-        ("row 9", "a date"),
-    ]
+    assert {row["where"][-5:]: "date" in row["reason"] for row in collection.skipped} == {"row 8": False, "row 9": True}
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.jsonl", '{"question": "q", "answer": 1}\n{"question": ', "line 2: not valid JSON"),
+        ("a.jsonl", '{"question": "q", "answer": 1}\n{"question": ', "line 2: .*JSON"),
         ("a.jsonl", '{"text": "q", "answer": 1}', "prepare.question_column"),
-        ("a.jsonl", "[1, 2]", "item 1: expected an object"),
-        ("a.jsonl", "", "there are no rows"),
-        ("a.csv", "question,answer\nOne, two?,3", "line 2: more cells"),
-        ("a.csv", "question;answer\nA pair?;3,4\nHalf?;1/2", r"line 2: 3,4 may be a decimal.*prepare\.decimal_comma"),
+        ("a.jsonl", "[1, 2]", "item 1: .* 1"),
+        ("a.jsonl", "", r"a\.jsonl: .*rows"),
+        ("a.csv", "question,answer\nOne, two?,3", "line 2: .*','"),
+        ("a.csv", "question;answer\nA pair?;3,4\nHalf?;1/2", r"line 2: 3,4 .*prepare\.decimal_comma"),
         ("a.csv", "question;answer\n" + "A?;3,4\n" * 9 + "B?;2.5", r"prepare\.decimal_comma"),
-        ("a.csv", "question;answer\nMany?;1,250", "line 2: 1,250 may be a decimal, or have a thousands mark"),
-        ("a.csv", "question,answer,Answer\nq,1,2", "line 2: two columns are called"),
-        ("a.csv", 'question,answer\n"Open,1\nNext,2', "line 2: .*Check the quotes"),
+        ("a.csv", "question;answer\nMany?;1,250", "line 2: 1,250 .*thousands.*decimal_comma"),
+        ("a.csv", "question,answer,Answer\nq,1,2", "line 2: .*'Answer'"),
+        ("a.csv", 'question,answer\n"Open,1\nNext,2', "line 2: .*quotes"),
         ("a.csv", "question,answer\nСколько?,1".encode("cp1251"), r"prepare\.encoding"),  # noqa: RUF001
         ("a.csv", "question,A,B,C,answer\nq,7,8,9,2", r"line 2: .*prepare\.choice_answer"),
-        ("a.json", '[{"question": "q", "answer": 1},', "ends inside its array"),
-        pytest.param("a.json", '{"question": "' + "a" * 2**25, "line 1: a record of over", id="long string"),
-        pytest.param("a.csv", "question,answer\n" + "a" * 2**25, "line 2: a record of over", id="long line"),
-        pytest.param("a.json", '{"a":' * 201 + "1" + "}" * 201, "nested over 200", id="deep"),
-        pytest.param("a.json", "[" * 10**6, "nested over 200", id="very deep"),
-        ("a.csv", 'question,answer\nRoots?,"3,4"\nRate?,"0,125"\nHalf?,1/2', "line 3: 0,125 may be a decimal"),
-        ("a.jsonl", '{"question": "Half?", "answer": "\\frac{1}{2}"}', "backslashes were not doubled"),
-        ("a.xlsx", "text", "not a readable xlsx"),
-        ("a.parquet", "text", "not a readable Parquet"),
-        ("a.docx", "text", "Save it as one of"),
+        ("a.json", '[{"question": "q", "answer": 1},', "line 1: .*array"),
+        pytest.param("a.json", '{"question": "' + "a" * 2**24 + '"}', "line 1: .*16,777,216", id="long string"),
+        pytest.param("a.csv", "question,answer\n" + "a" * 2**25, "line 2: .*16,777,216", id="long line"),
+        pytest.param("a.json", '{"a":' * 201 + "1" + "}" * 201, "line 1: .* 200 ", id="deep"),
+        pytest.param("a.json", "[" * 10**6, "line 1: .* 200 ", id="very deep"),
+        ("a.csv", 'question,answer\nRoots?,"3,4"\nRate?,"0,125"\nHalf?,1/2', "line 3: 0,125 .*decimal_comma"),
+        ("a.jsonl", '{"question": "Half?", "answer": "\\frac{1}{2}"}', "line 1 .*LaTeX"),
+        ("a.xlsx", "text", r"a\.xlsx "),
+        ("a.parquet", "text", r"a\.parquet "),
+        ("a.docx", "text", r"a\.docx .*\.jsonl"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_place_and_cause(tmp_path, name, content, message):

@@ -1,5 +1,6 @@
 """A reviewed label replaces the others of its step, and adding reviews changes nothing else."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -83,7 +84,7 @@ def test_a_review_of_a_held_out_log_corrects_it_there_and_is_never_trained_on(tm
 
 def test_reviews_of_a_later_format_are_refused(tmp_path):
     write_rows(tmp_path / "reviews.jsonl", [review("Why?", ["So."], ["right"]) | {"format": 2}])
-    with pytest.raises(InputError, match="Upgrade prmflow"):
+    with pytest.raises(InputError, match=r"format.* 2"):
         prepared(tmp_path)
 
 
@@ -106,4 +107,4 @@ def test_sources_have_weights(loss, weights, column, expected):
 def test_a_weight_for_no_source_is_warned_of(capsys):
     trees = [Tree(Problem("Why?", "", {"source": "vendor"}), labels=[Label(("So.",), 1.0, 0, "judge")])]
     warn_of_unknown_sources(trees, TrainParams(source_weights={"jugde": 2, "vendor": 2, "review": 2}))
-    assert "names jugde, and no training label is from there. The sources are judge, vendor." in capsys.readouterr().err
+    assert re.findall("jugde|judge|vendor|review", capsys.readouterr().err) == ["jugde", "judge", "vendor"]

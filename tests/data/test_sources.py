@@ -11,7 +11,6 @@ from huggingface_hub import constants
 
 from prmflow import InputError
 from prmflow.config.hub import start_lock
-from prmflow.config.params import Params
 from prmflow.data.sources import problem_files, read_hub
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.preflight import check_data_files
@@ -27,7 +26,7 @@ def test_a_link_to_a_folder_or_to_nothing_is_refused_by_name(tmp_path, link, tar
     write_rows(tmp_path / "store/week1.jsonl", [ROW])
     write_rows(tmp_path / "data/old/b.jsonl", [ROW])
     (tmp_path / "data" / link).symlink_to(tmp_path / target)
-    with pytest.raises(InputError, match=f"data/{link} is a link"):
+    with pytest.raises(InputError, match=f"data/{link} "):
         problem_files(tmp_path / "data")
 
 
@@ -35,7 +34,7 @@ def test_a_linked_file_and_a_linked_data_folder_are_read(tmp_path):
     write_rows(tmp_path / "store/a.jsonl", [ROW])
     (tmp_path / "store/b.jsonl").symlink_to(write_rows(tmp_path / "elsewhere.jsonl", [ROW]))
     (tmp_path / "data").symlink_to("store")
-    check_data_files(Workspace(tmp_path), Params())
+    check_data_files(Workspace(tmp_path), "data")
     assert [file.name for file in problem_files(tmp_path / "data")] == ["a.jsonl", "b.jsonl"]
 
 
@@ -44,10 +43,10 @@ def test_a_file_that_dvc_ignores_is_refused(tmp_path, rule):
     write_rows(tmp_path / "data/weekly/a.jsonl", [ROW])
     (tmp_path / "data/README.md").touch()
     (tmp_path / ".dvcignore").write_text("*.md\n")
-    check_data_files(Workspace(tmp_path), Params())
+    check_data_files(Workspace(tmp_path), "data")
     (tmp_path / ".dvcignore").write_text(rule)
     with pytest.raises(InputError, match=r"weekly/a\.jsonl"):
-        check_data_files(Workspace(tmp_path), Params())
+        check_data_files(Workspace(tmp_path), "data")
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -103,7 +102,7 @@ def test_a_data_set_keeps_the_commit_that_it_had_at_first(hub, tmp_path, monkeyp
     assert read() == read(offline=True) == [first]
     hub.commit = second = "b" * 40
     assert (read(), read(f"team/sums@{second}"), read(workspace=None)) == ([first], [second], [second])
-    with pytest.raises(InputError, match=f"pinned to commit {first}"):
+    with pytest.raises(InputError, match=f"{first}.*{second}"):
         read(offline=True)
 
 

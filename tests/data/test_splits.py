@@ -60,7 +60,7 @@ def test_every_problem_is_kept_or_counted():
 
 
 def test_an_empty_split_names_its_parameter():
-    with pytest.raises(InputError, match=r"test split has 0 .*prepare\.test_share"):
+    with pytest.raises(InputError, match=r" 0 .*prepare\.test_share"):
         places(PROBLEMS, test_share=0)
 
 
@@ -125,19 +125,14 @@ def test_step_labels_alone_need_no_problems_but_some_to_hold_out():
     splits = split(Collection(labelled=labelled(PROBLEMS[:50], "x", 2)), PrepareParams(test_share=0))
     assert not any(splits.problems.values())
     assert [bool(splits.labelled[name]) for name in ("train", "validation", "test")] == [True, True, False]
-    with pytest.raises(InputError, match="The validation split has 0 of the 2 problems"):
+    with pytest.raises(InputError, match=r" 0 .* 2 .*prepare\.validation_share"):
         split(Collection(labelled=labelled(PROBLEMS[:2], "x", 2)), PrepareParams(validation_share=0.001, test_share=0))
 
 
-def test_step_labels_alone_bring_built_in_problems_only_when_asked(tmp_path):
+def test_built_in_problems_come_only_without_step_labels(tmp_path):
+    params = PrepareParams(data=str(tmp_path), builtin=7)
+    assert len(collect(params, MathDomain()).problems) == 7 + len(written_problems())
     row = {"prompt": "Why?", "completions": ["So."], "labels": [True], "source": "ours"}
     (tmp_path / "labels.jsonl").write_text(json.dumps(row))
-    alone, asked = (
-        collect(PrepareParams(data=str(tmp_path), builtin=7, builtin_with_labels=each), MathDomain())
-        for each in (False, True)
-    )
-    assert (len(alone.problems), len(asked.problems), alone.labelled[0].source) == (
-        0,
-        7 + len(written_problems()),
-        "ours",
-    )
+    alone = collect(params, MathDomain())
+    assert (alone.problems, alone.labelled[0].source) == ([], "ours")

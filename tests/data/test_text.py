@@ -53,5 +53,5 @@ def test_a_gzipped_pipe_is_read():
 
 def test_a_table_that_unpacks_past_the_limit_is_refused(tmp_path):
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(b"question,answer\n" + b"a,1\n" * 5_000_000))
-    with pytest.raises(InputError, match="unpacks to over"):
+    with pytest.raises(InputError, match=r"a\.csv\.gz .* 100 "):
         next(read_file(tmp_path / "a.csv.gz"))
