@@ -13,11 +13,10 @@ from scipy.special import entr
 from prmflow.annotators.annotator import Annotation, Annotator
 from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.labels import with_visits
-from prmflow.core.tree import ADAPTIVE, Label, Node, Rollout
+from prmflow.core.tree import ADAPTIVE, Label, Node, Rollout, nodes_on
 
 MAX_ROLLOUTS = 48
 """For one solution."""
-Array = NDArray[np.float64]
 
 ROOT_RATES = np.linspace(0.05, 0.95, 10)
 RISES = {-0.5: 0.1, 0.0: 0.25, 0.5: 0.3, 1.0: 0.35}
@@ -26,6 +25,60 @@ LUCKY_RATES = {0.005: 0.4, 0.03: 0.4, 0.1: 0.2}
 
 MAX_POSITIONS = 64
 """The posterior's size is quadratic in steps, so a longer solution uses this many evenly spaced ones."""
+
+Array = NDArray[np.float64]
+
+
+async def adaptive(annotation: Annotation, params: AnnotateParams) -> list[Label]:
+    """Labels searched solutions with posterior estimates, since early stopping biases raw success rates."""
+    tree, labels = annotation.tree, dict[Node, Label]()
+    for solution in {each.path: each for each in annotation.solutions if each.correct is False}.values():
+        nodes = nodes_on(solution.path)
+        # A solution that continues from a known error needs no search.
+        if any(node in labels and labels[node].value == 0 for node in nodes[:-1]):
+            rates: list[float] | None = []
+        else:
+            rates = await locate(annotation, solution, params)
+            annotation.counts["solutions_left_unsure" if rates is None else "first_errors"] += 1
+        if rates is not None:
+            for index, node in enumerate(nodes):
+                labels.setdefault(node, Label(node, rates[index] if index < len(rates) else 0.0, 0, ADAPTIVE))
+    others = [label for label in tree.rollout_labels() if label.node not in labels]
+    return with_visits(list(labels.values()), tree) + others
+
+
+async def locate(annotation: Annotation, solution: Rollout, params: AnnotateParams) -> list[float] | None:
+    """The success rate after each step before the first wrong one. None if the rollouts ran out too early."""
+    path = solution.path
+    depths = np.linspace(0, len(path), min(len(path), MAX_POSITIONS) + 1).round().astype(int).tolist()
+    belief = Posterior(len(depths) - 1)
+    # Assumes that a rollout is as long as the steps that it replaces.
+    costs = np.array([len("".join(path[depth:])) for depth in depths[:-1]], float)
+
+    def learn(rollouts: Iterable[Rollout]) -> None:
+        for rollout in rollouts:
+            if rollout.correct is not None and (depth := _leaves_at(rollout, path)) is not None:
+                belief.observe(int(np.searchsorted(depths, depth, "right")) - 1, rollout.correct)
+
+    learn(each for each in annotation.tree.rollouts if each is not solution and not each.one_step)
+    for _ in range(MAX_ROLLOUTS):
+        if belief.most_likely()[1] >= params.adaptive.confidence or not annotation.budget:
+            break
+        position = 1 + int((belief.information() / costs)[1:].argmax())
+        learn(await annotation.roll_out(path[: depths[position]], 1))
+    error, probability = belief.most_likely()
+    if probability < params.adaptive.confidence:
+        return None
+    return [float(np.interp(depth, depths[:-1], belief.correct_rates())) for depth in range(1, depths[error + 1])]
+
+
+def _leaves_at(rollout: Rollout, path: Node) -> int | None:
+    """The depth at which the rollout leaves `path`. One that repeats all of `path` counts for its start."""
+    own = rollout.path
+    if own[: len(path)] == path:
+        return len(rollout.start) if len(rollout.start) < len(path) else None
+    shared = next((depth for depth, (a, b) in enumerate(zip(own, path, strict=False)) if a != b), len(own))
+    return shared if shared >= len(rollout.start) else None
 
 
 class Posterior:
@@ -63,57 +116,6 @@ class Posterior:
 
 def _entropy(p: Array) -> Array:
     return np.asarray(entr(p) + entr(np.maximum(1 - p, 0)))
-
-
-async def adaptive(annotation: Annotation, params: AnnotateParams) -> list[Label]:
-    """Labels searched solutions with posterior estimates, since early stopping biases raw success rates."""
-    tree, labels = annotation.tree, dict[Node, Label]()
-    for solution in {each.path: each for each in annotation.solutions if each.correct is False}.values():
-        path = solution.path
-        # A solution that continues from a known error needs no search.
-        if any(path[:depth] in labels and labels[path[:depth]].value == 0 for depth in range(1, len(path))):
-            rates: list[float] | None = []
-        else:
-            rates = await locate(annotation, solution, params)
-            annotation.counts["solutions_left_unsure" if rates is None else "first_errors"] += 1
-        for depth, value in enumerate([] if rates is None else [*rates, *[0.0] * (len(path) - len(rates))], start=1):
-            labels.setdefault(path[:depth], Label(path[:depth], value, 0, ADAPTIVE))
-    others = [label for label in tree.rollout_labels() if label.node not in labels]
-    return with_visits(list(labels.values()), tree) + others
-
-
-async def locate(annotation: Annotation, solution: Rollout, params: AnnotateParams) -> list[float] | None:
-    """The success rate after each step before the first wrong one. None if the rollouts ran out too early."""
-    path = solution.path
-    depths = np.linspace(0, len(path), min(len(path), MAX_POSITIONS) + 1).round().astype(int).tolist()
-    belief = Posterior(len(depths) - 1)
-    # Assumes that a rollout is as long as the steps that it replaces.
-    costs = np.array([len("".join(path[depth:])) for depth in depths[:-1]], float)
-
-    def learn(rollouts: Iterable[Rollout]) -> None:
-        for rollout in rollouts:
-            if rollout.correct is not None and (depth := _leaves_at(rollout, path)) is not None:
-                belief.observe(int(np.searchsorted(depths, depth, "right")) - 1, rollout.correct)
-
-    learn(each for each in annotation.tree.rollouts if each is not solution and not each.one_step)
-    for _ in range(MAX_ROLLOUTS):
-        if belief.most_likely()[1] >= params.adaptive.confidence or not annotation.budget:
-            break
-        position = 1 + int((belief.information() / costs)[1:].argmax())
-        learn(await annotation.roll_out(path[: depths[position]], 1))
-    error, probability = belief.most_likely()
-    if probability < params.adaptive.confidence:
-        return None
-    return [float(np.interp(depth, depths[:-1], belief.correct_rates())) for depth in range(1, depths[error + 1])]
-
-
-def _leaves_at(rollout: Rollout, path: Node) -> int | None:
-    """The depth at which the rollout leaves `path`. One that repeats all of `path` counts for its start."""
-    own = rollout.path
-    if own[: len(path)] == path:
-        return len(rollout.start) if len(rollout.start) < len(path) else None
-    shared = next((depth for depth, (a, b) in enumerate(zip(own, path, strict=False)) if a != b), len(own))
-    return shared if shared >= len(rollout.start) else None
 
 
 ADAPTIVE_SEARCH = Annotator(adaptive, needs_rollouts=True, needs_mixed_samples=True, gives_pairs=True)

@@ -1,27 +1,87 @@
-"""Labels from another model: a stronger reward model, a judge within its budget, or a judge that rollouts agree with.
-
-A run that has new solutions gets the whole budget. One that has none gets only what the budget was raised by, so
-that running the stage again costs nothing and gives the same labels.
-"""
+"""Labels from another model: a stronger reward model, a judge within its budget, or one that rollouts agree with."""
 
 import asyncio
-import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, Self
 
 from prmflow.annotators.annotator import Annotation, Annotator, Judge
 from prmflow.annotators.monte_carlo import budget_conflicts, value_steps
-from prmflow.config.data_stages import AnnotateParams, Select
+from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.completions import ContextError
 from prmflow.core.concurrency import BudgetSpentError, RequestLimits
 from prmflow.core.files import check_format, digest, read_json, write_json
 from prmflow.core.problem import Problem
 from prmflow.core.progress import clock, counted, note
 from prmflow.core.tree import TEACHER_OUTCOME, Label, Node, Rollout, Tree, labels_up_to
-from prmflow.model.scores import Scorer
+
+
+async def teacher(annotation: Annotation, params: AnnotateParams) -> list[Label]:
+    """The synthetic labeller of Lightman et al. (2023)."""
+    assert annotation.teacher is not None
+    question, solutions, labels = annotation.tree.problem.question, finished(annotation.solutions), []
+    all_scored = await asyncio.gather(*(annotation.teacher.score(question, each.path) for each in solutions))
+    for solution, scored in zip(solutions, all_scored, strict=True):
+        error = next((index for index, score in enumerate(scored.scores) if 1 - score > params.teacher.threshold), -1)
+        if len(scored.scores) < len(solution.path):
+            annotation.counts["solutions_past_context"] += 1
+            if error < 0:  # The error may lie in what the teacher did not read.
+                if solution.is_log:
+                    annotation.counts["logs_too_long"] += 1
+                continue
+        annotation.counts["first_errors"] += error >= 0
+        if params.teacher.labels == "outcome":
+            labels.append(Label(solution.path, float(error < 0), 0, TEACHER_OUTCOME))
+        else:
+            labels += labels_up_to(solution.path, error, "teacher")
+    return labels
+
+
+async def judge(annotation: Annotation, params: AnnotateParams) -> list[Label]:
+    verdicts = await _verdicts(annotation)
+    annotation.counts["first_errors"] += sum(error >= 0 for _, error in verdicts)
+    return [label for solution, error in verdicts for label in labels_up_to(solution.path, error, "judge")]
+
+
+async def consensus(annotation: Annotation, params: AnnotateParams) -> list[Label]:
+    """Keeps a solution only if rollouts put its first error where the judge does (Zhang et al., 2025)."""
+    labels = []
+    for solution, error in await _verdicts(annotation):
+        verdict = labels_up_to(solution.path, error, "consensus")
+        # Steps after the judge's error cannot change whether the two agree, so they get no rollouts.
+        values = await value_steps(annotation, solution, len(verdict), params.rollouts_per_probe)
+        if values is None:
+            annotation.counts["solutions_over_budget"] += 1
+        elif [label.value > 0 for label in values] != [label.value > 0 for label in verdict]:
+            annotation.counts["solutions_in_dispute"] += 1
+        else:
+            annotation.counts["first_errors"] += error >= 0
+            labels += verdict
+    return labels
+
+
+async def _verdicts(annotation: Annotation) -> list[tuple[Rollout, int]]:
+    assert annotation.judge is not None
+    solutions = finished(annotation.solutions)
+    errors = await asyncio.gather(
+        *(annotation.judge.first_error(annotation.tree.problem, each.path) for each in solutions)
+    )
+    annotation.counts["solutions_without_verdict"] += errors.count(None)
+    return [(solution, error) for solution, error in zip(solutions, errors, strict=True) if error is not None]
+
+
+def finished(solutions: list[Rollout]) -> list[Rollout]:
+    """The distinct finished solutions. A truncated one ends in half a step, which a labeller would mark wrong."""
+    return list({each.path: each for each in solutions if each.end == "finished"}.values())
+
+
+TEACHER = Annotator(teacher, needs_teacher=True)
+JUDGE = Annotator(judge, needs_judge=True, gives_outcomes=False)
+CONSENSUS = Annotator(
+    consensus, needs_rollouts=True, needs_judge=True, gives_outcomes=False, conflicts=budget_conflicts
+)
 
 VERDICTS, FORMAT = "prmflow.verdicts", 1
 """The key in `Problem.extra`, and the version of what it holds."""
@@ -56,11 +116,6 @@ class LastRun:
         return not isinstance(self.verdicts.get(solution_key(problem, steps), OVER_BUDGET), str)
 
 
-def with_verdicts(problem: Problem, verdicts: Mapping[str, Verdict], judge: str, budget: int) -> Problem:
-    kept = {"format": FORMAT, "judge": judge, "budget": budget, "verdicts": dict(sorted(verdicts.items()))}
-    return replace(problem, extra=problem.extra | {VERDICTS: kept})
-
-
 class StoringJudge(Judge, Protocol):
     identity: str
     limits: RequestLimits
@@ -70,7 +125,11 @@ class StoringJudge(Judge, Protocol):
 
 
 class BudgetedJudge:
-    """Is told of every solution with `expect`, chooses among them in `plan`, and then judges."""
+    """Is told of every solution with `expect`, chooses among them in `plan`, and then judges.
+
+    A run that has new solutions gets the whole budget. One that has none gets only what the budget was raised by, so
+    that running the stage again costs nothing and gives the same labels.
+    """
 
     def __init__(self, judge: StoringJudge, last: LastRun) -> None:
         self._judge, self._last, self._budget = judge, last, judge.limits.budget
@@ -159,11 +218,12 @@ class BudgetedJudge:
         """Puts the verdicts on a labelled tree's `solutions` into its problem."""
         given = self._verdicts[tree.problem.id]
         # A custom annotator may not have asked about all of them.
-        keys = (solution_key(tree.problem, each.path) for each in solutions)
+        keys = sorted(solution_key(tree.problem, each.path) for each in solutions)
         verdicts = {key: given.get(key, OVER_BUDGET) for key in keys}
-        # Samples with no budget keep the bytes that they have always had, so that an upgrade trains nothing.
+        # Samples with no budget store none, as in earlier releases, so that an upgrade trains nothing.
         if verdicts and (tree.logs or self._budget is not None):
-            tree.problem = with_verdicts(tree.problem, verdicts, self._judge.identity, self._granted)
+            kept = {"format": FORMAT, "judge": self._judge.identity, "budget": self._granted, "verdicts": verdicts}
+            tree.problem = replace(tree.problem, extra=tree.problem.extra | {VERDICTS: kept})
 
     def report(self, counts: Counter[str]) -> None:
         """Adds to the stage's counts, and says what was sent."""
@@ -182,87 +242,3 @@ class BudgetedJudge:
                 f"warning: skipped {counted(too_long, 'logs')} that the judge's context cannot hold. Give its server a "
                 "longer one, or lower annotate.judge.max_tokens."
             )
-
-
-async def select(
-    problem: Problem, solutions: list[Rollout], selector: Scorer | None, params: Select, counts: Counter[str]
-) -> list[Rollout]:
-    """`active` is the mix of Lightman et al. (2023): the most convincing wrong answers, then the best of the rest."""
-    if params.method == "all":
-        return solutions
-    distinct = finished(solutions)
-    if params.method == "uniform":
-        return random.Random(problem.id).sample(distinct, min(params.solutions, len(distinct)))
-    assert selector is not None
-    all_scored = await asyncio.gather(*(selector.score(problem.question, each.path) for each in distinct))
-    pairs = list(zip(all_scored, distinct, strict=True))
-    counts += Counter("solutions_past_context" for scored in all_scored if scored.score is None)
-    ranked = [each for _, each in sorted(pairs, key=lambda pair: pair[0].score or 0.0, reverse=True)]
-    wrong = [each for each in ranked if each.correct is False][: round(params.wrong_share * params.solutions)]
-    return wrong + [each for each in ranked if each not in wrong][: params.solutions - len(wrong)]
-
-
-def finished(solutions: list[Rollout]) -> list[Rollout]:
-    """The distinct finished solutions. A truncated one ends in half a step, which a labeller would mark wrong."""
-    return list({each.path: each for each in solutions if each.end == "finished"}.values())
-
-
-async def teacher(annotation: Annotation, params: AnnotateParams) -> list[Label]:
-    """The synthetic labeller of Lightman et al. (2023)."""
-    assert annotation.teacher is not None
-    question, solutions, labels = annotation.tree.problem.question, finished(annotation.solutions), []
-    all_scored = await asyncio.gather(*(annotation.teacher.score(question, each.path) for each in solutions))
-    for solution, scored in zip(solutions, all_scored, strict=True):
-        error = next((index for index, score in enumerate(scored.scores) if 1 - score > params.teacher.threshold), -1)
-        if len(scored.scores) < len(solution.path):
-            annotation.counts["solutions_past_context"] += 1
-            if error < 0:  # The error may lie in what the teacher did not read.
-                if solution.is_log:
-                    annotation.counts["logs_too_long"] += 1
-                continue
-        annotation.counts["first_errors"] += error >= 0
-        if params.teacher.labels == "outcome":
-            labels.append(Label(solution.path, float(error < 0), 0, TEACHER_OUTCOME))
-        else:
-            labels += labels_up_to(solution.path, error, "teacher")
-    return labels
-
-
-async def judge(annotation: Annotation, params: AnnotateParams) -> list[Label]:
-    verdicts = await _verdicts(annotation)
-    annotation.counts["first_errors"] += sum(error >= 0 for _, error in verdicts)
-    return [label for solution, error in verdicts for label in labels_up_to(solution.path, error, "judge")]
-
-
-async def consensus(annotation: Annotation, params: AnnotateParams) -> list[Label]:
-    """Keeps a solution only if rollouts put its first error where the judge does (Zhang et al., 2025)."""
-    labels = []
-    for solution, error in await _verdicts(annotation):
-        verdict = labels_up_to(solution.path, error, "consensus")
-        # Steps after the judge's error cannot change whether the two agree, so they get no rollouts.
-        values = await value_steps(annotation, solution, len(verdict), params.rollouts_per_probe)
-        if values is None:
-            annotation.counts["solutions_over_budget"] += 1
-        elif [label.value > 0 for label in values] != [label.value > 0 for label in verdict]:
-            annotation.counts["solutions_in_dispute"] += 1
-        else:
-            annotation.counts["first_errors"] += error >= 0
-            labels += verdict
-    return labels
-
-
-async def _verdicts(annotation: Annotation) -> list[tuple[Rollout, int]]:
-    assert annotation.judge is not None
-    solutions = finished(annotation.solutions)
-    errors = await asyncio.gather(
-        *(annotation.judge.first_error(annotation.tree.problem, each.path) for each in solutions)
-    )
-    annotation.counts["solutions_without_verdict"] += errors.count(None)
-    return [(solution, error) for solution, error in zip(solutions, errors, strict=True) if error is not None]
-
-
-TEACHER = Annotator(teacher, needs_teacher=True)
-JUDGE = Annotator(judge, needs_judge=True, gives_outcomes=False)
-CONSENSUS = Annotator(
-    consensus, needs_rollouts=True, needs_judge=True, gives_outcomes=False, conflicts=budget_conflicts
-)

@@ -1,14 +1,11 @@
-"""Labels from how solutions end: outcomes alone, rollouts from every step, or a tree search with UCT.
-
-The second is Math-Shepherd (Wang et al., 2023). Ma et al. (2024) use the third to compare the steps after one prefix.
-"""
+"""Labels from how solutions end: outcomes alone, rollouts from every step, or a tree search with UCT."""
 
 import asyncio
 from collections.abc import Iterator
 
 from prmflow.annotators.annotator import Annotation, Annotator
 from prmflow.config.data_stages import AnnotateParams, PolicyParams
-from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree
+from prmflow.core.tree import ROOT, Label, Node, Rollout, Tree, nodes_on
 from prmflow.core.uct import Branch, back_up, descend
 
 EXPLORATION = 1.0
@@ -21,6 +18,7 @@ async def outcome(annotation: Annotation, params: AnnotateParams) -> list[Label]
 
 
 async def every_step(annotation: Annotation, params: AnnotateParams) -> list[Label]:
+    """The labels of Math-Shepherd (Wang et al., 2023)."""
     labels = []
     for solution in annotation.solutions:
         found = await value_steps(annotation, solution, len(solution.path), params.rollouts_per_probe)
@@ -35,7 +33,7 @@ async def value_steps(annotation: Annotation, solution: Rollout, steps: int, rol
     Only rollouts that start at a step count for it: the solution itself may have been chosen for being wrong.
     """
     tree, path = annotation.tree, solution.path
-    nodes = [path[:depth] for depth in range(1, steps + 1)]
+    nodes = nodes_on(path[:steps])
     is_final = {node: node == path and solution.end == "finished" for node in nodes}
     missing = {node: max(rollouts - len(tree.started_at(node)), 0) for node in nodes if not is_final[node]}
     if sum(missing.values()) > annotation.budget:
@@ -54,12 +52,8 @@ def budget_conflicts(params: AnnotateParams, policy: PolicyParams) -> Iterator[s
         yield f"annotate.budget does not pay for one probe of {params.rollouts_per_probe} rollouts. Raise it."
 
 
-OUTCOME = Annotator(outcome, needs_gold=True)
-EVERY_STEP = Annotator(every_step, needs_rollouts=True, gives_pairs=True, conflicts=budget_conflicts)
-
-
 async def mcts(annotation: Annotation, params: AnnotateParams) -> list[Label]:
-    """Values are backed up to the root, so a step's value leans toward its best continuations."""
+    """As in Ma et al. (2024). Values are backed up to the root, so a step's leans toward its best continuations."""
     root, settings = Branch(ROOT), params.mcts
     branches: list[Branch] = []
     final: dict[Node, Rollout] = {}
@@ -82,13 +76,15 @@ async def mcts(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     return [Label(each.node, each.value, each.visits, "mcts") for each in branches if each.visits]
 
 
-def _conflicts(params: AnnotateParams, policy: PolicyParams) -> Iterator[str]:
+def _mcts_conflicts(params: AnnotateParams, policy: PolicyParams) -> Iterator[str]:
     if params.budget < params.mcts.candidates + 2:
         yield "annotate.budget does not pay for one expansion and two rollouts of mcts. Raise it."
     if params.spans:
         yield "annotate.spans cuts inside steps, and mcts samples whole ones. Set it to null."
 
 
+OUTCOME = Annotator(outcome, needs_gold=True)
+EVERY_STEP = Annotator(every_step, needs_rollouts=True, gives_pairs=True, conflicts=budget_conflicts)
 MCTS = Annotator(
     mcts,
     needs_rollouts=True,
@@ -96,5 +92,5 @@ MCTS = Annotator(
     labels_samples=False,
     gives_outcomes=False,
     gives_pairs=True,
-    conflicts=_conflicts,
+    conflicts=_mcts_conflicts,
 )

@@ -1,77 +1,22 @@
-"""Running the chosen annotator over the training trees and logs."""
+"""Running the chosen annotator over the training trees and logs, on the problems and solutions that it should label."""
 
+import asyncio
+import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from prmflow.annotators.annotator import Annotation, Models, get_annotator
-from prmflow.annotators.labellers import BudgetedJudge, finished, select
+from prmflow.annotators.labellers import BudgetedJudge, finished
 from prmflow.annotators.mutation import mutants_of_right_solutions
-from prmflow.config.data_stages import AnnotateParams
+from prmflow.config.data_stages import AnnotateParams, Select
 from prmflow.core.concurrency import for_each
 from prmflow.core.errors import InputError
-from prmflow.core.labels import read_reviews
+from prmflow.core.labels import reviewed_steps
 from prmflow.core.problem import Problem
 from prmflow.core.progress import Progress, listed
-from prmflow.core.tree import OUTCOME, REVIEW, Node, Tree, read_trees, step_id
-
-
-def logs_to_label(imported: Path, has_verdict: Callable[[Problem, Node], bool]) -> Iterator[Tree]:
-    """Trees with no labels, of the logs that have no step label of the team's or a reviewer's.
-
-    A log that was reviewed after it was judged stays, so that correcting one step does not lose the others' labels.
-    """
-    reviews = read_reviews([imported])
-    problems = {tree.problem.id for tree in reviews}
-    reviewed = {step_id(tree.problem, each.node) for tree in reviews for each in tree.labels if each.source == REVIEW}
-    for tree in read_trees(imported):
-        problem, logs = tree.problem, []
-        labelled = {label.node for label in tree.labels if label.source != OUTCOME} if tree.logs else set()
-        for log in tree.logs:
-            nodes = [log.path[:depth] for depth in range(1, len(log.path) + 1)]
-            is_reviewed = problem.id in problems and any(step_id(problem, node) in reviewed for node in nodes)
-            if labelled.isdisjoint(nodes) and (not is_reviewed or has_verdict(problem, log.path)):
-                logs.append(log)
-        if logs:
-            yield Tree(problem, logs)
-
-
-def is_eligible(tree: Tree, params: AnnotateParams) -> bool:
-    """Whether the annotator can learn anything from this problem."""
-    annotator = get_annotator(params)
-    if annotator.filters_problems(params):
-        verdicts = {each.correct for each in tree.rollouts}
-        if params.cut_rollouts == "wrong" and any(each.end == "cut" for each in tree.rollouts):
-            verdicts.add(False)
-        return verdicts >= {True, False}
-    if annotator.needs_reference:
-        return bool(tree.problem.worked_solution)
-    # Rollouts say nothing without a gold answer.
-    return bool(tree.rollouts) and bool(tree.problem.answer or not annotator.needs_rollouts)
-
-
-def count_eligible(trees: Iterable[Tree], params: AnnotateParams, must_label: bool) -> int:
-    eligible = [is_eligible(tree, params) for tree in trees]
-    if must_label and eligible and not any(eligible) and not get_annotator(params).needs_reference:
-        raise InputError(
-            "No training problem has both a right and a wrong solution, or a gold answer to tell them by, so no step "
-            "can be labelled. Raise generate.samples.train or policy.temperature, or use problems that the policy "
-            "solves only sometimes."
-        )
-    return sum(eligible)
-
-
-async def tell_judge(
-    judge: BudgetedJudge, trees: Iterable[Tree], models: Models, params: AnnotateParams, concurrency: int
-) -> None:
-    """Tells the judge of every solution that it will be asked about, so that it can share out its budget."""
-
-    async def tell(tree: Tree) -> None:
-        solutions = Annotation(tree, models, params).solutions
-        chosen = await select(tree.problem, solutions, models.selector, params.select, Counter())
-        judge.expect(tree.problem, finished(chosen))
-
-    await for_each((tree for tree in trees if is_eligible(tree, params)), tell, lambda _: None, concurrency)
+from prmflow.core.tree import OUTCOME, Node, Rollout, Tree, nodes_on, read_trees, step_id
+from prmflow.model.scores import Scorer
 
 
 async def annotate_trees(
@@ -87,14 +32,14 @@ async def annotate_trees(
     annotator, counts = get_annotator(params), Counter(rollouts=0, tokens=0)
 
     async def label(tree: Tree) -> Tree:
-        if annotator.needs_rollouts:
-            annotation = await annotate_tree(tree, models, params, progress.advance)
-            progress.total -= annotation.budget if is_eligible(tree, params) else 0
-        else:
-            annotation = await annotate_tree(tree, models, params)
-            progress.advance(is_eligible(tree, params))
+        annotation = await annotate_tree(tree, models, params, progress.advance if annotator.needs_rollouts else None)
         counts.update(annotation.counts)
-        if judge and is_eligible(tree, params):
+        is_counted = is_eligible(tree, params)
+        if annotator.needs_rollouts:
+            progress.total -= annotation.budget if is_counted else 0
+        else:
+            progress.advance(is_counted)
+        if judge and is_counted:
             judge.keep_verdicts(annotation.tree, finished(annotation.solutions))
         return annotation.tree
 
@@ -131,3 +76,77 @@ async def annotate_tree(
         labels_seen_once=sum(label.visits == 1 for label in labels),
     )
     return annotation
+
+
+async def tell_judge(
+    judge: BudgetedJudge, trees: Iterable[Tree], models: Models, params: AnnotateParams, concurrency: int
+) -> None:
+    """Tells the judge of every solution that it will be asked about, so that it can share out its budget."""
+
+    async def tell(tree: Tree) -> None:
+        solutions = Annotation(tree, models, params).solutions
+        chosen = await select(tree.problem, solutions, models.selector, params.select, Counter())
+        judge.expect(tree.problem, finished(chosen))
+
+    await for_each((tree for tree in trees if is_eligible(tree, params)), tell, lambda _: None, concurrency)
+
+
+def is_eligible(tree: Tree, params: AnnotateParams) -> bool:
+    """Whether the annotator can learn anything from this problem."""
+    annotator = get_annotator(params)
+    if annotator.filters_problems(params):
+        verdicts = {each.correct for each in tree.rollouts}
+        if params.cut_rollouts == "wrong" and any(each.end == "cut" for each in tree.rollouts):
+            verdicts.add(False)
+        return verdicts >= {True, False}
+    if annotator.needs_reference:
+        return bool(tree.problem.worked_solution)
+    # Rollouts say nothing without a gold answer.
+    return bool(tree.rollouts) and bool(tree.problem.answer or not annotator.needs_rollouts)
+
+
+def count_eligible(trees: Iterable[Tree], params: AnnotateParams, must_label: bool) -> int:
+    eligible = [is_eligible(tree, params) for tree in trees]
+    if must_label and eligible and not any(eligible) and not get_annotator(params).needs_reference:
+        raise InputError(
+            "No training problem has both a right and a wrong solution, or a gold answer to tell them by, so no step "
+            "can be labelled. Raise generate.samples.train or policy.temperature, or use problems that the policy "
+            "solves only sometimes."
+        )
+    return sum(eligible)
+
+
+async def select(
+    problem: Problem, solutions: list[Rollout], selector: Scorer | None, params: Select, counts: Counter[str]
+) -> list[Rollout]:
+    """`active` is the mix of Lightman et al. (2023): the most convincing wrong answers, then the best of the rest."""
+    if params.method == "all":
+        return solutions
+    distinct = finished(solutions)
+    if params.method == "uniform":
+        return random.Random(problem.id).sample(distinct, min(params.solutions, len(distinct)))
+    assert selector is not None
+    all_scored = await asyncio.gather(*(selector.score(problem.question, each.path) for each in distinct))
+    pairs = list(zip(all_scored, distinct, strict=True))
+    counts += Counter("solutions_past_context" for scored in all_scored if scored.score is None)
+    ranked = [each for _, each in sorted(pairs, key=lambda pair: pair[0].score or 0.0, reverse=True)]
+    wrong = [each for each in ranked if each.correct is False][: round(params.wrong_share * params.solutions)]
+    return wrong + [each for each in ranked if each not in wrong][: params.solutions - len(wrong)]
+
+
+def logs_to_label(imported: Path, has_verdict: Callable[[Problem, Node], bool]) -> Iterator[Tree]:
+    """Trees with no labels, of the logs that have no step label of the team's or a reviewer's.
+
+    A log that was reviewed after it was judged stays, so that correcting one step does not lose the others' labels.
+    """
+    problems, reviewed = reviewed_steps([imported])
+    for tree in read_trees(imported):
+        problem, logs = tree.problem, []
+        labelled = {label.node for label in tree.labels if label.source != OUTCOME} if tree.logs else set()
+        for log in tree.logs:
+            nodes = nodes_on(log.path)
+            is_reviewed = problem.id in problems and any(step_id(problem, node) in reviewed for node in nodes)
+            if labelled.isdisjoint(nodes) and (not is_reviewed or has_verdict(problem, log.path)):
+                logs.append(log)
+        if logs:
+            yield Tree(problem, logs)

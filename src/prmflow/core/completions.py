@@ -1,7 +1,7 @@
 """What a policy is asked and what it answers, as every engine, annotator and search sees them."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from prmflow.core.errors import InputError
@@ -37,6 +37,10 @@ class Request:
     any_temperature: bool = False
     """Whether the model's default temperature is acceptable, if it refuses any other."""
 
+    def one_by_one(self) -> list["Request"]:
+        """A request for each of its samples, with the seed that the sample has here."""
+        return [replace(self, n=1, seed=self.seed + index) for index in range(self.n)]
+
 
 @dataclass(frozen=True, slots=True)
 class Completion:
@@ -59,6 +63,11 @@ class ContextError(InputError):
     """A request is too long for the model, as it is served."""
 
 
+class Policy(Protocol):
+    async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
+        """One graded continuation of `start` for each visit. The same visit gives the same rollout again."""
+
+
 class Engine(Protocol):
     async def complete(self, request: Request) -> list[Completion]: ...
 
@@ -67,9 +76,6 @@ class Engine(Protocol):
 
 def usual_ending(finish_reason: object) -> object:
     """OpenAI's word for it, or vLLM's for a reply that the server gave up. None if the server gave no reason."""
-    return ENDINGS.get(word := finish_reason.lower(), word) or None if isinstance(finish_reason, str) else finish_reason
-
-
-class Policy(Protocol):
-    async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
-        """One graded continuation of `start` for each visit. The same visit gives the same rollout again."""
+    if not isinstance(finish_reason, str):
+        return finish_reason
+    return ENDINGS.get(word := finish_reason.lower(), word) or None

@@ -34,27 +34,6 @@ class DiskFullError(RunError):
         )
 
 
-def is_full(folder: Path) -> bool:
-    return shutil.disk_usage(folder).free < ALMOST_NO_BYTES
-
-
-@contextmanager
-def detect_full_disk(folder: Path) -> Iterator[None]:
-    """Turns any error caused by a full disk into `DiskFullError`, since libraries report it in different ways."""
-    try:
-        yield
-    except (InputError, DiskFullError):
-        raise
-    except Exception as error:
-        if NO_SPACE.search(str(error)) or is_full(folder):
-            raise DiskFullError(folder.resolve()) from error
-        raise
-
-
-def without_credentials(text: str) -> str:
-    return URL_CREDENTIALS.sub("", text)
-
-
 @contextmanager
 def exit_on_error() -> Iterator[None]:
     """Ends the process with the error's message, and status 2 for bad input or 1 for a failure."""
@@ -76,3 +55,24 @@ def reported_error(failure_file: Path) -> RunError | None:
     """The error that a child process's `exit_on_error` wrote to `failure_file`, if any."""
     status, _, message = (failure_file.read_text(encoding="utf-8") if failure_file.exists() else "").partition(" ")
     return (InputError if status == "2" else RunError)(message) if message else None
+
+
+@contextmanager
+def detect_full_disk(folder: Path) -> Iterator[None]:
+    """Turns any error caused by a full disk into `DiskFullError`, since libraries report it in different ways."""
+    try:
+        yield
+    except (InputError, DiskFullError):
+        raise
+    except Exception as error:
+        if NO_SPACE.search(str(error)) or is_full(folder):
+            raise DiskFullError(folder.resolve()) from error
+        raise
+
+
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < ALMOST_NO_BYTES
+
+
+def without_credentials(text: str) -> str:
+    return URL_CREDENTIALS.sub("", text)

@@ -1,4 +1,4 @@
-"""Stored files: written atomically, and marked with a format version."""
+"""Stored files: written atomically, marked with a format version, and told apart by their hashes."""
 
 import errno
 import gc
@@ -8,6 +8,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,24 +17,12 @@ from prmflow.core.errors import InputError
 Record = dict[str, Any]
 Parsed = TypeVar("Parsed")
 
-
-def digest(*parts: object) -> str:
-    """A hash of JSON values that is the same on every machine."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def file_digest(*paths: Path) -> str:
-    total = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            while chunk := file.read(1 << 20):
-                total.update(chunk)
-    return total.hexdigest()
+_json_line = partial(json.dumps, default=str)
 
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Atomic write: yields a temporary path for a file or folder, renamed to `path` only if the block succeeds."""
+    """Yields a temporary path for a file or folder, renamed to `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     try:
@@ -102,10 +91,6 @@ def read_json(path: Path, version: int = 1) -> Record:
     return content
 
 
-def _json_line(record: Record) -> str:
-    return json.dumps(record, default=str)
-
-
 @contextmanager
 def record_writer(
     path: Path, kind: str, version: int = 1, to_line: Callable[[Record], str] = _json_line
@@ -154,3 +139,17 @@ def check_format(where: object, found: object, known: int | str) -> None:
     """Raises `InputError` unless `found` is a format version from 1 to `known`."""
     if str(found) not in map(str, range(1, int(known) + 1)):
         raise InputError(f"{where} has format {found!r}, and this prmflow reads up to format {known}. Upgrade prmflow.")
+
+
+def digest(*parts: object) -> str:
+    """A hash of JSON values that is the same on every machine."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def file_digest(*paths: Path) -> str:
+    total = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            while chunk := file.read(1 << 20):
+                total.update(chunk)
+    return total.hexdigest()

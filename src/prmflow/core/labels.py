@@ -1,4 +1,4 @@
-"""A tree's labels: which one holds when a step has several, and the tree as separate labelled solutions."""
+"""What a tree says of its solutions: the labels that hold, the labelled solutions, and right and wrong attempts."""
 
 import re
 from collections import Counter
@@ -23,6 +23,7 @@ from prmflow.core.tree import (
     Rollout,
     Tree,
     Trie,
+    nodes_on,
     parse_tree,
     read_trees,
     step_id,
@@ -33,12 +34,27 @@ Extract = Callable[[str], str | None]
 """Finds the final answer that a text states."""
 
 
-def with_outcome_labels(tree: Tree) -> Tree:
-    """Each step of a log that has no step label gets the share of such logs through it that passed."""
-    labelled = {label.node for label in tree.labels}
-    bare = [log for log in tree.logs if not any(log.path[: len(node)] == node for node in labelled)]
-    outcomes = [replace(label, source=OUTCOME) for label in Tree(tree.problem, bare).rollout_labels()]
-    return Tree(tree.problem, tree.rollouts, [*tree.labels, *outcomes]) if outcomes else tree
+def training_trees(files: Sequence[Path]) -> Iterator[Tree]:
+    """The files' trees, less the labels that others replace. Labels of logs must come before the logs' outcomes."""
+    problems, reviewed = reviewed_steps(files)
+    labelled = set[str]()
+
+    def holds(label: Label, step: str) -> bool:
+        return label.source == REVIEW or not (step in reviewed or (label.source == OUTCOME and step in labelled))
+
+    for tree in chain.from_iterable(map(read_trees, files)):
+        if tree.logs or tree.problem.id in problems:
+            steps = [(label, step_id(tree.problem, label.node)) for label in tree.labels]
+            labelled.update(step for label, step in steps if label.source != OUTCOME)
+            tree.labels = [label for label, step in steps if holds(label, step)]
+        yield tree
+
+
+def reviewed_steps(files: Sequence[Path]) -> tuple[set[str], set[str]]:
+    """The ids of the problems that have a reviewed step, and of those steps."""
+    trees = read_reviews(files)
+    steps = {step_id(tree.problem, each.node) for tree in trees for each in tree.labels if each.source == REVIEW}
+    return {tree.problem.id for tree in trees}, steps
 
 
 def read_reviews(files: Sequence[Path]) -> list[Tree]:
@@ -51,22 +67,54 @@ def read_reviews(files: Sequence[Path]) -> list[Tree]:
     return [tree for tree in trees if any(label.source == REVIEW for label in tree.labels)]
 
 
-def training_trees(files: Sequence[Path]) -> Iterator[Tree]:
-    """The files' trees, less the labels that others replace. Labels of logs must come before the logs' outcomes."""
-    reviews = read_reviews(files)
-    problems = {tree.problem.id for tree in reviews}
-    reviewed = {step_id(tree.problem, each.node) for tree in reviews for each in tree.labels if each.source == REVIEW}
-    labelled = set[str]()
+def with_outcome_labels(tree: Tree) -> Tree:
+    """Each step of a log that has no step label gets the share of such logs through it that passed."""
+    labelled = {label.node for label in tree.labels}
+    bare = [log for log in tree.logs if not any(log.path[: len(node)] == node for node in labelled)]
+    outcomes = [replace(label, source=OUTCOME) for label in Tree(tree.problem, bare).rollout_labels()]
+    return Tree(tree.problem, tree.rollouts, [*tree.labels, *outcomes]) if outcomes else tree
 
-    def holds(label: Label, step: str) -> bool:
-        return label.source == REVIEW or not (step in reviewed or (label.source == OUTCOME and step in labelled))
 
-    for tree in chain.from_iterable(map(read_trees, files)):
-        if tree.logs or tree.problem.id in problems:
-            steps = [(label, step_id(tree.problem, label.node)) for label in tree.labels]
-            labelled.update(step for label, step in steps if label.source != OUTCOME)
-            tree.labels = [label for label, step in steps if holds(label, step)]
-        yield tree
+def with_visits(labels: list[Label], tree: Tree) -> list[Label]:
+    """Fills in the `visits` of adaptive labels: the graded rollouts that contain the step.
+
+    Unlike `Tree.tally`, it includes those that start after the step, since a correct one shows the step is correct.
+    """
+    if not any(map(_is_uncounted, labels)):
+        return labels
+    trie = Trie()
+    graded = (each for each in tree.rollouts if each.correct is not None and not each.one_step)
+    visits = Counter(number for each in graded for number in trie.walk(each.path))
+    return [replace(each, visits=visits[trie.add(each.held_node)]) if _is_uncounted(each) else each for each in labels]
+
+
+def _is_uncounted(label: Label) -> bool:
+    return label.source == ADAPTIVE and not label.visits
+
+
+def merged(trees: Iterable[Tree]) -> list[Tree]:
+    """One tree for each question, with each label and each log once."""
+    problems: dict[str, Problem] = {}
+    labels: dict[str, dict[Label, None]] = {}
+    logs: dict[str, dict[Rollout, None]] = {}
+    for tree in trees:
+        known = problems.get(key := tree.problem.id, tree.problem)
+        problems[key] = replace(
+            known, answer=known.answer or tree.problem.answer, extra=tree.problem.extra | known.extra
+        )
+        labels.setdefault(key, {}).update(dict.fromkeys(tree.labels))
+        logs.setdefault(key, {}).update(dict.fromkeys(tree.logs))
+    return [Tree(problem, logs[key], labels[key]) for key, problem in problems.items()]
+
+
+def labelled_path(problem: Problem, steps: Sequence[str], values: Sequence[float | None], source: str) -> Tree:
+    path = tuple(steps)
+    labels = [Label(path[:depth], value, 0, source) for depth, value in enumerate(values, start=1) if value is not None]
+    return Tree(problem, labels=labels)
+
+
+def whole_solution(steps: Sequence[str], author: str, correct: bool | None = None) -> Rollout:
+    return Rollout(ROOT, tuple(steps), "finished", 0, author, 0, correct=correct)
 
 
 @dataclass(frozen=True)
@@ -100,7 +148,7 @@ def solutions_of(tree: Tree) -> list[LabelledSolution]:
     inner = {node[:depth] for node in labels for depth in range(len(node))}
     solutions = []
     for log in tree.logs:
-        nodes = [log.path[:depth] for depth in range(1, len(log.path) + 1)]
+        nodes = nodes_on(log.path)
         inner.update(nodes)
         last = max((len(node) for node in nodes if node in labels), default=0)
         if last or log.correct is not None:
@@ -111,34 +159,9 @@ def solutions_of(tree: Tree) -> list[LabelledSolution]:
         # Unlabelled steps may follow an error, but after a correct step they would be taken as correct too.
         rollouts = (each for each in tree.rollouts if each.end == "finished" and each.path[: len(leaf)] == leaf)
         whole = next((each for each in rollouts if each.path == leaf or labels[leaf].value == 0), None)
-        own = [labels.get(leaf[:depth]) for depth in range(1, len(leaf) + 1)]
+        own = list(map(labels.get, nodes_on(leaf)))
         solutions.append(LabelledSolution(tree.problem, whole.path if whole else leaf, own, whole))
     return solutions
-
-
-def labelled_path(problem: Problem, steps: Sequence[str], values: Sequence[float | None], source: str) -> Tree:
-    path = tuple(steps)
-    labels = [Label(path[:depth], value, 0, source) for depth, value in enumerate(values, start=1) if value is not None]
-    return Tree(problem, labels=labels)
-
-
-def whole_solution(steps: Sequence[str], author: str, correct: bool | None = None) -> Rollout:
-    return Rollout(ROOT, tuple(steps), "finished", 0, author, 0, correct=correct)
-
-
-def merged(trees: Iterable[Tree]) -> list[Tree]:
-    """One tree for each question, with each label and each log once."""
-    problems: dict[str, Problem] = {}
-    labels: dict[str, dict[Label, None]] = {}
-    logs: dict[str, dict[Rollout, None]] = {}
-    for tree in trees:
-        known = problems.get(key := tree.problem.id, tree.problem)
-        problems[key] = replace(
-            known, answer=known.answer or tree.problem.answer, extra=tree.problem.extra | known.extra
-        )
-        labels.setdefault(key, {}).update(dict.fromkeys(tree.labels))
-        logs.setdefault(key, {}).update(dict.fromkeys(tree.logs))
-    return [Tree(problem, logs[key], labels[key]) for key, problem in problems.items()]
 
 
 class Attempt(NamedTuple):
@@ -202,20 +225,3 @@ def _beginnings(steps: Node, by_sentence: bool) -> list[Node]:
         if depth + 1 < len(steps) and not has_user_turn(steps[depth + 1]):
             found.append(steps[: depth + 1])
     return found
-
-
-def with_visits(labels: list[Label], tree: Tree) -> list[Label]:
-    """Fills in the `visits` of adaptive labels: the graded rollouts that contain the step.
-
-    Unlike `Tree.tally`, it includes those that start after the step, since a correct one shows the step is correct.
-    """
-    if not any(map(_is_uncounted, labels)):
-        return labels
-    trie = Trie()
-    graded = (each for each in tree.rollouts if each.correct is not None and not each.one_step)
-    visits = Counter(number for each in graded for number in trie.walk(each.path))
-    return [replace(each, visits=visits[trie.add(each.held_node)]) if _is_uncounted(each) else each for each in labels]
-
-
-def _is_uncounted(label: Label) -> bool:
-    return label.source == ADAPTIVE and not label.visits

@@ -1,4 +1,4 @@
-"""A question with a checkable answer."""
+"""A problem: a question with a checkable answer, its identity and its family, and the files that hold problems."""
 
 import re
 from collections.abc import Iterable
@@ -76,14 +76,11 @@ class Problem:
     @property
     def family(self) -> str:
         """A key shared by problems of one group, or else of one wording, which are not independent evidence."""
-        return self._digest_of_family("family")
+        return digest("family", self.group or self.wording)
 
     def place(self, purpose: str) -> float:
         """A uniform hash in [0, 1) for splitting and ordering. All problems of a family get the same value."""
-        return int(self._digest_of_family(purpose), 16) / 16**16
-
-    def _digest_of_family(self, purpose: str) -> str:
-        return digest(purpose, self.group or self.wording)
+        return int(digest(purpose, self.group or self.wording), 16) / 16**16
 
 
 def wording_in(text: str) -> list[str]:

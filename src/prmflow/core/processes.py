@@ -34,6 +34,54 @@ LOOPBACK_HOST = re.compile(r"(?<=[/@])127(?:\.\d+){3}")
 SERVER_VARIABLES = ("PREFECT_API_URL", "MLFLOW_TRACKING_URI")
 
 
+@contextmanager
+def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts a process. It and all its descendants end when the block is left, or this process is killed."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "prmflow.core.supervisor", *command], stdin=subprocess.PIPE, **options
+    ) as supervisor:
+        try:
+            yield supervisor
+        finally:
+            supervisor.terminate()
+            supervisor.wait()
+
+
+def clean_up_on_sigterm() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def command_words(command: str, parameter: str, remedy: str, workspace: Path | None) -> list[str]:
+    """Splits a command from the parameters, and checks that its program exists when run in `workspace`."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"{parameter} cannot be read: {error}. Check its quotes.") from None
+    program = words[0] if words else ""
+    path = workspace / program if workspace and "/" in program else program
+    if shutil.which(path, path=child_environment()["PATH"]) is None:
+        raise InputError(f"The program in {parameter} ({program!r}) was not found. {remedy}")
+    return words
+
+
+def own_command() -> str:
+    """How to call this prmflow from the user's shell, where its environment may not be active."""
+    script = Path(sys.executable).with_name("prmflow")
+    if shutil.which("prmflow") == str(script):
+        return "prmflow"
+    return shlex.quote(str(script)) if script.exists() else f"{shlex.quote(sys.executable)} -m prmflow"
+
+
+def child_environment() -> dict[str, str]:
+    """An environment in which `python` is this interpreter, whether or not its virtual environment is active."""
+    return os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def quiet_tools() -> None:
     """Turns off telemetry, verbose logs and the proxy for loopback, here and in child processes.
 
@@ -63,51 +111,3 @@ def collect_garbage_rarely() -> None:
     """For prmflow's own processes. By default, a quarter of the time that torch's import takes is spent collecting."""
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)  # Otherwise Python searches all its objects several times more on the way out.
-
-
-def clean_up_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-
-
-def child_environment() -> dict[str, str]:
-    """An environment in which `python` is this interpreter, whether or not its virtual environment is active."""
-    return os.environ | {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])}
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
-def command_words(command: str, parameter: str, remedy: str, workspace: Path | None) -> list[str]:
-    """Splits a command from the parameters, and checks that its program exists when run in `workspace`."""
-    try:
-        words = shlex.split(command)
-    except ValueError as error:
-        raise InputError(f"{parameter} cannot be read: {error}. Check its quotes.") from None
-    program = words[0] if words else ""
-    path = workspace / program if workspace and "/" in program else program
-    if shutil.which(path, path=child_environment()["PATH"]) is None:
-        raise InputError(f"The program in {parameter} ({program!r}) was not found. {remedy}")
-    return words
-
-
-@contextmanager
-def supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
-    """Starts a process. It and all its descendants end when the block is left, or this process is killed."""
-    with subprocess.Popen(
-        [sys.executable, "-m", "prmflow.core.supervisor", *command], stdin=subprocess.PIPE, **options
-    ) as supervisor:
-        try:
-            yield supervisor
-        finally:
-            supervisor.terminate()
-            supervisor.wait()
-
-
-def own_command() -> str:
-    """How to call this prmflow from the user's shell, where its environment may not be active."""
-    script = Path(sys.executable).with_name("prmflow")
-    if shutil.which("prmflow") == str(script):
-        return "prmflow"
-    return shlex.quote(str(script)) if script.exists() else f"{shlex.quote(sys.executable)} -m prmflow"

@@ -28,18 +28,9 @@ _generated = Counter[str]()
 """The tokens that this process has sampled. They show progress long before a batch's first result."""
 
 
-def count_tokens(tokens: int) -> None:
-    _generated["tokens"] += tokens
-
-
-def counted(count: int, things: str) -> str:
-    """The first plural in `things` becomes a singular for a count of 1."""
-    return f"{count} {PLURAL_S.sub('', things, count=1) if count == 1 else things}"
-
-
-def beat() -> None:
-    with suppress(KeyError, OSError):
-        os.utime(os.environ[HEARTBEAT_VARIABLE])
+def note(message: str) -> None:
+    clear_line()
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def clear_line() -> None:
@@ -48,14 +39,14 @@ def clear_line() -> None:
         print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
 
 
-def note(message: str) -> None:
-    clear_line()
-    print(printable(message), file=sys.stderr, flush=True)
-
-
 def printable(text: str) -> str:
     """Spells out control characters, which users' files may hold and a terminal would obey."""
     return CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def counted(count: int, things: str) -> str:
+    """The first plural in `things` becomes a singular for a count of 1."""
+    return f"{count} {PLURAL_S.sub('', things, count=1) if count == 1 else things}"
 
 
 def listed(counts: Mapping[str, int]) -> str:
@@ -64,6 +55,15 @@ def listed(counts: Mapping[str, int]) -> str:
 
 def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
+
+
+def beat() -> None:
+    with suppress(KeyError, OSError):
+        os.utime(os.environ[HEARTBEAT_VARIABLE])
+
+
+def count_tokens(tokens: int) -> None:
+    _generated["tokens"] += tokens
 
 
 class Progress:

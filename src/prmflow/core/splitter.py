@@ -1,7 +1,4 @@
-"""The rules that cut a response into steps, such as sentences or statements. A model saves the one it was trained with.
-
-A program is cut without a parser, since it may be incomplete.
-"""
+"""The rules that cut a response into steps, such as sentences or statements. A model saves the one it learnt from."""
 
 import ast
 import math
@@ -17,20 +14,27 @@ from prmflow.core.steps import (
     after_thinking,
     begins_with_mark,
     cut,
-    fold_thinking,
     split_after,
-    split_before,
     split_into_spans,
-    split_paragraphs,
     without_mark,
+    without_thinking,
 )
+
+TURN = "turn"
 
 MAX_WORDS = 50
 """A longer sentence is cut between words, or leaving out the full stops would hide an error."""
 MAX_FORMULA = 400
 """In characters. An opening mark that is not closed within these begins no formula."""
 
-_BREAK = re.compile(
+# A fenced block is never cut, and a line such as `---` stays with the step before it.
+PARAGRAPH_END = re.compile(
+    r"""(?m:^)[ \t]*+(?P<fence>`{3,}+|~{3,}+)[^`\n]*+\n(?s:.*?)(?:(?m:^)[ \t]*+(?P=fence)|\Z)
+      | \n(?:[ \t]*+\n)++(?![ \t]*+[-*_]{3,}+[ \t]*+(?:\n|\Z))""",
+    re.VERBOSE,
+)
+
+SENTENCE_END = re.compile(
     rf"""
     (?P<unbroken>
         \\\[(?s:.{{,{MAX_FORMULA}}}?)\\\] | \$\$(?s:.{{,{MAX_FORMULA}}}?)\$\$
@@ -45,8 +49,60 @@ _BREAK = re.compile(
     re.VERBOSE,
 )
 
-# The warnings filter is shared by all threads.
-_parsing = Lock()
+
+@dataclass(frozen=True)
+class Splitter:
+    steps: str = "line"
+    """A value of `policy.steps`, or `statement` for a Python program."""
+    pattern: str | None = None
+    thinking: str = "scored"
+    cuts_overlong: bool = False
+    """Whether an overlong step is cut into sentences, which labels that go by the rule alone may not fit."""
+
+    def __call__(self, response: str) -> tuple[str, ...]:
+        steps = self._by_rule(without_mark(response))
+        if not self.cuts_overlong or self.steps == TURN:
+            return tuple(steps)
+        groups = (split_sentences(step) if len(step.split()) > MAX_WORDS else [step] for step in steps)
+        parts = self._folded([part for group in groups for part in group])
+        return tuple(parts if len(parts) <= MAX_STEPS else steps)
+
+    def _by_rule(self, response: str) -> list[str]:
+        if self.steps == "statement":
+            return statements(code_in(response))
+        if self.steps == TURN:
+            return cut(response, [])
+        text = response.rstrip(" \t")
+        if pattern := f"(?m)^{THOUGHT}" if self.steps == "thought_expression" else self.pattern:
+            steps = cut(text, [match.start() for match in re.finditer(pattern, text)])
+        elif self.steps == "paragraph":
+            steps = cut(text, [match.end() for match in PARAGRAPH_END.finditer(text) if not match["fence"]])
+        else:
+            steps = split_sentences(text) if self.steps == "sentence" else split_after(text, "\n")
+        return self._folded(steps)
+
+    def _folded(self, steps: list[str]) -> list[str]:
+        """Makes hidden thinking part of the first step after it, so that it is never probed or scored by itself."""
+        if self.thinking != "hidden" or not steps:
+            return steps
+        first = next((index for index, rest in enumerate(without_thinking(steps)) if rest.strip()), len(steps))
+        return ["".join(steps[: first + 1]), *steps[first + 1 :]]
+
+
+BY_LINE, BY_TURN = Splitter(), Splitter(TURN)
+
+
+def split_sentences(text: str) -> list[str]:
+    """A line's end ends a sentence too. They join to the text, less any spaces at its end."""
+    text, sentences = text.rstrip(" \t"), []
+    for sentence in cut(text, [match.end() for match in SENTENCE_END.finditer(text) if not match["unbroken"]]):
+        words = len(sentence.split())
+        if words <= MAX_WORDS:
+            sentences.append(sentence)
+        else:
+            sentences += split_into_spans(sentence, math.ceil(words / math.ceil(words / MAX_WORDS)))
+    return sentences
+
 
 FENCE = "```"
 EMPTY_BODY = " " * 16 + "pass\n"
@@ -65,36 +121,31 @@ PIECE = re.compile(
     re.DOTALL | re.VERBOSE,
 )
 
-TURN = "turn"
+# The warnings filter is shared by all threads.
+_parsing = Lock()
 
 
-def split_sentences(text: str) -> list[str]:
-    """A line's end ends a sentence too. They join to the text, less any spaces at its end."""
-    text, sentences = text.rstrip(" \t"), []
-    for sentence in cut(text, [match.end() for match in _BREAK.finditer(text) if not match["unbroken"]]):
-        words = len(sentence.split())
-        if words <= MAX_WORDS:
-            sentences.append(sentence)
-        else:
-            sentences += split_into_spans(sentence, math.ceil(words / math.ceil(words / MAX_WORDS)))
-    return sentences
+def statements(text: str) -> list[str]:
+    """Splits code into statements. A comment line joins the statement after it, or else the last one."""
+    ends = statement_ends(text)
+    if ends and not re.sub(r"#.*", "", text[ends[-1] :]).strip():
+        ends.pop()
+    return cut(text.rstrip(" \t"), ends)
 
 
-def is_overlong(step: str) -> bool:
-    return len(step.split()) > MAX_WORDS
+def statement_ends(text: str) -> list[int]:
+    """Where each whole statement ends, with the blank lines after it. A block's first line is one by itself.
 
-
-def parse(source: str) -> ast.Module | None:
-    """None if `source` is not Python. Parsing runs nothing."""
-    try:
-        with _parsing, warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
-
-
-def with_plain_line_ends(text: str) -> str:
-    return re.sub(r"\r\n?", "\n", text)
+    It uses no parser, since the program may be incomplete.
+    """
+    ends, depth, has_code = [], 0, False
+    for piece in PIECE.finditer(text):
+        depth = max(depth + bool(piece["opening"]) - bool(piece["closing"]), 0)
+        if piece["end"] and has_code and not depth:
+            ends.append(piece.end())
+        if not piece["comment"] and not depth:
+            has_code = not piece["end"]
+    return ends
 
 
 def code_in(reply: str) -> str:
@@ -116,11 +167,6 @@ def code_in(reply: str) -> str:
     return ("".join(filter(_is_part_of_program, blocks)) or blocks[0]) if blocks else reply
 
 
-def _parse_continuation(text: str) -> ast.Module | None:
-    """A whole program, or the body of a function whose head is in the question."""
-    return parse(text) or parse(f"def head():\n{text}")
-
-
 def _is_code(text: str) -> bool:
     """Whether `text` is a program. Parsing is not enough: `Solution` and `Answer: yes` are valid Python."""
     module = _parse_continuation(text)
@@ -135,34 +181,22 @@ def _is_part_of_program(block: str) -> bool:
     return all(isinstance(each, ast.Import | ast.ImportFrom) for each in module.body)
 
 
-def statement_ends(text: str) -> list[int]:
-    """Where each whole statement ends, with the blank lines after it. A block's first line is one by itself."""
-    ends, depth, has_code = [], 0, False
-    for piece in PIECE.finditer(text):
-        depth = max(depth + bool(piece["opening"]) - bool(piece["closing"]), 0)
-        if piece["end"] and has_code and not depth:
-            ends.append(piece.end())
-        if not piece["comment"] and not depth:
-            has_code = not piece["end"]
-    return ends
+def _parse_continuation(text: str) -> ast.Module | None:
+    """A whole program, or the body of a function whose head is in the question."""
+    return parse(text) or parse(f"def head():\n{text}")
 
 
-def statements(text: str) -> list[str]:
-    """Splits code into statements. A comment line joins the statement after it, or else the last one."""
-    ends = statement_ends(text)
-    if ends and not re.sub(r"#.*", "", text[ends[-1] :]).strip():
-        ends.pop()
-    return cut(text.rstrip(" \t"), ends)
+def parse(source: str) -> ast.Module | None:
+    """None if `source` is not Python. Parsing runs nothing."""
+    try:
+        with _parsing, warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
 
 
-@lru_cache(maxsize=4096)
-def starter(question: str) -> str:
-    """The question, if it ends in a function header as in HumanEval and so starts the solution. Otherwise empty."""
-    text = question.rstrip() + "\n"
-    last: ast.AST | None = parse(text + EMPTY_BODY if text.endswith(":\n") else text)
-    while isinstance(last, ast.Module | ast.ClassDef) and last.body:
-        last = last.body[-1]
-    return text if isinstance(last, ast.FunctionDef | ast.AsyncFunctionDef) else ""
+def with_plain_line_ends(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text)
 
 
 def whole_program(question: str, solution: str) -> str:
@@ -173,37 +207,11 @@ def whole_program(question: str, solution: str) -> str:
     return head + solution
 
 
-@dataclass(frozen=True)
-class Splitter:
-    steps: str = "line"
-    """A value of `policy.steps`, or `statement` for a Python program."""
-    pattern: str | None = None
-    thinking: str = "scored"
-    cuts_overlong: bool = False
-    """Whether an overlong step is cut into sentences, which labels that go by the rule alone may not fit."""
-
-    def __call__(self, response: str) -> tuple[str, ...]:
-        steps = self._by_rule(without_mark(response))
-        if not self.cuts_overlong or self.steps == TURN:
-            return tuple(steps)
-        parts = self._folded(
-            [part for step in steps for part in (split_sentences(step) if is_overlong(step) else [step])]
-        )
-        return tuple(parts if len(parts) <= MAX_STEPS else steps)
-
-    def _by_rule(self, response: str) -> list[str]:
-        if self.steps == "statement":
-            return list(statements(code_in(response)))
-        if self.steps == TURN:
-            return cut(response, [])
-        if pattern := f"(?m)^{THOUGHT}" if self.steps == "thought_expression" else self.pattern:
-            return self._folded(split_before(response, pattern))
-        if self.steps == "sentence":
-            return self._folded(split_sentences(response))
-        return self._folded(split_paragraphs(response) if self.steps == "paragraph" else split_after(response, "\n"))
-
-    def _folded(self, steps: list[str]) -> list[str]:
-        return fold_thinking(steps) if self.thinking == "hidden" else steps
-
-
-BY_LINE, BY_TURN = Splitter(), Splitter(TURN)
+@lru_cache(maxsize=4096)
+def starter(question: str) -> str:
+    """The question, if it ends in a function header as in HumanEval and so starts the solution. Otherwise empty."""
+    text = question.rstrip() + "\n"
+    last: ast.AST | None = parse(text + EMPTY_BODY if text.endswith(":\n") else text)
+    while isinstance(last, ast.Module | ast.ClassDef) and last.body:
+        last = last.body[-1]
+    return text if isinstance(last, ast.FunctionDef | ast.AsyncFunctionDef) else ""

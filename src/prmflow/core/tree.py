@@ -1,7 +1,4 @@
-"""The tree of steps: everything that was sampled and labelled for one problem.
-
-Nodes share prefixes, so a path of n steps takes O(n) memory and not O(n^2).
-"""
+"""The tree of steps: everything that was sampled and labelled for one problem, and the files that hold trees."""
 
 import json
 from bisect import bisect_left
@@ -51,7 +48,10 @@ LABEL_FIELDS = ("value", "visits", "source", "neutral")
 
 
 class Link:
-    """A node as its last step and its parent, which is None for the root."""
+    """A node as its last step and its parent, which is None for the root.
+
+    Links share prefixes, so the nodes of a path of n steps take O(n) memory and not O(n^2).
+    """
 
     __slots__ = ("parent", "step")
 
@@ -205,10 +205,15 @@ def step_id(problem: Problem, node: Node) -> str:
     return digest(problem.question_id, [without_mark(step).strip() for step in node])
 
 
+def nodes_on(path: Node) -> list[Node]:
+    """The nodes from the first step of `path` down to its last."""
+    return [path[:depth] for depth in range(1, len(path) + 1)]
+
+
 def labels_up_to(path: Node, first_error: int, source: str) -> list[Label]:
     """The labels of a solution whose first error is known, or -1. The steps after an error get none."""
-    depths = range(1, (first_error + 1 if first_error >= 0 else len(path)) + 1)
-    return [Label(path[:depth], float(depth != first_error + 1), 0, source) for depth in depths]
+    nodes = nodes_on(path[: first_error + 1] if first_error >= 0 else path)
+    return [Label(node, float(index != first_error), 0, source) for index, node in enumerate(nodes)]
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ from prmflow.core.tree import ROOT, Label, Node, Rollout
 from prmflow.data.collection import Collection, add_problems_to_sample, read_sources
 from prmflow.data.problems import stated_gold, usable_problems
 from prmflow.data.rows import Row
-from prmflow.domains.grading import answer_or_choice, response_check
+from prmflow.domains.grading import as_letter, response_check, stated_answer
 from prmflow.domains.prompt import Prompt
 
 QUESTION, START = "<question>", ("<step>\n",)
@@ -80,7 +80,8 @@ class Domain(ABC):
 
     def answer_of(self, problem: Problem, steps: Node) -> str | None:
         """The part of a finished solution that is graded."""
-        return answer_or_choice(problem, steps, self)
+        answer, choices = stated_answer(steps, self), problem.extra.get("choices")
+        return as_letter(answer, choices, self) if answer and choices else answer
 
     def row_check(self, row: Row) -> Callable[[], Record]:
         """For `prmflow grade`: validates a row at once, and returns a function that grades it."""
@@ -130,15 +131,6 @@ class Domain(ABC):
         add_problems_to_sample(collection, params)
 
 
-def graded(problem: Problem, rollout: Rollout, domain: Domain) -> Rollout:
-    """The rollout with its answer and verdict filled in. May block."""
-    if rollout.end != "finished":
-        return rollout
-    answer = domain.answer_of(problem, rollout.path)
-    correct = answer is not None and domain.grade(problem.answer, answer) if problem.answer else None
-    return replace(rollout, answer=answer, correct=correct)
-
-
 def get_domain(params: Params) -> Domain:
     found = load_method(params.domain, DOMAINS, "domain", params.workspace)
     if not (isinstance(found, type) and issubclass(found, Domain)):
@@ -151,6 +143,15 @@ def get_domain(params: Params) -> Domain:
     domain: Domain = found.from_params(params)
     domain.name = params.domain
     return domain
+
+
+def graded(problem: Problem, rollout: Rollout, domain: Domain) -> Rollout:
+    """The rollout with its answer and verdict filled in. May block."""
+    if rollout.end != "finished":
+        return rollout
+    answer = domain.answer_of(problem, rollout.path)
+    correct = answer is not None and domain.grade(problem.answer, answer) if problem.answer else None
+    return replace(rollout, answer=answer, correct=correct)
 
 
 def prompt_digest(domain: Domain, policy: PolicyParams) -> str:

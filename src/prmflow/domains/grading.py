@@ -28,6 +28,23 @@ FEW_TIMEOUTS = 10
 LETTER = re.compile(r"(?:\\text\w*\{)?(?i:option |choice )?\(?([A-Z])(?:[).:](?:\s.*)?)?\}?", re.DOTALL)
 
 
+def stated_answer(steps: Sequence[str], domain: Grader) -> str | None:
+    """The solution's final answer. One inside `<think>` text does not count."""
+    return domain.extract(after_thinking("".join(steps)))
+
+
+def grade_against(gold: object, answer: str, domain: Grader) -> bool | None:
+    """`gold` is a user's cell, as `gold_answers` reads it. May block."""
+    if not (golds := gold_answers(gold)):
+        raise InputError(f"The gold answer {gold!r:.60} is empty. Give the right answer, or leave the row out.")
+    verdicts = set()
+    for each in golds:
+        if verdict := domain.grade(domain.extract(each) or each, answer):
+            return True
+        verdicts.add(verdict)
+    return None if None in verdicts else False
+
+
 def gold_answers(cell: object) -> list[str]:
     """The texts of which any is right. An empty cell has none, and one that cannot be read is an error."""
     try:
@@ -64,26 +81,13 @@ def _single(cell: Any) -> list[str]:
     return [] if cell is None or cell != cell or not str(cell).strip() else [str(cell)]
 
 
-def stated_answer(steps: Sequence[str], domain: Grader) -> str | None:
-    """The solution's final answer. One inside `<think>` text does not count."""
-    return domain.extract(after_thinking("".join(steps)))
-
-
-def grade_against(gold: object, answer: str, domain: Grader) -> bool | None:
-    """`gold` is a user's cell, as `gold_answers` reads it. May block."""
-    if not (golds := gold_answers(gold)):
-        raise InputError(f"The gold answer {gold!r:.60} is empty. Give the right answer, or leave the row out.")
-    verdicts = set()
-    for each in golds:
-        if verdict := domain.grade(domain.extract(each) or each, answer):
-            return True
-        verdicts.add(verdict)
-    return None if None in verdicts else False
-
-
-def answer_or_choice(problem: Problem, steps: Sequence[str], domain: Grader) -> str | None:
-    answer, choices = stated_answer(steps, domain), problem.extra.get("choices")
-    return _as_letter(answer, choices, domain) if answer and choices else answer
+def as_letter(answer: str, choices: Sequence[str], domain: Grader) -> str:
+    """`C`, `(C) 12` and `12` all name one choice, and vote together."""
+    by_letter = dict(zip(ascii_uppercase, choices, strict=False))
+    if (letter := LETTER.fullmatch(answer)) and letter[1] in by_letter:
+        return letter[1]
+    matching = [letter for letter, choice in by_letter.items() if domain.grade(choice, answer)]
+    return matching[0] if len(matching) == 1 else named_option(answer) or answer
 
 
 def response_check(row: Row, domain: Grader) -> Callable[[], Record]:
@@ -105,15 +109,6 @@ def response_check(row: Row, domain: Grader) -> Callable[[], Record]:
         return {"correct": bool(correct), "answer": answer, "timed_out": correct is None}
 
     return check
-
-
-def _as_letter(answer: str, choices: Sequence[str], domain: Grader) -> str:
-    """`C`, `(C) 12` and `12` all name one choice, and vote together."""
-    by_letter = dict(zip(ascii_uppercase, choices, strict=False))
-    if (letter := LETTER.fullmatch(answer)) and letter[1] in by_letter:
-        return letter[1]
-    matching = [letter for letter, choice in by_letter.items() if domain.grade(choice, answer)]
-    return matching[0] if len(matching) == 1 else named_option(answer) or answer
 
 
 class GraderTimeouts:

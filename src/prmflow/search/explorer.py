@@ -88,15 +88,6 @@ class Explorer:
 SearchMethod = Callable[[Explorer, SearchParams], Awaitable[Candidate | None]]
 
 
-def best_first(candidates: list[Candidate]) -> list[Candidate]:
-    """The last step breaks ties: under `min`, all good continuations of a weak step have the same value."""
-    return sorted(candidates, key=lambda each: (each.value, each.scored.scores[-1:]), reverse=True)
-
-
-def best_finished(candidates: list[Candidate]) -> Candidate | None:
-    return next((each for each in best_first(candidates) if each.answer is not None), None)
-
-
 @dataclass(frozen=True)
 class SearchModels:
     policy: Policy
@@ -114,12 +105,6 @@ class SearchResult:
     past_context: int = 0
 
 
-def get_search(method: str, params: SearchParams) -> SearchMethod:
-    found = load_method(method, SEARCHES, "search.method", params.workspace)
-    search: SearchMethod = require_callable(found, method, "search.method")
-    return search
-
-
 async def run_search(problem: Problem, policy: Policy, scorer: Scorer, params: SearchParams) -> SearchResult:
     explorer = Explorer(problem, policy, scorer, params)
     best = await get_search(params.method, params)(explorer, params)
@@ -129,5 +114,20 @@ async def run_search(problem: Problem, policy: Policy, scorer: Scorer, params: S
     return SearchResult(best, explorer.tokens, explorer.past_context)
 
 
+def get_search(method: str, params: SearchParams) -> SearchMethod:
+    found = load_method(method, SEARCHES, "search.method", params.workspace)
+    search: SearchMethod = require_callable(found, method, "search.method")
+    return search
+
+
 def metric_name(method: str) -> str:
     return f"{method.rpartition(':')[2].removesuffix('_search')}_search"
+
+
+def best_first(candidates: list[Candidate]) -> list[Candidate]:
+    """The last step breaks ties: under `min`, all good continuations of a weak step have the same value."""
+    return sorted(candidates, key=lambda each: (each.value, each.scored.scores[-1:]), reverse=True)
+
+
+def best_finished(candidates: list[Candidate]) -> Candidate | None:
+    return next((each for each in best_first(candidates) if each.answer is not None), None)

@@ -22,8 +22,6 @@ from prmflow.domains.code.sandbox import Sandbox
 
 LEAST_SECONDS = 1.0
 """The CPU time that a mutant gets, however fast its reference is."""
-T = TypeVar("T")
-
 SLOWDOWN_ALLOWED = 3
 """A mutant may take this many times its reference's time, so that a slow reference's mutants do not all fail."""
 
@@ -39,6 +37,8 @@ SWAPS |= {"True": ["False"], "False": ["True"]}
 OPERATOR = re.compile(r"(?:[\s()\\]|#[^\n]*)*+(is\s+not\b|not\s+in\b|[^\s()\\#]+)")
 UNARY = re.compile(r"(?:not\b|[-+~]) *")
 NUMBER = re.compile(r"(0|[1-9]\d{0,30})(\.\d*)?")
+
+T = TypeVar("T")
 
 
 class Site(NamedTuple):

@@ -2,8 +2,6 @@
 
 bubblewrap gives it a file system that holds Python alone, and no network. A seccomp filter keeps it to one process, so
 that its limits on time and memory are the whole of it.
-
-RLIMIT_NPROC cannot do that: it spares root, and memory that the kernel holds for a process counts toward no limit.
 """
 
 import errno
@@ -40,17 +38,6 @@ OPT_OUT = (
     "to limits_only (`prmflow grade` takes --sandbox limits_only)."
 )
 
-# For each architecture: its seccomp id, the number of clone, and the numbers of the refused calls (fork, vfork,
-# unshare, shmget, msgget, and the three that reach the user's keyring).
-PROCESSORS = {
-    "x86_64": (0xC000003E, 56, (57, 58, 272, 29, 68, 248, 249, 250)),
-    "aarch64": (0xC00000B7, 220, (97, 194, 186, 217, 218, 219)),
-}
-IO_URING_SETUP, CLONE3, X32_CALLS, CLONE_THREAD = 425, 435, 0x40000000, 0x10000
-LOAD, IF_EQUAL, IF_ANY_BIT, RETURN = 0x20, 0x15, 0x45, 0x06
-NUMBER, PROCESSOR, FIRST_ARGUMENT = 0, 4, 16
-ALLOW, FAIL_WITH = 0x7FFF0000, 0x50000
-
 MEBIBYTE = 2**20
 THREADS = 64
 KILLED = (-9, 128 + 9)
@@ -59,42 +46,6 @@ CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1
 
 # One program per core, so that none hits the wall-clock limit just by waiting for the CPU.
 _cores = threading.BoundedSemaphore(CORES)
-
-
-def bubblewrap_command(packages: Sequence[str], folder_bytes: int) -> list[str]:
-    """The command prefix that runs a program inside the sandbox."""
-    if (bwrap := shutil.which("bwrap")) is None:
-        raise InputError(
-            "Generated code is run under bubblewrap, which is not installed. Install it with `apt install bubblewrap`, "
-            f"`dnf install bubblewrap` or `conda install -c conda-forge bubblewrap`. {OPT_OUT}"
-        )
-    command = [bwrap, "--unshare-all", "--unshare-uts", "--hostname", "sandbox", "--cap-drop", "ALL", "--new-session"]
-    # As process 1 the program is bubblewrap's own child, so nothing is left for another process to reap.
-    command += ["--as-pid-1", "--die-with-parent"]
-    for path in map(str, (*SYSTEM_LIBRARIES, PYTHON_LIBRARIES, PYTHON, *packages)):
-        command += ["--ro-bind-try", path, path]
-    # Before 0.7 a folder's size cannot be limited, so there the program gets one that it cannot write to.
-    if "--size" in subprocess.run([bwrap, "--help"], capture_output=True, text=True).stdout:
-        command += ["--size", str(folder_bytes), "--tmpfs", FOLDER]
-    # No real device is shown: a program started by root would own it.
-    command += ["--dir", FOLDER, "--symlink", f"{FOLDER}/.null", "/dev/null"]
-    return [*command, "--remount-ro", "/", "--chdir", FOLDER]
-
-
-def syscall_filter() -> bytes:
-    if sys.platform != "linux" or platform.machine() not in PROCESSORS:
-        raise InputError(f"Generated code is run only on Linux, on {' or '.join(PROCESSORS)}. Use such a machine.")
-    mark, clone, refused = PROCESSORS[platform.machine()]
-    refuse, allow = (RETURN, 0, 0, FAIL_WITH | errno.EPERM), (RETURN, 0, 0, ALLOW)
-    # An instruction is an operation, how many to skip if its test holds, how many if not, and an operand.
-    program = [(LOAD, 0, 0, PROCESSOR), (IF_EQUAL, 1, 0, mark), refuse]
-    program += [(LOAD, 0, 0, NUMBER), (IF_ANY_BIT, 0, 1, X32_CALLS), refuse]
-    for number in (*refused, IO_URING_SETUP):
-        program += [(IF_EQUAL, 0, 1, number), refuse]
-    # A filter cannot read clone3's flags. Told that there is no such call, libc starts its threads with clone.
-    program += [(IF_EQUAL, 0, 1, CLONE3), (RETURN, 0, 0, FAIL_WITH | errno.ENOSYS)]
-    program += [(IF_EQUAL, 0, 3, clone), (LOAD, 0, 0, FIRST_ARGUMENT), (IF_ANY_BIT, 1, 0, CLONE_THREAD), refuse, allow]
-    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)
 
 
 @dataclass(frozen=True)
@@ -189,3 +140,52 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
             started = psutil.Process(process.pid)
             for member in started.children() or [started]:
                 member.kill()
+
+
+def bubblewrap_command(packages: Sequence[str], folder_bytes: int) -> list[str]:
+    """The command prefix that runs a program inside the sandbox."""
+    if (bwrap := shutil.which("bwrap")) is None:
+        raise InputError(
+            "Generated code is run under bubblewrap, which is not installed. Install it with `apt install bubblewrap`, "
+            f"`dnf install bubblewrap` or `conda install -c conda-forge bubblewrap`. {OPT_OUT}"
+        )
+    command = [bwrap, "--unshare-all", "--unshare-uts", "--hostname", "sandbox", "--cap-drop", "ALL", "--new-session"]
+    # As process 1 the program is bubblewrap's own child, so nothing is left for another process to reap.
+    command += ["--as-pid-1", "--die-with-parent"]
+    for path in map(str, (*SYSTEM_LIBRARIES, PYTHON_LIBRARIES, PYTHON, *packages)):
+        command += ["--ro-bind-try", path, path]
+    # Before 0.7 a folder's size cannot be limited, so there the program gets one that it cannot write to.
+    if "--size" in subprocess.run([bwrap, "--help"], capture_output=True, text=True).stdout:
+        command += ["--size", str(folder_bytes), "--tmpfs", FOLDER]
+    # No real device is shown: a program started by root would own it.
+    command += ["--dir", FOLDER, "--symlink", f"{FOLDER}/.null", "/dev/null"]
+    return [*command, "--remount-ro", "/", "--chdir", FOLDER]
+
+
+# For each architecture: its seccomp id, the number of clone, and the numbers of the refused calls (fork, vfork,
+# unshare, shmget, msgget, and the three that reach the user's keyring).
+PROCESSORS = {
+    "x86_64": (0xC000003E, 56, (57, 58, 272, 29, 68, 248, 249, 250)),
+    "aarch64": (0xC00000B7, 220, (97, 194, 186, 217, 218, 219)),
+}
+IO_URING_SETUP, CLONE3, X32_CALLS, CLONE_THREAD = 425, 435, 0x40000000, 0x10000
+LOAD, IF_EQUAL, IF_ANY_BIT, RETURN = 0x20, 0x15, 0x45, 0x06
+NUMBER, PROCESSOR, FIRST_ARGUMENT = 0, 4, 16
+ALLOW, FAIL_WITH = 0x7FFF0000, 0x50000
+
+
+def syscall_filter() -> bytes:
+    """RLIMIT_NPROC would not do: it spares root, and memory that the kernel holds for a process has no limit."""
+    if sys.platform != "linux" or platform.machine() not in PROCESSORS:
+        raise InputError(f"Generated code is run only on Linux, on {' or '.join(PROCESSORS)}. Use such a machine.")
+    mark, clone, refused = PROCESSORS[platform.machine()]
+    refuse, allow = (RETURN, 0, 0, FAIL_WITH | errno.EPERM), (RETURN, 0, 0, ALLOW)
+    # An instruction is an operation, how many to skip if its test holds, how many if not, and an operand.
+    program = [(LOAD, 0, 0, PROCESSOR), (IF_EQUAL, 1, 0, mark), refuse]
+    program += [(LOAD, 0, 0, NUMBER), (IF_ANY_BIT, 0, 1, X32_CALLS), refuse]
+    for number in (*refused, IO_URING_SETUP):
+        program += [(IF_EQUAL, 0, 1, number), refuse]
+    # A filter cannot read clone3's flags. Told that there is no such call, libc starts its threads with clone.
+    program += [(IF_EQUAL, 0, 1, CLONE3), (RETURN, 0, 0, FAIL_WITH | errno.ENOSYS)]
+    program += [(IF_EQUAL, 0, 3, clone), (LOAD, 0, 0, FIRST_ARGUMENT), (IF_ANY_BIT, 1, 0, CLONE_THREAD), refuse, allow]
+    return b"".join(struct.pack("HBBI", *instruction) for instruction in program)

@@ -28,87 +28,6 @@ _DEFAULT = LatexExtractionConfig()
 CONFIG = [replace(_DEFAULT, normalization_config=replace(_DEFAULT.normalization_config, units=False))]
 
 
-def sample_scales(*expressions: Any) -> list[Any]:
-    """Points that lie far apart tell |x - 5| from 5 - x. Where a root is not real, its forms differ in sign."""
-    scales = [1, -1000, 1000]
-    if any(each.has(sympy.Abs) for each in expressions):
-        return scales
-    radicands = [power.base for each in expressions for power in each.atoms(sympy.Pow) if is_root(power)]
-
-    def is_real_at(scale: Any) -> bool:
-        values = (value for each in radicands if each.free_symbols for value in values_of(each, scale) or ())
-        return not any(value.is_negative for value in values)
-
-    return list(filter(is_real_at, scales)) or list(filter(is_real_at, [sympy.Rational(1, 10)])) or scales
-
-
-def is_root(power: Any) -> bool:
-    return bool(power.exp.is_Rational and not power.exp.is_Integer)
-
-
-def agree(expected: Any, given: Any, scale: Any = 1) -> bool | None:
-    """None where either has no values to compare."""
-    ours, theirs = values_of(expected, scale), values_of(given, scale)
-    # A percentage is left unevaluated, and may stand for either of two numbers.
-    if not ours or not theirs or len(ours) != len(theirs) or any(map(_has_percent, (expected, given))):
-        return None
-    decimals = [str(each).rstrip("0") for side in (expected, given) for each in side.atoms(sympy.Float)]
-    is_rounded = any(len(each.partition(".")[2].lstrip("0")) >= 6 for each in decimals)
-    tolerance = ROUNDED if is_rounded else SHORT_DECIMAL if decimals else EXACT
-
-    def is_close(x: Any, y: Any) -> bool:
-        return bool(x == y or (x.is_finite and y.is_finite and abs(x - y) <= tolerance * max(abs(x), abs(y))))
-
-    return all(any(is_close(x, y) for y in theirs) for x in ours)
-
-
-def differ_slightly(expected: Any, given: Any) -> bool:
-    """2^{2024} and 2^{2024} - 1 agree in their first 600 digits."""
-    if any(side.free_symbols or side.has(sympy.Float) for side in (expected, given)):
-        return False
-    difference = expected.doit() - given.doit()
-    try:
-        return bool(difference.evalf(strict=True, maxn=5000) != 0)
-    except sympy.PrecisionExhausted:  # It cannot be told from zero.
-        return False
-
-
-def values_of(parsed: Any, scale: Any = 1) -> list[Any] | None:
-    """Evaluates an expression, tuple, set, interval or matrix, with each variable between `scale` and twice that."""
-
-    def letter(name: str) -> Any:
-        return {"e": sympy.E, "i": sympy.I}.get(name) or scale * point(name)
-
-    def symbol(name: str) -> Any:
-        """`pq` may be parsed as one symbol."""
-        return sympy.prod(map(letter, name)) if name.isalpha() and len(name) <= 3 else letter(name)
-
-    try:
-        if any(part.has(*SLOW) for part in _parts(parsed)):
-            return None
-        letters = {each: symbol(str(each).lower()) for each in parsed.free_symbols}
-        values = [part.xreplace(letters).evalf(DIGITS, strict=True) for part in _parts(parsed)]
-    except Exception:  # sympy has no one type for what is not a number.
-        return None
-    return values if all(value.is_number and not value.has(sympy.nan, sympy.zoo) for value in values) else None
-
-
-def point(name: str) -> Any:
-    return 1 + sympy.Rational(zlib.crc32(name.encode()), 2**32)
-
-
-def _parts(parsed: Any) -> list[Any]:
-    if isinstance(parsed, sympy.Interval):
-        return [parsed.start, parsed.end]
-    if isinstance(parsed, sympy.Tuple | sympy.FiniteSet):
-        return list(parsed.args)
-    return list(parsed) if parsed.is_Matrix else [parsed]
-
-
-def _has_percent(parsed: Any) -> bool:
-    return bool(parsed.has(sympy.UnevaluatedExpr))
-
-
 def warm_up() -> None:
     logging.disable(logging.WARNING)
     with suppress(ValueError):
@@ -121,12 +40,12 @@ def are_equal(gold: str, answer: str) -> bool:
     if not expected or not given or _sides_differ(expected[0], given[0]):
         return False
     if all(isinstance(side[0], sympy.Expr) and not side[0].is_Matrix for side in (expected, given)):
-        agreement = [agree(expected[0], given[0], scale) for scale in sample_scales(expected[0], given[0])]
+        agreement = [_agree(expected[0], given[0], scale) for scale in _sample_scales(expected[0], given[0])]
         if agreement[0] is False or all(agreement):
-            return all(agreement) and not differ_slightly(expected[0], given[0])
+            return all(agreement) and not _differ_slightly(expected[0], given[0])
     if not _verified(expected, given):
         return False
-    return agree(expected[0], given[0]) is not False or _is_relation(expected[0]) or _is_relation(given[0])
+    return _agree(expected[0], given[0]) is not False or _is_relation(expected[0]) or _is_relation(given[0])
 
 
 def fingerprint(text: str) -> list[complex] | None:
@@ -136,7 +55,7 @@ def fingerprint(text: str) -> list[complex] | None:
         parsed = parsed.rhs if isinstance(parsed, sympy.Equality) else parsed
         # Sums and integrals are slow to evaluate, so they vote together only if they are written alike.
         opaque = parsed.atoms(*SLOW, sympy.core.function.AppliedUndef)
-        values = values_of(parsed.xreplace({each: point(str(each)) for each in opaque}))
+        values = _values_of(parsed.xreplace({each: _point(str(each)) for each in opaque}))
         return values and [complex(value) for value in values]
     except Exception:
         return None
@@ -158,7 +77,7 @@ def _parse(text: str) -> Any:
 def _with_real_roots(parsed: Any) -> Any:
     """To sympy, the cube root of -8 is 1 + 1.73i."""
     for power in sorted(parsed.atoms(sympy.Pow), key=sympy.count_ops, reverse=True):
-        if is_root(power) and power.exp.q % 2 and _is_negated(power.base):
+        if _is_root(power) and power.exp.q % 2 and _is_negated(power.base):
             parsed = parsed.xreplace({power: (-1) ** power.exp.p * (-power.base) ** power.exp})
     return parsed
 
@@ -190,3 +109,84 @@ def _sides_differ(expected: Any, given: Any) -> bool:
     left, right = equations[0].args
     is_named = left.is_Symbol or left.is_Function or isinstance(left, sympy.Tuple | sympy.Set) or not left.free_symbols
     return not is_named and (equations[0] is expected or right == 0)
+
+
+def _sample_scales(*expressions: Any) -> list[Any]:
+    """Points that lie far apart tell |x - 5| from 5 - x. Where a root is not real, its forms differ in sign."""
+    scales = [1, -1000, 1000]
+    if any(each.has(sympy.Abs) for each in expressions):
+        return scales
+    radicands = [power.base for each in expressions for power in each.atoms(sympy.Pow) if _is_root(power)]
+
+    def is_real_at(scale: Any) -> bool:
+        values = (value for each in radicands if each.free_symbols for value in _values_of(each, scale) or ())
+        return not any(value.is_negative for value in values)
+
+    return list(filter(is_real_at, scales)) or list(filter(is_real_at, [sympy.Rational(1, 10)])) or scales
+
+
+def _is_root(power: Any) -> bool:
+    return bool(power.exp.is_Rational and not power.exp.is_Integer)
+
+
+def _agree(expected: Any, given: Any, scale: Any = 1) -> bool | None:
+    """None where either has no values to compare."""
+    ours, theirs = _values_of(expected, scale), _values_of(given, scale)
+    # A percentage is left unevaluated, and may stand for either of two numbers.
+    if not ours or not theirs or len(ours) != len(theirs) or any(map(_has_percent, (expected, given))):
+        return None
+    decimals = [str(each).rstrip("0") for side in (expected, given) for each in side.atoms(sympy.Float)]
+    is_rounded = any(len(each.partition(".")[2].lstrip("0")) >= 6 for each in decimals)
+    tolerance = ROUNDED if is_rounded else SHORT_DECIMAL if decimals else EXACT
+
+    def is_close(x: Any, y: Any) -> bool:
+        return bool(x == y or (x.is_finite and y.is_finite and abs(x - y) <= tolerance * max(abs(x), abs(y))))
+
+    return all(any(is_close(x, y) for y in theirs) for x in ours)
+
+
+def _differ_slightly(expected: Any, given: Any) -> bool:
+    """2^{2024} and 2^{2024} - 1 agree in their first 600 digits."""
+    if any(side.free_symbols or side.has(sympy.Float) for side in (expected, given)):
+        return False
+    difference = expected.doit() - given.doit()
+    try:
+        return bool(difference.evalf(strict=True, maxn=5000) != 0)
+    except sympy.PrecisionExhausted:  # It cannot be told from zero.
+        return False
+
+
+def _values_of(parsed: Any, scale: Any = 1) -> list[Any] | None:
+    """Evaluates an expression, tuple, set, interval or matrix, with each variable between `scale` and twice that."""
+
+    def letter(name: str) -> Any:
+        return {"e": sympy.E, "i": sympy.I}.get(name) or scale * _point(name)
+
+    def symbol(name: str) -> Any:
+        """`pq` may be parsed as one symbol."""
+        return sympy.prod(map(letter, name)) if name.isalpha() and len(name) <= 3 else letter(name)
+
+    try:
+        if any(part.has(*SLOW) for part in _parts(parsed)):
+            return None
+        letters = {each: symbol(str(each).lower()) for each in parsed.free_symbols}
+        values = [part.xreplace(letters).evalf(DIGITS, strict=True) for part in _parts(parsed)]
+    except Exception:  # sympy has no one type for what is not a number.
+        return None
+    return values if all(value.is_number and not value.has(sympy.nan, sympy.zoo) for value in values) else None
+
+
+def _point(name: str) -> Any:
+    return 1 + sympy.Rational(zlib.crc32(name.encode()), 2**32)
+
+
+def _parts(parsed: Any) -> list[Any]:
+    if isinstance(parsed, sympy.Interval):
+        return [parsed.start, parsed.end]
+    if isinstance(parsed, sympy.Tuple | sympy.FiniteSet):
+        return list(parsed.args)
+    return list(parsed) if parsed.is_Matrix else [parsed]
+
+
+def _has_percent(parsed: Any) -> bool:
+    return bool(parsed.has(sympy.UnevaluatedExpr))

@@ -24,6 +24,35 @@ SLIPS = (-10, -4, -2, -1, 1, 2, 4, 10)
 """By how much a wrong number is off, in its last digit. Most are near misses, which are the hardest to see."""
 
 
+def mutation_labels(problem: Problem, steps: Node, params: Mutation) -> list[Label]:
+    """Each step is positive, and its mutants are its negative siblings. Empty if no line can be made wrong."""
+    changed = enumerate(arithmetic_mutants(problem.question, steps, problem.answer, params.mutants_per_line))
+    wrong = [Label((*steps[:index], mutant), 0.0, 0, MUTATION) for index, own in changed for mutant in own]
+    return labels_up_to(steps, -1, MUTATION) + wrong if wrong else []
+
+
+def arithmetic_mutants(question: str, steps: Sequence[str], answer: str, most: int) -> list[list[str]]:
+    """For each step, up to `most` wrong versions, of different kinds before any kind comes twice."""
+    rng, known, found = random.Random(question), NUMBER.findall(question), list[list[str]]()
+    for index, step in enumerate(steps):
+        equations = list(_equations(step))
+        kinds = [
+            [line for each in equations for line in each.wrong_results()],
+            [line for each in equations for line in each.wrong_operations()],
+            [line for each in equations for line in each.wrong_operands(known)],
+        ]
+        # With no wrong working step beside it, a wrong answer would teach nothing about steps.
+        if not equations and index == len(steps) - 1 and any(found):
+            kinds = _wrong_answers(step, answer, known)
+        rng.shuffle(order := kinds.copy())
+        for lines in kinds:
+            rng.shuffle(lines)
+        in_turns = (line for turn in zip_longest(*order) for line in turn if line)
+        found.append(list(dict.fromkeys(in_turns))[:most])
+        known = list(dict.fromkeys([*known, *NUMBER.findall(step)]))
+    return found
+
+
 class Equation:
     """A true equation in a line, such as `4 bags * $3 + 1 = $13`."""
 
@@ -61,35 +90,6 @@ class Equation:
         value, stated = self.value(span, text), self._line[self._result]
         if value is not None and value != _number(stated) and (result := _written(value, stated)):
             yield _replaced(_replaced(self._line, self._result, result), span, text)
-
-
-def mutation_labels(problem: Problem, steps: Node, params: Mutation) -> list[Label]:
-    """Each step is positive, and its mutants are its negative siblings. Empty if no line can be made wrong."""
-    changed = enumerate(arithmetic_mutants(problem.question, steps, problem.answer, params.mutants_per_line))
-    wrong = [Label((*steps[:index], mutant), 0.0, 0, MUTATION) for index, own in changed for mutant in own]
-    return labels_up_to(steps, -1, MUTATION) + wrong if wrong else []
-
-
-def arithmetic_mutants(question: str, steps: Sequence[str], answer: str, most: int) -> list[list[str]]:
-    """For each step, up to `most` wrong versions, of different kinds before any kind comes twice."""
-    rng, known, found = random.Random(question), NUMBER.findall(question), list[list[str]]()
-    for index, step in enumerate(steps):
-        equations = list(_equations(step))
-        kinds = [
-            [line for each in equations for line in each.wrong_results()],
-            [line for each in equations for line in each.wrong_operations()],
-            [line for each in equations for line in each.wrong_operands(known)],
-        ]
-        # With no wrong working step beside it, a wrong answer would teach nothing about steps.
-        if not equations and index == len(steps) - 1 and any(found):
-            kinds = _wrong_answers(step, answer, known)
-        rng.shuffle(order := kinds.copy())
-        for lines in kinds:
-            rng.shuffle(lines)
-        in_turns = (line for turn in zip_longest(*order) for line in turn if line)
-        found.append(list(dict.fromkeys(in_turns))[:most])
-        known = list(dict.fromkeys([*known, *NUMBER.findall(step)]))
-    return found
 
 
 def _equations(line: str) -> Iterator[Equation]:

@@ -40,6 +40,58 @@ THOUGHT_EXAMPLES = [
     for (question, steps), thoughts in zip(EXAMPLES, THOUGHTS, strict=True)
 ]
 
+
+class MathDomain(Domain):
+    name = "math"
+    instruction = "Reason step by step, and put your final answer within \\boxed{}."
+    examples = EXAMPLES
+    thought_examples = THOUGHT_EXAMPLES
+    example_question = "Mia has 3 bags with 5 apples in each. She eats 2 apples. How many apples does she have left?"
+
+    def extract(self, text: str) -> str | None:
+        return extract_answer(text)
+
+    def grade(self, gold: str, answer: str) -> bool | None:
+        return compare(gold, answer)
+
+    def same(self, a: str, b: str) -> bool:
+        return vote_together(a, b)
+
+    def mutate(self, problem: Problem, steps: Node, params: Mutation) -> list[Label]:
+        return mutation_labels(problem, steps, params)
+
+    def read_problems(
+        self, rows: Iterable[Row], params: PrepareParams, skipped: list[dict[str, str]]
+    ) -> list[tuple[Problem, Row]]:
+        found = super().read_problems(rows, params, skipped)
+        warn_of_unlikely_golds(found)
+        return found
+
+    def unchecked(self) -> Domain:
+        return _UncheckedMath()
+
+    def gold_in(self, text: str, column: str) -> str | None:
+        """Of a worked solution that marks no final answer, it takes a last line that is only a number."""
+        if stated := self.extract(text):
+            return stated
+        if not _is_worked_solution(text, column):
+            return super().gold_in(text, column)
+        if "\n" in text and quantity(normalize(last_line := text.rpartition("\n")[2].strip())):
+            return last_line
+        raise UnusableRowError(NO_FINAL_ANSWER)
+
+    def is_gold(self, answer: str) -> bool:
+        return has_balanced_braces(answer) and not ENDS_IN_AN_OPERATOR.search(answer) and super().is_gold(answer)
+
+
+class _UncheckedMath(MathDomain):
+    def grade(self, gold: str, answer: str) -> bool | None:
+        return gold == answer or None
+
+    def golds_agree(self, a: str, b: str) -> bool:
+        return True
+
+
 OF_SOLUTIONS = re.compile(r"solution|rationale|explanation|reasoning|working")
 WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{2,}")
 CALCULATION = re.compile(
@@ -51,15 +103,6 @@ LONG_WORD = re.compile(r"(?<![\\\w{])[^\W\d_]{4,}(?![\w(])")
 LINK_OR_ID = re.compile(r"\w://|[^\W\d_]{3}[_/-]\d|\.(?:json|png|jpg|txt)$|^[0-9a-f-]{16,}$")
 
 ENDS_IN_AN_OPERATOR = re.compile(r"\d[-+/^]$")
-
-
-def last_line_of_solution(text: str, column: str) -> str | None:
-    """The last line of a worked solution that marks no final answer. None if `text` is not a worked solution."""
-    if not _is_worked_solution(text, column):
-        return None
-    if "\n" in text and quantity(normalize(last_line := text.rpartition("\n")[2].strip())):
-        return last_line
-    raise UnusableRowError(NO_FINAL_ANSWER)
 
 
 def _is_worked_solution(text: str, column: str) -> bool:
@@ -113,47 +156,3 @@ def _is_unexplained_letter(problem: Problem) -> bool:
 
 def _asks_yes_or_no(problem: Problem) -> bool:
     return problem.answer.isalpha() and re.search(r"(?i)\b(?:true|false)\b", problem.question) is not None
-
-
-class MathDomain(Domain):
-    name = "math"
-    instruction = "Reason step by step, and put your final answer within \\boxed{}."
-    examples = EXAMPLES
-    thought_examples = THOUGHT_EXAMPLES
-    example_question = "Mia has 3 bags with 5 apples in each. She eats 2 apples. How many apples does she have left?"
-
-    def extract(self, text: str) -> str | None:
-        return extract_answer(text)
-
-    def grade(self, gold: str, answer: str) -> bool | None:
-        return compare(gold, answer)
-
-    def same(self, a: str, b: str) -> bool:
-        return vote_together(a, b)
-
-    def mutate(self, problem: Problem, steps: Node, params: Mutation) -> list[Label]:
-        return mutation_labels(problem, steps, params)
-
-    def read_problems(
-        self, rows: Iterable[Row], params: PrepareParams, skipped: list[dict[str, str]]
-    ) -> list[tuple[Problem, Row]]:
-        found = super().read_problems(rows, params, skipped)
-        warn_of_unlikely_golds(found)
-        return found
-
-    def unchecked(self) -> Domain:
-        return _UncheckedMath()
-
-    def gold_in(self, text: str, column: str) -> str | None:
-        return self.extract(text) or last_line_of_solution(text, column) or super().gold_in(text, column)
-
-    def is_gold(self, answer: str) -> bool:
-        return has_balanced_braces(answer) and not ENDS_IN_AN_OPERATOR.search(answer) and super().is_gold(answer)
-
-
-class _UncheckedMath(MathDomain):
-    def grade(self, gold: str, answer: str) -> bool | None:
-        return gold == answer or None
-
-    def golds_agree(self, a: str, b: str) -> bool:
-        return True

@@ -10,20 +10,14 @@ SMALL = (
     "eighteen nineteen"
 )
 TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
-NUMBER_WORDS = {word: value for value, word in enumerate(SMALL.split())} | {
-    word: 10 * n for n, word in enumerate(TENS.split(), 2)
-}
+NUMBER_WORDS = {word: value for value, word in enumerate(SMALL.split())}
+NUMBER_WORDS |= {word: 10 * tens for tens, word in enumerate(TENS.split(), 2)}
 PARTS = (
     "third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth thirteenth fourteenth fifteenth sixteenth "
     "seventeenth eighteenth nineteenth twentieth"
 )
-DENOMINATORS = {word: value for value, word in enumerate(PARTS.split(), 3)} | {
-    "half": 2,
-    "halve": 2,
-    "quarter": 4,
-    "hundredth": 100,
-    "thousandth": 1000,
-}
+DENOMINATORS = {word: value for value, word in enumerate(PARTS.split(), 3)}
+DENOMINATORS |= {"half": 2, "halve": 2, "quarter": 4, "hundredth": 100, "thousandth": 1000}
 SCALES = {"dozen": 12, "hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 WORD, SCALE = (rf"(?:{'|'.join(words)})\b" for words in (NUMBER_WORDS, SCALES))
 WHOLE = rf"(?:{WORD}|a(?= {SCALE}))(?:[ -](?:{SCALE}(?:(?:(?<!hundred),| and) {WORD})?|{WORD})){{0,30}}"
@@ -94,6 +88,112 @@ UNIT_SYMBOL = (
 )
 
 
+class Quantity(NamedTuple):
+    value: Fraction
+    tolerance: Fraction
+    """How far off it may be for being rounded."""
+    is_percent: bool
+    measure: str | None
+    """Its unit, if that is a known one."""
+
+    def equals(self, other: "Quantity") -> bool:
+        """With a percent sign on one side only, 40% is both 40 and 0.4: data sets write it both ways."""
+        if self.measure and other.measure and self.measure != other.measure:
+            return False
+        if self.is_percent != other.is_percent:
+            share, plain = (self, other) if self.is_percent else (other, self)
+            if abs(share.value / 100 - plain.value) <= max(share.tolerance / 100, plain.tolerance):
+                return True
+        return abs(self.value - other.value) <= max(self.tolerance, other.tolerance)
+
+
+@lru_cache(maxsize=4096)
+def stated_quantity(text: str) -> Quantity | None:
+    """Also from a short sentence with one number in it, or from a sum that is worked out: `3 + 4 = 7 apples`."""
+    if len(text) > MAX_NUMBER_LENGTH:
+        return None
+    if found := quantity(text):
+        return found
+    if re.search(r"[a-z]{3}", text) and (found := quantity(ASIDE.sub("", text))):
+        return found
+    *working, result = map(str.strip, text.split("="))
+    if working:
+        return quantity(result) if all(map(WORKING.fullmatch, working)) else None
+    sentence = SENTENCE.fullmatch(text)
+    if sentence is None or CHANGES_VALUE.search(sentence[1]) or re.search("n't|than", sentence[1]):
+        return None
+    return quantity(sentence[2]) if re.search(r"[A-Za-z]{3}|\bis |^an? $", sentence[1]) else None
+
+
+@lru_cache(maxsize=4096)
+def quantity(text: str) -> Quantity | None:
+    """None unless the normalised `text` is one number, with at most a unit."""
+    if len(text) > MAX_NUMBER_LENGTH:
+        return None
+    if (match := NUMBER.fullmatch(in_digits(text))) is None or (value := _value(match)) is None:
+        return None
+    tolerance, rest = _rounding(match["decimal"] or "", value), match["rest"]
+    if (aside := IN_BRACKETS.fullmatch(rest)) and (aside[1] == "%" or is_unit(f" {aside[1]}")):
+        rest = f" {aside[1]}"
+    while rest.split() and (scale := SCALES.get(rest.split()[0].lower())):
+        value, tolerance, rest = value * scale, tolerance * scale, rest.lstrip().partition(" ")[2]
+        rest = rest and f" {rest}"
+    is_percent = rest.lstrip().startswith("%")
+    if not is_unit(rest := rest.lstrip().removeprefix("%") if is_percent else rest):
+        return None
+    return Quantity(value, tolerance, is_percent, unit_name(rest.strip()) if rest else None)
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    if match["decimal"]:
+        value = Fraction(re.sub("[, ]", "", match["decimal"]))
+    elif denominator := int(match["bottom"] or match["under"]):
+        whole = int((match["whole"] or "0").split()[0])
+        if whole and (match["over"] or "").startswith("-"):
+            return None
+        value = whole + Fraction(int(match["top"] or match["over"]), denominator)
+    else:
+        return None
+    return value if match["sign"] in (None, "+") else -value
+
+
+def _rounding(decimal: str, value: Fraction) -> Fraction:
+    """How far off a long decimal may be: 0.6666666667 stands for 2/3, while 0.3 does not stand for 1/3."""
+    decimals = re.search(r"\.(\d+)$", decimal)
+    if decimals is None or len(decimals[1].rstrip("0")) < ROUNDED_DIGITS:
+        return Fraction(0)
+    last_place = Fraction(1, 10 ** len(decimals[1]))
+    if abs(value) < last_place * 10 ** (ROUNDED_DIGITS - 1):
+        return Fraction(0)
+    return max(last_place * Fraction(999, 1000), abs(value) / 10**12)
+
+
+def is_unit(rest: str) -> bool:
+    """Words after a number are its unit, unless they change its value. A letter or two may be variables instead."""
+    if not rest:
+        return True
+    if not re.fullmatch(r"(?:[^\W\d_]|[ /.'-]|\^\{?[23]\}?)+", rest) or CHANGES_VALUE.search(rest):
+        return False
+    first = re.match(r" ?([^\W\d_]*)", rest)
+    word = first[1].lower() if first else ""
+    if re.match(r" \w \w\b(?! )", rest):  # The m of `1/2 m v^2` is a mass.
+        return False
+    if len(word) == 1:
+        return (word in SHORT_UNITS and rest.startswith(" ")) or rest.startswith(" a ")
+    return len(word) > 2 or word in SHORT_UNITS
+
+
+@lru_cache(maxsize=4096)
+def unit_name(unit: str) -> str | None:
+    """One spelling for each unit that is known."""
+    unit = unit.removeprefix("degrees ")
+    for name, spelt in UNIT_NAMES.items():
+        if re.fullmatch(f"{name}|{spelt}", unit.lower()):
+            return name
+    is_symbol = re.fullmatch(UNIT_SYMBOL, unit)
+    return unit.replace(r"\Omega", OHM).replace(r"\mu", MICRO).replace(" ", "") if is_symbol else None
+
+
 def in_digits(text: str) -> str:
     """Rewrites the numbers that `text` has in words."""
     return DECIMAL_IN_WORDS.sub(_decimal, FRACTION.sub(_fraction, text))
@@ -134,109 +234,3 @@ def _value_of_words(words: str) -> int | None:
             return None
         terms.append((value, limit))
     return sum(value for value, _ in terms)
-
-
-class Quantity(NamedTuple):
-    value: Fraction
-    tolerance: Fraction
-    """How far off it may be for being rounded."""
-    is_percent: bool
-    measure: str | None
-    """Its unit, if that is a known one."""
-
-    def equals(self, other: "Quantity") -> bool:
-        """With a percent sign on one side only, 40% is both 40 and 0.4: data sets write it both ways."""
-        if self.measure and other.measure and self.measure != other.measure:
-            return False
-        if self.is_percent != other.is_percent:
-            share, plain = (self, other) if self.is_percent else (other, self)
-            if abs(share.value / 100 - plain.value) <= max(share.tolerance / 100, plain.tolerance):
-                return True
-        return abs(self.value - other.value) <= max(self.tolerance, other.tolerance)
-
-
-@lru_cache(maxsize=4096)
-def quantity(text: str) -> Quantity | None:
-    """None unless the normalised `text` is one number, with at most a unit."""
-    if len(text) > MAX_NUMBER_LENGTH:
-        return None
-    if (match := NUMBER.fullmatch(in_digits(text))) is None or (value := _value(match)) is None:
-        return None
-    tolerance, rest = _rounding(match["decimal"] or "", value), match["rest"]
-    if (aside := IN_BRACKETS.fullmatch(rest)) and (aside[1] == "%" or is_unit(f" {aside[1]}")):
-        rest = f" {aside[1]}"
-    while rest.split() and (scale := SCALES.get(rest.split()[0].lower())):
-        value, tolerance, rest = value * scale, tolerance * scale, rest.lstrip().partition(" ")[2]
-        rest = rest and f" {rest}"
-    is_percent = rest.lstrip().startswith("%")
-    if not is_unit(rest := rest.lstrip().removeprefix("%") if is_percent else rest):
-        return None
-    return Quantity(value, tolerance, is_percent, unit_name(rest.strip()) if rest else None)
-
-
-@lru_cache(maxsize=4096)
-def unit_name(unit: str) -> str | None:
-    """One spelling for each unit that is known."""
-    unit = unit.removeprefix("degrees ")
-    for name, spelt in UNIT_NAMES.items():
-        if re.fullmatch(f"{name}|{spelt}", unit.lower()):
-            return name
-    is_symbol = re.fullmatch(UNIT_SYMBOL, unit)
-    return unit.replace(r"\Omega", OHM).replace(r"\mu", MICRO).replace(" ", "") if is_symbol else None
-
-
-@lru_cache(maxsize=4096)
-def stated_quantity(text: str) -> Quantity | None:
-    """Also from a short sentence with one number in it, or from a sum that is worked out: `3 + 4 = 7 apples`."""
-    if len(text) > MAX_NUMBER_LENGTH:
-        return None
-    if found := quantity(text):
-        return found
-    if re.search(r"[a-z]{3}", text) and (found := quantity(ASIDE.sub("", text))):
-        return found
-    *working, result = map(str.strip, text.split("="))
-    if working:
-        return quantity(result) if all(map(WORKING.fullmatch, working)) else None
-    sentence = SENTENCE.fullmatch(text)
-    if sentence is None or CHANGES_VALUE.search(sentence[1]) or re.search("n't|than", sentence[1]):
-        return None
-    return quantity(sentence[2]) if re.search(r"[A-Za-z]{3}|\bis |^an? $", sentence[1]) else None
-
-
-def _value(match: re.Match[str]) -> Fraction | None:
-    if match["decimal"]:
-        value = Fraction(re.sub("[, ]", "", match["decimal"]))
-    elif denominator := int(match["bottom"] or match["under"]):
-        whole = int((match["whole"] or "0").split()[0])
-        if whole and (match["over"] or "").startswith("-"):
-            return None
-        value = whole + Fraction(int(match["top"] or match["over"]), denominator)
-    else:
-        return None
-    return value if match["sign"] in (None, "+") else -value
-
-
-def is_unit(rest: str) -> bool:
-    """Words after a number are its unit, unless they change its value. A letter or two may be variables instead."""
-    if not rest:
-        return True
-    if not re.fullmatch(r"(?:[^\W\d_]|[ /.'-]|\^\{?[23]\}?)+", rest) or CHANGES_VALUE.search(rest):
-        return False
-    first = re.match(r" ?([^\W\d_]*)", rest)
-    word = first[1].lower() if first else ""
-    if re.match(r" \w \w\b(?! )", rest):  # The m of `1/2 m v^2` is a mass.
-        return False
-    if len(word) == 1:
-        return (word in SHORT_UNITS and rest.startswith(" ")) or rest.startswith(" a ")
-    return len(word) > 2 or word in SHORT_UNITS
-
-
-def _rounding(decimal: str, value: Fraction) -> Fraction:
-    """How far off a long decimal may be: 0.6666666667 stands for 2/3, while 0.3 does not stand for 1/3."""
-    decimals = re.search(r"\.(\d+)$", decimal)
-    if decimals is None or len(decimals[1].rstrip("0")) < ROUNDED_DIGITS:
-        return Fraction(0)
-    last_place = Fraction(1, 10 ** len(decimals[1]))
-    if abs(value) < last_place * 10 ** (ROUNDED_DIGITS - 1):
-        return Fraction(0)
-    return max(last_place * Fraction(999, 1000), abs(value) / 10**12)

@@ -24,6 +24,29 @@ ENDED = (EOFError, BrokenPipeError)
 TIMEOUT_SECONDS = 5
 
 
+def compare_symbolically(gold: str, answer: str) -> bool | None:
+    """None means a time-out. The order matters: math-verify is not symmetric."""
+    verdict: bool | None = _in_worker("are_equal", gold, answer)
+    return verdict
+
+
+def differ_numerically(a: str, b: str) -> bool:
+    """Whether their values differ at one point. That takes one parse per answer, and not one proof per pair."""
+    ours, theirs = _in_worker("fingerprint", a), _in_worker("fingerprint", b)
+    if not ours or not theirs:
+        return False
+    return any(
+        not any(cmath.isclose(x, y, rel_tol=1e-4, abs_tol=1e-5) for y in others)
+        for own, others in ((ours, theirs), (theirs, ours))
+        for x in own
+    )
+
+
+@lru_cache(maxsize=200_000)
+def _in_worker(work: str, *texts: str) -> Any:
+    return _workers.run(TIMEOUT_SECONDS, work, *texts)
+
+
 class _Worker:
     def __init__(self) -> None:
         self._process = subprocess.Popen(
@@ -105,31 +128,8 @@ def _serve() -> None:
             output.flush()
 
 
-if __name__ == "__main__":
-    _serve()
-
-
 _workers = Workers()
 
 
-def compare_symbolically(gold: str, answer: str) -> bool | None:
-    """None means a time-out. The order matters: math-verify is not symmetric."""
-    verdict: bool | None = _in_worker("are_equal", gold, answer)
-    return verdict
-
-
-def differ_numerically(a: str, b: str) -> bool:
-    """Whether their values differ at one point. That takes one parse per answer, and not one proof per pair."""
-    ours, theirs = _in_worker("fingerprint", a), _in_worker("fingerprint", b)
-    if not ours or not theirs:
-        return False
-    return any(
-        not any(cmath.isclose(x, y, rel_tol=1e-4, abs_tol=1e-5) for y in others)
-        for own, others in ((ours, theirs), (theirs, ours))
-        for x in own
-    )
-
-
-@lru_cache(maxsize=200_000)
-def _in_worker(work: str, *texts: str) -> Any:
-    return _workers.run(TIMEOUT_SECONDS, work, *texts)
+if __name__ == "__main__":
+    _serve()
