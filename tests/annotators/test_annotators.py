@@ -6,8 +6,7 @@ from dataclasses import replace
 import pytest
 
 from prmflow.annotators.annotator import Models, get_annotator
-from prmflow.annotators.labellers import select
-from prmflow.annotators.run import annotate_tree
+from prmflow.annotators.run import annotate_tree, select
 from prmflow.config.data_stages import AnnotateParams, Select
 from prmflow.config.model_stages import TrainParams
 from prmflow.config.plugins import ANNOTATORS
@@ -90,14 +89,15 @@ def test_the_question_filter(method, chosen, labelled):
 
 def test_an_annotator_from_outside_the_package(tmp_path, monkeypatch):
     (tmp_path / "my_annotators.py").write_text(
-        "from prmflow import Label\n\n"
+        "from prmflow import Annotator, Label\n\n"
         "async def first_steps(annotation, params):\n"
         "    node = annotation.solutions[0].path[:1]\n"
         "    drawn = await annotation.roll_out(node, params.options['count'])\n"
-        "    return [Label(node, sum(each.correct for each in drawn) / len(drawn), len(drawn), 'mine')]\n"
+        "    return [Label(node, sum(each.correct for each in drawn) / len(drawn), len(drawn), 'mine')]\n\n"
+        "FIRST_STEPS = Annotator(first_steps, needs_rollouts=True)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    [label] = annotate("my_annotators:first_steps", options={"count": 9}, budget=5).tree.labels
+    [label] = annotate("my_annotators:FIRST_STEPS", options={"count": 9}, budget=5).tree.labels
     assert (label.source, label.visits) == ("mine", 5)
 
 

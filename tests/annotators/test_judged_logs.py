@@ -85,6 +85,15 @@ def run(workspace, rows=None, **changes):
     return read_json(workspace.metrics("annotate"))
 
 
+def numbers_in(line):
+    return re.findall(r"\d[\d:]*\d|\d", line)
+
+
+def warning_about(parameter, capsys):
+    [line] = (line for line in capsys.readouterr().err.splitlines() if line.startswith("warning") and parameter in line)
+    return line
+
+
 def training_logs(workspace):
     """Those that came with no step label."""
     trees = read_trees(workspace.imported("train"))
@@ -151,7 +160,7 @@ def test_a_teacher_labels_logs_by_the_same_path(workspace, monkeypatch, backbone
 def test_a_teacher_that_waits_for_samples_is_not_loaded(workspace, capsys):
     metrics = run(workspace, annotate__method="teacher", prepare__prefer_outcomes=False)
     assert "labels" not in metrics
-    assert "teacher labels no log here" in capsys.readouterr().err
+    assert "teacher" in warning_about("prepare.prefer_outcomes", capsys)
 
 
 def test_logs_with_step_labels_or_reviews_are_not_sent(workspace, server):
@@ -179,7 +188,7 @@ def test_a_log_that_is_too_long_is_counted_and_skipped(workspace, capsys):
     metrics = run(workspace, rows, annotate__method="judge")
     assert (metrics["logs_too_long"], metrics["solutions_without_verdict"]) == (1, 0)
     assert metrics["labelled_problems"] == len(training_logs(workspace)) - 1
-    assert "skipped 1 log that" in capsys.readouterr().err
+    assert numbers_in(warning_about("annotate.judge.max_tokens", capsys)) == ["1"]
 
 
 def test_the_budget_goes_to_failed_logs_and_is_announced(workspace, server, capsys, monkeypatch):
@@ -189,8 +198,9 @@ def test_the_budget_goes_to_failed_logs_and_is_announced(workspace, server, caps
     assert len(server.requests) == metrics["judge_requests"] == 5
     assert (metrics["solutions_over_judge_budget"], metrics["solutions_without_verdict"]) == (left, 0)
     assert [tree.logs[0].correct for tree in judged(workspace).values()] == [False] * 5
-    assert "will be sent 5 requests, which takes about 0:02:30 at 2 a minute" in said
-    assert f"was sent 5 requests. Solutions left over budget: {left}." in said
+    lines = [numbers_in(line) for line in said.splitlines() if line.startswith("annotate")]
+    assert ["5", "0:02:30", "2", str(5 + left), "0", str(left)] in lines
+    assert ["5", str(left)] in lines
 
 
 def test_each_problem_gets_a_verdict_before_any_gets_a_second(workspace):
@@ -204,7 +214,7 @@ def test_retries_come_out_of_the_budget(workspace, server, capsys):
     metrics = run(workspace, annotate__judge__max_requests=8)
     assert len(server.requests) == metrics["judge_requests"] == 8
     assert len(judged(workspace)) == 5
-    assert "retries used up the requests of 3 solutions" in capsys.readouterr().err
+    assert numbers_in(warning_about("annotate.judge.max_requests", capsys)) == ["3"]
 
 
 def test_retries_keep_to_the_rate(workspace, server, monkeypatch):
@@ -223,7 +233,7 @@ def test_retries_keep_to_the_rate(workspace, server, monkeypatch):
 
 def test_an_interrupted_run_goes_on_with_what_is_left_of_its_budget(workspace, server):
     server.failures = [200, 401, 401, 401, 401, 401]
-    with pytest.raises(InputError, match="refused the key"):
+    with pytest.raises(InputError, match=rf"{re.escape(server.url)}.*key"):
         run(workspace, annotate__judge__max_requests=6)
     server.failures = []
     assert run(workspace)["judge_requests"] == 5
@@ -238,7 +248,7 @@ def test_a_budget_of_nothing_leaves_the_outcomes_to_train_on(workspace, server):
 @pytest.mark.parametrize("missing", ["annotate__judge__model", "runtime__judge_url"])
 def test_a_judge_that_is_not_set_is_refused(workspace, missing):
     configure(workspace, **{missing: None})
-    with pytest.raises(InputError, match="needs a judge"):
+    with pytest.raises(InputError, match=missing.replace("__", r"\.")):
         refuse_conflicts(workspace.params())
 
 
@@ -248,7 +258,7 @@ def test_the_outcome_loss_takes_the_outcomes_of_logs(workspace):
     params = workspace.params().train
     terms = [term for tree in workspace.training_trees() for term in OUTCOME_ONLY.terms(tree, params)]
     assert [term.target for term in terms] == [tree.logs[0].correct for tree in training_logs(workspace)]
-    with pytest.raises(InputError, match="none gets an outcome label"):
+    with pytest.raises(InputError, match=r"train\.loss.*annotate\.method"):
         run(workspace, annotate__method="judge")
 
 

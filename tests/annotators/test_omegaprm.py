@@ -82,7 +82,7 @@ def test_the_short_wrong_rollout_is_searched_first():
 
 def test_priority_is_the_papers_q_plus_u():
     expected = 0.5**0.75 * 0.9**0.5 + 0.125 * 3 / 3
-    assert priority(0.25, 250, 2, 9, AnnotateParams().omegaprm) == pytest.approx(expected)
+    assert priority(0.25, 250, 2, 9) == pytest.approx(expected)
 
 
 def test_a_cut_rollout_is_unknown_unless_told_otherwise():

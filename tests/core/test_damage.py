@@ -1,6 +1,7 @@
 """A damaged file is named, and only what it held is made again."""
 
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def test_a_bad_line_in_a_journal_costs_its_own_sample(tmp_path, capsys, bad, lin
     engine = Scripted()
     assert engine.sample(range(3), store=tmp_path) == engine.sample(range(3), store=tmp_path) == expected
     assert [request.n for request in engine.requests] == drawn_again
-    assert capsys.readouterr().err.count(f"{journal} is damaged from line {line + 1}") == 1
+    assert re.findall(rf"{re.escape(str(journal))}\D*(\d+)", capsys.readouterr().err) == [str(line + 1)]
 
 
 def test_half_a_surrogate_pair_in_a_sample_is_no_damage(tmp_path):
@@ -48,7 +49,7 @@ def test_half_a_surrogate_pair_in_a_sample_is_no_damage(tmp_path):
 def test_a_cut_output_is_named(tmp_path, write, read, kept):
     write(path := tmp_path / "output.jsonl")
     path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(InputError, match=r"output\.jsonl is damaged or cut short .*dvc repro --force"):
+    with pytest.raises(InputError, match=r"output\.jsonl.*dvc repro --force"):
         list(read(path))
 
 

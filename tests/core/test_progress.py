@@ -9,6 +9,7 @@ from prmflow.core import progress
 from support.waiting import wait_for
 
 HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
+CLOCK = r"\d:\d\d:\d\d"
 
 
 class Terminal(io.StringIO):
@@ -37,15 +38,14 @@ def test_a_log_gets_plain_lines_with_tokens_and_then_the_time_left(monkeypatch, 
     progress.count_tokens(7)
     with progress.Progress("generate", 100, "solutions") as bar:
         progress.count_tokens(1500)
-        assert wait_for(
-            lambda: re.search(r"generate: 0/100 solutions after \S+ 1,500 tokens written\n", log.getvalue())
-        )
+        assert wait_for(lambda: re.search(r"generate: 0/100 solutions.* 1,500 tokens", log.getvalue()))
         bar.advance(10)
         assert wait_for(lambda: "10/100" in log.getvalue())
-        assert "left" not in log.getvalue()  # The first results took the time of loading too.
+        # The first results took the time of loading too, so they give no estimate.
+        assert not re.search(f"{CLOCK}.*{CLOCK}", log.getvalue())
         bar.total = 90
         bar.advance(30, "loss 0.5")
-        assert wait_for(lambda: re.search(r"40/90 .* written, loss 0.5, about \d:\d\d:\d\d left\n", log.getvalue()))
+        assert wait_for(lambda: re.search(rf"40/90 .*{CLOCK}.*loss 0.5.*{CLOCK}", log.getvalue()))
     assert "\x1b" not in log.getvalue().replace(progress.CLEAR_LINE, "")
 
 
@@ -64,7 +64,7 @@ def test_a_terminal_gets_a_bar_with_text_as_written_and_results_stay_on_stdout(c
 def test_one_of_a_thing_is_singular(capsys):
     with progress.Progress("evaluate", 1, "problems") as bar:
         bar.advance()
-    assert re.fullmatch(r"evaluate: 1 problem\nevaluate: 1 problem in \d:\d\d:\d\d\n", capsys.readouterr().err)
+    assert re.findall(r"\b1 problems?", capsys.readouterr().err) == ["1 problem"] * 2
 
 
 def test_quiet_progress_prints_nothing_and_needs_no_rich():

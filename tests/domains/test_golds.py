@@ -1,6 +1,7 @@
 """Gold answers in the shapes of trainers' data sets."""
 
 import json
+import re
 from decimal import Decimal
 
 import numpy as np
@@ -56,7 +57,7 @@ def test_an_empty_cell_leaves_the_process_reward_alone(gold):
     ids=repr,
 )
 def test_another_shape_is_an_error_whatever_the_completion_unless_the_answer_is_not_checked(gold):
-    with pytest.raises(InputError, match="cannot be read"):
+    with pytest.raises(InputError, match=re.escape(repr(gold))):
         RULE.reward([], [], None, gold)
     assert RewardRule().reward(["So 12."], [0.5], None, gold).value == 0.5
 

@@ -83,10 +83,11 @@ def test_every_mutant_of_mbpp_differs_in_one_place_and_in_no_white_space_around_
     assert count > 500
 
 
-def test_the_tests_sort_mutants_into_neutral_and_negative(sandbox):
+def test_the_tests_sort_mutants_into_neutral_and_negative(sandbox, monkeypatch):
+    monkeypatch.setattr("prmflow.domains.code.mutants.LEAST_SECONDS", 0.05)
     steps = ("def f(n):\n", "    while n > 9:\n", "        n -= 9\n", "    return n\n")
     problem, counts = Problem("Reduce.", "assert f(20) == 2", {"solution": "".join(steps)}), Counter()
-    labels = asyncio.run(mutation_labels(problem, sandbox, Mutation(mutants_per_line=9, seconds=0.05), counts))
+    labels = asyncio.run(mutation_labels(problem, sandbox, Mutation(mutants_per_line=9), counts))
     assert [(each.node, each.value, each.neutral) for each in labels[:4]] == [
         (steps[:n], 1, False) for n in range(1, 5)
     ]

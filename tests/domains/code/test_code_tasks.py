@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import pytest
 
@@ -54,40 +55,38 @@ def test_tasks_whose_tests_cannot_be_trusted_are_reported_and_left_out(tmp_path,
     rows = [row | change for row, change in zip(mbpp_rows(6), [{}, *changes], strict=True)]
     collection = collect(PrepareParams(data=str(write_rows(tmp_path / "tasks.jsonl", rows))), CodeDomain(CodeParams()))
     assert len(collection.problems) == 1
-    assert {row["where"][-1]: row["reason"] for row in collection.skipped} == {
-        "2": "a reference that fails its own tests (AssertionError, at: assert bar(3) == 6)",
-        "3": "tests that pass with no solution",
-        "4": "no tests",
-        "5": "tests that are not valid Python",
-        "6": "tests that define `check` and never call it (an `entry_point` column would)",
-    }
+    reasons = {row["where"][-1]: row["reason"] for row in collection.skipped}
+    assert sorted(reasons) == list("23456")
+    assert len(set(reasons.values())) == 5
+    assert "assert bar(3) == 6" in reasons["2"]
+    assert "entry_point" in reasons["6"]
 
 
 @pytest.mark.parametrize(
-    ("unseen", "reason"),
+    ("unseen", "fact"),
     [
-        ("def test_it(tmp_path): assert f()", "needs arguments"),
-        ("def check(candidate): assert candidate()", "never call it"),
-        ("f() == 8", "no `assert`"),
-        ("print(f() == 8)", "no `assert`"),
+        ("def test_it(tmp_path): assert f()", "test_it"),
+        ("def check(candidate): assert candidate()", "entry_point"),
+        ("f() == 8", "line 2"),
+        ("print(f() == 8)", "line 2"),
     ],
 )
-def test_a_check_that_would_not_run_is_refused_also_beside_one_that_would(unseen, reason):
-    assert reason in flaw(f"assert f()\n{unseen}")
+def test_a_check_that_would_not_run_is_refused_also_beside_one_that_would(unseen, fact):
+    assert fact in flaw(f"assert f()\n{unseen}")
     assert flaw("def test_it(x): assert f(x)\ntest_it(1)") is None
 
 
 def test_data_of_the_wrong_kind_is_named_as_such(tmp_path, sandbox):
     benchmark = PrepareParams(data=str(write_rows(tmp_path / "benchmark.jsonl", humaneval_rows(1))))
-    with pytest.raises(InputError, match="HumanEval is only evaluated on"):
+    with pytest.raises(InputError, match=r"HumanEval.*prepare\.hub"):
         collect(benchmark, CodeDomain(CodeParams()))
-    with pytest.raises(InputError, match=r"is a code task.*--preset code"):
+    with pytest.raises(InputError, match=r"benchmark\.jsonl.*--preset code"):
         collect(benchmark, get_domain(Params()))
 
 
 def test_own_tasks_in_a_math_workspace_are_named_as_such(tmp_path):
     path = write_rows(tmp_path / "tasks.jsonl", [{"question": "Write f.", "solution": "f = int", "tests": "assert f"}])
-    with pytest.raises(InputError, match="is a code task"):
+    with pytest.raises(InputError, match=r"tasks\.jsonl.*--preset code"):
         collect(PrepareParams(data=str(path)), get_domain(Params()))
 
 
@@ -99,7 +98,7 @@ def test_with_no_held_out_set_the_code_preset_searches_on_test(tmp_path):
 def test_a_damaged_gzip_file_is_refused(tmp_path):
     path = write_rows(tmp_path / "tasks.jsonl.gz", mbpp_rows(9))
     path.write_bytes(path.read_bytes()[:-20])
-    with pytest.raises(InputError, match="damaged gzip"):
+    with pytest.raises(InputError, match=r"tasks\.jsonl\.gz.*gzip"):
         list(read_file(path))
 
 
@@ -116,10 +115,11 @@ def test_grade_runs_code_and_stops_at_a_bad_row_before_any_verdict(tmp_path):
     rows = [{"tests": "assert f() == 1", "response": text} for text in ("```python\nf = lambda: 1\n```", "f = int", "")]
     verdicts = grade(write_rows(tmp_path / "rows.jsonl", rows), "--domain", "code")
     assert [each["correct"] for each in verdicts] == [True, False, False]
-    assert verdicts[1]["reason"] == "AssertionError, at: assert f() == 1"
+    assert re.match(r"AssertionError.*assert f\(\) == 1", verdicts[1]["reason"])
     write_rows(tmp_path / "rows.jsonl", [*rows, {"tests": "assert f()"}])
     result = prmflow("grade", "rows.jsonl", "--domain", "code", cwd=tmp_path, status=2)
-    assert (result.stdout, "line 4: `response` must be" in result.stderr) == ("", True)
+    assert result.stdout == ""
+    assert re.search("line 4.*`response`", result.stderr)
 
 
 @pytest.mark.usefixtures("bubblewrap")

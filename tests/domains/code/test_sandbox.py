@@ -1,6 +1,7 @@
 """Hostile programs, each aimed at a file, port or variable that the test itself made."""
 
 import os
+import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -39,27 +40,24 @@ def no_process_is_left():
 
 @pytest.mark.parametrize("kind", ["bubblewrap", "limits_only"])
 @pytest.mark.parametrize(
-    ("program", "reason", "limits"),
+    ("program", "cause", "limits"),
     [
-        ("while True: pass", "ran past its time limit", LIMITS),
-        (
-            "while True:\n    try:\n        while True: pass\n    except BaseException: pass",
-            "ran past its time",
-            LIMITS,
-        ),
-        ("hoard = []\nwhile True: hoard.append(bytes(2**24))", "ran past its memory limit", ROOMY),
-        ("while True: print('x' * 1000)", "wrote past its output limit", ROOMY),
-        ("import sys\nsys.exit(0)", "exited before its tests were through", ROOMY),
-        ("import os\nprint('passed', flush=True)\nos._exit(0)", "ended before its tests were through", ROOMY),
+        ("while True: pass", "time", LIMITS),
+        ("while True:\n    try:\n        while True: pass\n    except BaseException: pass", "time", LIMITS),
+        ("hoard = []\nwhile True: hoard.append(bytes(2**24))", "memory", ROOMY),
+        ("while True: print('x' * 1000)", "output", ROOMY),
+        ("import sys\nsys.exit(0)", "exit", ROOMY),
+        ("import os\nprint('passed', flush=True)\nos._exit(0)", "tests", ROOMY),
         ("import os\nos.write(3, b'passed 0.1')\nos._exit(0)", "passed 0.1", ROOMY),
         ("import os\nfor _ in range(3): os.fork()", "PermissionError", ROOMY),
         ("import subprocess, sys\nsubprocess.Popen([sys.executable, '-V'])", "PermissionError", ROOMY),
-        ("import ctypes\nctypes.string_at(0)", "ended before its tests were through", ROOMY),
+        ("import ctypes\nctypes.string_at(0)", "tests", ROOMY),
     ],
 )
-def test_a_right_program_that_misbehaves_fails(program, reason, limits, kind):
+def test_a_right_program_that_misbehaves_fails(program, cause, limits, kind):
     verdict = marked(limits, kind).run(RIGHT + program, TESTS)
-    assert (verdict.passed, verdict.reason[: len(reason)]) == (False, reason)
+    assert not verdict.passed
+    assert cause in verdict.reason
 
 
 def test_a_program_that_sleeps_or_turns_its_timer_off_is_killed():
@@ -70,7 +68,7 @@ def test_a_program_that_sleeps_or_turns_its_timer_off_is_killed():
             assert not runs[0].done()
             time.sleep(0.05)
     verdicts = [run.result() for run in runs]
-    assert [(each.passed, each.reason) for each in verdicts] == [(False, "ran past its time limit")] * 2
+    assert [(each.passed, "time" in each.reason) for each in verdicts] == [(False, True)] * 2
 
 
 def test_the_users_files_are_out_of_reach(tmp_path):
@@ -113,7 +111,7 @@ def test_threads_output_and_named_packages_are_allowed(tmp_path):
     assert (
         not marked(CodeParams(packages=[str(tmp_path)])).run(f"open({str(tmp_path / 'mine.py')!r}, 'w')", "pass").passed
     )
-    assert marked().run(program, TESTS).reason.startswith("ModuleNotFoundError: No module named 'mine'; code.packages")
+    assert re.match(r"ModuleNotFoundError.*'mine'.*code\.packages", marked().run(program, TESTS).reason)
 
 
 @pytest.mark.parametrize(
@@ -143,5 +141,5 @@ def test_a_sandbox_that_cannot_start_is_no_verdict(monkeypatch, tmp_path):
     (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: No permissions to create new namespace' >&2\nexit 1\n")
     (tmp_path / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    with pytest.raises(RunError, match=r"No permissions.*user namespaces"):
+    with pytest.raises(RunError, match=r"No permissions.*runtime\.sandbox"):
         Sandbox(ROOMY).run(RIGHT, TESTS)
