@@ -43,13 +43,13 @@ def printed_on_avx2(program):
 
 CLIPPING_LAYER = """
 import torch
-from prmflow.hardware import precision
+from prmflow.hardware.devices import Int8Linear
 
-precision.has_vnni = lambda: False
+torch.cpu.get_capabilities = lambda: {"avx2": True}
 layer, inputs = torch.nn.Linear(64, 8, bias=False), torch.eye(64)[:1]
 layer.weight.data = inputs.repeat(8, 1)
 with torch.inference_mode():
-    print(precision.Int8Linear(layer)(inputs).min().item())
+    print(Int8Linear(layer)(inputs).min().item())
 """
 
 
@@ -103,7 +103,7 @@ def test_a_model_keeps_its_precision_unless_the_caller_names_one(folder, monkeyp
     ScoringConfig(readout="mean", precision="auto").save(folder)
     own, int8, fp32 = (RewardModel.load(folder, precision=each).score(*SOLUTION) for each in (None, "int8", "fp32"))
     assert own == int8 != fp32
-    with pytest.raises(InputError, match="Choose one of: auto, bf16, fp32, int8"):
+    with pytest.raises(InputError, match=r"fp8.*auto.*bf16.*fp32.*int8"):
         RewardModel.load(folder, precision="fp8")
 
 

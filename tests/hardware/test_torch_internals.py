@@ -18,19 +18,21 @@ needs_onednn = pytest.mark.skipif(
 @needs_onednn
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_packed_weight_gives_the_product_of_a_plain_one(dtype):
-    if dtype == torch.bfloat16 and not devices.has_bf16_kernels():
+    if dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         pytest.skip("oneDNN has no bf16 kernels for this CPU")
     x, weight, bias = (torch.randint(-2, 3, shape).to(dtype) for shape in [(2, 3, 16), (8, 16), (8,)])
-    found = devices.packed_linear(x, devices.pack_weight(weight), bias)
-    torch.testing.assert_close(found, x @ weight.T + bias)
+    layer = torch.nn.Linear(16, 8, dtype=dtype).requires_grad_(False)
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    torch.testing.assert_close(devices.PrepackedLinear(layer)(x), x @ weight.T + bias)
 
 
 @needs_onednn
 def test_the_int8_product_applies_the_zero_point_and_each_rows_scale():
-    x, weight = torch.randint(256, (2, 3, 16), dtype=torch.uint8), torch.randint(-64, 65, (8, 16), dtype=torch.int8)
-    scales = torch.arange(1.0, 9.0) / 4
-    found = devices.int8_linear(x, 128, devices.pack_int8_weight(weight, scales), torch.float32)
-    torch.testing.assert_close(found, (x.float() - 128) @ weight.float().T * scales)
+    # An odd width is not rotated, and signs are quantised exactly.
+    x, signs = (torch.randint(2, shape) * 2.0 - 1 for shape in [(2, 3, 15), (8, 15)])
+    layer = torch.nn.Linear(15, 8).requires_grad_(False)
+    layer.weight.copy_(signs * torch.arange(1.0, 9.0)[:, None] / 4)
+    torch.testing.assert_close(devices.Int8Linear(layer)(x), layer(x))
 
 
 @pytest.mark.parametrize(

@@ -35,14 +35,14 @@ def saved_model(folder, tokenizer, **options):
 )
 def test_a_cut_file_is_named(tmp_path, tokenizer, name, share):
     file = cut(saved_model(tmp_path, tokenizer) / name, share)
-    with pytest.raises(InputError, match=f"{file} is .*damaged"):
+    with pytest.raises(InputError, match=f"^{file} "):
         RewardModel.load(tmp_path)
 
 
 @pytest.mark.parametrize("pattern", ["model-00002-*", "*.index.json"])
 def test_of_a_model_in_shards_the_cut_file_is_named(tmp_path, tokenizer, pattern):
     [file] = saved_model(tmp_path, tokenizer, max_shard_size="60KB").glob(pattern)
-    with pytest.raises(InputError, match=f"{cut(file)} is cut short"):
+    with pytest.raises(InputError, match=f"^{cut(file)} "):
         RewardModel.load(tmp_path)
 
 
@@ -50,7 +50,7 @@ def test_a_cut_file_in_the_hubs_cache_is_named_with_the_command_that_fetches_it(
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     commit = "a" * 40
     file = cut(saved_model(tmp_path / "models--team--prm/snapshots" / commit, tokenizer) / "model.safetensors")
-    with pytest.raises(InputError, match=f"{file} is cut short.*`hf download team/prm model.safetensors --revision a"):
+    with pytest.raises(InputError, match=f"^{file} .*`hf download team/prm model.safetensors --revision a"):
         RewardModel.load("team/prm", revision=commit)
 
 
@@ -60,7 +60,7 @@ def test_a_pinned_folder_with_a_cut_file_is_not_taken_for_another_model(backbone
     shutil.copytree(backbone, "teacher")
     pinned(source := ModelSource("teacher", "main", "annotate.teacher.model", tmp_path))
     cut(tmp_path / "teacher/model.safetensors")
-    with pytest.raises(InputError, match=r"teacher/model\.safetensors is cut short"):
+    with pytest.raises(InputError, match=r"teacher/model\.safetensors"):
         pinned(source)
 
 
@@ -92,18 +92,18 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("use", [ModelSource.check, ModelShape.of_source, lambda source: source.load(AutoConfig)])
 @pytest.mark.parametrize(
-    ("status", "code", "cause"),
+    ("status", "code", "fact"),
     [
-        (401, "RepoNotFound", "the Hub has no such model"),
-        (403, "", "the Hub has no such model"),  # As mirrors answer.
-        (404, "", "the Hub has no such model"),
-        (404, "RevisionNotFound", "no such revision"),
-        (403, "GatedRepo", "it is gated"),
+        (401, "RepoNotFound", "401"),
+        (403, "", "403"),  # As mirrors answer.
+        (404, "", "404"),
+        (404, "RevisionNotFound", "revision"),
+        (403, "GatedRepo", "gated"),
     ],
 )
-def test_a_hub_that_answers_is_not_blamed_on_the_network(hub, use, status, code, cause):
+def test_a_hub_that_answers_is_not_blamed_on_the_network(hub, use, status, code, fact):
     hub.status, hub.code = status, code
-    with pytest.raises(InputError, match=rf"'team/polciy'.*policy\.model.*{cause}") as caught:
+    with pytest.raises(InputError, match=rf"'team/polciy'.*policy\.model.*{fact}") as caught:
         use(MISSPELT)
     assert "connect" not in str(caught.value)
 
@@ -120,5 +120,5 @@ def test_a_mirrors_bare_404_for_one_file_of_a_model_that_is_there_means_that_it_
 def test_offline_mode_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match="HF_HUB_OFFLINE is set"):
+    with pytest.raises(InputError, match="HF_HUB_OFFLINE"):
         MISSPELT.check()

@@ -35,6 +35,6 @@ def test_a_folder_that_holds_another_model_is_refused_until_it_gets_a_new_revisi
     (tmp_path / "teacher/README.md").write_text("Notes change no model.")
     assert pinned(source) == source
     weights.write_bytes(weights.read_bytes()[:-4] + b"1234")
-    with pytest.raises(InputError, match=r"not the model that it was.*annotate\.teacher\.revision"):
+    with pytest.raises(InputError, match=r"annotate\.teacher\.revision"):
         pinned(source)
     assert pinned(ModelSource("teacher", "second", "annotate.teacher.model", tmp_path)).revision == "second"

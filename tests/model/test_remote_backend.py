@@ -54,8 +54,9 @@ def test_a_long_solution_is_read_as_far_as_it_fits_and_a_wrong_key_and_a_missing
             return await backend.probabilities([("Why?", ["So.", step])])
 
     assert [len(each.positive) for each in asyncio.run(score(served[1], "5 + " * 100))] == [1]
-    with pytest.raises(RunError, match="does not answer"):
-        asyncio.run(score(f"http://127.0.0.1:{free_port()}"))
+    with pytest.raises(RunError, match=(missing := f"http://127.0.0.1:{free_port()}")) as caught:
+        asyncio.run(score(missing))
+    assert caught.type is RunError
     monkeypatch.setenv(KEY_VARIABLE, "other")
     with pytest.raises(InputError, match=KEY_VARIABLE):
         asyncio.run(score(served[1]))
@@ -84,5 +85,5 @@ def test_scores_of_two_versions_are_never_mixed(served, monkeypatch):
             monkeypatch.setattr(host, "model", replace(host.model, version=2))
             await backend.probabilities([("Why?", ["5"])])
 
-    with pytest.raises(RunError, match="went from version None to 2"):
+    with pytest.raises(RunError, match=rf"{url} .*\bNone\b.*\b2\b"):
         asyncio.run(run())

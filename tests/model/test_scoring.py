@@ -158,12 +158,12 @@ def test_all_candidates_of_a_depth_share_one_attention_call_a_layer(tokenizer, m
 
 
 def test_a_backbone_that_cannot_share_prefixes_says_so_once(tokenizer, capsys):
-    attention._warn.cache_clear()
+    attention._note_once.cache_clear()
     for name in ("capped", "sliding window", "sliding window"):
         RewardModel(network_of(NETWORKS[name](), tokenizer)).score_many(SOLUTIONS)
     [line] = capsys.readouterr().err.splitlines()
     assert "mistral" in line
-    assert "its window ends at 8 tokens" in line
+    assert "8" in line.split()
 
 
 def test_a_stage_scores_the_steps_that_fit_the_context(tokenizer):

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from prmflow.config.hub import ModelSource
 from prmflow.config.model_stages import TrainParams
-from prmflow.model.attention import RUN_TOKENS, TreeAttention
+from prmflow.model.attention import TREE_RUN_TOKENS, TreeAttention
 from prmflow.model.packing import batches, marked_logits, pack
 from prmflow.training.backbone import export, load_backbone
 from support.tiny import tiny_classifier, tiny_language_model
@@ -25,7 +25,7 @@ def random_paths(count, longest):
 @pytest.mark.parametrize("run", [1, 7, 1000])
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gemma2"])
 def test_gradients_equal_those_of_each_path_alone(monkeypatch, model_type, run, device):
-    monkeypatch.setitem(RUN_TOKENS, device, run)
+    monkeypatch.setitem(TREE_RUN_TOKENS, device, run)
     capped = {"attention": "eager", "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4}
     ours, stock = (tiny_classifier(model_type, **capped if model_type == "gemma2" else {}).to(device) for _ in range(2))
     paths = random_paths(20, 40)
@@ -53,7 +53,7 @@ def test_a_run_attends_to_no_more_than_itself_and_one_path():
     [row] = pack(random_paths(1000, 60), 10**6, branching=True)
     attention = TreeAttention(row.reach, torch.device("cpu"), torch.float32)
     assert len(row) > 5000
-    assert max(attention.widths) <= RUN_TOKENS["cpu"] + 60
+    assert max(attention.widths) <= TREE_RUN_TOKENS["cpu"] + 60
 
 
 def test_a_model_reads_padded_batches_as_before_after_a_tree():

@@ -45,7 +45,7 @@ def test_two_workers_give_the_scores_of_one_and_a_death_is_an_error(model, capsy
 
             _, second = sorted(set(multiprocessing.active_children()) - before, key=lambda each: each.pid)
             os.kill(second.pid, signal.SIGKILL)
-            with pytest.raises(RunError, match="A scoring process died"):
+            with pytest.raises(RunError, match=r"runtime\.processes"):
                 await positives(both)
 
     asyncio.run(run())

@@ -45,7 +45,7 @@ def test_greedy_text_is_that_of_transformers_generate(tokenizer, model_type, dev
 def test_a_policy_that_gives_nan_writes_no_sample(tokenizer):
     model = tiny_language_model()
     model.model.norm.weight.data.fill_(torch.nan)
-    with pytest.raises(InputError, match=r"policy\.model gives NaN"):
+    with pytest.raises(InputError, match=r"policy\.model.*NaN"):
         complete(model, tokenizer, [REQUEST])
 
 
@@ -160,7 +160,8 @@ def test_without_bf16_the_work_runs_in_fp32_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": False})
     assert devices.fastest_dtype("sampling") == torch.float32
-    assert "no BF16, so sampling runs in fp32" in capsys.readouterr().err
+    [line] = capsys.readouterr().err.splitlines()
+    assert all(fact in line for fact in ("BF16", "sampling", "fp32"))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.1)])

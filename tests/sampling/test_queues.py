@@ -43,7 +43,7 @@ def test_a_server_that_answers_nothing_for_long_is_judged_by_its_count_of_tokens
     with serving("policy", Queueing, running=1, seconds=0.1) as server:
         assert len(sample(server, PROBLEMS[:1], 25, request_seconds=1)[0]) == 25
         server.is_stuck = True
-        with pytest.raises(RunError, match="showed no progress for 1 s"):
+        with pytest.raises(RunError, match=rf"{server.url} .*\b1 s\b"):
             sample(server, PROBLEMS[:1], 1, request_seconds=1)
         server.is_stuck = False
 
@@ -63,6 +63,20 @@ def test_samples_are_the_same_however_they_were_split_into_requests(tmp_path, mo
         server.requests.clear()
         assert sample(server, PROBLEMS[:1], 150, folder=tmp_path) == split
     assert [request["n"] for request in server.requests] == [50]
+
+
+def test_small_requests_do_not_overtake_a_large_one_that_waits():
+    async def send(sequences):
+        async with replica.room_for(sequences):
+            sent.append(sequences)
+            await asyncio.sleep(0.01)
+
+    async def run():
+        await asyncio.gather(*map(send, sizes))
+
+    replica, sizes, sent = Replica(None), [1, endpoint.SEQUENCES_IN_FLIGHT + 1, 2, 3], []
+    asyncio.run(run())
+    assert (sent, replica.load) == (sizes, 0)
 
 
 def test_a_cancelled_request_gives_its_room_back():

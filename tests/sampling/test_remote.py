@@ -74,8 +74,10 @@ def test_passing_failures_are_retried_and_lasting_ones_are_not_wrong_answers(ser
     assert server.failures == []
     server.failures = [503] * 1000
     monkeypatch.setenv("POLICY_KEY", "secret")
-    with pytest.raises(RunError, match=r"keeps failing \(status 503, planted failure for Bearer \.\.\.\)"):
+    with pytest.raises(RunError, match=rf"{server.url} .*503.*planted failure for Bearer") as caught:
         sample(urls=[server.url], retry_seconds=0.2, api_key_variable="POLICY_KEY")
+    assert caught.type is RunError
+    assert "secret" not in str(caught.value)
 
 
 def across_an_outage(server, others=(), back_as=None):
@@ -104,7 +106,7 @@ def test_sampling_survives_the_loss_of_one_server_and_a_restart_of_the_only_one(
 def test_a_server_that_comes_back_with_other_weights_is_refused(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     start_lock(tmp_path)
-    with pytest.raises(InputError, match=r"served from: policy, now /newer.*policy\.revision"):
+    with pytest.raises(InputError, match=r"/newer.*policy\.revision"):
         across_an_outage(server, back_as="/newer")
     assert len(server.requests) == 1
     assert sample(policy={"revision": "newer"}, urls=[server.url])[0].policy.startswith("policy@newer")
@@ -118,7 +120,7 @@ def test_a_refused_key_stops_at_once(server):
 
 
 def test_a_server_with_another_model_is_refused(server):
-    with pytest.raises(InputError, match=r"serves policy, and policy\.model is other"):
+    with pytest.raises(InputError, match=rf"{server.url} .*\bpolicy\b.*policy\.model.*\bother\b"):
         sample(policy={"model": "other"}, urls=[server.url])
 
 
@@ -131,12 +133,12 @@ def test_a_server_is_started_for_the_work_and_stopped_after_it(backbone):
 
 
 def test_a_server_that_dies_at_start_shows_its_last_words(backbone):
-    with pytest.raises(RunError, match=r"(?s)exited with status 1.*says:\nNO MEMORY"):
+    with pytest.raises(RunError, match=r"(?s)\b1\b.*runtime\.vllm_command.*NO MEMORY"):
         sample(policy={"model": backbone}, engine="vllm", vllm_command=f"""{PYTHON} -c 'exit("no memory".upper())'""")
 
 
 def test_a_missing_vllm_names_the_remedies(backbone):
-    with pytest.raises(InputError, match=r"not found.*runtime\.engine"):
+    with pytest.raises(InputError, match=r"no-such-vllm.*runtime\.engine"):
         sample(policy={"model": backbone}, engine="vllm", vllm_command="no-such-vllm serve")
 
 

@@ -90,8 +90,9 @@ def test_a_question_that_does_not_fit_stops_the_stage_and_is_sampled_once_it_doe
     (tmp_path / "clean").mkdir()
     expected = generated(server, tmp_path / "clean")[0]
     server.refuses = lambda body: is_for(PROBLEMS[:refused], body) and TOO_LONG
-    with pytest.raises(InputError, match=r"The problem '\w.* is 256 tokens.*--max-model-len.*lower policy.max_tokens"):
+    with pytest.raises(InputError, match=rf"{TOO_LONG}.*--max-model-len.*policy\.max_tokens") as caught:
         generated(server, tmp_path)
+    assert any(each.quoted in str(caught.value) for each in PROBLEMS[:refused])
     server.refuses = lambda body: None
     assert generated(server, tmp_path)[0] == expected
 
@@ -125,8 +126,9 @@ def test_steps_that_leave_less_than_max_tokens_are_continued_and_ones_that_fill_
     server.refuses = lambda body: start[0] in body["prompt"] and body["max_tokens"] > 64 and TOO_LONG
     assert sample(server, start, store=tmp_path) == expected
     server.refuses = lambda body: TOO_LONG
-    with pytest.raises(InputError, match="does not fit"):
+    with pytest.raises(InputError, match="--max-model-len") as caught:
         sample(server, start)
+    assert FIRST.quoted in str(caught.value)
 
 
 def test_samples_that_a_short_context_cut_are_named_so_and_not_kept(server, tmp_path):
@@ -135,7 +137,7 @@ def test_samples_that_a_short_context_cut_are_named_so_and_not_kept(server, tmp_
             choice.update(text="So", token_ids=[0], finish_reason="length")
 
     server.alters = cut
-    with pytest.raises(InputError, match=r"200 by the model's context.*--max-model-len"):
+    with pytest.raises(InputError, match=r"\b200\b.*--max-model-len"):
         generated(server, tmp_path)
     server.alters = lambda body, reply: None
     assert generated(server, tmp_path)[0]["cut"] == 0
@@ -153,8 +155,9 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_one_problem_that_always_fails_is_named_and_left_out_and_many_stop_the_stage(server, tmp_path, fault, capsys):
     server.alters = lambda body, reply: is_for(PROBLEMS[:7], body) and FAULTS[fault](body, reply)
-    with pytest.raises(InputError, match=r"policy.model failed to give \d+ samples, as for '\w"):
+    with pytest.raises(InputError, match=r"policy\.model .*\d") as caught:
         generated(server, tmp_path, prompt="chat_api")
+    assert any(each.quoted in str(caught.value) for each in PROBLEMS[:7])
     capsys.readouterr()
     server.alters = lambda body, reply: is_for([FIRST], body) and FAULTS[fault](body, reply)
     metrics, trees = generated(server, tmp_path, prompt="chat_api")
@@ -191,7 +194,7 @@ def test_a_cut_reply_with_no_text_at_all_is_not_kept(server, tmp_path):
 @pytest.mark.parametrize("choices", [None, "none", [{"text": "So"}], [{"finish_reason": "stop", "text": 5}]])
 def test_a_reply_with_no_sample_is_an_error_that_says_where(server, prompt, choices):
     server.alters = lambda body, reply: reply.update(choices=choices)
-    with pytest.raises(RunError, match=r"keeps failing \(its reply has .* at choices"):
+    with pytest.raises(RunError, match=rf"{server.url} .*\bchoices\b"):
         sample(server, prompt=prompt)
 
 
@@ -204,11 +207,11 @@ def test_content_in_parts_and_a_reply_with_no_usage_are_read(server, capsys):
 
     expected = sample(server, prompt="chat_api")
     server.alters = in_parts
-    remote._warn_of_no_usage.cache_clear()
+    remote._note_once.cache_clear()
     found = sample(server, prompt="chat_api")
     assert [replace(each, tokens=0) for each in found] == [replace(each, tokens=0) for each in expected]
     assert all(each.tokens for each in found)
-    assert capsys.readouterr().err.count("reports no usage") == 1
+    assert capsys.readouterr().err.count("usage") == 1
 
 
 @pytest.mark.parametrize("keeps_stop", [True, False])
@@ -294,9 +297,9 @@ def test_a_newer_hosted_model_judges_and_samples_but_not_at_another_temperature_
     assert asyncio.run(judged()) == -1
     assert {each.end for each in sample(server, prompt="chat_api", temperature=1)} == {"finished"}
     assert server.requests[-1]["max_completion_tokens"] == 128
-    with pytest.raises(InputError, match=r"Only the default.*set policy.temperature to 1"):
+    with pytest.raises(InputError, match=r"Only the default.*policy\.temperature.*\b1\b"):
         sample(server, prompt="chat_api")
-    with pytest.raises(InputError, match=r"set policy.prompt to chat_api"):
+    with pytest.raises(InputError, match=r"policy\.prompt.*chat_api"):
         sample(server)
 
 

@@ -64,7 +64,8 @@ def test_how_a_rollout_ended_is_known(completion, one_step, end, correct):
 
 def test_a_domain_from_outside_the_package(tmp_path, monkeypatch):
     (tmp_path / "my_domain.py").write_text(
-        "class Words:\n"
+        "from prmflow import Domain\n"
+        "class Words(Domain):\n"
         "    examples = [('Say hi.', ['=> hi'])]\n"
         "    def extract(self, text): return text.partition('=> ')[2].strip() or None\n"
         "    def grade(self, gold, answer): return gold == answer.lower()\n"

@@ -52,22 +52,22 @@ def test_thinking_can_be_turned_off_and_samples_of_both_kinds_are_kept_apart(tmp
 
 
 @pytest.mark.parametrize(
-    ("prompt", "options", "words"),
+    ("prompt", "options", "facts"),
     [
-        ("chat", "{enable_thinkng: false}", "no option enable_thinkng"),
-        ("chat", "{enable_thinking: off}", "true or false"),
+        ("chat", "{enable_thinkng: false}", r"enable_thinkng.*policy\.chat_template_kwargs"),
+        ("chat", "{enable_thinking: off}", r"enable_thinking.*'off'"),
         ("chat", "{effort: endless}", "No such effort"),
         ("chat", "{add_generation_prompt: false}", "chat_template_kwargs"),
-        ("few_shot", "{enable_thinking: false}", "no chat template"),
+        ("few_shot", "{enable_thinking: false}", r"few_shot.*chat_template_kwargs"),
     ],
 )
-def test_an_option_that_would_do_nothing_is_refused(tmp_path, tmp_path_factory, prompt, options, words):
+def test_an_option_that_would_do_nothing_is_refused(tmp_path, tmp_path_factory, prompt, options, facts):
     saved(tmp_path, SWITCHED)
     settings = [f"policy.model={tmp_path}", f"policy.prompt={prompt}", f"policy.chat_template_kwargs={options}"]
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=facts):
         Scripted().sample(**validate({}, None, settings).policy.model_dump())
     settings += [f"train.backbone={tmp_path}", "train.max_length=64"]
-    with pytest.raises(InputError, match=words):
+    with pytest.raises(InputError, match=facts):
         check_models(Workspace(tmp_path_factory.mktemp("workspace")), validate({}, None, settings))
 
 

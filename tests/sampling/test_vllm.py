@@ -55,14 +55,14 @@ def seen():
                 "too long": await sample(given, ("1 + " * 3000,)),
                 "greedy": [await sample(runtime, START, temperature=0) for runtime in (given, {})],
             }
-            with pytest.raises(InputError, match=r"does not fit.*2048.*--max-model-len"):
+            with pytest.raises(InputError, match=r"2048.*--max-model-len"):
                 await sample(given, problem=Problem("1 + " * 3000, "0"))
             crowd = [Problem(f"{number} " * 400, "0") for number in range(12)]
             seen["crowd"] = await asyncio.gather(*(sample(given, problem=each, max_tokens=2) for each in crowd))
             async with open_sampler(params(given)) as policy:
                 tree = Tree(PROBLEM, seen["solutions"])
                 seen["annotation"] = await annotate_tree(tree, Models(policy, policy.domain), AnnotateParams(budget=16))
-            seen["generated"] = await engine._pool._servers[0].endpoint._generated_tokens()
+            seen["generated"] = await engine._pool._servers[0]._generated_tokens()
             seen["chat API"] = await sample(given, visits=range(3), prompt="chat_api")
             judged = Params(
                 annotate={"judge": {"model": MODEL, "max_tokens": 8}}, runtime={"judge_url": given["urls"][0]}

@@ -52,6 +52,15 @@ def present_gpus() -> Gpus:
     return Gpus(len(sizes), min(sizes, default=0), host_memory())
 
 
+def visible_ids() -> list[str]:
+    """The ids of this process's GPUs, as a child's CUDA_VISIBLE_DEVICES must give them."""
+    import torch
+
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [each.strip() for each in visible.split(",")]
+    return [str(index) for index in range(torch.cuda.device_count())]
+
+
 def host_memory() -> int:
     """The machine's memory in bytes, or its container's limit if that is less."""
     limits = (file.read_text().strip() for file in MEMORY_LIMIT_FILES if file.exists())
@@ -77,15 +86,6 @@ def unusable_gpu() -> str | None:
         + "Install a torch that fits the GPU and its driver, or update the driver. To run on the CPU, set "
         'CUDA_VISIBLE_DEVICES="".'
     )
-
-
-def visible_ids() -> list[str]:
-    """The ids of this process's GPUs, as a child's CUDA_VISIBLE_DEVICES must give them."""
-    import torch
-
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        return [each.strip() for each in visible.split(",")]
-    return [str(index) for index in range(torch.cuda.device_count())]
 
 
 def _driver_gpus() -> list[str]:

@@ -4,6 +4,7 @@ import argparse
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 from prmflow.config.data_stages import PolicyParams
 from prmflow.config.model_stages import TrainParams
@@ -22,12 +23,12 @@ from prmflow.hardware.memory import (
 )
 from prmflow.hardware.shape import ModelShape
 
-COMFORTABLE_SHARE = 0.85
-"""The fraction of a GPU to plan for. The rest covers fragmentation and errors in the estimate."""
+TRAINING_SHARE = 0.85
+"""The fraction of a GPU that training plans for. The rest covers fragmentation and errors in the estimate."""
 LORA_RANK = 16
 MIN_MICRO_BATCH_TOKENS = 512
 
-SHARE = 0.9
+USABLE_SHARE = 0.9
 """The fraction of a GPU's memory that all its processes may use together."""
 PROMPT_TOKENS = 1024
 MIN_SEQUENCES, ENOUGH_SEQUENCES = 2, 32
@@ -64,22 +65,22 @@ class TrainingPlan:
     def need(self, zero: ZeroConfig, tokens: int | None = None) -> MemoryNeed:
         """One rank's memory, by default for the largest forward pass: a solution can exceed a micro-batch."""
         tokens = tokens or max(self.params.micro_batch_tokens, self.params.max_length)
-        device, host = training_bytes(self.shape, self.params, zero, self.ranks, tokens, 2 if self._in_bf16 else 4)
+        device, host = training_bytes(self.shape, self.params, zero, self.ranks, tokens, self._dtype_bytes)
         return MemoryNeed(device + CUDA_BYTES, host)
 
     def host_bytes(self, need: MemoryNeed) -> int:
         """Rank 0 also gathers all the weights there, to save them."""
-        return need.host * min(self.ranks, self.gpus.count) + (2 if self._in_bf16 else 4) * self.shape.body
+        return need.host * min(self.ranks, self.gpus.count) + self._dtype_bytes * self.shape.body
 
     @property
-    def _in_bf16(self) -> bool:
-        return self.params.precision == "bf16" or (self.params.precision == "auto" and self.has_bf16)
+    def _dtype_bytes(self) -> int:
+        return 2 if self.params.precision == "bf16" or (self.params.precision == "auto" and self.has_bf16) else 4
 
     def _choices(self) -> list[ZeroConfig]:
         """The allowed configs, fastest first. Only ZeRO-3 offloads: the others would sum those gradients in bf16."""
         stated = self.params.zero_stage
         # DeepSpeed keeps fp32 gradients for bf16 weights only from stage 1 on, which computes the same as stage 0.
-        stages = [2, 3] if stated == "auto" else [max(stated, int(self._in_bf16))]
+        stages = [2, 3] if stated == "auto" else [max(stated, 1 if self._dtype_bytes == 2 else 0)]
         choices = [*map(ZeroConfig, stages), *(ZeroConfig(3, moved) for moved in ("optimizer", "all") if 3 in stages)]
         return [zero for zero in choices if self.offload in ("auto", zero.offload)]
 
@@ -87,7 +88,7 @@ class TrainingPlan:
         if not self.gpus.count:
             return self._choices()[0]
         possible = [zero for zero in self._choices() if self._fits(self.need(zero, self.params.micro_batch_tokens))]
-        roomy = [zero for zero in possible if self.need(zero).device <= COMFORTABLE_SHARE * self.gpus.memory]
+        roomy = [zero for zero in possible if self.need(zero).device <= TRAINING_SHARE * self.gpus.memory]
         return roomy[0] if roomy else min(possible, key=self.need, default=None)
 
     def _fits(self, need: MemoryNeed) -> bool:
@@ -96,7 +97,7 @@ class TrainingPlan:
     def _remedy(self) -> str:
         for changes in self._savings():
             params = self.params.model_copy(update={key: value for key, value in changes.items() if key != "offload"})
-            if TrainingPlan(self.shape, params, "auto", self.gpus, self.ranks, self.has_bf16)._chosen():
+            if replace(self, params=params, offload="auto")._chosen():
                 names = {key: "runtime" if key == "offload" else "train" for key in changes}
                 flags = (f"--set {names[key]}.{key}={str(value).lower()}" for key, value in changes.items())
                 return f"It would fit with `{' '.join(flags)}`."
@@ -106,9 +107,10 @@ class TrainingPlan:
         """Parameter changes that save more and more memory, starting with those that do not affect the model."""
         now = self.params.model_dump() | {"offload": self.offload}
         harmless: dict[str, object] = {"zero_stage": "auto", "offload": "auto"}
-        steps = [harmless, harmless := harmless | {"gradient_checkpointing": True}]
-        steps += [harmless | {"micro_batch_tokens": min(MIN_MICRO_BATCH_TOKENS, self.params.micro_batch_tokens)}]
-        steps += [each | {"lora_rank": self.params.lora_rank or LORA_RANK} for each in steps[1:]]
+        slower = harmless | {"gradient_checkpointing": True}
+        slowest = slower | {"micro_batch_tokens": min(MIN_MICRO_BATCH_TOKENS, self.params.micro_batch_tokens)}
+        lora = {"lora_rank": self.params.lora_rank or LORA_RANK}
+        steps = (harmless, slower, slowest, slower | lora, slowest | lora)
         return ({key: value for key, value in each.items() if now[key] != value} for each in steps)
 
 
@@ -133,7 +135,7 @@ class VllmFlags:
     places_itself: bool = False
 
     @classmethod
-    def read(cls, command: str) -> "VllmFlags":
+    def read(cls, command: str) -> Self:
         parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
         parser.add_argument("--tensor-parallel-size", "-tp", dest="tensor", type=int)
         parser.add_argument("--data-parallel-size", "-dp", dest="replicas", type=int)
@@ -179,30 +181,30 @@ def plan_serving(
     stated = VllmFlags.read(runtime.vllm_command)
     if not gpus.count or stated.places_itself:
         return None
-    if serving := fit_serving(shape, policy, stated, gpus):
+    if serving := _fit_serving(shape, policy, stated, gpus):
         return serving
-    if fit_serving(shape, policy, VllmFlags(), gpus):
+    if _fit_serving(shape, policy, VllmFlags(), gpus):
         raise InputError(
             f"The flags in runtime.vllm_command do not fit {policy.model} on {gpus}. It would fit with "
             "`--set runtime.vllm_command='vllm serve'`, which leaves parallelism and memory to prmflow."
         )
     assert shape is not None
     remedies = ["Set policy.model to a smaller model, or give a server elsewhere in runtime.urls."]
-    if fit_serving(shape, policy, VllmFlags(quantization="fp8"), gpus):
+    if _fit_serving(shape, policy, VllmFlags(quantization="fp8"), gpus):
         remedies.insert(0, "It would fit with `--set runtime.vllm_command='vllm serve --quantization fp8'`.")
-    if enough := next((n for n in (2, 4, 8) if fit_serving(shape, policy, VllmFlags(), replace(gpus, count=n))), None):
-        remedies.append(f"As it is, it needs {enough} such GPUs.")
+    if enough := [n for n in (2, 4, 8) if _fit_serving(shape, policy, VllmFlags(), replace(gpus, count=n))]:
+        remedies.append(f"As it is, it needs {enough[0]} such GPUs.")
     raise InputError(
         f"{policy.model} has {shape.stored_bytes * shape.weights / GB:.0f} GB of weights, and with a cache it "
         f"does not fit on {gpus}. {' '.join(remedies)}"
     )
 
 
-def fit_serving(
+def _fit_serving(
     shape: ModelShape | None, policy: PolicyParams, stated: VllmFlags, gpus: Gpus, taken: int = 0
 ) -> VllmLayout | None:
     """A layout on the first GPUs, of which `taken` bytes each are in use. A model of unknown shape always fits."""
-    free = int(100 * (SHARE - taken / gpus.memory) + 1e-6) / 100
+    free = int(100 * (USABLE_SHARE - taken / gpus.memory) + 1e-6) / 100
     if free <= 0 or (taken and stated.share and stated.share > free):
         return None
     share = stated.share or free
@@ -251,9 +253,6 @@ class Placement:
         return gpus_named(self.devices) if isinstance(self.devices, range) else "the CPU"
 
 
-ON_CPU = Placement([None])
-
-
 @dataclass(frozen=True)
 class Colocation:
     serving: VllmLayout | None
@@ -293,14 +292,14 @@ def plan_colocation(
 
     The scorers get GPUs of their own if there are enough, else a part of each GPU, else the CPU.
     """
-    placement = on_every_gpu(runtime, gpus)
+    placement, on_cpu = on_every_gpu(runtime, gpus), Placement([None])
     if not gpus.count:
         return Colocation(None, placement, "cpu")
     need, models = sum(live_scoring_bytes(each, dtype_bytes) + CUDA_BYTES for each in scorers), len(scorers) or 1
-    spare = int(SHARE * gpus.memory - need) // models
+    spare = int(USABLE_SHARE * gpus.memory - need) // models
 
     def on(devices: range, cache_bytes: int) -> Placement:
-        return Placement(devices[: len(placement.devices)], cache_bytes) if cache_bytes >= MIN_CACHE_BYTES else ON_CPU
+        return Placement(devices[: len(placement.devices)], cache_bytes) if cache_bytes >= MIN_CACHE_BYTES else on_cpu
 
     if not samples:
         return Colocation(None, on(range(gpus.count), spare))
@@ -313,10 +312,10 @@ def plan_colocation(
     if alone is None:
         return Colocation(None, on(range(1), min(spare, CACHE_BYTES)))
     others = replace(gpus, count=gpus.count - max(1, gpus.count // GPUS_PER_SCORER))
-    if spare >= MIN_CACHE_BYTES and (serving := fit_serving(shape, policy, stated, others)):
+    if spare >= MIN_CACHE_BYTES and (serving := _fit_serving(shape, policy, stated, others)):
         first = gpus.count - len(serving.devices)
         return Colocation(replace(serving, devices=range(first, gpus.count)), on(range(first), spare))
     cache_bytes = max(MIN_CACHE_BYTES, gpus.memory // 10 // models)
-    if serving := fit_serving(shape, policy, stated, gpus, need + cache_bytes * models):
+    if serving := _fit_serving(shape, policy, stated, gpus, need + cache_bytes * models):
         return Colocation(serving, on(range(gpus.count), cache_bytes))
-    return Colocation(alone, ON_CPU)
+    return Colocation(alone, on_cpu)

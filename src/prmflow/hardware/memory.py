@@ -71,11 +71,21 @@ def training_bytes(
     # Beside Adam's moments lie the summed gradients in one buffer, and the weights and their gradients in groups.
     own, group = gradients // ranks, FP32 * min(trained // ranks, GATHERED_ELEMENTS)
     host = 2 * own + _pinned(own) + 2 * own * _pinned(group) // max(group, 1)
-    return (
-        MemoryNeed(weights // ranks + temporary, host)
-        if zero.offload == "optimizer"
-        else MemoryNeed(temporary, host + _pinned(weights // ranks))
-    )
+    if zero.offload == "optimizer":
+        return MemoryNeed(weights // ranks + temporary, host)
+    return MemoryNeed(temporary, host + _pinned(weights // ranks))
+
+
+def _activation_bytes(shape: ModelShape, params: TrainParams, tokens: int, dtype_bytes: int) -> int:
+    """The activations stored for the backward pass, plus its working memory."""
+    norms = 2 * (FP32 + 2 * dtype_bytes) * shape.hidden
+    attention = dtype_bytes * (2 * shape.heads * shape.head_size + 2 * shape.kv_elements)
+    if shape.has_softcap:  # Soft-capping has no fused kernel, so attention logits are kept too.
+        attention += (FP32 + 2 * dtype_bytes) * shape.heads * min(tokens, params.max_length)
+    layer = norms + attention + dtype_bytes * 4 * shape.intermediate
+    kept = shape.layers * dtype_bytes * shape.hidden + layer if params.gradient_checkpointing else shape.layers * layer
+    logits = (dtype_bytes + 3 * FP32) * shape.vocabulary if params.tune_epochs else 0
+    return tokens * (kept + layer // 2 + logits)
 
 
 def _pinned(size: int) -> int:
@@ -101,15 +111,3 @@ def cached_tokens(shape: ModelShape, devices: int, bytes_per_gpu: float) -> int:
     return int(
         (devices * bytes_per_gpu - shape.stored_bytes * shape.weights) / (2 * shape.layers * shape.kv_elements * copies)
     )
-
-
-def _activation_bytes(shape: ModelShape, params: TrainParams, tokens: int, dtype_bytes: int) -> int:
-    """The activations stored for the backward pass, plus its working memory."""
-    norms = 2 * (FP32 + 2 * dtype_bytes) * shape.hidden
-    attention = dtype_bytes * (2 * shape.heads * shape.head_size + 2 * shape.kv_elements)
-    if shape.has_softcap:  # Soft-capping has no fused kernel, so attention logits are kept too.
-        attention += (FP32 + 2 * dtype_bytes) * shape.heads * min(tokens, params.max_length)
-    layer = norms + attention + dtype_bytes * 4 * shape.intermediate
-    kept = shape.layers * dtype_bytes * shape.hidden + layer if params.gradient_checkpointing else shape.layers * layer
-    logits = (dtype_bytes + 3 * FP32) * shape.vocabulary if params.tune_epochs else 0
-    return tokens * (kept + layer // 2 + logits)

@@ -1,4 +1,4 @@
-"""The sizes of the presets' models, so that GPUs can be planned without access to the Hub."""
+"""A model's sizes, read from its weights or its config. Those of the presets' models are known without the Hub."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -7,7 +7,7 @@ import numpy as np
 
 from prmflow.config.hub import ModelSource
 
-FIELDS = (
+SIZE_FIELDS = (
     *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
     *("vocab_size", "max_position_embeddings", "tie_word_embeddings"),
 )
@@ -26,12 +26,7 @@ MODELS = {
     "HuggingFaceTB/SmolLM2-1.7B-Instruct": ("llama", 24, 2048, 8192, 32, 32, 49152, 8192, True),
     "HuggingFaceTB/SmolLM3-3B": ("smollm3", 36, 2048, 11008, 16, 4, 128256, 65536, True),
 }
-
-
-def expert_weights(model: Any) -> dict[str, tuple[int, ...]]:
-    """The shapes, by name, of a mixture's experts. transformers stacks them in one tensor, and not in linear layers."""
-    shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()}
-    return {name: tuple(shape) for name, shape in shapes.items() if len(shape) == 3 and "conv" not in name}
+"""Each model's type, and then its `SIZE_FIELDS`."""
 
 
 @dataclass(frozen=True)
@@ -137,8 +132,14 @@ class ModelShape:
         return replace(self, body=body, layers=max(1, round(self.layers * share)))
 
 
+def expert_weights(model: Any) -> dict[str, tuple[int, ...]]:
+    """The shapes, by name, of a mixture's experts. transformers stacks them in one tensor, and not in linear layers."""
+    shapes = {name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()}
+    return {name: tuple(shape) for name, shape in shapes.items() if len(shape) == 3 and "conv" not in name}
+
+
 def published_sizes(name: str) -> dict[str, Any]:
-    return dict(zip(FIELDS, MODELS[name][1:], strict=True))
+    return dict(zip(SIZE_FIELDS, MODELS[name][1:], strict=True))
 
 
 def published_weights(name: str) -> int:

@@ -1,10 +1,7 @@
-"""Running a transformers model with our own attention, such as over a trie of tokens, where masked blocks are skipped.
+"""Running a transformers model with our own attention, such as over a trie of tokens.
 
-The private attributes of transformers that prmflow uses are all here. It has no public way to ask a model's class
-what attention it supports, or which is in use. tests/hardware/test_torch_internals.py checks what they give.
-
-A run of consecutive tokens sees only itself and the ancestors of its first token. So each run attends to those keys
-alone, and the cost grows with the tries' size times their depth, where a full mask would cost its square.
+The private attributes of transformers that say which attention a model supports, and which is in use, are read only
+here, since there is no public way to ask. tests/hardware/test_torch_internals.py checks what they give.
 """
 
 import math
@@ -24,16 +21,18 @@ from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterfa
 from prmflow.core.progress import note
 from prmflow.hardware.devices import has_amx, to_device
 
-NAME = "prmflow"
+IMPLEMENTATION = "prmflow"
 OWN_MASKS = ("doge", "nemotron")
 """These say that their attention can be replaced, and still need the stock mask."""
 LONG_CONTEXT = 1024
 """From about this many keys on, attention takes much of a small model's time."""
 
 # A longer run wastes more work on its own masked pairs, and launches fewer kernels.
-RUN_TOKENS = {"cpu": 128, "cuda": 1024}
+TREE_RUN_TOKENS = {"cpu": 128, "cuda": 1024}
 MAX_KEPT_PAIRS = 2**26
 """The masks grow with the square of a path's length. Past this many entries, each is made when a layer needs it."""
+
+_note_once = cache(note)
 
 
 class Scaling(NamedTuple):
@@ -110,13 +109,9 @@ def rope_switch(config: Any) -> float:
 def shares_prefixes(config: Any, length: int, quietly: bool = False) -> bool:
     """Whether the model can share prefixes between sequences. If not, this warns once."""
     if (obstacle := obstacle_to_sharing(config, length)) and not quietly:
-        _warn(config.model_type, obstacle)
+        slower = f"this {config.model_type} model reads each solution from its start, which is slower"
+        _note_once(f"warning: {slower}, because {obstacle}.")
     return obstacle is None
-
-
-@cache
-def _warn(model_type: str, obstacle: str) -> None:
-    note(f"warning: this {model_type} model reads each solution from its start, which is slower, because {obstacle}.")
 
 
 def attending(model: Any, attend: Attend) -> dict[str, Any]:
@@ -124,8 +119,8 @@ def attending(model: Any, attend: Attend) -> dict[str, Any]:
 
     The model keeps the new implementation, since a checkpointed layer runs again in the backward pass.
     """
-    if model.config._attn_implementation != NAME:
-        model.config._attn_implementation = NAME
+    if model.config._attn_implementation != IMPLEMENTATION:
+        model.config._attn_implementation = IMPLEMENTATION
     # transformers builds no mask where it is given one, and with an empty one no stock attention can run by mistake.
     return {"attend": attend, "attention_mask": torch.empty(1, 1, 0, 0, device=model.device), "use_cache": False}
 
@@ -143,14 +138,19 @@ def _attention(
     return masked_attention(q, k, v, blocking(~mask, q.dtype), scaling).transpose(1, 2), None
 
 
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, AttentionMaskInterface()["sdpa"])
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
 
 
 class TreeAttention:
+    """Attention over packed tries, whose cost grows with their size times their depth, and not with its square.
+
+    A run of consecutive tokens sees only itself and the ancestors of its first token, so it gets those keys alone.
+    """
+
     def __init__(self, reach: NDArray[Any], device: torch.device, dtype: torch.dtype) -> None:
         """Token j attends to token i when i <= j < reach[i]."""
-        self._run = RUN_TOKENS[device.type]
+        self._run = TREE_RUN_TOKENS[device.type]
         self._ends, self._dtype = to_device(reach, device), dtype
         seen = [np.flatnonzero(reach[: start + self._run] > start) for start in range(0, len(reach), self._run)]
         self._seen = to_device(np.concatenate(seen), device)

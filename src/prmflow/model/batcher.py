@@ -1,9 +1,10 @@
 """Dynamic batching for all backends. Requests that arrive while a backend is busy share its next batch."""
 
 import asyncio
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 
 from prmflow.core.errors import InputError
@@ -27,7 +28,8 @@ class Batcher:
         """`backends` are replicas of one model. A batch takes no more requests once it has `batch_size` solutions."""
         self.scoring = backends[0].scoring
         self.queues = [Queue(backend, batch_size) for backend in backends]
-        self._turns, self._assigned = cycle(self.queues), dict[str, Queue]()
+        self._assigned = defaultdict[str, Queue](partial(next, cycle(self.queues)))
+        """Problems are assigned in turn, and each stays with the replica that has its prefixes cached."""
 
     @property
     def concurrency(self) -> int:
@@ -40,15 +42,10 @@ class Batcher:
 
     async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
         """Scores `solutions` in one batch. A request that is cancelled while it waits is never computed."""
-        return await self._queue_for(solutions[0][0]).request(solutions) if solutions else []
-
-    def _queue_for(self, question: str) -> "Queue":
-        """Assigns problems round-robin. Each stays with the replica that has its prefixes cached."""
-        if len(self.queues) == 1:
-            return self.queues[0]
-        if question not in self._assigned:
-            self._assigned[question] = next(self._turns)
-        return self._assigned[question]
+        if not solutions:
+            return []
+        queue = self._assigned[solutions[0][0]] if len(self.queues) > 1 else self.queues[0]
+        return await queue.request(solutions)
 
 
 @dataclass(eq=False)

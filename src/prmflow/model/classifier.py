@@ -27,37 +27,18 @@ from prmflow.config.hub import ModelSource
 from prmflow.core.errors import InputError
 
 
-def is_causal(network: Any) -> bool:
-    """Whether it is a decoder alone, in which no token sees a later one. Its weights may be on the meta device."""
-    decoder = network.get_decoder()
-    kind = type(decoder.config)
-    if hasattr(network.base_model, "encoder") or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        return False
-    stated = [module.is_causal for module in decoder.modules() if hasattr(module, "is_causal")]
-    # Recurrent models have no attention to state it, and some old encoders do not.
-    return any(stated) if stated else kind not in MODEL_FOR_MASKED_LM_MAPPING
-
-
-def empty_body(config: Any) -> Any:
-    """The model's layers with no weights, or None if transformers cannot build them."""
-    with suppress(ValueError, ImportError), without_zero3(), without_load_report(), torch.device("meta"):
-        return AutoModel.from_config(deepcopy(config))
-    return None
-
-
 def open_classifier(source: ModelSource, dtype: Any, **options: Any) -> Any:
     """A saved classifier. Weights that it lacks, or that would be dropped, are refused."""
-    kind = _classifier_class(source.load(AutoConfig).__class__)
-    return load_whole(source, kind, dtype=dtype, **options)
+    return load_whole(source, _classifier_class(source.load(AutoConfig).__class__), dtype=dtype, **options)
 
 
 def load_whole(source: ModelSource, kind: Any, **options: Any) -> Any:
     """transformers would fill a missing weight with random numbers, and pass over a head that it does not expect."""
-    with without_zero3(), without_load_report():
+    with _without_zero3(), without_load_report():
         network, report = source.load(kind, output_loading_info=True, ignore_mismatched_sizes=True, **options)
     if missing := sorted([*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]):
         raise InputError(f"{source.name} lacks the weights {', '.join(missing[:3])}. Check its layout.")
-    known = (network.base_model_prefix, "lm_head", "score" if hasattr(network, "classifier") else "lm_head")
+    known = (network.base_model_prefix, "lm_head", *(["score"] if hasattr(network, "classifier") else []))
     if dropped := sorted(name for name in report["unexpected_keys"] if not name.startswith(known)):
         raise InputError(f"{source.name} has the weights {dropped[0]}, which would be dropped. Check its layout.")
     return network.eval()
@@ -72,6 +53,13 @@ def open_body(source: ModelSource, config: Any, dtype: Any) -> Any:
     return body
 
 
+def empty_body(config: Any) -> Any:
+    """The model's layers with no weights, or None if transformers cannot build them."""
+    with suppress(ValueError, ImportError), _without_zero3(), without_load_report(), torch.device("meta"):
+        return AutoModel.from_config(deepcopy(config))
+    return None
+
+
 def with_head(body: Any, outputs: Sequence[str], has_bias: bool = False) -> Any:
     """`body` as a token classifier with a head of zeros. It keeps a vision tower only if the stock class needs one."""
     name = body.name_or_path
@@ -82,18 +70,12 @@ def with_head(body: Any, outputs: Sequence[str], has_bias: bool = False) -> Any:
     config.update({"id2label": dict(enumerate(outputs)), "label2id": {each: outputs.index(each) for each in outputs}})
     # These are no rivals, so a server that applies the activation must not take a softmax over them.
     config.problem_type = "multi_label_classification" if outputs[0] == "positive" and outputs[1:] else None
-    with without_zero3(), torch.device("meta"):
+    with _without_zero3(), torch.device("meta"):
         network = _classifier_class(config.__class__)(config)
     setattr(network, network.base_model_prefix, body)
     for parameter in head_of(network).to_empty(device=body.device).to(body.dtype).parameters():
         nn.init.zeros_(parameter)
     return network
-
-
-def logit_scale(config: Any) -> float:
-    """What a language model multiplies its head's outputs by. Granite and Cohere each have a name for it."""
-    config = config.get_text_config()
-    return float((getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1))
 
 
 def head_of(network: Any) -> Any:
@@ -111,6 +93,23 @@ def stored_head(source: ModelSource) -> dict[str, Tensor]:
     if not head:
         raise InputError(f"{source.name} lacks the weights of its head. Restore it from where it came from.")
     return head
+
+
+def is_causal(network: Any) -> bool:
+    """Whether it is a decoder alone, in which no token sees a later one. Its weights may be on the meta device."""
+    decoder = network.get_decoder()
+    kind = type(decoder.config)
+    if hasattr(network.base_model, "encoder") or kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return False
+    stated = [module.is_causal for module in decoder.modules() if hasattr(module, "is_causal")]
+    # Recurrent models have no attention to state it, and some old encoders do not.
+    return any(stated) if stated else kind not in MODEL_FOR_MASKED_LM_MAPPING
+
+
+def logit_scale(config: Any) -> float:
+    """What a language model multiplies its head's outputs by. Granite and Cohere each have a name for it."""
+    config = config.get_text_config()
+    return float((getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1))
 
 
 @cache
@@ -134,7 +133,7 @@ def _forward(network: Any, input_ids: Tensor, **inputs: Any) -> TokenClassifierO
 
 
 @contextmanager
-def without_zero3() -> Iterator[None]:
+def _without_zero3() -> Iterator[None]:
     """Once a trainer has turned ZeRO-3 on, transformers shards every model that is loaded, and leaves it unusable."""
     # There is no public way to get the config back. tests/serving/test_beside_trainers.py checks this one.
     reference, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None

@@ -1,8 +1,7 @@
 """Tokenising a solution's steps, in the same way for training and scoring, with one rule for what is too long.
 
-A model reads as many whole steps as fit its context, up to `MAX_STEPS`. The four views are those of Ma et al. (2024).
-
-Every backend scores those, and says nothing of the rest. Little more of a solution than that is ever tokenised.
+A model reads as many whole steps as fit its context, up to `MAX_STEPS`. Every backend scores those, and says nothing of
+the rest. Little more of a solution than that is ever tokenised.
 """
 
 import re
@@ -58,27 +57,8 @@ MAX_CACHED_CHARACTERS = 2**14
 PIECE_CHARACTERS = 4096
 MARGIN = 2
 """Tokenising in pieces overcounts a little, but never by this factor."""
-CHARACTERS_PER_TOKEN = 8
+MAX_CHARACTERS_PER_TOKEN = 8
 """More than nearly any text has."""
-
-
-def thought_and_expression(step: str) -> tuple[str, str]:
-    """A step that was sampled in two parts has them marked. From any other, the math is extracted."""
-    if marked := TWO_ROLES.fullmatch(step):
-        return marked["thought"].strip(), (marked["expression"] or "").strip()
-    step = CALCULATOR_NOTE.sub("", step)
-    expressions = [
-        re.sub(r" [a-z]{2,}", "", match[0]) if match["arithmetic"] else match[0] for match in MATH.finditer(step)
-    ]
-    return " ".join(MATH.sub("...", step).split()), "; ".join(expressions)
-
-
-def shown(step: str, view: str) -> tuple[str, str | None]:
-    """The line that is scored, and a line that the model sees only after the score."""
-    if view == "full":
-        return step, None
-    thought, expression = thought_and_expression(step)
-    return (thought, expression) if view == "next_thought" else (expression, None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,8 +94,10 @@ class Encoded:
 
 
 class Layout(Protocol):
-    @property
-    def scoring(self) -> ScoringConfig: ...
+    """How a model reads a solution."""
+
+    tokenizer: Any
+    scoring: ScoringConfig
 
     def encode(self, question: str, steps: Sequence[str]) -> list[Encoded]:
         """The sequences that score a solution's steps. Most layouts need one."""
@@ -127,17 +109,18 @@ class Layout(Protocol):
         """Texts that each appear whole in one of those sequences, for a cheap lower bound on its length."""
 
     def ids(self, text: str) -> list[int]:
-        """Tokenises part of one of those texts."""
+        """Tokenises part of one of those texts. Nothing in it is taken for a special token."""
+        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
 
 
-class Encoder:
+class Encoder(Layout):
     """prmflow's own layout: tokenises the question and each step separately, and records where each step ends.
 
     So no step tag is needed, no text can be mistaken for one, and a step's tokens never depend on the next step.
     """
 
     def __init__(self, tokenizer: Any, scoring: ScoringConfig) -> None:
-        self._tokenizer, self.scoring = tokenizer, scoring
+        self.tokenizer, self.scoring = tokenizer, scoring
         texts = astuple(scoring.prompt) if scoring.prompt else ("", "", "")
         self._start, self._before_steps, self._asking = (
             tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts
@@ -164,14 +147,11 @@ class Encoder:
         visible = self._visible(steps)
         # Not by sentence: that changes only white space, and takes long on a text that is about to be refused.
         tidied = (" ".join(step.split()) if self.scoring.by_sentence else step for step in visible.values())
-        lines = [line for step in tidied for line in shown(step, self.scoring.view)]
+        lines = [line for step in tidied for line in _in_view(step, self.scoring.view)]
         # The last step's held-back line never enters the sequence.
         texts = [self._trimmed(line) for line in (question, *lines[:-1]) if line is not None] if lines else []
         texts += filter(None, map(context_in, steps[: max(visible, default=-1) + 1]))
         return texts if self.scoring.view == "last_expression" else ["\n".join(texts)]
-
-    def ids(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def question(self, question: str) -> tuple[int, ...]:
         return (*self._start, *self._line(question), *self._before_steps)
@@ -225,8 +205,8 @@ class Encoder:
         return Encoded(tuple(tokens), {part: span[-1] for part, span in spans.items()}, pooled, owners)
 
     def _lines_of(self, step: str) -> tuple[list[str], str | None]:
-        """The lines that are scored, and one that the model sees only afterwards."""
-        scored, held_back = shown(step, self.scoring.view)
+        """`_in_view`, with the scored line cut into sentences for a model that reads them."""
+        scored, held_back = _in_view(step, self.scoring.view)
         sentences = split_sentences(scored) if self.scoring.by_sentence else []
         return [" ".join(each.split()) for each in sentences] or [scored], held_back
 
@@ -248,6 +228,51 @@ def _cached(work: Callable[[str], T]) -> Callable[[str], T]:
     return lambda text: cached(text) if len(text) <= MAX_CACHED_CHARACTERS else work(text)
 
 
+def _in_view(step: str, view: str) -> tuple[str, str | None]:
+    """The line that is scored, and one that the model sees only afterwards. The views are Ma et al.'s (2024)."""
+    if view == "full":
+        return step, None
+    thought, expression = thought_and_expression(step)
+    return (thought, expression) if view == "next_thought" else (expression, None)
+
+
+def thought_and_expression(step: str) -> tuple[str, str]:
+    """A step that was sampled in two parts has them marked. From any other, the math is extracted."""
+    if marked := TWO_ROLES.fullmatch(step):
+        return marked["thought"].strip(), (marked["expression"] or "").strip()
+    step = CALCULATOR_NOTE.sub("", step)
+    expressions = [
+        re.sub(r" [a-z]{2,}", "", match[0]) if match["arithmetic"] else match[0] for match in MATH.finditer(step)
+    ]
+    return " ".join(MATH.sub("...", step).split()), "; ".join(expressions)
+
+
+def fitting_steps(layout: Layout, question: str, steps: Sequence[str], limit: int) -> int:
+    """How many of the steps fit. A log may be hundreds of times the limit, so ever longer beginnings are tried."""
+
+    def is_too_long(count: int) -> bool:
+        is_far_over = any(_is_far_over(layout, text, limit) for text in layout.texts(question, steps[:count]))
+        return is_far_over or layout.length(question, steps[:count]) > limit
+
+    steps = steps[:MAX_STEPS]
+    ends, characters, fitting = list(accumulate(map(len, steps))), MAX_CHARACTERS_PER_TOKEN * limit, 0
+    # Where a chat template wrote the `<think>`, only its end shows that the steps before it may be hidden.
+    thinking = next((n for n, step in enumerate(steps, 1) if thinking_length(step) and not is_thinking(step)), 0)
+    while fitting < len(steps):
+        count = max(bisect_right(ends, characters), fitting + 1, thinking)
+        if is_too_long(count):
+            return fitting + bisect_left(range(fitting + 1, count), True, key=is_too_long)
+        fitting, characters = count, 2 * characters
+    return fitting
+
+
+def _is_far_over(layout: Layout, text: str, limit: int) -> bool:
+    if len(text) <= MAX_CHARACTERS_PER_TOKEN * limit:  # Cheap enough to count exactly.
+        return False
+    pieces = (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
+    return any(tokens > MARGIN * limit for tokens in accumulate(len(layout.ids(piece)) for piece in pieces))
+
+
 def fits(layout: Layout, question: str, steps: Sequence[str], limit: int) -> bool:
     """May run beside the scoring thread, since both call the tokenizer with the same settings."""
     return fitting_steps(layout, question, steps, limit) == len(steps)
@@ -263,29 +288,3 @@ def too_long(limit: int | None) -> InputError:
         f"The solution has too many tokens with its problem, or too many steps: the model reads {limit or 'fewer'} "
         f"tokens, in up to {MAX_STEPS} steps. Shorten it, or give it as one text, which is scored as far as it fits."
     )
-
-
-def fitting_steps(layout: Layout, question: str, steps: Sequence[str], limit: int) -> int:
-    """How many of the steps fit. A log may be hundreds of times the limit, so ever longer beginnings are tried."""
-
-    def is_too_long(count: int) -> bool:
-        is_far_over = any(_is_far_over(layout, text, limit) for text in layout.texts(question, steps[:count]))
-        return is_far_over or layout.length(question, steps[:count]) > limit
-
-    steps = steps[:MAX_STEPS]
-    ends, characters, fitting = list(accumulate(map(len, steps))), CHARACTERS_PER_TOKEN * limit, 0
-    # Where a chat template wrote the `<think>`, only its end shows that the steps before it may be hidden.
-    thinking = next((n for n, step in enumerate(steps, 1) if thinking_length(step) and not is_thinking(step)), 0)
-    while fitting < len(steps):
-        count = max(bisect_right(ends, characters), fitting + 1, thinking)
-        if is_too_long(count):
-            return fitting + bisect_left(range(fitting + 1, count), True, key=is_too_long)
-        fitting, characters = count, 2 * characters
-    return fitting
-
-
-def _is_far_over(layout: Layout, text: str, limit: int) -> bool:
-    if len(text) <= CHARACTERS_PER_TOKEN * limit:  # Cheap enough to count exactly.
-        return False
-    pieces = (text[start : start + PIECE_CHARACTERS] for start in range(0, len(text), PIECE_CHARACTERS))
-    return any(tokens > MARGIN * limit for tokens in accumulate(len(layout.ids(piece)) for piece in pieces))

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, asynccontextmanager, redirect_stderr
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
@@ -40,7 +40,51 @@ MAX_CACHED_SEQUENCES = 10_000
 T = TypeVar("T")
 
 
+class SyncModel(Protocol):
+    """A synchronous model: a network, a network with a KV cache, a head on stored features, or a server."""
+
+    @property
+    def scoring(self) -> ScoringConfig: ...
+
+    def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]: ...
+
+
+@dataclass(frozen=True)
+class LocalBackend:
+    model: SyncModel
+
+    @property
+    def scoring(self) -> ScoringConfig:
+        return self.model.scoring
+
+    async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
+        return await compute(partial(self.model.probabilities, solutions))
+
+
+@asynccontextmanager
+async def open_replicas(
+    load: Callable[[], SyncModel], placement: Placement, batch_size: int = BATCH_SIZE
+) -> AsyncIterator[Batcher]:
+    """Each worker calls the pickled `load`. This waits for all, so that vLLM sees the memory that is left."""
+    if placement.is_this_process:
+        yield Batcher(LocalBackend(await compute(load)), batch_size=batch_size)
+        return
+    ids, spawn = visible_ids(), multiprocessing.get_context("spawn")
+    threads = max(1, torch.get_num_threads() // len(placement.devices))
+    note_once = cache(note)  # Every worker has the same to say.
+    with ExitStack() as stack:
+        workers = []
+        for gpu in placement.devices:
+            process = ProcessPoolExecutor(1, spawn, _init_worker, ("" if gpu is None else ids[gpu], threads))
+            stack.callback(process.shutdown, cancel_futures=True)
+            workers.append(_Worker(process, note_once))
+        await asyncio.gather(*(worker.load(load) for worker in workers))
+        yield Batcher(*workers, batch_size=batch_size)
+
+
 class IncrementalScorer:
+    """A network with a prefix cache, so that a solution that grows costs only its new steps."""
+
     def __init__(self, network: Network, cache_bytes: int = CACHE_BYTES) -> None:
         self.network, self.scoring = network, network.scoring
         self.reader = PrefixReader(network.module, cache_bytes=cache_bytes)
@@ -63,9 +107,11 @@ class IncrementalScorer:
         if states:
             logits = head_of(network.module)(torch.cat(states)).float().cpu()
             self._logits.update(zip(new, logits.split([len(each.ends) for _, each in new.values()]), strict=True))
-        return [
-            to_probabilities(self._cached_logits(own), own, steps, self.scoring, network.name) for own, steps in encoded
-        ]
+        results = []
+        for own, steps in encoded:
+            logits = torch.cat([self._logits[_key(each)] for each in own]) if own else torch.zeros(0, 1)
+            results.append(to_probabilities(logits, own, steps, self.scoring, network.name))
+        return results
 
     def _step_states(self, sequences: Sequence[Encoded], cached: Sequence[CachedSequence]) -> torch.Tensor:
         """One hidden state for each scored step. A whole pass is pooled at once, since a GPU is slow to launch."""
@@ -77,40 +123,6 @@ class IncrementalScorer:
         spans = [slots for step in steps for slots in step]
         hidden = self.reader.hidden(np.concatenate(spans))
         return _means(_means(hidden.float(), list(map(len, spans))), list(map(len, steps))).to(hidden.dtype)
-
-    def _cached_logits(self, sequences: list[Encoded]) -> torch.Tensor:
-        return torch.cat([self._logits[_key(each)] for each in sequences]) if sequences else torch.zeros(0, 1)
-
-
-def _means(rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
-    """The mean of each group of consecutive rows."""
-    starts = to_device(np.cumsum([0, *counts[:-1]]), rows.device)
-    return embedding_bag(torch.arange(len(rows), device=rows.device), rows, starts, mode="mean")
-
-
-def _key(sequence: Encoded) -> Hashable:
-    return sequence.tokens, tuple(map(sequence.spans, sequence.ends))
-
-
-class SyncModel(Protocol):
-    """A synchronous model: a network, a network with a KV cache, a head on stored features, or a server."""
-
-    @property
-    def scoring(self) -> ScoringConfig: ...
-
-    def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]: ...
-
-
-@dataclass(frozen=True)
-class LocalBackend:
-    model: SyncModel
-
-    @property
-    def scoring(self) -> ScoringConfig:
-        return self.model.scoring
-
-    async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
-        return await compute(partial(self.model.probabilities, solutions))
 
 
 def load_incremental(
@@ -128,11 +140,23 @@ def load_incremental(
     return IncrementalScorer(replace(network, scoring=scoring), cache_bytes)
 
 
-class Worker:
+def _means(rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
+    """The mean of each group of consecutive rows."""
+    starts = to_device(np.cumsum([0, *counts[:-1]]), rows.device)
+    return embedding_bag(torch.arange(len(rows), device=rows.device), rows, starts, mode="mean")
+
+
+def _key(sequence: Encoded) -> Hashable:
+    return sequence.tokens, tuple(map(sequence.spans, sequence.ends))
+
+
+class _Worker:
+    """A backend in a process of its own."""
+
     scoring: ScoringConfig
 
-    def __init__(self, process: ProcessPoolExecutor, printed: set[str]) -> None:
-        self._process, self._printed = process, printed
+    def __init__(self, process: ProcessPoolExecutor, show: Callable[[str], None]) -> None:
+        self._process, self._show = process, show
 
     async def load(self, load: Callable[[], SyncModel]) -> None:
         self.scoring = await self._call(_load, load)
@@ -148,26 +172,9 @@ class Worker:
                 "A scoring process died. If this machine's memory ran out, lower runtime.processes."
             ) from None
         for line in notes.splitlines():
-            if line not in self._printed:  # Every worker would print the same message.
-                self._printed.add(line)
-                note(line)
+            self._show(line)
         beat()
         return result
-
-
-@asynccontextmanager
-async def start_workers(load: Callable[[], SyncModel], placement: Placement) -> AsyncIterator[list[Worker]]:
-    """Starts workers that each call the pickled `load`. Waits for them, so that vLLM sees the memory that is left."""
-    ids, spawn, printed = visible_ids(), multiprocessing.get_context("spawn"), set[str]()
-    threads = max(1, torch.get_num_threads() // len(placement.devices))
-    with ExitStack() as stack:
-        workers = []
-        for gpu in placement.devices:
-            process = ProcessPoolExecutor(1, spawn, _init_worker, ("" if gpu is None else ids[gpu], threads))
-            stack.callback(process.shutdown, cancel_futures=True)
-            workers.append(Worker(process, printed))
-        await asyncio.gather(*(worker.load(load) for worker in workers))
-        yield workers
 
 
 _model: SyncModel
@@ -206,14 +213,3 @@ def _load(load: Callable[[], SyncModel]) -> ScoringConfig:
 
 def _probabilities(solutions: Sequence[Solution]) -> list[StepProbabilities]:
     return _model.probabilities(solutions)
-
-
-@asynccontextmanager
-async def open_replicas(
-    load: Callable[[], SyncModel], placement: Placement, batch_size: int = BATCH_SIZE
-) -> AsyncIterator[Batcher]:
-    if placement.is_this_process:
-        yield Batcher(LocalBackend(await compute(load)), batch_size=batch_size)
-    else:
-        async with start_workers(load, placement) as workers:
-            yield Batcher(*workers, batch_size=batch_size)

@@ -1,12 +1,8 @@
-"""A transformers model with its input layout: solutions in, step probabilities out.
-
-A language model mostly knows the number or the operation that should come next. A linear head cannot use that, since it
-would have to compare one token's hidden state with the next token. So the checkpoint also outputs the language model's
-logits for these few tokens, and the comparison is made here.
-"""
+"""A transformers model with its input layout: solutions in, step probabilities out."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -16,33 +12,11 @@ from torch import Tensor
 from prmflow.core.errors import InputError
 from prmflow.core.steps import MAX_STEPS
 from prmflow.model.encoder import Encoded, Layout, fitting_steps
-from prmflow.model.packing import span_means
+from prmflow.model.packing import logits_at, span_means
 from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
 
-SIGNS = "0123456789+-*/x"
-
+ARITHMETIC_SIGNS = "0123456789+-*/x"
 BATCH_TOKENS = 2048
-
-
-def arithmetic_tokens(tokenizer: Any) -> tuple[int, ...]:
-    """The tokens that are one digit or operator, with or without a space before it."""
-    texts = [space + sign for sign in SIGNS for space in ("", " ")]
-    found = {(sign.strip(), token) for sign in texts for token in tokenizer.encode(sign, add_special_tokens=False)}
-    return tuple(sorted({token for sign, token in found if tokenizer.decode([token]).strip() == sign}))
-
-
-def surprise(next_logits: Tensor, sequences: Sequence[Encoded], tokens: Sequence[int]) -> Tensor:
-    """For each scored token that is among `tokens`, minus the log of its chance among them. It is 0 for the others.
-
-    `next_logits` is [scored tokens, tokens]. Nothing predicts a part's first token, since parts are stored one by one.
-    """
-    columns = {token: column for column, token in enumerate(tokens)}
-    written = torch.tensor(
-        [-1 if at in each.starts else columns.get(each.tokens[at], -1) for each in sequences for at in each.ends],
-        dtype=torch.long,
-    )
-    chances = next_logits.roll(1, 0).log_softmax(1)[torch.arange(len(written)), written]
-    return torch.where(written >= 0, -chances, 0.0)
 
 
 class NotANumberError(InputError):
@@ -75,7 +49,7 @@ class Network:
         logits = torch.zeros(0, self.module.config.num_labels)
         if sequences:
             spans = [(each.tokens, [span for step in each.ends for span in each.spans(step)]) for each in sequences]
-            means = span_means(self.module, spans, self._token_logits, BATCH_TOKENS)
+            means = span_means(self.module, spans, partial(logits_at, self.module), BATCH_TOKENS)
             counts = [len(each.spans(step)) for each in sequences for step in each.ends]
             logits = torch.stack([own.mean(0) for own in means.split(counts)])
         bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in own) for own, _ in encoded)])
@@ -83,10 +57,6 @@ class Network:
             to_probabilities(logits[start:end], *own, self.scoring, self.name)
             for (start, end), own in zip(bounds, encoded, strict=True)
         ]
-
-    def _token_logits(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
-        logits: Tensor = self.module(**inputs).logits.flatten(0, 1)[positions]
-        return logits
 
     def encode(self, problem: str, steps: Sequence[str]) -> tuple[list[Encoded], int]:
         return within_context(self.layout, problem, steps, self.context)
@@ -135,3 +105,28 @@ def to_probabilities(
     positive = torch.ones(steps).scatter_reduce(0, places, probabilities[:, -1], "prod")
     neutral = torch.zeros(steps).index_add(0, places, probabilities[:, 1]).tolist() if classes == 3 else []
     return StepProbabilities(positive.tolist(), neutral, finished)
+
+
+def surprise(next_logits: Tensor, sequences: Sequence[Encoded], tokens: Sequence[int]) -> Tensor:
+    """For each scored token that is among `tokens`, minus the log of its chance among them. It is 0 for the others.
+
+    A language model mostly knows the number or the operation that should come next. A linear head cannot use that,
+    since it would have to compare one token's hidden state with the next token. So the checkpoint also outputs the
+    language model's logits for these few tokens, and the comparison is made here.
+
+    `next_logits` is [scored tokens, tokens]. Nothing predicts a part's first token, since parts are stored one by one.
+    """
+    columns = {token: column for column, token in enumerate(tokens)}
+    written = torch.tensor(
+        [-1 if at in each.starts else columns.get(each.tokens[at], -1) for each in sequences for at in each.ends],
+        dtype=torch.long,
+    )
+    chances = next_logits.roll(1, 0).log_softmax(1)[torch.arange(len(written)), written]
+    return torch.where(written >= 0, -chances, 0.0)
+
+
+def arithmetic_tokens(tokenizer: Any) -> tuple[int, ...]:
+    """The tokens that are one digit or operator, with or without a space before it."""
+    texts = [space + sign for sign in ARITHMETIC_SIGNS for space in ("", " ")]
+    found = {(sign.strip(), token) for sign in texts for token in tokenizer.encode(sign, add_special_tokens=False)}
+    return tuple(sorted({token for sign, token in found if tokenizer.decode([token]).strip() == sign}))

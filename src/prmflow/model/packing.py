@@ -12,7 +12,6 @@ from torch import Tensor
 
 from prmflow.hardware.devices import to_device
 from prmflow.model.attention import TreeAttention, attending, rope_switch, shares_prefixes, without_cudnn
-from prmflow.model.encoder import Encoded
 from prmflow.model.prefixes import Tokens, shared_length
 
 Mark = tuple[int, int]
@@ -103,37 +102,35 @@ def marked_logits(
     network: Any, rows: Sequence[PackedRow], branching: bool, engine: Any = None
 ) -> tuple[Tensor, NDArray[np.int64]]:
     """The fp32 logits at the rows' marks, [marks, classes], and those marks' numbers. `engine` may wrap `network`."""
-    inputs, positions, numbers = model_inputs(network, rows, branching)
-    return (engine or network)(**inputs).logits.flatten(0, 1)[positions].float(), numbers
+    inputs, positions, numbers = _model_inputs(network, rows, branching)
+    return logits_at(engine or network, inputs, positions).float(), numbers
 
 
-def model_inputs(
+def logits_at(network: Any, inputs: dict[str, Any], positions: Tensor) -> Tensor:
+    logits: Tensor = network(**inputs).logits
+    return logits.flatten(0, 1)[positions]
+
+
+def _model_inputs(
     network: Any, rows: Sequence[PackedRow], branching: bool
 ) -> tuple[dict[str, Any], Tensor, NDArray[np.int64]]:
     """The inputs of one forward pass, the marks' positions among its tokens, and the marks' numbers."""
-    inputs, starts = (_end_to_end if branching else _padded)(network, rows)
+    device = network.device
+    if branching:  # The rows lie end to end, in one sequence.
+        starts = np.cumsum([0, *map(len, rows[:-1])]).tolist()
+        parts = [(row.tokens, row.depths, start + row.reach) for start, row in zip(starts, rows, strict=True)]
+        table = np.concatenate(parts, axis=1, dtype=np.int64)
+        tokens, depths = to_device(table[:2, None], device)
+        attend = TreeAttention(table[2], device, network.dtype)
+        inputs = {"input_ids": tokens, "position_ids": depths} | attending(network, attend)
+    else:  # Padding on the right needs no mask under causal attention.
+        grid = np.zeros((len(rows), max(map(len, rows))), np.int64)
+        for index, row in enumerate(rows):
+            grid[index, : len(row)] = row.tokens
+        starts = range(0, grid.size, grid.shape[1])
+        inputs = {"input_ids": to_device(grid, device), "use_cache": False}
     positions = np.concatenate([start + row.marks[:, 0] for start, row in zip(starts, rows, strict=True)])
-    return inputs, to_device(positions, network.device), np.concatenate([row.marks[:, 1] for row in rows])
-
-
-def _end_to_end(network: Any, rows: Sequence[PackedRow]) -> tuple[dict[str, Any], list[int]]:
-    """The inputs of one sequence, and where in it each row starts."""
-    starts = np.cumsum([0, *map(len, rows[:-1])]).tolist()
-    parts = [(row.tokens, row.depths, start + row.reach) for start, row in zip(starts, rows, strict=True)]
-    table = np.concatenate(parts, axis=1, dtype=np.int64)
-    tokens, depths = to_device(table[:2, None], network.device)
-    attend = TreeAttention(table[2], network.device, network.dtype)
-    return {"input_ids": tokens, "position_ids": depths} | attending(network, attend), starts
-
-
-def _padded(network: Any, rows: Sequence[PackedRow]) -> tuple[dict[str, Any], list[int]]:
-    """Pads the rows into a batch. Padding on the right needs no mask under causal attention."""
-    width = max(map(len, rows))
-    grid = np.zeros((len(rows), width), np.int64)
-    for index, row in enumerate(rows):
-        grid[index, : len(row)] = row.tokens
-    inputs = {"input_ids": to_device(grid, network.device), "use_cache": False}
-    return inputs, list(range(0, grid.size, width))
+    return inputs, to_device(positions, device), np.concatenate([row.marks[:, 1] for row in rows])
 
 
 def span_means(
@@ -146,35 +143,19 @@ def span_means(
         for tokens, spans in sequences
     ]
     sizes = torch.tensor([len(span) for _, spans in sequences for span in spans])
-    sums = None
-    for batch, branching in _batches(paths, network.config, batch_tokens):
-        inputs, positions, marks = model_inputs(network, batch, branching)
-        with without_cudnn():
-            own = outputs(inputs, positions).float().cpu()
-        if sums is None:
-            sums = torch.zeros(len(sizes), own.shape[1])
-        sums.index_add_(0, torch.from_numpy(marks), own)
+    sums, switch = None, rope_switch(network.config)
+    # Paths on the two sides of LongRoPE's switch never share a forward pass.
+    sides = [path for path in paths if len(path[0]) <= switch], [path for path in paths if len(path[0]) > switch]
+    for side in filter(None, sides):
+        longest = max(len(tokens) for tokens, _ in side)
+        branching = shares_prefixes(network.config, longest)
+        rows = pack(side, max(batch_tokens, 2 * longest), branching)
+        for batch in batches([[row] for row in rows], batch_tokens, branching):
+            inputs, positions, marks = _model_inputs(network, batch, branching)
+            with without_cudnn():
+                own = outputs(inputs, positions).float().cpu()
+            if sums is None:
+                sums = torch.zeros(len(sizes), own.shape[1])
+            sums.index_add_(0, torch.from_numpy(marks), own)
     assert sums is not None
     return sums / sizes[:, None]
-
-
-def _batches(
-    paths: Sequence[tuple[Tokens, list[Mark]]], config: Any, capacity: int
-) -> Iterator[tuple[list[PackedRow], bool]]:
-    """Each batch, and whether its rows branch. Paths on the two sides of LongRoPE's switch never share one."""
-    switch = rope_switch(config)
-    for is_long in (False, True):
-        if own := [path for path in paths if (len(path[0]) > switch) == is_long]:
-            branching = shares_prefixes(config, longest := max(len(tokens) for tokens, _ in own))
-            rows = pack(own, max(capacity, 2 * longest), branching)
-            yield from ((batch, branching) for batch in batches([[row] for row in rows], capacity, branching))
-
-
-def at_steps(sequence: Encoded, outputs: Tensor) -> Tensor:
-    """Pools one sequence's per-token outputs into one row per scored step."""
-    return torch.stack(
-        [
-            torch.stack([outputs[span.start : span.stop].mean(0) for span in sequence.spans(step)]).mean(0)
-            for step in sequence.ends
-        ]
-    )

@@ -1,16 +1,15 @@
 """How the authors of published reward models cut, lay out and combine steps."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import Any
 
 from prmflow.core.steps import without_mark
-from prmflow.model.encoder import Encoded
+from prmflow.model.encoder import Encoded, Layout
 from prmflow.model.scores import ScoringConfig
 
 QWEN_SYSTEM_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}."
@@ -18,16 +17,16 @@ TEXT, SCORE = "<a text goes here>", "<a score is read here>"
 """Marks in a frame, which is all of an input but the user's own text."""
 
 
-@dataclass(frozen=True)
-class PublishedLayout(ABC):
+class PublishedLayout(Layout):
     """Shows the question and all steps, in one sequence."""
 
-    tokenizer: Any
     tag: str
-    scoring: ClassVar[ScoringConfig]
-    needs_template: ClassVar[bool] = False
-    signs: ClassVar[tuple[str, ...]] = ()
+    needs_template = False
+    signs: tuple[str, ...] = ()
     """For a language model: the tokens that it predicts after a wrong step, and after a right one."""
+
+    def __init__(self, tokenizer: Any, tag: str | None = None) -> None:
+        self.tokenizer, self.tag = tokenizer, tag or self.tag
 
     @abstractmethod
     def _encode(self, question: str, steps: Sequence[str]) -> Encoded: ...
@@ -40,9 +39,6 @@ class PublishedLayout(ABC):
 
     def texts(self, question: str, steps: Sequence[str]) -> list[str]:
         return ["\n".join([question, *map(str.strip, steps)])]
-
-    def ids(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def _chat(self, turns: Iterable[tuple[str, str]]) -> str:
         messages = [{"role": role, "content": content} for role, content in turns]
@@ -73,11 +69,10 @@ class PublishedLayout(ABC):
         return Encoded(tuple(tokens[: ends[-1] + 1]), dict(enumerate(ends)))
 
 
-@dataclass(frozen=True)
 class TokenClassifier(PublishedLayout):
     """TRL's format: the question, then each step and the tag, tokenised separately. Scored at the tag."""
 
-    tag: str = "\n"
+    tag = "\n"
     scoring = ScoringConfig(aggregation="min", steps="line")
 
     def _encode(self, question: str, steps: Sequence[str]) -> Encoded:
@@ -93,7 +88,6 @@ class TokenClassifier(PublishedLayout):
         return list(self._filled(self.tag + SCORE, []).tokens)
 
 
-@dataclass(frozen=True)
 class Skywork(TokenClassifier):
     """The problem and a line break, then each line tokenised alone, blank ones too. Scored at a step's last break."""
 
@@ -109,11 +103,10 @@ class Skywork(TokenClassifier):
         return Encoded(tuple(tokens), ends)
 
 
-@dataclass(frozen=True)
 class PlusMinus(PublishedLayout):
     """Math-Shepherd's format: a line `Step 1: ... tag` per step. Scored at the tag, as the odds of + against -."""
 
-    tag: str = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
+    tag = "\N{CYRILLIC SMALL LETTER KA}\N{CYRILLIC SMALL LETTER I}"
     scoring = ScoringConfig(aggregation="min", steps="line")
     signs = (" -", " +")
 
@@ -130,11 +123,10 @@ class PlusMinus(PublishedLayout):
         return self.tokenizer.bos_token if adds_bos else ""
 
 
-@dataclass(frozen=True)
 class ChatPlusMinus(PublishedLayout):
     """RLHFlow's format: each step is a user turn, and the assistant answers + or -."""
 
-    tag: str = "+"
+    tag = "+"
     scoring = ScoringConfig(aggregation="mean", steps="paragraph")
     needs_template = True
     signs = ("-", "+")
@@ -144,11 +136,10 @@ class ChatPlusMinus(PublishedLayout):
         return self._filled(frame, map(str.strip, [f"{question} {steps[0].strip()}", *steps[1:]]))
 
 
-@dataclass(frozen=True)
 class QwenPrm(PublishedLayout):
     """Qwen2.5-Math-PRM's format: one assistant turn, with a tag after each step. Scored at the tag."""
 
-    tag: str = "<extra_0>"
+    tag = "<extra_0>"
     scoring = ScoringConfig(aggregation="product", steps="paragraph")
     needs_template = True
 
@@ -158,7 +149,7 @@ class QwenPrm(PublishedLayout):
         return self._filled(frame, [question, *map(str.strip, steps)])
 
 
-LAYOUTS: dict[str, Any] = {
+LAYOUTS: dict[str, type[PublishedLayout]] = {
     "token_classifier": TokenClassifier,
     "skywork": Skywork,
     "plus_minus": PlusMinus,

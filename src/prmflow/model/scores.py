@@ -1,6 +1,4 @@
-"""Scores, the scoring config (prmflow.json) that is saved with a model's weights, and the two sides of scoring.
-
-A `Scorer` is what annotators and searches call, and a `Backend` is what computes.
+"""Scores, and the scoring config (prmflow.json) that is saved with a model's weights and says how to read them.
 
 A solution that is too long for the model gets scores for the steps that fit, and none as a whole.
 """
@@ -20,13 +18,10 @@ from prmflow.core.steps import own_text
 SCORING_FILE = "prmflow.json"
 SCORING_FORMAT = 6
 """Each format has only added fields, whose defaults are what earlier ones meant."""
+THRESHOLD_ROUNDING = 1e-5
 
 Solution = tuple[str, Sequence[str]]
 """A question and its steps."""
-
-
-THRESHOLD_ROUNDING = 1e-5
-
 Chance = TypeVar("Chance", float, Any)
 """One, or an array of them."""
 
@@ -40,23 +35,6 @@ DECIDED_BY_AN_ERROR = ("min", "product")
 """Under these, no later step can make up for a wrong one."""
 
 
-def solution_score(
-    scores: Sequence[float], aggregation: str, unread: int = 0, finished: float | None = None
-) -> float | None:
-    """Give `finished` for a whole reply, and not for what may be a beginning.
-
-    None if any step was not read, since the ending may be wrong. Whatever ranks or rewards takes that as 0.
-    """
-    if unread:
-        return None
-    return AGGREGATIONS[aggregation](scores) * (1.0 if finished is None else veto(finished)) if scores else 0.0
-
-
-def veto(finished: Chance) -> Chance:
-    """The share of its score that a reply keeps. Mild doubt costs little, since it is mostly about a writer's style."""
-    return 1 - (1 - finished) ** 2
-
-
 class StepProbabilities(NamedTuple):
     """The model's raw probabilities for each step, before any threshold or aggregation."""
 
@@ -66,10 +44,10 @@ class StepProbabilities(NamedTuple):
     finished: float | None = None
     """The chance that the last step that was read ends with an answer. None if the model has no such output."""
 
-    def after(self, steps: int) -> "StepProbabilities":
+    def after(self, steps: int) -> Self:
         return self._replace(positive=self.positive[steps:], neutral=self.neutral[steps:])
 
-    def padded(self, steps: int, probability: float) -> "StepProbabilities":
+    def padded(self, steps: int, probability: float) -> Self:
         """With `probability` for each of the `steps` that was not read."""
         unread = steps - len(self.positive)
         neutral = self.neutral and self.neutral + [0.0] * unread
@@ -175,7 +153,7 @@ class ScoringConfig:
             ratings = [-1 if score < self.threshold else 1 for score in scores]
         return Scored(scores, score, self.first_error(scores), ratings, finished=finished)
 
-    def matches(self, other: "ScoringConfig") -> bool:
+    def matches(self, other: Self) -> bool:
         """Calibrating the same weights on another processor moves the threshold by a rounding error."""
         is_close = math.isclose(self.threshold, other.threshold, abs_tol=THRESHOLD_ROUNDING)
         return is_close and replace(other, threshold=self.threshold) == self
@@ -198,6 +176,39 @@ class ScoringConfig:
         return cls.from_record(read_json(folder / SCORING_FILE, SCORING_FORMAT))
 
 
+class Scorer(Protocol):
+    """What annotators and searches call."""
+
+    async def score(self, question: str, steps: Sequence[str]) -> Scored: ...
+
+
+class Backend(Protocol):
+    """What computes the probabilities, behind a `Batcher`."""
+
+    @property
+    def scoring(self) -> ScoringConfig: ...
+
+    async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
+        """Scores one batch. An `InputError` means that one of the solutions cannot be scored."""
+
+
+def solution_score(
+    scores: Sequence[float], aggregation: str, unread: int = 0, finished: float | None = None
+) -> float | None:
+    """Give `finished` for a whole reply, and not for what may be a beginning.
+
+    None if any step was not read, since the ending may be wrong. Whatever ranks or rewards takes that as 0.
+    """
+    if unread:
+        return None
+    return AGGREGATIONS[aggregation](scores) * (1.0 if finished is None else veto(finished)) if scores else 0.0
+
+
+def veto(finished: Chance) -> Chance:
+    """The share of its score that a reply keeps. Mild doubt costs little, since it is mostly about a writer's style."""
+    return 1 - (1 - finished) ** 2
+
+
 def result_of(
     steps: Sequence[str],
     probabilities: StepProbabilities,
@@ -205,7 +216,7 @@ def result_of(
     is_whole: bool,
     turns: Mapping[int, range] | None = None,
 ) -> Record:
-    """`turns` has the steps of each message of a chat."""
+    """A solution's scores as a user gets them. `turns` has the steps of each message of a chat."""
     texts, read = [own_text(step) for step in steps], len(probabilities.positive)
     scored = scoring.read(probabilities, len(steps), is_whole)
     result = {"steps": texts[:read]} | asdict(scored) | {"unscored": texts[read:]}
@@ -218,18 +229,6 @@ def result_of(
             for message, own in turns.items()
         ]
     return result
-
-
-class Scorer(Protocol):
-    async def score(self, question: str, steps: Sequence[str]) -> Scored: ...
-
-
-class Backend(Protocol):
-    @property
-    def scoring(self) -> ScoringConfig: ...
-
-    async def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
-        """Scores one batch. An `InputError` means that one of the solutions cannot be scored."""
 
 
 def longer_than_context(count: int, things: str = "solutions") -> str:

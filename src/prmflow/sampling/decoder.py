@@ -1,7 +1,4 @@
-"""Continuous batching: each call decodes one token of every rollout, and waiting ones take the slots that free up.
-
-The KV cache stores the shared preamble once, and has a slot for the rest of each rollout.
-"""
+"""Continuous batching: each step decodes one token of every rollout, and waiting ones take the slots that free up."""
 
 import math
 import random
@@ -29,7 +26,144 @@ SLOTS_STEP = 16
 SAMPLING_ROWS = {"cpu": 8, "cuda": 128}
 
 
+@dataclass(eq=False)
+class Decoding:
+    """One request, and its completions as they finish."""
+
+    request: Request
+    prompt: Tokens
+    completions: dict[int, Completion] = field(default_factory=dict)
+
+
+@dataclass
+class PartialCompletion:
+    """A completion that is still being sampled."""
+
+    job: Decoding
+    index: int
+    rng: random.Random
+    tokens: list[int] = field(default_factory=list)
+
+
+class Decoder(ABC):
+    def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat) -> None:
+        self._model, self._tokenizer, self._batch, self._chat = model, tokenizer, batch, chat
+        self._waiting: deque[PartialCompletion] = deque()
+        self._active: list[PartialCompletion] = []
+        self.written = 0
+        """How many tokens the last step sampled."""
+        ends = model.generation_config.eos_token_id
+        self._end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends]), *chat.turn_end}
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._active)
+
+    @abstractmethod
+    def _next_logits(self) -> Tensor:
+        """Admits waiting rollouts where there is room, and returns a row for each active one."""
+
+    @abstractmethod
+    def _free(self, slot: int) -> None:
+        """Moves what is cached for the last rollout into this slot."""
+
+    def step(self, new_jobs: Sequence[Decoding]) -> list[Decoding]:
+        """Takes on `new_jobs`, and returns the jobs that this step finished."""
+        for job in new_jobs:
+            for index in range(job.request.n):
+                self._waiting.append(PartialCompletion(job, index, random.Random(job.request.seed + index)))
+        logits, tokens = self._next_logits(), []
+        rows = SAMPLING_ROWS[logits.device.type]
+        for first in range(0, len(logits), rows):
+            tokens += _sample(logits[first : first + rows], self._active[first : first + rows])
+
+        finished, self.written = [], len(tokens)
+        for slot in reversed(range(len(self._active))):
+            draft = self._active[slot]
+            draft.tokens.append(tokens[slot])
+            if completion := self._completion(draft):
+                self._free(slot)
+                self._active[slot] = self._active[-1]
+                self._active.pop()
+                draft.job.completions[draft.index] = completion
+                if len(draft.job.completions) == draft.job.request.n:
+                    finished.append(draft.job)
+        return finished
+
+    def _completion(self, draft: PartialCompletion) -> Completion | None:
+        request, count = draft.job.request, len(draft.tokens)
+        if draft.tokens[-1] in self._end_tokens:
+            return Completion(self._text(draft, draft.tokens[:-1]), count, "end_token")
+        # A stop string spans at most as many tokens as it has characters.
+        tail = self._tokenizer.decode(draft.tokens[-max(map(len, request.stop), default=1) :])
+        if any(stop in tail for stop in request.stop):
+            text = self._text(draft, draft.tokens)
+            if ends := [text.index(stop) + len(stop) for stop in request.stop if stop in text]:
+                return Completion(text[: min(ends)], count, "stop_string")
+        if count >= request.max_tokens or len(draft.job.prompt) + count >= self.context:
+            return Completion(self._text(draft, draft.tokens), count, "length")
+        return None
+
+    def _text(self, draft: PartialCompletion, tokens: list[int]) -> str:
+        # Decoded after the prompt's last token, since some tokenizers drop a space at the start of a text.
+        lead, skips = list(draft.job.prompt[-1:]), not self._chat.kept_tokens
+        before, after = (self._tokenizer.decode(ids, skip_special_tokens=skips) for ids in (lead, lead + tokens))
+        return str(after[len(before) :])
+
+
+def _sample(logits: Tensor, drafts: Sequence[PartialCompletion]) -> list[int]:
+    """Inverse transform sampling with each rollout's own generator, so the rest of the batch has no effect."""
+    settings = [(draft.job.request.temperature, draft.job.request.top_p, draft.rng.random()) for draft in drafts]
+    temperature, top_p, uniform = torch.tensor(settings, device=logits.device).T[..., None]
+    probabilities = (logits.float() / temperature.clamp(min=1e-5)).softmax(1)
+    if (top_p < 1).any():
+        ranked, order = probabilities.sort(1, descending=True)
+        probabilities.scatter_(1, order, ranked * (ranked.cumsum(1) - ranked < top_p))
+    cumulative = probabilities.cumsum(1)
+    if cumulative[:, -1].isnan().any():
+        raise InputError("policy.model gives NaN for token probabilities. Its weights are damaged: restore them.")
+    picks = torch.searchsorted(cumulative, (uniform * cumulative[:, -1:]).clamp(min=1e-30))
+    return picks[:, 0].tolist()
+
+
+class SharingDecoder(Decoder):
+    """Batches the rollouts of all requests, and reads each prefix once."""
+
+    def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat, preamble: Tokens) -> None:
+        super().__init__(model, tokenizer, batch, chat)
+        self.reader = PrefixReader(model, preamble)
+        self._kv_cache = KVCache(model, self.reader.kv(self.reader.preamble))
+
+    def _next_logits(self) -> Tensor:
+        hidden = [self._kv_cache.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
+        logits: Tensor = self._model.get_output_embeddings()(torch.cat(hidden + self._admit()))
+        return logits
+
+    def _free(self, slot: int) -> None:
+        self._kv_cache.remove(slot)
+
+    def _admit(self) -> list[Tensor]:
+        room = self._batch - len(self._active)
+        # Prefill is a forward pass of its own, which is worth it only for several prompts at a time.
+        if room < min(len(self._waiting), self._batch // 8):
+            return []
+        drafts = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
+        counts = {job: len(list(own)) for job, own in groupby(drafts, key=lambda draft: draft.job)}
+        passes, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
+        for count, prompt in zip(counts.values(), chain.from_iterable(passes), strict=True):
+            start = shared_length(self.reader.preamble.tokens, prompt.tokens)
+            kv = self.reader.kv(prompt, start)
+            for _ in range(count):
+                self._kv_cache.add(start, kv)
+            hidden += [self.reader.hidden(prompt.slots[-1:])] * count
+        self._active += drafts
+        return hidden
+
+
 class KVCache:
+    """Stores the shared preamble once, and has a slot for the rest of each rollout."""
+
     def __init__(self, model: Any, preamble: Tensor) -> None:
         """`preamble` is its keys and values: [layers, 2, key heads, tokens, head size]."""
         self._model, self._preamble = model, preamble
@@ -101,139 +235,3 @@ class KVCache:
                 self._kv[layer] = self._buffers[layer][:elements].view(2, count, heads, width, size)
                 self._kv[layer][:, :rows, :, :kept] = in_use
         return width
-
-
-@dataclass(eq=False)
-class Decoding:
-    """One request, and its completions as they finish."""
-
-    request: Request
-    prompt: Tokens
-    completions: dict[int, Completion] = field(default_factory=dict)
-
-
-@dataclass
-class PartialCompletion:
-    """A completion that is still being sampled."""
-
-    job: Decoding
-    index: int
-    rng: random.Random
-    tokens: list[int] = field(default_factory=list)
-
-
-class Decoder(ABC):
-    def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat) -> None:
-        self._model, self._tokenizer, self._batch, self._chat = model, tokenizer, batch, chat
-        self._waiting: deque[PartialCompletion] = deque()
-        self._active: list[PartialCompletion] = []
-        self.written = 0
-        """How many tokens the last step sampled."""
-        ends = model.generation_config.eos_token_id
-        self._end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends]), *chat.turn_end}
-        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
-
-    @property
-    def is_busy(self) -> bool:
-        return bool(self._waiting or self._active)
-
-    @abstractmethod
-    def _next_logits(self) -> Tensor:
-        """Admits waiting rollouts where there is room, and returns a row for each active one."""
-
-    @abstractmethod
-    def _free(self, slot: int) -> None:
-        """Moves what is cached for the last rollout into this slot."""
-
-    def step(self, new_jobs: Sequence[Decoding]) -> list[Decoding]:
-        """Takes on `new_jobs`, and returns the jobs that this step finished."""
-        for job in new_jobs:
-            self._waiting += [
-                PartialCompletion(job, i, random.Random(job.request.seed + i)) for i in range(job.request.n)
-            ]
-        logits, tokens = self._next_logits(), []
-        rows = SAMPLING_ROWS[logits.device.type]
-        for first in range(0, len(logits), rows):
-            tokens += _sample(logits[first : first + rows], self._active[first : first + rows])
-
-        finished, self.written = [], len(tokens)
-        for slot in reversed(range(len(self._active))):
-            draft = self._active[slot]
-            draft.tokens.append(tokens[slot])
-            if completion := self._completion(draft):
-                self._free(slot)
-                self._active[slot] = self._active[-1]
-                self._active.pop()
-                draft.job.completions[draft.index] = completion
-                if len(draft.job.completions) == draft.job.request.n:
-                    finished.append(draft.job)
-        return finished
-
-    def _completion(self, draft: PartialCompletion) -> Completion | None:
-        request, count = draft.job.request, len(draft.tokens)
-        if draft.tokens[-1] in self._end_tokens:
-            return Completion(self._text(draft, draft.tokens[:-1]), count, "end_token")
-        # A stop string spans at most as many tokens as it has characters.
-        tail = self._tokenizer.decode(draft.tokens[-max(map(len, request.stop), default=1) :])
-        if any(stop in tail for stop in request.stop):
-            text = self._text(draft, draft.tokens)
-            if ends := [text.index(stop) + len(stop) for stop in request.stop if stop in text]:
-                return Completion(text[: min(ends)], count, "stop_string")
-        if count >= request.max_tokens or len(draft.job.prompt) + count >= self.context:
-            return Completion(self._text(draft, draft.tokens), count, "length")
-        return None
-
-    def _text(self, draft: PartialCompletion, tokens: list[int]) -> str:
-        # Decoded after the prompt's last token, since some tokenizers drop a space at the start of a text.
-        lead, skips = list(draft.job.prompt[-1:]), not self._chat.kept_tokens
-        before, after = (self._tokenizer.decode(ids, skip_special_tokens=skips) for ids in (lead, lead + tokens))
-        return str(after[len(before) :])
-
-
-class SharingDecoder(Decoder):
-    """Batches the rollouts of all requests, and reads each prefix once."""
-
-    def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat, preamble: Tokens) -> None:
-        super().__init__(model, tokenizer, batch, chat)
-        self.reader = PrefixReader(model, preamble)
-        self._kv_cache = KVCache(model, self.reader.kv(self.reader.preamble))
-
-    def _next_logits(self) -> Tensor:
-        hidden = [self._kv_cache.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
-        logits: Tensor = self._model.get_output_embeddings()(torch.cat(hidden + self._admit()))
-        return logits
-
-    def _free(self, slot: int) -> None:
-        self._kv_cache.remove(slot)
-
-    def _admit(self) -> list[Tensor]:
-        room = self._batch - len(self._active)
-        # Prefill is a forward pass of its own, which is worth it only for several prompts at a time.
-        if room < min(len(self._waiting), self._batch // 8):
-            return []
-        drafts = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
-        counts = {job: len(list(own)) for job, own in groupby(drafts, key=lambda draft: draft.job)}
-        passes, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
-        for count, prompt in zip(counts.values(), chain.from_iterable(passes), strict=True):
-            start = shared_length(self.reader.preamble.tokens, prompt.tokens)
-            kv = self.reader.kv(prompt, start)
-            for _ in range(count):
-                self._kv_cache.add(start, kv)
-            hidden += [self.reader.hidden(prompt.slots[-1:])] * count
-        self._active += drafts
-        return hidden
-
-
-def _sample(logits: Tensor, drafts: Sequence[PartialCompletion]) -> list[int]:
-    """Inverse transform sampling with each rollout's own generator, so the rest of the batch has no effect."""
-    settings = [(draft.job.request.temperature, draft.job.request.top_p, draft.rng.random()) for draft in drafts]
-    temperature, top_p, uniform = torch.tensor(settings, device=logits.device).T[..., None]
-    probabilities = (logits.float() / temperature.clamp(min=1e-5)).softmax(1)
-    if (top_p < 1).any():
-        ranked, order = probabilities.sort(1, descending=True)
-        probabilities.scatter_(1, order, ranked * (ranked.cumsum(1) - ranked < top_p))
-    cumulative = probabilities.cumsum(1)
-    if cumulative[:, -1].isnan().any():
-        raise InputError("policy.model gives NaN for token probabilities. Its weights are damaged: restore them.")
-    picks = torch.searchsorted(cumulative, (uniform * cumulative[:, -1:]).clamp(min=1e-30))
-    return picks[:, 0].tolist()

@@ -19,6 +19,85 @@ from prmflow.model.attention import obstacle_to_sharing, rope_switch, without_cu
 from prmflow.model.prefixes import Tokens
 from prmflow.sampling.decoder import Decoder, Decoding, SharingDecoder
 
+_note_once = cache(note)
+
+
+class EmbeddedEngine:
+    def __init__(self, model: Any, tokenizer: Any, preamble: Tokens, batch: int, chat: ChatFormat = PLAIN_TEXT) -> None:
+        self._tokenizer, self._config, self._obstacle = tokenizer, model.config, _obstacle_in(model, preamble)
+        self._stock = StockDecoder(model, tokenizer, batch, chat)
+        self.decoder: Decoder = self._stock
+        if self._obstacle is None:
+            prepack(model)
+            with torch.inference_mode():
+                self.decoder = SharingDecoder(model, tokenizer, batch, chat, preamble)
+        self._new: list[tuple[Decoder, Decoding]] = []
+        self._open: dict[Decoding, asyncio.Future[None]] = {}
+        self._loop: asyncio.Task[None] | None = None
+
+    @classmethod
+    async def start(cls, source: ModelSource, prompt: Prompt, batch: int) -> "EmbeddedEngine":
+        def load() -> EmbeddedEngine:
+            tokenizer = source.load(AutoTokenizer)
+            model = source.load(AutoModelForCausalLM, dtype=fastest_dtype("sampling")).to(device())
+            preamble = tokenizer.encode(prompt.preamble or "\n", add_special_tokens=not prompt.is_chat)
+            return cls(model, tokenizer, tuple(preamble), batch, prompt.chat_format)
+
+        keep_freed_memory()
+        return await compute(load)
+
+    async def complete(self, request: Request) -> list[Completion]:
+        prompt = self._tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens)
+        job = Decoding(request, tuple(prompt))
+        if len(job.prompt) >= self.decoder.context:
+            if request.prompt == request.bare_prompt:
+                return [Completion.failed("its question fills the model's context")] * request.n
+            return [Completion("", 0, "length")] * request.n
+        if obstacle := self._obstacle or obstacle_to_sharing(self._config, len(job.prompt) + request.max_tokens):
+            slowly = "the policy is sampled one request at a time"
+            _note_once(f"warning: {slowly}, because {obstacle}. runtime.engine: vllm is faster.")
+        done = self._open[job] = asyncio.get_running_loop().create_future()
+        self._new.append((self._stock if obstacle else self.decoder, job))
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._decode())
+        await asyncio.shield(done)
+        return [job.completions[index] for index in range(request.n)]
+
+    async def close(self) -> None:
+        if self._loop is not None:
+            self._loop.cancel()
+
+    async def _decode(self) -> None:
+        try:
+            while self._open:
+                new, self._new = self._new, []
+                for decoder in dict.fromkeys((self.decoder, self._stock)):
+                    jobs = [job for own, job in new if own is decoder]
+                    if jobs or decoder.is_busy:
+                        for job in await compute(partial(decoder.step, jobs)):
+                            self._open.pop(job).set_result(None)
+                            beat()
+                        count_tokens(decoder.written)
+        except Exception as error:
+            while self._open:
+                self._open.popitem()[1].set_exception(error)
+
+
+@torch.inference_mode()
+def _obstacle_in(model: Any, preamble: Tokens) -> str | None:
+    """Why every rollout needs the stock decoder. A config does not say all of it, so a few tokens are run."""
+    if obstacle := obstacle_to_sharing(model.config, len(preamble)):
+        return obstacle
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        return "it caps its attention"
+    output = model(torch.tensor([preamble[:8]], device=model.device), use_cache=True, output_hidden_states=True)
+    layers: list[Any] = [layer for cache in _caches_in(output).values() for layer in cache.layers]
+    if len({each.shape for layer in layers for each in (layer.keys, layer.values) if each is not None}) > 1:
+        return "its keys and values differ in size"
+    plain = model.get_output_embeddings()(output.hidden_states[-1]).float()
+    # Weights that give NaN are reported by the first sample.
+    return None if torch.allclose(plain, output.logits.float(), equal_nan=True) else "it caps or scales its logits"
+
 
 class StockDecoder(Decoder):
     """A batch holds the samples of one request. They are equally long, so no layer ever sees padding."""
@@ -58,88 +137,6 @@ class StockDecoder(Decoder):
         self._rows.pop()
 
 
-@torch.inference_mode()
-def obstacle_in(model: Any, preamble: Tokens) -> str | None:
-    """Why every rollout needs the stock decoder. A config does not say all of it, so a few tokens are run."""
-    if obstacle := obstacle_to_sharing(model.config, len(preamble)):
-        return obstacle
-    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        return "it caps its attention"
-    output = model(torch.tensor([preamble[:8]], device=model.device), use_cache=True, output_hidden_states=True)
-    layers: list[Any] = [layer for cache in _caches_in(output).values() for layer in cache.layers]
-    if len({each.shape for layer in layers for each in (layer.keys, layer.values) if each is not None}) > 1:
-        return "its keys and values differ in size"
-    plain = model.get_output_embeddings()(output.hidden_states[-1]).float()
-    # Weights that give NaN are reported by the first sample.
-    return None if torch.allclose(plain, output.logits.float(), equal_nan=True) else "it caps or scales its logits"
-
-
 def _caches_in(output: Any) -> dict[str, Cache]:
     """By the name under which the model takes each back, which differs between releases of transformers."""
     return {name: value for name, value in output.items() if isinstance(value, Cache)}
-
-
-class EmbeddedEngine:
-    def __init__(self, model: Any, tokenizer: Any, preamble: Tokens, batch: int, chat: ChatFormat = PLAIN_TEXT) -> None:
-        self._tokenizer, self._config, self._obstacle = tokenizer, model.config, obstacle_in(model, preamble)
-        self._stock = StockDecoder(model, tokenizer, batch, chat)
-        self.decoder: Decoder = self._stock
-        if self._obstacle is None:
-            prepack(model)
-            with torch.inference_mode():
-                self.decoder = SharingDecoder(model, tokenizer, batch, chat, preamble)
-        self._new: list[tuple[Decoder, Decoding]] = []
-        self._open: dict[Decoding, asyncio.Future[None]] = {}
-        self._loop: asyncio.Task[None] | None = None
-
-    @classmethod
-    async def start(cls, source: ModelSource, prompt: Prompt, batch: int) -> "EmbeddedEngine":
-        def load() -> EmbeddedEngine:
-            tokenizer = source.load(AutoTokenizer)
-            model = source.load(AutoModelForCausalLM, dtype=fastest_dtype("sampling")).to(device())
-            preamble = tokenizer.encode(prompt.preamble or "\n", add_special_tokens=not prompt.is_chat)
-            return cls(model, tokenizer, tuple(preamble), batch, prompt.chat_format)
-
-        keep_freed_memory()
-        return await compute(load)
-
-    async def complete(self, request: Request) -> list[Completion]:
-        job = Decoding(
-            request, tuple(self._tokenizer.encode(request.prompt, add_special_tokens=request.add_special_tokens))
-        )
-        if len(job.prompt) >= self.decoder.context:
-            if request.prompt == request.bare_prompt:
-                return [Completion.failed("its question fills the model's context")] * request.n
-            return [Completion("", 0, "length")] * request.n
-        if obstacle := self._obstacle or obstacle_to_sharing(self._config, len(job.prompt) + request.max_tokens):
-            _warn_of_slowness(obstacle)
-        done = self._open[job] = asyncio.get_running_loop().create_future()
-        self._new.append((self._stock if obstacle else self.decoder, job))
-        if self._loop is None or self._loop.done():
-            self._loop = asyncio.create_task(self._decode())
-        await asyncio.shield(done)
-        return [job.completions[index] for index in range(request.n)]
-
-    async def close(self) -> None:
-        if self._loop is not None:
-            self._loop.cancel()
-
-    async def _decode(self) -> None:
-        try:
-            while self._open:
-                new, self._new = self._new, []
-                for decoder in dict.fromkeys((self.decoder, self._stock)):
-                    jobs = [job for own, job in new if own is decoder]
-                    if jobs or decoder.is_busy:
-                        for job in await compute(partial(decoder.step, jobs)):
-                            self._open.pop(job).set_result(None)
-                            beat()
-                        count_tokens(decoder.written)
-        except Exception as error:
-            while self._open:
-                self._open.popitem()[1].set_exception(error)
-
-
-@cache
-def _warn_of_slowness(obstacle: str) -> None:
-    note(f"warning: the policy is sampled one request at a time, because {obstacle}. runtime.engine: vllm is faster.")

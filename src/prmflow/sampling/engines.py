@@ -24,6 +24,42 @@ MAX_FAILURE_RATE = 0.1
 FEW_PROBLEMS = 10
 
 
+async def start_engine(
+    params: PolicyParams, runtime: RuntimeParams, prompt: Prompt, serving: VllmLayout | None = None
+) -> Engine:
+    """A vLLM server that this starts takes every GPU, unless `serving` leaves room for a scorer."""
+    source = policy_source(params)
+    if runtime.urls or runtime.engine == "vllm":
+        from prmflow.sampling.remote import RemoteEngine
+
+        if not runtime.urls and serving is None and (gpus := present_gpus()).count:
+            serving = plan_serving(ModelShape.of_source(pinned(source)), params, runtime, gpus)
+        return await RemoteEngine.start(source, runtime, serving=serving, chat=prompt.chat_format)
+    from prmflow.sampling.embedded import EmbeddedEngine
+
+    present_gpus()  # Refuses a GPU that torch cannot use.
+    return await EmbeddedEngine.start(pinned(source), prompt, runtime.embedded_batch)
+
+
+class LazyEngine:
+    """Starts on first need, so that a stage whose samples are all stored loads no model."""
+
+    def __init__(self, start: Callable[[], Awaitable[Engine]]) -> None:
+        self._start = start
+        self._engine: asyncio.Future[Engine] | None = None
+
+    async def complete(self, request: Request) -> list[Completion]:
+        self._engine = self._engine or asyncio.ensure_future(self._start())
+        return await (await asyncio.shield(self._engine)).complete(request)
+
+    async def close(self) -> None:
+        if self._engine is not None:
+            self._engine.cancel()
+            [engine] = await asyncio.gather(self._engine, return_exceptions=True)
+            if not isinstance(engine, BaseException):
+                await engine.close()
+
+
 class WithinContext:
     """Retries with a lower `max_tokens` when the steps fill the context. A question that does not fit is an error."""
 
@@ -46,7 +82,7 @@ class WithinContext:
         return [Completion("", 0, "length")] * request.n
 
 
-def too_long(problem: Problem, error: ContextError, remedy: str = LONGER_CONTEXT) -> InputError:
+def does_not_fit(problem: Problem, error: ContextError, remedy: str = LONGER_CONTEXT) -> InputError:
     return InputError(f"The problem {problem.quoted} does not fit: {error} {remedy} Finished samples are kept.")
 
 
@@ -84,39 +120,3 @@ class FailedRequests:
                 f"{min(self._named.values())}. Check the server, or remove the problems that are named above. "
                 "Finished samples are kept."
             )
-
-
-async def start_engine(
-    params: PolicyParams, runtime: RuntimeParams, prompt: Prompt, serving: VllmLayout | None = None
-) -> Engine:
-    """A vLLM server that this starts takes every GPU, unless `serving` leaves room for a scorer."""
-    source = policy_source(params)
-    if runtime.urls or runtime.engine == "vllm":
-        from prmflow.sampling.remote import RemoteEngine
-
-        if not runtime.urls and serving is None and (gpus := present_gpus()).count:
-            serving = plan_serving(ModelShape.of_source(pinned(source)), params, runtime, gpus)
-        return await RemoteEngine.start(source, runtime, serving=serving, chat=prompt.chat_format)
-    from prmflow.sampling.embedded import EmbeddedEngine
-
-    present_gpus()  # Refuses a GPU that torch cannot use.
-    return await EmbeddedEngine.start(pinned(source), prompt, runtime.embedded_batch)
-
-
-class LazyEngine:
-    """Starts on first need, so that a stage whose samples are all stored loads no model."""
-
-    def __init__(self, start: Callable[[], Awaitable[Engine]]) -> None:
-        self._start = start
-        self._engine: asyncio.Future[Engine] | None = None
-
-    async def complete(self, request: Request) -> list[Completion]:
-        self._engine = self._engine or asyncio.ensure_future(self._start())
-        return await (await asyncio.shield(self._engine)).complete(request)
-
-    async def close(self) -> None:
-        if self._engine is not None:
-            self._engine.cancel()
-            [engine] = await asyncio.gather(self._engine, return_exceptions=True)
-            if not isinstance(engine, BaseException):
-                await engine.close()

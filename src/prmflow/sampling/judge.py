@@ -18,7 +18,7 @@ from prmflow.core.files import digest
 from prmflow.core.problem import Problem
 from prmflow.core.steps import after_thinking, context_in, own_text, strip_blank_lines, without_mark
 from prmflow.core.tree import End, Node, Rollout
-from prmflow.sampling.engines import FailedRequests, LazyEngine, too_long
+from prmflow.sampling.engines import FailedRequests, LazyEngine, does_not_fit
 from prmflow.sampling.journal import Journal
 
 PROMPT = """\
@@ -42,41 +42,12 @@ A step is wrong if it has a false statement, a miscalculation, a tool call that 
 reasoning that does not follow from what came before it. Keep your check short. End with one line: "First wrong step: \
 N", with that step's number, or "First wrong step: none"."""
 
-LONGER_CONTEXT = "Give the judge's server a longer context, or lower annotate.judge.max_tokens."
+LONGER_JUDGE_CONTEXT = "Give the judge's server a longer context, or lower annotate.judge.max_tokens."
 MINUTES_QUEUED = 2
 """How many minutes' requests may be under way. A retry waits behind them, and has only runtime.retry_seconds."""
 
 # A judge may quote the step's arithmetic in place of its number.
 VERDICT = re.compile(r"(?i)first wrong step(?: is)?\W*(?:step\W*)?(\d{1,6}|none)\b(?! ?[-+*/=x] ?\d|\.\d)")
-
-
-def is_conversation(question: str, steps: Sequence[str]) -> bool:
-    return any(map(context_in, (question, *steps)))
-
-
-def judge_prompt(question: str, steps: Sequence[str]) -> str:
-    numbered = [f"<step {number}> {strip_blank_lines(own_text(step))}" for number, step in enumerate(steps, start=1)]
-    if not is_conversation(question, steps):
-        return PROMPT.format(question=own_text(question), steps="\n".join(numbered))
-    lines = [_context(without_mark(question) if context_in(question) else f"User: {own_text(question)}")]
-    for step, line in zip(steps, numbered, strict=True):
-        if context := without_mark(context_in(step)).removesuffix("Assistant: ").strip():
-            lines.append(_context(context))
-        lines.append(line)
-    return CONVERSATION_PROMPT.format(conversation="\n".join(lines))
-
-
-def _context(text: str) -> str:
-    return f"<context>\n{text}\n</context>"
-
-
-def read_verdict(reply: str, steps: int) -> int | None:
-    """The index of the first wrong step, -1 if there is none, or None if the reply names no valid step."""
-    if not (verdicts := VERDICT.findall(after_thinking(reply))):
-        return None
-    if verdicts[-1].lower() == "none":
-        return -1
-    return int(verdicts[-1]) - 1 if 1 <= int(verdicts[-1]) <= steps else None
 
 
 class ChatJudge:
@@ -99,9 +70,9 @@ class ChatJudge:
         journal = self._journal(problem, steps)
         if (reply := journal.get(problem, (steps, 0, False))) is None:
             try:
-                [completion] = await self._send(self._request(problem, steps))
+                [completion] = await self._send(_request(problem, steps, self._max_tokens))
             except ContextError as error:
-                raise ContextError(str(too_long(problem, error, LONGER_CONTEXT))) from None
+                raise ContextError(str(does_not_fit(problem, error, LONGER_JUDGE_CONTEXT))) from None
             self._failures.report(problem)
             end: End = "cut" if completion.finish == "length" else "finished"
             reply = Rollout(steps, (completion.text,), end, completion.tokens, journal.policy, 0)
@@ -119,35 +90,7 @@ class ChatJudge:
             return await self._complete(request)
 
     def _journal(self, problem: Problem, steps: Node) -> Journal:
-        return self._conversations if is_conversation(problem.question, steps) else self._solutions
-
-    def _request(self, problem: Problem, steps: Sequence[str]) -> Request:
-        return Request(
-            prompt=judge_prompt(problem.question, steps),
-            add_special_tokens=False,
-            n=1,
-            seed=0,
-            max_tokens=self._max_tokens,
-            temperature=0,
-            top_p=1,
-            stop=(),
-            family=problem.id,
-            is_message=True,
-            any_temperature=True,
-        )
-
-
-def judge_identity(judge: JudgeParams) -> str:
-    return _identity(judge, PROMPT + CONVERSATION_PROMPT)
-
-
-def reply_identities(judge: JudgeParams) -> list[str]:
-    """What the judge's replies are stored under: those on solutions, and those on conversations."""
-    return [_identity(judge, prompt) for prompt in (PROMPT, CONVERSATION_PROMPT)]
-
-
-def _identity(judge: JudgeParams, prompt: str) -> str:
-    return f"{judge.model}@{judge.revision}#{digest(prompt, judge.max_tokens)[:12]}"
+        return self._conversations if _is_conversation(problem.question, steps) else self._solutions
 
 
 @asynccontextmanager
@@ -172,3 +115,61 @@ async def open_judge(
         yield ChatJudge(engine, judge, journals, limits)
     finally:
         await engine.close()
+
+
+def _request(problem: Problem, steps: Sequence[str], max_tokens: int) -> Request:
+    return Request(
+        prompt=_judge_prompt(problem.question, steps),
+        add_special_tokens=False,
+        n=1,
+        seed=0,
+        max_tokens=max_tokens,
+        temperature=0,
+        top_p=1,
+        stop=(),
+        family=problem.id,
+        is_message=True,
+        any_temperature=True,
+    )
+
+
+def _judge_prompt(question: str, steps: Sequence[str]) -> str:
+    numbered = [f"<step {number}> {strip_blank_lines(own_text(step))}" for number, step in enumerate(steps, start=1)]
+    if not _is_conversation(question, steps):
+        return PROMPT.format(question=own_text(question), steps="\n".join(numbered))
+    lines = [_context(without_mark(question) if context_in(question) else f"User: {own_text(question)}")]
+    for step, line in zip(steps, numbered, strict=True):
+        if context := without_mark(context_in(step)).removesuffix("Assistant: ").strip():
+            lines.append(_context(context))
+        lines.append(line)
+    return CONVERSATION_PROMPT.format(conversation="\n".join(lines))
+
+
+def _is_conversation(question: str, steps: Sequence[str]) -> bool:
+    return any(map(context_in, (question, *steps)))
+
+
+def _context(text: str) -> str:
+    return f"<context>\n{text}\n</context>"
+
+
+def read_verdict(reply: str, steps: int) -> int | None:
+    """The index of the first wrong step, -1 if there is none, or None if the reply names no valid step."""
+    if not (verdicts := VERDICT.findall(after_thinking(reply))):
+        return None
+    if verdicts[-1].lower() == "none":
+        return -1
+    return int(verdicts[-1]) - 1 if 1 <= int(verdicts[-1]) <= steps else None
+
+
+def judge_identity(judge: JudgeParams) -> str:
+    return _identity(judge, PROMPT + CONVERSATION_PROMPT)
+
+
+def reply_identities(judge: JudgeParams) -> list[str]:
+    """What the judge's replies are stored under: those on solutions, and those on conversations."""
+    return [_identity(judge, prompt) for prompt in (PROMPT, CONVERSATION_PROMPT)]
+
+
+def _identity(judge: JudgeParams, prompt: str) -> str:
+    return f"{judge.model}@{judge.revision}#{digest(prompt, judge.max_tokens)[:12]}"

@@ -42,6 +42,8 @@ TOO_LONG = re.compile(
 NAMES_N = re.compile(r"(?<![\w\\])n\b|\bchoices?\b")
 FILTERED = re.compile(r"content_filter|content_policy|content management policy")
 
+_note_once = cache(note)
+
 
 class ServerPart(BaseModel):
     type: str = "text"
@@ -132,16 +134,15 @@ class ServerResponse(BaseModel):
         if self.usage and self.usage.completion_tokens is not None:  # The usage covers all choices.
             share = (1 + len(choice.written)) / sum(1 + len(each.written) for each in self.choices)
             return max(round(self.usage.completion_tokens * share), 1)
-        _warn_of_no_usage()
+        _note_once(
+            f"warning: the server reports no usage, so {CHARACTERS_PER_TOKEN} characters are counted as a token."
+        )
         return 1 + len(choice.written) // CHARACTERS_PER_TOKEN
 
 
-@cache
-def _warn_of_no_usage() -> None:
-    note(f"warning: the server reports no usage, so {CHARACTERS_PER_TOKEN} characters are counted as a token.")
-
-
 class ChatFields:
+    """Learns from its refusals which fields of a request a hosted model does not take."""
+
     def __init__(self) -> None:
         self._refused: set[str] = set()
 
@@ -194,12 +195,11 @@ class RemoteEngine:
             connector = aiohttp.TCPConnector(limit=0)  # Each endpoint has limits of its own.
             session = await resources.enter_async_context(aiohttp.ClientSession(connector=connector))
             if not (urls := runtime.urls):
-                command = server_command(runtime, pinned(model))
-                server = vllm_server(command, runtime, session, serving)
+                server = vllm_server(server_command(runtime, pinned(model)), runtime, session, serving)
                 urls = [await resources.enter_async_context(server)]
                 runtime = runtime.model_copy(update={"retry_seconds": OWN_SERVER_RETRY_SECONDS})
-            pool = ServerPool(session, model, runtime, keys, limits)
-            await pool.connect(urls)
+            pool = ServerPool(urls, session, model, runtime, keys, limits)
+            await pool.connect()
             return cls(pool, resources.pop_all(), chat)
 
     async def complete(self, request: Request) -> list[Completion]:
@@ -268,11 +268,10 @@ class RemoteEngine:
                     raise
 
     async def _post(self, route: str, body: Record, request: Request) -> ServerResponse:
+        read = partial(validated, ServerResponse)
         for _ in range(TRIES_PER_SAMPLE):
             try:
-                reply: ServerResponse = await self._pool.post(
-                    route, body, request.family, partial(validated, ServerResponse)
-                )
+                reply: ServerResponse = await self._pool.post(route, body, request.family, read)
             except RefusedRequestError as error:
                 if TOO_LONG.search(error.cause):
                     raise ContextError(error.refusal) from None

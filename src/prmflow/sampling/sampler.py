@@ -1,4 +1,4 @@
-"""Sampling a policy through an engine, grading, and reusing what the journal has stored."""
+"""Sampling a policy through an engine and its journal, and the graded first solutions of a split's problems."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -21,7 +21,14 @@ from prmflow.core.tree import ROOT, Node, Rollout, Tree
 from prmflow.domains.domain import Domain, graded, prompt_digest
 from prmflow.domains.grading import GraderTimeouts, timed_out
 from prmflow.hardware.layout import VllmLayout
-from prmflow.sampling.engines import LONGER_CONTEXT, FailedRequests, LazyEngine, WithinContext, start_engine, too_long
+from prmflow.sampling.engines import (
+    LONGER_CONTEXT,
+    FailedRequests,
+    LazyEngine,
+    WithinContext,
+    does_not_fit,
+    start_engine,
+)
 from prmflow.sampling.journal import Draw, Journal
 
 SAMPLING_VERSION = 1
@@ -52,16 +59,6 @@ HOPELESS_AFTER_PROBLEMS = 100
 
 SAMPLES_IN_PROGRESS = 2**16
 """Enough to keep 32 replicas busy. Each is in memory until its problem is written."""
-
-
-def policy_identity(params: PolicyParams, domain: str) -> str:
-    stated = {name: value for name, value in params.model_dump().items() if value != UNSTATED[name]}
-    return f"{params.model}@{params.revision}#{digest(stated, domain, SAMPLING_VERSION)[:12]}"
-
-
-def open_journal(folder: Path | None, params: PolicyParams, domain: Domain) -> Journal:
-    prompt = None if domain.name in DOMAINS else prompt_digest(domain, params)
-    return Journal(folder, policy_identity(params, domain.name), params.max_tokens, params.prompt == "chat_api", prompt)
 
 
 class Sampler:
@@ -95,7 +92,7 @@ class Sampler:
             try:
                 generations = await self._generator.generate(problem, start, run, one_step)
             except ContextError as error:
-                raise too_long(problem, error) from None
+                raise does_not_fit(problem, error) from None
             self.failures.report(problem)
             drawn = [
                 Rollout(start, steps, end, tokens, self.journal.policy, visit, stopped_at, one_step=one_step)
@@ -148,6 +145,16 @@ async def open_policy(
         yield sampler
     finally:
         await engine.close()
+
+
+def open_journal(folder: Path | None, params: PolicyParams, domain: Domain) -> Journal:
+    prompt = None if domain.name in DOMAINS else prompt_digest(domain, params)
+    return Journal(folder, policy_identity(params, domain.name), params.max_tokens, params.prompt == "chat_api", prompt)
+
+
+def policy_identity(params: PolicyParams, domain: str) -> str:
+    stated = {name: value for name, value in params.model_dump().items() if value != UNSTATED[name]}
+    return f"{params.model}@{params.revision}#{digest(stated, domain, SAMPLING_VERSION)[:12]}"
 
 
 @dataclass
@@ -232,7 +239,7 @@ async def generate_trees(
     counts, total = SampleCounts(), count_logged(problems) if samples is None else len(problems) * samples
 
     async def first_solutions(problem: Problem) -> Tree:
-        tree = await (logged_tree(problem, policy) if samples is None else sampled_tree(problem, policy, samples))
+        tree = await (_logged_tree(problem, policy) if samples is None else sampled_tree(problem, policy, samples))
         counts.add(tree, samples or 0, policy.params.max_tokens)
         policy.failures.require_few(of=total)
         if must_be_right and samples:
@@ -253,7 +260,7 @@ async def sampled_tree(problem: Problem, policy: Policy, samples: int) -> Tree:
     return Tree(_without_logs(problem), [each for each in rollouts if not each.is_empty])
 
 
-async def logged_tree(problem: Problem, policy: Sampler) -> Tree:
+async def _logged_tree(problem: Problem, policy: Sampler) -> Tree:
     """Logged solutions cost no tokens here, and are taken to be complete."""
     split, texts = policy.prompt.steps_of, problem.extra.get(LOGGED, [])
     rollouts = [Rollout(ROOT, split(text), "finished", 0, "logged", visit) for visit, text in enumerate(texts)]

@@ -1,13 +1,16 @@
-"""The client of one server: routes among its data-parallel replicas, and tells a long queue from a failure."""
+"""The one helper that sends requests to any server, and on it the client of one OpenAI-style server.
+
+The client routes among the server's data-parallel replicas, and tells a long queue from a failure.
+"""
 
 import asyncio
 import json
 import os
 import random
 import time
-from collections import OrderedDict, deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
@@ -22,6 +25,7 @@ from prmflow.core.files import Record
 from prmflow.core.progress import beat, count_tokens
 
 Result = TypeVar("Result")
+Schema = TypeVar("Schema", bound=BaseModel)
 
 SHORT_SECONDS = 30
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
@@ -29,8 +33,6 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 SEQUENCES_IN_FLIGHT = 2048
 """Twice vLLM's maximum batch of 1,024: enough to keep it busy, and more would only queue there."""
 MAX_ASSIGNMENTS = 100_000
-
-Schema = TypeVar("Schema", bound=BaseModel)
 
 SECONDS_BETWEEN_POLLS = 10
 POLLS_PER_TIMEOUT = 4
@@ -58,17 +60,27 @@ class TransientError(RequestError):
     """Another try may succeed."""
 
 
-async def request_json(
+class RefusedRequestError(InputError):
+    def __init__(self, url: str, cause: str, remedy: str) -> None:
+        self.cause, self.refusal = cause, f"{url} refused a request ({cause})."
+        super().__init__(f"{self.refusal} {remedy}")
+
+
+async def send_request(
     session: aiohttp.ClientSession,
     url: str,
     body: Record | None = None,
     *,
+    read: Callable[[str], Result],
     key: str | None = None,
     headers: Mapping[str, str] | None = None,
     silence: float | None = None,
     follows_redirects: bool = False,
-) -> Record:
-    """Posts `body`, or without one gets `url`. `silence` is for how many seconds the server may send nothing."""
+) -> Result:
+    """Posts `body`, or without one gets `url`. `silence` is for how many seconds the server may send nothing.
+
+    `read` parses the reply, and raises `ValueError` for one that is of no use.
+    """
     try:
         async with session.request(
             "GET" if body is None else "POST",
@@ -81,15 +93,24 @@ async def request_json(
             status, text = response.status, await response.text(errors="replace")
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise TransientError(str(error) or type(error).__name__) from error
-    with suppress(ValueError):
-        if status == 200 and isinstance(reply := json.loads(text), dict):
-            return reply
+    if status == 200:
+        with suppress(ValueError):
+            return read(text)
     pause = 0.0
     with suppress(KeyError, ValueError):  # It may also be a date.
         pause = max(0.0, min(float(response.headers["Retry-After"]), 86400))
     # A proxy in front of a server that is starting may answer 200 with a page of its own.
     kind = TransientError if status in (200, 408, 429) or status >= 500 else RequestError
     raise kind(text.replace(key, "...") if key else text, status, pause)  # A server may quote the request.
+
+
+def _json_object(text: str) -> Record:
+    if not isinstance(reply := json.loads(text), dict):
+        raise ValueError("It is not a JSON object.")
+    return reply
+
+
+request_json = partial(send_request, read=_json_object)
 
 
 async def retried(attempt: Callable[[], Awaitable[Result]], seconds: float) -> Result:
@@ -106,64 +127,26 @@ async def retried(attempt: Callable[[], Awaitable[Result]], seconds: float) -> R
             pause = min(2 * pause, LONGEST_PAUSE)
 
 
-class Replica:
-    def __init__(self, rank: str | None) -> None:
-        self.headers = {} if rank is None else {"X-data-parallel-rank": rank}
-        self.load = 0
-        """The sequences in flight, and those that wait here."""
-        self._in_flight = 0
-        self._waiting = deque[tuple[int, asyncio.Future[None]]]()
-
-    @asynccontextmanager
-    async def room_for(self, sequences: int) -> AsyncIterator[None]:
-        """Waits for capacity, first come first served, so that small requests cannot starve a large one."""
-        turn = asyncio.get_running_loop().create_future()
-        self.load += sequences
-        self._waiting.append((sequences, turn))
-        self._admit()
-        try:
-            await turn
-            yield
-        finally:
-            self.load -= sequences
-            if turn.done() and not turn.cancelled():
-                self._in_flight -= sequences
-            turn.cancel()
-            self._admit()
-
-    def _admit(self) -> None:
-        while self._waiting:
-            sequences, turn = self._waiting[0]
-            if not turn.cancelled():
-                if self._in_flight and self._in_flight + sequences > SEQUENCES_IN_FLIGHT:
-                    return
-                self._in_flight += sequences
-                turn.set_result(None)
-            self._waiting.popleft()
+def validated(schema: type[Schema], reply: Record) -> Schema:
+    try:
+        return schema.model_validate(reply)
+    except ValidationError as error:
+        first = error.errors()[0]
+        location = ".".join(map(str, first["loc"]))
+        raise TransientError(f"its reply has {first['input']!r:.60} at {location}: {first['msg']}") from None
 
 
-class Replicas:
-    """Pins each problem to one replica. vLLM's own load balancing would prefill its prefix on all of them."""
-
-    def __init__(self, ranks: Sequence[str] = ()) -> None:
-        self.ranks = list(ranks)
-        self._each = [Replica(rank) for rank in ranks] if len(ranks) > 1 else [Replica(None)]
-        self._assigned = OrderedDict[str, Replica]()
-
-    def replica_for(self, family: str) -> Replica:
-        """The problem's replica. A new problem is assigned to the least loaded one."""
-        if family not in self._assigned:
-            self._assigned[family] = min(self._each, key=lambda each: each.load)
-            if len(self._assigned) > MAX_ASSIGNMENTS:
-                self._assigned.popitem(last=False)
-        self._assigned.move_to_end(family)
-        return self._assigned[family]
+def key_in(variable: str | None, parameter: str) -> str | None:
+    if variable is not None and not os.environ.get(variable, "").strip():
+        raise InputError(f"The environment variable named in {parameter} is not set. Export the key in it.")
+    return variable and os.environ[variable].strip()
 
 
-class RefusedRequestError(InputError):
-    def __init__(self, url: str, cause: str, remedy: str) -> None:
-        self.cause, self.refusal = cause, f"{url} refused a request ({cause})."
-        super().__init__(f"{self.refusal} {remedy}")
+class ParameterNames(NamedTuple):
+    """The parameters that error messages tell the user to check."""
+
+    urls: str = "runtime.urls"
+    variable: str = "runtime.api_key_variable"
 
 
 class ListedModel(BaseModel):
@@ -178,25 +161,22 @@ class ModelList(BaseModel):
     data: list[ListedModel]
 
 
-class ParameterNames(NamedTuple):
-    """The parameters that error messages tell the user to check."""
-
-    urls: str = "runtime.urls"
-    variable: str = "runtime.api_key_variable"
-
-
 class Endpoint:
     def __init__(
         self, url: str, session: aiohttp.ClientSession, model: ModelSource, runtime: RuntimeParams, keys: ParameterNames
-    ):
+    ) -> None:
         self.url = url.rstrip("/").removesuffix("/v1")
         self.name: str | None = None
         """The model's name on the server. None until checked, and after a failure, since it may have restarted."""
-        self._session, self._model, self._runtime, self._keys = session, model, runtime, keys
-        self._key = key_in(runtime.api_key_variable, keys.variable)
-        self._headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        self._replicas, self._requests = Replicas(), asyncio.Semaphore(runtime.concurrency)
-        self.is_vllm, self._generated = False, dict[str, float]()
+        self.is_vllm = False
+        self.is_lost, self.next_try = False, 0.0
+        """Its pool sends a lost server nothing before `next_try`, unless all are lost."""
+        self._model, self._runtime, self._keys = model, runtime, keys
+        key = key_in(runtime.api_key_variable, keys.variable)
+        self._send = partial(send_request, session, key=key, follows_redirects=True)
+        self._short_seconds = min(runtime.request_seconds, SHORT_SECONDS)
+        self._requests = asyncio.Semaphore(runtime.concurrency)
+        self._ranks, self._replica_for, self._generated = list[str](), _router([]), dict[str, float]()
         self._progressed_at = self._polled_at = 0.0
 
     async def check(self) -> None:
@@ -211,14 +191,14 @@ class Endpoint:
             check_pin(model, "served from", entry.root)
         self.is_vllm = entry.owned_by == "vllm"
         self._generated = await self._generated_tokens()
-        if (ranks := sorted(self._generated)) != self._replicas.ranks:
-            self._replicas = Replicas(ranks)
+        if (ranks := sorted(self._generated)) != self._ranks:
+            self._ranks, self._replica_for = ranks, _router(ranks)
         self.name = entry.id
 
     async def post(self, route: str, body: Record, family: str, limits: RequestLimits) -> Any:
         if self.name is None:
             await self.check()
-        body, replica = body | {"model": self.name}, self._replicas.replica_for(family)
+        body, replica = body | {"model": self.name}, self._replica_for(family)
         async with replica.room_for(body.get("n", 1)), self._requests:
             await limits.admit()
             call = asyncio.ensure_future(self._call(route, body, replica.headers))
@@ -253,24 +233,16 @@ class Endpoint:
 
     async def _generated_tokens(self) -> dict[str, float]:
         """Each replica's count of generated tokens, from vLLM's /metrics. Empty for other servers."""
-        if not self.is_vllm:
-            return {}
-        timeout = aiohttp.ClientTimeout(total=min(self._runtime.request_seconds, SHORT_SECONDS))
-        with suppress(aiohttp.ClientError, TimeoutError, ValueError):
-            async with self._session.get(f"{self.url}/metrics", headers=self._headers, timeout=timeout) as response:
-                response.raise_for_status()
-                families = text_string_to_metric_families(await response.text())
-                samples = (each for family in families for each in family.samples)
-                counts = (each for each in samples if each.name == "vllm:generation_tokens_total")
-                return {each.labels.get("engine", "0"): each.value for each in counts}
+        if self.is_vllm:
+            with suppress(RequestError, TimeoutError):
+                async with asyncio.timeout(self._short_seconds):
+                    return await self._send(f"{self.url}/metrics", read=_token_counts)
         return {}
 
     async def _call(self, route: str, body: Record | None = None, headers: dict[str, str] | None = None) -> Any:
-        url, silence = self.url + route, None if body else min(self._runtime.request_seconds, SHORT_SECONDS)
+        url, silence = self.url + route, None if body else self._short_seconds
         try:
-            reply = await request_json(
-                self._session, url, body, key=self._key, headers=headers, silence=silence, follows_redirects=True
-            )
+            reply = await self._send(url, body, read=_json_object, headers=headers, silence=silence)
         except TransientError:
             raise
         except RequestError as error:
@@ -282,26 +254,46 @@ class Endpoint:
         return reply
 
     def _remedy(self, route: str, cause: str) -> str:
-        section = self._model.parameter.rpartition(".")[0]
         if route == "/v1/completions" and ("chat" in cause or "max_completion_tokens" in cause):
             return "If this model can only chat, set policy.prompt to chat_api."
-        return (
-            f"Check {section}.max_tokens."
-            if "max_tokens" in cause
-            else f"Check {self._model.parameter} and its settings."
-        )
+        if "max_tokens" in cause:
+            return f"Check {self._model.parameter.rpartition('.')[0]}.max_tokens."
+        return f"Check {self._model.parameter} and its settings."
 
 
-def key_in(variable: str | None, parameter: str) -> str | None:
-    if variable is not None and not os.environ.get(variable, "").strip():
-        raise InputError(f"The environment variable named in {parameter} is not set. Export the key in it.")
-    return variable and os.environ[variable].strip()
+def _token_counts(metrics: str) -> dict[str, float]:
+    samples = (each for family in text_string_to_metric_families(metrics) for each in family.samples)
+    counts = (each for each in samples if each.name == "vllm:generation_tokens_total")
+    return {each.labels.get("engine", "0"): each.value for each in counts}
 
 
-def validated(schema: type[Schema], reply: Record) -> Schema:
-    try:
-        return schema.model_validate(reply)
-    except ValidationError as error:
-        first = error.errors()[0]
-        location = ".".join(map(str, first["loc"]))
-        raise TransientError(f"its reply has {first['input']!r:.60} at {location}: {first['msg']}") from None
+class Replica:
+    def __init__(self, rank: str | None) -> None:
+        self.headers = {} if rank is None else {"X-data-parallel-rank": rank}
+        self.load = 0
+        """The sequences in flight, and those that wait here."""
+        self._in_flight, self._turn, self._freed = 0, asyncio.Lock(), asyncio.Event()
+
+    @asynccontextmanager
+    async def room_for(self, sequences: int) -> AsyncIterator[None]:
+        """Waits for capacity, first come first served, so that small requests cannot starve a large one."""
+        self.load += sequences
+        admitted = 0
+        try:
+            async with self._turn:
+                while self._in_flight and self._in_flight + sequences > SEQUENCES_IN_FLIGHT:
+                    self._freed.clear()
+                    await self._freed.wait()
+                admitted = sequences
+                self._in_flight += admitted
+            yield
+        finally:
+            self.load -= sequences
+            self._in_flight -= admitted
+            self._freed.set()
+
+
+def _router(ranks: Sequence[str]) -> Callable[[str], Replica]:
+    """Pins each problem to the replica that was least loaded. vLLM's own balancing would prefill it on all of them."""
+    replicas = [Replica(rank) for rank in ranks] if len(ranks) > 1 else [Replica(None)]
+    return lru_cache(MAX_ASSIGNMENTS)(lambda _problem: min(replicas, key=lambda each: each.load))

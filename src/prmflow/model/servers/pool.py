@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,15 @@ from prmflow.core.processes import child_environment, command_words, free_port, 
 from prmflow.core.progress import beat, clock, note
 from prmflow.hardware.gpus import visible_ids
 from prmflow.hardware.layout import VllmLayout
-from prmflow.model.servers.endpoint import LONGEST_PAUSE, Endpoint, ParameterNames, TransientError, retried
+from prmflow.model.servers.endpoint import (
+    LONGEST_PAUSE,
+    Endpoint,
+    ParameterNames,
+    RequestError,
+    TransientError,
+    retried,
+    send_request,
+)
 
 FAILURES_BEFORE_MOVING = 3
 """Moving a problem to another server loses its prefix cache, so brief failures are retried in place."""
@@ -39,70 +46,58 @@ CPU_FLAGS = {
 }
 
 
-@dataclass
-class _Server:
-    endpoint: Endpoint
-    is_lost: bool = False
-    next_try: float = 0.0
-
-    @property
-    def url(self) -> str:
-        return self.endpoint.url
-
-
 class ServerPool:
     def __init__(
         self,
+        urls: Sequence[str],
         session: aiohttp.ClientSession,
         model: ModelSource,
         runtime: RuntimeParams,
         keys: ParameterNames,
         limits: RequestLimits | None = None,
     ) -> None:
-        self._session, self._model, self._runtime, self._keys = session, model, runtime, keys
-        self._limits = limits or RequestLimits()
-        self._servers: list[_Server] = []
-
-    async def connect(self, urls: Sequence[str]) -> None:
-        """One server is enough to start with. The others join when they answer."""
-        self._servers = [_Server(Endpoint(url, self._session, self._model, self._runtime, self._keys)) for url in urls]
-
-        async def unreachable() -> list[tuple[_Server, BaseException]]:
-            results = await asyncio.gather(*(each.endpoint.check() for each in self._servers), return_exceptions=True)
-            failed = [(server, error) for server, error in zip(self._servers, results, strict=True) if error]
-            if refusal := next((error for _, error in failed if not isinstance(error, TransientError)), None):
-                raise refusal
-            if len(failed) == len(urls):
-                raise failed[0][1]
-            return failed
-
-        try:
-            failed = await retried(unreachable, min(FIRST_CONTACT_SECONDS, self._runtime.retry_seconds))
-        except TransientError as error:
-            raise self._outage(self._servers[0], error) from None
-        for server, cause in failed:
-            self._lose(server, cause)
+        self._servers = [Endpoint(url, session, model, runtime, keys) for url in urls]
+        self._retry_seconds, self._keys, self._limits = runtime.retry_seconds, keys, limits or RequestLimits()
 
     @property
     def is_vllm(self) -> bool:
-        return any(server.endpoint.is_vllm for server in self._servers)
+        return any(server.is_vllm for server in self._servers)
+
+    async def connect(self) -> None:
+        """One server is enough to start with. The others join when they answer."""
+
+        async def check_all() -> None:
+            results = await asyncio.gather(*(each.check() for each in self._servers), return_exceptions=True)
+            failed = {server: error for server, error in zip(self._servers, results, strict=True) if error}
+            for error in failed.values():
+                if not isinstance(error, TransientError):
+                    raise error
+            if len(failed) == len(self._servers):
+                raise failed[self._servers[0]]
+            for server, error in failed.items():
+                _lose(server, error)
+
+        try:
+            await retried(check_all, min(FIRST_CONTACT_SECONDS, self._retry_seconds))
+        except TransientError as error:
+            raise self._outage(self._servers[0], error) from None
 
     async def post(self, route: str, body: Record, family: str = "", read: Callable[[Record], Any] = dict) -> Any:
         """Requests with the same `family` (a problem) go to the same server, to hit its prefix cache.
 
         A reply that `read` rejects with a `TransientError` is requested again.
         """
-        failed: list[_Server] = []
+        failed: list[Endpoint] = []
 
         async def attempt() -> Any:
             server = self._server_for(family)
             try:
-                reply = read(await server.endpoint.post(route, body, family, self._limits))
+                reply = read(await server.post(route, body, family, self._limits))
             except TransientError as error:
-                server.endpoint.name = None
+                server.name = None
                 failed.append(server)
                 if len(failed) >= FAILURES_BEFORE_MOVING or server.is_lost or error.timed_out:
-                    self._lose(server, error)
+                    _lose(server, error)
                 raise
             if server.is_lost:
                 server.is_lost = False
@@ -110,11 +105,11 @@ class ServerPool:
             return reply
 
         try:
-            return await retried(attempt, self._runtime.retry_seconds)
+            return await retried(attempt, self._retry_seconds)
         except TransientError as error:
             raise self._outage(failed[-1], error) from None
 
-    def _server_for(self, family: str) -> _Server:
+    def _server_for(self, family: str) -> Endpoint:
         """Uses rendezvous hashing, so that losing a server moves only that server's problems."""
         now = time.monotonic()
         usable = [server for server in self._servers if not server.is_lost or server.next_try <= now] or self._servers
@@ -123,16 +118,17 @@ class ServerPool:
             server.next_try = now + LONGEST_PAUSE
         return server
 
-    def _lose(self, server: _Server, cause: BaseException) -> None:
-        if not server.is_lost:
-            note(f"{server.url} is failing ({cause}). Its requests go to any other server, or are retried.")
-        server.is_lost, server.next_try = True, time.monotonic() + LONGEST_PAUSE
-
-    def _outage(self, server: _Server, cause: BaseException) -> RunError:
+    def _outage(self, server: Endpoint, cause: BaseException) -> RunError:
         return RunError(
             f"{server.url} keeps failing ({cause}). Check the server and {self._keys.urls}, and run again; finished "
             "samples are kept."
         )
+
+
+def _lose(server: Endpoint, cause: BaseException) -> None:
+    if not server.is_lost:
+        note(f"{server.url} is failing ({cause}). Its requests go to any other server, or are retried.")
+    server.is_lost, server.next_try = True, time.monotonic() + LONGEST_PAUSE
 
 
 def server_command(runtime: RuntimeParams, model: ModelSource) -> list[str]:
@@ -188,7 +184,7 @@ def _error_summary(log: Path) -> str:
 
 
 async def _is_healthy(session: aiohttp.ClientSession, url: str) -> bool:
-    with suppress(aiohttp.ClientError, TimeoutError):
-        async with session.get(f"{url}/health", timeout=aiohttp.ClientTimeout(total=5)) as response:
-            return response.status == 200
+    with suppress(RequestError):
+        await send_request(session, f"{url}/health", read=str, silence=5)
+        return True
     return False

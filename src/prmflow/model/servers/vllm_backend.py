@@ -19,7 +19,6 @@ from prmflow.hardware.devices import device
 from prmflow.model.checkpoint import open_published, softcap_of
 from prmflow.model.encoder import Encoded, Layout
 from prmflow.model.network import context_of, to_probabilities, within_context
-from prmflow.model.packing import at_steps
 from prmflow.model.published import PublishedLayout, QwenPrm, Skywork
 from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
 from prmflow.model.servers.endpoint import ParameterNames
@@ -50,10 +49,13 @@ class VllmBackend:
         return to_probabilities(logits, sequences, steps, self.scoring, self.name)
 
     async def _logits(self, sequence: Encoded) -> torch.Tensor:
+        """One row for each scored part."""
         body = {"input": sequence.tokens, "task": "token_classify", "use_activation": False}
         [answer] = (await self.pool.post("/pooling", body))["data"]
         # JSON has no NaN, so a server may write null, which NumPy converts to NaN.
-        return at_steps(sequence, torch.from_numpy(np.array(answer["data"], np.float32)))
+        outputs = torch.from_numpy(np.array(answer["data"], np.float32))
+        means = ([outputs[span.start : span.stop].mean(0) for span in sequence.spans(part)] for part in sequence.ends)
+        return torch.stack([torch.stack(own).mean(0) for own in means])
 
 
 @asynccontextmanager
@@ -65,8 +67,9 @@ async def open_vllm(source: ModelSource, layout: Layout, runtime: RuntimeParams)
         if isinstance(layout, QwenPrm):
             command += EVERY_TOKEN
         async with aiohttp.ClientSession() as session, vllm_server(command, runtime, session) as url:
-            pool = ServerPool(session, served, RuntimeParams(retry_seconds=5), ParameterNames("runtime.vllm_command"))
-            await pool.connect([url])
+            keys = ParameterNames("runtime.vllm_command")
+            pool = ServerPool([url], session, served, RuntimeParams(retry_seconds=5), keys)
+            await pool.connect()
             yield VllmBackend(source.name, pool, layout.scoring, layout, context_of(source.load(AutoConfig)))
 
 
