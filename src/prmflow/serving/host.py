@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -10,15 +9,16 @@ from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
+from prmflow.data.chat.conversation import Conversation
 from prmflow.data.chat.solutions import as_messages, read_solution, require_few_steps
 from prmflow.data.rows import UnusableRowError
 from prmflow.model.batcher import BadSolutionError, Batcher
-from prmflow.model.encoder import Layout, fitting_steps, require_fit
-from prmflow.model.scores import Solution, StepProbabilities, result_of
+from prmflow.model.encoder import Layout, fitting_steps, too_long
+from prmflow.model.scores import Solution, StepProbabilities
+from prmflow.serving.reward_model import UNREADABLE, Reading
 
 TRIAL = [("2 + 3?", ["5"])]
 BATCH_SIZE = 128
@@ -63,26 +63,19 @@ class Unsplit(NamedTuple):
         return cls(fields, len(history), may_fail)
 
 
-class _Prepared(NamedTuple):
-    fitting: Solution
-    steps: Sequence[str]
-    first: int = 0
-    """The first step that the reply covers."""
-    is_whole: bool = False
-    turns: dict[int, range] | None = None
-
-
 class Served(NamedTuple):
     model: ServedModel
-    steps: list[Sequence[str]]
+    readings: list[Reading]
     probabilities: list[StepProbabilities]
-    prepared: list[_Prepared]
+
+    @property
+    def names(self) -> Record:
+        return {"model": self.model.name, "version": self.model.version}
 
     @property
     def results(self) -> list[Record]:
-        each = zip(self.steps, self.probabilities, self.prepared, strict=True)
         scoring = self.model.batcher.scoring
-        return [result_of(steps, own, scoring, given.is_whole, given.turns) for steps, own, given in each]
+        return [each.result(own, scoring) for each, own in zip(self.readings, self.probabilities, strict=True)]
 
 
 class Host:
@@ -91,6 +84,7 @@ class Host:
         self.answered = 0
         self.unanswered = 0
         """The number of solutions that are being length-checked, are queued, or are being scored."""
+        self.metrics = Metrics(self)
 
     @property
     def batches(self) -> int:
@@ -106,12 +100,11 @@ class Host:
             model = None
             while model is not self.model:  # A new version may split and tokenise them differently.
                 model = self.model
-                prepared = await asyncio.to_thread(self._prepare_all, model, solutions, stops_at_context)
-            results = await model.batcher.probabilities([each.fitting for each in prepared])
-            self.answered += len(results)
-            covered = [result.after(each.first) for each, result in zip(prepared, results, strict=True)]
-            steps = [each.steps[each.first :] for each in prepared]
-            return Served(model, steps, covered, prepared)
+                read = await asyncio.to_thread(self._read_all, model, solutions, stops_at_context)
+            fitting = [(each.chat.question, each.chat.steps[:count]) for each, count in read]
+            probabilities = await model.batcher.probabilities(fitting)
+            self.answered += len(solutions)
+            return Served(model, [each for each, _ in read], probabilities)
         finally:
             self.unanswered -= len(solutions)
 
@@ -130,38 +123,37 @@ class Host:
         await old.batcher.queues[0].join()
         await old.resources.aclose()
 
-    def _prepare_all(
+    def _read_all(
         self, model: ServedModel, solutions: Sequence[Solution | Unsplit], stops_at_context: bool
-    ) -> list[_Prepared]:
-        limit, prepared = min(self._max_tokens or sys.maxsize, model.context or sys.maxsize), []
+    ) -> list[tuple[Reading, int]]:
+        limit, read = min(self._max_tokens or sys.maxsize, model.context or sys.maxsize), []
         for index, solution in enumerate(solutions):
             try:
-                prepared.append(_prepare(model, solution, limit, stops_at_context))
+                read.append(_read(model, solution, limit, stops_at_context))
             except (UnusableRowError, InputError) as error:
                 if not (isinstance(solution, Unsplit) and solution.may_fail):
                     cause = error if isinstance(error, InputError) else UnreadableError(f"The solution has {error}.")
                     raise BadSolutionError(index, cause) from None
-                prepared.append(_Prepared(("", ()), ()))
-        return prepared
+                read.append((UNREADABLE, 0))
+        return read
 
 
-def _prepare(model: ServedModel, solution: Solution | Unsplit, limit: int, stops_at_context: bool) -> _Prepared:
-    if not isinstance(solution, Unsplit):
-        question, steps = solution
-        if stops_at_context:
-            return _Prepared((question, steps[: fitting_steps(model.layout, question, steps, limit)]), steps)
-        require_fit(model.layout, question, steps, limit)
-        return _Prepared(solution, steps)
-    chat = read_solution(solution.fields, model.batcher.scoring.split)
-    first = chat.first_step_after(solution.history)
-    if first == len(chat.steps):
-        raise UnusableRowError("no reply of the assistant")
-    required = chat.steps if solution.may_fail else chat.steps[: first + 1]
-    require_few_steps(required)
-    require_fit(model.layout, chat.question, required, limit)
-    fitting = chat.question, chat.steps[: fitting_steps(model.layout, chat.question, chat.steps, limit)]
-    # A candidate that calls a tool will go on. Were it unfinished, any guess at the answer would outrank it.
-    return _Prepared(fitting, chat.steps, first, not (solution.history and chat.awaits_tool), chat.turns_from(first))
+def _read(model: ServedModel, solution: Solution | Unsplit, limit: int, stops_at_context: bool) -> tuple[Reading, int]:
+    """Also returns how many of its steps fit `limit`."""
+    if isinstance(solution, Unsplit):
+        chat = read_solution(solution.fields, model.batcher.scoring.split)
+        # A candidate that calls a tool will go on. Were it unfinished, any guess at the answer would outrank it.
+        reading = Reading(chat, chat.first_step_after(solution.history), bool(solution.history) and chat.awaits_tool)
+        if not reading.steps:
+            raise UnusableRowError("no reply of the assistant")
+        required = chat.steps if solution.may_fail else chat.steps[: reading.first + 1]
+        require_few_steps(required)
+    else:
+        reading = Reading(Conversation(solution[0], tuple(solution[1])))
+        required = () if stops_at_context else reading.chat.steps
+    if (count := fitting_steps(model.layout, *reading.solution, limit)) < len(required):
+        raise too_long(limit)
+    return reading, count
 
 
 class Metrics:
@@ -189,27 +181,3 @@ class Metrics:
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"prmflow_{name}", meaning, labels, registry=self.registry)
-
-
-class Timed:
-    """Counts and times each request under its route, and never under a path that a client made up."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        started, status = time.perf_counter(), 500
-
-        async def noted(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            return await self._app(scope, receive, noted)
-        finally:
-            route = scope["route"].path if "route" in scope else "other"
-            self._metrics.requests.labels(route, status).inc()
-            self._metrics.seconds.labels(route).observe(time.perf_counter() - started)

@@ -1,4 +1,4 @@
-"""`ProcessReward`, a reward function for TRL's trainers."""
+"""`ProcessReward`, a reward function for TRL's trainers, and reading a policy's tokens back into what it wrote."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -15,43 +15,13 @@ from prmflow.core.steps import MAX_STEPS
 from prmflow.data.chat.solutions import read_reply
 from prmflow.data.chat.transcripts import MARK, read_rollout
 from prmflow.data.rows import UnusableRowError
-from prmflow.model.scores import Solution
-from prmflow.serving.reward_model import Messages, RewardModel
+from prmflow.serving.reward_model import UNREADABLE, Messages, Reading, RewardModel
 from prmflow.serving.shaping import Reward, RewardRule
 
 REPLY = "Nobody at all"
 PROBE = [{"role": "user", "content": "Who is there?"}, {"role": "assistant", "content": REPLY}]
 
 Text = str | Messages
-
-
-class PolicyTokens:
-    def __init__(self, tokenizer: Any, declared: Iterable[int | Iterable[int] | None]) -> None:
-        """`declared` are the end tokens of the model and of its trainer."""
-        self._tokenizer = tokenizer
-        added = getattr(tokenizer, "added_tokens_decoder", {}).items()
-        # Some tokenizers keep their headers when they decode, and so do not call them special.
-        self._marks = {token: own.content for token, own in added if own.special or MARK.fullmatch(own.content)}
-        groups = [tokenizer.eos_token_id, tokenizer.pad_token_id, self._end_of_turn(), *declared]
-        self.ends = {token for own in groups for token in ([own] if isinstance(own, int) else own or ())}
-
-    def pieces(self, ids: Sequence[int]) -> list[str]:
-        """Texts and marks by turns. A mark that the policy spelt out with other tokens stays text."""
-        pieces = [""]
-        for is_mark, own in groupby(ids, key=self._marks.__contains__):
-            if is_mark:
-                pieces += [piece for token in own for piece in (self._marks[token], "")]
-            else:
-                pieces[-1] = self._tokenizer.decode(list(own))
-        return pieces
-
-    def _end_of_turn(self) -> list[int]:
-        if getattr(self._tokenizer, "chat_template", None):
-            with suppress(TemplateError, TypeError):  # Some want a system prompt, or content in parts.
-                _, found, after = self._tokenizer.apply_chat_template(PROBE, tokenize=False).partition(REPLY)
-                ids = self._tokenizer.encode(after, add_special_tokens=False) if found else []
-                return [token for token in ids if token in self._marks][:1]
-        return []
 
 
 class ProcessReward:
@@ -107,22 +77,20 @@ class ProcessReward:
     ) -> list[Reward]:
         """Each reward with its parts."""
         read = [self._read(*pair) for pair in zip(prompts, completions, strict=True)]
-        probabilities = self.model.probabilities([solution for solution, _ in read])
+        probabilities = self.model.probabilities([each.solution for each in read])
         return [
-            self.rule.reward(steps[first:], self.model.scoring.step_scores(own.after(first)), own.finished, gold)
-            for ((_, steps), first), own, gold in zip(read, probabilities, golds or [None] * len(read), strict=True)
+            self.rule.reward(each.steps, self.model.scoring.step_scores(own.after(each.first)), own.finished, gold)
+            for each, own, gold in zip(read, probabilities, golds or [None] * len(read), strict=True)
         ]
 
-    def _read(self, prompt: Text, completion: Text) -> tuple[Solution, int]:
-        """The whole chat, and the first step that is the completion's. What cannot be read has no steps."""
+    def _read(self, prompt: Text, completion: Text) -> Reading:
         if (text := _only_text(completion)) is not None:
             prompt, completion, _ = read_rollout(prompt, [text], has_turns=False)
-        try:
+        with suppress(UnusableRowError):
             chat, first = read_reply(prompt, completion, self.model.scoring.split)
-        except UnusableRowError:
-            return ("", ()), 0
-        is_whole = len(chat.steps) <= MAX_STEPS and not chat.ends_with_result
-        return ((chat.question, chat.steps), first) if is_whole else (("", ()), 0)
+            if len(chat.steps) <= MAX_STEPS and not chat.ends_with_result:
+                return Reading(chat, first)
+        return UNREADABLE
 
 
 def _only_text(completion: object) -> str | None:
@@ -173,3 +141,32 @@ class _Trainer:
             yield getattr(getattr(owner, "generation_config", None), "eos_token_id", None)
         given = getattr(getattr(self._trainer, "args", None), "generation_kwargs", None) or {}
         yield given.get("stop_token_ids")
+
+
+class PolicyTokens:
+    def __init__(self, tokenizer: Any, declared: Iterable[int | Iterable[int] | None]) -> None:
+        """`declared` are the end tokens of the model and of its trainer."""
+        self._tokenizer = tokenizer
+        added = getattr(tokenizer, "added_tokens_decoder", {}).items()
+        # Some tokenizers keep their headers when they decode, and so do not call them special.
+        self._marks = {token: own.content for token, own in added if own.special or MARK.fullmatch(own.content)}
+        groups = [tokenizer.eos_token_id, tokenizer.pad_token_id, self._end_of_turn(), *declared]
+        self.ends = {token for own in groups for token in ([own] if isinstance(own, int) else own or ())}
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Texts and marks by turns. A mark that the policy spelt out with other tokens stays text."""
+        pieces = [""]
+        for is_mark, own in groupby(ids, key=self._marks.__contains__):
+            if is_mark:
+                pieces += [piece for token in own for piece in (self._marks[token], "")]
+            else:
+                pieces[-1] = self._tokenizer.decode(list(own))
+        return pieces
+
+    def _end_of_turn(self) -> list[int]:
+        if getattr(self._tokenizer, "chat_template", None):
+            with suppress(TemplateError, TypeError):  # Some want a system prompt, or content in parts.
+                _, found, after = self._tokenizer.apply_chat_template(PROBE, tokenize=False).partition(REPLY)
+                ids = self._tokenizer.encode(after, add_special_tokens=False) if found else []
+                return [token for token in ids if token in self._marks][:1]
+        return []

@@ -1,4 +1,4 @@
-"""`RewardModel`, the public Python interface for scoring, and from its step scores to a reward for each token."""
+"""`RewardModel`, the public Python interface for scoring, and `token_rewards`, which spreads its scores over tokens."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,9 +6,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import RLock
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast, overload
 
 from prmflow.core.errors import InputError
+from prmflow.core.files import Record
 from prmflow.core.splitter import Splitter
 from prmflow.core.steps import without_mark
 from prmflow.data.chat.conversation import Conversation, Span, locate, locate_in_chat
@@ -41,18 +42,55 @@ class ScoredText(Scored):
     """For a chat, each message of the assistant: its index in `message`, and its `score`, None if it was not read."""
 
 
-class _Text(NamedTuple):
-    """A reply to a problem or a chat, or else a whole chat."""
+class Reading(NamedTuple):
+    """A solution as a model cuts it. The steps before `first` are of earlier turns, and are only context."""
+
+    chat: Conversation
+    first: int = 0
+    will_go_on: bool = False
+    """Whether a reply is not expected to end with an answer, so that `finished` does not count."""
+
+    @property
+    def solution(self) -> Solution:
+        return self.chat.question, self.chat.steps
+
+    @property
+    def steps(self) -> Sequence[str]:
+        return self.chat.steps[self.first :]
+
+    def result(self, probabilities: StepProbabilities, scoring: ScoringConfig) -> Record:
+        """`probabilities` are of the whole `solution`."""
+        is_whole, turns = self.chat.is_reply and not self.will_go_on, self.chat.turns_from(self.first)
+        return result_of(self.steps, probabilities.after(self.first), scoring, is_whole, turns)
+
+
+UNREADABLE = Reading(Conversation("", ()))
+"""In place of a reply that fails alone. It has no steps, and so gets no scores."""
+
+
+class _Given(NamedTuple):
+    """A problem with a list of steps, a problem or a chat with a reply as one text, or a whole chat with no reply."""
 
     prompt: Any
-    reply: str | None
+    reply: str | Sequence[str] | None = None
     tools: Messages | None = None
 
-    def read(self, splitter: Splitter) -> tuple[Conversation, int]:
-        """Also returns the first step to be scored."""
+    def read(self, splitter: Splitter) -> Reading:
         if self.reply is None:
-            return Chat(list(self.prompt), tools=self.tools).read(splitter), 0
-        return read_reply(self.prompt, self.reply, splitter)
+            return Reading(Chat(list(self.prompt), tools=self.tools).read(splitter))
+        if isinstance(self.reply, str):
+            return Reading(*read_reply(self.prompt, self.reply, splitter))
+        return Reading(Conversation(without_mark(self.prompt), tuple(map(without_mark, self.reply))))
+
+    def scored(self, reading: Reading, probabilities: StepProbabilities, scoring: ScoringConfig) -> Scored:
+        if not isinstance(self.reply, str | None):
+            return scoring.read(probabilities)
+        result = reading.result(probabilities, scoring)
+        read = len(result["scores"])
+        if self.reply is not None:
+            return ScoredText(**result, spans=locate(reading.steps[:read], self.reply), messages=[])
+        places = list(locate_in_chat(reading.chat, self.prompt))[:read]
+        return ScoredText(**result, spans=[span for _, span in places], messages=[index for index, _ in places])
 
 
 class RewardModel:
@@ -105,16 +143,11 @@ class RewardModel:
 
     def score_messages(self, messages: Messages, tools: Messages | None = None) -> ScoredText:
         """Scores what the assistant wrote in a chat."""
-        return self._score_texts([_Text(messages, None, tools)])[0]
+        return cast(ScoredText, self._score([_Given(messages, None, tools)])[0])
 
     def score_many(self, solutions: Iterable[Solution | Messages]) -> list[Scored]:
         """Each is a (problem, steps) pair as for `score`, or a chat's messages. Shared prefixes are computed once."""
-        given: list[Any] = list(solutions)
-        to_cut = list(map(_to_be_cut, given))
-        texts = iter(self._score_texts(list(filter(None, to_cut))))
-        lists = (each for each, own in zip(given, to_cut, strict=True) if not own)
-        whole = iter(self._whole([(without_mark(problem), list(map(without_mark, steps))) for problem, steps in lists]))
-        return [next(texts) if own else self.scoring.read(next(whole)) for own in to_cut]
+        return self._score(list(map(_given, solutions)))
 
     def probabilities(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
         """The raw outputs, for as many steps as the model reads."""
@@ -122,15 +155,27 @@ class RewardModel:
         with self._lock if isinstance(backend, Network) else nullcontext():
             return backend.probabilities(solutions) if solutions else []
 
-    def _whole(self, solutions: Sequence[Solution]) -> list[StepProbabilities]:
-        """A `Scored` has no field for steps that were not read, so a list that is too long is refused."""
+    def checked_probabilities(self, readings: Sequence[Reading]) -> list[StepProbabilities]:
+        """Refuses a reply of which no step fits, and a list that does not fit whole, as `Scored` has no `unscored`."""
         if isinstance(network := self._backend(), Network) and network.context:
-            for solution in solutions:
+            for solution in (each.solution for each in readings if not each.chat.is_reply):
                 require_fit(network.layout, *solution, network.context)
-        results = self.probabilities(solutions)
-        if any(len(result.positive) < len(steps) for result, (_, steps) in zip(results, solutions, strict=True)):
-            raise too_long(None)
-        return results
+        found = self.probabilities([each.solution for each in readings])
+        for (chat, first, _), probabilities in zip(readings, found, strict=True):
+            if chat.is_reply and len(probabilities.positive) <= first:
+                raise InputError("The problem and its first step have more tokens than the model reads. Shorten them.")
+            if not chat.is_reply and len(probabilities.positive) < len(chat.steps):
+                raise too_long(None)
+        return found
+
+    def _score(self, solutions: Sequence[_Given]) -> list[Scored]:
+        scoring, splitter = self.scoring, self.scoring.split
+        try:
+            readings = [each.read(splitter) for each in solutions]
+        except UnusableRowError as reason:
+            raise InputError(f"The solution has {reason}. Give a problem with a response, or a chat.") from None
+        found = zip(solutions, readings, self.checked_probabilities(readings), strict=True)
+        return [given.scored(reading, probabilities, scoring) for given, reading, probabilities in found]
 
     def _backend(self) -> "SyncModel":
         with self._lock:
@@ -138,39 +183,19 @@ class RewardModel:
                 self._loaded = self._origin.open() if isinstance(self._origin, ModelChoice) else self._origin
             return self._loaded
 
-    def _score_texts(self, texts: Sequence[_Text]) -> list[ScoredText]:
-        try:
-            read = [text.read(self.scoring.split) for text in texts]
-        except UnusableRowError as reason:
-            raise InputError(f"The solution has {reason}. Give a problem with a response, or a chat.") from None
-        probabilities = self.probabilities([(chat.question, chat.steps) for chat, _ in read])
-        return [self._scored_text(text, *own, raw) for text, own, raw in zip(texts, read, probabilities, strict=True)]
 
-    def _scored_text(self, text: _Text, chat: Conversation, first: int, probabilities: StepProbabilities) -> ScoredText:
-        steps, probabilities = chat.steps[first:], probabilities.after(first)
-        if not (read := len(probabilities.positive)):
-            raise InputError("The problem and its first step have more tokens than the model reads. Shorten them.")
-        result = result_of(steps, probabilities, self.scoring, True, chat.turns_from(first) or {})
-        if text.reply is not None:
-            return ScoredText(**result, spans=locate(steps[:read], text.reply), messages=[])
-        places = list(locate_in_chat(chat, text.prompt))[:read]
-        return ScoredText(**result, spans=[span for _, span in places], messages=[index for index, _ in places])
-
-
-def _to_be_cut(solution: Any) -> _Text | None:
-    """None for a list of steps."""
+def _given(solution: Any) -> _Given:
     if isinstance(solution, Mapping | str):
         raise InputError("A solution is a (problem, steps) pair, a (problem, text) pair, or a list of messages.")
     if len(solution) != 2 or isinstance(next(iter(solution)), Mapping):
-        return _Text(solution, None)
+        return _Given(solution)
     problem, steps = solution
-    if not isinstance(steps, str):
-        if not (isinstance(steps, Iterable) and all(isinstance(each, str) for each in (problem, *steps))):
-            raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
-        return None
-    if not steps.strip():
-        raise InputError("The response is empty, so it has no step to score.")
-    return _Text(problem, steps)
+    if isinstance(steps, str):
+        if not steps.strip():
+            raise InputError("The response is empty, so it has no step to score.")
+    elif not (isinstance(steps, Iterable) and all(isinstance(each, str) for each in (problem, *steps))):
+        raise InputError("A solution is a problem (a string) and its steps (a list of strings).")
+    return _Given(problem, steps)
 
 
 def token_rewards(scored: ScoredText, token_ids: Sequence[int], tokenizer: Any) -> list[float]:

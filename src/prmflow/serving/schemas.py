@@ -1,20 +1,15 @@
-"""The bodies of requests and replies."""
+"""The bodies of prmflow's own routes, with OpenRLHF's reward, and the solutions that each request holds."""
 
+import unicodedata
+from collections.abc import Callable
 from itertools import chain, repeat
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import AfterValidator, AliasChoices, BaseModel, ConfigDict, Field, WrapValidator, model_validator
 
 from prmflow.core.steps import MAX_STEPS, with_context, without_mark
+from prmflow.data.chat.conversation import locate
+from prmflow.data.chat.transcripts import read_rollout, split_marks
 from prmflow.model.scores import Solution
 from prmflow.serving.host import Unsplit
 
@@ -37,7 +32,7 @@ Message = dict[str, Any]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=4 * MAX_STEPS, fail_fast=True)]
 
 
-def _unless_unsplit(candidate: Any, as_steps: ValidatorFunctionWrapHandler) -> Any:
+def _unless_unsplit(candidate: Any, as_steps: Callable[[Any], Any]) -> Any:
     """A plain union would answer one bad step with an error for each of its kinds."""
     first = candidate[0] if isinstance(candidate, list) and candidate else None
     return candidate if isinstance(candidate, str | dict) or isinstance(first, dict) else as_steps(candidate)
@@ -115,6 +110,52 @@ class ProbabilitiesRequest(Body):
     """Score a solution that is too long as far as it fits, and do not refuse it."""
 
 
+class RewardSettings(Body):
+    """In the URL, which is all that OpenRLHF lets its user set."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    aggregation: Literal["min", "last", "product", "mean"] = "min"
+    answer_weight: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+
+class RewardRequest(Body):
+    model_config = ConfigDict(extra="allow")
+
+    query: Annotated[list[str], Field(min_length=1, max_length=MAX_CANDIDATES)]
+    """Each prompt, with the policy's response after it."""
+    prompts: list[str]
+    labels: list[Any] | None = None
+    """The gold answers."""
+
+    @model_validator(mode="after")
+    def has_a_prompt_in_each_query(self) -> Self:
+        if (self.model_extra or {}).keys() & RewardSettings.model_fields.keys():
+            raise ValueError("`aggregation` and `answer_weight` go in the URL, as in /v1/reward?answer_weight=0.5")
+        if len(self.prompts) != len(self.query) or len(self.labels or self.query) != len(self.query):
+            raise ValueError("Send as many `prompts` and `labels` as there are in `query`")
+        if any(_prompt_end(*pair) is None for pair in zip(self.query, self.prompts, strict=True)):
+            raise ValueError("Each `query` must hold its prompt, and then the response")
+        return self
+
+    def solutions(self) -> list[Unsplit]:
+        solutions = []
+        for query, prompt in zip(self.query, self.prompts, strict=True):
+            response = split_marks(query[_prompt_end(query, prompt) :], prompt)
+            exchange = read_rollout(prompt, response, has_turns=True, needs_end=True)
+            solutions.append(Unsplit.reply(exchange.prompt, exchange.reply, may_fail=True))
+        return solutions
+
+
+def _prompt_end(query: str, prompt: str) -> int | None:
+    """The query has been through a tokenizer, which may change white space and accents, and may lack a long start."""
+    tails = [tail for tail in (prompt, prompt[-200:]) if tail.strip()]
+    for tail in tails:
+        if (found := query.find(tail)) >= 0:
+            return found + len(tail)
+    return next((end for tail in tails if (end := locate([unicodedata.normalize("NFC", tail)], query)[0][1])), None)
+
+
 class TurnScore(Body):
     message: int
     """The index of a message of the assistant. A candidate's messages count on from the request's."""
@@ -176,6 +217,14 @@ class ProbabilitiesReply(Named):
     scoring: dict[str, Any]
     """The model's prmflow.json: its aggregation, its threshold and how it counts neutral steps."""
     probabilities: list[Probabilities]
+
+
+class RewardReply(Body):
+    rewards: list[float]
+    scores: list[float]
+    """The same. OpenRLHF filters its samples by these."""
+    extra_logs: dict[str, list[float]]
+    """Whether each was `floored`, and with a checked answer its parts `process` and `correct`."""
 
 
 class Health(Named):

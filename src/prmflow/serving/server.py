@@ -3,8 +3,7 @@
 import asyncio
 import ipaddress
 import socket
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,9 +19,8 @@ from prmflow.model.servers.endpoint import key_in
 from prmflow.registry.choice import ModelChoice
 from prmflow.registry.connection import Registry, open_registry
 from prmflow.search.selection import SELECTIONS
-from prmflow.serving.gateway import Gateway, base_url, open_policy
+from prmflow.serving.gateway import Gateway, base_url, open_upstream
 from prmflow.serving.host import BATCH_SIZE, TRIAL, Host, ServedModel
-from prmflow.serving.openai_schemas import ChatError
 from prmflow.serving.routes import make_app
 from prmflow.workspace.folder import params_of
 
@@ -30,65 +28,6 @@ RETRY_AFTER_POLLS = 30
 """A version that failed to load may be gigabytes, so it is not fetched again at every poll."""
 
 DRAIN_SECONDS = 30
-
-
-async def load(choice: ModelChoice, registry: Registry | None = None, number: str = "") -> ServedModel:
-    """With no registry, `choice` names a folder or a Hub name."""
-    async with AsyncExitStack() as resources:
-        name = location = str(choice.model)
-        if registry:
-            name = registry.name
-            location = str(await asyncio.to_thread(resources.enter_context, registry.checkpoint(number)))
-        backend: Any = await resources.enter_async_context(replace(choice, model=location).open_backend())
-        reader = backend if choice.engine == "vllm" else backend.model
-        await backend.probabilities(TRIAL)
-        version, batcher = int(number) if registry else None, Batcher(backend, batch_size=BATCH_SIZE)
-        return ServedModel(name, version, batcher, reader.layout, reader.context, resources.pop_all())
-
-
-@asynccontextmanager
-async def open_host(choice: ModelChoice, max_tokens: int | None, poll_seconds: float) -> AsyncIterator[Host]:
-    """Loads the model. If it is named by an alias, polls the registry for as long as the block lasts."""
-    if choice.is_url:
-        raise InputError("--model is the URL of another server. Give a folder, a Hub name or models:/NAME@ALIAS.")
-    with ExitStack() as stack:
-        if (registered := choice.registered()) is None:
-            host = Host(await load(choice), max_tokens)
-        else:
-            registry = stack.enter_context(open_registry(choice.workspace, registered.name))
-            host = Host(
-                await load(choice, registry, registered.version or registry.resolve(registered.alias)), max_tokens
-            )
-            if registered.alias:
-                following = asyncio.create_task(_follow(host, choice, registry, registered.alias, poll_seconds))
-                stack.callback(following.cancel)
-        try:
-            yield host
-        finally:
-            await host.model.resources.aclose()
-
-
-async def _follow(host: Host, choice: ModelChoice, registry: Registry, alias: str, seconds: float) -> None:
-    """While the registry or a new version fails, the version that is loaded goes on serving."""
-    last_error, bad_version, polls_to_skip = "", None, 0
-    while True:
-        await asyncio.sleep(seconds)
-        number = None
-        try:
-            number = await asyncio.to_thread(registry.resolve, alias)
-            if number == bad_version and (polls_to_skip := polls_to_skip - 1) > 0:
-                continue
-            if int(number) != host.model.version:
-                await host.replace(await load(choice, registry, number))
-                note(f"Serving {registry.name} version {number}")
-            last_error, bad_version = "", None
-        except Exception as error:
-            bad_version, polls_to_skip = number, RETRY_AFTER_POLLS
-            if not last_error:
-                last_error = without_credentials(str(error))[:300]
-                note(
-                    f"warning: still serving version {host.model.version}, since {alias} cannot be loaded: {last_error}"
-                )
 
 
 @dataclass(frozen=True)
@@ -101,9 +40,12 @@ class PolicyOptions:
     def __post_init__(self) -> None:
         """Fails before the wait for the model."""
         base_url(self.url)
-        key_in(self.key_variable, "--policy-key-variable")
+        self.key()
         if self.selection not in SELECTIONS:
             raise InputError(f"--selection is {' or '.join(SELECTIONS)}, and got {self.selection!r}.")
+
+    def key(self) -> str | None:
+        return key_in(self.key_variable, "--policy-key-variable")
 
     def is_at(self, address: str, port: int) -> bool:
         """vLLM's default port is the same as ours, and a server that sampled from itself would never answer."""
@@ -134,30 +76,20 @@ def serve(choice: ModelChoice, options: ServerOptions) -> None:
 
 
 async def _serve(choice: ModelChoice, options: ServerOptions, key: str | None, listener: socket.socket) -> None:
-    async with (
-        _open_gateway(choice, options.policy) as gateway,
-        open_host(choice, options.max_tokens, options.poll_seconds) as host,
-    ):
-        model = host.model
+    async with AsyncExitStack() as stack:
+        gateway = None
+        if policy := options.policy:
+            upstream = await stack.enter_async_context(open_upstream(policy.url, policy.key()))
+            gateway = Gateway(upstream, get_domain(params_of(choice.workspace)), policy.samples, policy.selection)
+        host = await _open_host(choice, options, stack)
         app = make_app(host, key, options.max_bytes, gateway)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
         address, port = listener.getsockname()[:2]
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         listener.listen()
-        title = f"{model.name} version {model.version}" if model.version else model.name
+        title = f"{host.model.name} version {host.model.version}" if host.model.version else host.model.name
         note(f"Serving {title} at {url}, with its API at {url}/docs")
         await uvicorn.Server(config).serve([listener])
-
-
-@asynccontextmanager
-async def _open_gateway(choice: ModelChoice, options: PolicyOptions | None) -> AsyncIterator[Gateway | None]:
-    if options is None:
-        yield None
-        return
-    async with open_policy(options.url, key_in(options.key_variable, "--policy-key-variable")) as policy:
-        with suppress(ChatError):  # It has warned. The policy may only be slower to start than this server.
-            await policy.models()
-        yield Gateway(policy, get_domain(params_of(choice.workspace)), options.samples, options.selection)
 
 
 def _listener(options: ServerOptions) -> socket.socket:
@@ -172,3 +104,54 @@ def _listener(options: ServerOptions) -> socket.socket:
             f"Cannot listen on {options.host}:{options.port} ({error}). Change --host or --port."
         ) from None
     return listener
+
+
+async def _open_host(choice: ModelChoice, options: ServerOptions, stack: AsyncExitStack) -> Host:
+    """Loads the model. If it is named by an alias, polls the registry until `stack` is closed."""
+    if choice.is_url:
+        raise InputError("--model is the URL of another server. Give a folder, a Hub name or models:/NAME@ALIAS.")
+    if (named := choice.registered()) is None:
+        host = Host(await load(choice), options.max_tokens)
+    else:
+        registry = stack.enter_context(open_registry(choice.workspace, named.name))
+        host = Host(await load(choice, registry, named.version or registry.resolve(named.alias)), options.max_tokens)
+        if named.alias:
+            following = asyncio.create_task(_follow(host, choice, registry, named.alias, options.poll_seconds))
+            stack.callback(following.cancel)
+    stack.push_async_callback(lambda: host.model.resources.aclose())  # Of the version that is served by then.
+    return host
+
+
+async def load(choice: ModelChoice, registry: Registry | None = None, number: str = "") -> ServedModel:
+    """With no registry, `choice` names a folder or a Hub name."""
+    async with AsyncExitStack() as resources:
+        name = location = str(choice.model)
+        if registry:
+            name = registry.name
+            location = str(await asyncio.to_thread(resources.enter_context, registry.checkpoint(number)))
+        backend: Any = await resources.enter_async_context(replace(choice, model=location).open_backend())
+        reader = backend if choice.engine == "vllm" else backend.model
+        await backend.probabilities(TRIAL)
+        version, batcher = int(number) if registry else None, Batcher(backend, batch_size=BATCH_SIZE)
+        return ServedModel(name, version, batcher, reader.layout, reader.context, resources.pop_all())
+
+
+async def _follow(host: Host, choice: ModelChoice, registry: Registry, alias: str, seconds: float) -> None:
+    """While the registry or a new version fails, the version that is loaded goes on serving."""
+    has_warned, bad_version, polls_to_skip = False, None, 0
+    while True:
+        await asyncio.sleep(seconds)
+        number = None
+        try:
+            number = await asyncio.to_thread(registry.resolve, alias)
+            if number == bad_version and (polls_to_skip := polls_to_skip - 1) > 0:
+                continue
+            if int(number) != host.model.version:
+                await host.replace(await load(choice, registry, number))
+                note(f"Serving {registry.name} version {number}")
+            has_warned, bad_version = False, None
+        except Exception as error:
+            if not has_warned:
+                cause = without_credentials(str(error))[:300]
+                note(f"warning: still serving version {host.model.version}, since {alias} cannot be loaded: {cause}")
+            has_warned, bad_version, polls_to_skip = True, number, RETRY_AFTER_POLLS

@@ -1,11 +1,10 @@
-"""Turning labelled trees, or reference solutions for SFT, into packed rows with targets."""
+"""Fine-tuning's training set: labelled trees, or reference solutions for SFT, as packed rows with targets."""
 
 import sys
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
 from itertools import groupby
 
 import numpy as np
@@ -14,17 +13,14 @@ from torch import Tensor
 
 from prmflow.config.model_stages import TrainParams
 from prmflow.core.errors import InputError
-from prmflow.core.progress import beat
 from prmflow.core.steps import split_after
-from prmflow.core.tree import Node, Tree
+from prmflow.core.tree import Tree
 from prmflow.hardware.devices import to_device
-from prmflow.model import encoder as lengths
 from prmflow.model.encoder import Encoder
 from prmflow.model.packing import Bundle, Mark, pack
 from prmflow.model.prefixes import Tokens, trie_size
-from prmflow.training.decoys import with_decoys
-from prmflow.training.objective import Loss, Objective, Term, all_right, binary, categorical, get_objective
-from prmflow.training.terms import decoy_terms, nothing_to_learn, tree_terms
+from prmflow.training.objective import Loss, Term, all_right, binary, categorical, get_objective
+from prmflow.training.terms import lessons, nothing_to_learn
 
 Marked = tuple[Tokens, list[Mark]]
 
@@ -47,6 +43,8 @@ class Examples:
     weights: "array[float]" = field(default_factory=lambda: array("f"))
     is_ending: "array[int]" = field(default_factory=lambda: array("b"))
     """Whether each term trains `finished`, which is the last output. Such a term has one mark."""
+    has_endings: bool = False
+    """Whether the model has that output."""
     counts: Counter[str] = field(default_factory=Counter)
     """What was kept, and what was left out for which reason."""
 
@@ -55,11 +53,8 @@ class Examples:
         self.targets.append(target)
         self.weights.append(weight)
         self.is_ending.append(is_ending)
+        self.has_endings |= is_ending
         return (len(self.targets) - 1) * self.arity
-
-    @cached_property
-    def has_endings(self) -> bool:
-        return any(self.is_ending)
 
     def mean_target(self) -> float:
         return float(np.average(self.targets, weights=np.multiply(self.weights, np.logical_not(self.is_ending))))
@@ -76,23 +71,23 @@ class Examples:
 
         def summed(loss: Loss, outputs: Tensor, chosen: NDArray[np.bool_], arity: int) -> Tensor:
             places = np.flatnonzero(chosen).reshape(-1, arity)
-            targets, weights = (np.asarray(each)[terms[places[:, 0]]] for each in (self.targets, self.weights))
-            return (
-                loss(outputs[to_device(places, device)], to_device(targets, device)) * to_device(weights, device)
-            ).sum()
+            own = terms[places[:, 0]]
+            targets, weights = (to_device(np.asarray(each)[own], device) for each in (self.targets, self.weights))
+            return (loss(outputs[to_device(places, device)], targets) * weights).sum()
 
         is_ending = np.asarray(self.is_ending)[terms].astype(bool)
-        if not self.has_endings:
-            return summed(self.loss, grouped, ~is_ending, self.arity)
-        return summed(self.loss, grouped[:, :-1], ~is_ending, self.arity) + summed(
-            binary, grouped[:, -1:], is_ending, 1
-        )
+        total = summed(self.loss, grouped[:, :-1] if self.has_endings else grouped, ~is_ending, self.arity)
+        return total + summed(binary, grouped[:, -1:], is_ending, 1) if self.has_endings else total
 
     def add_problem(self, problem_id: str, bundles: list[Bundle]) -> None:
         if bundles:
             self.problems.append(bundles)
             self.problem_ids.append(problem_id)
-        self.counts.update(problems=int(bool(bundles)), tokens_per_epoch=sum(len(r) for rows in bundles for r in rows))
+        self.counts.update(problems=int(bool(bundles)), tokens_per_epoch=tokens_in(bundles))
+
+
+def tokens_in(bundles: Iterable[Bundle]) -> int:
+    return sum(len(row) for rows in bundles for row in rows)
 
 
 def build_examples(trees: Iterable[Tree], encoder: Encoder, params: TrainParams, branching: bool) -> Examples:
@@ -100,31 +95,39 @@ def build_examples(trees: Iterable[Tree], encoder: Encoder, params: TrainParams,
     examples = Examples(objective.loss, objective.steps_per_term, branching)
     counts = examples.counts
 
-    def fits(question: str, path: Node) -> bool:
-        return lengths.fits(encoder, question, path, params.max_length)
+    def mark(question: str, term: Term, left_out: Counter[str]) -> list[Marked]:
+        """Adds the term, and returns the paths with its marks. There are none if it cannot be read."""
+        steps = [[part.tokens for part in encoder.last_step(question, node)] for node in term.nodes]
+        readable = [parts for parts in steps if parts and len(parts[-1]) <= params.max_length]
+        if len(readable) < len(steps):
+            left_out["labels_past_max_length" if all(steps) else "labels_hidden"] += 1
+            if not (objective.is_chained and readable):  # In a chain, the steps that can be read take the blame.
+                return []
+        if not objective.on_whole_solutions:
+            return _at_ends(readable, examples.add_term(term.target, term.weight), objective.is_chained)
+        # Every token of the solution learns its outcome, and together they weigh as one label.
+        positions = range(len(encoder.question(question)), len(path := readable[0][-1]))
+        weight = term.weight / len(positions)
+        return [(path, [(position, examples.add_term(term.target, weight)) for position in positions])]
 
-    for tree, decoys in with_decoys(trees, encoder.scoring, fits):
-        beat()
+    for tree, terms, decoys, endings in lessons(trees, encoder, params, counts):
         question, groups = tree.problem.question, []
-        mark = partial(_mark, question=question, encoder=encoder, objective=objective, max_length=params.max_length)
-        for _, terms in groupby(tree_terms(tree, objective, params, counts), key=lambda term: term.nodes[0][:-1]):
-            marked = [mark(term, examples=examples, counts=counts) for term in terms]
+        for _, siblings in groupby(terms, key=lambda term: term.nodes[0][:-1]):
+            marked = [mark(question, term, counts) for term in siblings]
             counts[objective.unit] += sum(map(bool, marked))
             groups.append([path for paths in marked for path in paths])
-        for term in decoy_terms(tree, decoys, objective, params):
-            groups.append(mark(term, examples=examples, counts=Counter()))
+        for term in decoys:
+            groups.append(mark(question, term, Counter()))
             counts["decoys"] += bool(groups[-1])
-        for node, target in decoys.endings.items():
+        for [node], target, weight in endings:
             if (path := encoder.up_to_last_step(question, node)) and len(path) <= params.max_length:
-                groups.append([(path, [(len(path) - 1, examples.add_term(target, 1, is_ending=True))])])
+                groups.append([(path, [(len(path) - 1, examples.add_term(target, weight, is_ending=True))])])
         # In that view each step is a sequence of its own.
         if examples.arity == 1 and not (objective.is_chained and params.view == "last_expression"):
             rows = pack((path for group in groups for path in group), params.micro_batch_tokens, branching)
             examples.add_problem(tree.problem.id, [[row] for row in rows])
         else:
             examples.add_problem(tree.problem.id, _bundle_siblings(groups, params.micro_batch_tokens, branching))
-
-    counts.update(labels_past_max_length=0, labels_hidden=0)
     if not counts[objective.unit]:
         raise nothing_to_learn(objective, params, counts)
     return examples
@@ -146,31 +149,13 @@ def sft_examples(trees: Iterable[Tree], encoder: Encoder, params: TrainParams, b
     return examples
 
 
-def _mark(
-    term: Term,
-    question: str,
-    encoder: Encoder,
-    objective: Objective,
-    max_length: int,
-    examples: Examples,
-    counts: Counter[str],
-) -> list[Marked]:
-    steps = [[part.tokens for part in encoder.last_step(question, node)] for node in term.nodes]
-    readable = [parts for parts in steps if parts and len(parts[-1]) <= max_length]
-    if len(readable) < len(steps):
-        counts["labels_past_max_length" if all(steps) else "labels_hidden"] += 1
-        if not (objective.is_chained and readable):  # In a chain, the steps that can be read take the blame.
-            return []
-    if objective.on_whole_solutions:
-        # Every token of the solution learns its outcome, and together they weigh as one label.
-        positions = range(len(encoder.question(question)), len(path := readable[0][-1]))
-        weight = term.weight / len(positions)
-        return [(path, [(position, examples.add_term(term.target, weight)) for position in positions])]
-    first, marked = examples.add_term(term.target, term.weight), list[Marked]()
-    for place, parts in enumerate(readable):
-        marks = [(len(part) - 1, first if objective.is_chained else first + place) for part in parts]
+def _at_ends(steps: Sequence[Sequence[Tokens]], first: int, is_chained: bool) -> list[Marked]:
+    """Marks the end of each part of each step. The steps are numbered from `first`, which a chain's all share."""
+    marked = list[Marked]()
+    for place, parts in enumerate(steps):
+        marks = [(len(part) - 1, first if is_chained else first + place) for part in parts]
         # On one path, the marks cannot be packed into different rows.
-        if marked and objective.is_chained and parts[-1][: len(marked[-1][0])] == marked[-1][0]:
+        if marked and is_chained and parts[-1][: len(marked[-1][0])] == marked[-1][0]:
             marks = marked.pop()[1] + marks
         marked.append((parts[-1], marks))
     return marked

@@ -1,10 +1,10 @@
-"""Starting the training processes, from a language model or from a parent, and collecting what they made."""
+"""Training a model: where it starts from, running its processes, and collecting what they made."""
 
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -27,7 +27,6 @@ from prmflow.core.files import (
     write_json,
     write_text,
 )
-from prmflow.core.labels import training_trees
 from prmflow.core.processes import child_environment, command_words, supervised
 from prmflow.core.progress import note
 from prmflow.data.near_duplicates import FINGERPRINT_FILES
@@ -38,6 +37,8 @@ from prmflow.training.parent import ANCESTRY, REPORT, UNKNOWN, Parent, base_of, 
 
 
 class Job(BaseModel):
+    """What each training process is told."""
+
     params: TrainParams
     trees: list[Path]
     model: Path
@@ -61,6 +62,11 @@ class Job(BaseModel):
     def failure(self, rank: int | str) -> Path:
         return self.folder / f"failure-{rank}"
 
+    def write_report(self, counts: Mapping[str, int], summary: Record, losses: Sequence[float], **more: float) -> None:
+        metrics = dict(sorted(counts.items())) | {"steps": len(losses)} | summary
+        curve = [{"step": step, "loss": loss} for step, loss in enumerate(losses, start=1)]
+        write_json(self.report, {"metrics": metrics, "curve": curve} | more)
+
 
 def train_model(
     params: TrainParams,
@@ -78,16 +84,25 @@ def train_model(
     Until it is done, `state` holds checkpoints that only an identical run resumes from. A frozen backbone's features go
     there too, unless `features` names a folder that keeps them. `code` identifies any plugin that shapes the model.
     """
+    if parent := parent_of(pinned_backbone(params)):
+        if (report := parent.record(REPORT)) and _has_nothing_to_learn(parent, params, trees, scoring):
+            note(f"train: no label and no setting is new to {parent.name}, so its weights are kept as they are")
+            copy_folder(report.parent, folder, without=(ANCESTRY, *FINGERPRINT_FILES))
+            return read_json(report)
+        params = _started_from(parent, params)
+    elif is_classifier(backbone_source(pinned_backbone(params)).config()):
+        note(f"warning: {params.backbone} has no prmflow.json to say how its head is read, so a new head replaces it.")
+
     params = pinned_backbone(params)
-    key = training_key(params, trees, scoring, code)
+    own = state / training_key(params, trees, scoring, code)
     with atomic_write(folder) as draft:
         job = Job(
             params=params,
             trees=trees,
             model=draft,
             scoring=scoring,
-            folder=state / key,
-            features=features or state / key / "features",
+            folder=own,
+            features=features or own / "features",
             checkpoint_seconds=runtime.checkpoint_seconds,
             offload=runtime.offload,
             watched=watched,
@@ -95,14 +110,16 @@ def train_model(
         )
         sft = {}
         if params.tune_epochs and params.mode == "fine_tune":
-            first = _sft_job(job)
-            sft = {"tuning": _run_sft(first, runtime)["metrics"]}
-            job.params = params.model_copy(update={"backbone": str(first.model)})
+            sft["tuning"] = _run_sft(job, tuned := own / "tuning/model", runtime)["metrics"]
+            job.params = params.model_copy(update={"backbone": str(tuned)})
         result = _run(job, runtime)
         result["metrics"] |= sft
         write_json(draft / REPORT, result)
-    remove(job.folder)
+    remove(own)
     return result
+
+
+train_from_backbone = train_model
 
 
 def training_key(params: TrainParams, trees: list[Path], scoring: ScoringConfig, code: str) -> str:
@@ -111,24 +128,63 @@ def training_key(params: TrainParams, trees: list[Path], scoring: ScoringConfig,
     return digest(params.model_dump(), scoring.to_record(), file_digest(*trees), code, *releases)
 
 
-def _sft_job(job: Job) -> Job:
-    rate, folder = job.params.tune_learning_rate, job.folder / "tuning"
-    rates = {"epochs": job.params.tune_epochs, "learning_rate": rate, "head_learning_rate": rate}
-    own = {
-        "params": job.params.model_copy(update=rates),
-        "scoring": ScoringConfig(keeps_indentation=job.scoring.keeps_indentation),
-    }
-    return job.model_copy(update=own | {"model": folder / "model", "folder": folder, "as_language_model": True})
+def warnings_about(parent: Parent, params: TrainParams) -> list[str]:
+    """What a user should know before a run from this parent."""
+    found = []
+    if parent.trained_on is None:
+        found.append(
+            f"{parent.name} has no record of what it was trained on. All labels count as new to it, and the gate and "
+            "the held-out figures may include problems that it has seen. A version such as models:/NAME@champion has "
+            "that record, and so has a folder that `prmflow models export` writes."
+        )
+    elif not parent.ancestry and params.mode == "fine_tune":
+        found.append(f"{parent.name} is a copy, which has no record of its labels. All labels count as new to it.")
+    if params.mode == "fine_tune" and (obstacle := parent.head_obstacle(params)):
+        found.append(f"The head of {parent.name} cannot be kept: {obstacle}. A new head is trained on all labels.")
+    if parent.is_frozen and not parent.origin(params):
+        found.append(
+            f"{parent.name} ends at its head's layer, and the backbone that it was cut from is unknown or gone. Its "
+            "own layers are all used, and the features that were stored for that backbone are not."
+        )
+    return found
 
 
-def _run_sft(job: Job, runtime: RuntimeParams) -> Record:
-    """Runs SFT on the reference solutions, unless an intact result is already there."""
-    if job.model.exists() and job.report.exists():
-        if not (damaged := damaged_file(job.model)):
+def _has_nothing_to_learn(parent: Parent, params: TrainParams, trees: list[Path], scoring: ScoringConfig) -> bool:
+    if params.mode == "frozen" or not parent.ancestry or parent.ancestry.changed_settings(params):
+        return False
+    return parent.new_problems(params, trees, scoring) == set()
+
+
+def _started_from(parent: Parent, params: TrainParams) -> TrainParams:
+    for warning in warnings_about(parent, params):
+        note(f"warning: {warning}")
+    if params.mode == "frozen":
+        note(f"train: a head has one optimum, so it is fitted afresh, on the backbone of {parent.name}")
+        return params
+    if parent.ancestry and UNKNOWN in parent.ancestry.labels.values():
+        note(f"train: {parent.name} did not record all its labels, so of the changed ones only reviews count as new")
+    if parent.origin(params):
+        params = base_of(params)
+        note(f"train: starting from {params.backbone}, which {parent.name} was cut from")
+    if params.tune_epochs and parent_of(pinned_backbone(params)):
+        note(f"warning: train.tune_epochs is passed over, since SFT needs a language model and {parent.name} is none.")
+        return params.model_copy(update={"tune_epochs": 0})
+    return params
+
+
+def _run_sft(main: Job, model: Path, runtime: RuntimeParams) -> Record:
+    """Tunes the backbone on the reference solutions and saves it in `model`, unless an intact one is already there."""
+    rate = main.params.tune_learning_rate
+    schedule = {"epochs": main.params.tune_epochs, "learning_rate": rate, "head_learning_rate": rate}
+    job = main.model_copy(update={"folder": model.parent, "as_language_model": True})
+    job.params = main.params.model_copy(update=schedule)
+    job.scoring = ScoringConfig(keeps_indentation=main.scoring.keeps_indentation)
+    if model.exists() and job.report.exists():
+        if not (damaged := damaged_file(model)):
             with suppress(InputError):
                 return read_json(job.report)
         note(f"warning: {damaged or job.report} is damaged, so the tuned backbone is made again.")
-    with atomic_write(job.model) as draft:
+    with atomic_write(model) as draft:
         return _run(job.model_copy(update={"model": draft}), runtime)
 
 
@@ -189,72 +245,3 @@ def run_ranks(command: Sequence[str], processes: int | None) -> int:
             if any(statuses) or None not in statuses:
                 return next(filter(None, statuses), 0)
             time.sleep(0.1)
-
-
-def train_from_backbone(
-    params: TrainParams,
-    trees: list[Path],
-    folder: Path,
-    scoring: ScoringConfig,
-    runtime: RuntimeParams,
-    state: Path,
-    features: Path | None = None,
-    code: str = "",
-    watched: Path | None = None,
-) -> Record:
-    """As `train_model`, for any backbone: a language model, or a model that prmflow has trained."""
-    if (parent := parent_of(own := pinned_backbone(params))) and params.mode == "frozen":
-        for warning in warnings_about(parent, params):
-            note(f"warning: {warning}")
-        note(f"train: a head has one optimum, so it is fitted afresh, on the backbone of {parent.name}")
-    elif parent:
-        if (report := parent.record(REPORT)) and _has_nothing_to_learn(parent, params, trees, scoring):
-            note(f"train: no label and no setting is new to {parent.name}, so its weights are kept as they are")
-            copy_folder(report.parent, folder, without=(ANCESTRY, *FINGERPRINT_FILES))
-            return read_json(report)
-        params = _started_from(parent, params)
-    elif is_classifier(backbone_source(own).config()):
-        note(f"warning: {params.backbone} has no prmflow.json to say how its head is read, so a new head replaces it.")
-    return train_model(params, trees, folder, scoring, runtime, state, features, code, watched)
-
-
-def warnings_about(parent: Parent, params: TrainParams) -> list[str]:
-    """What a user should know before a run from this parent."""
-    found = []
-    if parent.trained_on is None:
-        found.append(
-            f"{parent.name} has no record of what it was trained on. All labels count as new to it, and the gate and "
-            "the held-out figures may include problems that it has seen. A version such as models:/NAME@champion has "
-            "that record, and so has a folder that `prmflow models export` writes."
-        )
-    elif not parent.ancestry and params.mode == "fine_tune":
-        found.append(f"{parent.name} is a copy, which has no record of its labels. All labels count as new to it.")
-    if params.mode == "fine_tune" and (obstacle := parent.head_obstacle(params)):
-        found.append(f"The head of {parent.name} cannot be kept: {obstacle}. A new head is trained on all labels.")
-    if parent.is_frozen and not parent.origin(params):
-        found.append(
-            f"{parent.name} ends at its head's layer, and the backbone that it was cut from is unknown or gone. Its "
-            "own layers are all used, and the features that were stored for that backbone are not."
-        )
-    return found
-
-
-def _started_from(parent: Parent, params: TrainParams) -> TrainParams:
-    for warning in warnings_about(parent, params):
-        note(f"warning: {warning}")
-    if parent.ancestry and UNKNOWN in parent.ancestry.labels.values():
-        note(f"train: {parent.name} did not record all its labels, so of the changed ones only reviews count as new")
-    if parent.is_frozen and parent.origin(params):
-        params = base_of(params)
-        note(f"train: starting from {params.backbone}, which {parent.name} was cut from")
-    if params.tune_epochs and parent_of(pinned_backbone(params)):
-        note(f"warning: train.tune_epochs is passed over, since SFT needs a language model and {parent.name} is none.")
-        return params.model_copy(update={"tune_epochs": 0})
-    return params
-
-
-def _has_nothing_to_learn(parent: Parent, params: TrainParams, trees: list[Path], scoring: ScoringConfig) -> bool:
-    ancestry = parent.ancestry
-    if not ancestry or ancestry.changed_settings(params) or not parent.reads_steps_as(scoring):
-        return False
-    return not ancestry.new_problems(training_trees(trees))

@@ -1,11 +1,6 @@
-"""Training objectives and their losses. `train.loss` names one.
-
-A loss takes logits [terms, steps in a term, classes] and targets [terms], and gives one loss a term.
+"""Training objectives: what each makes of a tree's labels, and its loss. `train.loss` names one.
 
 Every stage reads the objective to check the parameters, so torch is imported only once a loss is computed.
-
-A step's score is the chance that it is right, given that those before it are, and a solution passes if all its steps
-are right. So a pass says that each step is right, a failure only that some step is wrong, and a step label which.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Loss = Callable[["Tensor", "Tensor"], "Tensor"]
+"""Takes logits [terms, steps in a term, classes] and targets [terms], and gives one loss a term."""
 
 NEGATIVE, NEUTRAL, POSITIVE = range(3)
 
@@ -162,18 +158,14 @@ def _outcomes(tree: Tree, params: TrainParams) -> list[Term]:
     return [_term(tree, label, label.value, params) for label in last]
 
 
-SOFT = Objective(_soft, predicts_success=True)
-HARD = Objective(_hard)
-VISIT_WEIGHTED = Objective(_visit_weighted, predicts_success=True)
-PAIRWISE = Objective(_pairs, bradley_terry, steps_per_term=2)
-THREE_CLASS = Objective(_three_class, categorical, classes=3)
-OUTCOME_ONLY = Objective(_outcomes, aggregation="last", predicts_success=True, on_whole_solutions=True)
-
-
 def _chain(tree: Tree, params: TrainParams) -> Iterator[Term]:
+    """A step's score is the chance that it is right, given that those before it are. A solution passes if all are.
+
+    So a pass says that each step is right, a failure only that some step is wrong, and a step label which.
+    """
     judged = [label for label in tree.labels if not label.visits and label.source != TEACHER_OUTCOME]
     values = {label.node: label_value(label, params) for label in judged}
-    yield from (Term((label.node,), label_value(label, params), label_weight(tree, label, params)) for label in judged)
+    yield from (_term(tree, label, label_value(label, params), params) for label in judged)
 
     passed, failed = _outcomes_in_labels(tree, values, params)
     for log in tree.logs if params.weight_of(OUTCOME) else []:
@@ -218,4 +210,10 @@ def _prefixes(path: Node) -> Iterator[Node]:
     return (path[:depth] for depth in range(1, len(path) + 1))
 
 
+SOFT = Objective(_soft, predicts_success=True)
+HARD = Objective(_hard)
+VISIT_WEIGHTED = Objective(_visit_weighted, predicts_success=True)
+PAIRWISE = Objective(_pairs, bradley_terry, steps_per_term=2)
+THREE_CLASS = Objective(_three_class, categorical, classes=3)
+OUTCOME_ONLY = Objective(_outcomes, aggregation="last", predicts_success=True, on_whole_solutions=True)
 CHAIN = Objective(_chain, is_chained=True)

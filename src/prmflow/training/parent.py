@@ -1,14 +1,13 @@
-"""A warm start's parent: its head, what it and its ancestors have learnt from, and how much of that is replayed."""
+"""A warm start's parent: a model of prmflow's as the backbone, and what it and its ancestors have learnt from."""
 
-import random
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from prmflow.config.hub import ModelSource, backbone_source, fingerprint, pinned_version
 from prmflow.config.model_stages import TrainParams
@@ -30,14 +29,7 @@ TARGETS = (
     *("stop_at_first_error", "min_visits", "source_weights", "max_length"),
 )
 """The settings that turn labels into targets. Under other values, the same labels teach something else."""
-NO_SETTINGS = {"backbone", "revision", "parent"}
-
-T = TypeVar("T")
-
-REPLAY = 2
-"""Old problems for each new one, in each epoch."""
-RATE_FACTOR = 0.3
-"""The parent's rates had decayed to zero. At their full height, a short run undoes more than it adds."""
+BACKBONE_NAMES = {"backbone", "revision", "parent"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +43,9 @@ class Ancestry:
     pins: dict[str, str]
     """That backbone's entry in models.lock."""
 
+    def changed_settings(self, params: TrainParams) -> set[str]:
+        return {name for name, value in self.params if value != getattr(params, name)} - BACKBONE_NAMES
+
     def save(self, folder: Path) -> None:
         write_json(folder / ANCESTRY, asdict(self))
 
@@ -61,25 +56,6 @@ class Ancestry:
     @property
     def params(self) -> TrainParams:
         return TrainParams.model_validate(self.train, extra="ignore")
-
-    def changed_settings(self, params: TrainParams) -> list[str]:
-        return [name for name, value in self.params if name not in NO_SETTINGS and value != getattr(params, name)]
-
-    def new_problems(self, trees: Iterable[Tree]) -> set[str]:
-        """The ids of the problems that are new or have other labels than they had."""
-        reviewed = set[str]()
-
-        def noted(tree: Tree) -> Tree:
-            if any(label.source == REVIEW for label in tree.labels):
-                reviewed.add(tree.problem.id)
-            return tree
-
-        hashes, new = label_hashes(map(noted, trees)), set()
-        for problem, own in hashes.items():
-            known = self.labels.get(problem)
-            if known != own and (known != UNKNOWN or problem in reviewed):
-                new.add(problem)
-        return new
 
 
 def label_hashes(trees: Iterable[Tree]) -> dict[str, str]:
@@ -100,6 +76,7 @@ class Parent:
     source: ModelSource
     scoring: ScoringConfig
     classes: int
+    """The size of a fine-tuned head, without `finished` or a spare."""
 
     @cached_property
     def ancestry(self) -> Ancestry | None:
@@ -119,10 +96,6 @@ class Parent:
     def is_frozen(self) -> bool:
         return self.scoring.readout is not None
 
-    def reads_steps_as(self, scoring: ScoringConfig) -> bool:
-        layout = attrgetter("splitter", "keeps_indentation", "by_sentence")
-        return layout(self.scoring) == layout(scoring)
-
     def head_obstacle(self, params: TrainParams) -> str | None:
         """Why fine-tuning under `params` cannot go on with this head. None if it can."""
         if self.is_frozen:
@@ -130,6 +103,21 @@ class Parent:
         if self.classes != (classes := get_objective(params).classes):
             return f"its size is {self.classes}, and train.loss {params.loss} needs a head of size {classes}"
         return None
+
+    def new_problems(self, params: TrainParams, trees: Sequence[Path], scoring: ScoringConfig) -> set[str] | None:
+        """The ids of the problems that it has not learnt as they are now. None if that may be any of them."""
+        ancestry, reading = self.ancestry, attrgetter("splitter", "keeps_indentation", "by_sentence")
+        if not ancestry or self.head_obstacle(params) or reading(self.scoring) != reading(scoring):
+            return None
+        if ancestry.changed_settings(params).intersection(TARGETS):
+            return None
+        hashes, known = label_hashes(training_trees(trees)), ancestry.labels
+        changed = {problem for problem, own in hashes.items() if known.get(problem) != own}
+        # Where the labels were not recorded, only a review is known to be new.
+        if unrecorded := {problem for problem in changed if known.get(problem) == UNKNOWN}:
+            reviewed = (tree for tree in training_trees(trees) if any(each.source == REVIEW for each in tree.labels))
+            unrecorded -= {tree.problem.id for tree in reviewed}
+        return changed - unrecorded
 
     def origin(self, params: TrainParams) -> TrainParams | None:
         """`params` with the whole backbone that this frozen model was cut from, if that is known and still there."""
@@ -155,7 +143,13 @@ def parent_of(params: TrainParams) -> Parent | None:
     name = str(pinned_version(params) or params.backbone)
     # transformers leaves its default of two labels out of a config.
     scoring, outputs = ScoringConfig.load(file.parent), len(config.get("id2label", range(2)))
-    return Parent(name, source, scoring, outputs - len(scoring.next_tokens) - scoring.has_finished - scoring.has_spare)
+    return Parent(name, source, scoring, outputs - scoring.has_finished - scoring.has_spare)
+
+
+def continued_parent(params: TrainParams) -> Parent | None:
+    """The parent, if fine-tuning goes on with its head."""
+    parent = parent_of(params)
+    return parent if parent and not parent.head_obstacle(params) else None
 
 
 def base_of(params: TrainParams) -> TrainParams:
@@ -174,32 +168,3 @@ def base_of(params: TrainParams) -> TrainParams:
 
 def is_classifier(config: Record) -> bool:
     return any(name.endswith("ForTokenClassification") for name in config.get("architectures") or [])
-
-
-def new_to(parent: Parent, params: TrainParams, trees: Sequence[Path], scoring: ScoringConfig) -> set[str] | None:
-    """The ids of the problems that the parent has not learnt as they are now. None if that may be any of them."""
-    ancestry = parent.ancestry
-    if not ancestry or parent.head_obstacle(params) or not parent.reads_steps_as(scoring):
-        return None
-    if set(ancestry.changed_settings(params)).intersection(TARGETS):
-        return None
-    return ancestry.new_problems(training_trees(trees))
-
-
-def epochs(new: Sequence[T], old: Sequence[T], params: TrainParams) -> Iterator[list[T]]:
-    """The problems of each epoch, in its order. Every epoch replays another draw of the old ones."""
-    rng, problems = random.Random(params.seed), list(new)
-    for _ in range(params.epochs):
-        if old:
-            problems = [*new, *rng.sample(old, replayed(len(new), len(old)))]
-        rng.shuffle(problems)
-        yield list(problems)
-
-
-def with_lower_rates(params: TrainParams) -> TrainParams:
-    rates = {name: RATE_FACTOR * getattr(params, name) for name in ("learning_rate", "head_learning_rate")}
-    return params.model_copy(update=rates)
-
-
-def replayed(new: int, old: int) -> int:
-    return min(REPLAY * new, old)

@@ -1,24 +1,54 @@
-"""From a tree's labels to the terms of the loss, and which ways to combine step scores suit what a model so learns."""
+"""From trees to the terms of the loss, for both trainers, and what follows from the terms that a model has learnt."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from prmflow.config.model_stages import TrainParams
 from prmflow.core.errors import InputError
 from prmflow.core.labels import with_visits
 from prmflow.core.problem import SOURCE
-from prmflow.core.progress import note
-from prmflow.core.tree import DECOY, REVIEW, Label, Node, Tree
+from prmflow.core.progress import beat, note
+from prmflow.core.tree import DECOY, REVIEW, Node, Tree
+from prmflow.model.encoder import Encoder, fits
 from prmflow.model.scores import AGGREGATIONS, DECIDED_BY_AN_ERROR
-from prmflow.training.decoys import Decoys
+from prmflow.training.decoys import with_decoys
 from prmflow.training.objective import Objective, Term, get_objective, label_weight
+
+
+class Lesson(NamedTuple):
+    """What one tree teaches."""
+
+    tree: Tree
+    terms: list[Term]
+    decoys: list[Term]
+    endings: list[Term]
+    """The targets of `finished`."""
+
+
+def lessons(
+    trees: Iterable[Tree], encoder: Encoder, params: TrainParams, counts: Counter[str], most_decoyed: int | None = None
+) -> Iterator[Lesson]:
+    objective, is_readable = get_objective(params), partial(fits, encoder, limit=params.max_length)
+    counts.update(labels_past_max_length=0, labels_hidden=0)  # The metrics have these even if there are none.
+    for tree, decoys in with_decoys(trees, encoder.scoring, is_readable, most_decoyed):
+        beat()
+        terms, made_up = tree_terms(tree, objective, params, counts), Tree(tree.problem, labels=decoys.labels)
+        decoyed = tree_terms(made_up, objective, params, Counter()) if decoys.labels else []
+        yield Lesson(tree, terms, decoyed, [Term((node,), target) for node, target in decoys.endings.items()])
 
 
 def tree_terms(tree: Tree, objective: Objective, params: TrainParams, counts: Counter[str]) -> list[Term]:
     """A tree's loss terms. Also counts in `counts` the dropped labels, and the sources of the rest."""
     # Earlier releases stored adaptive labels with no count.
-    labels = [label for label in with_visits(tree.labels, tree) if label_weight(tree, label, params)]
-    labels = _usable(labels, objective, params, counts)
+    weighed = [label for label in with_visits(tree.labels, tree) if label_weight(tree, label, params)]
+    labels = [label for label in weighed if not 0 < label.visits < params.min_visits]
+    counts["labels_under_min_visits"] += len(weighed) - len(labels)
+    if params.stop_at_first_error and not objective.is_chained:  # A chain needs all the steps that may be at fault.
+        errors, before = {label.node for label in labels if label.value == 0}, len(labels)
+        labels = [label for label in labels if errors.isdisjoint(label.node[:end] for end in range(len(label.node)))]
+        counts["labels_after_first_error"] += before - len(labels)
     counts.update(f"labels_from.{label.source}" for label in labels)
     terms = list(objective.terms(Tree(tree.problem, tree.rollouts, labels), params))
     if not objective.is_chained and any(len(term.nodes) != objective.steps_per_term for term in terms):
@@ -29,8 +59,15 @@ def tree_terms(tree: Tree, objective: Objective, params: TrainParams, counts: Co
     return terms
 
 
-def decoy_terms(tree: Tree, decoys: Decoys, objective: Objective, params: TrainParams) -> list[Term]:
-    return tree_terms(Tree(tree.problem, labels=decoys.labels), objective, params, Counter()) if decoys.labels else []
+def nothing_to_learn(objective: Objective, params: TrainParams, counts: Counter[str]) -> InputError:
+    remedy = f"Loosen those limits{', or raise a 0 in train.source_weights' if params.source_weights else ''}."
+    if objective.steps_per_term > 1:
+        remedy = f"No two siblings differ by more than train.pair_gap ({params.pair_gap}). Lower it, or annotate more."
+    return InputError(
+        f"No {objective.unit} are left to train on: {counts['labels_past_max_length']} lie past train.max_length "
+        f"({params.max_length}), and {counts['labels_under_min_visits']} labels have fewer than train.min_visits "
+        f"({params.min_visits}). {remedy}"
+    )
 
 
 def warn_of_unknown_sources(trees: Iterable[Tree], params: TrainParams) -> None:
@@ -47,32 +84,6 @@ def warn_of_unknown_sources(trees: Iterable[Tree], params: TrainParams) -> None:
             f"warning: train.source_weights names {', '.join(unknown)}, and no training label is from there. The "
             f"sources are {', '.join(sorted(sources)):.300}."
         )
-
-
-def nothing_to_learn(objective: Objective, params: TrainParams, counts: Counter[str]) -> InputError:
-    remedy = (
-        "Loosen those limits, or raise a 0 in train.source_weights."
-        if params.source_weights
-        else "Loosen those limits."
-    )
-    if objective.steps_per_term > 1:
-        remedy = f"No two siblings differ by more than train.pair_gap ({params.pair_gap}). Lower it, or annotate more."
-    return InputError(
-        f"No {objective.unit} are left to train on: {counts['labels_past_max_length']} lie past train.max_length "
-        f"({params.max_length}), and {counts['labels_under_min_visits']} labels have fewer than train.min_visits "
-        f"({params.min_visits}). {remedy}"
-    )
-
-
-def _usable(labels: list[Label], objective: Objective, params: TrainParams, counts: Counter[str]) -> list[Label]:
-    kept = [label for label in labels if not 0 < label.visits < params.min_visits]
-    counts["labels_under_min_visits"] += len(labels) - len(kept)
-    if not params.stop_at_first_error or objective.is_chained:  # A chain needs all the steps that may be at fault.
-        return kept
-    errors = {label.node for label in kept if label.value == 0}
-    before = [label for label in kept if errors.isdisjoint(label.node[:end] for end in range(len(label.node)))]
-    counts["labels_after_first_error"] += len(kept) - len(before)
-    return before
 
 
 def suitable_aggregations(trees: Iterable[Tree], params: TrainParams, is_a_reward: bool = False) -> tuple[str, ...]:

@@ -45,42 +45,11 @@ Steps = Mapping[str, Sequence[Encoded]]
 """For each problem's id, sequences that score one part of a step each."""
 
 
-def prompt_for(tokenizer: Any, question: str) -> Framing:
-    """Puts the solution in a user turn that ends with `question`."""
-    opening, closing = _user_turn(tokenizer) if tokenizer.chat_template else ("", "\nAnswer:")
-    return Framing(opening + TASK, BEFORE_STEPS, f"\n{question}{closing}")
-
-
-def _user_turn(tokenizer: Any) -> tuple[str, str]:
-    """The template around a second user turn. The first has a system prompt, which costs tokens and may be dated."""
-    turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": REPLY}]
-    turns.append({"role": "user", "content": MESSAGE})
-    text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, enable_thinking=False)
-    opening, _, closing = text.partition(REPLY)[2].partition(MESSAGE)
-    return opening.lstrip().removeprefix(tokenizer.eos_token or "").lstrip(), closing
-
-
 class NextTokens(NamedTuple):
     """The part of a language model's own head that predicts digits and operators."""
 
     tokens: tuple[int, ...]
     weights: Tensor  # [tokens, hidden size]
-
-
-def next_tokens(params: TrainParams, tokenizer: Any) -> NextTokens | None:
-    """None if the backbone came without such a head. A model of prmflow's has the rows that it was exported with."""
-    source, tokens = backbone_source(params), arithmetic_tokens(tokenizer)
-    if is_classifier(source.config()):
-        if not ((parent := parent_of(params)) and (tokens := parent.scoring.next_tokens)):
-            return None
-        return NextTokens(tokens, stored_head(source)["weight"][1 : len(tokens) + 1])
-    with without_load_report():
-        network, report = source.load(AutoModelForCausalLM, dtype="auto", output_loading_info=True)
-    if report["missing_keys"] or not tokens:
-        return None
-    weights = network.get_output_embeddings().weight.detach()[list(tokens)].float() * logit_scale(network.config)
-    # A shift that all share changes no chance, and logits near 0 keep more of their precision in bf16.
-    return NextTokens(tokens, weights - weights.mean(0))
 
 
 class FrozenBackbone:
@@ -127,7 +96,7 @@ class FeatureStore:
         config = (whole := backbone_config(params)).get_text_config()
         self.context, self._width, self._last_layer = context_of(config), config.hidden_size, config.num_hidden_layers
         self.layers = layers_at(whole, params.frozen.depths)
-        prompt = scoring.prompt if scoring.readout else prompt_for(self.tokenizer, question) if question else None
+        prompt = scoring.prompt if scoring.readout else _prompt_for(self.tokenizer, question) if question else None
         # Three classes have no one chance to multiply, and a loss on pairs learns no chances at all.
         objective = get_objective(params)
         can_multiply = not prompt and objective.classes == objective.steps_per_term == 1
@@ -159,7 +128,18 @@ class FeatureStore:
 
     @cached_property
     def _next_tokens(self) -> NextTokens | None:
-        return next_tokens(self._params, self.tokenizer)
+        """None if the backbone came without that head. A model of prmflow's has the rows that it was exported with."""
+        source, tokens = backbone_source(self._params), arithmetic_tokens(self.tokenizer)
+        if is_classifier(source.config()):
+            tokens = parent.scoring.next_tokens if (parent := parent_of(self._params)) else ()
+            return NextTokens(tokens, stored_head(source)["weight"][1 : len(tokens) + 1]) if tokens else None
+        with without_load_report():
+            network, report = source.load(AutoModelForCausalLM, dtype="auto", output_loading_info=True)
+        if report["missing_keys"] or not tokens:
+            return None
+        weights = network.get_output_embeddings().weight.detach()[list(tokens)].float() * logit_scale(network.config)
+        # A shift that all share changes no chance, and logits near 0 keep more of their precision in bf16.
+        return NextTokens(tokens, weights - weights.mean(0))
 
     def unload(self) -> None:
         self.__dict__.pop("_backbone", None)
@@ -221,6 +201,19 @@ class FeatureStore:
 
     def _file(self, problem: str) -> Path:
         return self._folder / problem[:2] / f"{problem}.safetensors"
+
+
+def _prompt_for(tokenizer: Any, question: str) -> Framing:
+    """Puts the solution in a user turn that ends with `question`."""
+    opening, closing = "", "\nAnswer:"
+    if tokenizer.chat_template:
+        # The second user turn is used, since the first has a system prompt, which costs tokens and may be dated.
+        said = [("user", "Hello."), ("assistant", REPLY), ("user", MESSAGE)]
+        turns = [{"role": role, "content": content} for role, content in said]
+        text = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True, enable_thinking=False)
+        opening, _, closing = text.partition(REPLY)[2].partition(MESSAGE)
+        opening = opening.lstrip().removeprefix(tokenizer.eos_token or "").lstrip()
+    return Framing(opening + TASK, BEFORE_STEPS, f"\n{question}{closing}")
 
 
 def _key(step: Encoded) -> str:

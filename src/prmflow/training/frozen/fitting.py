@@ -1,12 +1,10 @@
-"""Fitting a head: its layer, readout, penalty and threshold are chosen by cross-validation over the training problems.
-
-All ranks compute features, and rank 0 fits.
-"""
+"""Training a head: cross-validation over the training problems chooses its layer, readout, penalty and threshold."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import islice, product
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,7 +13,7 @@ from torch import Tensor
 
 from prmflow.config.model_stages import TrainParams
 from prmflow.core.errors import InputError
-from prmflow.core.files import Record, write_json
+from prmflow.core.files import Record
 from prmflow.core.labels import training_trees
 from prmflow.core.progress import Progress, note
 from prmflow.model.network import surprise
@@ -44,61 +42,14 @@ NOISE = 0.002
 """Within this much AUC of the best, the shallowest layer is taken, since it scores fastest."""
 
 
-def balance_sources(terms: Terms) -> Terms:
-    """Weighs the terms so that wrong steps are as common in each source as in all of them.
-
-    Otherwise a head learns each source's rate from its style, and then shifts all scores of data in a new style.
-    """
-    is_wrong, sources = terms.targets == 0, terms.sources
-    weights, factors = terms.weights, torch.ones_like(terms.weights)
-    for kind in (is_wrong, ~is_wrong):
-        overall = weights[kind].sum() / weights.sum()
-        for source in sources[kind].unique():
-            own = sources == source
-            factors[own & kind] = overall / (weights[own & kind].sum() / weights[own].sum())
-    return replace(terms, weights=weights * factors.clamp(1 / MAX_FACTOR, MAX_FACTOR))
-
-
-def robust_threshold(scores: Tensor, solutions: list[LabelledSteps]) -> float:
-    """The threshold with the best expected F1 under drift. The best one without drift is a noisy spike."""
-    scores, found, cleared = scores.clamp(1e-6, 1 - 1e-6), [], []
-    for steps, _, has_error, is_located, _ in _real_if_enough(solutions):
-        # For each step and each cut, the chance that no step up to it is flagged.
-        passes = ((scores[steps].logit().cummin(0).values[:, None] - CUTS) / DRIFT).sigmoid()
-        is_named = torch.cat([torch.ones(1, len(CUTS)), passes[:-1]]) - passes
-        if not has_error:
-            cleared.append(passes[-1])
-        else:
-            found.append(is_named[-1] if is_located else _where_it_failed(scores[steps]) @ is_named)
-    if not found or not cleared:
-        return 0.5
-    a, b = torch.stack(found).mean(0), torch.stack(cleared).mean(0)
-    return CUTS[(a * b / (a + b + 1e-12)).argmax()].sigmoid().item()
-
-
-def _where_it_failed(scores: Tensor) -> Tensor:
-    """The chance that each step is the first error, given that there is one. Flagging any other step is a miss."""
-    reached = scores.log().cumsum(0) - scores.log()
-    return (reached + (-scores).log1p()).softmax(0)
-
-
-def _real_if_enough(solutions: list[LabelledSteps]) -> list[LabelledSteps]:
-    """Leaves out mutants if it can: their errors are easier than real ones, so their threshold would miss those."""
-    real = [each for each in solutions if not each.is_synthetic]
-    wrong = sum(each.has_error for each in real)
-    return real if min(wrong, len(real) - wrong) >= MIN_REAL_SOLUTIONS else solutions
-
-
-@dataclass(frozen=True)
-class FittedHead:
+class FittedHead(NamedTuple):
     head: Head
     scoring: ScoringConfig
     metrics: Record
     curve: list[float]
 
 
-@dataclass(frozen=True)
-class _Candidate:
+class _Candidate(NamedTuple):
     layer: int
     readout: str
     penalty: float
@@ -107,8 +58,39 @@ class _Candidate:
     """Out-of-fold logits, [rows, classes]."""
 
 
+def train_head(job: Job) -> None:
+    """All ranks compute features, and rank 0 fits."""
+    params, rank = base_of(job.params), dist.get_rank()
+    check_backbone(params)
+    store = FeatureStore(job.features, params, job.scoring)
+    longest = min(params.max_length, store.context or params.max_length)
+    examples = build_examples(training_trees(job.trees), store, params.model_copy(update={"max_length": longest}))
+    if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
+        note(f"train: {lost} examples lie past train.max_length or the context ({longest}) and are left out")
+    if get_objective(params).steps_per_term == 1 and len(targets := examples.own_targets) < 2:
+        raise InputError(
+            f"All {examples.counts['labels']} training labels are {'right' if all(targets) else 'wrong'} steps, "
+            "and a head needs both kinds. Add the other kind, or see whether prepare left its rows out."
+        )
+    store.fill(dict(islice(examples.parts.items(), rank, None, dist.get_world_size())), None if rank else "train")
+    store.unload()
+    dist.barrier()
+    if rank:
+        return
+
+    fitted = fit_head(store, examples, params)
+    export(fitted.head, params, job.model)
+    store.tokenizer.save_pretrained(job.model)
+    fitted.scoring.save(job.model)
+    note(
+        f"train: the head reads layer {fitted.head.layer} by the readout `{fitted.head.readout}`, with a "
+        f"cross-validated step AUC of {fitted.metrics['cross_validated_auc']:.3f}"
+    )
+    job.write_report(examples.counts, {"last_epoch_loss": fitted.curve[-1]} | fitted.metrics, fitted.curve)
+
+
 def fit_head(store: FeatureStore, examples: TrainingSet, params: TrainParams) -> FittedHead:
-    terms, objective, candidates = balance_sources(examples.terms), get_objective(params), list[_Candidate]()
+    terms, objective, candidates = _balance_sources(examples.terms), get_objective(params), list[_Candidate]()
     loss, classes = objective.loss, objective.classes
     choices = list(product(store.layers, store.readouts))
     with Progress("choose the head", len(choices), "candidates") as progress:
@@ -141,6 +123,21 @@ def fit_head(store: FeatureStore, examples: TrainingSet, params: TrainParams) ->
         store.scoring, readout=head.readout, threshold=threshold, has_finished=has_finished, surprise=head.surprise
     )
     return FittedHead(head, scoring, metrics, curve)
+
+
+def _balance_sources(terms: Terms) -> Terms:
+    """Weighs the terms so that wrong steps are as common in each source as in all of them.
+
+    Otherwise a head learns each source's rate from its style, and then shifts all scores of data in a new style.
+    """
+    is_wrong, sources = terms.targets == 0, terms.sources
+    weights, factors = terms.weights, torch.ones_like(terms.weights)
+    for kind in (is_wrong, ~is_wrong):
+        overall = weights[kind].sum() / weights.sum()
+        for source in sources[kind].unique():
+            own = sources == source
+            factors[own & kind] = overall / (weights[own & kind].sum() / weights[own].sum())
+    return replace(terms, weights=weights * factors.clamp(1 / MAX_FACTOR, MAX_FACTOR))
 
 
 def _design(store: FeatureStore, examples: TrainingSet, readout: str, layer: int) -> DesignMatrix:
@@ -178,6 +175,19 @@ def _calibrated(
     return weights, unseen * scale + shift, curve
 
 
+def _calibration(logits: Tensor, terms: Terms, loss: Loss) -> tuple[Tensor, Tensor]:
+    """Platt scaling on out-of-fold logits, since the penalty that ranks best leaves a head underconfident."""
+    log_scale, shift = torch.zeros((), requires_grad=True), torch.zeros(logits.shape[1], requires_grad=True)
+
+    def objective() -> Tensor:
+        losses = terms.losses(logits * log_scale.exp() + shift, loss)
+        # Regularised, since perfectly separable labels would drive the scale to infinity.
+        return ((losses * terms.weights).sum() + log_scale.square() + shift.square().sum() / 10) / terms.weights.sum()
+
+    minimise(objective, [log_scale, shift])
+    return log_scale.detach().exp(), shift.detach()
+
+
 def _scores(logits: Tensor, scoring: ScoringConfig) -> Tensor:
     if logits.shape[1] == 1:
         return logits[:, 0].sigmoid()
@@ -200,46 +210,31 @@ def _auc(scores: Tensor, examples: TrainingSet) -> float:
     return fmean(aucs, [len(truths) for _, truths in mixed]) if mixed else 0.5
 
 
-def _calibration(logits: Tensor, terms: Terms, loss: Loss) -> tuple[Tensor, Tensor]:
-    """Platt scaling on out-of-fold logits, since the penalty that ranks best leaves a head underconfident."""
-    log_scale, shift = torch.zeros((), requires_grad=True), torch.zeros(logits.shape[1], requires_grad=True)
+def robust_threshold(scores: Tensor, solutions: list[LabelledSteps]) -> float:
+    """The threshold with the best expected F1 under drift. The best one without drift is a noisy spike."""
+    scores, found, cleared = scores.clamp(1e-6, 1 - 1e-6), [], []
+    for steps, _, has_error, is_located, _ in _real_if_enough(solutions):
+        # For each step and each cut, the chance that no step up to it is flagged.
+        passes = ((scores[steps].logit().cummin(0).values[:, None] - CUTS) / DRIFT).sigmoid()
+        is_named = torch.cat([torch.ones(1, len(CUTS)), passes[:-1]]) - passes
+        if not has_error:
+            cleared.append(passes[-1])
+        else:
+            found.append(is_named[-1] if is_located else _where_it_failed(scores[steps]) @ is_named)
+    if not found or not cleared:
+        return 0.5
+    a, b = torch.stack(found).mean(0), torch.stack(cleared).mean(0)
+    return CUTS[(a * b / (a + b + 1e-12)).argmax()].sigmoid().item()
 
-    def objective() -> Tensor:
-        losses = terms.losses(logits * log_scale.exp() + shift, loss)
-        # Regularised, since perfectly separable labels would drive the scale to infinity.
-        return ((losses * terms.weights).sum() + log_scale.square() + shift.square().sum() / 10) / terms.weights.sum()
 
-    minimise(objective, [log_scale, shift])
-    return log_scale.detach().exp(), shift.detach()
+def _where_it_failed(scores: Tensor) -> Tensor:
+    """The chance that each step is the first error, given that there is one. Flagging any other step is a miss."""
+    reached = scores.log().cumsum(0) - scores.log()
+    return (reached + (-scores).log1p()).softmax(0)
 
 
-def train_head(job: Job) -> None:
-    params, rank = base_of(job.params), dist.get_rank()
-    check_backbone(params)
-    store = FeatureStore(job.features, params, job.scoring)
-    longest = min(params.max_length, store.context or params.max_length)
-    examples = build_examples(training_trees(job.trees), store, params.model_copy(update={"max_length": longest}))
-    if rank == 0 and (lost := examples.counts["labels_past_max_length"]):
-        note(f"train: {lost} examples lie past train.max_length or the context ({longest}) and are left out")
-    if get_objective(params).steps_per_term == 1 and len(targets := examples.own_targets) < 2:
-        raise InputError(
-            f"All {examples.counts['labels']} training labels are {'right' if all(targets) else 'wrong'} steps, "
-            "and a head needs both kinds. Add the other kind, or see whether prepare left its rows out."
-        )
-    store.fill(dict(islice(examples.parts.items(), rank, None, dist.get_world_size())), None if rank else "train")
-    store.unload()
-    dist.barrier()
-    if rank:
-        return
-
-    fitted = fit_head(store, examples, params)
-    export(fitted.head, params, job.model)
-    store.tokenizer.save_pretrained(job.model)
-    fitted.scoring.save(job.model)
-    note(
-        f"train: the head reads layer {fitted.head.layer} by the readout `{fitted.head.readout}`, with a "
-        f"cross-validated step AUC of {fitted.metrics['cross_validated_auc']:.3f}"
-    )
-    summary = {"steps": len(fitted.curve), "last_epoch_loss": fitted.curve[-1]} | fitted.metrics
-    curve = [{"step": step, "loss": loss} for step, loss in enumerate(fitted.curve, start=1)]
-    write_json(job.report, {"metrics": dict(sorted(examples.counts.items())) | summary, "curve": curve})
+def _real_if_enough(solutions: list[LabelledSteps]) -> list[LabelledSteps]:
+    """Leaves out mutants if it can: their errors are easier than real ones, so their threshold would miss those."""
+    real = [each for each in solutions if not each.is_synthetic]
+    wrong = sum(each.has_error for each in real)
+    return real if min(wrong, len(real) - wrong) >= MIN_REAL_SOLUTIONS else solutions

@@ -59,6 +59,12 @@ class StoredScorer:
         return found
 
 
+def load_head(folder: Path) -> Head:
+    source = ModelSource(str(folder), "main", "the model")
+    layer, scoring = source.load(AutoConfig).get_text_config().num_hidden_layers, ScoringConfig.load(folder)
+    return Head(layer, str(scoring.readout), stored_head(source)["weight"], scoring.surprise)
+
+
 def export(head: Head, params: TrainParams, folder: Path) -> None:
     next_tokens = head.surprise.tokens if head.surprise else ()
     has_finished = len(head.weights) > get_objective(params).classes + len(next_tokens)
@@ -85,9 +91,3 @@ def _shard_by_layer(folder: Path) -> None:
         (folder / file).unlink()
     index = {"metadata": {}, "weight_map": {name: shard for shard, names in shards.items() for name in names}}
     (folder / INDEX).write_text(json.dumps(index, indent=2))
-
-
-def load_head(folder: Path) -> Head:
-    source = ModelSource(str(folder), "main", "the model")
-    layer, scoring = source.load(AutoConfig).get_text_config().num_hidden_layers, ScoringConfig.load(folder)
-    return Head(layer, str(scoring.readout), stored_head(source)["weight"], scoring.surprise)

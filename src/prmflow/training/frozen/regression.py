@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from copy import copy
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ class DesignMatrix:
     def width(self) -> int:
         return len(self._means) + 2
 
-    def only(self, rows: Tensor) -> "DesignMatrix":
+    def only(self, rows: Tensor) -> Self:
         """Some rows, without their surprise."""
         part = copy(self)
         part._rows, part._ones, part._surprise = self._rows[rows], self._ones[rows], torch.zeros(len(rows))

@@ -11,15 +11,12 @@ from torch import Tensor
 
 from prmflow.config.model_stages import TrainParams
 from prmflow.core.labels import LabelledSolution, solutions_of
-from prmflow.core.progress import beat
 from prmflow.core.tree import MUTATION, OUTCOME, Node, Tree
-from prmflow.model import encoder
 from prmflow.model.encoder import Encoded
 from prmflow.model.prefixes import trie_size
-from prmflow.training.decoys import with_decoys
 from prmflow.training.frozen.features import FeatureStore
 from prmflow.training.objective import Loss, Term, all_right, get_objective
-from prmflow.training.terms import decoy_terms, nothing_to_learn, tree_terms
+from prmflow.training.terms import Lesson, lessons, nothing_to_learn
 
 FOLDS = 5
 DECOYED_PROBLEMS = 100
@@ -76,51 +73,51 @@ class TrainingSet:
 
 
 def build_examples(trees: Iterable[Tree], store: FeatureStore, params: TrainParams) -> TrainingSet:
-    objective, counts = get_objective(params), Counter(labels_past_max_length=0, labels_hidden=0)
-    steps = _Steps(store, params)
-    terms, decoyed, endings = list[tuple[str, Term]](), list[tuple[str, Term]](), list[tuple[str, Term]]()
-    solutions = list[tuple[str, list[Node], tuple[bool, bool, bool]]]()
-
-    def fits(question: str, path: Node) -> bool:
-        return encoder.fits(store.encoder, question, path, params.max_length)
-
-    for tree, decoys in with_decoys(trees, store.scoring, fits, DECOYED_PROBLEMS):
-        beat()
-        problem = tree.problem.id
-        for term in tree_terms(tree, objective, params, counts):
-            reason = steps.add(tree, term.nodes)
-            counts[reason or objective.unit] += 1
-            if objective.is_chained and reason:  # The steps that can be read take the blame.
-                readable = tuple(node for node in term.nodes if not steps.add(tree, [node]))
-                term, reason = term._replace(nodes=readable), None if readable else reason
-            parts = _on_every_step(term) if objective.on_whole_solutions else [term]
-            terms += [(problem, each) for each in parts if not (reason or steps.add(tree, each.nodes))]
-        is_synthetic = not tree.rollouts and all(label.source == MUTATION for label in tree.labels)
-        for solution in solutions_of(tree) if problem in steps.encoded else []:
-            nodes, has_error, is_located = _judged_nodes(solution)
-            if nodes and not steps.add(tree, nodes):
-                solutions.append((problem, nodes, (has_error, is_located, is_synthetic)))
-        made_up = decoy_terms(tree, decoys, objective, params)
-        decoyed += [(problem, each) for each in made_up if not steps.add(tree, each.nodes)]
-        endings += [(problem, Term((node,), to)) for node, to in decoys.endings.items() if not steps.add(tree, [node])]
-    if not terms:
-        raise nothing_to_learn(objective, params, counts)
-    counts.update(decoys=len(decoyed))
-    return steps.examples([*terms, *decoyed], endings, solutions, counts, {term.target for _, term in terms})
+    builder = _Builder(store, params)
+    for lesson in lessons(trees, store.encoder, params, builder.counts, DECOYED_PROBLEMS):
+        builder.add(lesson)
+    return builder.training_set()
 
 
-class _Steps:
-    """The steps that need features, each once."""
+_Terms = list[tuple[str, Term]]
+"""Each with the id of its problem."""
 
+
+class _Builder:
     def __init__(self, store: FeatureStore, params: TrainParams) -> None:
-        self._store, self._params = store, params
-        self.encoded = defaultdict[str, dict[Node, list[Encoded]]](dict)
-        self._origins, self._too_long = dict[str, tuple[int, str]](), defaultdict[str, list[Node]](list)
+        self._store, self._params, self._objective, self.counts = store, params, get_objective(params), Counter[str]()
+        self._terms, self._decoys, self._endings = _Terms(), _Terms(), _Terms()
+        self._solutions = list[tuple[str, list[Node], bool, bool, bool]]()
+        self._encoded = defaultdict[str, dict[Node, list[Encoded]]](dict)
+        """Each problem's steps that need features."""
+        self._folds, self._sources = dict[str, int](), dict[str, str]()
+        self._too_long = defaultdict[str, list[Node]](list)
 
-    def add(self, tree: Tree, nodes: Sequence[Node]) -> str | None:
-        """Adds all the steps, or adds none and returns the reason."""
+    def add(self, lesson: Lesson) -> None:
+        tree, objective = lesson.tree, self._objective
+        for term in lesson.terms:
+            obstacle = self._encode(tree, term.nodes)
+            self.counts[obstacle or objective.unit] += 1
+            if obstacle and objective.is_chained:  # The steps that can be read take the blame.
+                term = term._replace(nodes=tuple(node for node in term.nodes if not self._encode(tree, [node])))
+                obstacle = None if term.nodes else obstacle
+            if not obstacle:
+                self._terms += self._readable(tree, _on_every_step(term) if objective.on_whole_solutions else [term])
+        is_synthetic = not tree.rollouts and all(label.source == MUTATION for label in tree.labels)
+        for solution in solutions_of(tree) if tree.problem.id in self._encoded else []:
+            nodes, has_error, is_located = _judged_nodes(solution)
+            if nodes and not self._encode(tree, nodes):
+                self._solutions.append((tree.problem.id, nodes, has_error, is_located, is_synthetic))
+        self._decoys += self._readable(tree, lesson.decoys)
+        self._endings += self._readable(tree, lesson.endings)
+
+    def _readable(self, tree: Tree, terms: Iterable[Term]) -> _Terms:
+        return [(tree.problem.id, term) for term in terms if not self._encode(tree, term.nodes)]
+
+    def _encode(self, tree: Tree, nodes: Sequence[Node]) -> str | None:
+        """Keeps all the steps, or keeps none and returns the reason."""
         problem, params, new = tree.problem, self._params, {}
-        known, too_long = self.encoded.get(problem.id, {}), self._too_long[problem.id]
+        known, too_long = self._encoded.get(problem.id, {}), self._too_long[problem.id]
         for node in nodes:
             # A log may go on far past the limit, and each of those steps would be tokenised from its start.
             if any(node[: len(start)] == start for start in too_long):
@@ -132,55 +129,52 @@ class _Steps:
                 if tree.logs and params.view == "full":  # In other views, a later step may have a shorter sequence.
                     too_long.append(node)
                 return "labels_past_max_length"
-        self.encoded[problem.id] |= new
-        self._origins.setdefault(problem.id, (int(problem.place(f"fold {params.seed}") * FOLDS), tree.source))
+        self._encoded[problem.id] |= new
+        self._folds.setdefault(problem.id, int(problem.place(f"fold {params.seed}") * FOLDS))
+        self._sources.setdefault(problem.id, tree.source)
         return None
 
-    def examples(
-        self,
-        terms: Sequence[tuple[str, Term]],
-        endings: Sequence[tuple[str, Term]],
-        solutions: Sequence[tuple[str, list[Node], tuple[bool, bool, bool]]],
-        counts: Counter[str],
-        own_targets: set[float],
-    ) -> TrainingSet:
-        steps = [(problem, node) for problem, own in self.encoded.items() for node in own]
+    def training_set(self) -> TrainingSet:
+        if not self._terms:
+            raise nothing_to_learn(self._objective, self._params, self.counts)
+        steps = [(problem, node) for problem, own in self._encoded.items() for node in own]
         numbers = {step: number for number, step in enumerate(steps)}
-        sizes = [sum(map(self._store.rows_of, self.encoded[problem][node])) for problem, node in steps]
+        sizes = [sum(map(self._store.rows_of, self._encoded[problem][node])) for problem, node in steps]
         rows = {step: range(*span) for step, span in zip(steps, pairwise([0, *accumulate(sizes)]), strict=True)}
-        names = sorted({source for _, source in self._origins.values()})
-        sources = {problem: names.index(source) for problem, (_, source) in self._origins.items()}
+        names = sorted(set(self._sources.values()))
+        sources = {problem: names.index(source) for problem, source in self._sources.items()}
 
-        def tensors(own: Sequence[tuple[str, Term]], groups: Sequence[Sequence[int]]) -> Terms:
+        def tensors(own: _Terms, groups: Sequence[Sequence[int]]) -> Terms:
             return Terms(
                 rows=torch.tensor([row for group in groups for row in group], dtype=torch.long),
                 groups=torch.repeat_interleave(torch.tensor(list(map(len, groups)), dtype=torch.long)),
                 arity=len(groups) // max(len(own), 1),
                 targets=torch.tensor([float(term.target) for _, term in own]),
                 weights=torch.tensor([float(term.weight) for _, term in own]),
-                folds=torch.tensor([self._origins[problem][0] for problem, _ in own]),
+                folds=torch.tensor([self._folds[problem] for problem, _ in own]),
                 sources=torch.tensor([sources[problem] for problem, _ in own]),
             )
 
+        terms = self._terms + self._decoys
         groups: list[Sequence[int]] = [rows[problem, node] for problem, term in terms for node in term.nodes]
-        if get_objective(self._params).is_chained:
+        if self._objective.is_chained:
             groups = [[row for node in term.nodes for row in rows[problem, node]] for problem, term in terms]
-        parts = {problem: [part for each in own.values() for part in each] for problem, own in self.encoded.items()}
+        parts = {problem: [part for each in own.values() for part in each] for problem, own in self._encoded.items()}
         tokens = sum(trie_size(each.tokens for each in own) for own in parts.values())
-        counts.update(problems=len(parts), tokens_per_epoch=tokens)
+        self.counts.update(decoys=len(self._decoys), problems=len(parts), tokens_per_epoch=tokens)
         step_of_row = torch.repeat_interleave(torch.tensor(sizes))
         return TrainingSet(
             parts=parts,
-            folds=torch.tensor([self._origins[problem][0] for problem, _ in steps])[step_of_row],
+            folds=torch.tensor([self._folds[problem] for problem, _ in steps])[step_of_row],
             steps=step_of_row,
             terms=tensors(terms, groups),
-            endings=tensors(endings, [rows[problem, term.nodes[0]][-1:] for problem, term in endings]),
+            endings=tensors(self._endings, [rows[problem, term.nodes[0]][-1:] for problem, term in self._endings]),
             solutions=[
                 LabelledSteps([numbers[problem, node] for node in nodes], sources[problem], *verdict)
-                for problem, nodes, verdict in solutions
+                for problem, nodes, *verdict in self._solutions
             ],
-            counts=counts,
-            own_targets=own_targets,
+            counts=self.counts,
+            own_targets={term.target for _, term in self._terms},
         )
 
 
