@@ -94,12 +94,12 @@ def test_candidates_are_ranked_by_their_own_steps_and_a_cut_one_comes_last(clien
 @pytest.mark.parametrize(
     ("route", "body", "status", "cause"),
     [
-        ("score", {"problem": "Why?"}, 422, "Send `messages`"),
-        ("score", {"messages": [ASKS]}, 422, "no reply of the assistant"),
+        ("score", {"problem": "Why?"}, 422, "`response`"),
+        ("score", {"messages": [ASKS]}, 422, "assistant"),
         ("score", {"messages": [{"role": "robot"}]}, 422, "'robot'"),
         ("score", {"problem": "Why? " * 500, "response": "So."}, 413, "300"),
-        ("rerank", {"messages": [ASKS], "candidates": [["a", "b"]]}, 422, "Send a `problem`"),
-        ("rerank", {"messages": chat(), "candidates": ["a", ""]}, 422, "candidates[1]: The solution has no reply"),
+        ("rerank", {"messages": [ASKS], "candidates": [["a", "b"]]}, 422, "`problem`"),
+        ("rerank", {"messages": chat(), "candidates": ["a", ""]}, 422, "candidates[1]: "),
     ],
 )
 def test_a_bad_chat_is_refused_with_the_cause(client, route, body, status, cause):

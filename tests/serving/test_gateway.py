@@ -1,6 +1,7 @@
 """`serve --policy-url`, through the official OpenAI client, in front of a scripted policy."""
 
 import json
+import re
 from contextlib import asynccontextmanager
 from itertools import cycle, islice
 from pathlib import Path
@@ -14,9 +15,8 @@ from prmflow import InputError
 from prmflow.core.processes import free_port
 from prmflow.domains.math.problems import MathDomain
 from prmflow.registry.choice import ModelChoice
-from prmflow.serving.gateway import Gateway, open_policy
+from prmflow.serving.gateway import ChatRequest, Gateway, open_upstream
 from prmflow.serving.host import Host
-from prmflow.serving.openai_schemas import ChatRequest
 from prmflow.serving.routes import make_app
 from prmflow.serving.server import PolicyOptions, ServerOptions, load, serve
 from support.listening import listening
@@ -79,7 +79,7 @@ def url(tmp_path_factory, tokenizer, policy):
     @asynccontextmanager
     async def lifespan(app):
         host = Host(await load(ModelChoice(None, folder)), max_tokens=256)
-        async with open_policy(upstream, POLICY_KEY) as client:
+        async with open_upstream(upstream, POLICY_KEY) as client:
             for selection in ("weighted_vote", "best_of_n"):
                 gateway = Gateway(client, MathDomain(), 16, selection)
                 app.mount(f"/{selection}", make_app(host, "sesame", 100_000, gateway))
@@ -253,13 +253,13 @@ def test_a_chat_past_the_reward_models_context_gets_the_majority_and_says_so(url
 @pytest.mark.parametrize(
     ("options", "status", "words"),
     [
-        ({"extra_body": {"best_of": 17}}, 400, "at most 16"),
-        ({"n": 17}, 400, "at most 16"),
+        ({"extra_body": {"best_of": 17}}, 400, "`best_of`.*16"),
+        ({"n": 17}, 400, "`n`.*16"),
         ({"messages": []}, 400, "`messages`"),
         ({"extra_body": {"api_base": "elsewhere", "api_key": "mine"}}, 400, "api_base, api_key"),
         ({"extra_body": {"baseUrl": "elsewhere", "chat_template": "{{ 1 }}"}}, 400, "baseUrl, chat_template"),
         ({"extra_body": {"routing": [{"hf_token": "mine"}], "via": "http://127.0.0.1"}}, 400, "routing, via"),
-        ({"messages": [{"role": "user", "content": "5" * 100_000}]}, 413, "over 100000 bytes"),
+        ({"messages": [{"role": "user", "content": "5" * 100_000}]}, 413, "100000"),
     ],
 )
 def test_a_bad_request_is_refused_in_openais_shape_before_any_sampling(url, policy, options, status, words):
@@ -267,7 +267,7 @@ def test_a_bad_request_is_refused_in_openais_shape_before_any_sampling(url, poli
     with pytest.raises(openai.APIStatusError) as refusal:
         ask(url, **options)
     assert (refusal.value.status_code, refusal.value.type, policy.requests) == (status, "invalid_request_error", [])
-    assert words in refusal.value.body["message"]
+    assert re.search(words, refusal.value.body["message"])
 
 
 @pytest.mark.parametrize(
@@ -276,9 +276,9 @@ def test_a_bad_request_is_refused_in_openais_shape_before_any_sampling(url, poli
         (({"error": {"message": f"Too long for {POLICY_KEY}", "code": 400}}, 400), 400, "Too long for ..."),
         (({"object": "error", "message": "No such model"}, 404), 404, "No such model"),
         (({"error": {"message": "Slow down"}}, 429), 429, "Slow down"),
-        (({"error": f"Bad key {POLICY_KEY}"}, 401), 502, "wants a key"),
-        (({"choices": []}, 200), 502, "other than a chat completion"),
-        (({}, 307, {"Location": "/v1/models"}), 502, "status 307"),
+        (({"error": f"Bad key {POLICY_KEY}"}, 401), 502, "key"),
+        (({"choices": []}, 200), 502, "chat completion"),
+        (({}, 307, {"Location": "/v1/models"}), 502, "307"),
     ],
 )
 @pytest.mark.parametrize("stream", [False, True])
@@ -299,8 +299,9 @@ def test_the_client_is_told_how_long_the_policy_wants_it_to_wait(url, policy):
 
 def test_models_are_the_policys_and_need_the_key(url):
     assert [each.id for each in client_of(url).models.list()] == ["tiny"] == [client_of(url).models.retrieve("tiny").id]
-    with pytest.raises(openai.NotFoundError, match="no such model"):
+    with pytest.raises(openai.NotFoundError) as refusal:
         client_of(url).models.retrieve("some/other")
+    assert refusal.value.code == "model_not_found"
     with pytest.raises(openai.AuthenticationError) as refusal:
         client_of(url, key="other").models.list()
     assert refusal.value.code == "invalid_api_key"
@@ -309,10 +310,10 @@ def test_models_are_the_policys_and_need_the_key(url):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (("127.0.0.1:8001", None, 4, "best_of_n"), "base URL"),
-        (("http://me:secret@127.0.0.1", None, 4, "best_of_n"), "must not hold a password"),
-        (("http://127.0.0.1", "NO_SUCH_VARIABLE", 4, "best_of_n"), "is not set"),
-        (("http://127.0.0.1", None, 4, "vote"), "weighted_vote or best_of_n"),
+        (("127.0.0.1:8001", None, 4, "best_of_n"), "--policy-url.*127.0.0.1:8001"),
+        (("http://me:secret@127.0.0.1", None, 4, "best_of_n"), "^(?!.*secret)--policy-url.*--policy-key-variable"),
+        (("http://127.0.0.1", "NO_SUCH_VARIABLE", 4, "best_of_n"), "^(?!.*--policy-url).*--policy-key-variable"),
+        (("http://127.0.0.1", None, 4, "vote"), "--selection.*best_of_n.*'vote'"),
     ],
 )
 def test_bad_options_are_refused(options, message):
@@ -322,5 +323,5 @@ def test_bad_options_are_refused(options, message):
 
 def test_a_server_does_not_take_itself_for_the_policy():
     own = PolicyOptions(f"http://localhost:{(port := free_port())}/v1", None, 4, "best_of_n")
-    with pytest.raises(InputError, match="own address"):
+    with pytest.raises(InputError, match="--policy-url"):
         serve(ModelChoice(None, "unused"), ServerOptions("127.0.0.1", port, None, 5, 1000, 64, own))

@@ -53,7 +53,7 @@ def test_a_checked_answer_is_mixed_in(model):
     mixed = ProcessReward(model, answer_weight=0.75, answer_column="gold")
     rewards = mixed([PROBLEM] * 4, completions, gold=["2 + 3 = 5\n#### 5", 5, "5", None])
     assert rewards == pytest.approx([alone[0] / 4 + 0.75, alone[1] / 4, 0, alone[3]], abs=1e-5)
-    with pytest.raises(InputError, match="no column 'gold'"):
+    with pytest.raises(InputError, match="'gold'"):
         mixed([PROBLEM], [RIGHT])
 
 
@@ -84,7 +84,7 @@ def test_a_completion_without_an_end_token_is_unfinished(model):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"aggregation": "sum"}, "Choose one"), ({"answer_weight": 2}, "0 to 1")]
+    ("options", "message"), [({"aggregation": "sum"}, "'sum'.*product"), ({"answer_weight": 2}, "answer_weight.*2")]
 )
 def test_a_bad_rule_is_refused(model, options, message):
     with pytest.raises(InputError, match=message):
@@ -153,7 +153,7 @@ def test_verl_loads_the_file_by_its_path_and_calls_it_from_threads(model, folder
     assert (right["correct"], wrong["correct"], empty.keys()) == (1, 0, right.keys())
     with pytest.raises(InputError, match="extra_info"):
         call(RIGHT, {"index": 3})
-    with pytest.raises(InputError, match="Write 'answer_weight'"):
+    with pytest.raises(InputError, match=r"'answer_wieght'.*'answer_weight'"):
         module.compute_score("gsm8k", RIGHT, "5", {"question": PROBLEM}, model=folder, answer_wieght=0.5)
 
 

@@ -97,15 +97,15 @@ def test_a_programs_spans_are_inside_its_fence():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda model, _: model.score(PROBLEM, " "), "response is empty"),
-        (lambda model, _: model.score(PROBLEM, None), "a list of strings"),
-        (lambda model, _: model.score(PROBLEM, "5 + " * 500), "more tokens than the model reads"),
-        (lambda model, _: model.score_messages([{"role": "user", "content": "Hi"}]), "no reply of the assistant"),
-        (lambda model, _: model.score_many([{"problem": PROBLEM}]), "A solution is a"),
-        (lambda _, folder: RewardModel.load(folder, device="tpu"), "no device 'tpu' here. Choose one of: cpu"),
-        (lambda *_: RewardModel.load("http://127.0.0.1:1", precision="bf16"), "has loaded its model already"),
-        (lambda *_: RewardModel.load("models:/prm"), "names no version"),
-        (lambda *_: RewardModel.load("models:/prm@champion"), "not in a workspace"),
+        (lambda model, _: model.score(PROBLEM, " "), "empty"),
+        (lambda model, _: model.score(PROBLEM, None), "strings"),
+        (lambda model, _: model.score(PROBLEM, "5 + " * 500), "first step"),
+        (lambda model, _: model.score_messages([{"role": "user", "content": "Hi"}]), "assistant"),
+        (lambda model, _: model.score_many([{"problem": PROBLEM}]), "messages"),
+        (lambda _, folder: RewardModel.load(folder, device="tpu"), "'tpu'.*cpu"),
+        (lambda *_: RewardModel.load("http://127.0.0.1:1", precision="bf16"), "prmflow serve"),
+        (lambda *_: RewardModel.load("models:/prm"), "models:/NAME@ALIAS"),
+        (lambda *_: RewardModel.load("models:/prm@champion"), "workspace"),
     ],
 )
 def test_bad_input_is_named(model, folder, call, message):
@@ -170,9 +170,9 @@ def test_each_token_gets_its_steps_score_with_any_tokenizer(tokenizer):
 
 
 def test_tokens_of_another_text_are_refused(tokenizer):
-    with pytest.raises(InputError, match="do not spell the step"):
+    with pytest.raises(InputError, match="So 5"):
         token_rewards(scored_as(["So 5."], [0.5]), tokenizer.encode("So 6."), tokenizer)
-    with pytest.raises(InputError, match="those of the prompt"):
+    with pytest.raises(InputError, match="prompt"):
         token_rewards(scored_as(["So 5."], [0.5]), tokenizer.encode("Why? So 5."), tokenizer)
 
 

@@ -92,7 +92,8 @@ def test_a_query_without_its_prompt_is_refused(client, body):
 
 def test_a_misspelt_or_misplaced_setting_is_refused(client):
     assert post(client, PROBLEM, RIGHT, "/v1/reward?answer-weight=0.5").status_code == 422
-    assert "in the URL" in client.post("/v1/reward", json={"query": ["a b"], "prompts": ["a"], "answer_weight": 1}).text
+    misplaced = client.post("/v1/reward", json={"query": ["a b"], "prompts": ["a"], "answer_weight": 1})
+    assert (misplaced.status_code, "?answer_weight=" in misplaced.text) == (422, True)
 
 
 def test_metrics_count_by_route_and_never_by_a_made_up_path(client, folder):

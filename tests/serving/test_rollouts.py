@@ -183,7 +183,7 @@ def test_a_query_may_differ_from_its_prompt_in_white_space(client, expected):
 def test_openrlhfs_label_may_be_a_list_and_another_shape_is_refused(client):
     assert posted(client, CHATML, f"{RIGHT}<|im_end|>", label=["five", "5"], answer_weight=1) == 1
     refusal = posted(client, CHATML, f"{RIGHT}<|im_end|>", label={"tests": []}, answer_weight=1)
-    assert (refusal.status_code, "cannot be read" in refusal.text) == (422, True)
+    assert (refusal.status_code, "tests" in refusal.text) == (422, True)
 
 
 @pytest.mark.parametrize("name", BARE)

@@ -84,7 +84,8 @@ def test_a_candidate_that_is_too_long_is_named(client):
     body = {"problem": PROBLEM, "candidates": [*CANDIDATES, ["5 + " * 100]]}
     reply = client.post("/v1/rerank", json=body, headers=KEY)
     assert reply.status_code == 413
-    assert reply.json()["detail"].startswith("candidates[3]: The solution has ")
+    assert reply.json()["detail"].startswith("candidates[3]: ")
+    assert "64" in reply.text
 
 
 def test_requests_share_a_batch_and_one_that_is_too_long_fails_alone(folder):

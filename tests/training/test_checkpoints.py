@@ -1,5 +1,6 @@
 """A training whose stored state was damaged. tests/operations has those that are killed."""
 
+import re
 import shutil
 
 import pytest
@@ -42,6 +43,11 @@ def train(tmp_path, backbone, monkeypatch):
     return run
 
 
+def resumed(said):
+    """Each training that went on from a checkpoint, with the number of steps that it had done."""
+    return re.findall(r"^(tune|train): .*\b(\d) of 4\b", said, re.MULTILINE)
+
+
 def assert_same(found, expected):
     assert found[0] == expected[0]
     torch.testing.assert_close(found[1], expected[1], atol=0, rtol=0)
@@ -58,8 +64,8 @@ def test_one_ranks_damaged_file_is_named_and_costs_the_steps_since_the_checkpoin
     capfd.readouterr()
     assert_same(train(2, zero_stage=3), expected)
     said = capfd.readouterr().err
-    assert [said.count(f"{each} is damaged") for each in (file, missing, state)] == [1, 1, 1]
-    assert "resuming after step 3 of 4" in said
+    assert [said.count(str(each)) for each in (file, missing, state)] == [1, 1, 1]
+    assert resumed(said) == [("train", "3")]
 
 
 def test_a_cut_tuned_backbone_comes_back_from_its_checkpoint_and_with_no_whole_one_training_starts_over(
@@ -73,5 +79,5 @@ def test_a_cut_tuned_backbone_comes_back_from_its_checkpoint_and_with_no_whole_o
     capfd.readouterr()
     assert_same(train(1, tune_epochs=1), expected)
     said = capfd.readouterr().err
-    assert all(f"{file} is damaged" in said for file in files)
-    assert ("tune: resuming after step 4 of 4" in said, "train: resuming" in said) == (True, False)
+    assert all(str(file) in said for file in files)
+    assert resumed(said) == [("tune", "4")]

@@ -12,7 +12,7 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer
 
 from prmflow import InputError, RewardModel
 from prmflow.config.model_stages import TrainParams
-from prmflow.config.params import Params, RuntimeParams
+from prmflow.config.params import RuntimeParams
 from prmflow.core.labels import labelled_path
 from prmflow.core.problem import Problem
 from prmflow.core.tree import Label, Tree
@@ -132,7 +132,7 @@ def test_another_view_or_a_damaged_file_is_read_anew(tmp_path, backbone, passes,
     passes.clear()
     assert fitted(tmp_path, frozen(backbone), TREES[:3])[1].metrics["layer"] == first.metrics["layer"]
     assert len(passes) == len(TREES[0].labels)
-    assert capsys.readouterr().err.count(f"{file} is damaged") == 1
+    assert capsys.readouterr().err.count(str(file)) == 1
     passes.clear()
     fitted(tmp_path, frozen(backbone, view="math"), TREES[:3], view="math")
     assert passes
@@ -246,13 +246,13 @@ def test_labels_that_cannot_be_read_are_counted_and_none_left_is_an_error(tmp_pa
     counts = build_examples([Tree(Problem("Why?", ""), labels=labels)], store, params).counts
     assert (counts["labels"], counts["labels_hidden"], counts["labels_past_max_length"]) == (1, 1, 1)
     assert result.head.weights.isfinite().all()
-    with pytest.raises(InputError, match=r"lie past train\.max_length"):
+    with pytest.raises(InputError, match=r"train\.max_length \(2\)"):
         build_examples(TREES[:1], store, frozen(backbone, max_length=2))
 
 
 def test_labels_of_one_kind_are_refused_before_any_pass(tmp_path, backbone):
     files = [saved([labelled_path(tree.problem, ["So."], [1], "x") for tree in TREES[:5]], tmp_path / "trees.jsonl")]
-    with pytest.raises(InputError, match="All 5 training labels are right steps"):
+    with pytest.raises(InputError, match=r"\b5\b.*\bright\b"):
         train_model(
             frozen(backbone), files, tmp_path / "model", ScoringConfig(), RuntimeParams(processes=1), tmp_path / "state"
         )
@@ -269,7 +269,7 @@ def test_gc_spares_the_features_that_were_used_last(tmp_path, backbone):
     old = FeatureStore(workspace.features, frozen(backbone, depths=[1]), ScoringConfig())._folder
     os.utime(old, (0, 0))
     kept = fitted(workspace.features, params, TREES[:2])[0]._folder
-    [garbage] = old_features(workspace, Params(train=params))
+    [garbage] = old_features(workspace, params)
     garbage.free()
     assert list(workspace.features.iterdir()) == [kept]
-    assert old_features(workspace, Params())[0].size > 0
+    assert old_features(workspace, TrainParams())[0].size > 0

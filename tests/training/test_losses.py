@@ -79,7 +79,7 @@ def test_a_pair_stays_in_one_pass_however_small_the_rows(tokenizer, branching):
 
 
 def test_no_pair_is_explained(tokenizer):
-    with pytest.raises(InputError, match=r"differ by more than train\.pair_gap"):
+    with pytest.raises(InputError, match=r"train\.pair_gap \(0\.9\)"):
         build_examples([TREE], Encoder(tokenizer, ScoringConfig()), TrainParams(loss="pairwise", pair_gap=0.9), True)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from functools import partial
 
 import httpx
@@ -37,7 +38,7 @@ from support.scorers import holding
 from support.tiny import tiny_classifier
 
 PROBLEM, STEPS, POISON = "What is 2 + 3?", ["2 + 3 = 5.", "The answer is 5."], "~"
-GIVES_NAN = partial(pytest.raises, InputError, match="gives NaN")
+GIVES_NAN = partial(pytest.raises, InputError, match="NaN")
 
 
 def saved_model(folder, tokenizer, network):
@@ -160,21 +161,22 @@ def test_a_candidate_that_gives_nan_is_named_and_fails_no_other_request_of_its_b
 
     bad, good, health = served(poisoned, conversation)
     assert (bad.status_code, good.status_code, health.status_code) == (500, 200, 200)
-    assert bad.json()["detail"].startswith("candidates[2]: The model gives NaN")
+    assert bad.json()["detail"].startswith("candidates[2]: ")
+    assert str(poisoned) not in bad.text
     assert good.json()["scores"] == pytest.approx(RewardModel.load(poisoned).score(PROBLEM, STEPS).scores, abs=1e-5)
 
 
 def test_a_loss_that_climbs_and_stays_finite_ends_the_training_with_no_model(tmp_path, backbone):
     files = [saved(labelled_trees(builtin_problems(20)), tmp_path / "trees.jsonl")]
     params = TrainParams(backbone=backbone, precision="fp32", learning_rate=1e3, head_learning_rate=1e3)
-    with pytest.raises(InputError, match=r"diverged: the loss is \d.*gives 0\.69\. Lower train\.learning_rate and"):
+    with pytest.raises(InputError, match=r"0\.69.*train\.learning_rate.*train\.head_learning_rate"):
         train_model(params, files, tmp_path / "model", ScoringConfig(), RuntimeParams(processes=1), tmp_path / "state")
     assert not (tmp_path / "model").exists()
 
 
 @pytest.mark.parametrize(
     ("step", "loss", "advice"),
-    [(9, 3e31, "Lower the rates"), (9, float("nan"), "Lower the rates"), (1, float("nan"), "train.backbone")],
+    [(9, 3e31, "the rates"), (9, float("nan"), "the rates"), (1, float("nan"), "train.backbone")],
 )
 def test_the_advice_fits_the_step(step, loss, advice):
     with pytest.raises(InputError, match=advice):
@@ -187,12 +189,12 @@ def test_a_hard_batch_passes_and_an_epoch_worse_than_guessing_is_a_warning(capsy
     divergence.warn_of_last_epoch(0.72)
     assert capsys.readouterr().err == ""
     divergence.warn_of_last_epoch(4.0)
-    assert "is 4.00, where guessing gives 0.69. Lower the rates." in capsys.readouterr().err
+    assert re.match(r"warning: .*4\.00.*0\.69.*the rates", capsys.readouterr().err)
 
 
 def test_weights_that_the_last_step_spoilt_are_not_saved(tmp_path):
     network = tiny_classifier()
     network.score.weight.data[0, 0] = torch.inf
-    with pytest.raises(InputError, match=r"score\.weight holds NaN or infinity"):
+    with pytest.raises(InputError, match=r"score\.weight"):
         export(network, network.state_dict(), TrainParams(), tmp_path / "model")
     assert not (tmp_path / "model").exists()

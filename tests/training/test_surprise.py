@@ -16,10 +16,9 @@ from prmflow.model.local import IncrementalScorer
 from prmflow.model.network import arithmetic_tokens
 from prmflow.model.scores import ScoringConfig
 from prmflow.training.frozen.features import FeatureStore
-from prmflow.training.frozen.fitting import fit_child, fit_head
+from prmflow.training.frozen.fitting import fit_head
 from prmflow.training.frozen.head import StoredScorer, export, load_head
 from prmflow.training.frozen.training_set import build_examples
-from prmflow.training.parent import parent_of
 from support.tiny import tiny_language_model
 
 SOLUTIONS = [("What is 2 + 3?", ["2 + 3 = 5. 5 x 1 = 6.", "So 6."]), ("And 7?", ["7"]), ("Nothing?", [])]
@@ -119,14 +118,12 @@ def test_every_scorer_gives_the_scores_that_follow_from_the_language_model(
     assert RewardModel.load(trained).score(*SOLUTIONS[0]).scores == pytest.approx(expected, rel=2e-3, abs=0)
 
 
-def test_a_child_of_a_copy_keeps_the_surprise(tmp_path, trained, trees):
+def test_a_copy_as_the_backbone_gives_the_head_that_its_language_model_does(tmp_path, trained, trees):
     """A copy has lost the language model's head, but for the rows that it was exported with."""
-    params = frozen(trained)
-    store, examples = fitted(tmp_path, params, trees[160:180])
-    child, before = fit_child(parent_of(params), store, examples, params), ScoringConfig.load(trained).surprise
-    assert child.scoring.surprise == child.head.surprise != before
-    assert child.head.surprise.weight == pytest.approx(before.weight, rel=0.2)
-    assert auc(StoredScorer(FeatureStore(tmp_path, params, child.scoring), child.head), trees[180:]) > 0.9
+    params, cold = frozen(trained), load_head(trained)
+    head = fit_head(*fitted(tmp_path, params, trees[:160]), params).head
+    assert (head.layer, head.surprise) == (cold.layer, cold.surprise)
+    assert torch.equal(head.weights, cold.weights)
 
 
 def test_a_backbone_saved_without_its_own_head_has_none(tmp_path, language_model, tokenizer, trees):

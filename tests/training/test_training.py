@@ -44,7 +44,7 @@ def steps_taken(tmp_path_factory, backbone):
 
 @pytest.fixture(scope="module")
 def plain_step(backbone, tokenizer):
-    """The loss and gradients by autograd alone, one label at a time."""
+    """The loss and gradients by autograd alone, one label at a time. The embeddings are not trained."""
     config = AutoConfig.from_pretrained(backbone)
     config.update({"num_labels": 1, "classifier_dropout": 0.0, "token_classification_bias": False})
     network = AutoModelForTokenClassification.from_pretrained(backbone, config=config)
@@ -62,7 +62,8 @@ def plain_step(backbone, tokenizer):
         "visit_weighted": (each * visits).sum() / visits.sum(),
         "pairwise": torch.stack([-(logits[a] - logits[b]).sigmoid().log() for a, b in pairs]).mean(),
     }
-    names, parameters = zip(*network.named_parameters(), strict=True)
+    trained = [(name, each) for name, each in network.named_parameters() if "embed_tokens" not in name]
+    names, parameters = zip(*trained, strict=True)
     return {
         name: (loss.item(), dict(zip(names, torch.autograd.grad(loss, parameters, retain_graph=True), strict=True)))
         for name, loss in losses.items()
@@ -171,7 +172,7 @@ def test_labels_left_out_are_counted_and_hard_labels_ask_for_any_success(tokeniz
     )
     assert (soft.targets.tolist(), hard.targets.tolist()) == ([0.25, 0], [1, 0])
     assert (soft.counts["labels_past_max_length"], soft.counts["labels_under_min_visits"]) == (1, 1)
-    with pytest.raises(InputError, match=r"4 lie past train\.max_length"):
+    with pytest.raises(InputError, match=r"\b4\D+train\.max_length \(2\)"):
         build_examples([tree], Encoder(tokenizer, ScoringConfig()), TrainParams(max_length=2), branching=True)
 
 

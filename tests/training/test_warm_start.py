@@ -1,5 +1,6 @@
 """Fine-tuning from a model that prmflow has trained."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,8 @@ from prmflow.data.builtin import builtin_problems
 from prmflow.model.scores import ScoringConfig
 from prmflow.training import launch
 from prmflow.training.backbone import load_backbone
-from prmflow.training.parent import ANCESTRY, REPLAY, UNKNOWN, Ancestry, epochs, new_to, parent_of
+from prmflow.training.fine_tuning import REPLAY, plan_steps
+from prmflow.training.parent import ANCESTRY, UNKNOWN, Ancestry, parent_of
 from support.labelled import labelled_trees, saved
 from support.parents import fine_tuned, from_parent, with_records
 
@@ -37,7 +39,7 @@ def parent(tmp_path, cold, tokenizer):
 def train(tmp_path):
     def run(params, trees):
         files = [saved(trees, tmp_path / "trees.jsonl")]
-        return launch.train_from_backbone(
+        return launch.train_model(
             params, files, tmp_path / "child", ScoringConfig(), RuntimeParams(processes=1), tmp_path / "state"
         )
 
@@ -48,8 +50,13 @@ def train(tmp_path):
 def launched(monkeypatch):
     """The settings of each training, of which none runs."""
     settings = []
-    monkeypatch.setattr(launch, "train_model", lambda params, *_: settings.append(params))
+    monkeypatch.setattr(launch, "_run", lambda job, _: settings.append(job.params) or {"metrics": {}})
     return settings
+
+
+def warning_in(capsys):
+    """The last one. A parent without fingerprints always earns one before it."""
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning: ")][-1]
 
 
 def relabelled(tree, **changes):
@@ -57,7 +64,7 @@ def relabelled(tree, **changes):
 
 
 def new_in(trees, params, tmp_path):
-    return new_to(parent_of(params), params, [saved(trees, tmp_path / "trees.jsonl")], ScoringConfig())
+    return parent_of(params).new_problems(params, [saved(trees, tmp_path / "trees.jsonl")], ScoringConfig())
 
 
 @pytest.mark.flows
@@ -67,7 +74,7 @@ def test_a_child_keeps_the_head_and_trains_on_the_new_problems_and_a_replay(cold
     assert metrics["tokens_trained"] < metrics["tokens_per_epoch"] * cold.epochs / 2
     before, after = (load_file(each / "model.safetensors")["score.weight"] for each in (parent, tmp_path / "child"))
     assert 0 < (after - before).abs().max() < 1.5 * cold.head_learning_rate, "six steps at lowered rates"
-    assert f"warm start from {parent}, with its head" in capfd.readouterr().err
+    assert str(parent) in capfd.readouterr().err
 
 
 def test_a_copy_keeps_its_head_and_is_said_to_have_no_record(cold, parent, train, launched, capsys):
@@ -77,7 +84,7 @@ def test_a_copy_keeps_its_head_and_is_said_to_have_no_record(cold, parent, train
     assert torch.equal(head, load_file(parent / "model.safetensors")["score.weight"])
     train(params, OLD)
     assert len(launched) == 1
-    assert "has no record of what it was trained on" in capsys.readouterr().err
+    assert "prmflow models export" in warning_in(capsys)
 
 
 @pytest.mark.parametrize(("before", "after", "size"), [("soft", "three_class", 3), ("three_class", "hard", 1)])
@@ -88,21 +95,21 @@ def test_a_head_of_another_size_is_replaced_with_a_warning(
     params = from_parent(cold, with_records(fine_tuned(tmp_path / "parent", own, tokenizer), own, OLD), loss=after)
     assert torch.equal(load_backbone(params, torch.float32).score.weight, torch.zeros(size, 32))
     train(params, TREES)
-    assert f"cannot be kept: its size is {4 - size}" in capsys.readouterr().err
+    assert re.search(rf"\b{4 - size}\b.*train\.loss {after}\b.*\b{size}\b", warning_in(capsys))
     assert new_in(TREES, params, tmp_path) is None
 
 
 def test_the_head_of_a_classifier_from_elsewhere_is_replaced_with_a_warning(cold, parent, train, launched, capsys):
     (parent / "prmflow.json").unlink()
     train(params := from_parent(cold, parent), OLD)
-    assert "a new head replaces it" in capsys.readouterr().err
+    assert "prmflow.json" in warning_in(capsys)
     assert not load_backbone(params, torch.float32).score.weight.any()
 
 
 def test_sft_is_passed_over_with_a_warning(cold, parent, train, launched, capsys):
     train(from_parent(cold, parent, tune_epochs=1), TREES)
     assert [each.tune_epochs for each in launched] == [0]
-    assert "train.tune_epochs is passed over" in capsys.readouterr().err
+    assert "train.tune_epochs" in warning_in(capsys)
 
 
 def test_with_nothing_new_the_weights_stay_and_a_new_setting_trains(cold, parent, train, launched, tmp_path):
@@ -130,21 +137,22 @@ def test_to_a_version_that_recorded_only_questions_new_problems_and_reviews_are_
 
 
 def test_every_epoch_has_all_new_problems_and_other_old_ones():
-    first, second = map(set, epochs(range(5), range(5, 500), TrainParams()))
+    problems, an_epoch_a_step = [[number] for number in range(500)], TrainParams(batch_size=100)
+    first, second = map(set, plan_steps(problems[:5], problems[5:], an_epoch_a_step))
     assert first & second >= set(range(5))
     assert first != second
     assert len(first) == 5 + 5 * REPLAY
-    assert [sorted(each) for each in epochs(range(5), [5], TrainParams())] == [list(range(6))] * 2
+    assert [sorted(each) for each in plan_steps(problems[:5], problems[5:6], an_epoch_a_step)] == [list(range(6))] * 2
 
 
 @pytest.mark.parametrize(
     ("backbone", "pin", "message"),
     [
-        ("models:/prm@champion", None, "not pinned to a version yet. `prmflow run`"),
-        ("models:/prm/4", "prm/3@0123456789ab", "not pinned to a version yet"),
-        ("models:/other@champion", "prm/3@0123456789ab", "not pinned to a version yet"),
-        ("models:/prm@champion", "prm/3@0123456789ab", "pinned to prm version 3, which must be fetched"),
-        ("models:/prm", None, "names no version"),
+        ("models:/prm@champion", None, "models:/prm@champion.*`prmflow run`"),
+        ("models:/prm/4", "prm/3@0123456789ab", "models:/prm/4(?!.*version 3).*`prmflow run`"),
+        ("models:/other@champion", "prm/3@0123456789ab", "models:/other@champion(?!.*version 3).*`prmflow run`"),
+        ("models:/prm@champion", "prm/3@0123456789ab", "prm version 3"),
+        ("models:/prm", None, "models:/NAME@ALIAS"),
     ],
 )
 def test_a_stage_says_what_to_run_for_a_version_that_it_cannot_read(backbone, pin, message):

@@ -84,13 +84,13 @@ def train_model(
     Until it is done, `state` holds checkpoints that only an identical run resumes from. A frozen backbone's features go
     there too, unless `features` names a folder that keeps them. `code` identifies any plugin that shapes the model.
     """
-    if parent := parent_of(pinned_backbone(params)):
+    if parent := parent_of(pinned := pinned_backbone(params)):
         if (report := parent.record(REPORT)) and _has_nothing_to_learn(parent, params, trees, scoring):
             note(f"train: no label and no setting is new to {parent.name}, so its weights are kept as they are")
             copy_folder(report.parent, folder, without=(ANCESTRY, *FINGERPRINT_FILES))
             return read_json(report)
         params = _started_from(parent, params)
-    elif is_classifier(backbone_source(pinned_backbone(params)).config()):
+    elif is_classifier(backbone_source(pinned).config()):
         note(f"warning: {params.backbone} has no prmflow.json to say how its head is read, so a new head replaces it.")
 
     params = pinned_backbone(params)
