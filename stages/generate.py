@@ -15,21 +15,16 @@ from .entry import run_stage
 
 
 async def generate(workspace: Workspace, params: Params, split: str) -> None:
-    problems, stage = read_problems(workspace.problems(split)), f"generate@{split}"
+    stage, output, concurrency = f"generate@{split}", workspace.samples(split), params.runtime.concurrency
+    problems = read_problems(workspace.problems(split))
     must_be_right = check_generation(problems, split, params)
     samples = None if getattr(params.generate.logged, split) else getattr(params.generate.samples, split)
     async with open_policy(params.policy, get_domain(params), params.runtime, workspace.journals) as policy:
-        carry_over_samples(workspace, params, policy, workspace.samples(split))
-        refill_journal(policy.journal, workspace, workspace.samples(split))
-        with tree_writer(workspace.samples(split)) as write:
+        carry_over_samples(workspace, params, policy, output)
+        refill_journal(policy.journal, workspace, output)
+        with tree_writer(output) as write:
             counts = await generate_trees(
-                problems,
-                samples,
-                policy,
-                write,
-                concurrency=params.runtime.concurrency,
-                title=stage,
-                must_be_right=must_be_right,
+                problems, samples, policy, write, concurrency=concurrency, title=stage, must_be_right=must_be_right
             )
     write_json(workspace.metrics(stage), counts.metrics())
     counts.report(stage)

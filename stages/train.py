@@ -1,6 +1,6 @@
 """Trains the reward model on annotated and imported labels, and writes a Hugging Face checkpoint."""
 
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from prmflow.config.hub import damaged_file, pinned_backbone
@@ -32,10 +32,8 @@ def train(workspace: Workspace, params: Params) -> None:
         note("train: the last try had finished training, and its model is used")
     else:
         remove(workspace.trained)
-        stores = workspace.checkpoints, workspace.features
-        train_from_backbone(
-            params.train, trees, result, scoring, params.runtime, *stores, code, _watched(workspace, params)
-        )
+        stores, watched = (workspace.checkpoints, workspace.features), _watched(workspace, params)
+        train_from_backbone(params.train, trees, result, scoring, params.runtime, *stores, code, watched)
     copy_folder(result, workspace.weights, without=[REPORT])
     save_inherited(workspace, params.train)
     report = read_json(result / REPORT)
@@ -48,7 +46,7 @@ def _watched(workspace: Workspace, params: Params) -> Path | None:
     if params.train.mode == "frozen" or not workspace.watched.is_dir():
         return None
     files = filter(Path.exists, (workspace.imported("validation"), workspace.samples("validation")))
-    trees = (tree for file in files for tree in new_to_parent(file, workspace, params))
+    trees = chain.from_iterable(map(new_to_parent(workspace, params), files))
     labelled = (tree if tree.labels else Tree(tree.problem, tree.rollouts, tree.rollout_labels()) for tree in trees)
     with tree_writer(workspace.watched / HELD_OUT) as write:
         for tree in islice(labelled, MOST_PROBLEMS):

@@ -8,11 +8,10 @@ from typing import Literal, get_args, get_origin
 
 from pydantic import BaseModel
 
-from prmflow.config.document import load_preset, render, validate
+from prmflow.config.document import load_preset, validate
 from prmflow.config.params import Params
 from prmflow.core.files import write_text
-from prmflow.workspace.creation import DEPLOYMENT
-from prmflow.workspace.needs import unused_parameters
+from prmflow.workspace.creation import DEPLOYMENT, params_text
 
 ROOT = Path(__file__).parents[1]
 NOTICE = "Written by `make generated` from {source}."
@@ -70,8 +69,9 @@ def _rows(section: BaseModel, prefix: str) -> Iterator[str]:
             yield from _rows(default, f"{prefix}{name}.")
             continue
         meaning = field.description or f"Version of the {name} stage."
-        if get_origin(field.annotation) is Literal and len(choices := get_args(field.annotation)) > 1:
-            meaning += f" One of {', '.join(map(_code, choices))}."
+        choices = list(map(_code, get_args(field.annotation))) if get_origin(field.annotation) is Literal else []
+        if len(choices) > 1 and not all(choice in meaning for choice in choices):
+            meaning += f" One of {', '.join(choices)}."
         yield f"| `{prefix}{name}` | {_code(default)} | {meaning} |"
 
 
@@ -83,4 +83,4 @@ if __name__ == "__main__":
     write_text(ROOT / "dvc.yaml", checkout_pipeline())
     write_text(ROOT / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
     write_text(ROOT / "docs/parameters.md", parameters_page())
-    write_text(ROOT / "params.yaml", render(demo := validate(load_preset("demo")), unused_parameters(demo)))
+    write_text(ROOT / "params.yaml", params_text(validate(load_preset("demo"))))

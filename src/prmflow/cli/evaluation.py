@@ -18,7 +18,7 @@ from prmflow.data.collection import read_sources
 from prmflow.data.near_duplicates import Fingerprints
 from prmflow.data.sources import read_file
 from prmflow.domains.domain import get_domain
-from prmflow.evaluation.figures import AnswerFigures, Figures, StepFigures
+from prmflow.evaluation.figures import Figures
 from prmflow.evaluation.first_errors import measure_steps, word_baseline
 from prmflow.evaluation.held_out import HeldOut, score_solutions, score_trees
 from prmflow.evaluation.measures import measure_reranking
@@ -34,52 +34,6 @@ from prmflow.workspace.gpu_plan import serving_beside
 from prmflow.workspace.models import open_sampler
 from prmflow.workspace.needs import refuse_conflicts
 from prmflow.workspace.sizing import are_logs
-
-
-class FileEvaluator:
-    def __init__(self, backend: Backend, threshold: float | None) -> None:
-        self._backend, self._scorer = backend, Batcher(backend, batch_size=UNMERGED)
-        self._scoring: ScoringConfig = self._scorer.scoring
-        if threshold is not None:
-            self._scoring = replace(self._scoring, threshold=threshold)
-
-    async def calibrate(self, labelled: Sequence[Tree]) -> None:
-        solutions = await score_solutions(labelled, self._scorer, "tune the threshold")
-        if (threshold := first_error_threshold(solutions, self._scoring)) is None:
-            raise InputError("--tune-on needs solutions with an error and solutions with none. Give a larger file.")
-        self._scoring = replace(self._scoring, threshold=threshold)
-
-    async def first_errors(self, judged: HeldOut, whole: HeldOut) -> StepFigures:
-        """The baseline learns from the rest of `whole` too."""
-        solutions = await score_solutions(judged.labelled, self._scorer, "evaluate")
-        baseline = word_baseline(judged.labelled, whole.without(judged.ids).labelled)
-        return measure_steps(solutions, self._scoring, baseline)
-
-    async def reranking(
-        self, problems: Sequence[Problem], samples: int | None, params: Params, journals: Path | None
-    ) -> AnswerFigures:
-        """On the file's own solutions, unless it has none or `samples` asks for new ones."""
-        own, trees, serving = params.generate.samples, list[Tree](), None
-        if samples is None and (logged := [problem for problem in problems if LOGGED in problem.extra]):
-            note(f"Using the file's own solutions, which {len(logged)} of {len(problems)} problems have.")
-            problems, title, params = logged, "grade", _splitting_as(self._scoring, params)
-        else:
-            samples, title = samples or own.test or own.validation or Samples().test, f"sample {params.policy.model}"
-            serving = serving_beside(self._backend, params)
-        concurrency = params.runtime.concurrency
-        async with open_sampler(params, journals, serving) as policy:
-            await generate_trees(problems, samples, policy, trees.append, concurrency=concurrency, title=title)
-        scored = await score_trees(trees, len(trees), policy.domain, self._scorer, "evaluate")
-        return measure_reranking([each for _, each in scored], self._scoring)[0]
-
-
-def _splitting_as(scoring: ScoringConfig, params: Params) -> Params:
-    """The parameters with the model's own rule for cutting steps, if it saved one that a policy can have."""
-    if scoring.steps in (None, "statement"):
-        return params
-    pattern = scoring.step_pattern or params.policy.step_pattern
-    rule = {"steps": scoring.steps, "step_pattern": pattern, "thinking": scoring.thinking}
-    return params.model_copy(update={"policy": params.policy.model_copy(update=rule)})
 
 
 @dataclass(frozen=True)
@@ -100,26 +54,63 @@ def evaluate(file: Path, choice: ModelChoice, options: EvaluationOptions) -> Non
 
 async def _evaluate(file: Path, choice: ModelChoice, options: EvaluationOptions) -> tuple[Figures, Table]:
     params = refuse_conflicts(params_of(choice.workspace))
-    journals = choice.workspace.journals if choice.workspace else None
     # Only the model knows how to cut logs into steps. A fault in any other file shows before the wait for it.
     has_logs = any(are_logs([each], params.prepare.for_other_files()) for each in (file, options.tune_on) if each)
     early = None if has_logs else _read_both(file, options.tune_on, params, BY_LINE)
     seen = trained_on(choice)
     async with choice.open_backend() as backend:
-        whole, calibration = early or _read_both(file, options.tune_on, params, backend.scoring.splitter)
-        judged = _unseen(whole, seen, file, params).first(options.limit)
-        evaluator = FileEvaluator(backend, options.threshold)
-        if calibration:
-            await evaluator.calibrate(calibration.labelled)
+        whole, tuning = early or _read_both(file, options.tune_on, params, backend.scoring.splitter)
+        judged = _unseen(whole, seen, file, params.prepare.near_duplicate).first(options.limit)
+        scorer = Batcher(backend, batch_size=UNMERGED)
+        threshold = await _tuned_threshold(tuning, scorer) if tuning else options.threshold
+        scoring = scorer.scoring if threshold is None else replace(scorer.scoring, threshold=threshold)
         if whole.labelled:
-            steps = await evaluator.first_errors(judged, whole)
+            solutions = await score_solutions(judged.labelled, scorer, "evaluate")
+            baseline = word_baseline(judged.labelled, whole.without(judged.ids).labelled)
+            steps = measure_steps(solutions, scoring, baseline)
             return steps, results_table(steps={file.name: steps})
-        answers = await evaluator.reranking(judged.problems, options.samples, params, journals)
+        journals = choice.workspace.journals if choice.workspace else None
+        trees = await _solutions(judged.problems, options.samples, params, backend, journals)
+        scored = await score_trees(trees, len(trees), get_domain(params), scorer, "evaluate")
+        answers, _ = measure_reranking([each for _, each in scored], scoring)
         return answers, results_table({file.name: answers})
 
 
-def _unseen(whole: HeldOut, trained_on: Fingerprints, file: Path, params: Params) -> HeldOut:
-    unseen = whole.unseen(trained_on, params.prepare.near_duplicate)
+async def _tuned_threshold(tuning: HeldOut, scorer: Batcher) -> float:
+    solutions = await score_solutions(tuning.labelled, scorer, "tune the threshold")
+    if (threshold := first_error_threshold(solutions, scorer.scoring)) is None:
+        raise InputError("--tune-on needs solutions with an error and solutions with none. Give a larger file.")
+    return threshold
+
+
+async def _solutions(
+    problems: Sequence[Problem], samples: int | None, params: Params, backend: Backend, journals: Path | None
+) -> list[Tree]:
+    """The file's own, graded, unless it has none or `samples` asks for new ones."""
+    own, trees, serving = params.generate.samples, list[Tree](), None
+    if samples is None and (logged := [problem for problem in problems if LOGGED in problem.extra]):
+        note(f"Using the file's own solutions, which {len(logged)} of {len(problems)} problems have.")
+        problems, title, params = logged, "grade", _splitting_as(backend.scoring, params)
+    else:
+        samples, title = samples or own.test or own.validation or Samples().test, f"sample {params.policy.model}"
+        serving = serving_beside(backend, params)
+    concurrency = params.runtime.concurrency
+    async with open_sampler(params, journals, serving) as policy:
+        await generate_trees(problems, samples, policy, trees.append, concurrency=concurrency, title=title)
+    return trees
+
+
+def _splitting_as(scoring: ScoringConfig, params: Params) -> Params:
+    """The parameters with the model's own rule for cutting steps, if it saved one that a policy can have."""
+    if scoring.steps in (None, "statement"):
+        return params
+    pattern = scoring.step_pattern or params.policy.step_pattern
+    rule = {"steps": scoring.steps, "step_pattern": pattern, "thinking": scoring.thinking}
+    return params.model_copy(update={"policy": params.policy.model_copy(update=rule)})
+
+
+def _unseen(whole: HeldOut, trained_on: Fingerprints, file: Path, similarity: float) -> HeldOut:
+    unseen = whole.unseen(trained_on, similarity)
     if not (unseen.labelled if whole.labelled else unseen.problems):
         raise InputError(
             f"The model was trained on every problem in {file}, or on near-duplicates. Give other problems."
@@ -135,7 +126,16 @@ def _read_both(file: Path, tune_on: Path | None, params: Params, splitter: Split
             f"{file} has no gold answers, no outcomes and no step labels. Add an `answer` to each problem, or `passed` "
             "to each log."
         )
-    return whole, _calibration_labels(tune_on, whole, params, splitter) if tune_on else None
+    if not tune_on:
+        return whole, None
+    tuning = _read(tune_on, params, splitter)
+    if not (kept := tuning.without(whole.ids)).labelled:
+        raise InputError(
+            f"{tune_on} has no step labels on problems other than those evaluated. Give another --tune-on."
+        )
+    if shared := len(tuning.labelled) - len(kept.labelled):
+        note(f"Left {shared} records out of tuning, since their problems are evaluated.")
+    return whole, kept
 
 
 def _read(file: Path, params: Params, splitter: Splitter) -> HeldOut:
@@ -145,12 +145,3 @@ def _read(file: Path, params: Params, splitter: Splitter) -> HeldOut:
     trees = (*found.labelled, *found.reviews)
     labelled = [tree for tree in trees if tree.labels or any(log.correct is not None for log in tree.logs)]
     return HeldOut([each for each in found.problems if each.answer or labelled], labelled=labelled)
-
-
-def _calibration_labels(file: Path, evaluated: HeldOut, params: Params, splitter: Splitter) -> HeldOut:
-    whole = _read(file, params, splitter)
-    if not (kept := whole.without(evaluated.ids)).labelled:
-        raise InputError(f"{file} has no step labels on problems other than those evaluated. Give another --tune-on.")
-    if shared := len(whole.labelled) - len(kept.labelled):
-        note(f"Left {shared} records out of tuning, since their problems are evaluated.")
-    return kept

@@ -1,30 +1,140 @@
-"""`prmflow run`, `sweep`, `schedule`, `report` and `solve`."""
+"""The commands that make and run a workspace: `prmflow init`, `run`, `sweep`, `schedule` and `report`."""
 
 import asyncio
-from collections.abc import Sequence
-from itertools import zip_longest
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from prmflow.config.data_stages import Limits
+from prmflow.config.document import list_presets
 from prmflow.config.params import Params
 from prmflow.core.errors import DiskFullError, InputError, RunError, is_full
-from prmflow.core.progress import note
-from prmflow.core.steps import strip_blank_lines
-from prmflow.domains.domain import get_domain
+from prmflow.core.problem import count_logged
+from prmflow.core.processes import own_command
+from prmflow.core.progress import counted, listed, note
+from prmflow.core.tree import OUTCOME
+from prmflow.data.splits import Splits
 from prmflow.evaluation.tables import Table, signed
-from prmflow.registry.choice import ModelChoice
-from prmflow.search.explorer import Candidate
+from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.dvc.repro import stale_stages
-from prmflow.workspace.folder import Workspace, params_of
-from prmflow.workspace.models import solve_question
-from prmflow.workspace.needs import refuse_conflicts
+from prmflow.workspace.folder import Workspace
+from prmflow.workspace.needs import needs_policy
 from prmflow.workspace.prefect_server import choose_server, connect_prefect, require_answer
-from prmflow.workspace.preflight import check_models, update_params
-from prmflow.workspace.sweep import SweepRow
+from prmflow.workspace.preflight import check_models, update_params, warn_if_validation_is_small
+from prmflow.workspace.sizing import Survey, questions_in, tokens_for
+from prmflow.workspace.sweep import SweepRow, read_grid, trials
 
 
-def sweep_table(rows: Sequence[SweepRow], keys: Sequence[str]) -> Table:
+def print_presets() -> None:
+    for name, description in list_presets().items():
+        print(f"{name:<13}{description}")
+
+
+def init(folder: Path, preset: str | None, data: Sequence[Path], assignments: Sequence[str]) -> None:
+    created = create_workspace(folder, preset, data, assignments)
+    made = f"Made a workspace from the preset {created.preset}. Its parameters are in {folder / 'params.yaml'}."
+    command = "run"
+    if created.unread:
+        command = f"data show {shlex.quote(str(created.unread[0]))}"
+        print(made, "It cannot use its data yet. Fix the file or set the parameter that the warning names, then check:")
+    elif created.survey:
+        print(made)
+        _print_first_run(Workspace(folder), created.survey, preset)
+        print("Next:")
+    else:
+        print(made, "Next:")
+    print(f"  cd {shlex.quote(str(folder))} && {own_command()} {command}")
+
+
+def _print_first_run(workspace: Workspace, survey: Survey, chosen: str | None) -> None:
+    from prmflow.workspace.estimate import duration, first_run_seconds
+
+    params = workspace.params()
+    try:
+        splits, whole = survey.splits(params.prepare), survey.splits(params.prepare, limit=Limits())
+    except InputError as error:
+        note(f"warning: {error}")
+        return
+    lines = [*_data_lines(survey, splits, whole), *_model_lines(survey, params)]
+    with suppress(InputError):  # A GPU that torch cannot use.
+        time = f"roughly {duration(first_run_seconds(workspace, params, splits))} on this machine, plus downloads"
+        if whole is not splits:
+            time += f"; {duration(first_run_seconds(workspace, params, whole))} with no limit"
+        lines.append(("time", time))
+    print("\n".join(f"  {name:<12}{line}" for name, line in lines))
+
+    if limits := ", ".join(f"{name} {limit}" for name, limit in params.prepare.limit if limit):
+        why = "the preset's, and is not sized to your data as it is without --preset" if chosen else "to save time"
+        print(f"prepare.limit ({limits}) is {why}.")
+        print("It also holds for data that you add later. To use all of a split, set its limit to null.")
+    else:
+        print("Data that you add later is used too. For a shorter run, set prepare.limit.train.")
+    print(f"`{own_command()} doctor --set KEY=VALUE` changes a parameter, and estimates the time again.")
+    warn_if_validation_is_small(len(splits.problems["validation"]), splits.labelled["validation"], params)
+
+
+def _data_lines(survey: Survey, splits: Splits, whole: Splits) -> Iterator[tuple[str, str]]:
+    for name, trees in splits.labelled.items():
+        if not (used := questions_in(splits, name)):
+            continue
+        steps = sum(label.source != OUTCOME for tree in trees for label in tree.labels)
+        held = listed({"logs": sum(len(tree.logs) for tree in trees), "labelled steps": steps})
+        line = counted(used, "problems") + (f", with {held}" if held else "")
+        left_out = questions_in(whole, name) - used
+        yield name, f"{line}; prepare.limit leaves out {left_out} more" if left_out > 0 else line
+    collection = survey.collection
+    counts = {"duplicates": collection.duplicates, **whole.left_out, "unusable_rows": len(collection.skipped)}
+    if unused := listed(counts | {"logged solutions (see generate.logged)": count_logged(collection.problems)}):
+        yield "not used", unused
+
+
+def _model_lines(survey: Survey, params: Params) -> Iterator[tuple[str, str]]:
+    policy, train, longest = params.policy, params.train, tokens_for(survey.labelled_lengths, 1)
+    if needs_policy(params):
+        yield "policy", f"{policy.model}, with up to {policy.max_tokens} tokens a sample (policy.max_tokens)"
+    mode = "frozen" if train.mode == "frozen" else "fine-tuned"
+    cut = ", which some of your solutions may exceed" if longest > train.max_length else ""
+    yield "backbone", f"{train.backbone}, {mode}, reading up to {train.max_length} tokens (train.max_length){cut}"
+
+
+def run(assignments: Sequence[str]) -> None:
+    workspace = Workspace.current()
+    # Before Prefect starts, so that a mistake is reported at once.
+    if is_full(workspace.root):
+        raise DiskFullError(workspace.root)
+    # Held to the end, so that no other command's settings get in between these and their run.
+    with workspace.locked():
+        update_params(workspace, assignments)
+        note(f"Starting the flow in {workspace.root}")
+        await_server = connect_prefect(workspace)
+        from prmflow.flows.retrain import retrain
+
+        await_server()
+        retrain(workspace.root)
+
+
+def sweep(assignments: Sequence[str]) -> None:
+    workspace = Workspace.current()
+    with workspace.locked():
+        update_params(workspace)
+    grid = read_grid(assignments)
+    trials(workspace, grid)  # Refuses a bad combination before Prefect starts.
+    await_server = connect_prefect(workspace)
+    from prmflow.flows.sweep import sweep as sweep_flow
+
+    await_server()
+    rows, run_id = sweep_flow(workspace.root, grid)
+    print(f"\nOn validation, in percent, with 95% intervals\n{_sweep_table(rows, list(grid)).text()}")
+    print(f"\nMLflow has this table as comparison.json of the run {run_id}. No model was registered.")
+    if any(row.error is not None for row in rows):
+        raise RunError("Some combinations failed; the table says why.")
+
+
+def _sweep_table(rows: Sequence[SweepRow], keys: Sequence[str]) -> Table:
     figures = list(map(_cells, rows))
     shown = [title for title in figures[0] if any(own[title] not in (None, "") for own in figures)]
     table = Table(*keys, *shown)
@@ -50,41 +160,6 @@ def _cells(row: SweepRow) -> dict[str, object]:
         "search, gain": row.search and signed(row.search.gain),
         "search tokens": row.search and round(row.search.tokens),
     }
-
-
-def run(assignments: Sequence[str]) -> None:
-    workspace = Workspace.current()
-    # Before Prefect starts, so that a mistake is reported at once.
-    if is_full(workspace.root):
-        raise DiskFullError(workspace.root)
-    # Held to the end, so that no other command's settings get in between these and their run.
-    with workspace.locked():
-        update_params(workspace, assignments)
-        note(f"Starting the flow in {workspace.root}")
-        await_server = connect_prefect(workspace)
-        from prmflow.flows.retrain import retrain
-
-        await_server()
-        retrain(workspace.root)
-
-
-def sweep(assignments: Sequence[str]) -> None:
-    from prmflow.workspace.sweep import read_grid, trials
-
-    workspace = Workspace.current()
-    with workspace.locked():
-        update_params(workspace)
-    grid = read_grid(assignments)
-    trials(workspace, grid)  # Refuses a bad combination before Prefect starts.
-    await_server = connect_prefect(workspace)
-    from prmflow.flows.sweep import sweep as sweep_flow
-
-    await_server()
-    rows, run_id = sweep_flow(workspace.root, grid)
-    print(f"\nOn validation, in percent, with 95% intervals\n{sweep_table(rows, list(grid)).text()}")
-    print(f"\nMLflow has this table as comparison.json of the run {run_id}. No model was registered.")
-    if any(row.error is not None for row in rows):
-        raise RunError("Some combinations failed; the table says why.")
 
 
 def schedule(cron: str, timezone: str, port: int) -> None:
@@ -130,26 +205,3 @@ def report() -> None:
     if stale:
         note(f"warning: these results are out of date from {stale[0]} on. `prmflow run` renews them.")
     print(workspace.report)
-
-
-def solve(question: str, choice: ModelChoice) -> None:
-    if not question.strip():
-        raise InputError("The question is empty. Give it in quotes, as one argument.")
-    params = refuse_conflicts(params_of(choice.workspace))
-    if (best := asyncio.run(_solve(question.strip(), choice, params))) is None:
-        raise RunError("The policy wrote no usable step. Raise policy.max_tokens or search.candidates.")
-    scores = [f"{each:.2f}" for each in best.scored.scores[: len(best.steps) - best.unread]]
-    for step, step_score in zip_longest(best.steps, scores, fillvalue="   -"):
-        print(f"{step_score}  {strip_blank_lines(step)}".replace("\n", "\n      "))
-    if best.unread:
-        note("warning: this solution is longer than the reward model's context, so its ending was not checked.")
-    if not best.answer:
-        print("No answer within the limits under `search` in params.yaml.")
-    elif not get_domain(params).is_preformatted:
-        print(f"Answer: {best.answer}")
-
-
-async def _solve(question: str, choice: ModelChoice, params: Params) -> Candidate | None:
-    async with choice.open_backend(incremental=True) as backend:
-        note(f"Searching with the policy {params.policy.model}")
-        return await solve_question(question, backend, params)

@@ -1,37 +1,43 @@
-"""`prmflow score` and `prmflow select`."""
+"""The commands that use a model on the user's solutions or question: `prmflow score`, `select` and `solve`."""
 
 import asyncio
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from prmflow.config.params import Params
 from prmflow.core.concurrency import for_each
-from prmflow.core.errors import InputError
+from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import Record, atomic_write
 from prmflow.core.progress import Progress, clear_line, counted, note
 from prmflow.core.splitter import BY_TURN
-from prmflow.core.steps import MAX_STEPS, own_text
+from prmflow.core.steps import MAX_STEPS, own_text, strip_blank_lines
 from prmflow.data.chat.messages import CUT_OFF
 from prmflow.data.chat.solutions import HOW_TO_GIVE, Reply, id_of, read_solution, replies_in, solution_fields
 from prmflow.data.columns import with_named_columns
 from prmflow.data.rows import Row, UnusableRowError, normalize_name, plain_fields
 from prmflow.data.sources import read_each_row
-from prmflow.domains.domain import Domain
+from prmflow.domains.domain import Domain, get_domain
 from prmflow.domains.grading import grade_against, stated_answer
 from prmflow.domains.math.problems import MathDomain
 from prmflow.model.batcher import Batcher
 from prmflow.model.scores import result_of
 from prmflow.registry.choice import ModelChoice
+from prmflow.search.explorer import Candidate
 from prmflow.search.selection import Group, Option, Selector
 from prmflow.workspace.folder import Workspace, params_of
+from prmflow.workspace.models import solve_question
+from prmflow.workspace.needs import refuse_conflicts
 
 ROWS_AT_ONCE, CHARACTERS_AT_ONCE = 32, 2**15
 """A batch ends at either, so that results keep coming while long logs are scored."""
-
 SOLUTIONS_AT_ONCE = 32
+
+_Writer = Callable[[Record], None]
 
 
 def choose(
@@ -60,13 +66,11 @@ async def _print_results(file: Path, choice: ModelChoice) -> tuple[Counter[str],
             if scorer is None and any(map(_is_solution, rows)):
                 scorer = Batcher(await stack.enter_async_context(choice.open_backend()))
                 if not scorer.scoring.steps and any(row.fields.get("steps") is None for row in rows if not row.fault):
-                    note(
-                        f"This model saved no rule for steps, so responses are cut by {scorer.scoring.splitter.steps}."
-                    )
+                    rule = scorer.scoring.splitter.steps
+                    note(f"This model saved no rule for steps, so responses are cut by {rule}.")
                 progress = stack.enter_context(Progress("score", 0, "rows"))
             results = await asyncio.gather(*(_result(row, scorer) for row in rows))
-            clear_line()
-            print("\n".join(json.dumps(result, default=str) for result in results), flush=True)
+            _print_rows(*results)
             counts.update(key for each in results for key in ("error", "unscored") if each.get(key))
             counts["rows"] += len(rows)
             first_error = first_error or next((each["error"] for each in results if "error" in each), None)
@@ -155,11 +159,7 @@ def select(file: Path, choice: ModelChoice, selector: Selector, output: Path | N
 
 
 async def _select(
-    entries: Iterable[_Entry],
-    due: Counter[str],
-    choice: ModelChoice,
-    selector: Selector,
-    write: Callable[[Record], None],
+    entries: Iterable[_Entry], due: Counter[str], choice: ModelChoice, selector: Selector, write: _Writer
 ) -> int:
     """A problem is written, and forgotten, once all that are `due` of it have been scored."""
     groups, rows, domain = dict[str, Group](), 0, MathDomain()
@@ -223,13 +223,37 @@ def _entries(rows: Iterable[Row], answer_column: str | None, errors: list[str]) 
 
 
 @contextmanager
-def _writer(output: Path | None) -> Iterator[Callable[[Record], None]]:
-    def show(row: Record) -> None:
-        clear_line()
-        print(json.dumps(row, default=str), flush=True)
-
+def _writer(output: Path | None) -> Iterator[_Writer]:
     if output is None:
-        yield show
+        yield _print_rows
         return
     with atomic_write(output) as draft, draft.open("w", encoding="utf-8") as file:
         yield lambda row: print(json.dumps(row, default=str), file=file)
+
+
+def _print_rows(*rows: Record) -> None:
+    clear_line()
+    print("\n".join(json.dumps(row, default=str) for row in rows), flush=True)
+
+
+def solve(question: str, choice: ModelChoice) -> None:
+    if not question.strip():
+        raise InputError("The question is empty. Give it in quotes, as one argument.")
+    params = refuse_conflicts(params_of(choice.workspace))
+    if (best := asyncio.run(_solve(question.strip(), choice, params))) is None:
+        raise RunError("The policy wrote no usable step. Raise policy.max_tokens or search.candidates.")
+    scores = [f"{each:.2f}" for each in best.scored.scores[: len(best.steps) - best.unread]]
+    for step, step_score in zip_longest(best.steps, scores, fillvalue="   -"):
+        print(f"{step_score}  {strip_blank_lines(step)}".replace("\n", "\n      "))
+    if best.unread:
+        note("warning: this solution is longer than the reward model's context, so its ending was not checked.")
+    if not best.answer:
+        print("No answer within the limits under `search` in params.yaml.")
+    elif not get_domain(params).is_preformatted:
+        print(f"Answer: {best.answer}")
+
+
+async def _solve(question: str, choice: ModelChoice, params: Params) -> Candidate | None:
+    async with choice.open_backend(incremental=True) as backend:
+        note(f"Searching with the policy {params.policy.model}")
+        return await solve_question(question, backend, params)

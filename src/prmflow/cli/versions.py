@@ -1,4 +1,4 @@
-"""`prmflow models`, `prmflow reproduce` and `prmflow gc`."""
+"""The commands on registered versions: `prmflow models`, `prmflow reproduce` and `prmflow gc`."""
 
 import asyncio
 import json
@@ -39,25 +39,15 @@ from prmflow.workspace.dvc.repro import recover
 from prmflow.workspace.folder import Workspace, params_of
 
 ACTIONS = {"gate": "passed the gate", "promote": "by hand", "rollback": "rollback", "outside": "moved outside prmflow"}
-
-TITLES = {"ranking": "right over wrong", "best_of_n": "best of N"} | {
-    name: metric.title for name, metric in LABEL_METRICS.items()
-}
+TITLES = {"ranking": "right over wrong", "best_of_n": "best of N"}
+TITLES |= {name: metric.title for name, metric in LABEL_METRICS.items()}
 MAX_STEPS_SHOWN = 12
-
 FROM_TRAINING = ("train", "evaluate", "search")
-
-
-@contextmanager
-def current_registry(name: str | None) -> Iterator[Registry]:
-    workspace = Workspace.find()
-    with open_registry(workspace, name or params_of(workspace).registry.name) as registry:
-        yield registry
 
 
 def print_versions(as_json: bool, name: str | None = None) -> None:
     rows: list[Record] = []
-    with current_registry(name) as registry:
+    with _current_registry(name) as registry:
         aliases = registry.aliases()
         for version in registry.versions():
             decisions = decisions_on(version)
@@ -93,10 +83,10 @@ def print_versions(as_json: bool, name: str | None = None) -> None:
 
 
 def print_history(as_json: bool, name: str | None) -> None:
-    with current_registry(name) as registry:
+    with _current_registry(name) as registry:
         moves = History.read(registry).moves
     if as_json:
-        print(json.dumps(list(map(_as_record, moves)), indent=2))
+        print(json.dumps(list(map(_move_record, moves)), indent=2))
     elif not moves:
         print(f"{registry.name} has had no champion.")
     for move in [] if as_json else moves:
@@ -104,8 +94,13 @@ def print_history(as_json: bool, name: str | None) -> None:
         print(f"{move.time}  {move.before or 'none'} -> {move.after or 'none'}  {why}")
 
 
+def _move_record(move: Move) -> Record:
+    before, after = (number and int(number) for number in (move.before, move.after))
+    return {"time": move.time, "action": move.action, "before": before, "after": after, "reason": move.reason}
+
+
 def promote(version: int | None, reason: str | None, name: str | None) -> None:
-    with current_registry(name) as registry:
+    with _current_registry(name) as registry:
         if not (number := str(version or registry.aliases().get(CHALLENGER, ""))):
             raise InputError(f"{registry.name} has no challenger. Give a number from `prmflow models list`.")
         gate = [each for each in decisions_on(registry.own_version(number)) if each.get("by") == "gate"]
@@ -119,7 +114,7 @@ def promote(version: int | None, reason: str | None, name: str | None) -> None:
 
 
 def rollback(reason: str | None, name: str | None) -> None:
-    with current_registry(name) as registry:
+    with _current_registry(name) as registry:
         dropped, restored = roll_back(registry, reason or "")
     print(f"{registry.name} version {restored} is the champion again. No run will promote version {dropped} by itself.")
 
@@ -130,16 +125,11 @@ def export_model(folder: Path, model: str | None) -> None:
     print(f"  hf upload USER/NAME {shlex.quote(str(folder))} --private")
 
 
-def _as_record(move: Move) -> Record:
-    before, after = (number and int(number) for number in (move.before, move.after))
-    return {"time": move.time, "action": move.action, "before": before, "after": after, "reason": move.reason}
-
-
 def compare(a: str, b: str, as_json: bool, name: str | None) -> None:
     workspace = Workspace.current()
     models = [_in_full(each, name or workspace.params().registry.name) for each in (a, b)]
     found = asyncio.run(compare_models(workspace, models))
-    print(json.dumps(_comparison_record(found), indent=2) if as_json else "\n".join(_lines(found)))
+    print(json.dumps(_comparison_record(found), indent=2) if as_json else "\n".join(_comparison_lines(found)))
 
 
 def _in_full(model: str, name: str) -> str:
@@ -149,7 +139,7 @@ def _in_full(model: str, name: str) -> str:
     return f"models:/{name}@{model}" if re.fullmatch(r"[\w-]+", model) and not Path(model).is_dir() else model
 
 
-def _lines(found: SideBySide) -> Iterator[str]:
+def _comparison_lines(found: SideBySide) -> Iterator[str]:
     yield f"A is {found.names[0]}, and B is {found.names[1]}."
     if found.left_out:
         yield f"Left out of validation, as used for training or calibration: {counted(found.left_out, 'problems')}."
@@ -190,23 +180,17 @@ def _printable(text: str, width: int) -> str:
 
 
 def _comparison_record(found: SideBySide) -> Record:
+    disagreements = []
+    for each in found.disagreements:
+        solution = {"problem": own_text(each.problem.question), "steps": list(map(own_text, each.steps))}
+        a, b = ({"score": each.scores[side], "scores": each.step_scores[side]} for side in (0, 1))
+        disagreements.append(solution | {"correct": each.is_right, "a": a, "b": b})
     return {
         "a": found.names[0],
         "b": found.names[1],
         "left_out": found.left_out,
         "metrics": {name: row.to_record() for name, row in found.differences.items()},
-        "disagreements": [
-            {
-                "problem": own_text(each.problem.question),
-                "steps": list(map(own_text, each.steps)),
-                "correct": each.is_right,
-                **{
-                    name: {"score": each.scores[side], "scores": each.step_scores[side]}
-                    for side, name in enumerate("ab")
-                },
-            }
-            for each in found.disagreements
-        ],
+        "disagreements": disagreements,
     }
 
 
@@ -259,3 +243,10 @@ def reproduce(version: str, into: Path | None, recompute: bool, retrain: bool, s
         f"It does not match {model.name} version {number}: the weights differ, and the first stage to differ is "
         f"{first}. Samples depend on the engine's batches, and weights on the hardware. --retrain keeps the samples."
     )
+
+
+@contextmanager
+def _current_registry(name: str | None) -> Iterator[Registry]:
+    workspace = Workspace.find()
+    with open_registry(workspace, name or params_of(workspace).registry.name) as registry:
+        yield registry

@@ -12,16 +12,16 @@ Seconds = Annotated[float, Field(ge=0.05, le=3600)]
 
 
 class CodeParams(Section):
-    """With `domain: code`: resource limits of a program under test. A program that exceeds one fails."""
+    """With `domain: code`: limits on a program under test, which fails if it exceeds one."""
 
     seconds: Seconds = 10.0
-    """CPU time limit, in seconds."""
+    """CPU time."""
     memory_mb: Annotated[int, Field(ge=64, le=2**20)] = 1024
-    """Memory limit, in MiB."""
+    """Memory, in MiB."""
     output_mb: Annotated[PositiveInt, Field(le=2**20)] = 8
-    """Limit on printed output, and on files in the program's folder, in MiB each."""
+    """Printed output, and files in the program's folder, in MiB each."""
     packages: list[Name] = []
-    """Folders of packages that a program may import, besides the standard library."""
+    """Folders of importable packages, besides the standard library."""
 
 
 def _is_encoding(name: str) -> str:
@@ -34,52 +34,52 @@ def _is_encoding(name: str) -> str:
 
 class Limits(Section):
     train: PositiveInt | None = None
-    """Maximum number of training problems, and of problems with imported labels; null keeps all."""
+    """Most training problems, and most with imported labels; null keeps all."""
     validation: PositiveInt | None = None
-    """Maximum number of validation problems; null keeps all."""
+    """Most validation problems; null keeps all."""
     test: PositiveInt | None = None
-    """Maximum number of test problems; null keeps all."""
+    """Most test problems; null keeps all."""
     extra: PositiveInt | None = None
-    """Maximum number of problems from each set in `data/held_out`; null keeps all."""
+    """Most problems per set in `data/held_out`; null keeps all."""
     steps_per_source: PositiveInt | None = None
-    """Maximum imported training steps per `source`. If set, the `train` limit does not apply to imported labels."""
+    """Most imported training steps per `source`. For imported labels, it replaces the `train` limit."""
 
 
 class PrepareParams(Section):
-    """Where problems come from, and how they are split."""
+    """The problems' sources and splits."""
 
     data: Name = "data"
     """A file or folder of problems, logged solutions and step labels."""
     hub: list[Name] = []
-    """Hub data sets, each as `NAME[:CONFIG][@REVISION]`."""
+    """Hub data sets, as `NAME[:CONFIG][@REVISION]`."""
     builtin: PositiveInt = 1000
-    """Problems to generate, besides the written ones, when there is no data file and no Hub data set."""
+    """With no data file or Hub data set: problems to generate, besides the written ones."""
     question_column: str | None = None
-    """Column that holds the question; null looks for the usual names."""
+    """The question's column; null tries the usual names."""
     answer_column: str | None = None
-    """Column that holds the answer; null looks for the usual names."""
+    """The answer's column; null tries the usual names."""
     messages_column: str | None = None
-    """Column that holds a log's chat, such as `request.messages`; null looks for the usual names."""
+    """A log's chat column, such as `request.messages`; null tries the usual names."""
     outcome_column: str | None = None
-    """Column that says whether a log passed, such as `info.solved`; null looks for the usual names."""
+    """Column saying whether a log passed, such as `info.solved`; null tries the usual names."""
     group_column: str | None = None
     """Column whose equal values keep rows in one split; null takes `group`, or else a log's task or session id."""
     encoding: Annotated[Name, AfterValidator(_is_encoding)] | None = None
     """Encoding of text files, such as `cp1252`; null reads Unicode."""
     decimal_comma: bool | None = None
-    """Whether `2,5` in a table's answers means 2.5; null infers it from the delimiter and the other answers."""
+    """Whether `2,5` in a table's answers means 2.5; null goes by the delimiter and other answers."""
     choice_answer: Literal["auto", "index_from_0", "index_from_1", "text"] = "auto"
-    """How to read a numeric answer to a multiple-choice question; `auto` infers it from the file."""
+    """How to read a numeric multiple-choice answer; `auto` goes by the file."""
     prefer_outcomes: bool = False
-    """Read a row that has both an outcome and an answer as a log, and not as a problem with a gold answer."""
+    """Read a row with an outcome and an answer as a log, not as a problem."""
     validation_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    """Fraction of problems held out for calibration and promotion, in addition to the data's own validation split."""
+    """Fraction of problems held out for calibration and promotion, besides the data's own validation split."""
     test_share: Share = 0.15
-    """Fraction of problems held out for test, in addition to the data's own test split."""
+    """Fraction held out for test, besides the data's own test split."""
     split_revision: PositiveInt = 1
-    """A question keeps its split when the shares change. Raise this to split all data afresh."""
+    """Questions keep their splits when shares change. Raise this to split all data afresh."""
     near_duplicate: Annotated[float, Field(gt=0, le=1)] = 0.8
-    """Word-set overlap with a held-out problem at which a training problem is dropped."""
+    """Word-set overlap with a held-out problem that drops a training problem."""
     limit: Limits = Limits()
 
     def for_other_files(self) -> "PrepareParams":
@@ -98,33 +98,33 @@ class PolicyParams(Section):
     """The model that writes solutions, and how it is sampled."""
 
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    """Hub name or folder of the policy model."""
+    """Hub name or folder."""
     revision: Name = "main"
-    """Hub branch, tag or commit; for a folder or server, any name for its current weights. It keys stored samples."""
+    """Hub branch, tag or commit, or any name for a folder's or server's current weights. Keys stored samples."""
     prompt: Literal["few_shot", "chat", "chat_api"] = "few_shot"
     """`few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server."""
     instruction: Name | None = None
-    """Text after the question in a chat prompt; null uses the domain's default."""
+    """Follows the question in a chat prompt; null takes the domain's."""
     chat_template_kwargs: dict[str, JsonValue] = {}
-    """Options of the model's chat template, such as `{enable_thinking: false}` or `{reasoning_effort: low}`."""
+    """Chat template options, such as `{enable_thinking: false}` or `{reasoning_effort: low}`."""
     steps: Literal["line", "sentence", "paragraph", "turn", "pattern", "thought_expression"] = "line"
-    """How a solution is split into steps. With `turn`, each message of the assistant is one step."""
+    """What a step is. A `turn` is one message of the assistant."""
     step_pattern: Name = r"(?m)^[^\w\n]*Step \d+"
-    """With `pattern`: a step begins wherever this regular expression matches."""
+    """With `pattern`: a regular expression that begins each step."""
     thinking: Literal["scored", "hidden"] = "scored"
-    """Whether the policy's thinking is scored as ordinary steps, or hidden from the reward model."""
+    """Whether thinking is `scored` as ordinary steps, or `hidden` from the reward model."""
     temperature: NonNegative = 0.7
     """Sampling temperature."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Nucleus sampling; 1 turns it off."""
     max_tokens: PositiveInt = 128
-    """Token limit of one rollout."""
+    """Token limit per rollout."""
     seed: int = 0
-    """Mixed into the seed of every rollout."""
+    """Mixed into every rollout's seed."""
     thought_prompt: Name = "Each Thought says in words what to find next."
-    """With `thought_expression`: the instruction under which thoughts are sampled."""
+    """With `thought_expression`: the instruction for sampling thoughts."""
     expression_prompt: Name = "Each Math line carries out the Thought before it."
-    """With `thought_expression`: the instruction under which expressions are sampled."""
+    """With `thought_expression`: the instruction for sampling expressions."""
     expression_temperature: NonNegative = 0.7
     """With `thought_expression`: the temperature of expressions. Thoughts use `temperature`."""
 
@@ -159,26 +159,26 @@ class Samples(Section):
     train: NonNegativeInt = 8
     """Solutions sampled per training problem. With 0, training uses only imported labels."""
     validation: Annotated[NonNegativeInt, AfterValidator(_is_not_one)] = 8
-    """Solutions sampled per validation problem. With 0, the model is evaluated on held-out step labels."""
+    """Per validation problem. With 0, evaluation uses held-out step labels."""
     test: NonNegativeInt = 8
-    """Solutions sampled per test problem. With 0, test is not reranked, so it stays unseen while you tune."""
+    """Per test problem. With 0, test is not reranked, and stays unseen while you tune."""
     extra: NonNegativeInt = 8
-    """Solutions sampled per problem in `data/held_out`. With 0, those sets stay unseen."""
+    """Per problem in `data/held_out`. With 0, those sets stay unseen."""
 
 
 class Logged(Section):
     train: bool = False
-    """Use the logged solutions of training problems instead of sampling."""
+    """Use training problems' logged solutions instead of sampling."""
     validation: bool = False
-    """Use the logged solutions of validation problems instead of sampling."""
+    """The same for validation."""
     test: bool = False
-    """Use the logged solutions of test problems instead of sampling."""
+    """The same for test."""
     extra: bool = False
-    """Use the logged solutions of the problems in `data/held_out` instead of sampling."""
+    """The same for `data/held_out`."""
 
 
 class GenerateParams(Section):
-    """Where each problem's initial solutions come from: sampled, or logged in your data."""
+    """Each problem's initial solutions: sampled, or logged in your data."""
 
     samples: Samples = Samples()
     logged: Logged = Logged()
@@ -186,57 +186,57 @@ class GenerateParams(Section):
 
 class OmegaPrm(Section):
     max_searches: PositiveInt = 100
-    """Maximum number of binary searches per problem."""
+    """Most binary searches per problem."""
 
 
 class Adaptive(Section):
     confidence: Annotated[float, Field(gt=0, lt=1)] = 0.75
-    """A search stops when one step is the first error with this probability."""
+    """A search stops once a step is the first error with this probability."""
 
 
 class Mcts(Section):
     iterations: PositiveInt = 500
-    """Maximum number of MCTS iterations per problem."""
+    """Most iterations per problem."""
     candidates: Annotated[int, Field(ge=2)] = 6
     """Next steps sampled per expansion."""
     max_depth: PositiveInt = 8
-    """Maximum depth, in steps, to which the tree is expanded."""
+    """Deepest expansion, in steps."""
 
 
 class Mutation(Section):
     mutants_per_line: PositiveInt = 2
-    """Maximum number of mutants of one line of a reference solution."""
+    """Most mutants per line of a reference solution."""
     right_solutions: NonNegativeInt = 0
     """With another method, on math: also mutate this many correct solutions per problem, sampled ones first."""
 
 
 class PinnedModel(Section):
     model: Name | None = None
-    """Hub name or folder of a reward model."""
+    """A reward model's Hub name or folder."""
     revision: Name = "main"
-    """Hub branch, tag or commit. For a folder, any name for its present content."""
+    """Hub branch, tag or commit, or any name for a folder's current content."""
     layout: Literal["token_classifier", "skywork", "plus_minus", "chat_plus_minus", "qwen"] | None = None
-    """Input format of a reward model that prmflow did not train; null recognises a published one."""
+    """Input format, if prmflow did not train it; null recognises a published model."""
     step_tag: Name | None = None
-    """The tag that ends a step in that layout; null uses the layout's default."""
+    """What ends a step; null takes the layout's default."""
 
 
 class Teacher(PinnedModel):
     threshold: Share = 0.2
-    """A step is labelled wrong when the teacher's probability that it is wrong exceeds this."""
+    """A step is labelled wrong if the teacher's probability of that exceeds this."""
     labels: Literal["step", "outcome"] = "step"
-    """Label each step up to the first wrong one, or only the whole solution."""
+    """Label each `step` up to the first wrong one, or only the whole solution's `outcome`."""
 
 
 class JudgeParams(Section):
     model: Name | None = None
-    """Name of the chat model at `runtime.judge_url`."""
+    """The chat model at `runtime.judge_url`."""
     revision: Name = "main"
-    """Change this when the name points to another model, so that stored verdicts are not reused."""
+    """Change it when the name means another model, to stop reusing stored verdicts."""
     max_tokens: PositiveInt = 1024
-    """Token limit of one verdict."""
+    """Token limit per verdict."""
     max_requests: NonNegativeInt | None = None
-    """Most requests in a run, retries included; null is no limit. Stored verdicts cost none."""
+    """Most requests per run, retries included; null is unlimited. Stored verdicts cost none."""
 
 
 class Select(PinnedModel):
@@ -245,7 +245,7 @@ class Select(PinnedModel):
     solutions: PositiveInt = 4
     """Solutions chosen per problem."""
     wrong_share: Share = 0.8
-    """With `active`: the fraction of chosen solutions that are the highest-scoring wrong ones."""
+    """With `active`: the fraction chosen from the highest-scoring wrong solutions."""
 
 
 class AnnotateParams(Section):
@@ -254,17 +254,17 @@ class AnnotateParams(Section):
     method: Annotated[str, or_import_path(*ANNOTATORS)] = "omegaprm"
     """omegaprm, adaptive, every_step, mcts, outcome, teacher, judge, consensus, mutation, or an import path."""
     budget: NonNegativeInt = 64
-    """Maximum number of new rollouts per problem; a single sampled step counts as one."""
+    """Most new rollouts per problem; a single sampled step counts as one."""
     rollouts_per_probe: PositiveInt = 8
-    """Rollouts that estimate the value of one prefix."""
+    """Rollouts that estimate one prefix's value."""
     filter: Literal["auto", "mixed", "none"] = "auto"
     """`mixed` labels only problems with right and wrong samples; `auto` is that for omegaprm, adaptive and mcts."""
     spans: Annotated[int, Field(ge=2)] | None = None
-    """Split solutions into equal-length spans, this many for an average solution; null keeps the policy's steps."""
+    """Split solutions into equal-length spans, this many per average solution; null keeps the policy's steps."""
     cut_rollouts: Literal["unknown", "wrong"] = "unknown"
-    """Whether a rollout truncated by the token limit is ignored (`unknown`) or counts as `wrong`."""
+    """Whether a rollout that hits the token limit is ignored (`unknown`) or `wrong`."""
     options: dict[str, Any] = {}
-    """Parameters for a custom annotator."""
+    """A custom annotator's parameters."""
     omegaprm: OmegaPrm = OmegaPrm()
     adaptive: Adaptive = Adaptive()
     mcts: Mcts = Mcts()

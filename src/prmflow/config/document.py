@@ -85,6 +85,16 @@ _Representer.add_representer(type(None), _Representer.null)
 _Representer.add_representer(str, _Representer.text)
 
 
+def validate(document: Document, workspace: Path | None = None, assignments: Iterable[str] = ()) -> Params:
+    """Applies `assignments` to `document`, and checks each value. `refuse_conflicts` checks them together."""
+    for assignment in assignments:
+        assign(document, assignment)
+    try:
+        return Params.model_validate(_without_retired(document)).in_workspace(workspace)
+    except ValidationError as error:
+        raise InputError("\n".join(map(_explain, error.errors()))) from None
+
+
 def assign(document: Document, assignment: str) -> None:
     """Applies `section.key=value`. The value is YAML."""
     key, equals, text = assignment.partition("=")
@@ -103,16 +113,6 @@ def assign(document: Document, assignment: str) -> None:
             document[section] = {}
         document = document[section]
     document[name] = value
-
-
-def validate(document: Document, workspace: Path | None = None, assignments: Iterable[str] = ()) -> Params:
-    """Applies `assignments` to `document`, and checks each value. `refuse_conflicts` checks them together."""
-    for assignment in assignments:
-        assign(document, assignment)
-    try:
-        return Params.model_validate(_without_retired(document)).in_workspace(workspace)
-    except ValidationError as error:
-        raise InputError("\n".join(map(_explain, error.errors()))) from None
 
 
 def _without_retired(section: Document, prefix: str = "") -> Document:

@@ -1,8 +1,4 @@
-"""Where a model comes from, a folder or the Hub, and models.lock, which pins it to the weights that were first used.
-
-Samples and DVC's stages know a model by name and revision alone. So a Hub branch keeps meaning the commit that it meant
-at first, and a folder or a server that has come to hold another model is refused.
-"""
+"""Where a model comes from, a folder or the Hub, and models.lock, which pins it to the weights first used."""
 
 import hashlib
 import json
@@ -22,53 +18,13 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import read_json, write_json
 
 JSON_FILES = ("config.json", "tokenizer*.json", "vocab.json", "special_tokens_map.json", "*.index.json")
-
 INDEX = "model.safetensors.index.json"
 BACKBONE_SHARDS = "backbone-*.safetensors"
 """Of a head on a frozen backbone: the files that every head on that backbone has."""
-
 LOCK = Path("models.lock")
 """The lock file's path within a workspace."""
-
 MODEL_FILES = ("*.safetensors", "*.bin", "config.json", "tokenizer*", "chat_template*", "prmflow.json")
 BLOCK, BLOCKS = 2**16, 256
-
-
-def damaged_file(folder: Path) -> Path | None:
-    """The first of a model's files that was cut short, or is not of its format."""
-    for file in sorted(file for pattern in (*JSON_FILES, "*.safetensors") for file in folder.glob(pattern)):
-        try:
-            if file.suffix == ".json":
-                json.loads(file.read_bytes())
-            else:
-                safe_open(file, "numpy")  # It compares the header with the file's size, and reads no weights.
-        except (ValueError, SafetensorError):
-            return file
-        except OSError:  # Loading names a file that it cannot open.
-            continue
-    return None
-
-
-def cause_of(error: BaseException, kind: str = "model") -> str:
-    """Why a download failed. The Hub's client blames the network even if the Hub answered, or was never asked."""
-    from huggingface_hub import errors
-
-    link: BaseException | None = error
-    while link is not None:
-        if isinstance(link, errors.OfflineModeIsEnabled):
-            return "HF_HUB_OFFLINE is set, and it is not in this machine's cache. Check its spelling, or unset that."
-        if isinstance(link, errors.RevisionNotFoundError):
-            return f"the Hub has the {kind}, and no such revision of it. Check the revision's spelling."
-        if isinstance(link, errors.GatedRepoError):
-            return "it is gated. Ask for access on its page on the Hub."
-        if isinstance(link, errors.HfHubHTTPError) and link.response.status_code in (401, 403, 404):
-            return (
-                f"there is no such folder, and the Hub has no such {kind} that you may read (status "
-                f"{link.response.status_code}). Check its spelling."
-            )
-        link = link.__cause__ or link.__context__
-    # After its first line, transformers gives general advice, while datasets lists the configs to choose from.
-    return str(error).strip().partition("\n")[0] if kind == "model" else str(error)
 
 
 @dataclass(frozen=True)
@@ -188,8 +144,49 @@ class ModelSource:
                 )
 
 
+def damaged_file(folder: Path) -> Path | None:
+    """The first of a model's files that was cut short, or is not of its format."""
+    for file in sorted(file for pattern in (*JSON_FILES, "*.safetensors") for file in folder.glob(pattern)):
+        try:
+            if file.suffix == ".json":
+                json.loads(file.read_bytes())
+            else:
+                safe_open(file, "numpy")  # It compares the header with the file's size, and reads no weights.
+        except (ValueError, SafetensorError):
+            return file
+        except OSError:  # Loading names a file that it cannot open.
+            continue
+    return None
+
+
+def cause_of(error: BaseException, kind: str = "model") -> str:
+    """Why a download failed. The Hub's client blames the network even if the Hub answered, or was never asked."""
+    from huggingface_hub import errors
+
+    link: BaseException | None = error
+    while link is not None:
+        if isinstance(link, errors.OfflineModeIsEnabled):
+            return "HF_HUB_OFFLINE is set, and it is not in this machine's cache. Check its spelling, or unset that."
+        if isinstance(link, errors.RevisionNotFoundError):
+            return f"the Hub has the {kind}, and no such revision of it. Check the revision's spelling."
+        if isinstance(link, errors.GatedRepoError):
+            return "it is gated. Ask for access on its page on the Hub."
+        if isinstance(link, errors.HfHubHTTPError) and link.response.status_code in (401, 403, 404):
+            return (
+                f"there is no such folder, and the Hub has no such {kind} that you may read (status "
+                f"{link.response.status_code}). Check its spelling."
+            )
+        link = link.__cause__ or link.__context__
+    # After its first line, transformers gives general advice, while datasets lists the configs to choose from.
+    return str(error).strip().partition("\n")[0] if kind == "model" else str(error)
+
+
 def policy_source(params: PolicyParams) -> ModelSource:
     return ModelSource(params.model, params.revision, "policy.model", params.workspace)
+
+
+def labeller_source(params: PinnedModel | JudgeParams, role: str) -> ModelSource:
+    return ModelSource(str(params.model), params.revision, f"annotate.{role}.model", params.workspace)
 
 
 def backbone_source(params: TrainParams) -> ModelSource:
@@ -205,12 +202,6 @@ def backbone_source(params: TrainParams) -> ModelSource:
     return source
 
 
-def awaits_parent(params: TrainParams) -> bool:
-    """Whether the backbone is a version that has yet to be pinned or fetched."""
-    pin = pinned_version(params)
-    return params.is_warm and not (pin and params.path(pin.folder).is_dir())
-
-
 def pinned_version(params: TrainParams) -> PinnedVersion | None:
     """None also if train.parent is left from another train.backbone."""
     if not params.is_warm:
@@ -219,34 +210,17 @@ def pinned_version(params: TrainParams) -> PinnedVersion | None:
     return pin if pin and named.name == pin.name and named.version in ("", pin.version) else None
 
 
-def labeller_source(params: PinnedModel | JudgeParams, role: str) -> ModelSource:
-    return ModelSource(str(params.model), params.revision, f"annotate.{role}.model", params.workspace)
-
-
-def recorded_pins(workspace: Path | None, key: str) -> dict[str, str]:
-    return dict(read_json(lock).get(key, {})) if (lock := _lock(workspace)) else {}
-
-
-def pin(workspace: Path | None, key: str, kind: str, found: str) -> str:
-    """The recorded pin of this `kind`. If there is none, `found` becomes it."""
-    pins = recorded_pins(workspace, key)
-    if kind not in pins and (lock := _lock(workspace)):
-        write_json(lock, read_json(lock) | {key: pins | {kind: found}})
-    return pins.get(kind, found)
-
-
-def _lock(workspace: Path | None) -> Path | None:
-    """Resolves symlinks, since a sweep's workspace links to its parent's lock and must write through the link."""
-    return (workspace / LOCK).resolve() if workspace and (workspace / LOCK).exists() else None
-
-
-def start_lock(root: Path) -> None:
-    if not (root / LOCK).exists():
-        write_json(root / LOCK, {})
+def awaits_parent(params: TrainParams) -> bool:
+    """Whether the backbone is a version that has yet to be pinned or fetched."""
+    pin = pinned_version(params)
+    return params.is_warm and not (pin and params.path(pin.folder).is_dir())
 
 
 def pinned(source: ModelSource) -> ModelSource:
-    """The source at its pinned commit. Pins it on first use, and refuses a folder whose files have changed."""
+    """The source at its pinned commit. Pins it on first use, and refuses a folder whose files have changed.
+
+    Samples and DVC's stages know a model by name and revision alone, so a Hub branch keeps meaning its first commit.
+    """
     if folder := source.folder:
         check_pin(source, "files", fingerprint(folder))
         return source
@@ -278,6 +252,28 @@ def check_pin(source: ModelSource, kind: str, found: str) -> None:
             f"{found}). To start afresh with the new one, give {revision} a new value. If it is the same model, "
             f"remove {_key(source)} from {LOCK}."
         )
+
+
+def pin(workspace: Path | None, key: str, kind: str, found: str) -> str:
+    """The recorded pin of this `kind`. If there is none, `found` becomes it."""
+    pins = recorded_pins(workspace, key)
+    if kind not in pins and (lock := _lock(workspace)):
+        write_json(lock, read_json(lock) | {key: pins | {kind: found}})
+    return pins.get(kind, found)
+
+
+def recorded_pins(workspace: Path | None, key: str) -> dict[str, str]:
+    return dict(read_json(lock).get(key, {})) if (lock := _lock(workspace)) else {}
+
+
+def start_lock(root: Path) -> None:
+    if not (root / LOCK).exists():
+        write_json(root / LOCK, {})
+
+
+def _lock(workspace: Path | None) -> Path | None:
+    """Resolves symlinks, since a sweep's workspace links to its parent's lock and must write through the link."""
+    return (workspace / LOCK).resolve() if workspace and (workspace / LOCK).exists() else None
 
 
 def _key(source: ModelSource) -> str:

@@ -19,38 +19,38 @@ MORE_VALIDATION = (
 
 class Guards(Section):
     labels: Name | None = None
-    """Step-label file for the two F1 guards; null uses validation's imported labels, if there are enough."""
+    """Step-label file for both F1 guards; null uses validation's imported labels, if enough."""
     min_f1: Share | None = None
-    """Minimum first-error F1 for promotion; null is no limit."""
+    """Least first-error F1 for promotion; null allows any."""
     max_f1_drop: Share | None = 0.05
-    """Maximum drop in first-error F1 from the current champion's; null is no limit."""
+    """Largest drop from the champion's first-error F1; null allows any."""
     max_latency_ms: PositiveFloat | None = None
-    """Maximum median time to score one solution, measured on the machine that promotes; null is no limit."""
+    """Longest median time to score a solution, on the promoting machine; null allows any."""
     gaming: bool = True
-    """Refuse a model that a perturbation measurably fools. Turn it off for one that will never be a reward."""
+    """Refuse a model that a perturbation measurably fools. Turn off if it will never be a reward."""
     max_fooled: Share | None = None
-    """Maximum share of problems on which one kind of perturbed solution outranks a right one; null is no limit."""
+    """Largest share of problems where one kind of perturbed solution outranks a right one; null allows any."""
     slices: list[Name] = []
-    """Columns of the data. A challenger that is measurably worse than the champion on any value is refused."""
+    """Data columns. A challenger measurably worse than the champion on any value is refused."""
 
 
 class RegistryParams(Section):
-    """Model registration, and the gate for promotion to `champion`."""
+    """Registration, and the gate for promotion to `champion`."""
 
     name: Annotated[str, Field(pattern=r"^[\w.-]+$")] = "prm"
-    """Name of the registered model and of the MLflow experiment."""
+    """Names the registered model and the MLflow experiment."""
     approval: Literal["automatic", "manual"] = "automatic"
-    """With `manual`, a model that passes stays `challenger` until `prmflow models promote`."""
+    """`automatic`, or `manual`: a passing model stays `challenger` until `prmflow models promote`."""
     metric: Literal["ranking", "weighted_vote", "best_of_n", "filtered_vote", "f1", "step_auc", "outcome_auc"] = (
         "ranking"
     )
-    """The metric that the gate compares. Where it lacks evidence, one on step labels or on outcomes takes its place."""
+    """What the gate compares. Without evidence for it, a metric on step labels or outcomes stands in."""
     margin: Annotated[float, Field(gt=-1, lt=1)] = 0.0
     """The lead must significantly exceed this fraction. A negative margin asks only for "no worse"."""
     min_problems: Annotated[int, Field(ge=2)] = 30
-    """Minimum number of validation problems for a decision, with right and wrong samples, step labels or outcomes."""
+    """Fewest validation problems for a decision, with right and wrong samples, step labels or outcomes."""
     copy_data: bool = False
-    """Also uploads the data files, and the report's examples, with each version. All who read the registry see them."""
+    """Upload the data files and the report's examples with each version, for all registry readers to see."""
     guards: Guards = Guards()
 
     @property
@@ -72,47 +72,47 @@ class RuntimeParams(Section):
     """Where the work runs. No stage goes stale when these change."""
 
     engine: Literal["embedded", "vllm"] = "embedded"
-    """The inference engine that samples the policy when `urls` is empty."""
+    """Whether `embedded` or `vllm` samples the policy when `urls` is empty."""
     urls: list[Url] = []
-    """URLs of running OpenAI-compatible servers that serve the policy."""
+    """Running OpenAI-compatible servers of the policy."""
     api_key_variable: str | None = None
-    """Name of the environment variable that holds the API key for `urls`."""
+    """Environment variable with the API key for `urls`."""
     judge_url: Url | None = None
-    """URL of the server that serves the judge at `/v1/chat/completions`."""
+    """Serves the judge at `/v1/chat/completions`."""
     judge_key_variable: str | None = None
-    """Name of the environment variable that holds the API key for `judge_url`."""
+    """Environment variable with the API key for `judge_url`."""
     judge_requests_per_minute: PositiveInt | None = None
-    """Most requests a minute to the judge, retries included; null is no limit."""
+    """The judge's rate limit, retries included; null is unlimited."""
     vllm_command: Name = "vllm serve"
-    """Command that starts vLLM, with any flags of your own. prmflow adds the model, address and GPU layout."""
+    """Starts vLLM, with your own flags. prmflow adds the model, address and GPU layout."""
     startup_seconds: PositiveInt = 900
     """How long a server may take to become healthy."""
     request_seconds: PositiveInt = 1200
-    """How long a server may make no progress. Waiting in a queue that moves does not count."""
+    """How long a server may make no progress. Time in a moving queue does not count."""
     retry_seconds: NonNegative = 600.0
     """How long a request is retried before the stage fails."""
     concurrency: PositiveInt = 128
-    """Number of problems processed concurrently."""
+    """Problems processed at once."""
     embedded_batch: PositiveInt = 128
-    """Number of rollouts that the embedded engine decodes in one batch."""
+    """Rollouts per batch of the embedded engine."""
     processes: PositiveInt | None = None
-    """Processes that train or score on this machine; null is one per GPU, or one on a CPU."""
+    """Local processes that train or score; null is one per GPU, or one on a CPU."""
     offload: Literal["auto", "none", "optimizer", "all"] = "auto"
-    """What ZeRO-3 offloads from the GPUs to CPU memory; `auto` offloads only what is needed to fit."""
+    """What ZeRO-3 offloads to CPU memory; `auto` is the least that fits."""
     launcher: Name | None = None
     """Command for multi-node training, ending in `torchrun` and its flags. `$NAME` is expanded."""
     checkpoint_seconds: NonNegative = 600.0
-    """Time between the checkpoints that an interrupted training resumes from."""
+    """Time between checkpoints, from which interrupted training resumes."""
     stall_seconds: PositiveInt | None = 3600
-    """A stage that makes no progress for this long is stopped; null waits forever."""
+    """Stops a stage after this long without progress; null waits forever."""
     stage_retries: NonNegativeInt = 1
-    """Number of retries of a failed stage. Bad input is never retried."""
+    """Retries of a failed stage. Bad input gets none."""
     grader_timeouts: Share = 0.05
-    """A stage stops when the grader has timed out on more than this fraction of its solutions, and on over 10."""
+    """A stage stops once grading times out on over this fraction of its solutions, and over 10."""
     notify: list[Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9-]+$")]] = []
-    """Prefect notification blocks, each as `TYPE/NAME`, to notify of failures and promotions."""
+    """Prefect notification blocks, as `TYPE/NAME`, told of failures and promotions."""
     sandbox: Literal["bubblewrap", "limits_only"] = "bubblewrap"
-    """Sandbox for generated code. With `limits_only`, the code can reach your files and the network."""
+    """Generated code runs in `bubblewrap`, or with `limits_only` can reach your files and the network."""
 
     @property
     def has_local_server(self) -> bool:

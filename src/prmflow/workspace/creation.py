@@ -1,4 +1,4 @@
-"""Making a workspace."""
+"""Making a workspace: the user's data, a preset that suits it, the pipeline, and Git and DVC."""
 
 import shutil
 import subprocess
@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from prmflow.config.data_stages import PrepareParams
-from prmflow.config.document import Document, assign, load_preset, render, validate
+from prmflow.config.document import Document, load_preset, render, validate
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import is_taken, write_text
@@ -22,19 +22,10 @@ from prmflow.data.rows import Row
 from prmflow.data.sources import is_test_file, problem_files, read_file, splits_named
 from prmflow.domains.code.tasks import is_humaneval
 from prmflow.domains.domain import get_domain
+from prmflow.workspace import sizing
 from prmflow.workspace.dvc.dependencies import TEMPLATE
 from prmflow.workspace.folder import Workspace, git
 from prmflow.workspace.needs import unused_parameters
-from prmflow.workspace.sizing import (
-    Survey,
-    choose_backbone,
-    choose_preset,
-    fit_lengths,
-    lift_limits,
-    size_to_data,
-    suit_to_logs,
-    suit_to_machine,
-)
 
 DEPLOYMENT = files("prmflow.workspace") / "prefect.yaml"
 IGNORED = """\
@@ -66,7 +57,7 @@ class Created:
     preset: str
     unread: list[Path]
     """The files that it cannot use as they are, by their paths in the workspace."""
-    survey: Survey | None
+    survey: sizing.Survey | None
     """None if there is no data, or it cannot be read yet."""
 
 
@@ -74,37 +65,36 @@ def create_workspace(root: Path, preset: str | None, data: Sequence[Path], assig
     """With no `preset`, the data and the machine choose one, and it is sized to them."""
     if is_taken(root):
         raise InputError(f"{root} exists and is not an empty folder. Choose another name.")
-    copies, reading = (
-        _copies(data),
-        validate({}, None, [each for each in assignments if each.startswith("prepare.")]).prepare,
-    )
+    copies = _copies(data)
+    reading = validate({}, None, [each for each in assignments if each.startswith("prepare.")]).prepare
     firsts = {name: _first_row(source, reading) for name, source in copies.items()}
     is_sized = bool(data) and preset is None
     trained_on = [source for name, source in copies.items() if name.parts[0] != HELD_OUT_FOLDER]
-    preset = preset or choose_preset(trained_on or list(copies.values()), reading)
-    document = _document(preset, copies, firsts, reading)
+    preset = preset or sizing.choose_preset(trained_on or list(copies.values()), reading)
+    document = _preset_for(preset, firsts)
+    if preset == "logs":
+        sizing.suit_to_logs(document, list(copies.values()), reading)
     if is_sized:
-        suit_to_machine(document)
-        lift_limits(document)
-    _assign(document, assignments)
-    params = validate(document)
+        sizing.suit_to_machine(document)
+        sizing.lift_limits(document)
+    params = validate(document, None, assignments)
     unread = [name for name, first in firsts.items() if not (first.fields and _is_usable(name, copies[name], params))]
 
-    existed = root.exists()
+    workspace, existed = Workspace(root), root.exists()
     try:
         write_text(root / "data" / ".gitkeep", "")
         for name, source in copies.items():
             (root / "data" / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, root / "data" / name)
-        if survey := _survey(validate(document, root.resolve())) if data and not unread else None:
+        if survey := _survey(validate(document, workspace.root)) if data and not unread else None:
             if preset == "logs":
-                choose_backbone(document, Workspace(root), survey)
+                sizing.choose_backbone(document, workspace, survey)
             if is_sized:
-                size_to_data(document, Workspace(root), survey)
+                sizing.size_to_data(document, workspace, survey)
             else:
-                fit_lengths(document, survey, only_if_cut=True)
-        _assign(document, assignments)  # Again, since what the user set wins over what suits the data.
-        write_text(root / "params.yaml", render(params := validate(document, root.resolve()), _unused(params)))
+                sizing.fit_lengths(document, survey, only_if_cut=True)
+        # The assignments again, since what the user set wins over what suits the data.
+        write_text(workspace.params_file, params_text(validate(document, workspace.root, assignments)))
         write_text(root / "dvc.yaml", TEMPLATE.read_text(encoding="utf-8"))
         write_text(root / "prefect.yaml", DEPLOYMENT.read_text(encoding="utf-8"))
         write_text(root / ".gitignore", IGNORED)
@@ -117,80 +107,12 @@ def create_workspace(root: Path, preset: str | None, data: Sequence[Path], assig
     return Created(preset, ["data" / name for name in unread], survey)
 
 
-def _unused(params: Params) -> set[str]:
+def params_text(params: Params) -> str:
+    """A new params.yaml, with the parameters that its methods use."""
     try:
-        return unused_parameters(params)
+        return render(params, unused_parameters(params))
     except InputError:  # A plugin that is not in the new workspace yet.
-        return set()
-
-
-def _assign(document: Document, assignments: Sequence[str]) -> None:
-    for assignment in assignments:
-        assign(document, assignment)
-
-
-def _document(preset: str, copies: dict[Path, Path], firsts: dict[Path, Row], reading: PrepareParams) -> Document:
-    """The preset, with the user's files in place of its own problems."""
-    document = load_preset(preset)
-    if copies and document["prepare"].get("hub"):
-        document["prepare"]["hub"] = []
-        if document["prepare"].get("test_share") == 0:  # The preset's problems brought their own test split.
-            del document["prepare"]["test_share"]
-    if any(_is_test_split(name, first) for name, first in firsts.items()):
-        document["prepare"]["test_share"] = 0
-    search = document.get("search", {})
-    if copies and search.get("split") == "extra" and not any(map(_is_extra, firsts, firsts.values())):
-        search["split"] = "test"
-    if preset == "logs":
-        suit_to_logs(document, list(copies.values()), reading)
-    return document
-
-
-def _survey(params: Params) -> Survey | None:
-    try:
-        return Survey(params)
-    except InputError as error:
-        note(f"warning: {error}")
-        return None
-
-
-def _first_row(source: Path, reading: PrepareParams) -> Row:
-    """Checks that the file reads, and returns its first row. Empty if reading it needs a `prepare` parameter."""
-    try:
-        rows = read_file(source, reading)
-        first = next(rows, None)
-        deque(rows, maxlen=0)
-    except InputError as error:
-        if "prepare." not in str(error):
-            raise
-        note(f"warning: {error}")
-        return Row({}, str(source))
-    if first is None:
-        raise InputError(f"{source} has no rows. Give a file with a question and an answer in each row.")
-    return first
-
-
-def _is_usable(name: Path, source: Path, params: Params) -> bool:
-    """Tries the file's first rows. A failure only warns, since a parameter of the new workspace may fix it."""
-    reading = params.prepare.for_other_files() if name.parts[0] == HELD_OUT_FOLDER else params.prepare
-    try:
-        domain, rows = get_domain(params), list(islice(read_file(source, reading), ROWS_TRIED))
-        if detect(rows, reading)[0] is not PROBLEMS:
-            read_sources([iter(rows)], reading, domain, source, domain.prompt(params.policy).splitter)
-        else:
-            domain.try_reading(iter(rows), reading, source)
-    except InputError as error:
-        note(f"warning: {error}")
-        return False
-    return True
-
-
-def _is_test_split(name: Path, first: Row) -> bool:
-    return is_test_file(name) and name.parts[0] != HELD_OUT_FOLDER and detect([first])[0] is PROBLEMS
-
-
-def _is_extra(name: Path, first: Row) -> bool:
-    return name.parts[0] == HELD_OUT_FOLDER or is_humaneval(first.fields)
+        return render(params)
 
 
 def _copies(data: Sequence[Path]) -> dict[Path, Path]:
@@ -211,6 +133,64 @@ def _copies(data: Sequence[Path]) -> dict[Path, Path]:
                 raise InputError(f"{copies[name]} and {file} would both be data/{name}. Rename one.")
             copies[name] = file
     return copies
+
+
+def _first_row(source: Path, reading: PrepareParams) -> Row:
+    """Checks that the file reads, and returns its first row. Empty if reading it needs a `prepare` parameter."""
+    try:
+        rows = read_file(source, reading)
+        first = next(rows, None)
+        deque(rows, maxlen=0)
+    except InputError as error:
+        if "prepare." not in str(error):
+            raise
+        note(f"warning: {error}")
+        return Row({}, str(source))
+    if first is None:
+        raise InputError(f"{source} has no rows. Give a file with a question and an answer in each row.")
+    return first
+
+
+def _preset_for(preset: str, firsts: dict[Path, Row]) -> Document:
+    """The preset, with the user's files in place of its own problems. `firsts` has the first row of each."""
+    document = load_preset(preset)
+    if not firsts:
+        return document
+    prepare, search = document["prepare"], document.get("search", {})
+    if prepare.get("hub"):
+        prepare["hub"] = []
+        if prepare.get("test_share") == 0:  # The preset's problems brought their own test split.
+            del prepare["test_share"]
+    own = {name: first for name, first in firsts.items() if name.parts[0] != HELD_OUT_FOLDER}
+    if any(is_test_file(name) and detect([first])[0] is PROBLEMS for name, first in own.items()):
+        prepare["test_share"] = 0
+    has_extra = len(own) < len(firsts) or any(is_humaneval(first.fields) for first in own.values())
+    if search.get("split") == "extra" and not has_extra:
+        search["split"] = "test"
+    return document
+
+
+def _is_usable(name: Path, source: Path, params: Params) -> bool:
+    """Tries the file's first rows. A failure only warns, since a parameter of the new workspace may fix it."""
+    reading = params.prepare.for_other_files() if name.parts[0] == HELD_OUT_FOLDER else params.prepare
+    try:
+        domain, rows = get_domain(params), list(islice(read_file(source, reading), ROWS_TRIED))
+        if detect(rows, reading)[0] is not PROBLEMS:
+            read_sources([iter(rows)], reading, domain, source, domain.prompt(params.policy).splitter)
+        else:
+            domain.try_reading(iter(rows), reading, source)
+    except InputError as error:
+        note(f"warning: {error}")
+        return False
+    return True
+
+
+def _survey(params: Params) -> sizing.Survey | None:
+    try:
+        return sizing.Survey(params)
+    except InputError as error:
+        note(f"warning: {error}")
+        return None
 
 
 def _start_version_control(root: Path) -> None:

@@ -13,24 +13,11 @@ from prmflow.config.document import read_document, validate
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.labels import training_trees
-from prmflow.core.tree import Tree
+from prmflow.core.problem import Problem, read_problems
+from prmflow.core.tree import Tree, read_trees
 from prmflow.workspace.dvc.internals import process_using
 
-
-def git(root: Path, *arguments: str) -> str | None:
-    """The command's output, or None if it failed or there is no Git."""
-    try:
-        result = subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True)
-    except FileNotFoundError:
-        return None
-    return result.stdout.strip() if result.returncode == 0 else None
-
-
-def blob_hash(path: Path) -> str:
-    """The name that Git gives this content, whenever it is committed."""
-    with path.open("rb") as file:
-        header = f"blob {path.stat().st_size}\0".encode()
-        return hashlib.file_digest(file, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()
+HELD_OUT = ("validation", "test", "extra")
 
 
 class BusyError(RunError):
@@ -98,6 +85,11 @@ class Workspace:
     def imported(self, split: str) -> Path:
         return self.outputs / "imported" / f"{split}.jsonl"
 
+    def all_problems(self, split: str) -> Iterator[Problem]:
+        """Those to sample, and those of the imported labels."""
+        yield from read_problems(self.problems(split))
+        yield from (tree.problem for tree in read_trees(self.imported(split)))
+
     @property
     def training_files(self) -> list[Path]:
         return [self.labels, self.imported("train")]
@@ -142,3 +134,19 @@ class Workspace:
 def params_of(workspace: Workspace | None) -> Params:
     """The workspace's parameters, or the defaults outside a workspace."""
     return workspace.params() if workspace else Params()
+
+
+def git(root: Path, *arguments: str) -> str | None:
+    """The command's output, or None if it failed or there is no Git."""
+    try:
+        result = subprocess.run(["git", *arguments], cwd=root, capture_output=True, text=True)
+    except FileNotFoundError:
+        return None
+    return result.stdout.strip() if result.returncode == 0 else None
+
+
+def blob_hash(path: Path) -> str:
+    """The name that Git gives this content, whenever it is committed."""
+    with path.open("rb") as file:
+        header = f"blob {path.stat().st_size}\0".encode()
+        return hashlib.file_digest(file, lambda: hashlib.sha1(header, usedforsecurity=False)).hexdigest()

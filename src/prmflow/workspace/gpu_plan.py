@@ -37,9 +37,8 @@ class Plan:
     has_bf16: bool = True
 
     def serving(self) -> VllmLayout | None:
-        return (
-            plan_serving(self._policy, self.params.policy, self.params.runtime, self.gpus) if self.gpus.count else None
-        )
+        params = self.params
+        return plan_serving(self._policy, params.policy, params.runtime, self.gpus) if self.gpus.count else None
 
     def annotating(self) -> Colocation:
         shapes = map(self.shape_of, labeller_sources(self.params).values()) if self.gpus.count else ()
@@ -51,11 +50,10 @@ class Plan:
         return self.colocation([shape.as_reward_model()] if shape else [])
 
     def colocation(self, scorers: list[ModelShape], samples: bool = True) -> Colocation:
-        samples = samples and not self.params.runtime.urls
+        params, weight_bytes = self.params, 2 if self.has_bf16 else 4
+        samples = samples and not params.runtime.urls
         policy = self._policy if samples and self.gpus.count else None
-        return plan_colocation(
-            scorers, 2 if self.has_bf16 else 4, policy, self.params.policy, self.params.runtime, self.gpus, samples
-        )
+        return plan_colocation(scorers, weight_bytes, policy, params.policy, params.runtime, self.gpus, samples)
 
     def findings(self, stale: Collection[str] = BEFORE_TRAINING) -> Iterator[tuple[str, str | InputError]]:
         """For each kind of work that the `stale` stages lead to: how it will run, or why it cannot."""

@@ -26,30 +26,19 @@ SPLITTER = ("policy.steps", "policy.step_pattern")
 MODEL, WEIGHTS = "outputs/model", "outputs/weights"
 
 
-def migrate_pipeline(stages: dict[str, Any]) -> bool:
-    """Changes the stages of a dvc.yaml, and says whether they needed it."""
-    if not {"train", "evaluate"} <= stages.keys() or MODEL not in (outs := stages["train"].get("outs", [])):
-        return False
-    outs[outs.index(MODEL)] = WEIGHTS
-    if MODEL in (deps := stages["evaluate"]["deps"]):
-        deps[deps.index(MODEL)] = WEIGHTS
-    stages["evaluate"]["outs"].append(MODEL)
-    return True
-
-
-def add_headline(stages: dict[str, Any], headline: Any) -> bool:
-    """As `migrate_pipeline`. dvc.lock does not tell metrics from other outputs, so no stage becomes stale."""
-    if HEADLINE in stages:
-        return False
-    for name in stages.keys() & {each.partition("@")[0] for each in STAGES}:
-        stage = stages[name].get("do", stages[name])
-        stage.setdefault("outs", []).extend(stage.pop("metrics", []))
-    stages[HEADLINE] = headline
-    return True
+def migrate_pipeline(stages: dict[str, Any]) -> None:
+    """Takes out of a dvc.yaml's stages what no longer holds. What they lack then comes from the template."""
+    if {"train", "evaluate"} <= stages.keys() and MODEL in stages["train"].get("outs", []):
+        stages["train"]["outs"].remove(MODEL)
+        if MODEL in stages["evaluate"]["deps"]:
+            stages["evaluate"]["deps"].remove(MODEL)
+    if HEADLINE not in stages:  # dvc.lock does not tell metrics from other outputs, so no stage becomes stale.
+        for name in stages.keys() & {each.partition("@")[0] for each in STAGES}:
+            stages[name].setdefault("outs", []).extend(stages[name].pop("metrics", []))
 
 
 def migrate_locked(stages: dict[str, Any]) -> bool:
-    """As `migrate_pipeline`, for the stages of a dvc.lock."""
+    """Changes the stages of a dvc.lock, and says whether they needed it."""
     if not (model := next((out for out in stages.get("train", {}).get("outs", []) if out["path"] == MODEL), None)):
         return False
     if "evaluate" in stages:
@@ -62,7 +51,8 @@ def migrate_locked(stages: dict[str, Any]) -> bool:
 
 
 def migrate_results(workspace: Workspace) -> None:
-    if MODEL in (text := read_lock_file(workspace)) and migrate_locked(stages := all_stages(text)):
+    text = read_lock_file(workspace)  # Every call of DVC comes through here, so only an old file is parsed.
+    if MODEL in text and WEIGHTS not in text and migrate_locked(stages := all_stages(text)):
         if workspace.model.exists():
             copy_folder(workspace.model, workspace.weights)
         write_document(workspace.lock_file, {"schema": "2.0", "stages": stages})
@@ -75,7 +65,7 @@ def lock_splitter(train: Record, policy: Record) -> None:
 
 
 def carry_over_samples(workspace: Workspace, params: Params, sampler: Sampler, output: Path) -> None:
-    """If such a release wrote the stage's last `output`, and with today's code, its samples are of today's prompt."""
+    """Earlier releases did not key a plugin's samples by its prompt. If its code is as it was, they are of today's."""
     if params.domain in DOMAINS:
         return
     trees = (tree for tree in last_trees(workspace, output) if tree.rollouts)

@@ -32,45 +32,66 @@ if TYPE_CHECKING:
     from prmflow.model.local import SyncModel
 
 
-def share_cpu(policy: Policy, scorer: Scorer, runtime: RuntimeParams, device: str) -> tuple[Policy, Scorer]:
-    """Wraps them to take turns if both run on this machine's CPU, where at once both take several times as long."""
-    if device == "cpu" and runtime.has_local_server:
-        return (turns := TimeSharing(policy, scorer)), turns
-    return policy, scorer
+def open_sampler(
+    params: Params, journals: Path | None = None, serving: VllmLayout | None = None
+) -> AbstractAsyncContextManager[Sampler]:
+    return open_policy(params.policy, get_domain(params), params.runtime, journals, serving)
 
 
-class TimeSharing:
-    """Runs sampling calls or scoring calls, never both. Neither starves, since a search soon needs the other."""
+@asynccontextmanager
+async def open_annotation_models(
+    params: Params, journals: Path, with_labellers: bool
+) -> AsyncIterator[tuple[Models, Sampler, ChatJudge | None]]:
+    """Yields the annotators' models, and the policy and judge separately for their journal and counts."""
+    sources, scorers, serving = labeller_sources(params) if with_labellers else {}, {}, None
+    async with AsyncExitStack() as stack:
+        if sources:
+            colocation = local_plan(params).annotating()
+            serving = colocation.serving
+        for role, source in sources.items():
+            # A teacher is asked whether a step is wrong, and a neutral step is not.
+            model, neutral = getattr(params.annotate, role), "positive" if role == "teacher" else None
+            options = {"layout": model.layout, "step_tag": model.step_tag, "neutral": neutral}
+            scorer = _incremental(pinned(source), colocation.placement, **options)
+            scorers[role] = await stack.enter_async_context(scorer)
+        policy = await stack.enter_async_context(open_sampler(params, journals, serving))
+        judge = await stack.enter_async_context(open_judge(params.annotate.judge, params.runtime, journals))
+        yield Models(policy, policy.domain, scorers.get("teacher"), scorers.get("select"), judge), policy, judge
 
-    def __init__(self, policy: Policy, scorer: Scorer) -> None:
-        self._policy, self._scorer = policy, scorer
-        self._kind, self._calls, self._free = "", 0, asyncio.Event()
 
-    async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
-        async with self._turn("sampling"):
-            return await self._policy.sample(problem, start, visits, one_step=one_step)
+@asynccontextmanager
+async def open_search_models(params: Params, model: Path, journals: Path | None) -> AsyncIterator[SearchModels]:
+    source, domain = ModelSource(str(model), "main", "the model"), get_domain(params)
+    colocation, settings = local_plan(params).searching(source), params.search.applied_to(params.policy)
+    async with (
+        # A search's samples already depend on their batch, so its scores may too.
+        _incremental(source, colocation.placement, fast=True) as scorer,
+        open_policy(settings, domain, params.runtime, journals, colocation.serving) as policy,
+    ):
+        yield SearchModels(*share_cpu(policy, scorer, params.runtime, colocation.device), policy.greedy(), domain)
 
-    async def score(self, question: str, steps: Sequence[str]) -> Scored:
-        async with self._turn("scoring"):
-            return await self._scorer.score(question, steps)
 
-    @asynccontextmanager
-    async def _turn(self, kind: str) -> AsyncIterator[None]:
-        while self._calls and self._kind != kind:
-            await self._free.wait()
-        self._kind, self._calls = kind, self._calls + 1
-        self._free.clear()
-        try:
-            yield
-        finally:
-            self._calls -= 1
-            if not self._calls:
-                self._free.set()
+async def solve_question(question: str, backend: Backend, params: Params) -> Candidate | None:
+    """Solves one question with the search in `params`, or with best-of-N, which suits any policy, if none is set."""
+    search = params.search.model_copy(update={"method": "best_of_n"} if params.search.method == "none" else {})
+    settings, serving = search.applied_to(params.policy), serving_beside(backend, params)
+    async with open_policy(settings, get_domain(params), params.runtime, None, serving) as policy:
+        return (await run_search(Problem(question, answer=""), policy, Batcher(backend), search)).best
+
+
+def _incremental(source: ModelSource, placement: Placement, **options: Any) -> AbstractAsyncContextManager[Batcher]:
+    from prmflow.model.local import load_incremental, open_replicas
+
+    return open_replicas(partial(load_incremental, source, cache_bytes=placement.cache_bytes, **options), placement)
 
 
 def workspace_scorer(workspace: Workspace, params: Params) -> AbstractAsyncContextManager[Batcher]:
     """For the steps' probabilities, which are the same before and after calibration."""
-    return _open_batcher(own_model_loader(workspace.weights, workspace, params), params.runtime)
+    return _on_every_gpu(own_model_loader(workspace.weights, workspace, params), params.runtime)
+
+
+def folder_scorer(folder: Path, params: Params) -> AbstractAsyncContextManager[Batcher]:
+    return _on_every_gpu(partial(_network, folder, params.evaluate.bf16), params.runtime)
 
 
 def own_model_loader(folder: Path, workspace: Workspace, params: Params) -> Callable[[], "SyncModel"]:
@@ -80,11 +101,7 @@ def own_model_loader(folder: Path, workspace: Workspace, params: Params) -> Call
     return partial(_network, folder, params.evaluate.bf16)
 
 
-def folder_scorer(folder: Path, params: Params) -> AbstractAsyncContextManager[Batcher]:
-    return _open_batcher(partial(_network, folder, params.evaluate.bf16), params.runtime)
-
-
-def _open_batcher(load: Callable[[], "SyncModel"], runtime: RuntimeParams) -> AbstractAsyncContextManager[Batcher]:
+def _on_every_gpu(load: Callable[[], "SyncModel"], runtime: RuntimeParams) -> AbstractAsyncContextManager[Batcher]:
     from prmflow.model.local import open_replicas
 
     return open_replicas(load, on_every_gpu(runtime, present_gpus()), UNMERGED)
@@ -121,55 +138,37 @@ def initial_scoring(params: Params) -> ScoringConfig:
     )
 
 
-def open_sampler(
-    params: Params, journals: Path | None = None, serving: VllmLayout | None = None
-) -> AbstractAsyncContextManager[Sampler]:
-    return open_policy(params.policy, get_domain(params), params.runtime, journals, serving)
+def share_cpu(policy: Policy, scorer: Scorer, runtime: RuntimeParams, device: str) -> tuple[Policy, Scorer]:
+    """Wraps them to take turns if both run on this machine's CPU, where at once both take several times as long."""
+    if device == "cpu" and runtime.has_local_server:
+        return (turns := TimeSharing(policy, scorer)), turns
+    return policy, scorer
 
 
-@asynccontextmanager
-async def open_annotation_models(
-    params: Params, journals: Path, with_labellers: bool
-) -> AsyncIterator[tuple[Models, Sampler, ChatJudge | None]]:
-    """Yields the annotators' models, and the policy and judge separately for their journal and counts."""
-    sources, scorers, serving = labeller_sources(params) if with_labellers else {}, {}, None
-    async with AsyncExitStack() as stack:
-        if sources:
-            colocation = local_plan(params).annotating()
-            serving = colocation.serving
-        for role, source in sources.items():
-            # A teacher is asked whether a step is wrong, and a neutral step is not.
-            model, neutral = getattr(params.annotate, role), "positive" if role == "teacher" else None
-            options = {"layout": model.layout, "step_tag": model.step_tag, "neutral": neutral}
-            scorers[role] = await stack.enter_async_context(
-                _incremental(pinned(source), colocation.placement, **options)
-            )
-        policy = await stack.enter_async_context(open_sampler(params, journals, serving))
-        judge = await stack.enter_async_context(open_judge(params.annotate.judge, params.runtime, journals))
-        yield Models(policy, policy.domain, scorers.get("teacher"), scorers.get("select"), judge), policy, judge
+class TimeSharing:
+    """Runs sampling calls or scoring calls, never both. Neither starves, since a search soon needs the other."""
 
+    def __init__(self, policy: Policy, scorer: Scorer) -> None:
+        self._policy, self._scorer = policy, scorer
+        self._kind, self._calls, self._free = "", 0, asyncio.Event()
 
-@asynccontextmanager
-async def open_search_models(params: Params, model: Path, journals: Path | None) -> AsyncIterator[SearchModels]:
-    source, domain = ModelSource(str(model), "main", "the model"), get_domain(params)
-    colocation, settings = local_plan(params).searching(source), params.search.applied_to(params.policy)
-    async with (
-        # A search's samples already depend on their batch, so its scores may too.
-        _incremental(source, colocation.placement, fast=True) as scorer,
-        open_policy(settings, domain, params.runtime, journals, colocation.serving) as policy,
-    ):
-        yield SearchModels(*share_cpu(policy, scorer, params.runtime, colocation.device), policy.greedy(), domain)
+    async def sample(self, problem: Problem, start: Node, visits: range, *, one_step: bool = False) -> list[Rollout]:
+        async with self._turn("sampling"):
+            return await self._policy.sample(problem, start, visits, one_step=one_step)
 
+    async def score(self, question: str, steps: Sequence[str]) -> Scored:
+        async with self._turn("scoring"):
+            return await self._scorer.score(question, steps)
 
-async def solve_question(question: str, backend: Backend, params: Params) -> Candidate | None:
-    """Solves one question with the search in `params`, or with best-of-N, which suits any policy, if none is set."""
-    search = params.search.model_copy(update={"method": "best_of_n"} if params.search.method == "none" else {})
-    settings, serving = search.applied_to(params.policy), serving_beside(backend, params)
-    async with open_policy(settings, get_domain(params), params.runtime, None, serving) as policy:
-        return (await run_search(Problem(question, answer=""), policy, Batcher(backend), search)).best
-
-
-def _incremental(source: ModelSource, placement: Placement, **options: Any) -> AbstractAsyncContextManager[Batcher]:
-    from prmflow.model.local import load_incremental, open_replicas
-
-    return open_replicas(partial(load_incremental, source, cache_bytes=placement.cache_bytes, **options), placement)
+    @asynccontextmanager
+    async def _turn(self, kind: str) -> AsyncIterator[None]:
+        while self._calls and self._kind != kind:
+            await self._free.wait()
+        self._kind, self._calls = kind, self._calls + 1
+        self._free.clear()
+        try:
+            yield
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._free.set()

@@ -194,10 +194,8 @@ def _unpinned(key: str, pinned: PinnedModel) -> Iterator[str]:
 
 
 def _outcome_conflicts(params: Params) -> Iterator[str]:
-    annotator, learns = (
-        get_annotator(params.annotate),
-        f"train.loss is {params.train.loss}, which learns from whole solutions",
-    )
+    annotator = get_annotator(params.annotate)
+    learns = f"train.loss is {params.train.loss}, which learns from whole solutions"
     teacher_stops_at_errors = annotator.needs_teacher and params.annotate.teacher.labels == "step"
     # With nothing to annotate, the outcomes are those that prepare has read from logs.
     lacks_samples = annotator.needs_rollouts and not has_own_labels(params)

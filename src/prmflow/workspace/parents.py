@@ -1,6 +1,7 @@
 """The parent of a warm start in a workspace: when its pin stays, and which held-out problems it has seen."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from prmflow.config.document import assign, read_document, write_document
@@ -8,14 +9,13 @@ from prmflow.config.hub import pinned_backbone, pinned_version
 from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
 from prmflow.config.section import PinnedVersion
-from prmflow.core.problem import read_problems
-from prmflow.core.tree import Tree, read_trees
+from prmflow.core.tree import Tree
 from prmflow.data.near_duplicates import FINGERPRINTS, Fingerprints
 from prmflow.training.launch import warnings_about
 from prmflow.training.parent import parent_of
 from prmflow.workspace.dvc import repro
 from prmflow.workspace.dvc.lock_file import STAGES, locked_stages
-from prmflow.workspace.folder import Workspace
+from prmflow.workspace.folder import HELD_OUT, Workspace
 
 INHERITED = "inherited"
 UP_TO_TRAINING = STAGES[: STAGES.index("train") + 1]
@@ -60,9 +60,9 @@ def inherited(workspace: Workspace, params: TrainParams) -> Fingerprints:
     return (parent and parent.trained_on) or Fingerprints()
 
 
-def new_to_parent(file: Path, workspace: Workspace, params: Params) -> Iterator[Tree]:
-    """A held-out file's trees, less those that the parent has seen. The splits keep them from the model's own data."""
-    return inherited(workspace, params.train).unseen_trees(file, params.prepare.near_duplicate)
+def new_to_parent(workspace: Workspace, params: Params) -> Callable[[Path], Iterator[Tree]]:
+    """Reads held-out trees, less those that the parent has seen. The splits keep them from the model's own data."""
+    return partial(inherited(workspace, params.train).unseen_trees, similarity=params.prepare.near_duplicate)
 
 
 def parent_lines(workspace: Workspace, params: Params) -> list[str]:
@@ -70,11 +70,8 @@ def parent_lines(workspace: Workspace, params: Params) -> list[str]:
     if not (parent := parent_of(pinned_backbone(params.train))):
         return []
     lines = [f"Its parent is {parent.name}.", *(f"warning: {each}" for each in warnings_about(parent, params.train))]
-    for split in ("validation", "test", "extra"):
-        own = [
-            *read_problems(workspace.problems(split)),
-            *(each.problem for each in read_trees(workspace.imported(split))),
-        ]
+    for split in HELD_OUT:
+        own = list(workspace.all_problems(split))
         if parent.trained_on and (seen := parent.trained_on.seen(own, params.prepare.near_duplicate)):
             lines.append(
                 f"The figures and the gate leave out {len(seen)} of the {len({each.id for each in own})} problems in "

@@ -1,6 +1,7 @@
-"""What is checked before a run, and whether the prepared data suits the parameters. No check shapes an output."""
+"""The checks before a run and before each stage: of parameters, models and prepared data. None shapes an output."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from prmflow.annotators.annotator import get_annotator
 from prmflow.config.document import read_document, validate, write_document
@@ -8,9 +9,9 @@ from prmflow.config.hub import awaits_parent, pinned, pinned_backbone, start_loc
 from prmflow.config.params import MORE_VALIDATION, Algorithms, Params
 from prmflow.core.errors import InputError
 from prmflow.core.files import read_json
-from prmflow.core.problem import Problem, count_logged, read_problems
+from prmflow.core.problem import Problem, count_logged
 from prmflow.core.progress import counted, note
-from prmflow.core.tree import ROOT, Tree, read_trees
+from prmflow.core.tree import ROOT, Tree
 from prmflow.data.sources import problem_files
 from prmflow.data.splits import TrainingData
 from prmflow.domains.domain import get_domain
@@ -19,38 +20,53 @@ from prmflow.search.explorer import get_search
 from prmflow.training.launch import launcher_words
 from prmflow.training.objective import get_objective
 from prmflow.workspace.dvc.internals import unignored_files
-from prmflow.workspace.folder import Workspace
+from prmflow.workspace.folder import HELD_OUT, Workspace
 from prmflow.workspace.gpu_plan import refusals
 from prmflow.workspace.needs import has_own_labels, local_models, needs_policy, refuse_conflicts
 
 
-def missing_slices(workspace: Workspace, params: Params) -> Iterator[str]:
-    """A reason for each parameter that names a column which no row has."""
-    yield from _missing(workspace, "evaluate.slices", params.evaluate.slices, ("validation", "test", "extra"))
-    if not params.registry.guards.labels:  # That file has columns of its own, and the gate checks them.
-        yield from _missing(workspace, "registry.guards.slices", params.registry.guards.slices, ("validation",))
+def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Params:
+    """Applies `KEY=VALUE` changes and this release's algorithm versions. Writes nothing unless all is valid."""
+    document = read_document(workspace.params_file)
+    outdated = [
+        f"algorithms.{stage}={version}"
+        for stage, version in Algorithms()
+        if (document.get("algorithms") or {}).get(stage) != version
+    ]
+    params = refuse_conflicts(validate(document, workspace.root, [*assignments, *outdated]))
+    if params.prepare.data == "data":  # Git keeps no empty folder, and DVC wants each dependency to exist.
+        (workspace.root / "data").mkdir(exist_ok=True)
+    check_data_files(workspace, params.prepare.data)
+    if assignments:
+        check_models(workspace, params)
+    if assignments or outdated:
+        write_document(workspace.params_file, document)
+    return params
 
 
-def _missing(workspace: Workspace, parameter: str, names: Sequence[str], splits: Sequence[str]) -> Iterator[str]:
-    if not (wanted := set(column_names(names))):
-        return
-    found = set[str]()
-    for problem in _rows(workspace, splits):
-        found.update(cells(problem.extra))
-        if wanted <= found:
-            return
-    rows = "held-out" if len(splits) > 1 else splits[0]
-    there_are = f"The columns there are {', '.join(sorted(found)):.300}" if found else "They have no other columns"
-    yield (
-        f"{parameter} names {', '.join(map(repr, sorted(wanted - found)))}, which no {rows} row has as a column of "
-        f"short, single values. {there_are}. Add it to the data, or change {parameter}."
-    )
+def check_models(workspace: Workspace, params: Params) -> None:
+    """Checks models, plugins and the sandbox now, so that a typo does not surface after hours of sampling."""
+    from prmflow.training.backbone import check_backbone  # It imports torch, which a run with nothing to do skips.
+
+    pin_models(workspace, refuse_conflicts(params))
+    if not awaits_parent(params.train):  # The flow checks again once it has the version.
+        check_backbone(pinned_backbone(params.train))
+    (domain := get_domain(params)).check_machine()
+    if params.policy.chat_template_kwargs and needs_policy(params):
+        domain.prompt(params.policy).render("", ROOT)  # The template refuses an option that it does not have.
+    for method in params.search.methods:
+        get_search(method, params.search)
+    if params.runtime.launcher:
+        launcher_words(params.runtime)
 
 
-def _rows(workspace: Workspace, splits: Sequence[str]) -> Iterator[Problem]:
-    for split in splits:
-        yield from read_problems(workspace.problems(split))
-        yield from (tree.problem for tree in read_trees(workspace.imported(split)))
+def pin_models(workspace: Workspace, params: Params) -> None:
+    """Pins the run's models. It runs even if no stage is stale, since DVC cannot see a model's folder change."""
+    start_lock(workspace.root)
+    for source in local_models(params):
+        if source.folder:  # Checked before pinning, so that repairing the folder does not count as a new model.
+            source.check()
+        pinned(source)
 
 
 def check_data_files(workspace: Workspace, folder: str) -> None:
@@ -115,6 +131,29 @@ def data_conflicts(params: Params, data: TrainingData) -> Iterator[str]:
         yield "search.split is extra, and there is no such set. Put problems into data/held_out, or set it to test."
 
 
+def missing_slices(workspace: Workspace, params: Params) -> Iterator[str]:
+    """A reason for each parameter that names a column which no row has."""
+    yield from _missing(workspace, "evaluate.slices", params.evaluate.slices, HELD_OUT)
+    if not params.registry.guards.labels:  # That file has columns of its own, and the gate checks them.
+        yield from _missing(workspace, "registry.guards.slices", params.registry.guards.slices, ("validation",))
+
+
+def _missing(workspace: Workspace, parameter: str, names: Sequence[str], splits: Sequence[str]) -> Iterator[str]:
+    if not (wanted := set(column_names(names))):
+        return
+    found = set[str]()
+    for problem in chain.from_iterable(map(workspace.all_problems, splits)):
+        found.update(cells(problem.extra))
+        if wanted <= found:
+            return
+    rows = "held-out" if len(splits) > 1 else splits[0]
+    there_are = f"The columns there are {', '.join(sorted(found)):.300}" if found else "They have no other columns"
+    yield (
+        f"{parameter} names {', '.join(map(repr, sorted(wanted - found)))}, which no {rows} row has as a column of "
+        f"short, single values. {there_are}. Add it to the data, or change {parameter}."
+    )
+
+
 def check_generation(problems: Sequence[Problem], split: str, params: Params) -> bool:
     """Checks a split before it is sampled. Returns whether the annotator needs some samples to be correct."""
     logged, takes_logged = count_logged(problems), getattr(params.generate.logged, split)
@@ -156,47 +195,3 @@ def warn_if_validation_is_small(problems: int, labelled: Iterable[Tree], params:
 
 def _has_samples(problems: int, params: Params) -> bool:
     return bool(problems and (params.generate.samples.validation or params.generate.logged.validation))
-
-
-def update_params(workspace: Workspace, assignments: Sequence[str] = ()) -> Params:
-    """Applies `KEY=VALUE` changes and this release's algorithm versions. Writes nothing unless all is valid."""
-    document = read_document(workspace.params_file)
-    outdated = [
-        f"algorithms.{stage}={version}"
-        for stage, version in Algorithms()
-        if (document.get("algorithms") or {}).get(stage) != version
-    ]
-    params = refuse_conflicts(validate(document, workspace.root, [*assignments, *outdated]))
-    if params.prepare.data == "data":  # Git keeps no empty folder, and DVC wants each dependency to exist.
-        (workspace.root / "data").mkdir(exist_ok=True)
-    check_data_files(workspace, params.prepare.data)
-    if assignments:
-        check_models(workspace, params)
-    if assignments or outdated:
-        write_document(workspace.params_file, document)
-    return params
-
-
-def check_models(workspace: Workspace, params: Params) -> None:
-    """Checks models, plugins and the sandbox now, so that a typo does not surface after hours of sampling."""
-    from prmflow.training.backbone import check_backbone  # It imports torch, which a run with nothing to do skips.
-
-    pin_models(workspace, refuse_conflicts(params))
-    if not awaits_parent(params.train):  # The flow checks again once it has the version.
-        check_backbone(pinned_backbone(params.train))
-    (domain := get_domain(params)).check_machine()
-    if params.policy.chat_template_kwargs and needs_policy(params):
-        domain.prompt(params.policy).render("", ROOT)  # The template refuses an option that it does not have.
-    for method in params.search.methods:
-        get_search(method, params.search)
-    if params.runtime.launcher:
-        launcher_words(params.runtime)
-
-
-def pin_models(workspace: Workspace, params: Params) -> None:
-    """Pins the run's models. It runs even if no stage is stale, since DVC cannot see a model's folder change."""
-    start_lock(workspace.root)
-    for source in local_models(params):
-        if source.folder:  # Checked before pinning, so that repairing the folder does not count as a new model.
-            source.check()
-        pinned(source)

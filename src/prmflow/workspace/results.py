@@ -1,7 +1,6 @@
 """Evaluating a workspace's model on its held-out sets, and reading its scores and headline figures back."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from itertools import chain
 
 from prmflow.annotators.annotator import get_annotator
@@ -14,52 +13,40 @@ from prmflow.core.progress import Progress
 from prmflow.core.tree import Tree, read_trees_of
 from prmflow.domains.domain import Domain, get_domain
 from prmflow.evaluation.calibration import Calibration, calibrate
-from prmflow.evaluation.figures import AnswerFigures, CorrectionFigures, Estimate, SliceFigures, StepFigures
+from prmflow.evaluation.figures import (
+    AnswerFigures,
+    Estimate,
+    StepFigures,
+    write_curve,
+    write_figures,
+)
 from prmflow.evaluation.first_errors import measure_corrections, measure_steps, reviewed_logs, word_baseline
 from prmflow.evaluation.held_out import HeldOut, score_solutions, score_trees, set_name, sets_of
-from prmflow.evaluation.measures import Curve, measure_reranking
+from prmflow.evaluation.measures import measure_reranking
 from prmflow.evaluation.robustness import (
     Probe,
-    RobustnessFigures,
     measure_robustness,
     pairs_in,
     read_robustness,
     score_perturbations,
 )
-from prmflow.evaluation.samples import ProblemSamples, read_samples
+from prmflow.evaluation.samples import read_samples, write_samples
 from prmflow.evaluation.slices import slice_answers, slice_steps
 from prmflow.evaluation.votes import mixed
 from prmflow.model.batcher import Batcher
 from prmflow.model.scores import ScoringConfig
 from prmflow.training.terms import suitable_aggregations
-from prmflow.workspace.folder import Workspace
+from prmflow.workspace.folder import HELD_OUT, Workspace
 from prmflow.workspace.models import workspace_scorer
 from prmflow.workspace.parents import new_to_parent
 
-HELD_OUT = ("validation", "test", "extra")
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    """Each dict is by the name of a held-out set."""
-
-    calibration: Calibration
-    samples: dict[str, list[ProblemSamples]]
-    reranking: dict[str, AnswerFigures]
-    curves: dict[str, Curve]
-    steps: dict[str, StepFigures]
-    answer_slices: dict[str, list[SliceFigures]]
-    step_slices: dict[str, list[SliceFigures]]
-    corrections: CorrectionFigures | None
-    robustness: dict[str, RobustnessFigures]
-
-
-async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
-    """Calibrates on one part of validation, and measures on the other part and on every other set."""
-    domain, settings = get_domain(params), params.evaluate
+async def evaluate_model(workspace: Workspace, params: Params) -> Calibration:
+    """Calibrates on one part of validation, and writes the figures of the other part and of every other set."""
+    domain, settings, unseen_trees = get_domain(params), params.evaluate, new_to_parent(workspace, params)
     labelled = dict[str, list[Tree]]()
     for split in HELD_OUT:
-        labelled |= sets_of(split, new_to_parent(workspace.imported(split), workspace, params))
+        labelled |= sets_of(split, unseen_trees(workspace.imported(split)))
     for split in ("validation", "test"):
         if mutated := await mutated_trees(workspace, split, params):
             labelled[split] = [*labelled.get(split, []), *mutated]
@@ -68,8 +55,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
     async with workspace_scorer(workspace, params) as model:
         for split in HELD_OUT:
             file, title = workspace.samples(split), f"evaluate on {split}"
-            trees = new_to_parent(file, workspace, params)
-            for problem, own in await score_trees(trees, count_records(file), domain, model, title):
+            for problem, own in await score_trees(unseen_trees(file), count_records(file), domain, model, title):
                 problems[set_name(split, problem)].append(problem)
                 samples[set_name(split, problem)].append(own)
         scored = {name: await score_solutions(own, model, f"find errors in {name}") for name, own in labelled.items()}
@@ -81,25 +67,54 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Evaluation:
         part = sets["validation"].calibration_part(settings.tuning_share)
         sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
         limit = settings.perturbed_problems
-        trials = {name: await perturb(workspace, name, own, domain, model, limit) for name, own in sets.items()}
+        probes = {name: await perturb(workspace, name, own, domain, model, limit) for name, own in sets.items()}
 
     trained = ScoringConfig.load(workspace.weights)
     suitable = suitable_aggregations(workspace.training_trees(), params.train, trained.has_finished)
     calibration = calibrate(part, trained, settings, suitable)
-
     scoring, columns = calibration.scoring, settings.slices
-    corrections = measure_corrections(reviewed, chain.from_iterable(labelled.values()), scoring)
-    robustness = {name: measure_robustness(own, scoring) for name, own in trials.items() if own}
-    found = Evaluation(calibration, dict(samples), {}, {}, {}, {}, {}, corrections, robustness)
+
+    answers, curves, answer_slices = {}, {}, {}
     for name in samples:
-        found.reranking[name], found.curves[name] = measure_reranking(sets[name].samples, scoring)
-        found.answer_slices[name] = list(slice_answers(sets[name].samples, columns, scoring, calibration.selection))
+        answers[name], curves[name] = measure_reranking(sets[name].samples, scoring)
+        answer_slices[name] = list(slice_answers(sets[name].samples, columns, scoring, calibration.selection))
+    write_figures(workspace.metrics("evaluate"), answers, answer_slices)
+    for split in ("validation", "test"):
+        write_samples(workspace.scores(split), samples.get(split, []))
+        write_curve(workspace.plot(split), curves.get(split, {}))
+
+    steps, step_slices = {}, {}
     for name in labelled:
-        if sets[name].solutions:
+        if solutions := sets[name].solutions:
             baseline = word_baseline(sets[name].labelled, workspace.training_trees())
-            found.steps[name] = measure_steps(sets[name].solutions, scoring, baseline)
-            found.step_slices[name] = list(slice_steps((sets[name].solutions, scoring), baseline, columns))
-    return found
+            steps[name] = measure_steps(solutions, scoring, baseline)
+            step_slices[name] = list(slice_steps((solutions, scoring), baseline, columns))
+    corrections = measure_corrections(reviewed, chain.from_iterable(labelled.values()), scoring)
+    write_figures(workspace.metrics("steps"), steps, step_slices, corrections)
+
+    robustness = {name: measure_robustness(own, scoring) for name, own in probes.items() if own}
+    write_figures(workspace.metrics("robustness"), robustness)
+    return calibration
+
+
+async def mutated_trees(workspace: Workspace, split: str, params: Params) -> list[Tree]:
+    """Held-out references give step labels at no cost in sampling."""
+    domain = get_domain(params)
+    if not domain.grades_mutants and not get_annotator(params.annotate).needs_reference:
+        return []
+    # Otherwise a problem that was given no samples is to stay unseen.
+    sampled = new_to_parent(workspace, params)(workspace.samples(split))
+    trees = (tree for tree in sampled if domain.grades_mutants or tree.rollouts)
+    problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
+
+    async def label(problem: Problem) -> Tree:
+        labels = await domain.mutate_reference(problem, params.annotate.mutation, Counter())
+        progress.advance()
+        return Tree(problem, labels=labels)
+
+    with Progress(f"mutate {split}", len(problems), "references") as progress:
+        await for_each(problems, label, labelled.append, params.runtime.concurrency)
+    return [tree for tree in labelled if tree.labels]
 
 
 async def perturb(
@@ -119,26 +134,6 @@ def stored_scores(workspace: Workspace, split: str) -> HeldOut:
     samples = read_samples(workspace.scores(split), problems)
     ids = {each.id for each in samples}
     return HeldOut([each for each in problems if each.id in ids], samples)
-
-
-async def mutated_trees(workspace: Workspace, split: str, params: Params) -> list[Tree]:
-    """Held-out references give step labels at no cost in sampling."""
-    domain = get_domain(params)
-    if not domain.grades_mutants and not get_annotator(params.annotate).needs_reference:
-        return []
-    # Otherwise a problem that was given no samples is to stay unseen.
-    sampled = new_to_parent(workspace.samples(split), workspace, params)
-    trees = (tree for tree in sampled if domain.grades_mutants or tree.rollouts)
-    problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
-
-    async def label(problem: Problem) -> Tree:
-        labels = await domain.mutate_reference(problem, params.annotate.mutation, Counter())
-        progress.advance()
-        return Tree(problem, labels=labels)
-
-    with Progress(f"mutate {split}", len(problems), "references") as progress:
-        await for_each(problems, label, labelled.append, params.runtime.concurrency)
-    return [tree for tree in labelled if tree.labels]
 
 
 def headline(workspace: Workspace) -> dict[str, float]:

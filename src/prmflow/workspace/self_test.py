@@ -32,7 +32,6 @@ from prmflow.model.packing import marked_logits, pack
 from prmflow.model.scores import Scorer, ScoringConfig
 from prmflow.training.backbone import head_parameters, load_classifier, outputs_of
 from prmflow.training.launch import train_model
-from prmflow.workspace.doctor import Finding
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import open_sampler, open_search_models
 
@@ -47,23 +46,37 @@ TOLERANCE = {torch.float32: 0.001, torch.bfloat16: 0.05}
 SCORE_TOLERANCE = 0.05
 
 
-def save_tiny_model(folder: Path) -> None:
-    """Saves a tiny random Llama with a byte-level tokenizer."""
-    names = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    tokenizer = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
+async def run_self_test(workspace: Workspace | None) -> AsyncIterator[tuple[str, str | Exception]]:
+    """Each check's name, and what it saw or why it failed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        test = SelfTest(_local_runtime(workspace), Path(scratch))
+        yield await _check("attention", test.attention)
+        yield await _check("training", test.training)
+        async with test.side_by_side() as (policy, scorer):
+            yield (sampling := await _check("sampling", partial(test.sampling, policy)))
+            if isinstance(sampling[1], str):
+                yield await _check("scoring", partial(test.scoring, policy, scorer))
 
-    lengths = {"num_hidden_layers": LAYERS, "max_position_embeddings": CONTEXT, "vocab_size": len(names)}
-    config = AutoConfig.for_model("llama", **SIZES, **lengths, bos_token_id=None, eos_token_id=0)
-    torch.manual_seed(0)
-    logging.disable_progress_bar()
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+async def _check(name: str, check: Callable[[], object]) -> tuple[str, str | Exception]:
+    try:
+        finding = check()
+        return name, str(await finding if inspect.isawaitable(finding) else finding)
+    except (RunError, RuntimeError) as error:  # A broken driver or kernel raises the second.
+        return name, error
+
+
+def _local_runtime(workspace: Workspace | None) -> RuntimeParams:
+    """Outside a workspace, vLLM is tested if it is installed and has a GPU."""
+    if workspace:
+        return workspace.params().runtime.model_copy(update={"urls": [], "launcher": None})
+    has_vllm = shutil.which("vllm", path=child_environment()["PATH"]) and present_gpus().count
+    return RuntimeParams(engine="vllm" if has_vllm else "embedded")
 
 
 class SelfTest:
     def __init__(self, runtime: RuntimeParams, scratch: Path) -> None:
-        save_tiny_model(backbone := scratch / "backbone")
+        _save_tiny_model(backbone := scratch / "backbone")
         self._scratch, self._model = scratch, scratch / "model"
         self._problems = builtin_problems(PROBLEMS_PER_RANK * local_ranks(runtime.processes, present_gpus()))
         train = {"zero_stage": 3, "epochs": EPOCHS, "batch_size": len(self._problems) // 2, "learning_rate": 2e-4}
@@ -157,6 +170,20 @@ class SelfTest:
         return network
 
 
+def _save_tiny_model(folder: Path) -> None:
+    """Saves a tiny random Llama with a byte-level tokenizer."""
+    names = ["</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({name: number for number, name in enumerate(names)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
+
+    lengths = {"num_hidden_layers": LAYERS, "max_position_embeddings": CONTEXT, "vocab_size": len(names)}
+    config = AutoConfig.for_model("llama", **SIZES, **lengths, bos_token_id=None, eos_token_id=0)
+    torch.manual_seed(0)
+    logging.disable_progress_bar()
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+
+
 def _random_paths() -> list[tuple[int, ...]]:
     """The paths of a random tree, which is longer than one run of tree attention on any device."""
     rng, paths = random.Random(0), [tuple[int, ...]()]
@@ -172,30 +199,3 @@ def _gradients(network: Any) -> torch.Tensor:
 
 def _speed(tokens: int, seconds: float) -> str:
     return f"{tokens / seconds:,.0f} tokens/s"
-
-
-async def run_self_test(workspace: Workspace | None) -> AsyncIterator[Finding]:
-    with tempfile.TemporaryDirectory() as scratch:
-        test = SelfTest(_local_runtime(workspace), Path(scratch))
-        yield await _check("attention", test.attention)
-        yield await _check("training", test.training)
-        async with test.side_by_side() as (policy, scorer):
-            yield (sampling := await _check("sampling", partial(test.sampling, policy)))
-            if isinstance(sampling[1], str):
-                yield await _check("scoring", partial(test.scoring, policy, scorer))
-
-
-async def _check(name: str, check: Callable[[], object]) -> Finding:
-    try:
-        finding = check()
-        return name, str(await finding if inspect.isawaitable(finding) else finding)
-    except (RunError, RuntimeError) as error:  # A broken driver or kernel raises the second.
-        return name, error
-
-
-def _local_runtime(workspace: Workspace | None) -> RuntimeParams:
-    """Outside a workspace, vLLM is tested if it is installed and has a GPU."""
-    if workspace:
-        return workspace.params().runtime.model_copy(update={"urls": [], "launcher": None})
-    has_vllm = shutil.which("vllm", path=child_environment()["PATH"]) and present_gpus().count
-    return RuntimeParams(engine="vllm" if has_vllm else "embedded")

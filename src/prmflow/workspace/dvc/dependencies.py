@@ -1,6 +1,7 @@
 """Keeping dvc.yaml's dependencies current: the code of plugins, and what a later release has added."""
 
 import io
+from collections import defaultdict
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
@@ -16,7 +17,7 @@ from prmflow.core.files import file_digest, write_text
 from prmflow.domains.domain import get_domain, prompt_digest
 from prmflow.workspace.dvc.lock_file import HEADLINE
 from prmflow.workspace.folder import Workspace
-from prmflow.workspace.migration import SPLITTER, add_headline, migrate_pipeline, migrate_results
+from prmflow.workspace.migration import SPLITTER, migrate_pipeline, migrate_results
 
 # Under the name dvc.yaml, DVC would take it for a second pipeline of the checkout.
 TEMPLATE = files("prmflow.workspace") / "pipeline.yaml"
@@ -31,17 +32,6 @@ READERS = {
 }
 
 
-def plugin_paths(params: Params) -> list[tuple[str, str]]:
-    """(parameter, import path) for each plugin in use."""
-    choices = [
-        ("domain", params.domain),
-        ("annotate.method", params.annotate.method),
-        ("train.loss", params.train.loss),
-    ]
-    choices += [("search.method", method) for method in params.search.methods]
-    return [(parameter, choice) for parameter, choice in choices if IMPORT_PATH.fullmatch(choice)]
-
-
 def declare_dependencies(workspace: Workspace, params: Params) -> bool:
     """Updates dvc.yaml's deps, params and outs, keeping the user's additions. Returns whether it changed."""
     file, yaml = workspace.root / "dvc.yaml", YAML()
@@ -52,21 +42,29 @@ def declare_dependencies(workspace: Workspace, params: Params) -> bool:
         stages = _stages(pipeline)
     except (OSError, YAMLError, KeyError, TypeError, AttributeError):
         return False  # DVC says what is wrong with it.
-    template = _stages(yaml.load(TEMPLATE.read_text("utf-8")))
-    headline = template.pop(HEADLINE)
+    before, template = repr(pipeline), _stages(YAML(typ="safe").load(TEMPLATE.read_text("utf-8")))
     if params.policy.steps == "line":
         template["train"]["params"] = [name for name in template["train"]["params"] if name not in SPLITTER]
     with suppress(YAMLError, KeyError, TypeError, ValueError):  # DVC says what is wrong with a damaged dvc.lock.
         migrate_results(workspace)
-    code, is_changed = _plugin_code(workspace.root, params), migrate_pipeline(stages)
-    is_changed |= add_headline(pipeline["stages"], headline)
+    migrate_pipeline(stages)
+    pipeline["stages"].setdefault(HEADLINE, template.pop(HEADLINE))
+    code = _plugin_code(workspace.root, params)
     for name in template.keys() & stages.keys():
-        is_changed |= _add_missing(stages[name], template[name])
-        is_changed |= _set_plugin_code(stages[name]["deps"], code.get(name, set()))
-    if is_changed:
-        yaml.dump(pipeline, text := io.StringIO())
-        write_text(file, text.getvalue())
-    return is_changed
+        _add_missing(stages[name], template[name])
+        _set_plugin_code(stages[name]["deps"], code[name])
+    if repr(pipeline) == before:
+        return False
+    yaml.dump(pipeline, text := io.StringIO())
+    write_text(file, text.getvalue())
+    return True
+
+
+def plugin_paths(params: Params) -> list[tuple[str, str]]:
+    """(parameter, import path) for each plugin in use."""
+    choices = [("domain", params.domain), ("annotate.method", params.annotate.method)]
+    choices += [("train.loss", params.train.loss), *(("search.method", method) for method in params.search.methods)]
+    return [(parameter, choice) for parameter, choice in choices if IMPORT_PATH.fullmatch(choice)]
 
 
 def code_digest(workspace: Workspace, stage: str) -> str:
@@ -80,7 +78,7 @@ def _stages(pipeline: Any) -> dict[str, Any]:
     return {name: stage.get("do", stage) for name, stage in pipeline["stages"].items()}
 
 
-def _add_missing(stage: Any, template: Any) -> bool:
+def _add_missing(stage: Any, template: Any) -> None:
     missing = [(key, entry) for key in ("deps", "params") for entry in template[key] if entry not in stage.get(key, [])]
     # An entry with options, such as `cache: false`, is a mapping from its path.
     listed = [*stage.get("outs", []), *stage.get("metrics", [])]
@@ -88,35 +86,32 @@ def _add_missing(stage: Any, template: Any) -> bool:
     missing += [("outs", path) for path in template["outs"] if path not in written]
     for key, entry in missing:
         stage.setdefault(key, YAML().seq()).append(entry)
-    return bool(missing)
 
 
-def _set_plugin_code(deps: Any, wanted: set[str]) -> bool:
+def _set_plugin_code(deps: Any, wanted: set[str]) -> None:
     marked = [deps[index] for index, (comment, *_) in deps.ca.items.items() if comment and MARK in comment.value]
-    stale, new = set(marked) - wanted, wanted - set(map(str, deps))
-    for path in stale:
+    for path in set(marked) - wanted:
         del deps[deps.index(path)]
-    for path in sorted(new, reverse=True):
+    for path in sorted(wanted - set(map(str, deps)), reverse=True):
         deps.insert(0, path)
         deps.yaml_add_eol_comment(MARK, 0)
-    return bool(stale or new)
 
 
 def _plugin_code(root: Path, params: Params) -> dict[str, set[str]]:
     """The plugin files that each stage depends on, as paths in the workspace."""
-    code, installed = dict[str, set[str]](), set[str]()
+    code, installed = defaultdict[str, set[str]](set), set[str]()
     for parameter, path in plugin_paths(params):
         sources = {file.relative_to(root).as_posix() for file in local_sources(root, path)}
         if not sources and (digest := installed_digest(path)):
             sources = {INSTALLED}
             installed.add(f"{path} {digest}\n")
         for stage in READERS[parameter]:
-            code.setdefault(stage, set()).update(sources)
+            code[stage] |= sources
     if params.domain not in DOMAINS:
         domain = get_domain(params)
         write_text(root / PROMPTED, f"{prompt_digest(domain, params.policy)} {domain.is_preformatted}\n")
         for stage in ("generate", "annotate", "train", "search"):
-            code.setdefault(stage, set()).add(PROMPTED)
+            code[stage].add(PROMPTED)
     if installed:
         write_text(root / INSTALLED, "".join(sorted(installed)))
     return code

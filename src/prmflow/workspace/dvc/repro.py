@@ -25,59 +25,63 @@ from prmflow.workspace.folder import BusyError, Workspace, git
 from prmflow.workspace.inputs import was_all_read
 
 DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
+BACKUP = "dvc.lock.before"
 
 
-@contextmanager
-def guarding_lock_file(workspace: Workspace) -> Iterator[None]:
-    """DVC rewrites dvc.lock in place, so a copy is kept until it has done so."""
-    workspace.state.mkdir(exist_ok=True)
-    write_text(_backup(workspace), read_lock_file(workspace))
-    yield
-    _backup(workspace).unlink()
+def run_dvc(workspace: Workspace, *arguments: str, **options: Any) -> subprocess.CompletedProcess[str]:
+    return subprocess.run([*DVC, *arguments], cwd=workspace.root, capture_output=True, text=True, **options)
 
 
-def recover(workspace: Workspace) -> None:
-    _restore_lock_file(workspace)
-    remove_damaged_rwlock(workspace.root)
-    _remove_abandoned_drafts(workspace)
-
-
-def _restore_lock_file(workspace: Workspace) -> None:
-    if (backup := _backup(workspace)).exists():
-        after, before = _complete_stages(workspace.lock_file), _complete_stages(backup)
-        if not after or before - after:
-            backup.replace(workspace.lock_file)
-            if not before:
-                workspace.lock_file.unlink()
-        backup.unlink(missing_ok=True)
-
-
-def _remove_abandoned_drafts(workspace: Workspace) -> None:
-    """An atomic write goes to `.NAME.PID.draft` first, which stays behind if its process is killed."""
-    drafts = [*workspace.root.glob(".*.draft"), *workspace.state.glob(".*.draft")]
-    drafts += [*workspace.outputs.rglob(".*.draft"), *(workspace.root / "metrics").rglob(".*.draft")]
-    for draft in drafts:
-        pid = draft.with_suffix("").suffix.lstrip(".")
-        if pid.isdigit() and not psutil.pid_exists(int(pid)):
-            remove(draft)
-
-
-def _backup(workspace: Workspace) -> Path:
-    return workspace.state / "dvc.lock.before"
-
-
-def _complete_stages(lock_file: Path) -> set[str]:
-    """The names of the stages in a lock file, or none if it is truncated."""
+def reproduce(workspace: Workspace, *stages: str) -> bool:
+    """Brings stages of prmflow's up to date in their order, and says whether that changed anything."""
+    declare_dependencies(workspace, params := workspace.params())
+    before = locked_stages(workspace)
     try:
-        stages = all_stages(lock_file.read_text(encoding="utf-8"))
-        return set(stages) if all(_is_complete(name, stage) for name, stage in stages.items()) else set()
-    except (OSError, YAMLError, KeyError, TypeError, ValueError, AttributeError):
-        return set()
+        with guarding_lock_file(workspace):
+            _repro(workspace, stages, params.runtime.stall_seconds)
+            if stages == ("prepare",) and not was_all_read(workspace, params.prepare.data):
+                _repro(workspace, stages, params.runtime.stall_seconds, "--force")
+    except BaseException:  # Also Ctrl-C, and a run that is cancelled.
+        with suppress(OSError):
+            recover(workspace)
+        # DVC deleted the stage's last results before it started. They are still in its cache. In a session of its
+        # own, a second Ctrl-C does not cut the copying short.
+        run_dvc(workspace, "checkout", "--force", *stages, start_new_session=True)
+        raise
+    return locked_stages(workspace) != before
 
 
-def _is_complete(name: str, stage: Record) -> bool:
-    """prmflow's stages end with their outputs' sizes. A user's may have a command and nothing else."""
-    return all(isinstance(out["size"], int) for out in stage["outs"]) if name in STAGES else bool(stage["cmd"])
+def _repro(workspace: Workspace, stages: tuple[str, ...], stall_seconds: int | None, *options: str) -> None:
+    # In the workspace, where a launcher's other nodes can reach it.
+    (heartbeat := workspace.state / "heartbeat").touch()
+    with tempfile.TemporaryDirectory() as scratch:
+        # DVC turns every failure into status 255, so the stage writes its own status and message to a file.
+        failure = Path(scratch) / "failure"
+        env = child_environment() | {FAILURE_FILE_VARIABLE: str(failure), HEARTBEAT_VARIABLE: str(heartbeat)}
+        command = [*DVC, "repro", "--single-item", *options, *stages]
+        with supervised(command, cwd=workspace.root, env=env, stdout=subprocess.DEVNULL) as process:
+            status = _wait(process, heartbeat, stall_seconds, stages)
+        if status:
+            raise reported_error(failure) or RunError(
+                f"{' or '.join(stages)} failed, for the reason above. Earlier results and samples are kept."
+            )
+
+
+def _wait(process: subprocess.Popen[bytes], heartbeat: Path, timeout: int | None, stages: tuple[str, ...]) -> int:
+    """Waits for DVC, and raises on a stall. The heartbeat's time may be another node's, so only changes count."""
+    last_beat, seen_at = heartbeat.stat().st_mtime_ns, time.monotonic()
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(1)
+        # With no stage under it, DVC is hashing or copying a large output, which sends no heartbeat.
+        has_stage = len(psutil.Process(process.pid).children(recursive=True)) > 1
+        if (beat := heartbeat.stat().st_mtime_ns) != last_beat or not has_stage:
+            last_beat, seen_at = beat, time.monotonic()
+        elif timeout and time.monotonic() - seen_at > timeout:
+            raise RunError(
+                f"{' or '.join(stages)} made no progress for {clock(timeout)}, and was stopped. Its finished work is "
+                "kept. If it was only slow, raise runtime.stall_seconds."
+            )
 
 
 def stale_stages(workspace: Workspace, *stages: str) -> list[str]:
@@ -103,9 +107,7 @@ def changed_inputs(workspace: Workspace, *stages: str) -> set[str]:
 def _status(workspace: Workspace, stages: tuple[str, ...]) -> dict[str, Any]:
     make_readable_for_dvc(workspace.params_file)
     declare_dependencies(workspace, workspace.params())
-    command = [*DVC, "status", "--json", *(stages or STAGES)]
-    status = subprocess.run(command, cwd=workspace.root, capture_output=True, text=True)
-    if status.returncode:
+    if (status := run_dvc(workspace, "status", "--json", *(stages or STAGES))).returncode:
         raise _unreadable(workspace, status.stderr)
     return dict(json.loads(status.stdout))
 
@@ -127,54 +129,49 @@ def _unreadable(workspace: Workspace, output: str) -> RunError:
     )
 
 
-def reproduce(workspace: Workspace, *stages: str) -> bool:
-    """Brings stages of prmflow's up to date in their order, and says whether that changed anything."""
-    declare_dependencies(workspace, workspace.params())
-    before = locked_stages(workspace)
+@contextmanager
+def guarding_lock_file(workspace: Workspace) -> Iterator[None]:
+    """DVC rewrites dvc.lock in place, so a copy is kept until it has done so."""
+    write_text(workspace.state / BACKUP, read_lock_file(workspace))
+    yield
+    (workspace.state / BACKUP).unlink()
+
+
+def recover(workspace: Workspace) -> None:
+    _restore_lock_file(workspace)
+    remove_damaged_rwlock(workspace.root)
+    _remove_abandoned_drafts(workspace)
+
+
+def _restore_lock_file(workspace: Workspace) -> None:
+    if (backup := workspace.state / BACKUP).exists():
+        after, before = _complete_stages(workspace.lock_file), _complete_stages(backup)
+        if not after or before - after:
+            backup.replace(workspace.lock_file)
+            if not before:
+                workspace.lock_file.unlink()
+        backup.unlink(missing_ok=True)
+
+
+def _complete_stages(lock_file: Path) -> set[str]:
+    """The names of the stages in a lock file, or none if it is truncated."""
     try:
-        with guarding_lock_file(workspace):
-            _repro(workspace, stages)
-            if stages == ("prepare",) and not was_all_read(workspace, workspace.params().prepare.data):
-                _repro(workspace, stages, "--force")
-    except BaseException:  # Also Ctrl-C, and a run that is cancelled.
-        with suppress(OSError):
-            recover(workspace)
-        # DVC deleted the stage's last results before it started. They are still in its cache. In a session of its
-        # own, a second Ctrl-C does not cut the copying short.
-        command = [*DVC, "checkout", "--force", *stages]
-        subprocess.run(command, cwd=workspace.root, capture_output=True, start_new_session=True)
-        raise
-    return locked_stages(workspace) != before
+        stages = all_stages(lock_file.read_text(encoding="utf-8"))
+        return set(stages) if all(_is_complete(name, stage) for name, stage in stages.items()) else set()
+    except (OSError, YAMLError, KeyError, TypeError, ValueError, AttributeError):
+        return set()
 
 
-def _repro(workspace: Workspace, stages: tuple[str, ...], *options: str) -> None:
-    # In the workspace, where a launcher's other nodes can reach it.
-    (heartbeat := workspace.state / "heartbeat").touch()
-    with tempfile.TemporaryDirectory() as scratch:
-        # DVC turns every failure into status 255, so the stage writes its own status and message to a file.
-        failure = Path(scratch) / "failure"
-        env = child_environment() | {FAILURE_FILE_VARIABLE: str(failure), HEARTBEAT_VARIABLE: str(heartbeat)}
-        command = [*DVC, "repro", "--single-item", *options, *stages]
-        with supervised(command, cwd=workspace.root, env=env, stdout=subprocess.DEVNULL) as process:
-            status = _wait(process, heartbeat, workspace.params().runtime.stall_seconds, stages)
-        if status:
-            raise reported_error(failure) or RunError(
-                f"{' or '.join(stages)} failed, for the reason above. Earlier results and samples are kept."
-            )
+def _is_complete(name: str, stage: Record) -> bool:
+    """prmflow's stages end with their outputs' sizes. A user's may have a command and nothing else."""
+    return all(isinstance(out["size"], int) for out in stage["outs"]) if name in STAGES else bool(stage["cmd"])
 
 
-def _wait(process: subprocess.Popen[bytes], heartbeat: Path, timeout: int | None, stages: tuple[str, ...]) -> int:
-    """Waits for DVC, and raises on a stall. The heartbeat's time may be another node's, so only changes count."""
-    last_beat, seen_at = heartbeat.stat().st_mtime_ns, time.monotonic()
-    while True:
-        with suppress(subprocess.TimeoutExpired):
-            return process.wait(1)
-        # With no stage under it, DVC is hashing or copying a large output, which sends no heartbeat.
-        has_stage = len(psutil.Process(process.pid).children(recursive=True)) > 1
-        if (beat := heartbeat.stat().st_mtime_ns) != last_beat or not has_stage:
-            last_beat, seen_at = beat, time.monotonic()
-        elif timeout and time.monotonic() - seen_at > timeout:
-            raise RunError(
-                f"{' or '.join(stages)} made no progress for {clock(timeout)}, and was stopped. Its finished work is "
-                "kept. If it was only slow, raise runtime.stall_seconds."
-            )
+def _remove_abandoned_drafts(workspace: Workspace) -> None:
+    """An atomic write goes to `.NAME.PID.draft` first, which stays behind if its process is killed."""
+    drafts = [*workspace.root.glob(".*.draft"), *workspace.state.glob(".*.draft")]
+    drafts += [*workspace.outputs.rglob(".*.draft"), *(workspace.root / "metrics").rglob(".*.draft")]
+    for draft in drafts:
+        pid = draft.with_suffix("").suffix.lstrip(".")
+        if pid.isdigit() and not psutil.pid_exists(int(pid)):
+            remove(draft)

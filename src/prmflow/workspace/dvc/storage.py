@@ -1,7 +1,6 @@
 """The workspace's DVC remote and cache."""
 
 import shutil
-import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,7 +22,7 @@ from prmflow.workspace.dvc.internals import (
     read_config,
 )
 from prmflow.workspace.dvc.lock_file import STAGES, locked_stages
-from prmflow.workspace.dvc.repro import DVC
+from prmflow.workspace.dvc.repro import run_dvc
 from prmflow.workspace.folder import Workspace
 
 PUBLIC_OPTIONS = ("url", "endpointurl", "region", "account_name", "projectname")
@@ -43,7 +42,7 @@ def cache_folder(workspace: Workspace) -> Path:
     return Path(read_config(workspace.root)["cache"].get("dir") or workspace.root / ".dvc/cache").resolve()
 
 
-def data_pointers(workspace: Workspace) -> list[str]:
+def _data_pointers(workspace: Workspace) -> list[str]:
     """The .dvc files of data that the user has put under DVC."""
     data = workspace.root / workspace.params().prepare.data
     files = [data.with_name(f"{data.name}.dvc"), *data.rglob("*.dvc")]
@@ -51,7 +50,7 @@ def data_pointers(workspace: Workspace) -> list[str]:
 
 
 def pointers(workspace: Workspace) -> list[str]:
-    return [*data_pointers(workspace), *map(str, filter(Path.exists, [workspace.parent_pointer]))]
+    return [*_data_pointers(workspace), *map(str, filter(Path.exists, [workspace.parent_pointer]))]
 
 
 def tracked_parents(workspace: Workspace) -> list[Record]:
@@ -67,17 +66,14 @@ def track_parents(workspace: Workspace, folders: Sequence[str]) -> None:
     elif [out["path"] for out in tracked_parents(workspace) if "md5" in out] != list(folders):
         # `dvc add` would put its file beside them, where Git does not look.
         write_document(workspace.parent_pointer, {"outs": [{"path": folder, "hash": "md5"} for folder in folders]})
-        if (result := _dvc(workspace, "commit", "--force", "--no-relink", workspace.parent_pointer.name)).returncode:
-            raise RunError(f"DVC could not record the parent. {result.stderr.strip()}")
+        _commit(workspace, [workspace.parent_pointer.name], "the parent")
 
 
 def push(workspace: Workspace) -> None:
     """Pushes the outputs, and the data that is under DVC as it is now. No command here writes to the data."""
-    if added := list(filter(_is_added, data_pointers(workspace))):
-        result = _dvc(workspace, "commit", "--force", "--no-relink", *added)
-        if result.returncode:
-            raise RunError(f"DVC could not record the data, which is as you left it. {result.stderr.strip()}")
-    if (result := _dvc(workspace, "push", *STAGES, *pointers(workspace))).returncode:
+    if added := list(filter(_is_added, _data_pointers(workspace))):
+        _commit(workspace, added, "the data, which is as you left it")
+    if (result := run_dvc(workspace, "push", *STAGES, *pointers(workspace))).returncode:
         raise _failure(result.stderr.strip())
 
 
@@ -87,8 +83,9 @@ def _is_added(pointer: str) -> bool:
     return "deps" not in entry and all((Path(pointer).parent / out["path"]).exists() for out in entry["outs"])
 
 
-def _dvc(workspace: Workspace, *arguments: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([*DVC, *arguments], cwd=workspace.root, capture_output=True, text=True)
+def _commit(workspace: Workspace, files: Sequence[str], what: str) -> None:
+    if (result := run_dvc(workspace, "commit", "--force", "--no-relink", *files)).returncode:
+        raise RunError(f"DVC could not record {what}. {result.stderr.strip()}")
 
 
 def check_reachable(workspace: Workspace) -> None:
