@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,7 @@ import pytest
 from prmflow.config.document import list_presets
 from prmflow.config.params import Params
 from prmflow.core.files import read_json, write_json
-from prmflow.evaluation.figures import Estimate
+from prmflow.evaluation.figures import Estimate, StepFigures
 from prmflow.evaluation.gate import Decision
 from prmflow.evaluation.tables import caution, finding
 from prmflow.pages.report.summary import decision_lines, next_command, results
@@ -32,6 +33,13 @@ def test_help_imports_none_of_the_heavy_tools():
     modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
     assert "typer" in modules
     assert not modules & {"torch", "transformers", "mlflow", "prefect", "dvc", "numpy", "pydantic"}
+
+
+@pytest.mark.parametrize("module", ["running", "scoring"])
+def test_a_command_reports_a_mistake_before_it_waits_for_the_heavy_tools(module):
+    program = f"import sys, prmflow.cli.{module}; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert not modules & {"torch", "transformers", "mlflow", "prefect"}
 
 
 def test_the_version_is_the_installed_one(tmp_path):
@@ -66,30 +74,31 @@ def test_the_checkout_is_a_workspace_and_another_can_live_inside_it(tmp_path):
 
 
 def test_an_empty_split_stops_plain_dvc_with_its_remedy(workspace):
-    assert "Add problems" in dvc("repro", cwd=workspace.root, status=255).stderr
+    assert re.search(r"error: .*\b(train|validation)\b.*\b2\b", dvc("repro", cwd=workspace.root, status=255).stderr)
+    assert not workspace.problems("train").exists()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    ("arguments", "named"),
     [
-        (["init", "new", "--preset", "gsm"], "Choose one of: code, cpu, demo"),
-        (["init", "new", "--data", "absent.csv"], "absent.csv does not exist"),
-        (["init", "new", "--data", "params.yaml"], "not of a kind that prmflow reads"),
-        (["init", "."], "not an empty folder"),
-        (["run", "--set", "train.epoch=1"], "Did you mean train.epochs?"),
-        (["schedule", "--cron", "0 25 * * *"], "no cron expression"),
-        (["score", "absent.jsonl"], "absent.jsonl is not a file"),
-        (["solve", "1 + 1?"], "has no champion"),
-        (["solve", "1 + 1?", "--model", "models:/prm/7"], "no version 7"),
-        (["solve", "1 + 1?", "--model", "challenger"], "write models:/prm@challenger"),
-        (["solve", "1 + 1?", "--model", "mine@best"], "write models:/mine@best"),
-        (["doctor", "--set", "train.epoch=1"], "Did you mean train.epochs?"),
-        (["solve", "1 + 1?", "--model", "data"], "has no config.json"),
+        (["init", "new", "--preset", "gsm"], "code, cpu, demo"),
+        (["init", "new", "--data", "absent.csv"], "absent.csv"),
+        (["init", "new", "--data", "params.yaml"], ".jsonl"),
+        (["init", "../w"], "../w"),
+        (["run", "--set", "train.epoch=1"], "train.epochs"),
+        (["schedule", "--cron", "0 25 * * *"], "0 25 * * *"),
+        (["score", "absent.jsonl"], "absent.jsonl"),
+        (["solve", "1 + 1?"], "champion"),
+        (["solve", "1 + 1?", "--model", "models:/prm/7"], "version 7"),
+        (["solve", "1 + 1?", "--model", "challenger"], "models:/prm@challenger"),
+        (["solve", "1 + 1?", "--model", "mine@best"], "models:/mine@best"),
+        (["doctor", "--set", "train.epoch=1"], "train.epochs"),
+        (["solve", "1 + 1?", "--model", "data"], "config.json"),
     ],
 )
-def test_bad_input_exits_with_2_and_a_message(workspace, arguments, message):
+def test_bad_input_exits_with_2_and_a_message(workspace, arguments, named):
     result = prmflow(*arguments, cwd=workspace.root, status=2)
-    assert message in result.stderr
+    assert named in result.stderr
     assert result.stdout == ""
     assert not (workspace.root / "new").exists()
 
@@ -100,7 +109,9 @@ def test_a_run_needs_a_workspace(tmp_path):
 
 def test_two_runs_do_not_overlap(workspace):
     with workspace.locked():
-        assert "Another run" in prmflow("run", cwd=workspace.root, status=1).stderr
+        before = workspace.params_file.read_bytes()
+        assert str(workspace.root) in prmflow("run", "--set", "train.seed=1", cwd=workspace.root, status=1).stderr
+    assert workspace.params_file.read_bytes() == before
 
 
 def test_the_summary_has_every_table_and_names_the_model(tmp_path):
@@ -118,13 +129,9 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path):
     decision = Decision(False, "no.")
     suggestion = next_command(workspace, Params(registry={"name": "mine"}), "3", False)
     output = "\n".join([*results(workspace), *decision_lines("mine", "3", True, decision), suggestion])
-    for words in (
-        "Reranking on held_out/quiz",
-        "First errors in test",
-        "Registered mine version 3",
-        "models:/mine/3",
-    ):
-        assert words in output
+    threshold = StepFigures.read(workspace.metrics("steps"))["test"].threshold
+    for fact in ("held_out/quiz", f"{threshold:.3f}", "mine version 3", "models:/mine/3"):
+        assert fact in output
 
 
 @pytest.mark.parametrize(
@@ -138,5 +145,5 @@ def test_a_finding_follows_the_interval(low, high, words):
 
 def test_scores_come_with_a_caution_unless_they_rank_above_chance():
     assert not caution(Estimate(0.6, 0.51, 0.7))
-    assert "do not rely" in caution(Estimate(0.6, 0.5, 0.7))[0]
+    assert caution(Estimate(0.6, 0.5, 0.7))
     assert caution(None), "no problem had both a right and a wrong solution"

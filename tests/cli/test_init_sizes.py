@@ -9,9 +9,12 @@ from prmflow.stages.prepare import prepare
 
 from prmflow.config.document import list_presets
 from prmflow.core.files import read_json
+from prmflow.core.tree import ROOT, Rollout
+from prmflow.domains.domain import get_domain
 from prmflow.hardware import gpus
 from prmflow.hardware.gpus import GB, Gpus
 from prmflow.hardware.shape import MODELS, ModelShape, published_config, published_weights
+from prmflow.sampling.sampler import open_journal
 from prmflow.workspace import creation, estimate, sizing
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.gpu_plan import Plan
@@ -104,6 +107,29 @@ def test_a_slow_machine_gets_about_a_nights_work_and_enough_validation(init):
     assert prepared(params)["problems"]["validation"] >= 200
 
 
+def test_the_next_run_costs_only_what_is_not_stored(init):
+    params, _ = init(problems(100))
+    workspace, splits = Workspace(params.workspace), sizing.Survey(params).splits(params.prepare)
+    first = estimate.count_work(workspace, params, splits, ["prepare"])
+    samples = params.generate.samples
+    assert first.solutions == sum(len(splits.problems[name]) * count for name, count in samples)
+
+    journal = open_journal(workspace.journals, params.policy, get_domain(params))
+    for problem in splits.problems["train"][1:]:
+        journal.add(problem, [Rollout(ROOT, ("4",), "finished", 1, journal.policy, n) for n in range(samples.train)])
+    later = estimate.count_work(workspace, params, splits, ["prepare"])
+    assert later.solutions + later.stored_solutions == first.solutions > later.solutions
+    assert later.max_probes == params.annotate.budget
+    assert later.sampled_tokens < first.sampled_tokens
+
+    trained = estimate.count_work(workspace, params, splits, ["evaluate"])
+    assert estimate.seconds_of(trained, params)["training"] == 0
+    weights = published_weights(params.train.backbone)
+    assert (
+        estimate.disk_bytes(trained, params.train) < weights < estimate.disk_bytes(first, params.train) < 20 * weights
+    )
+
+
 @pytest.mark.parametrize("options", [(), ("--preset", "demo")])
 def test_samples_have_room_for_the_reference_solutions(init, options):
     params, _ = init(problems(100, solution_words=400), *options)
@@ -145,7 +171,7 @@ def test_little_data_gives_the_gate_enough_validation(init):
 )
 def test_the_kind_of_data_and_the_machine_choose_a_preset_that_fits(init, rows, present, preset):
     params, printed = init(rows, present=present)
-    assert f"preset {preset}." in printed
+    assert re.search(rf"\b{preset}\b", printed.splitlines()[0])
     if present:
         plan = Plan(params, present, lambda source: ModelShape.of_config(published_config(source.name)))
         assert [each for _, each in plan.findings() if not isinstance(each, str)] == []

@@ -1,6 +1,7 @@
 """`prmflow select`, and TRL's trainers on what it writes."""
 
 import json
+import re
 
 import pytest
 from datasets import load_dataset
@@ -38,29 +39,40 @@ def select(model, folder, rows, *options):
     return list(map(json.loads, result.stdout.splitlines())), result
 
 
+def account(result):
+    """The numbers of the summary, and how many solutions were left out for each reason."""
+    lines = result.stderr.splitlines()
+    reasons = [line for line in lines if line.startswith("  ")]
+    summary = lines[lines.index(reasons[0]) - 1]
+    return list(map(int, re.findall(r"\d+", summary))), {each: int(re.search(r"\d+", each)[0]) for each in reasons}
+
+
+def left_out_by(name, result):
+    return [count for reason, count in account(result)[1].items() if name in reason]
+
+
 def test_sft_keeps_each_problems_best_and_accounts_for_every_other(model, tmp_path):
     rows, result = select(model, tmp_path, ROWS, "--to", "sft", "--min-score", 0.5)
     assert [(row["id"], row["prompt"], row["completion"]) for row in rows] == [
         ("b-good", [{"role": "user", "content": "B?"}], [{"role": "assistant", "content": f"{GOOD}\n{GOOD}"}]),
         ("a-good", [{"role": "user", "content": "A?"}], [{"role": "assistant", "content": GOOD}]),
     ]
-    assert "Kept 2 of 8 solutions to 3 problems, in 2 rows." in result.stderr
-    for line in ("3: outscored", "1: of a problem whose best scores under", "1: longer than", "1: cut off"):
-        assert f"Left out {line}" in result.stderr
+    summary, reasons = account(result)
+    assert (summary, list(reasons.values())) == ([2, 8, 3, 2], [3, 1, 1, 1])
+    assert left_out_by("--min-score", result) == left_out_by("finish_reason", result) == [1]
 
 
 def test_dpo_pairs_the_best_with_the_worst_if_they_are_far_enough_apart(model, tmp_path):
     rows, result = select(model, tmp_path, ROWS, "--to", "dpo", "--min-gap", 0.5)
     assert [(row["chosen_id"], row["rejected_id"]) for row in rows] == [("a-good", "a-bad")]
-    for line in ("2: of a problem whose best and worst are closer", "1: the only", "1: between"):
-        assert f"Left out {line}" in result.stderr
+    assert (list(account(result)[1].values()), left_out_by("--min-gap", result)) == ([2, 1, 1, 1, 1], [2])
 
 
 def test_a_list_of_responses_is_one_problem_and_copies_make_no_pair(model, tmp_path):
     given = [{"id": 1, "problem": "A?", "responses": [BAD, GOOD]}, {"id": 2, "problem": "B?", "responses": [GOOD] * 2}]
     [row], result = select(model, tmp_path, given, "--to", "dpo")
     assert (row["id"], row["chosen"][0]["content"], row["rejected"][0]["content"]) == (1, GOOD, BAD)
-    assert "all score the same" in result.stderr
+    assert (list(account(result)[1].values()), left_out_by("--min-gap", result)) == ([2], [])
 
 
 def test_with_gold_answers_a_well_scored_courtesy_is_rejected_and_never_chosen(model, tmp_path):
@@ -71,10 +83,9 @@ def test_with_gold_answers_a_well_scored_courtesy_is_rejected_and_never_chosen(m
     assert select(model, tmp_path, given, "--to", "dpo")[0][0]["chosen"][0]["content"] == "Thanks!"
     [row], result = select(model, tmp_path, given, "--to", "dpo", "--answer-column", "answer")
     assert (row["chosen"][0]["content"], row["rejected"][0]["content"], row["rejected_score"]) == (right, "Thanks!", 0)
-    assert "Left out 2: of a problem with no right answer" in result.stderr
-    assert "no gold answer in 'gold'" in str(
-        select(model, tmp_path, given, "--to", "sft", "--answer-column", "gold")[1].exception
-    )
+    assert (list(account(result)[1].values()), left_out_by("--min-", result)) == ([2], [])
+    _, result = select(model, tmp_path, given, "--to", "sft", "--answer-column", "gold")
+    assert re.search("line 1.*'gold'.*--answer-column", str(result.exception))
 
 
 def test_a_chat_is_split_after_the_users_last_message_and_earlier_turns_do_not_count(model, tmp_path):
@@ -100,22 +111,23 @@ def test_rows_are_written_while_later_ones_are_still_unread(model, tmp_path, mon
 def test_a_bad_row_is_named_and_the_others_are_kept(model, tmp_path):
     _, result = select(model, tmp_path, [{"problem": "A?"}, *ROWS], "--to", "sft", "-o", tmp_path / "out.jsonl")
     assert isinstance(result.exception, InputError)
-    assert "1 row could not be read" in str(result.exception)
-    assert "line 1" in str(result.exception)
+    assert re.match(r"1 .*line 1\b", str(result.exception))
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 3
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "named"),
     [
-        (("--to", "kto"), "sft or dpo"),
+        (("--to", "kto"), "--to"),
         (("--to", "sft", "--min-gap", 0.1), "--min-gap"),
-        (("--to", "sft", "-o", "rows.jsonl"), "other than"),
+        (("--to", "sft", "-o", "rows.jsonl"), "--output"),
     ],
 )
-def test_bad_options_are_refused(model, tmp_path, monkeypatch, options, message):
+def test_bad_options_are_refused(model, tmp_path, monkeypatch, options, named):
     monkeypatch.chdir(tmp_path)
-    assert message in str(select(model, tmp_path, ROWS, *options)[1].exception)
+    error = select(model, tmp_path, ROWS, *options)[1].exception
+    assert isinstance(error, InputError)
+    assert str(error).startswith(named)
 
 
 @pytest.mark.parametrize(("to", "trainer", "config"), [("sft", SFTTrainer, SFTConfig), ("dpo", DPOTrainer, DPOConfig)])

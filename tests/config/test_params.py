@@ -1,17 +1,34 @@
+import json
 import re
+from functools import reduce
+from operator import getitem
 
 import pytest
 from dvc.utils.serialize import load_yaml
 from ruamel.yaml import YAML
 from tools import generate
 
-from prmflow.config.document import list_presets, load_preset, make_readable_for_dvc, read_document, render, validate
+from prmflow.config.document import (
+    RETIRED,
+    _warn_of_retired,
+    list_presets,
+    load_preset,
+    make_readable_for_dvc,
+    parameter_names,
+    read_document,
+    render,
+    validate,
+    write_document,
+)
+from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.data.splits import TrainingData
+from prmflow.workspace.creation import DEPLOYMENT, params_text
+from prmflow.workspace.dvc.dependencies import TEMPLATE
 from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.folder import Workspace
-from prmflow.workspace.needs import refuse_conflicts
+from prmflow.workspace.needs import refuse_conflicts, unused_parameters
 from prmflow.workspace.preflight import data_conflicts, update_params
 
 
@@ -22,15 +39,86 @@ def workspace(tmp_path, backbone):
     return Workspace(tmp_path)
 
 
-@pytest.mark.parametrize("name", list_presets())
-def test_each_preset_is_valid_and_survives_its_file(name):
-    params = refuse_conflicts(validate(load_preset(name)))
+def has_key(document, key):
+    for name in key.split("."):
+        if name not in document:
+            return False
+        document = document[name]
+    return True
+
+
+def new_file_of(preset):
+    return YAML(typ="safe").load(params_text(validate(load_preset(preset))))
+
+
+@pytest.mark.parametrize("preset", list_presets())
+def test_each_preset_is_valid_and_survives_its_file(preset):
+    params = refuse_conflicts(validate(load_preset(preset)))
     assert YAML(typ="safe").load(render(params)) == params.model_dump()
+    assert validate(new_file_of(preset)) == params
+
+
+@pytest.mark.parametrize("preset", list_presets())
+def test_a_new_file_has_every_key_that_the_pipeline_names(preset):
+    template, document = TEMPLATE.read_text(), new_file_of(preset)
+    stages = [stage.get("do", stage) for stage in YAML(typ="safe").load(template)["stages"].values()]
+    named = {key for stage in stages for key in stage.get("params", [])} | set(re.findall(r"\${(\w+\.\w+)}", template))
+    keys = {key.replace("${item}", split) for key in named for split in ("train", "validation", "test", "extra")}
+    assert {"prepare.data", "search.split", "generate.logged.extra"} < keys
+    assert [key for key in keys if not has_key(document, key)] == []
+
+
+@pytest.mark.parametrize("preset", list_presets())
+def test_a_new_file_lacks_the_parameters_of_other_methods(preset):
+    own, document = load_preset(preset), new_file_of(preset)
+    params = validate(own)
+    is_used = {
+        "code.seconds": params.domain == "code",
+        "policy.thought_prompt": params.policy.steps == "thought_expression",
+        **{f"annotate.{name}": params.annotate.method == name for name in ("omegaprm", "adaptive", "mcts", "teacher")},
+        "annotate.judge": False,
+        "train.warmup": params.train.mode == "fine_tune",
+        "train.frozen": params.train.mode == "frozen",
+        "train.pair_gap": params.train.loss == "pairwise",
+        "search.max_steps": bool(params.search.methods),
+        "search.accept": "hgs" in params.search.methods,
+        "search.walks": "mcts" in params.search.methods,
+    }
+    expected = {key: used or has_key(own, key) for key, used in is_used.items()}
+    assert {key: has_key(document, key) for key in is_used} == expected
+
+
+def test_every_parameter_that_can_be_left_out_exists():
+    names = {key[: match.start()] for key in parameter_names() for match in re.finditer(r"\.|$", key)}
+    assert set().union(*(unused_parameters(validate(load_preset(preset))) for preset in list_presets())) < names
+
+
+@pytest.mark.parametrize("changed", [None, *RETIRED])
+def test_a_file_with_retired_parameters_opens_unchanged_and_warns_only_of_another_value(workspace, changed, capsys):
+    expected, document = workspace.params(), read_document(workspace.params_file)
+    for key, constant in RETIRED.items():
+        *sections, name = key.split(".")
+        other = not constant if isinstance(constant, bool) else constant + 1
+        reduce(getitem, sections, document)[name] = other if key == changed else constant
+    write_document(workspace.params_file, document)
+    before = workspace.params_file.read_bytes()
+    _warn_of_retired.cache_clear()
+    assert update_params(workspace) == workspace.params() == expected
+    assert workspace.params_file.read_bytes() == before
+    assert [changed in line for line in capsys.readouterr().err.splitlines()] == ([True] if changed else [])
+
+
+@pytest.mark.parametrize("key", RETIRED)
+def test_a_retired_parameter_cannot_be_set(workspace, key):
+    before, constant = workspace.params_file.read_bytes(), json.dumps(RETIRED[key])
+    with pytest.raises(InputError, match=f"{key} .* {constant}"):
+        update_params(workspace, [f"{key}={constant}"])
+    assert workspace.params_file.read_bytes() == before
 
 
 def test_only_fine_tuning_needs_a_max_length_within_the_context(workspace):
     assert update_params(workspace, ["train.mode=frozen", "train.max_length=9999"]).train.max_length == 9999
-    with pytest.raises(InputError, match="reads at most 2048"):
+    with pytest.raises(InputError, match=r"2048.*train\.max_length"):
         update_params(workspace, ["train.mode=fine_tune"])
 
 
@@ -39,24 +127,25 @@ def test_a_change_touches_its_own_line_alone(workspace):
     assert update_params(workspace, ["train.learning_rate=1e-5"]).train.learning_rate == 1e-5
     after = workspace.params_file.read_text().splitlines()
     [changed] = [new for old, new in zip(before, after, strict=True) if old.split() != new.split()]
-    assert changed.split(maxsplit=2) == ["learning_rate:", "1e-5", "# Peak learning rate of the backbone."]
+    comment = TrainParams.model_fields["learning_rate"].description
+    assert changed.split(maxsplit=2) == ["learning_rate:", "1e-5", f"# {comment}"]
 
 
 @pytest.mark.parametrize(
     ("assignment", "message"),
     [
-        ("train.epoch=3", r"train\.epoch is not a parameter\. Did you mean train\.epochs\?"),
-        ("budget=3", r"Did you mean annotate\.budget or search\.budget\?"),
-        ("train.epochs=0", r"train\.epochs cannot be 0"),
-        ("train.loss=sift", "none of chain, soft"),
+        ("train.epoch=3", r"train\.epoch .*train\.epochs"),
+        ("budget=3", r"annotate\.budget.*search\.budget"),
+        ("train.epochs=0", r"train\.epochs.* 0"),
+        ("train.loss=sift", "sift.*chain, soft"),
         ("train.epochs", "KEY=VALUE"),
-        ("prepare.test_share=0.9", "nothing to train on"),
-        ("prepare.data=absent.jsonl", r"absent\.jsonl does not exist"),
-        ("train.backbone=./absent/model", r"Set train\.backbone to"),
-        ("policy.model=.", r"Set policy\.model to"),
-        ("policy.step_pattern=(", "not a regular expression"),
-        ("search.method=bean", "none of beam, dvts"),
-        ("search.method=absent:search", "cannot be imported"),
+        ("prepare.test_share=0.9", "validation_share.*test_share"),
+        ("prepare.data=absent.jsonl", r"absent\.jsonl"),
+        ("train.backbone=./absent/model", r"absent/model.*train\.backbone"),
+        ("policy.model=.", r"policy\.model"),
+        ("policy.step_pattern=(", "step_pattern"),
+        ("search.method=bean", "bean.*beam, dvts"),
+        ("search.method=absent:search", r"search\.method.*absent:search"),
     ],
 )
 def test_a_bad_change_is_explained_and_nothing_is_written(workspace, assignment, message):
@@ -68,7 +157,7 @@ def test_a_bad_change_is_explained_and_nothing_is_written(workspace, assignment,
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("trian: {epochs: 1}", "Did you mean train"), ("train: [", "not valid YAML"), ("format: 2", "Upgrade prmflow")],
+    [("trian: {epochs: 1}", "trian.*train"), ("train: [", r"(?s)params\.yaml.*line 1"), ("format: 2", "format 2")],
 )
 def test_a_bad_file_is_explained(workspace, text, message):
     workspace.params_file.write_text(text)
@@ -76,56 +165,61 @@ def test_a_bad_file_is_explained(workspace, text, message):
         workspace.params()
 
 
+CHAT_API = ["runtime.urls", "annotate.method", "search.method"]
+
+
 @pytest.mark.parametrize(
-    ("document", "reason"),
+    ("document", "named"),
     [
-        ({"policy": {"prompt": "chat_api"}}, "needs a server(.|\n)*as omegaprm needs(.|\n)*a search by steps"),
-        ({"policy": {"prompt": "chat_api", "steps": "thought_expression"}}, "thought_expression needs"),
-        ({"generate": {"samples": {"train": 1}}}, "a right and a wrong sample"),
-        ({"generate": {"samples": {"test": 0}}}, "measured against those samples"),
-        ({"annotate": {"method": "every_step", "budget": 4}}, "does not pay for one probe"),
-        ({"annotate": {"method": "mcts", "budget": 4}}, "does not pay for one expansion"),
-        ({"annotate": {"method": "mcts", "spans": 16}}, "cuts inside steps"),
-        ({"annotate": {"method": "mcts", "select": {"method": "uniform"}}}, "writes its own solutions"),
-        ({"annotate": {"method": "consensus"}}, "needs a judge"),
-        ({"annotate": {"method": "teacher"}}, r"teacher\.model is not set"),
-        ({"annotate": {"method": "teacher", "teacher": {"model": "models:/prm@champion"}}}, "a fixed input"),
-        ({"annotate": {"select": {"method": "active", "model": "./outputs/model"}}}, "a fixed input"),
-        ({"train": {"loss": "outcome"}, "annotate": {"method": "mcts"}}, "none gets an outcome label"),
-        ({"train": {"loss": "outcome", "view": "last_expression"}}, "never shows one"),
-        ({"train": {"loss": "outcome", "min_visits": 2}}, "each seen once"),
-        ({"train": {"loss": "outcome"}, "evaluate": {"aggregation": "min"}}, "read at their end"),
-        ({"annotate": {"method": "mutation"}, "policy": {"steps": "paragraph"}}, "labels lines"),
-        ({"domain": "code", "policy": {"steps": "paragraph"}}, "A step of code is a statement"),
-        ({"domain": "code", "train": {"view": "math"}}, "Set it to full for code"),
+        ({"policy": {"prompt": "chat_api"}}, CHAT_API),
+        ({"policy": {"prompt": "chat_api", "steps": "thought_expression"}}, [*CHAT_API, "policy.steps"]),
+        ({"generate": {"samples": {"train": 1}}}, ["generate.samples.train"]),
+        ({"generate": {"samples": {"test": 0}}}, ["generate.samples.test"]),
+        ({"annotate": {"method": "every_step", "budget": 4}}, ["annotate.budget"]),
+        ({"annotate": {"method": "mcts", "budget": 4}}, ["annotate.budget"]),
+        ({"annotate": {"method": "mcts", "spans": 16}}, ["annotate.spans"]),
+        ({"annotate": {"method": "mcts", "select": {"method": "uniform"}}}, ["annotate.select.method"]),
+        ({"annotate": {"method": "consensus"}}, ["runtime.judge_url"]),
+        ({"annotate": {"method": "teacher"}}, ["annotate.teacher.model"]),
+        ({"annotate": {"method": "teacher", "teacher": {"model": "models:/prm@champion"}}}, ["models:/prm@champion"]),
+        ({"annotate": {"select": {"method": "active", "model": "./outputs/model"}}}, ["./outputs/model"]),
+        ({"train": {"loss": "outcome"}, "annotate": {"method": "mcts"}}, ["annotate.method"]),
+        ({"train": {"loss": "outcome", "view": "last_expression"}}, ["train.view"]),
+        ({"train": {"loss": "outcome", "min_visits": 2}}, ["train.min_visits"]),
+        ({"train": {"loss": "outcome"}, "evaluate": {"aggregation": "min"}}, ["evaluate.aggregation"]),
+        ({"annotate": {"method": "mutation"}, "policy": {"steps": "paragraph"}}, ["policy.steps"]),
+        ({"domain": "code", "policy": {"steps": "paragraph"}}, ["policy.steps"]),
+        ({"domain": "code", "train": {"view": "math"}}, ["train.view"]),
     ],
 )
-def test_a_combination_that_makes_no_sense_is_refused_with_the_reason(document, reason):
-    with pytest.raises(InputError, match=reason):
+def test_a_combination_that_makes_no_sense_is_refused_with_a_line_for_each_reason(document, named):
+    with pytest.raises(InputError) as refusal:
         refuse_conflicts(validate(document))
+    reasons = str(refusal.value).splitlines()
+    assert [sum(name in reason for reason in reasons) for name in named] == [1] * len(reasons)
 
 
 @pytest.mark.parametrize(
-    ("document", "reason"),
+    ("document", "named"),
     [
-        ({"generate": {"samples": {"train": 0}}}, "no imported label"),
-        ({"train": {"loss": "three_class"}}, "no training label is neutral"),
-        ({"train": {"loss": "pairwise"}, "annotate": {"method": "outcome"}}, "nothing gives pairs"),
-        ({"train": {"tune_epochs": 1}}, "has a worked solution"),
-        ({"domain": "code", "annotate": {"method": "mutation"}, "train": {"loss": "three_class"}}, "to mutate"),
-        ({"search": {"split": "extra"}}, "there is no such set"),
+        ({"generate": {"samples": {"train": 0}}}, "generate.samples.train"),
+        ({"train": {"loss": "three_class"}}, "three_class"),
+        ({"train": {"loss": "pairwise"}, "annotate": {"method": "outcome"}}, "train.pair_gap"),
+        ({"train": {"tune_epochs": 1}}, "train.tune_epochs"),
+        ({"domain": "code", "annotate": {"method": "mutation"}, "train": {"loss": "three_class"}}, "annotate.method"),
+        ({"search": {"split": "extra"}}, "search.split"),
     ],
 )
-def test_some_combinations_depend_on_the_data(document, reason):
+def test_some_combinations_depend_on_the_data(document, named):
     [found] = data_conflicts(validate(document), TrainingData(0, 0, 0, 0))
-    assert reason in found
+    assert named in found
     assert list(data_conflicts(validate(document), TrainingData(9, 9, 1, 9, 9))) == []
 
 
 def test_slips_of_arithmetic_give_no_neutral_labels():
     params = validate({"annotate": {"method": "mutation"}, "train": {"loss": "three_class"}})
     [found] = data_conflicts(params, TrainingData(0, 0, 0, 9))
-    assert "no training label is neutral" in found
+    assert "three_class" in found
 
 
 def test_algorithm_versions_are_kept_current(workspace):
@@ -138,9 +232,20 @@ def test_algorithm_versions_are_kept_current(workspace):
 def test_the_checkouts_files_follow_the_code():
     remedy = "run `make generated`"
     assert (generate.ROOT / "dvc.yaml").read_text() == generate.checkout_pipeline(), remedy
+    assert (generate.ROOT / "prefect.yaml").read_text() == DEPLOYMENT.read_text(), remedy
     assert (generate.ROOT / "docs/parameters.md").read_text() == generate.parameters_page(), remedy
-    document = read_document(generate.ROOT / "params.yaml")
-    assert validate(document).model_dump() == document, remedy
+    document = read_document(generate.ROOT / "params.yaml")  # A run in the checkout may have set values in it.
+    assert validate(document).algorithms == Params().algorithms, remedy
+    new = new_file_of("demo")
+    assert [key for key in parameter_names() if has_key(new, key) and not has_key(document, key)] == [], remedy
+
+
+def test_the_checkouts_pipeline_is_a_workspaces_and_the_code_of_each_stage():
+    own = (generate.ROOT / "dvc.yaml").read_text()
+    code = re.findall(r"(?m)^ +- ((?:stages|src)/.*)\n", own)
+    assert [path for path in code if not (generate.ROOT / path).exists()] == []
+    assert {f"stages/{name.partition('@')[0]}.py" for name in STAGES} < set(code)
+    assert re.sub(r"(?m)^ +- (stages|src)/.*\n", "", own).endswith(TEMPLATE.read_text())
 
 
 def test_a_stage_depends_on_the_code_that_it_uses_and_on_no_run_time_setting():
@@ -148,8 +253,7 @@ def test_a_stage_depends_on_the_code_that_it_uses_and_on_no_run_time_setting():
     stages["generate"] = stages["generate"]["do"]
     assert stages.pop("headline")["metrics"]
     assert stages.keys() == {name.partition("@")[0] for name in STAGES}
-    trainer = {"src/prmflow/training", "src/prmflow/training/trainer.py"}
-    assert [name for name, stage in stages.items() if trainer & set(stage["deps"])] == ["train"]
+    assert [name for name, stage in stages.items() if "src/prmflow/training" in stage["deps"]] == ["train"]
     assert [name for name, stage in stages.items() if "src/prmflow/annotators" in stage["deps"]] == ["annotate"]
     assert not [key for stage in stages.values() for key in stage["params"] if key.startswith(("runtime", "registry"))]
 

@@ -5,15 +5,17 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
 from prmflow.config.params import Params
+from prmflow.workspace import migration
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.dvc.dependencies import TEMPLATE, declare_dependencies
-from prmflow.workspace.dvc.lock_file import STAGES
+from prmflow.workspace.dvc.lock_file import STAGES, locked_stages
 from prmflow.workspace.dvc.repro import reproduce, stale_stages
 from prmflow.workspace.folder import Workspace
 from support import TESTS
@@ -95,6 +97,21 @@ def test_an_earlier_pipeline_trains_again_only_for_a_splitter_that_is_not_the_de
     assert not declare_dependencies(workspace, Params())
     assert declare_dependencies(workspace, Params(policy={"steps": "paragraph"}))
     assert set(declared(file.read_text(), "train")["params"]) == set(declared(current, "train")["params"])
+    assert not declare_dependencies(workspace, Params())
+
+
+def test_the_first_formats_model_becomes_the_weights_and_a_current_lock_is_not_parsed(workspace, monkeypatch):
+    file, stage = workspace.root / "dvc.yaml", {"deps": [{"path": "outputs/model"}], "outs": []}
+    current = file.read_text()
+    file.write_text(current.replace("      - outputs/model\n", "", 1).replace("outputs/weights", "outputs/model"))
+    locked = {"train": {"outs": [{"path": "outputs/model", "md5": "abc"}]}, "evaluate": stage}
+    workspace.lock_file.write_text(json.dumps({"stages": locked}))
+    assert declare_dependencies(workspace, Params())
+    for name, key in product(("train", "evaluate"), ("deps", "outs")):
+        assert sorted(declared(file.read_text(), name)[key]) == sorted(declared(current, name)[key])
+    assert locked_stages(workspace)["train"]["outs"] == [{"path": "outputs/weights", "md5": "abc"}]
+
+    monkeypatch.setattr(migration, "all_stages", pytest.fail)
     assert not declare_dependencies(workspace, Params())
 
 

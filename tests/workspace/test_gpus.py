@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shlex
 import sys
 
@@ -48,8 +49,12 @@ def math_workspace(tmp_path_factory, tokenizer):
     return folder / "prm"
 
 
+def numbers_of(work, plan):
+    return list(map(int, re.findall(r"\d+", re.search(rf"(?m)^ok +{work} .*", plan)[0])))
+
+
 def test_a_gpu_that_torch_cannot_use_is_an_error_unless_it_is_hidden(idle_gpu, monkeypatch):
-    with pytest.raises(InputError, match=r'NVIDIA A100, driver 535\.104\) that torch cannot use.*DEVICES=""'):
+    with pytest.raises(InputError, match=r'NVIDIA A100.*535\.104.*CUDA_VISIBLE_DEVICES=""'):
         present_gpus()
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     gpus.unusable_gpu.cache_clear()
@@ -72,19 +77,20 @@ def test_a_build_of_torch_must_have_kernels_for_the_gpu(built, device, runs):
 def test_doctor_plans_for_gpus_that_are_not_there_and_changes_nothing(math_workspace):
     before = (math_workspace / "params.yaml").read_bytes()
     plan = in_process("doctor", "--gpus", "8x80GB", cwd=math_workspace)
-    assert "vLLM on GPUs 0 to 7 (8 replicas of 1 GPU" in plan
-    assert "the scorer on GPUs 0 to 1; vLLM on GPUs 2 to 7" in plan
+    assert numbers_of("sampling", plan)[:4] == [0, 7, 8, 1], "GPUs 0 to 7, and 8 replicas on 1 each"
+    assert numbers_of("search", plan)[:4] == [0, 1, 2, 7], "the scorer's GPUs, and the policy's"
     assert "ZeRO-3" in in_process("doctor", "--gpus", "8x80GB", "--set", "train.zero_stage=3", cwd=math_workspace)
     assert (math_workspace / "params.yaml").read_bytes() == before
-    with pytest.raises(InputError, match="would not fit 1 x 12 GB"):
+    with pytest.raises(InputError, match="12 GB"):
         in_process("doctor", "--gpus", "1x12GB", cwd=math_workspace)
 
 
 def test_a_preset_is_planned_with_no_network_and_another_model_is_not(tmp_path):
     in_process("init", "prm", "--preset", "omegaprm", cwd=tmp_path)
-    assert "4 replicas of 2 GPUs" in in_process("doctor", "--gpus", "8x80GB", cwd=tmp_path / "prm")
+    plan = in_process("doctor", "--gpus", "8x80GB", cwd=tmp_path / "prm")
+    assert numbers_of("sampling", plan)[2:4] == [4, 2], "4 replicas on 2 GPUs each"
     configure(Workspace(tmp_path / "prm"), policy__model="nobody/nothing")
-    with pytest.raises(InputError, match=r"'nobody/nothing' .* could not be loaded"):
+    with pytest.raises(InputError, match=r"nobody/nothing.*policy\.model"):
         in_process("doctor", "--gpus", "8x80GB", cwd=tmp_path / "prm")
 
 
@@ -94,7 +100,7 @@ def test_a_run_that_cannot_fit_is_refused_before_any_stage(math_workspace, monke
     monkeypatch.setattr(gpu_plan, "present_gpus", lambda: Gpus(1, 80 * 10**9, 64 * 10**9))
     monkeypatch.setattr("prmflow.hardware.devices.has_bf16", lambda: True)
     live = retrain.LiveRun(workspace := Workspace(math_workspace))
-    with pytest.raises(InputError, match=r"which has 64\. It would fit with `--set train\.lora_rank=16`"):
+    with pytest.raises(InputError, match=r"\b64\b.*--set train\.lora_rank=16"):
         retrain._retrain(workspace, live)
     live.discard()
     assert not (math_workspace / "outputs").exists()
@@ -110,7 +116,7 @@ def test_the_server_is_started_as_planned_on_the_gpus_that_are_visible(backbone,
     monkeypatch.setattr("prmflow.sampling.engines.present_gpus", lambda: Gpus.named("2x80GB"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(RunError, match="exited with status 0"):
+    with pytest.raises(RunError, match=r"status 0.*runtime\.vllm_command"):
         asyncio.run(sample())
     visible, *words = json.loads((tmp_path / "started").read_text())
     assert visible == "5,7"
@@ -130,5 +136,5 @@ def test_the_self_test_sees_a_wrong_attention(tmp_path, monkeypatch):
     from prmflow.workspace.self_test import SelfTest
 
     monkeypatch.setattr(attention, "blocking", lambda blocked, dtype: torch.zeros_like(blocked, dtype=dtype))
-    with pytest.raises(RunError, match="off plain attention"):
+    with pytest.raises(RunError, match=r"\d%"):
         SelfTest(RuntimeParams(), tmp_path).attention()

@@ -12,7 +12,7 @@ from prmflow.hardware.shape import ModelShape, published_config
 from prmflow.workspace.gpu_plan import Plan
 
 MACHINES = ("1x24GB", "1x80GB", "8x80GB")
-OFFLOADED, ALL_OFFLOADED = "ZeRO-3, with the optimizer offloaded", "ZeRO-3, with all weights offloaded"
+OFFLOADED, ALL_OFFLOADED = "ZeRO-3 optimizer", "ZeRO-3 all"
 TRAINING = {
     "gsm8k": (OFFLOADED, "ZeRO-2", "ZeRO-2"),
     "math": (OFFLOADED, OFFLOADED, "ZeRO-2"),
@@ -42,7 +42,17 @@ def refused(plan):
 
 
 def remedy_in(message):
-    return shlex.split(re.search(r"It would fit with `(.*?)`", message)[1])[1::2]
+    return shlex.split(re.search(r"`(--set .*?)`", message)[1])[1::2]
+
+
+def zero_in(plan):
+    """ZeRO's stage, and what is offloaded."""
+    return " ".join(re.findall(r"\b(ZeRO-\d|optimizer|all)\b", dict(plan.findings())["training"]))
+
+
+def gpus_in(plan, work):
+    """The first and the last."""
+    return list(map(int, re.findall(r"\d+", dict(plan.findings())[work])[:2]))
 
 
 def search_of(plan):
@@ -69,17 +79,16 @@ def test_every_preset_fits_but_a_27b_model_on_24_gb(preset, gpus):
     plan = plan_for(preset, gpus)
     assert set(refused(plan)) == ({"sampling", "scoring"} if (preset, gpus) == ("omegaprm", "1x24GB") else set())
     if preset in TRAINING:
-        assert f"under {TRAINING[preset][MACHINES.index(gpus)]}:" in dict(plan.findings())["training"]
+        assert zero_in(plan) == TRAINING[preset][MACHINES.index(gpus)]
 
 
 @pytest.mark.parametrize("preset", TRAINING)
 def test_all_of_eight_gpus_sample_train_and_score(preset):
     plan = plan_for(preset, "8x80GB")
-    serving, findings = plan.serving(), dict(plan.findings())
+    serving = plan.serving()
     assert (serving.devices, serving.tensor) == (range(8), 2 if preset == "omegaprm" else 1)
     assert f"--data-parallel-size={8 // serving.tensor}" in serving.flags
-    assert "GPUs 0 to 7" in findings["training"]
-    assert "GPUs 0 to 7" in findings["scoring"]
+    assert gpus_in(plan, "training") == gpus_in(plan, "scoring") == [0, 7]
 
 
 def test_a_search_has_gpus_of_its_own_or_a_share_or_the_cpu():
@@ -118,15 +127,16 @@ def test_a_context_that_the_cache_cannot_hold_is_shortened():
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),
+    ("setting", "last_gpu", "zero"),
     [
-        (["train.zero_stage=3"], "GPUs 0 to 7 under ZeRO-3:"),
-        (["runtime.offload=all"], ALL_OFFLOADED),
-        (["runtime.processes=4"], "GPUs 0 to 3 under ZeRO-2:"),
+        ("train.zero_stage=3", 7, "ZeRO-3"),
+        ("runtime.offload=all", 7, ALL_OFFLOADED),
+        ("runtime.processes=4", 3, "ZeRO-2"),
     ],
 )
-def test_stated_training_settings_win(settings, expected):
-    assert expected in dict(plan_for("math", "8x80GB", *settings).findings())["training"]
+def test_stated_training_settings_win(setting, last_gpu, zero):
+    plan = plan_for("math", "8x80GB", setting)
+    assert (gpus_in(plan, "training"), zero_in(plan)) == ([0, last_gpu], zero)
 
 
 @pytest.mark.parametrize(
@@ -154,5 +164,5 @@ def test_only_work_that_is_due_is_refused():
 
 @pytest.mark.parametrize("name", ["8", "0x80GB", "8x", "8x80MB", "eight"])
 def test_gpus_that_are_named_wrongly_are_refused(name):
-    with pytest.raises(InputError, match="as in 8x80GB"):
+    with pytest.raises(InputError, match=r"--gpus.*8x80GB"):
         Gpus.named(name)

@@ -13,11 +13,12 @@ from prmflow.config.document import assign, list_presets, read_document, write_d
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
+from prmflow.evaluation.figures import StepFigures
 from prmflow.model.scores import SCORING_FORMAT
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
 from support.coding import CodingStandIn, humaneval_rows, mbpp_rows
-from support.commands import dvc, prmflow, set_options
+from support.commands import dvc, in_process, prmflow, set_options
 from support.first_run import stages_run
 from support.server import serving
 from support.simulated import MISTAKE, continue_solution, planted_error
@@ -87,6 +88,11 @@ def scaled_down(tmp_path, backbone, server):
 def reproduced(workspace, *command):
     dvc(*command or ["repro"], cwd=workspace.root)
     return {file.stem: read_json(file) for file in (workspace.root / "metrics").glob("*.json")}
+
+
+def registered(workspace):
+    versions = json.loads(in_process("models", "list", "--json", cwd=workspace.root))
+    return sorted(versions, key=lambda each: each["version"])
 
 
 def test_no_preset_goes_untested():
@@ -218,14 +224,15 @@ def test_code_learns_from_mutants_and_searches_humaneval_by_lines(scaled_down, b
 def test_cpu_is_tuned_with_test_unseen_and_then_scores_test_without_training_again(scaled_down):
     workspace = scaled_down("cpu", generate__samples__test=0)
     assert workspace.params().prepare.test_share == 0.2
-    tuning = prmflow("run", cwd=workspace.root).stdout
-    assert ("On validation" in tuning, "On test" in tuning + workspace.report.read_text()) == (True, False)
+    prmflow("run", cwd=workspace.root)
     assert list(read_json(workspace.metrics("evaluate"))) == ["validation"]
+    assert "test" not in read_json(workspace.metrics("steps")) | read_json(workspace.metrics("robustness"))
 
     testing = prmflow("run", "--set", "generate.samples.test=4", cwd=workspace.root)
     assert stages_run(testing) == ["generate@test", "evaluate", "search"]
-    assert "On test" in testing.stdout
-    assert "No new model" in testing.stdout
+    assert read_json(workspace.metrics("evaluate")).keys() == {"validation", "test"}
+    assert re.search(r"\btest\b", testing.stdout)
+    assert len(registered(workspace)) == 1
 
 
 def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_down, server):
@@ -235,7 +242,8 @@ def test_demo_and_a_sweep_that_shares_its_stages_and_leaves_it_as_it_was(scaled_
     result = prmflow("sweep", "--grid", "train.loss=chain,soft,three_class", cwd=workspace.root, status=1)
     header, chain, soft, three_class = result.stdout.splitlines()[2:6]
     assert [line.split()[0] for line in (header, chain, soft)] == ["train.loss", "chain", "soft"]
-    assert "failed: train.loss is three_class, and no training label is neutral" in three_class
+    assert three_class.split()[0] == "three_class"
+    assert re.search("train.loss.*three_class.*neutral", "".join(result.stdout.splitlines()[5:7]))
     assert (result.stderr.count("train: the head reads"), "annotate:" in result.stderr) == (1, False)
     assert not re.search(r"train: \d+ tokens", result.stderr), "another loss needs no pass of the backbone"
     assert (len(server.requests), {file: file.read_bytes() for file in kept}) == (requests, kept)
@@ -261,8 +269,9 @@ def test_verifier_needs_no_policy_and_is_gated_on_its_own_held_out_labels(tmp_pa
     settings = {"train.backbone": tmp_path / "backbone", "train.max_length": 512, "prepare.validation_share": 0.3}
     settings |= {"prepare.near_duplicate": 1, "policy.model": "no/such-model"}
     first = prmflow("run", *set_options(settings), cwd=workspace.root)
-    assert "Promoted to champion: its step AUC" in first.stdout
-    assert "first-error F1 beats position and words alone" in workspace.report.read_text()
+    [version] = registered(workspace)
+    assert (version["promoted"], "step AUC" in version["reason"]) == (True, True)
+    assert StepFigures.read(workspace.metrics("steps"))["validation"].f1_lead.low > 0
     assert (read_json(workspace.metrics("evaluate")), list(workspace.journals.rglob("*.jsonl"))) == ({}, [])
     steps = read_json(workspace.metrics("steps"))["validation"]
     assert steps["step_auc_low"] > steps["baseline_step_auc_high"]
@@ -273,7 +282,8 @@ def test_verifier_needs_no_policy_and_is_gated_on_its_own_held_out_labels(tmp_pa
     second = prmflow("run", *set_options(changes), cwd=workspace.root)
     assert stages_run(second)[:2] == ["train", "evaluate"]
     assert not re.search(r"train: \d+ tokens", second.stderr)
-    assert re.search("Not promoted: its first-error F1 .* for the champion", second.stdout)
+    _, version = registered(workspace)
+    assert (version["promoted"], "F1" in version["reason"]) == (False, True)
 
 
 def rows_whose_label_needs_the_question():
@@ -296,7 +306,7 @@ def test_mutation_of_arithmetic_samples_no_training_problem_and_measures_first_e
     assert test["with_error"] > test["problems"]
 
     again = prmflow("run", "--set", "generate.samples.test=0", "--set", "generate.samples.train=2", cwd=workspace.root)
-    assert "mutation does not use the training samples" in again.stderr
+    assert re.search(r"warning: .*mutation.*generate\.samples\.train", again.stderr)
     assert list(read_json(workspace.metrics("steps"))) == ["validation"]
 
 
@@ -304,5 +314,5 @@ def test_a_pairwise_loss_with_no_pairs_is_refused_before_any_sampling(scaled_dow
     workspace = scaled_down(
         "demo", annotate__method="outcome", annotate__mutation__right_solutions=0, train__loss="pairwise"
     )
-    assert "nothing gives pairs" in dvc("repro", cwd=workspace.root, status=255).stderr
+    assert "train.pair_gap" in dvc("repro", cwd=workspace.root, status=255).stderr
     assert server.requests == []

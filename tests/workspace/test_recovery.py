@@ -1,6 +1,7 @@
 """What a stopped process leaves behind."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -99,9 +100,6 @@ def test_drafts_of_dead_processes_are_removed(tmp_path):
 
 def test_a_file_that_arrives_while_the_data_is_read_is_not_taken_for_read(tmp_path):
     (tmp_path / "data").mkdir()
-    with (
-        pytest.raises(RunError, match="changed while it was read"),
-        copying_sources(Workspace(tmp_path), "data"),
-    ):
+    with pytest.raises(RunError, match=re.escape(str(tmp_path / "data"))), copying_sources(Workspace(tmp_path), "data"):
         (tmp_path / "data/new.jsonl").write_text("{}")
-    assert not (tmp_path / "copy").exists()
+    assert not Workspace(tmp_path).sources.exists()

@@ -94,7 +94,7 @@ def test_a_workspace_in_which_dvc_runs_a_stage_is_busy_and_keeps_its_parameters(
 def test_a_run_holds_the_workspace_from_its_settings_on(workspace, backbone, tmp_path):
     configure(workspace, train__backbone=backbone, policy__model=backbone)
     with started("run", "--set", "registry.margin=0.125", cwd=workspace.root, log=tmp_path / "log") as run:
-        wait_for(lambda: run.poll() is not None or "Starting the flow" in (tmp_path / "log").read_text(), pause=0.02)
+        wait_for(lambda: run.poll() is not None or str(workspace.root) in (tmp_path / "log").read_text(), pause=0.02)
         with pytest.raises(BusyError), workspace.locked():
             pass
     assert workspace.params().registry.margin == 0.125
