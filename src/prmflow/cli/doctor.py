@@ -39,7 +39,8 @@ from prmflow.workspace.inputs import given_splits
 from prmflow.workspace.needs import local_models, needs_policy, refuse_conflicts, running_backbone
 from prmflow.workspace.preflight import check_data_files, check_models, update_params, warn_if_validation_is_small
 
-TRIAL_PROBLEM, TRIAL_SECONDS = Problem("What is 2 + 3?", "5"), 120
+TRIAL_PROBLEM = Problem("What is 2 + 3?", "5")
+TRIAL_SECONDS = 120
 
 Finding = tuple[str, str | Exception]
 """A check's name, and what it saw or why it failed."""

@@ -1,4 +1,4 @@
-"""Where things are in a workspace, and its Git repository, if it has one. dvc.yaml names the same paths."""
+"""A workspace: where things are in it, its lock, and its Git repository. dvc.yaml names the same paths."""
 
 import hashlib
 import subprocess
@@ -17,7 +17,7 @@ from prmflow.core.problem import Problem, read_problems
 from prmflow.core.tree import Tree, read_trees
 from prmflow.workspace.dvc.internals import process_using
 
-HELD_OUT = ("validation", "test", "extra")
+HELD_OUT_SPLITS = ("validation", "test", "extra")
 
 
 class BusyError(RunError):

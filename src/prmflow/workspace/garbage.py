@@ -31,7 +31,7 @@ def old_checkpoints(workspace: Workspace) -> list[Garbage]:
     folders = sorted(workspace.checkpoints.glob("*"), key=lambda folder: folder.stat().st_mtime)
     if folders and repro.stale_stages(workspace, "train"):
         folders.pop()
-    return _files(f"checkpoints of unfinished trainings ({len(folders)})", folders)
+    return _garbage(f"checkpoints of unfinished trainings ({len(folders)})", folders)
 
 
 def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]:
@@ -39,13 +39,13 @@ def old_samples(workspace: Workspace, in_use: Iterable[Params]) -> list[Garbage]
     policies = {name for params in in_use for name in journals_in_use(params)}
     folders = sorted(workspace.journals.glob("*"))
     others = [folder for folder in folders if folder.name not in policies]
-    garbage = _files(f"samples of earlier policies ({len(others)})", others)
+    garbage = _garbage(f"samples of earlier policies ({len(others)})", others)
     if repro.stale_stages(workspace, "prepare"):  # The splits are not known until it has run.
         return garbage
     ids = {problem.id for split in (*SPLITS, "extra") for problem in read_problems(workspace.problems(split))}
     kept = (file for folder in folders if folder not in others for file in folder.rglob("*.jsonl"))
     gone = [file for file in kept if file.stem not in ids]
-    return garbage + _files(f"samples of problems that are in no split ({len({file.stem for file in gone})})", gone)
+    return garbage + _garbage(f"samples of problems that are in no split ({len({file.stem for file in gone})})", gone)
 
 
 def old_features(workspace: Workspace, params: TrainParams) -> list[Garbage]:
@@ -53,14 +53,14 @@ def old_features(workspace: Workspace, params: TrainParams) -> list[Garbage]:
     folders = sorted(workspace.features.glob("*"), key=lambda folder: folder.stat().st_mtime)
     if folders and params.mode == "frozen":
         folders.pop()
-    return _files(f"features of earlier backbones and layers ({len(folders)})", folders)
+    return _garbage(f"features of earlier backbones and layers ({len(folders)})", folders)
 
 
 def old_parents(workspace: Workspace, params: TrainParams) -> list[Garbage]:
     """Copies of versions that the workspace no longer trains from. A run fetches one again if it needs it."""
     in_use = {workspace.root / pin.folder for pin in parents_in_use(params)}
     folders = sorted(set((workspace.root / PARENTS).glob("*")) - in_use)
-    return _files(f"copies of earlier parents ({len(folders)})", folders)
+    return _garbage(f"copies of earlier parents ({len(folders)})", folders)
 
 
 def parents_in_use(params: TrainParams) -> set[PinnedVersion]:
@@ -88,7 +88,7 @@ def old_outputs(workspace: Workspace, locks_in_use: Iterable[Record]) -> list[Ga
                 entries.append(entry)
     # Files go first, then the listings of folders, then the runs, so that an interrupted gc can find what is left.
     ordered = [cached_file(cache, md5) for md5 in sorted(unneeded, key=is_listing)] + entries
-    return _files("earlier outputs in DVC's cache", ordered)
+    return _garbage("earlier outputs in DVC's cache", ordered)
 
 
 def _cached_hashes(cache: Path, outs: Iterable[Record]) -> Iterator[str]:
@@ -98,7 +98,7 @@ def _cached_hashes(cache: Path, outs: Iterable[Record]) -> Iterator[str]:
                 yield md5
 
 
-def _files(what: str, paths: Sequence[Path]) -> list[Garbage]:
+def _garbage(what: str, paths: Sequence[Path]) -> list[Garbage]:
     return [Garbage(what, sum(map(size_of, paths)), partial(_remove_all, paths))] if paths else []
 
 

@@ -15,7 +15,7 @@ from prmflow.training.launch import warnings_about
 from prmflow.training.parent import parent_of
 from prmflow.workspace.dvc import repro
 from prmflow.workspace.dvc.lock_file import STAGES, locked_stages
-from prmflow.workspace.folder import HELD_OUT, Workspace
+from prmflow.workspace.folder import HELD_OUT_SPLITS, Workspace
 
 INHERITED = "inherited"
 UP_TO_TRAINING = STAGES[: STAGES.index("train") + 1]
@@ -70,7 +70,7 @@ def parent_lines(workspace: Workspace, params: Params) -> list[str]:
     if not (parent := parent_of(pinned_backbone(params.train))):
         return []
     lines = [f"Its parent is {parent.name}.", *(f"warning: {each}" for each in warnings_about(parent, params.train))]
-    for split in HELD_OUT:
+    for split in HELD_OUT_SPLITS:
         own = list(workspace.all_problems(split))
         if parent.trained_on and (seen := parent.trained_on.seen(own, params.prepare.near_duplicate)):
             lines.append(

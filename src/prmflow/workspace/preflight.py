@@ -20,7 +20,7 @@ from prmflow.search.explorer import get_search
 from prmflow.training.launch import launcher_words
 from prmflow.training.objective import get_objective
 from prmflow.workspace.dvc.internals import unignored_files
-from prmflow.workspace.folder import HELD_OUT, Workspace
+from prmflow.workspace.folder import HELD_OUT_SPLITS, Workspace
 from prmflow.workspace.gpu_plan import refusals
 from prmflow.workspace.needs import has_own_labels, local_models, needs_policy, refuse_conflicts
 
@@ -133,7 +133,7 @@ def data_conflicts(params: Params, data: TrainingData) -> Iterator[str]:
 
 def missing_slices(workspace: Workspace, params: Params) -> Iterator[str]:
     """A reason for each parameter that names a column which no row has."""
-    yield from _missing(workspace, "evaluate.slices", params.evaluate.slices, HELD_OUT)
+    yield from _missing(workspace, "evaluate.slices", params.evaluate.slices, HELD_OUT_SPLITS)
     if not params.registry.guards.labels:  # That file has columns of its own, and the gate checks them.
         yield from _missing(workspace, "registry.guards.slices", params.registry.guards.slices, ("validation",))
 

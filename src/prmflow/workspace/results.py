@@ -1,4 +1,4 @@
-"""Evaluating a workspace's model on its held-out sets, and reading its scores and headline figures back."""
+"""A workspace's results: measuring its model on the held-out sets, and reading scores and headline figures back."""
 
 from collections import Counter, defaultdict
 from itertools import chain
@@ -36,7 +36,7 @@ from prmflow.evaluation.votes import mixed
 from prmflow.model.batcher import Batcher
 from prmflow.model.scores import ScoringConfig
 from prmflow.training.terms import suitable_aggregations
-from prmflow.workspace.folder import HELD_OUT, Workspace
+from prmflow.workspace.folder import HELD_OUT_SPLITS, Workspace
 from prmflow.workspace.models import workspace_scorer
 from prmflow.workspace.parents import new_to_parent
 
@@ -45,7 +45,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Calibration:
     """Calibrates on one part of validation, and writes the figures of the other part and of every other set."""
     domain, settings, unseen_trees = get_domain(params), params.evaluate, new_to_parent(workspace, params)
     labelled = dict[str, list[Tree]]()
-    for split in HELD_OUT:
+    for split in HELD_OUT_SPLITS:
         labelled |= sets_of(split, unseen_trees(workspace.imported(split)))
     for split in ("validation", "test"):
         if mutated := await mutated_trees(workspace, split, params):
@@ -53,7 +53,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Calibration:
     problems, samples = defaultdict(list), defaultdict(list)
     reviews = list(reviewed_logs(read_reviews(workspace.training_files)))
     async with workspace_scorer(workspace, params) as model:
-        for split in HELD_OUT:
+        for split in HELD_OUT_SPLITS:
             file, title = workspace.samples(split), f"evaluate on {split}"
             for problem, own in await score_trees(unseen_trees(file), count_records(file), domain, model, title):
                 problems[set_name(split, problem)].append(problem)
@@ -121,7 +121,7 @@ async def perturb(
     workspace: Workspace, name: str, held_out: HeldOut, domain: Domain, model: Batcher, limit: int
 ) -> list[Probe]:
     """On a set's first problems by id: those with right and wrong samples, and then those with labels."""
-    file = workspace.samples(name if name in HELD_OUT else "extra")
+    file = workspace.samples(name if name in HELD_OUT_SPLITS else "extra")
     sampled = read_trees_of(file, set(sorted(each.id for each in mixed(held_out.samples))[:limit]))
     labelled = sorted(merged(held_out.labelled), key=lambda tree: tree.problem.id)
     pairs = pairs_in(chain(sampled, labelled), limit, domain)

@@ -1,4 +1,4 @@
-"""Fitting a new workspace to a user's data and machine: its preset, its token limits and its held-out shares."""
+"""Fitting a new workspace to a user's data and machine: its preset, backbone, token limits, shares and limits."""
 
 import io
 import math
@@ -41,7 +41,7 @@ BACKBONES = {
 """The backbones to freeze, from the largest, each with the memory to ask for. Runs with the first have taken 9 GiB."""
 LATEX = re.compile(r"\\[a-zA-Z]+|\^")
 
-CHARACTERS_PER_TOKEN = 3.0
+LEAST_CHARACTERS_PER_TOKEN = 3.0
 """Fewer than in prose, since many tokenizers give each digit a token."""
 WORDIER = 1.5
 """A policy's solution against `Survey.solution_lengths`."""
@@ -49,9 +49,9 @@ WORDIER = 1.5
 MIN_SAMPLE_TOKENS, MAX_SAMPLE_TOKENS = 256, 2048
 """A sample that ends sooner costs no more for a high limit, and problems that are added later may be longer."""
 MAX_LENGTH = 8192
-HELD_OUT = 400
+VALIDATION_PROBLEMS = 400
 """The validation problems to aim for. With 300, the gate nearly always promotes a model that is 5 points better."""
-MIXED_SHARE = 0.4
+LEAST_MIXED_SHARE = 0.4
 """A cautious guess at the problems that get both right and wrong samples. Only those count for the gate."""
 SMALL_DATAS_SHARES = (0.25, 0.3, 0.35, 0.4, 0.45, 0.5)
 SHARE_OF_TOO_LITTLE = 0.4
@@ -196,7 +196,8 @@ class Survey:
 
 def tokens_for(lengths: Sequence[int], share: float) -> float:
     """The tokens that hold that share of the texts, whose `lengths` are in characters."""
-    return sorted(lengths)[min(int(share * len(lengths)), len(lengths) - 1)] / CHARACTERS_PER_TOKEN if lengths else 0
+    place = min(int(share * len(lengths)), len(lengths) - 1)
+    return sorted(lengths)[place] / LEAST_CHARACTERS_PER_TOKEN if lengths else 0
 
 
 def questions_in(splits: Splits, name: str) -> int:
@@ -259,7 +260,7 @@ def _shares(params: Params, survey: Survey) -> dict[str, float]:
     own, needed = survey.collection, _needed_for_the_gate(params)
     problems = (*own.problems, *(tree.problem for tree in own.labelled))
     questions = len({each.id for each in problems if not own.marks.held_out(each)})
-    share = min(max(math.ceil(100 * max(HELD_OUT, 1.2 * needed) / max(questions, 1)) / 100, 0.02), 0.25)
+    share = min(max(math.ceil(100 * max(VALIDATION_PROBLEMS, 1.2 * needed) / max(questions, 1)) / 100, 0.02), 0.25)
     test_share = min(params.prepare.test_share, share, 0.1)
 
     def is_enough(validation_share: float) -> bool:
@@ -277,7 +278,7 @@ def _limits(params: Params, workspace: Workspace, survey: Survey) -> dict[str, i
     """If all of the data would take too long, shrinks each split alike, but leaves the gate what it needs."""
     from prmflow.workspace.estimate import first_run_seconds
 
-    splits, limits = survey.splits(params.prepare), {}
+    splits, limits = survey.splits(params.prepare), dict[str, int]()
     if (share := FIRST_RUN_SECONDS / first_run_seconds(workspace, params, splits)) >= 1:
         return {}
     for name, least in LEAST_LIMITS.items():
@@ -290,4 +291,4 @@ def _limits(params: Params, workspace: Workspace, survey: Survey) -> dict[str, i
 
 def _needed_for_the_gate(params: Params) -> float:
     is_sampled = params.generate.samples.validation and not params.registry.judges_steps
-    return params.registry.min_problems / (1 - params.evaluate.tuning_share) / (MIXED_SHARE if is_sampled else 1)
+    return params.registry.min_problems / (1 - params.evaluate.tuning_share) / (LEAST_MIXED_SHARE if is_sampled else 1)
