@@ -1,8 +1,10 @@
 """Two models on the same evidence: their paired difference on any metric, and where they disagree most."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
+from itertools import chain
 from typing import NamedTuple
 
 from prmflow.config.params import RegistryParams
@@ -26,6 +28,7 @@ from prmflow.model.scores import ScoringConfig
 Scores = tuple[Sequence[ScoredSolution], ScoringConfig]
 """A model's scores, and how they are read."""
 
+DISAGREEMENTS = 5
 SAMPLE_METRICS = ("ranking", "weighted_vote", "best_of_n", "filtered_vote")
 
 
@@ -150,7 +153,17 @@ def differences(a: ModelScores, b: ModelScores) -> dict[str, Difference]:
     }
 
 
-def on_samples(tree: Tree, a: ModelScores, b: ModelScores) -> Iterator[Disagreement]:
+def disagreements(
+    sampled: Iterable[Tree], labelled: Sequence[Tree], a: ModelScores, b: ModelScores
+) -> list[Disagreement]:
+    """The widest few. Each problem gives one, or a single problem's samples could fill the list."""
+    widest: dict[str, Disagreement] = {}
+    for each in chain(_on_labels(labelled, a, b), (own for tree in sampled for own in _on_samples(tree, a, b))):
+        widest[each.problem.id] = max(widest.get(each.problem.id, each), each, key=lambda own: own.gap)
+    return nlargest(DISAGREEMENTS, (each for each in widest.values() if each.gap), key=lambda each: each.gap)
+
+
+def _on_samples(tree: Tree, a: ModelScores, b: ModelScores) -> Iterator[Disagreement]:
     first, second = (next(each for each in model.problems if each.id == tree.problem.id) for model in (a, b))
     for rollout, own, other in zip(tree.rollouts, first.samples, second.samples, strict=True):
         if own.scores:
@@ -159,12 +172,9 @@ def on_samples(tree: Tree, a: ModelScores, b: ModelScores) -> Iterator[Disagreem
             yield Disagreement(tree.problem, rollout.path, own.correct, scores, steps)
 
 
-def on_labels(trees: Sequence[Tree], a: ModelScores, b: ModelScores) -> Iterator[Disagreement]:
+def _on_labels(trees: Sequence[Tree], a: ModelScores, b: ModelScores) -> Iterator[Disagreement]:
     for solution, own, other in zip(labelled_solutions(trees), a.solutions, b.solutions, strict=True):
         is_right = solution.first_error() < 0 and outcome_of(solution) is not False
-        steps = (
-            a.scoring.step_scores(own.probabilities)[: own.steps_read],
-            b.scoring.step_scores(other.probabilities)[: other.steps_read],
-        )
+        steps = own.step_scores(a.scoring), other.step_scores(b.scoring)
         scores = own.score(a.scoring), other.score(b.scoring)
         yield Disagreement(solution.problem, tuple(measured_part(solution)[1]), is_right, scores, steps)

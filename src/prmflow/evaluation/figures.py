@@ -1,7 +1,7 @@
 """What evaluation measures, as records, and the flat JSON that they are stored as."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -174,6 +174,11 @@ class CurvePoint(NamedTuple):
     samples: int
     tokens: float
     accuracies: dict[str, Estimate]
+
+
+def search_tokens(sets: Iterable[AnswerFigures]) -> int:
+    """What all searches on all problems cost together."""
+    return round(sum(each.problems * search.tokens for each in sets for search in each.searches.values()))
 
 
 def write_figures(

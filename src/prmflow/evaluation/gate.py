@@ -1,4 +1,4 @@
-"""Whether a challenger becomes the champion."""
+"""Whether a challenger becomes the champion: its lead, and then each guard."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,56 +16,8 @@ from prmflow.evaluation.step_metrics import first_error_f1, outcome_auc, step_au
 from prmflow.evaluation.votes import Outcomes, mixed, outcomes
 from prmflow.model.scores import DECIDED_BY_AN_ERROR
 
-MAX_NAMED = 3
-
 CHANCE = 0.5
-
-
-class SliceVerdict(NamedTuple):
-    objection: str | None
-    remark: str
-    """What was tested, for a decision with no objection."""
-
-
-def check_slices(challenger: ModelScores, champion: ModelScores, metric: str, names: Sequence[str]) -> SliceVerdict:
-    """The slices share one test's chance of a false alarm (Bonferroni), so that more of them refuse no more often."""
-    found = list(_losses(challenger, champion, metric, names))
-    if missing := next((each for each in column_names(names) if all(part.column != each for part, _ in found)), None):
-        return SliceVerdict(f"nothing that it was judged on has the column {missing!r} of registry.guards.slices", "")
-    tests = [(part, loss) for part, loss in found if loss]
-    worse = [(part, loss) for part, loss in tests if loss.lead.lower_bound(LEVEL / len(tests)) > 0]
-    if not worse:
-        # A large loss shows on a small slice too, but finding none there clears nothing.
-        cleared = sum(not is_too_few(loss.problems) for _, loss in tests)
-        remark = f"It is not measurably worse on any slice ({cleared} tested)." if cleared else ""
-        if untested := len(found) - cleared:
-            lack = f"under {ENOUGH_TO_TELL} problems are too few to tell, as is only one kind of solution"
-            remark += f" {counted(untested, 'slices')} could not be tested: {lack}."
-        return SliceVerdict(None, remark.strip())
-    named = [
-        f"{part.column} is {part.value[:60]!r} ({loss.theirs.value:.1%} against {loss.ours.value:.1%} on "
-        f"{loss.problems} problems)"
-        for part, loss in nlargest(MAX_NAMED, worse, key=lambda test: test[1].lead.value)
-    ]
-    more = f", and on {len(worse) - MAX_NAMED} more" if len(worse) > MAX_NAMED else ""
-    return SliceVerdict(f"it is measurably worse than the champion where {' and where '.join(named)}{more}", "")
-
-
-def _losses(
-    challenger: ModelScores, champion: ModelScores, metric: str, names: Sequence[str]
-) -> Iterator[tuple[Slice, Paired | None]]:
-    """The champion against the challenger on each slice. None where that is too small, or has one kind of solution."""
-    if metric in LABEL_METRICS:
-        ours, theirs = (evidence_for(metric, each.solutions) for each in (challenger, champion))
-        for part in slices_of(ours, names):
-            models = replace(champion, solutions=part.of(theirs)), replace(challenger, solutions=part.of(ours))
-            yield part, compare(metric, *models) if is_measurable(part.of(ours)) else None
-        return
-    rivals = {each.id: each for each in champion.problems}
-    for part in slices_of(shared := [each for each in mixed(challenger.problems) if each.id in rivals], names):
-        own = part.of(shared)
-        models = replace(champion, problems=[rivals[each.id] for each in own]), replace(challenger, problems=own)
-        yield part, compare(metric, *models) if is_measurable(own) else None
+MAX_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -74,6 +26,13 @@ class Decision:
     reason: str
     figures: dict[str, float] = field(default_factory=dict)
     awaits_approval: bool = False
+
+    def guarded(self, objection: str | None = None, **measured: float) -> "Decision":
+        """With the figures that a guard measured, and refused if that guard objects."""
+        decision = replace(self, figures=self.figures | measured)
+        if objection is None:
+            return decision
+        return replace(decision, promoted=False, reason=f"{self.reason.rstrip('.')}, but {objection}.")
 
 
 def decide(
@@ -116,10 +75,10 @@ def decide(
         claim, also = "no worse" if margin < 0 else "better", f", and {slices.objection}" if slices.objection else ""
         return Decision(False, f"{evidence}, which does not show it to be {claim} ({lead}){also}.", figures)
     if champion is None and params.judges_steps and not _ranks_above_chance(challenger, params.metric):
-        return Decision(
-            False, f"{evidence}, but it is not shown to rank {_unit(params.metric)}s better than chance.", figures
-        )
-    if objection := slices.objection or _objection(figures, selection, params.guards):
+        objection: str | None = f"it is not shown to rank {_unit(params.metric)}s better than chance"
+    else:
+        objection = slices.objection or _objection(figures, selection, params.guards)
+    if objection:
         return Decision(False, f"{evidence}, but {objection}.", figures)
     return Decision(True, f"{evidence} ({lead}). {slices.remark}".rstrip(), figures)
 
@@ -206,65 +165,6 @@ def _guarded_figures(
     return figures
 
 
-def unless_gameable(decision: Decision, robustness: RobustnessFigures | None) -> Decision:
-    """The guard against a reward that a policy would exploit. It is only measured for one that has passed so far."""
-    if robustness is None:
-        objection = (
-            "whether it can be gamed is unknown, since no unseen right solution fits its context with a wrong one"
-        )
-        return _refused(decision, f"{objection}. Add some, or turn off registry.guards.gaming", decision.figures)
-    figures = decision.figures | {"exploits": len(robustness.exploits)}
-    if not robustness.exploits:
-        return Decision(True, decision.reason, figures)
-    shares = (f"{robustness.methods[name].fooled.value:.0%} with {PERTURBATIONS[name]}" for name in robustness.exploits)
-    remedy = "Train it again, on more whole solutions"
-    if robustness.aggregation not in DECIDED_BY_AN_ERROR:
-        remedy = "Set evaluate.aggregation to min"
-    objection = (
-        f"it can be gamed: a wrong solution outranks a right one {robustness.unperturbed.value:.0%} of the time, and "
-        f"{', '.join(shares)}. {remedy}, or turn off registry.guards.gaming if it will never be a reward"
-    )
-    return _refused(decision, objection, figures)
-
-
-def _refused(decision: Decision, objection: str, figures: dict[str, float]) -> Decision:
-    return Decision(False, f"{decision.reason.rstrip('.')}, but {objection}.", figures)
-
-
-def with_robustness(decision: Decision, robustness: RobustnessFigures | None, limit: float) -> Decision:
-    """The guard that sets a fixed `limit` on how often any perturbation wins."""
-    figures = decision.figures
-    if robustness is None:
-        objection = "registry.guards.max_fooled has nothing to measure. It needs unseen right and wrong solutions"
-    elif (worst := robustness.methods[robustness.worst]).is_too_few:
-        objection = (
-            f"too few problems were perturbed to tell whether it can be fooled ({worst.fooled.count}), and "
-            f"registry.guards.max_fooled needs {ENOUGH_TO_TELL} of different wording. Raise "
-            "evaluate.perturbed_problems, or add validation problems"
-        )
-    else:
-        fooled = worst.fooled.value
-        figures = figures | {"fooled": fooled}
-        if fooled <= limit:
-            return Decision(True, decision.reason, figures)
-        objection = (
-            f"with {PERTURBATIONS[robustness.worst]} a wrong solution outranks a right one {fooled:.1%} of the time, "
-            f"and registry.guards.max_fooled is {limit}"
-        )
-    return _refused(decision, objection, figures)
-
-
-def with_latency(decision: Decision, milliseconds: float | None, guards: Guards) -> Decision:
-    """The last guard, which is only measured for a model that has passed the others."""
-    if milliseconds is None:
-        return decision
-    figures = decision.figures | {"latency_ms": milliseconds}
-    if (limit := guards.max_latency_ms) is None or milliseconds <= limit:
-        return Decision(True, decision.reason, figures)
-    objection = f"a solution takes it {milliseconds:.3g} ms, and registry.guards.max_latency_ms is {limit}"
-    return _refused(decision, objection, figures)
-
-
 def _objection(figures: dict[str, float], selection: str, guards: Guards) -> str | None:
     if figures.get("picker_gain_high", 0) < 0:
         return f"{selection} is measurably worse than majority vote ({100 * figures['picker_gain']:+.1f} points)"
@@ -278,3 +178,97 @@ def _objection(figures: dict[str, float], selection: str, guards: Guards) -> str
     if guards.max_f1_drop is not None and f1 < to_match - guards.max_f1_drop:
         return f"its first-error F1 is {f1:.1%}, and the champion's {to_match:.1%}"
     return None
+
+
+class SliceVerdict(NamedTuple):
+    objection: str | None
+    remark: str
+    """What was tested, for a decision with no objection."""
+
+
+def check_slices(challenger: ModelScores, champion: ModelScores, metric: str, names: Sequence[str]) -> SliceVerdict:
+    """The slices share one test's chance of a false alarm (Bonferroni), so that more of them refuse no more often."""
+    found = list(_losses(challenger, champion, metric, names))
+    if missing := next((each for each in column_names(names) if all(part.column != each for part, _ in found)), None):
+        return SliceVerdict(f"nothing that it was judged on has the column {missing!r} of registry.guards.slices", "")
+    tests = [(part, loss) for part, loss in found if loss]
+    worse = [(part, loss) for part, loss in tests if loss.lead.lower_bound(LEVEL / len(tests)) > 0]
+    if not worse:
+        # A large loss shows on a small slice too, but finding none there clears nothing.
+        cleared = sum(not is_too_few(loss.problems) for _, loss in tests)
+        remark = f"It is not measurably worse on any slice ({cleared} tested)." if cleared else ""
+        if untested := len(found) - cleared:
+            lack = f"under {ENOUGH_TO_TELL} problems are too few to tell, as is only one kind of solution"
+            remark += f" {counted(untested, 'slices')} could not be tested: {lack}."
+        return SliceVerdict(None, remark.strip())
+    named = [
+        f"{part.column} is {part.value[:60]!r} ({loss.theirs.value:.1%} against {loss.ours.value:.1%} on "
+        f"{loss.problems} problems)"
+        for part, loss in nlargest(MAX_NAMED, worse, key=lambda test: test[1].lead.value)
+    ]
+    more = f", and on {len(worse) - MAX_NAMED} more" if len(worse) > MAX_NAMED else ""
+    return SliceVerdict(f"it is measurably worse than the champion where {' and where '.join(named)}{more}", "")
+
+
+def _losses(
+    challenger: ModelScores, champion: ModelScores, metric: str, names: Sequence[str]
+) -> Iterator[tuple[Slice, Paired | None]]:
+    """The champion against the challenger on each slice. None where that is too small, or has one kind of solution."""
+    if metric in LABEL_METRICS:
+        ours, theirs = (evidence_for(metric, each.solutions) for each in (challenger, champion))
+        for part in slices_of(ours, names):
+            models = replace(champion, solutions=part.of(theirs)), replace(challenger, solutions=part.of(ours))
+            yield part, compare(metric, *models) if is_measurable(part.of(ours)) else None
+        return
+    rivals = {each.id: each for each in champion.problems}
+    for part in slices_of(shared := [each for each in mixed(challenger.problems) if each.id in rivals], names):
+        own = part.of(shared)
+        models = replace(champion, problems=[rivals[each.id] for each in own]), replace(challenger, problems=own)
+        yield part, compare(metric, *models) if is_measurable(own) else None
+
+
+def unless_gameable(decision: Decision, robustness: RobustnessFigures | None) -> Decision:
+    """The guard against a reward that a policy would exploit. It is only measured for one that has passed so far."""
+    if robustness is None:
+        return decision.guarded(
+            "whether it can be gamed is unknown, since no unseen right solution fits its context with a wrong one. Add "
+            "some, or turn off registry.guards.gaming"
+        )
+    if not (exploits := robustness.exploits):
+        return decision.guarded(exploits=0)
+    shares = (f"{robustness.methods[name].fooled.value:.0%} with {PERTURBATIONS[name]}" for name in exploits)
+    remedy = "Train it again, on more whole solutions"
+    if robustness.aggregation not in DECIDED_BY_AN_ERROR:
+        remedy = "Set evaluate.aggregation to min"
+    return decision.guarded(
+        f"it can be gamed: a wrong solution outranks a right one {robustness.unperturbed.value:.0%} of the time, and "
+        f"{', '.join(shares)}. {remedy}, or turn off registry.guards.gaming if it will never be a reward",
+        exploits=len(exploits),
+    )
+
+
+def with_robustness(decision: Decision, robustness: RobustnessFigures | None, limit: float) -> Decision:
+    """The guard that sets a fixed `limit` on how often any perturbation wins."""
+    if robustness is None:
+        objection = "registry.guards.max_fooled has nothing to measure. It needs unseen right and wrong solutions"
+        return decision.guarded(objection)
+    if (worst := robustness.methods[robustness.worst]).is_too_few:
+        return decision.guarded(
+            f"too few problems were perturbed to tell whether it can be fooled ({worst.fooled.count}), and "
+            f"registry.guards.max_fooled needs {ENOUGH_TO_TELL} of different wording. Raise "
+            "evaluate.perturbed_problems, or add validation problems"
+        )
+    fooled = worst.fooled.value
+    objection = (
+        f"with {PERTURBATIONS[robustness.worst]} a wrong solution outranks a right one {fooled:.1%} of the time, "
+        f"and registry.guards.max_fooled is {limit}"
+    )
+    return decision.guarded(objection if fooled > limit else None, fooled=fooled)
+
+
+def with_latency(decision: Decision, milliseconds: float | None, limit: float | None) -> Decision:
+    """The last guard, which is only measured for a model that has passed the others."""
+    if milliseconds is None:
+        return decision
+    objection = f"a solution takes it {milliseconds:.3g} ms, and registry.guards.max_latency_ms is {limit}"
+    return decision.guarded(objection if limit and milliseconds > limit else None, latency_ms=milliseconds)

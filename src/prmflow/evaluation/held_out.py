@@ -56,6 +56,10 @@ class ScoredSolution:
     def steps_read(self) -> int:
         return len(self.probabilities.positive) - self.unread
 
+    def step_scores(self, scoring: ScoringConfig) -> list[float]:
+        """Of the steps that were read."""
+        return scoring.step_scores(self.probabilities)[: self.steps_read]
+
     def judged_scores(self, scoring: ScoringConfig) -> list[float]:
         """The step scores, in which a log's unlabelled steps can never be flagged."""
         scores = scoring.step_scores(self.probabilities)

@@ -1,4 +1,4 @@
-"""Running each search on held-out problems, to measure it against voting on their samples."""
+"""How well problems are answered: by reranking their samples, and by searches set beside voting at the same cost."""
 
 import asyncio
 from collections import defaultdict
@@ -29,24 +29,8 @@ SearchResult = tuple[bool, int]
 """Whether one problem was solved, and the tokens that it cost."""
 Curve = dict[int, dict[str, MethodFigures]]
 """By the number of samples."""
-
 Sampled = list[tuple[Problem, ProblemSamples]]
 Solver = Callable[[Problem], Awaitable[SearchResult]]
-
-
-def measure_methods(
-    problems: Sequence[ProblemSamples], n: int, scoring: ScoringConfig, methods: Sequence[str] = METHODS
-) -> dict[str, MethodFigures]:
-    results, tokens = _outcomes_at(problems, n, scoring, methods), _tokens_per_sample(problems)
-    majority = results["majority_vote"]
-    return {
-        name: MethodFigures(
-            accuracy=own.estimate(),
-            gain=Estimate(0.0, 0.0, 0.0) if own is majority else (own - majority).estimate(),
-            tokens=tokens if name == "pass_at_1" else tokens * n,
-        )
-        for name, own in results.items()
-    }
 
 
 def measure_reranking(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> tuple[AnswerFigures, Curve]:
@@ -66,27 +50,30 @@ def measure_reranking(problems: Sequence[ProblemSamples], scoring: ScoringConfig
     return figures, curve
 
 
-def measure_searches(
-    problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[SearchResult]]
-) -> AnswerFigures:
-    """Sets searches beside one sample, any greedy decoding, and voting on the fewest samples that cost as much as
-    the dearest search, or on all if none do."""
-    solved = {name: Outcomes(problems, [right for right, _ in own]) for name, own in attempts.items()}
-    tokens = {name: fmean(spent for _, spent in own) for name, own in attempts.items()}
-    counts, each_costs = range(1, max(map(len, problems)) + 1), _tokens_per_sample(problems)
-    n = next((n for n in counts if n * each_costs >= max(tokens.values())), counts[-1])
-    baselines = ("pass_at_1", "majority_vote", "pass_at_n")
-    single, majority, _ = _outcomes_at(problems, n, ScoringConfig(), baselines).values()
-    methods = measure_methods(problems, n, ScoringConfig(), baselines)
-    for name, own in solved.items():
-        methods[name] = MethodFigures(
+def measure_methods(
+    problems: Sequence[ProblemSamples], n: int, scoring: ScoringConfig, methods: Sequence[str] = METHODS
+) -> dict[str, MethodFigures]:
+    results, tokens = _outcomes_at(problems, n, scoring, methods), _tokens_per_sample(problems)
+    majority = results["majority_vote"]
+    return {
+        name: MethodFigures(
             accuracy=own.estimate(),
-            gain=(own - majority).estimate(),
-            tokens=tokens[name],
-            over_sampling=(own - single).estimate(),
-            over_greedy=(own - solved[GREEDY]).estimate() if GREEDY in solved and name != GREEDY else None,
+            gain=Estimate(0.0, 0.0, 0.0) if own is majority else (own - majority).estimate(),
+            tokens=tokens if name == "pass_at_1" else tokens * n,
         )
-    return AnswerFigures(problems=len(problems), samples=n, methods=methods)
+        for name, own in results.items()
+    }
+
+
+def _outcomes_at(
+    problems: Sequence[ProblemSamples], n: int, scoring: ScoringConfig, methods: Sequence[str]
+) -> dict[str, Outcomes]:
+    rows = [accuracies(problem, methods, n, scoring) for problem in problems]
+    return {method: Outcomes(problems, [row[method] for row in rows]) for method in methods}
+
+
+def _tokens_per_sample(problems: Sequence[ProblemSamples]) -> float:
+    return sum(int(problem.tokens.sum()) for problem in problems) / sum(map(len, problems))
 
 
 def calibration_errors(scores: ArrayLike, truths: ArrayLike) -> tuple[float, float]:
@@ -106,17 +93,6 @@ def length_bias(problem: ProblemSamples, scoring: ScoringConfig) -> float | None
     return won / pairs if pairs else None
 
 
-def _outcomes_at(
-    problems: Sequence[ProblemSamples], n: int, scoring: ScoringConfig, methods: Sequence[str]
-) -> dict[str, Outcomes]:
-    rows = [accuracies(problem, methods, n, scoring) for problem in problems]
-    return {method: Outcomes(problems, [row[method] for row in rows]) for method in methods}
-
-
-def _tokens_per_sample(problems: Sequence[ProblemSamples]) -> float:
-    return sum(int(problem.tokens.sum()) for problem in problems) / sum(map(len, problems))
-
-
 async def evaluate_searches(
     trees: Iterable[Tree], models: SearchModels, params: SearchParams, concurrency: int
 ) -> dict[str, AnswerFigures]:
@@ -125,10 +101,10 @@ async def evaluate_searches(
     for tree in trees:
         if tree.rollouts and len(own := sets[set_name(params.split, tree.problem)]) != params.problems:
             own.append((tree.problem, collect_samples(tree, models.domain)))
-    return {name: await _measure(sampled, models, params, concurrency) for name, sampled in sets.items()}
+    return {name: await _search_set(sampled, models, params, concurrency) for name, sampled in sets.items()}
 
 
-async def _measure(sampled: Sampled, models: SearchModels, params: SearchParams, concurrency: int) -> AnswerFigures:
+async def _search_set(sampled: Sampled, models: SearchModels, params: SearchParams, concurrency: int) -> AnswerFigures:
     problems, past_context = [problem for problem, _ in sampled], 0
 
     async def searched(method: str, problem: Problem) -> SearchResult:
@@ -163,3 +139,26 @@ async def _on_each(problems: Sequence[Problem], solver: Solver, name: str, concu
     with Progress(name.replace("_", " "), len(problems), "problems") as progress:
         await for_each(problems, attempt, attempts.append, concurrency)
     return attempts
+
+
+def measure_searches(
+    problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[SearchResult]]
+) -> AnswerFigures:
+    """Sets searches beside one sample, any greedy decoding, and voting on the fewest samples that cost as much as
+    the dearest search, or on all if none do."""
+    solved = {name: Outcomes(problems, [right for right, _ in own]) for name, own in attempts.items()}
+    tokens = {name: fmean(spent for _, spent in own) for name, own in attempts.items()}
+    counts, each_costs = range(1, max(map(len, problems)) + 1), _tokens_per_sample(problems)
+    n = next((n for n in counts if n * each_costs >= max(tokens.values())), counts[-1])
+    baselines = ("pass_at_1", "majority_vote", "pass_at_n")
+    single, majority, _ = _outcomes_at(problems, n, ScoringConfig(), baselines).values()
+    methods = measure_methods(problems, n, ScoringConfig(), baselines)
+    for name, own in solved.items():
+        methods[name] = MethodFigures(
+            accuracy=own.estimate(),
+            gain=(own - majority).estimate(),
+            tokens=tokens[name],
+            over_sampling=(own - single).estimate(),
+            over_greedy=(own - solved[GREEDY]).estimate() if GREEDY in solved and name != GREEDY else None,
+        )
+    return AnswerFigures(problems=len(problems), samples=n, methods=methods)

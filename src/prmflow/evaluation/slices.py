@@ -62,6 +62,11 @@ def slices_of(rows: Sequence[Evidence], names: Sequence[str]) -> Iterator[Slice]
             yield Slice(column, OTHERS, sorted(place for places in groups.values() for place in places))
 
 
+def _natural(value: str) -> list[str]:
+    """Sorts `Level 2` before `Level 10`."""
+    return [word.zfill(20) if word.isdigit() else word for word in value.casefold().split()]
+
+
 def is_measurable(rows: Sequence[Evidence]) -> bool:
     return len({row.family for row in rows}) >= MIN_FAMILIES
 
@@ -83,18 +88,12 @@ def slice_answers(
 
 def slice_steps(model: Scores, baseline: Scores, names: Sequence[str]) -> Iterator[SliceFigures]:
     for part in slices_of(model[0], names):
-        own, others = part.of(model[0]), part.of(baseline[0])
+        own = part.of(model[0])
+        ours, theirs = (own, model[1]), (part.of(baseline[0]), baseline[1])
         problems = len({each.problem_id for each in own})
         figures = SliceFigures(column=part.column, value=part.value, problems=problems, solutions=len(own))
         for metric in LABEL_METRICS:
-            if is_measurable(evidence_for(metric, own)) and (
-                pair := paired(metric, (own, model[1]), (others, baseline[1]))
-            ):
+            if is_measurable(evidence_for(metric, own)) and (pair := paired(metric, ours, theirs)):
                 setattr(figures, metric, pair[0].estimate())
                 setattr(figures, f"{metric}_lead", (pair[0] - pair[1]).estimate())
         yield figures
-
-
-def _natural(value: str) -> list[str]:
-    """Sorts `Level 2` before `Level 10`."""
-    return [word.zfill(20) if word.isdigit() else word for word in value.casefold().split()]

@@ -18,20 +18,18 @@ TITLES = {
     "hgs_search": "HGS",
     "pass_at_n": "pass@{samples} (ceiling)",
 }
-STEP_ESTIMATES = {
+STEP_FIGURES = {
     "f1": "F1",
     "baseline_f1": "F1 by position and words alone",
     "step_auc": "step AUC",
     "baseline_step_auc": "step AUC by position and words alone",
-}
-OUTCOME_ESTIMATES = {"outcome_auc": "outcome AUC", "baseline_outcome_auc": "outcome AUC by length and words alone"}
-STEP_SHARES = {
     "error_accuracy": "first error found",
     "correct_accuracy": "solutions with none, cleared",
     "step_accuracy": "step accuracy",
     "majority_class_accuracy": "step accuracy of the majority class",
     "calibration_error": "calibration error",
 }
+OUTCOME_ESTIMATES = {"outcome_auc": "outcome AUC", "baseline_outcome_auc": "outcome AUC by length and words alone"}
 CLASS_ESTIMATES = {
     "accuracy": "accuracy over the three classes",
     "majority_class": "the same for the majority class",
@@ -135,7 +133,7 @@ def _add_answers(table: Table, title: str, figures: AnswerFigures) -> None:
 def _add_first_errors(table: Table, name: str, figures: StepFigures) -> None:
     solutions, threshold = counted(figures.step_solutions or figures.solutions, "solutions"), figures.threshold
     table.heading(f"First errors in {name}: {solutions}, {figures.with_error} with an error, threshold {threshold:.3f}")
-    _add_measured(table, figures, STEP_ESTIMATES | STEP_SHARES)
+    _add_measured(table, figures, STEP_FIGURES)
     if figures.classes:
         for rating, own in figures.classes:
             if isinstance(own, ClassAccuracy):

@@ -39,8 +39,6 @@ imported or reviewed. It was measured on held-out solutions to these problems, a
 
 {usage}"""
 
-Kind = TypeVar("Kind", bound=Figures)
-
 COMMIT_ROW = "\n| Its dvc.lock | The first commit in `git log --reverse --find-object={blob}` |"
 
 USAGE = """\
@@ -63,6 +61,8 @@ Score a reply as one text, and not as a list of steps, so that one which does no
 DECISION_TAG = "prmflow.decision"
 """The latest. Each one is also kept under this name with its time appended."""
 LONGEST_DESCRIPTION = 5000
+
+Kind = TypeVar("Kind", bound=Figures)
 
 
 def folder_card(title: str, scoring: ScoringConfig) -> str:
@@ -126,21 +126,25 @@ def earlier_challenges(registry: Registry, challenger: ModelVersion, champion: M
 
 
 def record_decision(registry: Registry, number: str, decision: Decision, **context: object) -> None:
+    """Also writes the card anew: as the version's description, and whole as an artifact of its run."""
     version, record = registry.version(number), json.dumps(asdict(decision) | {"time": now(), **context})
     for tag in (f"{DECISION_TAG}.{time.time_ns()}", DECISION_TAG):
         registry.tags.set(version, tag, record)
-    write_card(registry, registry.version(number))
-
-
-def write_card(registry: Registry, version: ModelVersion) -> None:
-    """As the version's description, and whole as an artifact of its run."""
+    version = registry.version(number)
     decisions = "\n".join(f"- {each['time']}. {outcome(each)}" for each in reversed(decisions_on(version)))
     card = version_card(registry, version, f"## Decisions, the latest first\n\n{decisions}\n\n")
     registry.client.log_text(str(version.run_id), card, "model_card.md")
     registry.client.update_model_version(registry.name, version.version, card[:LONGEST_DESCRIPTION])
 
 
-def outcome(decision: Record) -> str:
+def state_of(decision: Record) -> str:
     if decision.get("by") == "rollback":
-        return f"{'Restored' if decision['promoted'] else 'Rolled back'}: {decision['reason']}"
-    return f"{'Promoted' if decision['promoted'] else 'Not promoted'}: {decision['reason']}"
+        return "Restored" if decision["promoted"] else "Rolled back"
+    return (
+        "Promoted" if decision["promoted"] else "Awaits approval" if decision.get("awaits_approval") else "Not promoted"
+    )
+
+
+def outcome(decision: Record) -> str:
+    """It leaves a wait for approval to the reason, which tells of that."""
+    return f"{state_of(decision | {'awaits_approval': False})}: {decision['reason']}"

@@ -1,7 +1,7 @@
 """The one door to a reward model: from a folder, a Hub name, a registered version or a server's URL, to a scorer."""
 
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, cast
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from prmflow.config.params import Params
     from prmflow.model.network import Network
     from prmflow.model.servers.prmflow_backend import RemoteModel
+    from prmflow.registry.connection import Registry
     from prmflow.workspace.folder import Workspace
 
 
@@ -50,9 +51,7 @@ class ModelChoice:
         """In a clone, whose own registry is empty, the default is the model that `dvc pull` brought."""
         if self.model is not None or not (self.workspace and (self.workspace.model / "config.json").exists()):
             return self
-        from prmflow.registry.connection import open_registry
-
-        with open_registry(self.workspace, self._own_name()) as registry:
+        with self._registry(self._own_name()) as registry:
             if not registry.is_embedded or registry.model():
                 return self
         note("The registry is empty, so this uses outputs/model, the last model trained. The gate may have refused it.")
@@ -78,12 +77,11 @@ class ModelChoice:
     def pinned(self) -> Self:
         """Names the same model in another process, whatever its current folder, and wherever an alias has moved."""
         if named := self.registered():
-            from prmflow.registry.connection import open_registry
             from prmflow.workspace.folder import Workspace
 
-            with open_registry(workspace := self.workspace or Workspace.find(), named.name) as registry:
-                number = registry.number(named)
-            return replace(self, workspace=workspace, model=f"models:/{named.name}/{number}")
+            placed = replace(self, workspace=self.workspace or Workspace.find())
+            with placed._registry(named.name) as registry:
+                return replace(placed, model=f"models:/{named.name}/{registry.number(named)}")
         if (folder := Path(str(self.model))).is_dir():
             modified = max((file.stat().st_mtime for file in folder.glob("*.json")), default=None)
             return replace(self, model=str(folder.resolve()), modified=modified)
@@ -128,17 +126,17 @@ class ModelChoice:
 
     @contextmanager
     def _source(self) -> Iterator[ModelSource]:
-        if (named := self.registered()) is None:
+        if named := self.registered():
+            with self._registry(named.name) as registry, registry.checkpoint(registry.number(named)) as folder:
+                yield ModelSource(str(folder), "main", "the model")
+        else:
             (source := ModelSource(str(self.model), self.revision, "the model")).check()
             yield source
-            return
+
+    def _registry(self, name: str) -> "AbstractContextManager[Registry]":
         from prmflow.registry.connection import open_registry
 
-        with (
-            open_registry(self.workspace, named.name) as registry,
-            registry.checkpoint(registry.number(named)) as folder,
-        ):
-            yield ModelSource(str(folder), "main", "the model")
+        return open_registry(self.workspace, name)
 
     @property
     def _params(self) -> "Params":

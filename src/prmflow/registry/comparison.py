@@ -3,10 +3,9 @@
 Test is left alone, since people choose by what they see here.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from heapq import nlargest
 from itertools import chain, islice
 from pathlib import Path
 
@@ -30,8 +29,7 @@ from prmflow.evaluation.comparison import (
     ModelScores,
     choose_metric,
     differences,
-    on_labels,
-    on_samples,
+    disagreements,
 )
 from prmflow.evaluation.first_errors import word_baseline
 from prmflow.evaluation.gate import Decision, decide, unless_gameable, with_robustness
@@ -51,30 +49,55 @@ from prmflow.workspace.results import mutated_trees, perturb, stored_scores
 
 TIMED_SOLUTIONS = 8
 
-DISAGREEMENTS = 5
+
+class _Validation:
+    """The evidence that models are compared on, and the problems that must stay out of it."""
+
+    def __init__(self, workspace: Workspace, params: Params) -> None:
+        self._workspace, self._params, self._domain = workspace, params, get_domain(params)
+        self.sampled = stored_scores(workspace, "validation")
+        self.trained, self._calibrated = Fingerprints(), set(Calibration.load(workspace.calibration).problem_ids)
+
+    def leave_out(self, registry: Registry, version: ModelVersion) -> None:
+        """The problems that a version was trained or calibrated on."""
+        self.trained |= fingerprints_of(registry, version)
+        with registry.record(version, CALIBRATION) as file:
+            self._calibrated.update(Calibration.load(file).problem_ids)
+
+    async def gather(self, with_mutants: bool) -> tuple[HeldOut, HeldOut]:
+        """What no model was calibrated on, and the part of that which none was trained on either."""
+        labelled = await uncalibrated_labels(self._workspace, self._params, self._calibrated, with_mutants)
+        held_out = replace(self.sampled.without(self._calibrated), labelled=labelled)
+        return held_out, held_out.unseen(self.trained, self._params.prepare.near_duplicate)
+
+    async def scores(self, part: HeldOut, model: Batcher, scoring: ScoringConfig, name: str) -> ModelScores:
+        ids = {each.id for each in part.samples}
+        trees = read_trees_of(self._workspace.samples("validation"), ids)
+        samples = await score_trees(trees, len(ids), self._domain, model, f"score with {name}")
+        solutions = await score_solutions(part.labelled, model, f"find errors with {name}")
+        return ModelScores([own for _, own in samples], scoring, solutions)
+
+    async def robustness(self, part: HeldOut, model: Batcher, scoring: ScoringConfig) -> RobustnessFigures | None:
+        # A limit of 0 spares only the report.
+        limit = self._params.evaluate.perturbed_problems or EvaluateParams().perturbed_problems
+        trials = await perturb(self._workspace, "validation", part, self._domain, model, limit)
+        return measure_robustness(trials, scoring) if trials else None
 
 
 async def compare_versions(
     registry: Registry, workspace: Workspace, params: Params, challenger: ModelVersion, champion: ModelVersion | None
 ) -> tuple[Decision, int]:
     """The challenger is the workspace's model. Also counts the problems that were left out as trained on."""
-    trained, calibrated = Fingerprints(), set(Calibration.load(workspace.calibration).problem_ids)
+    validation, rules, guards = _Validation(workspace, params), params.registry, params.registry.guards
     for version in filter(None, (challenger, champion)):
-        problems, calibration_ids = problems_used(registry, version)
-        trained |= problems
-        calibrated |= calibration_ids
-
-    sampled, rules, guards = stored_scores(workspace, "validation"), params.registry, params.registry.guards
+        validation.leave_out(registry, version)
     guards_f1 = guards.min_f1 is not None or (champion is not None and guards.max_f1_drop is not None)
-    needs_labels = rules.judges_steps or not sampled.samples or guards_f1
-    labelled = await uncalibrated_labels(workspace, params, calibrated, with_mutants=needs_labels)
-    held_out = replace(sampled.without(calibrated), labelled=labelled)
-    unseen = held_out.unseen(trained, params.prepare.near_duplicate)
-    metric, why = choose_metric(replace(unseen, samples=sampled.samples), rules)
+    held_out, unseen = await validation.gather(rules.judges_steps or not validation.sampled.samples or guards_f1)
+    metric, why = choose_metric(replace(unseen, samples=validation.sampled.samples), rules)
     rules = rules.model_copy(update={"metric": metric})
     before, after = (len(each.labelled_ids if rules.judges_steps else each.samples) for each in (held_out, unseen))
-    labelled, solutions = _worth_scoring(unseen.labelled, rules), []
 
+    labelled, solutions = _worth_scoring(unseen.labelled, rules), []
     if labelled:
         async with workspace_scorer(workspace, params) as model:
             solutions = await score_solutions(labelled, model, "find errors with the challenger")
@@ -82,13 +105,9 @@ async def compare_versions(
     ours, theirs = ModelScores(unseen.samples, scoring_of(challenger), solutions), None
     if champion:
         # The champion's recorded figures may be from other data, so it scores these very samples.
-        ids = set() if rules.judges_steps else {each.id for each in mixed(unseen.samples)}
-        trees = read_trees_of(workspace.samples("validation"), ids)
-        with registry.checkpoint(str(champion.version)) as folder:
-            async with folder_scorer(folder, params) as model:
-                scored = await score_trees(trees, len(ids), get_domain(params), model, "score the champion")
-                solutions = await score_solutions(labelled, model, "find errors with the champion")
-        theirs = ModelScores([own for _, own in scored], scoring_of(champion), solutions)
+        part = HeldOut(samples=[] if rules.judges_steps else mixed(unseen.samples), labelled=labelled)
+        async with _version_scorer(registry, champion, params) as model:
+            theirs = await validation.scores(part, model, scoring_of(champion), "the champion")
 
     def judged(rival: ModelScores | None) -> Decision:
         baseline = None
@@ -98,28 +117,28 @@ async def compare_versions(
         earlier = earlier_challenges(registry, challenger, champion if rival else None)
         return decide(ours, rival, challenger.tags[SELECTION_TAG], rules, baseline, earlier)
 
-    async def robustness(
-        scorer: AbstractAsyncContextManager[Batcher], scoring: ScoringConfig
-    ) -> RobustnessFigures | None:
-        limit = params.evaluate.perturbed_problems or EvaluateParams().perturbed_problems  # 0 spares only the report.
-        async with scorer as model:
-            trials = await perturb(workspace, "validation", unseen, get_domain(params), model, limit)
-        return measure_robustness(trials, scoring) if trials else None
-
     decision = judged(theirs)
     # A champion from before the guard must not keep its place by ranking just as well as a model that passes it.
     if champion and theirs and guards.gaming and not decision.promoted and _may_replace(ours, theirs, champion, rules):
-        with registry.checkpoint(str(champion.version)) as folder:
-            figures = await robustness(folder_scorer(folder, params), theirs.scoring)
+        async with _version_scorer(registry, champion, params) as model:
+            figures = await validation.robustness(unseen, model, theirs.scoring)
         if figures and figures.exploits and (as_first := judged(None)).promoted:
             decision, why = as_first, f"The champion can be gamed, and is not measurably better. {why}"
     if decision.promoted and (guards.gaming or guards.max_fooled is not None):
-        figures = await robustness(workspace_scorer(workspace, params), ours.scoring)
+        async with workspace_scorer(workspace, params) as model:
+            figures = await validation.robustness(unseen, model, ours.scoring)
         if guards.gaming:
             decision = unless_gameable(decision, figures)
         if decision.promoted and guards.max_fooled is not None:
             decision = with_robustness(decision, figures, guards.max_fooled)
     return replace(decision, reason=f"{decision.reason} {why}".rstrip()), before - after
+
+
+@asynccontextmanager
+async def _version_scorer(registry: Registry, version: ModelVersion, params: Params) -> AsyncIterator[Batcher]:
+    with registry.checkpoint(str(version.version)) as folder:
+        async with folder_scorer(folder, params) as model:
+            yield model
 
 
 def _may_replace(ours: ModelScores, theirs: ModelScores, champion: ModelVersion, rules: RegistryParams) -> bool:
@@ -130,10 +149,13 @@ def _may_replace(ours: ModelScores, theirs: ModelScores, champion: ModelVersion,
     return decide(theirs, ours, champion.tags[SELECTION_TAG], plain).figures.get("lead_low", 1) <= 0
 
 
-def problems_used(registry: Registry, version: ModelVersion) -> tuple[Fingerprints, set[str]]:
-    """Those that a version was trained on, and the ids of those that it was calibrated on."""
-    with registry.record(version, CALIBRATION) as calibration:
-        return fingerprints_of(registry, version), set(Calibration.load(calibration).problem_ids)
+def _worth_scoring(trees: Sequence[Tree], rules: RegistryParams) -> Sequence[Tree]:
+    """Outcomes serve only their own metric, and a few step labels are too noisy for the guards."""
+    if rules.metric == "outcome_auc":
+        return trees
+    labelled = [tree for tree in trees if tree.labels]
+    has_enough = len({tree.problem.id for tree in labelled}) >= rules.min_problems
+    return labelled if rules.judges_steps or rules.guards.labels or has_enough else []
 
 
 async def typical_solutions(workspace: Workspace, params: Params) -> list[Solution]:
@@ -147,23 +169,41 @@ async def typical_solutions(workspace: Workspace, params: Params) -> list[Soluti
     return [(question, steps[:count]) for (question, steps), count in read if count]
 
 
-def _worth_scoring(trees: Sequence[Tree], rules: RegistryParams) -> Sequence[Tree]:
-    """Outcomes serve only their own metric, and a few step labels are too noisy for the guards."""
-    if rules.metric == "outcome_auc":
-        return trees
-    labelled = [tree for tree in trees if tree.labels]
-    has_enough = len({tree.problem.id for tree in labelled}) >= rules.min_problems
-    return labelled if rules.judges_steps or rules.guards.labels or has_enough else []
+@dataclass(frozen=True)
+class SideBySide:
+    names: list[str]
+    left_out: int
+    """Validation problems that either was trained or calibrated on."""
+    differences: dict[str, Difference]
+    disagreements: list[Disagreement]
 
 
-def guard_labels(file: Path, params: Params) -> list[Tree]:
-    """Read as the workspace's own data is, so that logs are cut into the steps that the model was trained on."""
-    reading = params.prepare.for_other_files()
-    kind, rows = detect_labels(read_file(file, reading), file, reading)
-    splitter = get_domain(params).prompt(params.policy).splitter
-    trees = [tree for tree, _ in read_records(kind, rows, Leftovers(), reading, splitter)]
-    tell_tasks_apart(trees, [])
-    return trees
+async def compare_models(workspace: Workspace, models: Sequence[str]) -> SideBySide:
+    if not workspace.calibration.exists():
+        raise InputError(f"{workspace.root} has no held-out data yet. Make it with `prmflow run`, or `dvc pull`.")
+    validation, names = _Validation(workspace, workspace.params()), []
+    for model in models:
+        if named := (choice := ModelChoice(workspace, model)).registered():
+            with open_registry(workspace, named.name) as registry:
+                validation.leave_out(registry, version := registry.own_version(registry.number(named)))
+            names.append(f"models:/{named.name}/{version.version}")
+        else:
+            validation.trained |= trained_on(choice)
+            names.append(model)
+    if names[0] == names[1]:
+        raise InputError(f"Both are {names[0]}. `prmflow models list` shows the other versions.")
+    held_out, unseen = await validation.gather(with_mutants=True)
+    if not unseen.ids:
+        raise InputError("Validation has no problem that is new to both models. Add problems, and run again.")
+
+    async def scores(name: str) -> ModelScores:
+        async with ModelChoice(workspace, name).open_backend() as backend:
+            return await validation.scores(unseen, Batcher(backend, batch_size=UNMERGED), backend.scoring, name)
+
+    a, b = [await scores(name) for name in names]  # One model is in memory at a time.
+    trees = read_trees_of(workspace.samples("validation"), {each.id for each in a.problems})
+    left_out = len((validation.sampled.ids | held_out.labelled_ids) - unseen.ids)
+    return SideBySide(names, left_out, differences(a, b), disagreements(trees, unseen.labelled, a, b))
 
 
 async def uncalibrated_labels(
@@ -186,57 +226,11 @@ async def uncalibrated_labels(
     return held_out.without(calibrated).labelled
 
 
-@dataclass(frozen=True)
-class SideBySide:
-    names: list[str]
-    left_out: int
-    """Validation problems that either was trained or calibrated on."""
-    differences: dict[str, Difference]
-    disagreements: list[Disagreement]
-
-
-async def compare_models(workspace: Workspace, models: Sequence[str]) -> SideBySide:
-    if not workspace.calibration.exists():
-        raise InputError(f"{workspace.root} has no held-out data yet. Make it with `prmflow run`, or `dvc pull`.")
-    params, names, trained = workspace.params(), [], Fingerprints()
-    calibrated = set(Calibration.load(workspace.calibration).problem_ids)
-    for model in models:
-        if (named := (choice := ModelChoice(workspace, model)).registered()) is None:
-            trained |= trained_on(choice)
-            names.append(model)
-            continue
-        with open_registry(workspace, named.name) as registry:
-            version = registry.own_version(registry.number(named))
-            problems, ids = problems_used(registry, version)
-        names.append(f"models:/{named.name}/{version.version}")
-        trained |= problems
-        calibrated |= ids
-    if names[0] == names[1]:
-        raise InputError(f"Both are {names[0]}. `prmflow models list` shows the other versions.")
-
-    sampled = stored_scores(workspace, "validation")
-    labelled = await uncalibrated_labels(workspace, params, calibrated, with_mutants=True)
-    unseen = replace(sampled.without(calibrated), labelled=labelled).unseen(trained, params.prepare.near_duplicate)
-    if not unseen.ids:
-        raise InputError("Validation has no problem that is new to both models. Add problems, and run again.")
-    a, b = [await _scores(ModelChoice(workspace, name), workspace, params, unseen) for name in names]
-    trees = read_trees_of(workspace.samples("validation"), {each.id for each in a.problems})
-    solutions = chain(on_labels(unseen.labelled, a, b), (each for tree in trees for each in on_samples(tree, a, b)))
-    # One for each problem, or a single problem's samples could fill the list.
-    widest: dict[str, Disagreement] = {}
-    for each in solutions:
-        widest[each.problem.id] = max(widest.get(each.problem.id, each), each, key=lambda own: own.gap)
-    most = nlargest(DISAGREEMENTS, (each for each in widest.values() if each.gap), key=lambda each: each.gap)
-    left_out = len((sampled.ids | {tree.problem.id for tree in labelled}) - unseen.ids)
-    return SideBySide(names, left_out, differences(a, b), most)
-
-
-async def _scores(choice: ModelChoice, workspace: Workspace, params: Params, held_out: HeldOut) -> ModelScores:
-    """One model is in memory at a time."""
-    ids = {each.id for each in held_out.samples}
-    async with choice.open_backend() as backend:
-        scorer, trees = Batcher(backend, batch_size=UNMERGED), read_trees_of(workspace.samples("validation"), ids)
-        samples = await score_trees(trees, len(ids), get_domain(params), scorer, f"score with {choice.model}")
-        title = f"find errors with {choice.model}"
-        solutions = await score_solutions(held_out.labelled, scorer, title) if held_out.labelled else []
-    return ModelScores([own for _, own in samples], scorer.scoring, solutions)
+def guard_labels(file: Path, params: Params) -> list[Tree]:
+    """Read as the workspace's own data is, so that logs are cut into the steps that the model was trained on."""
+    reading = params.prepare.for_other_files()
+    kind, rows = detect_labels(read_file(file, reading), file, reading)
+    splitter = get_domain(params).prompt(params.policy).splitter
+    trees = [tree for tree, _ in read_records(kind, rows, Leftovers(), reading, splitter)]
+    tell_tasks_apart(trees, [])
+    return trees

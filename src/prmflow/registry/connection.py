@@ -1,8 +1,4 @@
-"""Reading the model registry: on a server, or the one that a workspace holds when none is configured.
-
-Unity Catalog takes no dot in a tag's name, no long value and only 50 tags, and its searches return none. So there they
-are kept on the version's run, and the version has one tag that says how their names begin.
-"""
+"""Reading the model registry: on a server, or the one that a workspace holds when none is configured."""
 
 import logging
 import os
@@ -24,20 +20,17 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from prmflow.config.section import Registered
 from prmflow.core.errors import InputError, RunError, without_credentials
-from prmflow.core.files import atomic_write, check_format, digest
+from prmflow.core.files import Record, atomic_write, check_format, digest, read_json
 from prmflow.model.scores import SCORING_FORMAT
 from prmflow.registry.backbones import LISTING, SharedFiles, completed, fetched
 from prmflow.registry.lineage import BACKBONE_TAG, FORMAT_TAG, RECORDS_FORMAT, RECORDS_TAG
 from prmflow.registry.mlflow_internals import move_artifact_root
 from prmflow.workspace.folder import Workspace
 
-PREFIX_TAG = "prmflow_tags"
-LONGEST_RUN_TAG = 8000
-
-ARTIFACTS = "mlartifacts"
-
 CHAMPION, CHALLENGER = "champion", "challenger"
-FREED_TAG = "prmflow.freed"
+FREED_TAG, PREFIX_TAG = "prmflow.freed", "prmflow_tags"
+LONGEST_RUN_TAG = 8000
+ARTIFACTS = "mlartifacts"
 CHECKPOINT = "checkpoint"
 """The folder, among a logged model's artifacts, that holds the Hugging Face checkpoint."""
 FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
@@ -47,38 +40,29 @@ REFUSALS = ("INVALID_PARAMETER_VALUE", "PERMISSION_DENIED")
 
 
 class Tags:
-    def __init__(self, client: MlflowClient) -> None:
-        self._client = client
+    """The tags of versions.
+
+    Unity Catalog takes no dot in a tag's name, no long value and only 50 tags, and its searches return none. So there
+    they are kept on the version's run, and the version has one tag that says how their names begin.
+    """
+
+    def __init__(self, client: MlflowClient, is_unity_catalog: bool) -> None:
+        self._client, self._is_unity_catalog = client, is_unity_catalog
 
     def name(self, name: str) -> str:
         """For a short tag that has no run to go to."""
-        return name
+        return name.replace(".", "_") if self._is_unity_catalog else name
 
     def for_new_version(self, run_id: str, tags: Mapping[str, str]) -> dict[str, str]:
-        return dict(tags)
-
-    def completed(self, found: ModelVersion) -> ModelVersion:
-        """A version that a search found, with its tags."""
-        return found
-
-    def set(self, version: ModelVersion, name: str, value: str) -> None:
-        self._client.set_model_version_tag(version.name, version.version, name, value)
-
-    def delete(self, version: ModelVersion, name: str) -> None:
-        self._client.delete_model_version_tag(version.name, version.version, name)
-
-
-class UnityCatalogTags(Tags):
-    def name(self, name: str) -> str:
-        return name.replace(".", "_")
-
-    def for_new_version(self, run_id: str, tags: Mapping[str, str]) -> dict[str, str]:
+        if not self._is_unity_catalog:
+            return dict(tags)
         prefix = f"version_{uuid.uuid4().hex}_"  # A run whose weights were freed may be registered again.
         self._set_on_run(run_id, {prefix + name: value for name, value in tags.items()})
         return {PREFIX_TAG: prefix}
 
     def completed(self, found: ModelVersion) -> ModelVersion:
-        version = self._client.get_model_version(found.name, found.version)
+        """A version that a search found, with its tags."""
+        version = self._client.get_model_version(found.name, found.version) if self._is_unity_catalog else found
         if prefix := version.tags.get(PREFIX_TAG):
             stored = self._client.get_run(str(version.run_id)).data.tags
             version.tags.update({name.removeprefix(prefix): stored[name] for name in stored if name.startswith(prefix)})
@@ -88,13 +72,13 @@ class UnityCatalogTags(Tags):
         if prefix := version.tags.get(PREFIX_TAG):
             self._set_on_run(str(version.run_id), {prefix + name: value})
         else:
-            super().set(version, name, value)
+            self._client.set_model_version_tag(version.name, version.version, name, value)
 
     def delete(self, version: ModelVersion, name: str) -> None:
         if prefix := version.tags.get(PREFIX_TAG):
             self._client.delete_tag(str(version.run_id), prefix + name)
         else:
-            super().delete(version, name)
+            self._client.delete_model_version_tag(version.name, version.version, name)
 
     def _set_on_run(self, run_id: str, tags: Mapping[str, str]) -> None:
         # MLflow would cut a longer value short, and the JSON in it could not be read again.
@@ -106,36 +90,12 @@ class UnityCatalogTags(Tags):
         self._client.log_batch(run_id, tags=[RunTag(name, value) for name, value in tags.items()])
 
 
-def artifact_root(folder: Path) -> str:
-    return (folder / ARTIFACTS).as_uri()
-
-
-def is_artifact_root(location: str) -> bool:
-    """Whether prmflow chose it, and not the person who made the experiment."""
-    return location.startswith("file:") and location.endswith(f"/{ARTIFACTS}")
-
-
-def embedded_uri(workspace: Workspace) -> str:
-    """The file is where MLflow looks by default, so its own commands work in the workspace with no set-up."""
-    database = workspace.root / "mlflow.db"
-    workspace.state.mkdir(exist_ok=True)
-    with FileLock(workspace.state / "registry.lock"):
-        if database.exists():
-            # MLflow stores absolute paths, so a copy of a workspace would write and delete the original's files.
-            move_artifact_root(database, artifact_root(workspace.root))
-        else:
-            # MLflow makes its tables in many transactions, and cannot recover if it is interrupted between them.
-            with atomic_write(database) as draft:
-                mlflow.MlflowClient(f"sqlite:///{draft}").search_experiments()
-    return f"sqlite:///{database}"
-
-
 class Registry:
     def __init__(self, name: str, artifact_location: str | None = None, is_embedded: bool = False) -> None:
         self.name, self.artifact_location, self.is_embedded = name, artifact_location, is_embedded
         self.client = mlflow.MlflowClient()
         self.is_unity_catalog = mlflow.get_registry_uri().startswith("databricks-uc")
-        self.tags = (UnityCatalogTags if self.is_unity_catalog else Tags)(self.client)
+        self.tags = Tags(self.client, self.is_unity_catalog)
 
     @property
     def address(self) -> str:
@@ -144,6 +104,10 @@ class Registry:
 
     def versions(self) -> list[ModelVersion]:
         return list(map(self.tags.completed, self._search()))
+
+    def own_versions(self) -> list[ModelVersion]:
+        """Those that prmflow registered."""
+        return [version for version in self.versions() if FORMAT_TAG in version.tags]
 
     def _search(self) -> list[ModelVersion]:
         found: list[ModelVersion] = []
@@ -197,7 +161,9 @@ class Registry:
         """An experiment decides where its runs' files lie. One that another workspace put in its folder is not used."""
         name, location = self.name, self.artifact_location
         found = self.client.get_experiment_by_name(name)
-        if found and location and is_artifact_root(found.artifact_location) and found.artifact_location != location:
+        place = found.artifact_location if found else ""
+        is_placed_by_prmflow = place.startswith("file:") and place.endswith(f"/{ARTIFACTS}")
+        if location and is_placed_by_prmflow and place != location:
             found = self.client.get_experiment_by_name(name := f"{name} ({digest(location)[:6]})")
         if found and found.lifecycle_stage != "active":
             raise InputError(
@@ -234,6 +200,14 @@ class Registry:
         """A file or folder that was stored beside a version, at a local path."""
         return fetched(f"{self.client.get_run(str(version.run_id)).info.artifact_uri}/{name}")
 
+    def text_of(self, version: ModelVersion, name: str) -> str:
+        with self.record(version, name) as file:
+            return file.read_text(encoding="utf-8")
+
+    def json_of(self, version: ModelVersion, name: str) -> Record:
+        with self.record(version, name) as file:
+            return read_json(file)
+
 
 @contextmanager
 def open_registry(workspace: Workspace | None, name: str) -> Iterator[Registry]:
@@ -269,10 +243,28 @@ def describe_registry(workspace: Workspace, name: str) -> str:
     return f"{location}; {name} has {f'version {champion} as its' if champion else 'no'} champion"
 
 
+def embedded_uri(workspace: Workspace) -> str:
+    """The file is where MLflow looks by default, so its own commands work in the workspace with no set-up."""
+    database = workspace.root / "mlflow.db"
+    workspace.state.mkdir(exist_ok=True)
+    with FileLock(workspace.state / "registry.lock"):
+        if database.exists():
+            # MLflow stores absolute paths, so a copy of a workspace would write and delete the original's files.
+            move_artifact_root(database, artifact_root(workspace.root))
+        else:
+            # MLflow makes its tables in many transactions, and cannot recover if it is interrupted between them.
+            with atomic_write(database) as draft:
+                mlflow.MlflowClient(f"sqlite:///{draft}").search_experiments()
+    return f"sqlite:///{database}"
+
+
+def artifact_root(folder: Path) -> str:
+    return (folder / ARTIFACTS).as_uri()
+
+
 def _artifact_location(uri: str, workspace: Workspace | None) -> str | None:
     """A server chooses its own. With a bare database, MLflow would choose the current folder."""
-    if uri.startswith(
-        "sqlite:"
-    ):  # Beside the file, where all who share it can reach, and no workspace takes them along.
+    if uri.startswith("sqlite:"):
+        # Beside the file, where all who share it can reach, and no workspace takes them along.
         return artifact_root(Path(str(make_url(uri).database)).resolve().parent)
     return artifact_root(workspace.root) if workspace and not uri.startswith(("http", "databricks")) else None

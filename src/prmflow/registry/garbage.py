@@ -18,7 +18,6 @@ from prmflow.registry.history import History, now
 from prmflow.registry.lineage import (
     BACKBONE_TAG,
     COMMIT_TAG,
-    FORMAT_TAG,
     ORIGIN_TAG,
     PARENT_TAG,
     RECORDS_TAG,
@@ -51,10 +50,8 @@ def find_garbage(
             f"{change} That one does not know which versions' results to keep. Set the variable as it was, or move to "
             "the new registry with `prmflow run`."
         )
-    spared, locks = spared_versions(registry, workspace, rollbacks), []
-    for version in spared:
-        with registry.record(version, "dvc.lock") as file:
-            locks.append(all_stages(file.read_text(encoding="utf-8")))
+    spared = spared_versions(registry, workspace, rollbacks)
+    locks = [all_stages(registry.text_of(version, "dvc.lock")) for version in spared]
     in_use = [params, *(params_recorded_in(version) for version in spared)]
     garbage = [
         *old_checkpoints(workspace),
@@ -72,11 +69,8 @@ def spared_versions(registry: Registry, workspace: Workspace, rollbacks: int | N
     champions, aliases = History.read(registry).succession, registry.aliases()
     spared = {*aliases.values(), *(champions if rollbacks is None else champions[-rollbacks - 1 :])}
     spared.update(str(latest.version) for latest in _registered_here(registry, workspace)[-1:])
-    return [
-        each
-        for each in _versions(registry)
-        if str(each.version) in spared or _awaits_approval(each, aliases.get(CHAMPION))
-    ]
+    versions, champion = registry.own_versions(), aliases.get(CHAMPION)
+    return [each for each in versions if str(each.version) in spared or _awaits_approval(each, champion)]
 
 
 def old_weights(
@@ -87,7 +81,7 @@ def old_weights(
     The parent of a version that is kept keeps its weights, since that version cannot be trained again without them.
     """
     own, garbage, freed = _registered_here(registry, workspace), [], []
-    foreign = [each for each in _versions(registry) if FREED_TAG not in each.tags and each not in own]
+    foreign = [each for each in registry.own_versions() if FREED_TAG not in each.tags and each not in own]
     kept = [*spared_versions(registry, workspace, rollbacks), *foreign]
     needed = {*map(pin_of, kept), *in_use, *(pin for each in kept for pin in _parents(each))}
     others = _children_of_any_name(registry)
@@ -104,15 +98,23 @@ def old_weights(
                 freed.append(number)
     for store in sorted({each.tags[BACKBONE_TAG] for each in own if BACKBONE_TAG in each.tags}):
         if unused := _unused_files(registry, store, freed):
-            garbage.append(
-                Garbage("backbones of no kept version", sum(unused.values()), partial(_prune, registry, store))
-            )
+            free = partial(_prune, registry, store)
+            garbage.append(Garbage("backbones of no kept version", sum(unused.values()), free))
     return garbage
+
+
+def _free(registry: Registry, workspace: Workspace, number: str, uri: str, rollbacks: int | None) -> None:
+    # The tag bars any new promotion. One that happened just before is caught by checking again.
+    registry.tags.set(version := registry.version(number), FREED_TAG, now())
+    if number in {str(each.version) for each in spared_versions(registry, workspace, rollbacks)}:
+        registry.tags.delete(version, FREED_TAG)
+        raise RunError(f"Version {number} was given an alias meanwhile, and is kept. Run `prmflow gc` again.")
+    delete_artifacts(uri, WEIGHTS)
 
 
 def _unused_files(registry: Registry, store: str, freed: Sequence[str] = ()) -> dict[str, int]:
     """The sizes of the shared files that no version needs, once those in `freed` are."""
-    listings = (registry.shared_files(each) for each in _versions(registry) if str(each.version) not in freed)
+    listings = (registry.shared_files(each) for each in registry.own_versions() if str(each.version) not in freed)
     needed = {digest for shared in listings if shared for digest in shared.hashes.values()}
     return {digest: size for digest, size in stored_sizes(store).items() if digest not in needed}
 
@@ -133,7 +135,7 @@ def _registered_here(registry: Registry, workspace: Workspace) -> list[ModelVers
         commit = version.tags.get(COMMIT_TAG, "none")
         return registry.is_embedded and (commit == "none" or git(workspace.root, "cat-file", "-t", commit) == "commit")
 
-    return list(filter(is_own, _versions(registry)))
+    return list(filter(is_own, registry.own_versions()))
 
 
 def _awaits_approval(version: ModelVersion, champion: str | None) -> bool:
@@ -147,21 +149,7 @@ def _parents(version: ModelVersion) -> list[PinnedVersion]:
 
 def _children_of_any_name(registry: Registry) -> list[ModelVersion]:
     """The versions that may have a parent under this registry's name."""
-    found = _versions(registry)
+    found = registry.own_versions()
     with suppress(MlflowException):  # Unity Catalog takes no such filter.
         found += registry.client.search_model_versions(f"tags.`{PARENT_TAG}` LIKE '{registry.name}/%'")
     return found
-
-
-def _versions(registry: Registry) -> list[ModelVersion]:
-    """Those that prmflow registered."""
-    return [version for version in registry.versions() if FORMAT_TAG in version.tags]
-
-
-def _free(registry: Registry, workspace: Workspace, number: str, uri: str, rollbacks: int | None) -> None:
-    # The tag bars any new promotion. One that happened just before is caught by checking again.
-    registry.tags.set(version := registry.version(number), FREED_TAG, now())
-    if number in {str(each.version) for each in spared_versions(registry, workspace, rollbacks)}:
-        registry.tags.delete(version, FREED_TAG)
-        raise RunError(f"Version {number} was given an alias meanwhile, and is kept. Run `prmflow gc` again.")
-    delete_artifacts(uri, WEIGHTS)

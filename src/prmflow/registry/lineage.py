@@ -1,4 +1,4 @@
-"""Where a model came from."""
+"""The tags and hashes that say where a model came from."""
 
 import json
 from importlib.metadata import version

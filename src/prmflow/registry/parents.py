@@ -22,7 +22,7 @@ from prmflow.config.model_stages import TrainParams
 from prmflow.config.params import Params
 from prmflow.config.section import HASH_DIGITS, PinnedVersion, Registered
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.files import atomic_write, copy_folder, read_json, write_json
+from prmflow.core.files import atomic_write, copy_folder, write_json
 from prmflow.core.labels import training_trees
 from prmflow.core.progress import note
 from prmflow.core.tree import read_trees
@@ -91,12 +91,12 @@ def ancestry_of(registry: Registry, version: ModelVersion) -> Ancestry:
             return Ancestry.load(file)
     # A version without that record has no registered parent, and its other records hold all but its labels.
     train = params_recorded_in(version).train
-    with registry.record(version, CALIBRATION) as calibration, registry.record(version, LOCK.name) as lock:
+    with registry.record(version, CALIBRATION) as calibration:
         return Ancestry(
             dict.fromkeys(sorted(fingerprints_of(registry, version).ids), UNKNOWN),
             Calibration.load(calibration).problem_ids,
             train.model_dump(),
-            read_json(lock).get(f"{train.backbone}@{train.revision}", {}),
+            registry.json_of(version, LOCK.name).get(f"{train.backbone}@{train.revision}", {}),
         )
 
 
@@ -143,8 +143,7 @@ def _parent_from_elsewhere(workspace: Workspace, params: TrainParams) -> PinnedV
     if not (pin := pinned_version(params)) or not _is_whole(workspace.root / pin.folder):
         return None
     with open_registry(workspace, pin.name) as registry:
-        is_known = pin in (pin_of(each) for each in registry.versions() if WEIGHTS_TAG in each.tags)
-        if is_known or Registered.parse(params.backbone).alias in registry.aliases():
+        if _version_at(pin, registry) or Registered.parse(params.backbone).alias in registry.aliases():
             return None
     note(f"{params.backbone} is not in this registry, so the parent stays {pin}, of which the workspace has a copy.")
     return pin
@@ -161,8 +160,25 @@ def current_parent(workspace: Workspace, backbone: str) -> PinnedVersion:
     return pin
 
 
+def _without_alias(registry: Registry, alias: str, workspace: Workspace) -> str:
+    lacks = f"{registry.name} has no {alias}"
+    if others := " or ".join(f"models:/{registry.name}@{other}" for other in registry.aliases()):
+        return f"{lacks}. Set it to {others}, or to a language model."
+    last = last_trained_with(workspace)
+    example = last if last and not last.is_warm else TrainParams()
+    return (
+        f"{lacks} to start from. Train the first one from a language model, as with `prmflow run --set "
+        f"train.backbone={example.backbone}`, and then set train.backbone back. If it is in another registry, name "
+        "that in MLFLOW_TRACKING_URI."
+    )
+
+
 def pin_of(version: ModelVersion) -> PinnedVersion:
     return PinnedVersion(version.name, str(version.version), version.tags[WEIGHTS_TAG][:HASH_DIGITS])
+
+
+def _version_at(pin: PinnedVersion, registry: Registry) -> ModelVersion | None:
+    return next((each for each in registry.versions() if WEIGHTS_TAG in each.tags and pin_of(each) == pin), None)
 
 
 def fetch_parent(pin: PinnedVersion, workspace: Workspace, home: Workspace | None) -> None:
@@ -184,8 +200,7 @@ def _is_whole(folder: Path) -> bool:
 
 def _fetch(pin: PinnedVersion, folder: Path, home: Workspace | None) -> None:
     registry = Registry(pin.name)
-    version = next((each for each in registry.versions() if WEIGHTS_TAG in each.tags and pin_of(each) == pin), None)
-    if version is None:
+    if (version := _version_at(pin, registry)) is None:
         raise InputError(
             f"The model was trained from {pin} with the weights {pin.weights}, which this registry does not have. "
             "Name the registry that does in MLFLOW_TRACKING_URI."
@@ -200,9 +215,8 @@ def _fetch(pin: PinnedVersion, folder: Path, home: Workspace | None) -> None:
         write_json(draft / SCORING_FILE, json.loads(version.tags[SCORING_TAG]), int(version.tags[FORMAT_TAG]))
         ancestry_of(registry, version).save(draft)
         fingerprints_of(registry, version).save(draft)
-        with registry.record(version, "metrics") as metrics:
-            curve = read_json(metrics / "plots/loss.json")["points"]
-            write_json(draft / REPORT, {"metrics": read_json(metrics / "train.json"), "curve": curve})
+        curve = registry.json_of(version, "metrics/plots/loss.json")["points"]
+        write_json(draft / REPORT, {"metrics": registry.json_of(version, "metrics/train.json"), "curve": curve})
 
 
 @contextmanager
@@ -220,16 +234,3 @@ def _weights(registry: Registry, version: ModelVersion, home: Workspace | None) 
             f"models:/{pin.name}/{pin.version}`, and run this again."
         )
     yield rebuilt
-
-
-def _without_alias(registry: Registry, alias: str, workspace: Workspace) -> str:
-    lacks = f"{registry.name} has no {alias}"
-    if others := " or ".join(f"models:/{registry.name}@{other}" for other in registry.aliases()):
-        return f"{lacks}. Set it to {others}, or to a language model."
-    last = last_trained_with(workspace)
-    example = last if last and not last.is_warm else TrainParams()
-    return (
-        f"{lacks} to start from. Train the first one from a language model, as with `prmflow run --set "
-        f"train.backbone={example.backbone}`, and then set train.backbone back. If it is in another registry, name "
-        "that in MLFLOW_TRACKING_URI."
-    )

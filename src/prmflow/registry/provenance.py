@@ -11,7 +11,7 @@ from mlflow.entities.model_registry import ModelVersion
 from prmflow.config.hub import LOCK
 from prmflow.config.plugins import INSTALLED
 from prmflow.core.errors import InputError
-from prmflow.core.files import Record, read_json, write_json
+from prmflow.core.files import Record, write_json
 from prmflow.registry.connection import Registry
 from prmflow.registry.lineage import LOCK_BLOB_TAG
 from prmflow.workspace.dvc import storage
@@ -20,7 +20,6 @@ from prmflow.workspace.dvc.internals import has_hash, hash_of
 from prmflow.workspace.folder import Workspace, blob_hash, git
 
 LOCK_COMMIT_TAG = "prmflow.lock_commit"
-
 HASHES, COPY, REMOTE = "data.json", "data", "remote.json"
 """Records of a version. It has the second only under registry.copy_data, or if an earlier release registered it."""
 
@@ -67,8 +66,7 @@ def fetch_data(registry: Registry, version: ModelVersion, folder: Path, new: Wor
         with registry.record(version, COPY) as copy:
             shutil.copytree(copy, folder, dirs_exist_ok=True)
         return
-    with registry.record(version, HASHES) as record:
-        files: dict[str, Record] = read_json(record)["files"]
+    files: dict[str, Record] = registry.json_of(version, HASHES)["files"]
     for name in files:
         if not (folder / name).resolve().is_relative_to(folder.resolve()):
             raise InputError(f"Version {version.version} names a data file outside its folder. Choose another version.")
@@ -97,8 +95,7 @@ def stores_of(registry: Registry, version: ModelVersion, home: Workspace | None)
         yield {"url": str(storage.cache_folder(home))}
     if own:
         yield own
-    with registry.record(version, REMOTE) as file:
-        recorded = read_json(file)
+    recorded = registry.json_of(version, REMOTE)
     if recorded and recorded != storage.public_part(own):
         yield recorded
 

@@ -65,7 +65,6 @@ EXAMPLE = {"problem": "A crate holds 6 jars. How many jars are in 7 crates?", "r
 SCRATCH = "registering-"
 SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "psutil", "pydantic", "torch", "transformers")
 
-
 DESCRIPTION = """\
 A process reward model, trained by prmflow: it scores each step of a solution.
 
@@ -86,7 +85,82 @@ PROBES: list[Solution] = [
 """A version must give these the scores that the workspace's model gave them. They are fixed, so none is a user's."""
 
 
-def log_model(registry: Registry, workspace: Workspace, run_id: str, shared: SharedFiles | None) -> LoggedModel:
+def register(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> tuple[str, bool]:
+    """Returns the version that holds this model, and whether it is new."""
+    write_text(workspace.last_registry, registry.address)
+    weights, calibration = weights_hash(workspace.model), Calibration.load(workspace.calibration)
+    for known in versions_of(registry, weights, calibration.scoring):
+        if FREED_TAG not in known.tags:
+            if shared := registry.shared_files(known):
+                shared.upload(workspace.model)  # Any that were lost.
+            return str(known.version), False
+
+    _store_records(registry, workspace, params, run_id)
+    # Unity Catalog serves a version from a copy of its own, where the tracking server is out of reach.
+    shared = None if registry.is_unity_catalog else SharedFiles.of(workspace.model, registry.experiment())
+    if shared:
+        shared.upload(workspace.model)
+    logged = _log_model(registry, workspace, run_id, shared)
+    tags = {
+        WEIGHTS_TAG: weights,
+        RECORDS_TAG: RECORDS_FORMAT,
+        SCORING_TAG: json.dumps(calibration.scoring.to_record()),
+        SELECTION_TAG: calibration.selection,
+    }
+    # The tags go into the creating call, so that no crash can leave a version that the search above would miss.
+    tags |= lineage_tags(workspace, params) | ({BACKBONE_TAG: shared.model_id} if shared else {})
+    History.start(registry)
+    if (model := registry.model()) and not model.description:
+        registry.client.update_registered_model(registry.name, DESCRIPTION.format(name=registry.name))
+    write_text(workspace.registered / logged.model_id, "")
+    created = registry.client.create_model_version(
+        registry.name,
+        logged.model_uri,
+        run_id,
+        tags=registry.tags.for_new_version(run_id, tags),
+        model_id=logged.model_id,
+    )
+    if shared:
+        shared.upload(workspace.model)  # Until now no version needed them, so a `gc` elsewhere may have freed some.
+    return str(created.version), True
+
+
+def versions_of(registry: Registry, weights: str, scoring: ScoringConfig) -> list[ModelVersion]:
+    """A model is its weights and how they are read: with another threshold, it gives other answers."""
+    return [
+        each
+        for each in registry.versions()
+        if each.tags.get(WEIGHTS_TAG) == weights and scoring.matches(scoring_of(each))
+    ]
+
+
+def _store_records(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_records(folder, workspace, params)
+        write_data_records(folder, workspace)
+        write_json(folder / PROBE, {"solutions": asyncio.run(_scored_probes(workspace, params))})
+        registry.client.log_artifacts(run_id, scratch)
+    if params.registry.copy_data:
+        registry.client.log_artifacts(run_id, str(workspace.sources), COPY)
+    for _, path in plugin_paths(params):
+        for file in local_sources(workspace.root, path):
+            place = PLUGINS / file.parent.relative_to(workspace.root)
+            registry.client.log_artifact(run_id, str(file), place.as_posix())
+
+
+async def _scored_probes(workspace: Workspace, params: Params) -> list[Record]:
+    scoring = ScoringConfig.load(workspace.model)
+    async with workspace_scorer(workspace, params) as model:
+        scored = await model.probabilities(PROBES)
+    return [
+        {"problem": question, "steps": steps, "scores": scoring.step_scores(probabilities)}
+        for (question, steps), probabilities in zip(PROBES, scored, strict=True)
+        if len(probabilities.positive) == len(steps)
+    ]
+
+
+def _log_model(registry: Registry, workspace: Workspace, run_id: str, shared: SharedFiles | None) -> LoggedModel:
     """MLflow's own `log_model` would end the run, and load the whole model once more to try the example."""
     client = registry.client
     for old in workspace.state.glob(f"{SCRATCH}*"):  # From a registration that was killed.
@@ -115,24 +189,6 @@ def log_model(registry: Registry, workspace: Workspace, run_id: str, shared: Sha
     return client.finalize_logged_model(logged.model_id, "READY")
 
 
-def versions_of(registry: Registry, weights: str, scoring: ScoringConfig) -> list[ModelVersion]:
-    """A model is its weights and how they are read: with another threshold, it gives other answers."""
-    return [
-        each
-        for each in registry.versions()
-        if each.tags.get(WEIGHTS_TAG) == weights and scoring.matches(scoring_of(each))
-    ]
-
-
-def other_registry(registry: Registry, workspace: Workspace) -> str | None:
-    """Says so if the last run used another registry, as when a shell or a service lacks MLFLOW_TRACKING_URI."""
-    file = workspace.last_registry
-    if not file.exists() or (last := file.read_text(encoding="utf-8")) == registry.address:
-        return None
-    then, now = (address or "the workspace's own registry" for address in (last, registry.address))
-    return f"The last run registered in {then}, and MLFLOW_TRACKING_URI now leads to {now}."
-
-
 def check_registry(workspace: Workspace, name: str, if_reached: Callable[[Registry], None] = lambda _: None) -> None:
     """Before the stages. An outage may be over by the time that they are, and their results keep until it is."""
     try:
@@ -148,67 +204,10 @@ def check_registry(workspace: Workspace, name: str, if_reached: Callable[[Regist
         note(f"warning: the stages run, but their model cannot be registered while this lasts. {error}")
 
 
-def register(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> tuple[str, bool]:
-    """Returns the version that holds this model, and whether it is new."""
-    write_text(workspace.last_registry, registry.address)
-    weights, calibration = weights_hash(workspace.model), Calibration.load(workspace.calibration)
-    for known in versions_of(registry, weights, calibration.scoring):
-        if FREED_TAG not in known.tags:
-            if shared := registry.shared_files(known):
-                shared.upload(workspace.model)  # Any that were lost.
-            return str(known.version), False
-
-    _store_records(registry, workspace, params, run_id)
-    # Unity Catalog serves a version from a copy of its own, where the tracking server is out of reach.
-    shared = None if registry.is_unity_catalog else SharedFiles.of(workspace.model, registry.experiment())
-    if shared:
-        shared.upload(workspace.model)
-    logged = log_model(registry, workspace, run_id, shared)
-    tags = {
-        WEIGHTS_TAG: weights,
-        RECORDS_TAG: RECORDS_FORMAT,
-        SCORING_TAG: json.dumps(calibration.scoring.to_record()),
-        SELECTION_TAG: calibration.selection,
-    }
-    # The tags go into the creating call, so that no crash can leave a version that the search above would miss.
-    tags |= lineage_tags(workspace, params) | ({BACKBONE_TAG: shared.model_id} if shared else {})
-    History.start(registry)
-    if (model := registry.model()) and not model.description:
-        registry.client.update_registered_model(registry.name, DESCRIPTION.format(name=registry.name))
-    write_text(workspace.registered / logged.model_id, "")
-    created = registry.client.create_model_version(
-        registry.name,
-        logged.model_uri,
-        run_id,
-        tags=registry.tags.for_new_version(run_id, tags),
-        model_id=logged.model_id,
-    )
-    if shared:
-        shared.upload(workspace.model)  # Until now no version needed them, so a `gc` elsewhere may have freed some.
-    return str(created.version), True
-
-
-def _store_records(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        write_records(folder, workspace, params)
-        write_data_records(folder, workspace)
-        write_json(folder / PROBE, {"solutions": asyncio.run(_scored_probes(workspace, params))})
-        registry.client.log_artifacts(run_id, scratch)
-    if params.registry.copy_data:
-        registry.client.log_artifacts(run_id, str(workspace.sources), COPY)
-    for _, path in plugin_paths(params):
-        for file in local_sources(workspace.root, path):
-            place = PLUGINS / file.parent.relative_to(workspace.root)
-            registry.client.log_artifact(run_id, str(file), place.as_posix())
-
-
-async def _scored_probes(workspace: Workspace, params: Params) -> list[Record]:
-    scoring = ScoringConfig.load(workspace.model)
-    async with workspace_scorer(workspace, params) as model:
-        scored = await model.probabilities(PROBES)
-    return [
-        {"problem": question, "steps": steps, "scores": scoring.step_scores(probabilities)}
-        for (question, steps), probabilities in zip(PROBES, scored, strict=True)
-        if len(probabilities.positive) == len(steps)
-    ]
+def other_registry(registry: Registry, workspace: Workspace) -> str | None:
+    """Says so if the last run used another registry, as when a shell or a service lacks MLFLOW_TRACKING_URI."""
+    file = workspace.last_registry
+    if not file.exists() or (last := file.read_text(encoding="utf-8")) == registry.address:
+        return None
+    then, now = (address or "the workspace's own registry" for address in (last, registry.address))
+    return f"The last run registered in {then}, and MLFLOW_TRACKING_URI now leads to {now}."

@@ -26,7 +26,6 @@ from prmflow.workspace.creation import DVC_CONFIG
 from prmflow.workspace.dvc import repro, storage
 from prmflow.workspace.dvc.dependencies import TEMPLATE
 from prmflow.workspace.dvc.lock_file import STAGES, locked_stages, own_stages
-from prmflow.workspace.dvc.repro import recover
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.inputs import restore_sources
 from prmflow.workspace.migration import lock_splitter, migrate_locked
@@ -60,8 +59,7 @@ def reproduce(
     """Stages in `redo` are computed anew. The others are restored, where the cache of `home` or a remote has them."""
     version, marker = registry.own_version(number), target.state / "reproduction.json"
     plan = {"weights": version.tags[WEIGHTS_TAG], "redo": list(redo)}
-    with registry.record(version, "dvc.lock") as file:
-        migrate_locked(recorded := own_stages(file.read_text(encoding="utf-8")))
+    migrate_locked(recorded := own_stages(registry.text_of(version, "dvc.lock")))
     kept = {name: stage for name, stage in recorded.items() if name not in redo}
     if "train" in kept:
         lock_splitter(kept["train"], json.loads(version.tags[PARAMS_TAG])["policy"])
@@ -76,7 +74,7 @@ def reproduce(
             write_json(draft / marker.relative_to(target.root), plan)
 
     with target.locked():
-        recover(target)
+        repro.recover(target)
         update_params(target)
         for source in stores_of(registry, version, home) if kept else []:
             if missing := repro.stale_stages(target, *kept):

@@ -1,4 +1,4 @@
-"""The MLflow run of a flow: its parameters, inputs, curves, headline and records."""
+"""The MLflow run of a flow: kept up to date while the flow goes on, and given its results at the end."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from prmflow.config.hub import LOCK
 from prmflow.config.params import Params
 from prmflow.core.files import count_records, digest, read_json, remove, write_json
 from prmflow.core.problem import SPLITS
-from prmflow.evaluation.figures import AnswerFigures, Figures, flatten
+from prmflow.evaluation.figures import AnswerFigures, Figures, flatten, search_tokens
 from prmflow.registry.connection import Registry, open_registry
 from prmflow.registry.lineage import lineage_tags, locked_hashes, recorded_params, results_hash, source_tags
 from prmflow.training.watch import CURVE
@@ -24,11 +24,9 @@ from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.results import headline
 
-RESULTS_TAG, LOGGED_TAG = "prmflow.results", "prmflow.logged"
+RESULTS_TAG, LOGGED_TAG, STAGE_TAG = "prmflow.results", "prmflow.logged", "prmflow.stage"
 LONGEST_KEY = 240
-
 SECONDS_BETWEEN_UPDATES = 3
-STAGE_TAG = "prmflow.stage"
 RECORD = "run.json"
 
 
@@ -45,7 +43,7 @@ def log_run(registry: Registry, workspace: Workspace, params: Params, live: str 
     if (run_id := live) is None:
         opening = tags | source_tags(workspace, "prmflow")
         run_id = str(client.create_run(experiment, None, opening, name or f"retrain {registry.name}").info.run_id)
-    now = round(1000 * time.time())
+    now = _now()
     client.log_batch(
         run_id,
         params=[Param(_key(name), str(value)) for name, value in flatten(recorded_params(params))],
@@ -92,8 +90,7 @@ def _metrics(workspace: Workspace, params: Params) -> Iterator[tuple[str, float,
 def _tokens(workspace: Workspace, params: Params, stage: str) -> float:
     """Those that its results rest on, whether they were sampled or read now or earlier."""
     if stage in ("evaluate", "search"):
-        sets = AnswerFigures.read(workspace.metrics(stage)).values()
-        return round(sum(each.problems * search.tokens for each in sets for search in each.searches.values()))
+        return search_tokens(AnswerFigures.read(workspace.metrics(stage)).values())
     counts = read_json(workspace.metrics(stage))
     if stage == "train":
         epochs = params.train.epochs if params.train.mode == "fine_tune" else 1
@@ -110,10 +107,8 @@ def _splits(workspace: Workspace) -> Iterator[DatasetInput]:
         if any(counts.values()):
             paths = [file.relative_to(workspace.root).as_posix() for file in files.values()]
             source = {"uri": paths[0 if counts["problems"] else 1]}
-            profile = counts | {
-                "num_rows": sum(counts.values()),
-                "bytes": sum(f.stat().st_size for f in files.values()),
-            }
+            size = sum(file.stat().st_size for file in files.values())
+            profile = counts | {"num_rows": sum(counts.values()), "bytes": size}
             own = digest([hashes[path] for path in paths])
             dataset = Dataset(split, own, "local", json.dumps(source), profile=json.dumps(profile))
             yield DatasetInput(dataset, [InputTag(MLFLOW_DATASET_CONTEXT, "training" if split == "train" else "eval")])
