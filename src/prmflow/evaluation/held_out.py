@@ -225,7 +225,7 @@ class HeldOut:
         return {problem.id for problem in self.problems} | self.labelled_ids
 
     def calibration_part(self, share: float) -> "HeldOut":
-        return self._excluding(lambda problems: _ids(problems) - _calibration_ids(problems, share))
+        return self._excluding(lambda problems: {each.id for each in problems} - _calibration_ids(problems, share))
 
     def judged_part(self, share: float) -> "HeldOut":
         return self._excluding(lambda problems: _calibration_ids(problems, share))
@@ -256,7 +256,3 @@ def _calibration_ids(problems: Sequence[Problem], share: float) -> set[str]:
     """Chosen by hash, so that a problem keeps its part as data is added. One problem is always left to judge on."""
     ids = [problem.id for problem in problems if problem.place("tuning") < share]
     return set(ids[: len(problems) - 1])
-
-
-def _ids(problems: Sequence[Problem]) -> set[str]:
-    return {problem.id for problem in problems}

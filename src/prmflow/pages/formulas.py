@@ -12,6 +12,7 @@ from xml.etree.ElementTree import Element, ParseError, fromstring
 
 from fontTools.subset import Subsetter
 from fontTools.ttLib import TTFont
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 from math_core import LatexError, LatexToMathML
 
@@ -65,7 +66,49 @@ WORDS = re.compile(r"\w\s+[^\W\d_A-Z]{3}|[^\W\d_A-Z]{3}[,.;:]?\s+\w")
 PRICES = re.compile(r"\$\d[^\\^_={]*(?:\s[A-Za-z][a-z]+[,.;:]?\s+\w|[\u0400-\u1cff\u2e80-\ud7ff])[^\\^_={]*\$")
 
 
-def typeset(latex: str, is_displayed: bool) -> Markup | None:
+def templates_in(folder: str) -> Environment:
+    """They escape all that is not `Markup`."""
+    loader = PackageLoader("prmflow.pages", folder)
+    return Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+
+
+def shortened(text: str) -> str:
+    text = text.strip("\n")
+    excess = len(text) - MAX_CHARACTERS
+    return f"{text[:MAX_CHARACTERS]} [and {excess} more]" if excess > 0 else text
+
+
+def with_formulas(text: str) -> Markup:
+    """A formula that the limit falls into is shown to its end."""
+    text = text.strip("\n")
+    formulas = FORMULA.finditer(text[: 2 * MAX_CHARACTERS])
+    end = max([MAX_CHARACTERS, *(each.end() for each in formulas if each.start() < MAX_CHARACTERS)])
+    return whole_with_formulas(text[:end]) + (f" [and {len(text) - end} more]" if len(text) > end else "")
+
+
+def whole_with_formulas(text: str) -> Markup:
+    if len(text) > MAX_SEARCHED:
+        return escape(text)
+    parts, end = [], 0
+    for match in FORMULA.finditer(text):
+        latex, is_displayed = match[match.lastindex or 0], match[0].startswith(("$$", r"\[", r"\begin"))
+        formula = None if PRICES.fullmatch(match[0]) else _formula(latex, is_displayed)
+        parts += [escape(text[end : match.start()]), formula or escape(match[0])]
+        end = match.end()
+    return Markup().join([*parts, text[end:]])
+
+
+def as_answer(text: str) -> Markup:
+    """An answer is stored without the dollar signs or the box around it."""
+    return (re.search(r"[\\^{]", text) and not re.search(r"(?<!\\)\$", text) and _formula(text)) or with_formulas(text)
+
+
+def _formula(latex: str, is_displayed: bool = False) -> Markup | None:
+    formula = _typeset(latex, is_displayed)
+    return None if formula and WORDS.search(COMMAND.sub("#", latex)) else formula
+
+
+def _typeset(latex: str, is_displayed: bool) -> Markup | None:
     """None for LaTeX that is broken, or asks for more than a page should give it."""
     if len(latex) > MAX_LENGTH or sum(map(latex.count, "\\{^_")) > MAX_OPENINGS or DEFINITION.search(latex):
         return None
@@ -85,19 +128,6 @@ def typeset(latex: str, is_displayed: bool) -> Markup | None:
     if not _is_tame(formula) or not "".join(formula.itertext()).strip():
         return None
     return Markup().join(map(_markup, _pieces(formula, is_displayed)))
-
-
-def embedded_font(markup: str) -> Markup:
-    """A rule with the part of the font that the formulas in `markup` use, if it has any."""
-    if "<math" not in markup:
-        return Markup()
-    font, subsetter = TTFont(FONT, recalcTimestamp=False), Subsetter()
-    subsetter.populate(unicodes=[*IMPLIED, *map(ord, set(html.unescape(markup)))])
-    subsetter.subset(font)
-    font.flavor = "woff"
-    font.save(file := io.BytesIO())
-    rule = Markup("@font-face {{ font-family: Formulas; src: url(data:font/woff;base64,{}); }}")
-    return rule.format(base64.b64encode(file.getvalue()).decode())
 
 
 def _is_tame(element: Element, depth: int = 0) -> bool:
@@ -151,37 +181,14 @@ def _markup(element: Element) -> Markup:
     return Markup("<{0}{1}>{2}</{0}>").format(element.tag, opening, content)
 
 
-def shortened(text: str) -> str:
-    text = text.strip("\n")
-    excess = len(text) - MAX_CHARACTERS
-    return f"{text[:MAX_CHARACTERS]} [and {excess} more]" if excess > 0 else text
-
-
-def with_formulas(text: str) -> Markup:
-    """A formula that the limit falls into is shown to its end."""
-    text = text.strip("\n")
-    formulas = FORMULA.finditer(text[: 2 * MAX_CHARACTERS])
-    end = max([MAX_CHARACTERS, *(each.end() for each in formulas if each.start() < MAX_CHARACTERS)])
-    return whole_with_formulas(text[:end]) + (f" [and {len(text) - end} more]" if len(text) > end else "")
-
-
-def whole_with_formulas(text: str) -> Markup:
-    if len(text) > MAX_SEARCHED:
-        return escape(text)
-    parts, end = [], 0
-    for match in FORMULA.finditer(text):
-        latex, is_displayed = match[match.lastindex or 0], match[0].startswith(("$$", r"\[", r"\begin"))
-        formula = None if PRICES.fullmatch(match[0]) else _formula(latex, is_displayed)
-        parts += [escape(text[end : match.start()]), formula or escape(match[0])]
-        end = match.end()
-    return Markup().join([*parts, text[end:]])
-
-
-def as_answer(text: str) -> Markup:
-    """An answer is stored without the dollar signs or the box around it."""
-    return (re.search(r"[\\^{]", text) and not re.search(r"(?<!\\)\$", text) and _formula(text)) or with_formulas(text)
-
-
-def _formula(latex: str, is_displayed: bool = False) -> Markup | None:
-    formula = typeset(latex, is_displayed)
-    return None if formula and WORDS.search(COMMAND.sub("#", latex)) else formula
+def embedded_font(markup: str) -> Markup:
+    """A rule with the part of the font that the formulas in `markup` use, if it has any."""
+    if "<math" not in markup:
+        return Markup()
+    font, subsetter = TTFont(FONT, recalcTimestamp=False), Subsetter()
+    subsetter.populate(unicodes=[*IMPLIED, *map(ord, set(html.unescape(markup)))])
+    subsetter.subset(font)
+    font.flavor = "woff"
+    font.save(file := io.BytesIO())
+    rule = Markup("@font-face {{ font-family: Formulas; src: url(data:font/woff;base64,{}); }}")
+    return rule.format(base64.b64encode(file.getvalue()).decode())

@@ -138,11 +138,11 @@ def record_decision(registry: Registry, number: str, decision: Decision, **conte
 
 
 def state_of(decision: Record) -> str:
+    if decision.get("awaits_approval"):
+        return "Awaits approval"
     if decision.get("by") == "rollback":
         return "Restored" if decision["promoted"] else "Rolled back"
-    return (
-        "Promoted" if decision["promoted"] else "Awaits approval" if decision.get("awaits_approval") else "Not promoted"
-    )
+    return "Promoted" if decision["promoted"] else "Not promoted"
 
 
 def outcome(decision: Record) -> str:

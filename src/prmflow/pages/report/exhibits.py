@@ -19,12 +19,11 @@ from prmflow.model.scores import ScoringConfig
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.results import stored_scores
 
-MAX_NODES, MAX_DEPTH = 300, 60
-
 KINDS = {"fixed": "Fixed by the PRM", "broken": "Broken by the PRM", "confident": "Confidently wrong"}
 MAX_OF_A_KIND = 30
 CONFIDENT_QUANTILE = 0.75
 """A wrong solution that scores over a half, and outscores this share of all right ones, is confidently wrong."""
+MAX_NODES, MAX_DEPTH = 300, 60
 MAX_STEPS, WIDTH = 8, 100
 
 

@@ -1,4 +1,4 @@
-"""What is worth knowing about a run's data and where its labels come from, and when that is a warning."""
+"""What a run cost, where its labels come from, and what about its data is worth a warning."""
 
 import json
 import re
@@ -13,15 +13,70 @@ from typing import NamedTuple
 from prmflow.config.model_stages import TrainParams
 from prmflow.core.files import read_json
 from prmflow.core.problem import SOURCE, Problem
+from prmflow.core.progress import clock, counted
 from prmflow.core.tree import OUTCOME, REVIEW, ROOT, Tree, parse_tree, step_id
-from prmflow.evaluation.figures import AnswerFigures, StepFigures
+from prmflow.evaluation.figures import FIGURES_FORMAT, AnswerFigures, StepFigures, search_tokens
 from prmflow.evaluation.held_out import rating_of
 from prmflow.evaluation.samples import ProblemSamples
+from prmflow.evaluation.tables import Table
 from prmflow.sampling.engines import LONGER_CONTEXT
 from prmflow.training.objective import label_weight
+from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.folder import Workspace
 
 SOURCE_FIELD = re.compile(rb'"source": ?"(.*?)"')
+
+
+def costs_table(workspace: Workspace) -> Table:
+    table = Table("Stage", "Time of its last run", "Work", "Generated tokens, stored ones included")
+    for stage in STAGES:
+        timing = workspace.timing(stage)
+        time = clock(read_json(timing)["seconds"]) if timing.exists() else "not run here"
+        work, tokens = _work(stage.partition("@")[0], workspace.metrics(stage))
+        if work:
+            table.add(stage, time, work, f"{tokens:,}" if tokens else "")
+    return table
+
+
+def _work(stage: str, file: Path) -> tuple[str, int]:
+    """What a stage did, if anything, and the tokens that it generated."""
+    metrics = read_json(file, FIGURES_FORMAT)
+    match stage:
+        case "prepare":
+            counts = {"problems": metrics["problems"], "imported labels": metrics["imported_labels"]}
+            return ", ".join(f"{total:,} {name}" for name, own in counts.items() if (total := sum(own.values()))), 0
+        case "generate" if metrics["solutions"]:
+            return f"{metrics['solutions']:,} solutions", metrics["tokens"]
+        case "annotate" if metrics["rollouts"] or metrics.get("labels"):
+            work = f"{metrics['rollouts']:,} rollouts, {metrics.get('labels', 0):,} labels"
+            return work, metrics["tokens"] + metrics["judge_tokens"]
+        case "train" if "layer" in metrics:
+            return f"{metrics['tokens_per_epoch']:,} tokens, for a head on layer {metrics['layer']}", 0
+        case "train":
+            return f"{metrics['steps']:,} steps, {metrics['tokens_per_epoch']:,} tokens an epoch", 0
+        case "evaluate" if sets := AnswerFigures.read(file).values():
+            return counted(sum(each.problems for each in sets), "problems reported on"), 0
+        case "search":
+            sets = AnswerFigures.read(file).values()
+            searches = sum(each.problems * len(each.searches) for each in sets)
+            return f"{searches:,} searches" if searches else "", search_tokens(sets)
+    return "", 0
+
+
+def count_sources(tree: Tree, params: TrainParams, counts: Counter[tuple[str, float]]) -> None:
+    """By source and weight. A weight that the data's `source` column sets has a row of its own."""
+    own = Counter(label.source for label in tree.labels)
+    for source, label in {label.source: label for label in tree.labels}.items():
+        weight = label_weight(tree, label, params)
+        name = source if weight == params.weight_of(source) else f"{tree.problem.extra.get(SOURCE)} ({source})"
+        counts[name, weight] += own[source]
+
+
+def sources_table(counts: Counter[tuple[str, float]]) -> Table:
+    table = Table("Source", "Training labels", "Weight")
+    for (source, weight), count in counts.most_common():
+        table.add(source, f"{count:,}", f"{weight:g}")
+    return table
 
 
 @dataclass
@@ -35,14 +90,14 @@ class Conflicts:
     disputed: Counter[tuple[str, str]] = field(default_factory=Counter)
     """Those of them that one calls wrong and the other does not."""
 
-
-def count_sources(tree: Tree, params: TrainParams, counts: Counter[tuple[str, float]]) -> None:
-    """By source and weight. A weight that the data's `source` column sets has a row of its own."""
-    own = Counter(label.source for label in tree.labels)
-    for source, label in {label.source: label for label in tree.labels}.items():
-        weight = label_weight(tree, label, params)
-        name = source if weight == params.weight_of(source) else f"{tree.problem.extra.get(SOURCE)} ({source})"
-        counts[name, weight] += own[source]
+    def table(self) -> Table | None:
+        table = Table("Conflicts", "Labelled by both", "One says wrong, and the other not", "Trained on")
+        for source, count in self.replaced.most_common():
+            table.add(f"review and {source}", counted(count, "labels"), f"{self.opposed[source]:,}", "the review")
+        for pair, count in self.shared.most_common():
+            kept = " and ".join(source for source in pair if source != OUTCOME) if OUTCOME in pair else "both"
+            table.add(" and ".join(pair), counted(count, "steps"), f"{self.disputed[pair]:,}", kept)
+        return table if self.replaced or self.shared else None
 
 
 def count_conflicts(files: Sequence[Path]) -> Conflicts:

@@ -1,7 +1,4 @@
-"""The training solutions that still need ratings, and how much a review of each would teach the model.
-
-Held-out ones are never offered: ratings on solutions that the model picked would bias the gate.
-"""
+"""The training solutions that still need ratings, and how much a review of each would teach the model."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -88,7 +85,10 @@ def candidates_in(tree: Tree, with_label_paths: bool) -> list[Reviewable]:
 
 
 class TrainingSolutions:
-    """Reads the outputs with no lock. A run replaces each file whole, and one that it is remaking is passed over."""
+    """Held-out ones are never offered: ratings on solutions that the model picked would bias the gate.
+
+    It reads the outputs with no lock. A run replaces each file whole, and one that it is remaking is passed over.
+    """
 
     def __init__(self, workspace: Workspace, params: Params) -> None:
         self._workspace, self._params = workspace, params

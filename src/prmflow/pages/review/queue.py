@@ -1,22 +1,33 @@
-"""Which solution comes next. Only a bounded part of a large workspace is read and scored at a time."""
+"""Which solution comes next, and the process that scores solutions for that. This file is also that process's program.
 
+Only a bounded part of a large workspace is read and scored at a time.
+"""
+
+import asyncio
 import json
+import os
 import subprocess
 import sys
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, redirect_stdout
 from itertools import chain
 from pathlib import Path
+from typing import TextIO
 
-from prmflow.core.errors import FAILURE_FILE_VARIABLE, reported_error
+from prmflow.config.document import read_document
+from prmflow.core.errors import FAILURE_FILE_VARIABLE, exit_on_error, reported_error
 from prmflow.core.files import write_text
 from prmflow.core.processes import child_environment, supervised
 from prmflow.core.progress import note
-from prmflow.model.scores import SCORING_FILE
+from prmflow.model.batcher import BadSolutionError, Batcher
+from prmflow.model.scores import SCORING_FILE, Backend
 from prmflow.pages.review.pending import Finished, ModelView, Reviewable, TrainingSolutions, priority
 from prmflow.pages.review.ratings import Review, ReviewFile, Solution
+from prmflow.registry.choice import ModelChoice
+from prmflow.workspace.dvc.lock_file import locked_stages
 from prmflow.workspace.folder import Workspace
 
 BATCH_FILE, URGENT_FILE = "batch.json", "urgent.json"
@@ -26,6 +37,8 @@ READ_AT_ONCE, READ_SECONDS, PER_PROBLEM = 5000, 2, 16
 SCORED_AT_ONCE, FEW_SCORED = 300, 30
 REPEAT_PENALTY = 0.2
 """Taken off a solution's priority for each solution of its problem that was reviewed or skipped."""
+NICENESS = 10
+"""Of the scoring process. The page and any run come first."""
 
 
 class BackgroundScorer:
@@ -71,7 +84,7 @@ class BackgroundScorer:
 
     def _score(self) -> None:
         failure = self._folder / "failure"
-        command = [sys.executable, "-m", "prmflow.pages.review.worker", str(self._workspace.root), str(self._folder)]
+        command = [sys.executable, "-m", "prmflow.pages.review.queue", str(self._workspace.root), str(self._folder)]
         environment = child_environment() | {FAILURE_FILE_VARIABLE: str(failure)}
         # In a session of its own, Ctrl-C does not reach it, and so does not pass for a failure.
         options = {"env": environment, "stdout": subprocess.PIPE, "start_new_session": True}
@@ -201,3 +214,65 @@ def _mostly_wrong(candidates: Iterable[Reviewable]) -> list[Reviewable]:
         return counts[is_wrong] if is_wrong else 3 * counts[is_wrong]
 
     return sorted(candidates, key=place)
+
+
+async def print_scores(workspace: Workspace, model: str | None, folder: Path, output: TextIO) -> None:
+    """A line for each requested solution: its id, its step scores and the threshold."""
+    from prmflow.evaluation.calibration import Calibration  # The page need not wait for scipy.
+
+    solutions, done = deque(_take(folder / BATCH_FILE)), set[str]()
+    async with _open_backend(workspace, model) as backend:
+        batcher, scoring = Batcher(backend), backend.scoring
+        if model is None and workspace.calibration.exists():
+            scoring = Calibration.load(workspace.calibration).scoring
+        while solutions:
+            solutions.extendleft(_take(folder / URGENT_FILE))
+            key, question, steps = solutions.popleft()
+            if key in done:
+                continue
+            done.add(key)
+            try:
+                [probabilities] = await batcher.probabilities([(question, steps)])
+                scores = scoring.step_scores(probabilities)
+            except BadSolutionError:
+                scores = []
+            print(json.dumps([key, scores, scoring.threshold]), file=output, flush=True)
+
+
+def _take(request: Path) -> list[tuple[str, str, list[str]]]:
+    """Removes the file, since it holds the user's data, and a parent that is killed could not."""
+    if not request.exists():
+        return []
+    solutions = list(json.loads(request.read_text()))
+    request.unlink()
+    return solutions
+
+
+@asynccontextmanager
+async def _open_backend(workspace: Workspace, model: str | None) -> AsyncIterator[Backend]:
+    if model is None and _is_trained_with_current_parameters(workspace):
+        from prmflow.hardware.devices import compute
+        from prmflow.model.local import LocalBackend
+        from prmflow.workspace.models import own_model_loader
+
+        yield LocalBackend(await compute(own_model_loader(workspace.model, workspace, workspace.params())))
+    else:
+        async with ModelChoice(workspace, model or str(workspace.model)).open_backend() as backend:
+            yield backend
+
+
+def _is_trained_with_current_parameters(workspace: Workspace) -> bool:
+    """Stored features are found by params.yaml, which may name another backbone by now."""
+    trained_with = locked_stages(workspace).get("evaluate", {}).get("params", {}).get(workspace.params_file.name, {})
+    return bool(trained_with) and trained_with.get("train") == read_document(workspace.params_file).get("train")
+
+
+def _main(root: str, folder: str, model: str) -> None:
+    os.nice(NICENESS)
+    output = sys.stdout
+    with exit_on_error(), redirect_stdout(sys.stderr):
+        asyncio.run(print_scores(Workspace(Path(root)), model or None, Path(folder), output))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

@@ -30,6 +30,7 @@ from prmflow.registry.choice import ModelChoice
 from prmflow.workspace.dvc.internals import is_in_use
 from prmflow.workspace.folder import Workspace
 
+ADDRESS, USUAL_PORT = "127.0.0.1", 8420
 TOKEN_HEADER, PAGE_HEADER = "X-Review-Token", "X-Review-Page"
 LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 """Any port, since an SSH tunnel may end at another. A site that points its own name at loopback does not match."""
@@ -47,12 +48,51 @@ HEADERS = {
 RANKING_SECONDS = 20
 """How long the first solution waits for scores, unless the rater starts at once."""
 
-PAGE_FILES = {
-    "review.css": "text/css",
-    "icon.svg": "image/svg+xml",
-} | {f"{name}.js": "text/javascript" for name in ("review", "saving", "keeping", "panels")}
+SCRIPTS = ("review.js", "saving.js", "keeping.js", "panels.js")
+PAGE_FILES = {"review.css": "text/css", "icon.svg": "image/svg+xml"} | dict.fromkeys(SCRIPTS, "text/javascript")
 
-ADDRESS, USUAL_PORT = "127.0.0.1", 8420
+
+def review(model: str | None, port: int | None) -> None:
+    workspace = Workspace.current()
+    choice = ModelChoice(workspace, model)
+    # The model loads behind the page, so a wrong name is caught here.
+    if model is not None and not choice.is_url and choice.registered() is None:
+        ModelSource(model, "main", "--model").check()
+    with _listener(port) as listener, tempfile.TemporaryDirectory() as scratch:
+        queue = open_queue(workspace, BackgroundScorer(workspace, model, Path(scratch)))
+        token = secrets.token_urlsafe(16)
+        app = make_app(queue, token, get_domain(workspace.params()).is_preformatted)
+        if queue.scorer.trouble:
+            note(queue.scorer.trouble)
+        note(f"Ratings are saved to {queue.file.path} as you go. Ctrl-C stops the page. Open:")
+        # A browser sends the fragment to no server, so the token is in no log.
+        print(f"http://{ADDRESS}:{listener.getsockname()[1]}{page_path(queue.file)}#{token}", flush=True)
+        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+
+
+def _listener(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server((ADDRESS, USUAL_PORT if port is None else port))
+    except OSError as error:
+        if port is None:
+            return socket.create_server((ADDRESS, 0))
+        raise InputError(f"Cannot listen on {ADDRESS}:{port} ({error.strerror}). Change --port, or omit it.") from None
+
+
+def open_queue(workspace: Workspace, scorer: BackgroundScorer) -> ReviewQueue:
+    params = workspace.params()
+    file = ReviewFile.of(workspace, params.prepare)
+    if is_in_use(workspace.root, file.path):
+        note("Waiting for a run to finish preparing the data")
+        while is_in_use(workspace.root, file.path):
+            time.sleep(0.5)
+    queue = ReviewQueue(TrainingSolutions(workspace, params), file, scorer)
+    if not queue.candidates and not file.read():
+        raise InputError(
+            "There is no training solution to review yet. `prmflow run` samples some, if generate.samples.train is "
+            f"above 0. Or put logs into {params.prepare.data}, and run `dvc repro prepare`."
+        )
+    return queue
 
 
 class Guard:
@@ -191,52 +231,3 @@ def _failure(_: Request, error: Exception) -> Response:
     statuses: dict[type[Exception], int] = {UnknownSolutionError: 404, ChangedError: 409, DataInUseError: 423}
     details = {"current": error.current} if isinstance(error, ChangedError) else {}
     return JSONResponse({"error": str(error)} | details, statuses.get(type(error), 503))
-
-
-def open_queue(workspace: Workspace, scorer: BackgroundScorer) -> ReviewQueue:
-    params = workspace.params()
-    file = ReviewFile.of(workspace, params.prepare)
-    if is_in_use(workspace.root, file.path):
-        note("Waiting for a run to finish preparing the data")
-        while is_in_use(workspace.root, file.path):
-            time.sleep(0.5)
-    queue = ReviewQueue(TrainingSolutions(workspace, params), file, scorer)
-    if not queue.candidates and not file.read():
-        raise InputError(
-            "There is no training solution to review yet. `prmflow run` samples some, if generate.samples.train is "
-            f"above 0. Or put logs into {params.prepare.data}, and run `dvc repro prepare`."
-        )
-    return queue
-
-
-def serve(workspace: Workspace, model: str | None, port: int | None) -> None:
-    with _listener(port) as listener, tempfile.TemporaryDirectory() as scratch:
-        queue, token = (
-            open_queue(workspace, BackgroundScorer(workspace, model, Path(scratch))),
-            secrets.token_urlsafe(16),
-        )
-        app = make_app(queue, token, get_domain(workspace.params()).is_preformatted)
-        if queue.scorer.trouble:
-            note(queue.scorer.trouble)
-        note(f"Ratings are saved to {queue.file.path} as you go. Ctrl-C stops the page. Open:")
-        # A browser sends the fragment to no server, so the token is in no log.
-        print(f"http://{ADDRESS}:{listener.getsockname()[1]}{page_path(queue.file)}#{token}", flush=True)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
-
-
-def _listener(port: int | None) -> socket.socket:
-    try:
-        return socket.create_server((ADDRESS, USUAL_PORT if port is None else port))
-    except OSError as error:
-        if port is None:
-            return socket.create_server((ADDRESS, 0))
-        raise InputError(f"Cannot listen on {ADDRESS}:{port} ({error.strerror}). Change --port, or omit it.") from None
-
-
-def review(model: str | None, port: int | None) -> None:
-    workspace = Workspace.current()
-    choice = ModelChoice(workspace, model)
-    # The model loads behind the page, so a wrong name is caught here.
-    if model is not None and not choice.is_url and choice.registered() is None:
-        ModelSource(model, "main", "--model").check()
-    serve(workspace, model, port)

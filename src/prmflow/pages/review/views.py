@@ -7,30 +7,59 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from prmflow.core.files import Record
 from prmflow.core.steps import context_in, own_text, said_in, strip_blank_lines, without_mark
 from prmflow.core.tree import ADAPTIVE, Label
-from prmflow.pages.formulas import as_answer, whole_with_formulas
+from prmflow.pages.formulas import as_answer, templates_in, whole_with_formulas
 from prmflow.pages.review.pending import ModelView, Reviewable, priority
 from prmflow.pages.review.ratings import Review, Solution
 
 FOLD_CHARACTERS, FOLD_LINES = 300, 5
-
 MAX_LISTED, TITLE_CHARACTERS = 50, 200
 OUTCOMES = {True: "The outcome is right.", False: "The outcome is wrong.", None: "No outcome is known."}
 TOOL_CALL = re.compile(r"Call ([^\s(]+)\((.*)\)\s*", re.DOTALL)
 CODE = re.compile(r"(```.*?(?:```|\Z)|`[^`\n]+`)", re.DOTALL)
+TEMPLATES = templates_in("review/page")
 
-TEMPLATES = Environment(
-    loader=PackageLoader("prmflow.pages.review", "page"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+
+def solution_html(candidate: Reviewable, is_code: bool) -> str:
+    question, steps, in_fence = candidate.problem.question, [], False
+    for step in candidate.steps:
+        text = without_mark(own_text(step))
+        # A fenced block with blank lines in it is cut into several steps.
+        in_fence = in_fence and not context_in(step)
+        steps.append((turns_in(context_in(step)), _step_html(text, is_code, in_fence)))
+        in_fence ^= text.count("```") % 2 == 1
+    asked = own_text(question)
+    return TEMPLATES.get_template("solution.html").render(
+        opening=turns_in(context_in(question)),
+        asker="User" if any(map(context_in, (question, *candidate.steps))) else "Problem",
+        question=_preformatted(asked) if is_code else _prose(asked),
+        steps=steps,
+        prose=_prose,
+    )
+
+
+def _step_html(text: str, is_code: bool, in_fence: bool) -> Markup:
+    if is_code or in_fence:
+        return _preformatted(text)
+    if call := TOOL_CALL.fullmatch(text):
+        return Markup('<pre><span class="call">Call</span> <b>{}</b>({})</pre>').format(*call.groups())
+    return _prose(text)
+
+
+def _preformatted(text: str) -> Markup:
+    return Markup("<pre>{}</pre>").format(strip_blank_lines(text))
+
+
+def _prose(text: str) -> Markup:
+    """A dollar sign in code opens no formula."""
+    parts = enumerate(CODE.split(strip_blank_lines(text)))
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if place % 2 else whole_with_formulas(part) for place, part in parts
+    )
 
 
 @dataclass(frozen=True)
@@ -94,30 +123,17 @@ def _strings(value: Any) -> Iterator[str]:
             yield from _strings(each[1] if isinstance(value, tuple) else each)
 
 
-def solution_html(candidate: Reviewable, is_code: bool) -> str:
-    question, steps, in_fence = candidate.problem.question, [], False
-    for step in candidate.steps:
-        text = without_mark(own_text(step))
-        # A fenced block with blank lines in it is cut into several steps.
-        in_fence = in_fence and not context_in(step)
-        steps.append((turns_in(context_in(step)), _step_html(text, is_code, in_fence)))
-        in_fence ^= text.count("```") % 2 == 1
-    asked = own_text(question)
-    return TEMPLATES.get_template("solution.html").render(
-        opening=turns_in(context_in(question)),
-        asker="User" if any(map(context_in, (question, *candidate.steps))) else "Problem",
-        question=_preformatted(asked) if is_code else _prose(asked),
-        steps=steps,
-        prose=_prose,
-    )
-
-
 def rated_html(reviews: Sequence[Review], search: str) -> str:
     """The reviews whose question and steps hold every word of `search`, the latest first."""
     words = search.casefold().split()
     texts = (" ".join([each.solution.problem.question, *each.solution.steps]).casefold() for each in reviews)
     found = [each for each, text in zip(reviews, texts, strict=True) if all(word in text for word in words)]
     return TEMPLATES.get_template("rated.html").render(reviews=found[::-1][:MAX_LISTED], found=len(found), title=_title)
+
+
+def _title(solution: Solution) -> Markup:
+    question = " ".join(own_text(solution.problem.question).split())
+    return _prose(question[:TITLE_CHARACTERS] + ("…" if question[TITLE_CHARACTERS:] else ""))
 
 
 def hints(candidate: Reviewable, scored: ModelView | None, shows_answer: bool) -> Record:
@@ -141,11 +157,6 @@ def hints(candidate: Reviewable, scored: ModelView | None, shows_answer: bool) -
     return {"steps": steps, "summary": Markup(" ").join(facts).strip()}
 
 
-def _title(solution: Solution) -> Markup:
-    question = " ".join(own_text(solution.problem.question).split())
-    return _prose(question[:TITLE_CHARACTERS] + ("…" if question[TITLE_CHARACTERS:] else ""))
-
-
 def _described(label: Label, verdict: bool | None) -> str:
     source = label.source.replace("_", " ")
     if label.neutral:
@@ -155,23 +166,3 @@ def _described(label: Label, verdict: bool | None) -> str:
     if label.visits and label.source != ADAPTIVE:
         return f"{source}: {round(label.value * label.visits)} of {label.visits} ended right"
     return f"{source}: {label.value:.2f}"
-
-
-def _step_html(text: str, is_code: bool, in_fence: bool) -> Markup:
-    if is_code or in_fence:
-        return _preformatted(text)
-    if call := TOOL_CALL.fullmatch(text):
-        return Markup('<pre><span class="call">Call</span> <b>{}</b>({})</pre>').format(*call.groups())
-    return _prose(text)
-
-
-def _preformatted(text: str) -> Markup:
-    return Markup("<pre>{}</pre>").format(strip_blank_lines(text))
-
-
-def _prose(text: str) -> Markup:
-    """A dollar sign in code opens no formula."""
-    parts = enumerate(CODE.split(strip_blank_lines(text)))
-    return Markup().join(
-        Markup("<code>{}</code>").format(part) if place % 2 else whole_with_formulas(part) for place, part in parts
-    )
