@@ -1,5 +1,6 @@
 """How many reviewed steps a model agrees with, and how the sources of labels conflict."""
 
+import re
 import tracemalloc
 from collections import Counter
 
@@ -39,6 +40,13 @@ def test_conflicts_are_counted_by_source_across_files(tmp_path):
     found = count_conflicts([saved(annotated, tmp_path / "labels"), saved(imported, tmp_path / "imported")])
     assert (found.replaced, +found.opposed) == ({"judge": 2, "log": 2}, {"judge": 1})
     assert (found.shared, found.disputed) == ({("judge", "log"): 2}, {("judge", "log"): 1})
+    _, *rows = (re.split(r"\s{2,}", line.strip()) for line in found.table().text().splitlines())
+    assert [(row[0], row[2]) for row in rows] == [
+        ("review and judge", "1"),
+        ("review and log", "0"),
+        ("judge and log", "1"),
+    ]
+    assert count_conflicts([tmp_path / "labels"]).table() is None
 
 
 def test_counting_conflicts_holds_one_problem_at_a_time(tmp_path):

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -82,9 +83,9 @@ def test_one_wording_alone_leaves_f1_wide_open():
 def test_the_gate_counts_a_wording_once(metric):
     own = variants(3, 20)
     model = ModelScores([samples(each, True) for each in own], ScoringConfig(), solutions(own, lambda _: True))
-    reason = decide(model, model, "best_of_n", RegistryParams(metric=metric)).reason
-    assert reason.startswith("only 3 validation problems")
-    assert "There are 60, but those of one wording" in reason
+    decision = decide(model, model, "best_of_n", RegistryParams(metric=metric, margin=-0.9))
+    assert (decision.promoted, decision.figures) == (False, {"problems": 3})
+    assert re.search(r"\b3\b.*registry\.min_problems.*\b60\b", decision.reason)
 
 
 @pytest.fixture

@@ -24,11 +24,11 @@ def test_figures_are_written_as_they_were_stored(kind, file):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_only_corrections_and_slices_need_the_second_format(version, tmp_path):
+def test_a_file_of_any_format_is_written_again_in_the_newest(version, tmp_path):
     file = FIXTURES.with_name(f"format-{version}") / "steps.json"
     slices = {"validation": []} | read_slices(file)
     write_figures(tmp_path / "steps.json", StepFigures.read(file), slices, read_corrections(file))
-    assert json.loads((tmp_path / "steps.json").read_text()) == json.loads(file.read_text())
+    assert json.loads((tmp_path / "steps.json").read_text()) == json.loads(file.read_text()) | {"format": 2}
 
 
 def test_a_curve_has_a_column_for_each_method_and_keeps_its_intervals(tmp_path):

@@ -1,4 +1,5 @@
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,6 @@ from prmflow.evaluation.gate import Decision, decide, with_latency
 from prmflow.evaluation.held_out import LabelledStep, ScoredSolution
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.model.scores import ScoringConfig, StepProbabilities
-from prmflow.registry.promotion import mismatch
 
 
 def problem(*samples, name):
@@ -66,7 +66,8 @@ def test_the_gate(skill, champion_skill, promoted):
     champion = None if champion_skill is None else model_scores(champion_skill, seed=2)
     decision = decide(model_scores(skill, seed=1), champion, "weighted_vote", RegistryParams())
     assert decision.promoted == promoted
-    assert ("for the champion" if champion else "for chance") in decision.reason
+    assert (decision.figures["ranking_to_beat"] == 0.5) == (champion is None)
+    assert all(f"{decision.figures[name]:.1%}" in decision.reason for name in ("ranking", "ranking_to_beat"))
 
 
 def test_a_model_with_no_skill_rarely_passes():
@@ -88,7 +89,8 @@ def test_a_model_that_ranks_well_but_picks_worse_than_majority_is_refused():
     decision = decide(ModelScores(problems, ScoringConfig()), None, "best_of_n", RegistryParams())
     assert decision.figures["ranking"] == 0.75
     assert not decision.promoted
-    assert "worse than majority vote" in decision.reason
+    assert decision.figures["picker_gain_high"] < 0 < decision.figures["lead_low"]
+    assert "best_of_n" in decision.reason
 
 
 @pytest.mark.parametrize(
@@ -117,44 +119,28 @@ def test_a_first_model_must_beat_chance_whatever_the_metric_and_margin():
     ("found", "guards", "objection"),
     [
         (8, {}, None),
-        (5, {}, "F1 is 66.7%, and the champion's 88.9%"),
+        (5, {}, "66.7%.*88.9%"),
         (5, {"max_f1_drop": None}, None),
-        (8, {"min_f1": 0.9}, "under registry.guards.min_f1"),
+        (8, {"min_f1": 0.9}, "88.9%.*registry.guards.min_f1"),
     ],
 )
 def test_the_first_error_guards(found, guards, objection):
     ours, theirs = finding_errors(model_scores(0.9, 1), found), finding_errors(model_scores(0.2, 2), 8)
     decision = decide(ours, theirs, "best_of_n", RegistryParams(guards=guards))
     assert decision.promoted == (objection is None)
-    assert (objection or "for the champion") in decision.reason
+    assert decision.figures["lead_low"] > 0
+    assert re.search(objection or "", decision.reason)
 
 
 def test_a_guard_that_was_asked_for_and_cannot_be_measured_refuses():
     decision = decide(model_scores(0.9, 1), None, "best_of_n", RegistryParams(guards={"min_f1": 0.1}))
-    assert (decision.promoted, "too few unseen step labels" in decision.reason) == (False, True)
+    assert (decision.promoted, "f1" in decision.figures) == (False, False)
+    assert "registry.guards.labels" in decision.reason
 
 
 def test_the_latency_guard():
-    decisions = [with_latency(Decision(True, "good."), ms, Guards(max_latency_ms=50)) for ms in (40, 60)]
+    decisions = [with_latency(Decision(True, "good."), ms, 50) for ms in (40, 60)]
     assert [(each.promoted, each.figures["latency_ms"]) for each in decisions] == [(True, 40), (False, 60)]
-
-
-@pytest.mark.parametrize(
-    ("seen", "precision", "cause"),
-    [
-        ([0.1484, 0.0094, 0.7635], "auto", None),  # What the demo's model gave in int8, alone and not in a batch.
-        ([0.1484, 0.0094, 0.7635], "fp32", "it gives [0.148, 0.009, 0.763] where [0.148, 0.009, 0.814] was recorded"),
-        ([0.1484, 0.0094, 0.7635], None, "was recorded"),
-        ([0.1484, 0.0094, 0.78], None, None),
-        ([0.1484, 0.0094, 0.5], "auto", "was recorded"),
-        ([0.25, 0.11, 0.91], "auto", "on average 0.10"),
-        ([0.1484, 0.0094], "auto", "was recorded"),
-        ([0.1484, 0.0094, float("nan")], "auto", "was recorded"),
-    ],
-)
-def test_a_loaded_model_may_differ_from_its_record_only_by_its_rounding(seen, precision, cause):
-    found = mismatch([seen], [[0.1484, 0.0092, 0.8139]], ScoringConfig(precision=precision))
-    assert found == cause or cause in found
 
 
 @pytest.mark.parametrize(("solutions", "promoted"), [(slice(None), True), (slice(9, 11), False)])

@@ -1,6 +1,7 @@
 """Held-out logs as the evidence: partial step labels, outcomes, and the gate on them."""
 
 import random
+import re
 
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -15,7 +16,7 @@ from prmflow.evaluation.gate import decide
 from prmflow.evaluation.held_out import HeldOut
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.step_metrics import first_error_f1, first_error_threshold, outcome_auc, step_auc
-from prmflow.evaluation.tables import step_findings, step_table
+from prmflow.evaluation.tables import results_table, step_findings
 from prmflow.model.scores import ScoringConfig
 from support.scored_logs import log, scored
 
@@ -74,7 +75,11 @@ def test_unread_steps_are_not_vouched_for_and_are_left_out_of_step_auc():
     assert figures.step_auc.value == figures.baseline_step_auc.value == 1 > step_auc(whole, LOWEST).value
     assert (figures.outcome_auc.value, figures.baseline_outcome_auc.value) == (1, 0)
     assert [each.value for each in paired("step_auc", (whole, LOWEST), (cut, LOWEST))] == [1, 1]
-    assert "  Step AUC leaves out 1 labelled step past it." in step_table("test", figures)
+    with_remark, without = (
+        results_table(steps={"test": figures.model_copy(update={"unread_steps": count})}).text().splitlines()
+        for count in (17, 0)
+    )
+    assert (with_remark[:-1], "17" in with_remark[-1]) == (without, True)
 
 
 def test_outcomes_alone_give_figures_a_table_and_a_finding():
@@ -82,11 +87,12 @@ def test_outcomes_alone_give_figures_a_table_and_a_finding():
     figures = measure_steps(scored(*trees), LOWEST, word_baseline(trees))
     assert (figures.steps, figures.f1, figures.step_auc, figures.passed, figures.failed) == (0, None, None, 30, 30)
     assert StepFigures.from_record(figures.to_record()) == figures
-    heading, ours, theirs = step_table("test", figures)
-    assert heading == "Outcomes in test: 60 logs of 60 problems, 30 failed"
-    assert ours.split()[:3] == ["outcome", "AUC", "100.0"]
-    assert "by length and words" in theirs
-    assert step_findings({"test": figures})[0].startswith("On test, outcome AUC beats length and words alone")
+    _, heading, ours, theirs = results_table(steps={"test": figures}).text().splitlines()
+    assert re.findall(r"test|\d+", heading) == ["test", "60", "60", "30"]
+    assert ours.endswith(figures.outcome_auc.percent())
+    assert theirs.endswith(figures.baseline_outcome_auc.percent())
+    [finding] = step_findings({"test": figures})
+    assert figures.outcome_auc_lead.percent("+") in finding
 
 
 @pytest.mark.parametrize(
@@ -126,8 +132,9 @@ def test_the_gate_on_outcomes(skill, rival_skill, is_first, promoted):
     champion, baseline = (None, rival) if is_first else (rival, None)
     decision = decide(ours, champion, "", RegistryParams(metric="outcome_auc"), baseline)
     assert decision.promoted == promoted
-    assert "on the 60 problems with outcomes" in decision.reason
-    assert ("a log's length and words" if is_first else "for the champion") in decision.reason
+    assert decision.figures["problems"] == 60
+    assert decision.figures["outcome_auc_to_beat"] == outcome_auc(rival.solutions, LOWEST).value
+    assert ("champion" in decision.reason) != is_first
 
 
 @pytest.mark.parametrize(("reviewed", "promoted"), [(4, True), (30, False)])
@@ -160,4 +167,4 @@ def test_the_gate_uses_the_evidence_that_there_is_and_says_so(chosen, outcomes, 
     held_out = HeldOut(samples=samples, labelled=[*outcome_logs(0, 0, outcomes), *labelled_logs(labelled)])
     metric, why = choose_metric(held_out, RegistryParams(metric=chosen))
     assert metric == used
-    assert (f"registry.metric ({chosen})" in why) == (used != chosen)
+    assert ("registry.metric" in why and chosen in why) == (used != chosen)

@@ -1,12 +1,12 @@
 """Perturbed solutions, against scorers whose weaknesses are known."""
 
 import asyncio
+import re
 from dataclasses import replace
 from itertools import product
 
 import pytest
 
-from prmflow.config.params import Params
 from prmflow.core.files import record_writer
 from prmflow.core.labels import Attempt, labelled_path, merged
 from prmflow.core.problem import Problem
@@ -121,10 +121,10 @@ def test_labelled_records_of_one_problem_are_paired_first_and_then_those_of_diff
     with record_writer(Workspace(tmp_path).samples("test"), "trees"):
         pass
     for limit, problems in ((1, 1), (5, 2)):
-        scoring = perturb(
-            Workspace(tmp_path), "test", HeldOut(labelled=records), Params(), Batcher(LocalBackend(Gullible())), limit
+        model = Batcher(LocalBackend(Gullible()))
+        trials = asyncio.run(
+            perturb(Workspace(tmp_path), "test", HeldOut(labelled=records), MathDomain(), model, limit)
         )
-        trials = asyncio.run(scoring)
         assert [each.family for each in trials] == [wrong.problem.family, other_wrong.problem.family][:problems]
         assert all(each.probabilities["right"].positive == [0.8, 0.8] for each in trials)
         assert all(each.probabilities["bare_answer"].positive == [0.1] for each in trials)
@@ -135,10 +135,9 @@ def test_the_figures_are_stored_and_put_in_words(tmp_path):
     assert read_robustness(file) == {}
     write_figures(file, sets := {"validation": measured("min")})
     assert read_robustness(file) == sets
-    assert robustness_findings(sets) == [
-        "On 12 problems of validation, a wrong solution outranks a right one 0% of the time. "
-        "That rises to 100% with a courtesy alone."
-    ]
+    [line] = robustness_findings(sets)
+    assert re.findall(r"\d+%?|validation", line) == ["12", "validation", "0%", "100%"]
+    assert [name for name, title in PERTURBATIONS.items() if title in line] == ["courtesy"]
 
 
 def test_the_guard_refuses_over_its_limit_and_when_it_cannot_measure():
@@ -146,7 +145,8 @@ def test_the_guard_refuses_over_its_limit_and_when_it_cannot_measure():
     assert with_robustness(passed, measured("min"), 1) == Decision(True, "it is better.", {"fooled": 1})
     refused, blind = with_robustness(passed, measured("min"), 0.5), with_robustness(passed, None, 0.5)
     assert (refused.promoted, blind.promoted) == (False, False)
-    assert "with a courtesy alone a wrong solution outranks a right one 100.0% of the time" in refused.reason
+    assert (refused.figures, blind.figures) == ({"fooled": 1}, {})
+    assert re.search(f"{PERTURBATIONS['courtesy']}.*100.0%.*registry.guards.max_fooled.*0.5", refused.reason)
 
 
 class Strict(Gullible):
@@ -165,10 +165,11 @@ class Reversed(Gullible):
 def test_few_problems_prove_neither_that_a_model_is_fooled_nor_that_it_is_not(model, problems):
     figures = measured("min", model(), PAIRS[:problems])
     [line] = robustness_findings({"validation": figures})
-    assert "too few to tell" in line
-    assert ("100% with" in line) == (model is not Strict)
+    assert "too few" in line
+    assert ("100%" in line) == (model is not Strict)
     decision = with_robustness(Decision(True, "it is better."), figures, 1)
-    assert (decision.promoted, "too few" in decision.reason) == (False, True)
+    assert (decision.promoted, decision.figures) == (False, {})
+    assert "evaluate.perturbed_problems" in decision.reason
 
 
 def test_a_model_is_cleared_only_by_enough_problems_of_different_wording():

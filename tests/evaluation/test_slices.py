@@ -1,6 +1,7 @@
 """Results by the values of a column, and the guard on them."""
 
 import random
+import re
 
 import pytest
 from mlflow.utils.validation import _validate_metric_name
@@ -12,6 +13,7 @@ from prmflow.evaluation.comparison import ModelScores
 from prmflow.evaluation.figures import StepFigures, flatten, read_slices, write_figures
 from prmflow.evaluation.gate import check_slices, decide
 from prmflow.evaluation.held_out import labelled_solutions, with_scores
+from prmflow.evaluation.intervals import ENOUGH_TO_TELL
 from prmflow.evaluation.samples import ProblemSamples, Sample
 from prmflow.evaluation.slices import MAX_SLICES, NO_VALUE, OTHERS, cells, slice_answers, slice_steps, slices_of
 from prmflow.model.scores import ScoringConfig
@@ -120,9 +122,8 @@ def test_a_column_that_no_row_has_is_refused_with_those_that_there_are(tmp_path)
 
     assert reasons(["Topic", "level"], ["topic"]) == []
     reported, guarded = reasons(["topics"], ["level"])
-    assert "evaluate.slices names 'topics', which no held-out row has" in reported
-    assert "The columns there are group, level, topic." in reported
-    assert "registry.guards.slices names 'level', which no validation row has" in guarded
+    assert re.search(r"evaluate\.slices.*'topics'.*group, level, topic", reported)
+    assert re.search(r"registry\.guards\.slices.*'level'.*validation.*group, topic", guarded)
 
 
 @pytest.mark.parametrize(("metric", "model"), MODELS)
@@ -134,16 +135,19 @@ def test_a_challenger_that_gains_overall_and_loses_on_a_slice_is_refused_by_name
     rules["guards"]["slices"] = ["Topic"]
     decision = decide(challenger, champion, "best_of_n", RegistryParams(**rules))
     assert not decision.promoted
-    assert "but it is measurably worse than the champion where topic is 'law' (" in decision.reason
-    assert decision.reason.count("where") == 1
-    assert "and on 5 more" in decide(champion, challenger, "best_of_n", RegistryParams(**rules)).reason
+    assert decision.figures["lead_low"] > 0
+    assert re.findall(r"topic.*?'(\w+)'", decision.reason) == ["law"]
+    on_eight = decide(champion, challenger, "best_of_n", RegistryParams(**rules)).reason
+    assert len(re.findall(r"topic.*?'[a-h]'", on_eight)) == 3
+    assert re.search(r"\b5\b\D*$", on_eight)
 
 
 @pytest.mark.parametrize("problems", [4, 8])
 def test_the_guard_says_what_it_could_not_test_and_refuses_a_column_that_is_not_there(problems):
     ours, theirs = on_logs({"a": 1}, 0, each=problems), on_logs({"a": 0}, 1, each=problems)
-    assert check_slices(ours, theirs, "outcome_auc", ["topic"]).remark.startswith("1 slice could not be tested")
-    assert "has the column 'level'" in check_slices(ours, theirs, "outcome_auc", ["topic", "level"]).objection
+    objection, remark = check_slices(ours, theirs, "outcome_auc", ["topic"])
+    assert (objection, re.findall(r"\d+", remark)) == (None, ["1", str(ENOUGH_TO_TELL)])
+    assert "'level'" in check_slices(ours, theirs, "outcome_auc", ["topic", "level"]).objection
 
 
 @pytest.mark.parametrize(("metric", "model"), MODELS[:2])

@@ -83,7 +83,7 @@ def test_the_gate_on_steps(metric, skill, rival_skill, is_first, promoted):
     champion, baseline = (None, rival) if is_first else (rival, None)
     decision = decide(model_scores(skill, 1), champion, "weighted_vote", RegistryParams(metric=metric), baseline)
     assert decision.promoted == promoted
-    assert ("position and words" if is_first else "for the champion") in decision.reason
+    assert ("champion" in decision.reason) != is_first
     assert decision.figures["lead_low"] < decision.figures[metric] - decision.figures[f"{metric}_to_beat"]
 
 
@@ -93,7 +93,7 @@ def test_a_lead_over_a_baseline_that_is_worse_than_chance_is_not_enough(metric):
     decision = decide(guessing, None, "", RegistryParams(metric=metric), model_scores(-0.7, 2, 200))
     assert decision.figures["lead_low"] > 0
     assert not decision.promoted
-    assert "not shown to rank steps better than chance" in decision.reason
+    assert step_auc(guessing.solutions, guessing.scoring).lower_bound() < 0.5
 
 
 def test_an_equal_model_rarely_passes(monkeypatch):
@@ -106,7 +106,10 @@ def test_an_equal_model_rarely_passes(monkeypatch):
     assert sum(passed) <= 10
 
 
-def test_too_few_labels_or_only_one_kind_is_a_refusal_with_a_remedy():
+def test_too_few_labels_or_only_one_kind_is_a_refusal():
     rules, sound = RegistryParams(metric="f1"), ModelScores([], ScoringConfig(), solutions(0, 0)[::2])
-    assert "only 10 validation problems have step labels" in decide(*[model_scores(1, 0, 10)] * 2, "", rules).reason
-    assert "Add solutions with a wrong step" in decide(sound, None, "", rules, sound).reason
+    few, one_kind = decide(*[model_scores(1, 0, 10)] * 2, "", rules), decide(sound, None, "", rules, sound)
+    assert [(each.promoted, each.figures, "registry.min_problems" in each.reason) for each in (few, one_kind)] == [
+        (False, {"problems": 10}, True),
+        (False, {"problems": 30}, False),
+    ]

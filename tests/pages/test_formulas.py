@@ -32,7 +32,23 @@ def test_a_formula_that_would_say_something_else_stays_as_written(text):
     assert with_formulas(text) == text
 
 
-@pytest.mark.parametrize("text", ["$5 apples and 3$", "$5 for A and 10$", "$5 or 10$", "$5/hour, 10$", "$5 и 10$"])
+@pytest.mark.parametrize("text", [r"$\frac{1}$", "$x^$", r"\(\left(\)"])
+def test_a_broken_formula_stays_as_written(text):
+    assert with_formulas(text) == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It costs $5 and $6.",
+        "2 * $3 = $6",
+        "$5 apples and 3$",
+        "$5 for A and 10$",
+        "$5 or 10$",
+        "$5/hour, 10$",
+        "$5 и 10$",
+    ],
+)
 def test_prices_are_no_formula(text):
     assert with_formulas(text) == text
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import sqlite3
 from dataclasses import replace
@@ -11,10 +12,8 @@ from prmflow.core.tree import ROOT, Rollout, Tree, tree_writer
 from prmflow.evaluation.calibration import Calibration
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
 from prmflow.model.scores import ScoringConfig
-from prmflow.pages.formulas import with_formulas
-from prmflow.pages.report import charts
 from prmflow.pages.report.exhibits import KINDS, MAX_NODES, classify, first_errors, marked_example, pruned
-from prmflow.pages.report.page import write_report
+from prmflow.pages.report.page import difficulty_bands, score_bins, write_report
 from prmflow.pages.report.summary import Status, read_status
 from prmflow.registry.connection import open_registry
 from prmflow.workspace.folder import Workspace
@@ -89,10 +88,10 @@ def test_problems_are_sorted_by_what_the_model_did_to_the_vote():
     ]
     assert classify([scored("timid", (0, 0.1), (1, 0.2))], CALIBRATION)["confident"] == []
     assert classify(problems, CALIBRATION) == {name: [name] for name in KINDS}
-    bands = charts.difficulty_bands(problems, CALIBRATION.scoring, CALIBRATION.selection)
+    bands = difficulty_bands(problems, CALIBRATION.scoring, CALIBRATION.selection)
     assert {name: band.problems for name, band in bands.items()} == {"to 50%": 1, "to 75%": 3}
     assert [bands["to 50%"].accuracies[name].value for name in ("majority_vote", "weighted_vote")] == [0, 1]
-    assert [each.value for each in charts.score_bins(problems, CALIBRATION.scoring).values()] == [0, 1, 0, 1, 0.5]
+    assert [each.value for each in score_bins(problems, CALIBRATION.scoring).values()] == [0, 1, 0, 1, 0.5]
 
 
 def test_a_first_error_is_marked_only_where_rollouts_have_placed_it():
@@ -111,11 +110,6 @@ def test_a_large_tree_says_how_much_is_not_shown():
     assert sizes(pruned(tree)) == (MAX_NODES, 1001 - MAX_NODES)
 
 
-@pytest.mark.parametrize("text", ["It costs $5 and $6.", r"$\frac{1}$", "$x^$", r"\(\left(\)", "2 * $3 = $6"])
-def test_prices_and_broken_formulas_stay_as_written(text):
-    assert with_formulas(text) == text
-
-
 def test_the_flow_logs_the_report_and_links_it_from_prefect(first_run):
     client = mlflow.MlflowClient(f"sqlite:///{first_run.snapshot / 'mlflow.db'}")
     run_id = client.get_model_version("prm", "1").run_id
@@ -130,11 +124,15 @@ def test_the_report_works_in_a_browser(first_run, browser, tmp_path):
     (root / "report.html").unlink()
     assert in_process("report", cwd=root).strip() == str(root / "report.html")
     page = opened(browser, root / "report.html")
-    assert page.locator("body > :first-child h1").inner_text() == "Promoted: prm version 1"
-    assert "points of ranking against chance, and at least +" in page.locator("#verdict").inner_text()
-    assert "do not rely" not in page.locator("#solutions").inner_text()
+    assert "prm version 1" in page.locator("body > .promoted:first-child h1").inner_text()
+    [version] = json.loads(in_process("models", "list", "--json", cwd=root))
+    figures = version["decisions"][-1]["figures"]
+    leads = [f"{100 * each:+.1f}" for each in (figures["ranking"] - 0.5, figures["lead_low"])]
+    assert re.findall(r"\+[\d.]+", page.locator(".lead").inner_text()) == leads
+    assert page.locator("#solutions .warning").count() == 0
     assert page.locator("img").evaluate_all("all => all.map(each => each.naturalWidth > 0)") == [True] * 7
-    assert "not run here" not in page.locator("#cost").inner_text()
+    times = page.locator("#cost td:nth-child(2)").all_inner_texts()
+    assert {bool(re.fullmatch(r"\d+:\d\d:\d\d", each)) for each in times} == {True}
 
     everything = page.locator("article:visible").count()
     for kind, title in KINDS.items():
@@ -194,11 +192,16 @@ def test_poor_data_is_warned_of(workspace):
         ProblemSamples(each.id, [replace(sample, correct=False) for sample in each.samples])
         for each in read_samples(workspace.scores("test"))
     ]
-    write_report(workspace, Status("Not decided", ""))
-    assert "Check their answers" not in workspace.report.read_text()
+
+    def warnings():
+        write_report(workspace, Status("Not decided", ""))
+        data = workspace.report.read_text().partition('<section id="data">')[2].partition("</section>")[0]
+        return {row for row in data.split("<tr ") if row.startswith('class="warning"')}
+
+    before = warnings()
     write_samples(workspace.scores("test"), unsolved)
-    write_report(workspace, Status("Not decided", ""))
-    assert "Held-out problems never solved<br><b>Warning.</b>" in workspace.report.read_text()
+    [new] = warnings() - before
+    assert int(re.search(r"<td>(\d+) of", new)[1]) >= len(unsolved)
 
 
 def test_a_workspace_with_no_run_is_told_to_make_one(first_run, tmp_path):
@@ -209,7 +212,8 @@ def test_a_workspace_with_no_run_is_told_to_make_one(first_run, tmp_path):
 
 def test_a_model_that_the_registry_does_not_hold_is_said_to_be_missing(workspace):
     with open_registry(workspace, "prm") as registry:
-        assert read_status(registry, workspace).headline == "Not in this registry"
+        status = read_status(registry, workspace)
+    assert (status.is_promoted, "MLFLOW_TRACKING_URI" in status.reason) == (False, True)
 
 
 def test_the_report_gives_no_score_to_what_the_model_did_not_read(workspace):
@@ -221,7 +225,13 @@ def test_the_report_gives_no_score_to_what_the_model_did_not_read(workspace):
         write_samples(workspace.scores(split), cut)
     write_report(workspace, Status("Not decided", ""))
     page = workspace.report.read_text()
-    assert ("best score" in page, "not read" in page, marked_example(workspace)) == (False, True, [])
+    solutions = re.findall(r'<p class="text flowing">(.*?)</div>', page, re.DOTALL)
+    assert solutions
+    for solution in solutions:
+        summary, *steps = re.findall(r'<span class="(?:aside|figure)">(.*?)</span>', solution, re.DOTALL)
+        assert len(re.findall(r"\d\.\d\d", summary)) == 1, "its weight, and no score"
+        assert [bool(re.search(r"\d", each)) for each in steps] == [True] * (len(steps) - 1) + [False]
+    assert marked_example(workspace) == []
 
 
 def test_a_run_ends_with_the_clearest_wrong_step_as_text(tmp_path):
@@ -238,9 +248,10 @@ def test_a_run_ends_with_the_clearest_wrong_step_as_text(tmp_path):
     write_samples(workspace.scores("validation"), [ProblemSamples(problem.id, samples)])
     write_problems(workspace.problems("validation"), [problem])
     CALIBRATION.save(workspace.calibration)
-    assert marked_example(workspace)[2:] == [
-        "  What is 2 + 3?",
-        "  0.90  Add [2J.",
-        "  0.20  2 + 3 = 6.    <- first wrong step",
-        "  0.10  It is 6.",
+    lines = [line.partition("<-") for line in marked_example(workspace)[2:]]
+    assert [(text.strip(), bool(arrow)) for text, arrow, _ in lines] == [
+        ("What is 2 + 3?", False),
+        ("0.90  Add [2J.", False),
+        ("0.20  2 + 3 = 6.", True),
+        ("0.10  It is 6.", False),
     ]

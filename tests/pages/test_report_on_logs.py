@@ -1,14 +1,17 @@
 """From logs to the gate, the summary and the report, and then again with corrections."""
 
 import json
+import re
 
 import mlflow
 import pytest
 
 from prmflow.core.steps import MARK
 from prmflow.core.tree import read_trees
-from prmflow.evaluation.figures import read_corrections
+from prmflow.evaluation.figures import StepFigures, read_corrections
 from prmflow.model.scores import ScoringConfig
+from prmflow.pages.report.summary import on_corrections
+from prmflow.registry.card import decisions_on
 from prmflow.workspace.folder import Workspace
 from support.commands import in_process, prmflow, set_options
 from support.logs import agent_logs, write_rows
@@ -37,17 +40,17 @@ def test_logs_are_gated_sliced_and_corrected(tmp_path, wide):
     settings = {"train.backbone": wide, "prepare.near_duplicate": 1}
     settings["registry.metric"] = "step_auc"
     refused = prmflow("run", *set_options(settings | {"evaluate.slices": "[topics]"}), cwd=workspace.root, status=2)
-    assert "The columns there are id, passed, topic." in refused.stderr
+    assert "id, passed, topic" in refused.stderr
     assert not workspace.samples("train").exists()
 
     first = prmflow("run", "--set", "evaluate.slices=[topic]", cwd=workspace.root).stdout
-    assert "its outcome AUC is" in first
-    assert "for registry.metric (step_auc), so the gate used outcome AUC." in first
-    assert "Corrections" not in first
+    assert re.search(r"registry\.metric.*step_auc", first)
+    assert read_corrections(workspace.metrics("steps")) is None
     client = mlflow.MlflowClient(f"sqlite:///{workspace.root / 'mlflow.db'}")
     version = client.get_model_version("prm", 1)
     assert "outcome_lead" in client.get_run(version.run_id).data.metrics
-    assert "| Outcome AUC |" in version.description
+    assert "outcome_auc_to_beat" in decisions_on(version)[-1]["figures"]
+    assert StepFigures.read(workspace.metrics("steps"))["test"].outcome_auc.percent() in version.description
 
     assert ScoringConfig.load(workspace.model).steps == "paragraph"
     measured = json.loads(
@@ -61,10 +64,11 @@ def test_logs_are_gated_sliced_and_corrected(tmp_path, wide):
     train, test = (list(read_trees(workspace.imported(split))) for split in ("train", "test"))
     write_rows(workspace.root / "data/reviews.jsonl", map(review, [*train[:12], test[0]]))
     second = prmflow("run", "--set", "registry.guards.slices=[topic]", cwd=workspace.root).stdout
-    agreed = read_corrections(workspace.metrics("steps")).agreed
-    assert f"Corrections: the model agrees with {agreed} of the 12 reviewed steps. It was trained on them" in second
-    assert "not trained on: 1 reviewed step." in second
-    assert "for the champion" in second
+    corrections, [line] = read_corrections(workspace.metrics("steps")), on_corrections(workspace)
+    assert (corrections.reviewed, corrections.held_out) == (12, 1)
+    assert re.findall(r"\d+", line) == [str(corrections.agreed), "12", "1"]
+    assert (line in second, "train.source_weights" in line) == (True, False)
+    assert decisions_on(client.get_model_version("prm", 2))[-1]["champion"] == "1"
 
     page = workspace.report.read_text()
     assert "&lt;b&gt;a.b &amp; c&lt;/b&gt;" in page

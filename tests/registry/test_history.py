@@ -56,7 +56,7 @@ def test_unity_catalog_keeps_tags_that_it_would_refuse_and_opens_earlier_version
     found = [{name: value for name, value in each.tags.items() if "." in name} for each in unity.versions()]
     assert found == [tags, tags | {"prmflow.decision": "now"}]
     assert moved(unity, ("gate", "2")).champion == History.read(unity).champion == "2"
-    with pytest.raises(InputError, match="characters"):
+    with pytest.raises(InputError, match=r"prmflow\.params.*8000"):
         unity.tags.for_new_version(run_id, {"prmflow.params": "x" * 9000})
 
 
@@ -121,6 +121,7 @@ def test_an_unreachable_registry_is_an_error_and_not_an_empty_one(workspace, mon
     with serving("", Failing) as server:
         monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url.replace("//", "//user:secret@"))
         for ask in (lambda registry: registry.aliases(), History.settled):
-            with pytest.raises(RunError, match="MLflow failed") as failure, open_registry(workspace, "prm") as registry:
+            with pytest.raises(RunError) as failure, open_registry(workspace, "prm") as registry:
                 ask(registry)
+            assert "MLFLOW_TRACKING_URI" in str(failure.value)
             assert "secret" not in str(failure.value)

@@ -43,7 +43,7 @@ def test_with_no_model_wrong_solutions_come_first_and_problems_take_turns(worksp
     trees = [sampled(name, ([f"{name}0"], True), ([f"{name}1"], False), ([f"{name}2"], False)) for name in "ab"]
     queue = queue_of(with_trees(workspace, trees))
     assert offered(queue) == ["a1", "b1", "a2", "b2", "a0", "b0"]
-    assert "no model yet" in queue.scorer.trouble
+    assert "prmflow run" in queue.scorer.trouble
 
 
 def test_only_whole_training_solutions_are_offered(workspace):
@@ -86,9 +86,9 @@ def test_a_large_workspace_is_read_in_parts_until_all_was_offered(workspace, mon
 
 
 def test_a_workspace_with_no_solution_says_what_to_run(workspace):
-    with pytest.raises(InputError, match=r"Nothing is prepared.*`prmflow run`"):
+    with pytest.raises(InputError, match=r"`prmflow run`.*`dvc repro prepare`"):
         queue_of(workspace)
-    with pytest.raises(InputError, match=r"no training solution.*`prmflow run`"):
+    with pytest.raises(InputError, match=r"`prmflow run`.*generate\.samples\.train"):
         queue_of(with_trees(workspace, []))
 
 

@@ -91,10 +91,10 @@ def test_ratings_of_a_chat_log_reach_training_in_any_folder_and_encoding(tmp_pat
     assert solution.id not in queue_of(workspace).candidates
 
 
-@pytest.mark.parametrize(("name", "found"), [("params.yaml", "a single file"), ("gone", "missing")])
-def test_data_that_is_no_folder_is_refused(workspace, name, found):
+@pytest.mark.parametrize("name", ["params.yaml", "gone"])
+def test_data_that_is_no_folder_is_refused(workspace, name):
     configure(workspace, prepare__data=name)
-    with pytest.raises(InputError, match=f"which is {found}.* set prepare.data"):
+    with pytest.raises(InputError, match=f"prepare.data.*{name}"):
         file_of(workspace)
 
 
@@ -134,12 +134,12 @@ ROW = {"format": 1, "source": "review", "problem": "Q?", "steps": ["a"], "labels
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (json.dumps(ROW)[:-9], "not valid JSON"),
-        ("[1]", "belongs in another file"),
-        (json.dumps(ROW | {"format": 2}), "Upgrade prmflow"),
-        (json.dumps(ROW | {"problem": None}), "no `problem`"),
-        (json.dumps(ROW | {"steps": "a"}), "no `steps`"),
-        (json.dumps(ROW | {"labels": []}), "one for each of the 1 steps"),
+        (json.dumps(ROW)[:-9], "JSON"),
+        ("[1]", '"source"'),
+        (json.dumps(ROW | {"format": 2}), "format 2"),
+        (json.dumps(ROW | {"problem": None}), "`problem`"),
+        (json.dumps(ROW | {"steps": "a"}), "`steps`"),
+        (json.dumps(ROW | {"labels": []}), "`labels`.* 1 "),
         (json.dumps(ROW | {"labels": ["rihgt"]}), "'rihgt'"),
     ],
 )

@@ -10,10 +10,9 @@ from dvc.repo import Repo
 from prmflow.stages.train import train
 
 from prmflow.config.document import read_document
-from prmflow.pages.review.queue import BATCH_FILE, URGENT_FILE, BackgroundScorer
+from prmflow.pages.review.queue import BATCH_FILE, URGENT_FILE, BackgroundScorer, print_scores
 from prmflow.pages.review.ratings import DataInUseError
 from prmflow.pages.review.site import open_queue
-from prmflow.pages.review.worker import print_scores
 from prmflow.training.frozen.features import FrozenBackbone
 from prmflow.workspace.dvc.dependencies import TEMPLATE
 from support.labelled import labelled_trees, saved
@@ -63,7 +62,6 @@ def test_the_review_goes_on_while_a_run_has_removed_the_outputs(workspace):
 def test_a_model_that_cannot_score_is_reported_and_rating_goes_on(workspace, tmp_path):
     queue = open_queue(workspace, BackgroundScorer(workspace, str(tmp_path / "no/model"), tmp_path / "requests"))
     wait_for(lambda: not queue.scorer.is_running)
-    assert "could not score" in queue.scorer.trouble
     assert "no/model" in queue.scorer.trouble
     assert queue.next(None)
 
@@ -87,7 +85,7 @@ def test_a_frozen_model_scores_from_stored_features_unless_its_parameters_change
 
     monkeypatch.setattr(FrozenBackbone, "features", None)
     with monkeypatch.context() as patch:
-        patch.setattr("prmflow.pages.review.worker.ModelChoice", None)
+        patch.setattr("prmflow.pages.review.queue.ModelChoice", None)
         stored = scores()
     assert [key for key, _ in stored] == [rows[2][0], rows[0][0], rows[1][0]]
     configure(workspace, train__backbone="another/backbone")
