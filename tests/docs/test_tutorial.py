@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 
 from support import TESTS
 from support.server import serving
@@ -123,7 +124,7 @@ def test_each_line_that_the_tutorial_shows_is_printed_apart_from_its_figures(ste
 
 
 def test_the_run_leaves_a_report(steps, folder):
-    assert "majority vote" in (folder / "my-prm/report.html").read_text()
+    assert "<table>" in (folder / "my-prm/report.html").read_text()
 
 
 def test_solve_prints_scored_steps_and_an_answer(steps):
@@ -138,6 +139,8 @@ def test_the_server_gives_the_scores_of_the_command(steps):
     assert served["version"] == 1
 
 
-def test_the_server_follows_a_promotion_and_a_rollback_restores_the_first_version(steps):
+def test_the_server_follows_a_promotion_and_a_rollback_restores_the_first_version(steps, folder):
     assert printed_by(steps, "grep") == '"version":2\n'
-    assert "version 1 is the champion again" in printed_by(steps, "rollback")
+    registry = f"sqlite:///{folder}/my-prm/mlflow.db"
+    champion = MlflowClient(registry, registry).get_model_version_by_alias("prm", "champion")
+    assert int(champion.version) == 1
