@@ -9,8 +9,7 @@ import torch
 
 from prmflow.core.completions import Completion
 from prmflow.core.files import Record
-from prmflow.sampling.decoder import PartialCompletion
-from prmflow.sampling.embedded import EmbeddedEngine
+from prmflow.sampling.embedded import EmbeddedEngine, PartialCompletion
 
 LEAST_AGREEMENT_IN_BF16 = 0.97
 """Rounding flips about one draw in a hundred there, and can move a chance by more than any useful tolerance."""

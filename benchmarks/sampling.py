@@ -26,8 +26,7 @@ from prmflow.core.tree import ROOT
 from prmflow.domains.math.problems import MathDomain
 from prmflow.domains.prompt import Prompt
 from prmflow.hardware.devices import compute, device
-from prmflow.sampling.decoder import PartialCompletion
-from prmflow.sampling.embedded import EmbeddedEngine
+from prmflow.sampling.embedded import EmbeddedEngine, PartialCompletion
 from prmflow.sampling.engines import start_engine
 from prmflow.sampling.sampler import Sampler
 

@@ -22,7 +22,7 @@ from prmflow.evaluation.intervals import Bootstrap
 from prmflow.evaluation.step_metrics import step_auc
 from prmflow.model.checkpoint import load_folder
 from prmflow.model.scores import ScoringConfig
-from prmflow.training.launch import train_from_backbone
+from prmflow.training.launch import train_model
 from prmflow.training.parent import Ancestry, label_hashes
 
 SETTINGS = TrainParams(backbone="HuggingFaceTB/SmolLM2-135M-Instruct", loss="hard", batch_size=5, learning_rate=1e-4)
@@ -44,7 +44,7 @@ def train(params: TrainParams, trees: Sequence[Tree], folder: Path) -> Record:
         for tree in trees:
             write(tree)
     with harness.timed(folder.name) as timing:
-        report = train_from_backbone(params, [file], folder, ScoringConfig(), RuntimeParams(), folder.parent / "state")
+        report = train_model(params, [file], folder, ScoringConfig(), RuntimeParams(), folder.parent / "state")
     metrics = report["metrics"]
     tokens = metrics.get("tokens_trained", metrics["tokens_per_epoch"] * params.epochs)
     return {"tokens_trained": tokens, "seconds": timing.seconds, "seconds_in_steps": report["seconds"]}

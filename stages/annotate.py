@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from prmflow.annotators.annotator import get_annotator
-from prmflow.annotators.labellers import BudgetedJudge, LastRun
+from prmflow.annotators.budget import BudgetedJudge, LastRun
 from prmflow.annotators.run import annotate_trees, count_eligible, logs_to_label, tell_judge
 from prmflow.config.params import Params
 from prmflow.core.files import write_json

@@ -8,10 +8,9 @@ from prmflow.config.params import Params
 from prmflow.core.files import copy_folder, read_json, remove, write_json
 from prmflow.core.progress import note
 from prmflow.core.tree import Tree, tree_writer
-from prmflow.training.launch import train_from_backbone, training_key
+from prmflow.training.launch import HELD_OUT, MOST_PROBLEMS, train_model, training_key
 from prmflow.training.parent import REPORT
 from prmflow.training.terms import warn_of_unknown_sources
-from prmflow.training.watch import HELD_OUT, MOST_PROBLEMS
 from prmflow.workspace.dvc.dependencies import code_digest
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import initial_scoring
@@ -33,7 +32,7 @@ def train(workspace: Workspace, params: Params) -> None:
     else:
         remove(workspace.trained)
         stores, watched = (workspace.checkpoints, workspace.features), _watched(workspace, params)
-        train_from_backbone(params.train, trees, result, scoring, params.runtime, *stores, code, watched)
+        train_model(params.train, trees, result, scoring, params.runtime, *stores, code, watched)
     copy_folder(result, workspace.weights, without=[REPORT])
     save_inherited(workspace, params.train)
     report = read_json(result / REPORT)

@@ -167,8 +167,9 @@ def test_a_later_format_is_refused(tmp_path):
         list(read_trees(path))
 
 
-def test_format_6_adds_a_spare_output(tmp_path):
-    scoring = ScoringConfig.load(folder := FOLDER.with_name("format-6"))
-    assert scoring.has_spare
+def test_format_6_adds_a_spare_output_and_7_the_domain(tmp_path):
+    before, scoring = (ScoringConfig.load(folder := FOLDER.with_name(f"format-{each}")) for each in (6, 7))
+    assert (before.has_spare, before.domain, scoring) == (True, None, replace(before, domain="code"))
+    assert scoring.matches(before), "or the same weights would be registered again"
     scoring.save(tmp_path)
     assert json.loads((tmp_path / "prmflow.json").read_text()) == json.loads((folder / "prmflow.json").read_text())

@@ -9,8 +9,7 @@ from prmflow.core.labels import solutions_of
 from prmflow.core.problem import Problem
 from prmflow.core.tree import TEACHER_OUTCOME, Label, Tree, tree_writer
 from prmflow.data.formats import detect, read_records
-from prmflow.data.leftovers import Leftovers
-from prmflow.data.rows import Row
+from prmflow.data.rows import Leftovers, Row
 from prmflow.data.sources import read_file
 from prmflow.data.step_labels import SHEPHERD_TAG
 from prmflow.data.writers import WRITERS

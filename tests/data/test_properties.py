@@ -22,9 +22,8 @@ from prmflow.core.tree import Label, Rollout, Tree
 from prmflow.data.chat.messages import ROLES
 from prmflow.data.collection import read_sources
 from prmflow.data.formats import FORMATS, detect, read_records
-from prmflow.data.leftovers import Leftovers
 from prmflow.data.records import json_rows
-from prmflow.data.rows import Row
+from prmflow.data.rows import Leftovers, Row
 from prmflow.data.sources import read_file
 from prmflow.data.writers import WRITERS, write_labels
 from prmflow.domains.math import equivalence, problems

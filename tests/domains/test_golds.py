@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from decimal import Decimal
 
 import numpy as np
@@ -67,3 +68,21 @@ def test_the_command_reads_a_list(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     verdicts = in_process("grade", "rows.jsonl", cwd=tmp_path).splitlines()
     assert [json.loads(line)["correct"] for line in verdicts] == [True, False]
+
+
+def test_an_answer_is_graded_in_the_domain_that_the_model_was_trained_in(tmp_path, monkeypatch):
+    (tmp_path / "shouting.py").write_text(
+        "from prmflow import Domain\n"
+        "class Shouting(Domain):\n"
+        "    def extract(self, text): return text.split()[-1]\n"
+        "    def grade(self, gold, answer): return gold.upper() == answer\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    reply = (["It is PARIS"], [0.5], None, "paris")
+    for name in ("code", "shouting:Shouting"):  # A model's file alone makes no plugin run.
+        with pytest.raises(InputError, match=name):
+            RULE.reward(*reply, name)
+    assert "shouting" not in sys.modules
+    (tmp_path / "params.yaml").write_text("domain: shouting:Shouting")
+    (tmp_path / "dvc.yaml").touch()
+    assert [RULE.reward(*reply, name).correct for name in ("shouting:Shouting", "math", None)] == [1, 0, 0]

@@ -13,6 +13,7 @@ from compatibility.releases import differences
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
+from prmflow.evaluation.figures import FIGURES_FORMAT
 from prmflow.model.scores import SCORING_FORMAT
 from prmflow.workspace.folder import Workspace, git
 from support import TESTS
@@ -165,7 +166,7 @@ def test_a_version_is_traced_to_the_commit_that_the_run_asks_for(first_run, tmp_
 def test_dvc_shows_a_headline_that_fits_a_terminal_and_the_plots(first_run, tmp_path):
     header, row = dvc("metrics", "show", cwd=first_run.root).stdout.strip().splitlines()
     figures = dict(zip(header.split(), row.split(), strict=True))
-    validation = read_json(first_run.root / "metrics/evaluate.json")["validation"]
+    validation = read_json(first_run.root / "metrics/evaluate.json", FIGURES_FORMAT)["validation"]
     assert len(header) <= 120
     assert float(figures["vote"]) == round(100 * validation["majority_vote"]["accuracy"], 1)
     assert float(figures["reranked"]) - float(figures["vote"]) == pytest.approx(float(figures["gain"]), abs=0.11)

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from prmflow import InputError, RewardModel
+from prmflow.core.progress import note_once
 from prmflow.data.builtin import builtin_problems
 from prmflow.hardware.shape import ModelShape
 from prmflow.model import attention, prefixes
@@ -158,7 +159,7 @@ def test_all_candidates_of_a_depth_share_one_attention_call_a_layer(tokenizer, m
 
 
 def test_a_backbone_that_cannot_share_prefixes_says_so_once(tokenizer, capsys):
-    attention._note_once.cache_clear()
+    note_once.cache_clear()
     for name in ("capped", "sliding window", "sliding window"):
         RewardModel(network_of(NETWORKS[name](), tokenizer)).score_many(SOLUTIONS)
     [line] = capsys.readouterr().err.splitlines()

@@ -6,6 +6,7 @@ import pytest
 
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
+from prmflow.evaluation.figures import FIGURES_FORMAT
 from prmflow.model.scores import SCORING_FORMAT
 from support import TESTS
 from support.commands import dvc
@@ -37,5 +38,5 @@ def test_an_annotator_an_objective_a_domain_and_a_search_run_together(tmp_path, 
     # No model can get under the entropy of the smoothed targets, and the soft loss would choose its own aggregation.
     assert min(point["loss"] for point in read_json(workspace.plot("loss"))["points"]) > 0.325
     assert read_json(workspace.calibration, SCORING_FORMAT)["card"]["aggregation"] == "min"
-    assert read_json(workspace.metrics("search"))["test"]["greedy_search"]["tokens"] > 0
+    assert read_json(workspace.metrics("search"), FIGURES_FORMAT)["test"]["greedy_search"]["tokens"] > 0
     assert "smoothed.py" in (workspace.root / "dvc.yaml").read_text()

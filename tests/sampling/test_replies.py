@@ -13,10 +13,10 @@ from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import read_json
 from prmflow.core.problem import write_problems
+from prmflow.core.progress import note_once
 from prmflow.core.tree import ROOT, Rollout, read_trees
 from prmflow.domains.math.problems import MathDomain
 from prmflow.model.servers import endpoint
-from prmflow.sampling import remote
 from prmflow.sampling.judge import open_judge
 from prmflow.sampling.sampler import open_journal
 from prmflow.workspace.folder import Workspace
@@ -207,7 +207,7 @@ def test_content_in_parts_and_a_reply_with_no_usage_are_read(server, capsys):
 
     expected = sample(server, prompt="chat_api")
     server.alters = in_parts
-    remote._note_once.cache_clear()
+    note_once.cache_clear()
     found = sample(server, prompt="chat_api")
     assert [replace(each, tokens=0) for each in found] == [replace(each, tokens=0) for each in expected]
     assert all(each.tokens for each in found)

@@ -9,7 +9,7 @@ from prmflow.config.document import validate
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError
 from prmflow.core.tree import ROOT
-from prmflow.sampling import decoder
+from prmflow.sampling import embedded
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import open_sampler
 from prmflow.workspace.preflight import check_models
@@ -109,7 +109,7 @@ def test_a_sample_ends_with_its_turn_and_keeps_the_marks_of_its_thinking(
 
     tokenizer = saved(tmp_path, template, special)
     tokens = tokenizer.encode(written + tokenizer.eos_token)
-    monkeypatch.setattr(decoder, "_sample", lambda _, drafts: [tokens[len(each.tokens)] for each in drafts])
+    monkeypatch.setattr(embedded, "_sample", lambda _, drafts: [tokens[len(each.tokens)] for each in drafts])
     with serving(str(tmp_path), Writing) as server:
         server.tokenizer, server.tokens = tokenizer, tokens
         [rollout] = asyncio.run(sample(urls=[server.url] * (engine == "server")))

@@ -9,15 +9,7 @@ from prmflow.config.section import Section
 from prmflow.workspace.folder import Workspace
 
 # These refuse a run or place it on GPUs, and shape no output.
-CHECKS = (
-    "data_checks.py",
-    "conflicts.py",
-    "/planning/",
-    "workspace/gpu_plan.py",
-    "workspace/gpu_plan.py",
-    "dvc/dependencies.py",
-    "dvc/refill.py",
-)
+CHECKS = ("workspace/preflight.py", "workspace/gpu_plan.py", "workspace/migration.py", "dvc/dependencies.py")
 keys, files, names = set(), set(), {}
 
 
@@ -25,7 +17,7 @@ def is_a_check():
     frame = sys._getframe(2)
     if frame.f_code.co_name == "run_stage":
         return True
-    while frame and not any(check in frame.f_code.co_filename for check in CHECKS):
+    while frame and frame.f_code.co_name != "refuse_conflicts" and not frame.f_code.co_filename.endswith(CHECKS):
         frame = frame.f_back
     return frame is not None
 

@@ -13,7 +13,7 @@ from prmflow.config.document import assign, list_presets, read_document, write_d
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
-from prmflow.evaluation.figures import StepFigures
+from prmflow.evaluation.figures import FIGURES_FORMAT, StepFigures
 from prmflow.model.scores import SCORING_FORMAT
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
@@ -225,12 +225,14 @@ def test_cpu_is_tuned_with_test_unseen_and_then_scores_test_without_training_aga
     workspace = scaled_down("cpu", generate__samples__test=0)
     assert workspace.params().prepare.test_share == 0.2
     prmflow("run", cwd=workspace.root)
-    assert list(read_json(workspace.metrics("evaluate"))) == ["validation"]
-    assert "test" not in read_json(workspace.metrics("steps")) | read_json(workspace.metrics("robustness"))
+    assert list(read_json(workspace.metrics("evaluate"), FIGURES_FORMAT)) == ["validation"]
+    assert "test" not in read_json(workspace.metrics("steps"), FIGURES_FORMAT) | read_json(
+        workspace.metrics("robustness"), FIGURES_FORMAT
+    )
 
     testing = prmflow("run", "--set", "generate.samples.test=4", cwd=workspace.root)
     assert stages_run(testing) == ["generate@test", "evaluate", "search"]
-    assert read_json(workspace.metrics("evaluate")).keys() == {"validation", "test"}
+    assert read_json(workspace.metrics("evaluate"), FIGURES_FORMAT).keys() == {"validation", "test"}
     assert re.search(r"\btest\b", testing.stdout)
     assert len(registered(workspace)) == 1
 
@@ -272,8 +274,11 @@ def test_verifier_needs_no_policy_and_is_gated_on_its_own_held_out_labels(tmp_pa
     [version] = registered(workspace)
     assert (version["promoted"], "step AUC" in version["reason"]) == (True, True)
     assert StepFigures.read(workspace.metrics("steps"))["validation"].f1_lead.low > 0
-    assert (read_json(workspace.metrics("evaluate")), list(workspace.journals.rglob("*.jsonl"))) == ({}, [])
-    steps = read_json(workspace.metrics("steps"))["validation"]
+    assert (read_json(workspace.metrics("evaluate"), FIGURES_FORMAT), list(workspace.journals.rglob("*.jsonl"))) == (
+        {},
+        [],
+    )
+    steps = read_json(workspace.metrics("steps"), FIGURES_FORMAT)["validation"]
     assert steps["step_auc_low"] > steps["baseline_step_auc_high"]
 
     suggested = subprocess.run(first.stdout.splitlines()[-1], shell=True, cwd=workspace.root, capture_output=True)
@@ -307,7 +312,7 @@ def test_mutation_of_arithmetic_samples_no_training_problem_and_measures_first_e
 
     again = prmflow("run", "--set", "generate.samples.test=0", "--set", "generate.samples.train=2", cwd=workspace.root)
     assert re.search(r"warning: .*mutation.*generate\.samples\.train", again.stderr)
-    assert list(read_json(workspace.metrics("steps"))) == ["validation"]
+    assert list(read_json(workspace.metrics("steps"), FIGURES_FORMAT)) == ["validation"]
 
 
 def test_a_pairwise_loss_with_no_pairs_is_refused_before_any_sampling(scaled_down, server):

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from prmflow.annotators.annotator import Annotation, Models, get_annotator
-from prmflow.annotators.labellers import BudgetedJudge, finished
+from prmflow.annotators.budget import BudgetedJudge
+from prmflow.annotators.labellers import finished
 from prmflow.annotators.mutation import mutants_of_right_solutions
 from prmflow.config.data_stages import AnnotateParams, Select
 from prmflow.core.concurrency import for_each

@@ -17,8 +17,7 @@ from prmflow.core.steps import context_in, own_text
 from prmflow.core.tree import REVIEW, TEACHER_OUTCOME, Label, Tree, step_id
 from prmflow.data.collection import Collection, read_sources, with_columns_checked
 from prmflow.data.formats import Format, detect_labels, read_records
-from prmflow.data.leftovers import Leftovers
-from prmflow.data.rows import Row
+from prmflow.data.rows import Leftovers, Row
 from prmflow.data.sources import HELD_OUT, Marks, problem_files, read_file, read_json_objects
 from prmflow.data.writers import WRITERS, export_rows, write_labels
 from prmflow.domains.code.sandbox import CORES

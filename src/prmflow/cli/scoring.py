@@ -21,14 +21,14 @@ from prmflow.data.chat.solutions import HOW_TO_GIVE, Reply, id_of, read_solution
 from prmflow.data.columns import with_named_columns
 from prmflow.data.rows import Row, UnusableRowError, normalize_name, plain_fields
 from prmflow.data.sources import read_each_row
-from prmflow.domains.domain import Domain, get_domain
+from prmflow.domains.domain import get_domain
 from prmflow.domains.grading import grade_against, stated_answer
-from prmflow.domains.math.problems import MathDomain
 from prmflow.model.batcher import Batcher
 from prmflow.model.scores import result_of
 from prmflow.registry.choice import ModelChoice
 from prmflow.search.explorer import Candidate
 from prmflow.search.selection import Group, Option, Selector
+from prmflow.serving.shaping import grading_domain
 from prmflow.workspace.folder import Workspace, params_of
 from prmflow.workspace.models import solve_question
 from prmflow.workspace.needs import refuse_conflicts
@@ -162,10 +162,10 @@ async def _select(
     entries: Iterable[_Entry], due: Counter[str], choice: ModelChoice, selector: Selector, write: _Writer
 ) -> int:
     """A problem is written, and forgotten, once all that are `due` of it have been scored."""
-    groups, rows, domain = dict[str, Group](), 0, MathDomain()
+    groups, rows = dict[str, Group](), 0
 
     async def score(entry: _Entry) -> tuple[str, Option | str]:
-        return entry.reply.key, await _candidate(entry, scorer, domain)
+        return entry.reply.key, await _candidate(entry, scorer)
 
     def collect(scored: tuple[str, Option | str]) -> None:
         nonlocal rows
@@ -187,7 +187,7 @@ async def _select(
     return rows
 
 
-async def _candidate(entry: _Entry, scorer: Batcher, domain: Domain) -> Option | str:
+async def _candidate(entry: _Entry, scorer: Batcher) -> Option | str:
     """The scored completion, or why it has no score."""
     reply = entry.reply
     unscored = Option(entry.id, reply.prompt, reply.completion, reply.tools, 0.0)
@@ -198,6 +198,7 @@ async def _candidate(entry: _Entry, scorer: Batcher, domain: Domain) -> Option |
     except UnusableRowError:
         return "with no step under the model's rule"
     if entry.gold is not None:
+        domain = grading_domain(scorer.scoring.domain)
         answer = stated_answer(list(map(own_text, chat.steps[first:])), domain)
         if answer is None or not await asyncio.to_thread(grade_against, entry.gold, answer, domain):
             return unscored._replace(is_wrong=True)

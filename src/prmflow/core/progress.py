@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
@@ -147,3 +148,6 @@ def _rich_progress() -> "rich.progress.Progress":
         redirect_stdout=False,  # rich would send the results to standard error.
         redirect_stderr=False,
     )
+
+
+note_once = cache(note)

@@ -19,10 +19,9 @@ from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.builtin import builtin_problems, written_problems
 from prmflow.data.columns import USUAL_NAMES, named_cells
 from prmflow.data.formats import PROBLEMS, detect, read_records
-from prmflow.data.leftovers import Leftovers
 from prmflow.data.logs import tell_tasks_apart
 from prmflow.data.problems import unused_columns
-from prmflow.data.rows import Grader, Row, normalize_name
+from prmflow.data.rows import Grader, Leftovers, Row, normalize_name
 from prmflow.data.sources import Marks, problem_files, read_file, read_hub, strictest, unzipped
 
 HELD_OUT_FOLDER = "held_out"

@@ -17,7 +17,6 @@ from prmflow.core.tree import REVIEW, Tree
 from prmflow.data.chat.messages import role_of
 from prmflow.data.chat.solutions import messages_in
 from prmflow.data.columns import with_named_columns
-from prmflow.data.leftovers import Leftovers, usable
 from prmflow.data.logs import LogReader, is_log
 from prmflow.data.outcomes import REWARD_NAMES, is_verdict, stated_outcomes
 from prmflow.data.records import unpacked_fields
@@ -26,10 +25,12 @@ from prmflow.data.rows import (
     REPLY_NAMES,
     RESPONSE_NAMES,
     Grader,
+    Leftovers,
     Row,
     UnusableRowError,
     list_in,
     normalize_name,
+    usable,
 )
 from prmflow.data.step_labels import (
     SHEPHERD_TAG,

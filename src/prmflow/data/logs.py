@@ -17,7 +17,6 @@ from prmflow.data.chat.conversation import Conversation
 from prmflow.data.chat.messages import role_of
 from prmflow.data.chat.solutions import given_steps, has_steps, messages_in, read_solution, require_few_steps
 from prmflow.data.columns import STORY_NAMES, TEST_NAMES, find_column, named_columns, take_question
-from prmflow.data.leftovers import Leftovers, usable
 from prmflow.data.outcomes import (
     LABEL_NAMES,
     NAMED_OUTCOME,
@@ -44,12 +43,14 @@ from prmflow.data.rows import (
     SYSTEM_NAMES,
     TOOL_NAMES,
     Grader,
+    Leftovers,
     Row,
     UnusableRowError,
     first_cell,
     names_for,
     normalize_name,
     other_columns,
+    usable,
 )
 
 TASK_IDS = ("task_id", "instance_id", "problem_id", "question_id", "example_id")

@@ -14,7 +14,6 @@ from prmflow.core.problem import LOGGED, Problem
 from prmflow.core.progress import note
 from prmflow.data.columns import STORY_NAMES, MissingColumnError, find_columns, flat_row, to_problem, with_convention
 from prmflow.data.formats import known_formats
-from prmflow.data.leftovers import usable
 from prmflow.data.logs import is_log
 from prmflow.data.outcomes import (
     OF_OUTCOMES,
@@ -27,7 +26,7 @@ from prmflow.data.outcomes import (
     stated_outcomes,
 )
 from prmflow.data.records import cells_in
-from prmflow.data.rows import GOLD_NAMES, SPLIT_NAMES, Grader, Row, UnusableRowError
+from prmflow.data.rows import GOLD_NAMES, SPLIT_NAMES, Grader, Row, UnusableRowError, usable
 from prmflow.data.step_labels import SHEPHERD_TAG
 
 ROWS_CHECKED = 1000

@@ -1,13 +1,16 @@
-"""A row of a user's file: the usual names of its columns, its limits, and what a domain must offer to read it."""
+"""A row of a user's file, the limits on it, and the account of the rows and columns that reading leaves unused."""
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
+
+from pydantic import ValidationError
 
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
+from prmflow.core.progress import beat, counted, note
 
 MAX_CHARACTERS = 2**24
 """The longest record that is read."""
@@ -35,6 +38,8 @@ CHAT_NAMES = ("messages", "conversations", "conversation", "traj", "trajectory",
 SYSTEM_NAMES = ("system", "system_prompt", "instructions", "gen_ai.system_instructions")
 TOOL_NAMES = ("tools", "functions", "tool_definitions", "gen_ai.tool.definitions")
 SPLIT_NAMES = ("split", "split_name", "data_split", "dataset_split")
+
+T = TypeVar("T")
 
 
 class UnusableRowError(Exception):
@@ -121,3 +126,36 @@ class Grader(Protocol):
     def gold_in(self, text: str, column: str) -> str | None: ...
 
     def is_gold(self, answer: str) -> bool: ...
+
+
+@dataclass
+class Leftovers:
+    rows: list[dict[str, str]] = field(default_factory=list)
+    """Each row that was left out, with `where` it is and the `reason`."""
+    columns: dict[str, None] = field(default_factory=dict)
+    """Those that hold something and were not read, in their files' order."""
+    errored: list[str] = field(default_factory=list)
+    """Where the logs are that ended in an error of the infrastructure, and so have no outcome."""
+
+    def report(self) -> None:
+        if self.columns:
+            note(f"Columns that were not used: {', '.join(self.columns):.300}.")
+        if errored := self.errored:
+            note(f"No outcome for {counted(len(errored), 'logs')} that ended in an error, as at {errored[0]}.")
+
+
+def usable(rows: Iterable[Row], read: Callable[[Row], T], skipped: list[dict[str, str]]) -> Iterator[tuple[T, Row]]:
+    """What each row reads as. One that cannot be used is added to `skipped` with the reason."""
+    for row in rows:
+        beat()
+        try:
+            found = read(row)
+        except UnusableRowError as reason:
+            skipped.append({"where": row.where, "reason": str(reason)})
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = ".".join(map(str, first["loc"]))
+            fault = f"no {name}" if first["type"] == "missing" else f"a bad {name} ({first['msg']})"
+            skipped.append({"where": row.where, "reason": fault})
+        else:
+            yield found, row

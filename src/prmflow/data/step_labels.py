@@ -101,7 +101,7 @@ def _slice_columns(fields: Record) -> Record:
     return {name: cell for name, cell in other_columns(fields).items() if name != "group"}
 
 
-class RatedStep(BaseModel):
+class Prm800kStep(BaseModel):
     text: str
     rating: Literal[-1, 0, 1] | None = None
     flagged: bool | None = None
@@ -109,9 +109,9 @@ class RatedStep(BaseModel):
 
 
 class TaskStep(BaseModel):
-    completions: list[RatedStep] | None = None
+    completions: list[Prm800kStep] | None = None
     """Alternatives on one prefix, and not steps that follow each other."""
-    human_completion: RatedStep | None = None
+    human_completion: Prm800kStep | None = None
     chosen_completion: int | None = None
 
 

@@ -154,6 +154,13 @@ def graded(problem: Problem, rollout: Rollout, domain: Domain) -> Rollout:
     return replace(rollout, answer=answer, correct=correct)
 
 
+def domain_of_model(name: str, params: Params) -> Domain | None:
+    """None for a plugin that `params` do not name too, since no code is run on the word of a model's file."""
+    if name not in (*DOMAINS, params.domain):
+        return None
+    return get_domain(params.model_copy(update={"domain": name}))
+
+
 def prompt_digest(domain: Domain, policy: PolicyParams) -> str:
     """Hashes the text that the policy gets, so an instruction that it never sees may change at no cost."""
     prompt = domain.prompt(policy)

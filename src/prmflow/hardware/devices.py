@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from prmflow.core.errors import InputError
-from prmflow.core.progress import note
+from prmflow.core.progress import note, note_once
 from prmflow.hardware.gpus import unusable_gpu
 
 T = TypeVar("T")
@@ -30,7 +30,6 @@ T = TypeVar("T")
 # One thread for all models, their loading included. torch already uses every core, and once a second thread has
 # a team of OpenMP workers, all of them sleep between operations and are slow to wake.
 _compute_thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
-_note_once = cache(note)
 
 ROTATION_WIDTH = 64
 INT8_MAX, ZERO_POINT = 127, 128
@@ -42,7 +41,7 @@ Precision = Literal["auto", "bf16", "fp32", "int8"]
 
 def device() -> torch.device:
     if cause := unusable_gpu():  # A warning is enough for scoring. A pipeline run has stopped with it as an error.
-        _note_once(f"warning: {cause}")
+        note_once(f"warning: {cause}")
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 

@@ -7,7 +7,6 @@ here, since there is no public way to ask. tests/hardware/test_torch_internals.p
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
 
-from prmflow.core.progress import note
+from prmflow.core.progress import note_once
 from prmflow.hardware.devices import has_amx, to_device
 
 IMPLEMENTATION = "prmflow"
@@ -31,8 +30,6 @@ LONG_CONTEXT = 1024
 TREE_RUN_TOKENS = {"cpu": 128, "cuda": 1024}
 MAX_KEPT_PAIRS = 2**26
 """The masks grow with the square of a path's length. Past this many entries, each is made when a layer needs it."""
-
-_note_once = cache(note)
 
 
 class Scaling(NamedTuple):
@@ -110,7 +107,7 @@ def shares_prefixes(config: Any, length: int, quietly: bool = False) -> bool:
     """Whether the model can share prefixes between sequences. If not, this warns once."""
     if (obstacle := obstacle_to_sharing(config, length)) and not quietly:
         slower = f"this {config.model_type} model reads each solution from its start, which is slower"
-        _note_once(f"warning: {slower}, because {obstacle}.")
+        note_once(f"warning: {slower}, because {obstacle}.")
     return obstacle is None
 
 

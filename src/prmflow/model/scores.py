@@ -16,7 +16,7 @@ from prmflow.core.splitter import Splitter
 from prmflow.core.steps import own_text
 
 SCORING_FILE = "prmflow.json"
-SCORING_FORMAT = 6
+SCORING_FORMAT = 7
 """Each format has only added fields, whose defaults are what earlier ones meant."""
 THRESHOLD_ROUNDING = 1e-5
 
@@ -115,6 +115,8 @@ class ScoringConfig:
     surprise: Surprise | None = None
     has_spare: bool = False
     """Whether the model's last output means nothing, and only keeps it from loading as a model with one output."""
+    domain: str | None = None
+    """That of its training, which says how its answers are graded. Models before format 7 did not save it."""
 
     @property
     def next_tokens(self) -> tuple[int, ...]:
@@ -156,7 +158,7 @@ class ScoringConfig:
     def matches(self, other: Self) -> bool:
         """Calibrating the same weights on another processor moves the threshold by a rounding error."""
         is_close = math.isclose(self.threshold, other.threshold, abs_tol=THRESHOLD_ROUNDING)
-        return is_close and replace(other, threshold=self.threshold) == self
+        return is_close and replace(other, threshold=self.threshold, domain=self.domain) == self
 
     def to_record(self) -> Record:
         return asdict(self)

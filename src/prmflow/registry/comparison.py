@@ -17,9 +17,9 @@ from prmflow.core.errors import InputError
 from prmflow.core.problem import read_problems
 from prmflow.core.tree import Tree, read_trees, read_trees_of
 from prmflow.data.formats import detect_labels, read_records
-from prmflow.data.leftovers import Leftovers
 from prmflow.data.logs import tell_tasks_apart
 from prmflow.data.near_duplicates import Fingerprints
+from prmflow.data.rows import Leftovers
 from prmflow.data.sources import read_file
 from prmflow.domains.domain import get_domain
 from prmflow.evaluation.calibration import Calibration

@@ -19,7 +19,7 @@ from prmflow.core.problem import SPLITS
 from prmflow.evaluation.figures import AnswerFigures, Figures, flatten, search_tokens
 from prmflow.registry.connection import Registry, open_registry
 from prmflow.registry.lineage import lineage_tags, locked_hashes, recorded_params, results_hash, source_tags
-from prmflow.training.watch import CURVE
+from prmflow.training.launch import CURVE
 from prmflow.workspace.dvc.lock_file import STAGES
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.results import headline

@@ -1,8 +1,14 @@
 """An engine in this process, on transformers, for machines with no vLLM."""
 
 import asyncio
-from functools import cache, partial
-from itertools import islice, takewhile
+import math
+import random
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
 import torch
@@ -11,15 +17,231 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Cache
 
 from prmflow.config.hub import ModelSource
 from prmflow.core.completions import Completion, Request
-from prmflow.core.progress import beat, count_tokens, note
+from prmflow.core.errors import InputError
+from prmflow.core.progress import beat, count_tokens, note_once
 from prmflow.domains.chat_template import PLAIN_TEXT, ChatFormat
 from prmflow.domains.prompt import Prompt
 from prmflow.hardware.devices import compute, device, fastest_dtype, keep_freed_memory, prepack
-from prmflow.model.attention import obstacle_to_sharing, rope_switch, without_cudnn
-from prmflow.model.prefixes import Tokens
-from prmflow.sampling.decoder import Decoder, Decoding, SharingDecoder
+from prmflow.model.attention import Scaling, obstacle_to_sharing, rope_switch, without_cudnn
+from prmflow.model.prefixes import PrefixReader, Tokens, forward, shared_length
 
-_note_once = cache(note)
+# Lengths are rounded up to this, since the CPU's matrix kernels are compiled anew for each shape.
+LENGTH_STEP = 16
+SLOTS_STEP = 16
+
+# A CPU samples few enough rows of probabilities at once for its cache. A GPU is waited for after each batch of rows.
+SAMPLING_ROWS = {"cpu": 8, "cuda": 128}
+
+
+@dataclass(eq=False)
+class Decoding:
+    """One request, and its completions as they finish."""
+
+    request: Request
+    prompt: Tokens
+    completions: dict[int, Completion] = field(default_factory=dict)
+
+
+@dataclass
+class PartialCompletion:
+    """A completion that is still being sampled."""
+
+    job: Decoding
+    index: int
+    rng: random.Random
+    tokens: list[int] = field(default_factory=list)
+
+
+class Decoder(ABC):
+    def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat) -> None:
+        self._model, self._tokenizer, self._batch, self._chat = model, tokenizer, batch, chat
+        self._waiting: deque[PartialCompletion] = deque()
+        self._active: list[PartialCompletion] = []
+        self.written = 0
+        """How many tokens the last step sampled."""
+        ends = model.generation_config.eos_token_id
+        self._end_tokens = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends]), *chat.turn_end}
+        self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting or self._active)
+
+    @abstractmethod
+    def _next_logits(self) -> Tensor:
+        """Admits waiting rollouts where there is room, and returns a row for each active one."""
+
+    @abstractmethod
+    def _free(self, slot: int) -> None:
+        """Moves what is cached for the last rollout into this slot."""
+
+    def step(self, new_jobs: Sequence[Decoding]) -> list[Decoding]:
+        """Takes on `new_jobs`, and returns the jobs that this step finished."""
+        for job in new_jobs:
+            for index in range(job.request.n):
+                self._waiting.append(PartialCompletion(job, index, random.Random(job.request.seed + index)))
+        logits, tokens = self._next_logits(), []
+        rows = SAMPLING_ROWS[logits.device.type]
+        for first in range(0, len(logits), rows):
+            tokens += _sample(logits[first : first + rows], self._active[first : first + rows])
+
+        finished, self.written = [], len(tokens)
+        for slot in reversed(range(len(self._active))):
+            draft = self._active[slot]
+            draft.tokens.append(tokens[slot])
+            if completion := self._completion(draft):
+                self._free(slot)
+                self._active[slot] = self._active[-1]
+                self._active.pop()
+                draft.job.completions[draft.index] = completion
+                if len(draft.job.completions) == draft.job.request.n:
+                    finished.append(draft.job)
+        return finished
+
+    def _completion(self, draft: PartialCompletion) -> Completion | None:
+        request, count = draft.job.request, len(draft.tokens)
+        if draft.tokens[-1] in self._end_tokens:
+            return Completion(self._text(draft, draft.tokens[:-1]), count, "end_token")
+        # A stop string spans at most as many tokens as it has characters.
+        tail = self._tokenizer.decode(draft.tokens[-max(map(len, request.stop), default=1) :])
+        if any(stop in tail for stop in request.stop):
+            text = self._text(draft, draft.tokens)
+            if ends := [text.index(stop) + len(stop) for stop in request.stop if stop in text]:
+                return Completion(text[: min(ends)], count, "stop_string")
+        if count >= request.max_tokens or len(draft.job.prompt) + count >= self.context:
+            return Completion(self._text(draft, draft.tokens), count, "length")
+        return None
+
+    def _text(self, draft: PartialCompletion, tokens: list[int]) -> str:
+        # Decoded after the prompt's last token, since some tokenizers drop a space at the start of a text.
+        lead, skips = list(draft.job.prompt[-1:]), not self._chat.kept_tokens
+        before, after = (self._tokenizer.decode(ids, skip_special_tokens=skips) for ids in (lead, lead + tokens))
+        return str(after[len(before) :])
+
+
+def _sample(logits: Tensor, drafts: Sequence[PartialCompletion]) -> list[int]:
+    """Inverse transform sampling with each rollout's own generator, so the rest of the batch has no effect."""
+    settings = [(draft.job.request.temperature, draft.job.request.top_p, draft.rng.random()) for draft in drafts]
+    temperature, top_p, uniform = torch.tensor(settings, device=logits.device).T[..., None]
+    probabilities = (logits.float() / temperature.clamp(min=1e-5)).softmax(1)
+    if (top_p < 1).any():
+        ranked, order = probabilities.sort(1, descending=True)
+        probabilities.scatter_(1, order, ranked * (ranked.cumsum(1) - ranked < top_p))
+    cumulative = probabilities.cumsum(1)
+    if cumulative[:, -1].isnan().any():
+        raise InputError("policy.model gives NaN for token probabilities. Its weights are damaged: restore them.")
+    picks = torch.searchsorted(cumulative, (uniform * cumulative[:, -1:]).clamp(min=1e-30))
+    return picks[:, 0].tolist()
+
+
+class SharingDecoder(Decoder):
+    """Batches the rollouts of all requests, and reads each prefix once."""
+
+    def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat, preamble: Tokens) -> None:
+        super().__init__(model, tokenizer, batch, chat)
+        self.reader = PrefixReader(model, preamble)
+        self._kv_cache = KVCache(model, self.reader.kv(self.reader.preamble))
+
+    def _next_logits(self) -> Tensor:
+        hidden = [self._kv_cache.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
+        logits: Tensor = self._model.get_output_embeddings()(torch.cat(hidden + self._admit()))
+        return logits
+
+    def _free(self, slot: int) -> None:
+        self._kv_cache.remove(slot)
+
+    def _admit(self) -> list[Tensor]:
+        room = self._batch - len(self._active)
+        # Prefill is a forward pass of its own, which is worth it only for several prompts at a time.
+        if room < min(len(self._waiting), self._batch // 8):
+            return []
+        drafts = [self._waiting.popleft() for _ in range(min(room, len(self._waiting)))]
+        counts = {job: len(list(own)) for job, own in groupby(drafts, key=lambda draft: draft.job)}
+        passes, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
+        for count, prompt in zip(counts.values(), chain.from_iterable(passes), strict=True):
+            start = shared_length(self.reader.preamble.tokens, prompt.tokens)
+            kv = self.reader.kv(prompt, start)
+            for _ in range(count):
+                self._kv_cache.add(start, kv)
+            hidden += [self.reader.hidden(prompt.slots[-1:])] * count
+        self._active += drafts
+        return hidden
+
+
+class KVCache:
+    """Stores the shared preamble once, and has a slot for the rest of each rollout."""
+
+    def __init__(self, model: Any, preamble: Tensor) -> None:
+        """`preamble` is its keys and values: [layers, 2, key heads, tokens, head size]."""
+        self._model, self._preamble = model, preamble
+        layers, _, heads, _, head_size = preamble.shape
+        self._kv = [preamble.new_zeros(2, 0, heads, 0, head_size) for _ in range(layers)]
+        self._buffers = [kv.flatten() for kv in self._kv]
+        self._starts: list[int] = []
+        """How many of the preamble's tokens each rollout begins with."""
+        self._lengths: list[int] = []
+
+    def add(self, start: int, prompt: Tensor) -> None:
+        """`prompt` is the keys and values of what follows the preamble's first `start` tokens."""
+        length = prompt.shape[3]
+        self._resize(max([length, *self._lengths]))
+        for kv, known in zip(self._kv, prompt, strict=True):
+            kv[:, len(self._lengths), :, :length] = known
+        self._starts.append(start)
+        self._lengths.append(length)
+
+    def remove(self, slot: int) -> None:
+        """Moves the last rollout into the gap, so that the slots in use stay one slice."""
+        start, length = self._starts.pop(), self._lengths.pop()
+        if slot < len(self._lengths):
+            for kv in self._kv:
+                kv[:, slot, :, :length] = kv[:, len(self._lengths), :, :length]
+            self._starts[slot], self._lengths[slot] = start, length
+
+    def advance(self, tokens: Sequence[int]) -> Tensor:
+        """Runs one more token of each rollout, and returns the hidden states, [rollouts, hidden size]."""
+        rows, shared = len(tokens), self._preamble.shape[3]
+        width, device = self._resize(max(self._lengths)), self._preamble.device
+        starts, lengths, slots = torch.tensor([self._starts, self._lengths, range(rows)], device=device)
+        positions = torch.arange(max(shared, width), device=device)
+        masked = torch.cat([positions[:shared] >= starts[:, None], positions[:width] > lengths[:, None]], 1)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
+            keys, values = self._kv[layer][:, :rows]
+            keys[slots, :, lengths], values[slots, :, lengths] = k.transpose(0, 1), v.transpose(0, 1)
+            common_keys, common_values = self._preamble[layer]
+            heads, size = k.shape[0], q.shape[2]
+            # Query heads are grouped by their KV head, so keys are never repeated: [heads, group, rows, size].
+            q = (q * scaling.factor).reshape(heads, -1, rows, size)
+            common = (q.flatten(1, 2) @ common_keys.mT).view(heads, -1, rows, shared).permute(2, 0, 1, 3)
+            own = q.permute(2, 0, 1, 3) @ keys.mT
+            weights = torch.cat([common, own], 3).masked_fill_(masked[:, None, None], -torch.inf).softmax(3)
+            from_common = weights[..., :shared].permute(1, 2, 0, 3).flatten(1, 2) @ common_values
+            from_own = (weights[..., shared:] @ values).permute(1, 2, 0, 3)
+            return torch.add(from_common.view(-1, rows, size), from_own.flatten(0, 1))
+
+        hidden = forward(self._model, tokens, (starts + lengths).tolist(), attend)
+        self._lengths = [length + 1 for length in self._lengths]
+        return hidden
+
+    def _resize(self, length: int) -> int:
+        """Resizes the slots to just over `length`, since a slice of wider ones would be copied for each matmul.
+
+        The memory itself is kept, since touching fresh pages costs more than the copy.
+        """
+        _, count, heads, old, size = self._kv[0].shape
+        width, rows = (length // LENGTH_STEP + 1) * LENGTH_STEP, len(self._lengths)
+        if width != old or rows >= count:
+            # Only for the rollouts there are: a whole batch as wide as one long straggler would fill the memory.
+            count = (rows // SLOTS_STEP + 1) * SLOTS_STEP
+            elements, kept = 2 * count * heads * width * size, min(width, old)
+            for layer, kv in enumerate(self._kv):
+                in_use = kv[:, :rows, :, :kept].clone()
+                if len(self._buffers[layer]) < elements:
+                    self._buffers[layer] = kv.new_zeros(3 * elements // 2)
+                self._kv[layer] = self._buffers[layer][:elements].view(2, count, heads, width, size)
+                self._kv[layer][:, :rows, :, :kept] = in_use
+        return width
 
 
 class EmbeddedEngine:
@@ -55,7 +277,7 @@ class EmbeddedEngine:
             return [Completion("", 0, "length")] * request.n
         if obstacle := self._obstacle or obstacle_to_sharing(self._config, len(job.prompt) + request.max_tokens):
             slowly = "the policy is sampled one request at a time"
-            _note_once(f"warning: {slowly}, because {obstacle}. runtime.engine: vllm is faster.")
+            note_once(f"warning: {slowly}, because {obstacle}. runtime.engine: vllm is faster.")
         done = self._open[job] = asyncio.get_running_loop().create_future()
         self._new.append((self._stock if obstacle else self.decoder, job))
         if self._loop is None or self._loop.done():

@@ -4,7 +4,7 @@ import asyncio
 import re
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Annotated, Literal, Self
 
 import aiohttp
@@ -16,7 +16,7 @@ from prmflow.core.completions import Completion, ContextError, Request, usual_en
 from prmflow.core.concurrency import RequestLimits
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
-from prmflow.core.progress import note
+from prmflow.core.progress import note, note_once
 from prmflow.core.steps import END_THINK, THINK
 from prmflow.domains.chat_template import PLAIN_TEXT, ChatFormat
 from prmflow.hardware.layout import VllmLayout
@@ -41,8 +41,6 @@ TOO_LONG = re.compile(
 )
 NAMES_N = re.compile(r"(?<![\w\\])n\b|\bchoices?\b")
 FILTERED = re.compile(r"content_filter|content_policy|content management policy")
-
-_note_once = cache(note)
 
 
 class ServerPart(BaseModel):
@@ -134,9 +132,7 @@ class ServerResponse(BaseModel):
         if self.usage and self.usage.completion_tokens is not None:  # The usage covers all choices.
             share = (1 + len(choice.written)) / sum(1 + len(each.written) for each in self.choices)
             return max(round(self.usage.completion_tokens * share), 1)
-        _note_once(
-            f"warning: the server reports no usage, so {CHARACTERS_PER_TOKEN} characters are counted as a token."
-        )
+        note_once(f"warning: the server reports no usage, so {CHARACTERS_PER_TOKEN} characters are counted as a token.")
         return 1 + len(choice.written) // CHARACTERS_PER_TOKEN
 
 

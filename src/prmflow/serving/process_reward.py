@@ -78,8 +78,9 @@ class ProcessReward:
         """Each reward with its parts."""
         read = [self._read(*pair) for pair in zip(prompts, completions, strict=True)]
         probabilities = self.model.probabilities([each.solution for each in read])
+        scoring = self.model.scoring
         return [
-            self.rule.reward(each.steps, self.model.scoring.step_scores(own.after(each.first)), own.finished, gold)
+            self.rule.reward(each.steps, scoring.step_scores(own.after(each.first)), own.finished, gold, scoring.domain)
             for each, own, gold in zip(read, probabilities, golds or [None] * len(read), strict=True)
         ]
 

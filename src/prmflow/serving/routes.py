@@ -97,7 +97,8 @@ def _scoring_routes(host: Host) -> APIRouter:
             _require_golds(body.labels)
         rule, served = RewardRule(**dict(settings)), await _answered(request, host.score(body.solutions()))
         given = zip(served.readings, served.results, body.labels or [None] * len(body.query), strict=True)
-        graded = (rule.reward(each.steps, result["scores"], result["finished"], gold) for each, result, gold in given)
+        domain = served.model.batcher.scoring.domain
+        graded = (rule.reward(each.steps, own["scores"], own["finished"], gold, domain) for each, own, gold in given)
         rewards = await asyncio.to_thread(list, graded)
         values = [each.value for each in rewards]
         logs = {name: [getattr(each, name) for each in rewards] for name in rule.parts}

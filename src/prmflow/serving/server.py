@@ -10,9 +10,10 @@ from urllib.parse import urlsplit
 
 import uvicorn
 
+from prmflow.config.params import Params
 from prmflow.core.errors import InputError, without_credentials
 from prmflow.core.progress import note
-from prmflow.domains.domain import get_domain
+from prmflow.domains.domain import Domain, domain_of_model, get_domain
 from prmflow.hardware.devices import keep_freed_memory
 from prmflow.model.batcher import Batcher
 from prmflow.model.servers.endpoint import key_in
@@ -77,11 +78,12 @@ def serve(choice: ModelChoice, options: ServerOptions) -> None:
 
 async def _serve(choice: ModelChoice, options: ServerOptions, key: str | None, listener: socket.socket) -> None:
     async with AsyncExitStack() as stack:
-        gateway = None
-        if policy := options.policy:
-            upstream = await stack.enter_async_context(open_upstream(policy.url, policy.key()))
-            gateway = Gateway(upstream, get_domain(params_of(choice.workspace)), policy.samples, policy.selection)
-        host = await _open_host(choice, options, stack)
+        policy = options.policy
+        upstream = await stack.enter_async_context(open_upstream(policy.url, policy.key())) if policy else None
+        host, gateway = await _open_host(choice, options, stack), None
+        if policy and upstream:
+            domain = _voting_domain(host.model.batcher.scoring.domain, params_of(choice.workspace))
+            gateway = Gateway(upstream, domain, policy.samples, policy.selection)
         app = make_app(host, key, options.max_bytes, gateway)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
         address, port = listener.getsockname()[:2]
@@ -90,6 +92,14 @@ async def _serve(choice: ModelChoice, options: ServerOptions, key: str | None, l
         title = f"{host.model.name} version {host.model.version}" if host.model.version else host.model.name
         note(f"Serving {title} at {url}, with its API at {url}/docs")
         await uvicorn.Server(config).serve([listener])
+
+
+def _voting_domain(name: str | None, params: Params) -> Domain:
+    """Says which replies give the same answer. It is the model's own, where that is known and at hand."""
+    if domain := domain_of_model(name or params.domain, params):
+        return domain
+    note(f"warning: answers are compared as {params.domain}. For {name}, serve in a workspace that has that `domain`.")
+    return get_domain(params)
 
 
 def _listener(options: ServerOptions) -> socket.socket:

@@ -29,11 +29,10 @@ from prmflow.model.encoder import Encoder
 from prmflow.model.packing import Bundle
 from prmflow.training.backbone import backbone_config, check_backbone, load_backbone
 from prmflow.training.examples import Examples, build_examples, sft_examples, tokens_in
-from prmflow.training.launch import Job
+from prmflow.training.launch import CURVE, HELD_OUT, Job
 from prmflow.training.objective import get_objective
 from prmflow.training.parent import continued_parent
-from prmflow.training.trainer import Checkpoints, Trainer, choose_zero_config, loading_in_shards, note_once
-from prmflow.training.watch import CURVE, HELD_OUT
+from prmflow.training.trainer import Checkpoints, Trainer, choose_zero_config, loading_in_shards, note_on_rank_0
 
 REPLAY = 2
 """In a warm start: old problems for each new one, in each epoch."""
@@ -63,9 +62,9 @@ def fine_tune(job: Job) -> None:
     with loading_in_shards(params, zero, dtype):
         network = load_backbone(params, dtype, job.as_language_model, examples.has_endings)
     if lost := examples.counts["labels_past_max_length"] + examples.counts["solutions_past_max_length"]:
-        note_once(f"{title}: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
+        note_on_rank_0(f"{title}: {lost} examples lie past train.max_length ({params.max_length}) and are left out")
     if torch.cuda.is_available():
-        note_once(f"{title}: {zero}, with a world size of {dist.get_world_size()}")
+        note_on_rank_0(f"{title}: {zero}, with a world size of {dist.get_world_size()}")
 
     new, old = _new_and_old(job, examples)
     steps = list(plan_steps(new, old, params))
@@ -73,7 +72,7 @@ def fine_tune(job: Job) -> None:
     trainer = Trainer(network, params.model_copy(update=lowered) if old else params, zero, len(steps))
     checkpoints = Checkpoints(trainer.engine, zero, job.folder, job.checkpoint_seconds)
     if losses := checkpoints.resume():
-        note_once(f"{title}: resuming after step {len(losses)} of {len(steps)}")
+        note_on_rank_0(f"{title}: resuming after step {len(losses)} of {len(steps)}")
     held_out = _held_out(job, tokenizer, examples, sum(map(tokens_in, steps)))
     divergence, started = _divergence(job, network), time.monotonic()
     with Progress(title, len(steps) - len(losses), "steps", quiet=not is_main) as progress:
@@ -119,7 +118,9 @@ def _new_and_old(job: Job, examples: Examples) -> tuple[Problems, Problems]:
     if not new:  # Then it is the settings that are new, and they apply to every problem.
         new, old = old, []
     some = f"{len(new)} new or relabelled problems and {_replayed(new, old)} of the {len(old)} others"
-    note_once(f"train: warm start from {parent.name}, with its head. An epoch has {some if old else 'all problems'}")
+    note_on_rank_0(
+        f"train: warm start from {parent.name}, with its head. An epoch has {some if old else 'all problems'}"
+    )
     return new, old
 
 

@@ -35,6 +35,11 @@ from prmflow.hardware.layout import local_ranks
 from prmflow.model.scores import ScoringConfig
 from prmflow.training.parent import ANCESTRY, REPORT, UNKNOWN, Parent, base_of, is_classifier, parent_of
 
+CURVE = "curve.jsonl"
+"""Fine-tuning adds each step's figures to this file as they come."""
+HELD_OUT, MOST_PROBLEMS = "held_out.jsonl", 256
+"""The trees for the held-out loss, and how many of them are enough."""
+
 
 class Job(BaseModel):
     """What each training process is told."""
@@ -117,9 +122,6 @@ def train_model(
         write_json(draft / REPORT, result)
     remove(own)
     return result
-
-
-train_from_backbone = train_model
 
 
 def training_key(params: TrainParams, trees: list[Path], scoring: ScoringConfig, code: str) -> str:

@@ -198,7 +198,7 @@ class Checkpoints:
             try:
                 losses: list[float] = read_json(file)["losses"]
             except InputError:
-                note_once(f"warning: {file} is damaged, and is passed over.")
+                note_on_rank_0(f"warning: {file} is damaged, and is passed over.")
                 continue
             if len(losses) >= step:
                 return losses[:step]
@@ -210,7 +210,7 @@ class Checkpoints:
         dist.all_gather_object(by_rank, [file for file in self._own_files(step) if not _passes_checksums(file)])
         damaged = [file for own in by_rank for file in own]
         for file in damaged:
-            note_once(f"warning: {file} is damaged or missing, so training does not resume from step {step}.")
+            note_on_rank_0(f"warning: {file} is damaged or missing, so training does not resume from step {step}.")
         beat()
         return not damaged
 
@@ -231,6 +231,6 @@ def _passes_checksums(file: Path) -> bool:
         return False
 
 
-def note_once(message: str) -> None:
+def note_on_rank_0(message: str) -> None:
     if dist.get_rank() == 0:
         note(message)

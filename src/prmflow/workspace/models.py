@@ -135,6 +135,7 @@ def initial_scoring(params: Params) -> ScoringConfig:
         # The chances of a step's sentences can be multiplied only if there are two classes.
         by_sentence=params.train.view == "full" and not domain.is_preformatted and classes == 1,
         has_finished=True,
+        domain=params.domain,
     )
 
 
