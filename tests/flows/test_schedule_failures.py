@@ -36,7 +36,8 @@ def test_a_skipped_run_a_killed_run_and_a_killed_server_notify(tmp_path, backbon
 
     def start_a_run():
         [deployment] = httpx.post(f"{api}/deployments/filter").json()
-        httpx.post(f"{api}/deployments/{deployment['id']}/create_flow_run", json={}).raise_for_status()
+        # Prefect answers 503 while its scheduler has the database locked.
+        wait_for(lambda: httpx.post(f"{api}/deployments/{deployment['id']}/create_flow_run", json={}).is_success, 60, 1)
 
     def planned():
         assert schedule.poll() is None, log.read_text()

@@ -4,7 +4,10 @@ import json
 import shutil
 import tempfile
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import reduce
+from operator import getitem
 from pathlib import Path, PurePath
 
 from mlflow.entities.model_registry import ModelVersion
@@ -28,7 +31,7 @@ from prmflow.workspace.dvc.dependencies import TEMPLATE
 from prmflow.workspace.dvc.lock_file import STAGES, locked_stages, own_stages
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.inputs import restore_sources
-from prmflow.workspace.migration import lock_splitter, migrate_locked
+from prmflow.workspace.migration import SPLITTER, migrate_locked
 from prmflow.workspace.parents import INHERITED
 from prmflow.workspace.preflight import update_params
 
@@ -61,8 +64,7 @@ def reproduce(
     plan = {"weights": version.tags[WEIGHTS_TAG], "redo": list(redo)}
     migrate_locked(recorded := own_stages(registry.text_of(version, "dvc.lock")))
     kept = {name: stage for name, stage in recorded.items() if name not in redo}
-    if "train" in kept:
-        lock_splitter(kept["train"], json.loads(version.tags[PARAMS_TAG])["policy"])
+    _lock_as_recorded(kept, json.loads(version.tags[PARAMS_TAG]))
     if marker.exists() and read_json(marker) == plan:
         note(f"Going on with the reproduction in {target.root}")
     elif is_taken(target.root):
@@ -83,6 +85,17 @@ def reproduce(
         stages = [_stage(target, name, name in redo, recorded[name]) for name in STAGES]
     with registry.record(version, "metrics/evaluate.json") as file:
         return Reproduction(stages, weights_hash(target.model) == plan["weights"], AnswerFigures.read(file))
+
+
+def _lock_as_recorded(stages: Record, document: Document) -> None:
+    """Or DVC would take a restored stage for stale, and run it again.
+
+    The record spells out the defaults that params.yaml left out, and earlier releases did not lock the splitter.
+    """
+    for name, stage in stages.items():
+        locked = stage["params"]["params.yaml"]
+        for key in (*locked, *(SPLITTER if name == "train" else ())):
+            locked[key] = deepcopy(reduce(getitem, key.split("."), document))
 
 
 def _restore_inputs(

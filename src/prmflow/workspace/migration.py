@@ -12,7 +12,7 @@ from typing import Any
 from prmflow.config.document import write_document
 from prmflow.config.params import Params
 from prmflow.config.plugins import DOMAINS, INSTALLED, local_sources
-from prmflow.core.files import Record, copy_folder
+from prmflow.core.files import copy_folder
 from prmflow.core.progress import note
 from prmflow.sampling.sampler import Sampler, open_journal, policy_identity
 from prmflow.workspace.dvc.internals import has_hash
@@ -56,12 +56,6 @@ def migrate_results(workspace: Workspace) -> None:
         if workspace.model.exists():
             copy_folder(workspace.model, workspace.weights)
         write_document(workspace.lock_file, {"schema": "2.0", "stages": stages})
-
-
-def lock_splitter(train: Record, policy: Record) -> None:
-    """Earlier releases did not lock these. DVC would take them for a change, and train a restored model again."""
-    for name in SPLITTER:
-        train["params"]["params.yaml"].setdefault(name, policy[name.removeprefix("policy.")])
 
 
 def carry_over_samples(workspace: Workspace, params: Params, sampler: Sampler, output: Path) -> None:
