@@ -95,7 +95,8 @@ def _lock_as_recorded(stages: Record, document: Document) -> None:
     for name, stage in stages.items():
         locked = stage["params"]["params.yaml"]
         for key in (*locked, *(SPLITTER if name == "train" else ())):
-            locked[key] = deepcopy(reduce(getitem, key.split("."), document))
+            if not key.startswith("runtime"):  # Which a user may have added to a stage, and is never recorded.
+                locked[key] = deepcopy(reduce(getitem, key.split("."), document))
 
 
 def _restore_inputs(
