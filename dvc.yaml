@@ -6,6 +6,7 @@ stages:
     deps:
       - ${prepare.data}
       - stages/prepare.py
+      - src/prmflow/core
       - src/prmflow/data
       - src/prmflow/domains
     params: [domain, code, prepare, policy.steps, policy.step_pattern, policy.thinking, algorithms.prepare]
@@ -42,6 +43,7 @@ stages:
       - stages/annotate.py
       - src/prmflow/annotators
       - src/prmflow/domains
+      - src/prmflow/sampling
     params: [domain, code, policy, generate.samples.train, generate.logged.train, annotate, algorithms.annotate]
     outs: [outputs/labels.jsonl, metrics/annotate.json]
 
@@ -71,6 +73,7 @@ stages:
       - stages/evaluate.py
       - src/prmflow/evaluation
       - src/prmflow/model
+      - src/prmflow/workspace/results.py
     params: [domain, code, prepare.near_duplicate, annotate.method, annotate.mutation, train, evaluate, algorithms.evaluate]
     outs:
       - outputs/model

@@ -1,4 +1,5 @@
-format: 1                       # Format version of this file. docs/parameters.md also has the parameters of other methods.
+# The parameters of the chosen methods. You can add any other that prmflow's docs/parameters.md lists.
+format: 1                       # Format version of this file.
 domain: math                    # How problems are prompted and graded: `math`, `code`, or an import path.
 
 # With `domain: code`: limits on a program under test, which fails if it exceeds one.
@@ -23,7 +24,7 @@ prepare:
   split_revision: 1             # Questions keep their splits when shares change. Raise this to split all data afresh.
   near_duplicate: 0.8           # Word-set overlap with a held-out problem that drops a training problem.
   limit:
-    train: 110                  # Most training problems, and most with imported labels; null keeps all.
+    train: 110                  # Limit on training problems, and on those with imported labels; null keeps all.
     validation: 40              # Most validation problems; null keeps all.
     test: 32                    # Most test problems; null keeps all.
     extra: null                 # Most problems per set in `data/held_out`; null keeps all.
@@ -32,7 +33,7 @@ prepare:
 # The model that writes solutions, and how it is sampled.
 policy:
   model: HuggingFaceTB/SmolLM2-360M-Instruct  # Hub name or folder.
-  revision: main                # Hub branch, tag or commit, or any name for a folder's or server's current weights. Keys stored samples.
+  revision: main                # Hub branch, tag or commit, or any name for a folder's or server's weights. A new one is sampled anew.
   prompt: few_shot              # `few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server.
   steps: line                   # What a step is. A `turn` is one message of the assistant.
   step_pattern: "(?m)^[^\\w\\n]*Step \\d+"  # With `pattern`: a regular expression that begins each step.

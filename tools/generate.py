@@ -17,11 +17,11 @@ ROOT = Path(__file__).parents[1]
 NOTICE = "Written by `make generated` from {source}."
 
 PACKAGES = {
-    "prepare": ("data", "domains"),
+    "prepare": ("core", "data", "domains"),
     "generate": ("domains", "sampling"),
-    "annotate": ("annotators", "domains"),
+    "annotate": ("annotators", "domains", "sampling"),
     "train": ("model", "training"),
-    "evaluate": ("evaluation", "model"),
+    "evaluate": ("evaluation", "model", "workspace/results.py"),
     "search": ("evaluation", "search"),
 }
 """Those that do each stage's work. A change elsewhere that alters results raises a number in `Algorithms`."""
@@ -30,7 +30,7 @@ PARAMETERS_INTRODUCTION = """\
 # Parameters
 
 A new `params.yaml` has the parameters that its preset's methods use, and you can add any other. Edit the file, or use
-`--set`, which checks a change before it writes it: `prmflow run --set train.epochs=3`.
+`--set`, which checks a change before it writes it: `prmflow run --set prepare.limit.train=200`.
 Values are YAML, so a list is `--set 'runtime.urls=[http://127.0.0.1:8000]'`.
 Relative paths start at the workspace.
 

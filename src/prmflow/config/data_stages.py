@@ -34,7 +34,7 @@ def _is_encoding(name: str) -> str:
 
 class Limits(Section):
     train: PositiveInt | None = None
-    """Most training problems, and most with imported labels; null keeps all."""
+    """Limit on training problems, and on those with imported labels; null keeps all."""
     validation: PositiveInt | None = None
     """Most validation problems; null keeps all."""
     test: PositiveInt | None = None
@@ -100,7 +100,7 @@ class PolicyParams(Section):
     model: Name = "HuggingFaceTB/SmolLM2-360M-Instruct"
     """Hub name or folder."""
     revision: Name = "main"
-    """Hub branch, tag or commit, or any name for a folder's or server's current weights. Keys stored samples."""
+    """Hub branch, tag or commit, or any name for a folder's or server's weights. A new one is sampled anew."""
     prompt: Literal["few_shot", "chat", "chat_api"] = "few_shot"
     """`few_shot` is three examples as plain text, `chat` the model's template, `chat_api` a chat-only server."""
     instruction: Name | None = None

@@ -175,7 +175,8 @@ def load_preset(name: str) -> Document:
 
 def render(params: Params, unused: Collection[str] = ()) -> str:
     """A params.yaml with each parameter explained. The `unused` ones are left out while at their defaults."""
-    return "\n".join(_lines(params, "", unused)) + "\n"
+    opening = "# The parameters of the chosen methods. You can add any other that prmflow's docs/parameters.md lists."
+    return "\n".join([opening, *_lines(params, "", unused)]) + "\n"
 
 
 def _lines(section: BaseModel, prefix: str, unused: Collection[str]) -> Iterator[str]:

@@ -134,7 +134,7 @@ class Algorithms(Section):
 
 class Params(Section):
     format: Literal[1] = 1
-    """Format version of this file. docs/parameters.md also has the parameters of other methods."""
+    """Format version of this file."""
     domain: Annotated[str, or_import_path(*DOMAINS)] = "math"
     """How problems are prompted and graded: `math`, `code`, or an import path."""
     code: CodeParams = CodeParams()

@@ -55,7 +55,7 @@ reward = ProcessReward(model)  # For `reward_funcs` in TRL.
 It is no sequence classifier, so TRL cannot take its name as `reward_funcs`. Without prmflow, load it with
 `AutoModelForTokenClassification`. If transformers lacks that class for its family, use `AutoModel` and `score.weight`.
 
-Score a reply as one text, and not as a list of steps, so that one which does not end with an answer loses its score.
+Give a whole reply as one text. Only then is a reply that never reaches an answer scored down for it.
 """
 
 DECISION_TAG = "prmflow.decision"
