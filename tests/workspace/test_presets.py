@@ -87,7 +87,7 @@ def scaled_down(tmp_path, backbone, server):
 
 def reproduced(workspace, *command):
     dvc(*command or ["repro"], cwd=workspace.root)
-    return {file.stem: read_json(file) for file in (workspace.root / "metrics").glob("*.json")}
+    return {file.stem: read_json(file, FIGURES_FORMAT) for file in (workspace.root / "metrics").glob("*.json")}
 
 
 def registered(workspace):
