@@ -48,7 +48,7 @@ class Rereader:
 
     def __init__(self, network: Network) -> None:
         self._network, self.tokens_read = network, 0
-        prepack(network.module)
+        prepack(network.module.base_model)
 
     @classmethod
     async def start(cls, source: ModelSource) -> "Rereader":
