@@ -108,11 +108,15 @@ def run(assignments: Sequence[str]) -> None:
         raise DiskFullError(workspace.root)
     # Held to the end, so that no other command's settings get in between these and their run.
     with workspace.locked():
-        update_params(workspace, assignments)
+        params = update_params(workspace, assignments)
         note(f"Starting the flow in {workspace.root}")
         await_server = connect_prefect(workspace)
         from prmflow.flows.retrain import retrain
+        from prmflow.registry.connection import open_registry
 
+        # MLflow's tables are made, and its store imported, while Prefect's server starts. The flow reports a failure.
+        with suppress(RunError, OSError), open_registry(workspace, params.registry.name):
+            pass
         await_server()
         retrain(workspace.root)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # It loads its parts on first use. `stats` takes half a second, which each stage and command would pay.
 from numpy.typing import NDArray
-from scipy import stats
 
 from prmflow.evaluation.figures import Estimate
 
@@ -43,7 +43,7 @@ def pooled_estimate(groups: Sequence[Sequence[float]], families: Sequence[str] =
     def ratio(sums: Floats, sizes: Floats, axis: int) -> Floats:
         return np.asarray(sums.sum(axis) / sizes.sum(axis))
 
-    resampled = stats.bootstrap(
+    resampled = scipy.stats.bootstrap(
         (sums, sizes), ratio, paired=True, n_resamples=RESAMPLES, batch=200, method="percentile", rng=0
     ).bootstrap_distribution
     return _interval(mean, resampled, len(sums), lowest)
@@ -58,7 +58,7 @@ def lower_bound(differences: Sequence[float], families: Sequence[str] = (), leve
     error = (sums - mean * sizes).std(ddof=1) * np.sqrt(count) / sizes.sum()
     # Equal values have no spread, so the more of them there are, the less the spread tells.
     tied = np.unique((sums / sizes).round(9), return_counts=True)[1].max() / count
-    return float(mean - max(stats.t.ppf(1 - level, count - 1) * error, tied * _unseen_share(count, level)))
+    return float(mean - max(scipy.stats.t.ppf(1 - level, count - 1) * error, tied * _unseen_share(count, level)))
 
 
 def bound_after_ties(lead: float, bound: float, families: int, earlier: Sequence[float], is_noisy: bool) -> float:
@@ -72,7 +72,7 @@ def bound_after_ties(lead: float, bound: float, families: int, earlier: Sequence
     if not (ties := [each for each in earlier if each > -noise]):
         return bound
     tries = len(ties) + 1
-    strict, plain = stats.t.isf([RETRY_LEVEL / tries, LEVEL], max(families - 1, 1))
+    strict, plain = scipy.stats.t.isf([RETRY_LEVEL / tries, LEVEL], max(families - 1, 1))
     allowance = noise * strict / plain
     if is_noisy:
         allowance = min(allowance, sum(ties) / tries + allowance * np.sqrt((1 + 1 / tries) / 2))
@@ -102,7 +102,7 @@ class Bootstrap:
 
     def lower_bound(self, level: float = LEVEL) -> float:
         """As for a mean. Two models that agree on every solution have no spread, and may still differ on others."""
-        spread = stats.t.ppf(1 - level, max(self.families - 1, 1)) * self.resampled().std(ddof=1)
+        spread = scipy.stats.t.ppf(1 - level, max(self.families - 1, 1)) * self.resampled().std(ddof=1)
         return self.value - max(float(spread), _unseen_share(self.families, level))
 
     def __sub__(self, other: "Bootstrap") -> "Bootstrap":
@@ -112,7 +112,7 @@ class Bootstrap:
 def _interval(value: float, resampled: Floats, count: int, lowest: float) -> Estimate:
     """The percentiles are moved out to match Student's t, since the plain ones are too close on few families."""
     others = max(count - 1, 1)
-    level = stats.norm.cdf(np.sqrt(count / others) * stats.t.ppf(LEVEL, others))
+    level = scipy.stats.norm.cdf(np.sqrt(count / others) * scipy.stats.t.ppf(LEVEL, others))
     low, high = np.quantile(resampled, [level, 1 - level]).tolist()
     if is_too_few(count) or low == high:
         # The families that were not seen may lie at either end of the range, however well these agree.

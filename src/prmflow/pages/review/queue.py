@@ -218,7 +218,7 @@ def _mostly_wrong(candidates: Iterable[Reviewable]) -> list[Reviewable]:
 
 async def print_scores(workspace: Workspace, model: str | None, folder: Path, output: TextIO) -> None:
     """A line for each requested solution: its id, its step scores and the threshold."""
-    from prmflow.evaluation.calibration import Calibration  # The page need not wait for scipy.
+    from prmflow.evaluation.calibration import Calibration  # The page need not wait for it.
 
     solutions, done = deque(_take(folder / BATCH_FILE)), set[str]()
     async with _open_backend(workspace, model) as backend:
