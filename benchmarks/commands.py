@@ -38,7 +38,7 @@ SETTINGS = {
     "search.problems": 2,
     "registry.approval": "manual",
 }
-ROWS = {"2": 2, "2000": 2000}
+ROWS = (2, 2000)
 COMPARED = ("first run", "idle run", "score 2", "models list", "models promote")
 
 
@@ -71,10 +71,10 @@ def time_commands(python: str, folder: Path, settings: Record) -> dict[str, floa
     timed("run after a promotion", "run")
     timed("idle run", "run")
     timed("models list", "models", "list")
-    for size, count in ROWS.items():
+    for count in ROWS:
         rows = write_rows(folder / "rows.jsonl", count)
-        timed(f"score {size}", "score", rows)
-        timed(f"data show {size}", "data", "show", rows)
+        timed(f"score {count}", "score", rows)
+        timed(f"data show {count}", "data", "show", rows)
     timed("report", "report")
     timed("gc", "gc", "--dry-run")
     return seconds

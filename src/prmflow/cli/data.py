@@ -10,7 +10,7 @@ from pathlib import Path
 from prmflow.config.document import load_preset, validate
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
-from prmflow.core.labels import LabelledSolution, solutions_of
+from prmflow.core.labels import LabelledSolution, solutions_of, steps_among
 from prmflow.core.problem import LOGGED
 from prmflow.core.progress import Progress, clear_line, counted, note, printable
 from prmflow.core.steps import context_in, own_text
@@ -195,9 +195,7 @@ def _with_reviews(trees: Sequence[Tree]) -> list[LabelledSolution]:
     problems, placed, solutions = {tree.problem.id for tree in reviews}, set[str](), list[LabelledSolution]()
     for tree in (*others, *reviews):
         if tree.problem.id in problems:
-            nodes = [label.node for label in tree.labels]
-            nodes += [log.path[:depth] for log in tree.logs for depth in range(1, len(log.path) + 1)]
-            steps = {node: step for node in nodes if (step := step_id(tree.problem, node)) in reviewed}
+            steps = steps_among(tree, reviewed)
             if all(label.source == REVIEW for label in tree.labels) and tree.labels and placed >= set(steps.values()):
                 continue
             placed.update(steps.values())

@@ -17,7 +17,7 @@ from prmflow.config.hub import pinned_version
 from prmflow.config.section import PinnedVersion
 from prmflow.core.errors import InputError, RunError
 from prmflow.core.files import Record, size_of
-from prmflow.core.progress import counted
+from prmflow.core.progress import counted, on_one_line
 from prmflow.core.steps import own_text
 from prmflow.evaluation.comparison import LABEL_METRICS, Disagreement
 from prmflow.evaluation.figures import AnswerFigures
@@ -165,18 +165,17 @@ def _comparison_lines(found: SideBySide) -> Iterator[str]:
 
 
 def _disagreement(found: Disagreement) -> Iterator[str]:
-    yield f"\n{_printable(found.problem.question, 300)}"
+    yield f"\n{_excerpt(found.problem.question, 300)}"
     a, b = ("no score, as it is too long" if each is None else f"{each:.2f}" for each in found.scores)
     yield f"  This solution is {'right' if found.is_right else 'wrong'}. A gives it {a}, and B {b}."
     for step, *scores in list(zip_longest(found.steps, *found.step_scores))[:MAX_STEPS_SHOWN]:
-        yield f"  {' '.join('   -' if score is None else f'{score:.2f}' for score in scores)}  {_printable(step, 100)}"
+        yield f"  {' '.join('   -' if score is None else f'{score:.2f}' for score in scores)}  {_excerpt(step, 100)}"
     if (more := len(found.steps) - MAX_STEPS_SHOWN) > 0:
         yield f"  --json has {counted(more, 'more steps')}."
 
 
-def _printable(text: str, width: int) -> str:
-    """A log may hold escape codes, which a terminal would obey."""
-    return shorten("".join(each if each.isprintable() else " " for each in own_text(text)), width, placeholder=" ...")
+def _excerpt(text: str, width: int) -> str:
+    return shorten(on_one_line(own_text(text)), width, placeholder=" ...")
 
 
 def _comparison_record(found: SideBySide) -> Record:

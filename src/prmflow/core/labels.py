@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -225,3 +225,10 @@ def _beginnings(steps: Node, by_sentence: bool) -> list[Node]:
         if depth + 1 < len(steps) and not has_user_turn(steps[depth + 1]):
             found.append(steps[: depth + 1])
     return found
+
+
+def steps_among(tree: Tree, ids: Container[str]) -> dict[Node, str]:
+    """The labelled or logged steps of `tree` that have one of these ids, each with its id."""
+    nodes = [label.node for label in tree.labels]
+    nodes += [log.path[:depth] for log in tree.logs for depth in range(1, len(log.path) + 1)]
+    return {node: step for node in nodes if (step := step_id(tree.problem, node)) in ids}

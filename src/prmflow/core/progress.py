@@ -34,10 +34,18 @@ def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+note_once = cache(note)
+
+
 def clear_line() -> None:
     """Erases the progress bar, so that other output can take its line. The next update draws it again."""
     if sys.stderr.isatty():
         print(CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+def on_one_line(text: str) -> str:
+    """With a space for each line break and control character, for users' text that is shown in a table."""
+    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def printable(text: str) -> str:
@@ -148,6 +156,3 @@ def _rich_progress() -> "rich.progress.Progress":
         redirect_stdout=False,  # rich would send the results to standard error.
         redirect_stderr=False,
     )
-
-
-note_once = cache(note)

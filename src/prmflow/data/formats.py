@@ -32,6 +32,7 @@ from prmflow.data.rows import (
     normalize_name,
     usable,
 )
+from prmflow.data.sources import DEFAULTS
 from prmflow.data.step_labels import (
     SHEPHERD_TAG,
     has_signs_for_turns,
@@ -47,7 +48,6 @@ from prmflow.data.step_labels import (
 
 FIRST_ROWS = 1000
 """This many rows decide a file's format."""
-DEFAULTS = PrepareParams()
 TRACE_NAMES = ("observations", "spans", "resource_spans", "trace_id", "span_id", "run_type")
 
 

@@ -8,7 +8,7 @@ from typing import Self
 from prmflow.config.data_stages import PrepareParams
 from prmflow.core.errors import InputError
 from prmflow.core.files import Record
-from prmflow.core.labels import merged, with_outcome_labels
+from prmflow.core.labels import merged, steps_among, with_outcome_labels
 from prmflow.core.problem import SPLITS, Problem, count_logged
 from prmflow.core.progress import counted, listed, note
 from prmflow.core.tree import REVIEW, Label, Tree, step_id
@@ -243,9 +243,7 @@ def _correct(records: Sequence[Tree], reviews: Sequence[Tree]) -> list[Tree]:
     reviewed = {step_id(problem, label.node): label for tree in reviews for label in tree.labels}
     used = set[str]()
     for record in (each for each in records if each.problem.id == problem.id):
-        nodes = [label.node for label in record.labels]
-        nodes += [log.path[:depth] for log in record.logs for depth in range(1, len(log.path) + 1)]
-        steps = {node: step for node in nodes if (step := step_id(problem, node)) in reviewed}
+        steps = steps_among(record, reviewed)
         corrected: list[Label] = [replace(reviewed[step], node=node) for node, step in steps.items()]
         record.labels = [label for label in record.labels if label.node not in steps] + corrected
         used.update(steps.values())

@@ -39,7 +39,7 @@ class Network:
 
     @property
     def context(self) -> int | None:
-        return context_of(self.module.config)
+        return context_length(self.module.config)
 
     @torch.inference_mode()
     def probabilities(self, solutions: Iterable[Solution]) -> list[StepProbabilities]:
@@ -62,7 +62,7 @@ class Network:
         return within_context(self.layout, problem, steps, self.context)
 
 
-def context_of(config: Any) -> int | None:
+def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 

@@ -21,9 +21,9 @@ from prmflow.core.steps import own_text
 from prmflow.core.tree import Tree
 from prmflow.data.collection import collect
 from prmflow.data.columns import find_columns
-from prmflow.data.formats import DEFAULTS, FIRST_ROWS, PROBLEMS, detect, read_records
+from prmflow.data.formats import FIRST_ROWS, PROBLEMS, detect, read_records
 from prmflow.data.rows import Leftovers, Row
-from prmflow.data.sources import read_file
+from prmflow.data.sources import DEFAULTS, read_file
 from prmflow.data.splits import Splits, split
 from prmflow.domains.code.tasks import find_task_columns
 from prmflow.domains.domain import get_domain

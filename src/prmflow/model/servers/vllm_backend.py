@@ -18,7 +18,7 @@ from prmflow.core.errors import InputError
 from prmflow.hardware.devices import device
 from prmflow.model.checkpoint import open_published, softcap_of
 from prmflow.model.encoder import Encoded, Layout
-from prmflow.model.network import context_of, to_probabilities, within_context
+from prmflow.model.network import context_length, to_probabilities, within_context
 from prmflow.model.published import PublishedLayout, QwenPrm, Skywork
 from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
 from prmflow.model.servers.endpoint import ParameterNames
@@ -70,7 +70,7 @@ async def open_vllm(source: ModelSource, layout: Layout, runtime: RuntimeParams)
             keys = ParameterNames("runtime.vllm_command")
             pool = ServerPool([url], session, served, RuntimeParams(retry_seconds=5), keys)
             await pool.connect()
-            yield VllmBackend(source.name, pool, layout.scoring, layout, context_of(source.load(AutoConfig)))
+            yield VllmBackend(source.name, pool, layout.scoring, layout, context_length(source.load(AutoConfig)))
 
 
 @contextmanager

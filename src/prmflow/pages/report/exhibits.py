@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from prmflow.core.problem import Problem
+from prmflow.core.progress import on_one_line
 from prmflow.core.steps import own_text, strip_blank_lines
 from prmflow.core.tree import ADAPTIVE, OUTCOME, ROOT, TEACHER_OUTCOME, Label, Node, Tally, Tree, read_trees_of
 from prmflow.evaluation.calibration import Calibration
@@ -184,16 +185,11 @@ def marked_example(workspace: Workspace) -> list[str]:
         f"  {score:.2f}  {_shortened(step)}{'    <- first wrong step' if place == error else ''}"
         for place, (step, score) in enumerate(zip(steps, scores, strict=True))
     ]
-    question = textwrap.wrap(_printable(own_text(problem.question)), WIDTH, max_lines=4, placeholder=" ...")
+    question = textwrap.wrap(on_one_line(own_text(problem.question)), WIDTH, max_lines=4, placeholder=" ...")
     heading = "The model's clearest find in a held-out solution that ends wrong:"
     return ["", heading, *(f"  {line}" for line in question), *lines]
 
 
 def _shortened(step: str) -> str:
-    line = _printable(strip_blank_lines(own_text(step)))
+    line = on_one_line(strip_blank_lines(own_text(step)))
     return line if len(line) <= WIDTH else f"{line[:WIDTH]} ..."
-
-
-def _printable(text: str) -> str:
-    """A terminal would obey control characters."""
-    return "".join(each if each.isprintable() else " " for each in text)

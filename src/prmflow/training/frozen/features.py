@@ -21,7 +21,7 @@ from prmflow.core.progress import Progress, beat, note
 from prmflow.hardware.devices import device, loading_dtype, resolved, speed_up
 from prmflow.model.classifier import logit_scale, stored_head, without_load_report
 from prmflow.model.encoder import Encoded, Encoder
-from prmflow.model.network import arithmetic_tokens, context_of
+from prmflow.model.network import arithmetic_tokens, context_length
 from prmflow.model.packing import span_means
 from prmflow.model.prefixes import trie_size
 from prmflow.model.scores import Framing, ScoringConfig
@@ -94,7 +94,11 @@ class FeatureStore:
         self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
         self.backbone_name, self._damaged = source.name, set[Path]()
         config = (whole := backbone_config(params)).get_text_config()
-        self.context, self._width, self._last_layer = context_of(config), config.hidden_size, config.num_hidden_layers
+        self.context, self._width, self._last_layer = (
+            context_length(config),
+            config.hidden_size,
+            config.num_hidden_layers,
+        )
         self.layers = layers_at(whole, params.frozen.depths)
         prompt = scoring.prompt if scoring.readout else _prompt_for(self.tokenizer, question) if question else None
         # Three classes have no one chance to multiply, and a loss on pairs learns no chances at all.
