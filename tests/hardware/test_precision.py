@@ -9,7 +9,7 @@ from torch import nn
 from prmflow import InputError, RewardModel
 from prmflow.config.params import Params
 from prmflow.hardware import devices
-from prmflow.hardware.devices import Int8Linear
+from prmflow.hardware.int8 import Int8Linear
 from prmflow.model.scores import ScoringConfig
 from prmflow.workspace import estimate
 from support.tiny import tiny_classifier
@@ -43,7 +43,7 @@ def printed_on_avx2(program):
 
 CLIPPING_LAYER = """
 import torch
-from prmflow.hardware.devices import Int8Linear
+from prmflow.hardware.int8 import Int8Linear
 
 torch.cpu.get_capabilities = lambda: {"avx2": True}
 layer, inputs = torch.nn.Linear(64, 8, bias=False), torch.eye(64)[:1]

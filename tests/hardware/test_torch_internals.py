@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig
 
 from prmflow.hardware import devices
+from prmflow.hardware.int8 import Int8Linear
 from prmflow.model.attention import obstacle_to_sharing
 from support.tiny import tiny_language_model
 
@@ -32,7 +33,7 @@ def test_the_int8_product_applies_the_zero_point_and_each_rows_scale():
     x, signs = (torch.randint(2, shape) * 2.0 - 1 for shape in [(2, 3, 15), (8, 15)])
     layer = torch.nn.Linear(15, 8).requires_grad_(False)
     layer.weight.copy_(signs * torch.arange(1.0, 9.0)[:, None] / 4)
-    torch.testing.assert_close(devices.Int8Linear(layer)(x), layer(x))
+    torch.testing.assert_close(Int8Linear(layer)(x), layer(x))
 
 
 @pytest.mark.parametrize(

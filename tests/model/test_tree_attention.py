@@ -46,12 +46,12 @@ def test_a_long_row_keeps_no_masks_and_gives_the_same_logits(monkeypatch):
     expected, _ = marked_logits(network, rows, branching=True)
     monkeypatch.setattr("prmflow.model.attention.MAX_KEPT_PAIRS", 0)
     torch.testing.assert_close(marked_logits(network, rows, branching=True)[0], expected)
-    assert not TreeAttention(rows[0].reach, torch.device("cpu"), torch.float32)._kept
+    assert not TreeAttention(rows[0].reach, network)._kept
 
 
 def test_a_run_attends_to_no_more_than_itself_and_one_path():
     [row] = pack(random_paths(1000, 60), 10**6, branching=True)
-    attention = TreeAttention(row.reach, torch.device("cpu"), torch.float32)
+    attention = TreeAttention(row.reach, tiny_classifier())
     assert len(row) > 5000
     assert max(attention.widths) <= TREE_RUN_TOKENS["cpu"] + 60
 

@@ -1,13 +1,12 @@
 """This machine's device, the number formats that it computes in, and the thread that models run on.
 
-Only this module uses torch's private oneDNN operators, which tests/hardware/test_torch_internals.py checks. The public
-way to them is torch.compile, which needs a C++ compiler at run time and compiles again for new shapes.
+Only this module and int8.py use torch's private oneDNN operators, which tests/hardware/test_torch_internals.py checks.
+The public way to them is torch.compile, which needs a C++ compiler at run time and compiles again for new shapes.
 """
 
 import asyncio
 import ctypes
 import inspect
-import math
 import os
 import platform
 import re
@@ -31,10 +30,6 @@ T = TypeVar("T")
 # a team of OpenMP workers, all of them sleep between operations and are slow to wake.
 _compute_thread = ThreadPoolExecutor(1, thread_name_prefix="compute")
 
-ROTATION_WIDTH = 64
-INT8_MAX, ZERO_POINT = 127, 128
-MAX_WEIGHT_WITHOUT_VNNI = 64
-"""A CPU without VNNI adds two products in 16 bits, and clips a sum that does not fit. 2 * 255 * 64 fits."""
 
 Precision = Literal["auto", "bf16", "fp32", "int8"]
 
@@ -80,14 +75,14 @@ def has_bf16(on: torch.device | None = None) -> bool:
     """Whether bf16 is native. Emulated, it is slower than fp32."""
     if on.type == "cuda" if on else torch.cuda.is_available():
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return _cpu_has("avx512_bf16", "amx_bf16", "bf16")
+    return cpu_has("avx512_bf16", "amx_bf16", "bf16")
 
 
 def has_amx() -> bool:
-    return _cpu_has("amx_bf16")
+    return cpu_has("amx_bf16")
 
 
-def _cpu_has(*features: str) -> bool:
+def cpu_has(*features: str) -> bool:
     """Whether the processor has any of them."""
     return any(map(torch.cpu.get_capabilities().get, features))
 
@@ -123,10 +118,15 @@ def loading_dtype(precision: str) -> Any:
 def speed_up(body: nn.Module, precision: str) -> None:
     """Quantises or prepacks the linear layers in place. Afterwards the model can be neither trained nor saved."""
     if precision == "int8":
-        _replace_linear_layers(body, Int8Linear)
-        body.float()
+        from prmflow.hardware.int8 import quantize_model  # No other precision waits for numba.
+
+        quantize_model(body)
     else:
         prepack(body)
+
+
+def is_int8(model: nn.Module) -> bool:
+    return any(getattr(each, "is_int8", False) for each in model.modules())
 
 
 def prepack(model: nn.Module) -> None:
@@ -135,15 +135,15 @@ def prepack(model: nn.Module) -> None:
         return
     # oneDNN has no kernel for bf16 on a processor with only AVX2, where plain layers still run.
     if weight.dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        _replace_linear_layers(model, PrepackedLinear)
+        for name in replaceable_layers(model):  # One at a time, so that each old weight is freed first.
+            model.set_submodule(name, PrepackedLinear(model.get_submodule(name)))
 
 
-def _replace_linear_layers(model: nn.Module, replacement: Callable[[Any], nn.Module]) -> None:
-    """Replaces the layers one at a time, so that each old weight is freed before the next is copied."""
+def replaceable_layers(model: nn.Module) -> list[str]:
+    """The names of the linear layers that the model only calls."""
     kept = {name for code in {type(each).__module__ for each in model.modules()} for name in _read_directly(code)}
-    for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
-        if name.rpartition(".")[2] not in kept:
-            model.set_submodule(name, replacement(model.get_submodule(name)))
+    linear = (name for name, module in model.named_modules() if type(module) is nn.Linear)
+    return [name for name in linear if name.rpartition(".")[2] not in kept]
 
 
 @cache
@@ -158,50 +158,10 @@ def _read_directly(code: str) -> list[str]:
 class PrepackedLinear(nn.Module):
     """Lays its weight out once. A plain layer does so on every call, which in decoding costs as much as the product."""
 
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, linear: Any) -> None:
         super().__init__()
         # The layout is chosen for a batch of 128.
         self._weight, self._bias = torch.ops.mkldnn._reorder_linear_weight(linear.weight.detach(), 128), linear.bias
 
     def forward(self, x: Tensor) -> Any:
         return torch.ops.mkldnn._linear_pointwise(x, self._weight, self._bias, "none", [], "")
-
-
-class Int8Linear(nn.Module):
-    """Each row of weights has its own scale, and so has each token, so a batch moves a score only by rounding."""
-
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        weight = _rotated(linear.weight.detach().float())
-        scales = _scales(weight, INT8_MAX if _cpu_has("avx512_vnni", "avx_vnni") else MAX_WEIGHT_WITHOUT_VNNI)
-        packed = torch.ops.onednn.qlinear_prepack(weight.div_(scales).round_().to(torch.int8), None)
-        self._weight = packed, scales[:, 0], torch.zeros(len(scales), dtype=torch.long)  # The last is its zero points.
-        self._bias = None if linear.bias is None else linear.bias.detach().float()
-
-    def forward(self, x: Tensor) -> Tensor:
-        rotated = _rotated(x)
-        scales = _scales(rotated, INT8_MAX)
-        # Unsigned, since oneDNN has no fast kernel for signed inputs on most processors. The cast rounds down.
-        quantized = rotated.div_(scales).add_(ZERO_POINT + 0.5).to(torch.uint8)
-        # The product has no bias, and is not requantised.
-        output: Tensor = torch.ops.onednn.qlinear_pointwise(
-            quantized, 1.0, ZERO_POINT, *self._weight, None, 1.0, 0, x.dtype, "none", [], ""
-        ).mul_(scales)
-        return output if self._bias is None else output.add_(self._bias)
-
-
-def _rotated(x: Tensor) -> Tensor:
-    """A Hadamard rotation, which spreads outliers. Inputs and weights both get it, so their product is unchanged."""
-    width = math.gcd(x.shape[-1], ROTATION_WIDTH)
-    return (x.reshape(-1, width) @ _hadamard(width)).view(x.shape)
-
-
-def _scales(x: Tensor, largest: int) -> Tensor:
-    return torch.maximum(x.amax(-1, keepdim=True), -x.amin(-1, keepdim=True)).clamp_(min=1e-12) / largest
-
-
-@cache
-def _hadamard(width: int) -> Tensor:
-    if width == 1:
-        return torch.ones(1, 1)
-    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), _hadamard(width // 2)) / math.sqrt(2)

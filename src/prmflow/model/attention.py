@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import MODEL_MAPPING, AttentionInterface, AttentionMaskInterface
 
 from prmflow.core.progress import note_once
-from prmflow.hardware.devices import has_amx, to_device
+from prmflow.hardware.devices import has_amx, has_bf16, is_int8, to_device
 
 IMPLEMENTATION = "prmflow"
 OWN_MASKS = ("doge", "nemotron")
@@ -28,6 +28,8 @@ LONG_CONTEXT = 1024
 
 # A longer run wastes more work on its own masked pairs, and launches fewer kernels.
 TREE_RUN_TOKENS = {"cpu": 128, "cuda": 1024}
+CACHED_LOGITS = 2**22
+"""About as many as a CPU's cache holds between the two products."""
 MAX_KEPT_PAIRS = 2**26
 """The masks grow with the square of a path's length. Past this many entries, each is made when a layer needs it."""
 
@@ -42,6 +44,10 @@ class Scaling(NamedTuple):
 
 Attend = Callable[[int, Tensor, Tensor, Tensor, Scaling], Tensor]
 """(layer, queries, keys, values, scaling) to outputs. Each tensor is [heads, tokens, head size]."""
+
+
+Past = dict[int, tuple[Tensor, Tensor]]
+"""For each layer, the keys and the values of tokens that were read earlier."""
 
 
 @contextmanager
@@ -68,6 +74,19 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scaling: Sca
 def _is_faster_unfused(q: Tensor, k: Tensor) -> bool:
     """On a CPU the fused kernel has a slow backward pass, and without AMX it gains nothing from bf16."""
     return q.requires_grad or (q.dtype == torch.bfloat16 and k.shape[2] > LONG_CONTEXT and not has_amx())
+
+
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scaling: Scaling) -> Tensor:
+    """`masked_attention` for one sequence in bf16 on a CPU, whose queries are scaled already."""
+    from prmflow.hardware.kernels import masked_softmax
+
+    stacked, outputs = q.reshape(k.shape[1], -1, q.shape[3]), []
+    heads = max(1, CACHED_LOGITS // (stacked.shape[1] * k.shape[2]))
+    for queries, keys, values in zip(stacked.split(heads), k[0].split(heads), v[0].split(heads), strict=True):
+        weights = torch.bmm(queries, keys.mT)
+        masked_softmax(weights.flatten(0, 1).view(torch.uint16), mask[0, 0].view(torch.uint16))
+        outputs.append(torch.bmm(weights, values))
+    return torch.cat(outputs).view(*q.shape[:3], v.shape[3])
 
 
 def blocking(blocked: Tensor, dtype: torch.dtype) -> Tensor:
@@ -145,28 +164,51 @@ class TreeAttention:
     A run of consecutive tokens sees only itself and the ancestors of its first token, so it gets those keys alone.
     """
 
-    def __init__(self, reach: NDArray[Any], device: torch.device, dtype: torch.dtype) -> None:
-        """Token j attends to token i when i <= j < reach[i]."""
-        self._run = TREE_RUN_TOKENS[device.type]
-        self._ends, self._dtype = to_device(reach, device), dtype
-        seen = [np.flatnonzero(reach[: start + self._run] > start) for start in range(0, len(reach), self._run)]
+    def __init__(self, reach: NDArray[Any], model: Any, past: Past | None = None) -> None:
+        """Token j attends to token i when i <= j < reach[i]. All attend to `past`, which comes before them."""
+        device, is_capped = model.device, getattr(model.config.get_text_config(), "attn_logit_softcapping", None)
+        self._is_fused = device.type == "cpu" and has_bf16(device) and not is_capped and is_int8(model)
+        self._run, self._past = TREE_RUN_TOKENS[device.type], past
+        self.first = first = next(iter(past.values()))[0].shape[1] if past else 0
+        reach = np.concatenate([np.full(first, len(reach)), reach]) + first
+        self._ends, self._dtype = to_device(reach, device), torch.bfloat16 if self._is_fused else model.dtype
+        seen = [np.flatnonzero(reach[: start + self._run] > start) for start in range(first, len(reach), self._run)]
         self._seen = to_device(np.concatenate(seen), device)
         self.widths = [len(keys) for keys in seen]
         """How many keys each run attends to."""
+        self._is_one_path = all(keys[-1] == len(keys) - 1 for keys in seen)
         self._kept = list(self._masks()) if sum(self.widths) * self._run <= MAX_KEPT_PAIRS else []
+        self._wanted: dict[int, set[int]] = {}
+
+    def only_at(self, layer: int, positions: NDArray[Any]) -> None:
+        """Has that layer give zeros for the runs that hold none of these tokens."""
+        self._wanted[layer] = set((positions // self._run).tolist())
 
     def __call__(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
-        masks = self._kept or self._masks()
+        if self._past:
+            k, v = (torch.cat(pair, 1) for pair in zip(self._past[layer], (k, v), strict=True))
+        attend, dtype = masked_attention, q.dtype
+        if self._is_fused:
+            # A shift that all keys share changes no weight, and logits near 0 keep more of their precision in bf16.
+            attend, (q, k, v) = _fused_attention, map(Tensor.bfloat16, (q * scaling.factor, k - k.mean(1, True), v))
+        masks, wanted = self._kept or self._masks(), self._wanted.get(layer, range(len(self.widths)))
         runs = zip(q[None].split(self._run, 2), self._gathered(k), self._gathered(v), masks, strict=True)
-        return torch.cat([masked_attention(*run, scaling)[0] for run in runs], 1)
+        outputs = [
+            attend(*run, scaling)[0] if number in wanted else v.new_zeros(*run[0].shape[1:3], v.shape[2])
+            for number, run in enumerate(runs)
+        ]
+        return torch.cat(outputs, 1).to(dtype)
 
     def _masks(self) -> Iterable[Tensor]:
-        places = torch.arange(len(self._ends), device=self._ends.device)[:, None]
+        places = torch.arange(self.first, len(self._ends), device=self._ends.device)[:, None]
         for queries, keys in zip(torch.split(places, self._run), torch.split(self._seen, self.widths), strict=True):
             yield blocking(((keys > queries) | (self._ends[keys] <= queries))[None, None], self._dtype)
 
     def _gathered(self, states: Tensor) -> Iterable[Tensor]:
         """The keys or values that each run sees."""
+        if self._is_one_path and not states.requires_grad:
+            states = states.contiguous()
+            return (states[None, :, :width] for width in self.widths)
         # All at once, they grow with the square of a long log.
         if (states.is_cpu or not self._kept) and not states.requires_grad:
             return (states.index_select(1, seen)[None] for seen in torch.split(self._seen, self.widths))

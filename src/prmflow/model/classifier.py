@@ -82,6 +82,13 @@ def head_of(network: Any) -> Any:
     return network.score if hasattr(network, "score") else network.classifier
 
 
+def blocks_of(body: Any) -> Any:
+    """The list of the decoder's layers, whatever its name."""
+    count = body.config.get_text_config().num_hidden_layers
+    lists = (each for each in body.get_decoder().children() if isinstance(each, nn.ModuleList))
+    return next((each for each in lists if len(each) == count), None)
+
+
 def stored_head(source: ModelSource) -> dict[str, Tensor]:
     """The `weight` and any `bias` of a saved classifier's head. No other weights are read."""
     files, head = source.weight_files(), {}

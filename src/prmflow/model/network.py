@@ -1,7 +1,7 @@
 """A transformers model with its input layout: solutions in, step probabilities out."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,6 +13,7 @@ from prmflow.core.errors import InputError
 from prmflow.core.steps import MAX_STEPS
 from prmflow.model.encoder import Encoded, Layout, fitting_steps
 from prmflow.model.packing import logits_at, span_means
+from prmflow.model.preambles import Preambles
 from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
 
 ARITHMETIC_SIGNS = "0123456789+-*/x"
@@ -32,6 +33,7 @@ class Network:
     """
     layout: Layout
     scoring: ScoringConfig
+    preambles: Preambles = field(default_factory=Preambles, compare=False)
 
     @property
     def name(self) -> str:
@@ -49,7 +51,7 @@ class Network:
         logits = torch.zeros(0, self.module.config.num_labels)
         if sequences:
             spans = [(each.tokens, [span for step in each.ends for span in each.spans(step)]) for each in sequences]
-            means = span_means(self.module, spans, partial(logits_at, self.module), BATCH_TOKENS)
+            means = span_means(self.module, spans, partial(logits_at, self.module), BATCH_TOKENS, self.preambles)
             counts = [len(each.spans(step)) for each in sequences for step in each.ends]
             logits = torch.stack([own.mean(0) for own in means.split(counts)])
         bounds = pairwise([0, *accumulate(sum(len(each.ends) for each in own) for own, _ in encoded)])

@@ -1,6 +1,7 @@
 """A token trie as one sequence, so that a shared prefix is computed once, and the forward pass over such rows."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -11,11 +12,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from prmflow.hardware.devices import to_device
-from prmflow.model.attention import TreeAttention, attending, rope_switch, shares_prefixes, without_cudnn
+from prmflow.model.attention import Past, TreeAttention, attending, rope_switch, shares_prefixes, without_cudnn
+from prmflow.model.classifier import blocks_of
+from prmflow.model.preambles import Preambles
 from prmflow.model.prefixes import Tokens, shared_length
 
 Mark = tuple[int, int]
 """A token's position, and the caller's number for the score that is read there."""
+
+MarkedPath = tuple[Tokens, Sequence[Mark]]
 
 Outputs = Callable[[dict[str, Any], Tensor], Tensor]
 """Takes a forward pass's inputs and token positions, and returns one row per position."""
@@ -65,7 +70,7 @@ class _Trie:
             self.reach[self.branch.pop()] = len(self.tokens)
 
 
-def pack(paths: Iterable[tuple[Tokens, Sequence[Mark]]], capacity: int, branching: bool) -> list[PackedRow]:
+def pack(paths: Iterable[MarkedPath], capacity: int, branching: bool) -> list[PackedRow]:
     """Lays paths into rows of up to `capacity` tokens. A longer path gets a row of its own, and is never cut.
 
     Without `branching`, a row holds one path and its prefixes, which any causal model can read.
@@ -112,7 +117,7 @@ def logits_at(network: Any, inputs: dict[str, Any], positions: Tensor) -> Tensor
 
 
 def _model_inputs(
-    network: Any, rows: Sequence[PackedRow], branching: bool
+    network: Any, rows: Sequence[PackedRow], branching: bool, past: Past | None = None
 ) -> tuple[dict[str, Any], Tensor, NDArray[np.int64]]:
     """The inputs of one forward pass, the marks' positions among its tokens, and the marks' numbers."""
     device = network.device
@@ -121,8 +126,8 @@ def _model_inputs(
         parts = [(row.tokens, row.depths, start + row.reach) for start, row in zip(starts, rows, strict=True)]
         table = np.concatenate(parts, axis=1, dtype=np.int64)
         tokens, depths = to_device(table[:2, None], device)
-        attend = TreeAttention(table[2], device, network.dtype)
-        inputs = {"input_ids": tokens, "position_ids": depths} | attending(network, attend)
+        attend = TreeAttention(table[2], network, past)
+        inputs = {"input_ids": tokens, "position_ids": depths + attend.first} | attending(network, attend)
     else:  # Padding on the right needs no mask under causal attention.
         grid = np.zeros((len(rows), max(map(len, rows))), np.int64)
         for index, row in enumerate(rows):
@@ -134,7 +139,11 @@ def _model_inputs(
 
 
 def span_means(
-    network: Any, sequences: Sequence[tuple[Tokens, Sequence[range]]], outputs: Outputs, batch_tokens: int
+    network: Any,
+    sequences: Sequence[tuple[Tokens, Sequence[range]]],
+    outputs: Outputs,
+    batch_tokens: int,
+    preambles: Preambles,
 ) -> Tensor:
     """One fp32 row for each span of each sequence, in order. Shared prefixes are computed once."""
     numbers = count()
@@ -143,19 +152,47 @@ def span_means(
         for tokens, spans in sequences
     ]
     sizes = torch.tensor([len(span) for _, spans in sequences for span in spans])
-    sums, switch = None, rope_switch(network.config)
+    sums = None
+    for batch, branching, past in _passes(network, paths, batch_tokens, preambles):
+        inputs, positions, marks = _model_inputs(network, batch, branching, past)
+        with without_cudnn(), _last_layer_only_at(network, inputs, positions):
+            own = outputs(inputs, positions).float().cpu()
+        if sums is None:
+            sums = torch.zeros(len(sizes), own.shape[1])
+        sums.index_add_(0, torch.from_numpy(marks), own)
+    assert sums is not None
+    return sums / sizes[:, None]
+
+
+def _passes(
+    network: Any, paths: Sequence[MarkedPath], batch_tokens: int, preambles: Preambles
+) -> Iterator[tuple[list[PackedRow], bool, Past | None]]:
+    """The rows of each forward pass, whether they may branch, and the preamble that they follow."""
+    switch = rope_switch(network.config)
     # Paths on the two sides of LongRoPE's switch never share a forward pass.
     sides = [path for path in paths if len(path[0]) <= switch], [path for path in paths if len(path[0]) > switch]
     for side in filter(None, sides):
-        longest = max(len(tokens) for tokens, _ in side)
-        branching = shares_prefixes(network.config, longest)
-        rows = pack(side, max(batch_tokens, 2 * longest), branching)
-        for batch in batches([[row] for row in rows], batch_tokens, branching):
-            inputs, positions, marks = _model_inputs(network, batch, branching)
-            with without_cudnn():
-                own = outputs(inputs, positions).float().cpu()
-            if sums is None:
-                sums = torch.zeros(len(sizes), own.shape[1])
-            sums.index_add_(0, torch.from_numpy(marks), own)
-    assert sums is not None
-    return sums / sizes[:, None]
+        branching = shares_prefixes(network.config, max(len(tokens) for tokens, _ in side))
+        leads = [tokens[: min(marks)[0]] if branching and marks else () for tokens, marks in side]
+        for known, past, members in preambles.groups(network, leads):
+            own = [(side[each][0][known:], [(at - known, mark) for at, mark in side[each][1]]) for each in members]
+            rows = pack(own, max(batch_tokens, 2 * max(len(tokens) for tokens, _ in own)), branching)
+            yield from ((batch, branching, past) for batch in batches([[row] for row in rows], batch_tokens, branching))
+
+
+@contextmanager
+def _last_layer_only_at(network: Any, inputs: dict[str, Any], positions: Tensor) -> Iterator[None]:
+    """No later layer reads the last one's outputs, so its attention and its MLP leave out the tokens with no mark."""
+    blocks = blocks_of(network.base_model) if "attend" in inputs and positions.is_cpu else None
+    mlp: Any = getattr(blocks[-1], "mlp", None) if blocks else None
+    if not blocks or not hasattr(mlp, "down_proj"):
+        yield
+        return
+    read, length = positions.unique(), inputs["input_ids"].shape[1]
+    inputs["attend"].only_at(len(blocks) - 1, read.numpy())
+
+    def spread(_: Any, __: Any, output: Tensor) -> Tensor:
+        return output.new_zeros(1, length, output.shape[2]).index_copy_(1, read, output)
+
+    with mlp.register_forward_pre_hook(lambda _, given: given[0][:, read]), mlp.register_forward_hook(spread):
+        yield

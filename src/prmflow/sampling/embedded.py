@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer, Cache
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Cache
 
 from prmflow.config.hub import ModelSource
 from prmflow.core.completions import Completion, Request
@@ -21,13 +21,21 @@ from prmflow.core.errors import InputError
 from prmflow.core.progress import beat, count_tokens, note_once
 from prmflow.domains.chat_template import PLAIN_TEXT, ChatFormat
 from prmflow.domains.prompt import Prompt
-from prmflow.hardware.devices import compute, device, fastest_dtype, keep_freed_memory, prepack
-from prmflow.model.attention import Scaling, obstacle_to_sharing, rope_switch, without_cudnn
-from prmflow.model.prefixes import PrefixReader, Tokens, forward, shared_length
-
-# Lengths are rounded up to this, since the CPU's matrix kernels are compiled anew for each shape.
-LENGTH_STEP = 16
-SLOTS_STEP = 16
+from prmflow.hardware.devices import (
+    compute,
+    device,
+    fastest_dtype,
+    is_int8,
+    keep_freed_memory,
+    loading_dtype,
+    prepack,
+    resolved,
+    speed_up,
+)
+from prmflow.model.attention import obstacle_to_sharing, rope_switch, without_cudnn
+from prmflow.model.classifier import empty_body
+from prmflow.model.kv_cache import FusedKVCache, KVCache
+from prmflow.model.prefixes import PrefixReader, Tokens, shared_length
 
 # A CPU samples few enough rows of probabilities at once for its cache. A GPU is waited for after each batch of rows.
 SAMPLING_ROWS = {"cpu": 8, "cuda": 128}
@@ -57,6 +65,8 @@ class Decoder(ABC):
         self._model, self._tokenizer, self._batch, self._chat = model, tokenizer, batch, chat
         self._waiting: deque[PartialCompletion] = deque()
         self._active: list[PartialCompletion] = []
+        self._rows: list[int] = []
+        """Each active rollout's row in the cache and in the logits. Those with the same tokens so far may share one."""
         self.written = 0
         """How many tokens the last step sampled."""
         ends = model.generation_config.eos_token_id
@@ -69,11 +79,7 @@ class Decoder(ABC):
 
     @abstractmethod
     def _next_logits(self) -> Tensor:
-        """Admits waiting rollouts where there is room, and returns a row for each active one."""
-
-    @abstractmethod
-    def _free(self, slot: int) -> None:
-        """Moves what is cached for the last rollout into this slot."""
+        """Admits waiting rollouts where there is room, and returns the logits that `_rows` refers to."""
 
     def step(self, new_jobs: Sequence[Decoding]) -> list[Decoding]:
         """Takes on `new_jobs`, and returns the jobs that this step finished."""
@@ -81,18 +87,15 @@ class Decoder(ABC):
             for index in range(job.request.n):
                 self._waiting.append(PartialCompletion(job, index, random.Random(job.request.seed + index)))
         logits, tokens = self._next_logits(), []
-        rows = SAMPLING_ROWS[logits.device.type]
-        for first in range(0, len(logits), rows):
-            tokens += _sample(logits[first : first + rows], self._active[first : first + rows])
+        size = SAMPLING_ROWS[logits.device.type]
+        for first in range(0, len(self._active), size):
+            tokens += _sample(logits[self._rows[first : first + size]], self._active[first : first + size])
 
         finished, self.written = [], len(tokens)
-        for slot in reversed(range(len(self._active))):
-            draft = self._active[slot]
-            draft.tokens.append(tokens[slot])
+        for index, draft in reversed(list(enumerate(self._active))):
+            draft.tokens.append(tokens[index])
             if completion := self._completion(draft):
-                self._free(slot)
-                self._active[slot] = self._active[-1]
-                self._active.pop()
+                del self._active[index], self._rows[index]
                 draft.job.completions[draft.index] = completion
                 if len(draft.job.completions) == draft.job.request.n:
                     finished.append(draft.job)
@@ -135,20 +138,24 @@ def _sample(logits: Tensor, drafts: Sequence[PartialCompletion]) -> list[int]:
 
 
 class SharingDecoder(Decoder):
-    """Batches the rollouts of all requests, and reads each prefix once."""
+    """Batches the rollouts of all requests. It reads each prefix once, be it a prompt's or one that was sampled."""
 
     def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat, preamble: Tokens) -> None:
         super().__init__(model, tokenizer, batch, chat)
         self.reader = PrefixReader(model, preamble)
-        self._kv_cache = KVCache(model, self.reader.kv(self.reader.preamble))
+        self._kv_cache = (FusedKVCache if is_int8(model) else KVCache)(model, self.reader.kv(self.reader.preamble))
 
     def _next_logits(self) -> Tensor:
-        hidden = [self._kv_cache.advance([draft.tokens[-1] for draft in self._active])] if self._active else []
+        paths = [(row, draft.tokens[-1]) for row, draft in zip(self._rows, self._active, strict=True)]
+        branches = list(dict.fromkeys(paths))
+        slots = dict(zip(branches, self._kv_cache.branch([row for row, _ in branches]), strict=True))
+        self._rows, tokens = (
+            [slots[path] for path in paths],
+            [token for _, token in sorted(slots, key=slots.__getitem__)],
+        )
+        hidden = [self._kv_cache.advance(tokens)] if tokens else []
         logits: Tensor = self._model.get_output_embeddings()(torch.cat(hidden + self._admit()))
         return logits
-
-    def _free(self, slot: int) -> None:
-        self._kv_cache.remove(slot)
 
     def _admit(self) -> list[Tensor]:
         room = self._batch - len(self._active)
@@ -160,88 +167,10 @@ class SharingDecoder(Decoder):
         passes, hidden = self.reader.read([(job.request.family, job.prompt) for job in counts]), []
         for count, prompt in zip(counts.values(), chain.from_iterable(passes), strict=True):
             start = shared_length(self.reader.preamble.tokens, prompt.tokens)
-            kv = self.reader.kv(prompt, start)
-            for _ in range(count):
-                self._kv_cache.add(start, kv)
-            hidden += [self.reader.hidden(prompt.slots[-1:])] * count
+            self._rows += [self._kv_cache.add(start, self.reader.kv(prompt, start))] * count
+            hidden.append(self.reader.hidden(prompt.slots[-1:]))
         self._active += drafts
         return hidden
-
-
-class KVCache:
-    """Stores the shared preamble once, and has a slot for the rest of each rollout."""
-
-    def __init__(self, model: Any, preamble: Tensor) -> None:
-        """`preamble` is its keys and values: [layers, 2, key heads, tokens, head size]."""
-        self._model, self._preamble = model, preamble
-        layers, _, heads, _, head_size = preamble.shape
-        self._kv = [preamble.new_zeros(2, 0, heads, 0, head_size) for _ in range(layers)]
-        self._buffers = [kv.flatten() for kv in self._kv]
-        self._starts: list[int] = []
-        """How many of the preamble's tokens each rollout begins with."""
-        self._lengths: list[int] = []
-
-    def add(self, start: int, prompt: Tensor) -> None:
-        """`prompt` is the keys and values of what follows the preamble's first `start` tokens."""
-        length = prompt.shape[3]
-        self._resize(max([length, *self._lengths]))
-        for kv, known in zip(self._kv, prompt, strict=True):
-            kv[:, len(self._lengths), :, :length] = known
-        self._starts.append(start)
-        self._lengths.append(length)
-
-    def remove(self, slot: int) -> None:
-        """Moves the last rollout into the gap, so that the slots in use stay one slice."""
-        start, length = self._starts.pop(), self._lengths.pop()
-        if slot < len(self._lengths):
-            for kv in self._kv:
-                kv[:, slot, :, :length] = kv[:, len(self._lengths), :, :length]
-            self._starts[slot], self._lengths[slot] = start, length
-
-    def advance(self, tokens: Sequence[int]) -> Tensor:
-        """Runs one more token of each rollout, and returns the hidden states, [rollouts, hidden size]."""
-        rows, shared = len(tokens), self._preamble.shape[3]
-        width, device = self._resize(max(self._lengths)), self._preamble.device
-        starts, lengths, slots = torch.tensor([self._starts, self._lengths, range(rows)], device=device)
-        positions = torch.arange(max(shared, width), device=device)
-        masked = torch.cat([positions[:shared] >= starts[:, None], positions[:width] > lengths[:, None]], 1)
-
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
-            keys, values = self._kv[layer][:, :rows]
-            keys[slots, :, lengths], values[slots, :, lengths] = k.transpose(0, 1), v.transpose(0, 1)
-            common_keys, common_values = self._preamble[layer]
-            heads, size = k.shape[0], q.shape[2]
-            # Query heads are grouped by their KV head, so keys are never repeated: [heads, group, rows, size].
-            q = (q * scaling.factor).reshape(heads, -1, rows, size)
-            common = (q.flatten(1, 2) @ common_keys.mT).view(heads, -1, rows, shared).permute(2, 0, 1, 3)
-            own = q.permute(2, 0, 1, 3) @ keys.mT
-            weights = torch.cat([common, own], 3).masked_fill_(masked[:, None, None], -torch.inf).softmax(3)
-            from_common = weights[..., :shared].permute(1, 2, 0, 3).flatten(1, 2) @ common_values
-            from_own = (weights[..., shared:] @ values).permute(1, 2, 0, 3)
-            return torch.add(from_common.view(-1, rows, size), from_own.flatten(0, 1))
-
-        hidden = forward(self._model, tokens, (starts + lengths).tolist(), attend)
-        self._lengths = [length + 1 for length in self._lengths]
-        return hidden
-
-    def _resize(self, length: int) -> int:
-        """Resizes the slots to just over `length`, since a slice of wider ones would be copied for each matmul.
-
-        The memory itself is kept, since touching fresh pages costs more than the copy.
-        """
-        _, count, heads, old, size = self._kv[0].shape
-        width, rows = (length // LENGTH_STEP + 1) * LENGTH_STEP, len(self._lengths)
-        if width != old or rows >= count:
-            # Only for the rollouts there are: a whole batch as wide as one long straggler would fill the memory.
-            count = (rows // SLOTS_STEP + 1) * SLOTS_STEP
-            elements, kept = 2 * count * heads * width * size, min(width, old)
-            for layer, kv in enumerate(self._kv):
-                in_use = kv[:, :rows, :, :kept].clone()
-                if len(self._buffers[layer]) < elements:
-                    self._buffers[layer] = kv.new_zeros(3 * elements // 2)
-                self._kv[layer] = self._buffers[layer][:elements].view(2, count, heads, width, size)
-                self._kv[layer][:, :rows, :, :kept] = in_use
-        return width
 
 
 class EmbeddedEngine:
@@ -261,7 +190,10 @@ class EmbeddedEngine:
     async def start(cls, source: ModelSource, prompt: Prompt, batch: int) -> "EmbeddedEngine":
         def load() -> EmbeddedEngine:
             tokenizer = source.load(AutoTokenizer)
-            model = source.load(AutoModelForCausalLM, dtype=fastest_dtype("sampling")).to(device())
+            if resolved("auto") == "int8" and _is_dense(source.load(AutoConfig)):
+                speed_up(model := source.load(AutoModelForCausalLM, dtype=loading_dtype("int8")), "int8")
+            else:
+                model = source.load(AutoModelForCausalLM, dtype=fastest_dtype("sampling")).to(device())
             preamble = tokenizer.encode(prompt.preamble or "\n", add_special_tokens=not prompt.is_chat)
             return cls(model, tokenizer, tuple(preamble), batch, prompt.chat_format)
 
@@ -305,6 +237,11 @@ class EmbeddedEngine:
                 self._open.popitem()[1].set_exception(error)
 
 
+def _is_dense(config: Any) -> bool:
+    """Experts are no linear layers. Beside layers in int8 they would run in fp32, at twice the memory."""
+    return (body := empty_body(config)) is not None and all(each.dim() < 3 for each in body.parameters())
+
+
 @torch.inference_mode()
 def _obstacle_in(model: Any, preamble: Tokens) -> str | None:
     """Why every rollout needs the stock decoder. A config does not say all of it, so a few tokens are run."""
@@ -328,15 +265,13 @@ class StockDecoder(Decoder):
         super().__init__(model, tokenizer, batch, chat)
         self._caches: dict[str, Cache] = {}
         self._cached_rows = 0
-        self._rows: list[int] = []
-        """Each active rollout's row in the cache."""
 
     def _next_logits(self) -> Tensor:
         if not self._active:
             job = self._waiting[0].job
             count = len(list(takewhile(lambda draft: draft.job is job, islice(self._waiting, self._batch))))
             self._active, self._rows = [self._waiting.popleft() for _ in range(count)], [0] * count
-            return self._forward([job.prompt], {}).expand(count, -1)
+            return self._forward([job.prompt], {})
         texts = [(*draft.job.prompt, *draft.tokens) for draft in self._active]
         rows, self._rows = self._rows, list(range(len(texts)))
         if not self._caches or len(texts[0]) - 1 == rope_switch(self._model.config):
@@ -353,10 +288,6 @@ class StockDecoder(Decoder):
         self._caches, self._cached_rows = _caches_in(output), len(texts)
         logits: Tensor = output.logits[:, -1]
         return logits
-
-    def _free(self, slot: int) -> None:
-        self._rows[slot] = self._rows[-1]
-        self._rows.pop()
 
 
 def _caches_in(output: Any) -> dict[str, Cache]:

@@ -15,7 +15,7 @@ from prmflow.config.hub import backbone_source
 from prmflow.config.model_stages import TrainParams
 from prmflow.core.errors import InputError
 from prmflow.hardware.shape import expert_weights
-from prmflow.model.classifier import empty_body, head_of, is_causal, open_body, stored_head, with_head
+from prmflow.model.classifier import blocks_of, empty_body, head_of, is_causal, open_body, stored_head, with_head
 from prmflow.training.objective import get_objective
 from prmflow.training.parent import continued_parent
 
@@ -100,13 +100,6 @@ def final_norm(body: Any) -> Any:
     decoder = body.get_decoder()
     norms = [each for each in decoder.children() if type(each).__name__.endswith("Norm")]
     return getattr(decoder, "norm", norms[-1] if norms else None)
-
-
-def blocks_of(body: Any) -> Any:
-    """The list of the decoder's layers, whatever its name."""
-    count = body.config.get_text_config().num_hidden_layers
-    lists = (each for each in body.get_decoder().children() if isinstance(each, nn.ModuleList))
-    return next((each for each in lists if len(each) == count), None)
 
 
 def _cut(config: Any, layers: int) -> Any:

@@ -18,8 +18,9 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
 from prmflow.data.splits import Splits
 from prmflow.domains.domain import get_domain
-from prmflow.hardware.devices import Int8Linear, device, has_bf16, resolved
+from prmflow.hardware.devices import device, has_bf16, resolved
 from prmflow.hardware.gpus import present_gpus
+from prmflow.hardware.int8 import Int8Linear
 from prmflow.hardware.shape import MODELS, ModelShape, published_weights
 from prmflow.sampling.journal import Journal
 from prmflow.sampling.sampler import open_journal
@@ -135,8 +136,10 @@ def _labelled_tokens(trees: Sequence[Tree]) -> float:
 
 
 def _sampling_speed(params: Params) -> float:
-    gpus = max(present_gpus().count, 1) if params.runtime.engine == "vllm" else 1
-    flops = gpus * SAMPLING_EFFICIENCY * _measure_flops("bf16" if has_bf16() else "fp32")
+    gpus, precision = 1, resolved("auto")
+    if params.runtime.engine == "vllm":
+        gpus, precision = max(present_gpus().count, 1), "bf16" if has_bf16() else "fp32"
+    flops = gpus * SAMPLING_EFFICIENCY * _measure_flops(precision)
     return flops / (2 * _weights(policy_source(params.policy)))
 
 

@@ -19,13 +19,14 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import atomic_write, digest
 from prmflow.core.progress import Progress, beat, note
 from prmflow.hardware.devices import device, loading_dtype, resolved, speed_up
-from prmflow.model.classifier import logit_scale, stored_head, without_load_report
+from prmflow.model.classifier import blocks_of, logit_scale, stored_head, without_load_report
 from prmflow.model.encoder import Encoded, Encoder
 from prmflow.model.network import arithmetic_tokens, context_length
 from prmflow.model.packing import span_means
+from prmflow.model.preambles import Preambles
 from prmflow.model.prefixes import trie_size
 from prmflow.model.scores import Framing, ScoringConfig
-from prmflow.training.backbone import backbone_config, blocks_of, final_norm, layers_at, load_classifier, outputs_of
+from prmflow.training.backbone import backbone_config, final_norm, layers_at, load_classifier, outputs_of
 from prmflow.training.objective import get_objective
 from prmflow.training.parent import is_classifier, parent_of
 
@@ -58,7 +59,7 @@ class FrozenBackbone:
         self._network = network.to(device()).eval()
         self._layers, self._body, self._by_token = layers, self._network.base_model, by_token
         speed_up(self._body, precision)
-        self._norm, self._earlier = final_norm(self._body), list[Tensor]()
+        self._norm, self._earlier, self._preambles = final_norm(self._body), list[Tensor](), Preambles()
         # Families number their `hidden_states` in different ways, and those would keep every layer's.
         for layer in layers[:-1]:
             blocks_of(self._body)[layer - 1].register_forward_hook(self._keep)
@@ -68,7 +69,7 @@ class FrozenBackbone:
         """[rows, spans, layers, hidden size]. A row is a token, or a part: its last token, then its pooled spans."""
         rows = [self._rows(each.spans(*each.ends)) for each in parts]
         spans = [(each.tokens, [span for row in own for span in row]) for each, own in zip(parts, rows, strict=True)]
-        means = span_means(self._network, spans, self._hidden_states, PASS_TOKENS)
+        means = span_means(self._network, spans, self._hidden_states, PASS_TOKENS, self._preambles)
         return means.view(sum(map(len, rows)), len(rows[0][0]), len(self._layers), -1)
 
     def _rows(self, spans: Sequence[range]) -> list[list[range]]:
