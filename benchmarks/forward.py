@@ -1,88 +1,162 @@
-"""Scoring single ProcessBench solutions with a head on a frozen backbone, against plain transformers on that backbone.
+"""Scoring ProcessBench solutions and tau-bench logs with a head on a frozen backbone, against OpenVINO and llama.cpp.
 
-transformers runs all the layers, once a solution, in the fastest precision that it has here. It is spared the questions
-after the steps, which prmflow does read. `profile` is the share of prmflow's time in each of the dearest operators.
+Each peer runs the model's own layers on the same tokens, and its hidden states go through the same head. llama.cpp
+keeps the system prompt from one log to the next. OpenVINO has no such cache here, so its time is cut by the share of
+tokens that a cache would spare it. `openvino` has its default settings. Each `tuned` side has the fastest of several.
+`share_of_products` is the time that prmflow's matrix products take alone, at their best rate, over its whole time.
 """
 
 import argparse
+import gzip
+import json
 import random
-from dataclasses import replace
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import harness
 import torch
 from public import public_file
-from transformers import AutoModel, AutoTokenizer
+from sklearn.metrics import roc_auc_score
+from transformers import AutoModel
 
 from prmflow import RewardModel
 from prmflow.config.hub import ModelSource
 from prmflow.core.files import Record
-from prmflow.data.sources import read_file
-from prmflow.hardware.devices import device, resolved
-from prmflow.model.encoder import Encoder
-from prmflow.model.scores import ScoringConfig, Solution
+from prmflow.data.chat.solutions import Chat
+from prmflow.hardware.devices import has_bf16, resolved
+from prmflow.hardware.int8 import Int8Linear
+from prmflow.model.checkpoint import load_network
+from prmflow.model.classifier import stored_head
+from prmflow.model.encoder import Encoded
+from prmflow.model.network import Network, to_probabilities
+from prmflow.model.prefixes import trie_size
+from prmflow.model.scores import Solution
 
 WARM_UP: Solution = ("What is 2 + 3?", ["It is 5."])
-PROFILED_OPERATORS = 6
 MAX_MEAN_DIFFERENCE = 0.03
+GROUP_SIZES, DEFAULT_GROUP_SIZE = (64, 128, 256, 512), 32
+TRIAL_TOKENS = 384
+
+Scores = list[list[float]]
+
+
+def sampled(rows: list[Any], count: int) -> list[Any]:
+    return random.Random(0).sample(rows, count)
+
+
+def peers(body: Any) -> Iterator[tuple[str, Any]]:
+    from runtimes import LlamaCpp, OpenVino, openvino_graph
+
+    def fastest(makers: Sequence[Callable[[], Any]]) -> Any:
+        def seconds(make: Callable[[], Any]) -> float:
+            (runtime := make()).hidden((1, 2, 3), [2])
+            started = time.perf_counter()
+            runtime.hidden(tuple(range(TRIAL_TOKENS)), [TRIAL_TOKENS - 1])
+            return time.perf_counter() - started
+
+        return min(makers, key=seconds)()
+
+    yield "llama.cpp", LlamaCpp(body)
+    compiled = partial(OpenVino, body, openvino_graph(body), "bf16" if has_bf16() else "f32")
+    yield "openvino", compiled(DEFAULT_GROUP_SIZE)
+    yield "openvino, tuned", fastest([partial(compiled, size) for size in GROUP_SIZES])
+
+
+def peer_scores(runtime: Any, network: Network, head: torch.Tensor, solutions: Sequence[Solution]) -> Scores:
+    def logits(sequence: Encoded) -> torch.Tensor:
+        rows: torch.Tensor = runtime.hidden(sequence.tokens, list(sequence.ends.values())) @ head.T
+        return rows
+
+    found = []
+    for sequences, steps in (network.encode(*each) for each in solutions):
+        own = torch.cat(list(map(logits, sequences)))
+        found.append(to_probabilities(own, sequences, steps, network.scoring, "").positive)
+    return found
+
+
+def products_seconds(body: Any) -> float:
+    """For one token."""
+    seconds, tokens = 0.0, 1024
+    for layer in (each for each in body.layers[0].modules() if isinstance(each, torch.nn.Linear)):
+        product, times = Int8Linear(layer).product, []
+        inputs = torch.randint(256, (tokens, layer.in_features), dtype=torch.uint8)
+        for _ in range(5):
+            started = time.perf_counter()
+            product(inputs)
+            times.append(time.perf_counter() - started)
+        seconds += min(times)
+    return len(body.layers) * seconds / tokens
+
+
+def mean_difference(a: Scores, b: Scores) -> float:
+    return fmean(abs(x - y) for own, other in zip(a, b, strict=True) for x, y in zip(own, other, strict=True))
+
+
+def step_auc(scores: Scores, rows: Sequence[Record]) -> float:
+    """Over the steps up to the first error."""
+    steps = [
+        (step != row["label"], score)
+        for own, row in zip(scores, rows, strict=True)
+        for step, score in enumerate(own)
+        if row["label"] < 0 or step <= row["label"]
+    ]
+    return float(roc_auc_score(*zip(*steps, strict=True)))
 
 
 @torch.inference_mode()
-def plain_seconds(arguments: argparse.Namespace, solutions: list[Solution]) -> float:
-    source = ModelSource(arguments.backbone, "main", "--backbone")
-    network = source.load(AutoModel, dtype=harness.precision()).to(device())
-    encoder = Encoder(
-        AutoTokenizer.from_pretrained(arguments.model), replace(ScoringConfig.load(arguments.model), readout="mean")
-    )
-    warm_up, *inputs = (
-        torch.tensor([encoder.encode(*each)[0].tokens], device=device()) for each in (WARM_UP, *solutions)
-    )
-    network(warm_up, use_cache=False)
-    with harness.timed("transformers") as timing:
-        for tokens in inputs:
-            network(tokens, use_cache=False)
-    return timing.seconds
-
-
-def profile(model: RewardModel, solution: Solution) -> dict[str, float]:
-    with torch.profiler.profile() as recording:
-        model.score(*solution)
-    times = {each.key: each.self_cpu_time_total for each in recording.key_averages()}
-    dearest = sorted(times, key=times.__getitem__, reverse=True)[:PROFILED_OPERATORS]
-    return {name: round(times[name] / sum(times.values()), 3) for name in dearest}
-
-
 def compare(arguments: argparse.Namespace) -> Record:
-    rows = [row.fields for row in read_file(public_file("processbench/gsm8k.json"))]
-    solutions = [(row["problem"], row["steps"]) for row in random.Random(0).sample(rows, arguments.solutions)]
-    theirs = plain_seconds(arguments, solutions)
-
-    model = RewardModel.load(arguments.model, precision="auto")
-    model.score(*WARM_UP)
-    with harness.timed("prmflow") as ours:
-        scored = [model.score(*each) for each in solutions]
-    shares = profile(model, solutions[0])
-
-    model = RewardModel.load(arguments.model, precision="fp32")
-    pairs = list(zip(scored, model.score_many(solutions), strict=True))
-    gaps = [abs(a - b) for own, exact in pairs for a, b in zip(own.scores, exact.scores, strict=True)]
-    harness.require(fmean(gaps) <= MAX_MEAN_DIFFERENCE, f"Scores differ from fp32's by {fmean(gaps)} on average")
-    return {
-        "solutions": len(solutions),
-        "mean_difference_from_fp32": fmean(gaps),
-        "largest_difference_from_fp32": max(gaps),
-        "same_first_error_as_fp32": sum(own.first_error == exact.first_error for own, exact in pairs),
-        "profile": shares,
-        "prmflow": {"seconds": ours.seconds, "precision": resolved("auto")},
-        "transformers": {"seconds": theirs},
-        "ratio": theirs / ours.seconds,
+    harness.require_peer("llama_cpp")
+    source = ModelSource(str(arguments.model), "main", "FOLDER")
+    network, body = load_network(source), source.load(AutoModel, dtype="auto")
+    harness.require(network.scoring.readout == "tokens" and resolved("auto") == "int8", "This is no token head in int8")
+    rows = sampled(json.loads(public_file("processbench/gsm8k.json").read_bytes()), arguments.solutions)
+    logs = sampled(
+        json.loads(gzip.decompress(public_file("tau_bench/tau_airline.json.gz").read_bytes())), arguments.logs
+    )
+    chats = (Chat(log["traj"]).read(network.scoring.split) for log in logs)
+    jobs: dict[str, list[Solution]] = {
+        "processbench": [(row["problem"], row["steps"]) for row in rows],
+        "tau_bench": [(chat.question, chat.steps) for chat in chats],
     }
+
+    model, figures, scores, spared = RewardModel(network), dict[str, Record](), {}, {}
+    model.score(*WARM_UP)
+    for job, solutions in jobs.items():
+        with harness.timed(f"prmflow on {job}") as timing:
+            scores[job] = [each.positive for each in model.probabilities(solutions)]
+        sequences = [each.tokens for solution in solutions for each in network.encode(*solution)[0]]
+        spared[job] = 1 - (tokens := trie_size(sequences)) / sum(map(len, sequences))
+        share = products_seconds(body) * tokens / timing.seconds
+        figures[job] = {"tokens": tokens, "share_of_products": share, "seconds": {"prmflow": timing.seconds}}
+    if arguments.reference:
+        exact = RewardModel.load(arguments.model, precision=arguments.reference).probabilities(jobs["processbench"])
+        both = {"int8": scores["processbench"], arguments.reference: [each.positive for each in exact]}
+        figures["processbench"]["step_auc"] = {name: step_auc(own, rows) for name, own in both.items()}
+        figures["processbench"]["mean_difference"] = mean_difference(*both.values())
+
+    head = stored_head(source)["weight"]
+    for name, runtime in peers(body):
+        peer_scores(runtime, network, head, [WARM_UP])
+        for job, solutions in jobs.items():
+            with harness.timed(f"{name} on {job}") as timing:
+                theirs = peer_scores(runtime, network, head, solutions)
+            gap = mean_difference(scores[job], theirs)
+            harness.require(gap <= MAX_MEAN_DIFFERENCE, f"The scores of {name} differ by {gap} on average")
+            figures[job]["seconds"][name] = timing.seconds * (1 if name == "llama.cpp" else 1 - spared[job])
+    for own in figures.values():
+        ours, *others = own["seconds"].values()
+        own["ratio"] = min(others) / ours
+    return figures | {"precision": "int8", "ratio": min(own["ratio"] for own in figures.values())}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, metavar="FOLDER", help="The model of a `verifier` workspace.")
-    parser.add_argument("--backbone", default="HuggingFaceTB/SmolLM3-3B", help="That model's. Default: %(default)s.")
-    parser.add_argument("--solutions", type=harness.positive, default=6, help="Default: %(default)s.")
+    parser.add_argument("model", type=Path, metavar="FOLDER", help="A workspace's outputs/model, on a frozen backbone.")
+    parser.add_argument("--solutions", type=harness.positive, default=12, help="Default: %(default)s.")
+    parser.add_argument("--logs", type=harness.positive, default=3, help="Default: %(default)s.")
+    parser.add_argument("--reference", choices=["bf16", "fp32"], help="Also give the step AUC in this precision.")
     harness.run(parser, compare)

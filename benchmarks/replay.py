@@ -9,10 +9,12 @@ import torch
 
 from prmflow.core.completions import Completion
 from prmflow.core.files import Record
+from prmflow.hardware.devices import resolved
 from prmflow.sampling.embedded import EmbeddedEngine, PartialCompletion
 
 LEAST_AGREEMENT_IN_BF16 = 0.97
 """Rounding flips about one draw in a hundred there, and can move a chance by more than any useful tolerance."""
+LEAST_AGREEMENT_IN_INT8 = 0.9
 
 
 def record_drafts(engine: EmbeddedEngine, finished: list[PartialCompletion]) -> None:
@@ -37,6 +39,8 @@ def replay(model: Any, drafts: Sequence[PartialCompletion]) -> Record:
 
 
 def is_faithful(replayed: Record) -> bool:
+    if resolved("auto") == "int8":
+        return bool(replayed["agreeing"] >= LEAST_AGREEMENT_IN_INT8 * replayed["tokens"])
     if harness.precision() == torch.bfloat16:
         return bool(replayed["agreeing"] >= LEAST_AGREEMENT_IN_BF16 * replayed["tokens"])
     return bool(replayed["largest_miss"] <= harness.tolerance())

@@ -1,8 +1,8 @@
-"""Generated tokens a second on MAWPS: the embedded engine, against transformers' `generate` on one problem's 8 samples
-at a time, with vLLM beside them. All have the same prompts, stop strings, temperature and precision.
+"""Generated tokens a second on MAWPS: the embedded engine, against vLLM and llama.cpp with all problems at once.
 
-The check replays the engine's samples under the stock model. A few problems' shares of right answers would differ by
-chance alone.
+All have the same prompts, stop strings and temperature. On a CPU, llama.cpp runs in Q8_0, the engine in int8 where it
+can, and vLLM in the fastest precision that it has for these weights. `--generate` adds transformers' `generate`, on one
+problem's 8 samples at a time. The check replays the engine's samples under the stock model, and compares pass@1.
 """
 
 import argparse
@@ -86,6 +86,20 @@ async def own_engine(params: Params, prompt: Prompt) -> Engine:
     return await start_engine(params.policy, params.runtime, prompt)
 
 
+async def llama_cpp_engine(params: Params, prompt: Prompt) -> Engine:
+    from runtimes import LlamaCppDecoder
+
+    def load() -> Engine:
+        model, tokenizer = stock_model(), policy_source(params.policy).load(AutoTokenizer)
+        options = tuple(tokenizer.encode(prompt.preamble)), params.runtime.embedded_batch, prompt.chat_format
+        decoder = LlamaCppDecoder(model, tokenizer, *options[1:], options[0])
+        engine = EmbeddedEngine(model, tokenizer, *options)
+        engine.decoder = decoder
+        return engine
+
+    return await compute(load)
+
+
 async def measure(name: str, problems: Sequence[Problem], params: Params, start: StartEngine = own_engine) -> Record:
     engine = await start(params, MathDomain().prompt(params.policy))
     policy = Sampler(params.policy, MathDomain(), engine)
@@ -118,27 +132,25 @@ async def measure_and_replay(problems: Sequence[Problem]) -> Record:
 
 async def compare(arguments: argparse.Namespace) -> Record:
     problems = mawps(arguments.problems)
-    ours = await measure_and_replay(problems)
-    theirs = await measure("generate", problems, PARAMS, Generate.start)
-    sides, ratios = {"prmflow": ours, "generate": theirs}, {}
-    if not arguments.no_vllm:
-        torch.cuda.empty_cache()
-        async with served(arguments) as params:
-            sides["vllm"] = await measure("vLLM", problems, params)
-        ratios["ratio_to_vllm"] = ours["tokens_per_second"] / sides["vllm"]["tokens_per_second"]
-    for side in sides.values():
+    ours, peers = await measure_and_replay(problems), {}
+    if arguments.generate:
+        peers["generate"] = await measure("generate", problems, PARAMS, Generate.start)
+    if arguments.device == "cpu":
+        harness.require_peer("llama_cpp")
+        peers["llama.cpp"] = await measure("llama.cpp", problems, PARAMS, llama_cpp_engine)
+    torch.cuda.empty_cache()
+    async with served(arguments) as params:
+        peers["vllm"] = await measure("vLLM", problems, params)
+    harness.require_as_good(ours["right"], peers["vllm"]["right"], "solving")
+    for side in (ours, *peers.values()):
         side["pass_at_1"] = sum(side.pop("right")) / len(problems)
-    return {
-        "problems": len(problems),
-        **sides,
-        **ratios,
-        "ratio": ours["tokens_per_second"] / theirs["tokens_per_second"],
-    }
+    ratio = ours["tokens_per_second"] / max(side["tokens_per_second"] for side in peers.values())
+    return {"problems": len(problems), "prmflow": ours, **peers, "ratio": ratio}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--problems", type=harness.positive, default=8, help="Default: %(default)s.")
-    parser.add_argument("--no-vllm", action="store_true", help="Leave vLLM out.")
+    parser.add_argument("--problems", type=harness.positive, default=32, help="Default: %(default)s.")
+    parser.add_argument("--generate", action="store_true", help="Also time transformers, which takes minutes.")
     add_server_options(parser)
     harness.run(parser, lambda arguments: asyncio.run(compare(arguments)))

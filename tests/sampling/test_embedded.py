@@ -75,7 +75,7 @@ def test_tokens_are_drawn_from_the_models_distribution(tokenizer, temperature, t
 
 def test_memory_follows_the_rollouts_and_not_the_batch_size(tokenizer):
     engines = [complete(tiny_language_model(), tokenizer, [REQUEST], batch=batch)[1] for batch in (4, 512)]
-    small, large = (sum(each.nbytes for each in engine.decoder._kv_cache._buffers) for engine in engines)
+    small, large = (sum(each.nbytes for each in engine.decoder._kv_cache._kv) for engine in engines)
     assert 0 < large == small
 
 

@@ -3,15 +3,16 @@
 The products are torch's private oneDNN operators, which tests/hardware/test_torch_internals.py checks.
 """
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from prmflow.hardware.devices import cpu_has, replaceable_layers
-from prmflow.hardware.kernels import ZERO_POINT, quantize
+from prmflow.hardware.kernels import ZERO_POINT, quantize, rms_norm
 
 INT8_MAX = 127
 MAX_WEIGHT_WITHOUT_VNNI = 64
@@ -33,6 +34,9 @@ def quantize_model(model: nn.Module) -> None:
             _join_projections(module)
     for name in replaceable_layers(model):
         model.set_submodule(name, Int8Linear(model.get_submodule(name)))
+    for name, module in list(model.named_modules()):
+        if _is_copy_of(module, LlamaRMSNorm) and module.weight.dim() == 1:
+            model.set_submodule(name, FusedRmsNorm(module))
     model.float()
 
 
@@ -85,11 +89,26 @@ class Int8Mlp(nn.Module):
         return self.down_proj.rescaled(activated, scales)
 
 
+class FusedRmsNorm(nn.Module):
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.weight, self._epsilon = norm.weight.detach().float(), float(norm.variance_epsilon)
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = _rows(x)
+        rms_norm(rows, self.weight, self._epsilon, output := torch.empty_like(rows))
+        return output.view(x.shape)
+
+
+def _is_copy_of(module: nn.Module, original: type[nn.Module]) -> bool:
+    """Most families have a copy of Llama's code. One that clamps, shifts or scales anything has other code."""
+    parts = attrgetter("co_code", "co_names", "co_consts")
+    return bool(parts(type(module).forward.__code__) == parts(original.forward.__code__))
+
+
 def _is_swiglu(mlp: Any) -> bool:
-    """Most families have a copy of Llama's code. One that clamps or scales anything has other code."""
-    own, llamas = type(mlp).forward.__code__, LlamaMLP.forward.__code__
-    is_same = (own.co_code, own.co_names) == (llamas.co_code, llamas.co_names)
-    return is_same and type(mlp.act_fn) in (nn.SiLU, SiLUActivation) and mlp.gate_proj.bias is mlp.up_proj.bias is None
+    is_silu = _is_copy_of(mlp, LlamaMLP) and type(mlp.act_fn) in (nn.SiLU, SiLUActivation)
+    return is_silu and mlp.gate_proj.bias is mlp.up_proj.bias is None
 
 
 def _join_projections(attention: Any) -> None:
@@ -124,7 +143,11 @@ class _Projection(nn.Module):
 
 
 def _quantized(x: Tensor, largest: int = INT8_MAX) -> tuple[Tensor, Tensor]:
-    rows = x.detach().reshape(-1, x.shape[-1]).float().contiguous()
+    rows = _rows(x)
     quantized, scales = torch.empty_like(rows, dtype=torch.uint8), rows.new_empty(len(rows), 1)
     quantize(rows, largest, False, quantized, scales)
     return quantized, scales
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.detach().reshape(-1, x.shape[-1]).float().contiguous()

@@ -6,6 +6,7 @@ compiler, and keeps the result beside this file. NaN in a row gives NaN out, whi
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
 import numba
@@ -26,6 +27,12 @@ ZERO_POINT = 128
 
 _caller = threading.local()
 """numba keeps a number of threads for each calling thread, and is slow to set it."""
+_lock = threading.Lock()
+"""Without OpenMP, numba has threads of its own, which two callers cannot use at once."""
+# At its start, numba resets OpenMP's number of threads for the calling thread. torch goes by that number too.
+with ThreadPoolExecutor(1) as _starter:
+    _starter.submit(numba.get_num_threads).result()
+
 _OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy", "cache": True}
 
 
@@ -38,11 +45,11 @@ def _kernel(loop: Callable[..., None]) -> Callable[..., None]:
     compiled = numba.njit(parallel=True, nogil=True, **_OPTIONS)(loop)
 
     def run(*arguments: Any) -> None:
-        threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-        if getattr(_caller, "threads", None) != threads:
-            numba.set_num_threads(threads)
-            _caller.threads = threads
-        compiled(threads, *[each.numpy() if isinstance(each, Tensor) else each for each in arguments])
+        with _lock:
+            if getattr(_caller, "threads", None) != (threads := torch.get_num_threads()):
+                numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+                _caller.threads = threads
+            compiled(threads, *[each.numpy() if isinstance(each, Tensor) else each for each in arguments])
 
     return run
 
@@ -110,48 +117,84 @@ def _swiglu(row: Floats, scale: np.float32, into: Floats) -> Floats:
 
 
 @_kernel
-def attend_own(
-    threads: int, queries: Floats, new: Floats, cache: Array, spans: Array, shared: Floats, outputs: Floats
-) -> None:
-    """One token's attention for each rollout, over exactly the keys that it has. Those are kept as bf16's bits.
-
-    `queries` and `outputs` are [key heads, group * rollouts, size]. `new` is [2, key heads, rollouts, size], and is
-    added to `cache`, [2, slots, key heads, tokens, size]. `spans` is [2, rollouts]: how many keys each sees of the
-    preamble, and how many it has of its own. `shared` has the logits on the preamble. They become weights, by which
-    the caller adds the preamble's values to `outputs`.
-    """
-    rollouts = spans.shape[1]
+def rms_norm(threads: int, rows: Floats, weight: Floats, epsilon: float, into: Floats) -> None:
     for thread in prange(threads):
-        scratch = np.empty(shared.shape[2] + cache.shape[3], float32)
-        first, end = _share(len(queries) * rollouts, thread, threads)
-        for task in range(first, end):
-            head, slot = divmod(task, rollouts)
-            keys, values, start, length = cache[0, slot, head], cache[1, slot, head], spans[0, slot], spans[1, slot]
-            _to_bf16(new[0, head, slot], keys[length])
-            _to_bf16(new[1, head, slot], values[length])
-            for row in range(slot, queries.shape[1], rollouts):
-                weights = scratch[: start + length + 1]
-                _attend(queries[head, row], keys, values, shared[head, row], start, weights, outputs[head, row])
+        first, end = _share(len(rows), thread, threads)
+        for row in range(first, end):
+            _normalise(rows[row], weight, epsilon, into[row])
 
 
 @_inner
-def _attend(query: Floats, keys: Array, values: Array, shared: Floats, start: int, weights: Floats, into: Floats) -> None:
-    own = weights[start:]
+def _normalise(values: Floats, weight: Floats, epsilon: float, into: Floats) -> None:
+    squares = float32(0)
+    for i in range(len(values)):
+        squares += values[i] * values[i]
+    scale = float32(1 / np.sqrt(squares / len(values) + epsilon))
+    for i in range(len(values)):
+        into[i] = values[i] * scale * weight[i]
+
+
+@_kernel
+def attend_own(
+    threads: int, queries: Floats, new: Floats, cache: Array, table: Array, spans: Array, shared: Floats, into: Floats
+) -> None:
+    """One token's attention for each rollout, over exactly the keys that it has. Those are kept as bf16's bits.
+
+    `queries` and `into` are [key heads, group * rollouts, size], and `cache` is [slots, 2, key heads, size]. A row of
+    `table` lists a rollout's slots, and one of `spans` how many keys it has of the preamble and of its own. The last
+    of its own are in `new`, [2, key heads, rollouts, size]. `shared` has the logits on the preamble. They become
+    weights, by which the caller adds the preamble's values.
+    """
+    for thread in prange(threads):
+        scratch = np.empty(shared.shape[2] + table.shape[1], float32)
+        first, end = _share(len(table) * len(queries), thread, threads)
+        for task in range(first, end):
+            rollout, head = divmod(task, len(queries))
+            slots, span = table[rollout], spans[rollout]
+            if head == 0:
+                scratch[0] = _fetch(cache.reshape(len(cache), -1), slots[: span[1]])
+            _to_bf16(new[0, head, rollout], cache[slots[span[1] - 1], 0, head])
+            _to_bf16(new[1, head, rollout], cache[slots[span[1] - 1], 1, head])
+            for row in range(rollout, queries.shape[1], len(table)):
+                _attend(queries[head, row], cache, head, slots, span, shared[head, row], scratch, into[head, row])
+
+
+@_inner
+def _fetch(cache: Array, slots: Array) -> int:
+    """Touches each cache line of the slots. A loop that does nothing else waits for many lines at once."""
+    total = 0
+    for slot in slots:
+        for i in range(0, cache.shape[1], 32):
+            total += cache[slot, i]
+    return total
+
+
+@_inner
+def _attend(
+    query: Floats, cache: Array, head: int, slots: Array, span: Array, shared: Floats, scratch: Floats, into: Floats
+) -> None:
+    """Four tokens at a time, since a head is so short that a loop's set-up costs as much as its work."""
+    start, length = span[0], span[1]
+    own = scratch[start:]
     for j in range(start):
-        weights[j] = shared[j]
-    for j in range(len(own)):
-        logit = float32(0)
+        scratch[j] = shared[j]
+    for j in range(0, length, 4):
+        p, q, r, s = slots[j], slots[j + 1], slots[j + 2], slots[j + 3]
+        a = b = c = d = float32(0)
         for i in range(len(query)):
-            logit += query[i] * _from_bf16(keys[j, i])
-        own[j] = logit
-    _softmax(weights)
+            a, b = a + query[i] * _from_bf16(cache[p, 0, head, i]), b + query[i] * _from_bf16(cache[q, 0, head, i])
+            c, d = c + query[i] * _from_bf16(cache[r, 0, head, i]), d + query[i] * _from_bf16(cache[s, 0, head, i])
+        own[j], own[j + 1], own[j + 2], own[j + 3] = a, b, c, d
+    _softmax(scratch[: start + length])
     for j in range(start):
-        shared[j] = weights[j]
-    shared[start:], into[:] = 0, 0
-    for j in range(len(own)):
-        weight = own[j]
+        shared[j] = scratch[j]
+    shared[start:], own[length : length + 3], into[:] = 0, 0, 0
+    for j in range(0, length, 4):
+        p, q, r, s = slots[j], slots[j + 1], slots[j + 2], slots[j + 3]
+        a, b, c, d = own[j], own[j + 1], own[j + 2], own[j + 3]
         for i in range(len(into)):
-            into[i] += weight * _from_bf16(values[j, i])
+            first = a * _from_bf16(cache[p, 1, head, i]) + b * _from_bf16(cache[q, 1, head, i])
+            into[i] += first + c * _from_bf16(cache[r, 1, head, i]) + d * _from_bf16(cache[s, 1, head, i])
 
 
 @_kernel

@@ -25,7 +25,6 @@ from prmflow.hardware.devices import (
     compute,
     device,
     fastest_dtype,
-    is_int8,
     keep_freed_memory,
     loading_dtype,
     prepack,
@@ -34,7 +33,7 @@ from prmflow.hardware.devices import (
 )
 from prmflow.model.attention import obstacle_to_sharing, rope_switch, without_cudnn
 from prmflow.model.classifier import empty_body
-from prmflow.model.kv_cache import FusedKVCache, KVCache
+from prmflow.model.kv_cache import KVCache
 from prmflow.model.prefixes import PrefixReader, Tokens, shared_length
 
 # A CPU samples few enough rows of probabilities at once for its cache. A GPU is waited for after each batch of rows.
@@ -143,18 +142,14 @@ class SharingDecoder(Decoder):
     def __init__(self, model: Any, tokenizer: Any, batch: int, chat: ChatFormat, preamble: Tokens) -> None:
         super().__init__(model, tokenizer, batch, chat)
         self.reader = PrefixReader(model, preamble)
-        self._kv_cache = (FusedKVCache if is_int8(model) else KVCache)(model, self.reader.kv(self.reader.preamble))
+        self._kv_cache = KVCache(model, self.reader.kv(self.reader.preamble))
 
     def _next_logits(self) -> Tensor:
-        paths = [(row, draft.tokens[-1]) for row, draft in zip(self._rows, self._active, strict=True)]
-        branches = list(dict.fromkeys(paths))
-        slots = dict(zip(branches, self._kv_cache.branch([row for row, _ in branches]), strict=True))
-        self._rows, tokens = (
-            [slots[path] for path in paths],
-            [token for _, token in sorted(slots, key=slots.__getitem__)],
-        )
-        hidden = [self._kv_cache.advance(tokens)] if tokens else []
-        logits: Tensor = self._model.get_output_embeddings()(torch.cat(hidden + self._admit()))
+        branches: dict[tuple[int, int], int] = {}
+        steps = zip(self._rows, (draft.tokens[-1] for draft in self._active), strict=True)
+        self._rows = [branches.setdefault(step, len(branches)) for step in steps]
+        hidden = [self._kv_cache.advance(list(branches)), *self._admit()]
+        logits: Tensor = self._model.get_output_embeddings()(torch.cat(hidden))
         return logits
 
     def _admit(self) -> list[Tensor]:
