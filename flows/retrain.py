@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -64,10 +64,10 @@ def retrain(root: Path) -> None:
     workspace = Workspace(root)
     block_names(workspace)  # Keeps them for a later run that cannot read params.yaml.
     try:
-        with detect_full_disk(workspace.root), workspace.locked():
+        with detect_full_disk(workspace.root), workspace.locked(), ExitStack() as to_the_end:
             live = LiveRun(workspace)
             try:
-                _retrain(workspace, live)
+                _retrain(workspace, live, to_the_end)
             except BaseException as error:
                 live.fail(error)
                 raise
@@ -81,8 +81,8 @@ def retrain(root: Path) -> None:
         raise
 
 
-def _retrain(workspace: Workspace, live: LiveRun) -> None:
-    params, stale = _run_stages(workspace, live)
+def _retrain(workspace: Workspace, live: LiveRun, to_the_end: ExitStack) -> None:
+    params, stale = _run_stages(workspace, live, to_the_end)
     retries = _retries(params)
     if storage.default_remote(workspace):
         with live.stage("push"):
@@ -127,7 +127,7 @@ def _retrain(workspace: Workspace, live: LiveRun) -> None:
         print("\n".join(["", *tables, *outcome, *to_commit, *ending, "", "Next:", f"  {next_command}"]), flush=True)
 
 
-def _run_stages(workspace: Workspace, live: LiveRun) -> tuple[Params, bool]:
+def _run_stages(workspace: Workspace, live: LiveRun, to_the_end: ExitStack) -> tuple[Params, bool]:
     """Returns the parameters that they ran with, and whether any of them was stale."""
     repro.recover(workspace)
     update_params(workspace)
@@ -137,6 +137,7 @@ def _run_stages(workspace: Workspace, live: LiveRun) -> tuple[Params, bool]:
     outdated = repro.stale_stages(workspace, *STAGES, HEADLINE)
     stale = bool(stages := [stage for stage in outdated if stage != HEADLINE])
     if stale:
+        to_the_end.enter_context(repro.forking_stages())
         check_models(workspace, params)
         check_fit(params, stages)
     else:

@@ -12,7 +12,7 @@ from prmflow.registry.connection import open_registry
 from prmflow.registry.parents import current_parent
 from prmflow.registry.registration import check_registry
 from prmflow.registry.tracking import log_comparison, log_run
-from prmflow.workspace.dvc.repro import recover
+from prmflow.workspace.dvc.repro import forking_stages, recover
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.parents import parent_lines
 from prmflow.workspace.sweep import Grid, SweepRow, Trial, TrialOutcomes, run_trial, side_workspace, trials
@@ -36,7 +36,7 @@ def logged_trial(workspace: Workspace, side: Workspace, trial: Trial) -> tuple[S
 def sweep(root: Path, grid: Grid) -> tuple[list[SweepRow], str]:
     """Returns the table's rows, and the MLflow run that holds it. A trial that fails does not end the others."""
     workspace, rows, first = Workspace(root), list[SweepRow](), None
-    with workspace.locked(), side_workspace(workspace) as side:
+    with workspace.locked(), side_workspace(workspace) as side, forking_stages():
         recover(workspace)
         check_registry(workspace, workspace.params().registry.name)
         for trial in trials(workspace, grid, cache(partial(current_parent, workspace))):

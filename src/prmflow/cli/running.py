@@ -103,14 +103,13 @@ def _model_lines(survey: Survey, params: Params) -> Iterator[tuple[str, str]]:
 
 def run(assignments: Sequence[str]) -> None:
     workspace = Workspace.current()
-    # Before Prefect starts, so that a mistake is reported at once.
     if is_full(workspace.root):
         raise DiskFullError(workspace.root)
     # Held to the end, so that no other command's settings get in between these and their run.
     with workspace.locked():
-        params = update_params(workspace, assignments)
-        note(f"Starting the flow in {workspace.root}")
         await_server = connect_prefect(workspace)
+        params = update_params(workspace, assignments)  # Before the wait for Prefect, so a mistake is reported at once.
+        note(f"Starting the flow in {workspace.root}")
         from prmflow.flows.retrain import retrain
         from prmflow.registry.connection import open_registry
 

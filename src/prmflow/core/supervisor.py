@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import psutil
@@ -18,27 +19,31 @@ import psutil
 # Prefect gives a cancelled run 30 seconds.
 GRACE_SECONDS = 10
 PR_SET_CHILD_SUBREAPER = 36
+POLL_SECONDS = 0.02
+
+_stopping = threading.Event()
 
 
-def supervise(command: list[str]) -> int:
-    if sys.platform == "linux":  # Orphans become this process's children, so that they can still be found.
+def adopt_orphans() -> None:
+    """They become this process's children, so that they can still be found."""
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    stopping = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    signal.signal(signal.SIGINT, lambda *_: None)  # The owner gets Ctrl-C too, and decides.
-    threading.Thread(target=_await_end_of_input, args=(stopping,), daemon=True).start()
 
-    child = subprocess.Popen(command, stdin=subprocess.DEVNULL)
-    while (status := child.poll()) is None and not stopping.is_set():
-        time.sleep(0.05)
+
+def supervise(poll: Callable[[], int | None], owner: int) -> int:
+    """`poll` gives the child's status once it has ended. `owner` is a file that closes when the owner is gone."""
+    threading.Thread(target=_await_end_of_input, args=(owner,), daemon=True).start()
+    while (status := poll()) is None and not _stopping.is_set():
+        time.sleep(POLL_SECONDS)
     _end_descendants()
     status = -signal.SIGTERM if status is None else status
     return 128 - status if status < 0 else status
 
 
-def _await_end_of_input(stopping: threading.Event) -> None:
-    os.read(0, 1)
-    stopping.set()
+def _await_end_of_input(owner: int) -> None:
+    with suppress(ConnectionError):
+        os.read(owner, 1)
+    _stopping.set()
 
 
 def _end_descendants() -> None:
@@ -51,11 +56,14 @@ def _end_descendants() -> None:
                 elif process not in terminated:
                     process.terminate()
                     terminated.add(process)
-        time.sleep(0.05)
+        time.sleep(POLL_SECONDS)
         with suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
 
 
 if __name__ == "__main__":
-    sys.exit(supervise(sys.argv[1:]))
+    adopt_orphans()
+    signal.signal(signal.SIGTERM, lambda *_: _stopping.set())
+    signal.signal(signal.SIGINT, lambda *_: None)  # The owner gets Ctrl-C too, and decides.
+    sys.exit(supervise(subprocess.Popen(sys.argv[1:], stdin=subprocess.DEVNULL).poll, sys.stdin.fileno()))

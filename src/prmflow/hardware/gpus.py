@@ -40,8 +40,12 @@ class Gpus:
         return f"{self.count} x {self.memory / GB:.0f} GB" if self.count else "no GPU"
 
 
+def has_gpu_driver() -> bool:
+    return bool(shutil.which("nvidia-smi")) or any(map(Path.exists, DRIVER_FILES))
+
+
 def present_gpus() -> Gpus:
-    if not (shutil.which("nvidia-smi") or any(map(Path.exists, DRIVER_FILES))):
+    if not has_gpu_driver():
         return Gpus()  # Avoids importing torch, which takes seconds.
     import torch
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from mlflow.entities.model_registry import ModelVersion
 from prmflow.config.params import Params
 from prmflow.core.errors import InputError, RunError, without_credentials
 from prmflow.core.files import digest, file_digest
+from prmflow.core.fork_server import python_command
 from prmflow.core.progress import note
 from prmflow.evaluation.gate import Decision, with_latency
 from prmflow.model.scores import ScoringConfig, Solution
@@ -177,7 +177,7 @@ def check_loading(registry: Registry, number: str, timed: Sequence[Solution] = (
     solutions = registry.json_of(version, PROBE)["solutions"]
     try:
         result = subprocess.run(
-            [sys.executable, "-P", Path(__file__).with_name("probe.py"), f"models:/{registry.name}/{number}"],
+            python_command("-P", str(Path(__file__).with_name("probe.py")), f"models:/{registry.name}/{number}"),
             input=json.dumps([*((each["problem"], each["steps"]) for each in solutions), *timed]),
             env=os.environ | {"MLFLOW_TRACKING_URI": registry.client.tracking_uri},
             capture_output=True,

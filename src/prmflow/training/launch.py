@@ -27,6 +27,7 @@ from prmflow.core.files import (
     write_json,
     write_text,
 )
+from prmflow.core.fork_server import python_command
 from prmflow.core.processes import child_environment, command_words, supervised
 from prmflow.core.progress import note
 from prmflow.data.near_duplicates import FINGERPRINT_FILES
@@ -200,7 +201,7 @@ def _run(job: Job, runtime: RuntimeParams) -> Record:
         with supervised(command, cwd=runtime.workspace, env=child_environment(), stdout=2) as launcher:
             status = launcher.wait()
     else:
-        status = run_ranks([sys.executable, *program], runtime.processes)
+        status = run_ranks(python_command(*program), runtime.processes)
     for error in filter(None, map(reported_error, sorted(job.folder.glob(job.failure("*").name)))):
         raise error
     if status != 0:
@@ -227,12 +228,13 @@ def run_ranks(command: Sequence[str], processes: int | None) -> int:
 
     The ranks meet through a file: torchrun's rendezvous would listen on every network interface.
     """
-    import torch
-
     ranks = local_ranks(processes, gpus := present_gpus())
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     defaults = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    defaults["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // ranks))
+    if ranks > 1:
+        import torch
+
+        defaults["OMP_NUM_THREADS"] = str(max(1, torch.get_num_threads() // ranks))
     if not gpus.count:
         defaults["DS_ACCELERATOR"] = "cpu"
     with ExitStack() as stack:
@@ -246,4 +248,4 @@ def run_ranks(command: Sequence[str], processes: int | None) -> int:
             statuses = [child.poll() for child in children]
             if any(statuses) or None not in statuses:
                 return next(filter(None, statuses), 0)
-            time.sleep(0.1)
+            time.sleep(0.02)

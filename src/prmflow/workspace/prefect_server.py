@@ -14,16 +14,17 @@ from contextlib import ExitStack, closing, suppress
 from datetime import datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from prmflow.core.errors import InputError, RunError
-from prmflow.core.processes import free_port, supervised
+from prmflow.core.processes import collect_garbage_rarely, free_port, supervised
 from prmflow.core.progress import note
 from prmflow.workspace.folder import Workspace
 
 STARTUP_SECONDS = 180
 CONSOLE_LEVEL = "PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL"
 # What Prefect's own temporary server runs. Started here, it cannot outlive a run that is killed.
-TEMPORARY = ("uvicorn", "--factory", "prefect.server.api.server:create_app", "--log-level", "error")
+TEMPORARY = ("uvicorn", "--factory", f"{__name__}:temporary_app", "--log-level", "error")
 
 
 class OwnServer:
@@ -83,6 +84,13 @@ class OwnServer:
                 return False
             time.sleep(0.1)
         return True
+
+
+def temporary_app() -> Any:
+    collect_garbage_rarely()
+    from prefect.server.api.server import create_app
+
+    return create_app()
 
 
 def connect_prefect(workspace: Workspace) -> Callable[[], None]:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,47 @@ from ruamel.yaml.error import YAMLError
 from prmflow.config.document import make_readable_for_dvc
 from prmflow.core.errors import FAILURE_FILE_VARIABLE, InputError, RunError, reported_error
 from prmflow.core.files import Record, remove, write_text
+from prmflow.core.fork_server import fork_server, python_command
 from prmflow.core.processes import child_environment, supervised
 from prmflow.core.progress import HEARTBEAT_VARIABLE, clock
+from prmflow.hardware.gpus import has_gpu_driver
 from prmflow.workspace.dvc.dependencies import declare_dependencies
-from prmflow.workspace.dvc.internals import remove_damaged_rwlock
+from prmflow.workspace.dvc.internals import process_using, remove_damaged_rwlock
 from prmflow.workspace.dvc.lock_file import STAGES, all_stages, locked_stages, read_lock_file
 from prmflow.workspace.folder import BusyError, Workspace, git
 from prmflow.workspace.inputs import was_all_read
 
-DVC = (sys.executable, "-m", "dvc", "--wait-for-lock")
+DVC = ("-m", "dvc", "--wait-for-lock")
 BACKUP = "dvc.lock.before"
+PRELOADED = (
+    "dvc.cli.parser",
+    "dvc.ignore",
+    "dvc.repo.plots",
+    "dvc.repo.reproduce",
+    "dvc.stage.run",
+    "dvc_data.index",
+    "scmrepo.git.backend.dulwich",
+    "scmrepo.git.backend.pygit2",
+    "numba",
+    "prmflow.stages.entry",
+    "prmflow.workspace.results",
+    "prmflow.sampling.embedded",
+    "prmflow.sampling.remote",
+    "prmflow.model.local",
+    "prmflow.training.frozen.fitting",
+    "transformers.models.llama.modeling_llama",
+)
 
 
 def run_dvc(workspace: Workspace, *arguments: str, **options: Any) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([*DVC, *arguments], cwd=workspace.root, capture_output=True, text=True, **options)
+    return subprocess.run(
+        [sys.executable, *DVC, *arguments], cwd=workspace.root, capture_output=True, text=True, **options
+    )
+
+
+def forking_stages() -> AbstractContextManager[None]:
+    """Inside it, no stage waits for its imports. CUDA does not survive a fork, so this is for machines with no GPU."""
+    return fork_server(PRELOADED) if sys.platform == "linux" and not has_gpu_driver() else nullcontext()
 
 
 def reproduce(workspace: Workspace, *stages: str) -> bool:
@@ -58,30 +85,43 @@ def _repro(workspace: Workspace, stages: tuple[str, ...], stall_seconds: int | N
         # DVC turns every failure into status 255, so the stage writes its own status and message to a file.
         failure = Path(scratch) / "failure"
         env = child_environment() | {FAILURE_FILE_VARIABLE: str(failure), HEARTBEAT_VARIABLE: str(heartbeat)}
-        command = [*DVC, "repro", "--single-item", *options, *stages]
+        command = python_command(*DVC, "repro", "--single-item", *options, *stages)
         with supervised(command, cwd=workspace.root, env=env, stdout=subprocess.DEVNULL) as process:
-            status = _wait(process, heartbeat, stall_seconds, stages)
+            status = _wait(process, workspace, heartbeat, stall_seconds, stages)
         if status:
             raise reported_error(failure) or RunError(
                 f"{' or '.join(stages)} failed, for the reason above. Earlier results and samples are kept."
             )
 
 
-def _wait(process: subprocess.Popen[bytes], heartbeat: Path, timeout: int | None, stages: tuple[str, ...]) -> int:
+def _wait(
+    process: subprocess.Popen[bytes],
+    workspace: Workspace,
+    heartbeat: Path,
+    timeout: int | None,
+    stages: tuple[str, ...],
+) -> int:
     """Waits for DVC, and raises on a stall. The heartbeat's time may be another node's, so only changes count."""
     last_beat, seen_at = heartbeat.stat().st_mtime_ns, time.monotonic()
     while True:
         with suppress(subprocess.TimeoutExpired):
             return process.wait(1)
         # With no stage under it, DVC is hashing or copying a large output, which sends no heartbeat.
-        has_stage = len(psutil.Process(process.pid).children(recursive=True)) > 1
-        if (beat := heartbeat.stat().st_mtime_ns) != last_beat or not has_stage:
+        if (beat := heartbeat.stat().st_mtime_ns) != last_beat or not _has_stage(workspace):
             last_beat, seen_at = beat, time.monotonic()
         elif timeout and time.monotonic() - seen_at > timeout:
             raise RunError(
                 f"{' or '.join(stages)} made no progress for {clock(timeout)}, and was stopped. Its finished work is "
                 "kept. If it was only slow, raise runtime.stall_seconds."
             )
+
+
+def _has_stage(workspace: Workspace) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return (dvc := process_using(workspace.root, workspace.root)) is not None and bool(
+            psutil.Process(dvc).children()
+        )
+    return False
 
 
 def stale_stages(workspace: Workspace, *stages: str) -> list[str]:
