@@ -206,8 +206,8 @@ class TreeAttention:
 
     def _gathered(self, states: Tensor) -> Iterable[Tensor]:
         """The keys or values that each run sees."""
+        states = states.contiguous()  # Or each gather would make such a copy.
         if self._is_one_path and not states.requires_grad:
-            states = states.contiguous()
             return (states[None, :, :width] for width in self.widths)
         # All at once, they grow with the square of a long log.
         if (states.is_cpu or not self._kept) and not states.requires_grad:

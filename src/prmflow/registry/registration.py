@@ -23,7 +23,7 @@ from prmflow.core.files import Record, write_json, write_text
 from prmflow.core.progress import note
 from prmflow.data.rows import CHAT_NAMES, QUESTION_NAMES, REPLY_NAMES, SYSTEM_NAMES, TOOL_NAMES
 from prmflow.evaluation.calibration import Calibration
-from prmflow.model.scores import ScoringConfig, Solution
+from prmflow.model.scores import ScoringConfig
 from prmflow.registry.backbones import SharedFiles
 from prmflow.registry.connection import CHECKPOINT, FREED_TAG, Registry, open_registry
 from prmflow.registry.history import History
@@ -43,6 +43,7 @@ from prmflow.registry.provenance import COPY, write_data_records
 from prmflow.workspace.dvc.dependencies import plugin_paths
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.models import workspace_scorer
+from prmflow.workspace.results import PROBES
 
 # MLflow drops a column that the signature lacks, and a chat would then be scored without its system prompt or tools.
 COLUMNS = ("problem", "response", "steps", *CHAT_NAMES, *SYSTEM_NAMES, *TOOL_NAMES, *QUESTION_NAMES, *REPLY_NAMES)
@@ -72,17 +73,6 @@ A process reward model, trained by prmflow: it scores each step of a solution.
 was or was not promoted. Load one with `prmflow.RewardModel.load("models:/{name}@champion")`, or as a pyfunc.
 """
 PROBE, PLUGINS = "probe.json", "plugins"
-PROBES: list[Solution] = [
-    ("A crate holds 6 jars. How many jars are in 7 crates?", ["6 * 7 = 42.", "The answer is 42."]),
-    ("A crate holds 6 jars. How many jars are in 7 crates?", ["6 + 7 = 13.", "So there are 13.", "The answer is 13."]),
-    ("Solve 3x - 4 = 11.", ["Add 4 to both sides: 3x = 15.", "Divide by 3: x = 5.", "The answer is 5."]),
-    ("Solve 3x - 4 = 11.", ["Take 4 from both sides: 3x = 7.", "The answer is 7/3."]),
-    ("Which river runs through Vienna?", ["I will look up Vienna.", "It lies on the Danube.", "The Danube."]),
-    ("Which river runs through Vienna?", ["I will look up Venice.", "It has no river, so it is the Rhine."]),
-    ("Write last(xs), which returns a list's last item.", ["def last(xs):", "    return xs[-1]"]),
-    ("Write last(xs), which returns a list's last item.", ["def last(xs):", "    return xs[len(xs)]"]),
-]
-"""A version must give these the scores that the workspace's model gave them. They are fixed, so none is a user's."""
 
 
 def register(registry: Registry, workspace: Workspace, params: Params, run_id: str) -> tuple[str, bool]:

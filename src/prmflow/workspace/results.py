@@ -34,11 +34,23 @@ from prmflow.evaluation.samples import read_samples, write_samples
 from prmflow.evaluation.slices import slice_answers, slice_steps
 from prmflow.evaluation.votes import mixed
 from prmflow.model.batcher import Batcher
-from prmflow.model.scores import ScoringConfig
+from prmflow.model.scores import ScoringConfig, Solution
 from prmflow.training.terms import suitable_aggregations
 from prmflow.workspace.folder import HELD_OUT_SPLITS, Workspace
 from prmflow.workspace.models import workspace_scorer
 from prmflow.workspace.parents import new_to_parent
+
+PROBES: list[Solution] = [
+    ("A crate holds 6 jars. How many jars are in 7 crates?", ["6 * 7 = 42.", "The answer is 42."]),
+    ("A crate holds 6 jars. How many jars are in 7 crates?", ["6 + 7 = 13.", "So there are 13.", "The answer is 13."]),
+    ("Solve 3x - 4 = 11.", ["Add 4 to both sides: 3x = 15.", "Divide by 3: x = 5.", "The answer is 5."]),
+    ("Solve 3x - 4 = 11.", ["Take 4 from both sides: 3x = 7.", "The answer is 7/3."]),
+    ("Which river runs through Vienna?", ["I will look up Vienna.", "It lies on the Danube.", "The Danube."]),
+    ("Which river runs through Vienna?", ["I will look up Venice.", "It has no river, so it is the Rhine."]),
+    ("Write last(xs), which returns a list's last item.", ["def last(xs):", "    return xs[-1]"]),
+    ("Write last(xs), which returns a list's last item.", ["def last(xs):", "    return xs[len(xs)]"]),
+]
+"""A version must give these the scores that the workspace's model gave them. They are fixed, so none is a user's."""
 
 
 async def evaluate_model(workspace: Workspace, params: Params) -> Calibration:
@@ -68,6 +80,7 @@ async def evaluate_model(workspace: Workspace, params: Params) -> Calibration:
         sets["validation"] = sets["validation"].judged_part(settings.tuning_share)
         limit = settings.perturbed_problems
         probes = {name: await perturb(workspace, name, own, domain, model, limit) for name, own in sets.items()}
+        await model.probabilities(PROBES)  # Stores their features, so that registration loads no frozen backbone.
 
     trained = ScoringConfig.load(workspace.weights)
     suitable = suitable_aggregations(workspace.training_trees(), params.train, trained.has_finished)

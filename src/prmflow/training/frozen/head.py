@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 
@@ -70,24 +70,18 @@ def export(head: Head, params: TrainParams, folder: Path) -> None:
     has_finished = len(head.weights) > get_objective(params).classes + len(next_tokens)
     network = load_classifier(params, "auto", outputs_of(params, has_finished, next_tokens), head.layer)
     head_parameters(network)[0].detach().copy_(head.weights)
-    network.save_pretrained(folder)
-    _shard_by_layer(folder)
+    _save_by_layer(network, folder)
 
 
-def _shard_by_layer(folder: Path) -> None:
+def _save_by_layer(network: Any, folder: Path) -> None:
     """Heads on one backbone then differ in one small file, and DVC and the registry store the others once."""
-    stored, shards = ModelSource(str(folder), "main", "the model").weight_files(), defaultdict(list)
-    for name in sorted(stored):
+    shards, placed = defaultdict[str, dict[str, Tensor]](dict), dict[str, str]()
+    for name, weight in network.state_dict().items():
         layer = LAYER_NUMBER.search(name)
         shard = BACKBONE_SHARDS.replace("*", layer[1] if layer else "rest")
-        shards[HEAD_SHARD if name.startswith(("score.", "classifier.")) else shard].append(name)
-    for shard, names in shards.items():
-        weights = {}
-        for name in names:
-            with safe_open(folder / stored[name], "pt") as file:
-                weights[name] = file.get_tensor(name)
-        save_file(weights, folder / shard, {"format": "pt"})
-    for file in set(stored.values()):
-        (folder / file).unlink()
-    index = {"metadata": {}, "weight_map": {name: shard for shard, names in shards.items() for name in names}}
-    (folder / INDEX).write_text(json.dumps(index, indent=2))
+        shards[HEAD_SHARD if name.startswith(("score.", "classifier.")) else shard][name] = weight
+    for shard, weights in shards.items():
+        network.save_pretrained(folder, state_dict=weights)  # It stores some families' weights under other names.
+        with safe_open((folder / "model.safetensors").replace(folder / shard), "pt") as file:
+            placed |= dict.fromkeys(file.keys(), shard)
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": dict(sorted(placed.items()))}, indent=2))
