@@ -10,9 +10,10 @@ from prmflow import InputError, RewardModel
 from prmflow.config.params import Params
 from prmflow.hardware import devices
 from prmflow.hardware.int8 import Int8Linear
+from prmflow.model.network import NotANumberError
 from prmflow.model.scores import ScoringConfig
 from prmflow.workspace import estimate
-from support.tiny import tiny_classifier
+from support.tiny import tiny_classifier, tiny_language_model
 
 SOLUTION = ("What is 2 + 3?", ["2 + 3 = 5.", "The answer is 5."])
 
@@ -115,3 +116,48 @@ def test_a_frozen_backbone_is_estimated_at_the_speed_of_its_own_precision(backbo
     assert min(seconds("int8")) > 0
     monkeypatch.setattr(estimate, "_measure_flops", {"fp32": 1e9, "int8": 4e9}.get)
     assert seconds("fp32") == pytest.approx([4 * each for each in seconds("int8")])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"),
+    [
+        *((name, {}) for name in ("llama", "qwen2", "qwen3", "gemma2", "olmo2", "granite", "phi3", "gpt2")),
+        ("llama", {"mlp_bias": True}),
+        ("llama", {"hidden_act": "gelu"}),
+        ("mixtral", {"num_local_experts": 2}),
+    ],
+)
+@torch.inference_mode()
+def test_each_family_keeps_its_own_arithmetic_in_int8(model_type, changes):
+    model, ids = tiny_language_model(model_type, hidden_size=64, **changes), torch.arange(300)[None]
+    for name, weights in model.named_parameters():
+        if weights.dim() == 1:  # Norms start as ones and biases as zeros, which would hide their loss.
+            weights.add_(torch.randn_like(weights) * (0.1 if "norm" in name else 1))
+    expected = model(ids).logits
+    devices.speed_up(model, "int8")
+    assert 0 < ((model(ids).logits - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.1
+
+
+@pytest.mark.parametrize("layer", ["self_attn.q_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.down_proj"])
+def test_a_damaged_weight_is_noticed_in_int8(tmp_path, tokenizer, layer):
+    network = tiny_classifier()
+    network.model.layers[0].get_submodule(layer).weight.data[0, 0] = torch.nan
+    network.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    ScoringConfig().save(tmp_path)
+    with pytest.raises(NotANumberError):
+        RewardModel.load(tmp_path, precision="int8").score(*SOLUTION)
+
+
+ONE_THREAD = """
+import torch
+from prmflow.hardware.int8 import Int8Linear
+
+Int8Linear(torch.nn.Linear(64, 8))(torch.ones(9, 64))
+print(torch.get_num_threads())
+"""
+
+
+def test_int8_takes_no_more_threads_than_torch_was_given():
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    assert int(subprocess.check_output([sys.executable, "-c", ONE_THREAD], env=environment)) == 1

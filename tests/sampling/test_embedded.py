@@ -10,6 +10,8 @@ from prmflow.core.completions import Request
 from prmflow.core.errors import InputError
 from prmflow.hardware import devices
 from prmflow.hardware.devices import prepack
+from prmflow.model.kv_cache import KVCache
+from prmflow.model.prefixes import PrefixReader
 from prmflow.sampling.embedded import EmbeddedEngine
 from support.tiny import tiny_language_model
 
@@ -83,6 +85,34 @@ def test_shared_prefixes_are_read_once(tokenizer):
     longer = replace(REQUEST, prompt=REQUEST.prompt + " She has 9.\n", n=4)
     _, engine = complete(tiny_language_model(), tokenizer, [replace(REQUEST, n=4), longer], batch=4)
     assert engine.decoder.reader.tokens_read <= len(tokenizer.encode(longer.prompt)) + 4
+
+
+def test_samples_with_the_same_tokens_go_through_the_model_once(tokenizer):
+    model, read = tiny_language_model(), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: read.append(inputs[0].numel()))
+    [completions], _ = complete(model, tokenizer, [replace(REQUEST, n=6, temperature=0)])
+    assert [each.tokens for each in completions] == [24] * 6
+    assert read[-23:] == [1] * 23
+
+
+@pytest.mark.skipif(torch.cpu.get_capabilities()["architecture"] != "x86_64", reason="needs an x86 CPU")
+@pytest.mark.parametrize("precision", ["int8", "bf16"])
+@torch.inference_mode()
+def test_the_fused_cache_gives_the_states_of_reading_each_rollout_whole(precision):
+    exact, model = (tiny_language_model(hidden_size=64, initializer_range=0.1) for _ in range(2))
+    devices.speed_up(model.bfloat16() if precision == "bf16" else model, precision)
+    reader, rng = PrefixReader(model, preamble := tuple(range(100, 130))), random.Random(0)
+    cache, texts = KVCache(model, reader.kv(reader.preamble)), []
+    for start, rest in [(30, (5, 6, 7)), (11, (9,)), (0, (1, 2)), (30, ())]:
+        texts.append((*preamble[:start], *rest))
+        [[prompt]] = reader.read([(None, texts[-1])])
+        cache.add(start, reader.kv(prompt, start))
+    branches = [(row, 3) for row in range(4)]
+    for _ in range(40):
+        texts = [(*texts[row], token) for row, token in branches]
+        expected = torch.stack([exact.model(torch.tensor([text])).last_hidden_state[0, -1] for text in texts])
+        assert ((cache.advance(branches) - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.06
+        branches = [(rng.randrange(len(texts)), rng.randrange(800)) for _ in range(rng.randint(3, 9))]
 
 
 def test_a_stop_string_and_the_token_limit_are_told_apart(tokenizer):

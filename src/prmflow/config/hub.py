@@ -96,14 +96,12 @@ class ModelSource:
 
     def weight_files(self) -> dict[str, str]:
         """The name of the file that holds each weight."""
-        from transformers.modeling_utils import load_state_dict
-
         with self.loading():
             for name in ("model.safetensors", "pytorch_model.bin"):
                 if index := self.file(f"{name}.index.json"):
                     return dict(json.loads(index.read_bytes())["weight_map"])
                 if file := self.file(name):
-                    return dict.fromkeys(load_state_dict(str(file), map_location="meta"), name)
+                    return dict.fromkeys(_weight_names(file), name)
             raise FileNotFoundError("it has no weights.")
 
     def _fetch_shards(self) -> None:
@@ -291,3 +289,12 @@ def fingerprint(folder: Path) -> str:
                 file.seek(offset)
                 total.update(file.read(BLOCK))
     return total.hexdigest()[:16]
+
+
+def _weight_names(file: Path) -> list[str]:
+    if file.suffix == ".safetensors":
+        with safe_open(file, "numpy") as weights:
+            return list(weights.keys())
+    from transformers.modeling_utils import load_state_dict  # It takes seconds to import.
+
+    return list(load_state_dict(str(file), map_location="meta"))

@@ -88,12 +88,16 @@ def _auc(cases: Sequence[tuple[str, float, bool]], numbers: dict[str, int]) -> B
     if truths.all() or not truths.any():
         return None
     families = np.array([numbers[problem] for problem, _, _ in cases])
-    _, ranks = np.unique([score for _, score, _ in cases], return_inverse=True)
+    scores = np.array([score for _, score, _ in cases])
+    order = scores.argsort()
+    rights, wrongs = order[truths[order]], order[~truths[order]]
+    below, up_to = (scores[wrongs].searchsorted(scores[rights], side) for side in ("left", "right"))
+    of_rights, of_wrongs = families[rights], families[wrongs]
 
     def of_draws(draws: Floats) -> float:
-        right, wrong = (np.bincount(ranks, draws[families] * kind) for kind in (truths, ~truths))
-        pairs = right.sum() * wrong.sum()
-        return float(right @ (wrong.cumsum() - wrong / 2) / pairs) if pairs else 0.5
+        right, beaten = draws.take(of_rights), np.concatenate([[0], draws.take(of_wrongs).cumsum()])
+        pairs = right.sum() * beaten[-1]
+        return float((right * (beaten.take(below) + beaten.take(up_to))).sum() / 2 / pairs) if pairs else 0.5
 
     return Bootstrap(len(set(numbers.values())), of_draws)
 

@@ -64,7 +64,7 @@ SIGNATURE = ModelSignature(
 )
 EXAMPLE = {"problem": "A crate holds 6 jars. How many jars are in 7 crates?", "response": "6 * 7 = 42.\nIt is 42."}
 SCRATCH = "registering-"
-SCORING_PACKAGES = ("mlflow", "numpy", "pandas", "psutil", "pydantic", "torch", "transformers")
+SCORING_PACKAGES = ("mlflow", "numba", "numpy", "pandas", "psutil", "pydantic", "torch", "transformers")
 
 DESCRIPTION = """\
 A process reward model, trained by prmflow: it scores each step of a solution.

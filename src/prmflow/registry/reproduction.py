@@ -82,7 +82,12 @@ def reproduce(
             if missing := repro.stale_stages(target, *kept):
                 storage.pull(target, source, missing)
         _restore_parent(target, home)
-        stages = [_stage(target, name, name in redo, recorded[name]) for name in STAGES]
+        stages, stale = [], repro.stale_stages(target)
+        for name in STAGES:
+            if is_stale := name in stale:
+                repro.reproduce(target, name)
+                stale = repro.stale_stages(target)
+            stages.append(StageResult(name, is_stale or name in redo, _differences(target, name, recorded[name])))
     with registry.record(version, "metrics/evaluate.json") as file:
         return Reproduction(stages, weights_hash(target.model) == plan["weights"], AnswerFigures.read(file))
 
@@ -158,9 +163,6 @@ def _is_inside(path: str) -> bool:
     return not PurePath(path).is_absolute() and ".." not in PurePath(path).parts
 
 
-def _stage(workspace: Workspace, name: str, is_redone: bool, recorded: Record) -> StageResult:
-    if is_stale := bool(repro.stale_stages(workspace, name)):
-        repro.reproduce(workspace, name)
-    found = {out["path"]: out["md5"] for out in locked_stages(workspace)[name]["outs"]}
-    differences = [out["path"] for out in recorded["outs"] if found.get(out["path"]) != out["md5"]]
-    return StageResult(name, is_stale or is_redone, differences)
+def _differences(workspace: Workspace, stage: str, recorded: Record) -> list[str]:
+    found = {out["path"]: out["md5"] for out in locked_stages(workspace)[stage]["outs"]}
+    return [out["path"] for out in recorded["outs"] if found.get(out["path"]) != out["md5"]]
