@@ -7,7 +7,7 @@ VLLM_COMMAND := env VLLM_CPU_KVCACHE_SPACE=2 VLLM_CPU_OMP_THREADS_BIND=0-1 VLLM_
 # Compiling all that pip installs takes a minute and a half, so only what gets imported is compiled.
 unexport PYTHONDONTWRITEBYTECODE
 WARM_UP := $(BIN)/python -W ignore -c
-MODELS := prmflow.training.rank, transformers.models.llama.modeling_llama
+MODELS := prmflow.training.rank, prmflow.hardware.int8
 TOOLS := prmflow.flows.retrain, prefect.server.api.server, mlflow.store.tracking.sqlalchemy_store, dvc.cli.parser, \
 	dvc.repo.reproduce
 
@@ -44,6 +44,8 @@ benchmark-%: peers  ## benchmarks/NAME.py, as in `make benchmark-scoring ARGS="-
 
 benchmark-annotation benchmark-sampling benchmark-search benchmark-serving: .venv-vllm/.installed
 
+benchmark-forward benchmark-sampling: .venv/.runtimes
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -67,6 +69,11 @@ peers: .venv/.peers
 
 .venv/.peers: .venv/.installed
 	$(PIP_INSTALL) --editable ".[peers]"
+	touch $@
+
+# llama.cpp is compiled for this processor, which takes minutes.
+.venv/.runtimes: .venv/.installed
+	CMAKE_ARGS=-DGGML_NATIVE=ON $(PIP_INSTALL) --no-binary llama-cpp-python --editable ".[runtimes]"
 	touch $@
 
 .venv-vllm/.installed: .ci/install-vllm

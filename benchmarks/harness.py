@@ -88,7 +88,7 @@ def require_as_good(ours: Sequence[float], theirs: Sequence[float], what: str) -
 
 def require_peer(module: str) -> None:
     if find_spec(module) is None:
-        raise SystemExit(f"The baseline needs {module}. Install the peers with `make peers`.")
+        raise SystemExit(f"The baseline needs {module}. `make benchmark-NAME` installs it.")
 
 
 def _hardware() -> str:

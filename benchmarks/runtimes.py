@@ -1,6 +1,6 @@
 """The peers' CPU runtimes, on a transformers model's own weights: llama.cpp in Q8_0, and OpenVINO in int8.
 
-`make peers` builds llama.cpp for this processor. Both get the token ids from prmflow's tokenizer.
+The Makefile builds llama.cpp for this processor. Both get the token ids from prmflow's tokenizer.
 """
 
 import logging

@@ -109,7 +109,7 @@ class ModelChoice:
             return
         with self._source() as source:
             # Imported here, so that a wrong name is reported before torch's slow import.
-            from prmflow.hardware.devices import compute
+            from prmflow.hardware.devices import compute, keep_freed_memory
             from prmflow.model.checkpoint import open_layout
             from prmflow.model.local import IncrementalScorer, LocalBackend
 
@@ -120,6 +120,7 @@ class ModelChoice:
                 async with open_vllm(source, layout, self._params.runtime) as backend:
                     yield backend
             else:
+                keep_freed_memory()  # The callers are prmflow's own commands. A user's process is left as it is.
                 # On the scoring thread, as loading changes torch's default dtype for the whole process.
                 network = cast("Network", await compute(replace(self, model=source.name).open))
                 yield LocalBackend(IncrementalScorer(network) if incremental else network)

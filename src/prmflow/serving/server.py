@@ -14,7 +14,6 @@ from prmflow.config.params import Params
 from prmflow.core.errors import InputError, without_credentials
 from prmflow.core.progress import note
 from prmflow.domains.domain import Domain, domain_of_model, get_domain
-from prmflow.hardware.devices import keep_freed_memory
 from prmflow.model.batcher import Batcher
 from prmflow.model.servers.endpoint import key_in
 from prmflow.registry.choice import ModelChoice
@@ -67,7 +66,6 @@ class ServerOptions:
 
 def serve(choice: ModelChoice, options: ServerOptions) -> None:
     key = key_in(options.key_variable, "--api-key-variable")
-    keep_freed_memory()
     with _listener(options) as listener:
         if options.policy and options.policy.is_at(*listener.getsockname()[:2]):
             raise InputError("--policy-url is this server's own address. Give one of the two another port.")
