@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -100,8 +101,8 @@ def test_a_run_that_cannot_fit_is_refused_before_any_stage(math_workspace, monke
     monkeypatch.setattr(gpu_plan, "present_gpus", lambda: Gpus(1, 80 * 10**9, 64 * 10**9))
     monkeypatch.setattr("prmflow.hardware.devices.has_bf16", lambda: True)
     live = retrain.LiveRun(workspace := Workspace(math_workspace))
-    with pytest.raises(InputError, match=r"\b64\b.*--set train\.lora_rank=16"):
-        retrain._retrain(workspace, live)
+    with pytest.raises(InputError, match=r"\b64\b.*--set train\.lora_rank=16"), ExitStack() as stack:
+        retrain._retrain(workspace, live, stack)
     live.discard()
     assert not (math_workspace / "outputs").exists()
 

@@ -75,14 +75,14 @@ def has_bf16(on: torch.device | None = None) -> bool:
     """Whether bf16 is native. Emulated, it is slower than fp32."""
     if on.type == "cuda" if on else torch.cuda.is_available():
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return cpu_has("avx512_bf16", "amx_bf16", "bf16")
+    return _cpu_has("avx512_bf16", "amx_bf16", "bf16")
 
 
 def has_amx() -> bool:
-    return cpu_has("amx_bf16")
+    return _cpu_has("amx_bf16")
 
 
-def cpu_has(*features: str) -> bool:
+def _cpu_has(*features: str) -> bool:
     """Whether the processor has any of them."""
     return any(map(torch.cpu.get_capabilities().get, features))
 
@@ -120,7 +120,7 @@ def speed_up(body: nn.Module, precision: str) -> None:
     if precision == "int8":
         from prmflow.hardware.int8 import quantize_model  # No other precision waits for numba.
 
-        quantize_model(body)
+        quantize_model(body, _replaceable_layers(body))
     else:
         prepack(body)
 
@@ -135,11 +135,11 @@ def prepack(model: nn.Module) -> None:
         return
     # oneDNN has no kernel for bf16 on a processor with only AVX2, where plain layers still run.
     if weight.dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        for name in replaceable_layers(model):  # One at a time, so that each old weight is freed first.
+        for name in _replaceable_layers(model):  # One at a time, so that each old weight is freed first.
             model.set_submodule(name, PrepackedLinear(model.get_submodule(name)))
 
 
-def replaceable_layers(model: nn.Module) -> list[str]:
+def _replaceable_layers(model: nn.Module) -> list[str]:
     """The names of the linear layers that the model only calls."""
     kept = {name for code in {type(each).__module__ for each in model.modules()} for name in _read_directly(code)}
     linear = (name for name, module in model.named_modules() if type(module) is nn.Linear)

@@ -3,6 +3,8 @@
 The products are torch's private oneDNN operators, which tests/hardware/test_torch_internals.py checks.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +13,6 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from prmflow.hardware.devices import cpu_has, replaceable_layers
 from prmflow.hardware.kernels import ZERO_POINT, quantize, rms_norm
 
 INT8_MAX = 127
@@ -20,22 +21,26 @@ MAX_WEIGHT_WITHOUT_VNNI = 64
 MLP_TOKENS = 256
 """Enough for a product's full rate, and few enough that the wide activations stay in the processor's cache."""
 PROJECTIONS = ("q_proj", "k_proj", "v_proj")
-MLP_LAYERS = ("gate_proj", "up_proj", "down_proj")
+MLP_LAYERS = {"gate_proj", "up_proj", "down_proj"}
 
 
-def quantize_model(model: nn.Module) -> None:
-    """Replaces the layers one at a time, so that each old weight is freed before the next is copied."""
-    names = replaceable_layers(model)
-    for owner in dict.fromkeys(name.rpartition(".")[0] for name in names):
+def quantize_model(model: nn.Module, layers: Sequence[str]) -> None:
+    """Replaces these linear layers one at a time, so that each old weight is freed before the next is copied."""
+    owned = defaultdict[str, set[str]](set)
+    for owner, _, name in (each.rpartition(".") for each in layers):
+        owned[owner].add(name)
+    for owner, names in owned.items():
         module = model.get_submodule(owner)
-        if all(f"{owner}.{each}" in names for each in MLP_LAYERS) and _is_swiglu(module):
+        if owner and names == MLP_LAYERS and _is_swiglu(module):
             model.set_submodule(owner, Int8Mlp(module))
-        elif all(f"{owner}.{each}" in names for each in PROJECTIONS):
+            continue
+        if names >= set(PROJECTIONS):
             _join_projections(module)
-    for name in replaceable_layers(model):
-        model.set_submodule(name, Int8Linear(model.get_submodule(name)))
+        for name in names:
+            if isinstance(layer := getattr(module, name), nn.Linear):
+                setattr(module, name, Int8Linear(layer))
     for name, module in list(model.named_modules()):
-        if _is_copy_of(module, LlamaRMSNorm) and module.weight.dim() == 1:
+        if _is_copy_of(module, LlamaRMSNorm) and module.get_parameter("weight").dim() == 1:
             model.set_submodule(name, FusedRmsNorm(module))
     model.float()
 
@@ -47,7 +52,8 @@ class Int8Linear(nn.Module):
 
     def __init__(self, *layers: Any) -> None:
         super().__init__()
-        largest = INT8_MAX if cpu_has("avx512_vnni", "avx_vnni") else MAX_WEIGHT_WITHOUT_VNNI
+        has_vnni = any(map(torch.cpu.get_capabilities().get, ("avx512_vnni", "avx_vnni")))
+        largest = INT8_MAX if has_vnni else MAX_WEIGHT_WITHOUT_VNNI
         parts = [_quantized(rows, largest) for layer in layers for rows in layer.weight.detach().split(MLP_TOKENS)]
         weight, scales = map(torch.cat, zip(*parts, strict=True))
         packed = torch.ops.onednn.qlinear_prepack(weight.bitwise_xor_(ZERO_POINT).view(torch.int8), None)
