@@ -158,6 +158,7 @@ print(torch.get_num_threads())
 """
 
 
-def test_int8_takes_no_more_threads_than_torch_was_given():
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+def test_int8_needs_no_folder_for_its_kernels_and_takes_no_more_threads_than_torch_was_given():
+    # That locator has a folder only if NUMBA_CACHE_DIR names one.
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
     assert int(subprocess.check_output([sys.executable, "-c", ONE_THREAD], env=environment)) == 1

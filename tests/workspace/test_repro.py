@@ -109,9 +109,11 @@ def test_an_ignored_lock_file_is_traced_to_its_rule(workspace):
 
 def test_only_a_stage_can_stall(workspace, monkeypatch):
     configure(workspace, runtime__stall_seconds=1)
-    monkeypatch.setattr(repro, "DVC", (sys.executable, "-c", "import time; time.sleep(3.5)"))
-    assert not repro.reproduce(workspace, "train")
-    monkeypatch.setattr(repro, "DVC", ("sh", "-c", '[ "$1" = checkout ] || sleep 60', "dvc"))
+    with monkeypatch.context() as slowed:
+        slowed.setattr(repro, "DVC", ("-c", "import time; time.sleep(3.5)"))
+        assert not repro.reproduce(workspace, "train")
+    stages = {"train": {"cmd": "sleep 60", "outs": ["outputs/weights"]}}
+    (workspace.root / "dvc.yaml").write_text(json.dumps({"stages": stages}))
     with pytest.raises(RunError, match="stall_seconds"):
         repro.reproduce(workspace, "train")
 

@@ -85,7 +85,7 @@ class Int8Mlp(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = [self._of_rows(rows) for rows in x.flatten(0, -2).tensor_split(x[..., 0].numel() // MLP_TOKENS or 1)]
-        return (torch.cat(outputs) if outputs[1:] else outputs[0]).view(x.shape)
+        return (torch.cat(outputs) if outputs[1:] else outputs[0]).view(*x.shape[:-1], -1)
 
     def _of_rows(self, rows: Tensor) -> Tensor:
         quantized, scales = _quantized(rows)

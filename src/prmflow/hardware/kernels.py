@@ -7,6 +7,7 @@ compiler, and keeps the result beside this file. NaN in a row gives NaN out, whi
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -33,16 +34,21 @@ _lock = threading.Lock()
 with ThreadPoolExecutor(1) as _starter:
     _starter.submit(numba.get_num_threads).result()
 
-_OPTIONS: dict[str, Any] = {"fastmath": {"reassoc", "contract", "arcp", "nsz"}, "error_model": "numpy", "cache": True}
+
+def _compiled(loop: Any, **options: Any) -> Any:
+    compiled = numba.njit(fastmath={"reassoc", "contract", "arcp", "nsz"}, error_model="numpy", **options)(loop)
+    with suppress(RuntimeError):  # Where no folder can be written, as in some containers, each process compiles.
+        compiled.enable_caching()
+    return compiled
 
 
 def _inner(loop: Loop) -> Loop:
-    return cast(Loop, numba.njit(**_OPTIONS)(loop))
+    return cast(Loop, _compiled(loop))
 
 
 def _kernel(loop: Callable[..., None]) -> Callable[..., None]:
     """Takes contiguous tensors for arrays, and fills in the first argument: as many threads as torch runs on."""
-    compiled = numba.njit(parallel=True, nogil=True, **_OPTIONS)(loop)
+    compiled = _compiled(loop, parallel=True, nogil=True)
 
     def run(*arguments: Any) -> None:
         with _lock:

@@ -93,8 +93,8 @@ class KVCache:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor, scaling: Scaling) -> Tensor:
             common_keys, common_values = self._preamble[layer].unbind()
             queries = (q * scaling.factor).contiguous().view(len(k), -1, q.shape[2])
-            shared, outputs = torch.bmm(queries, common_keys.mT).float(), torch.empty(queries.shape)
-            cache = self._kv[layer].view(torch.uint16)
+            shared, cache = torch.bmm(queries, common_keys.mT).float(), self._kv[layer].view(torch.uint16)
+            outputs = shared.new_empty(queries.shape)
             attend_own(queries.float(), torch.stack([k, v]).float(), cache, table, spans, shared, outputs)
             return outputs.to(q.dtype).baddbmm_(shared.to(q.dtype), common_values).view(q.shape)
 
