@@ -25,7 +25,7 @@ from prmflow.core.progress import note
 from prmflow.core.tree import ROOT
 from prmflow.domains.math.problems import MathDomain
 from prmflow.domains.prompt import Prompt
-from prmflow.hardware.devices import compute, device
+from prmflow.hardware.devices import compute, device, resolved
 from prmflow.sampling.embedded import EmbeddedEngine, PartialCompletion
 from prmflow.sampling.engines import start_engine
 from prmflow.sampling.sampler import Sampler
@@ -145,7 +145,7 @@ async def compare(arguments: argparse.Namespace) -> Record:
     for side in (ours, *peers.values()):
         side["pass_at_1"] = sum(side.pop("right")) / len(problems)
     ratio = ours["tokens_per_second"] / max(side["tokens_per_second"] for side in peers.values())
-    return {"problems": len(problems), "prmflow": ours, **peers, "ratio": ratio}
+    return {"problems": len(problems), "prmflow": ours | {"precision": resolved("auto")}, **peers, "ratio": ratio}
 
 
 if __name__ == "__main__":

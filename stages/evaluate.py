@@ -14,7 +14,7 @@ async def evaluate(workspace: Workspace, params: Params) -> None:
     remove(workspace.trained)  # DVC has the weights by now.
     calibration = await evaluate_model(workspace, params)
     with atomic_write(workspace.model) as draft:
-        copy_folder(workspace.weights, draft, without=[INHERITED], link_weights=True)
+        copy_folder(workspace.weights, draft, without=[INHERITED])
         calibration.scoring.save(draft)
         own = Fingerprints.of(tree.problem for tree in workspace.training_trees())
         (own | inherited(workspace, params.train)).save(draft)

@@ -33,7 +33,7 @@ def train(workspace: Workspace, params: Params) -> None:
         remove(workspace.trained)
         stores, watched = (workspace.checkpoints, workspace.features), _watched(workspace, params)
         train_model(params.train, trees, result, scoring, params.runtime, *stores, code, watched)
-    copy_folder(result, workspace.weights, without=[REPORT], link_weights=True)
+    copy_folder(result, workspace.weights, without=[REPORT])
     save_inherited(workspace, params.train)
     report = read_json(result / REPORT)
     write_json(workspace.metrics("train"), report["metrics"])

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,21 +57,10 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def copy_folder(source: Path, target: Path, without: Sequence[str] = (), link_weights: bool = False) -> None:
-    """Atomically, and without the files' modes, since those of a cache are read-only.
-
-    `link_weights` is for two folders of prmflow's own, whose files it only ever replaces.
-    """
-
-    def copy(file: str, to: str) -> None:
-        if link_weights and file.endswith(".safetensors") and not Path(file).is_symlink():
-            with suppress(OSError):  # Not every file system has links.
-                return os.link(file, to)
-        shutil.copyfile(file, to)
-        return None
-
+def copy_folder(source: Path, target: Path, without: Sequence[str] = ()) -> None:
+    """Atomically, and without the files' modes, since those of a cache are read-only."""
     with atomic_write(target) as draft:
-        shutil.copytree(source, draft, ignore=shutil.ignore_patterns(*without), copy_function=copy)
+        shutil.copytree(source, draft, ignore=shutil.ignore_patterns(*without), copy_function=shutil.copyfile)
 
 
 def is_taken(path: Path) -> bool:
