@@ -3,9 +3,11 @@
 import asyncio
 import inspect
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from prmflow.config.hub import start_lock
@@ -26,7 +28,9 @@ def run_stage(stage: Callable[..., object]) -> None:
     """Calls `stage(workspace, params, *command_line_arguments)` in the folder where DVC started it."""
     clean_up_on_sigterm()
     collect_garbage_rarely()
-    with exit_on_error():
+    with exit_on_error(), ExitStack() as ending:
+        # After Ctrl-C, Python may still wait for a model's thread. SIGTERM must end that wait without a traceback.
+        ending.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
         # `dvc exp run --temp` works in a copy, and names the original in DVC_ROOT.
         is_experiment = "DVC_EXP_BASELINE_REV" in os.environ
         workspace = Workspace(Path.cwd(), Path(os.environ.get("DVC_ROOT", ".")) if is_experiment else None)

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from urllib.request import proxy_bypass
 
 import httpx
@@ -6,6 +8,7 @@ import pytest
 from requests.utils import should_bypass_proxies
 
 from prmflow.core.processes import quiet_tools
+from prmflow.workspace.creation import create_workspace
 
 
 @pytest.mark.parametrize("given", [{}, {"no_proxy": "intranet"}, {"NO_PROXY": "intranet, other"}, {"NO_PROXY": "*"}])
@@ -25,3 +28,29 @@ def test_prefects_http_library_makes_a_client_behind_a_socks_proxy(scheme, monke
     monkeypatch.setattr(os, "environ", {"all_proxy": f"{scheme}://proxy.invalid:1080/"})
     quiet_tools()
     httpx.Client().close()
+
+
+BUSY_STAGE = """
+import threading, time
+from prmflow.stages.entry import run_stage
+
+def prepare(workspace, params):
+    def compute():
+        time.sleep(1)
+        print(flush=True)
+        time.sleep(600)
+
+    threading.Thread(target=compute).start()
+    raise KeyboardInterrupt
+
+run_stage(prepare)
+"""
+
+
+def test_an_interrupted_stage_whose_model_is_still_busy_ends_in_silence(tmp_path):
+    create_workspace(root := tmp_path / "workspace", "demo", [], [])
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", BUSY_STAGE], cwd=root, **pipes) as stage:
+        assert stage.stdout.readline()
+        stage.terminate()
+        assert b"Traceback" not in stage.communicate(timeout=60)[1]
