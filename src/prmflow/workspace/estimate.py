@@ -18,9 +18,8 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Tree
 from prmflow.data.splits import Splits
 from prmflow.domains.domain import get_domain
-from prmflow.hardware.devices import device, has_bf16, resolved
+from prmflow.hardware.devices import device, has_bf16, resolved, speed_up
 from prmflow.hardware.gpus import present_gpus
-from prmflow.hardware.int8 import Int8Linear
 from prmflow.hardware.shape import MODELS, ModelShape, published_weights
 from prmflow.sampling.journal import Journal
 from prmflow.sampling.sampler import open_journal
@@ -160,8 +159,9 @@ def _weights(source: ModelSource) -> int:
 def _measure_flops(precision: str) -> float:
     size, dtype = 8192 if device().type == "cuda" else 1024, torch.bfloat16 if precision == "bf16" else torch.float32
     matrix = torch.rand(size, size, device=device(), dtype=dtype)
-    linear = torch.nn.Linear(size, size, device=device(), dtype=dtype)
-    layer = Int8Linear(linear) if precision == "int8" else linear
+    layer = torch.nn.Sequential(torch.nn.Linear(size, size, device=device(), dtype=dtype))
+    if precision == "int8":
+        speed_up(layer, precision)
     seconds = []
     for _ in range(10):
         started = time.perf_counter()
