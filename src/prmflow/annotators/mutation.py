@@ -1,26 +1,36 @@
 """Labels with no sampling (HGS-PRM, Ma et al., 2023): a right solution's steps, and the domain's mutants of them."""
 
+import asyncio
 from collections.abc import Iterator
 from itertools import islice
 
 from prmflow.annotators.annotator import Annotation, Annotator
 from prmflow.config.data_stages import AnnotateParams, Mutation, PolicyParams
+from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Label
+from prmflow.domains.domain import Domain
 
 
 async def mutation(annotation: Annotation, params: AnnotateParams) -> list[Label]:
     problem = annotation.tree.problem
     if not problem.worked_solution:
         return []
-    return await annotation.domain.mutate_reference(problem, params.mutation, annotation.counts)
+    labels = await mutate_reference(problem, annotation.domain, params.mutation)
+    kinds = ["neutral" if label.neutral else "positive" if label.value else "negative" for label in labels]
+    annotation.counts.update(kinds or ["references_without_mutants"])
+    return labels
+
+
+async def mutate_reference(problem: Problem, domain: Domain, params: Mutation) -> list[Label]:
+    return await asyncio.to_thread(domain.mutate, problem, domain.reference_steps(problem), params)
 
 
 def mutants_of_right_solutions(annotation: Annotation, params: Mutation) -> list[Label]:
-    """Mutants to add to another annotator's labels, since a small policy's own errors are rarely arithmetic."""
+    """Mutants to add to another annotator's labels. They locate an error, which an outcome does not. May block."""
     problem, labelled = annotation.tree.problem, {label.node for label in annotation.tree.labels}
     right = [each.path for each in annotation.tree.started_at(ROOT) if each.correct]
     if problem.worked_solution:
-        right.append(problem.worked_steps)
+        right.append(annotation.domain.reference_steps(problem))
     mutated = filter(None, (annotation.domain.mutate(problem, steps, params) for steps in dict.fromkeys(right)))
     labels = {label.node: label for own in islice(mutated, params.right_solutions) for label in own}
     new = [label for node, label in labels.items() if node not in labelled]

@@ -68,7 +68,7 @@ async def annotate_tree(
         # Solutions that share a prefix give its label more than once.
         annotation.tree.labels = list(dict.fromkeys(await annotator.label(annotation, params)))
     if params.mutation.right_solutions and not annotator.needs_reference and not tree.logs:
-        annotation.tree.labels += mutants_of_right_solutions(annotation, params.mutation)
+        annotation.tree.labels += await asyncio.to_thread(mutants_of_right_solutions, annotation, params.mutation)
     labels = annotation.tree.labels
     annotation.counts.update(
         problems=1,

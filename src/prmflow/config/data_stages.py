@@ -207,7 +207,7 @@ class Mutation(Section):
     mutants_per_line: PositiveInt = 2
     """Most mutants per line of a reference solution."""
     right_solutions: NonNegativeInt = 0
-    """With another method, on math: also mutate this many correct solutions per problem, sampled ones first."""
+    """With another method: also mutate this many correct solutions per problem, sampled ones first."""
 
 
 class PinnedModel(Section):

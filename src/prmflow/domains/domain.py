@@ -4,7 +4,6 @@ import ast
 import inspect
 import textwrap
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import astuple, is_dataclass, replace
@@ -93,11 +92,8 @@ class Domain(ABC):
         """Labels for a right solution's steps, and for wrong versions of them. Empty if none can be made."""
         return []
 
-    async def mutate_reference(self, problem: Problem, params: Mutation, counts: Counter[str]) -> list[Label]:
-        labels = self.mutate(problem, problem.worked_steps, params)
-        kinds = ["positive" if label.value else "negative" for label in labels]
-        counts.update(kinds or ["references_without_arithmetic"])
-        return labels
+    def reference_steps(self, problem: Problem) -> Node:
+        return problem.worked_steps
 
     # Reading data
 

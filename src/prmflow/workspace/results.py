@@ -1,9 +1,10 @@
 """A workspace's results: measuring its model on the held-out sets, and reading scores and headline figures back."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import chain
 
 from prmflow.annotators.annotator import get_annotator
+from prmflow.annotators.mutation import mutate_reference
 from prmflow.config.params import Params
 from prmflow.core.concurrency import for_each
 from prmflow.core.files import count_records
@@ -121,7 +122,7 @@ async def mutated_trees(workspace: Workspace, split: str, params: Params) -> lis
     problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
 
     async def label(problem: Problem) -> Tree:
-        labels = await domain.mutate_reference(problem, params.annotate.mutation, Counter())
+        labels = await mutate_reference(problem, domain, params.annotate.mutation)
         progress.advance()
         return Tree(problem, labels=labels)
 

@@ -2,15 +2,18 @@ import asyncio
 import io
 import json
 import tokenize
-from collections import Counter
 from difflib import SequenceMatcher
 
 import pytest
 
-from prmflow.config.data_stages import Mutation
+from prmflow.annotators.annotator import Models
+from prmflow.annotators.run import annotate_tree
+from prmflow.config.data_stages import AnnotateParams, CodeParams, Mutation
 from prmflow.core.problem import Problem
 from prmflow.core.splitter import code_in, parse, starter, statements, whole_program
+from prmflow.core.tree import Rollout, Tree
 from prmflow.domains.code.mutants import mutants, mutation_labels
+from prmflow.domains.code.programs import CodeDomain
 
 
 def mutants_of(source, per_step=99):
@@ -86,8 +89,7 @@ def test_every_mutant_of_mbpp_differs_in_one_place_and_in_no_white_space_around_
 def test_the_tests_sort_mutants_into_neutral_and_negative(sandbox, monkeypatch):
     monkeypatch.setattr("prmflow.domains.code.mutants.LEAST_SECONDS", 0.05)
     steps = ("def f(n):\n", "    while n > 9:\n", "        n -= 9\n", "    return n\n")
-    problem, counts = Problem("Reduce.", "assert f(20) == 2", {"solution": "".join(steps)}), Counter()
-    labels = asyncio.run(mutation_labels(problem, sandbox, Mutation(mutants_per_line=9), counts))
+    labels = mutation_labels(Problem("Reduce.", "assert f(20) == 2"), steps, sandbox, Mutation(mutants_per_line=9))
     assert [(each.node, each.value, each.neutral) for each in labels[:4]] == [
         (steps[:n], 1, False) for n in range(1, 5)
     ]
@@ -101,7 +103,18 @@ def test_the_tests_sort_mutants_into_neutral_and_negative(sandbox, monkeypatch):
     assert {each.node[-1].strip() for each in labels if each.value == 0} == {
         *("while n < 9:", "n += 9", "n *= 9", "n -= 8", "n -= 10")
     }
-    assert counts == {"positive": 4, "neutral": 3, "negative": 5}
+
+
+@pytest.mark.usefixtures("bubblewrap")
+@pytest.mark.parametrize(("passes", "mutant"), [(True, "x - x"), (False, "2 / x")])
+def test_a_program_that_passed_is_mutated_beside_its_outcome_and_else_the_reference(passes, mutant):
+    problem = Problem("Double.", "assert f(3) == 6", {"solution": "def f(x):\n    return 2 * x"})
+    steps = ("def f(x):\n", "    return x + x" if passes else "    return x")
+    tree = Tree(problem, [Rollout((), steps, "finished", 9, "p", 0, "".join(steps), passes)])
+    settings = AnnotateParams(method="outcome", mutation={"right_solutions": 1, "mutants_per_line": 9})
+    labels = asyncio.run(annotate_tree(tree, Models(None, CodeDomain(CodeParams())), settings)).tree.labels
+    assert {each.node: each.value for each in labels if each.source == "rollouts"}[steps] == passes
+    assert f"return {mutant}" in [each.node[-1].strip() for each in labels if each.source == "mutation"]
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,13 @@
 import asyncio
 import json
 import re
-from collections import Counter
 
 import pytest
 
-from prmflow.annotators.annotator import Models
+from prmflow.annotators.annotator import Annotation, Models
+from prmflow.annotators.mutation import mutation
 from prmflow.annotators.run import annotate_tree
-from prmflow.config.data_stages import AnnotateParams, Mutation
+from prmflow.config.data_stages import AnnotateParams
 from prmflow.core.problem import Problem
 from prmflow.core.tree import ROOT, Rollout, Tree
 from prmflow.data.builtin import builtin_problems
@@ -20,8 +20,9 @@ def mutants_of(line, question="", answer=""):
 
 
 def labels_of(problem, **settings):
-    counts = Counter()
-    return asyncio.run(MathDomain().mutate_reference(problem, Mutation(**settings), counts)), counts
+    params = AnnotateParams(method="mutation", mutation=settings)
+    annotation = Annotation(Tree(problem), Models(None, MathDomain()), params)
+    return asyncio.run(mutation(annotation, params)), annotation.counts
 
 
 def test_a_mutant_has_a_wrong_result_or_rightly_works_out_the_wrong_thing():
@@ -91,7 +92,7 @@ def test_mutants_are_wrong_siblings_of_the_references_lines_with_no_calculator_n
 
 def test_a_reference_with_no_equation_gives_no_labels_and_is_counted():
     problem = Problem("How many of 9?", "4", {"solution": "By symmetry.\nThe answer is 4."})
-    assert labels_of(problem) == ([], {"references_without_arithmetic": 1})
+    assert labels_of(problem) == ([], {"references_without_mutants": 1})
 
 
 def test_most_lines_of_gsm8k_get_a_mutant(public_data):

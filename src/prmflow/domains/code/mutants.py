@@ -5,25 +5,24 @@ change the formatting, and a model would learn to tell mutants by that.
 """
 
 import ast
-import asyncio
 import random
 import re
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain, islice, pairwise, zip_longest
 from typing import NamedTuple, TypeVar
 
 from prmflow.config.data_stages import Mutation
 from prmflow.core.problem import Problem
-from prmflow.core.splitter import parse, statements, whole_program
-from prmflow.core.tree import MUTATION, Label, labels_up_to
+from prmflow.core.splitter import parse, whole_program
+from prmflow.core.tree import MUTATION, Label, Node, labels_up_to
 from prmflow.domains.code.sandbox import Sandbox
 
 LEAST_SECONDS = 1.0
-"""The CPU time that a mutant gets, however fast its reference is."""
+"""The CPU time that a mutant gets, however fast its original is."""
 SLOWDOWN_ALLOWED = 3
-"""A mutant may take this many times its reference's time, so that a slow reference's mutants do not all fail."""
+"""A mutant may take this many times its original's time, so that a slow program's mutants do not all fail."""
 
 ARITHMETIC = {"+": "- *", "-": "+ *", "*": "+ /", "/": "* //", "//": "/ %", "%": "// *", "**": "*"}
 BITWISE = {"&": "| ^", "|": "& ^", "^": "& |", "<<": ">>", ">>": "<<"}
@@ -47,29 +46,18 @@ class Site(NamedTuple):
     replacements: Sequence[str]
 
 
-async def mutation_labels(problem: Problem, sandbox: Sandbox, params: Mutation, counts: Counter[str]) -> list[Label]:
-    """The reference's statements are positive. A mutant is neutral if the tests still pass, and else negative."""
-    steps = tuple(statements(problem.worked_solution + "\n"))
+def mutation_labels(problem: Problem, steps: Node, sandbox: Sandbox, params: Mutation) -> list[Label]:
+    """A passing program's statements are positive. A mutant is neutral if the tests still pass, and else negative."""
     program = whole_program(problem.question, "".join(steps))
-    head = program.removesuffix("".join(steps))
-    reference = await asyncio.to_thread(sandbox.run, program, problem.answer)
-    if not reference.passed:
-        counts["references_that_failed"] += 1
+    head, original = program.removesuffix("".join(steps)), sandbox.run(program, problem.answer)
+    if not original.passed:
         return []
-    seconds = max(LEAST_SECONDS, SLOWDOWN_ALLOWED * reference.seconds)
-
-    async def label(index: int, mutant: str) -> Label:
-        node = (*steps[:index], mutant)
-        verdict = await asyncio.to_thread(
-            sandbox.run, head + "".join(node + steps[index + 1 :]), problem.answer, seconds
-        )
-        counts["neutral" if verdict.passed else "negative"] += 1
-        return Label(node, float(verdict.passed), 0, MUTATION, neutral=verdict.passed)
-
-    changed = enumerate(mutants(head, steps, params.mutants_per_line, problem.id))
-    labels = await asyncio.gather(*(label(index, mutant) for index, own in changed for mutant in own))
-    counts["positive"] += len(steps)
-    return labels_up_to(steps, -1, MUTATION) + labels
+    seconds, labels = max(LEAST_SECONDS, SLOWDOWN_ALLOWED * original.seconds), labels_up_to(steps, -1, MUTATION)
+    for index, own in enumerate(mutants(head, steps, params.mutants_per_line, problem.id)):
+        for node in ((*steps[:index], mutant) for mutant in own):
+            passed = sandbox.run(head + "".join(node + steps[index + 1 :]), problem.answer, seconds).passed
+            labels.append(Label(node, float(passed), 0, MUTATION, neutral=passed))
+    return labels
 
 
 def mutants(head: str, steps: Sequence[str], per_step: int, seed: str) -> list[list[str]]:

@@ -3,7 +3,6 @@
 import ast
 import asyncio
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -15,7 +14,7 @@ from prmflow.config.params import Params
 from prmflow.core.completions import Complete, Completion, Request
 from prmflow.core.files import Record
 from prmflow.core.problem import Problem
-from prmflow.core.splitter import FENCE, Splitter, parse, starter, statement_ends, whole_program
+from prmflow.core.splitter import FENCE, Splitter, parse, starter, statement_ends, statements, whole_program
 from prmflow.core.steps import after_thinking
 from prmflow.core.tree import Label, Node, Rollout
 from prmflow.data.collection import Collection
@@ -118,8 +117,11 @@ class CodeDomain(Domain):
 
         return check
 
-    async def mutate_reference(self, problem: Problem, params: Mutation, counts: Counter[str]) -> list[Label]:
-        return await mutation_labels(problem, self.sandbox, params, counts)
+    def mutate(self, problem: Problem, steps: Node, params: Mutation) -> list[Label]:
+        return mutation_labels(problem, steps, self.sandbox, params)
+
+    def reference_steps(self, problem: Problem) -> Node:
+        return tuple(statements(problem.worked_solution + "\n"))
 
     def read_problems(
         self, rows: Iterable[Row], params: PrepareParams, skipped: list[dict[str, str]]
