@@ -98,6 +98,18 @@ def test_stored_features_the_checkpoint_and_plain_transformers_give_the_same_sco
     assert [each.positive for each in StoredScorer(store, load_head(folder)).probabilities(solutions)] == expected
     assert load_head(folder).layer == 2
 
+    growing = StoredScorer(FeatureStore(tmp_path / "grown", params, ScoringConfig(), True), load_head(folder))
+    growing.probabilities([(question, steps[:1]) for question, steps in solutions])
+    assert [each.positive for each in growing.probabilities(solutions)] == expected
+
+
+def test_an_incremental_store_reads_each_token_of_a_growing_solution_once(tmp_path, backbone):
+    store, (question, steps) = FeatureStore(tmp_path, frozen(backbone), ScoringConfig(), True), UNSEEN[0]
+    scorer = StoredScorer(store, Head(store.layers[0], "tokens", torch.ones(1, 32)))
+    for depth in range(1, len(steps) + 1):
+        scorer.probabilities([(question, steps[:depth])])
+    assert store._backbone._reader.tokens_read == store.encoder.length(question, steps)
+
 
 @pytest.mark.parametrize("loss", ["chain", "soft", "hard", "visit_weighted", "pairwise", "three_class", "outcome"])
 def test_each_loss_learns_a_planted_signal(tmp_path, wide, loss):

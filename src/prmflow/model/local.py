@@ -15,14 +15,12 @@ from functools import cache, partial
 from itertools import islice
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
 import torch
-from torch.nn.functional import embedding_bag
 
 from prmflow.config.hub import ModelSource
 from prmflow.core.errors import RunError
 from prmflow.core.progress import beat, note
-from prmflow.hardware.devices import compute, to_device
+from prmflow.hardware.devices import compute
 from prmflow.hardware.gpus import visible_ids
 from prmflow.hardware.layout import Placement
 from prmflow.hardware.memory import CACHE_BYTES
@@ -32,7 +30,7 @@ from prmflow.model.checkpoint import load_network
 from prmflow.model.classifier import head_of
 from prmflow.model.encoder import Encoded
 from prmflow.model.network import Network, to_probabilities
-from prmflow.model.prefixes import CachedSequence, PrefixReader
+from prmflow.model.prefixes import CachedSequence, PrefixReader, group_means
 from prmflow.model.scores import ScoringConfig, Solution, StepProbabilities
 
 MAX_CACHED_SEQUENCES = 10_000
@@ -120,9 +118,8 @@ class IncrementalScorer:
             for each, own in zip(sequences, cached, strict=True)
             for step in each.ends
         ]
-        spans = [slots for step in steps for slots in step]
-        hidden = self.reader.hidden(np.concatenate(spans))
-        return _means(_means(hidden.float(), list(map(len, spans))), list(map(len, steps))).to(hidden.dtype)
+        spans = self.reader.span_means([slots for step in steps for slots in step])
+        return group_means(spans, list(map(len, steps))).to(self.network.module.dtype)
 
 
 def load_incremental(
@@ -138,12 +135,6 @@ def load_incremental(
     network = load_network(source, layout, step_tag, fast=fast)
     scoring = replace(network.scoring, neutral=neutral or network.scoring.neutral)
     return IncrementalScorer(replace(network, scoring=scoring), cache_bytes)
-
-
-def _means(rows: torch.Tensor, counts: list[int]) -> torch.Tensor:
-    """The mean of each group of consecutive rows."""
-    starts = to_device(np.cumsum([0, *counts[:-1]]), rows.device)
-    return embedding_bag(torch.arange(len(rows), device=rows.device), rows, starts, mode="mean")
 
 
 def _key(sequence: Encoded) -> Hashable:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from prmflow.hardware.devices import to_device
 from prmflow.hardware.memory import CACHE_BYTES, KEYS_PER_PASS, RUN_TOKENS, TOKENS_PER_PASS
@@ -80,6 +81,10 @@ class PrefixReader:
     def hidden(self, slots: SlotNumbers) -> Tensor:
         """The last hidden states of the tokens in `slots`: [tokens, hidden size]."""
         return self._hidden[to_device(slots, self.model.device)]
+
+    def span_means(self, spans: Sequence[SlotNumbers]) -> Tensor:
+        """Each span's mean hidden state, in fp32."""
+        return group_means(self.hidden(np.concatenate(spans)).float(), list(map(len, spans)))
 
     def kv(self, sequence: CachedSequence, start: int = 0) -> Tensor:
         """The keys and values from token `start` on: [layers, 2, key heads, tokens, head size]."""
@@ -240,6 +245,12 @@ def forward(model: Any, tokens: Sequence[int], positions: Sequence[int], attend:
         output = model.base_model(input_ids=ids, position_ids=position_ids, **attending(model, attend))
     hidden: Tensor = output.last_hidden_state[0]
     return hidden
+
+
+def group_means(rows: Tensor, counts: list[int]) -> Tensor:
+    """The mean of each group of consecutive rows."""
+    starts = to_device(np.cumsum([0, *counts[:-1]]), rows.device)
+    return embedding_bag(torch.arange(len(rows), device=rows.device), rows, starts, mode="mean")
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:

@@ -1,6 +1,6 @@
 """A frozen backbone's features: its prompt, its forward pass, and a cache so that no step is computed twice."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,12 +19,13 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import atomic_write, digest
 from prmflow.core.progress import Progress, beat, note
 from prmflow.hardware.devices import device, loading_dtype, resolved, speed_up
+from prmflow.model.attention import shares_prefixes
 from prmflow.model.classifier import blocks_of, logit_scale, stored_head, without_load_report
 from prmflow.model.encoder import Encoded, Encoder
 from prmflow.model.network import arithmetic_tokens, context_length
 from prmflow.model.packing import span_means
 from prmflow.model.preambles import Preambles
-from prmflow.model.prefixes import trie_size
+from prmflow.model.prefixes import PrefixReader, Tokens, trie_size
 from prmflow.model.scores import Framing, ScoringConfig
 from prmflow.training.backbone import backbone_config, final_norm, layers_at, load_classifier, outputs_of
 from prmflow.training.objective import get_objective
@@ -54,46 +55,63 @@ class NextTokens(NamedTuple):
 
 
 class FrozenBackbone:
-    def __init__(self, params: TrainParams, layers: Sequence[int], precision: str, by_token: bool) -> None:
+    def __init__(
+        self, params: TrainParams, layers: Sequence[int], precision: str, by_token: bool, is_incremental: bool
+    ) -> None:
         network = load_classifier(params, loading_dtype(precision), outputs_of(params), max(layers))
         self._network = network.to(device()).eval()
         self._layers, self._body, self._by_token = layers, self._network.base_model, by_token
         speed_up(self._body, precision)
         self._norm, self._earlier, self._preambles = final_norm(self._body), list[Tensor](), Preambles()
+        self._reader = PrefixReader(self._network) if is_incremental else None
         # Families number their `hidden_states` in different ways, and those would keep every layer's.
         for layer in layers[:-1]:
             blocks_of(self._body)[layer - 1].register_forward_hook(self._keep)
+        self._body.register_forward_pre_hook(lambda *_: self._earlier.clear())
+        self._body.register_forward_hook(self._join)
 
     @torch.inference_mode()
     def features(self, parts: Sequence[Encoded]) -> Tensor:
         """[rows, spans, layers, hidden size]. A row is a token, or a part: its last token, then its pooled spans."""
         rows = [self._rows(each.spans(*each.ends)) for each in parts]
         spans = [(each.tokens, [span for row in own for span in row]) for each, own in zip(parts, rows, strict=True)]
-        means = span_means(self._network, spans, self._hidden_states, PASS_TOKENS, self._preambles)
+        if self._reader and shares_prefixes(self._network.config, max(len(each.tokens) for each in parts)):
+            means = torch.cat(list(_incremental_means(self._reader, spans))).cpu()
+        else:
+            means = span_means(self._network, spans, self._hidden_states, PASS_TOKENS, self._preambles)
         return means.view(sum(map(len, rows)), len(rows[0][0]), len(self._layers), -1)
 
     def _rows(self, spans: Sequence[range]) -> list[list[range]]:
         return [[range(token, token + 1)] for token in spans[0]] if self._by_token else [[spans[0][-1:], *spans]]
 
     def _hidden_states(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
-        """The chosen layers' hidden states after the final norm, as a model truncated there would give them."""
-        self._earlier.clear()
-        last = self._body(**inputs).last_hidden_state
-        return torch.cat([*self._earlier, last], 2).flatten(0, 1)[positions]
+        hidden: Tensor = self._body(**inputs).last_hidden_state
+        return hidden.flatten(0, 1)[positions]
 
     def _keep(self, block: Any, inputs: Any, output: Any) -> None:
         self._earlier.append(self._norm(output[0] if isinstance(output, tuple) else output))
 
+    def _join(self, body: Any, inputs: Any, output: Any) -> None:
+        """The chosen layers' hidden states after the final norm, as a model truncated there would give them."""
+        output.last_hidden_state = torch.cat([*self._earlier, output.last_hidden_state], 2)
+
+
+def _incremental_means(reader: PrefixReader, sequences: Sequence[tuple[Tokens, list[range]]]) -> Iterator[Tensor]:
+    spans = (own for _, own in sequences)
+    for cached in reader.read([(None, tokens) for tokens, _ in sequences]):
+        yield reader.span_means([each.slots[span.start : span.stop] for each in cached for span in next(spans)])
+
 
 class FeatureStore:
-    def __init__(self, root: Path, params: TrainParams, scoring: ScoringConfig) -> None:
+    def __init__(self, root: Path, params: TrainParams, scoring: ScoringConfig, is_incremental: bool = False) -> None:
         """`params` must name the backbone by a revision that does not move.
 
         `scoring` is a trained head's if it has a readout, and the features are then of the kind that it was fitted on.
+        A store that `is_incremental` keeps the keys and values of what it has read, for solutions that grow.
         """
         source, question = backbone_source(params), params.frozen.question
         self.tokenizer, self._params, self._precision = source.load(AutoTokenizer), params, resolved(params.precision)
-        self.backbone_name, self._damaged = source.name, set[Path]()
+        self.backbone_name, self._damaged, self._is_incremental = source.name, set[Path](), is_incremental
         config = (whole := backbone_config(params)).get_text_config()
         self.context, self._width, self._last_layer = (
             context_length(config),
@@ -125,7 +143,7 @@ class FeatureStore:
 
     @cached_property
     def _backbone(self) -> FrozenBackbone:
-        return FrozenBackbone(self._params, self.layers, self._precision, self._by_token)
+        return FrozenBackbone(self._params, self.layers, self._precision, self._by_token, self._is_incremental)
 
     def next_tokens(self, layer: int) -> NextTokens | None:
         """The language model's head reads the last layer only, and a surprise belongs to a single token."""

@@ -51,12 +51,15 @@ class StoredScorer:
             placed.append((problem, parts, fitting))
             by_problem[problem] += parts
         store.fill(by_problem)  # Together, so that they share forward passes.
-        found = []
+        rows, found = {problem: self._logits(problem, own) for problem, own in by_problem.items()}, []
         for problem, parts, fitting in placed:
-            logits = store.features({problem: parts}, head.readout, head.layer) @ head.weights.T
+            logits, rows[problem] = rows[problem].tensor_split([sum(map(store.rows_of, parts))])
             scored = [each.by_token() for each in parts] if head.readout == "tokens" else parts
             found.append(to_probabilities(logits, scored, fitting, self.scoring, name))
         return found
+
+    def _logits(self, problem: str, parts: list[Encoded]) -> Tensor:
+        return self.store.features({problem: parts}, self.head.readout, self.head.layer) @ self.head.weights.T
 
 
 def load_head(folder: Path) -> Head:
