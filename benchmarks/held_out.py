@@ -1,13 +1,11 @@
 """What the comparisons measure each head on, and how the figures of its seeds are put together."""
 
-import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
 import numpy as np
-from label_sets import Trained
+from search_gains import search_all
 
 from prmflow.annotators.annotator import Annotation, Models
 from prmflow.annotators.mutation import mutants_of_right_solutions
@@ -21,13 +19,13 @@ from prmflow.data.sources import read_file
 from prmflow.domains.domain import get_domain
 from prmflow.evaluation.figures import Estimate
 from prmflow.evaluation.first_errors import word_baseline
-from prmflow.evaluation.held_out import answered, collect_samples, score_solutions
+from prmflow.evaluation.held_out import score_solutions, score_trees
 from prmflow.evaluation.intervals import RESAMPLES, Bootstrap, Floats
 from prmflow.evaluation.step_metrics import STEP_METRICS
-from prmflow.evaluation.votes import outcomes, ranking
-from prmflow.model.batcher import UNMERGED, Batcher
-from prmflow.model.local import LocalBackend
-from prmflow.model.scores import AGGREGATIONS
+from prmflow.evaluation.votes import outcomes
+from prmflow.model.batcher import Batcher
+from prmflow.sampling.sampler import open_policy
+from prmflow.search.explorer import SearchModels
 from prmflow.workspace.folder import Workspace
 
 
@@ -41,21 +39,16 @@ Figures = dict[str, Figure]
 
 
 class TestSets:
-    def __init__(self, workspace: Workspace, real_errors: Path | None) -> None:
-        self._domain = get_domain(workspace.params())
-        self._validation, test, extra = (
-            [tree for tree in read_trees(workspace.samples(split)) if tree.rollouts]
-            for split in ("validation", "test", "extra")
-        )
-        if not test:
-            raise InputError("The comparisons report on test, which has no samples. Raise generate.samples.test.")
-        self._sampled = test + extra
+    def __init__(self, workspace: Workspace, split: str, real_errors: Path | None) -> None:
+        self._workspace, self._params, self._domain = workspace, workspace.params(), get_domain(workspace.params())
+        self._sampled = [tree for tree in read_trees(workspace.samples(split)) if tree.rollouts]
+        if not self._sampled:
+            raise InputError(f"There are no samples of {split} to report on. Raise generate.samples.{split}.")
         models = Models(cast(Policy, None), self._domain)  # Mutation samples nothing.
-        self._labelled = {"planted": [own for tree in test if (own := _planted(tree, models)).labels]}
+        self._labelled = {"planted": [own for tree in self._sampled if (own := _planted(tree, models)).labels]}
         if real_errors:
-            self._labelled["real"] = read_sources(
-                [read_file(real_errors)], PrepareParams(), self._domain, real_errors
-            ).labelled
+            sources = [read_file(real_errors)]
+            self._labelled["real"] = read_sources(sources, PrepareParams(), self._domain, real_errors).labelled
 
     def description(self) -> Record:
         """The sizes of the sets, and what a step's position and words alone reach on them."""
@@ -68,34 +61,28 @@ class TestSets:
             figures |= {key: round(each.value, 4) for key, each in metrics.items() if each}
         return figures
 
-    def calibrated(self, trained: Trained) -> Trained:
-        """With the aggregation that ranks best on validation, since no one suits all kinds of labels."""
-        problems = [
-            collect_samples(tree, self._domain, trained.model.probabilities(answered(tree)))
-            for tree in self._validation
-        ]
-        choices = [replace(trained.scoring, aggregation=name) for name in AGGREGATIONS]
-        return replace(
-            trained, scoring=max(choices, key=lambda scoring: sum(ranking(each, scoring) or 0 for each in problems))
-        )
+    async def measure(self, scorers: Sequence[Batcher]) -> list[Figures]:
+        """The search is the workspace's."""
+        params, problems, figures = self._params, [tree.problem for tree in self._sampled], []
+        settings = params.search.applied_to(params.policy)
+        async with open_policy(settings, self._domain, params.runtime, self._workspace.journals) as policy:
+            models = [SearchModels(policy, scorer, policy, self._domain, scorer) for scorer in scorers]
+            contenders = {str(index): (own, params.search) for index, own in enumerate(models)}
+            searches = await search_all(problems, contenders, params.runtime.concurrency)
+        for scorer, own in zip(scorers, searches.values(), strict=True):
+            metrics = {"search": _mean([each.graded.is_right for each in own])} | await self._on_stored(scorer)
+            metrics["search_tokens"] = _mean([each.graded.tokens for each in own])
+            figures.append({name: Figure(each.value, each.resampled()) for name, each in metrics.items() if each})
+        return figures
 
-    def measure(self, trained: Trained) -> Figures:
-        scoring, problems = (
-            trained.scoring,
-            [
-                collect_samples(tree, self._domain, trained.model.probabilities(answered(tree)))
-                for tree in self._sampled
-            ],
-        )
-        ranks, vote, majority = (
-            outcomes(problems, name, scoring) for name in ("ranking", "weighted_vote", "majority_vote")
-        )
-        metrics = {"ranking": _mean(np.array(ranks.values)), "vote_gain": _mean(np.array((vote - majority).values))}
+    async def _on_stored(self, scorer: Batcher) -> dict[str, Bootstrap | None]:
+        scored = await score_trees(self._sampled, len(self._sampled), self._domain, scorer, "rerank")
+        samples, scoring = [own for _, own in scored], scorer.scoring
+        metrics = {name: _mean(outcomes(samples, name, scoring).values) for name in ("ranking", "weighted_vote")}
         for name, trees in self._labelled.items():
-            scorer = Batcher(LocalBackend(trained.model), batch_size=UNMERGED)
-            solutions = asyncio.run(score_solutions(trees, scorer, f"score the {name} errors"))
+            solutions = await score_solutions(trees, scorer, f"score the {name} errors")
             metrics |= {f"{name}_{metric}": of(solutions, scoring) for metric, of in STEP_METRICS.items()}
-        return {name: Figure(each.value, each.resampled()) for name, each in metrics.items() if each}
+        return metrics
 
 
 def over_seeds(seeds: Sequence[Figures], rivals: Sequence[Figures]) -> Record:
@@ -124,5 +111,6 @@ def _planted(tree: Tree, models: Models) -> Tree:
     return Tree(tree.problem, labels=mutants_of_right_solutions(annotation, Mutation(right_solutions=1)))
 
 
-def _mean(values: Floats) -> Bootstrap | None:
-    return Bootstrap(len(values), lambda draws: float(draws @ values / draws.sum())) if len(values) else None
+def _mean(values: Sequence[float]) -> Bootstrap | None:
+    own = np.array(values, float)
+    return Bootstrap(len(values), lambda draws: float(draws @ own / draws.sum())) if values else None

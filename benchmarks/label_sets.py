@@ -3,7 +3,6 @@
 import asyncio
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 from prmflow.annotators.annotator import Models
@@ -13,39 +12,19 @@ from prmflow.core.errors import InputError
 from prmflow.core.files import Record
 from prmflow.core.progress import Progress
 from prmflow.core.tree import Tree
-from prmflow.model.local import SyncModel
-from prmflow.model.scores import Scored, ScoringConfig
-from prmflow.workspace.folder import Workspace
-from prmflow.workspace.models import open_sampler
+from prmflow.sampling.sampler import Sampler
 
 
-@dataclass(frozen=True)
-class Trained:
-    model: SyncModel
-    scoring: ScoringConfig
-
-    async def score(self, question: str, steps: Sequence[str]) -> Scored:
-        return self.scoring.read(self.model.probabilities([(question, steps)])[0], len(steps))
-
-
-def annotated(
-    pool: Sequence[Tree], settings: Record, workspace: Workspace, selector: Trained | None = None
-) -> list[Tree]:
-    """Rollouts go to the workspace's journal, so they are sampled once."""
+async def annotated(pool: Sequence[Tree], settings: Record, policy: Sampler) -> list[Tree]:
     params = AnnotateParams(**settings)
 
-    async def label_all() -> list[Tree]:
-        async with open_sampler(workspace.params(), workspace.journals) as policy:
-
-            async def label(tree: Tree) -> Tree:
-                annotation = await annotate_tree(tree, Models(policy, policy.domain, selector=selector), params)
-                progress.advance()
-                return annotation.tree
-
-            return await asyncio.gather(*map(label, pool))
+    async def label(tree: Tree) -> Tree:
+        annotation = await annotate_tree(tree, Models(policy, policy.domain), params)
+        progress.advance()
+        return annotation.tree
 
     with Progress(f"annotate by {params.method}", len(pool), "problems") as progress:
-        return asyncio.run(label_all())
+        return await asyncio.gather(*map(label, pool))
 
 
 def at_cost(trees: Sequence[Tree], tokens: int, seed: int) -> list[Tree]:
@@ -54,4 +33,5 @@ def at_cost(trees: Sequence[Tree], tokens: int, seed: int) -> list[Tree]:
     costs = list(accumulate(sum(each.tokens for each in tree.rollouts) for tree in shuffled))
     if costs[-1] < tokens:
         raise InputError(f"All {len(trees)} problems cost only {costs[-1]} tokens. Lower --tokens.")
-    return [tree for tree, cost in zip(shuffled, costs, strict=True) if cost <= tokens]
+    paid = {tree.problem.id for tree, cost in zip(shuffled, costs, strict=True) if cost <= tokens}
+    return [tree for tree in trees if tree.problem.id in paid]

@@ -11,14 +11,14 @@ from .entry import run_stage
 
 
 async def search(workspace: Workspace, params: Params) -> None:
-    figures = {}
+    sets = {}
     if params.search.methods:
         trained_on = Fingerprints.load(workspace.model / FINGERPRINTS)
         trees = trained_on.unseen_trees(workspace.samples(params.search.split), params.prepare.near_duplicate)
-        async with open_search_models(params, workspace.model, workspace.journals) as models:
-            figures = await evaluate_searches(trees, models, params.search, params.runtime.concurrency)
-    write_figures(workspace.metrics("search"), figures)
-    write_search_plot(workspace.plot("search"), figures)
+        async with open_search_models(params, workspace.model, workspace) as models:
+            sets = await evaluate_searches(trees, models, params.search, params.runtime.concurrency)
+    write_figures(workspace.metrics("search"), {name: figures for name, (figures, _) in sets.items()})
+    write_search_plot(workspace.plot("search"), sets)
 
 
 if __name__ == "__main__":

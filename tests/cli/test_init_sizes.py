@@ -192,7 +192,7 @@ def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
 
 def test_code_with_no_reference_to_mutate_is_sampled(init):
     params, _ = init([{"question": words(each, 10), "tests": "assert f() == 1"} for each in range(20)])
-    assert (params.domain, params.annotate.method, params.generate.samples.train > 0) == ("code", "omegaprm", True)
+    assert (params.domain, params.annotate.method, params.generate.samples.train > 0) == ("code", "outcome", True)
 
 
 @pytest.mark.parametrize("preset", sorted(list_presets().keys() - {"code", "verifier"}))

@@ -6,9 +6,10 @@ from prmflow.core.problem import Problem
 from prmflow.core.tree import Rollout, Tree
 from prmflow.domains.math.problems import MathDomain
 from prmflow.evaluation.calibration import calibrate
+from prmflow.evaluation.figures import read_votes, write_search_plot
 from prmflow.evaluation.held_out import HeldOut, answered, collect_samples
 from prmflow.evaluation.intervals import mean_estimate
-from prmflow.evaluation.measures import calibration_errors, length_bias, measure_reranking, measure_searches
+from prmflow.evaluation.measures import Graded, calibration_errors, length_bias, measure_reranking, measure_searches
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
 from prmflow.evaluation.votes import Outcomes, accuracy, outcomes, ranking
 from prmflow.model.scores import AGGREGATIONS, ScoringConfig, StepProbabilities
@@ -142,7 +143,20 @@ def test_the_curve_doubles_n_and_counts_tokens():
 
 @pytest.mark.parametrize(("tokens", "samples"), [(21, 3), (30, 3), (900, 7)])
 def test_a_search_is_set_beside_voting_that_costs_as_much(tokens, samples):
-    assert measure_searches([WORKED], {"beam_search": [(True, tokens)]}).samples == samples
+    assert measure_searches([WORKED], {"beam_search": [Graded(True, tokens)]}, ScoringConfig()).samples == samples
+
+
+def test_a_search_that_beats_majority_vote_may_gain_nothing_over_the_weighted_vote(tmp_path):
+    figures = measure_searches([WORKED], {"beam_search": [Graded(True, 65)]}, ScoringConfig())
+    [search] = figures.searches.values()
+    assert (search.gain.value, search.over_weighted_vote.value) == (1, 0)
+    write_search_plot(tmp_path / "plot.json", {"test": (figures, measure_reranking([WORKED], ScoringConfig())[1])})
+    votes = read_votes(tmp_path / "plot.json", "test")
+    assert {name: (list(own), own[70].value) for name, own in votes.items()} == {
+        "majority_vote": ([10, 20, 40, 70], 0),
+        "weighted_vote": ([10, 20, 40, 70], 1),
+    }
+    assert not read_votes(tmp_path / "plot.json", "validation")
 
 
 def test_calibration_finds_the_aggregation_and_threshold_that_work():

@@ -217,3 +217,14 @@ class Weakest:
 def test_a_search_ranks_as_its_model_does_and_the_last_step_breaks_ties(params, expected):
     maze = Maze({"": ["0.1", "0.6"], "0.1": ["0.9!"], "0.6": ["0.7!", "0.8!"]})
     assert search("beam", maze, Weakest(), **params).best.steps == expected
+
+
+@pytest.mark.parametrize("aggregation", ["auto", "product"])
+def test_a_solution_that_the_model_takes_for_unfinished_loses_as_in_reranking(aggregation):
+    class Doubting:
+        async def score(self, question, steps):
+            finished = 0.0 if steps[-1] == "0.9!" else 1.0
+            return ScoringConfig().read(StepProbabilities([float(steps[-1].strip("!"))], [], finished))
+
+    found = search("beam", Maze({"": ["0.9!", "0.6!"]}), Doubting(), aggregation=aggregation)
+    assert found.best.steps == ("0.6!",)

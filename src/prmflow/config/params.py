@@ -129,7 +129,7 @@ class Algorithms(Section):
     annotate: int = 3
     train: int = 1
     evaluate: int = 7
-    search: int = 3
+    search: int = 4
 
 
 class Params(Section):

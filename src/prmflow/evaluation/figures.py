@@ -1,6 +1,7 @@
 """What evaluation measures, as records, and the flat JSON that they are stored as."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +11,11 @@ from pydantic import BaseModel
 
 from prmflow.core.files import Record, digest, read_json, write_json
 
-FIGURES_FORMAT = 2
+FIGURES_FORMAT = 3
+SEARCH_PLOT_FORMAT = 2
+VOTES = ("majority_vote", "weighted_vote")
 CORRECTIONS, SLICES = "corrections", "slices"
-"""The keys of format 2, which stand beside the held-out sets."""
+"""The keys that format 2 added, which stand beside the held-out sets."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,12 @@ class MethodFigures(Figures):
     over_sampling: Estimate | None = None
     """Only a search or greedy decoding has it."""
     over_greedy: Estimate | None = None
+    over_weighted_vote: Estimate | None = None
+    """Only a search has it, from format 3 on."""
+
+
+Curve = dict[int, dict[str, MethodFigures]]
+"""By the number of samples."""
 
 
 class AnswerFigures(Figures):
@@ -215,7 +224,7 @@ def _key(text: str) -> str:
     return text if plain == text else f"{plain.strip('_')}-{digest(text)[:6]}".lstrip("-")
 
 
-def write_curve(path: Path, curve: Mapping[int, Mapping[str, MethodFigures]]) -> None:
+def write_curve(path: Path, curve: Curve) -> None:
     """A method's accuracy stands under its bare name, since DVC names each line after its column."""
     points = []
     for samples, methods in curve.items():
@@ -231,15 +240,24 @@ def read_curve(path: Path) -> Iterator[CurvePoint]:
         yield CurvePoint(point["samples"], point["tokens"], _estimates(point, "_accuracy"))
 
 
-def write_search_plot(path: Path, sets: Mapping[str, AnswerFigures]) -> None:
-    """DVC draws only points that all have the same fields."""
-    points = [
-        {"method": name if len(sets) == 1 else f"{set_name}: {name}"}
-        | MethodFigures(accuracy=method.accuracy, gain=method.gain, tokens=method.tokens).to_record()
-        for set_name, figures in sets.items()
-        for name, method in figures.methods.items()
-    ]
-    write_json(path, {"points": points})
+def write_search_plot(path: Path, sets: Mapping[str, tuple[AnswerFigures, Curve]]) -> None:
+    """The searches, and the votes at each number of samples. DVC draws only points that all have the same fields."""
+    points = []
+    for name, (figures, curve) in sets.items():
+        rows = [(f"{vote} of {n}", vote, methods[vote]) for vote in VOTES for n, methods in curve.items()]
+        for title, series, own in [*rows, *((method, method, own) for method, own in figures.searches.items())]:
+            labels = {"method": title if len(sets) == 1 else f"{name}: {title}", "set": name, "series": series}
+            points.append(labels | {"tokens": own.tokens} | own.accuracy.named("accuracy"))
+    write_json(path, {"points": points}, SEARCH_PLOT_FORMAT)
+
+
+def read_votes(path: Path, name: str) -> dict[str, dict[float, Estimate]]:
+    """From a search's plot: each vote's accuracy by its tokens, on the set `name`. Format 1 has none."""
+    votes = defaultdict[str, dict[float, Estimate]](dict)
+    for point in read_json(path, SEARCH_PLOT_FORMAT)["points"]:
+        if point.get("set") == name and point["series"] in VOTES:
+            votes[point["series"]][point["tokens"]] = _estimates(point)["accuracy"]
+    return votes
 
 
 def flatten(record: Mapping[str, Any], separator: str = ".", prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,8 +16,8 @@ from prmflow.core.concurrency import for_each
 from prmflow.core.problem import Problem
 from prmflow.core.progress import Progress, note
 from prmflow.core.tree import ROOT, Tree
-from prmflow.evaluation.figures import AnswerFigures, Estimate, MethodFigures
-from prmflow.evaluation.held_out import collect_samples, set_name
+from prmflow.evaluation.figures import AnswerFigures, Curve, Estimate, MethodFigures
+from prmflow.evaluation.held_out import score_trees, set_name
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.votes import METHODS, Outcomes, accuracies, outcomes, wins
 from prmflow.model.scores import ScoringConfig, longer_than_context
@@ -25,12 +26,16 @@ from prmflow.search.explorer import SearchModels, metric_name, run_search
 GREEDY = "greedy_decoding"
 BINS = 10
 
-SearchResult = tuple[bool, int]
-"""Whether one problem was solved, and the tokens that it cost."""
-Curve = dict[int, dict[str, MethodFigures]]
-"""By the number of samples."""
-Sampled = list[tuple[Problem, ProblemSamples]]
-Solver = Callable[[Problem], Awaitable[SearchResult]]
+
+class Graded(NamedTuple):
+    """How a search, or greedy decoding, did on one problem."""
+
+    is_right: bool
+    tokens: int
+    past_context: int = 0
+
+
+Solver = Callable[[Problem], Awaitable[Graded]]
 
 
 def measure_reranking(problems: Sequence[ProblemSamples], scoring: ScoringConfig) -> tuple[AnswerFigures, Curve]:
@@ -95,64 +100,67 @@ def length_bias(problem: ProblemSamples, scoring: ScoringConfig) -> float | None
 
 async def evaluate_searches(
     trees: Iterable[Tree], models: SearchModels, params: SearchParams, concurrency: int
-) -> dict[str, AnswerFigures]:
-    """By the name of each held-out set, on its first `params.problems` problems."""
-    sets = defaultdict[str, Sampled](list)
+) -> dict[str, tuple[AnswerFigures, Curve]]:
+    """By the name of each held-out set, on its first `params.problems` problems. The curve is of votes on those."""
+    sets = defaultdict[str, list[Tree]](list)
     for tree in trees:
         if tree.rollouts and len(own := sets[set_name(params.split, tree.problem)]) != params.problems:
-            own.append((tree.problem, collect_samples(tree, models.domain)))
-    return {name: await _search_set(sampled, models, params, concurrency) for name, sampled in sets.items()}
+            own.append(tree)
+    return {name: await _search_set(own, models, params, concurrency) for name, own in sets.items()}
 
 
-async def _search_set(sampled: Sampled, models: SearchModels, params: SearchParams, concurrency: int) -> AnswerFigures:
-    problems, past_context = [problem for problem, _ in sampled], 0
-
-    async def searched(method: str, problem: Problem) -> SearchResult:
-        nonlocal past_context
-        found = await run_search(problem, models.policy, models.scorer, params.model_copy(update={"method": method}))
-        past_context += found.past_context
-        answer = found.best.answer if found.best else None
-        return bool(answer and await asyncio.to_thread(models.domain.grade, problem.answer, answer)), found.tokens
-
-    solvers: dict[str, Solver] = {GREEDY: partial(_decoded, models.greedy)} if params.greedy else {}
-    solvers |= {metric_name(method): partial(searched, method) for method in params.methods}
-    attempts = {name: await _on_each(problems, solver, name, concurrency) for name, solver in solvers.items()}
-    figures = measure_searches([samples for _, samples in sampled], attempts)
-    if past_context:
+async def _search_set(
+    trees: Sequence[Tree], models: SearchModels, params: SearchParams, concurrency: int
+) -> tuple[AnswerFigures, Curve]:
+    scored = await score_trees(trees, len(trees), models.domain, models.reranker, "score the votes")
+    problems, samples, scoring = [each for each, _ in scored], [own for _, own in scored], models.reranker.scoring
+    solvers: dict[str, Solver] = {GREEDY: partial(decoded, models.greedy)} if params.greedy else {}
+    for method in params.methods:
+        solvers[metric_name(method)] = partial(searched, models, params.model_copy(update={"method": method}))
+    results = {name: await _on_each(problems, solver, name, concurrency) for name, solver in solvers.items()}
+    figures = measure_searches(samples, results, scoring)
+    if past_context := sum(each.past_context for own in results.values() for each in own):
         note(f"warning: search: {longer_than_context(past_context, 'candidates')} Such a beam is not continued.")
         figures.past_context = past_context
-    return figures
+    return figures, measure_reranking(samples, scoring)[1]
 
 
-async def _decoded(policy: Policy, problem: Problem) -> SearchResult:
+async def searched(models: SearchModels, params: SearchParams, problem: Problem) -> Graded:
+    found = await run_search(problem, models.policy, models.scorer, params)
+    answer = found.best.answer if found.best else None
+    is_right = bool(answer and await asyncio.to_thread(models.domain.grade, problem.answer, answer))
+    return Graded(is_right, found.tokens, found.past_context)
+
+
+async def decoded(policy: Policy, problem: Problem) -> Graded:
     [rollout] = await policy.sample(problem, ROOT, range(1))
-    return bool(rollout.correct), rollout.tokens
+    return Graded(bool(rollout.correct), rollout.tokens)
 
 
-async def _on_each(problems: Sequence[Problem], solver: Solver, name: str, concurrency: int) -> list[SearchResult]:
-    async def attempt(problem: Problem) -> SearchResult:
+async def _on_each(problems: Sequence[Problem], solver: Solver, name: str, concurrency: int) -> list[Graded]:
+    async def attempt(problem: Problem) -> Graded:
         result = await solver(problem)
         progress.advance()
         return result
 
-    attempts: list[SearchResult] = []
+    attempts: list[Graded] = []
     with Progress(name.replace("_", " "), len(problems), "problems") as progress:
         await for_each(problems, attempt, attempts.append, concurrency)
     return attempts
 
 
 def measure_searches(
-    problems: Sequence[ProblemSamples], attempts: Mapping[str, Sequence[SearchResult]]
+    problems: Sequence[ProblemSamples], results: Mapping[str, Sequence[Graded]], scoring: ScoringConfig
 ) -> AnswerFigures:
-    """Sets searches beside one sample, any greedy decoding, and voting on the fewest samples that cost as much as
+    """Sets searches beside one sample, any greedy decoding, and both votes on the fewest samples that cost as much as
     the dearest search, or on all if none do."""
-    solved = {name: Outcomes(problems, [right for right, _ in own]) for name, own in attempts.items()}
-    tokens = {name: fmean(spent for _, spent in own) for name, own in attempts.items()}
+    solved = {name: Outcomes(problems, [each.is_right for each in own]) for name, own in results.items()}
+    tokens = {name: fmean(each.tokens for each in own) for name, own in results.items()}
     counts, each_costs = range(1, max(map(len, problems)) + 1), _tokens_per_sample(problems)
     n = next((n for n in counts if n * each_costs >= max(tokens.values())), counts[-1])
-    baselines = ("pass_at_1", "majority_vote", "pass_at_n")
-    single, majority, _ = _outcomes_at(problems, n, ScoringConfig(), baselines).values()
-    methods = measure_methods(problems, n, ScoringConfig(), baselines)
+    baselines = ("pass_at_1", "majority_vote", "weighted_vote", "pass_at_n")
+    single, majority, weighted, _ = _outcomes_at(problems, n, scoring, baselines).values()
+    methods = measure_methods(problems, n, scoring, baselines)
     for name, own in solved.items():
         methods[name] = MethodFigures(
             accuracy=own.estimate(),
@@ -160,5 +168,6 @@ def measure_searches(
             tokens=tokens[name],
             over_sampling=(own - single).estimate(),
             over_greedy=(own - solved[GREEDY]).estimate() if GREEDY in solved and name != GREEDY else None,
+            over_weighted_vote=(own - weighted).estimate() if name != GREEDY else None,
         )
     return AnswerFigures(problems=len(problems), samples=n, methods=methods)

@@ -12,7 +12,8 @@ from prmflow.core.problem import Problem
 from prmflow.core.steps import strip_blank_lines
 from prmflow.core.tree import Node
 from prmflow.domains.domain import Domain
-from prmflow.model.scores import Scored, Scorer, solution_score
+from prmflow.model.batcher import Batcher
+from prmflow.model.scores import Scored, Scorer, solution_score, veto
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Explorer:
         for each, scored in zip(usable, all_scored, strict=True):
             unread = len(each.path) - len(scored.scores)
             value = scored.score if aggregation == "auto" else solution_score(scored.scores, aggregation, unread)
+            if value and each.answer is not None and scored.finished is not None:
+                value *= veto(scored.finished)
             if unread:
                 self.past_context += 1
                 if each.answer is None:
@@ -95,6 +98,8 @@ class SearchModels:
     greedy: Policy
     """The policy at temperature 0, as a baseline."""
     domain: Domain
+    reranker: Batcher
+    """The scorer again, for the whole samples of the votes that a search is set beside."""
 
 
 @dataclass(frozen=True)

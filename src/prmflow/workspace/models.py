@@ -60,15 +60,20 @@ async def open_annotation_models(
 
 
 @asynccontextmanager
-async def open_search_models(params: Params, model: Path, journals: Path | None) -> AsyncIterator[SearchModels]:
+async def open_search_models(params: Params, model: Path, workspace: Workspace | None) -> AsyncIterator[SearchModels]:
+    """With the `workspace` that trained the model, samples are stored, and on a CPU so are a frozen head's features."""
     source, domain = ModelSource(str(model), "main", "the model"), get_domain(params)
     colocation, settings = local_plan(params).searching(source), params.search.applied_to(params.policy)
-    async with (
-        # A search's samples already depend on their batch, so its scores may too.
-        _incremental(source, colocation.placement, fast=True) as scorer,
-        open_policy(settings, domain, params.runtime, journals, colocation.serving) as policy,
-    ):
-        yield SearchModels(*share_cpu(policy, scorer, params.runtime, colocation.device), policy.greedy(), domain)
+    journals = workspace.journals if workspace else None
+    # A search's samples already depend on their batch, so its scores may too.
+    if workspace and not present_gpus().count and ScoringConfig.load(model).readout:
+        scoring = _on_features(model, workspace, params, colocation.placement)
+    else:
+        scoring = _incremental(source, colocation.placement, fast=True)
+    async with scoring as scorer, open_policy(settings, domain, params.runtime, journals, colocation.serving) as policy:
+        yield SearchModels(
+            *share_cpu(policy, scorer, params.runtime, colocation.device), policy.greedy(), domain, scorer
+        )
 
 
 async def solve_question(question: str, backend: Backend, params: Params) -> Candidate | None:
@@ -85,6 +90,14 @@ def _incremental(source: ModelSource, placement: Placement, **options: Any) -> A
     return open_replicas(partial(load_incremental, source, cache_bytes=placement.cache_bytes, **options), placement)
 
 
+def _on_features(
+    folder: Path, workspace: Workspace, params: Params, placement: Placement
+) -> AbstractAsyncContextManager[Batcher]:
+    from prmflow.model.local import open_replicas
+
+    return open_replicas(partial(own_model_loader(folder, workspace, params), is_incremental=True), placement)
+
+
 def workspace_scorer(workspace: Workspace, params: Params) -> AbstractAsyncContextManager[Batcher]:
     """For the steps' probabilities, which are the same before and after calibration."""
     return _on_every_gpu(own_model_loader(workspace.weights, workspace, params), params.runtime)
@@ -94,7 +107,7 @@ def folder_scorer(folder: Path, params: Params) -> AbstractAsyncContextManager[B
     return _on_every_gpu(partial(_network, folder, params.evaluate.bf16), params.runtime)
 
 
-def own_model_loader(folder: Path, workspace: Workspace, params: Params) -> Callable[[], "SyncModel"]:
+def own_model_loader(folder: Path, workspace: Workspace, params: Params) -> Callable[..., "SyncModel"]:
     """For a model that `params` trained. A frozen backbone's head reuses stored features, so it scores in seconds."""
     if ScoringConfig.load(folder).readout:
         return partial(_head_on_features, folder, workspace.features, base_of(pinned_backbone(params.train)))
@@ -113,13 +126,13 @@ def _network(folder: Path, fast: bool) -> "SyncModel":
     return load_folder(folder, fast=fast)
 
 
-def _head_on_features(folder: Path, features: Path, params: TrainParams) -> "SyncModel":
+def _head_on_features(folder: Path, features: Path, params: TrainParams, is_incremental: bool = False) -> "SyncModel":
     from prmflow.hardware.devices import keep_freed_memory
     from prmflow.training.frozen.features import FeatureStore
     from prmflow.training.frozen.head import StoredScorer, load_head
 
     keep_freed_memory()
-    return StoredScorer(FeatureStore(features, params, ScoringConfig.load(folder)), load_head(folder))
+    return StoredScorer(FeatureStore(features, params, ScoringConfig.load(folder), is_incremental), load_head(folder))
 
 
 def initial_scoring(params: Params) -> ScoringConfig:

@@ -116,9 +116,9 @@ async def mutated_trees(workspace: Workspace, split: str, params: Params) -> lis
     domain = get_domain(params)
     if not domain.grades_mutants and not get_annotator(params.annotate).needs_reference:
         return []
-    # Otherwise a problem that was given no samples is to stay unseen.
+    # A problem that was given no samples is to stay unseen, unless its graded mutants are what validation has.
     sampled = new_to_parent(workspace, params)(workspace.samples(split))
-    trees = (tree for tree in sampled if domain.grades_mutants or tree.rollouts)
+    trees = (tree for tree in sampled if tree.rollouts or (domain.grades_mutants and split == "validation"))
     problems, labelled = [tree.problem for tree in trees if tree.problem.worked_solution], list[Tree]()
 
     async def label(problem: Problem) -> Tree:

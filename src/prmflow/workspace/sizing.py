@@ -10,7 +10,6 @@ from contextlib import redirect_stderr, suppress
 from itertools import islice
 from pathlib import Path
 
-from prmflow.annotators.annotator import get_annotator
 from prmflow.config.data_stages import PrepareParams
 from prmflow.config.document import Document, validate
 from prmflow.config.params import Params
@@ -209,12 +208,6 @@ def _longest_path(tree: Tree) -> int:
 
 
 def size_to_data(document: Document, workspace: Workspace, survey: Survey) -> None:
-    params, collection = validate(document), survey.collection
-    has_references = any(problem.worked_solution for problem in collection.problems)
-    if get_annotator(params.annotate).needs_reference and not (has_references or collection.labelled):
-        document["annotate"] = {"method": "omegaprm", "budget": 8, "rollouts_per_probe": 4}
-        document["generate"]["samples"]["train"] = 4
-        document["train"]["loss"] = "soft"
     fit_lengths(document, survey, only_if_cut=False)
     document["prepare"] |= _shares(validate(document), survey)
     with suppress(InputError):  # Too little data for a run, or a GPU that torch cannot use. `init` reports both.

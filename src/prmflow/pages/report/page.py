@@ -23,7 +23,15 @@ from prmflow.core.tree import Tree
 from prmflow.domains.domain import get_domain
 from prmflow.evaluation import tables
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.figures import AnswerFigures, CurvePoint, Estimate, StepFigures, read_curve, read_slices
+from prmflow.evaluation.figures import (
+    AnswerFigures,
+    CurvePoint,
+    Estimate,
+    StepFigures,
+    read_curve,
+    read_slices,
+    read_votes,
+)
 from prmflow.evaluation.intervals import pooled_estimate
 from prmflow.evaluation.measures import BINS
 from prmflow.evaluation.robustness import read_robustness
@@ -163,10 +171,9 @@ class Chart(NamedTuple):
 
 @matplotlib.rc_context(CHART_STYLE)
 def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], calibration: Calibration) -> list[Chart]:
-    charts, searches = [], AnswerFigures.read(workspace.metrics("search"))
-    for split in SPLITS:
-        if points := list(read_curve(workspace.plot(split))):
-            charts += [_by_samples(split, points), _by_tokens(split, points, searches.get(split))]
+    charts = [_by_samples(split, points) for split in SPLITS if (points := list(read_curve(workspace.plot(split))))]
+    for name, searched in AnswerFigures.read(workspace.metrics("search")).items():
+        charts.append(_by_tokens(name, searched, read_votes(workspace.plot("search"), name)))
     if held_out:
         scoring, selection = calibration.scoring, calibration.selection
         charts.append(_by_difficulty(difficulty_bands(held_out, scoring, selection), selection))
@@ -176,21 +183,23 @@ def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], calibratio
 
 def _by_samples(split: str, points: Sequence[CurvePoint]) -> Chart:
     axes, counts = _axes("samples a problem", "accuracy"), [point.samples for point in points]
-    _curves(axes, points, counts, apart=1.015)  # So that no bar hides another.
+    for index, (method, look) in enumerate(LOOKS.items()):
+        shifted = [count * 1.015 ** (index - 2) for count in counts]  # So that no bar hides another.
+        _series(axes, shifted, [point.accuracies[method] for point in points], tables.method_title(method), **look)
     axes.set_xscale("log", base=2)
     axes.set_xticks(counts, list(map(str, counts)))
     return Chart(f"Accuracy against samples, on {split}", "Bars are 95% intervals over problems.", _svg(axes))
 
 
-def _by_tokens(split: str, points: Sequence[CurvePoint], searched: AnswerFigures | None) -> Chart:
-    axes, caption = _axes("generated tokens a problem", "accuracy"), "Tokens are the policy's."
-    _curves(axes, points, [point.tokens for point in points])
-    if searched:
-        caption = f"Searches ran on {counted(searched.problems, 'problems')} of this split."
-        for (name, search), marker in zip(searched.searches.items(), cycle("X*Pvh<>")):
-            look = {"color": GREY, "marker": marker, "ms": 8, "ls": ""}
-            _series(axes, [search.tokens], [search.accuracy], tables.method_title(name), **look)
-    return Chart(f"Accuracy against tokens, on {split}", caption, _svg(axes))
+def _by_tokens(name: str, searched: AnswerFigures, votes: Mapping[str, Mapping[float, Estimate]]) -> Chart:
+    axes = _axes("generated tokens a problem", "accuracy")
+    for vote, curve in votes.items():
+        _series(axes, list(curve), list(curve.values()), tables.method_title(vote), **LOOKS[vote])
+    for (method, search), marker in zip(searched.searches.items(), cycle("X*Pvh<>")):
+        look = {"color": ORANGE, "marker": marker, "ms": 8, "ls": ""}
+        _series(axes, [search.tokens], [search.accuracy], tables.method_title(method), **look)
+    caption = f"All on the same {counted(searched.problems, 'problems')}. Tokens are the policy's."
+    return Chart(f"Search beside voting, on {name}", caption, _svg(axes))
 
 
 class Band(NamedTuple):
@@ -250,12 +259,6 @@ def _loss(points: Sequence[Record]) -> Chart:
 
 def _axes(across: str, up: str) -> Any:
     return Figure(figsize=(5.2, 3.4), layout="constrained").add_subplot(xlabel=across, ylabel=up)
-
-
-def _curves(axes: Any, points: Sequence[CurvePoint], places: Sequence[float], apart: float = 1) -> None:
-    for index, (method, look) in enumerate(LOOKS.items()):
-        shifted = [place * apart ** (index - 2) for place in places]
-        _series(axes, shifted, [point.accuracies[method] for point in points], tables.method_title(method), **look)
 
 
 def _series(axes: Any, places: Any, estimates: Sequence[Estimate], label: str, **look: Any) -> None:
