@@ -13,7 +13,7 @@ from prmflow.config.hub import ModelSource, pinned
 from prmflow.core.problem import Problem, read_problems
 from prmflow.core.tree import ROOT, Label, Rollout, read_trees
 from prmflow.evaluation.calibration import Calibration
-from prmflow.evaluation.figures import AnswerFigures, Estimate, StepFigures, flatten
+from prmflow.evaluation.figures import AnswerFigures, Estimate, StepFigures, flatten, read_votes
 from prmflow.evaluation.robustness import read_robustness
 from prmflow.evaluation.samples import Sample, read_samples
 from prmflow.model.encoder import Encoder
@@ -76,6 +76,13 @@ def test_metrics():
         400,
     )
     assert StepFigures.read(FOLDER / "steps.json")["test"].f1.percent() == "60.0 [25.0, 87.5]"
+
+
+def test_a_search_beside_the_weighted_vote_and_the_votes_of_its_plot():
+    folder = FOLDER.with_name("metrics-3")
+    search = AnswerFigures.read(folder / "search.json")["validation"].methods["best_of_n_search"]
+    assert search.over_weighted_vote == Estimate(0.008, -0.023, 0.047)
+    assert read_votes(folder / "search-plot.json", "validation")["weighted_vote"][394.271].value == 0.302
 
 
 def test_figures_on_perturbed_solutions():

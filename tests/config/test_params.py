@@ -174,7 +174,6 @@ CHAT_API = ["runtime.urls", "annotate.method", "search.method"]
         ({"policy": {"prompt": "chat_api"}}, CHAT_API),
         ({"policy": {"prompt": "chat_api", "steps": "thought_expression"}}, [*CHAT_API, "policy.steps"]),
         ({"generate": {"samples": {"train": 1}}}, ["generate.samples.train"]),
-        ({"generate": {"samples": {"test": 0}}}, ["generate.samples.test"]),
         ({"annotate": {"method": "every_step", "budget": 4}}, ["annotate.budget"]),
         ({"annotate": {"method": "mcts", "budget": 4}}, ["annotate.budget"]),
         ({"annotate": {"method": "mcts", "spans": 16}}, ["annotate.spans"]),

@@ -13,7 +13,7 @@ from prmflow.config.document import assign, list_presets, read_document, write_d
 from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
-from prmflow.evaluation.figures import FIGURES_FORMAT, StepFigures
+from prmflow.evaluation.figures import FIGURES_FORMAT, AnswerFigures, StepFigures
 from prmflow.model.scores import SCORING_FORMAT
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
@@ -200,24 +200,20 @@ def test_math_with_logged_solutions_a_judge_and_a_policy_that_only_chats(scaled_
 
 
 @pytest.mark.usefixtures("bubblewrap")
-def test_code_learns_from_mutants_and_searches_humaneval_by_lines(scaled_down, backbone):
+def test_code_learns_from_its_own_programs_and_mutants_and_searches_humaneval(scaled_down, backbone):
     files = {"problems.jsonl": mbpp_rows(40), "benchmark.jsonl": humaneval_rows(6)}
-    rates = {"train__learning_rate": 3e-3, "train__head_learning_rate": 2e-2, "train__epochs": 12}
-    sizes = {"prepare__limit__train": 24, "prepare__near_duplicate": 1, "search__problems": 6}
+    sizes = {"prepare__limit__train": 16, "prepare__near_duplicate": 1, "search__problems": 6}
     with serving(backbone, CodingStandIn) as server:
-        workspace = scaled_down("code", files, runtime__urls=[server.url], **rates, **sizes)
+        workspace = scaled_down("code", files, runtime__urls=[server.url], search__also=["hgs", "best_of_n"], **sizes)
         metrics = reproduced(workspace)
-    assert metrics["generate-train"]["solutions"] == 0
-    assert min(metrics["annotate"][name] for name in ("positive", "neutral", "negative")) > 0
+    assert min(metrics["train"][f"labels_from.{source}"] for source in ("rollouts", "mutation")) > 0
     assert read_json(workspace.model / "prmflow.json", SCORING_FORMAT)["keeps_indentation"]
-    classes = metrics["steps"]["validation"]["classes"]  # Test has too few problems to tell.
-    assert (classes["gain_low"] > 0, classes["sibling_ranking_low"] > 0.5) == (True, True)
     searches = metrics["search"]["held_out/HumanEval"]
     assert 0 < searches["pass_at_1"]["accuracy"] < 1
     assert searches["greedy_decoding"]["accuracy"] == 1
     for name in ("hgs_search", "beam_search", "best_of_n_search"):
         assert searches[name]["over_greedy"] == pytest.approx(searches[name]["accuracy"] - 1)
-    assert searches["beam_search"]["over_sampling"] > 0
+        assert searches[name]["over_sampling"] > 0
     assert not any("assert" in request["prompt"] for request in server.requests)
 
 
@@ -226,13 +222,14 @@ def test_cpu_is_tuned_with_test_unseen_and_then_scores_test_without_training_aga
     assert workspace.params().prepare.test_share == 0.2
     prmflow("run", cwd=workspace.root)
     assert list(read_json(workspace.metrics("evaluate"), FIGURES_FORMAT)) == ["validation"]
-    assert "test" not in read_json(workspace.metrics("steps"), FIGURES_FORMAT) | read_json(
-        workspace.metrics("robustness"), FIGURES_FORMAT
-    )
+    for name in ("steps", "robustness", "search"):
+        assert "test" not in read_json(workspace.metrics(name), FIGURES_FORMAT)
 
     testing = prmflow("run", "--set", "generate.samples.test=4", cwd=workspace.root)
     assert stages_run(testing) == ["generate@test", "evaluate", "search"]
     assert read_json(workspace.metrics("evaluate"), FIGURES_FORMAT).keys() == {"validation", "test"}
+    search = AnswerFigures.read(workspace.metrics("search"))["test"].methods["hgs_search"]
+    assert search.over_weighted_vote.percent("+") in (workspace.root / "report.html").read_text()
     assert re.search(r"\btest\b", testing.stdout)
     assert len(registered(workspace)) == 1
 

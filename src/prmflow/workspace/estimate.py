@@ -11,7 +11,7 @@ import torch
 from prmflow.annotators.annotator import get_annotator
 from prmflow.config.data_stages import PolicyParams
 from prmflow.config.hub import ModelSource, backbone_source, pinned, policy_source
-from prmflow.config.model_stages import TrainParams
+from prmflow.config.model_stages import SearchParams, TrainParams
 from prmflow.config.params import Params
 from prmflow.core.labels import merged
 from prmflow.core.problem import Problem
@@ -25,7 +25,7 @@ from prmflow.sampling.journal import Journal
 from prmflow.sampling.sampler import open_journal
 from prmflow.workspace.folder import Workspace
 from prmflow.workspace.gpu_plan import BEFORE_TRAINING
-from prmflow.workspace.needs import has_own_labels
+from prmflow.workspace.needs import has_own_labels, runs_searches
 
 STARTUP_SECONDS = 120
 CHARACTERS_PER_TOKEN = 3.5
@@ -64,7 +64,7 @@ def count_work(workspace: Workspace, params: Params, splits: Splits, stale: Coll
     budget = annotate.budget if annotator.needs_rollouts else 0
     probes = budget * (len(problems["train"]) if "annotate" in stale else new["train"] // max(samples["train"], 1))
     labelled_share = MIXED_SHARE if annotator.filters_problems(annotate) else 1
-    searched = len(problems[search.split][: search.problems]) * len(search.methods) * search.beams * search.candidates
+    searched = len(problems[search.split][: search.problems]) * _solutions_a_search(search) * runs_searches(params)
     length = _sample_length(params.policy, problems["train"])
 
     def tokens(split: str, solutions: float) -> float:
@@ -112,6 +112,12 @@ def disk_bytes(work: Work, params: TrainParams) -> int:
 
 def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _solutions_a_search(params: SearchParams) -> float:
+    """What the searches of one problem cost together, in whole solutions. `hgs` mostly accepts an early step."""
+    widths = {"best_of_n": 1, "hgs": params.candidates**-0.5, "mcts": params.walks}
+    return sum(params.candidates * widths.get(method, params.beams) for method in params.methods)
 
 
 def _count_stored(journal: Journal, problems: Sequence[Problem], samples: int) -> int:

@@ -24,7 +24,7 @@ from prmflow.hardware.layout import (
 from prmflow.hardware.memory import CUDA_BYTES, scoring_bytes
 from prmflow.hardware.shape import MODELS, ModelShape, published_config
 from prmflow.model.scores import Backend
-from prmflow.workspace.needs import labeller_sources, local_models, needs_policy, running_backbone
+from prmflow.workspace.needs import labeller_sources, local_models, needs_policy, running_backbone, runs_searches
 
 BEFORE_TRAINING = {"prepare", "generate@train", "annotate", "train"}
 
@@ -63,7 +63,7 @@ class Plan:
             "labelling": (labeller_sources(params) and stale & (BEFORE_TRAINING - {"train"}), self._labelling),
             "training": (stale & BEFORE_TRAINING, self._training),
             "scoring": (stale - {"search"}, self._scoring),
-            "search": (params.search.methods and stale - {"evaluate"}, self._search),
+            "search": (runs_searches(params) and stale - {"evaluate"}, self._search),
         }
         for name, (is_due, describe) in works.items():
             try:

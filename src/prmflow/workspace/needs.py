@@ -38,7 +38,13 @@ def needs_policy(params: Params) -> bool:
     logged = params.generate.logged
     draws = any(count and not getattr(logged, split) for split, count in params.generate.samples if split != "extra")
     rolls_out = has_own_labels(params) and get_annotator(params.annotate).needs_rollouts
-    return draws or rolls_out or bool(params.search.methods)
+    return draws or rolls_out or runs_searches(params)
+
+
+def runs_searches(params: Params) -> bool:
+    """A split with no samples is to stay unseen, and has no votes to set a search beside."""
+    split, generate = params.search.split, params.generate
+    return bool(params.search.methods and (getattr(generate.samples, split) or getattr(generate.logged, split)))
 
 
 def sampled_policies(params: Params) -> list[PolicyParams]:
@@ -132,12 +138,6 @@ def _conflicts(params: Params) -> Iterator[str]:
         yield from _annotation_conflicts(params)
     if get_objective(params.train).on_whole_solutions:
         yield from _outcome_conflicts(params)
-    split, generate = params.search.split, params.generate
-    if params.search.methods and not (getattr(generate.samples, split) or getattr(generate.logged, split)):
-        yield (
-            f"generate.samples.{split} is 0, and a search on {split} is measured against those samples. Set "
-            "search.split to a split that has samples, or search.method to none."
-        )
 
 
 def _chat_api_conflicts(params: Params) -> Iterator[str]:

@@ -15,6 +15,6 @@ train:
   backbone: HuggingFaceTB/SmolLM3-3B
   loss: chain
   frozen: {depths: [0.56]}
-evaluate: {tuning_share: 0.25}
-search: {method: best_of_n, candidates: 8, greedy: true, max_steps: 20}
+evaluate: {aggregation: product, tuning_share: 0.25}
+search: {method: beam, beams: 1, greedy: true, split: extra, max_steps: 20}
 registry: {min_problems: 12}
