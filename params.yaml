@@ -68,7 +68,7 @@ annotate:
     max_searches: 100           # Most binary searches per problem.
   mutation:
     mutants_per_line: 3         # Most mutants per line of a reference solution.
-    right_solutions: 2          # With another method, on math: also mutate this many correct solutions per problem, sampled ones first.
+    right_solutions: 2          # With another method: also mutate this many correct solutions per problem, sampled ones first.
 
 # The reward model and its training.
 train:
@@ -100,11 +100,18 @@ evaluate:
 
 # Test-time search guided by the reward model.
 search:
-  method: none                  # `beam`, `dvts`, `mcts`, `hgs`, `best_of_n`, `none`, or an import path.
+  method: hgs                   # `beam`, `dvts`, `mcts`, `hgs`, `best_of_n`, `none`, or an import path.
+  also: []                      # Further methods, measured on the same problems.
+  greedy: false                 # Also measure greedy decoding, and each search's gain over it.
   split: validation             # Search on `validation`, `test` or `extra`: each set in `data/held_out`, and HumanEval.
-  problems: 8                   # Most problems per set; null uses all.
-  max_steps: 5                  # Greatest depth, in steps.
-  aggregation: min              # How step scores rank a partial solution; `auto` is the model's own way.
+  problems: 12                  # Most problems per set; null uses all.
+  candidates: 4                 # Next steps sampled per node (the bandwidth of `hgs`), or the solutions of `best_of_n`.
+  max_steps: 8                  # Greatest depth, in steps.
+  iterations: 32                # Most `hgs` moves. Each samples a step, falls back on a neutral one, or backtracks.
+  budget: null                  # Tokens per problem, after which no new request is sent; null is unlimited.
+  aggregation: auto             # How step scores rank a partial solution; `auto` is the model's own way.
+  accept: 0.8                   # In `hgs`: a step that is no error but scores below this is neutral.
+  temperature: null             # Overrides `policy.temperature`; null keeps it.
 
 # Registration, and the gate for promotion to `champion`.
 registry:
@@ -148,4 +155,4 @@ algorithms:
   annotate: 3
   train: 1
   evaluate: 7
-  search: 3
+  search: 4

@@ -29,6 +29,8 @@ FINE_TUNED = {
     "train.head_learning_rate": "1e-2",
     "evaluate.aggregation": "auto",
     "evaluate.tuning_share": 0.25,
+    "search.method": "none",
+    "search.max_steps": 5,
     "search.aggregation": "last",
 }
 """What turns the demo preset into a recipe for a tiny model, whose frozen features would tell little."""

@@ -18,5 +18,5 @@ train:
   # Only this model's last layer shows whether a sum is right.
   frozen: {depths: [1]}
 evaluate: {aggregation: min, tuning_share: 0.1}
-search: {method: none, split: validation, problems: 8, max_steps: 5, aggregation: min}
+search: {method: hgs, accept: 0.8, split: validation, problems: 12}
 registry: {min_problems: 12}
