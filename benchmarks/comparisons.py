@@ -38,7 +38,6 @@ ROWS: dict[str, tuple[Record, str]] = {
     "omegaprm, unfiltered": (OMEGAPRM | {"filter": "none"}, "chain"),
     "omegaprm, as values": (OMEGAPRM | {"filter": "none"}, "visit_weighted"),
     "outcomes and mutants": ({"method": "outcome", "mutation": {"right_solutions": 1}}, "chain"),
-    "omegaprm and mutants": (OMEGAPRM | {"mutation": {"right_solutions": 1}}, "chain"),
 }
 """The `annotate` section and the loss."""
 
