@@ -204,7 +204,7 @@ def test_code_learns_from_its_own_programs_and_mutants_and_searches_humaneval(sc
     files = {"problems.jsonl": mbpp_rows(40), "benchmark.jsonl": humaneval_rows(6)}
     sizes = {"prepare__limit__train": 16, "prepare__near_duplicate": 1, "search__problems": 6}
     with serving(backbone, CodingStandIn) as server:
-        workspace = scaled_down("code", files, runtime__urls=[server.url], search__also=["hgs", "best_of_n"], **sizes)
+        workspace = scaled_down("code", files, runtime__urls=[server.url], search__also=["hgs", "beam"], **sizes)
         metrics = reproduced(workspace)
     assert min(metrics["train"][f"labels_from.{source}"] for source in ("rollouts", "mutation")) > 0
     assert read_json(workspace.model / "prmflow.json", SCORING_FORMAT)["keeps_indentation"]

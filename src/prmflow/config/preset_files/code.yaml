@@ -16,6 +16,6 @@ train:
   loss: chain
   frozen: {depths: [0.56]}
 evaluate: {aggregation: product, tuning_share: 0.25}
-search: {method: beam, beams: 1, greedy: true, split: extra, max_steps: 20}
+search: {method: best_of_n, candidates: 8, greedy: true, split: extra, max_steps: 20}
 registry: {min_problems: 12}
 runtime: {concurrency: 32} # So that the prompts of all problems in progress stay cached.
