@@ -28,7 +28,7 @@ def test_a_file_of_any_format_is_written_again_in_the_newest(version, tmp_path):
     file = FIXTURES.with_name(f"format-{version}") / "steps.json"
     slices = {"validation": []} | read_slices(file)
     write_figures(tmp_path / "steps.json", StepFigures.read(file), slices, read_corrections(file))
-    assert json.loads((tmp_path / "steps.json").read_text()) == json.loads(file.read_text()) | {"format": 2}
+    assert json.loads((tmp_path / "steps.json").read_text()) == json.loads(file.read_text()) | {"format": 3}
 
 
 def test_a_curve_has_a_column_for_each_method_and_keeps_its_intervals(tmp_path):

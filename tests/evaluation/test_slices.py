@@ -105,7 +105,7 @@ def test_any_text_is_a_valid_metric_name_and_comes_back_whole(tmp_path):
     assert read_slices(file) == slices
     assert {each.value for each in slices["test"]} == set(values)
     assert StepFigures.read(file) == {}
-    for name, _ in flatten(read_json(file, 2)):
+    for name, _ in flatten(read_json(file, 3)):
         _validate_metric_name(name)
         assert name.count(".") == 4
 

@@ -130,7 +130,7 @@ def test_the_report_works_in_a_browser(first_run, browser, tmp_path):
     leads = [f"{100 * each:+.1f}" for each in (figures["ranking"] - 0.5, figures["lead_low"])]
     assert re.findall(r"\+[\d.]+", page.locator(".lead").inner_text()) == leads
     assert page.locator("#solutions .warning").count() == 0
-    assert page.locator("img").evaluate_all("all => all.map(each => each.naturalWidth > 0)") == [True] * 7
+    assert page.locator("img").evaluate_all("all => all.map(each => each.naturalWidth > 0)") == [True] * 6
     times = page.locator("#cost td:nth-child(2)").all_inner_texts()
     assert {bool(re.fullmatch(r"\d+:\d\d:\d\d", each)) for each in times} == {True}
 
