@@ -100,8 +100,7 @@ async def compare(workspace: Workspace, split: str, settings: Mapping[str, Recor
         figures[f"votes of {n}"] = votes | {"read_tokens": read_tokens(first)}
     for name, own in results.items():
         measured = measure_searches(samples, {name: [each.graded for each in own]}, scoring)
-        costs = {"votes_of": measured.samples, "read_tokens": read_tokens([each.read for each in own])}
-        figures[name] = measured.methods[name].to_record() | costs
+        figures[name] = measured.methods[name].to_record() | {"read_tokens": read_tokens([each.read for each in own])}
     return figures
 
 

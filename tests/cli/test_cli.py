@@ -135,7 +135,7 @@ def test_the_summary_has_every_table_and_names_the_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("low", "high", "words"), [(0.01, 0.2, "beats"), (0, 0.2, "shows no gain"), (-0.2, -0.01, "is worse than")]
+    ("low", "high", "words"), [(0.01, 0.2, "beats"), (0, 0.2, "no measurable gain"), (-0.2, -0.01, "is worse than")]
 )
 def test_a_finding_follows_the_interval(low, high, words):
     gain = Estimate((low + high) / 2, low, high)

@@ -81,7 +81,7 @@ def test_metrics():
 def test_a_search_beside_the_weighted_vote_and_the_votes_of_its_plot():
     folder = FOLDER.with_name("metrics-3")
     search = AnswerFigures.read(folder / "search.json")["validation"].methods["best_of_n_search"]
-    assert search.over_weighted_vote == Estimate(0.008, -0.023, 0.047)
+    assert (search.over_weighted_vote, search.votes) == (Estimate(0.008, -0.023, 0.047), 8)
     assert read_votes(folder / "search-plot.json", "validation")["weighted_vote"][394.271].value == 0.302
 
 

@@ -11,6 +11,7 @@ from prmflow.evaluation.held_out import HeldOut, answered, collect_samples
 from prmflow.evaluation.intervals import mean_estimate
 from prmflow.evaluation.measures import Graded, calibration_errors, length_bias, measure_reranking, measure_searches
 from prmflow.evaluation.samples import ProblemSamples, Sample, read_samples, write_samples
+from prmflow.evaluation.tables import search_findings
 from prmflow.evaluation.votes import Outcomes, accuracy, outcomes, ranking
 from prmflow.model.scores import AGGREGATIONS, ScoringConfig, StepProbabilities
 from support import TESTS
@@ -144,6 +145,15 @@ def test_the_curve_doubles_n_and_counts_tokens():
 @pytest.mark.parametrize(("tokens", "samples"), [(21, 3), (30, 3), (900, 7)])
 def test_a_search_is_set_beside_voting_that_costs_as_much(tokens, samples):
     assert measure_searches([WORKED], {"beam_search": [Graded(True, tokens)]}, ScoringConfig()).samples == samples
+
+
+def test_a_dearer_search_changes_no_figure_of_another_and_is_flagged_if_the_votes_cost_less():
+    cheap = {"hgs_search": [Graded(True, 15)]}
+    alone = measure_searches([WORKED], cheap, ScoringConfig())
+    beside = measure_searches([WORKED], cheap | {"beam_search": [Graded(True, 900)]}, ScoringConfig())
+    assert beside.methods["hgs_search"] == alone.methods["hgs_search"]
+    assert [each.votes for each in beside.searches.values()] == [2, 7]
+    assert [len(search_findings({"test": each})) for each in (alone, beside)] == [1, 3]
 
 
 def test_a_search_that_beats_majority_vote_may_gain_nothing_over_the_weighted_vote(tmp_path):

@@ -14,6 +14,7 @@ from prmflow.core.files import read_json
 from prmflow.core.tree import read_trees
 from prmflow.data.builtin import builtin_problems
 from prmflow.evaluation.figures import FIGURES_FORMAT, AnswerFigures, StepFigures
+from prmflow.evaluation.tables import search_findings
 from prmflow.model.scores import SCORING_FORMAT
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
@@ -228,8 +229,8 @@ def test_cpu_is_tuned_with_test_unseen_and_then_scores_test_without_training_aga
     testing = prmflow("run", "--set", "generate.samples.test=4", cwd=workspace.root)
     assert stages_run(testing) == ["generate@test", "evaluate", "search"]
     assert read_json(workspace.metrics("evaluate"), FIGURES_FORMAT).keys() == {"validation", "test"}
-    search = AnswerFigures.read(workspace.metrics("search"))["test"].methods["hgs_search"]
-    assert search.over_weighted_vote.percent("+") in (workspace.root / "report.html").read_text()
+    verdict, *_ = search_findings(AnswerFigures.read(workspace.metrics("search")))
+    assert (verdict in testing.stdout, verdict in (workspace.root / "report.html").read_text()) == (True, True)
     assert re.search(r"\btest\b", testing.stdout)
     assert len(registered(workspace)) == 1
 

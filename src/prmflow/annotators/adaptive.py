@@ -4,11 +4,11 @@ A prefix with the error still succeeds at a small, lucky rate. A correct prefix'
 then stays, rises or falls. None of these is known, so the posterior is over all of them jointly.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import entr, softmax
+from scipy.special import entr
 
 from prmflow.annotators.annotator import Annotation, Annotator
 from prmflow.config.data_stages import AnnotateParams
@@ -22,9 +22,6 @@ ROOT_RATES = np.linspace(0.05, 0.95, 10)
 RISES = {-0.5: 0.1, 0.0: 0.25, 0.5: 0.3, 1.0: 0.35}
 """The prior over how the success rate rises. At 1, all steps are equally risky, so it reaches 1 at the end."""
 LUCKY_RATES = {0.005: 0.4, 0.03: 0.4, 0.1: 0.2}
-
-TRUST = 0.5
-"""The prior chance that a selector knows where the error is. The rest is spread evenly, so rollouts can overrule it."""
 
 MAX_POSITIONS = 64
 """The posterior's size is quadratic in steps, so a longer solution uses this many evenly spaced ones."""
@@ -50,15 +47,16 @@ async def adaptive(annotation: Annotation, params: AnnotateParams) -> list[Label
     return with_visits(list(labels.values()), tree) + others
 
 
-async def locate(annotation: Annotation, solution: Rollout, params: AnnotateParams) -> list[float] | None:
-    """The success rate after each step before the first wrong one. None if the rollouts ran out too early."""
+async def locate(
+    annotation: Annotation, solution: Rollout, params: AnnotateParams, prior: Array | float = 1.0
+) -> list[float] | None:
+    """The success rate after each step before the first wrong one. None if the rollouts ran out too early.
+
+    `prior` weighs the error's positions. docs/performance.md says why no model's guess is used for it.
+    """
     path = solution.path
     depths = np.linspace(0, len(path), min(len(path), MAX_POSITIONS) + 1).round().astype(int).tolist()
-    prior = np.ones(len(depths) - 1) / (len(depths) - 1)
-    if annotation.selector:
-        scores = (await annotation.selector.score(annotation.tree.problem.question, path)).scores
-        prior += TRUST * (np.add.reduceat(_first_error_chances(scores, len(path)), depths[:-1]) - prior)
-    belief = Posterior(prior)
+    belief = Posterior(np.ones(len(depths) - 1) * prior)
     # Assumes that a rollout is as long as the steps that it replaces.
     costs = np.array([len("".join(path[depth:])) for depth in depths[:-1]], float)
 
@@ -79,12 +77,6 @@ async def locate(annotation: Annotation, solution: Rollout, params: AnnotatePara
     return [float(np.interp(depth, depths[:-1], belief.correct_rates())) for depth in range(1, depths[error + 1])]
 
 
-def _first_error_chances(scores: Sequence[float], steps: int) -> Array:
-    """In a solution that is known to be wrong. A step that was not read is as likely wrong as right."""
-    right = np.array([*scores, *[0.5] * (steps - len(scores))]).clip(1e-6, 1 - 1e-6)
-    return np.asarray(softmax(np.log1p(-right) + np.log(right).cumsum() - np.log(right)))
-
-
 def _leaves_at(rollout: Rollout, path: Node) -> int | None:
     """The depth at which the rollout leaves `path`. One that repeats all of `path` counts for its start."""
     own = rollout.path
@@ -95,16 +87,16 @@ def _leaves_at(rollout: Rollout, path: Node) -> int | None:
 
 
 class Posterior:
-    def __init__(self, first_error: Array) -> None:
-        """`first_error` is each step's prior chance of being the first wrong one."""
+    def __init__(self, positions: Array) -> None:
         # The axes are the first wrong step, the root's rate, its rise, the lucky rate, and a prefix's length.
-        depths = np.arange(steps := len(first_error))
+        depths = np.arange(steps := len(positions))
         self._correct_rates = ROOT_RATES[:, None, None] ** (1 - np.multiply.outer(list(RISES), depths / steps))
         holds_error = np.less.outer(depths, depths)[:, None, None, None, :]
         lucky = np.array(list(LUCKY_RATES))[:, None]
         self._rates: Array = np.where(holds_error, lucky, self._correct_rates[:, :, None, :])
         prior = np.multiply.outer(list(RISES.values()), list(LUCKY_RATES.values()))
-        self._belief: Array = np.multiply.outer(np.outer(first_error, [1 / len(ROOT_RATES)] * len(ROOT_RATES)), prior)
+        self._belief: Array = np.multiply.outer(np.outer(positions, np.ones(len(ROOT_RATES))), prior)
+        self._belief /= self._belief.sum()
 
     def observe(self, depth: int, is_right: bool) -> None:
         belief = self._belief * (self._rates[..., depth] if is_right else 1 - self._rates[..., depth])

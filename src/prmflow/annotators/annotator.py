@@ -45,7 +45,7 @@ class Annotation:
         self.counts: Counter[str] = Counter()
         """Counters that are summed over all problems for the stage's metrics."""
         self.domain, self.teacher, self.judge = models.domain, models.teacher, models.judge
-        self.selector, self._on_rollouts = models.selector, on_rollouts
+        self._on_rollouts = on_rollouts
         self._policy, self._cut_is_wrong = models.policy, params.cut_rollouts == "wrong"
         # A log keeps its steps, since its outcome labels and any reviews name them.
         self._span = None if tree.logs else _span_words(tree, params.spans)

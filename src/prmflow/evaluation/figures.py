@@ -71,6 +71,8 @@ class MethodFigures(Figures):
     over_greedy: Estimate | None = None
     over_weighted_vote: Estimate | None = None
     """Only a search has it, from format 3 on."""
+    votes: int | None = None
+    """The samples of the votes that a search's gains are over. Before format 3, they were those of its set."""
 
 
 Curve = dict[int, dict[str, MethodFigures]]

@@ -16,7 +16,7 @@ from prmflow.core.concurrency import for_each
 from prmflow.core.problem import Problem
 from prmflow.core.progress import Progress, note
 from prmflow.core.tree import ROOT, Tree
-from prmflow.evaluation.figures import AnswerFigures, Curve, Estimate, MethodFigures
+from prmflow.evaluation.figures import VOTES, AnswerFigures, Curve, Estimate, MethodFigures
 from prmflow.evaluation.held_out import score_trees, set_name
 from prmflow.evaluation.samples import ProblemSamples
 from prmflow.evaluation.votes import METHODS, Outcomes, accuracies, outcomes, wins
@@ -152,16 +152,16 @@ async def _on_each(problems: Sequence[Problem], solver: Solver, name: str, concu
 def measure_searches(
     problems: Sequence[ProblemSamples], results: Mapping[str, Sequence[Graded]], scoring: ScoringConfig
 ) -> AnswerFigures:
-    """Sets searches beside one sample, any greedy decoding, and both votes on the fewest samples that cost as much as
-    the dearest search, or on all if none do."""
+    """Sets each search beside one sample, any greedy decoding, and both votes on the fewest samples that cost as much
+    as it does, or on all if none do. The votes that are listed are the dearest search's."""
     solved = {name: Outcomes(problems, [each.is_right for each in own]) for name, own in results.items()}
     tokens = {name: fmean(each.tokens for each in own) for name, own in results.items()}
     counts, each_costs = range(1, max(map(len, problems)) + 1), _tokens_per_sample(problems)
-    n = next((n for n in counts if n * each_costs >= max(tokens.values())), counts[-1])
-    baselines = ("pass_at_1", "majority_vote", "weighted_vote", "pass_at_n")
-    single, majority, weighted, _ = _outcomes_at(problems, n, scoring, baselines).values()
-    methods = measure_methods(problems, n, scoring, baselines)
+    votes = {name: next((n for n in counts if n * each_costs >= tokens[name]), counts[-1]) for name in results}
+    baselines = ("pass_at_1", *VOTES)
+    methods = measure_methods(problems, max(votes.values()), scoring, (*baselines, "pass_at_n"))
     for name, own in solved.items():
+        single, majority, weighted = _outcomes_at(problems, votes[name], scoring, baselines).values()
         methods[name] = MethodFigures(
             accuracy=own.estimate(),
             gain=(own - majority).estimate(),
@@ -169,5 +169,6 @@ def measure_searches(
             over_sampling=(own - single).estimate(),
             over_greedy=(own - solved[GREEDY]).estimate() if GREEDY in solved and name != GREEDY else None,
             over_weighted_vote=(own - weighted).estimate() if name != GREEDY else None,
+            votes=votes[name],
         )
-    return AnswerFigures(problems=len(problems), samples=n, methods=methods)
+    return AnswerFigures(problems=len(problems), samples=max(votes.values()), methods=methods)

@@ -16,7 +16,7 @@ TITLES = {
     "best_of_n": "best of {samples}",
     "best_of_n_search": "best of N search",
     "hgs_search": "HGS",
-    "pass_at_n": "pass@{samples} (ceiling)",
+    "pass_at_n": "pass@{samples} (ideal pick)",
 }
 STEP_FIGURES = {
     "f1": "F1",
@@ -125,7 +125,8 @@ def _add_answers(table: Table, title: str, figures: AnswerFigures) -> None:
     table.heading(f"{title}: {counted(figures.problems, 'problems')}, {counted(figures.samples, 'samples')}")
     for name, method in sorted(figures.methods.items(), key=lambda entry: entry[0] == "pass_at_n"):
         gain = "" if name == "majority_vote" else signed(method.gain)
-        table.add(method_title(name, figures.samples), method.accuracy, gain, round(method.tokens))
+        against = f", against {method.votes}" if method.votes and method.votes != figures.samples else ""
+        table.add(method_title(name, figures.samples) + against, method.accuracy, gain, round(method.tokens))
     if figures.past_context:
         table.heading(f"  {longer_than_context(figures.past_context)}")
 
@@ -212,7 +213,19 @@ def finding(split: str, subject: str, gain: Estimate, baseline: str, problems: i
         return f"On {split}, {subject} beats {baseline}: {points}."
     if gain.high < 0:
         return f"On {split}, {subject} is worse than {baseline}: {points}."
-    return f"On {split}, {subject} shows no gain over {baseline}: {points} is within noise."
+    return f"On {split}, {subject} shows no measurable gain over {baseline}: {points} is within noise."
+
+
+def search_findings(searches: Mapping[str, AnswerFigures]) -> list[str]:
+    lines = []
+    for split, figures in searches.items():
+        for name, own in figures.searches.items():
+            vote = f"the weighted vote of {own.votes}"
+            gains = {vote: own.over_weighted_vote, "greedy decoding": own.over_greedy}
+            lines += [finding(split, method_title(name), by, to, figures.problems) for to, by in gains.items() if by]
+            if own.over_weighted_vote and round(own.tokens) > round(figures.methods["weighted_vote"].tokens):
+                lines.append(f"The votes had fewer tokens than {method_title(name)}. Raise generate.samples for more.")
+    return lines
 
 
 def caution(ranking: Estimate | None) -> list[str]:

@@ -101,7 +101,11 @@ def write_report(workspace: Workspace, status: summary.Status, stale_stages: Seq
         step_slices=read_slices(workspace.metrics("steps")),
         min_families=MIN_FAMILIES,
         robustness=perturbed,
-        more_findings=[*summary.robustness_findings(perturbed), *summary.on_corrections(workspace)],
+        more_findings=[
+            *tables.search_findings(AnswerFigures.read(workspace.metrics("search"))),
+            *summary.robustness_findings(perturbed),
+            *summary.on_corrections(workspace),
+        ],
         sources=health.sources_table(by_source),
         conflicts=health.count_conflicts(workspace.training_files).table(),
         charts=_charts(workspace, held_out, calibration),

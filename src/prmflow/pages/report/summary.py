@@ -69,16 +69,7 @@ def _on_answers(
     else:
         lines = ["Validation has too few problems to tell the ways of picking answers apart, so the default is kept."]
     lines += tables.selection_findings(reranking, selection)
-    lines += [
-        tables.finding(split, tables.method_title(name), gain, baseline, figures.problems)
-        for split, figures in searches.items()
-        for name, method in figures.methods.items()
-        for baseline, gain in (
-            ("the weighted vote", method.over_weighted_vote),
-            ("greedy decoding", method.over_greedy),
-        )
-        if gain
-    ]
+    lines += tables.search_findings(searches)
     lines += tables.caution(validation.ranking)
     unused = read_json(workspace.metrics("prepare"))["left_out"]["over_limit"]
     if unused and reranking.get("test", validation).methods[selection].gain.low <= 0:
