@@ -39,7 +39,7 @@ def first_error_chances(model: RewardModel, problem: Problem) -> Array:
     """Given that the solution is wrong."""
     right = np.array(model.score(problem.question, list(plant(problem)[0])).scores).clip(1e-6, 1 - 1e-6)
     chances = right.cumprod() / right * (1 - right)
-    return chances / chances.sum()
+    return np.asarray(chances / chances.sum())
 
 
 def guided_priors(model: RewardModel, trees: Sequence[Tree]) -> dict[str, list[Array | float]]:
