@@ -114,7 +114,7 @@ async def _search_set(
 ) -> tuple[AnswerFigures, Curve]:
     scored = await score_trees(trees, len(trees), models.domain, models.reranker, "score the votes")
     problems, samples, scoring = [each for each, _ in scored], [own for _, own in scored], models.reranker.scoring
-    solvers: dict[str, Solver] = {GREEDY: partial(decoded, models.greedy)} if params.greedy else {}
+    solvers: dict[str, Solver] = {GREEDY: partial(_decoded, models.greedy)} if params.greedy else {}
     for method in params.methods:
         solvers[metric_name(method)] = partial(searched, models, params.model_copy(update={"method": method}))
     results = {name: await _on_each(problems, solver, name, concurrency) for name, solver in solvers.items()}
@@ -132,7 +132,7 @@ async def searched(models: SearchModels, params: SearchParams, problem: Problem)
     return Graded(is_right, found.tokens, found.past_context)
 
 
-async def decoded(policy: Policy, problem: Problem) -> Graded:
+async def _decoded(policy: Policy, problem: Problem) -> Graded:
     [rollout] = await policy.sample(problem, ROOT, range(1))
     return Graded(bool(rollout.correct), rollout.tokens)
 

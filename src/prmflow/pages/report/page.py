@@ -84,6 +84,7 @@ def write_report(workspace: Workspace, status: summary.Status, stale_stages: Seq
 
     templates = _templates(get_domain(params).is_preformatted)
     entries = exhibits.entries(workspace, scored, kinds, calibration.scoring)
+    searches = AnswerFigures.read(workspace.metrics("search"))
     perturbed = read_robustness(workspace.metrics("robustness"))
     entry, tree = (templates.get_template(f"{name}.html") for name in ("entry", "tree"))
     page = partial(
@@ -95,20 +96,20 @@ def write_report(workspace: Workspace, status: summary.Status, stale_stages: Seq
         built_in=summary.on_builtin_problems(workspace),
         selection=calibration.selection,
         reranking=AnswerFigures.read(workspace.metrics("evaluate")),
-        searches=AnswerFigures.read(workspace.metrics("search")),
+        searches=searches,
         first_errors=StepFigures.read(workspace.metrics("steps")),
         answer_slices=read_slices(workspace.metrics("evaluate")),
         step_slices=read_slices(workspace.metrics("steps")),
         min_families=MIN_FAMILIES,
         robustness=perturbed,
         more_findings=[
-            *tables.search_findings(AnswerFigures.read(workspace.metrics("search"))),
+            *tables.search_findings(searches),
             *summary.robustness_findings(perturbed),
             *summary.on_corrections(workspace),
         ],
         sources=health.sources_table(by_source),
         conflicts=health.count_conflicts(workspace.training_files).table(),
-        charts=_charts(workspace, held_out, calibration),
+        charts=_charts(workspace, searches, held_out, calibration),
         costs=health.costs_table(workspace),
         checks=health.checks(workspace, counts, held_out),
         held_out=len(held_out),
@@ -174,9 +175,14 @@ class Chart(NamedTuple):
 
 
 @matplotlib.rc_context(CHART_STYLE)
-def _charts(workspace: Workspace, held_out: Sequence[ProblemSamples], calibration: Calibration) -> list[Chart]:
+def _charts(
+    workspace: Workspace,
+    searches: Mapping[str, AnswerFigures],
+    held_out: Sequence[ProblemSamples],
+    calibration: Calibration,
+) -> list[Chart]:
     charts = [_by_samples(split, points) for split in SPLITS if (points := list(read_curve(workspace.plot(split))))]
-    for name, searched in AnswerFigures.read(workspace.metrics("search")).items():
+    for name, searched in searches.items():
         charts.append(_by_tokens(name, searched, read_votes(workspace.plot("search"), name)))
     if held_out:
         scoring, selection = calibration.scoring, calibration.selection
