@@ -13,6 +13,8 @@ TOOLS := prmflow.flows.retrain, prefect.server.api.server, mlflow.store.tracking
 
 # Each file stays on one worker, so that its fixtures are built once. tests/conftest.py orders the files.
 BY_FILE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# A test that hangs fails with its stack, long before CI runs out of time.
+PYTEST := $(BIN)/pytest -o faulthandler_timeout=900 -o faulthandler_exit_on_timeout=true
 
 .PHONY: demo test test-flows test-operations test-presets test-trainers test-vllm lint install generated peers
 
@@ -20,13 +22,13 @@ demo: install  ## The whole flow in this checkout, with real models
 	$(BIN)/prmflow run
 
 test: install
-	$(BIN)/pytest -m "not flows and not operations and not presets and not vllm" $(BY_FILE)
+	$(PYTEST) -m "not flows and not operations and not presets and not vllm" $(BY_FILE)
 
 test-flows: install  ## Retraining, rollback, a killed run, and a workspace of each release
-	$(BIN)/pytest -m flows $(BY_FILE)
+	$(PYTEST) -m flows $(BY_FILE)
 
 test-presets: install  ## Each preset, scaled down, through `dvc repro`
-	$(BIN)/pytest -m presets --numprocesses 2 --dist worksteal
+	$(PYTEST) -m presets --numprocesses 2 --dist worksteal
 
 test-trainers: install .venv-trainers/.installed  ## The current TRL, verl and OpenRLHF call prmflow
 	PYTHONPATH=$(CURDIR)/.venv-trainers $(BIN)/pytest tests/trainers tests/serving -k "trl or test_verl.py or test_openrlhf.py"

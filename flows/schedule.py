@@ -3,8 +3,8 @@
 import asyncio
 import multiprocessing
 import re
+import signal
 import time
-import warnings
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -64,10 +64,10 @@ def serve(workspace: Workspace, times: CronSchedule, server: OwnServer | None) -
     this runner takes one run at a time, and the workspace's lock keeps out all others.
     """
     with_next_parent(workspace, workspace.params())  # A parent that is missing is reported now, and not at night.
-    warnings.filterwarnings("ignore", "coroutine 'Runner.astop'")  # Prefect's handler of SIGTERM causes it.
     served = _Served(workspace, times, server)
     try:
-        asyncio.run(served.run())
+        with suppress(asyncio.CancelledError):
+            asyncio.run(served.run())
     except Exception as errors:
         error = _innermost(errors)
         cause = str(error) if isinstance(error, RunError) else f"Prefect failed ({type(error).__name__})."
@@ -76,12 +76,17 @@ def serve(workspace: Workspace, times: CronSchedule, server: OwnServer | None) -
         raise RunError(f"The schedule cannot fire. {cause} {advice}") from None
 
 
+class _Runner(Runner):
+    def handle_sigterm(self, *_: object, **__: object) -> None:
+        """Left to the event loop. Prefect would exit from inside a task, and could leave a thread running for ever."""
+
+
 class _Served:
     """A server whose scheduler is off or broken still answers as healthy, so this looks for the runs that it plans."""
 
     def __init__(self, workspace: Workspace, times: CronSchedule, server: OwnServer | None) -> None:
         self._workspace, self._times, self._server = workspace, times, server
-        self._runner = Runner(_name(workspace.root), limit=1)
+        self._runner = _Runner(_name(workspace.root), limit=1)
         self._scheduler = get_current_settings().server.services.scheduler
         self._told: datetime | None = None
         """The next run's time as it was last printed. None while the schedule is paused."""
@@ -89,6 +94,8 @@ class _Served:
         """Loaded ahead, because a server that has died cannot give them."""
 
     async def run(self) -> None:
+        if this := asyncio.current_task():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, this.cancel)
         [self._told] = await self._times.get_dates(1)
         root, cron = self._workspace.root, self._times.cron
         note(f"Retraining {root} on `{cron}`, first at {self._local(self._told)}. Ctrl-C pauses that.")

@@ -52,6 +52,7 @@ def test_a_skipped_run_a_killed_run_and_a_killed_server_notify(tmp_path, backbon
             with workspace.locked():
                 start_a_run()
                 wait_for(lambda: ended_runs(api), pause=1)
+        assert schedule.returncode == 0, log.read_text()
         with started(*command, cwd=workspace.root, log=log) as schedule:
             wait_for(planned, pause=1)
             start_a_run()

@@ -12,6 +12,7 @@ from prmflow.data.builtin import builtin_problems
 from prmflow.workspace.creation import create_workspace
 from prmflow.workspace.folder import Workspace
 
+SECONDS_TO_STOP = 300
 PROBLEMS = builtin_problems(400)
 FINE_TUNED = {
     "prepare.builtin": 1000,
@@ -77,7 +78,10 @@ def started(*arguments, cwd, log):
         yield process
     finally:
         process.terminate()
-        process.wait()
+        try:
+            process.wait(SECONDS_TO_STOP)
+        finally:
+            process.kill()
 
 
 def family(process):
