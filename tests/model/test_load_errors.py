@@ -54,6 +54,13 @@ def test_a_cut_file_in_the_hubs_cache_is_named_with_the_command_that_fetches_it(
         RewardModel.load("team/prm", revision=commit)
 
 
+def test_a_workspaces_missing_model_is_not_replaced_by_one_of_that_name_on_the_hub(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    saved_model(tmp_path / "models--outputs--model/snapshots" / (commit := "a" * 40), tokenizer)
+    with pytest.raises(InputError, match="outputs/model"):
+        RewardModel.load("outputs/model", revision=commit)
+
+
 def test_a_pinned_folder_with_a_cut_file_is_not_taken_for_another_model(backbone, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     start_lock(tmp_path)

@@ -67,7 +67,8 @@ class ModelSource:
         if folder := self.folder:
             return folder / name if (folder / name).is_file() else None
         with self.loading():
-            if self.name.startswith((".", "/")) or self.name.endswith("/") or self.name.count("/") > 1:
+            # Anyone could publish a model under the name of a workspace's own, which a new clone does not have yet.
+            if self.name.startswith((".", "/", "outputs/")) or self.name.endswith("/") or self.name.count("/") > 1:
                 raise FileNotFoundError("there is no such folder.")
             # The cache also remembers which files a model lacks.
             if (cached := try_to_load_from_cache(self.name, name, revision=self.revision)) is not None:
