@@ -5,6 +5,8 @@ import sys
 import pytest
 import torch
 from torch import nn
+from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from prmflow import InputError, RewardModel
 from prmflow.config.params import Params
@@ -136,6 +138,15 @@ def test_each_family_keeps_its_own_arithmetic_in_int8(model_type, changes):
     expected = model(ids).logits
     devices.speed_up(model, "int8")
     assert 0 < ((model(ids).logits - expected).norm(dim=2) / expected.norm(dim=2)).median() < 0.1
+
+
+def test_a_decorator_does_not_make_another_norm_pass_for_llamas(monkeypatch):
+    for norm in (LlamaRMSNorm, Gemma2RMSNorm):
+        monkeypatch.setattr(norm, "forward", torch.no_grad()(norm.forward))
+    model, x = nn.Sequential(Gemma2RMSNorm(8)), torch.randn(2, 8)
+    expected = model(x)
+    devices.speed_up(model, "int8")
+    assert torch.equal(model(x), expected)
 
 
 @pytest.mark.parametrize("layer", ["self_attn.q_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.down_proj"])

@@ -3,6 +3,7 @@
 The products are torch's private oneDNN operators, which tests/hardware/test_torch_internals.py checks.
 """
 
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import attrgetter
@@ -109,7 +110,8 @@ class FusedRmsNorm(nn.Module):
 def _is_copy_of(module: nn.Module, original: type[nn.Module]) -> bool:
     """Most families have a copy of Llama's code. One that clamps, shifts or scales anything has other code."""
     parts = attrgetter("co_code", "co_names", "co_consts")
-    return bool(parts(type(module).forward.__code__) == parts(original.forward.__code__))
+    own, other = (parts(inspect.unwrap(each.forward).__code__) for each in (type(module), original))
+    return bool(own == other)
 
 
 def _is_swiglu(mlp: Any) -> bool:
