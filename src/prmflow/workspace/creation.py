@@ -36,6 +36,7 @@ IGNORED = """\
 /mlartifacts/
 /reproduced/
 /report.html
+/dvc_plots/
 
 # DVC and `prmflow reproduce` need these in Git, whatever an outer or global rule says. Rules for data/ still hold.
 !/params.yaml
