@@ -136,7 +136,7 @@ def test_a_reproduction_on_other_samples_says_that_it_does_not_match(team, tmp_p
     monkeypatch.setattr(policy, "error_rate", 0.4)
     result = prmflow("reproduce", "2", "--recompute", "--into", tmp_path / "r", cwd=team.workspace.root, status=1)
     assert "the first stage to differ is generate@train" in result.stderr
-    assert "Reproduced, on test" in result.stdout
+    assert "test, reproduced" in result.stdout
 
 
 def test_a_rollback_restores_the_champion_before_and_no_run_undoes_it(team):

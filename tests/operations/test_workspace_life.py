@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from statistics import harmonic_mean
 
 import pytest
 
@@ -49,7 +50,11 @@ def test_the_gate_leaves_out_what_the_champion_trained_on_and_measures_first_err
     figures = decision(workspace, 2)["figures"]
     assert figures["problems_trained_on"] > 10
     assert figures["problems"] == pytest.approx(decision(workspace, 1)["figures"]["problems"], abs=5)
-    assert min(figures["f1"], figures["f1_to_match"]) > 0.8
+    for version, name in ((1, "f1_to_match"), (2, "f1")):
+        printed = in_process("score", "labels.jsonl", "--model", f"models:/prm/{version}", cwd=workspace.root)
+        named = [json.loads(line)["first_error"] for line in printed.splitlines()]
+        passed, found = named[::2].count(-1), named[1::2].count(0)
+        assert 0.5 < figures[name] == pytest.approx(harmonic_mean([passed, found]) / len(named[::2]))
 
 
 def test_a_changed_model_folder_is_noticed_though_nothing_is_stale(workspace):
