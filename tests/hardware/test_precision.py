@@ -173,3 +173,20 @@ def test_int8_needs_no_folder_for_its_kernels_and_takes_no_more_threads_than_tor
     # That locator has a folder only if NUMBA_CACHE_DIR names one.
     environment = os.environ | {"OMP_NUM_THREADS": "1", "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
     assert int(subprocess.check_output([sys.executable, "-c", ONE_THREAD], env=environment)) == 1
+
+
+ACTIVATED = """
+import torch
+from prmflow.hardware.kernels import quantize
+
+torch.manual_seed(0)
+quantize(torch.randn(256, 1920), 127, True, torch.empty(256, 960, dtype=torch.uint8), scales := torch.ones(256, 1))
+print(scales.tolist())
+"""
+
+
+def test_the_process_that_compiles_a_kernel_rounds_as_those_that_load_it(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    first, later = (subprocess.check_output([sys.executable, "-c", ACTIVATED], env=environment) for _ in range(2))
+    assert any(tmp_path.rglob("*.nbc"))
+    assert first == later

@@ -43,7 +43,8 @@ def _compiled(loop: Any, **options: Any) -> Any:
 
 
 def _inner(loop: Loop) -> Loop:
-    return cast(Loop, _compiled(loop))
+    """Inlined, or a process that compiles a kernel would round otherwise than those that load it."""
+    return cast(Loop, _compiled(loop, forceinline=True))
 
 
 def _kernel(loop: Callable[..., None]) -> Callable[..., None]:
