@@ -43,7 +43,8 @@ def test_a_cancelled_run_leaves_no_process(tmp_path, backbone, policy, program, 
         run.send_signal(stop)
         assert run.wait() != 0
     assert [each for each in others if not has_ended(each)] == []
-    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert "Traceback" not in (printed := (tmp_path / "log").read_text())
+    assert stop == signal.SIGTERM or "prmflow run" in printed.splitlines()[-1]
 
 
 def test_a_stage_that_makes_no_progress_is_stopped_and_tried_once_more(tmp_path, backbone):

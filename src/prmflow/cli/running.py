@@ -117,7 +117,11 @@ def run(assignments: Sequence[str]) -> None:
         with suppress(RunError, OSError), open_registry(workspace, params.registry.name):
             pass
         await_server()
-        retrain(workspace.root)
+        try:
+            retrain(workspace.root)
+        except KeyboardInterrupt:
+            note(f"Stopped. Finished work is kept, and `{own_command()} run` goes on from there.")
+            raise
 
 
 def sweep(assignments: Sequence[str]) -> None:
