@@ -19,8 +19,8 @@ PHASES = {
     "prepare": ("Starting prepare", 1),
     "generate@train": ("Starting generate@train", 2),
     "annotate": ("Starting annotate", 2),
-    "train": ("Starting train", 3),
     "generate@validation": ("Starting generate@validation", 1),
+    "train": ("Starting train", 3),
     "generate@test": ("Starting generate@test", 1),
     "generate@extra": ("Starting generate@extra", 1),
     "evaluate": ("Starting evaluate", 1),
@@ -28,7 +28,7 @@ PHASES = {
     "register": ("Registering", 3),
     "promote": ("Putting version", 2),
 }
-"""What a run prints as each begins, and how often it is killed there."""
+"""In the order of a run that fine-tunes: what it prints as each begins, and how often it is killed there."""
 
 
 def phase_of(log):
@@ -82,7 +82,7 @@ def test_twenty_kills_lose_and_repeat_nothing(tmp_path, backbone):
                         lambda phase=phase: list(PHASES).index(phase_of(log)) >= list(PHASES).index(phase), pause=0.01
                     )
                     # Where work is resumed, the moment is counted in work: most of such a stage's time is its start.
-                    measure, amount = time.monotonic, share * seconds
+                    measure, amount = time.monotonic, share * (seconds - 1)  # A stage with no work is over sooner.
                     if requests:
                         measure, amount = lambda: len(policy.requests), share * requests / kills
                     elif phase == "train" and kill:
