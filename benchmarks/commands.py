@@ -55,8 +55,8 @@ SETTINGS = {
     "registry.approval": "manual",
 }
 ROWS, CANDIDATES, STEPS = (2, 10_000), (2, 160), (2, 200)
-CHATS = 1000
-"""The server gets this many to settle, and as many again for the growth of its memory."""
+CHATS = 5000
+"""Enough to fill the server's caches of 4,096 texts. It then gets as many again, for the growth of its memory."""
 PROBLEMS = builtin_problems(max(ROWS))
 
 
