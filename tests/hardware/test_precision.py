@@ -123,7 +123,8 @@ def test_a_frozen_backbone_is_estimated_at_the_speed_of_its_own_precision(backbo
 @pytest.mark.parametrize(
     ("model_type", "changes"),
     [
-        *((name, {}) for name in ("llama", "qwen2", "qwen3", "gemma2", "olmo2", "granite", "phi3", "gpt2")),
+        *((name, {}) for name in ("llama", "qwen2", "qwen3", "gemma2", "olmo2", "phi3", "gpt2")),
+        ("granite", {"attention_multiplier": 0.25}),  # Its default of 1 doubles the effect of rounding.
         ("llama", {"mlp_bias": True}),
         ("llama", {"hidden_act": "gelu"}),
         ("mixtral", {"num_local_experts": 2}),

@@ -111,7 +111,8 @@ def test_the_fused_cache_gives_the_states_of_reading_each_rollout_whole(precisio
     for _ in range(40):
         texts = [(*texts[row], token) for row, token in branches]
         expected = torch.stack([exact.model(torch.tensor([text])).last_hidden_state[0, -1] for text in texts])
-        assert ((cache.advance(branches) - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.06
+        # Rounding alone gives 0.06 without VNNI, and one lost key 0.5.
+        assert ((cache.advance(branches) - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.1
         branches = [(rng.randrange(len(texts)), rng.randrange(800)) for _ in range(rng.randint(3, 9))]
 
 
